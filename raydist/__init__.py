@@ -1,0 +1,39 @@
+"""Train Keras 3 models on Ray, with the same answer on any number of workers.
+
+The names in `__all__` here and in `raydist.hooks` are the public API. The rest may change.
+"""
+
+from raydist import hooks
+from raydist.config import Checkpoints, Config
+from raydist.data.input import Input
+from raydist.driver.result import Result
+from raydist.errors import (
+    CheckpointError,
+    ClusterError,
+    ConfigError,
+    InputError,
+    ModelError,
+    RaydistError,
+    WorkerError,
+)
+from raydist.hooks import Hook
+from raydist.trainer import Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "Checkpoints",
+    "ClusterError",
+    "Config",
+    "ConfigError",
+    "Hook",
+    "Input",
+    "InputError",
+    "ModelError",
+    "RaydistError",
+    "Result",
+    "Trainer",
+    "WorkerError",
+    "hooks",
+]

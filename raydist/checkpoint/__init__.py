@@ -1,0 +1,1 @@
+"""Checkpoints: their format, their store and which to keep."""

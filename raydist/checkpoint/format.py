@@ -1,0 +1,118 @@
+"""One checkpoint on disk: raw arrays in one file, then a manifest. See docs/checkpoints.md."""
+
+import dataclasses
+import hashlib
+import json
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+import pyarrow as pa
+import pyarrow.fs
+from numpy.typing import NDArray
+
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.data.layout import Column
+from raydist.data.order import Cursor, Order
+from raydist.errors import CheckpointError
+
+VERSION = 1
+MANIFEST = "manifest.json"
+ARRAYS = "arrays.bin"
+_ALIGN = 64
+
+
+class Damaged(CheckpointError):
+    """A checkpoint whose files are not as they were written."""
+
+
+def write(filesystem: pyarrow.fs.FileSystem, folder: str, record: Record, state: State) -> None:
+    """The manifest appears last and at once, so a folder that has one is whole."""
+    filesystem.create_dir(folder)
+    with filesystem.open_output_stream(f"{folder}/{ARRAYS}", compression=None) as stream:
+        groups = {
+            group: [_write_array(stream, name, array) for name, array in arrays.items()]
+            for group, arrays in state.groups.items()
+        }
+    body = {"record": dataclasses.asdict(record), "arrays": groups, "averages": state.averages}
+    manifest = {"format": "raydist", "version": VERSION, "sha256": _digest(body), "body": body}
+    with filesystem.open_output_stream(f"{folder}/{MANIFEST}.part", compression=None) as stream:
+        stream.write(json.dumps(manifest, indent=1).encode())
+    filesystem.move(f"{folder}/{MANIFEST}.part", f"{folder}/{MANIFEST}")
+
+
+def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]:
+    body = _read_manifest(filesystem, folder)
+    try:
+        with filesystem.open_input_file(f"{folder}/{ARRAYS}") as file:
+            groups = {
+                group: {entry["name"]: _read_array(file, folder, entry) for entry in entries}
+                for group, entries in body["arrays"].items()
+            }
+    except FileNotFoundError:
+        raise Damaged(f"{folder} is damaged: {ARRAYS} is missing.") from None
+    return _record(body["record"]), State(groups, body["averages"])
+
+
+def _write_array(stream: pa.NativeFile, name: str, array: NDArray[Any]) -> dict[str, Any]:
+    if array.dtype.hasobject:
+        raise CheckpointError(f"Variable {name!r} holds strings. A checkpoint holds only numbers.")
+    stream.write(bytes(-stream.tell() % _ALIGN))
+    offset = stream.tell()
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    stream.write(data)
+    return {
+        "name": name,
+        "dtype": array.dtype.name,
+        "shape": list(array.shape),
+        "offset": offset,
+        "bytes": data.nbytes,
+        "sha256": hashlib.sha256(data).hexdigest(),
+    }
+
+
+def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDArray[Any]:
+    if entry["offset"] + entry["bytes"] > file.size():
+        raise Damaged(f"{folder} is damaged: {ARRAYS} is cut short.")
+    file.seek(entry["offset"])
+    data = np.empty(entry["bytes"], np.uint8)
+    file.readinto(data)
+    if hashlib.sha256(data.data).hexdigest() != entry["sha256"]:
+        raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
+    return data.view(entry["dtype"]).reshape(entry["shape"])
+
+
+def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:
+    with filesystem.open_input_stream(f"{folder}/{MANIFEST}", compression=None) as stream:
+        text = stream.read()
+    try:
+        manifest = json.loads(text)
+        if manifest["version"] > VERSION:
+            raise CheckpointError(
+                f"{folder} has checkpoint format {manifest['version']}, and this raydist reads up "
+                f"to format {VERSION}. Upgrade raydist."
+            )
+        body: dict[str, Any] = manifest["body"]
+        if _digest(body) == manifest["sha256"]:
+            return body
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise Damaged(f"{folder} is damaged: {MANIFEST} was altered or cut short.")
+
+
+def _digest(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+
+
+def _record(fields: dict[str, Any]) -> Record:
+    cursor = fields["cursor"]
+    return Record(
+        **{
+            **fields,
+            "cursor": cursor and Cursor(**{**cursor, "order": Order(**cursor["order"])}),
+            "features": tuple(
+                Column(each["name"], each["dtype"], tuple(each["shape"])) for each in fields["features"]
+            ),
+        }
+    )

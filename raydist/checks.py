@@ -1,0 +1,49 @@
+"""Checks of users' arguments. Each error names the argument, its value and what it should be."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+from raydist.errors import ConfigError
+
+
+def whole(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+    return int(value)
+
+
+def optional_whole(name: str, value: object, *, least: int = 1) -> int | None:
+    return None if value is None else whole(name, value, least=least)
+
+
+def optional_seconds(name: str, value: object) -> None:
+    if value is None:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ConfigError(f"{name} must be a number of seconds above 0; got {value!r}.")
+
+
+def flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False; got {value!r}.")
+
+
+def instance(name: str, value: object, kind: type, spelled: str) -> None:
+    if not isinstance(value, kind):
+        raise ConfigError(f"{name} must be a {spelled}; got a {type(value).__name__}.")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing."""
+    by_lower = {other.lower(): other for other in known}
+    near = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    return f" Did you mean {by_lower[near[0]]!r}?" if near else ""
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Names for a message, cut short if there are many."""
+    quoted = [repr(name) for name in names]
+    more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + more

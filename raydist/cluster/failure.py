@@ -1,0 +1,68 @@
+"""Carries an exception from a worker to the caller."""
+
+import contextlib
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from ray import cloudpickle
+
+from raydist.errors import RaydistError, WorkerError
+
+# What TensorFlow raises in a healthy worker when a peer has failed.
+_ECHO_CLASSES = ("AbortedError", "CancelledError", "UnavailableError")
+_ECHO_TEXTS = ("collective ops is aborted", "coordination service", "coordinationservice")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as plain data, since the real one may not survive pickling."""
+
+    rank: int
+    text: str
+    pickled: bytes | None = None
+    is_echo: bool = False
+
+    def to_error(self) -> WorkerError:
+        original = None
+        with contextlib.suppress(Exception):
+            original = cloudpickle.loads(self.pickled) if self.pickled else None
+        error = _both(original) if original is not None else WorkerError()
+        error.args = (self.text,)
+        error.rank = self.rank
+        return error
+
+
+def capture(rank: int, error: Exception) -> Failure:
+    from_tensorflow = type(error).__module__.startswith("tensorflow")
+    pickled = None
+    # Unpickling one of TensorFlow's errors would make the driver import it.
+    if not from_tensorflow:
+        with contextlib.suppress(Exception):
+            pickled = cloudpickle.dumps(error)
+    is_echo = from_tensorflow and (
+        type(error).__name__ in _ECHO_CLASSES or any(text in str(error).lower() for text in _ECHO_TEXTS)
+    )
+    if isinstance(error, RaydistError):
+        return Failure(rank, f"{error} (on worker {rank})", pickled)
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return Failure(rank, f"worker {rank} raised {type(error).__name__}.\n\n{trace}", pickled, is_echo)
+
+
+def _both(original: BaseException) -> WorkerError:
+    """An instance of both `WorkerError` and the class of `original`, with its attributes."""
+    kind = type(original)
+    members: dict[str, Any] = {
+        "__module__": "raydist",
+        "__str__": lambda self: self.args[0],
+        # The class can't be found by name, so it travels on as a plain WorkerError.
+        "__reduce__": lambda self: (WorkerError, self.args, {"rank": self.rank}),
+    }
+    try:
+        name = kind.__name__ if issubclass(kind, RaydistError) else f"WorkerError({kind.__name__})"
+        both: Any = type(name, (WorkerError, kind), members)
+        error: WorkerError = both.__new__(both)
+    except TypeError:
+        return WorkerError()
+    vars(error).update(vars(original))
+    return error

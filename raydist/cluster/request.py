@@ -1,0 +1,90 @@
+"""What a `ScalingConfig` asks for, and whether nodes can give it. These are pure functions."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raydist import checks
+from raydist.errors import ConfigError
+
+Resources = Mapping[str, float]
+
+_HONOURED = ("num_workers", "resources_per_worker", "placement_strategy", "label_selector")
+_STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """`cpus` is what the user set for each worker, if anything. `devices` are its replicas."""
+
+    workers: int
+    resources: Resources
+    strategy: str = "PACK"
+    labels: Sequence[Mapping[str, str]] | None = None
+    cpus: float | None = None
+    devices: int = 1
+
+    def __str__(self) -> str:
+        labels = f", labels {list(self.labels)}" if self.labels else ""
+        workers = "1 worker" if self.workers == 1 else f"{self.workers} workers"
+        return f"{workers} with {describe(self.resources)} each ({self.strategy}{labels})"
+
+
+def from_scaling(scaling: Any) -> Request:
+    from ray.train import ScalingConfig
+
+    checks.instance("scaling", scaling, ScalingConfig, "ray.train.ScalingConfig or None")
+    for field in dataclasses.fields(scaling):
+        value = getattr(scaling, field.name)
+        if field.name not in _HONOURED and value != field.default:
+            raise ConfigError(
+                f"raydist can't honour ScalingConfig({field.name}={value!r}). It runs a fixed number "
+                f"of CPU workers, set by {', '.join(_HONOURED)}."
+            )
+    workers = checks.whole("ScalingConfig's num_workers", scaling.num_workers)
+    if scaling.placement_strategy not in _STRATEGIES:
+        raise ConfigError(
+            f"placement_strategy must be one of {checks.listed(_STRATEGIES)}; "
+            f"got {scaling.placement_strategy!r}."
+        )
+    given = dict(scaling.resources_per_worker or {})
+    resources = {name: amount for name, amount in {"CPU": 1, **given}.items() if amount}
+    if not resources or min(resources.values()) < 0:
+        raise ConfigError(f"resources_per_worker must ask for more than nothing; got {given!r}.")
+    labels = getattr(scaling, "label_selector", None)
+    labels = [labels] * workers if isinstance(labels, Mapping) else labels
+    return Request(workers, resources, scaling.placement_strategy, labels, given.get("CPU"))
+
+
+def fits(request: Request, nodes: Sequence[Resources]) -> bool:
+    """Whether idle nodes with these totals could hold the workers."""
+    room = [
+        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in request.resources.items())
+        for node in nodes
+    ]
+    if request.strategy == "STRICT_PACK":
+        return max(room, default=0) >= request.workers
+    if request.strategy == "STRICT_SPREAD":
+        room = [min(each, 1) for each in room]
+    return sum(room) >= request.workers
+
+
+def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    """Ray's label selectors: `value`, `in(a,b)`, or either behind a `!`."""
+    for key, rule in selector.items():
+        body = rule.removeprefix("!")
+        is_list = body.startswith("in(") and body.endswith(")")
+        values = [each.strip() for each in body[3:-1].split(",")] if is_list else [body]
+        if (labels.get(key) in values) == rule.startswith("!"):
+            return False
+    return True
+
+
+def threads(cpus: float | None, cores: int, neighbours: int) -> int:
+    """An equal share of a node's cores, but no more than the CPUs that the user set."""
+    share = cores // neighbours
+    return max(min(share, int(cpus)) if cpus else share, 1)
+
+
+def describe(resources: Resources) -> str:
+    return ", ".join(f"{amount:g} {name}" for name, amount in resources.items())

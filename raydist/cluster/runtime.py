@@ -1,0 +1,39 @@
+"""Joins the Ray cluster that is there, or starts an embedded one."""
+
+import logging
+import os
+
+import ray
+
+from raydist import ray_private
+from raydist.log import logger, quiet_start
+
+# Logical CPUs beyond the real ones, on which Ray Data can run while workers hold the rest.
+SPARE_CPUS = 2
+
+_embedded_nodes: set[str] = set()
+
+
+def connect() -> None:
+    """An embedded Ray stays until the process ends, since Datasets and other Trainers use it too."""
+    if ray.is_initialized():
+        return
+    if ray_private.existing_address():
+        ray.init(logging_level=logging.WARNING)
+        return
+    logger.info("starting Ray on this machine")
+    # Ray's child processes read these.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with ray_private.private_node(), quiet_start():
+        ray.init(
+            address="local",
+            num_cpus=ray_private.cores() + SPARE_CPUS,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+    _embedded_nodes.add(ray.get_runtime_context().get_node_id())
+
+
+def is_embedded() -> bool:
+    return ray.get_runtime_context().get_node_id() in _embedded_nodes

@@ -1,0 +1,1 @@
+"""The driver: it alone decides when to run, call hooks, save and stop."""

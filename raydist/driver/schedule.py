@@ -1,0 +1,91 @@
+"""Decides how long a run may be, what is due after it and when to stop. It has no side effects."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from raydist.data.order import Cursor
+
+# Long enough that a dispatch costs under 1%, and short enough to react promptly.
+RUN_SECS = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Goal:
+    """The totals at which training ends. `end_step` is where `steps` more steps lead."""
+
+    epochs: int | None = None
+    max_steps: int | None = None
+    end_step: int | None = None
+
+    @property
+    def last_step(self) -> int | None:
+        return min((each for each in (self.max_steps, self.end_step) if each is not None), default=None)
+
+    def reached(self, step: int, epoch: int) -> str | None:
+        """The name of the argument of `train` that is satisfied, if any is."""
+        limits = (("epochs", self.epochs, epoch), ("max_steps", self.max_steps, step), ("steps", self.end_step, step))
+        return next((name for name, limit, done in limits if limit is not None and done >= limit), None)
+
+
+class Trigger:
+    """Fires at multiples of some steps, and once some time has passed. With neither, always."""
+
+    def __init__(self, steps: Iterable[int | None], secs: float | None, now: float) -> None:
+        self._steps = [each for each in steps if each]
+        self._secs = secs
+        self._fired_at = now
+
+    def next_step(self, step: int) -> int | None:
+        return min(((step // each + 1) * each for each in self._steps), default=None)
+
+    def fires(self, step: int, now: float) -> bool:
+        by_time = now - self._fired_at >= self._secs if self._secs else not self._steps
+        if by_time or any(step % each == 0 for each in self._steps):
+            self._fired_at = now
+            return True
+        return False
+
+
+class Pacer:
+    """Sizes runs to take `RUN_SECS`, unless their size is fixed."""
+
+    def __init__(self, fixed: int | None) -> None:
+        self._fixed = fixed
+        self.steps = fixed or 1
+
+    def observe(self, steps: int, seconds: float) -> None:
+        if not self._fixed:
+            fitting = int(RUN_SECS * steps / max(seconds, 1e-6))
+            # A short run says little about a much longer one.
+            self.steps = max(min(fitting, 8 * max(steps, self.steps // 8)), 1)
+
+
+def run_length(step: int, most: int, landings: Iterable[int | None]) -> int:
+    """The steps of the next run, cut short to land on the next step at which something is due."""
+    return min([most, *(each - step for each in landings if each is not None)])
+
+
+def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
+    """Where an input that begins at `start` goes on, and what to tell the user if that is news."""
+    if saved is None:
+        return start, None
+    afresh = dataclasses.replace(start, epoch=saved.epoch)
+    if saved.position == 0:
+        return afresh, None
+    old, new = saved.order, start.order
+    changes = [
+        f"{name} was {getattr(old, name)} and is now {getattr(new, name)}"
+        for name in ("rows", "shuffle", *(["seed"] if new.shuffle else []))
+        if getattr(old, name) != getattr(new, name)
+    ]
+    if changes:
+        return afresh, (
+            f"the input has changed ({', '.join(changes)}), so epoch {saved.epoch + 1} starts again "
+            "from its first row"
+        )
+    if saved.batch_size != start.batch_size:
+        return dataclasses.replace(saved, batch_size=start.batch_size), (
+            f"batch_size was {saved.batch_size} and is now {start.batch_size}; epoch "
+            f"{saved.epoch + 1} goes on after the {saved.position} rows already used"
+        )
+    return saved, None

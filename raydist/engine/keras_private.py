@@ -1,0 +1,127 @@
+"""Every use of a private Keras name."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.losses import loss as loss_module
+from keras.src.random import seed_generator
+
+apply_mask = loss_module.apply_mask
+global_seed_generator = seed_generator.global_seed_generator
+
+
+def wrap_loss_reduction(wrapper: Callable[..., Any], is_active: Callable[[], bool]) -> None:
+    """While `is_active()`, every `Loss` is reduced by `wrapper(original, ...)`.
+
+    Keras's own scaling by the replica count is then off.
+    """
+
+    def divert(name: str, replacement: Callable[..., Any]) -> None:
+        original = getattr(loss_module, name)
+
+        def diverted(*args: Any, **kwargs: Any) -> Any:
+            if is_active():
+                return replacement(original, *args, **kwargs)
+            return original(*args, **kwargs)
+
+        setattr(loss_module, name, diverted)
+
+    divert("reduce_weighted_values", wrapper)
+    divert("scale_loss_for_distribution", lambda _, value: value)
+    divert("unscale_loss_for_distribution", lambda _, value: value)
+
+
+@contextlib.contextmanager
+def fresh_globals() -> Iterator[None]:
+    """Layers are named as in a new process, and the caller's own Keras settings come back after."""
+    names = ("object_name_uids", "dtype_policy", seed_generator.GLOBAL_SEED_GENERATOR)
+    before = {name: global_state.get_global_attribute(name) for name in names}
+    global_state.set_global_attribute("object_name_uids", collections.defaultdict(int))
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
+
+
+@contextlib.contextmanager
+def using_global_seed_generator(generator: Any) -> Iterator[None]:
+    """Keras keeps one for each thread, and each replica is traced in a new thread."""
+    name = seed_generator.GLOBAL_SEED_GENERATOR
+    before = global_state.get_global_attribute(name)
+    global_state.set_global_attribute(name, generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute(name, before)
+
+
+@contextlib.contextmanager
+def backed_by(variables: Sequence[Any], backing: Callable[[Any], Any]) -> Iterator[None]:
+    """In here each Keras variable reads and writes `backing(its TensorFlow variable)`."""
+    before = [variable._value for variable in variables]
+    for variable, value in zip(variables, before, strict=True):
+        variable._value = backing(value)
+    try:
+        yield
+    finally:
+        for variable, value in zip(variables, before, strict=True):
+            variable._value = value
+
+
+def leave_strategy(optimizer: Any, default_strategy: Any) -> None:
+    """Makes a built optimizer update the variables it is shown as in one process."""
+    for each in (optimizer, inner_optimizer(optimizer)):
+        each._distribution_strategy = default_strategy
+
+
+def inner_optimizer(optimizer: Any) -> Any:
+    scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+    return optimizer.inner_optimizer if scales else optimizer
+
+
+def learning_rate_source(optimizer: Any) -> Any:
+    """The variable, schedule or function behind `learning_rate`."""
+    return inner_optimizer(optimizer)._learning_rate
+
+
+def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
+    """Each weight that the optimizer averages, with the variable that holds the average."""
+    inner = inner_optimizer(optimizer)
+    if inner is None or not inner.use_ema:
+        return []
+    return list(zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True))
+
+
+def build(model: Any, inputs: Any, labels: Any, weights: Any) -> None:
+    """Creates the variables of the model, its losses, its metrics and its optimizer."""
+    model._symbolic_build(data_batch=(inputs, labels, weights))
+
+
+def call(model: Any, inputs: Any, *, training: bool) -> Any:
+    return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
+
+
+def compute_loss(model: Any, *args: Any, training: bool) -> Any:
+    """Also takes an override that has no `training` argument."""
+    return model._compute_loss(*args, training=training)
+
+
+def has_compiled_loss(model: Any) -> bool:
+    return model._compile_loss is not None
+
+
+def output_loss_trackers(model: Any) -> list[Any]:
+    return list(model._compile_loss.metrics) if has_compiled_loss(model) else []
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def own_seed_generators(layer: Any) -> list[Any]:
+    return list(layer._seed_generators)

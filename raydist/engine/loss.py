@@ -1,0 +1,114 @@
+"""Makes the losses of the parts of a global batch add up to the loss of the whole.
+
+The global loss is the sum over parts of `share * loss`, where `share` is the part's fraction of
+the rows. That is already so for a mean over rows and for a penalty on weights. A Keras `Loss`
+that divides by something else (unmasked values, sample weights, nothing) is rescaled here until
+it is so too. The model's `compute_loss` therefore runs as written, overridden or not.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from raydist.engine import keras_private
+
+_current = threading.local()
+
+
+@dataclass
+class Part:
+    """The rows of a global batch that one replica computes at once.
+
+    Attributes:
+        rows: How many real rows it has.
+        share: Their fraction of the global batch.
+        total: Given a loss's divisor on this part, returns its sum over all parts.
+        reduced: Filled in with the value of each Keras `Loss` that was called.
+        couples_rows: Set if a loss gave one value for the batch, and none for each row.
+    """
+
+    rows: Any
+    share: Any
+    total: Callable[[Any], Any]
+    reduced: list[Any] = field(default_factory=list)
+    couples_rows: bool = False
+
+
+def forward(model: Any, part: Part, batch: tuple[Any, Any, Any], *, training: bool) -> tuple[Any, Any]:
+    """The model's predictions, and its loss before that is weighed by the part's share."""
+    inputs, labels, weights = batch
+    with computing(part):
+        predictions = keras_private.call(model, inputs, training=training)
+        loss = keras_private.compute_loss(model, inputs, labels, predictions, weights, training=training)
+    return predictions, tf.convert_to_tensor(loss)
+
+
+def objective(loss: Any, part: Part) -> Any:
+    """What to differentiate. Keras sums a loss that was left unreduced."""
+    return tf.reduce_sum(loss) if loss.shape.rank else loss * tf.cast(part.share, loss.dtype)
+
+
+def reported(loss: Any, part: Part) -> Any:
+    """The part's term of the reported loss. Keras averages a loss that was left unreduced."""
+    return tf.cast(tf.reduce_mean(loss), tf.float64) * part.share
+
+
+@contextlib.contextmanager
+def computing(part: Part) -> Iterator[None]:
+    _install()
+    _current.part = part
+    try:
+        yield
+    finally:
+        _current.part = None
+
+
+def current_part() -> Part | None:
+    return getattr(_current, "part", None)
+
+
+@functools.cache
+def _install() -> None:
+    keras_private.wrap_loss_reduction(_reduce, lambda: current_part() is not None)
+
+
+def _reduce(
+    original: Callable[..., Any],
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: str | None = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Any:
+    part: Part = _current.part
+    rank = len(values.shape)
+    if sample_weight is not None and len(sample_weight.shape) == 1 and rank > 1:
+        # Keras would line a row's weight up with the last axis, whose size depends on the cut.
+        sample_weight = tf.reshape(sample_weight, [-1] + [1] * (rank - 1))
+    value = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+    if rank == 0:
+        part.couples_rows = True
+    elif reduction == "sum":
+        value *= tf.cast(tf.math.reciprocal_no_nan(part.share), value.dtype)
+    elif (divisor := _divisor(sample_weight, mask, reduction)) is not None:
+        divisor = tf.stop_gradient(tf.where(part.rows > 0, divisor, tf.zeros_like(divisor)))
+        value *= tf.cast(tf.math.divide_no_nan(divisor, part.total(divisor) * part.share), value.dtype)
+    part.reduced.append(value)
+    return value
+
+
+def _divisor(sample_weight: Any, mask: Any, reduction: str | None) -> Any:
+    """What Keras divided the loss by, or `None` if that goes with the number of rows."""
+    if reduction == "mean_with_sample_weight":
+        counted = keras_private.apply_mask(sample_weight, mask, keras.config.floatx(), reduction)
+    elif reduction in ("mean", "sum_over_batch_size"):
+        counted = mask
+    else:
+        counted = None
+    return None if counted is None else tf.reduce_sum(tf.cast(counted, tf.float64))

@@ -1,0 +1,73 @@
+"""A built model with all that a step needs around it."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from raydist.data.layout import Columns, Layout
+from raydist.engine import keras_private
+from raydist.engine import model as models
+from raydist.engine.binding import Binding
+from raydist.engine.metrics import MetricSet
+from raydist.engine.replicas import Replicas
+from raydist.engine.seeds import Seeds
+from raydist.engine.update import Update
+from raydist.engine.variables import Variables
+from raydist.errors import InputError
+from raydist.messages import Recipe
+
+
+class Network:
+    """Every worker must make one at the same time: the chief broadcasts each new variable."""
+
+    def __init__(
+        self, recipe: Recipe, replicas: Replicas, layout: Layout, sample: Columns, *, training: bool
+    ) -> None:
+        self.replicas = replicas
+        self.parts = recipe.config.accumulate
+        with models.building(recipe), replicas.scope():
+            self.model = model = models.call_model_fn(recipe)
+            models.check_compiled(model)
+            models.check_step(model, training=training)
+            keras_private.build(model, *self.bind(layout)(as_tensors(sample)))
+            models.check_built(model, distributed=tf.distribute.has_strategy())
+            self.seeds = Seeds(model, replicas, recipe.config.seed)
+        self.eager: bool = recipe.config.eager or bool(model.run_eagerly)
+        self.variables = Variables(model)
+        self.everything = [*self.variables.all, self.seeds.generator.state]
+        self.metrics = MetricSet(model, self.variables.metrics, replicas)
+        self.update = Update(model, self.everything, replicas) if model.optimizer else None
+        self.statistics = _moving_statistics(model)
+        # TensorFlow's own stateful ops would otherwise draw alike on all workers.
+        tf.random.set_seed(recipe.config.seed + replicas.first)
+
+    @property
+    def slots(self) -> int:
+        """Into how many parts a global batch is cut."""
+        return self.replicas.count * self.parts
+
+    def bind(self, layout: Layout) -> Binding:
+        has_label = any(target.label for target in layout.targets)
+        own_loss = models.overrides(self.model, "compute_loss")
+        if keras_private.has_compiled_loss(self.model) and not has_label and not own_loss:
+            raise InputError(
+                "The model was compiled with a loss, but the Input has no label. "
+                "Name the column: Input(..., label=...)."
+            )
+        return Binding(self.model, layout)
+
+
+def as_tensors(columns: Columns) -> dict[str, Any]:
+    with tf.device("CPU:0"):
+        return {name: tf.convert_to_tensor(array) for name, array in columns.items()}
+
+
+def _moving_statistics(model: Any) -> list[Any]:
+    """What batch norm writes in the forward pass, on each replica for itself."""
+    return [
+        variable
+        for layer in keras_private.all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for variable in layer.non_trainable_weights
+    ]

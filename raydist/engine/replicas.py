@@ -1,0 +1,120 @@
+"""The replicas in this process, and the strategy that joins them to the other workers'."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from raydist.engine import keras_private, tf_private
+from raydist.messages import Seat
+
+T = TypeVar("T")
+
+
+class Replicas:
+    """Runs code on each local replica. With no strategy there is one, and nothing to reduce.
+
+    Attributes:
+        count: The replicas of all workers.
+        local: The replicas of this worker.
+        first: The job-wide id of local replica 0.
+    """
+
+    def __init__(self, strategy: Any = None, rank: int = 0) -> None:
+        self._strategy = strategy
+        self.count: int = strategy.num_replicas_in_sync if strategy else 1
+        self.local: int = len(strategy.extended.worker_devices) if strategy else 1
+        self.first = rank * self.local
+
+    def scope(self) -> contextlib.AbstractContextManager[Any]:
+        return self._strategy.scope() if self._strategy else contextlib.nullcontext()
+
+    def each(self, fn: Callable[[int], T]) -> list[T]:
+        """`fn(local index)`, on every local replica."""
+        if not self._strategy:
+            return [fn(0)]
+        results: dict[int, T] = {}
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def on_replica(index: int) -> None:
+            results[index] = fn(index)
+
+        indices = self._strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group - self.first
+        )
+        self._strategy.run(on_replica, args=(indices,))
+        return [results[index] for index in range(self.local)]
+
+    def sum(self, value: Any) -> Any:
+        """Inside `each`: the sum over all replicas. Slices are joined in replica order."""
+        if self.count == 1:
+            return value
+        return tf.distribute.get_replica_context().all_reduce("SUM", value)
+
+    def copy(self, variable: Any, index: int) -> Any:
+        """The plain TensorFlow variable that holds one replica's copy of a Keras variable."""
+        return self._copy(variable.value, index)
+
+    def _copy(self, value: Any, index: int) -> Any:
+        if not isinstance(value, tf.distribute.DistributedValues):
+            return value
+        return self._strategy.experimental_local_results(value)[index]
+
+    @contextlib.contextmanager
+    def alone(self, variables: Sequence[Any], index: int) -> Iterator[None]:
+        """Shows Keras one replica's copies as plain variables, with no strategy in sight.
+
+        What Keras does in here is what it does in one process. No collective may run in here.
+        """
+        with (
+            keras_private.backed_by(variables, lambda value: self._copy(value, index)),
+            tf_private.no_strategy(),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def muted_unless(self, active: Any) -> Iterator[None]:
+        """Inside `each`: unless `active`, this replica gives zeros to the model's all-reduces."""
+        if self.count == 1:
+            yield
+            return
+        context = tf.distribute.get_replica_context()
+        original = context.all_reduce
+
+        def all_reduce(reduce_op: Any, value: Any, options: Any = None) -> Any:
+            muted = tf.nest.map_structure(lambda each: zero_unless(active, each), value)
+            return original(reduce_op, muted, options)
+
+        context.all_reduce = all_reduce
+        try:
+            yield
+        finally:
+            del context.all_reduce
+
+
+def zero_unless(active: Any, value: Any) -> Any:
+    """A selection, not a product: zero times NaN is NaN."""
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(zero_unless(active, value.values), value.indices, value.dense_shape)
+    return tf.where(active, value, tf.zeros_like(value))
+
+
+def join(seat: Seat) -> Replicas:
+    """Joins the other workers. It must come before any other use of TensorFlow in the process."""
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
+    tf.config.threading.set_inter_op_parallelism_threads(max(min(seat.threads, 2), seat.devices))
+    if seat.devices > 1:
+        logical = [tf.config.LogicalDeviceConfiguration()] * seat.devices
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], logical
+        )
+    # A lone worker has no peers, so it opens no port.
+    cluster = {"worker": list(seat.addresses)} if len(seat.addresses) > 1 else {}
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster), task_type="worker", task_id=seat.rank, rpc_layer="grpc"
+    )
+    with tf_private.cpu_replicas(seat.devices):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
+    return Replicas(strategy, seat.rank)

@@ -1,0 +1,38 @@
+"""Random state, derived anew for each step so that no checkpoint has to hold it."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from raydist.engine import keras_private, variables
+from raydist.engine.replicas import Replicas
+
+
+class Seeds:
+    """The seed generators of a model's layers, and the global one behind `seed=None`.
+
+    Make it in the strategy's scope.
+    """
+
+    def __init__(self, model: Any, replicas: Replicas, seed: int) -> None:
+        self._replicas = replicas
+        self._seed = seed
+        self.generator = keras_private.global_seed_generator()
+        generators = [
+            generator
+            for layer in keras_private.all_layers(model)
+            for generator in keras_private.own_seed_generators(layer)
+        ]
+        self.states = variables.unique(each.state for each in [self.generator, *generators])
+        # Layers given the same seed must still draw alike, as when they flip an image and its mask.
+        self._own = [replicas.copy(state, 0).numpy() for state in self.states]
+
+    def reset(self, index: int, step: Any, part: Any) -> None:
+        """Gives local replica `index` its state for one part of one step."""
+        replica = self._replicas.first + index
+        # Keras cuts a state down to 31 bits, so each word is hashed instead of counted up.
+        key = tf.stack([step, tf.cast(part, tf.int64) * 2**32 + replica])
+        drawn = tf.random.stateless_uniform([2], key, 0, 2**62, dtype=tf.int64)
+        for state, own in zip(self.states, self._own, strict=True):
+            value = drawn + (own + [0, self._seed << 12])
+            self._replicas.copy(state, index).assign(tf.cast(value, state.dtype))

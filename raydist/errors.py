@@ -1,0 +1,38 @@
+"""The errors that raydist raises."""
+
+
+class RaydistError(Exception):
+    """The base of every error that raydist raises."""
+
+
+class ConfigError(RaydistError, ValueError):
+    """An argument or option that can't be honoured."""
+
+
+class InputError(RaydistError, ValueError):
+    """Data that can't be read, or that doesn't fit the model."""
+
+
+class ModelError(RaydistError, ValueError):
+    """A model that raydist can't train as it is written."""
+
+
+class CheckpointError(RaydistError):
+    """A checkpoint that is missing, damaged, unwritable or made for another model."""
+
+
+class ClusterError(RaydistError, RuntimeError):
+    """A cluster that can't provide what was asked of it."""
+
+
+class WorkerError(RaydistError):
+    """A worker raised an exception or died.
+
+    The error is also an instance of the class that the worker raised, where Python allows that,
+    so `except ValueError` works as it would in one process.
+
+    Attributes:
+        rank: The worker that failed.
+    """
+
+    rank: int

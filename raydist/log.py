@@ -1,0 +1,68 @@
+"""What raydist says while it works."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+
+class _Fallback(logging.Handler):
+    """Prints above any progress bar, unless the program has set up logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.getLogger().handlers or len(logger.handlers) > 1:
+            return
+        level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
+        tqdm.write(f"raydist: {level}{record.getMessage()}", file=sys.stderr)
+
+
+logger = logging.getLogger("raydist")
+logger.addHandler(_Fallback())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+class Waiting:
+    """Keeps a long wait from being silent: call `tick` while it lasts."""
+
+    def __init__(self, first_secs: float = 30, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._start = clock()
+        self._due = first_secs
+
+    def tick(self, what: Callable[[], str]) -> None:
+        waited = self._clock() - self._start
+        if waited >= self._due:
+            logger.info("waiting for %s (%.0f s so far)", what(), waited)
+            self._due = waited + 60
+
+
+@contextlib.contextmanager
+def quiet_start() -> Iterator[None]:
+    """Holds back what native code prints while a library starts, and shows it if that fails."""
+    with tempfile.TemporaryFile() as held:
+        saved = {fd: os.dup(fd) for fd in (1, 2)}
+        failed = True
+        try:
+            _redirect(dict.fromkeys(saved, held.fileno()))
+            yield
+            failed = False
+        finally:
+            _redirect(saved)
+            for copy in saved.values():
+                os.close(copy)
+            if failed:
+                held.seek(0)
+                sys.stderr.write(held.read().decode(errors="replace"))
+
+
+def _redirect(targets: dict[int, int]) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for fd, target in targets.items():
+        os.dup2(target, fd)

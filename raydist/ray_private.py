@@ -1,0 +1,76 @@
+"""Every use of a Ray name that is private or meant for Ray's own developers."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray._private import node, ray_constants, services, utils
+from ray.experimental import internal_kv
+
+
+def cores() -> int:
+    """The cores that this process may use, with container limits taken into account."""
+    return max(int(utils.get_num_cpus(override_docker_cpu_warning=True)), 1)
+
+
+def existing_address() -> str | None:
+    """The cluster that a plain `ray.init()` would join."""
+    address: str | None = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
+    return None if address == "local" else address
+
+
+@contextlib.contextmanager
+def private_node() -> Iterator[None]:
+    """A Ray started in here listens on loopback, and leaves out what only a cluster needs.
+
+    Even with the dashboard and usage reports off, Ray starts a server that asks cloud metadata
+    addresses where it is. Under `uv run` it would rebuild the environment for every worker.
+    """
+    patches = [
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),
+        (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        (node.Node, "start_api_server", lambda *_, **__: None),
+        (node.Node, "start_monitor", lambda *_, **__: None),
+    ]
+    before = [(owner, name, getattr(owner, name)) for owner, name, _ in patches]
+    for owner, name, value in patches:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for owner, name, value in before:
+            setattr(owner, name, value)
+
+
+def blocks(dataset: Any) -> list[tuple[Any, int]]:
+    """Each block of a materialized Dataset, in order, with its row count."""
+    return [
+        (ref, metadata.num_rows)
+        for bundle in dataset.iter_internal_ref_bundles()
+        for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True)
+    ]
+
+
+def has_autoscaler() -> bool:
+    """An autoscaler names the types of its nodes. Otherwise they are unnamed, or `node_<id>`."""
+    types = [each.ray_node_type_name for each in _status().cluster_resource_state.node_states]
+    # The first version of the autoscaler reports here instead.
+    legacy = internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
+    if legacy:
+        types += json.loads(legacy).get("autoscaler_report", {}).get("active_nodes", {})
+    return any(name and not name.startswith("node_") for name in types)
+
+
+def autoscaler_gave_up(group: Any) -> bool:
+    """Whether the autoscaler has found that no nodes it may start would hold a placement group."""
+    requests = _status().autoscaling_state.infeasible_gang_resource_requests
+    return any(group.id.hex() in request.details for request in requests)
+
+
+def _status() -> Any:
+    from ray.core.generated import autoscaler_pb2
+
+    client = ray._private.worker.global_worker.gcs_client
+    return autoscaler_pb2.GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=10))
