@@ -21,7 +21,11 @@ def optional_whole(name: str, value: object, *, least: int = 1) -> int | None:
 def optional_seconds(name: str, value: object) -> None:
     if value is None:
         return
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or not 0 < float(value) < math.inf
+    ):
         raise ConfigError(f"{name} must be a number of seconds above 0; got {value!r}.")
 
 

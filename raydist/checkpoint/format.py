@@ -5,7 +5,6 @@ import hashlib
 import json
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import pyarrow as pa
 import pyarrow.fs
@@ -80,6 +79,8 @@ def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDAr
     file.readinto(data)
     if hashlib.sha256(data.data).hexdigest() != entry["sha256"]:
         raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
+    if entry["dtype"] not in np.sctypeDict:
+        import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and takes most of a second.)
     return data.view(entry["dtype"]).reshape(entry["shape"])
 
 
@@ -112,7 +113,8 @@ def _record(fields: dict[str, Any]) -> Record:
             **fields,
             "cursor": cursor and Cursor(**{**cursor, "order": Order(**cursor["order"])}),
             "features": tuple(
-                Column(each["name"], each["dtype"], tuple(each["shape"])) for each in fields["features"]
+                Column(each["name"], each["dtype"], tuple(each["shape"]))
+                for each in fields["features"]
             ),
         }
     )

@@ -49,7 +49,9 @@ class Store:
         try:
             self.filesystem.create_dir(self._root)
         except OSError as error:
-            raise CheckpointError(f"Can't write to the model_dir {self.model_dir}: {error}") from None
+            raise CheckpointError(
+                f"Can't write to the model_dir {self.model_dir}: {error}"
+            ) from None
 
     def save(self, record: Record, state: State) -> str:
         """Returns the folder that is being written."""
@@ -102,7 +104,9 @@ class Store:
             raise CheckpointError(
                 f"{self.model_dir} has no checkpoint of step {step}, only of {checks.listed(steps)}."
             )
-        raise CheckpointError(f"{self.model_dir} has no checkpoint. Train first, or check the path.")
+        raise CheckpointError(
+            f"{self.model_dir} has no checkpoint. Train first, or check the path."
+        )
 
     def _list(self) -> dict[str, int]:
         """The step of each folder that has a manifest, oldest first."""

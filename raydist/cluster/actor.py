@@ -1,5 +1,6 @@
 """The Ray actor around a `Worker`."""
 
+import gc
 import os
 import socket
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class WorkerActor:
                 import raydist.engine  # noqa: F401
 
                 self._reserved.close()
+                gc.freeze()
             opened = [each.open() if isinstance(each, Sealed) else each for each in args]
             return getattr(self._worker, method)(*opened)
         except Exception as error:

@@ -31,6 +31,9 @@ _ENVIRONMENT = {
     "GRPC_VERBOSITY": "ERROR",
     # TensorFlow leaves oneDNN off on some AMD processors, where it is just as much faster.
     "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Otherwise glibc hands each step's buffers back to the kernel, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
 
 
@@ -69,7 +72,9 @@ class ActorGroup:
             "start", {rank: each.describe.remote() for rank, each in enumerate(self._actors)}
         )
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
-        addresses = tuple(f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts)
+        addresses = tuple(
+            f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
+        )
         neighbours = collections.Counter(host.node_id for host in hosts)
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         for rank, host in enumerate(hosts):
@@ -84,7 +89,9 @@ class ActorGroup:
         return self.call_each(method, dict.fromkeys(range(len(self._actors)), shared))
 
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        pending = {rank: self._actors[rank].call.remote(method, *each) for rank, each in args.items()}
+        pending = {
+            rank: self._actors[rank].call.remote(method, *each) for rank, each in args.items()
+        }
         joining, self._joining = self._joining, {}
         self._gather("join", joining)
         return self._gather(method, pending)

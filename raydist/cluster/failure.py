@@ -41,12 +41,15 @@ def capture(rank: int, error: Exception) -> Failure:
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
     is_echo = from_tensorflow and (
-        type(error).__name__ in _ECHO_CLASSES or any(text in str(error).lower() for text in _ECHO_TEXTS)
+        type(error).__name__ in _ECHO_CLASSES
+        or any(text in str(error).lower() for text in _ECHO_TEXTS)
     )
     if isinstance(error, RaydistError):
         return Failure(rank, f"{error} (on worker {rank})", pickled)
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return Failure(rank, f"worker {rank} raised {type(error).__name__}.\n\n{trace}", pickled, is_echo)
+    return Failure(
+        rank, f"worker {rank} raised {type(error).__name__}.\n\n{trace}", pickled, is_echo
+    )
 
 
 def _both(original: BaseException) -> WorkerError:

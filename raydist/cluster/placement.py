@@ -59,9 +59,15 @@ def _fits_now(request: Request) -> bool:
     """Workers with the same labels are checked together, and so are all of them."""
     nodes = _nodes()
     if runtime.is_embedded():
-        nodes = [{**node, "Resources": {**node["Resources"], "CPU": ray_private.cores()}} for node in nodes]
+        nodes = [
+            {**node, "Resources": {**node["Resources"], "CPU": ray_private.cores()}}
+            for node in nodes
+        ]
     selectors = list(request.labels or ())
-    for selector, workers in [({}, request.workers), *((each, selectors.count(each)) for each in selectors)]:
+    for selector, workers in [
+        ({}, request.workers),
+        *((each, selectors.count(each)) for each in selectors),
+    ]:
         usable = [node["Resources"] for node in nodes if requests.matches(selector, node["Labels"])]
         if not requests.fits(dataclasses.replace(request, workers=workers), usable):
             return False

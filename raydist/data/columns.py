@@ -51,7 +51,9 @@ def from_arrow(array: pa.Array, name: str, origin: Origin) -> NDArray[Any]:
         else:
             break
         array = array.flatten()
-    return checked(_flat_values(array, name, origin).reshape(rows, *(row_shape or shape)), name, origin)
+    return checked(
+        _flat_values(array, name, origin).reshape(rows, *(row_shape or shape)), name, origin
+    )
 
 
 def from_numpy(array: NDArray[Any], name: str, origin: Origin) -> NDArray[Any]:
@@ -70,7 +72,9 @@ def from_numpy(array: NDArray[Any], name: str, origin: Origin) -> NDArray[Any]:
 def checked(array: NDArray[Any], name: str, origin: Origin) -> NDArray[Any]:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         at = tuple(np.argwhere(~np.isfinite(array))[0])
-        raise origin.error(name, f"a value is {array[at]}. Fill it in, or drop the row.", int(at[0]))
+        raise origin.error(
+            name, f"a value is {array[at]}. Fill it in, or drop the row.", int(at[0])
+        )
     return array
 
 

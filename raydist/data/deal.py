@@ -69,7 +69,8 @@ def _gather(ids: NDArray[Any], firsts: Sequence[int], blocks: Sequence[Columns])
     by_id = np.argsort(ids)
     bounds = [*np.searchsorted(ids[by_id], firsts), len(ids)]
     result = {
-        name: np.empty((len(ids), *array.shape[1:]), array.dtype) for name, array in blocks[0].items()
+        name: np.empty((len(ids), *array.shape[1:]), array.dtype)
+        for name, array in blocks[0].items()
     }
     for first, block, low, high in zip(firsts, blocks, bounds, bounds[1:], strict=False):
         targets = by_id[low:high]

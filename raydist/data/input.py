@@ -96,7 +96,9 @@ def _features(input: Input, available: Sequence[str]) -> tuple[str, ...]:
 
 
 def _targets(input: Input) -> tuple[Target, ...]:
-    labels: dict[Any, Any] = dict(input.label) if isinstance(input.label, Mapping) else {None: input.label}
+    labels: dict[Any, Any] = (
+        dict(input.label) if isinstance(input.label, Mapping) else {None: input.label}
+    )
     if not labels:
         raise ConfigError("label is an empty dict. Name a column for each output, or leave it out.")
     class_weight = input.class_weight

@@ -35,7 +35,8 @@ class Order:
             return np.arange(start, stop)
         first = start // self.window_rows * self.window_rows
         shuffled = [
-            at + _permutation(self.window_end(at) - at, self.seed, epoch, 1 + at // self.window_rows)
+            at
+            + _permutation(self.window_end(at) - at, self.seed, epoch, 1 + at // self.window_rows)
             for at in range(first, stop, self.window_rows)
         ]
         places = np.concatenate(shuffled)[start - first : stop - first]

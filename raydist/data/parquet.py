@@ -37,7 +37,9 @@ def open_parquet(input: Input, files: Sequence[File]) -> Source:
     with ThreadPoolExecutor(16) as pool:
         groups = [group for some in pool.map(_row_groups, files) for group in some]
     if not groups:
-        raise InputError(f"{files[0].path} has no rows" + (", nor have the others." if files[1:] else "."))
+        raise InputError(
+            f"{files[0].path} has no rows" + (", nor have the others." if files[1:] else ".")
+        )
     sample = _sample(input, groups)
     expected = cols.describe(sample)
     most_rows = PIECE_BYTES // max(cols.row_bytes(sample), 1)

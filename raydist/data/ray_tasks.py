@@ -37,7 +37,11 @@ def unwrapped(error: BaseException) -> BaseException:
     cause = error
     while isinstance(cause, ray.exceptions.RayTaskError):
         cause = cause.cause
-    return cause if isinstance(cause, RaydistError) else InputError(f"Reading the input failed: {error}")
+    return (
+        cause
+        if isinstance(cause, RaydistError)
+        else InputError(f"Reading the input failed: {error}")
+    )
 
 
 def _run(fn: Compute, _after: None, *inputs: Any) -> tuple[Any, ...]:
@@ -61,7 +65,9 @@ class RayTasks:
     def submit(
         self, fn: Compute, inputs: Sequence[Any], *, returns: int, queued: bool = False
     ) -> list[Handle]:
-        task = self._remote.options(num_cpus=0, num_returns=1 + returns, scheduling_strategy="DEFAULT")
+        task = self._remote.options(
+            num_cpus=0, num_returns=1 + returns, scheduling_strategy="DEFAULT"
+        )
         after = self._lanes.popleft() if queued else None
         token, *refs = task.remote(fn, after, *(each.ref for each in inputs))
         if queued:

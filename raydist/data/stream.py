@@ -69,7 +69,9 @@ class Stream:
             self._windows.popleft()
         self.cursor = self._rolled(cursor, stop)
         offset = (cursor.position - window.start.position) // cursor.batch_size
-        return Work(window, offset, batch_sizes(stop - cursor.position, cursor.batch_size), upcoming)
+        return Work(
+            window, offset, batch_sizes(stop - cursor.position, cursor.batch_size), upcoming
+        )
 
     def _rolled(self, cursor: Cursor, position: int) -> Cursor:
         """The cursor at `position`, or at the start of the next epoch if this one ends there."""
@@ -82,7 +84,9 @@ class Stream:
             start = self._dealt_to
             if self._end_epoch is not None and start.epoch >= self._end_epoch:
                 return
-            steps = -(-(start.order.window_end(start.position) - start.position) // start.batch_size)
+            steps = -(
+                -(start.order.window_end(start.position) - start.position) // start.batch_size
+            )
             stop = min(start.position + steps * start.batch_size, self._feed.epoch_end(start))
             firsts, blocks = self._feed.blocks(start.order.spans(start.epoch, start.position, stop))
             task = functools.partial(deal, self._feed.layout, start, stop, self._cut, firsts)

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 class DriverContext:
     """Implements `hooks.Context`, and `Pace` for raydist's own hooks."""
 
-    def __init__(self, training: "Training", workers: Sequence[WorkerInfo], last_step: int | None) -> None:
+    def __init__(
+        self, training: "Training", workers: Sequence[WorkerInfo], last_step: int | None
+    ) -> None:
         self._training = training
         self._last_step = last_step
         self.workers = workers

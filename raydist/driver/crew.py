@@ -65,13 +65,17 @@ class Crew:
         if not isinstance(input, Input):
             raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
         if input.batch_size is None:
-            raise ConfigError("The Input needs a batch_size: the rows of one step, over all workers.")
+            raise ConfigError(
+                "The Input needs a batch_size: the rows of one step, over all workers."
+            )
         if input not in self._feeds:
             if self._request and opening.is_lazy_dataset(input):
                 self._make_room_for_data(may_release)
             tasks = _ray_tasks if self._request or opening.is_dataset(input) else ThreadTasks
             source = opening.open_source(input, tasks)
-            self._feeds[input] = Feed(input, input.batch_size, source, self._recipe.config.seed, tasks)
+            self._feeds[input] = Feed(
+                input, input.batch_size, source, self._recipe.config.seed, tasks
+            )
         _ = self.group
         return self._feeds[input]
 
@@ -82,7 +86,9 @@ class Crew:
         if placement.leaves_room_for_data(None if self._group else self._request):
             _ = self.group
         elif self._group and may_release:
-            logger.info("the workers hold the CPUs that the Dataset needs, so they restart after it has run")
+            logger.info(
+                "the workers hold the CPUs that the Dataset needs, so they restart after it has run"
+            )
             self._release()
         elif self._group and not placement.leaves_room_for_data(None, cpus=1):
             raise ConfigError(
@@ -92,7 +98,9 @@ class Crew:
 
     def build(self, feed: Feed, *, training: bool) -> Built:
         if self._built is None:
-            built: Built = self.group.call("build", self._recipe, feed.layout, feed.sample, training)[0]
+            built: Built = self.group.call(
+                "build", self._recipe, feed.layout, feed.sample, training
+            )[0]
             for limit in built.limits:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
             self._built = built

@@ -19,12 +19,20 @@ class Goal:
 
     @property
     def last_step(self) -> int | None:
-        return min((each for each in (self.max_steps, self.end_step) if each is not None), default=None)
+        return min(
+            (each for each in (self.max_steps, self.end_step) if each is not None), default=None
+        )
 
     def reached(self, step: int, epoch: int) -> str | None:
         """The name of the argument of `train` that is satisfied, if any is."""
-        limits = (("epochs", self.epochs, epoch), ("max_steps", self.max_steps, step), ("steps", self.end_step, step))
-        return next((name for name, limit, done in limits if limit is not None and done >= limit), None)
+        limits = (
+            ("epochs", self.epochs, epoch),
+            ("max_steps", self.max_steps, step),
+            ("steps", self.end_step, step),
+        )
+        return next(
+            (name for name, limit, done in limits if limit is not None and done >= limit), None
+        )
 
 
 class Trigger:

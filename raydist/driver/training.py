@@ -44,7 +44,9 @@ class Training:
 
     def run(self, input: Input, hooks: Sequence[Hook], policy: Checkpoints) -> Result:
         if reason := self._stop_reason():
-            logger.info("nothing to do: the job is at step %d, and %s is reached", self.record.step, reason)
+            logger.info(
+                "nothing to do: the job is at step %d, and %s is reached", self.record.step, reason
+            )
             return self._result(reason)
         context = self._prepare(input)
         now = time.monotonic()
@@ -94,7 +96,9 @@ class Training:
         cursor, news = schedule.resume(self.record.cursor, feed.start)
         self._stream = Stream(feed, cursor, crew.cut, self._goal.epochs)
         features = self.record.features or tuple(map(feed.layout.column, feed.layout.features))
-        self.record = dataclasses.replace(self.record, cursor=self._stream.cursor, features=features)
+        self.record = dataclasses.replace(
+            self.record, cursor=self._stream.cursor, features=features
+        )
         if saved is None:
             crew.forget_model()
         self._built = crew.build(feed, training=True)
@@ -116,7 +120,9 @@ class Training:
     def _run_steps(self, landings: Sequence[int | None]) -> None:
         self._check_workers("train")
         record, cursor = self.record, self._stream.cursor
-        most = schedule.run_length(record.step, self._pacer.steps, [*landings, self._goal.last_step])
+        most = schedule.run_length(
+            record.step, self._pacer.steps, [*landings, self._goal.last_step]
+        )
         work = self._stream.take(most)
         new_epoch = cursor.position == 0
         started, self._workers_in_step = time.monotonic(), False
@@ -126,7 +132,11 @@ class Training:
         self._workers_in_step = True
         rows, loss_sum = int(work.sizes.sum()), float(report.losses @ work.sizes)
         self.rows += rows
-        self.run_metrics = {"loss": loss_sum / rows, "last_loss": float(report.losses[-1]), **report.metrics}
+        self.run_metrics = {
+            "loss": loss_sum / rows,
+            "last_loss": float(report.losses[-1]),
+            **report.metrics,
+        }
         self._history.add(cursor.epoch, work.sizes, report.losses, report.metrics)
         # Added one by one, so that the sum doesn't depend on the length of runs.
         terms = [0.0 if new_epoch else record.loss_sum, *(report.losses * work.sizes)]

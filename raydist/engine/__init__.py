@@ -1,5 +1,6 @@
 """All the TensorFlow and Keras code, and no Ray. Other packages load it only when they need it."""
 
+import gc
 import os
 
 from raydist.log import quiet_start
@@ -8,6 +9,13 @@ from raydist.log import quiet_start
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-with quiet_start():
-    import keras  # noqa: F401
-    import tensorflow  # noqa: F401
+# The import makes a million objects that all stay. Looking for garbage among them adds a second.
+_collecting = gc.isenabled()
+gc.disable()
+try:
+    with quiet_start():
+        import keras  # noqa: F401
+        import tensorflow  # noqa: F401
+finally:
+    if _collecting:
+        gc.enable()

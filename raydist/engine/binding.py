@@ -172,7 +172,9 @@ def _fitted_shape(column: Column, spec: Any) -> tuple[int, ...]:
             f"{spec.dtype}. Set the dtype of its keras.Input, or choose columns with features=[...]."
         )
     for shape in (have, (*have, 1)):
-        if len(shape) == len(want) and all(w in (None, s) for s, w in zip(shape, want, strict=True)):
+        if len(shape) == len(want) and all(
+            w in (None, s) for s, w in zip(shape, want, strict=True)
+        ):
             return shape
     # Files often hold an image or a matrix as one flat list. Other reshapes would scramble it.
     if None not in want and math.prod(have) == math.prod(want) and min(len(have), len(want)) <= 1:

@@ -51,7 +51,8 @@ class Engine:
         self._set_aside: list[tuple[Any, Any]] = []
         per_execution = net.model.steps_per_execution
         self.built = Built(
-            steps_per_run=recipe.config.steps_per_run or (per_execution if per_execution > 1 else None),
+            steps_per_run=recipe.config.steps_per_run
+            or (per_execution if per_execution > 1 else None),
             scales_loss=isinstance(net.model.optimizer, keras.optimizers.LossScaleOptimizer),
             limits=limits.find(net, net.bind(layout)(as_tensors(sample))),
         )
@@ -124,7 +125,9 @@ class Engine:
         else:
             pairs = variables.matched("model", own.model, weights)
         # A layer may write to a weight even when it isn't training.
-        touched = variables.unique([*(each for each, _ in pairs), *self._net.model.non_trainable_weights])
+        touched = variables.unique(
+            [*(each for each, _ in pairs), *self._net.model.non_trainable_weights]
+        )
         self._set_aside = list(zip(touched, self._read(touched), strict=True))
         self._assign(pairs)
 

@@ -35,7 +35,9 @@ def sum_over_replicas(replicas: Replicas, values: Sequence[Any]) -> list[Any]:
     if replicas.count == 1:
         return result
     dense = [i for i, value in enumerate(values) if isinstance(value, tf.Tensor)]
-    sizes = [(values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense]
+    sizes = [
+        (values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense
+    ]
     for bucket in plan_buckets(sizes, BUCKET_BYTES):
         members = [dense[i] for i in bucket]
         packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)

@@ -51,11 +51,7 @@ def _draws_noise(layer: Any) -> bool:
 def _probe_loss(network: Network, batch: Any) -> list[str]:
     """Compares the loss of a batch that holds each row twice with what its halves add up to."""
     doubled = keras.tree.map_structure(lambda x: None if x is None else tf.concat([x, x], 0), batch)
-    with (
-        network.replicas.alone(network.everything, 0),
-        keras_private.using_global_seed_generator(network.seeds.generator),
-        keras.StatelessScope(collect_losses=True),
-    ):
+    with network.replicas.alone(network.everything, 0), network.dry():
         whole = _terms(network.model, doubled, parts=1)
         halves, again = (_terms(network.model, batch, parts=2) for _ in range(2))
     narrow = any("16" in layer.compute_dtype for layer in keras_private.all_layers(network.model))

@@ -40,12 +40,16 @@ class Part:
     couples_rows: bool = False
 
 
-def forward(model: Any, part: Part, batch: tuple[Any, Any, Any], *, training: bool) -> tuple[Any, Any]:
+def forward(
+    model: Any, part: Part, batch: tuple[Any, Any, Any], *, training: bool
+) -> tuple[Any, Any]:
     """The model's predictions, and its loss before that is weighed by the part's share."""
     inputs, labels, weights = batch
     with computing(part):
         predictions = keras_private.call(model, inputs, training=training)
-        loss = keras_private.compute_loss(model, inputs, labels, predictions, weights, training=training)
+        loss = keras_private.compute_loss(
+            model, inputs, labels, predictions, weights, training=training
+        )
     return predictions, tf.convert_to_tensor(loss)
 
 
@@ -91,14 +95,18 @@ def _reduce(
     if sample_weight is not None and len(sample_weight.shape) == 1 and rank > 1:
         # Keras would line a row's weight up with the last axis, whose size depends on the cut.
         sample_weight = tf.reshape(sample_weight, [-1] + [1] * (rank - 1))
-    value = original(values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype)
+    value = original(
+        values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype
+    )
     if rank == 0:
         part.couples_rows = True
     elif reduction == "sum":
         value *= tf.cast(tf.math.reciprocal_no_nan(part.share), value.dtype)
     elif (divisor := _divisor(sample_weight, mask, reduction)) is not None:
         divisor = tf.stop_gradient(tf.where(part.rows > 0, divisor, tf.zeros_like(divisor)))
-        value *= tf.cast(tf.math.divide_no_nan(divisor, part.total(divisor) * part.share), value.dtype)
+        value *= tf.cast(
+            tf.math.divide_no_nan(divisor, part.total(divisor) * part.share), value.dtype
+        )
     part.reduced.append(value)
     return value
 

@@ -32,7 +32,9 @@ class MetricSet:
         for variable, total in zip(self._variables, totals, strict=True):
             for index in range(self._replicas.local):
                 holds = variable.aggregation != "sum" or self._replicas.first + index == 0
-                self._replicas.copy(variable, index).assign(total if holds else np.zeros_like(total))
+                self._replicas.copy(variable, index).assign(
+                    total if holds else np.zeros_like(total)
+                )
 
     def reduce(self, index: int, losses: Any) -> tuple[Any, list[Any], dict[str, Any]]:
         """Inside `Replicas.each`: the steps' losses, the variables' totals and the results."""
@@ -71,7 +73,11 @@ def _weighed(update: Callable[..., Any], *, by_rows: bool) -> Callable[..., Any]
         part = loss.current_part()
         if part is not None and by_rows:
             sample_weight = tf.cast(part.rows, tf.float64)
-        elif part is not None and sample_weight is None and not tf.convert_to_tensor(values).shape.rank:
+        elif (
+            part is not None
+            and sample_weight is None
+            and not tf.convert_to_tensor(values).shape.rank
+        ):
             sample_weight = part.share
         return update(values, sample_weight=sample_weight)
 

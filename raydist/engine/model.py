@@ -31,7 +31,11 @@ def building(recipe: Recipe) -> Iterator[None]:
             f"Keras was loaded with the {keras.backend.backend()!r} backend. "
             "Set KERAS_BACKEND=tensorflow before importing it."
         )
-    python_state, numpy_state, floatx = random.getstate(), np.random.get_state(), keras.config.floatx()  # noqa: NPY002
+    python_state, numpy_state, floatx = (
+        random.getstate(),
+        np.random.get_state(),
+        keras.config.floatx(),
+    )
     try:
         with keras_private.fresh_globals():
             if recipe.floatx:

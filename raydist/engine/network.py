@@ -1,5 +1,7 @@
 """A built model with all that a step needs around it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -46,6 +48,17 @@ class Network:
     def slots(self) -> int:
         """Into how many parts a global batch is cut."""
         return self.replicas.count * self.parts
+
+    @contextlib.contextmanager
+    def dry(self) -> Iterator[None]:
+        """The model may be called in here without any variable changing."""
+        # In this scope Keras's regularizers read only the weights that it is given.
+        regularized = [each for each in self.model.trainable_weights if each.regularizer]
+        with (
+            keras_private.using_global_seed_generator(self.seeds.generator),
+            keras.StatelessScope([(each, each) for each in regularized], collect_losses=True),
+        ):
+            yield
 
     def bind(self, layout: Layout) -> Binding:
         has_label = any(target.label for target in layout.targets)

@@ -1,6 +1,7 @@
 """The replicas in this process, and the strategy that joins them to the other workers'."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -105,6 +106,8 @@ def join(seat: Seat) -> Replicas:
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(min(seat.threads, 2), seat.devices))
+    for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
+        os.environ.setdefault(name, str(min(seat.threads, 8)))
     if seat.devices > 1:
         logical = [tf.config.LogicalDeviceConfiguration()] * seat.devices
         tf.config.set_logical_device_configuration(
@@ -115,6 +118,6 @@ def join(seat: Seat) -> Replicas:
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec(cluster), task_type="worker", task_id=seat.rank, rpc_layer="grpc"
     )
-    with tf_private.cpu_replicas(seat.devices):
+    with tf_private.tuned_strategy(seat.devices):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
     return Replicas(strategy, seat.rank)

@@ -101,7 +101,10 @@ class Loop:
                 logs = model.compute_metrics(batch[0], batch[1], predictions, batch[2])
                 if type(model).compute_metrics is not keras.Model.compute_metrics:
                     self.unreported.update(set(logs) - set(model.get_metrics_result()))
-        terms = [loss.reported(value, share), *map(gradients.with_static_shape, found, self._weights)]
+        terms = [
+            loss.reported(value, share),
+            *map(gradients.with_static_shape, found, self._weights),
+        ]
         if self._guarded:
             return [None if term is None else zero_unless(share.rows > 0, term) for term in terms]
         return terms
@@ -151,10 +154,7 @@ class Loop:
         def trace(columns: dict[str, Any]) -> None:
             found.clear()
             share = loss.Part(tf.constant(1), tf.constant(1, tf.float64), _recorder(found))
-            with (
-                self._replicas.alone(self._net.everything, 0),
-                keras_private.using_global_seed_generator(self._net.seeds.generator),
-            ):
+            with self._replicas.alone(self._net.everything, 0):
                 self._dry_run(share, self._bind(columns))
 
         if self._net.eager:
@@ -163,7 +163,7 @@ class Loop:
         return len(found)
 
     def _dry_run(self, share: loss.Part, batch: Any) -> None:
-        with keras.StatelessScope(collect_losses=True):
+        with self._net.dry():
             loss.forward(self._net.model, share, batch, training=self._training)
 
     def _apply(self, rows: Rows, index: int, local: list[Any], before: list[Any]) -> None:
@@ -184,9 +184,13 @@ class Loop:
         return [self._replicas.copy(variable, index).read_value() for variable in variables]
 
 
-def _repeat(start: int, stop: Any, body: Callable[[Any, Any], tuple[Any, Any]], carried: Any) -> Any:
+def _repeat(
+    start: int, stop: Any, body: Callable[[Any, Any], tuple[Any, Any]], carried: Any
+) -> Any:
     # One iteration at a time: they share collective keys, and overlap would undo the memory saved.
-    loop = tf.while_loop(lambda i, _: i < stop, body, (tf.constant(start), carried), parallel_iterations=1)
+    loop = tf.while_loop(
+        lambda i, _: i < stop, body, (tf.constant(start), carried), parallel_iterations=1
+    )
     return loop[1]
 
 

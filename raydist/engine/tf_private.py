@@ -18,16 +18,24 @@ def no_strategy() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def cpu_replicas(count: int) -> Iterator[None]:
-    """A MultiWorkerMirroredStrategy made in here has `count` CPU replicas on this worker."""
+def tuned_strategy(cpu_replicas: int) -> Iterator[None]:
+    """A MultiWorkerMirroredStrategy made in here has that many replicas on this worker.
+
+    It also sends a buffer whole, and not in pieces of 4 KB.
+    """
     extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
-    original = extended._initialize_local_devices
+    originals = extended._initialize_local_devices, extended._update_config_proto
 
     def devices(self: Any, cluster_resolver: Any, worker_device: str) -> tuple[Any, str]:
-        return tuple(f"{worker_device}/device:CPU:{i}" for i in range(count)), "CPU"
+        return tuple(f"{worker_device}/device:CPU:{i}" for i in range(cpu_replicas)), "CPU"
 
-    extended._initialize_local_devices = devices
+    def configured(self: Any, config: Any) -> Any:
+        config = originals[1](self, config)
+        config.experimental.recv_buf_max_chunk = -1
+        return config
+
+    extended._initialize_local_devices, extended._update_config_proto = devices, configured
     try:
         yield
     finally:
-        extended._initialize_local_devices = original
+        extended._initialize_local_devices, extended._update_config_proto = originals

@@ -34,8 +34,6 @@ class Update:
 
         So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
         """
-        import os
-        if os.environ.get("NOXLA"): return False
         parts = [
             self._optimizer,
             keras_private.inner_optimizer(self._optimizer),

@@ -34,7 +34,9 @@ class _Meter(Hook):
     def _fields(self, context: Context) -> list[str]:
         pace = cast(Pace, context)
         last = pace._last_step
-        scalars = [f"{name} {value:.4g}" for name, value in pace._logs.items() if isinstance(value, float)]
+        scalars = [
+            f"{name} {value:.4g}" for name, value in pace._logs.items() if isinstance(value, float)
+        ]
         fields = [
             f"step {context.step}" + (f"/{last}" if last else ""),
             f"epoch {pace._current_epoch}",

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# A command to run Python through, such as a sandbox. Set-up is not run through it.
+WRAP ?=
+
+.PHONY: setup train test test-slow lint benchmark
+
+setup: $(VENV)/.ready
+
+# Compiled bytecode halves the time that each worker takes to import TensorFlow.
+$(VENV)/.ready: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit("raydist needs Python 3.11 or newer: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable '.[examples,benchmarks,dev]'
+	@touch $@
+
+train: setup
+	$(WRAP) $(BIN)/python jobs/digits.py $(ARGS)
+
+test: setup
+	$(WRAP) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-slow: setup
+	$(WRAP) $(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: setup
+	$(WRAP) $(BIN)/python benchmarks/run.py $(ARGS)

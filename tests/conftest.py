@@ -1,0 +1,105 @@
+"""Tests share one embedded Ray, and reuse worker groups, since starting one costs seconds."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Workers import the tests' models by name.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+class SharedGroup:
+    """Outlives the Trainers that use it, unless a call fails."""
+
+    def __init__(self, group):
+        self.real = group
+        self.workers = group.workers
+        self.broken = False
+
+    def _guarded(self, method, *args):
+        self.broken = True
+        result = method(*args)
+        self.broken = False
+        return result
+
+    def call(self, *args):
+        return self._guarded(self.real.call, *args)
+
+    def call_each(self, *args):
+        return self._guarded(self.real.call_each, *args)
+
+    def close(self):
+        if self.broken:
+            self.real.close()
+
+
+class Pool:
+    """Holds a group of each shape. Their CPU requests are tiny, so that all fit at once."""
+
+    def __init__(self):
+        self._groups = {}
+
+    def get(self, request):
+        from raydist.cluster.actors import ActorGroup
+
+        key = request.workers, request.devices
+        if key not in self._groups or self._groups[key].broken:
+            tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
+            self._groups[key] = SharedGroup(ActorGroup(tiny))
+        return self._groups[key]
+
+    def close(self):
+        while self._groups:
+            self._groups.popitem()[1].real.close()
+
+
+@pytest.fixture(scope="session")
+def pool():
+    pool = Pool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture
+def make_trainer(pool, tmp_path, monkeypatch):
+    """`make_trainer(model_fn, workers)`: a Trainer on shared workers, or in this process with 0."""
+    from ray.train import ScalingConfig
+
+    import raydist
+    from raydist import trainer
+    from raydist.driver import crew
+
+    start_group, from_scaling = crew.start_group, trainer.from_scaling
+    monkeypatch.setattr(
+        crew, "start_group", lambda each: pool.get(each) if each else start_group(None)
+    )
+
+    def make(model_fn, workers=0, *, devices=1, name="job", **options):
+        monkeypatch.setattr(
+            trainer,
+            "from_scaling",
+            lambda each: dataclasses.replace(from_scaling(each), devices=devices),
+        )
+        scaling = ScalingConfig(num_workers=workers) if workers else None
+        return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling, **options)
+
+    return make
+
+
+@pytest.fixture
+def warnings_logged(caplog):
+    def logged():
+        records = [each for each in caplog.records if each.name == "raydist"]
+        return [each.getMessage() for each in records if each.levelno >= logging.WARNING]
+
+    return logged

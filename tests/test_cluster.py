@@ -1,0 +1,143 @@
+"""Errors from workers, placement, and what is left behind. These start workers of their own."""
+
+import time
+
+import keras
+import models
+import psutil
+import pytest
+import ray
+import tensorflow as tf
+from ray.train import ScalingConfig
+
+import raydist
+
+CASE = models.Case(models.regressor)
+
+
+def own_trainer(model_fn, folder, **scaling):
+    return raydist.Trainer(model_fn, folder, scaling=ScalingConfig(**{"num_workers": 2, **scaling}))
+
+
+def live_groups():
+    if not ray.is_initialized():
+        return set()
+    return {
+        key for key, each in ray.util.placement_group_table().items() if each["state"] != "REMOVED"
+    }
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Pids(raydist.Hook):
+    def begin(self, context):
+        self.pids = [worker.pid for worker in context.workers]
+
+
+@pytest.fixture
+def leaves_nothing():
+    def actors():
+        found = psutil.Process().children(recursive=True)
+        return {
+            each.pid
+            for each in found
+            if not is_gone(each.pid) and "WorkerActor" in "".join(each.cmdline())
+        }
+
+    groups, pids = live_groups(), actors()
+    yield
+    eventually(lambda: live_groups() == groups and actors() == pids)
+
+
+class TooShallow(Exception):
+    def __init__(self, depth):
+        super().__init__(depth)
+        self.depth = depth
+
+
+def test_an_error_in_model_fn_reaches_the_caller_and_is_not_retried(tmp_path, leaves_nothing):
+    def failing_model_fn():
+        rank = tf.distribute.get_strategy().cluster_resolver.task_id
+        with (tmp_path / f"calls-{rank}").open("a") as calls:
+            calls.write("x")
+        if rank == 1:
+            raise TooShallow(3)
+        return models.regressor()  # The chief now waits for its peer.
+
+    trainer = own_trainer(failing_model_fn, tmp_path / "job")
+    with pytest.raises(TooShallow) as caught:
+        trainer.train(CASE.input(), steps=1)
+    assert isinstance(caught.value, raydist.WorkerError)
+    assert (caught.value.rank, caught.value.depth) == (1, 3)
+    assert "worker 1 raised TooShallow" in str(caught.value)
+    assert "in failing_model_fn\n    raise TooShallow(3)" in str(caught.value)
+    assert (tmp_path / "calls-1").read_text() == "x"
+
+
+class Picky(keras.layers.Layer):
+    def call(self, x):
+        tf.debugging.assert_less(x, 50.0, message="a value is too large")
+        return x
+
+
+def test_an_error_in_a_step_names_its_worker_and_not_the_waiting_one(tmp_path, leaves_nothing):
+    columns = models.table(60)
+    columns["x"][35] = 99
+    trainer = own_trainer(lambda: models.regressor(hidden=lambda: [Picky()]), tmp_path)
+    with pytest.raises(
+        raydist.WorkerError, match=r"(?s)worker 1 raised.*in call.*a value is too large"
+    ) as caught:
+        trainer.train(raydist.Input(columns, features="x", label="value", batch_size=12), epochs=1)
+    assert caught.value.rank == 1
+
+
+def test_workers_live_until_close_and_a_killed_one_is_named(tmp_path, leaves_nothing):
+    class Killer(Pids):
+        def after_run(self, context):
+            psutil.Process(self.pids[1]).kill()
+
+    first, killer = Pids(), Killer()
+    with own_trainer(models.regressor, tmp_path) as trainer:
+        trainer.train(CASE.input(), steps=2, hooks=[first])
+        with pytest.raises(
+            raydist.WorkerError, match=rf"worker 1 \(pid {first.pids[1]} on .*\) died"
+        ):
+            trainer.train(CASE.input(), steps=5, hooks=[killer])
+        assert killer.pids == first.pids
+        assert trainer.train(CASE.input(), steps=1).step == 3
+
+
+@pytest.mark.parametrize(
+    ("scaling", "message"),
+    [
+        ({"resources_per_worker": {"CPU": 4096}}, r"2 workers with 4096 CPU each.*\n.*: \d+ CPU"),
+        ({"resources_per_worker": {"laser": 1}}, r"1 laser each.*\n.*0 laser"),
+        ({"placement_strategy": "STRICT_SPREAD"}, "STRICT_SPREAD"),
+        ({"label_selector": {"zone": "moon"}}, r"'zone': 'moon'.*\n.*zone=None"),
+    ],
+)
+def test_a_request_that_can_never_fit_says_what_there_is(
+    tmp_path, leaves_nothing, scaling, message
+):
+    with pytest.raises(raydist.ClusterError, match=message):
+        own_trainer(models.regressor, tmp_path, **scaling).train(CASE.input(), steps=1)
+
+
+def test_a_model_fn_that_cannot_be_pickled_is_explained(make_trainer):
+    import threading
+
+    lock = threading.Lock()
+    with pytest.raises(raydist.ConfigError, match=r"can't be sent to workers.*lock"):
+        make_trainer(lambda: lock and models.regressor(), 1).train(CASE.input(), steps=1)

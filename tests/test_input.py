@@ -1,0 +1,210 @@
+"""Sources, how columns reach a model, and bad input."""
+
+import functools
+
+import keras
+import models
+import numpy as np
+import oracle
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from keras import layers
+
+import raydist
+from raydist.data import order
+from raydist.driver import crew
+
+CASE = models.CASES["adam"]
+COLUMNS = {name: CASE.columns()[name] for name in ("x", "value")}
+
+
+def arrow(columns):
+    return pa.table({name: list(values) for name, values in columns.items()})
+
+
+def parquet(folder, table, files=3, **options):
+    folder.mkdir()
+    for index, rows in enumerate(np.array_split(np.arange(len(table)), files)):
+        pq.write_table(table.take(rows), folder / f"part-{index}.parquet", **options)
+    (folder / "_SUCCESS").touch()
+    return folder
+
+
+def dataset():
+    import ray.data
+
+    from raydist.cluster import runtime
+
+    runtime.connect()
+    return ray.data.range(60, override_num_blocks=7).map_batches(
+        lambda batch, columns=COLUMNS: {
+            name: values[batch["id"]] for name, values in columns.items()
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("parquet", 0), ("parquet", 2), ("list", 2), ("dataset", 2)]
+)
+def test_each_source_matches_keras(make_trainer, tmp_path, monkeypatch, kind, workers):
+    # Windows of two batches, so that an epoch takes several.
+    monkeypatch.setattr(order, "WINDOW_BYTES", 28 * 24)
+    monkeypatch.setattr(order, "CHUNKS_IN_WINDOW", 4)
+    folder = parquet(tmp_path / "it's [here]", arrow(COLUMNS), row_group_size=7)
+    source = {
+        "parquet": lambda: folder,
+        "list": lambda: sorted(folder.glob("part*")),
+        "dataset": dataset,
+    }[kind]()
+    trainer = make_trainer(CASE.model_fn, workers)
+    trainer.train(raydist.Input(source, label="value", batch_size=12), max_steps=models.STEPS)
+    oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
+
+
+def test_a_shuffled_parquet_source_has_the_order_of_the_same_arrays(make_trainer, tmp_path):
+    trainers = [
+        make_trainer(CASE.model_fn, 3, name="files"),
+        make_trainer(CASE.model_fn, name="arrays"),
+    ]
+    for trainer, source in zip(
+        trainers, (parquet(tmp_path / "data", arrow(COLUMNS)), COLUMNS), strict=True
+    ):
+        trainer.train(raydist.Input(source, label="value", batch_size=12, shuffle=True), epochs=4)
+    oracle.assert_weights(trainers[0].variables(), list(trainers[1].variables().values()))
+    with pytest.raises(AssertionError):
+        oracle.assert_weights(trainers[0].variables(), oracle.expected("adam").weights)
+
+
+def summing(*inputs, body=lambda x: x):
+    """Predicts the sum of its inputs, weighted 1, 2, 3 and so on."""
+    inputs = [make() for make in inputs]
+    flat = layers.Concatenate()([layers.Flatten()(body(each)) for each in inputs])
+    dense = layers.Dense(1, use_bias=False)
+    model = keras.Model(inputs if len(inputs) > 1 else inputs[0], dense(flat))
+    dense.set_weights([np.arange(1.0, flat.shape[1] + 1)[:, None]])
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    return model
+
+
+def takes(shape, **options):
+    return functools.partial(keras.Input, shape, **options)
+
+
+def lookup(x):
+    return layers.StringLookup(vocabulary=["é", "b"])(x)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "columns", "features", "total"),
+    [
+        ([takes((2,))], {"a": [1], "b": [10.0]}, None, 21),
+        ([takes((2,))], {"a": [True], "b": [10]}, ["b", "a"], 12),
+        ([takes((1,), name="b")], {"a": [1], "b": [10]}, None, 10),
+        (
+            [takes((1,), name="b"), takes((2,), name="a")],
+            {"a": [[1, 2]], "b": [10], "c": ["x"]},
+            None,
+            18,
+        ),
+        ([takes((2, 2))], {"a": [[1, 0, 0, 1]]}, None, 5),
+        ([takes((1, 2, 1))], {"a": [[[1, 2]]]}, None, 5),
+        ([takes((2,), dtype="string")], {"a": ["é"], "b": ["b"]}, None, 5),
+    ],
+)
+def test_columns_reach_inputs(make_trainer, inputs, columns, features, total):
+    body = lookup if inputs[0].keywords.get("dtype") else lambda x: x
+    data = raydist.Input({**columns, "y": [0]}, label="y", features=features, batch_size=1)
+    trainer = make_trainer(functools.partial(summing, *inputs, body=body))
+    assert trainer.train(data, steps=1).metrics["loss"] == total
+
+
+@pytest.mark.parametrize(
+    ("inputs", "columns", "options", "message"),
+    [
+        ([takes((3,))], {"a": [1], "b": [2]}, {}, r"'a, b' have shape \(2,\).*takes \(3,\)"),
+        ([takes((3, 2))], {"a": np.ones((1, 2, 3))}, {}, r"shape \(2, 3\).*takes \(3, 2\)"),
+        ([takes((1,))], {"a": ["x"]}, {}, "'a' is string.*takes float32"),
+        ([takes((3,))], {"a": [[1, 2]], "b": [3]}, {}, "go side by side"),
+        (
+            [takes((1,), name="age"), takes((1,), name="b")],
+            {"Age": [1], "b": [2]},
+            {},
+            "Did you mean 'Age'",
+        ),
+        ([takes((1,))], {"a": [1]}, {"label": {"out": "y"}}, "label names the output 'out'"),
+        ([takes((1,))], {"a": [1]}, {"label": None, "features": "a"}, "has no label"),
+    ],
+)
+def test_columns_that_do_not_fit_the_model(make_trainer, inputs, columns, options, message):
+    data = raydist.Input({**columns, "y": [0]}, **{"label": "y", "batch_size": 1, **options})
+    with pytest.raises(raydist.InputError, match=message):
+        make_trainer(functools.partial(summing, *inputs)).train(data, steps=1)
+
+
+def truncated(folder):
+    path = parquet(folder, arrow(COLUMNS)) / "part-1.parquet"
+    path.write_bytes(path.read_bytes()[:-20])
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (lambda folder: folder, {}, "no file or folder at .*data"),
+        (lambda folder: folder.mkdir() or folder, {}, "holds no data files"),
+        (lambda folder: parquet(folder, arrow(COLUMNS).slice(0, 0)), {}, "has no rows"),
+        (truncated, {}, r"Can't read .*part-1.parquet as Parquet"),
+        (
+            lambda folder: parquet(folder, arrow(COLUMNS)),
+            {"label": "valeu"},
+            "part-0.*Did you mean 'value'",
+        ),
+        (lambda _: {"x": [1, 2], "value": [1]}, {}, "'value': it has 1 rows, but 'x' has 2"),
+        (lambda _: {"x": [1, np.nan], "value": [1, 2]}, {}, "column 'x', row 1: a value is nan"),
+        (lambda _: {"x": [1, None], "value": [1, 2]}, {}, "column 'x', row 1: a value is null"),
+        (lambda _: {"x": [1, "a"], "value": [1, 2]}, {}, "not all numbers or all text"),
+        (lambda _: {"value": [1]}, {}, "No column .* is left as a feature"),
+        (lambda _: COLUMNS, {"batch_size": 61, "drop_remainder": True}, "leaves nothing"),
+        (lambda _: np.ones(3), {}, "source must be"),
+    ],
+)
+def test_bad_input_is_reported_before_any_worker_starts(
+    make_trainer, tmp_path, monkeypatch, source, options, message
+):
+    monkeypatch.setattr(crew, "start_group", lambda _: pytest.fail("workers were started"))
+    data = raydist.Input(
+        source(tmp_path / "data"), **{"label": "value", "batch_size": 12, **options}
+    )
+    with pytest.raises(raydist.InputError, match=message):
+        make_trainer(CASE.model_fn, 2).train(data, steps=1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_bad_value_is_reported_with_file_column_and_row(make_trainer, tmp_path, workers):
+    values = COLUMNS["x"].tolist()
+    values[53][2] = None
+    table = arrow(COLUMNS).set_column(0, "x", pa.array(values))
+    data = raydist.Input(
+        parquet(tmp_path / "data", table, row_group_size=7), label="value", batch_size=12
+    )
+    with pytest.raises(
+        raydist.InputError, match=r"part-2.parquet, column 'x', row 13: a value is null"
+    ):
+        make_trainer(CASE.model_fn, workers).train(data, epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size must be"),
+        ({"label": np.ones(3)}, "label must be a column's name"),
+        ({"features": []}, "features must be"),
+        ({"class_weight": {0: 2.0}}, "needs a label"),
+        ({"label": "y", "class_weight": [1, 2]}, "class_weight must map"),
+        ({"label": "y", "weight": {"out": "w"}}, "weight has an entry for the output 'out'"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(raydist.ConfigError, match=message):
+        raydist.Input({}, **options)

@@ -1,0 +1,208 @@
+"""A model's own ways are honoured or refused, never passed over."""
+
+import functools
+
+import keras
+import models
+import numpy as np
+import oracle
+import pytest
+from keras import layers, ops
+
+import raydist
+
+CASE = models.Case(None, ("x", "extra"))
+PLAIN = models.Case(None)
+CUT = raydist.Config(accumulate=2)
+
+
+class OwnTrainStep(models.Subclassed):
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+class OwnTestStep(models.Subclassed):
+    def test_step(self, data):
+        return super().test_step(data)
+
+
+class SummedLoss(models.Subclassed):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+        return ops.sum(ops.square(y - y_pred)) / 100
+
+
+class LooseMetric(models.Subclassed):
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        return {**super().compute_metrics(x, y, y_pred, sample_weight), "top": ops.max(y_pred)}
+
+
+class KeptMetric(models.Subclassed):
+    def __init__(self):
+        super().__init__()
+        self.rows = keras.metrics.Sum(name="counted")
+
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        self.rows.update_state(ops.ones_like(y))
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
+
+def of(kind):
+    return functools.partial(models.subclassed, kind)
+
+
+def test_train_step_is_refused_with_the_way_to_write_it(make_trainer):
+    with pytest.raises(
+        raydist.ModelError, match=r"OwnTrainStep overrides train_step.*compute_loss"
+    ):
+        make_trainer(of(OwnTrainStep)).train(CASE.input(), steps=1)
+
+
+def test_test_step_is_refused_only_for_evaluation(make_trainer):
+    trainer = make_trainer(of(OwnTestStep))
+    trainer.train(CASE.input(), steps=1)
+    with pytest.raises(raydist.ModelError, match="overrides test_step"):
+        trainer.evaluate(CASE.input())
+
+
+def test_a_summed_compute_loss_is_refused_only_where_it_would_be_wrong(make_trainer):
+    with pytest.raises(raydist.ModelError, match=r"grows with the number of rows.*reduction='sum'"):
+        make_trainer(of(SummedLoss), config=CUT).train(CASE.input(), steps=1)
+    trainer = make_trainer(of(SummedLoss))
+    trainer.train(CASE.input(), epochs=1)
+    model = oracle.build(of(SummedLoss))
+    model.fit(*oracle.arrays(CASE, model)[:2], batch_size=12, shuffle=False, verbose=0)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
+def test_compute_metrics_is_honoured_or_refused(make_trainer):
+    assert (
+        make_trainer(of(KeptMetric), config=CUT).train(CASE.input(), epochs=1).metrics["counted"]
+        == 60
+    )
+    with pytest.raises(raydist.ModelError, match="compute_metrics returns 'top'"):
+        make_trainer(of(LooseMetric), name="other").train(CASE.input(), steps=1)
+
+
+class Summing(layers.Layer):
+    def call(self, x):
+        self.add_loss(0.001 * ops.sum(ops.square(x)))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"hidden": lambda: [Summing()]}, "add_loss term is not a mean over rows"),
+        ({"hidden": lambda: [layers.Dropout(0.5)]}, "its own noise in 'dropout'"),
+        ({"hidden": models.normed}, "batch norm in 'batch_normalization'"),
+        ({"loss": keras.losses.Dice}, "couples the rows"),
+    ],
+)
+def test_a_limit_is_told_once_and_only_where_it_applies(
+    make_trainer, warnings_logged, options, said
+):
+    model_fn = functools.partial(models.regressor, **options)
+    make_trainer(model_fn, name="whole").train(PLAIN.input(), steps=1)
+    assert warnings_logged() == []
+    trainer = make_trainer(model_fn, config=CUT)
+    for _ in range(2):
+        trainer.train(PLAIN.input(), steps=1)
+        trainer.close()
+    (warning,) = warnings_logged()
+    assert said in warning
+
+
+def stateful():
+    model = keras.Sequential(
+        [keras.Input((6, 1), batch_size=12), layers.SimpleRNN(1, stateful=True)]
+    )
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "message"),
+    [
+        (lambda: None, "is a `return` missing"),
+        (lambda: layers.Dense(1), "must return a compiled Keras 3 model"),
+        (lambda: keras.Sequential([layers.Dense(1)]), "not compiled"),
+        (lambda: models.regressor(optimizer=lambda: None), "no optimizer"),
+        (lambda: models.regressor(jit_compile=True), "jit_compile"),
+        (stateful, "stateful=False"),
+    ],
+)
+def test_unusable_models_are_refused(make_trainer, model_fn, message):
+    with pytest.raises(raydist.ModelError, match=message):
+        make_trainer(model_fn).train(PLAIN.input(), steps=1)
+
+
+def test_a_model_made_outside_model_fn_is_refused_on_workers(make_trainer):
+    outside = keras.optimizers.SGD()
+    with pytest.raises(raydist.ModelError, match="outside model_fn"):
+        make_trainer(functools.partial(models.regressor, lambda: outside), 1).train(
+            PLAIN.input(), steps=1
+        )
+
+
+class HalvingRate(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        import tensorflow as tf
+
+        # XLA can't compile this.
+        return tf.reshape(
+            tf.numpy_function(lambda each: np.float32(0.1 / (1 + each)), [step], tf.float32), ()
+        )
+
+
+def test_a_custom_schedule_is_kept_from_xla(make_trainer):
+    model_fn = functools.partial(models.regressor, lambda: keras.optimizers.SGD(HalvingRate()))
+    trainer = make_trainer(model_fn)
+    trainer.train(PLAIN.input(), epochs=1)
+    model = oracle.build(model_fn)
+    model.fit(*oracle.arrays(PLAIN, model)[:2], batch_size=12, shuffle=False, verbose=0)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
+@pytest.mark.parametrize(("eager", "least", "most"), [(False, 1, 3), (True, 17, 20)])
+def test_python_runs_for_each_step_only_if_eager(make_trainer, eager, least, most):
+    calls = []
+
+    class Counting(layers.Layer):
+        def call(self, x):
+            calls.append(1)
+            return x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model_fn = functools.partial(models.regressor, hidden=lambda: [Counting()], run_eagerly=eager)
+    # Short batches and runs of several lengths must not cause a new trace either.
+    make_trainer(model_fn).train(models.Case(None, rows=53).input(), steps=17)
+    assert least <= len(calls) <= most
+
+
+@pytest.mark.parametrize("case", ["subclassed", "ema", "two_heads_named"])
+def test_load_model_gives_a_plain_keras_model(make_trainer, case):
+    case, expected = models.CASES[case], oracle.expected(case)
+    make_trainer(case.model_fn).train(case.input(), max_steps=models.STEPS)
+    model = make_trainer(case.model_fn).load_model()
+    oracle.assert_weights(model.get_weights(), expected.weights)
+    x, y, w = oracle.arrays(case, model)
+    loss = model.evaluate(x, y, sample_weight=w, batch_size=12, verbose=0, return_dict=True)["loss"]
+    assert loss == pytest.approx(expected.scores["loss"], abs=1e-5)
+
+
+def test_params_reach_model_fn_and_variables_have_keras_paths(make_trainer):
+    def model_fn(params):
+        return models.regressor(hidden=lambda: [layers.Dense(params["width"])])
+
+    state = np.random.get_state()[1].copy()  # noqa: NPY002
+    trainer = make_trainer(model_fn, params={"width": 5})
+    trainer.train(PLAIN.input(), steps=1)
+    assert {name: value.shape for name, value in trainer.variables().items()} == {
+        "sequential/dense/kernel": (6, 5),
+        "sequential/dense/bias": (5,),
+        "sequential/dense_1/kernel": (5, 1),
+        "sequential/dense_1/bias": (1,),
+    }
+    assert (np.random.get_state()[1] == state).all()  # noqa: NPY002

@@ -1,0 +1,77 @@
+"""Private names of TensorFlow, Keras and Ray stay in one module each, and still exist."""
+
+import ast
+import importlib
+import re
+from pathlib import Path
+
+import models
+import pytest
+
+import raydist
+
+PACKAGE = Path(raydist.__file__).parent
+PRIVATE_MODULE = re.compile(
+    r"(keras\.src|tensorflow\.python|ray\.experimental|ray\.core)\b|.*\._[a-z]"
+)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
+
+
+def private_attributes(path):
+    """Underscore attributes that are read off anything but `self`."""
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.match("_[a-z]", node.attr)
+        and not (isinstance(node.value, ast.Name) and node.value.id == "self")
+    }
+
+
+def test_private_names_stay_in_their_modules():
+    for path in PACKAGE.rglob("*.py"):
+        if not path.stem.endswith("_private"):
+            assert not [name for name in imports(path) if PRIVATE_MODULE.match(name)], path
+            assert path.parent.name in ("hooks",) or not private_attributes(path), path
+
+
+def keras_owners():
+    model = models.regressor(lambda: models.sgd(use_ema=True))
+    model.optimizer.build(model.trainable_weights)
+    return [model, model.optimizer, model.weights[0]]
+
+
+def tf_owners():
+    from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+
+    return [distribute_lib, collective_all_reduce_strategy.CollectiveAllReduceExtended]
+
+
+def ray_owners():
+    import ray
+    from ray.experimental import internal_kv
+
+    return [ray, internal_kv]
+
+
+@pytest.mark.parametrize(
+    ("module", "owners"),
+    [
+        ("engine.keras_private", keras_owners),
+        ("engine.tf_private", tf_owners),
+        ("ray_private", ray_owners),
+    ],
+)
+def test_private_names_still_exist(module, owners):
+    """Setting an attribute that has moved would raise nothing, so each is looked up here."""
+    names = private_attributes(Path(importlib.import_module(f"raydist.{module}").__file__))
+    known = {name for owner in owners() for name in dir(owner)}
+    assert names
+    assert names <= known

@@ -1,0 +1,61 @@
+"""Promise 1: on any number of workers, the weights and figures are those of plain Keras."""
+
+import numpy as np
+import oracle
+import pytest
+from models import CASES, STEPS
+
+import raydist
+
+# (workers, devices on each); no workers is the mode without Ray.
+LAYOUTS = [
+    pytest.param(0, 1, id="in_process", marks=pytest.mark.slow),
+    pytest.param(1, 1, id="1_worker", marks=pytest.mark.slow),
+    pytest.param(2, 1, id="2_workers", marks=pytest.mark.slow),
+    pytest.param(3, 1, id="3_workers"),
+    pytest.param(2, 2, id="2_workers_2_devices", marks=pytest.mark.slow),
+]
+
+
+def close(figures):
+    """To 1e-5, and for a figure above 1 to as many digits: Keras adds them up in float32."""
+    return pytest.approx(figures, abs=1e-5, rel=1e-6)
+
+
+def epoch_figures(history):
+    rows = history.to_pylist()
+    for epoch in sorted({row["epoch"] for row in rows}):
+        steps = [row for row in rows if row["epoch"] == epoch]
+        loss = np.average([row["loss"] for row in steps], weights=[row["rows"] for row in steps])
+        others = {
+            name: value
+            for name, value in steps[-1].items()
+            if name not in ("step", "epoch", "rows")
+        }
+        yield {**others, "loss": loss}
+
+
+def check(make_trainer, name, workers, devices=1, **config):
+    case, expected = CASES[name], oracle.expected(name)
+    config = raydist.Config(accumulate=case.accumulate, **config)
+    with make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer:
+        result = trainer.train(case.input(), max_steps=STEPS)
+        oracle.assert_weights(trainer.variables(), expected.weights)
+        assert result.metrics == close(expected.epochs[-1])
+        assert list(epoch_figures(result.history)) == [close(each) for each in expected.epochs]
+        assert trainer.evaluate(case.input()) == close(
+            {**expected.scores, "step": STEPS, "rows": case.rows}
+        )
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("workers", "devices"), LAYOUTS)
+def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
+    check(make_trainer, name, workers, devices)
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize("name", ["accumulate_masked_short", "worker_without_rows"])
+@pytest.mark.parametrize(("workers", "devices"), [(0, 1), (2, 2)])
+def test_eager_matches_keras(make_trainer, name, workers, devices):
+    check(make_trainer, name, workers, devices, eager=True)

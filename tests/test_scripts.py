@@ -1,0 +1,171 @@
+"""Whole programs in processes of their own, as users run them."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from test_cluster import eventually, is_gone
+
+ROOT = Path(__file__).parent.parent
+
+PRELUDE = """
+import time, numpy as np, ray, raydist
+from ray.train import ScalingConfig
+
+def model_fn():
+    import keras
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+rows = {"x": np.linspace(0, 1, 40), "y": np.linspace(1, 0, 40)}
+data = raydist.Input(rows, label="y", batch_size=8)
+"""
+
+
+def command(tmp_path, body):
+    script = tmp_path / "script.py"
+    script.write_text(PRELUDE + textwrap.dedent(body))
+    return [sys.executable, str(script)]
+
+
+def run(arguments, tmp_path, **environment):
+    clean = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("TF_", "RAY_ENABLE"))
+    }
+    done = subprocess.run(
+        arguments,
+        cwd=tmp_path,
+        env={**clean, **environment},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def test_importing_raydist_loads_neither_tensorflow_nor_ray(tmp_path):
+    code = "import sys, raydist; print(*{'ray', 'tensorflow', 'keras'} & set(sys.modules))"
+    assert run([sys.executable, "-c", code], tmp_path).stdout.strip() == ""
+
+
+def test_digits_reaches_95_percent_with_no_noise(tmp_path):
+    done = run([sys.executable, ROOT / "jobs/digits.py"], tmp_path)
+    assert float(re.fullmatch(r"test accuracy: ([\d.]+)% on 450 rows\n", done.stdout)[1]) >= 95
+    lines = done.stderr.splitlines()
+    assert all(line.startswith("raydist: ") for line in lines), done.stderr
+    assert lines[-1].startswith("raydist: step 660/660, epoch 30, loss ")
+
+
+# Started first, Ray has no spare CPUs, and the workers take both.
+ON_TWO_CPUS = 'ray.init(address="local", num_cpus=2, include_dashboard=False)'
+
+
+@pytest.mark.slow
+def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
+    body = f"""
+    {ON_TWO_CPUS}
+    def lazy(rows):
+        dataset = ray.data.range(rows).map_batches(lambda b: {{"x": b["id"] / rows, "y": b["id"] / rows}})
+        return raydist.Input(dataset, label="y", batch_size=8)
+
+    with raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)) as trainer:
+        print("steps", trainer.train(lazy(40), epochs=2).step)
+        print("rows", trainer.evaluate(lazy(21))["rows"])
+    """
+    assert re.search(r"steps 10\n(.*\n)*rows 21\n", run(command(tmp_path, body), tmp_path).stdout)
+
+
+@pytest.fixture
+def head(tmp_path):
+    """A cluster that outlives its drivers. Its node has a type, as an autoscaler would give it."""
+    code = "import ray, sys; print(ray.init('local', num_cpus=2, include_dashboard=False).address_info['gcs_address']); sys.stdin.read()"
+    environment = {**os.environ, "RAY_NODE_TYPE_NAME": "head", "RAY_enable_autoscaler_v2": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-u", "-c", code], env=environment, **pipes) as process:
+        yield next(line for line in process.stdout if re.fullmatch(r"[\d.]+:\d+\n", line)).strip()
+        process.stdin.close()
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_nothing_and_its_job_resumes(tmp_path, head):
+    body = """
+    import sys
+    class Hang(raydist.Hook):
+        def after_run(self, context):
+            if len(sys.argv) > 1:
+                time.sleep(1)
+                print("pids", *(worker.pid for worker in context.workers), flush=True)
+                time.sleep(200)
+
+    policy = raydist.Checkpoints(every_steps=3)
+    trainer = raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2), checkpoints=policy)
+    print("steps", trainer.train(data, max_steps=9, hooks=[Hang(every_steps=7)]).history["step"].to_pylist())
+    """
+    arguments = command(tmp_path, body)
+    options = {"cwd": tmp_path, "env": {**os.environ, "RAY_ADDRESS": head}, "text": True}
+    with subprocess.Popen([*arguments, "hang"], stdout=subprocess.PIPE, **options) as driver:
+        try:
+            pids = next(line for line in driver.stdout if line.startswith("pids")).split()[1:]
+        finally:
+            driver.kill()
+    eventually(lambda: all(is_gone(int(pid)) for pid in pids), seconds=60)
+    # The second job needs both CPUs, so it starts only if the first one's placement group is gone.
+    assert "steps [7, 8, 9]" in run(arguments, tmp_path, RAY_ADDRESS=head).stdout
+
+
+@pytest.mark.slow
+def test_an_autoscaler_is_asked_before_a_request_is_refused(tmp_path, head):
+    body = """
+    try:
+        raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=5)).train(data, steps=1)
+    except raydist.ClusterError as error:
+        print(error, [each["state"] for each in ray.util.placement_group_table().values()])
+    """
+    said = run(command(tmp_path, body), tmp_path, RAY_ADDRESS=head).stdout
+    assert re.search(
+        r"5 workers with 1 CPU each.*autoscaler may not start.*\n.*: 2 CPU\n.*'REMOVED'", said
+    )
+
+
+def test_the_embedded_ray_listens_on_loopback_only(tmp_path):
+    body = """
+    import psutil
+    from raydist.cluster import runtime
+    from ray._common.usage import usage_lib
+    runtime.connect()
+    ray.get(ray.remote(lambda: 1).remote())
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
+    print(sorted({each.laddr.ip.removeprefix("::ffff:") for each in sockets}), usage_lib.usage_stats_enabled())
+    print("reporter", any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in family))
+    """
+    # A network of our own with an address and a route that lead nowhere, which Ray would pick.
+    network = (
+        "ip link set lo up && ip link add a type veth peer name b && ip addr add 192.0.2.2/24 dev a && "
+        "ip link set a up && ip link set b up && ip route add default dev a"
+    )
+    if subprocess.run(
+        ["sh", "-c", 'unshare --net sh -c "$1"', "sh", network], capture_output=True
+    ).returncode:
+        pytest.skip("can't make a network namespace")
+    arguments = [
+        "unshare",
+        "--net",
+        "sh",
+        "-c",
+        f'{network} && exec "$@"',
+        "sh",
+        *command(tmp_path, body),
+    ]
+    assert (
+        run(arguments, tmp_path, RAY_USAGE_STATS_ENABLED="1").stdout
+        == "['127.0.0.1'] False\nreporter False\n"
+    )
