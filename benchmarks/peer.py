@@ -27,16 +27,12 @@ def fit(model_name, scratch, make_dataset):
     clock = work.Clock(plan)
 
     class Marks(tf_keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            self._before = epoch * plan.warm
-
         def on_train_batch_end(self, batch, logs=None):
-            clock.mark(self._before + batch + 1)
+            clock.mark(batch + 1)
 
     history = model.fit(
         strategy.distribute_datasets_from_function(lambda _: make_dataset(tf)),
-        steps_per_epoch=plan.warm,
-        epochs=1 + plan.timed // plan.warm,
+        steps_per_epoch=plan.warm + plan.timed,
         callbacks=[Marks()],
         verbose=0,
     )

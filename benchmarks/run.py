@@ -15,11 +15,21 @@ import work
 
 CONTENDERS = ("raydist", "ray_train", "bare")
 
+# Every contender gets the settings that raydist gives its own workers.
+ENVIRONMENT = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "TF_GRPC_WORKER_CACHE_QUEUES": "1",
+    "TF_GRPC_WORKER_CACHE_THREADS": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
 
 def measure(contender, model, data, scratch):
     """Runs one contender in new processes, and returns its figures."""
     script = Path(__file__).with_name(f"with_{contender}.py")
-    environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": "1", "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = {**os.environ, **ENVIRONMENT}
     scratch.mkdir()
     with (scratch / "log").open("w") as log:
         launched = time.time()

@@ -32,7 +32,7 @@ def main():
         # The second hook does nothing but end a run where the clock starts.
         hooks = [Marks(clock), raydist.Hook(every_steps=plan.warm)]
         result = trainer.train(data, max_steps=plan.warm + plan.timed, hooks=hooks)
-    clock.write(args.scratch, result.history["loss"].to_numpy()[-plan.warm :].mean())
+    clock.write(args.scratch, result.history["loss"].to_numpy().mean())
 
 
 if __name__ == "__main__":

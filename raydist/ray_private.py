@@ -72,5 +72,6 @@ def autoscaler_gave_up(group: Any) -> bool:
 def _status() -> Any:
     from ray.core.generated import autoscaler_pb2
 
-    client = ray._private.worker.global_worker.gcs_client
-    return autoscaler_pb2.GetClusterStatusReply.FromString(client.get_cluster_status(timeout_s=10))
+    worker: Any = ray._private.worker.global_worker
+    reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
+    return reply.FromString(worker.gcs_client.get_cluster_status(timeout_s=10))

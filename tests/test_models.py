@@ -196,7 +196,7 @@ def test_params_reach_model_fn_and_variables_have_keras_paths(make_trainer):
     def model_fn(params):
         return models.regressor(hidden=lambda: [layers.Dense(params["width"])])
 
-    state = np.random.get_state()[1].copy()  # noqa: NPY002
+    state = np.random.get_state()[1].copy()
     trainer = make_trainer(model_fn, params={"width": 5})
     trainer.train(PLAIN.input(), steps=1)
     assert {name: value.shape for name, value in trainer.variables().items()} == {
@@ -205,4 +205,4 @@ def test_params_reach_model_fn_and_variables_have_keras_paths(make_trainer):
         "sequential/dense_1/kernel": (5, 1),
         "sequential/dense_1/bias": (1,),
     }
-    assert (np.random.get_state()[1] == state).all()  # noqa: NPY002
+    assert (np.random.get_state()[1] == state).all()

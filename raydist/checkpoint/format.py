@@ -81,7 +81,7 @@ def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDAr
         raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
     if entry["dtype"] not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and takes most of a second.)
-    return data.view(entry["dtype"]).reshape(entry["shape"])
+    return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
 
 
 def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:

@@ -33,7 +33,8 @@ def from_table(table: pa.Table, names: Sequence[str], origin: Origin) -> Columns
 
 
 def from_arrow(array: pa.Array, name: str, origin: Origin) -> NDArray[Any]:
-    rows, shape = len(array), []
+    rows = len(array)
+    shape: list[int] = []
     row_shape = _tensor_shape(array.type)
     while True:
         if isinstance(array, pa.ExtensionArray):

@@ -123,5 +123,16 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+@contextlib.contextmanager
+def keeping_added_losses(model: Any) -> Iterator[None]:
+    """Undoes what other replicas do meanwhile to the `add_loss` terms, which layers hold."""
+    before = [(layer, layer._losses[:]) for layer in all_layers(model)]
+    try:
+        yield
+    finally:
+        for layer, losses in before:
+            layer._losses[:] = losses
+
+
 def own_seed_generators(layer: Any) -> list[Any]:
     return list(layer._seed_generators)

@@ -46,7 +46,7 @@ def building(recipe: Recipe) -> Iterator[None]:
             yield
     finally:
         random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+        np.random.set_state(numpy_state)
         keras.config.set_floatx(floatx)
 
 

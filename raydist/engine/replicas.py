@@ -75,6 +75,25 @@ class Replicas:
             yield
 
     @contextlib.contextmanager
+    def taking_turns(self, model: Any) -> Iterator[None]:
+        """Inside `each`: local replicas share one model, and swap turns at every `merge_call`."""
+        if self.local == 1:
+            yield
+            return
+        context = tf.distribute.get_replica_context()
+        original = context.merge_call
+
+        def merge_call(*args: Any, **kwargs: Any) -> Any:
+            with keras_private.keeping_added_losses(model):
+                return original(*args, **kwargs)
+
+        context.merge_call = merge_call
+        try:
+            yield
+        finally:
+            del context.merge_call
+
+    @contextlib.contextmanager
     def muted_unless(self, active: Any) -> Iterator[None]:
         """Inside `each`: unless `active`, this replica gives zeros to the model's all-reduces."""
         if self.count == 1:

@@ -34,5 +34,5 @@ class Seeds:
         key = tf.stack([step, tf.cast(part, tf.int64) * 2**32 + replica])
         drawn = tf.random.stateless_uniform([2], key, 0, 2**62, dtype=tf.int64)
         for state, own in zip(self.states, self._own, strict=True):
-            value = drawn + (own + [0, self._seed << 12])
+            value = drawn + tf.constant([own[0], own[1] + (self._seed << 12)], tf.int64)
             self._replicas.copy(state, index).assign(tf.cast(value, state.dtype))

@@ -120,7 +120,10 @@ class Loop:
         batch = self._bind({name: column[start:stop] for name, column in rows.columns.items()})
         share = loss.Part(size, size / rows.totals, total)
         net.seeds.reset(index, step, part)
-        with keras_private.using_global_seed_generator(net.seeds.generator):
+        with (
+            keras_private.using_global_seed_generator(net.seeds.generator),
+            self._replicas.taking_turns(net.model),
+        ):
             if not self._guarded:
                 yield share, batch
                 return
