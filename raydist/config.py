@@ -18,6 +18,8 @@ class Config:
         accumulate: Cut each replica's rows into this many parts, computed one after another,
             to save memory. It is still one step.
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
+        prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
+            Without it they stay in host memory until their step.
     """
 
     seed: int = 0
@@ -25,6 +27,7 @@ class Config:
     eager: bool = False
     accumulate: int = 1
     deterministic: bool = False
+    prefetch_to_device: bool = True
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("accumulate", 1)):
@@ -33,8 +36,8 @@ class Config:
             raise ConfigError(f"seed must be below 2**32; got {self.seed}.")
         steps = checks.optional_whole("steps_per_run", self.steps_per_run)
         object.__setattr__(self, "steps_per_run", steps)
-        checks.flag("eager", self.eager)
-        checks.flag("deterministic", self.deterministic)
+        for name in ("eager", "deterministic", "prefetch_to_device"):
+            checks.flag(name, getattr(self, name))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -38,7 +38,7 @@ class Trainer:
     Args:
         model_fn: Returns a compiled Keras model. It runs on every worker, and may take `params`.
         model_dir: The job's folder. If it has checkpoints, training goes on from the newest.
-        params: Passed to `model_fn` as its `params` argument.
+        params: Passed to `model_fn` and to an `input_fn`, as their `params` argument.
         scaling: Ray Train's `ScalingConfig`. With `None`, all runs in this process.
         config: How steps are computed.
         checkpoints: When to save, and what to keep.
@@ -59,9 +59,10 @@ class Trainer:
         if not isinstance(model_dir, str | os.PathLike) or not os.fspath(model_dir):
             raise ConfigError(f"model_dir must be the path of a folder; got {model_dir!r}.")
         self._recipe = Recipe(_with_params(model_fn, params), config, **_keras_settings())
+        self._has_unused_params = params is not None and not _takes_params(model_fn)
         self._policy = checkpoints
         self._store = Store(model_dir, checkpoints)
-        self._crew = Crew(self._recipe, None if scaling is None else from_scaling(scaling))
+        self._crew = Crew(self._recipe, None if scaling is None else from_scaling(scaling), params)
 
     def train(
         self,
@@ -85,6 +86,10 @@ class Trainer:
         max_steps = checks.optional_whole("max_steps", max_steps, least=0)
         steps = checks.optional_whole("steps", steps, least=0)
         checked_hooks = with_display(_checked_hooks(hooks))
+        if self._has_unused_params and not _takes_params(getattr(input, "source", None)):
+            raise ConfigError(
+                "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
+            )
         saved = self._store.newest()
         end_step = None if steps is None else steps + (saved.record.step if saved else 0)
         training = Training(self._crew, self._store, saved, Goal(epochs, max_steps, end_step))
@@ -104,8 +109,8 @@ class Trainer:
         with self._crew.in_use():
             return evaluation.evaluate(
                 self._crew,
-                self._crew.open(input),
-                weights=saved.state.final_weights(),
+                self._crew.open(input, saved.record, training=False),
+                state=saved.state,
                 step=saved.record.step,
                 steps=steps,
             )
@@ -115,7 +120,7 @@ class Trainer:
         saved = self._store.find(checkpoint)
         from raydist.engine.model import rebuild
 
-        return rebuild(self._recipe, saved.record.features, saved.state.final_weights())
+        return rebuild(self._recipe, saved.record.inputs, saved.state)
 
     def variables(self, *, checkpoint: "Which" = None) -> dict[str, NDArray[Any]]:
         """A checkpoint's weights by Keras path, in the order of `model.weights`.
@@ -144,9 +149,7 @@ def _with_params(model_fn: Any, params: Any) -> Callable[[], Any]:
         )
     signature = inspect.signature(model_fn)
     declared = signature.parameters.get("params")
-    if params is not None and declared is None:
-        raise ConfigError("params is given, but model_fn has no argument named params. Add one.")
-    passed = {} if params is None else {"params": params}
+    passed = {} if params is None or declared is None else {"params": params}
     try:
         signature.bind(**passed)
     except TypeError as error:
@@ -155,6 +158,10 @@ def _with_params(model_fn: Any, params: Any) -> Callable[[], Any]:
             "comes from Trainer(..., params=...)."
         ) from None
     return functools.partial(model_fn, **passed)
+
+
+def _takes_params(fn: Any) -> bool:
+    return callable(fn) and "params" in inspect.signature(fn).parameters
 
 
 def _keras_settings() -> dict[str, str]:

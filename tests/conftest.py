@@ -27,7 +27,8 @@ class SharedGroup:
         self.broken = False
 
     def _guarded(self, method, *args):
-        self.broken = True
+        # These take part in no collective, so workers stay in step even if one fails.
+        self.broken = args[0] not in ("open_pipeline", "pull")
         result = method(*args)
         self.broken = False
         return result

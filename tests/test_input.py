@@ -34,7 +34,7 @@ def parquet(folder, table, files=3, **options):
 def dataset():
     import ray.data
 
-    from raydist.cluster import runtime
+    from raydist import runtime
 
     runtime.connect()
     return ray.data.range(60, override_num_blocks=7).map_batches(
@@ -122,15 +122,20 @@ def test_columns_reach_inputs(make_trainer, inputs, columns, features, total):
 @pytest.mark.parametrize(
     ("inputs", "columns", "options", "message"),
     [
-        ([takes((3,))], {"a": [1], "b": [2]}, {}, r"'a, b' have shape \(2,\).*takes \(3,\)"),
+        (
+            [takes((3,))],
+            {"a": [1], "b": [2]},
+            {},
+            r"'a, b': its rows have shape \(2,\).*takes \(3,\)",
+        ),
         ([takes((3, 2))], {"a": np.ones((1, 2, 3))}, {}, r"shape \(2, 3\).*takes \(3, 2\)"),
-        ([takes((1,))], {"a": ["x"]}, {}, "'a' is string.*takes float32"),
+        ([takes((1,))], {"a": ["x"]}, {}, "'a': it is string.*takes float32"),
         ([takes((3,))], {"a": [[1, 2]], "b": [3]}, {}, "go side by side"),
         (
             [takes((1,), name="age"), takes((1,), name="b")],
-            {"Age": [1], "b": [2]},
+            {"agee": [1], "b": [2]},
             {},
-            "Did you mean 'Age'",
+            "Did you mean 'agee'",
         ),
         ([takes((1,))], {"a": [1]}, {"label": {"out": "y"}}, "label names the output 'out'"),
         ([takes((1,))], {"a": [1]}, {"label": None, "features": "a"}, "has no label"),
@@ -161,7 +166,7 @@ def truncated(folder):
             "part-0.*Did you mean 'value'",
         ),
         (lambda _: {"x": [1, 2], "value": [1]}, {}, "'value': it has 1 rows, but 'x' has 2"),
-        (lambda _: {"x": [1, np.nan], "value": [1, 2]}, {}, "column 'x', row 1: a value is nan"),
+        (lambda _: {"x": [1, np.nan], "value": [1, 2]}, {}, "column 'x', row 1: a value is NaN"),
         (lambda _: {"x": [1, None], "value": [1, 2]}, {}, "column 'x', row 1: a value is null"),
         (lambda _: {"x": [1, "a"], "value": [1, 2]}, {}, "not all numbers or all text"),
         (lambda _: {"value": [1]}, {}, "No column .* is left as a feature"),

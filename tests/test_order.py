@@ -1,20 +1,26 @@
 """The global order and the dealing, as properties. No Ray and no TensorFlow."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import numpy as np
-from hypothesis import given
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import raydist
 from raydist.data import order as orders
-from raydist.data.deal import Cut
+from raydist.data.decode import Origin
 from raydist.data.feed import Feed
 from raydist.data.order import Order
+from raydist.data.sharding import Cut
 from raydist.data.source import Piece, Source
+from raydist.data.spread import spread
 from raydist.data.stream import Stream
 from raydist.data.tasks import ThreadTasks
+from raydist.data.types import Kind
 
 any_order = st.builds(
     Order,
@@ -23,6 +29,8 @@ any_order = st.builds(
     st.integers(0, 9),
     st.integers(1, 12),
     st.integers(1, 100),
+    st.integers(1, 4),
+    st.integers(1, 4),
 )
 any_cut = st.builds(Cut, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
 
@@ -47,109 +55,222 @@ def test_order_is_new_for_each_epoch_and_seed():
 
 def test_order_never_changes():
     """A checkpoint's cursor is a position in this order."""
-    assert list(Order(12, True, 3, 2, 6).row_ids(1, 0, 12)) == [
-        5,
-        4,
-        3,
-        0,
-        1,
-        2,
-        8,
-        9,
-        10,
-        6,
-        11,
-        7,
-    ]
-    assert list(Order(8, True, 0, 1, 8).row_ids(0, 0, 8)) == [7, 6, 4, 5, 3, 1, 0, 2]
+    assert (
+        " ".join(map(str, Order(16, True, 3, 2, 4, 2, 2).row_ids(1, 0, 16)))
+        == "6 7 4 5 11 8 10 9 12 13 0 1 3 2 15 14"
+    )
+    assert " ".join(map(str, Order(8, True, 0, 1, 8).row_ids(0, 0, 8))) == "5 1 7 0 6 4 2 3"
 
 
-def feed_of(pieces, batch_size, window_rows=16, reads=None, **options):
+def feed_of(pieces, batch_size, cut, *, reads=None, memory=1 << 30, **options):
+    """Row numbers, in pieces that are a file each. A window holds 16 rows or 4 batches."""
+
     def piece(index, first, rows):
-        def read():
-            if reads is not None:
+        def read(wanted, limit):
+            if reads is not None and limit is None:
                 reads.append(index)
-            return {"id": np.arange(first, first + rows)}
+            return [(Origin("here", first), pa.table({"id": np.arange(first, first + rows)}))]
 
-        return Piece(rows, read)
+        return Piece([(Origin("here", first), rows)], read)
 
     firsts = np.cumsum([0, *pieces]).tolist()
-    source = Source(
-        [piece(i, firsts[i], rows) for i, rows in enumerate(pieces)], {"id": np.arange(1)}
-    )
-    with mock.patch.multiple(orders, WINDOW_BYTES=8 * window_rows, CHUNKS_IN_WINDOW=4):
-        return Feed(raydist.Input(None, **options), batch_size, source, 0, ThreadTasks)
+    parts = [piece(i, firsts[i], rows) for i, rows in enumerate(pieces)]
+    source = Source(parts, {"id": Kind(pa.int64())}, "here", pieces)
+    tasks = ThreadTasks()
+    tasks.memory = memory
+    with mock.patch.multiple(
+        orders, WINDOW_BYTES=8 * 16, CHUNKS_IN_WINDOW=4, STRETCHES_IN_REGION=2
+    ):
+        input = raydist.Input(None, **options)
+        return Feed(input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=cut)
 
 
-def batches(stream, end_epoch, steps_per_run=3):
-    """Each global batch, put together again from what each part of each replica was dealt."""
+def stream_of(feed, cursor=None, end_epoch=2):
+    return Stream(feed, feed.layout, cursor or feed.start, end_epoch)
+
+
+def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
+    """For each step, each worker's rows, put together from what each of its parts was dealt."""
     while stream.cursor.epoch < end_epoch:
         work = stream.take(steps_per_run)
-        shards = [handle.get() for handle in work.window.shards]
+        shards = [next(iter(work.rows(rank).values())).get() for rank in range(workers)]
         for step, total in enumerate(work.sizes, work.offset):
-            parts = [
-                (shard.columns["id"][start : start + max(size, 1)].tolist(), size)
-                for shard in shards
-                for start, size in zip(
-                    shard.starts[step].ravel(), shard.sizes[step].ravel(), strict=True
+            rows = []
+            for shard in shards:
+                starts, sizes = shard.cuts.starts[step].ravel(), shard.cuts.sizes[step].ravel()
+                ids = shard.columns["id"].tolist()
+                assert starts.max() < len(ids), "an empty part needs a stand-in row"
+                rows.append(
+                    [
+                        row
+                        for at, size in zip(starts, sizes, strict=True)
+                        for row in ids[at : at + size]
+                    ]
                 )
-            ]
-            batch = [row for rows, size in parts if size for row in rows]
-            assert len(batch) == total == shards[0].totals[step]
-            assert all(len(rows) == 1 and rows[0] in batch for rows, size in parts if not size)
-            per_replica = np.concatenate([shard.sizes[step].sum(axis=1) for shard in shards])
-            assert np.ptp(per_replica) <= 1
-            yield batch
+            assert sum(map(len, rows)) == total == shards[0].cuts.totals[step]
+            yield rows
 
 
-any_pieces = st.lists(st.integers(1, 20), min_size=1, max_size=5)
+def batches(stream, workers, *args):
+    for rows in by_worker(stream, workers, *args):
+        yield [row for own in rows for row in own]
 
 
-@given(any_pieces, st.integers(1, 25), any_cut, st.booleans(), st.integers(1, 5))
-def test_batches_depend_on_neither_workers_nor_blocks_nor_runs(pieces, size, cut, shuffle, per_run):
-    def epochs(pieces, cut, per_run):
-        feed = feed_of(pieces, size, shuffle=shuffle)
-        stream = Stream(feed, feed.start, cut, 2)
+any_pieces = st.lists(st.integers(1, 30), min_size=1, max_size=5)
+any_memory = st.sampled_from([0, 1 << 30])
+ONE, TWO = Cut(1, 1, 1), Cut(2, 1, 1)
+
+
+@given(any_pieces, st.integers(1, 25), any_cut, st.booleans(), st.integers(1, 5), any_memory)
+def test_batches_depend_on_neither_workers_nor_blocks_nor_runs_nor_memory(
+    pieces, size, cut, shuffle, per_run, memory
+):
+    def epochs(pieces, cut, per_run, memory):
+        stream = stream_of(feed_of(pieces, size, cut, shuffle=shuffle, memory=memory))
         assert stream.steps_left(2) == 2 * -(-sum(pieces) // size)
-        return list(batches(stream, 2, per_run))
+        return list(batches(stream, cut.workers, 2, per_run))
 
-    dealt = epochs(pieces, cut, per_run)
-    assert dealt == epochs([sum(pieces)], Cut(1, 1, 1), 100)
+    dealt = epochs(pieces, cut, per_run, memory)
+    assert dealt == epochs([sum(pieces)], ONE, 100, 1 << 30)
     rows = [row for batch in dealt for row in batch]
     for epoch in (rows[: sum(pieces)], rows[sum(pieces) :]):
         assert (sorted(epoch) if shuffle else epoch) == list(range(sum(pieces)))
 
 
-@given(any_pieces, st.integers(2, 9), any_cut, st.booleans())
-def test_resuming_from_every_position(pieces, size, cut, drop_remainder):
-    feed = feed_of([size, *pieces], size, shuffle=True, drop_remainder=drop_remainder)
-    stream = Stream(feed, feed.start, Cut(2, 1, 1), 2)
-    whole, cursors = [], [feed.start]
-    for batch in batches(stream, 2, 1):
+def jitter(batch, rng):
+    return {"id": batch["id"] + 1000 * rng.integers(1000, size=len(batch["id"]))}
+
+
+@given(any_pieces, st.integers(1, 9), any_cut, st.integers(1, 6))
+def test_a_transforms_noise_is_new_each_epoch_and_the_same_on_any_cluster(pieces, size, cut, cpus):
+    feed = feed_of([10, *pieces], size, cut, transform=jitter)
+    feed.tasks.lanes = cpus
+    dealt = list(batches(stream_of(feed), cut.workers))
+    assert dealt == list(
+        batches(stream_of(feed_of([10 + sum(pieces)], size, ONE, transform=jitter)), 1)
+    )
+    first, second = np.concatenate(dealt).reshape(2, -1)
+    assert list(first % 1000) == list(second % 1000) == list(range(10 + sum(pieces)))
+    assert (first != second).mean() > 0.8
+
+
+@settings(max_examples=30)
+@given(
+    any_pieces, st.integers(1, 4), any_cut, st.booleans(), st.sampled_from(["data", "file", "off"])
+)
+def test_resuming_from_every_position(pieces, half, cut, drop_remainder, shard):
+    def feed(cut):
+        options = {
+            "shuffle": True,
+            "drop_remainder": drop_remainder,
+            "shard": shard,
+            "transform": jitter,
+        }
+        return feed_of([8, 5, *pieces], 2 * half, cut, **options)
+
+    stream = stream_of(feed(TWO))
+    whole, cursors = [], [stream.cursor]
+    for batch in batches(stream, 2, 2, 1):
         whole.append(batch)
         cursors.append(stream.cursor)
-    assert not drop_remainder or {len(batch) for batch in whole} == {size}
+    cut = cut if shard == "data" else dataclasses.replace(cut, workers=2)
+    if drop_remainder and shard != "file":
+        assert {len(batch) for batch in whole} == {2 * half}
+    again = feed(cut)
     for done, cursor in enumerate(cursors):
-        resumed = Stream(feed, cursor, cut, 2)
+        resumed = stream_of(again, cursor)
         assert resumed.steps_left(2) == len(whole) - done
-        assert list(batches(resumed, 2)) == whole[done:]
+        assert list(itertools.islice(batches(resumed, cut.workers), 6)) == whole[done : done + 6]
 
 
 @given(any_pieces, st.integers(1, 9), st.integers(1, 9))
 def test_a_new_batch_size_mid_epoch_still_gives_every_row_once(pieces, old, new):
-    before, after = (feed_of([10, *pieces], size, shuffle=True) for size in (old, new))
-    stream = Stream(before, before.start, Cut(2, 1, 1), 1)
-    rows = next(batches(stream, 1, 1))
-    stream = Stream(after, dataclasses.replace(stream.cursor, batch_size=new), Cut(3, 1, 1), 1)
-    rows += [row for batch in batches(stream, 1) for row in batch]
+    before, after = (feed_of([10, *pieces], size, TWO, shuffle=True) for size in (old, new))
+    stream = stream_of(before, end_epoch=1)
+    rows = next(batches(stream, 2, 1, 1))
+    stream = stream_of(after, dataclasses.replace(stream.cursor, batch_size=new), 1)
+    rows += [row for batch in batches(stream, 2, 1) for row in batch]
     assert sorted(rows) == list(range(10 + sum(pieces)))
 
 
-def test_pieces_are_read_once_and_only_when_needed():
+@pytest.mark.parametrize(
+    ("shard", "steps"),
+    [
+        ("auto", [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ("data", [[0, 1], [2, 3], [4, 5], [6, 7]]),
+        ("off", [[row, row] for row in range(8)]),
+        ("file", [[0, 4], [1, 5], [2, 6], [3, 7]]),
+    ],
+)
+def test_the_ways_to_shard(shard, steps):
+    stream = stream_of(feed_of([4, 4], 2, TWO, shard=shard))
+    assert list(batches(stream, 2)) == steps + steps
+
+
+@given(
+    st.lists(st.integers(1, 100), min_size=5, max_size=7),
+    st.integers(5, 12),
+    any_cut,
+    st.booleans(),
+)
+def test_by_file_each_worker_gets_all_rows_of_its_own_files(files, size, cut, shuffle):
+    stream = stream_of(feed_of(files, size, cut, shard="file", shuffle=shuffle), end_epoch=1)
+    steps = list(by_worker(stream, cut.workers, 1))
+    owner = np.repeat(np.arange(len(files)) % cut.workers, files)
+    for rank in range(cut.workers):
+        assert sorted(row for step in steps for row in step[rank]) == list(
+            np.flatnonzero(owner == rank)
+        )
+
+
+def test_fewer_files_than_workers_gives_both_counts():
+    with pytest.raises(raydist.InputError, match="file count is 2 and the worker count 3"):
+        feed_of([4, 4], 6, Cut(3, 1, 1), shard="file")
+
+
+def test_data_that_fits_is_read_once_and_only_when_needed():
     reads = []
-    feed = feed_of([16] * 10, 4, reads=reads)
-    stream = Stream(feed, dataclasses.replace(feed.start, position=128), Cut(2, 1, 1), 3)
-    list(batches(stream, 1))
+    feed = feed_of([16] * 10, 4, TWO, reads=reads)
+    stream = stream_of(feed, dataclasses.replace(feed.start, position=128), 3)
+    list(batches(stream, 2, 1))
     assert set(reads) <= {8, 9, 0, 1}
-    list(batches(stream, 3))
+    list(batches(stream, 2, 3))
     assert sorted(reads) == list(range(10))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_larger_data_is_read_once_an_epoch_and_only_a_little_ahead(shuffle):
+    reads = []
+    stream = stream_of(feed_of([16] * 50, 4, TWO, reads=reads, memory=0, shuffle=shuffle))
+    for done, _ in enumerate(batches(stream, 2, 2, 1)):
+        assert len(reads) <= done // 4 + 5
+    assert sorted(reads) == sorted([*range(50)] * 2)
+
+
+pulled_rows = st.lists(st.integers(1, 9), max_size=5).map(lambda rows: np.array(rows, int))
+
+
+@given(st.sampled_from(["data", "file", "context"]), any_cut, st.integers(1, 9), st.data())
+def test_every_pulled_row_is_in_exactly_one_step(shard, cut, batch_size, data):
+    pulled = [
+        np.append(data.draw(pulled_rows), 3),
+        *(data.draw(pulled_rows) for _ in range(cut.workers - 1)),
+    ]
+    pulled = pulled[:1] * cut.workers if shard == "data" else pulled
+    steps = spread(shard, cut, batch_size, pulled)
+    used = []
+    for rank, cuts in enumerate(steps.cuts):
+        lengths = [1, *pulled[rank]]
+        for at in np.ndindex(cuts.sizes.shape):
+            element, start = cuts.elements[at[:2]], cuts.starts[at]
+            assert start < lengths[element]
+            owner = 0 if shard == "data" else rank
+            used += [(owner, element - 1, row) for row in range(start, start + cuts.sizes[at])]
+    owners = enumerate(pulled[:1] if shard == "data" else pulled)
+    assert sorted(used) == [
+        (rank, at, row)
+        for rank, own in owners
+        for at, rows in enumerate(own)
+        for row in range(rows)
+    ]
+    assert steps.cuts[0].totals.min() > 0

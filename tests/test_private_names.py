@@ -49,9 +49,17 @@ def keras_owners():
 
 
 def tf_owners():
+    import tensorflow as tf
     from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+    from tensorflow.python.eager import context
 
-    return [distribute_lib, collective_all_reduce_strategy.CollectiveAllReduceExtended]
+    tf.random.set_seed(0)
+    return [
+        context.context(),
+        tf.data.Dataset.range(1),
+        distribute_lib,
+        collective_all_reduce_strategy.CollectiveAllReduceExtended,
+    ]
 
 
 def ray_owners():

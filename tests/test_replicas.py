@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from keras import layers, ops
+from probes import Total
 
 import raydist
 
@@ -32,11 +33,6 @@ def mask_counter(noise):
     )
     model.compile(keras.optimizers.SGD(0.5), Total(reduction="sum"))
     return model
-
-
-class Total(keras.losses.Loss):
-    def call(self, y_true, y_pred):
-        return y_pred
 
 
 @pytest.mark.parametrize("noise", [functools.partial(layers.Dropout, 0.5, seed=7), Unseeded])

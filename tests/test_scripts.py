@@ -86,7 +86,7 @@ def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
 @pytest.fixture
 def head(tmp_path):
     """A cluster that outlives its drivers. Its node has a type, as an autoscaler would give it."""
-    code = "import ray, sys; print(ray.init('local', num_cpus=2, include_dashboard=False).address_info['gcs_address']); sys.stdin.read()"
+    code = f"import ray, sys; print({ON_TWO_CPUS}.address_info['gcs_address']); sys.stdin.read()"
     environment = {**os.environ, "RAY_NODE_TYPE_NAME": "head", "RAY_enable_autoscaler_v2": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-u", "-c", code], env=environment, **pipes) as process:
@@ -138,19 +138,21 @@ def test_an_autoscaler_is_asked_before_a_request_is_refused(tmp_path, head):
 def test_the_embedded_ray_listens_on_loopback_only(tmp_path):
     body = """
     import psutil
-    from raydist.cluster import runtime
+    from raydist import runtime
     from ray._common.usage import usage_lib
     runtime.connect()
     ray.get(ray.remote(lambda: 1).remote())
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [each for process in family for each in process.net_connections() if each.status == "LISTEN"]
-    print(sorted({each.laddr.ip.removeprefix("::ffff:") for each in sockets}), usage_lib.usage_stats_enabled())
+    sockets = [each for process in family for each in process.net_connections()]
+    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    print(sorted(addresses), usage_lib.usage_stats_enabled())
     print("reporter", any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in family))
     """
     # A network of our own with an address and a route that lead nowhere, which Ray would pick.
     network = (
-        "ip link set lo up && ip link add a type veth peer name b && ip addr add 192.0.2.2/24 dev a && "
-        "ip link set a up && ip link set b up && ip route add default dev a"
+        "ip link set lo up && ip link add v0 type veth peer name v1 && "
+        "ip addr add 192.0.2.2/24 dev v0 && ip link set v0 up && ip link set v1 up && "
+        "ip route add default dev v0"
     )
     if subprocess.run(
         ["sh", "-c", 'unshare --net sh -c "$1"', "sh", network], capture_output=True

@@ -167,7 +167,7 @@ def trainer_with(model_fn=CASE.model_fn, **options):
         (lambda: raydist.Checkpoints(every_secs=float("nan")), "every_secs must be"),
         (lambda: trainer_with(config={"seed": 1}), "config must be a raydist.Config; got a dict"),
         (lambda: trainer_with(models.regressor()), "model_fn must be a function"),
-        (lambda: trainer_with(params={}), "no argument named params"),
+        (lambda: trainer_with(params={}).train(CASE.input()), "an argument named params"),
         (lambda: trainer_with(lambda params: None), "missing a required argument: 'params'"),
         (lambda: trainer_with(scaling=2), "must be a ray.train.ScalingConfig"),
         (

@@ -1,8 +1,10 @@
 """One checkpoint on disk: raw arrays in one file, then a manifest. See docs/checkpoints.md."""
 
 import dataclasses
+import errno
 import hashlib
 import json
+import os
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from numpy.typing import NDArray
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.data.layout import Column
 from raydist.data.order import Cursor, Order
 from raydist.errors import CheckpointError
 
@@ -34,11 +35,23 @@ def write(filesystem: pyarrow.fs.FileSystem, folder: str, record: Record, state:
             group: [_write_array(stream, name, array) for name, array in arrays.items()]
             for group, arrays in state.groups.items()
         }
-    body = {"record": dataclasses.asdict(record), "arrays": groups, "averages": state.averages}
-    manifest = {"format": "raydist", "version": VERSION, "sha256": _digest(body), "body": body}
+    body = {
+        "record": dataclasses.asdict(record),
+        "arrays": groups,
+        "averages": state.averages,
+        "about": state.about,
+    }
+    manifest = {
+        "format": "raydist",
+        "version": VERSION,
+        "sha256": _digest(VERSION, body),
+        "body": body,
+    }
     with filesystem.open_output_stream(f"{folder}/{MANIFEST}.part", compression=None) as stream:
         stream.write(json.dumps(manifest, indent=1).encode())
+    _sync(filesystem, f"{folder}/{ARRAYS}", f"{folder}/{MANIFEST}.part")
     filesystem.move(f"{folder}/{MANIFEST}.part", f"{folder}/{MANIFEST}")
+    _sync(filesystem, folder, os.path.dirname(folder))
 
 
 def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]:
@@ -51,7 +64,7 @@ def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]
             }
     except FileNotFoundError:
         raise Damaged(f"{folder} is damaged: {ARRAYS} is missing.") from None
-    return _record(body["record"]), State(groups, body["averages"])
+    return _record(body["record"]), State(groups, body["averages"], body["about"])
 
 
 def _write_array(stream: pa.NativeFile, name: str, array: NDArray[Any]) -> dict[str, Any]:
@@ -95,26 +108,39 @@ def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, 
                 f"to format {VERSION}. Upgrade raydist."
             )
         body: dict[str, Any] = manifest["body"]
-        if _digest(body) == manifest["sha256"]:
+        if _digest(manifest["version"], body) == manifest["sha256"]:
             return body
     except (ValueError, KeyError, TypeError):
         pass
     raise Damaged(f"{folder} is damaged: {MANIFEST} was altered or cut short.")
 
 
-def _digest(body: Any) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+def _digest(version: int, body: Any) -> str:
+    return hashlib.sha256(json.dumps([version, body], sort_keys=True).encode()).hexdigest()
 
 
 def _record(fields: dict[str, Any]) -> Record:
     cursor = fields["cursor"]
-    return Record(
-        **{
-            **fields,
-            "cursor": cursor and Cursor(**{**cursor, "order": Order(**cursor["order"])}),
-            "features": tuple(
-                Column(each["name"], each["dtype"], tuple(each["shape"]))
-                for each in fields["features"]
-            ),
-        }
-    )
+    cursor = cursor and _known(Cursor, {**cursor, "order": _known(Order, cursor["order"])})
+    record: Record = _known(Record, {**fields, "cursor": cursor})
+    return record
+
+
+def _known(kind: Any, fields: dict[str, Any]) -> Any:
+    """A later release may add fields that are safe to pass over, and keep the version."""
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in fields.items() if name in names})
+
+
+def _sync(filesystem: pyarrow.fs.FileSystem, *paths: str) -> None:
+    """Older checkpoints are deleted next, so this one must survive a power cut."""
+    for path in paths if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else ():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network and FUSE file systems can't sync a folder.
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+        finally:
+            os.close(descriptor)

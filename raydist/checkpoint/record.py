@@ -1,8 +1,8 @@
 """Where a job stands, apart from its variables."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from raydist.data.layout import Column
 from raydist.data.order import Cursor
 from raydist.messages import Metrics
 
@@ -16,7 +16,9 @@ class Record:
         loss_sum: The sum of each step's loss times its rows, over the epoch of the last step.
         loss_rows: The rows in that sum.
         metrics: The model's metrics over that epoch.
-        features: What the model was built on, so that it can be built again without data.
+        inputs: What the model was built on, so that it can be built again without data.
+        side_by_side: The features that make up one input, in their order.
+        classes: By output, the labels in the order of their indices.
     """
 
     step: int = 0
@@ -24,7 +26,9 @@ class Record:
     loss_sum: float = 0.0
     loss_rows: int = 0
     metrics: Metrics = field(default_factory=dict)
-    features: tuple[Column, ...] = ()
+    inputs: Any = None
+    side_by_side: list[str] = field(default_factory=list)
+    classes: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
     def epoch(self) -> int:

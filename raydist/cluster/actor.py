@@ -12,7 +12,6 @@ from ray import cloudpickle
 from raydist import ray_private
 from raydist.cluster import failure
 from raydist.cluster.worker import Worker
-from raydist.messages import Recipe
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,12 @@ class Host:
 
 @dataclass(frozen=True)
 class Sealed:
-    """A pickled `Recipe`. Opening it may import TensorFlow or fail, which Ray must not be doing."""
+    """Users' pickled code. Opening it may import TensorFlow or fail, which Ray must not be doing."""
 
     pickled: bytes
 
-    def open(self) -> Recipe:
-        recipe: Recipe = cloudpickle.loads(self.pickled)
-        return recipe
+    def open(self) -> Any:
+        return cloudpickle.loads(self.pickled)
 
 
 class WorkerActor:

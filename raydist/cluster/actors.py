@@ -12,7 +12,8 @@ from ray import cloudpickle
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raydist.cluster import placement, runtime
+from raydist import runtime
+from raydist.cluster import placement
 from raydist.cluster import request as requests
 from raydist.cluster.actor import Host, Sealed, WorkerActor
 from raydist.cluster.failure import Failure
@@ -20,7 +21,7 @@ from raydist.cluster.group import WorkerInfo
 from raydist.cluster.request import Request
 from raydist.errors import ConfigError
 from raydist.log import Waiting, logger
-from raydist.messages import Recipe, Seat
+from raydist.messages import InputFn, Recipe, Seat
 
 # A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
 ECHO_SECS = 5.0
@@ -133,14 +134,15 @@ class ActorGroup:
 
 
 def _sealed(value: Any) -> Any:
-    if not isinstance(value, Recipe):
+    if not isinstance(value, Recipe | InputFn):
         return value
     try:
         return Sealed(cloudpickle.dumps(value))
     except Exception as error:
+        name = "model_fn" if isinstance(value, Recipe) else "the input_fn"
         raise ConfigError(
-            f"model_fn or params can't be sent to workers: {error}. Create such objects inside "
-            "model_fn, and pass plain data in params."
+            f"{name} or params can't be sent to workers: {error}. Create such objects inside "
+            f"{name}, and pass plain data in params."
         ) from error
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from raydist import ray_private
+from raydist import ray_private, runtime
 from raydist.cluster import request as requests
-from raydist.cluster import runtime
 from raydist.cluster.request import Request
 from raydist.errors import ClusterError
 from raydist.log import Waiting

@@ -1,80 +1,72 @@
 """Deals the rows of consecutive steps to workers. Nothing here knows about Ray."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from raydist.data.layout import Columns, Layout, Shard
+from raydist.data import classes, sharding
+from raydist.data import columns as cols
+from raydist.data.columns import Columns
+from raydist.data.layout import Layout, Shard
 from raydist.data.order import Cursor
+from raydist.data.sharding import Cut, Sharding
+from raydist.data.transform import Transform
 
 
-@dataclass(frozen=True)
-class Cut:
-    """How a global batch is divided: among workers, their replicas, and each replica's parts."""
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """Consecutive global batches from `cursor`. `owned` is their rows by step and worker."""
 
-    workers: int
-    devices: int
-    parts: int
-
-
-def batch_sizes(rows: int, batch_size: int) -> NDArray[Any]:
-    return np.minimum(batch_size, rows - np.arange(0, rows, batch_size))
+    cursor: Cursor
+    owned: NDArray[Any]
+    ids: NDArray[Any]
+    columns: Columns
 
 
-def split(totals: NDArray[Any], ways: int) -> NDArray[Any]:
-    """Divides each total as evenly as can be, along a new last axis."""
-    return np.asarray((totals[..., None] + np.arange(ways - 1, -1, -1)) // ways)
-
-
-def deal(
-    layout: Layout, cursor: Cursor, stop: int, cut: Cut, firsts: Sequence[int], *blocks: Columns
-) -> list[Shard]:
-    """Each worker's shard of the positions from `cursor` to `stop`.
+def collect(
+    plan: Sharding, cursor: Cursor, steps: Sequence[int], firsts: Sequence[int], *blocks: Columns
+) -> list[Batches]:
+    """Puts the rows of a window in order, as several `Batches` of so many `steps` each.
 
     `blocks` hold every row needed, and `firsts` are their first rows, in rising order.
     """
-    ids = cursor.order.row_ids(cursor.epoch, cursor.position, stop)
-    totals = batch_sizes(len(ids), cursor.batch_size)
-    sizes = split(split(totals, cut.workers * cut.devices), cut.parts)
-    sizes = sizes.reshape(len(totals), cut.workers, cut.devices * cut.parts)
-    owned = sizes.sum(axis=2)
-    places = (np.cumsum(owned) - owned.ravel()).reshape(owned.shape)
-    shards = []
-    for worker in range(cut.workers):
-        # A worker with no row in a batch holds the batch's first row as a stand-in.
-        held = np.maximum(owned[:, worker], 1)
-        source = np.where(owned[:, worker] > 0, places[:, worker], places[:, 0])
-        step_starts = np.cumsum(held) - held
-        picks = np.repeat(source - step_starts, held) + np.arange(held.sum())
-        own = sizes[:, worker]
-        starts = step_starts[:, None] + np.where(own > 0, np.cumsum(own, axis=1) - own, 0)
-        shape = (len(totals), cut.devices, cut.parts)
-        shards.append(
-            Shard(
-                layout,
-                _gather(ids[picks], firsts, blocks),
-                starts.reshape(shape).astype(np.int32),
-                own.reshape(shape).astype(np.int32),
-                totals.astype(np.int32),
-            )
-        )
-    return shards
-
-
-def _gather(ids: NDArray[Any], firsts: Sequence[int], blocks: Sequence[Columns]) -> Columns:
-    """Copies each row once, block by block."""
-    by_id = np.argsort(ids)
-    bounds = [*np.searchsorted(ids[by_id], firsts), len(ids)]
-    result = {
-        name: np.empty((len(ids), *array.shape[1:]), array.dtype)
-        for name, array in blocks[0].items()
-    }
-    for first, block, low, high in zip(firsts, blocks, bounds, bounds[1:], strict=False):
-        targets = by_id[low:high]
-        rows = ids[targets] - first
-        for name, array in block.items():
-            result[name][targets] = array[rows]
+    ids, owned = plan.row_ids(cursor, sum(steps)), plan.owned(cursor, sum(steps))
+    columns = cols.gather(ids, firsts, blocks)
+    result, done, row = [], 0, 0
+    for count in steps:
+        own = owned[done : done + count]
+        rows = slice(row, row + int(own.sum()))
+        start = dataclasses.replace(cursor, position=cursor.position + done * cursor.batch_size)
+        result.append(Batches(start, own, ids[rows], cols.select(columns, rows)))
+        done, row = done + count, rows.stop
     return result
+
+
+def deal(layout: Layout, cut: Cut, transform: Transform | None, batches: Batches) -> list[Shard]:
+    """Each worker's shard."""
+    owned, totals = batches.owned, batches.owned.sum(axis=1)
+    columns = batches.columns
+    if transform:
+        columns = transform.apply(columns, totals, batches.cursor)
+    columns = {column.name: columns[column.name] for column in layout.columns}
+    columns |= classes.to_indices(layout, columns, batches.ids)
+    places = (np.cumsum(owned) - owned.ravel()).reshape(owned.shape)
+    widths = {
+        column.name: np.maximum.reduceat(cols.as_ragged(columns[column.name]).lengths, places[:, 0])
+        for column in layout.columns
+        if column.is_list
+    }
+    # A worker with no row in a batch holds the batch's first row as a stand-in.
+    kept = np.maximum(owned, 1)
+    sources = np.where(owned > 0, places, places[:, :1])
+    starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, cut.devices)
+    steps = np.arange(len(owned))[:, None, None]
+    shards = []
+    for worker, cuts in enumerate(sharding.build_cuts(steps, starts, held, cut.parts)):
+        picks = cols.ranges(sources[:, worker], kept[:, worker])
+        own = columns if cut.workers == 1 else cols.select(columns, picks)
+        shards.append(Shard(layout, own, cuts, batches.ids[picks], widths))
+    return shards

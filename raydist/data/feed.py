@@ -1,73 +1,218 @@
-"""An opened `Input`: its rows are read when first needed, and then kept."""
+"""An opened `Input` of columns: what its rows look like, and how they are ordered and sharded."""
 
-import bisect
+import dataclasses
 import functools
-import itertools
+import zlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
+
+from raydist import checks
+from raydist.data import classes, decode, names, roles, transform
 from raydist.data import columns as cols
-from raydist.data.input import Input, build_layout
+from raydist.data.blocks import Blocks
+from raydist.data.columns import Columns
+from raydist.data.deal import Batches, deal
+from raydist.data.input import Input
+from raydist.data.layout import EXAMPLE_ROWS, STRING, Layout, Misfit, Shard
 from raydist.data.order import Cursor, plan_order
-from raydist.data.source import Source, read_blocks
-from raydist.data.tasks import Handle, Tasks
+from raydist.data.sharding import Cut, Sharding
+from raydist.data.source import TASK_BYTES, Piece, Reading, Source, bundled, read_blocks
+from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError
+
+# The rows from which shapes and sizes are learnt.
+SAMPLE_ROWS = 64
 
 
 class Feed:
-    """Keeps rows in blocks no larger than a chunk, so that a window fetches only what it uses."""
+    """Making one checks all that the first rows can show. It needs `tasks` only for staged rows."""
 
     def __init__(
-        self, input: Input, batch_size: int, source: Source, seed: int, tasks: Callable[[], Tasks]
+        self,
+        input: Input,
+        source: Source,
+        tasks: Callable[[], Tasks],
+        *,
+        batch_size: int,
+        seed: int,
+        cut: Cut,
     ) -> None:
-        rows = source.rows
-        self.layout = build_layout(input, cols.describe(source.sample))
-        self.sample = source.sample
-        self.epoch_rows = rows - rows % batch_size if input.drop_remainder else rows
-        self.drop_remainder = input.drop_remainder
-        if self.epoch_rows == 0:
+        self._source = source
+        self._make_tasks = tasks
+        self._scanned: dict[str, list[Any]] = {}
+        decoder = decode.Decoder(source.kinds, dict(input.defaults or {}))
+        self._sample = sample = self._read_sample(decoder)
+        described = decode.describe(sample, source.kinds)
+        self._decoder = dataclasses.replace(decoder, expected=described)
+        self.row_bytes = self.dealt_row_bytes = cols.row_bytes(sample)
+        if self.row_bytes > decode.MAX_ROW_BYTES:
+            raise InputError(
+                f"Rows of {source.where} take {self.row_bytes >> 20} MiB, and the limit is "
+                f"{decode.MAX_ROW_BYTES >> 20} MiB. Split them, or store them smaller."
+            )
+        self.transform: transform.Transform | None = None
+        where = source.where
+        if input.transform:
+            used = [name for group in roles.mentioned(input).values() for name in group]
+            learning = transform.Transform(input.transform, described)
+            self.transform, self._sample = learning.learn(
+                sample, seed, used if input.features else None
+            )
+            assert self.transform.decoder and self.transform.decoder.expected
+            described, where = dict(self.transform.decoder.expected), transform.WHERE
+            self.dealt_row_bytes = cols.row_bytes(self._sample)
+        self.layout = roles.build_layout(input, list(described.values()), where)
+        self.sharding, self.start = self._plan(input, batch_size, seed, cut, _fingerprint(sample))
+
+    def _plan(
+        self, input: Input, batch_size: int, seed: int, cut: Cut, fingerprint: int
+    ) -> tuple[Sharding, Cursor]:
+        source = self._source
+        if input.shard == "file" and source.files is None:
+            raise InputError(
+                f'shard="file" needs files, and {source.where} has none. Use shard="data".'
+            )
+        sharding = Sharding(
+            cut, input.drop_remainder, (input.shard == "file" and source.files) or ()
+        )
+        sharding.check(input.shard, batch_size)
+        order = plan_order(
+            source.rows, self.row_bytes, batch_size, shuffle=input.shuffle, seed=seed
+        )
+        start = Cursor(order, batch_size, fingerprint=fingerprint)
+        if input.shard in ("file", "off"):
+            start = dataclasses.replace(start, shard=input.shard, workers=cut.workers)
+        if sharding.steps_left(start) == 0:
             raise InputError(
                 f"drop_remainder=True leaves nothing: batch_size is {batch_size}, and there are "
-                f"only {rows} rows. Lower batch_size, or set drop_remainder=False."
+                f"only {source.rows} rows. Lower batch_size, or set drop_remainder=False."
             )
-        row_bytes = cols.row_bytes(source.sample)
-        order = plan_order(rows, row_bytes, batch_size, shuffle=input.shuffle, seed=seed)
-        self.start = Cursor(order, batch_size)
-        self._make_tasks = tasks
-        self._pieces = source.pieces
-        self._piece_firsts = [0, *itertools.accumulate(piece.rows for piece in source.pieces)]
-        # A single window needs every row at once, so nothing is gained by cutting it up.
-        chunks = range(0, rows, order.chunk_rows) if order.window_rows < rows else ()
-        self._block_firsts = sorted({*self._piece_firsts, *chunks})
-        self._blocks: dict[int, Handle] = {}
+        return sharding, start
 
     @functools.cached_property
     def tasks(self) -> Tasks:
         return self._make_tasks()
 
-    def epoch_end(self, cursor: Cursor) -> int:
-        """The position at which the cursor's epoch ends."""
-        rows = cursor.order.rows
-        return rows - (rows - cursor.position) % cursor.batch_size if self.drop_remainder else rows
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        order = self.start.order
+        # A single window needs every row at once, so nothing is gained by cutting it up.
+        block_rows = order.chunk_rows if order.window_rows < order.rows else order.rows
+        return Blocks(
+            self._source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=block_rows
+        )
 
-    def blocks(self, spans: Sequence[tuple[int, int]]) -> tuple[list[int], list[Handle]]:
-        """The blocks that cover the ranges of rows, in rising order, and the first row of each."""
-        firsts = sorted({first for span in spans for first in self._firsts_covering(*span)})
-        for first in firsts:
-            if first not in self._blocks:
-                self._read(bisect.bisect_right(self._piece_firsts, first) - 1)
-        return firsts, [self._blocks[first] for first in firsts]
+    def layout_for(self, known: classes.Classes, side_by_side: Sequence[str] = ()) -> Layout:
+        """The layout for a job that has `known` classes, and has put these features side by side."""
+        layout = classes.assign(self.layout, known, self.scan)
+        if not side_by_side or layout.features_given:
+            return layout
+        found = names.match(side_by_side, layout.features, self._source.where)
+        if len(found) < len(side_by_side):
+            raise InputError(
+                f"This job was trained on the features {checks.listed(side_by_side)}, but "
+                f"{self._source.where} has {checks.listed(layout.features)}. If they mean the "
+                "same, list them in that order: features=[...]."
+            )
+        return dataclasses.replace(layout, features=tuple(found.values()))
 
-    def _firsts_covering(self, start: int, stop: int) -> list[int]:
-        firsts = self._block_firsts
-        return firsts[bisect.bisect_right(firsts, start) - 1 : bisect.bisect_left(firsts, stop)]
+    def example(self, layout: Layout) -> Shard:
+        """The first rows, as one batch."""
+        rows = min(EXAMPLE_ROWS, cols.count(self._sample))
+        first = Batches(
+            self.start, np.array([[rows]]), np.arange(rows), cols.select(self._sample, slice(rows))
+        )
+        return deal(layout, Cut(1, 1, 1), None, first)[0]
 
-    def _read(self, index: int) -> None:
-        piece = self._pieces[index]
-        start, stop = self._piece_firsts[index : index + 2]
-        firsts = self._firsts_covering(start, stop)
-        read = functools.partial(read_blocks, piece.read, [at - start for at in (*firsts, stop)])
-        if piece.in_driver:
-            handles = [self.tasks.put(block) for block in read()]
-        else:
-            handles = self.tasks.submit(read, piece.inputs, returns=len(firsts), queued=True)
-        self._blocks.update(zip(firsts, handles, strict=True))
+    def scan(self, name: str) -> list[Any]:
+        """The distinct values of a column, sorted. Only that column is read."""
+        if name not in self._scanned:
+            column = (self._decoder.expected or {}).get(name)
+            if column is None or (column.dtype == STRING) != (
+                self.layout.column(name).dtype == STRING
+            ):
+                raise InputError(
+                    f"transform makes the label {name!r}, so list its values: classes=[...]."
+                )
+            decoder = dataclasses.replace(self._decoder, kinds={name: self._decoder.kinds[name]})
+            groups = bundled(self._source.pieces, lambda piece: piece.rows, TASK_BYTES // 16)
+            found = [
+                self._compute(functools.partial(_distinct, decoder, _whole(each)), each)
+                for each in groups
+            ]
+            self._scanned[name] = sorted(set().union(*(result() for result in found)))
+        return self._scanned[name]
+
+    def explain(self, misfit: Misfit) -> InputError:
+        origin = decode.Origin(self._source.where[0].upper() + self._source.where[1:])
+        if misfit.row_id is not None:
+            origin = self._source.locate(misfit.row_id)
+        note = self._source.notes.get(misfit.column)
+        problem = f"{misfit.problem} {note}" if note else misfit.problem
+        return origin.error(misfit.column, problem, None if misfit.row_id is None else 0)
+
+    def _read_sample(self, decoder: decode.Decoder) -> Columns:
+        """The same rows however the source is cut, since the order depends on their size."""
+        pieces, readings, left = [], [], SAMPLE_ROWS
+        for piece in self._source.pieces:
+            if left > 0:
+                pieces.append(piece)
+                readings.append(Reading(piece.read, len(piece.inputs), [(0, left)], left))
+            left -= piece.rows
+        read = functools.partial(_joined, decoder, readings)
+        sample: Columns = self._compute(read, pieces)() if pieces[0].inputs else read()[0]
+        return sample
+
+    def _compute(self, fn: Callable[..., list[Any]], pieces: Sequence[Piece]) -> Callable[[], Any]:
+        """Starts `fn` where the pieces' rows are, and returns a way to get its one result."""
+        if pieces[0].in_driver:
+            return lambda: fn()[0]
+        inputs = [each for piece in pieces for each in piece.inputs]
+        (handle,) = self.tasks.submit(fn, inputs, returns=1, queued=True)
+        return lambda: result_of(handle, f"{self._source.where} to be read")
+
+
+def _whole(pieces: Sequence[Piece]) -> list[Reading]:
+    return [Reading(piece.read, len(piece.inputs), [(0, piece.rows)]) for piece in pieces]
+
+
+def _joined(decoder: decode.Decoder, readings: Sequence[Reading], *inputs: Any) -> list[Columns]:
+    blocks = read_blocks(decoder, readings, *inputs)
+    try:
+        return [cols.concat(blocks)]
+    except ValueError:
+        # Reading them again against the first one's shapes names the column and the file.
+        expected = decode.describe(blocks[0], decoder.kinds)
+        return [
+            cols.concat(
+                read_blocks(dataclasses.replace(decoder, expected=expected), readings, *inputs)
+            )
+        ]
+
+
+def _distinct(decoder: decode.Decoder, readings: Sequence[Reading], *inputs: Any) -> list[set[Any]]:
+    found: set[Any] = set()
+    for block in read_blocks(decoder, readings, *inputs):
+        ((name, column),) = block.items()
+        values = cols.flat(column)
+        unique = (
+            classes.as_text(values, name).unique() if values.dtype == object else np.unique(values)
+        )
+        found.update(unique.tolist())
+    return [found]
+
+
+def _fingerprint(sample: Columns) -> int:
+    """The same for the same values, whatever their width and the order of their columns."""
+    total = 0
+    for column in sample.values():
+        values = cols.flat(column).ravel()
+        data = (
+            repr(values.tolist()).encode()
+            if values.dtype == object
+            else values.astype("<f4").tobytes()
+        )
+        total += zlib.crc32(data)
+    return total % 2**32

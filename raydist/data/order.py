@@ -4,82 +4,124 @@ The row at each position of an epoch depends on the `Order` and the epoch alone.
 an `Order` and a position in it, so what these functions return must never change.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-WINDOW_BYTES = 256 << 20
-WINDOW_ROWS = 1 << 21
+WINDOW_BYTES = 64 << 20
+WINDOW_ROWS = 1 << 20
+WINDOW_BATCHES = 4
 # Enough for a window of data that is sorted by label to hold all labels in fair shares.
-CHUNKS_IN_WINDOW = 256
+CHUNKS_IN_WINDOW = 64
+STRETCHES_IN_REGION = 32
 
 
 @dataclass(frozen=True)
 class Order:
-    """With `shuffle`, chunks of rows are permuted, and then the rows of each window are."""
+    """An order of `rows` rows. With `shuffle`, they are mixed at three scales.
+
+    Stretches of `stretch_chunks` chunks are permuted, and taken `region_stretches` at a time as
+    regions. The chunks of each region are permuted. Then the rows of each window are. So a window
+    draws on a whole region, and only a region has to be at hand, however large the data is.
+    """
 
     rows: int
     shuffle: bool
     seed: int
     chunk_rows: int
     window_rows: int
+    stretch_chunks: int = CHUNKS_IN_WINDOW
+    region_stretches: int = STRETCHES_IN_REGION
 
     def window_end(self, position: int) -> int:
         return min((position // self.window_rows + 1) * self.window_rows, self.rows)
 
+    def region_end(self, epoch: int, position: int) -> int:
+        """Where the region ends that the window of `position` reaches into."""
+        if not self.shuffle:
+            size = self.chunk_rows * self.stretch_chunks * self.region_stretches
+            return min(self.window_end(position) + size, self.rows)
+        ends = _chunks(self, epoch)[2]
+        return int(ends[np.searchsorted(ends, self.window_end(position))])
+
     def row_ids(self, epoch: int, start: int, stop: int) -> NDArray[Any]:
         """The rows at positions `start` to `stop` of an epoch."""
-        if not self.shuffle:
+        if not self.shuffle or start >= stop:
             return np.arange(start, stop)
         first = start // self.window_rows * self.window_rows
         shuffled = [
             at
-            + _permutation(self.window_end(at) - at, self.seed, epoch, 1 + at // self.window_rows)
+            + _permutation(self.window_end(at) - at, self.seed, epoch, 2 + at // self.window_rows)
             for at in range(first, stop, self.window_rows)
         ]
         places = np.concatenate(shuffled)[start - first : stop - first]
-        sources, bounds = self._chunks(epoch)
+        sources, bounds, _ = _chunks(self, epoch)
         chunk = np.searchsorted(bounds, places, side="right") - 1
         return np.asarray(sources[chunk] + places - bounds[chunk])
 
     def spans(self, epoch: int, start: int, stop: int) -> list[tuple[int, int]]:
         """Ranges of rows that hold all of `row_ids(epoch, start, stop)`, without listing those."""
+        if start >= stop:
+            return []
         if not self.shuffle:
             return [(start, stop)]
         start, stop = start // self.window_rows * self.window_rows, self.window_end(stop - 1)
-        sources, bounds = self._chunks(epoch)
+        sources, bounds, _ = _chunks(self, epoch)
         first, last = np.searchsorted(bounds, [start, stop - 1], side="right") - 1
         return [
             (int(sources[i]), int(sources[i] + bounds[i + 1] - bounds[i]))
             for i in range(first, last + 1)
         ]
 
-    def _chunks(self, epoch: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Each chunk's first row, in this epoch's order, and the places between the chunks."""
-        # One window mixes all rows by itself, and then the chunk size makes no difference.
-        size = self.rows if self.window_rows >= self.rows else self.chunk_rows
-        sources = size * _permutation(-(-self.rows // size), self.seed, epoch, 0)
-        return sources, np.concatenate([[0], np.cumsum(np.minimum(size, self.rows - sources))])
-
 
 @dataclass(frozen=True)
 class Cursor:
-    """The next row to use: `position` rows of epoch number `epoch` are done."""
+    """The next step's place: `position` rows of epoch number `epoch` are done.
+
+    Where the order depends on the group, `workers` and `devices` say which group it was, and
+    `position` moves by `batch_size` for each step. An `input_fn` has an order of no rows.
+
+    Attributes:
+        fingerprint: A checksum of the source's first rows, by which changed data is noticed.
+    """
 
     order: Order
     batch_size: int
     epoch: int = 0
     position: int = 0
+    shard: str = "data"
+    workers: int = 0
+    devices: int = 0
+    fingerprint: int = 0
 
 
 def plan_order(rows: int, row_bytes: int, batch_size: int, *, shuffle: bool, seed: int) -> Order:
     """Windows of about equal size that fit `WINDOW_BYTES` and end where a batch does."""
-    most = max(min(WINDOW_BYTES // max(row_bytes, 1), WINDOW_ROWS), 1)
+    most = max(min(WINDOW_BYTES // row_bytes, WINDOW_ROWS), WINDOW_BATCHES * batch_size)
     windows = -(-rows // most)
     window_rows = -(-rows // (windows * batch_size)) * batch_size
-    return Order(rows, shuffle, seed, max(most // CHUNKS_IN_WINDOW, 1), window_rows)
+    chunk_rows = max(most // CHUNKS_IN_WINDOW, 1)
+    return Order(
+        rows, shuffle, seed, chunk_rows, window_rows, CHUNKS_IN_WINDOW, STRETCHES_IN_REGION
+    )
+
+
+@functools.lru_cache(maxsize=4)
+def _chunks(order: Order, epoch: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """Each chunk's first row, in this epoch's order; the places between chunks; regions' ends."""
+    # One window mixes all rows by itself, and then the chunk size makes no difference.
+    size = order.rows if order.window_rows >= order.rows else order.chunk_rows
+    chunks = _permutation(-(-order.rows // size), order.seed, epoch, 0)
+    stretches = -(-len(chunks) // order.stretch_chunks)
+    regions = -(-stretches // order.region_stretches)
+    region_of = _permutation(stretches, order.seed, epoch, 1) % regions
+    region = region_of[chunks // order.stretch_chunks]
+    sources = size * chunks[np.argsort(region, kind="stable")]
+    bounds = np.concatenate([[0], np.cumsum(np.minimum(size, order.rows - sources))])
+    return sources, bounds, bounds[np.cumsum(np.bincount(region))]
 
 
 def _permutation(count: int, seed: int, epoch: int, stream: int) -> NDArray[Any]:

@@ -1,14 +1,22 @@
 """Runs reading and dealing as stateless Ray tasks."""
 
 import collections
-from collections.abc import Sequence
+import contextlib
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import ray
 
-from raydist.data.tasks import Compute, Handle
+from raydist.data.tasks import Compute, Handle, Produce
 from raydist.errors import InputError, RaydistError
+from raydist.log import Waiting
+
+# Ray hands a result of up to 100 KiB to the task's owner, which is the driver.
+_INLINE_BYTES = 102 << 10
 
 
 @dataclass(frozen=True)
@@ -23,29 +31,57 @@ class Stored:
 
     def wait(self, seconds: float) -> bool:
         try:
-            if self.token is not None:
-                ray.get(self.token, timeout=seconds)
+            with _plain_errors():
+                if self.token is not None:
+                    ray.get(self.token, timeout=seconds)
         except ray.exceptions.GetTimeoutError:
             return False
-        except ray.exceptions.RayError as error:
-            raise unwrapped(error) from None
         return True
 
 
-def unwrapped(error: BaseException) -> BaseException:
-    """raydist's own error from inside Ray's wrappers, or else an `InputError` that quotes Ray's."""
-    cause = error
-    while isinstance(cause, ray.exceptions.RayTaskError):
-        cause = cause.cause
-    return (
-        cause
-        if isinstance(cause, RaydistError)
-        else InputError(f"Reading the input failed: {error}")
-    )
+@contextlib.contextmanager
+def _plain_errors() -> Iterator[None]:
+    """Raises raydist's own error from inside Ray's wrappers, or else one that quotes Ray's."""
+    try:
+        yield
+    except ray.exceptions.GetTimeoutError:
+        raise
+    except ray.exceptions.RayError as error:
+        cause: BaseException = error
+        while isinstance(cause, ray.exceptions.RayTaskError):
+            cause = cause.cause
+        known = isinstance(cause, RaydistError)
+        raise (cause if known else InputError(f"Reading the input failed: {error}")) from None
+
+
+class _Packed:
+    """Unpickles as its value, and is always large enough to stay in the object store.
+
+    Plain pickling also keeps Ray from loading all of Ray Data to serialize an Arrow table.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._buffers: list[pickle.PickleBuffer] = []
+        self._head = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        size = len(self._head) + sum(each.raw().nbytes for each in self._buffers)
+        buffers = [np.frombuffer(each.raw(), np.uint8) for each in self._buffers]
+        return _unpack, (self._head, buffers, np.zeros(max(_INLINE_BYTES - size, 0), np.uint8))
+
+
+def _unpack(head: bytes, buffers: Sequence[Any], _ballast: Any) -> Any:
+    return pickle.loads(head, buffers=buffers)
 
 
 def _run(fn: Compute, _after: None, *inputs: Any) -> tuple[Any, ...]:
-    return (None, *fn(*inputs))
+    return (None, *map(_Packed, fn(*inputs)))
+
+
+def _produce(producer: Produce) -> Iterator[Any]:
+    for value, summary in producer():
+        yield _Packed(value)
+        yield summary
 
 
 class RayTasks:
@@ -55,9 +91,13 @@ class RayTasks:
     """
 
     def __init__(self) -> None:
-        self._remote = ray.remote(_run)
-        lanes = min(max(int(ray.cluster_resources().get("CPU", 0)) // 4, 1), 32)
-        self._lanes: collections.deque[Any] = collections.deque([None] * lanes)
+        options: dict[str, Any] = {"num_cpus": 0, "scheduling_strategy": "DEFAULT"}
+        self._run = ray.remote(**options)(_run)
+        self._produce = ray.remote(**options)(_produce)
+        resources = ray.cluster_resources()
+        self.lanes = min(max(int(resources.get("CPU", 0)) // 3, 1), 64)
+        self.memory = int(resources.get("object_store_memory", 0))
+        self._last_in_lane: collections.deque[Any] = collections.deque([None] * self.lanes)
 
     def put(self, value: Any) -> Handle:
         return Stored(ray.put(value))
@@ -65,11 +105,27 @@ class RayTasks:
     def submit(
         self, fn: Compute, inputs: Sequence[Any], *, returns: int, queued: bool = False
     ) -> list[Handle]:
-        task = self._remote.options(
-            num_cpus=0, num_returns=1 + returns, scheduling_strategy="DEFAULT"
-        )
-        after = self._lanes.popleft() if queued else None
+        after = self._last_in_lane.popleft() if queued else None
+        task = self._run.options(num_returns=1 + returns)
         token, *refs = task.remote(fn, after, *(each.ref for each in inputs))
         if queued:
-            self._lanes.append(token)
+            self._last_in_lane.append(token)
         return [Stored(ref, token) for ref in refs]
+
+    def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
+        starting = (self._produce.remote(each) for each in producers)
+        running: collections.deque[Any] = collections.deque(itertools.islice(starting, self.lanes))
+        waiting = Waiting()
+        for done in range(len(producers)):
+            generator = running.popleft()
+            while True:
+                while not ray.wait([generator], timeout=1)[0]:
+                    waiting.tick(lambda: f"the input to be read: {done} of {len(producers)} parts")  # noqa: B023
+                refs = list(itertools.islice(generator, 2))
+                if not refs:
+                    break
+                # A generator that fails gives one last reference, which holds the error.
+                with _plain_errors():
+                    summary = ray.get(refs[-1])
+                yield Stored(refs[0]), summary
+            running.extend(itertools.islice(starting, 1))

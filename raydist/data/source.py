@@ -1,39 +1,131 @@
 """What every kind of source comes down to: counted pieces of rows that can be read one by one."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
 
 from raydist.data import columns as cols
-from raydist.data.layout import Columns
+from raydist.data import names
+from raydist.data.columns import Columns
+from raydist.data.decode import Decoder, Origin
 from raydist.data.tasks import Handle
+from raydist.data.types import Kind
 
-# Enough to learn shapes and sizes from, and few enough to go to every worker.
-SAMPLE_ROWS = 8
+T = TypeVar("T")
+Tables = list[tuple[Origin, pa.Table]]
+
+# Small row groups and files are put together up to this size, since each object has a fixed cost.
+PIECE_BYTES = 1 << 20
+# What one task reads, at most, unless a single piece is larger.
+TASK_BYTES = 16 << 20
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Piece:
-    """Consecutive rows, which `read(*inputs)` returns. `in_driver` rows need no task."""
+    """Consecutive rows. `in_driver` rows need no task.
 
-    rows: int
-    read: Callable[..., Columns]
+    Attributes:
+        spans: Where its rows come from, and how many come from there.
+        read: `read(names, limit, *inputs)` returns those of the columns that it has. With a `limit`
+            it may stop after that many rows.
+    """
+
+    spans: Sequence[tuple[Origin, int]]
+    read: Callable[..., Tables]
     inputs: Sequence[Handle] = ()
     in_driver: bool = False
 
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.spans)
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Source:
+    """An opened source.
+
+    Attributes:
+        files: The rows in each file, if there are files.
+        notes: By column, what may explain a type that the user doesn't expect.
+    """
+
     pieces: Sequence[Piece]
-    sample: Columns
+    kinds: Mapping[str, Kind]
+    where: str
+    files: Sequence[int] | None = None
+    notes: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def rows(self) -> int:
         return sum(piece.rows for piece in self.pieces)
 
+    def locate(self, row: int) -> Origin:
+        """The origin whose first row is `row` of the whole source."""
+        for origin, rows in (span for piece in self.pieces for span in piece.spans):
+            if row < rows:
+                return dataclasses.replace(origin, first_row=origin.first_row + row)
+            row -= rows
+        raise IndexError(row)
 
-def read_blocks(read: Callable[..., Columns], bounds: Sequence[int], *inputs: Any) -> list[Columns]:
-    """Reads a piece, and cuts it at `bounds`."""
-    columns = read(*inputs)
-    return [cols.cut(columns, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """The ranges of a piece's rows that a task is to return."""
+
+    read: Callable[..., Tables]
+    inputs: int
+    ranges: Sequence[tuple[int, int]]
+    limit: int | None = None
+
+
+def read_blocks(decoder: Decoder, readings: Sequence[Reading], *inputs: Any) -> list[Columns]:
+    """A block for each range. `inputs` are those of all the pieces, end to end."""
+    blocks = []
+    pending = iter(inputs)
+    for reading in readings:
+        own = [next(pending) for _ in range(reading.inputs)]
+        columns = decoder(
+            _head(reading.read(list(decoder.kinds), reading.limit, *own), reading.limit)
+        )
+        blocks += [cols.select(columns, slice(*each)) for each in reading.ranges]
+    return blocks
+
+
+def _head(tables: Tables, limit: int | None) -> Tables:
+    if limit is None:
+        return tables
+    kept = []
+    for origin, table in tables:
+        if limit > 0:
+            kept.append((origin, table.slice(0, limit)))
+        limit -= len(table)
+    return kept
+
+
+def pick(table: pa.Table, wanted: Sequence[str], where: str) -> pa.Table:
+    """Those of the columns that the table has, under the names asked for."""
+    found = names.match(wanted, table.column_names, where)
+    return table.select(list(found.values())).rename_columns(list(found))
+
+
+def pick_types(schema: pa.Schema, wanted: Sequence[str], where: str) -> dict[str, pa.DataType]:
+    return {
+        name: schema.field(own).type
+        for name, own in names.match(wanted, schema.names, where).items()
+    }
+
+
+def bundled(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Consecutive items, as many at a time as fit in `most`, and at least one."""
+    bundle: list[T] = []
+    used = 0
+    for item in items:
+        if bundle and used + size(item) > most:
+            yield bundle
+            bundle, used = [], 0
+        bundle.append(item)
+        used += size(item)
+    if bundle:
+        yield bundle

@@ -1,95 +1,133 @@
-"""Walks a feed from a cursor, and keeps the windows ahead of it dealt."""
+"""Walks a feed from a cursor, and keeps the steps ahead of it dealt."""
 
 import collections
 import dataclasses
 import functools
+import itertools
 import uuid
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from raydist.data.deal import Cut, batch_sizes, deal
+from raydist.data import deal
 from raydist.data.feed import Feed
+from raydist.data.layout import Layout
 from raydist.data.order import Cursor
 from raydist.data.tasks import Handle, wait_for
 
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """The steps of one window, dealt into a shard for each worker."""
-
-    key: str
-    start: Cursor
-    stop: int
-    shards: Sequence[Handle]
+# What one task transforms, at most, so that several can work on one window.
+TRANSFORM_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Work:
-    """The rows for one run: `len(sizes)` steps of `window`, from its step `offset`."""
+    """The rows for one run: `len(sizes)` steps, from step `offset` of what `rows(rank)` names."""
 
-    window: Window
     offset: int
     sizes: NDArray[Any]
-    upcoming: Window | None
+    rows: Callable[[int], Any]
+
+
+class Steps(Protocol):
+    """An input as the driver sees it. After the run of each `take`, call `settle`."""
+
+    cursor: Cursor
+
+    def steps_left(self, end_epoch: int) -> int | None:
+        """The steps until epoch number `end_epoch` would begin, if that can be known."""
+
+    def take(self, most_steps: int) -> Work:
+        """At least one step, and never past the end of an epoch."""
+
+    def settle(self) -> None:
+        """Brings `cursor` up to date."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Hand:
+    """Consecutive steps, dealt into a shard for each worker."""
+
+    key: str
+    sizes: NDArray[Any]
+    shards: Sequence[Handle]
 
 
 class Stream:
-    """Making one starts the reading. It ends where epoch number `end_epoch` would begin."""
+    """Making one starts the reading. It ends where epoch number `end_epoch` would begin.
 
-    # The window in use, and the next, which workers stage while they compute.
-    DEALT = 2
+    Only a few hands are dealt ahead of the cursor, and only their rows are read, so slow training
+    holds the reading back.
+    """
 
-    def __init__(self, feed: Feed, cursor: Cursor, cut: Cut, end_epoch: int | None) -> None:
+    def __init__(self, feed: Feed, layout: Layout, cursor: Cursor, end_epoch: int | None) -> None:
         self._feed = feed
-        self._cut = cut
-        self._end_epoch = end_epoch
-        self._windows: collections.deque[Window] = collections.deque()
-        self.cursor = self._dealt_to = self._rolled(cursor, cursor.position)
-        self._deal_ahead()
+        self._deal = functools.partial(deal.deal, layout, feed.sharding.cut, feed.transform)
+        self._offset = 0
+        self.cursor = self._moved(cursor, 0)
+        self._coming = self._hands(self.cursor, end_epoch)
+        # The hand in use, the next, which workers stage meanwhile, and any being transformed.
+        ahead = 2 + (feed.tasks.lanes - 1 if feed.transform else 0)
+        self._dealt = collections.deque(itertools.islice(self._coming, ahead))
 
     def steps_left(self, end_epoch: int) -> int:
-        cursor = self.cursor
-        if cursor.epoch >= end_epoch:
-            return 0
-        in_epoch = -(-self._feed.epoch_rows // cursor.batch_size)
-        in_this = -(-(self._feed.epoch_end(cursor) - cursor.position) // cursor.batch_size)
-        return in_this + (end_epoch - cursor.epoch - 1) * in_epoch
+        steps_left, later = self._feed.sharding.steps_left, end_epoch - self.cursor.epoch - 1
+        return 0 if later < 0 else steps_left(self.cursor) + later * steps_left(self._feed.start)
 
     def take(self, most_steps: int) -> Work:
-        """Moves the cursor on, by at least one step and never past the end of a window."""
-        self._deal_ahead()
-        window, cursor = self._windows[0], self.cursor
-        if cursor.position == window.start.position:
-            wait_for(window.shards[0], "the input to be read")
-        stop = min(cursor.position + most_steps * cursor.batch_size, window.stop)
-        upcoming = self._windows[1] if len(self._windows) > 1 else None
-        if stop == window.stop:
-            self._windows.popleft()
-        self.cursor = self._rolled(cursor, stop)
-        offset = (cursor.position - window.start.position) // cursor.batch_size
-        return Work(
-            window, offset, batch_sizes(stop - cursor.position, cursor.batch_size), upcoming
-        )
+        if self._offset == len(self._dealt[0].sizes):
+            self._dealt.popleft()
+            self._dealt.extend(itertools.islice(self._coming, 1))
+            self._offset = 0
+        hands, offset = list(itertools.islice(self._dealt, 2)), self._offset
+        if offset == 0:
+            wait_for(hands[0].shards[0], "the input to be read")
+        sizes = hands[0].sizes[offset : offset + most_steps]
+        self._offset += len(sizes)
+        self.cursor = self._moved(self.cursor, len(sizes))
+        return Work(offset, sizes, lambda rank: {hand.key: hand.shards[rank] for hand in hands})
 
-    def _rolled(self, cursor: Cursor, position: int) -> Cursor:
-        """The cursor at `position`, or at the start of the next epoch if this one ends there."""
-        if position < self._feed.epoch_end(cursor):
-            return dataclasses.replace(cursor, position=position)
+    def settle(self) -> None:
+        """`take` has moved the cursor already."""
+
+    def _moved(self, cursor: Cursor, steps: int) -> Cursor:
+        if steps < self._feed.sharding.steps_left(cursor):
+            return dataclasses.replace(cursor, position=cursor.position + steps * cursor.batch_size)
         return dataclasses.replace(self._feed.start, epoch=cursor.epoch + 1)
 
-    def _deal_ahead(self) -> None:
-        while len(self._windows) < self.DEALT:
-            start = self._dealt_to
-            if self._end_epoch is not None and start.epoch >= self._end_epoch:
-                return
-            steps = -(
-                -(start.order.window_end(start.position) - start.position) // start.batch_size
-            )
-            stop = min(start.position + steps * start.batch_size, self._feed.epoch_end(start))
-            firsts, blocks = self._feed.blocks(start.order.spans(start.epoch, start.position, stop))
-            task = functools.partial(deal, self._feed.layout, start, stop, self._cut, firsts)
-            shards = self._feed.tasks.submit(task, blocks, returns=self._cut.workers)
-            self._windows.append(Window(uuid.uuid4().hex, start, stop, shards))
-            self._dealt_to = self._rolled(start, stop)
+    def _hands(self, cursor: Cursor, end_epoch: int | None) -> Iterator[_Hand]:
+        """Submits the tasks for each hand as it is asked for."""
+        feed, plan = self._feed, self._feed.sharding
+        while end_epoch is None or cursor.epoch < end_epoch:
+            steps = plan.steps_in_window(cursor)
+            sizes = plan.owned(cursor, steps).sum(axis=1)
+            soon = () if feed.blocks.keeps else plan.spans(cursor, steps, to_region_end=True)
+            firsts, blocks = feed.blocks.fetch(plan.spans(cursor, steps), soon)
+            each = self._steps_in_hand(steps, cursor.batch_size)
+            hands = [sizes[at : at + each] for at in range(0, steps, each)]
+            collect = functools.partial(deal.collect, plan, cursor, list(map(len, hands)), firsts)
+            if len(hands) == 1:
+                tasks = [(functools.partial(_collect_and_deal, collect, self._deal), blocks)]
+            else:
+                tasks = [
+                    (self._deal, [part])
+                    for part in feed.tasks.submit(collect, blocks, returns=len(hands))
+                ]
+            del blocks
+            for hand in hands:
+                fn, inputs = tasks.pop(0)
+                shards = feed.tasks.submit(fn, inputs, returns=plan.cut.workers)
+                del inputs  # A paused generator would keep these rows in the store.
+                yield _Hand(uuid.uuid4().hex, hand, shards)
+            cursor = self._moved(cursor, steps)
+
+    def _steps_in_hand(self, steps: int, batch_size: int) -> int:
+        feed = self._feed
+        if not feed.transform:
+            return steps
+        fitting = TRANSFORM_BYTES // (feed.dealt_row_bytes * batch_size)
+        return max(min(fitting, max(-(-steps // feed.tasks.lanes), 8)), 1)
+
+
+def _collect_and_deal(collect: Callable[..., Any], dealer: Callable[..., Any], *blocks: Any) -> Any:
+    return dealer(*collect(*blocks))

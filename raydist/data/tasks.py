@@ -1,6 +1,7 @@
 """Where reading and dealing run: in a thread of this process, or as Ray tasks."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,6 +9,7 @@ from typing import Any, Protocol
 from raydist.log import Waiting
 
 Compute = Callable[..., Sequence[Any]]
+Produce = Callable[[], Iterable[tuple[Any, Any]]]
 
 
 class Handle(Protocol):
@@ -20,6 +22,11 @@ class Handle(Protocol):
 
 
 class Tasks(Protocol):
+    """`lanes` is how many tasks may usefully run at once, and `memory` the bytes for their values."""
+
+    lanes: int
+    memory: int
+
     def put(self, value: Any) -> Handle: ...
 
     def submit(
@@ -27,11 +34,19 @@ class Tasks(Protocol):
     ) -> list[Handle]:
         """Starts `fn(*inputs)`, which gives `returns` values. Few `queued` tasks run at once."""
 
+    def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
+        """Runs generators of `(value, summary)`. Values stay where they are, and order is kept."""
+
 
 def wait_for(handle: Handle, what: str) -> None:
     waiting = Waiting()
     while not handle.wait(1):
         waiting.tick(lambda: what)
+
+
+def result_of(handle: Handle, what: str) -> Any:
+    wait_for(handle, what)
+    return handle.get()
 
 
 @dataclass(frozen=True)
@@ -52,8 +67,12 @@ class _Local:
 class ThreadTasks:
     """One thread runs tasks in order, so a task's inputs are ready when it starts."""
 
+    lanes = 1
+
     def __init__(self) -> None:
         self._pool = futures.ThreadPoolExecutor(1, "raydist-input")
+        # What Ray would give its object store.
+        self.memory = int(0.3 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
     def put(self, value: Any) -> Handle:
         future: futures.Future[Sequence[Any]] = futures.Future()
@@ -65,3 +84,8 @@ class ThreadTasks:
     ) -> list[Handle]:
         future = self._pool.submit(lambda: fn(*(each.get() for each in inputs)))
         return [_Local(future, index) for index in range(returns)]
+
+    def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
+        return (
+            (self.put(value), summary) for producer in producers for value, summary in producer()
+        )

@@ -37,6 +37,11 @@ class DriverContext:
         return self._training.rows
 
     @property
+    def _input_secs(self) -> float:
+        """How long this call of `train` has waited for rows."""
+        return self._training.input_secs
+
+    @property
     def _logs(self) -> Mapping[str, Any]:
         return self._training.record.logs
 

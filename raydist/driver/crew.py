@@ -1,22 +1,27 @@
 """A Trainer's workers and opened inputs, which live from one call to the next."""
 
 import contextlib
+import dataclasses
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.cluster.group import Group, LocalGroup
 from raydist.cluster.request import Request
-from raydist.data import opening
-from raydist.data.deal import Cut
+from raydist.data import sources
 from raydist.data.feed import Feed
 from raydist.data.input import Input
+from raydist.data.sharding import Cut
 from raydist.data.stream import Work
 from raydist.data.tasks import Tasks, ThreadTasks
+from raydist.driver.pipelines import PipelineSupply
+from raydist.driver.supply import ColumnSupply, Supply
 from raydist.errors import ConfigError
 from raydist.log import logger
-from raydist.messages import Built, Recipe, Report, Run
+from raydist.messages import Built, InputFn, Recipe, Report, Run
 
 
 class Crew:
@@ -26,8 +31,9 @@ class Crew:
         holds: The checkpoint whose training state the workers hold, if there is one.
     """
 
-    def __init__(self, recipe: Recipe, request: Request | None) -> None:
+    def __init__(self, recipe: Recipe, request: Request | None, params: Any) -> None:
         self._recipe = recipe
+        self._params = params
         self._request = request
         self._group: Group | None = None
         self._built: Built | None = None
@@ -60,27 +66,45 @@ class Crew:
         finally:
             self._in_use = False
 
-    def open(self, input: Input, *, may_release: bool = True) -> Feed:
+    def open(
+        self, input: Input, record: Record, *, training: bool, may_release: bool = True
+    ) -> Supply:
         """Opens `input` and has the workers starting, in the order that fails or finishes soonest."""
         if not isinstance(input, Input):
             raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
+        config = self._recipe.config
+        if callable(input.source):
+            source = InputFn(
+                input.source, self._params, input.shard, config.seed, config.prefetch_to_device
+            )
+            return PipelineSupply(source, self.group, self.cut, training=training)
         if input.batch_size is None:
             raise ConfigError(
                 "The Input needs a batch_size: the rows of one step, over all workers."
             )
         if input not in self._feeds:
-            if self._request and opening.is_lazy_dataset(input):
+            tasks = functools.cache(
+                _ray_tasks if self._request or sources.is_dataset(input) else ThreadTasks
+            )
+            survey = sources.survey(input, tasks)
+            if self._request and sources.is_lazy_dataset(input):
                 self._make_room_for_data(may_release)
-            tasks = _ray_tasks if self._request or opening.is_dataset(input) else ThreadTasks
-            source = opening.open_source(input, tasks)
+            elif survey.is_slow:
+                _ = self.group
             self._feeds[input] = Feed(
-                input, input.batch_size, source, self._recipe.config.seed, tasks
+                input,
+                survey.open(),
+                tasks,
+                batch_size=input.batch_size,
+                seed=config.seed,
+                cut=self.cut,
             )
         _ = self.group
-        return self._feeds[input]
+        return ColumnSupply(self._feeds[input], record)
 
     def _make_room_for_data(self, may_release: bool) -> None:
-        from raydist.cluster import placement, runtime
+        from raydist import runtime
+        from raydist.cluster import placement
 
         runtime.connect()
         if placement.leaves_room_for_data(None if self._group else self._request):
@@ -96,11 +120,9 @@ class Crew:
                 "Call its materialize() before training."
             )
 
-    def build(self, feed: Feed, *, training: bool) -> Built:
+    def build(self, supply: Supply, *, training: bool) -> Built:
         if self._built is None:
-            built: Built = self.group.call(
-                "build", self._recipe, feed.layout, feed.sample, training
-            )[0]
+            built: Built = self.group.call("build", self._recipe, supply.example, training)[0]
             for limit in built.limits:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
             self._built = built
@@ -112,13 +134,11 @@ class Crew:
 
     def run(self, work: Work, *, training: bool, step: int, reset_metrics: bool) -> Report:
         order = Run(training, work.offset, len(work.sizes), step, reset_metrics)
-        windows = [each for each in (work.window, work.upcoming) if each]
-        args: dict[int, tuple[Any, ...]] = {
-            rank: (order, {window.key: window.shards[rank] for window in windows})
-            for rank in range(self.cut.workers)
-        }
-        report: Report = self.group.call_each("run", args)[0]
-        return report
+        args = {rank: (order, work.rows(rank)) for rank in range(self.cut.workers)}
+        reports: list[Report] = self.group.call_each("run", args)
+        for note in sorted({note for report in reports for note in report.notes}):
+            self.warn_once(note)
+        return dataclasses.replace(reports[0], waited=max(each.waited for each in reports))
 
     def snapshot(self) -> State:
         prints = self.group.call("fingerprints")
@@ -156,7 +176,7 @@ def start_group(request: Request | None) -> Group:
 
 
 def _ray_tasks() -> Tasks:
-    from raydist.cluster import runtime
+    from raydist import runtime
     from raydist.data.ray_tasks import RayTasks
 
     runtime.connect()

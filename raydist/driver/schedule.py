@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from raydist.data.order import Cursor
+from raydist.errors import ConfigError
 
 # Long enough that a dispatch costs under 1%, and short enough to react promptly.
 RUN_SECS = 0.5
@@ -86,6 +87,20 @@ def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
         for name in ("rows", "shuffle", *(["seed"] if new.shuffle else []))
         if getattr(old, name) != getattr(new, name)
     ]
+    if not changes and saved.fingerprint != start.fingerprint:
+        changes.append("its first rows are others")
+    # Rows that a worker's own order or pipeline has used can't be counted in another batch size.
+    if saved.batch_size != start.batch_size and (start.workers or not new.rows):
+        changes.append(f"batch_size was {saved.batch_size} and is now {start.batch_size}")
+    if not changes and (saved.shard, saved.workers, saved.devices) != (
+        start.shard,
+        start.workers,
+        start.devices,
+    ):
+        raise ConfigError(
+            f"Epoch {saved.epoch + 1} was begun {_sharded(saved)}, and the order of its rows depends "
+            f"on that, so it can't go on {_sharded(start)}. Finish the epoch as it was begun."
+        )
     if changes:
         return afresh, (
             f"the input has changed ({', '.join(changes)}), so epoch {saved.epoch + 1} starts again "
@@ -97,3 +112,9 @@ def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
             f"{saved.epoch + 1} goes on after the {saved.position} rows already used"
         )
     return saved, None
+
+
+def _sharded(cursor: Cursor) -> str:
+    workers = f" on {cursor.workers} workers" if cursor.workers else ""
+    devices = f" of {cursor.devices} devices" if cursor.devices > 1 else ""
+    return f"sharded by {cursor.shard!r}{workers}{devices}"

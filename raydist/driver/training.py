@@ -12,11 +12,11 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints
 from raydist.data.input import Input
-from raydist.data.stream import Stream
 from raydist.driver import evaluation, schedule
 from raydist.driver.context import DriverContext
 from raydist.driver.crew import Crew
 from raydist.driver.result import History, Result
+from raydist.driver.supply import Supply
 from raydist.errors import ConfigError, RaydistError
 from raydist.hooks import Hook
 from raydist.log import logger
@@ -40,6 +40,7 @@ class Training:
         self._workers_in_step = False
         self.run_metrics: Metrics = {}
         self.rows = 0
+        self.input_secs = 0.0
         self.stop_requested = False
 
     def run(self, input: Input, hooks: Sequence[Hook], policy: Checkpoints) -> Result:
@@ -48,7 +49,11 @@ class Training:
                 "nothing to do: the job is at step %d, and %s is reached", self.record.step, reason
             )
             return self._result(reason)
-        context = self._prepare(input)
+        supply = self._crew.open(input, self.record, training=True)
+        with supply.explaining():
+            return self._train(self._prepare(supply), hooks, policy)
+
+    def _train(self, context: DriverContext, hooks: Sequence[Hook], policy: Checkpoints) -> Result:
         now = time.monotonic()
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         saving = schedule.Trigger([policy.every_steps, policy.keep_every_steps], secs, now)
@@ -64,11 +69,11 @@ class Training:
                 if self.stop_requested:
                     break
                 self._run_steps([each.next_step(self.record.step) for each in (saving, *triggers)])
-                if saving.fires(self.record.step, time.monotonic()):
-                    self.save()
                 for hook, trigger in zip(hooks, triggers, strict=True):
                     if trigger.fires(self.record.step, time.monotonic()):
                         hook.after_run(context)
+                if saving.fires(self.record.step, time.monotonic()):
+                    self.save()
             self.save()
             self._store.flush()
         self._crew.holds = self._folder
@@ -82,38 +87,43 @@ class Training:
 
     def evaluate(self, input: Input) -> dict[str, Any]:
         self._check_workers("evaluate")
-        feed = self._crew.open(input, may_release=False)
+        supply = self._crew.open(input, self.record, training=False, may_release=False)
         self._workers_in_step = False
-        scores = evaluation.evaluate(self._crew, feed, weights=None, step=self.record.step)
+        scores = evaluation.evaluate(self._crew, supply, state=None, step=self.record.step)
         self._workers_in_step = True
         return scores
 
-    def _prepare(self, input: Input) -> DriverContext:
+    def _prepare(self, supply: Supply) -> DriverContext:
         """Starts the reading, and meanwhile brings the workers to the job's state."""
         crew, saved = self._crew, self._resume_from
-        feed = crew.open(input)
+        if supply.is_endless and self._goal.epochs is not None and self._goal.last_step is None:
+            raise ConfigError("The input_fn never ends, so epochs can't be reached. Use max_steps.")
         self._store.prepare()
-        cursor, news = schedule.resume(self.record.cursor, feed.start)
-        self._stream = Stream(feed, cursor, crew.cut, self._goal.epochs)
-        features = self.record.features or tuple(map(feed.layout.column, feed.layout.features))
-        self.record = dataclasses.replace(
-            self.record, cursor=self._stream.cursor, features=features
-        )
+        cursor, news = schedule.resume(self.record.cursor, supply.start)
+        self._stream = supply.steps(cursor, self._goal.epochs)
         if saved is None:
             crew.forget_model()
-        self._built = crew.build(feed, training=True)
+        self._built = crew.build(supply, training=True)
+        self.record = dataclasses.replace(
+            self.record,
+            cursor=self._stream.cursor,
+            inputs=self.record.inputs or self._built.inputs,
+            side_by_side=list(self._built.side_by_side),
+            classes={**self.record.classes, **supply.classes},
+        )
         self._pacer = schedule.Pacer(self._built.steps_per_run)
         if saved and crew.holds != saved.folder:
             logger.info("resuming from step %d", saved.record.step)
-            if not crew.group.call("restore", saved.state)[0]:
-                logger.warning("the model's metrics have changed, so they start again from here")
+            for note in crew.group.call("restore", saved.state)[0]:
+                logger.warning("%s", note)
         if news:
             logger.warning("%s", news)
         self._resume_from = None
         self._workers_in_step = True
         ends = [self._goal.last_step]
         if self._goal.epochs is not None:
-            ends.append(self.record.step + self._stream.steps_left(self._goal.epochs))
+            left = self._stream.steps_left(self._goal.epochs)
+            ends.append(None if left is None else self.record.step + left)
         last_step = min((each for each in ends if each is not None), default=None)
         return DriverContext(self, crew.group.workers, last_step)
 
@@ -123,12 +133,16 @@ class Training:
         most = schedule.run_length(
             record.step, self._pacer.steps, [*landings, self._goal.last_step]
         )
+        asked = time.monotonic()
         work = self._stream.take(most)
         new_epoch = cursor.position == 0
         started, self._workers_in_step = time.monotonic(), False
         report = self._crew.run(work, training=True, step=record.step, reset_metrics=new_epoch)
         self._pacer.observe(len(work.sizes), time.monotonic() - started)
         self._check_finite(report)
+        ended = time.monotonic()
+        self._stream.settle()
+        self.input_secs += started - asked + report.waited + time.monotonic() - ended
         self._workers_in_step = True
         rows, loss_sum = int(work.sizes.sum()), float(report.losses @ work.sizes)
         self.rows += rows

@@ -1,145 +1,172 @@
-"""Turns columns into a model's inputs, labels and sample weights."""
+"""Matches a layout's columns to a model's inputs, labels and sample weights."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from raydist import checks
-from raydist.data.layout import STRING, Column, Layout, Target
+from raydist.data import columns as cols
+from raydist.data import names
+from raydist.data.layout import Layout, Misfit, Shard, Target
+from raydist.engine import slots
+from raydist.engine.slots import Slot
 from raydist.errors import InputError
 
-Tensors = Mapping[str, Any]
+_SPARSE = "sparse_categorical_crossentropy"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Output:
+    """The slots of one target. If the loss takes class indices, `classes` is how many it has."""
+
+    target: Target
+    label: Slot | None
+    weight: Slot | None
+    classes: int | None
+    ignored: int | None
 
 
 class Binding:
-    """How one layout's columns reach one model. A mismatch is an `InputError`."""
+    """How one layout's columns reach one model. A mismatch is an `InputError`.
+
+    Attributes:
+        side_by_side: The features whose order matters, because they make up one input.
+    """
 
     def __init__(self, model: Any, layout: Layout) -> None:
         self._layout = layout
-        self._floatx = keras.config.floatx()
-        self._declared = _declared_inputs(model)
-        # A Sequential model has one input, even before it knows the shape.
-        self._takes_one = isinstance(model, keras.Sequential)
-        self._outputs = _output_names(model)
-        self._sources = self._match_inputs()
-        self._check_targets()
+        self._inputs = self._match_inputs(model)
+        self._names = _output_names(model)
+        self._outputs = [self._match_output(model, target) for target in layout.targets]
+        joined = [each for each in keras.tree.flatten(self._inputs) if len(each.columns) > 1]
+        self.side_by_side = tuple(column.name for slot in joined for column in slot.columns)
+        targets = [slot for each in self._outputs for slot in (each.label, each.weight) if slot]
+        # A slot that serves twice, as an autoencoder's does, is packed once.
+        self._slots: list[Slot] = list(dict.fromkeys([*keras.tree.flatten(self._inputs), *targets]))
+        self.signature = [slot.signature() for slot in self._slots]
 
-    def __call__(self, columns: Tensors) -> tuple[Any, Any, Any]:
+    def pack(self, shard: Shard, notes: set[str]) -> list[Any]:
+        """Arrays that fit `signature`."""
+        packed = [slot.pack(shard, notes) for slot in self._slots]
+        for output in self._outputs:
+            _check_indices(output, shard)
+        return packed
+
+    def batch(
+        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
+    ) -> tuple[Any, Any, Any]:
+        by_slot = dict(zip(self._slots, packed, strict=True))
+
+        def cut(slot: Slot | None) -> Any:
+            return None if slot is None else slot.cut(by_slot[slot], element, start, stop)
+
+        labels, weights = [cut(each.label) for each in self._outputs], []
+        for output, label in zip(self._outputs, labels, strict=True):
+            factors = [cut(output.weight)]
+            if output.label and output.label.form == slots.PADDED:
+                factors.append(output.label.real(by_slot[output.label], element, start, stop))
+            if output.target.class_weight:
+                factors.append(_class_weights(label, output.target.class_weight))
+            weights.append(_product([each for each in factors if each is not None]))
         return (
-            self.inputs(columns),
-            self._by_output(lambda target: self._label(target, columns)),
-            self._by_output(lambda target: self._weight(target, columns)),
+            keras.tree.map_structure(cut, self._inputs),
+            self._by_output(labels),
+            self._by_output(weights),
         )
 
-    def inputs(self, columns: Tensors) -> Any:
-        features = self._layout.features
-        if self._declared is None:
-            if self._takes_one or len(features) == 1:
-                return self._side_by_side(features, columns)
-            return {name: self._side_by_side([name], columns) for name in features}
-        tensors = [
-            tf.reshape(
-                self._side_by_side(names, columns, spec.dtype),
-                (-1, *_fitted_shape(self._joined(names), spec)),
-            )
-            for names, spec in zip(self._sources, keras.tree.flatten(self._declared), strict=True)
-        ]
-        return keras.tree.pack_sequence_as(self._declared, tensors)
-
-    def _match_inputs(self) -> list[tuple[str, ...]]:
-        """The columns for each declared input."""
-        if self._declared is None:
-            return []
-        features = self._layout.features
-        wanted = [
-            path[-1] if path and isinstance(path[-1], str) else spec.name
-            for path, spec in keras.tree.flatten_with_path(self._declared)
-        ]
-        if len(wanted) == 1 and (self._layout.features_given or wanted[0] not in features):
-            return [features]
+    def _match_inputs(self, model: Any) -> Any:
+        """A slot for each input, in the structure that the model takes."""
+        layout, declared = self._layout, _declared_inputs(model)
+        features = [layout.column(name) for name in layout.features]
+        if declared is None:
+            # A Sequential model has one input, even before it knows the shape.
+            if isinstance(model, keras.Sequential) or len(features) == 1:
+                return slots.plain(features)
+            return {column.name: slots.plain([column]) for column in features}
+        specs = keras.tree.flatten_with_path(declared)
+        wanted = [_name(path, spec.name) for path, spec in specs]
+        found = names.match(wanted, layout.features, "The Input")
+        if len(wanted) == 1 and (layout.features_given or not found):
+            return keras.tree.pack_sequence_as(declared, [slots.for_input(features, specs[0][1])])
         for name in wanted:
-            if name not in features:
+            if name not in found:
                 raise InputError(
                     f"The model's input {name!r} has no column. The features are "
-                    f"{checks.listed(features)}.{checks.suggest(name, features)} Name each input "
-                    "after its column: keras.Input(..., name=...)."
+                    f"{checks.listed(layout.features)}.{checks.suggest(name, layout.features)} Name "
+                    "each input after its column: keras.Input(..., name=...)."
                 )
-        unused = [name for name in features if name not in wanted]
-        if unused and self._layout.features_given:
+        unused = [name for name in layout.features if name not in found.values()]
+        if unused and layout.features_given:
             raise InputError(
                 f"features lists {checks.listed(unused)}, but the model's inputs are "
                 f"{checks.listed(wanted)}. Add an input of that name, or remove the feature."
             )
-        return [(name,) for name in wanted]
+        matched = [
+            slots.for_input([layout.column(found[name])], spec)
+            for name, (_, spec) in zip(wanted, specs, strict=True)
+        ]
+        return keras.tree.pack_sequence_as(declared, matched)
 
-    def _joined(self, names: Sequence[str]) -> Column:
-        """What `names` make when they are put side by side."""
-        columns = [self._layout.column(name) for name in names]
-        if len(columns) == 1:
-            return columns[0]
-        text = columns[0].dtype == STRING
-        for column in columns:
-            if math.prod(column.shape) != 1 or (column.dtype == STRING) != text:
-                raise InputError(
-                    f"Columns {checks.listed(names)} go side by side, so they must be all single "
-                    f"numbers or all single strings, but {column.name!r} is {column.dtype} of shape "
-                    f"{column.shape}. Choose columns with features=[...], or give the model one "
-                    "named input for each column."
+    def _match_output(self, model: Any, target: Target) -> _Output:
+        known = keras.tree.flatten(self._names) if self._names else []
+        if known and target.output is not None and target.output not in known:
+            raise InputError(
+                f"label names the output {target.output!r}, but the model's outputs are "
+                f"{checks.listed(known)}.{checks.suggest(target.output, known)}"
+            )
+        outputs = model.outputs if _declared_inputs(model) is not None else []
+        at = (
+            known.index(target.output)
+            if target.output in known
+            else 0
+            if len(outputs) == 1
+            else None
+        )
+        shape = None if at is None else tuple(outputs[at].shape[1:])
+        columns = [self._layout.column(name) for name in target.label]
+        label = slots.for_target(columns, shape) if columns else None
+        weight = None
+        if target.weight:
+            column = dataclasses.replace(self._layout.column(target.weight), pad=None)
+            weight = slots.for_target([column], shape, keras.config.floatx())
+            if column.is_list and label and label.form == slots.PADDED:
+                weight = dataclasses.replace(
+                    weight, form=label.form, shape=label.shape[:1], why=label.why
                 )
-        return Column(", ".join(names), columns[0].dtype, (len(columns),))
+        if target.class_weight and label and label.form == slots.PADDED:
+            raise InputError(
+                f"class_weight needs one class for each row, but {columns[0].name!r} is a list."
+            )
+        loss = _loss_of(model, known[at] if known and at is not None else None, at)
+        classes = shape[-1] if shape and _takes_indices(loss) else None
+        if classes and target.classes and len(target.classes) > classes:
+            raise Misfit(
+                f"it has {len(target.classes)} classes ({checks.listed(target.classes)}), but the "
+                f"model's output has {classes} units. Give the output one for each class.",
+                target.label[0],
+            )
+        ignored = (
+            loss.get_config().get("ignore_class")
+            if classes and isinstance(loss, keras.Loss)
+            else None
+        )
+        return _Output(target, label, weight, classes, ignored)
 
-    def _side_by_side(self, names: Sequence[str], columns: Tensors, dtype: Any = None) -> Any:
-        self._joined(names)
-        tensors = [columns[name] for name in names]
-        if dtype is None:
-            kinds = {tensor.dtype for tensor in tensors}
-            if any(kind.is_floating for kind in kinds):
-                dtype = self._floatx
-            else:
-                dtype = kinds.pop() if len(kinds) == 1 else tf.int64
-        # Text that meets a numeric input is refused by `_fitted_shape`.
-        if tensors[0].dtype != tf.string and tf.as_dtype(dtype) != tf.string:
-            tensors = [tf.cast(tensor, dtype) for tensor in tensors]
-        if len(tensors) == 1:
-            return tensors[0]
-        return tf.stack([tf.reshape(tensor, [-1]) for tensor in tensors], axis=1)
-
-    def _check_targets(self) -> None:
-        if self._outputs is None:
-            return
-        known = keras.tree.flatten(self._outputs)
-        for target in self._layout.targets:
-            if target.output is not None and target.output not in known:
-                raise InputError(
-                    f"label names the output {target.output!r}, but the model's outputs are "
-                    f"{checks.listed(known)}.{checks.suggest(target.output, known)}"
-                )
-
-    def _by_output(self, make: Callable[[Target], Any]) -> Any:
+    def _by_output(self, values: Sequence[Any]) -> Any:
         """One value for each output, in the structure of the model's outputs."""
-        values = {target.output: make(target) for target in self._layout.targets}
-        if all(value is None for value in values.values()):
+        by_name = {
+            each.target.output: value for each, value in zip(self._outputs, values, strict=True)
+        }
+        if all(value is None for value in values):
             return None
-        if None in values:
-            return values[None]
-        if self._outputs is None:
-            return values
-        return keras.tree.map_structure(values.get, self._outputs)
-
-    def _label(self, target: Target, columns: Tensors) -> Any:
-        return self._side_by_side(target.label, columns) if target.label else None
-
-    def _weight(self, target: Target, columns: Tensors) -> Any:
-        weight = None if target.weight is None else tf.cast(columns[target.weight], self._floatx)
-        if target.class_weight is None:
-            return weight
-        by_class = _class_weights(self._label(target, columns), target.class_weight, self._floatx)
-        if weight is None:
-            return by_class
-        return weight * tf.reshape(by_class, [-1] + [1] * (weight.shape.rank - 1))
+        if None in by_name:
+            return by_name[None]
+        return (
+            by_name if self._names is None else keras.tree.map_structure(by_name.get, self._names)
+        )
 
 
 def _declared_inputs(model: Any) -> Any:
@@ -150,48 +177,67 @@ def _declared_inputs(model: Any) -> Any:
     return model.input if isinstance(model, keras.Function) else None
 
 
+def _name(path: Sequence[Any], otherwise: str) -> str:
+    return path[-1] if path and isinstance(path[-1], str) else otherwise
+
+
 def _output_names(model: Any) -> Any:
     """The names of the model's outputs in their structure, or `None` if only a call can tell."""
     if not isinstance(model, keras.Function):
         return None
-    names = [
-        path[-1] if path and isinstance(path[-1], str) else name
-        for (path, _), name in zip(
-            keras.tree.flatten_with_path(model.output), model.output_names, strict=True
-        )
-    ]
-    return keras.tree.pack_sequence_as(model.output, names)
+    paths = [path for path, _ in keras.tree.flatten_with_path(model.output)]
+    return keras.tree.pack_sequence_as(model.output, list(map(_name, paths, model.output_names)))
 
 
-def _fitted_shape(column: Column, spec: Any) -> tuple[int, ...]:
-    """The shape in which a row of `column` fits the input `spec`."""
-    have, want = column.shape, tuple(spec.shape[1:])
-    if (column.dtype == STRING) != (spec.dtype == "string"):
-        raise InputError(
-            f"Column {column.name!r} is {column.dtype}, but the model's input {spec.name!r} takes "
-            f"{spec.dtype}. Set the dtype of its keras.Input, or choose columns with features=[...]."
+def _loss_of(model: Any, name: str | None, at: int | None) -> Any:
+    loss = getattr(model, "loss", None)
+    if isinstance(loss, dict):
+        return loss.get(name)
+    if isinstance(loss, list | tuple):
+        return loss[at] if at is not None and at < len(loss) else None
+    return loss
+
+
+def _takes_indices(loss: Any) -> bool:
+    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
+        return bool(loss.get_config().get("axis", -1) == -1)
+    return bool(getattr(loss, "__name__", loss) == _SPARSE)
+
+
+def _check_indices(output: _Output, shard: Shard) -> None:
+    """On a GPU, an index outside the output would give NaN and no error."""
+    if not output.classes or len(output.target.label) != 1:
+        return
+    name = output.target.label[0]
+    values = cols.flat(shard.columns[name])
+    bad = ((values < 0) | (values >= output.classes)) & (values != output.ignored)
+    if bad.any():
+        raise Misfit(
+            f"the label {values[bad][0]} is outside the model's classes, 0 to {output.classes - 1}. "
+            "Fix it, or list the labels in classes=[...] to have them numbered from 0.",
+            name,
+            int(shard.ids[cols.row_of(shard.columns[name], bad)]),
         )
-    for shape in (have, (*have, 1)):
-        if len(shape) == len(want) and all(
-            w in (None, s) for s, w in zip(shape, want, strict=True)
-        ):
-            return shape
-    # Files often hold an image or a matrix as one flat list. Other reshapes would scramble it.
-    if None not in want and math.prod(have) == math.prod(want) and min(len(have), len(want)) <= 1:
-        return want
-    raise InputError(
-        f"Rows of {column.name!r} have shape {have}, but the model's input {spec.name!r} takes "
-        f"{want}. Change the shape of its keras.Input, or choose columns with features=[...]."
+
+
+def _product(factors: Sequence[Any]) -> Any:
+    """Weights for rows and for positions in them, lined up by row."""
+    if len(factors) < 2:
+        return factors[0] if factors else None
+    low, *others = sorted(factors, key=lambda each: each.shape.rank)
+    rest = _product(others)
+    return rest * (
+        low if low.shape.rank > 1 else tf.reshape(low, [-1] + [1] * (rest.shape.rank - 1))
     )
 
 
-def _class_weights(label: Any, weights: Sequence[tuple[int, float]], dtype: str) -> Any:
+def _class_weights(label: Any, weights: Sequence[tuple[int, float]]) -> Any:
     """Keras's rule: a label with several values is one-hot, and an unlisted class weighs 1."""
     if label.shape.rank == 2 and label.shape[1] > 1:
         classes = tf.argmax(label, axis=1)
     else:
         classes = tf.cast(tf.round(tf.cast(tf.reshape(label, [-1]), tf.float64)), tf.int64)
-    keys = tf.constant([key for key, _ in weights], tf.int64)
-    values = tf.constant([value for _, value in weights], dtype)
+    keys = tf.constant([key for key, _ in sorted(weights)], tf.int64)
+    values = tf.constant([value for _, value in sorted(weights)], keras.config.floatx())
     at = tf.minimum(tf.searchsorted(keys, classes), len(weights) - 1)
-    return tf.where(tf.gather(keys, at) == classes, tf.gather(values, at), tf.ones((), dtype))
+    return tf.where(tf.gather(keys, at) == classes, tf.gather(values, at), tf.ones_like(values[0]))

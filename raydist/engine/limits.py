@@ -1,13 +1,15 @@
 """Finds what in a model depends on how a batch is cut, so that the user can be told once."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from raydist import checks
-from raydist.engine import keras_private, loss
+from raydist.engine import keras_private, loss, pipeline
 from raydist.engine import model as models
 from raydist.engine.network import Network
 from raydist.errors import ModelError
@@ -26,19 +28,53 @@ def find(network: Network, batch: Any) -> tuple[str, ...]:
         return ()
     layers = keras_private.all_layers(network.model)
     norms = [
-        layer
-        for layer in layers
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        each
+        for each in layers
+        if isinstance(each, keras.layers.BatchNormalization) and each.trainable
     ]
-    local = [layer.name for layer in norms if not layer.synchronized or network.parts > 1]
+    with (
+        network.replicas.alone(network.everything, 0),
+        network.dry(),
+        _noting_masks(norms) as masked,
+    ):
+        in_loss = _probe_loss(network.model, batch)
+    local = [
+        each.name
+        for each in norms
+        if not each.synchronized or each.name in masked or network.parts > 1
+    ]
     noisy = [layer.name for layer in layers if _draws_noise(layer)]
     found = []
     if local:
-        fix = "" if network.parts > 1 else "; synchronized=True makes it exact"
-        found.append(f"batch norm in {checks.listed(local, 3)} sees only its part of a batch{fix}")
+        fix = "" if network.parts > 1 or masked else "; synchronized=True makes it exact"
+        kind = "masked batch norm" if masked else "batch norm"
+        found.append(f"{kind} in {checks.listed(local, 3)} sees only its part of a batch{fix}")
     if noisy:
         found.append(f"each part of a batch draws its own noise in {checks.listed(noisy, 3)}")
-    return (*found, *_probe_loss(network, batch))
+    return (*found, *in_loss)
+
+
+@contextlib.contextmanager
+def _noting_masks(layers: Sequence[Any]) -> Iterator[set[str]]:
+    """Keras doesn't synchronize a batch norm that is given a mask."""
+    masked: set[str] = set()
+
+    def watch(layer: Any, call: Any) -> Any:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if kwargs.get("mask") is not None:
+                masked.add(layer.name)
+            return call(*args, **kwargs)
+
+        return watched
+
+    calls = [layer.call for layer in layers]
+    for layer, call in zip(layers, calls, strict=True):
+        vars(layer)["call"] = watch(layer, call)
+    try:
+        yield masked
+    finally:
+        for layer in layers:
+            del vars(layer)["call"]
 
 
 def _draws_noise(layer: Any) -> bool:
@@ -48,44 +84,68 @@ def _draws_noise(layer: Any) -> bool:
     return bool(keras_private.own_seed_generators(layer)) and not is_off
 
 
-def _probe_loss(network: Network, batch: Any) -> list[str]:
-    """Compares the loss of a batch that holds each row twice with what its halves add up to."""
-    doubled = keras.tree.map_structure(lambda x: None if x is None else tf.concat([x, x], 0), batch)
-    with network.replicas.alone(network.everything, 0), network.dry():
-        whole = _terms(network.model, doubled, parts=1)
-        halves, again = (_terms(network.model, batch, parts=2) for _ in range(2))
-    narrow = any("16" in layer.compute_dtype for layer in keras_private.all_layers(network.model))
-    # Noise hides all but a gross difference, and 16-bit rounding a small one.
-    tolerance = 0.3 if halves != again else 0.02 if narrow else 1e-4
-
-    def differs(name: str) -> bool:
-        one, other = getattr(whole, name), getattr(halves, name)
-        return math.isfinite(one) and not math.isclose(one, other, rel_tol=tolerance, abs_tol=1e-6)
-
+def _probe_loss(model: Any, batch: Any) -> list[str]:
+    """Compares the loss of a batch with what two unequal parts of it add up to."""
+    if any(isinstance(each, tf.SparseTensor) for each in tf.nest.flatten(batch)):
+        return []
+    doubled = tf.nest.map_structure(lambda x: None if x is None else tf.concat([x, x], 0), batch)
+    rows = int(pipeline.rows_in(batch))
+    source, rows = (batch, rows) if rows > 1 else (doubled, 2)
+    first = max(rows // 3, 1)
+    whole = _terms(model, [source])
+    parts = _terms(model, [pipeline.cut(source, 0, first), pipeline.cut(source, first, rows)])
+    narrow = any("16" in layer.compute_dtype for layer in keras_private.all_layers(model))
+    # 16-bit rounding hides a small difference, and noise all but a gross one.
+    tolerance = 0.02 if narrow else 1e-4
+    if _differing(whole, parts, tolerance) and _terms(model, [source]) != whole:
+        tolerance = 0.3
+    differing = _differing(whole, parts, tolerance)
     found = []
-    if whole.couples_rows or differs("compiled"):
+    if whole.couples_rows or "compiled" in differing:
         found.append("a loss couples the rows of a batch, and sees only its part of them")
-    if differs("added"):
+    if "added" in differing:
         found.append("an add_loss term is not a mean over rows; a mean would be exact")
-    if found or not differs("total"):
+    if found or not differing:
         return found
-    if models.overrides(network.model, "compute_loss"):
+    grows = _differing(_terms(model, [doubled]), _terms(model, [batch, batch]), tolerance)
+    if grows and models.overrides(model, "compute_loss"):
         raise ModelError(
-            f"{type(network.model).__name__}.compute_loss grows with the number of rows, so the "
-            "parts of a batch would not add up to the whole. Return a mean over rows "
-            "(keras.ops.mean), or take a sum through a keras.losses.Loss with reduction='sum'. "
-            "A term that is meant to couple rows goes in a Loss or in add_loss."
+            f"{type(model).__name__}.compute_loss grows with the number of rows, so the parts of a "
+            "batch would not add up to the whole. Return a mean over rows (keras.ops.mean), or "
+            "take a sum through a keras.losses.Loss with reduction='sum'. A term that is meant to "
+            "couple rows goes in a Loss or in add_loss."
         )
-    return ["a loss is not a mean over rows, and sees only its part of a batch"]
+    return [
+        "the loss is not a mean over rows; a weighted or masked mean is exact if it is a "
+        "keras.losses.Loss with reduction='mean_with_sample_weight'"
+    ]
 
 
-def _terms(model: Any, batch: Any, *, parts: int) -> _Terms:
-    """The loss of `parts` equal copies of `batch`, as a step would add it up."""
-    part = loss.Part(tf.constant(1), tf.constant(1 / parts, tf.float64), lambda each: each * parts)
-    _, value = loss.forward(model, part, batch, training=False)
-    return _Terms(
-        float(tf.reduce_mean(value)),
-        sum(float(tf.reduce_sum(each)) for each in model.losses),
-        sum(float(tf.reduce_mean(each)) for each in part.reduced),
-        part.couples_rows,
-    )
+def _differing(one: _Terms, other: _Terms, tolerance: float) -> list[str]:
+    return [
+        name
+        for name, ours, theirs in zip(("total", "added", "compiled"), one, other, strict=False)
+        if math.isfinite(ours) and not math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-6)
+    ]
+
+
+def _terms(model: Any, batches: Sequence[Any], totals: Sequence[Any] | None = None) -> _Terms:
+    """The loss of a batch that is cut into `batches`, as a step would add it up."""
+    rows = [int(pipeline.rows_in(batch)) for batch in batches]
+    divisors: list[list[Any]] = []
+    sums, couples_rows = [0.0, 0.0, 0.0], False
+    for batch, count in zip(batches, rows, strict=True):
+        divisors.append([])
+        total = loss.replayer(totals) if totals else loss.recorder(divisors[-1])
+        part = loss.Part(tf.constant(count), tf.constant(count / sum(rows), tf.float64), total)
+        _, value = loss.forward(model, part, batch, training=False)
+        terms = [
+            float(tf.reduce_mean(value)),
+            sum(float(tf.reduce_sum(each)) for each in model.losses),
+            sum(float(tf.reduce_mean(each)) for each in part.reduced),
+        ]
+        sums = [done + term * float(part.share) for done, term in zip(sums, terms, strict=True)]
+        couples_rows |= part.couples_rows
+    if divisors[0] and len(batches) > 1:
+        return _terms(model, batches, [sum(each) for each in zip(*divisors, strict=True)])
+    return _Terms(sums[0], sums[1], sums[2], couples_rows)

@@ -9,7 +9,7 @@ it is so too. The model's `compute_loss` therefore runs as written, overridden o
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +71,22 @@ def computing(part: Part) -> Iterator[None]:
         yield
     finally:
         _current.part = None
+
+
+def recorder(found: list[Any]) -> Callable[[Any], Any]:
+    """A `Part.total` that notes each divisor."""
+
+    def record(divisor: Any) -> Any:
+        found.append(divisor)
+        return divisor
+
+    return record
+
+
+def replayer(totals: Sequence[Any]) -> Callable[[Any], Any]:
+    """A `Part.total` that answers with sums that are known already."""
+    pending = iter(totals)
+    return lambda _: next(pending)
 
 
 def current_part() -> Part | None:

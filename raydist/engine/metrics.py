@@ -1,5 +1,6 @@
 """A model's metrics. Each replica updates its own copy, and a run ends by reducing them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,10 +18,9 @@ class MetricSet:
         self._model = model
         self._variables = variables
         self._replicas = replicas
-        by_rows = {id(metric) for metric in keras_private.output_loss_trackers(model)}
-        for metric in model.metrics:
-            if type(metric) is keras.metrics.Mean:
-                metric.update_state = _weighed(metric.update_state, by_rows=id(metric) in by_rows)
+        _weigh_batch_means()
+        for tracker in keras_private.output_loss_trackers(model):
+            tracker.update_state = _weighed_by_rows(tracker.update_state)
 
     def reset(self) -> None:
         for index in range(self._replicas.local):
@@ -66,19 +66,23 @@ def plain(results: dict[str, Any]) -> Metrics:
     return {name: value.numpy().tolist() for name, value in results.items()}
 
 
-def _weighed(update: Callable[..., Any], *, by_rows: bool) -> Callable[..., Any]:
-    """A `Mean` fed one number for each batch must weigh each part of the batch by its size."""
-
+def _weighed_by_rows(update: Callable[..., Any]) -> Callable[..., Any]:
     def update_state(values: Any, sample_weight: Any = None) -> Any:
         part = loss.current_part()
-        if part is not None and by_rows:
-            sample_weight = tf.cast(part.rows, tf.float64)
-        elif (
-            part is not None
-            and sample_weight is None
-            and not tf.convert_to_tensor(values).shape.rank
-        ):
-            sample_weight = part.share
-        return update(values, sample_weight=sample_weight)
+        return update(values, sample_weight if part is None else tf.cast(part.rows, tf.float64))
 
     return update_state
+
+
+@functools.cache
+def _weigh_batch_means() -> None:
+    """Within a step, a `Mean` fed one number for each batch weighs each part by its share."""
+    update = keras.metrics.Mean.update_state
+
+    def update_state(self: Any, values: Any, sample_weight: Any = None) -> Any:
+        part = loss.current_part()
+        if part and sample_weight is None and tf.convert_to_tensor(values).shape.rank == 0:
+            sample_weight = part.share
+        return update(self, values, sample_weight)
+
+    keras.metrics.Mean.update_state = update_state

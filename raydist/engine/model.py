@@ -2,17 +2,15 @@
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.checkpoint.state import Arrays
-from raydist.data.layout import STRING, Column, Layout
+from raydist.checkpoint.state import State
 from raydist.engine import keras_private, variables
-from raydist.engine.binding import Binding
 from raydist.errors import ModelError
 from raydist.messages import Recipe
 
@@ -31,13 +29,9 @@ def building(recipe: Recipe) -> Iterator[None]:
             f"Keras was loaded with the {keras.backend.backend()!r} backend. "
             "Set KERAS_BACKEND=tensorflow before importing it."
         )
-    python_state, numpy_state, floatx = (
-        random.getstate(),
-        np.random.get_state(),
-        keras.config.floatx(),
-    )
+    floatx = keras.config.floatx()
     try:
-        with keras_private.fresh_globals():
+        with keras_private.fresh_globals(), python_seeded(recipe.config.seed):
             if recipe.floatx:
                 keras.config.set_floatx(recipe.floatx)
             if recipe.dtype_policy:
@@ -45,9 +39,19 @@ def building(recipe: Recipe) -> Iterator[None]:
             keras.utils.set_random_seed(recipe.config.seed)
             yield
     finally:
+        keras.config.set_floatx(floatx)
+
+
+@contextlib.contextmanager
+def python_seeded(seed: int) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-        keras.config.set_floatx(floatx)
 
 
 def call_model_fn(recipe: Recipe) -> Any:
@@ -85,13 +89,17 @@ def check_compiled(model: Any) -> None:
         )
 
 
-def check_built(model: Any, *, distributed: bool) -> None:
+def check_layers(model: Any) -> None:
     for layer in keras_private.all_layers(model):
         if getattr(layer, "stateful", False):
             raise ModelError(
                 f"Layer {layer.name!r} is stateful, which ties each row to the row in its place in "
                 "the batch before. Use stateful=False, and pass any initial state as an input."
             )
+
+
+def check_built(model: Any, *, distributed: bool) -> None:
+    check_layers(model)
     for variable in model.trainable_weights:
         if variable.overwrite_with_gradient:
             raise ModelError(
@@ -106,22 +114,50 @@ def check_built(model: Any, *, distributed: bool) -> None:
             )
 
 
-def rebuild(recipe: Recipe, features: Sequence[Column], weights: Arrays) -> Any:
-    """The model in this process, with no strategy, holding `weights`."""
+def refresh_constants(model: Any) -> bool:
+    """`Normalization` computes from copies of its weights. Returns whether any was out of date."""
+    changed = False
+    for layer in keras_private.all_layers(model):
+        if isinstance(layer, keras.layers.Normalization) and layer.weights:
+            before = np.array([layer.mean, layer.variance])
+            layer.finalize_state()
+            changed |= not np.array_equal(before, np.array([layer.mean, layer.variance]))
+    return changed
+
+
+def rebuild(recipe: Recipe, inputs: Any, state: State) -> Any:
+    """The model in this process, with no strategy, holding the weights of `state`."""
     with building(recipe):
         model = call_model_fn(recipe)
         if not all(layer.built for layer in keras_private.all_layers(model)):
-            layout = Layout(tuple(features), tuple(column.name for column in features), False, ())
-            inputs = Binding(model, layout).inputs({each.name: _blank(each) for each in features})
-            model(keras.tree.map_structure(_symbolic, inputs))
-    for variable, value in variables.matched("model", model.weights, weights):
+            model(_symbolic(inputs))
+    for variable, value in variables.matched("model", model.weights, state.final_weights()):
         variable.assign(value)
+    variables.check_same_vocabularies(variables.vocabularies(model), state.about)
+    refresh_constants(model)
     return model
 
 
-def _blank(column: Column) -> Any:
-    return tf.zeros((1, *column.shape), tf.string if column.dtype == STRING else column.dtype)
+def describe_inputs(inputs: Any) -> Any:
+    """As JSON, so that the model can be built again without data."""
+    if isinstance(inputs, Mapping):
+        return {"dict": {name: describe_inputs(each) for name, each in inputs.items()}}
+    if isinstance(inputs, list | tuple):
+        return {"list" if isinstance(inputs, list) else "tuple": list(map(describe_inputs, inputs))}
+    return {
+        "shape": [None, *inputs.shape[1:]],
+        "dtype": inputs.dtype.name,
+        "ragged": isinstance(inputs, tf.RaggedTensor),
+        "sparse": isinstance(inputs, tf.SparseTensor),
+    }
 
 
-def _symbolic(tensor: Any) -> Any:
-    return keras.KerasTensor((None, *tensor.shape[1:]), tensor.dtype.name)
+def _symbolic(described: Any) -> Any:
+    match described:
+        case {"dict": members}:
+            return {name: _symbolic(each) for name, each in members.items()}
+        case {"list": members}:
+            return list(map(_symbolic, members))
+        case {"tuple": members}:
+            return tuple(map(_symbolic, members))
+    return keras.KerasTensor(**described)

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist.data.layout import Columns, Layout
-from raydist.engine import keras_private
+from raydist.data.layout import EXAMPLE_ROWS, Layout, Shard
+from raydist.engine import keras_private, pipeline
 from raydist.engine import model as models
 from raydist.engine.binding import Binding
 from raydist.engine.metrics import MetricSet
@@ -24,15 +24,23 @@ class Network:
     """Every worker must make one at the same time: the chief broadcasts each new variable."""
 
     def __init__(
-        self, recipe: Recipe, replicas: Replicas, layout: Layout, sample: Columns, *, training: bool
+        self,
+        recipe: Recipe,
+        replicas: Replicas,
+        example: Shard | pipeline.Pipeline,
+        *,
+        training: bool,
     ) -> None:
         self.replicas = replicas
         self.parts = recipe.config.accumulate
+        self._bindings: dict[Layout, Binding] = {}
         with models.building(recipe), replicas.scope():
             self.model = model = models.call_model_fn(recipe)
             models.check_compiled(model)
             models.check_step(model, training=training)
-            keras_private.build(model, *self.bind(layout)(as_tensors(sample)))
+            models.check_layers(model)
+            self.example = self._first_batch(example)
+            keras_private.build(model, *self.example)
             models.check_built(model, distributed=tf.distribute.has_strategy())
             self.seeds = Seeds(model, replicas, recipe.config.seed)
         self.eager: bool = recipe.config.eager or bool(model.run_eagerly)
@@ -61,19 +69,29 @@ class Network:
             yield
 
     def bind(self, layout: Layout) -> Binding:
-        has_label = any(target.label for target in layout.targets)
-        own_loss = models.overrides(self.model, "compute_loss")
-        if keras_private.has_compiled_loss(self.model) and not has_label and not own_loss:
+        if layout not in self._bindings:
+            if not any(target.label for target in layout.targets):
+                self.refuse_unlabelled("Name the column: Input(..., label=...).")
+            self._bindings[layout] = Binding(self.model, layout)
+        return self._bindings[layout]
+
+    def refuse_unlabelled(self, fix: str) -> None:
+        if keras_private.has_compiled_loss(self.model) and not models.overrides(
+            self.model, "compute_loss"
+        ):
             raise InputError(
-                "The model was compiled with a loss, but the Input has no label. "
-                "Name the column: Input(..., label=...)."
+                f"The model was compiled with a loss, but the Input has no label. {fix}"
             )
-        return Binding(self.model, layout)
 
-
-def as_tensors(columns: Columns) -> dict[str, Any]:
-    with tf.device("CPU:0"):
-        return {name: tf.convert_to_tensor(array) for name, array in columns.items()}
+    def _first_batch(self, example: Shard | pipeline.Pipeline) -> tuple[Any, Any, Any]:
+        if isinstance(example, Shard):
+            binding = self.bind(example.layout)
+            packed = self.replicas.place(binding.pack(example, set()), to_device=False)[0]
+            return binding.batch(packed, 0, 0, len(example.ids))
+        batch = pipeline.cut(example.sample, 0, EXAMPLE_ROWS)
+        if batch[1] is None:
+            self.refuse_unlabelled("Have the input_fn yield (features, labels).")
+        return batch
 
 
 def _moving_statistics(model: Any) -> list[Any]:

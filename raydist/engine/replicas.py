@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from raydist import checks
 from raydist.engine import keras_private, tf_private
+from raydist.errors import ConfigError
 from raydist.messages import Seat
 
 T = TypeVar("T")
@@ -25,8 +27,27 @@ class Replicas:
     def __init__(self, strategy: Any = None, rank: int = 0) -> None:
         self._strategy = strategy
         self.count: int = strategy.num_replicas_in_sync if strategy else 1
-        self.local: int = len(strategy.extended.worker_devices) if strategy else 1
+        self.devices: Sequence[str] = (
+            strategy.extended.worker_devices if strategy else [_default_device()]
+        )
+        self.local = len(self.devices)
         self.first = rank * self.local
+
+    def place(self, arrays: Any, *, to_device: bool) -> list[Any]:
+        """For each local replica, a structure of arrays as tensors. Text always stays on the host."""
+
+        def on_host(array: Any) -> Any:
+            return tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
+
+        def copied(device: str) -> Any:
+            with tf.device(device):
+                return tf.nest.map_structure(
+                    lambda x: x if x.dtype == tf.string else tf.identity(x), host
+                )
+
+        with tf.device("CPU:0"):
+            host = tf.nest.map_structure(lambda x: x if tf.is_tensor(x) else on_host(x), arrays)
+        return [copied(device) if to_device else host for device in self.devices]
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return self._strategy.scope() if self._strategy else contextlib.nullcontext()
@@ -113,6 +134,10 @@ class Replicas:
             del context.all_reduce
 
 
+def _default_device() -> str:
+    return "GPU:0" if tf.config.list_logical_devices("GPU") else "CPU:0"
+
+
 def zero_unless(active: Any, value: Any) -> Any:
     """A selection, not a product: zero times NaN is NaN."""
     if isinstance(value, tf.IndexedSlices):
@@ -122,6 +147,11 @@ def zero_unless(active: Any, value: Any) -> Any:
 
 def join(seat: Seat) -> Replicas:
     """Joins the other workers. It must come before any other use of TensorFlow in the process."""
+    if len(set(seat.addresses)) < len(seat.addresses):
+        raise ConfigError(
+            f"Workers would share a device: their addresses are {checks.listed(seat.addresses)}. "
+            "Give each node an address of its own, with `ray start --node-ip-address`."
+        )
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
     tf.config.threading.set_inter_op_parallelism_threads(max(min(seat.threads, 2), seat.devices))

@@ -7,6 +7,20 @@ import tensorflow as tf
 from raydist.engine import keras_private, variables
 from raydist.engine.replicas import Replicas
 
+_STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+
+
+def unsaved_noise(graph: Any) -> list[str]:
+    """A warning if a traced step draws from TensorFlow's stateful generators."""
+    definition = graph.as_graph_def()
+    bodies = [definition.node, *(each.node_def for each in definition.library.function)]
+    used = {node.op for nodes in bodies for node in nodes if node.op.startswith(_STATEFUL)}
+    return [
+        f"the model draws from tf.random ({op}), whose state no checkpoint holds, so a resumed job "
+        "draws other numbers. Use keras.random, with a keras.random.SeedGenerator"
+        for op in sorted(used - {"RandomGammaGrad", "RandomIndexShuffle"})[:1]
+    ]
+
 
 class Seeds:
     """The seed generators of a model's layers, and the global one behind `seed=None`.

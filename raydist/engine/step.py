@@ -2,21 +2,30 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
 
-from raydist.data.layout import STRING, Layout
-from raydist.engine import gradients, keras_private, loss
+from raydist.engine import gradients, keras_private, loss, seeds
 from raydist.engine.network import Network
 from raydist.engine.replicas import zero_unless
 
 
-class Rows(NamedTuple):
-    """A `Shard` as tensors. Within a step, the last three have lost their first axis."""
+class Reader(Protocol):
+    """Cuts batches out of rows that were packed to fit `signature`."""
 
-    columns: dict[str, Any]
+    signature: Any
+
+    def batch(self, packed: Any, element: Any, start: Any, stop: Any) -> tuple[Any, Any, Any]:
+        """Inputs, labels and weights."""
+
+
+class Rows(NamedTuple):
+    """Each local replica's packed rows, and `Cuts`. Within a step, those have lost their first axis."""
+
+    packed: list[Any]
+    elements: Any
     starts: Any
     sizes: Any
     totals: Any
@@ -29,25 +38,29 @@ class Loop:
     short batch needs it, so it is a separate function that is traced when first used.
     """
 
-    def __init__(self, network: Network, layout: Layout, *, training: bool, guarded: bool) -> None:
+    def __init__(self, network: Network, reader: Reader, *, training: bool, guarded: bool) -> None:
         self._net = network
         self._replicas = network.replicas
-        self._bind = network.bind(layout)
+        self._reader = reader
         self._training = training
         self._guarded = guarded
         self._weights = network.model.trainable_weights if training else []
         self.unreported: set[str] = set()
-        signature = _signature(layout, network)
+        self.notes: set[str] = set()
+        signature = _signature(reader, network)
         self._divisors = self._count_divisors(signature) if network.parts > 1 else 0
-        self.run: Callable[..., Any] = self._run
+        self.run: Any = self._run
         if not network.eager:
             scalars = [tf.TensorSpec((), kind) for kind in (tf.int32, tf.int32, tf.int64)]
-            self.run = tf.function(self._run, [signature, *scalars], autograph=False)
+            self.run = tf.function(self._run, autograph=False).get_concrete_function(
+                signature, *scalars
+            )
+            self.notes.update(seeds.unsaved_noise(self.run.graph) if training else ())
 
     def _run(self, shard: Rows, offset: Any, steps: Any, step: Any) -> Any:
         def body(done: Any, losses: Any) -> tuple[Any, Any]:
             at = offset + done
-            rows = Rows(shard.columns, shard.starts[at], shard.sizes[at], shard.totals[at])
+            rows = Rows(shard.packed, *(each[at] for each in shard[1:]))
             return done + 1, losses.write(done, self._step(rows, step + tf.cast(done, tf.int64)))
 
         losses = tf.TensorArray(tf.float64, size=steps, element_shape=[self._replicas.local])
@@ -89,8 +102,11 @@ class Loop:
     def _compute(self, rows: Rows, step: Any, index: int, part: Any, totals: Any) -> list[Any]:
         """One part's term of the loss, then of each gradient. It also updates the metrics."""
         model = self._net.model
-        pending = iter(totals[index] if totals else ())
-        total = self._replicas.sum if self._net.parts == 1 else lambda _: next(pending)
+        total = (
+            self._replicas.sum
+            if self._net.parts == 1
+            else loss.replayer(totals[index] if totals else ())
+        )
         with self._part(rows, step, index, part, total) as (share, batch):
             with tf.GradientTape(watch_accessed_variables=self._training) as tape:
                 predictions, value = loss.forward(model, share, batch, training=self._training)
@@ -117,7 +133,7 @@ class Loop:
         net = self._net
         start, size = rows.starts[index, part], rows.sizes[index, part]
         stop = start + (tf.maximum(size, 1) if self._guarded else size)
-        batch = self._bind({name: column[start:stop] for name, column in rows.columns.items()})
+        batch = self._reader.batch(rows.packed[index], rows.elements[index], start, stop)
         share = loss.Part(size, size / rows.totals, total)
         net.seeds.reset(index, step, part)
         with (
@@ -143,7 +159,7 @@ class Loop:
 
         def divisors(index: int, part: Any) -> list[Any]:
             found: list[Any] = []
-            with self._part(rows, step, index, part, _recorder(found)) as (share, batch):
+            with self._part(rows, step, index, part, loss.recorder(found)) as (share, batch):
                 self._dry_run(share, batch)
             return found
 
@@ -154,20 +170,25 @@ class Loop:
         """How many of the model's losses divide by something other than the number of rows."""
         found: list[Any] = []
 
-        def trace(columns: dict[str, Any]) -> None:
+        def trace(packed: Any, at: Any) -> None:
             found.clear()
-            share = loss.Part(tf.constant(1), tf.constant(1, tf.float64), _recorder(found))
+            share = loss.Part(tf.constant(1), tf.constant(1, tf.float64), loss.recorder(found))
             with self._replicas.alone(self._net.everything, 0):
-                self._dry_run(share, self._bind(columns))
+                self._dry_run(share, self._reader.batch(packed, at, at, at + 1))
 
         if self._net.eager:
             return 1  # The model may not be traceable, and an extra pass is only slower.
-        tf.function(trace, autograph=False).get_concrete_function(signature.columns)
+        tf.function(trace, autograph=False).get_concrete_function(
+            signature.packed[0], tf.TensorSpec((), tf.int32)
+        )
         return len(found)
 
     def _dry_run(self, share: loss.Part, batch: Any) -> None:
         with self._net.dry():
-            loss.forward(self._net.model, share, batch, training=self._training)
+            predictions, _ = loss.forward(self._net.model, share, batch, training=self._training)
+            # A `Loss` may serve as a metric too.
+            with loss.computing(share):
+                self._net.model.compute_metrics(batch[0], batch[1], predictions, batch[2])
 
     def _apply(self, rows: Rows, index: int, local: list[Any], before: list[Any]) -> None:
         """Reduces the gradients and the changes to moving statistics together, and applies both."""
@@ -201,21 +222,9 @@ def _present(terms: list[Any]) -> list[Any]:
     return [term for term in terms if term is not None]
 
 
-def _recorder(found: list[Any]) -> Callable[[Any], Any]:
-    def record(divisor: Any) -> Any:
-        found.append(divisor)
-        return divisor
-
-    return record
-
-
-def _signature(layout: Layout, network: Network) -> Rows:
+def _signature(reader: Reader, network: Network) -> Rows:
     """With the number of rows and steps left open, one trace serves every shard."""
-    columns = {
-        column.name: tf.TensorSpec(
-            (None, *column.shape), tf.string if column.dtype == STRING else column.dtype
-        )
-        for column in layout.columns
-    }
-    slots = tf.TensorSpec((None, network.replicas.local, network.parts), tf.int32)
-    return Rows(columns, slots, slots, tf.TensorSpec((None,), tf.int32))
+    local = network.replicas.local
+    parts = tf.TensorSpec((None, local, network.parts), tf.int32)
+    elements, totals = tf.TensorSpec((None, local), tf.int32), tf.TensorSpec((None,), tf.int32)
+    return Rows([reader.signature] * local, elements, parts, parts, totals)

@@ -1,10 +1,14 @@
 """Every use of a private TensorFlow name."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 from typing import Any
 
-from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+import tensorflow as tf
+from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, input_ops
+from tensorflow.python.eager import context
+from tensorflow.python.ops import gen_experimental_dataset_ops
 
 
 @contextlib.contextmanager
@@ -39,3 +43,39 @@ def tuned_strategy(cpu_replicas: int) -> Iterator[None]:
         yield
     finally:
         extended._initialize_local_devices, extended._update_config_proto = originals
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """`tf.random.set_seed` for a while. That one would also throw away all compiled functions."""
+    current = context.context()
+    before = current._seed, getattr(current, "_rng", None)
+    current._seed, current._rng = seed, random.Random(seed)
+    try:
+        yield
+    finally:
+        current._seed, current._rng = before
+
+
+def auto_shard(dataset: Any, workers: int, rank: int) -> Any:
+    """One worker's part of a dataset, by the policy in its options."""
+    return input_ops.auto_shard_dataset(dataset, workers, rank)
+
+
+def batch_size(dataset: Any) -> int:
+    """The size of a dataset's last batching, or -1.
+
+    TensorFlow's own op gives up at a `map`, so it is asked only about batching inside a function.
+    """
+    for name in ("_batch_size", "_batch_size_t"):
+        if hasattr(dataset, name):
+            return int(getattr(dataset, name))
+    kind = type(dataset).__name__
+    if "Unbatch" in kind:
+        return -1
+    if "Rebatch" in kind:
+        return int(tf.reduce_max(dataset._batch_sizes))
+    if "FlatMap" in kind or "Interleave" in kind:
+        return int(gen_experimental_dataset_ops.compute_batch_size(dataset._variant_tensor))
+    sizes = set(map(batch_size, dataset._inputs()))
+    return sizes.pop() if len(sizes) == 1 else -1

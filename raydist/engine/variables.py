@@ -1,11 +1,14 @@
 """A model's variables: listing them, reading them out and putting values back."""
 
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from raydist import checks
 from raydist.checkpoint.state import Arrays
 from raydist.engine import keras_private
 from raydist.errors import CheckpointError
@@ -19,6 +22,8 @@ class Variables:
         self.optimizer = unique(model.optimizer.variables if model.optimizer else ())
         self.metrics = unique(each for metric in model.metrics for each in metric.variables)
         self.averages = keras_private.moving_averages(model.optimizer)
+        rate = model.optimizer and keras_private.learning_rate_source(model.optimizer)
+        self.learning_rate = rate if isinstance(rate, keras.Variable) else None
         self.all = unique([*model.variables, *self.optimizer, *self.metrics])
 
     def average_names(self) -> dict[str, str]:
@@ -70,3 +75,50 @@ def differs(variables: Sequence[Any], arrays: Arrays) -> str | None:
     if len(variables) != len(arrays):
         return f"it has {len(arrays)} variables, and model_fn's has {len(variables)}"
     return None
+
+
+def about(model: Any, read: Callable[[list[Any]], list[Any]]) -> dict[str, Any]:
+    """What `model_fn` decided that the variables' shapes don't show, as JSON."""
+    rate = Variables(model).learning_rate
+    return {
+        "optimizer": type(keras_private.inner_optimizer(model.optimizer)).__name__,
+        "learning_rate": None if rate is None else float(read([rate])[0]),
+        "trainable": [bool(weight.trainable) for weight in model.weights],
+        "vocabularies": vocabularies(model),
+    }
+
+
+def vocabularies(model: Any) -> dict[str, int]:
+    """A checksum for each lookup layer."""
+    return {
+        layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
+        for layer in keras_private.all_layers(model)
+        if hasattr(layer, "get_vocabulary")
+    }
+
+
+def check_same_vocabularies(ours: dict[str, int], theirs: dict[str, Any]) -> None:
+    pairs = zip(ours.items(), theirs["vocabularies"].values(), strict=False)
+    if changed := [name for (name, new), old in pairs if new != old]:
+        raise CheckpointError(
+            f"The vocabulary of {checks.listed(changed)} is not the one that the checkpoint was "
+            "trained with, so its weights would belong to other words. Use the same vocabulary, in "
+            "the same order, or a new model_dir."
+        )
+
+
+def check_same_training(
+    weights: Sequence[Any], ours: dict[str, Any], theirs: dict[str, Any]
+) -> None:
+    check_same_vocabularies(ours["vocabularies"], theirs)
+    flags = zip(weights, ours["trainable"], theirs["trainable"], strict=True)
+    if changed := [weight.path for weight, new, old in flags if new != old]:
+        difference = f"`trainable` has changed for {checks.listed(changed, 3)}"
+    elif ours["optimizer"] != theirs["optimizer"]:
+        difference = f"it had another optimizer, {theirs['optimizer']} and not {ours['optimizer']}"
+    else:
+        return
+    raise CheckpointError(
+        f"The job can't go on from its checkpoint: {difference}. Use the model_fn that wrote it, "
+        "or train this one in a new model_dir."
+    )

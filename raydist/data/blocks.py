@@ -1,0 +1,81 @@
+"""A source's decoded rows, in blocks that are read when they are first needed."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Sequence
+
+from raydist.data.decode import Decoder
+from raydist.data.sharding import Span
+from raydist.data.source import TASK_BYTES, Reading, Source, bundled, read_blocks
+from raydist.data.tasks import Handle, Tasks
+
+# Data up to this share of the object store is read once and kept. Larger data streams.
+KEEP_SHARE = 0.3
+
+
+class Blocks:
+    """A block is no larger than a chunk of the order, so a window fetches only what it uses."""
+
+    def __init__(
+        self, source: Source, decoder: Decoder, tasks: Tasks, *, row_bytes: int, block_rows: int
+    ) -> None:
+        self._pieces = source.pieces
+        self._decoder = decoder
+        self._tasks = tasks
+        self._task_rows = TASK_BYTES // row_bytes
+        self.keeps = source.rows * row_bytes <= KEEP_SHARE * tasks.memory
+        self._piece_firsts = [0, *itertools.accumulate(piece.rows for piece in source.pieces)]
+        self._firsts = sorted({*self._piece_firsts, *range(0, source.rows, block_rows)})
+        self._held: dict[int, Handle] = {}
+
+    def fetch(self, spans: Sequence[Span], soon: Sequence[Span]) -> tuple[list[int], list[Handle]]:
+        """The blocks that cover `spans`, in rising order, and the first row of each.
+
+        When streaming, only the blocks that cover `soon` stay, and no others are made.
+        """
+        needed = sorted(self._covering(spans))
+        wanted = None if self.keeps else self._covering(soon)
+        if wanted is not None:
+            self._held = {first: block for first, block in self._held.items() if first in wanted}
+        missing = {
+            bisect.bisect_right(self._piece_firsts, first) - 1
+            for first in needed
+            if first not in self._held
+        }
+        for indices in bundled(
+            sorted(missing), lambda index: self._pieces[index].rows, self._task_rows
+        ):
+            self._read(indices, wanted)
+        return needed, [self._held[first] for first in needed]
+
+    def _covering(self, spans: Sequence[Span]) -> set[int]:
+        firsts = self._firsts
+        return {
+            first
+            for start, stop in spans
+            for first in firsts[
+                bisect.bisect_right(firsts, start) - 1 : bisect.bisect_left(firsts, stop)
+            ]
+        }
+
+    def _read(self, indices: Sequence[int], wanted: set[int] | None) -> None:
+        pieces = [self._pieces[index] for index in indices]
+        readings, firsts = [], []
+        for index, piece in zip(indices, pieces, strict=True):
+            start, stop = self._piece_firsts[index : index + 2]
+            bounds = [*sorted(self._covering([(start, stop)])), stop]
+            ranges = [
+                (low - start, high - start)
+                for low, high in itertools.pairwise(bounds)
+                if low not in self._held and (wanted is None or low in wanted)
+            ]
+            readings.append(Reading(piece.read, len(piece.inputs), ranges))
+            firsts += [start + low for low, _ in ranges]
+        read = functools.partial(read_blocks, self._decoder, readings)
+        if pieces[0].in_driver:
+            handles = [self._tasks.put(block) for block in read()]
+        else:
+            inputs = [each for piece in pieces for each in piece.inputs]
+            handles = self._tasks.submit(read, inputs, returns=len(firsts), queued=True)
+        self._held.update(zip(firsts, handles, strict=True))

@@ -1,0 +1,103 @@
+"""Labels that stand for classes, and their indices."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydist import checks
+from raydist.data import columns as cols
+from raydist.data.columns import Columns, Ragged
+from raydist.data.layout import STRING, Layout, Misfit, Target
+from raydist.errors import InputError
+
+Classes = Mapping[str, Sequence[Any]]
+"""By output name, with "" for a model's only label."""
+
+
+def assign(layout: Layout, known: Classes, scan: Callable[[str], Sequence[Any]]) -> Layout:
+    """Gives each label its classes: those that the job `known`, or were given, or are in the data."""
+    targets, columns = [], {column.name: column for column in layout.columns}
+    for target in layout.targets:
+        name = target.label[0] if target.label else ""
+        is_text = bool(name) and columns[name].dtype == STRING
+        stored = known.get(target.output or "")
+        if stored and target.classes and tuple(stored) != target.classes:
+            raise InputError(
+                f"classes is {checks.listed(target.classes)}, but this job was trained with "
+                f"{checks.listed(stored)}. Leave classes out to use those, or use a new model_dir."
+            )
+        # Numbers are indices already, unless the job's classes are numbers too.
+        applies = bool(name and stored) and is_text == isinstance((stored or [0])[0], str)
+        classes = target.classes or (stored if applies else scan(name) if is_text else None)
+        if classes is not None:
+            if is_text != isinstance(classes[0], str):
+                raise InputError(
+                    f"classes is {checks.listed(classes)}, but {name!r} holds {columns[name].dtype}."
+                )
+            target = dataclasses.replace(
+                target, classes=tuple(classes), class_weight=_by_index(target, classes)
+            )
+        targets.append(target)
+    for target in targets:
+        if target.classes:
+            name = target.label[0]
+            columns[name] = dataclasses.replace(columns[name], dtype="int64", pad=None)
+    return dataclasses.replace(layout, columns=tuple(columns.values()), targets=tuple(targets))
+
+
+def of(layout: Layout) -> dict[str, list[Any]]:
+    return {
+        target.output or "": list(target.classes) for target in layout.targets if target.classes
+    }
+
+
+def _by_index(target: Target, classes: Sequence[Any]) -> tuple[tuple[int, float], ...] | None:
+    if target.class_weight is None:
+        return None
+    index = {each: at for at, each in enumerate(classes)}
+    if isinstance(classes[0], str):
+        index |= {at: at for at in range(len(classes))}
+    for key, _ in target.class_weight:
+        if key not in index:
+            raise InputError(
+                f"class_weight has {key!r}, but the classes are {checks.listed(classes)}."
+            )
+    return tuple((index[key], weight) for key, weight in target.class_weight)
+
+
+def as_text(values: NDArray[Any], name: str) -> pa.Array:
+    try:
+        return pa.array(values.ravel()).cast(pa.large_string())
+    except pa.ArrowInvalid:
+        raise Misfit(
+            "it holds bytes that are not UTF-8 text, so they can't be classes.", name
+        ) from None
+
+
+def to_indices(layout: Layout, columns: Columns, ids: NDArray[Any]) -> Columns:
+    import pyarrow.compute as pc
+
+    result: Columns = {}
+    for target in layout.targets:
+        if not target.classes:
+            continue
+        name = target.label[0]
+        column = columns[name]
+        values = cols.flat(column)
+        array = as_text(values, name) if values.dtype == object else pa.array(values.ravel())
+        found = pc.index_in(array, value_set=pa.array(target.classes)).fill_null(-1)
+        indices = found.to_numpy().astype(np.int64).reshape(values.shape)
+        if (indices < 0).any():
+            raise Misfit(
+                f"the label {values[indices < 0][:1].tolist()[0]!r} is not one of the classes "
+                f"{checks.listed(target.classes)}. Fix it, or list all classes in classes=[...] "
+                "when the job starts.",
+                name,
+                int(ids[cols.row_of(column, indices < 0)]),
+            )
+        result[name] = Ragged(indices, column.offsets) if isinstance(column, Ragged) else indices
+    return result

@@ -1,0 +1,254 @@
+"""Turns Arrow columns into NumPy, and refuses values that would corrupt a job."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydist.data import columns as cols
+from raydist.data import types
+from raydist.data.columns import Columns, Ragged, Values
+from raydist.data.layout import STRING, Column
+from raydist.errors import InputError
+
+MAX_ROW_BYTES = 64 << 20
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where some rows came from, for error messages. Rows are counted from 0."""
+
+    where: str
+    first_row: int = 0
+    counting: str = ""
+
+    def place(self, name: str, row: int | None = None) -> str:
+        at = "" if row is None else f", row {self.first_row + row}{self.counting}"
+        return f"{self.where}, column {name!r}{at}"
+
+    def error(self, name: str, problem: str, row: int | None = None) -> InputError:
+        return InputError(f"{self.place(name, row)}: {problem}")
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Gives every table of a source the same types. With `expected`, also the same shapes."""
+
+    kinds: Mapping[str, types.Kind]
+    defaults: Mapping[str, Any]
+    expected: Mapping[str, Column] | None = None
+
+    def __call__(self, tables: Sequence[tuple[Origin, pa.Table]]) -> Columns:
+        return cols.concat([self._table(table, origin) for origin, table in tables])
+
+    def _table(self, table: pa.Table, origin: Origin) -> Columns:
+        present = set(table.column_names)
+        result = {}
+        for name in self.kinds:
+            if name not in present and name not in self.defaults:
+                raise origin.error(name, f"the column is missing here. {_fix(name)}")
+            result[name] = self.column(
+                table[name] if name in present else pa.nulls(len(table)), name, origin
+            )
+        return result
+
+    def column(self, array: Any, name: str, origin: Origin) -> Values:
+        if isinstance(array, pa.ChunkedArray):
+            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        values = _ColumnReader(name, origin, self.kinds[name], self.defaults).read(array)
+        return conform(values, self.expected[name], origin) if self.expected else values
+
+
+class _ColumnReader:
+    """Peels a column's lists off one by one, keeping track of the row that each item is in."""
+
+    def __init__(
+        self, name: str, origin: Origin, kind: types.Kind, defaults: Mapping[str, Any]
+    ) -> None:
+        self._name, self._origin, self._kind = name, origin, kind
+        self._default: Any = defaults.get(name)
+        self._lengths: NDArray[Any] | None = None
+        self._inner: list[int] = []
+
+    def read(self, array: pa.Array) -> Values:
+        shape, varying = types.tensor_shape(array.type), types.is_varying_tensor(array.type)
+        items = self._item_shape(array.storage) if varying else None
+        array = self._fill_rows(array.storage.field("data") if varying else _plain(array))
+        while types.is_open_list(array.type) or pa.types.is_fixed_size_list(array.type):
+            self._refuse(_nulls(array), "a list is null. Fill it in, or drop the row.")
+            lengths = array.value_lengths().to_numpy()
+            if self._lengths is None:
+                self._lengths = lengths
+            else:
+                first = int(lengths[0]) if len(lengths) else 0
+                self._refuse(lengths != first, "only a row's outermost list may vary in length.")
+                self._inner.append(first)
+            array = _plain(array.flatten())
+        values = self._leaves(array)
+        if self._lengths is None:
+            return values
+        if items is not None:
+            self._lengths, self._inner = self._lengths // max(math.prod(items), 1), items
+        values = values.reshape(self._lengths.sum(), *self._inner)
+        if self._lengths.max(initial=0) * values[:1].nbytes > MAX_ROW_BYTES:
+            raise self._origin.error(self._name, _TOO_LARGE, int(self._lengths.argmax()))
+        column = cols.from_lengths(values, self._lengths)
+        return column if shape is None else cols.flat(column).reshape(len(column), *shape)
+
+    def _item_shape(self, storage: pa.StructArray) -> list[int]:
+        self._refuse(_nulls(storage), "a value is null. Fill it in, or drop the row.")
+        shapes = storage.field("shape").flatten().to_numpy().reshape(len(storage), -1)[:, 1:]
+        self._refuse(
+            (shapes != shapes[0]).any(axis=1),
+            "only the first axis of a tensor may vary. Resize it in the Dataset.",
+        )
+        return [int(each) for each in shapes[0]]
+
+    def _fill_rows(self, array: pa.Array) -> pa.Array:
+        """Puts the default in place of each null list: a list as it is, and else an empty one."""
+        is_fixed = pa.types.is_fixed_size_list(array.type)
+        if not array.null_count or not (is_fixed or self._kind.is_list):
+            return array
+        if self._default is None:
+            self._refuse(_nulls(array), f"a value is null. {_fix(self._name)}")
+        value = self._default
+        if np.ndim(value) == 0:
+            value = [None] * array.type.list_size if is_fixed else []
+        kind = array.type if array.type != pa.null() else pa.large_list(self._kind.leaf)
+        try:
+            filled = pa.concat_arrays([array.cast(kind), pa.array([value], kind)])
+        except (pa.ArrowException, TypeError):
+            raise self._origin.error(
+                self._name, f"the default {value!r:.80} doesn't fit {kind}."
+            ) from None
+        return filled.take(np.where(_nulls(array), len(array), np.arange(len(array))))
+
+    def _leaves(self, array: pa.Array) -> NDArray[Any]:
+        default = self._default if np.ndim(self._default) == 0 else None
+        if array.null_count and default is None:
+            self._refuse(_nulls(array), f"a value is null. {_fix(self._name)}")
+        try:
+            array = array.cast(self._kind.leaf)
+        except pa.ArrowException as error:
+            problem = (
+                f"other rows make it {self._kind.leaf}, which would change a value here ({error})."
+            )
+            raise self._origin.error(self._name, problem) from None
+        if array.null_count:
+            array = array.fill_null(pa.scalar(default).cast(array.type))
+        if array.type in (pa.large_string(), pa.large_binary()) and array.nbytes > MAX_ROW_BYTES:
+            sizes = np.diff(
+                np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array) + 1]
+            )
+            self._refuse(sizes > MAX_ROW_BYTES, _TOO_LARGE)
+        values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            self._refuse(np.isinf(values), "a value is infinite. Clip it, or drop the row.")
+            if default is None:
+                self._refuse(np.isnan(values), f"a value is NaN. {_fix(self._name)}")
+            values = np.where(np.isnan(values), np.array(default, values.dtype), values)
+        return values
+
+    def _refuse(self, bad: NDArray[Any], problem: str) -> None:
+        if bad.any():
+            row = int(np.argmax(bad)) // math.prod(self._inner)
+            if self._lengths is not None:
+                row = int(np.searchsorted(np.cumsum(self._lengths), row, "right"))
+            raise self._origin.error(self._name, problem, row)
+
+
+_TOO_LARGE = (
+    f"the value is over the limit of {MAX_ROW_BYTES >> 20} MiB. Split it, or store it smaller."
+)
+
+
+def _fix(name: str) -> str:
+    return f"Fix the data, or give a value for it: defaults={{{name!r}: ...}}."
+
+
+def _nulls(array: pa.Array) -> NDArray[Any]:
+    if not array.null_count:
+        return np.zeros(0, bool)
+    return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
+
+
+def _plain(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
+
+
+def to_arrow(values: Any, name: str, origin: Origin, *, as_lists: bool = False) -> pa.Array:
+    """A user's array or list of rows. An array's rows have a fixed shape, unless `as_lists`."""
+    try:
+        if isinstance(values, pa.Array | pa.ChunkedArray):
+            return values
+        if not isinstance(values, list | tuple):
+            values = np.asarray(values)
+            if values.ndim == 0:
+                raise origin.error(
+                    name, f"it must have a value for each row; got {values.item()!r:.80}."
+                )
+            if values.ndim > 1:
+                lengths = np.full(len(values), values.shape[1])
+                rows = _nested(values.reshape(lengths.sum(), *values.shape[2:]))
+                return _lists(rows, lengths) if as_lists else _nested(values)
+        if len(values) and isinstance(values[0], np.ndarray) and values[0].ndim > 1:
+            return _lists(
+                _nested(np.concatenate(list(values))), np.array([len(each) for each in values])
+            )
+        return _nested(values) if isinstance(values, np.ndarray) else pa.array(values)
+    except InputError:
+        raise
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise origin.error(
+            name, f"the values are not all numbers or all text of one shape ({error})."
+        ) from None
+
+
+def _nested(array: NDArray[Any]) -> pa.Array:
+    # Arrow would cut NumPy's fixed-width bytes at the first zero.
+    result = pa.array(array.ravel().astype(object) if array.dtype.kind == "S" else array.ravel())
+    for size in reversed(array.shape[1:]):
+        result = pa.FixedSizeListArray.from_arrays(result, size)
+    return result
+
+
+def _lists(items: pa.Array, lengths: NDArray[Any]) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), items)
+
+
+def describe(sample: Columns, kinds: Mapping[str, types.Kind]) -> dict[str, Column]:
+    columns = {}
+    for name, values in sample.items():
+        array = cols.flat(values)
+        dtype = STRING if array.dtype == object else array.dtype.name
+        if isinstance(values, Ragged):
+            columns[name] = Column(name, dtype, (None, *array.shape[1:]))
+        elif kinds[name].is_list and array.ndim > 1:
+            columns[name] = Column(name, dtype, (None, *array.shape[2:]), array.shape[1] or None)
+        else:
+            columns[name] = Column(name, dtype, array.shape[1:])
+    return columns
+
+
+def conform(values: Values, want: Column, origin: Origin) -> Values:
+    """Refuses rows whose shape is not that of the source's first rows."""
+    array = cols.flat(values)
+    have = (None, *array.shape[1:]) if isinstance(values, Ragged) else array.shape[1:]
+    if want.is_list and have and not array.size:
+        return Ragged(
+            array.reshape(0, *map(int, filter(None, want.shape))),
+            np.zeros(len(values) + 1, np.int64),
+        )
+    if have != want.shape and not (want.is_list and have and have[1:] == want.shape[1:]):
+        raise origin.error(
+            want.name,
+            f"rows have shape {have} here, but {want.shape} at first. Give all one shape.",
+            0,
+        )
+    return values

@@ -1,0 +1,61 @@
+"""Reads an `Input` in this process, with no workers."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from raydist.data import classes, roles, sources
+from raydist.data.feed import Feed
+from raydist.data.input import Input
+from raydist.data.layout import Layout, Misfit, Shard
+from raydist.data.sharding import Cut
+from raydist.data.stream import Stream
+from raydist.data.tasks import Tasks, ThreadTasks
+from raydist.errors import ConfigError
+
+_BATCH_SIZE = 1024
+
+
+def open_feed(input: Input) -> Feed:
+    """Every row once, in the source's order."""
+    input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
+    tasks: Tasks = ThreadTasks()
+    if sources.is_dataset(input):
+        from raydist.data.ray_tasks import RayTasks
+        from raydist.runtime import connect
+
+        connect()
+        tasks = RayTasks()
+    source = sources.survey(input, lambda: tasks).open()
+    return Feed(
+        input,
+        source,
+        lambda: tasks,
+        batch_size=input.batch_size or _BATCH_SIZE,
+        seed=0,
+        cut=Cut(1, 1, 1),
+    )
+
+
+def shards(feed: Feed, layout: Layout) -> Iterator[Shard]:
+    stream = Stream(feed, layout, feed.start, end_epoch=1)
+    while stream.cursor.epoch == 0:
+        yield next(iter(stream.take(2**31).rows(0).values())).get()
+
+
+def class_names(input: Input) -> list[Any] | dict[str, list[Any]]:
+    if input.label is None:
+        raise ConfigError("class_names needs a label. Name its column: Input(..., label=...).")
+    targets = roles.targets(input)
+    found = {target.output or "": list(target.classes) for target in targets if target.classes}
+    if len(found) < len(targets):
+        feed = open_feed(input)
+        try:
+            found = classes.of(feed.layout_for({}))
+        except Misfit as misfit:
+            raise feed.explain(misfit) from None
+    if not found:
+        raise ConfigError(
+            "The label holds numbers, which are used as they are, so it has no class names."
+        )
+    return found.get("", found)

@@ -1,0 +1,131 @@
+"""Finds the files that a user's paths, globs and URIs stand for."""
+
+import contextlib
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.fs
+
+from raydist import paths
+from raydist.errors import InputError
+
+_MAGIC = re.compile(r"[*?[]")
+_CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+@dataclass(frozen=True)
+class File:
+    """A file, and the `folder` under which it was found, or `None` if it was named by itself."""
+
+    filesystem: pyarrow.fs.FileSystem
+    path: str
+    size: int
+    folder: str | None = None
+
+    @property
+    def below(self) -> list[str]:
+        """The folders between `folder` and the file."""
+        return self.path[len(self.folder) :].strip("/").split("/")[:-1] if self.folder else []
+
+    @contextlib.contextmanager
+    def reading(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException, UnicodeError) as error:
+            raise InputError(
+                f"Can't read {self.path} as {kind}: {error}\nCheck that the file is whole, and that "
+                "every node of the cluster can reach it."
+            ) from None
+
+    def codec(self) -> str | None:
+        with self.filesystem.open_input_stream(self.path, compression=None) as stream:
+            head = stream.read(4)
+        return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+
+    def open(self) -> pa.NativeFile:
+        """Its bytes, decompressed, whatever its name says."""
+        return self.filesystem.open_input_stream(self.path, compression=self.codec())
+
+    def head(self, size: int) -> bytes:
+        with self.open() as stream:
+            return bytes(stream.read(size))
+
+
+def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
+    """Locations in the order given, and the files of a folder or a glob by name."""
+    found: dict[str, File] = {}
+    for location in (os.fspath(each) for each in locations):
+        try:
+            files = _find(location)
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"Can't list {location}: {error}") from None
+        for file in files:
+            if found.setdefault(file.path, file) is not file:
+                raise InputError(f"{file.path} is in the source twice, so its rows would be too.")
+    return list(found.values())
+
+
+def _find(location: str) -> list[File]:
+    filesystem, path = paths.resolve(location)
+    info = filesystem.get_file_info(path)
+    if info.is_file:
+        return [File(filesystem, path, info.size)]
+    pattern: list[str] = []
+    if info.type == pyarrow.fs.FileType.NotFound:
+        if not _MAGIC.search(path):
+            raise InputError(f"There is no file or folder at {path}.")
+        # The folders that exist are taken as they are spelled, even with a bracket in a name.
+        while (
+            path.strip("/") and filesystem.get_file_info(path).type == pyarrow.fs.FileType.NotFound
+        ):
+            path, _, name = path.rpartition("/")
+            pattern.insert(0, name)
+    found = sorted(_walk(filesystem, path, pattern), key=lambda entry: entry.path)
+    if not found:
+        raise InputError(
+            f"No file matches {location}." if pattern else f"The folder {path} holds no data files."
+        )
+    return [File(filesystem, entry.path, entry.size, path) for entry in found]
+
+
+def _walk(
+    filesystem: pyarrow.fs.FileSystem, folder: str, pattern: Sequence[str]
+) -> Iterator[pyarrow.fs.FileInfo]:
+    """The files that match `pattern` below `folder`, or that are in a folder which does."""
+    is_deep = not pattern or pattern[0] == "**"
+    for entry in filesystem.get_file_info(
+        pyarrow.fs.FileSelector(folder or "/", recursive=is_deep)
+    ):
+        parts = entry.path[len(folder) :].strip("/").split("/")
+        if any(map(_is_hidden, parts)):
+            continue
+        if is_deep:
+            if entry.is_file and _matches(parts, pattern):
+                yield entry
+        elif fnmatch.fnmatchcase(entry.base_name, pattern[0]):
+            if not entry.is_file:
+                yield from _walk(filesystem, entry.path, pattern[1:])
+            elif len(pattern) == 1:
+                yield entry
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or _matches(parts[1:], pattern)
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _is_hidden(name: str) -> bool:
+    """Writers, desktops and editors leave markers, checksums and locks beside the data."""
+    is_marker = name.startswith((".", "_", "~$")) and "=" not in name
+    return (
+        is_marker
+        or name.endswith(("~", "_$folder$"))
+        or name.lower() in ("thumbs.db", "desktop.ini")
+    )

@@ -1,0 +1,85 @@
+"""Runs a user's `transform` on each global batch."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from raydist.data import columns as cols
+from raydist.data import decode, types
+from raydist.data.columns import Columns, Values
+from raydist.data.layout import Column
+from raydist.data.order import Cursor
+from raydist.errors import InputError
+
+WHERE = "what transform returns"
+
+
+@dataclasses.dataclass(frozen=True)
+class Transform:
+    """A transform, with the columns that it is given and the decoder for those that it returns."""
+
+    fn: Callable[..., Any]
+    given: Mapping[str, Column]
+    decoder: decode.Decoder | None = None
+
+    def learn(
+        self, sample: Columns, seed: int, keep: Sequence[str] | None
+    ) -> tuple["Transform", Columns]:
+        """Finds from `sample` what the transform returns, of which only `keep` is used, if given."""
+        origin = decode.Origin(f"In {WHERE} for the first rows")
+        table = self._call(sample, np.random.default_rng([seed, 0, 0]), origin, keep)
+        schema = dict(zip(table.column_names, table.schema.types, strict=True))
+        decoder = decode.Decoder(types.unify([(origin.where, schema)], {}), {})
+        result = decoder([(origin, table)])
+        decoder = dataclasses.replace(decoder, expected=decode.describe(result, decoder.kinds))
+        return dataclasses.replace(self, decoder=decoder), result
+
+    def apply(self, columns: Columns, totals: NDArray[Any], cursor: Cursor) -> Columns:
+        assert self.decoder is not None
+        tables, row = [], 0
+        for step, rows in enumerate(totals.tolist()):
+            position = cursor.position + step * cursor.batch_size
+            rng = np.random.default_rng([cursor.order.seed, cursor.epoch, position])
+            origin = decode.Origin(
+                f"In {WHERE} for the batch at position {position} of epoch {cursor.epoch + 1}"
+            )
+            batch = cols.select(columns, slice(row, row + rows))
+            tables.append((origin, self._call(batch, rng, origin, list(self.decoder.kinds))))
+            row += rows
+        return self.decoder(tables)
+
+    def _call(
+        self, batch: Columns, rng: Any, origin: decode.Origin, keep: Sequence[str] | None
+    ) -> pa.Table:
+        result = self.fn(
+            {name: _for_user(values, self.given[name]) for name, values in batch.items()}, rng
+        )
+        if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
+            raise InputError(
+                f"transform must return a dict of arrays by column; got {result!r:.80}."
+            )
+        # If a name is missing, all are kept so that the error can list them.
+        wanted = keep if keep and all(name in result for name in keep) else list(result)
+        arrays = {
+            name: decode.to_arrow(result[name], name, origin, as_lists=True) for name in wanted
+        }
+        for name, array in arrays.items():
+            if len(array) != cols.count(batch):
+                raise origin.error(
+                    name,
+                    f"it has {len(array)} rows, but was given {cols.count(batch)}. A transform must "
+                    "keep the rows; filter them in a ray.data.Dataset.",
+                )
+        return pa.table(arrays)
+
+
+def _for_user(values: Values, column: Column) -> NDArray[Any]:
+    """A copy, since kept rows must not change. Lists that vary come as an array of arrays."""
+    if isinstance(values, np.ndarray) and not (column.is_list and column.length is None):
+        return values.copy()
+    lists = cols.as_ragged(values)
+    return np.fromiter(np.split(lists.values.copy(), lists.offsets[1:-1]), object, len(lists))

@@ -1,0 +1,131 @@
+"""The Arrow types that a model can take, and how types that differ between files are widened."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from raydist.errors import InputError
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A column's innermost type, and whether its rows are lists whose length may vary."""
+
+    leaf: pa.DataType
+    is_list: bool = False
+
+
+def is_open_list(kind: pa.DataType) -> bool:
+    tests = (
+        pa.types.is_list,
+        pa.types.is_large_list,
+        pa.types.is_list_view,
+        pa.types.is_large_list_view,
+    )
+    return any(test(kind) for test in tests)
+
+
+def is_varying_tensor(kind: pa.DataType) -> bool:
+    """Ray's and Arrow's types for tensors of several shapes hold `data` and `shape` for each row."""
+    return (
+        isinstance(kind, pa.BaseExtensionType)
+        and pa.types.is_struct(kind.storage_type)
+        and {field.name for field in kind.storage_type} == {"data", "shape"}
+    )
+
+
+def tensor_shape(kind: pa.DataType) -> tuple[int, ...] | None:
+    """Ray's and Arrow's types for tensors of one shape store a row flat, and the shape apart."""
+    shape = getattr(kind, "shape", None) if isinstance(kind, pa.BaseExtensionType) else None
+    return None if shape is None or None in shape else tuple(shape)
+
+
+def kind_of(kind: pa.DataType) -> Kind | None:
+    """`None` for a type that no model can take."""
+    is_list = is_open_list(kind) or is_varying_tensor(kind)
+    while True:
+        if is_varying_tensor(kind):
+            kind = kind.storage_type.field("data").type
+        elif isinstance(kind, pa.BaseExtensionType):
+            kind = kind.storage_type
+        elif (
+            is_open_list(kind) or pa.types.is_fixed_size_list(kind) or pa.types.is_dictionary(kind)
+        ):
+            kind = kind.value_type
+        else:
+            break
+    if kind in (pa.string(), pa.large_string(), pa.string_view()):
+        return Kind(pa.large_string(), is_list)
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(
+        kind
+    ):
+        return Kind(pa.large_binary(), is_list)
+    if pa.types.is_decimal(kind):
+        return Kind(pa.float64(), is_list)
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_null)
+    return Kind(kind, is_list) if any(test(kind) for test in tests) else None
+
+
+def unify(
+    schemas: Iterable[tuple[str, Mapping[str, pa.DataType]]], defaults: Mapping[str, Any]
+) -> dict[str, Kind]:
+    """One kind for each column, from the types that it has in each place."""
+    kinds: dict[str, Kind] = {}
+    first_seen: dict[str, dict[pa.DataType, str]] = {}
+    for where, schema in schemas:
+        for name, kind in schema.items():
+            first_seen.setdefault(name, {}).setdefault(kind, where)
+    for name, places in first_seen.items():
+        kinds[name], since = Kind(pa.null()), ""
+        for kind, where in places.items():
+            found = kind_of(kind)
+            if found is None:
+                raise InputError(
+                    f"{where}, column {name!r}: a model can't take the type {kind}. Convert it to "
+                    "numbers, or leave it out by listing the others in features=[...]."
+                )
+            widened = _widen(kinds[name], found)
+            if widened is None:
+                raise InputError(
+                    f"{where}, column {name!r}: it is {kind} here, but {since}. Give it one type."
+                )
+            if widened != kinds[name]:
+                kinds[name], since = widened, f"{kind} in {where}"
+        if name in defaults:
+            kinds[name] = _with_default(kinds[name], name, defaults[name])
+    return kinds
+
+
+def _widen(one: Kind, other: Kind) -> Kind | None:
+    try:
+        schemas = [pa.schema({"": each.leaf}) for each in (one, other)]
+        leaf = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return None
+    return Kind(leaf, one.is_list or other.is_list)
+
+
+def _with_default(kind: Kind, name: str, default: Any) -> Kind:
+    """A default that the column's own type can hold leaves that type as it is."""
+    try:
+        value = pa.array([default], from_pandas=True)
+        own = kind_of(value.type) if not value.null_count else None
+    except (pa.ArrowException, TypeError):
+        own = None
+    text = (pa.large_string(), pa.large_binary())
+    if own and kind.leaf != pa.null() and (own.leaf in text) == (kind.leaf in text):
+        try:
+            while is_open_list(value.type):
+                value = value.flatten()
+            value.cast(kind.leaf)
+            return kind
+        except pa.ArrowException:
+            pass
+    widened = own and _widen(kind, own)
+    if not widened:
+        raise InputError(
+            f"defaults has {default!r} for the column {name!r}, which holds {kind.leaf}."
+        )
+    return widened

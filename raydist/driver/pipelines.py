@@ -1,0 +1,132 @@
+"""An `input_fn` as the driver sees it. Rows stay on the workers, and only their counts come here."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from raydist.cluster.group import Group
+from raydist.data import spread
+from raydist.data.order import Cursor, Order
+from raydist.data.sharding import Cut
+from raydist.data.stream import Work
+from raydist.errors import InputError
+from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+
+# What a worker pulls at once, at most. It holds two such lots.
+PULL_BYTES = 32 << 20
+PULL_SECS = 1.0
+PULL_BATCHES = 4096
+
+
+class PipelineSupply:
+    """Making one has each worker call the `input_fn`, and compares what they find."""
+
+    def __init__(self, source: InputFn, group: Group, cut: Cut, *, training: bool) -> None:
+        self._group, self._cut = group, cut
+        self.example = "training" if training else "evaluation"
+        self.classes: dict[str, list[object]] = {}
+        found: list[PipelineInfo] = group.call("open_pipeline", self.example, source)
+        self._info = info = found[0]
+        for rank, other in enumerate(found):
+            if other != info:
+                raise InputError(
+                    f"The input_fn must build the same kind of pipeline on every worker, but worker "
+                    f"0 has {_described(info)}, and worker {rank} has {_described(other)}."
+                )
+        self.is_endless = info.is_endless
+        self.start = Cursor(
+            Order(0, False, source.seed, 1, 1),
+            info.batch_size,
+            shard=info.shard,
+            workers=0 if info.shard == "data" else cut.workers,
+            devices=cut.devices if info.shard == CONTEXT else 0,
+        )
+
+    def steps(self, cursor: Cursor, end_epoch: int | None) -> "PipelineSteps":
+        return PipelineSteps(self._group, self.example, self._cut, cursor)
+
+    def explaining(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class PipelineSteps:
+    """An epoch ends when no worker has a batch left. Until then, those without one add nothing."""
+
+    def __init__(self, group: Group, name: str, cut: Cut, cursor: Cursor) -> None:
+        self._group, self._name, self._cut = group, name, cut
+        self.cursor = cursor
+        self._batches, self._places = spread.pace(cursor.shard, cut)
+        self._count = 1
+        self._lot: spread.Spread | None = None
+        if cursor.position:
+            self._begin()
+
+    def steps_left(self, end_epoch: int) -> int | None:
+        return None
+
+    def take(self, most_steps: int) -> Work:
+        if self._lot is None:
+            self._begin()
+        if self._lot is None:
+            raise InputError(f"The input_fn yields no rows for epoch {self.cursor.epoch}.")
+        lot, offset = self._lot, self._offset
+        sizes = lot.cuts[0].totals[offset : offset + most_steps]
+        self._offset += len(sizes)
+        position = (self._first + int(lot.places[self._offset])) * self.cursor.batch_size
+        self.cursor = dataclasses.replace(self.cursor, position=position)
+        return Work(offset, sizes, lambda rank: (self._name, lot.cuts[rank]))
+
+    def settle(self) -> None:
+        if self._lot and self._offset == len(self._lot.cuts[0].totals):
+            self._first += int(self._lot.places[-1])
+            self._pull(skip=0)
+
+    def _begin(self) -> None:
+        rounds, skip = divmod(self.cursor.position // self.cursor.batch_size, self._places)
+        self._first = rounds * self._places
+        self._group.call(
+            "start_pipeline",
+            self._name,
+            self.cursor.epoch,
+            rounds * self._batches,
+            self._count * self._batches,
+        )
+        self._pull(skip)
+
+    def _pull(self, skip: int) -> None:
+        """Takes the lot that the workers have pulled meanwhile, and has them pull the next."""
+        pulled: list[Pulled] = self._group.call("pull", self._name, self._count * self._batches)
+        rows = [each.rows for each in pulled]
+        if self.cursor.shard == "data":
+            _check_alike(pulled)
+        if not any(map(len, rows)):
+            self._lot = None
+            self.cursor = dataclasses.replace(self.cursor, epoch=self.cursor.epoch + 1, position=0)
+            return
+        self._lot, self._offset = (
+            spread.spread(self.cursor.shard, self._cut, self.cursor.batch_size, rows, skip),
+            0,
+        )
+        cost = max(max(each.size / PULL_BYTES, each.seconds / PULL_SECS) for each in pulled)
+        fitting = int(max(map(len, rows)) / self._batches / max(cost, 1e-9))
+        self._count = max(min(fitting, 8 * self._count, PULL_BATCHES), 1)
+        self.settle()
+
+
+def _described(info: PipelineInfo) -> str:
+    return f"{info.spec} in batches of {info.batch_size}, sharded by {info.shard}"
+
+
+def _check_alike(pulled: Sequence[Pulled]) -> None:
+    for rank, each in enumerate(pulled):
+        if each.fingerprint != pulled[0].fingerprint or not np.array_equal(
+            each.rows, pulled[0].rows
+        ):
+            raise InputError(
+                f"Workers 0 and {rank} got different batches from the input_fn, so slicing them "
+                "would repeat some rows and lose others. Make the pipeline the same on all workers "
+                "(no deterministic=False, no unsorted file lists), or take a `context` and shard "
+                "with that."
+            )

@@ -1,0 +1,32 @@
+"""Models whose results show which rows they were given."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+
+class Total(keras.losses.Loss):
+    def call(self, y_true, y_pred):
+        return y_pred
+
+
+def counter(ids=8):
+    """Takes an id for each row. Its weights fall by one each time that their id is seen.
+
+    Below 8 ids, a step's loss also spells its rows, for `steps_seen`.
+    """
+    x = keras.Input((1,), dtype="int64")
+    counts = layers.Flatten()(layers.Embedding(ids, 1, embeddings_initializer="zeros")(x))
+    spelled = ops.power(8.0, ops.cast(ops.minimum(x, 7), "float32"))
+    model = keras.Model(x, counts - ops.stop_gradient(counts) + spelled)
+    model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
+    return model
+
+
+def counts(trainer):
+    return np.rint(-next(iter(trainer.variables().values())).ravel()).astype(int).tolist()
+
+
+def steps_seen(result):
+    digits = (f"{round(loss):o}"[::-1] for loss in result.history["loss"].to_pylist())
+    return [[row for row, times in enumerate(each) for _ in range(int(times))] for each in digits]

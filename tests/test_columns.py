@@ -1,0 +1,207 @@
+"""Lists, classes and ids on their way into a model, on real workers."""
+
+import functools
+
+import keras
+import models
+import numpy as np
+import oracle
+import probes
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+from test_files import png, saved
+
+import raydist
+
+RNG = np.random.default_rng(0)
+TOKENS = [RNG.integers(1, 9, length).tolist() for length in RNG.integers(1, 12, 27)]
+TAGS = [[each % 3 for each in row] for row in TOKENS]
+
+
+def width_sensitive(traces=None):
+    """Unmasked, and with a mean over positions, so any other padding gives another answer."""
+
+    class Counting(layers.Identity):
+        def call(self, x):
+            (traces if traces is not None else []).append(1)
+            return x
+
+    x = keras.Input((None,), dtype="int32")
+    embedded = layers.Embedding(9, 4)(Counting()(x))
+    model = keras.Model(x, layers.Dense(3)(embedded + ops.mean(embedded, axis=1, keepdims=True)))
+    model.compile(keras.optimizers.SGD(0.3), keras.losses.SparseCategoricalCrossentropy(True))
+    return model
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+def test_lists_are_padded_to_the_global_batch_and_padding_weighs_nothing(make_trainer, workers):
+    traces = []
+    trainer = make_trainer(functools.partial(width_sensitive, traces), workers)
+    data = raydist.Input({"tokens": TOKENS, "tags": TAGS}, label="tags", batch_size=4)
+    trainer.train(data, epochs=1)
+    assert len(traces) <= 3
+    model = oracle.build(width_sensitive)
+    model.run_eagerly = True
+    for at in range(0, len(TOKENS), 4):
+        x, y = (
+            keras.utils.pad_sequences(each[at : at + 4], padding="post") for each in (TOKENS, TAGS)
+        )
+        model.train_on_batch(x, y, (x > 0).astype("float32"))
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
+class Apply(layers.Layer):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+        self.unused = self.add_weight(shape=(), initializer="zeros")
+
+    def call(self, x):
+        return tf.cast(tf.reshape(self.fn(x), [-1, 1]), tf.float32) + self.unused
+
+    def compute_output_spec(self, x):
+        return keras.KerasTensor((None, 1))
+
+
+def loss_of(make_trainer, column, fn, *, workers=0, options=None, **spec):
+    def model_fn():
+        x = keras.Input(**spec)
+        model = keras.Model(x, Apply(fn)(x))
+        model.compile("sgd", probes.Total(reduction="sum"))
+        return model
+
+    columns = {"x": column, "y": np.zeros(len(column))}
+    data = raydist.Input(columns, label="y", batch_size=len(column), **(options or {}))
+    return make_trainer(model_fn, workers).train(data, steps=1).metrics["loss"]
+
+
+def row_sums(x):
+    return tf.reduce_sum(x, axis=1)
+
+
+def test_a_ragged_input_gets_no_padding(make_trainer):
+    total = loss_of(
+        make_trainer,
+        [[1, 2], [], [3]],
+        lambda x: x.row_lengths(),
+        workers=2,
+        shape=(None,),
+        ragged=True,
+    )
+    assert total == 3
+
+
+def test_a_fixed_input_is_padded_only_if_asked(make_trainer):
+    with pytest.raises(raydist.InputError, match=r"column 'x', row 1: the list has 1 values.*pad="):
+        loss_of(make_trainer, [[1, 2, 3], [4]], row_sums, shape=(3,))
+    assert loss_of(make_trainer, [[1, 2], [4]], row_sums, options={"pad": 100}, shape=(3,)) == 307
+
+
+def test_ids_stay_exact_or_are_refused(make_trainer):
+    ids = [2**62 + 1, 2**62 + 2]
+    with pytest.raises(raydist.InputError, match=r"row 0: 4611686018427387905 doesn't fit.*int32"):
+        loss_of(make_trainer, ids, row_sums, shape=(1,), dtype="int32")
+    assert (
+        loss_of(make_trainer, ids, lambda x: x - 2**62, workers=2, shape=(1,), dtype="int64") == 3
+    )
+
+
+def test_classes_are_stored_with_the_job(make_trainer):
+    x = models.table(6)["x"]
+    names = ["owl", "cat", "dog", "owl", "cat", "dog"]
+
+    def rows(labels, **options):
+        return raydist.Input(
+            {"x": x[: len(labels)], "y": labels}, label="y", batch_size=3, **options
+        )
+
+    make_trainer(models.classifier).train(rows(names), epochs=1)
+    trainer = make_trainer(models.classifier)
+    # By themselves these two would be numbered 1 and 0.
+    assert trainer.evaluate(rows(["owl", "dog"])) == trainer.evaluate(rows([2, 1]))
+    with pytest.raises(raydist.InputError, match="row 1: the label 'ape' is not one of"):
+        trainer.evaluate(rows(["owl", "ape"]))
+    with pytest.raises(raydist.InputError, match="was trained with 'cat', 'dog', 'owl'"):
+        trainer.evaluate(rows(names, classes=["owl", "cat", "dog"]))
+
+
+def test_an_index_outside_the_output_is_named_from_a_worker(make_trainer, tmp_path):
+    labels = np.zeros(90, int)
+    labels[77] = 3
+    saved(
+        tmp_path, {"data/a.parquet": pa.table({"x": models.table(90)["x"].tolist(), "y": labels})}
+    )
+    with pytest.raises(
+        raydist.InputError, match=r"a.parquet, column 'y', row 77: the label 3 is outside"
+    ):
+        make_trainer(models.classifier, 1).train(
+            raydist.Input(tmp_path / "data", label="y", batch_size=9), epochs=1
+        )
+
+
+def test_columns_side_by_side_keep_the_order_that_was_trained_on(make_trainer):
+    columns = dict(zip("abcdefy", models.table(9)["tags"].T, strict=True))
+    trainer = make_trainer(models.regressor)
+    trainer.train(raydist.Input(columns, label="y", batch_size=3), epochs=1)
+    scores = [
+        trainer.evaluate(raydist.Input(each, label="y", batch_size=3))
+        for each in (columns, dict(reversed(columns.items())))
+    ]
+    assert scores[0] == scores[1]
+
+
+def decoded(batch, rng):
+    return {
+        "id": np.array([tf.io.decode_png(each)[0, 0, 0] for each in batch["image"]]),
+        "label": batch["label"],
+    }
+
+
+def test_images_through_a_transform_on_the_cluster(make_trainer, tmp_path):
+    saved(tmp_path / "data", {f"{'ab'[at % 2]}/{at}.png": png(at) for at in range(8)})
+    data = raydist.Input(
+        tmp_path / "data", label="label", batch_size=3, shuffle=True, transform=decoded
+    )
+    trainer = make_trainer(probes.counter, 2)
+    trainer.train(data, epochs=2)
+    assert probes.counts(trainer) == [2] * 8
+
+
+def ids_in(folder, *sizes):
+    firsts = np.cumsum([0, *sizes])
+    texts = (
+        "id,y\n" + "".join(f"{first + at},0\n" for at in range(size))
+        for first, size in zip(firsts, sizes, strict=False)
+    )
+    return saved(folder, {f"{at}.csv": text for at, text in enumerate(texts)})
+
+
+@pytest.mark.parametrize(
+    ("shard", "steps"),
+    [("data", [[0, 1], [2, 3], [4, 5], [6, 7]]), ("off", [[row, row] for row in range(8)])],
+)
+def test_sharding_on_workers_and_using_an_input_again(make_trainer, tmp_path, shard, steps):
+    data = raydist.Input(ids_in(tmp_path / "data", 8), label="y", batch_size=2, shard=shard)
+    for name in ("first", "again"):
+        assert (
+            probes.steps_seen(make_trainer(probes.counter, 2, name=name).train(data, epochs=1))
+            == steps
+        )
+
+
+def test_files_of_100_rows_and_3_rows(make_trainer, tmp_path):
+    data = raydist.Input(
+        ids_in(tmp_path / "data", 100, 3), label="y", batch_size=4, shard="file", shuffle=True
+    )
+    model_fn = functools.partial(probes.counter, 103)
+    make_trainer(model_fn, 2).train(data, steps=7)
+    with pytest.raises(
+        raydist.ConfigError, match=r"begun sharded by 'file' on 2 workers.*on 1 workers"
+    ):
+        make_trainer(model_fn).train(data, epochs=1)
+    trainer = make_trainer(model_fn, 2)
+    trainer.train(data, epochs=1)
+    assert probes.counts(trainer) == [1] * 103
+    assert trainer.evaluate(data)["rows"] == 103

@@ -1,0 +1,292 @@
+"""Each file format, as people save it. Rows are read in this process, with no model."""
+
+import gzip
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import tensorflow as tf
+
+import raydist
+from raydist.data import columns as cols
+from raydist.data import decode, local, roles
+from raydist.data.layout import Misfit
+from raydist.data.sources import delimited
+
+ROWS = {
+    "size": [1.5, -2.25, 1000.0],
+    "count": [1, 2, 2**53 + 1],
+    "town name": ["Zürich", "a, b", "c"],
+}
+CSV = 'size,count,town name\n1.5,1,Zürich\n-2.25,2,"a, b"\n1000.0,9007199254740993,c\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in pa.table(ROWS).to_pylist())
+
+
+def read(source, **options):
+    """All rows as lists, by column."""
+    feed = local.open_feed(raydist.Input(source, **options))
+    try:
+        shards = list(local.shards(feed, feed.layout_for({})))
+    except Misfit as misfit:
+        raise feed.explain(misfit) from None
+    columns = cols.concat([shard.columns for shard in shards])
+    return {
+        name: [
+            cols.take(each, slice(row, row + 1))[0].tolist()
+            if cols.flat(each).ndim > 1 or isinstance(each, cols.Ragged)
+            else each[row]
+            for row in range(len(each))
+        ]
+        for name, each in columns.items()
+    }
+
+
+def saved(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, pa.Table):
+            pq.write_table(content, path)
+        else:
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def records(tmp_path, rows, compression=""):
+    def feature(value):
+        values = value if isinstance(value, list) else [value]
+        if isinstance(values[0], str):
+            return {"bytes_list": {"value": [each.encode() for each in values]}}
+        return {"float_list" if isinstance(values[0], float) else "int64_list": {"value": values}}
+
+    path = tmp_path / ".records"
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for row in rows:
+            features = {name: feature(value) for name, value in row.items() if value is not None}
+            writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
+    return path.read_bytes()
+
+
+SAVED_AS = {
+    "csv": {"a.csv": CSV},
+    "tsv": {"a.tsv": CSV.replace(",", "\t").replace("a\t b", "a, b")},
+    "mark": {"a.csv": "\ufeff" + CSV},
+    "crlf": {"a.csv": CSV.replace("\n", "\r\n")},
+    "cr": {"a.csv": CSV.replace("\n", "\r")},
+    "decimal_commas": {
+        "a.csv": "size;count;town name\n1,5;1;Zürich\n-2,25;2;a, b\n1.000,0;9007199254740993;c"
+    },
+    "utf_16": {"a.csv": CSV.encode("utf-16")},
+    "utf_16_unmarked": {"a.csv": CSV.encode("utf-16-le")},
+    "latin_1": {"a.csv": CSV.encode("latin-1")},
+    "blank_lines": {"a.csv": "\n" + CSV.replace("\n", "\n\n") + ",,\n \n"},
+    "title": {"a.csv": "Towns, by size\nExported on Monday,,\n\n" + CSV},
+    "header_spelling": {"a.csv": CSV.replace("size,count,town name", " SIZE , Count,Town_Name")},
+    "upper_case": {"A.CSV": CSV},
+    "no_extension": {"part-0": CSV},
+    "gzip": {"a.csv.gz": gzip.compress(CSV.encode())},
+    "markers": {
+        "a.csv": CSV,
+        "_SUCCESS": "",
+        ".a.csv.crc": b"\0",
+        "_tmp/b.csv": "x",
+        "README.md": "x",
+    },
+    "two_files": {
+        "a.csv": CSV.rpartition("1000.0")[0],
+        "b.csv": "town name,count,size\nc,9007199254740993,1000",
+    },
+    "json_lines": {"a.jsonl": JSONL},
+    "json_lines_from_windows": {
+        "A.JSONL": (JSONL + "\n").replace("\n", "\r\n\r\n").encode("utf-16")
+    },
+    "parquet": {"A.PARQUET": pa.table(ROWS), "_SUCCESS": "", "empty.parquet": pa.table(ROWS)[:0]},
+}
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_every_form_gives_the_clean_rows(tmp_path, form):
+    assert read(saved(tmp_path, SAVED_AS[form]), features=list(ROWS)) == ROWS
+
+
+@pytest.mark.parametrize("make", [dict, pa.table, pd.DataFrame])
+def test_sources_in_memory(make):
+    assert read(make(ROWS)) == ROWS
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_tfrecord(tmp_path, compression):
+    rows = [{"id": 2**53 + 1, "x": [0.5, 1.5], "text": "é"}, {"id": None, "x": [2.5], "text": "b"}]
+    folder = saved(tmp_path, {"train-00000-of-00001": records(tmp_path, rows, compression)})
+    assert read(folder, defaults={"id": -1}) == {
+        "id": [2**53 + 1, -1],
+        "text": ["é".encode(), b"b"],
+        "x": [[0.5, 1.5], [2.5]],
+    }
+
+
+def png(value):
+    return tf.io.encode_png(np.full((2, 2, 1), value, "uint8")).numpy()
+
+
+def test_a_folder_of_images(tmp_path):
+    saved(tmp_path, {"dog/1.png": png(1), "cat/2.PNG": png(2), "cat/.DS_Store": b"x"})
+    assert read(tmp_path, label="label") == {"image": [png(2), png(1)], "label": [0, 1]}
+    assert read(tmp_path, features="path")["path"] == [
+        f"{tmp_path}/cat/2.PNG",
+        f"{tmp_path}/dog/1.png",
+    ]
+    assert raydist.Input(tmp_path, label="label").class_names() == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("source", "rows"),
+    [
+        ("{}", [1, 2, 3]),
+        ("{}/y=1/*.parquet", [1, 2]),
+        ("{}/**/a.parquet", [1, 3]),
+        ("file://{}/y=2", [3]),
+        (["{}/y=2", "{}/y=1/b.parquet"], [3, 2]),
+    ],
+)
+def test_paths_lists_globs_and_uris(tmp_path, source, rows):
+    names = ["y=1/a.parquet", "y=1/b.parquet", "y=2/a.parquet"]
+    saved(tmp_path, {name: pa.table({"x": [x]}) for x, name in enumerate(names, 1)})
+    source = (
+        source.format(tmp_path)
+        if isinstance(source, str)
+        else [each.format(tmp_path) for each in source]
+    )
+    assert read(source) == {"x": rows}
+    assert read(tmp_path, features="y") == {"y": [1, 1, 2]}
+
+
+def test_types_widen_between_files_and_defaults_fill_gaps(tmp_path):
+    files = {
+        "a.parquet": pa.table({"x": [1], "s": [None], "d": pa.array(["u"]).dictionary_encode()}),
+        "b.parquet": pa.table({"x": [0.5, np.nan], "s": ["t", None], "d": ["v", "u"]}),
+    }
+    assert read(saved(tmp_path, files), defaults={"s": "?", "x": -1}) == {
+        "x": [1.0, 0.5, -1.0],
+        "s": ["?", "t", "?"],
+        "d": ["u", "v", "u"],
+    }
+
+
+def test_only_the_columns_in_use_are_read(tmp_path):
+    buffer = io.BytesIO()
+    pq.write_table(pa.table({"junk": np.arange(500), "x": np.arange(500)}), buffer)
+    data = bytearray(buffer.getvalue())
+    data[4:200] = bytes(196)
+    saved(tmp_path, {"a.parquet": bytes(data)})
+    assert read(tmp_path, features="x") == {"x": list(range(500))}
+    with pytest.raises(raydist.InputError, match=r"Can't read .*a.parquet"):
+        read(tmp_path)
+
+
+def test_tensor_columns_keep_their_shape(tmp_path):
+    from ray.data.extensions import ArrowTensorArray
+
+    cube = np.arange(12).reshape(2, 2, 3)
+    table = pa.table(
+        {
+            "rays": ArrowTensorArray.from_numpy(cube),
+            "arrows": pa.FixedShapeTensorArray.from_numpy_ndarray(cube),
+        }
+    )
+    assert read(saved(tmp_path, {"a.parquet": table})) == dict.fromkeys(
+        ["rays", "arrows"], cube.tolist()
+    )
+
+
+BAD = {
+    r"a.csv, column 'y', row 1 .*: a value is null.*defaults": {"a.csv": "x,y\n1,2\n3,\n"},
+    r"a.csv, column 'y', row 0 .*: a value is null": {"a.csv": "x,y\n1,NaN\n3,4\n"},
+    r"a.csv, row 1 .*: it has 1 cells, but the header has 2": {"a.csv": "x,y\n1,2\n3\n4,5\n6,7\n"},
+    r"a.csv, column 'x', row 0 .*'1.234' could have a decimal mark": {"a.csv": "x;y\n1.234;1\n"},
+    r"a.csv has no rows": {"a.csv": "x,y\n"},
+    r"a.csv has several columns that could be 'x'": {"a.csv": "x,x\n1,2\n"},
+    r"Can't read .*a.csv.gz as CSV": {"a.csv.gz": gzip.compress(CSV.encode())[:-9]},
+    r"a.csv is CSV, but .*b.jsonl is JSON Lines": {"a.csv": CSV, "b.jsonl": JSONL},
+    r"a.xlsx is not Parquet, CSV": {"a.xlsx": b"PK\3\4\0\0\0\0"},
+    r"a.jsonl, line 3: ": {"a.jsonl": JSONL[:-5]},
+    r"a.json, line 1: it is not an object": {"a.json": '[{"x": 1}]'},
+    r"a.jsonl, column 'x', row 1 .*: a value is null": {"a.jsonl": '{"x": 1, "y": 1}\n{"y": 2}'},
+    r"b.parquet, column 'x': it is string here, but int64 in .*a.parquet": {
+        "a.parquet": pa.table({"x": [1]}),
+        "b.parquet": pa.table({"x": ["1"]}),
+    },
+    r"b.parquet, column 'x': the column is missing": {
+        "a.parquet": pa.table({"x": [1]}),
+        "b.parquet": pa.table({"y": [1]}),
+    },
+    r"a.parquet, column 'x', row 1: a value is infinite": {
+        "a.parquet": pa.table({"x": [1, np.inf]})
+    },
+    r"a.parquet, column 'x': a model can't take the type date32": {
+        "a.parquet": pa.table({"x": pa.array([1], pa.date32())})
+    },
+    r"Can't read .*1.png as an image: it is cut short": {"cat/1.png": b"\x89PNG\r\n\x1a\n..."},
+}
+
+
+@pytest.mark.parametrize("message", BAD, ids=range(len(BAD)))
+def test_bad_files_are_named_with_column_and_row(tmp_path, message):
+    with pytest.raises(raydist.InputError, match=message):
+        read(saved(tmp_path, BAD[message]))
+
+
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+def test_a_truncated_tfrecord_is_named(tmp_path, compression):
+    data = records(tmp_path, [{"x": 1}] * 9, compression)
+    with pytest.raises(raydist.InputError, match=r"Can't read .*a.tfrecord as TFRecord"):
+        read(saved(tmp_path, {"a.tfrecord": data[:-10]}))
+
+
+def test_limits_are_stated(tmp_path):
+    wide = ",".join(f"c{at}" for at in range(roles.MAX_COLUMNS + 1))
+    with pytest.raises(raydist.InputError, match="20,001 columns in use, and the limit is 20,000"):
+        read(saved(tmp_path / "wide", {"a.csv": f"{wide}\n{wide}\n"}))
+    with pytest.raises(raydist.InputError, match="over the limit of 4,194,304 characters"):
+        read(saved(tmp_path / "long", {"a.csv": "x\n" + "a" * delimited.MAX_LINE_CHARS}))
+    with pytest.raises(raydist.InputError, match="row 1: the value is over the limit of 64 MiB"):
+        read({"x": [b"", bytes(decode.MAX_ROW_BYTES + 1)]})
+
+
+def test_a_label_outside_the_classes(tmp_path):
+    saved(tmp_path, {"a.csv": "x,y\n1,cat\n", "b.csv": "x,y\n1,dog\n2,cow\n"})
+    assert read(tmp_path, label="y")["y"] == [0, 2, 1]
+    with pytest.raises(raydist.InputError, match=r"b.csv, column 'y', row 1 .*'cow' is not one of"):
+        read(tmp_path, label="y", classes=["dog", "cat"])
+
+
+@pytest.mark.parametrize(
+    ("transform", "message"),
+    [
+        (lambda batch, rng: batch["size"], "must return a dict"),
+        (lambda batch, rng: {"size": batch["size"][1:]}, "must keep the rows"),
+        (
+            lambda batch, rng: {"size": batch["size"] * np.nan},
+            "transform returns.*'size', row 0.*NaN",
+        ),
+    ],
+)
+def test_a_bad_transform_is_explained(transform, message):
+    with pytest.raises(raydist.InputError, match=message):
+        read(ROWS, transform=transform)
+
+
+def test_to_tf_feeds_adapt(tmp_path):
+    import keras
+
+    saved(tmp_path, {"a.csv": "x,y,town\n1,10,b\n3,30,a\n8,20,b\n"})
+    norm, lookup = keras.layers.Normalization(), keras.layers.StringLookup()
+    norm.adapt(raydist.Input(tmp_path, features=["x", "y"], batch_size=2).to_tf())
+    lookup.adapt(raydist.Input(tmp_path, features="town").to_tf())
+    np.testing.assert_allclose(norm.mean, [[4, 20]])
+    assert lookup.get_vocabulary() == ["[UNK]", "b", "a"]
+    assert set(raydist.Input(tmp_path).to_tf().element_spec) == {"x", "y", "town"}

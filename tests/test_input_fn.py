@@ -1,0 +1,214 @@
+"""An `input_fn` and its tf.data pipeline."""
+
+import functools
+import os
+
+import models
+import oracle
+import probes
+import pytest
+import tensorflow as tf
+from test_files import saved
+
+import raydist
+from raydist.engine import replicas
+from raydist.messages import Seat
+
+PAIRS = [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+def labelled(ids):
+    return tf.reshape(ids, [-1, 1]), ids
+
+
+def eight():
+    return tf.data.Dataset.range(8)
+
+
+def lines(folder):
+    files = tf.data.Dataset.from_tensor_slices(sorted(map(str, folder.iterdir())))
+    return files.flat_map(tf.data.TextLineDataset).map(
+        lambda each: tf.strings.to_number(each, tf.int64)
+    )
+
+
+def numbered(folder, *ranges):
+    return saved(
+        folder, {f"{at}.txt": "".join(f"{row}\n" for row in rows) for at, rows in enumerate(ranges)}
+    )
+
+
+def seen(make_trainer, input_fn, workers=2, *, shard="auto", **options):
+    trainer = make_trainer(probes.counter, workers, **options)
+    return probes.steps_seen(trainer.train(raydist.Input(input_fn, shard=shard), epochs=1))
+
+
+@pytest.mark.parametrize(
+    ("shard", "files", "steps"),
+    [
+        ("data", 2, PAIRS),
+        ("off", 2, [[row, row] for row in range(8)]),
+        ("file", 2, [[0, 4], [1, 5], [2, 6], [3, 7]]),
+        ("auto", 2, [[0, 4], [1, 5], [2, 6], [3, 7]]),
+        ("auto", 1, PAIRS),
+        ("auto", 0, PAIRS),
+    ],
+)
+def test_the_ways_to_shard(make_trainer, tmp_path, shard, files, steps):
+    folder = numbered(tmp_path / "data", *([range(4), range(4, 8)] if files == 2 else [range(8)]))
+    assert (
+        seen(
+            make_trainer,
+            lambda: (lines(folder) if files else eight()).batch(2).map(labelled),
+            shard=shard,
+        )
+        == steps
+    )
+
+
+BATCHINGS = {
+    "behind_prefetch": lambda: eight().batch(3).map(labelled).prefetch(2),
+    "padded": lambda: eight().map(lambda x: (x[None], x)).padded_batch(3),
+    "fused": lambda: eight().apply(tf.data.experimental.map_and_batch(lambda x: (x[None], x), 3)),
+    "inside_a_function": lambda: eight().take(1).flat_map(lambda _: eight().batch(3)).map(labelled),
+    "last_of_two": lambda: eight().batch(5).unbatch().batch(3).map(labelled),
+}
+
+
+@pytest.mark.parametrize("name", BATCHINGS)
+def test_the_last_batching_is_the_global_batch(make_trainer, name):
+    assert seen(make_trainer, BATCHINGS[name]) == [[0, 1, 2], [3, 4, 5], [6, 7]]
+
+
+def test_with_a_context_data_is_not_sharded_twice(make_trainer):
+    def input_fn(context, params):
+        assert (context.num_input_pipelines, context.num_replicas_in_sync) == (2, 4)
+        own = tf.data.Dataset.range(params).shard(2, context.input_pipeline_id)
+        return own.batch(context.get_per_replica_batch_size(4)).map(labelled)
+
+    trainer = make_trainer(probes.counter, 2, devices=2, params=7)
+    result = trainer.train(raydist.Input(input_fn), epochs=1)
+    assert probes.steps_seen(result) == [[0, 1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("kind", ["data", "file", "context"])
+def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind):
+    folder = numbered(tmp_path / "data", range(3), range(3, 103))
+
+    def whole():
+        return lines(folder).shuffle(50).batch(5).map(labelled)
+
+    def own(context):
+        rows = range(3, 103) if context.input_pipeline_id else range(3)
+        return tf.data.Dataset.range(rows.start, rows.stop).shuffle(50).batch(5).map(labelled)
+
+    data = raydist.Input(own) if kind == "context" else raydist.Input(whole, shard=kind)
+    model_fn = functools.partial(probes.counter, 103)
+    losses = []
+    for limit in ({"steps": 1}, {"steps": 6}, {"epochs": 2}):
+        with make_trainer(model_fn, 2) as trainer:
+            losses += trainer.train(data, **limit).history["loss"].to_pylist()
+    assert probes.counts(trainer) == [2] * 103
+    assert trainer.evaluate(data)["rows"] == 103
+    unbroken = make_trainer(model_fn, 2, name="unbroken").train(data, epochs=2)
+    assert losses == unbroken.history["loss"].to_pylist()
+    assert losses[: len(losses) // 2] != losses[len(losses) // 2 :]
+
+
+@pytest.mark.parametrize(
+    ("workers", "devices", "prefetch"), [(0, 1, True), (3, 1, True), (2, 2, False)]
+)
+def test_an_endless_weighted_pipeline_matches_keras(make_trainer, workers, devices, prefetch):
+    case, expected = models.CASES["reduction_mean"], oracle.expected("reduction_mean")
+
+    def input_fn():
+        columns = case.columns()
+        rows = tf.data.Dataset.from_tensor_slices((columns["x"], columns["value"], columns["w"]))
+        return rows.batch(case.batch_size).repeat()
+
+    config, data = raydist.Config(prefetch_to_device=prefetch), raydist.Input(input_fn)
+    trainer = make_trainer(case.model_fn, workers, devices=devices, config=config)
+    trainer.train(data, max_steps=models.STEPS)
+    oracle.assert_weights(trainer.variables(), expected.weights)
+    assert trainer.evaluate(data, steps=5)["loss"] == pytest.approx(
+        expected.scores["loss"], abs=1e-5
+    )
+    with pytest.raises(raydist.ConfigError, match=r"never ends.*steps="):
+        trainer.evaluate(data)
+    with pytest.raises(raydist.ConfigError, match=r"never ends.*max_steps"):
+        trainer.train(data, epochs=9)
+
+
+def test_features_alone_train_a_model_that_needs_no_label(make_trainer):
+    def model_fn():
+        return models.regressor(
+            loss=lambda: None, hidden=lambda: [models.Penalized(8)], metrics=None
+        )
+
+    data = raydist.Input(lambda: tf.data.Dataset.from_tensor_slices(models.table(9)["x"]).batch(9))
+    first, second = make_trainer(model_fn).train(data, epochs=2).history["loss"].to_pylist()
+    assert second < first
+    with pytest.raises(raydist.InputError, match=r"yield \(features, labels\)"):
+        make_trainer(models.regressor, name="other").train(data, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("prefetch", "devices"), [(True, ["CPU:0", "CPU:1"]), (False, ["CPU:0", "CPU:0"])]
+)
+def test_batches_are_prefetched_to_each_device(make_trainer, prefetch, devices):
+    def model_fn():
+        placed = replicas.Replicas(tf.distribute.get_strategy()).place(
+            tf.ones(3), to_device=prefetch
+        )
+        assert [each.device[-5:] for each in placed] == devices
+        return probes.counter()
+
+    trainer = make_trainer(
+        model_fn, 2, devices=2, config=raydist.Config(prefetch_to_device=prefetch)
+    )
+    data = raydist.Input(lambda: eight().batch(2).map(labelled))
+    assert probes.steps_seen(trainer.train(data, epochs=1)) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("input_fn", "shard", "message"),
+    [
+        (lambda: eight().map(labelled), "auto", r"No batch size can be found.*\.batch\(n\)"),
+        (lambda: [eight(), eight()], "auto", "must return one tf.data.Dataset"),
+        (lambda: eight().take(0).batch(2), "auto", "yields no rows"),
+        (lambda context: eight().batch(2), "data", "shard its data twice"),
+        (lambda context: eight(), "auto", "no batch axis"),
+        (lambda mode: eight(), "auto", "can't be called"),
+    ],
+)
+def test_unusable_pipelines(make_trainer, input_fn, shard, message):
+    with pytest.raises(ValueError, match=message):
+        seen(make_trainer, input_fn, 0, shard=shard)
+
+
+def test_fewer_files_than_workers_gives_both_counts(make_trainer, tmp_path):
+    folder = numbered(tmp_path / "data", range(8))
+    with pytest.raises(ValueError, match=r"each of the 2 workers.*only 1 file"):
+        seen(make_trainer, lambda: lines(folder).batch(2).map(labelled), shard="file")
+
+
+def test_a_batch_that_the_context_cannot_divide(make_trainer):
+    with pytest.raises(ValueError, match=r"batch of 3 among 2 replicas.*multiple of 2"):
+        seen(make_trainer, lambda context: eight().batch(context.get_per_replica_batch_size(3)))
+
+
+def test_pipelines_that_differ_between_workers(make_trainer):
+    with pytest.raises(ValueError, match="same kind of pipeline on every worker"):
+        seen(make_trainer, lambda: eight().batch(os.getpid()).map(labelled))
+    with pytest.raises(ValueError, match="got different batches"):
+        seen(make_trainer, lambda: eight().batch(2).map(lambda x: (x[:, None], x + os.getpid())))
+
+
+def test_duplicate_devices():
+    with pytest.raises(ValueError, match="would share a device"):
+        replicas.join(Seat(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
+
+
+def test_options_for_columns_are_refused():
+    with pytest.raises(raydist.ConfigError, match="batch_size can't be used with an input_fn"):
+        raydist.Input(eight, batch_size=2)
