@@ -301,6 +301,7 @@ CASES = {
     ),
     "sparse_adam": _embedding(_adam()),
     "sparse_momentum_short": _embedding(lambda: sgd(momentum=0.9, clipnorm=0.5), rows=49),
+    "sparse_uneven": _embedding(_adam(), rows=53),
     "sync_batch_norm": Case(_with(hidden=normed), rows=55, batch_size=11),
     "undivided_batch": Case(regressor, rows=35, batch_size=7),
     "short_last_batch": Case(regressor, rows=53),

@@ -9,6 +9,8 @@ from raydist.engine.replicas import Replicas
 
 # A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
 BUCKET_BYTES = 32 << 20
+# Counts are sent as two digits of this base, which float32 holds exactly.
+_DIGIT = 1 << 16
 
 
 def plan_buckets(tensors: Sequence[tuple[Any, int]], limit: int) -> list[list[int]]:
@@ -34,6 +36,16 @@ def sum_over_replicas(replicas: Replicas, values: Sequence[Any]) -> list[Any]:
     result = list(values)
     if replicas.count == 1:
         return result
+    sparse = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
+    if sparse:
+        # The row counts travel with the dense values, which saves a round trip.
+        slices = [values[i] for i in sparse]
+        others = [None if i in sparse else value for i, value in enumerate(values)]
+        *result, counts = sum_over_replicas(replicas, [*others, _row_counts(replicas, slices)])
+        counts = tf.cast(counts[0], tf.int32) * _DIGIT + tf.cast(counts[1], tf.int32)
+        for i, joined in zip(sparse, _joined(replicas, slices, counts), strict=True):
+            result[i] = joined
+        return result
     dense = [i for i, value in enumerate(values) if isinstance(value, tf.Tensor)]
     sizes = [
         (values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense
@@ -44,9 +56,6 @@ def sum_over_replicas(replicas: Replicas, values: Sequence[Any]) -> list[Any]:
         pieces = tf.split(replicas.sum(packed), [values[i].shape.num_elements() for i in members])
         for i, piece in zip(members, pieces, strict=True):
             result[i] = tf.reshape(piece, values[i].shape)
-    for i, value in enumerate(values):
-        if isinstance(value, tf.IndexedSlices):
-            result[i] = _shaped_like(replicas.sum(value), value)
     return result
 
 
@@ -71,6 +80,33 @@ def add(left: Any, right: Any) -> Any:
     return left + right
 
 
-def _shaped_like(joined: Any, local: Any) -> Any:
-    values = tf.ensure_shape(joined.values, [None, *local.values.shape[1:]])
-    return tf.IndexedSlices(values, tf.ensure_shape(joined.indices, [None]), local.dense_shape)
+def _row_counts(replicas: Replicas, slices: Sequence[Any]) -> Any:
+    """By digit, replica and variable, with zeros for the other replicas."""
+    own = tf.stack([tf.size(each.indices) for each in slices])
+    counts = tf.one_hot(replicas.first + replicas.index, replicas.count, dtype=tf.int32)[:, None] * own
+    return tf.cast(tf.stack([counts // _DIGIT, counts % _DIGIT]), tf.float32)
+
+
+def _joined(replicas: Replicas, slices: Sequence[Any], counts: Any) -> list[Any]:
+    """All replicas' slices in replica order. Their bits make one buffer, so one gather does."""
+    tables = []
+    for each in slices:
+        wide = each.values if each.dtype.size >= 4 else tf.cast(each.values, tf.float32)
+        width = each.values.shape[1:].num_elements() * wide.dtype.size // 4
+        ids = tf.bitcast(tf.cast(each.indices, tf.int32), tf.float32)
+        tables.append(tf.concat([ids[:, None], tf.reshape(tf.bitcast(wide, tf.float32), [-1, width])], 1))
+    sizes = counts * [table.shape[1] for table in tables]
+    ends = tf.cumsum(sizes, axis=1)
+    words = tf.concat([tf.reshape(table, [-1]) for table in tables], 0)
+    gathered = replicas.gather(words, tf.reduce_max(ends))
+    result = []
+    for at, (each, table) in enumerate(zip(slices, tables, strict=True)):
+        pieces = [gathered[r, ends[r, at] - sizes[r, at] : ends[r, at]] for r in range(replicas.count)]
+        rows = tf.reshape(tf.concat(pieces, 0), [-1, table.shape[1]])
+        values = rows[:, 1:]
+        if each.dtype == tf.float64:
+            values = tf.bitcast(tf.reshape(values, [-1, 2]), tf.float64)
+        values = tf.reshape(tf.cast(values, each.dtype), [-1, *each.values.shape[1:]])
+        ids = tf.cast(tf.bitcast(rows[:, 0], tf.int32), each.indices.dtype)
+        result.append(tf.IndexedSlices(values, ids, each.dense_shape))
+    return result

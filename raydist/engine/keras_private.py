@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
@@ -99,6 +100,12 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
 
 def build(model: Any, inputs: Any, labels: Any, weights: Any) -> None:
     """Creates the variables of the model, its losses, its metrics and its optimizer."""
+    if not all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(inputs)):
+        # Keras's own way would show the model ragged and sparse tensors as dense ones.
+        with keras.StatelessScope():
+            predictions = call(model, inputs, training=False)
+            model.compute_metrics(inputs, labels, predictions, weights)
+            compute_loss(model, inputs, labels, predictions, weights, training=False)
     model._symbolic_build(data_batch=(inputs, labels, weights))
 
 

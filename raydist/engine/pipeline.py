@@ -261,8 +261,8 @@ class Pipeline:
             return "data"
         with quiet_start():
             try:
-                # The last worker is the one that would be left without a file.
-                next(iter(self._by_file(dataset, self._workers - 1)), None)
+                # Only a worker that gets a file checks that there are enough for all.
+                next(iter(self._by_file(dataset, 0)), None)
                 return "file"
             except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
                 cause = error.message.partition("\n")[0]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +14,10 @@ from raydist.errors import ConfigError
 from raydist.messages import Seat
 
 T = TypeVar("T")
+
+# Far from the keys that the strategy counts up from 1.
+_GATHER_GROUP = 1 << 20
+_GATHER_SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
 
 
 class Replicas:
@@ -32,6 +37,13 @@ class Replicas:
         )
         self.local = len(self.devices)
         self.first = rank * self.local
+        self._thread = threading.local()
+        self._gathers = [0] * self.local
+
+    @property
+    def index(self) -> int:
+        """Inside `each`: which local replica this is."""
+        return getattr(self._thread, "index", 0)
 
     def place(self, arrays: Any, *, to_device: bool) -> list[Any]:
         """For each local replica, a structure of arrays as tensors. Text always stays on the host."""
@@ -60,6 +72,7 @@ class Replicas:
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def on_replica(index: int) -> None:
+            self._thread.index = index
             results[index] = fn(index)
 
         indices = self._strategy.experimental_distribute_values_from_function(
@@ -69,10 +82,29 @@ class Replicas:
         return [results[index] for index in range(self.local)]
 
     def sum(self, value: Any) -> Any:
-        """Inside `each`: the sum over all replicas. Slices are joined in replica order."""
+        """Inside `each`: the sum over all replicas. In a loop, its shape must stay the same."""
         if self.count == 1:
             return value
         return tf.distribute.get_replica_context().all_reduce("SUM", value)
+
+    def gather(self, words: Any, longest: Any) -> Any:
+        """Inside `each`: a row for each replica, which starts with its float32 `words`.
+
+        TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
+        gather has one key for a whole loop. So sizes are rounded up, and each has its own key.
+        """
+        self._gathers[self.index] += 1
+        grade = tf.searchsorted(_GATHER_SIZES, [longest + 1])[0]
+        own = tf.concat([[float(self.first + self.index)], words], 0)
+        gathered = tf.raw_ops.CollectiveGatherV2(
+            input=tf.pad(own, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(own)]])[None],
+            group_size=self.count,
+            group_key=_GATHER_GROUP,
+            instance_key=self._gathers[self.index] % 1024 * len(_GATHER_SIZES) + grade,
+            ordering_token=[],
+            communication_hint="ring",
+        )
+        return tf.gather(gathered, tf.argsort(gathered[:, 0]))[:, 1:]
 
     def copy(self, variable: Any, index: int) -> Any:
         """The plain TensorFlow variable that holds one replica's copy of a Keras variable."""

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, input_ops
 from tensorflow.python.eager import context
-from tensorflow.python.ops import gen_experimental_dataset_ops
 
 
 @contextlib.contextmanager
@@ -63,10 +62,7 @@ def auto_shard(dataset: Any, workers: int, rank: int) -> Any:
 
 
 def batch_size(dataset: Any) -> int:
-    """The size of a dataset's last batching, or -1.
-
-    TensorFlow's own op gives up at a `map`, so it is asked only about batching inside a function.
-    """
+    """The size of a dataset's last batching, or -1. TensorFlow's own op gives up at a `map`."""
     for name in ("_batch_size", "_batch_size_t"):
         if hasattr(dataset, name):
             return int(getattr(dataset, name))
@@ -76,6 +72,10 @@ def batch_size(dataset: Any) -> int:
     if "Rebatch" in kind:
         return int(tf.reduce_max(dataset._batch_sizes))
     if "FlatMap" in kind or "Interleave" in kind:
-        return int(gen_experimental_dataset_ops.compute_batch_size(dataset._variant_tensor))
+        ops = dataset._functions()[0].function.graph.get_operations()
+        batchings = [op for op in ops if "Dataset" in op.type and "batch" in op.type.lower()]
+        if not batchings or not batchings[-1].type.startswith(("Batch", "Padded", "ParallelBatch")):
+            return -1
+        return int(tf.get_static_value(batchings[-1].inputs[1]) or -1)
     sizes = set(map(batch_size, dataset._inputs()))
     return sizes.pop() if len(sizes) == 1 else -1
