@@ -65,12 +65,11 @@ def rows_of(path, batch_size=work.BATCH, **options):
 
 
 def size(data, job, name, epochs):
-    """A large batch makes the input work harder, and the benchmark shorter."""
     with ray_private.private_node():
         cpus = ray_private.cores() + runtime.SPARE_CPUS
         ray.init("local", num_cpus=cpus, object_store_memory=STORE_BYTES, include_dashboard=False)
     meter = Meter()
-    trainer_in(job).train(rows_of(data / name, 512), epochs=int(epochs), hooks=[meter])
+    trainer_in(job).train(rows_of(data / name), epochs=int(epochs), hooks=[meter])
     return meter.figures()
 
 
@@ -160,7 +159,7 @@ def write_data(source, folder):
 
 
 PARTS = {
-    "size": [("size", "small", "5"), ("size", "large", "1")],
+    "size": [("size", "small", "3"), ("size", "large", "1")],
     "files": [("start", "few"), ("start", "many")],
     "resume": [("resume",)],
     "tfrecord": [("tfrecord",)],

@@ -4,7 +4,7 @@ The names in `__all__` here and in `raydist.hooks` are the public API. The rest 
 """
 
 from raydist import hooks
-from raydist.config import Checkpoints, Config
+from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.input import Input
 from raydist.driver.result import Result
 from raydist.errors import (
@@ -17,6 +17,8 @@ from raydist.errors import (
     WorkerError,
 )
 from raydist.hooks import Hook
+from raydist.spec import ModelSpec, Scaffold
+from raydist.steps import apply_gradients
 from raydist.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -31,9 +33,14 @@ __all__ = [
     "Input",
     "InputError",
     "ModelError",
+    "ModelSpec",
     "RaydistError",
+    "Recovery",
     "Result",
+    "Scaffold",
     "Trainer",
+    "WarmStart",
     "WorkerError",
+    "apply_gradients",
     "hooks",
 ]

@@ -3,9 +3,13 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from raydist.errors import ConfigError
+
+T = TypeVar("T")
 
 
 def whole(name: str, value: object, *, least: int = 1) -> int:
@@ -32,6 +36,33 @@ def optional_seconds(name: str, value: object) -> None:
 def flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise ConfigError(f"{name} must be True or False; got {value!r}.")
+
+
+def one_of(name: str, value: object, options: Sequence[object]) -> None:
+    if value not in options:
+        raise ConfigError(f"{name} must be one of {listed(options)}; got {value!r}.")
+
+
+def number(name: str, value: object, *, least: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= least:
+        bound = "" if least == -math.inf else f", {least:g} or more"
+        raise ConfigError(f"{name} must be a number{bound}; got {value!r}.")
+    return float(value)
+
+
+def path(name: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ConfigError(f"{name} must be a path or a URI; got {value!r}.")
+    return str(os.fspath(value))
+
+
+def each_a(name: str, values: object, kind: type[T], spelled: str) -> list[T]:
+    if not isinstance(values, Iterable):
+        raise ConfigError(f"{name} must be a list; got a {type(values).__name__}.")
+    checked = list(values)
+    for value in checked:
+        instance(f"Each of {name}", value, kind, spelled)
+    return checked
 
 
 def instance(name: str, value: object, kind: type, spelled: str) -> None:

@@ -1,6 +1,10 @@
 """A job's options."""
 
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 from raydist import checks
 from raydist.errors import ConfigError
@@ -20,6 +24,10 @@ class Config:
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
         prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
             Without it they stay in host memory until their step.
+        nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, or "skip" the step.
+        stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
+            step int(8000 ln(k + 1)) ("step").
+        stagger_scale: Takes the place of the 5 or the 8000.
     """
 
     seed: int = 0
@@ -28,6 +36,9 @@ class Config:
     accumulate: int = 1
     deterministic: bool = False
     prefetch_to_device: bool = True
+    nonfinite: str = "stop"
+    stagger: str | None = None
+    stagger_scale: float | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("accumulate", 1)):
@@ -38,6 +49,11 @@ class Config:
         object.__setattr__(self, "steps_per_run", steps)
         for name in ("eager", "deterministic", "prefetch_to_device"):
             checks.flag(name, getattr(self, name))
+        checks.one_of("nonfinite", self.nonfinite, ("stop", "skip"))
+        checks.one_of("stagger", self.stagger, (None, "time", "step"))
+        checks.optional_seconds("stagger_scale", self.stagger_scale)
+        if self.stagger_scale and not self.stagger:
+            raise ConfigError('stagger_scale needs stagger="time" or stagger="step".')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +65,78 @@ class Checkpoints:
         every_secs: Save when this long has passed. Every 10 minutes if neither is set.
         keep: How many of the newest checkpoints stay.
         keep_every_steps: Also save at each multiple of this step, and keep those for good.
+        best: Also save and keep the step at which this metric was best, as `checkpoint="best"`.
+            A `val_` metric is judged after each evaluation, and another at the end of each epoch.
+        mode: Whether "min" or "max" is best.
     """
 
     every_steps: int | None = None
     every_secs: float | None = None
     keep: int = 5
     keep_every_steps: int | None = None
+    best: str | None = None
+    mode: str = "min"
 
     def __post_init__(self) -> None:
         for name in ("every_steps", "keep_every_steps"):
             object.__setattr__(self, name, checks.optional_whole(name, getattr(self, name)))
         checks.optional_seconds("every_secs", self.every_secs)
         checks.whole("keep", self.keep)
+        checks.one_of("mode", self.mode, ("min", "max"))
+        if self.best is not None:
+            checks.instance("best", self.best, str, "metric's name")
+        elif self.mode != "min":
+            raise ConfigError("mode needs a metric to judge by: best=...")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recovery:
+    """What happens when a worker, an input task or a node dies or stalls.
+
+    Attributes:
+        max_failures: How many failures are recovered from with no progress in between.
+        stall_secs: How long a run or a wait for rows may take. By default it adapts to the times seen.
+        spares: How many processes are kept ready, with TensorFlow imported. A failure replaces
+            every worker, so it takes one for each.
+    """
+
+    max_failures: int = 3
+    stall_secs: float | None = None
+    spares: int = 0
+
+    def __post_init__(self) -> None:
+        checks.whole("max_failures", self.max_failures, least=0)
+        checks.whole("spares", self.spares, least=0)
+        checks.optional_seconds("stall_secs", self.stall_secs)
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    """Where a fresh job takes its first weights from.
+
+    Attributes:
+        source: A `model_dir` or checkpoint of raydist's, a `.keras` or `.weights.h5` file, or a
+            TensorFlow checkpoint or its folder.
+        include: A regular expression. Only variables whose name it is found in are loaded.
+        rename: For a variable's name here, its name in the source: a dict or a function.
+    """
+
+    source: Any
+    _: KW_ONLY
+    include: str = ".*"
+    rename: Mapping[str, str] | Callable[[str], str] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.source, str | os.PathLike) or hasattr(self.source, "filesystem")):
+            raise ConfigError(
+                "warm_start must be a path, a ray.train.Checkpoint or a raydist.WarmStart of one; "
+                f"got a {type(self.source).__name__}."
+            )
+        try:
+            re.compile(self.include)
+        except (re.error, TypeError) as error:
+            raise ConfigError(
+                f"include must be a regular expression; got {self.include!r}: {error}."
+            ) from None
+        if not (self.rename is None or isinstance(self.rename, Mapping) or callable(self.rename)):
+            raise ConfigError(f"rename must be a dict or a function; got {self.rename!r:.80}.")

@@ -32,7 +32,15 @@ class WorkerError(RaydistError):
     so `except ValueError` works as it would in one process.
 
     Attributes:
-        rank: The worker that failed.
+        rank: The worker that failed, or -1 if it was the input.
     """
 
     rank: int
+
+
+class Lost(WorkerError):
+    """A death or a stall that is not the fault of users' code, so that trying again may help."""
+
+    def __init__(self, text: str, rank: int = -1, *, of_input: bool = False) -> None:
+        super().__init__(text)
+        self.rank, self.of_input = rank, of_input

@@ -1,12 +1,15 @@
 """The plain records that pass between the driver and the engine on each worker."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
 from raydist.config import Config
+
+# How long anything may take whose time can't be foreseen, such as building or compiling a model.
+COLD_SECS = 1800.0
 
 Metrics = dict[str, Any]
 """By name: a float, or a list for a metric with several values."""
@@ -39,14 +42,17 @@ class Built:
 
     Attributes:
         inputs: The structure, types and shapes of what the model was built on, as JSON.
-        side_by_side: The features that make up one input, in their order.
+        batch: Likewise, with the labels and weights.
+        features: The columns that it uses, in their order.
     """
 
     steps_per_run: int | None
-    scales_loss: bool
     limits: tuple[str, ...]
     inputs: Any
-    side_by_side: tuple[str, ...]
+    batch: Any
+    features: tuple[Any, ...]
+    hooks: tuple["HookInfo", ...] = ()
+    scaffold: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,17 +68,39 @@ class Run:
 
 @dataclass(frozen=True)
 class Report:
-    """What a run gave, reduced over all replicas. The last two are this worker's own.
+    """What a run gave. The first three are reduced over all replicas, and the rest is a worker's own.
 
     Attributes:
+        values: What each step returned, by name.
+        nonfinite: By step, whether a loss or a gradient was NaN or infinite.
         notes: What the user should be warned of, once.
         waited: The seconds for which the run's rows were not ready.
+        reducing: The seconds spent in reducing gradients.
+        seconds: How long the run took.
+        rates: From the chief, the learning rates after the run.
     """
 
-    losses: NDArray[Any]
+    values: dict[str, NDArray[Any]]
+    nonfinite: NDArray[Any]
     metrics: Metrics
     notes: frozenset[str] = frozenset()
     waited: float = 0.0
+    reducing: float = 0.0
+    seconds: float = 0.0
+    rates: dict[str, float] = field(default_factory=dict)
+
+
+def is_loss(name: str) -> bool:
+    return "loss" in name.lower()
+
+
+@dataclass(frozen=True)
+class Write:
+    """An assignment that one worker made between runs, for the others to repeat."""
+
+    key: str
+    method: str
+    value: Any
 
 
 CONTEXT = "context"
@@ -108,3 +136,56 @@ class Pulled:
     size: int
     seconds: float
     fingerprint: int
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker's rank (0 is the chief), process id and the address or name of its node."""
+
+    rank: int
+    pid: int
+    node: str
+
+
+@dataclass(frozen=True)
+class HookInfo:
+    """A hook that lives on workers. `events` are the methods that it overrides."""
+
+    name: str
+    chief_only: bool
+    every_steps: int | None
+    every_secs: float | None
+    events: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """An order to call a hook, or with `hook=None` a function of the scaffold.
+
+    Attributes:
+        totals: The aggregate of each replica-local variable.
+    """
+
+    hook: int | None
+    event: str
+    step: int
+    epoch: int
+    metrics: Metrics
+    workers: tuple[WorkerInfo, ...]
+    totals: dict[str, Any]
+
+
+@dataclass
+class Reply:
+    """What users' code on a worker asked for, and wrote."""
+
+    stop: bool = False
+    save: bool = False
+    writes: list[Write] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Sealable:
+    """Users' code that is neither `model_fn` nor an `input_fn`."""
+
+    value: Any

@@ -1,7 +1,9 @@
 """Turns a user's path or URI into a `pyarrow.fs` location."""
 
 import os
+import pathlib
 import re
+import shutil
 
 import pyarrow.fs
 
@@ -13,3 +15,37 @@ def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, st
         filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
         return filesystem, path.rstrip("/")
     return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+
+
+def upload(local: str, location: str | os.PathLike[str], *, last: str = "") -> None:
+    """Copies a file, or a folder's files. The one named `last` marks the copy as whole."""
+    filesystem, path = resolve(location)
+    root = pathlib.Path(local)
+    files = [root] if root.is_file() else [each for each in root.rglob("*") if each.is_file()]
+    for file in sorted(files, key=lambda each: each.name == last):
+        target = path if file == root else f"{path}/{file.relative_to(root).as_posix()}"
+        filesystem.create_dir(target.rpartition("/")[0])
+        with (
+            file.open("rb") as source,
+            filesystem.open_output_stream(f"{target}.part", compression=None) as sink,
+        ):
+            shutil.copyfileobj(source, sink, 8 << 20)
+        filesystem.move(f"{target}.part", target)
+
+
+def join(location: str | os.PathLike[str], name: str) -> str:
+    """A URI's options stay at its end."""
+    text = os.fspath(location)
+    path, mark, options = text.partition("?") if "://" in text else (text, "", "")
+    return f"{path.rstrip('/')}/{name}{mark}{options}"
+
+
+def write(location: str, data: bytes) -> None:
+    """Readers see the old file or the new one, never a part."""
+    filesystem, path = resolve(location)
+    filesystem.create_dir(path.rpartition("/")[0])
+    is_local = isinstance(filesystem, pyarrow.fs.LocalFileSystem)
+    with filesystem.open_output_stream(path + ".part" * is_local, compression=None) as stream:
+        stream.write(data)
+    if is_local:
+        filesystem.move(f"{path}.part", path)

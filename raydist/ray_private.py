@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
-from ray._private import node, ray_constants, services, utils
+from ray._private import node, ray_constants, services, state, utils
 from ray.experimental import internal_kv
 
 
@@ -51,6 +51,14 @@ def blocks(dataset: Any) -> list[tuple[Any, int]]:
         for bundle in dataset.iter_internal_ref_bundles()
         for ref, metadata in zip(bundle.block_refs, bundle.metadata, strict=True)
     ]
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
+
+
+def is_dead(actor: Any) -> bool:
+    return bool(state.actors(actor._actor_id.hex()).get("State") == "DEAD")
 
 
 def has_autoscaler() -> bool:

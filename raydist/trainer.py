@@ -4,24 +4,30 @@ import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import NDArray
 
-from raydist import checks
-from raydist.checkpoint.store import Store
+from raydist import checks, paths
+from raydist.checkpoint.store import Saved, Store
 from raydist.cluster.request import from_scaling
-from raydist.config import Checkpoints, Config
+from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.input import Input
-from raydist.driver import evaluation
+from raydist.driver import evaluation, exports, following
 from raydist.driver.crew import Crew
+from raydist.driver.hookset import HookSet
 from raydist.driver.result import Result
-from raydist.driver.schedule import Goal
-from raydist.driver.training import Training
+from raydist.driver.schedule import Goal, Trigger
+from raydist.driver.training import Plan, Training, Validation
 from raydist.errors import ConfigError
-from raydist.hooks import Hook
+from raydist.hooks import Hook, SaveListener
+from raydist.hooks.base import checked_hooks
+from raydist.hooks.board import Events
+from raydist.hooks.exporters import Exporter
 from raydist.hooks.progress import with_display
+from raydist.log import logger
 from raydist.messages import Recipe
 
 if TYPE_CHECKING:
@@ -33,15 +39,18 @@ if TYPE_CHECKING:
 class Trainer:
     """Trains the model that `model_fn` builds, and keeps its checkpoints in `model_dir`.
 
-    Workers start with the first call that needs them, and live until `close`.
+    Workers start with the first call that needs them, and live until `close`. Where a method takes
+    a `checkpoint`, that is a step, a path, a `ray.train.Checkpoint` or "best"; by default the newest.
 
     Args:
-        model_fn: Returns a compiled Keras model. It runs on every worker, and may take `params`.
-        model_dir: The job's folder. If it has checkpoints, training goes on from the newest.
+        model_fn: Returns a compiled Keras model or a `ModelSpec`. It runs on every worker.
+        model_dir: The job's folder or URI. If it has checkpoints, training goes on from the newest.
         params: Passed to `model_fn` and to an `input_fn`, as their `params` argument.
         scaling: Ray Train's `ScalingConfig`. With `None`, all runs in this process.
         config: How steps are computed.
         checkpoints: When to save, and what to keep.
+        recovery: What happens when a worker dies or stalls.
+        warm_start: Where a fresh job takes its weights from: a `WarmStart`, or just its source.
     """
 
     def __init__(
@@ -53,16 +62,30 @@ class Trainer:
         scaling: "ScalingConfig | None" = None,
         config: Config = Config(),
         checkpoints: Checkpoints = Checkpoints(),
+        recovery: Recovery = Recovery(),
+        warm_start: "WarmStart | str | os.PathLike[str] | Checkpoint | None" = None,
     ) -> None:
         checks.instance("config", config, Config, "raydist.Config")
         checks.instance("checkpoints", checkpoints, Checkpoints, "raydist.Checkpoints")
-        if not isinstance(model_dir, str | os.PathLike) or not os.fspath(model_dir):
-            raise ConfigError(f"model_dir must be the path of a folder; got {model_dir!r}.")
+        checks.instance("recovery", recovery, Recovery, "raydist.Recovery")
+        if scaling is None and (recovery.spares or recovery.stall_secs):
+            raise ConfigError(
+                "spares and stall_secs need workers. Give scaling=ScalingConfig(...)."
+            )
+        if os.environ.get("TF_CONFIG"):
+            logger.warning(
+                "TF_CONFIG is set, and is ignored: `scaling` decides what workers there are"
+            )
         self._recipe = Recipe(_with_params(model_fn, params), config, **_keras_settings())
         self._has_unused_params = params is not None and not _takes_params(model_fn)
         self._policy = checkpoints
-        self._store = Store(model_dir, checkpoints)
-        self._crew = Crew(self._recipe, None if scaling is None else from_scaling(scaling), params)
+        self._warm_start = (
+            warm_start if isinstance(warm_start, WarmStart | None) else WarmStart(warm_start)
+        )
+        self._store = Store(checks.path("model_dir", model_dir), checkpoints)
+        self._crew = Crew(
+            self._recipe, None if scaling is None else from_scaling(scaling), params, recovery
+        )
 
     def train(
         self,
@@ -72,6 +95,8 @@ class Trainer:
         max_steps: int | None = None,
         steps: int | None = None,
         hooks: Iterable[Hook] = (),
+        listeners: Iterable[SaveListener] = (),
+        delay_secs: float | None = None,
     ) -> Result:
         """Trains until the first limit is reached, or with none until a hook stops it.
 
@@ -81,49 +106,150 @@ class Trainer:
             max_steps: Likewise a total.
             steps: How many more steps to take.
             hooks: Called in this process, between runs.
+            listeners: Called around each save.
+            delay_secs: Start the workers now, and train once this long has passed. It turns
+                `stagger` off.
         """
-        epochs = checks.optional_whole("epochs", epochs, least=0)
-        max_steps = checks.optional_whole("max_steps", max_steps, least=0)
-        steps = checks.optional_whole("steps", steps, least=0)
-        checked_hooks = with_display(_checked_hooks(hooks))
-        if self._has_unused_params and not _takes_params(getattr(input, "source", None)):
-            raise ConfigError(
-                "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
-            )
-        saved = self._store.newest()
-        end_step = None if steps is None else steps + (saved.record.step if saved else 0)
-        training = Training(self._crew, self._store, saved, Goal(epochs, max_steps, end_step))
-        del saved  # Its arrays may be large, and are needed only until the workers have them.
-        with self._crew.in_use():
-            return training.run(input, checked_hooks, self._policy)
+        return self._train(
+            input, None, (), (epochs, max_steps, steps), hooks, listeners, delay_secs
+        )
+
+    def train_and_evaluate(
+        self,
+        train: Input,
+        valid: Input,
+        *,
+        every_steps: int | None = None,
+        every_secs: float | None = None,
+        eval_steps: int | None = None,
+        exporters: Iterable[Exporter] = (),
+        epochs: int | None = None,
+        max_steps: int | None = None,
+        steps: int | None = None,
+        hooks: Iterable[Hook] = (),
+        listeners: Iterable[SaveListener] = (),
+        delay_secs: float | None = None,
+    ) -> Result:
+        """As `train`. It also scores `valid` after each epoch, or as often as asked, and at the end.
+
+        The scores are `val_loss` and so on. `eval_steps` limits each evaluation to so many batches.
+        """
+        every_steps = checks.optional_whole("every_steps", every_steps)
+        checks.optional_seconds("every_secs", every_secs)
+        self._crew.check(valid)
+        trigger = (
+            Trigger([every_steps], every_secs, time.monotonic())
+            if every_steps or every_secs
+            else None
+        )
+        validation = Validation(valid, trigger, checks.optional_whole("eval_steps", eval_steps))
+        checked = checks.each_a(
+            "exporters",
+            exporters,
+            Exporter,
+            "raydist.hooks.ExportLatest, ExportBest or ExportFinal",
+        )
+        for each in checked:
+            each._check(exports.checked_signatures)
+        return self._train(
+            train, validation, checked, (epochs, max_steps, steps), hooks, listeners, delay_secs
+        )
 
     def evaluate(
-        self, input: Input, *, steps: int | None = None, checkpoint: "Which" = None
+        self,
+        input: Input,
+        *,
+        steps: int | None = None,
+        name: str | None = None,
+        checkpoint: "Which" = None,
     ) -> dict[str, Any]:
         """Scores a checkpoint on every row of `input`, or on its first `steps` batches.
 
         Returns `loss`, each metric by its Keras name, the checkpoint's `step` and the `rows` used.
+        With a `name`, they also go to `tensorboard/<name>` in the `model_dir`.
         """
-        steps = checks.optional_whole("steps", steps)
-        saved = self._store.find(checkpoint)
+        return self._score(input, *_checked_scoring(steps, name), self._store.find(checkpoint))
+
+    def follow(
+        self,
+        input: Input,
+        *,
+        steps: int | None = None,
+        name: str | None = None,
+        timeout_secs: float | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        """Yields `evaluate`'s result for each checkpoint that another job writes to the `model_dir`.
+
+        It starts at the newest, and ends with that job's `train`, or after `timeout_secs` of no news.
+        """
+        steps, name = _checked_scoring(steps, name)
+        checks.optional_seconds("timeout_secs", timeout_secs)
+        self._crew.check(input)
+        return (
+            self._score(input, steps, name, saved)
+            for saved in following.checkpoints(self._store, timeout_secs)
+        )
+
+    def predict(
+        self, input: Input, *, keep: str | Sequence[str] = (), checkpoint: "Which" = None
+    ) -> Any:
+        """A lazy `ray.data.Dataset` in the input's order, which holds its own weights.
+
+        It has a `prediction` column, or one for each named output, and the input's `keep` columns.
+        """
+        from raydist.driver import prediction
+
+        names = checks.each_a(
+            "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"
+        )
         with self._crew.in_use():
-            return evaluation.evaluate(
+            self._crew.check(input)
+            return prediction.predict(self._crew, self._store.find(checkpoint), input, names)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        signatures: str | Mapping[str, Callable[[Any], Any] | None] | None = None,
+        checkpoint: "Which" = None,
+        per_replica: bool = False,
+    ) -> None:
+        """Writes a SavedModel, or a `.keras` file if the path ends so.
+
+        Args:
+            path: A local path or a URI.
+            signatures: The name of the default signature, which takes the input's columns. Or a dict
+                by name, of `None` for that one or of a function that takes what `model_fn` returned
+                and gives a `tf.function` with an input signature.
+            checkpoint: Whose weights to export.
+            per_replica: Keep a variable for each of one worker's replicas.
+        """
+        path, saved = checks.path("path", path), self._store.find(checkpoint)
+        checks.flag("per_replica", per_replica)
+        arguments = saved.record, saved.state, path, signatures
+        if per_replica:
+            evaluation.with_recovery(
                 self._crew,
-                self._crew.open(input, saved.record, training=False),
-                state=saved.state,
-                step=saved.record.step,
-                steps=steps,
+                saved.record.step,
+                lambda: exports.export_per_replica(self._crew, *arguments),
             )
+        else:
+            exports.export(self._recipe, *arguments)
 
     def load_model(self, *, checkpoint: "Which" = None) -> Any:
         """A plain Keras model in this process, from `model_fn` and a checkpoint's weights."""
         saved = self._store.find(checkpoint)
         from raydist.engine.model import rebuild
 
-        return rebuild(self._recipe, saved.record.inputs, saved.state)
+        model = rebuild(self._recipe, saved.record.inputs, saved.state.for_use()).model
+        if model is None:
+            raise ConfigError(
+                "The ModelSpec has no model to load. Read its state with variables()."
+            )
+        return model
 
     def variables(self, *, checkpoint: "Which" = None) -> dict[str, NDArray[Any]]:
-        """A checkpoint's weights by Keras path, in the order of `model.weights`.
+        """A checkpoint's weights by Keras path, in the order of `model.weights`, and then its `state`.
 
         It needs neither TensorFlow nor workers.
         """
@@ -138,6 +264,72 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _train(
+        self,
+        input: Input,
+        validation: Validation | None,
+        exporters: Sequence[Hook],
+        limits: tuple[int | None, ...],
+        hooks: Any,
+        listeners: Any,
+        delay_secs: float | None,
+    ) -> Result:
+        names = ("epochs", "max_steps", "steps")
+        epochs, max_steps, steps = (
+            checks.optional_whole(name, each, least=0)
+            for name, each in zip(names, limits, strict=True)
+        )
+        own = checked_hooks("hooks", hooks)
+        if any(isinstance(hook, Exporter) for hook in own):
+            raise ConfigError("Pass exporters to train_and_evaluate(exporters=...), not as hooks.")
+        called = HookSet(
+            [*with_display(own), *exporters],
+            checks.each_a("listeners", listeners, SaveListener, "raydist.hooks.SaveListener"),
+        )
+        if delay_secs is not None:
+            checks.number("delay_secs", delay_secs, least=0)
+        self._crew.check(input)
+        if self._has_unused_params and not _takes_params(input.source):
+            raise ConfigError(
+                "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
+            )
+        with self._crew.in_use(), self._store.claimed():
+            saved = self._store.newest()
+            end_step = None if steps is None else steps + (saved.record.step if saved else 0)
+            plan = Plan(
+                input,
+                Goal(epochs, max_steps, end_step),
+                called,
+                self._policy,
+                validation,
+                self._warm_start,
+                delay_secs,
+            )
+            training = Training(self._crew, self._store, saved, plan)
+            del saved  # Its arrays may be large, and the first snapshot takes their place.
+            return training.run()
+
+    def _score(
+        self, input: Input, steps: int | None, name: str | None, saved: Saved
+    ) -> dict[str, Any]:
+        work = functools.partial(
+            evaluation.evaluate, self._crew, input, saved.record, saved.state, steps
+        )
+        scores = evaluation.with_recovery(self._crew, saved.record.step, work)
+        if name:
+            events = Events(paths.join(self._store.location, f"tensorboard/{name}"))
+            events.add(saved.record.step, scores)
+            events.close()
+        return scores
+
+
+def _checked_scoring(steps: Any, name: Any) -> tuple[int | None, str | None]:
+    if name is not None and (
+        not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/?\\")
+    ):
+        raise ConfigError(f"name must be fit to name one folder; got {name!r}.")
+    return checks.optional_whole("steps", steps), name
 
 
 def _with_params(model_fn: Any, params: Any) -> Callable[[], Any]:
@@ -170,17 +362,3 @@ def _keras_settings() -> dict[str, str]:
     if keras is None:
         return {}
     return {"dtype_policy": keras.config.dtype_policy().name, "floatx": keras.config.floatx()}
-
-
-def _checked_hooks(hooks: Any) -> list[Hook]:
-    if not isinstance(hooks, Iterable):
-        raise ConfigError(f"hooks must be a list of hooks; got a {type(hooks).__name__}.")
-    checked = list(hooks)
-    for hook in checked:
-        checks.instance("Each of hooks", hook, Hook, "raydist.Hook instance")
-        name = type(hook).__name__
-        checks.optional_whole(f"{name}.every_steps", hook.every_steps)
-        checks.optional_seconds(f"{name}.every_secs", hook.every_secs)
-        if hook.every_steps and hook.every_secs:
-            raise ConfigError(f"{name} sets both every_steps and every_secs. Choose one.")
-    return checked

@@ -21,14 +21,15 @@ settings.load_profile("seeded")
 class SharedGroup:
     """Outlives the Trainers that use it, unless a call fails."""
 
-    def __init__(self, group):
-        self.real = group
-        self.workers = group.workers
+    def __init__(self, fleet):
+        self.fleet = fleet
+        self.real = fleet.start(None)
+        self.workers = self.real.workers
         self.broken = False
 
     def _guarded(self, method, *args):
         # These take part in no collective, so workers stay in step even if one fails.
-        self.broken = args[0] not in ("open_pipeline", "pull")
+        self.broken = args[0] not in ("open_pipeline", "pull", "build", "holdings", "export")
         result = method(*args)
         self.broken = False
         return result
@@ -39,9 +40,12 @@ class SharedGroup:
     def call_each(self, *args):
         return self._guarded(self.real.call_each, *args)
 
+    def try_call(self, *args):
+        self.real.try_call(*args)
+
     def close(self):
         if self.broken:
-            self.real.close()
+            self.fleet.close()
 
 
 class Pool:
@@ -51,17 +55,29 @@ class Pool:
         self._groups = {}
 
     def get(self, request):
-        from raydist.cluster.actors import ActorGroup
+        from raydist import Recovery
+        from raydist.cluster.fleet import ActorFleet
 
         key = request.workers, request.devices
         if key not in self._groups or self._groups[key].broken:
             tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
-            self._groups[key] = SharedGroup(ActorGroup(tiny))
+            self._groups[key] = SharedGroup(ActorFleet(tiny, Recovery()))
         return self._groups[key]
 
     def close(self):
         while self._groups:
-            self._groups.popitem()[1].real.close()
+            self._groups.popitem()[1].fleet.close()
+
+
+class SharedFleet:
+    def __init__(self, pool, request):
+        self.start = lambda most: pool.get(request)
+
+    def tend(self, group, most):
+        return None
+
+    def close(self):
+        pass
 
 
 @pytest.fixture(scope="session")
@@ -80,9 +96,11 @@ def make_trainer(pool, tmp_path, monkeypatch):
     from raydist import trainer
     from raydist.driver import crew
 
-    start_group, from_scaling = crew.start_group, trainer.from_scaling
+    start_fleet, from_scaling = crew.start_fleet, trainer.from_scaling
     monkeypatch.setattr(
-        crew, "start_group", lambda each: pool.get(each) if each else start_group(None)
+        crew,
+        "start_fleet",
+        lambda each, recovery: SharedFleet(pool, each) if each else start_fleet(None, recovery),
     )
 
     def make(model_fn, workers=0, *, devices=1, name="job", **options):

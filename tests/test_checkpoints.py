@@ -88,7 +88,9 @@ def test_the_policy_decides_what_is_saved_and_kept(make_trainer, tmp_path):
     notes = Path(trainer.train(shuffled(), steps=1).checkpoint.path) / "notes.txt"
     notes.write_text("mine")
     trainer.train(shuffled(), max_steps=13)
-    assert sorted(int(each.parent.name.split("-")[1]) for each in tmp_path.rglob("*.json")) == [
+    assert sorted(
+        int(each.parent.name.split("-")[1]) for each in tmp_path.rglob("manifest.json")
+    ) == [
         5,
         10,
         12,
@@ -122,10 +124,11 @@ ARRAYS = {
 @pytest.fixture
 def store(tmp_path):
     store = Store(tmp_path / "a job's $HOME [1]", raydist.Checkpoints())
-    store.folders = [
-        Path(store.save(Record(step), State({"model": ARRAYS}, {}))) for step in (1, 2)
-    ]
-    store.flush()
+    store.folders = []
+    for step in (1, 2):
+        store.save(Record(step), State({"model": ARRAYS}, {}))
+        store.flush()
+        store.folders.append(Path(store.last_written))
     return store
 
 

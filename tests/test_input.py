@@ -177,7 +177,7 @@ def truncated(folder):
 def test_bad_input_is_reported_before_any_worker_starts(
     make_trainer, tmp_path, monkeypatch, source, options, message
 ):
-    monkeypatch.setattr(crew, "start_group", lambda _: pytest.fail("workers were started"))
+    monkeypatch.setattr(crew, "start_fleet", lambda *_: pytest.fail("workers were started"))
     data = raydist.Input(
         source(tmp_path / "data"), **{"label": "value", "batch_size": 12, **options}
     )

@@ -188,7 +188,9 @@ def test_unusable_pipelines(make_trainer, input_fn, shard, message):
 
 def test_fewer_files_than_workers_gives_both_counts(make_trainer, tmp_path):
     folder = numbered(tmp_path / "data", range(8))
-    with pytest.raises(ValueError, match=r"each of the 2 workers.*only 1 file"):
+    with pytest.raises(
+        ValueError, match=r"each of the 2 workers.*says: Could not.*only has 1 file"
+    ):
         seen(make_trainer, lambda: lines(folder).batch(2).map(labelled), shard="file")
 
 

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import re
+import types
 from pathlib import Path
 
 import models
@@ -35,22 +36,32 @@ def private_attributes(path):
     }
 
 
+# raydist's own hooks and their context share some that are not part of its API.
+OWN_NAMES = {
+    name
+    for path in (*(PACKAGE / "hooks").glob("*.py"), PACKAGE / "driver/context.py")
+    for name in re.findall(r"(?:def |self\.|^    )(_[a-z]\w*)", path.read_text(), re.M)
+}
+
+
 def test_private_names_stay_in_their_modules():
     for path in PACKAGE.rglob("*.py"):
         if not path.stem.endswith("_private"):
             assert not [name for name in imports(path) if PRIVATE_MODULE.match(name)], path
-            assert path.parent.name in ("hooks",) or not private_attributes(path), path
+            assert private_attributes(path) <= OWN_NAMES | {"_current_frames"}, path
 
 
 def keras_owners():
     model = models.regressor(lambda: models.sgd(use_ema=True))
     model.optimizer.build(model.trainable_weights)
-    return [model, model.optimizer, model.weights[0]]
+    from keras.src.saving import saving_lib
+
+    return [saving_lib, model, model.optimizer, model.weights[0]]
 
 
 def tf_owners():
     import tensorflow as tf
-    from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib
+    from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
     from tensorflow.python.eager import context
 
     tf.random.set_seed(0)
@@ -58,6 +69,7 @@ def tf_owners():
         context.context(),
         tf.data.Dataset.range(1).rebatch(1),
         distribute_lib,
+        values,
         collective_all_reduce_strategy.CollectiveAllReduceExtended,
     ]
 
@@ -66,7 +78,7 @@ def ray_owners():
     import ray
     from ray.experimental import internal_kv
 
-    return [ray, internal_kv]
+    return [ray, internal_kv, types.SimpleNamespace(_actor_id=ray.actor.ActorHandle._actor_id)]
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_plain_batch_norm_keeps_one_set_of_statistics(
     with make_trainer(plain_batch_norm, workers, devices=devices) as trainer:
         trainer.train(case.input(), epochs=2)
         mean, variance = list(trainer.variables().values())[2:4]
-        copies = trainer._crew.group.call("fingerprints")
+        copies = trainer._crew.holdings("fingerprints")
     assert len(copies[0]) == 2
     for name in copies[0]:
         assert len({copy for each in copies for copy in each[name]}) == 1
@@ -170,7 +170,7 @@ def test_overflow_on_one_worker_skips_the_step_on_all(make_trainer, workers, dev
             oracle.assert_same_bits(
                 trainer.variables(checkpoint=2), trainer.variables(checkpoint=3)
             )
-        chief, other = trainer._crew.group.call("snapshot")
+        chief, other = trainer._crew.holdings("snapshot")
     for group in ("model", "optimizer"):
         oracle.assert_same_bits(chief.groups[group], other.groups[group])
     assert chief.groups["optimizer"]["loss_scale_optimizer/dynamic_scale"] == 128

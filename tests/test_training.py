@@ -56,7 +56,7 @@ def test_limits_are_totals_except_steps(make_trainer, monkeypatch):
     assert isinstance(results[0].checkpoint, Checkpoint)
 
     monkeypatch.setattr(
-        crew, "start_group", lambda _: pytest.fail("a finished job started workers")
+        crew, "start_fleet", lambda *_: pytest.fail("a finished job started workers")
     )
     again = make_trainer(CASE.model_fn, 2).train(data, epochs=2)
     assert (again.step, again.metrics, len(again.history)) == (12, results[-1].metrics, 0)
@@ -174,10 +174,10 @@ def trainer_with(model_fn=CASE.model_fn, **options):
             lambda: trainer_with(scaling=ScalingConfig(use_gpu=True)),
             r"can't honour ScalingConfig\(use_gpu=True",
         ),
-        (
-            lambda: trainer_with(scaling=ScalingConfig(num_workers=(1, 2))),
-            r"num_workers must be.*\(1, 2\)",
-        ),
+        (lambda: trainer_with(recovery=raydist.Recovery(spares=1)), "need workers"),
+        (lambda: trainer_with(warm_start=3), "warm_start must be a path"),
+        (lambda: raydist.Checkpoints(mode="max"), "needs a metric"),
+        (lambda: raydist.Config(stagger="soon"), "stagger must be one of"),
         (
             lambda: trainer_with(scaling=ScalingConfig(placement_strategy="X")),
             "placement_strategy must be",

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.data.layout import Column
 from raydist.data.order import Cursor, Order
 from raydist.errors import CheckpointError
 
@@ -63,13 +64,18 @@ def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]
                 for group, entries in body["arrays"].items()
             }
     except FileNotFoundError:
+        if not filesystem.get_file_info(f"{folder}/{MANIFEST}").is_file:
+            raise  # Its job has deleted it meanwhile.
         raise Damaged(f"{folder} is damaged: {ARRAYS} is missing.") from None
     return _record(body["record"]), State(groups, body["averages"], body["about"])
 
 
+def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
+    """From the manifest alone."""
+    return _record(_read_manifest(filesystem, folder)["record"])
+
+
 def _write_array(stream: pa.NativeFile, name: str, array: NDArray[Any]) -> dict[str, Any]:
-    if array.dtype.hasobject:
-        raise CheckpointError(f"Variable {name!r} holds strings. A checkpoint holds only numbers.")
     stream.write(bytes(-stream.tell() % _ALIGN))
     offset = stream.tell()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -122,7 +128,10 @@ def _digest(version: int, body: Any) -> str:
 def _record(fields: dict[str, Any]) -> Record:
     cursor = fields["cursor"]
     cursor = cursor and _known(Cursor, {**cursor, "order": _known(Order, cursor["order"])})
-    record: Record = _known(Record, {**fields, "cursor": cursor})
+    features = tuple(
+        _known(Column, {**each, "shape": tuple(each["shape"])}) for each in fields["features"]
+    )
+    record: Record = _known(Record, {**fields, "cursor": cursor, "features": features})
     return record
 
 

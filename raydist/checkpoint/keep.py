@@ -1,11 +1,12 @@
 """Which checkpoints to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from raydist.config import Checkpoints
 
 
-def expendable(steps: Sequence[int], policy: Checkpoints) -> set[int]:
+def expendable(steps: Sequence[int], policy: Checkpoints, pinned: Iterable[int] = ()) -> set[int]:
     """The steps, of those saved, whose checkpoints may be deleted."""
     every = policy.keep_every_steps
-    return {step for step in sorted(set(steps))[: -policy.keep] if not every or step % every}
+    old = {step for step in sorted(set(steps))[: -policy.keep] if not every or step % every}
+    return old - set(pinned)

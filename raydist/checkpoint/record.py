@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raydist.data.layout import Column
 from raydist.data.order import Cursor
 from raydist.messages import Metrics
 
@@ -13,22 +14,33 @@ class Record:
 
     Attributes:
         step: The global batches done.
-        loss_sum: The sum of each step's loss times its rows, over the epoch of the last step.
-        loss_rows: The rows in that sum.
+        sums: For the loss and each other result of a step, the sum of its value times the step's
+            rows, over the epoch of the last step.
+        rows: The rows in those sums.
         metrics: The model's metrics over that epoch.
+        scores: The last evaluation of `train_and_evaluate`, as `val_loss` and so on.
         inputs: What the model was built on, so that it can be built again without data.
-        side_by_side: The features that make up one input, in their order.
+        features: The columns that the model uses, in their order.
         classes: By output, the labels in the order of their indices.
+        hooks: Each hook's state.
+        pins: Steps whose checkpoints must stay, by who needs them.
+        best: The metric, mode and value of the step that is pinned as "best".
+        finished: Whether `train` ended here, by itself.
     """
 
     step: int = 0
     cursor: Cursor | None = None
-    loss_sum: float = 0.0
-    loss_rows: int = 0
+    sums: dict[str, float] = field(default_factory=dict)
+    rows: int = 0
     metrics: Metrics = field(default_factory=dict)
+    scores: Metrics = field(default_factory=dict)
     inputs: Any = None
-    side_by_side: list[str] = field(default_factory=list)
+    features: tuple[Column, ...] = ()
     classes: dict[str, list[Any]] = field(default_factory=dict)
+    hooks: dict[str, Any] = field(default_factory=dict)
+    pins: dict[str, int] = field(default_factory=dict)
+    best: dict[str, Any] = field(default_factory=dict)
+    finished: bool = False
 
     @property
     def epoch(self) -> int:
@@ -36,6 +48,11 @@ class Record:
         return self.cursor.epoch if self.cursor else 0
 
     @property
+    def ends_epoch(self) -> bool:
+        return bool(self.step and self.cursor and not self.cursor.position)
+
+    @property
     def logs(self) -> Metrics:
         """What Keras's `fit` would report at this point."""
-        return {"loss": self.loss_sum / self.loss_rows, **self.metrics} if self.loss_rows else {}
+        means = {name: each / self.rows for name, each in self.sums.items() if self.rows}
+        return {**means, **self.metrics, **self.scores}

@@ -1,8 +1,10 @@
-"""A job's state as plain data, free of TensorFlow and of the worker count."""
+"""A job's state as plain data, free of TensorFlow."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
@@ -13,8 +15,9 @@ class State:
     """The values of all variables.
 
     Attributes:
-        groups: The arrays of "model", "optimizer" and "metrics". They are matched to variables by
-            position, since Keras makes up names from a counter in the process.
+        groups: The arrays of "model", "state", "optimizer" and "metrics". They are matched to
+            variables by position, since Keras makes up names from a counter in the process.
+            "replicas" has each replica's copy of the replica-local ones, and "hooks" their arrays.
         averages: For each weight with a moving average, the optimizer's array that holds it.
         about: What `model_fn` decided that the arrays' shapes don't show.
     """
@@ -23,13 +26,64 @@ class State:
     averages: dict[str, str]
     about: dict[str, Any] = field(default_factory=dict)
 
-    def final_weights(self) -> Arrays:
-        """The weights as Keras leaves them after `fit`: averaged, if the optimizer does that."""
-        return {
-            name: self.groups["optimizer"][self.averages[name]] if name in self.averages else raw
-            for name, raw in self.groups["model"].items()
-        }
-
     def for_use(self) -> "State":
-        """Only what it takes to evaluate or predict."""
-        return State({"model": self.final_weights()}, {}, self.about)
+        """Only what it takes to evaluate or predict: weights are averaged, as after Keras's `fit`."""
+        groups = {
+            group: {
+                name: self.groups["optimizer"][self.averages[name]]
+                if name in self.averages
+                else raw
+                for name, raw in self.groups[group].items()
+            }
+            for group in ("model", "state")
+        }
+        return State(groups, {}, self.about)
+
+    def final_weights(self) -> Arrays:
+        groups = self.for_use().groups
+        return {**groups["model"], **groups["state"]}
+
+
+@dataclass(frozen=True)
+class Copies:
+    """One worker's copies of a replica-local variable, along a first axis."""
+
+    group: str
+    name: str
+    aggregation: str
+    values: NDArray[Any]
+
+    @property
+    def key(self) -> str:
+        return f"{self.group}:{self.name}"
+
+
+def joined(by_worker: Sequence[Sequence[Copies]]) -> list[Copies]:
+    """All replicas' copies of each variable."""
+    return [
+        Copies(
+            each[0].group,
+            each[0].name,
+            each[0].aggregation,
+            np.concatenate([one.values for one in each]),
+        )
+        for each in zip(*by_worker, strict=True)
+    ]
+
+
+def aggregate(copies: Copies) -> NDArray[Any]:
+    values = copies.values
+    if copies.aggregation == "sum":
+        return np.asarray(values.sum(axis=0, dtype=values.dtype))
+    if copies.aggregation == "mean" and (values != values[0]).any():
+        return np.asarray(values.mean(axis=0, dtype=np.float64).astype(values.dtype))
+    return np.asarray(values[0])
+
+
+def with_copies(chiefs: State, copies: Sequence[Copies]) -> State:
+    """The chief's state, with the aggregate in place of its own copy of each local variable."""
+    groups = {group: dict(arrays) for group, arrays in chiefs.groups.items()}
+    for each in copies:
+        groups[each.group][each.name] = aggregate(each)
+    groups["replicas"] = {each.key: each.values for each in copies}
+    return State(groups, chiefs.averages, chiefs.about)

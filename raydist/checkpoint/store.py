@@ -1,25 +1,33 @@
 """The checkpoints of one `model_dir`."""
 
+import contextlib
 import os
 import re
 import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs
 
 from raydist import checks, paths
-from raydist.checkpoint import format, keep
+from raydist.checkpoint import format, keep, lease
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.config import Checkpoints
 from raydist.errors import CheckpointError, ConfigError
 from raydist.log import logger
 
-# The random suffix keeps two writers, or a retry after a crash, from mixing their files.
-_NAME = re.compile(r"step-(\d{9,})-[0-9a-f]{8}")
+T = TypeVar("T")
+
+# The step, how many saves of it came before, and a random part so that no two writers mix files.
+_NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
+_OWN_FILES = (format.MANIFEST, f"{format.MANIFEST}.part", format.ARRAYS)
+RETRY_SECS = (1.0, 4.0, 15.0)
 
 
 @dataclass(frozen=True)
@@ -33,74 +41,87 @@ class Saved:
 class Store:
     """Saves run in the background, one at a time. A failed save is raised by the next call."""
 
-    def __init__(self, model_dir: str | os.PathLike[str], policy: Checkpoints) -> None:
+    def __init__(
+        self, model_dir: str | os.PathLike[str], policy: Checkpoints = Checkpoints()
+    ) -> None:
         try:
             self.filesystem, self.model_dir = paths.resolve(model_dir)
         except (OSError, pa.ArrowException) as error:
-            raise CheckpointError(f"Can't open the model_dir {model_dir}: {error}") from None
+            raise CheckpointError(f"Can't open the model_dir: {error}") from None
+        self.location = os.fspath(model_dir) if "://" in os.fspath(model_dir) else self.model_dir
         self._root = f"{self.model_dir}/checkpoints"
         self._policy = policy
         self._writer = ThreadPoolExecutor(1, "raydist-save")
-        self._writing: Future[None] | None = None
+        self._writing: Future[str] | None = None
+        self._lock = threading.RLock()
         self._damaged: set[str] = set()
+        self.last_written: str | None = None
 
-    def prepare(self) -> None:
-        """Finds out before any training is done whether the folder can be made."""
-        try:
-            self.filesystem.create_dir(self._root)
-        except OSError as error:
-            raise CheckpointError(
-                f"Can't write to the model_dir {self.model_dir}: {error}"
-            ) from None
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For the one job that may write here. It shows before any training whether that works."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.filesystem.create_dir(self._root)
+                stack.enter_context(lease.held(self.filesystem, self._root))
+                for folder in self._folders(whole=False):
+                    self._delete(folder)
+            except OSError as error:
+                raise CheckpointError(
+                    f"Can't write to the model_dir {self.model_dir}: {error}"
+                ) from None
+            self.last_written = None
+            yield
 
-    def save(self, record: Record, state: State) -> str:
-        """Returns the folder that is being written."""
-        self.flush()
-        folder = f"{self._root}/step-{record.step:09d}-{secrets.token_hex(4)}"
-        self._writing = self._writer.submit(self._write, folder, record, state)
-        return folder
+    def save(self, record: Record, state: State) -> None:
+        with self._lock:
+            self.flush()
+            self._writing = self._writer.submit(self._write, record, state)
 
-    def flush(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+    def flush(self, *, wait: bool = True) -> None:
+        with self._lock:
+            if self._writing and (wait or self._writing.done()):
+                try:
+                    self.last_written = self._writing.result()
+                finally:
+                    self._writing = None if self._writing.done() else self._writing
+
+    def steps(self) -> list[int]:
+        return sorted(set(self._folders().values()))
 
     def newest(self, step: int | None = None) -> Saved | None:
         """The newest whole checkpoint, of all or of one step. Damaged ones are passed over."""
-        self.flush()
-        errors = []
-        for folder, its_step in reversed(self._list().items()):
-            if step in (None, its_step):
-                try:
-                    return _load(self.filesystem, folder)
-                except format.Damaged as error:
-                    if folder not in self._damaged:
-                        logger.warning("%s It is passed over, and left in place.", error)
-                    self._damaged.add(folder)
-                    errors.append(str(error))
-        if errors:
-            raise CheckpointError(
-                f"No whole checkpoint is left in {self.model_dir}:\n" + "\n".join(errors) + "\n"
-                "Restore one from a backup, or train in a new model_dir."
-            )
-        return None
+        return self._newest(
+            lambda folder: Saved(self.filesystem, folder, *format.read(self.filesystem, folder)),
+            step,
+        )
+
+    def newest_record(self) -> Record | None:
+        """Without reading any array."""
+        return self._newest(lambda folder: format.read_record(self.filesystem, folder), None)
 
     def find(self, checkpoint: Any) -> Saved:
-        """The checkpoint that a user named by step, path or `Checkpoint`, or else the newest."""
+        """The checkpoint that a user named by step, path, `Checkpoint` or "best", or the newest."""
         self.flush()
         if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
-            return _load(checkpoint.filesystem, checkpoint.path)
+            return load(checkpoint.filesystem, checkpoint.path)
+        if checkpoint == "best":
+            checkpoint = (self.newest_record() or Record()).pins.get("best")
+            if checkpoint is None:
+                raise CheckpointError(
+                    f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
+                )
         if isinstance(checkpoint, str | os.PathLike):
-            return _load(*paths.resolve(checkpoint))
+            return load(*paths.resolve(checkpoint))
         try:
             step = checks.optional_whole("checkpoint", checkpoint, least=0)
         except ConfigError:
             raise ConfigError(
-                f"checkpoint must be a step, a path or a ray.train.Checkpoint; got {checkpoint!r}."
+                f'checkpoint must be a step, a path, a ray.train.Checkpoint or "best"; got {checkpoint!r}.'
             ) from None
         if saved := self.newest(step):
             return saved
-        if steps := list(self._list().values()):
+        if steps := self.steps():
             raise CheckpointError(
                 f"{self.model_dir} has no checkpoint of step {step}, only of {checks.listed(steps)}."
             )
@@ -108,37 +129,92 @@ class Store:
             f"{self.model_dir} has no checkpoint. Train first, or check the path."
         )
 
-    def _list(self) -> dict[str, int]:
-        """The step of each folder that has a manifest, oldest first."""
+    def _newest(self, read: Callable[[str], T], step: int | None) -> T | None:
+        self.flush()
+        errors = []
+        for folder, its_step in reversed(self._folders().items()):
+            try:
+                if step in (None, its_step):
+                    return read(folder)
+            except FileNotFoundError:
+                return self._newest(read, step)  # Its job has deleted it meanwhile.
+            except OSError as error:
+                raise CheckpointError(f"Can't read the checkpoint {folder}: {error}") from None
+            except format.Damaged as error:
+                if folder not in self._damaged:
+                    logger.warning("%s It is passed over, and left in place.", error)
+                self._damaged.add(folder)
+                errors.append(str(error))
+        if errors:
+            raise CheckpointError(
+                f"No whole checkpoint is left in {self.model_dir}:\n" + "\n".join(errors) + "\n"
+                "Restore one from a backup, or train in a new model_dir."
+            )
+        if step is None:
+            self._refuse_estimator()
+        return None
+
+    def _refuse_estimator(self) -> None:
+        if self.filesystem.get_file_info(f"{self.model_dir}/checkpoint").is_file:
+            raise CheckpointError(
+                f"{self.model_dir} holds TensorFlow's checkpoints, such as an Estimator's, which "
+                "raydist can't resume. Train in a new model_dir, with warm_start= set to this folder."
+            )
+
+    def _folders(self, *, whole: bool = True) -> dict[str, int]:
+        """The step of each folder that has a manifest, or of each that has none; oldest first."""
         selector = pyarrow.fs.FileSelector(self._root, allow_not_found=True, recursive=True)
         try:
             entries = self.filesystem.get_file_info(selector)
+        except FileNotFoundError:
+            return self._folders(whole=whole)  # A folder was deleted while it was being listed.
         except OSError as error:
             raise CheckpointError(f"Can't read the model_dir {self.model_dir}: {error}") from None
-        found = []
-        for entry in entries:
-            name, _, file = entry.path.removeprefix(f"{self._root}/").partition("/")
-            if file == format.MANIFEST and (match := _NAME.fullmatch(name)):
-                found.append((int(match[1]), entry.mtime_ns or 0, f"{self._root}/{name}"))
-        return {folder: step for step, _, folder in sorted(found)}
+        pairs = [entry.path.removeprefix(f"{self._root}/").partition("/")[::2] for entry in entries]
+        finished = {name for name, file in pairs if file == format.MANIFEST}
+        names = finished if whole else {name for name, _ in pairs} - finished
+        found = sorted(
+            (int(each[1]), int(each[2]), each[0]) for each in map(_NAME.fullmatch, names) if each
+        )
+        return {f"{self._root}/{name}": step for step, _, name in found}
 
-    def _write(self, folder: str, record: Record, state: State) -> None:
+    def _write(self, record: Record, state: State) -> str:
+        for pause in (*RETRY_SECS, None):
+            folder = None
+            try:
+                same_step = [each for each, step in self._folders().items() if step == record.step]
+                count = int(same_step[-1].split("-")[-2]) + 1 if same_step else 0
+                folder = f"{self._root}/step-{record.step:09d}-{count}-{secrets.token_hex(4)}"
+                format.write(self.filesystem, folder, record, state)
+                break
+            except (OSError, CheckpointError) as error:
+                with contextlib.suppress(OSError):
+                    if folder:
+                        self._delete(folder)
+                if pause is None:
+                    raise CheckpointError(
+                        f"Can't save step {record.step} in {self.model_dir}: {error}. "
+                        "Earlier checkpoints are intact."
+                    ) from error
+                logger.warning("saving step %d failed, and is tried again: %s", record.step, error)
+                time.sleep(pause)
+        assert folder is not None
         try:
-            format.write(self.filesystem, folder, record, state)
-            whole = {each: step for each, step in self._list().items() if each not in self._damaged}
-            expendable = keep.expendable(list(whole.values()), self._policy)
-            for each, step in whole.items():
-                if step in expendable and each != folder:
-                    self._delete(each)
-        except OSError as error:
-            raise CheckpointError(
-                f"Can't save step {record.step} in {self.model_dir}: {error}. "
-                "Earlier checkpoints are intact."
-            ) from error
+            self._prune(folder, record)
+        except (OSError, CheckpointError) as error:
+            logger.warning("old checkpoints could not be deleted: %s", error)
+        return folder
+
+    def _prune(self, written: str, record: Record) -> None:
+        whole = {each: step for each, step in self._folders().items() if each not in self._damaged}
+        expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
+        for folder, step in whole.items():
+            if step in expendable and folder != written:
+                self._delete(folder)
 
     def _delete(self, folder: str) -> None:
         """The manifest goes first. Files that raydist didn't write stay."""
-        for name in (format.MANIFEST, format.ARRAYS):
+        for name in _OWN_FILES:
             if self.filesystem.get_file_info(f"{folder}/{name}").is_file:
                 self.filesystem.delete_file(f"{folder}/{name}")
         is_there = self.filesystem.get_file_info(folder).type == pyarrow.fs.FileType.Directory
@@ -146,7 +222,7 @@ class Store:
             self.filesystem.delete_dir(folder)
 
 
-def _load(filesystem: pyarrow.fs.FileSystem, folder: str) -> Saved:
+def load(filesystem: pyarrow.fs.FileSystem, folder: str) -> Saved:
     try:
         return Saved(filesystem, folder, *format.read(filesystem, folder))
     except (FileNotFoundError, NotADirectoryError):

@@ -10,8 +10,10 @@ import ray
 from ray import cloudpickle
 
 from raydist import ray_private
-from raydist.cluster import failure
+from raydist.cluster import failure, probe
+from raydist.cluster.stalls import Status
 from raydist.cluster.worker import Worker
+from raydist.messages import Seat
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,20 @@ class Sealed:
 
 
 class WorkerActor:
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
+    """It is a spare until it joins a group."""
+
+    def __init__(self) -> None:
+        self._seat: Seat | None = None
+        self._has_joined = False
         self._worker = Worker()
         self._reserved = socket.socket()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the worker prints."""
-        return f"worker {self._rank}"
+        return "worker"
 
     def describe(self) -> Host:
+        """The port is held until `join`, so that nothing else takes it."""
         self._reserved.bind(("", 0))
         return Host(
             ray.get_runtime_context().get_node_id(),
@@ -53,16 +59,28 @@ class WorkerActor:
             ray_private.cores(),
         )
 
+    def load(self) -> None:
+        import raydist.engine.engine  # noqa: F401
+
+        gc.freeze()
+
     def call(self, method: str, *args: Any) -> Any:
         """Returns a `Failure` in place of raising, so that Ray neither wraps nor logs it."""
         try:
             if method == "join":
-                # The port is held through the slow import, so that nothing else takes it.
-                import raydist.engine  # noqa: F401
-
+                self._seat = args[0]
+                self.load()
                 self._reserved.close()
-                gc.freeze()
             opened = [each.open() if isinstance(each, Sealed) else each for each in args]
-            return getattr(self._worker, method)(*opened)
+            result = getattr(self._worker, method)(*opened)
+            self._has_joined = True
+            return result
         except Exception as error:
-            return failure.capture(self._rank, error)
+            return failure.capture(self._seat.rank if self._seat else 0, error)
+
+    def probe(self) -> Status:
+        """Ray calls this in a thread of its own."""
+        seat = self._seat if self._has_joined else None
+        return probe.look(
+            self._worker.phase, seat.rank if seat else 0, seat.addresses if seat else ()
+        )

@@ -1,77 +1,53 @@
-"""A group of workers that are Ray actors in a placement group."""
+"""A group of workers that are Ray actors."""
 
 import collections
-import os
 import time
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.util.placement_group import remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raydist import runtime
-from raydist.cluster import placement
 from raydist.cluster import request as requests
-from raydist.cluster.actor import Host, Sealed, WorkerActor
-from raydist.cluster.failure import Failure
-from raydist.cluster.group import WorkerInfo
+from raydist.cluster import stalls
+from raydist.cluster.actor import Host, Sealed
+from raydist.cluster.failure import OUT_OF_MEMORY, Failure
 from raydist.cluster.request import Request
-from raydist.errors import ConfigError
-from raydist.log import Waiting, logger
-from raydist.messages import InputFn, Recipe, Seat
+from raydist.errors import ConfigError, Lost
+from raydist.log import Waiting
+from raydist.messages import InputFn, Recipe, Sealable, Seat, WorkerInfo
 
 # A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
 ECHO_SECS = 5.0
-
-# The driver's own values of these win.
-_ENVIRONMENT = {
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "GRPC_VERBOSITY": "ERROR",
-    # TensorFlow leaves oneDNN off on some AMD processors, where it is just as much faster.
-    "TF_ENABLE_ONEDNN_OPTS": "1",
-    # Otherwise glibc hands each step's buffers back to the kernel, and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-}
+_POLL_SECS = 0.2
 
 
 class ActorGroup:
-    """Making one returns while the workers still import TensorFlow. The first call waits for that."""
+    """Making one returns while the workers still import TensorFlow. The first call waits for that.
 
-    def __init__(self, request: Request) -> None:
-        runtime.connect()
-        self._actors: list[Any] = []
+    Args:
+        check: Called while a call lasts. It raises if the group has lost a node.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        actors: Sequence[Any],
+        hosts: Sequence[Any],
+        stall_secs: float | None,
+        check: Callable[[], None],
+    ) -> None:
+        self._actors, self._check = list(actors), check
+        self._patience = stalls.Patience(stall_secs)
         self._joining: dict[int, Any] = {}
         self.workers: Sequence[WorkerInfo] = ()
-        reserved = placement.place(request)
-        job = ray.get_runtime_context().get_job_id(), ray.get_runtime_context().get_node_id()
-        self._release = weakref.finalize(self, _release, job, reserved, self._actors)
         try:
-            logger.info("starting %d worker%s", request.workers, "s" * (request.workers > 1))
-            self._start(request, reserved)
+            self._join(request, self._gather("start", dict(enumerate(hosts))))
         except BaseException:
             self.close()
             raise
 
-    def _start(self, request: Request, reserved: Any) -> None:
-        # An environment of their own also gets the actors new processes. One that had run a task
-        # might have started TensorFlow, and could then join no group.
-        environment = {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
-        environment["KERAS_BACKEND"] = "tensorflow"
-        actor: Any = ray.remote(WorkerActor)
-        for rank in range(request.workers):
-            options = actor.options(
-                num_cpus=0,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(reserved, rank),
-                runtime_env={"env_vars": environment},
-            )
-            self._actors.append(options.remote(rank))
-        hosts: list[Host] = self._gather(
-            "start", {rank: each.describe.remote() for rank, each in enumerate(self._actors)}
-        )
+    def _join(self, request: Request, hosts: Sequence[Host]) -> None:
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
         addresses = tuple(
             f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
@@ -86,30 +62,50 @@ class ActorGroup:
 
     def call(self, method: str, *args: Any) -> list[Any]:
         # Put once, large arguments such as a checkpoint reach each node once.
-        shared = tuple(ray.put(_sealed(each)) for each in args)
+        shared = tuple(
+            each if isinstance(each, str | int | None) else ray.put(sealed(each)) for each in args
+        )
         return self.call_each(method, dict.fromkeys(range(len(self._actors)), shared))
 
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        pending = {
-            rank: self._actors[rank].call.remote(method, *each) for rank, each in args.items()
-        }
         joining, self._joining = self._joining, {}
         self._gather("join", joining)
-        return self._gather(method, pending)
+        return self._gather(
+            method,
+            {rank: self._actors[rank].call.remote(method, *each) for rank, each in args.items()},
+        )
+
+    def try_call(self, method: str, *args: Any) -> None:
+        # The probe's thread is free even where the usual one waits in a collective.
+        refs = [
+            actor.call.options(concurrency_group="probe").remote(method, *args)
+            for actor in self._actors
+        ]
+        ray.wait(refs, num_returns=len(refs), timeout=ECHO_SECS)
 
     def close(self) -> None:
-        self._release()
+        while self._actors and ray.is_initialized():
+            ray.kill(self._actors.pop())
 
     def _gather(self, method: str, refs: Mapping[int, Any]) -> list[Any]:
         """The results by rank. The first real failure is raised, since its peers may wait forever."""
         pending = {ref: rank for rank, ref in refs.items()}
         results: dict[int, Any] = {}
-        waiting = Waiting()
+        waiting, watch = Waiting(), _Watch(self._actors, self._patience, method)
         echo, deadline = None, float("inf")
         while pending and time.monotonic() < deadline:
-            ready, _ = ray.wait(list(pending), timeout=1)
+            ready, _ = ray.wait(list(pending), timeout=_POLL_SECS)
             if not ready:
                 waiting.tick(lambda: f"workers {sorted(pending.values())} to finish {method!r}")
+                self._check()
+                if stall := watch.stall(list(pending.values())):
+                    raise Lost(
+                        f"{self._named(stall[0])} {stall[1]}",
+                        stall[0],
+                        of_input="starved" in stall[1],
+                    )
+            elif len(pending) > 2:
+                ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0)
             for ref in ready:
                 rank = pending.pop(ref)
                 results[rank] = result = self._result(rank, ref)
@@ -119,39 +115,104 @@ class ActorGroup:
                     echo, deadline = result, time.monotonic() + ECHO_SECS
         if echo:
             raise echo.to_error()
+        watch.done()
         return [results[rank] for rank in refs]
 
     def _result(self, rank: int, ref: Any) -> Any:
         try:
             return ray.get(ref)
         except ray.exceptions.RayError as error:
-            where = "".join(f" (pid {w.pid} on {w.node})" for w in self.workers if w.rank == rank)
-            return Failure(
-                rank,
-                f"worker {rank}{where} died: {error}\n"
-                "Training again in the same model_dir goes on from its newest checkpoint.",
-            )
+            if isinstance(error, ray.exceptions.RayTaskError):
+                raise
+            is_memory = isinstance(
+                error, ray.exceptions.OutOfMemoryError
+            ) or "running low on memory" in str(error)
+            cause = OUT_OF_MEMORY if is_memory else f"died: {_cause(error)}"
+            return Failure(rank, f"{self._named(rank)} {cause}", is_lost=True)
+
+    def _named(self, rank: int) -> str:
+        return f"worker {rank}" + "".join(
+            f" (pid {w.pid} on {w.node})" for w in self.workers if w.rank == rank
+        )
 
 
-def _sealed(value: Any) -> Any:
-    if not isinstance(value, Recipe | InputFn):
+class _Watch:
+    """Probes the workers of a call that takes long. A quick call costs nothing."""
+
+    def __init__(self, actors: Sequence[Any], patience: stalls.Patience, method: str) -> None:
+        self._actors, self._patience, self._method = actors, patience, method
+        self._started = time.monotonic()
+        self._asked: dict[int, tuple[Any, float]] = {}
+        self._answers: dict[int, tuple[stalls.Status, float]] = {}
+        self._phases: dict[int, str] = {}
+
+    def stall(self, ranks: Sequence[int]) -> tuple[int, str] | None:
+        now = time.monotonic()
+        if (
+            now - self._started < min(2, self._patience.limit(self._method) / 3)
+            or self._method == "start"
+        ):
+            return None
+        self._probe(ranks, now)
+        limit = self._patience.limit(self._method, self._phases)
+        silent = {rank: now - self._asked[rank][1] for rank in ranks if rank in self._asked}
+        if now - self._started < limit - 2 * _POLL_SECS and max(
+            silent.values(), default=0
+        ) < self._patience.silence(limit):
+            return None
+        is_mute = {
+            rank: rank not in self._answers or silent.get(rank, 0) > min(limit / 3, 5)
+            for rank in ranks
+        }
+        rank, doing = stalls.blame(
+            {rank: None if is_mute[rank] else self._answers[rank][0] for rank in ranks}
+        )
+        return rank, f"has held up {self._method!r} for {now - self._started:.0f} s. It {doing}"
+
+    def done(self) -> None:
+        if "compiling" not in self._phases.values():
+            self._patience.observe(self._method, time.monotonic() - self._started)
+
+    def _probe(self, ranks: Sequence[int], now: float) -> None:
+        for rank in ranks:
+            if rank in self._asked and ray.wait([self._asked[rank][0]], timeout=0)[0]:
+                try:
+                    status = ray.get(self._asked[rank][0])
+                except ray.exceptions.RayError:
+                    continue
+                del self._asked[rank]
+                self._answers[rank] = status, now
+                if self._phases.get(rank) != "compiling":
+                    self._phases[rank] = status.phase
+            if rank not in self._asked and now - self._answers.get(rank, (None, 0))[1] > min(
+                2, self._patience.limit(self._method) / 6
+            ):
+                self._asked[rank] = (
+                    self._actors[rank].probe.options(concurrency_group="probe").remote(),
+                    now,
+                )
+
+
+def _cause(error: Exception) -> str:
+    """Ray's message without the actor's ids, and without its list of guesses."""
+    lines = [each for each in str(error).splitlines() if not each.startswith("\t")]
+    return (
+        (lines[-1] if lines else type(error).__name__)
+        .partition(" Some common causes")[0]
+        .partition(" There are some potential")[0]
+    )
+
+
+def sealed(value: Any) -> Any:
+    if not isinstance(value, Recipe | InputFn | Sealable):
         return value
     try:
         return Sealed(cloudpickle.dumps(value))
     except Exception as error:
-        name = "model_fn" if isinstance(value, Recipe) else "the input_fn"
+        name = {Recipe: "model_fn", InputFn: "the input_fn"}.get(
+            type(value), "a transform, a signature"
+        )
         raise ConfigError(
             f"{name} or params can't be sent to workers: {error}. Create such objects inside "
-            f"{name}, and pass plain data in params."
+            "the function, and pass plain data in params."
         ) from error
-
-
-def _release(job: tuple[str, str], reserved: Any, actors: Sequence[Any]) -> None:
-    """Ray does this by itself when the driver dies or disconnects."""
-    if not ray.is_initialized():
-        return
-    context = ray.get_runtime_context()
-    if (context.get_job_id(), context.get_node_id()) == job:
-        for actor in actors:
-            ray.kill(actor)
-        remove_placement_group(reserved)

@@ -7,7 +7,12 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raydist.errors import RaydistError, WorkerError
+from raydist.errors import Lost, RaydistError, WorkerError
+
+OUT_OF_MEMORY = (
+    "ran out of memory. Compute each batch in parts with Config(accumulate=2) or more, which keeps "
+    "the result, or use more workers."
+)
 
 # What TensorFlow raises in a healthy worker when a peer has failed.
 _ECHO_CLASSES = ("AbortedError", "CancelledError", "UnavailableError")
@@ -22,8 +27,13 @@ class Failure:
     text: str
     pickled: bytes | None = None
     is_echo: bool = False
+    is_lost: bool = False
+    of_input: bool = False
 
     def to_error(self) -> WorkerError:
+        # An echo with no cause beside it is the network's doing.
+        if self.is_lost or self.is_echo:
+            return Lost(self.text, self.rank, of_input=self.of_input)
         original = None
         with contextlib.suppress(Exception):
             original = cloudpickle.loads(self.pickled) if self.pickled else None
@@ -34,6 +44,8 @@ class Failure:
 
 
 def capture(rank: int, error: Exception) -> Failure:
+    if isinstance(error, Lost):
+        return Failure(rank, f"worker {rank}: {error}", is_lost=True, of_input=error.of_input)
     from_tensorflow = type(error).__module__.startswith("tensorflow")
     pickled = None
     # Unpickling one of TensorFlow's errors would make the driver import it.
@@ -47,6 +59,8 @@ def capture(rank: int, error: Exception) -> Failure:
     if isinstance(error, RaydistError):
         return Failure(rank, f"{error} (on worker {rank})", pickled)
     trace = "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return Failure(rank, f"{trace}\n\nworker {rank} {OUT_OF_MEMORY}", pickled)
     return Failure(
         rank, f"worker {rank} raised {type(error).__name__}.\n\n{trace}", pickled, is_echo
     )

@@ -3,19 +3,10 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raydist.cluster.worker import Worker
-
-
-@dataclass(frozen=True)
-class WorkerInfo:
-    """A worker's rank (0 is the chief), process id and the address or name of its node."""
-
-    rank: int
-    pid: int
-    node: str
+from raydist.messages import WorkerInfo
 
 
 class Group(Protocol):
@@ -28,6 +19,21 @@ class Group(Protocol):
 
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         """Calls a `Worker` method on the given ranks, each with its own arguments."""
+
+    def try_call(self, method: str, *args: Any) -> None:
+        """After an error: calls those workers that still answer, and doesn't wait long."""
+
+    def close(self) -> None: ...
+
+
+class Fleet(Protocol):
+    """The resources that one group after another runs on."""
+
+    def start(self, most: int | None) -> Group:
+        """A group on as much as is there, with at most so many workers."""
+
+    def tend(self, group: Group, most: int | None) -> str | None:
+        """Call it between runs. Returns why the group should be replaced, if it should."""
 
     def close(self) -> None: ...
 
@@ -44,7 +50,21 @@ class LocalGroup:
         return [getattr(self._worker, method)(*args)]
 
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        return self.call(method, *args[0])
+        return [self.call(method, *each)[0] for each in args.values()]
+
+    def try_call(self, method: str, *args: Any) -> None:
+        self.call(method, *args)
 
     def close(self) -> None:
         self._worker = Worker()
+
+
+class LocalFleet:
+    def start(self, most: int | None) -> Group:
+        return LocalGroup()
+
+    def tend(self, group: Group, most: int | None) -> str | None:
+        return None
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import time
 from typing import Any
 
 import ray
@@ -14,26 +15,88 @@ from raydist.errors import ClusterError
 from raydist.log import Waiting
 
 
-def place(request: Request) -> Any:
-    """A placement group that is ready, with a bundle for each worker."""
-    request = _adapted(request)
-    can_grow = not runtime.is_embedded() and ray_private.has_autoscaler()
-    if not can_grow and not _fits_now(request):
-        raise _shortage(request, "it has no autoscaler")
-    labels: Any = request.labels and [dict(each) for each in request.labels]
-    group = placement_group(
-        [dict(request.resources)] * request.workers, request.strategy, bundle_label_selector=labels
-    )
-    try:
-        waiting = Waiting(first_secs=5)
-        while not group.wait(1):
-            if can_grow and not _fits_now(request) and ray_private.autoscaler_gave_up(group):
-                raise _shortage(request, "its autoscaler may not start nodes that would do")
-            waiting.tick(lambda: f"room for {request}; free now: {_free(request)}")
-    except BaseException:
-        remove_placement_group(group)
-        raise
-    return group
+@dataclasses.dataclass(frozen=True)
+class Berth:
+    """One worker's bundle, and the node that it is on now."""
+
+    group: Any
+    index: int
+    node_id: str
+
+
+class Berths:
+    """A fixed group is placed all at once. An elastic one has a placement group for each worker.
+
+    Those that are pending are what Ray's autoscaler sees as demand.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self._request = request = _adapted(request)
+        self._least = dataclasses.replace(
+            request,
+            workers=request.least,
+            labels=request.labels and request.labels[: request.least],
+        )
+        self._can_grow = not runtime.is_embedded() and ray_private.has_autoscaler()
+        self._is_fixed = request.least == request.workers
+        if self._is_fixed and not self._can_grow and not _fits_now(request):
+            raise _shortage(request, "it has no autoscaler")
+        if runtime.is_embedded() and not _fits_now(self._least):
+            raise _shortage(self._least, "it has no autoscaler")
+        ranks = range(request.workers)
+        self._ranks = [list(ranks)] if self._is_fixed else [[rank] for rank in ranks]
+        self._groups = [self._reserve(each) for each in self._ranks]
+
+    def ready(self) -> list[Berth]:
+        """Those that a worker may start on now."""
+        return self._look()[0]
+
+    def wait(self) -> list[Berth]:
+        """Until there are enough. Call it with no worker running: it gives up draining nodes."""
+        waiting, count = Waiting(first_secs=5), -1
+        while True:
+            ready, draining = self._look()
+            for at in draining:
+                remove_placement_group(self._groups[at])
+                self._groups[at] = self._reserve(self._ranks[at])
+            # Ray places groups one by one, so more may be just about to come.
+            if len(ready) == self._request.workers or self._request.least <= len(ready) == count:
+                return ready
+            count = len(ready)
+            if (
+                self._can_grow
+                and not _fits_now(self._least)
+                and ray_private.autoscaler_gave_up(self._groups[0])
+            ):
+                raise _shortage(self._least, "its autoscaler may not start nodes that would do")
+            waiting.tick(lambda: f"room for {self._least}; free now: {_free(self._request)}")
+            if self._is_fixed:
+                self._groups[0].wait(0.5)
+            time.sleep(0.02 if self._is_fixed else 0.3)
+
+    def close(self) -> None:
+        while self._groups:
+            remove_placement_group(self._groups.pop())
+
+    def _look(self) -> tuple[list[Berth], list[int]]:
+        """The berths that are ready, and which placement groups are on a draining node."""
+        draining, alive = ray_private.draining_nodes(), {node["NodeID"] for node in _nodes()}
+        ready, leaving = [], []
+        for at, group in enumerate(self._groups):
+            table = ray.util.placement_group_table(group)
+            nodes = [table["bundles_to_node_id"][index] for index in range(len(self._ranks[at]))]
+            if draining & set(nodes):
+                leaving.append(at)
+            elif table["state"] == "CREATED" and alive >= set(nodes):
+                ready += [Berth(group, index, node) for index, node in enumerate(nodes)]
+        return ready, leaving
+
+    def _reserve(self, ranks: list[int]) -> Any:
+        request = self._request
+        labels: Any = request.labels and [dict(request.labels[rank]) for rank in ranks]
+        return placement_group(
+            [dict(request.resources)] * len(ranks), request.strategy, bundle_label_selector=labels
+        )
 
 
 def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS) -> bool:

@@ -15,7 +15,14 @@ _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """`cpus` is what the user set for each worker, if anything. `devices` are its replicas."""
+    """What workers need.
+
+    Attributes:
+        workers: How many there are at most.
+        cpus: What the user set for each worker, if anything.
+        devices: Each worker's replicas.
+        fewest: How few will do, if the group is elastic.
+    """
 
     workers: int
     resources: Resources
@@ -23,6 +30,11 @@ class Request:
     labels: Sequence[Mapping[str, str]] | None = None
     cpus: float | None = None
     devices: int = 1
+    fewest: int | None = None
+
+    @property
+    def least(self) -> int:
+        return min(self.fewest or self.workers, self.workers)
 
     def __str__(self) -> str:
         labels = f", labels {list(self.labels)}" if self.labels else ""
@@ -38,10 +50,21 @@ def from_scaling(scaling: Any) -> Request:
         value = getattr(scaling, field.name)
         if field.name not in _HONOURED and value != field.default:
             raise ConfigError(
-                f"raydist can't honour ScalingConfig({field.name}={value!r}). It runs a fixed number "
-                f"of CPU workers, set by {', '.join(_HONOURED)}."
+                f"raydist can't honour ScalingConfig({field.name}={value!r}). It runs "
+                f"CPU workers, set by {', '.join(_HONOURED)}."
             )
-    workers = checks.whole("ScalingConfig's num_workers", scaling.num_workers)
+    counts = (
+        scaling.num_workers
+        if isinstance(scaling.num_workers, tuple)
+        else (scaling.num_workers,) * 2
+    )
+    fewest = checks.whole("ScalingConfig's num_workers", counts[0])
+    workers = checks.whole("ScalingConfig's num_workers", counts[-1], least=fewest)
+    if fewest < workers and scaling.placement_strategy != "PACK":
+        raise ConfigError(
+            f"placement_strategy={scaling.placement_strategy!r} can't be honoured for an elastic "
+            "group, whose workers are placed one by one. Leave it out."
+        )
     if scaling.placement_strategy not in _STRATEGIES:
         raise ConfigError(
             f"placement_strategy must be one of {checks.listed(_STRATEGIES)}; "
@@ -53,7 +76,9 @@ def from_scaling(scaling: Any) -> Request:
         raise ConfigError(f"resources_per_worker must ask for more than nothing; got {given!r}.")
     labels = getattr(scaling, "label_selector", None)
     labels = [labels] * workers if isinstance(labels, Mapping) else labels
-    return Request(workers, resources, scaling.placement_strategy, labels, given.get("CPU"))
+    return Request(
+        workers, resources, scaling.placement_strategy, labels, given.get("CPU"), fewest=fewest
+    )
 
 
 def fits(request: Request, nodes: Sequence[Resources]) -> bool:

@@ -1,20 +1,46 @@
 """A worker: it hosts an engine, and stages the next shard while this one is computed."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from raydist.checkpoint.state import State
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import Copies, State
+from raydist.cluster.hosted import Hosted
 from raydist.data.layout import Cuts, Shard
 from raydist.data.tasks import Handle
-from raydist.messages import Built, InputFn, PipelineInfo, Pulled, Recipe, Report, Run, Seat
+from raydist.messages import (
+    Built,
+    Call,
+    InputFn,
+    PipelineInfo,
+    Pulled,
+    Recipe,
+    Reply,
+    Report,
+    Run,
+    Sealable,
+    Seat,
+)
 
 if TYPE_CHECKING:
     from raydist.engine.engine import Engine, Staged
     from raydist.engine.pipeline import Pipeline
     from raydist.engine.replicas import Replicas
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """One worker's part of a snapshot. Only the chief gives the mirrored `state`."""
+
+    state: State | None
+    copies: list[Copies]
+    hooks: list[Any]
+    fingerprints: dict[str, tuple[int, ...]]
 
 
 class Worker:
@@ -24,6 +50,7 @@ class Worker:
     _engine: "Engine"
 
     def __init__(self) -> None:
+        self._awaits_rows = False
         self._stager = ThreadPoolExecutor(1, "raydist-stage")
         # Apart for training and evaluation, so that evaluating doesn't evict the training rows.
         self._staged: dict[bool, dict[str, Future[Staged]]] = {True: {}, False: {}}
@@ -35,15 +62,31 @@ class Worker:
         """With no seat there is no strategy."""
         from raydist.engine import replicas
 
+        self._rank = seat.rank if seat else 0
         self._replicas = replicas.join(seat) if seat else replicas.Replicas()
 
-    def build(self, recipe: Recipe, example: Shard | str, training: bool) -> Built:
-        """`example` is some rows, or the name of a pipeline."""
+    def build(self, recipe: Recipe, example: Shard | str, training: bool) -> dict[str, str]:
+        """`example` is some rows, or the name of a pipeline. Returns what must match the others'."""
         from raydist.engine.engine import Engine
 
         rows = self._pipelines[example] if isinstance(example, str) else example
+        self._staged = {True: {}, False: {}}
         self._engine = Engine(recipe, self._replicas, rows, training=training)
-        return self._engine.built
+        self._hosted = Hosted(self._engine, self._rank)
+        return self._engine.blueprint()
+
+    def rehearse(self) -> Built:
+        hooks, scaffold = self._hosted.describe()
+        return dataclasses.replace(self._engine.rehearse(), hooks=hooks, scaffold=scaffold)
+
+    def try_on(self, example: Shard) -> None:
+        self._engine.try_on(example)
+
+    @property
+    def phase(self) -> str:
+        """What a long call is busy with. Another thread may ask."""
+        is_compiling = hasattr(self, "_engine") and self._engine.is_compiling
+        return "compiling" if is_compiling else "input" if self._awaits_rows else "working"
 
     def open_pipeline(self, name: str, source: InputFn) -> PipelineInfo:
         from raydist.engine.pipeline import Pipeline
@@ -63,7 +106,8 @@ class Worker:
 
     def pull(self, name: str, next_count: int) -> Pulled:
         """Takes the batches that were pulled meanwhile into use, and starts on the next."""
-        self._pulled[name], pulled = self._pulling[name].result()
+        with self._awaiting_rows():
+            self._pulled[name], pulled = self._pulling[name].result()
         self._pulling[name] = self._stager.submit(self._pipelines[name].pull, next_count)
         return pulled
 
@@ -77,7 +121,8 @@ class Worker:
                 self._pipelines[rows[0]], self._pulled[rows[0]], rows[1]
             )
         waited = time.monotonic() - started
-        return dataclasses.replace(self._engine.run(order, staged), waited=waited)
+        report = self._engine.run(order, staged)
+        return dataclasses.replace(report, waited=waited, seconds=time.monotonic() - started)
 
     def _stage(self, training: bool, shards: dict[str, Handle]) -> "Staged":
         """The first of `shards`. The others come next, and are staged meanwhile."""
@@ -87,20 +132,58 @@ class Worker:
             for key, handle in shards.items()
         }
         del before
-        return next(iter(staged.values())).result()
+        with self._awaiting_rows():
+            return next(iter(staged.values())).result()
 
-    def snapshot(self) -> State:
-        return self._engine.snapshot()
+    def snapshot(self, check: bool) -> Piece:
+        holdings = self._engine.holdings
+        state = holdings.snapshot() if self._rank == 0 else None
+        return Piece(
+            state,
+            holdings.copies(),
+            self._hosted.states(),
+            holdings.fingerprints() if check else {},
+        )
 
-    def fingerprints(self) -> dict[str, tuple[int, ...]]:
-        return self._engine.fingerprints()
+    def holdings(self, method: str, *args: Any) -> Any:
+        """Calls a method of the engine's `Holdings`."""
+        result = getattr(self._engine.holdings, method)(*args)
+        self._engine.refresh()
+        return result
 
-    def restore(self, state: State) -> list[str]:
-        return self._engine.restore(state)
+    def call_hook(self, call: Call) -> Reply:
+        return self._hosted.call(call)
 
-    def begin_evaluation(self, state: State | None) -> None:
-        self._engine.begin_evaluation(state)
+    def end_hooks(self, call: Call) -> None:
+        self._hosted.end_after_error(call)
+
+    def set_hook_states(self, by_hook: list[list[Any]]) -> None:
+        self._hosted.set_states(by_hook)
 
     def end_evaluation(self) -> None:
         self._staged[False] = {}
-        self._engine.end_evaluation()
+        self.holdings("end_evaluation")
+
+    def start_profile(self) -> None:
+        from raydist.engine.profiler import Profiler
+
+        self._profiler = Profiler()
+
+    def stop_profile(self) -> bytes:
+        return self._profiler.stop()
+
+    def export(
+        self, recipe: Recipe, record: Record, state: State, signatures: Sealable
+    ) -> dict[str, bytes]:
+        """The files of a SavedModel that has each of the chief's replicas' variables."""
+        from raydist.engine import export
+
+        return export.per_replica(recipe, record, state, signatures.value, self._replicas)
+
+    @contextlib.contextmanager
+    def _awaiting_rows(self) -> Iterator[None]:
+        self._awaits_rows = True
+        try:
+            yield
+        finally:
+            self._awaits_rows = False

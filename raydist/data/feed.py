@@ -104,19 +104,27 @@ class Feed:
             self._source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=block_rows
         )
 
-    def layout_for(self, known: classes.Classes, side_by_side: Sequence[str] = ()) -> Layout:
-        """The layout for a job that has `known` classes, and has put these features side by side."""
+    def cancel(self) -> None:
+        if "tasks" in vars(self):
+            self.tasks.cancel()
+
+    def recut(self, cut: Cut) -> None:
+        """For streams that are made from here on."""
+        self.sharding = dataclasses.replace(self.sharding, cut=cut)
+
+    def layout_for(self, known: classes.Classes, features: Sequence[str] = ()) -> Layout:
+        """The layout for a job that has `known` classes, and was trained on these features."""
         layout = classes.assign(self.layout, known, self.scan)
-        if not side_by_side or layout.features_given:
+        if not features or layout.features_given or len(features) == len(layout.features) == 1:
             return layout
-        found = names.match(side_by_side, layout.features, self._source.where)
-        if len(found) < len(side_by_side):
+        found = names.match(features, layout.features, self._source.where)
+        if len(found) < len(features):
             raise InputError(
-                f"This job was trained on the features {checks.listed(side_by_side)}, but "
+                f"This job was trained on the features {checks.listed(features)}, but "
                 f"{self._source.where} has {checks.listed(layout.features)}. If they mean the "
                 "same, list them in that order: features=[...]."
             )
-        return dataclasses.replace(layout, features=tuple(found.values()))
+        return dataclasses.replace(layout, features=tuple(found.values()), features_given=True)
 
     def example(self, layout: Layout) -> Shard:
         """The first rows, as one batch."""

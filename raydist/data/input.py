@@ -60,8 +60,7 @@ class Input:
         object.__setattr__(self, "batch_size", checks.optional_whole("batch_size", self.batch_size))
         checks.flag("shuffle", self.shuffle)
         checks.flag("drop_remainder", self.drop_remainder)
-        if self.shard not in _SHARDS:
-            raise ConfigError(f"shard must be one of {checks.listed(_SHARDS)}; got {self.shard!r}.")
+        checks.one_of("shard", self.shard, _SHARDS)
         if callable(self.source):
             self._check_input_fn()
         if self.transform is not None and not callable(self.transform):

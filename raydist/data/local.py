@@ -9,6 +9,7 @@ from raydist.data.feed import Feed
 from raydist.data.input import Input
 from raydist.data.layout import Layout, Misfit, Shard
 from raydist.data.sharding import Cut
+from raydist.data.source import Source
 from raydist.data.stream import Stream
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.errors import ConfigError
@@ -26,13 +27,16 @@ def open_feed(input: Input) -> Feed:
 
         connect()
         tasks = RayTasks()
-    source = sources.survey(input, lambda: tasks).open()
+    return feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
+
+
+def feed_of(input: Input, source: Source, tasks: Tasks, seed: int = 0) -> Feed:
     return Feed(
         input,
         source,
         lambda: tasks,
         batch_size=input.batch_size or _BATCH_SIZE,
-        seed=0,
+        seed=seed,
         cut=Cut(1, 1, 1),
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 import ray
 
 from raydist.data.tasks import Compute, Handle, Produce
-from raydist.errors import InputError, RaydistError
+from raydist.errors import InputError, Lost, RaydistError
 from raydist.log import Waiting
 
 # Ray hands a result of up to 100 KiB to the task's owner, which is the driver.
@@ -27,7 +27,8 @@ class Stored:
     token: Any = None
 
     def get(self) -> Any:
-        return ray.get(self.ref)
+        with _plain_errors():
+            return ray.get(self.ref)
 
     def wait(self, seconds: float) -> bool:
         try:
@@ -50,6 +51,8 @@ def _plain_errors() -> Iterator[None]:
         cause: BaseException = error
         while isinstance(cause, ray.exceptions.RayTaskError):
             cause = cause.cause
+        if isinstance(cause, ray.exceptions.RayError):
+            raise Lost(f"rows were lost: {str(cause).strip()}", of_input=True) from None
         known = isinstance(cause, RaydistError)
         raise (cause if known else InputError(f"Reading the input failed: {error}")) from None
 
@@ -98,6 +101,12 @@ class RayTasks:
         self.lanes = min(max(int(resources.get("CPU", 0)) // 3, 1), 64)
         self.memory = int(resources.get("object_store_memory", 0))
         self._last_in_lane: collections.deque[Any] = collections.deque([None] * self.lanes)
+        self._recent: collections.deque[Any] = collections.deque(maxlen=256)
+
+    def cancel(self) -> None:
+        if ray.is_initialized() and self._recent:
+            for token in ray.wait(list(self._recent), num_returns=len(self._recent), timeout=0)[1]:
+                ray.cancel(token, force=True)
 
     def put(self, value: Any) -> Handle:
         return Stored(ray.put(value))
@@ -108,6 +117,7 @@ class RayTasks:
         after = self._last_in_lane.popleft() if queued else None
         task = self._run.options(num_returns=1 + returns)
         token, *refs = task.remote(fn, after, *(each.ref for each in inputs))
+        self._recent.append(token)
         if queued:
             self._last_in_lane.append(token)
         return [Stored(ref, token) for ref in refs]

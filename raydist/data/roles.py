@@ -146,13 +146,13 @@ def _padded(columns: Sequence[Column], pad: Any) -> tuple[Column, ...]:
             )
         # Naming a column says that its lengths vary, whatever its first rows suggest.
         length = None if isinstance(pad, Mapping) else lists[name].length
-        lists[name] = dataclasses.replace(lists[name], pad=value, length=length)
+        lists[name] = dataclasses.replace(lists[name], pad=np.asarray(value).item(), length=length)
     return tuple(lists.get(column.name, column) for column in columns)
 
 
 def _holds(dtype: str, value: Any) -> bool:
     if dtype == STRING or not isinstance(value, numbers.Real):
-        return dtype == STRING and isinstance(value, str | bytes)
+        return dtype == STRING and isinstance(value, str)
     return np.dtype(dtype).kind == "f" or bool(np.array(value).astype(dtype) == value)
 
 

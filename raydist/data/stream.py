@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -15,6 +16,7 @@ from raydist.data.feed import Feed
 from raydist.data.layout import Layout
 from raydist.data.order import Cursor
 from raydist.data.tasks import Handle, wait_for
+from raydist.messages import COLD_SECS
 
 # What one task transforms, at most, so that several can work on one window.
 TRANSFORM_BYTES = 16 << 20
@@ -60,7 +62,15 @@ class Stream:
     holds the reading back.
     """
 
-    def __init__(self, feed: Feed, layout: Layout, cursor: Cursor, end_epoch: int | None) -> None:
+    def __init__(
+        self,
+        feed: Feed,
+        layout: Layout,
+        cursor: Cursor,
+        end_epoch: int | None,
+        stall_secs: float = math.inf,
+    ) -> None:
+        self._stall_secs, self._is_first = stall_secs, True
         self._feed = feed
         self._deal = functools.partial(deal.deal, layout, feed.sharding.cut, feed.transform)
         self._offset = 0
@@ -81,7 +91,9 @@ class Stream:
             self._offset = 0
         hands, offset = list(itertools.islice(self._dealt, 2)), self._offset
         if offset == 0:
-            wait_for(hands[0].shards[0], "the input to be read")
+            most_secs = max(self._stall_secs, COLD_SECS if self._is_first else 0)
+            wait_for(hands[0].shards[0], "the input to be read", most_secs)
+            self._is_first = False
         sizes = hands[0].sizes[offset : offset + most_steps]
         self._offset += len(sizes)
         self.cursor = self._moved(self.cursor, len(sizes))

@@ -1,11 +1,14 @@
 """Where reading and dealing run: in a thread of this process, or as Ray tasks."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from raydist.errors import Lost
 from raydist.log import Waiting
 
 Compute = Callable[..., Sequence[Any]]
@@ -37,10 +40,15 @@ class Tasks(Protocol):
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
         """Runs generators of `(value, summary)`. Values stay where they are, and order is kept."""
 
+    def cancel(self) -> None:
+        """Gives up all tasks that have not ended."""
 
-def wait_for(handle: Handle, what: str) -> None:
-    waiting = Waiting()
-    while not handle.wait(1):
+
+def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
+    waiting, deadline = Waiting(), time.monotonic() + most_secs
+    while not handle.wait(0.25):
+        if time.monotonic() > deadline - 0.25:
+            raise Lost(f"the input is starved: no rows came for {most_secs:g} s", of_input=True)
         waiting.tick(lambda: what)
 
 
@@ -73,6 +81,9 @@ class ThreadTasks:
         self._pool = futures.ThreadPoolExecutor(1, "raydist-input")
         # What Ray would give its object store.
         self.memory = int(0.3 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+
+    def cancel(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
 
     def put(self, value: Any) -> Handle:
         future: futures.Future[Sequence[Any]] = futures.Future()

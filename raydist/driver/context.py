@@ -1,24 +1,29 @@
-"""The `context` that hooks are given."""
+"""The `context` that hooks on the driver are given."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from raydist.cluster.group import WorkerInfo
+from numpy.typing import NDArray
+
 from raydist.data.input import Input
+from raydist.driver import exports
+from raydist.messages import WorkerInfo
 
 if TYPE_CHECKING:
     from raydist.driver.training import Training
 
 
 class DriverContext:
-    """Implements `hooks.Context`, and `Pace` for raydist's own hooks."""
+    """Implements `hooks.Context`. The names with an underscore are for raydist's own hooks."""
 
-    def __init__(
-        self, training: "Training", workers: Sequence[WorkerInfo], last_step: int | None
-    ) -> None:
+    def __init__(self, training: "Training") -> None:
         self._training = training
-        self._last_step = last_step
-        self.workers = workers
+        self._model_dir = training.store.location
+        self._validates = training.validation is not None
+        self._epochs = training.goal.epochs
+        self._last_step: int | None = None
+        self.workers: Sequence[WorkerInfo] = ()
 
     @property
     def step(self) -> int:
@@ -30,32 +35,118 @@ class DriverContext:
 
     @property
     def metrics(self) -> Mapping[str, Any]:
-        return dict(self._training.run_metrics)
+        training = self._training
+        return {**training.runner.metrics, **(training.record.scores if self._evaluated else {})}
+
+    def stop(self) -> None:
+        self._training.stop_at = min(self.step, self._training.stop_at or self.step)
+
+    def save(self) -> None:
+        self._training.keeper.save_wanted = True
+
+    def evaluate(self, input: Input) -> dict[str, Any]:
+        return self._training.evaluate(input)
+
+    def get(self, name: str) -> Any:
+        return self._training.workers("read a variable").get(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._training.workers("set a variable").holdings("set", name, value)
+        self._training.keeper.is_changed = True
 
     @property
     def _rows(self) -> int:
-        return self._training.rows
+        """The rows that this call of `train` has computed."""
+        return self._training.runner.rows
 
     @property
     def _input_secs(self) -> float:
-        """How long this call of `train` has waited for rows."""
-        return self._training.input_secs
+        """How long it has waited for them."""
+        return self._training.runner.input_secs
+
+    @property
+    def _failures(self) -> list[tuple[int, str]]:
+        return self._training.failed
+
+    @property
+    def _rates(self) -> dict[str, float]:
+        return self._training.runner.rates
+
+    @property
+    def _run_values(self) -> tuple[Mapping[str, NDArray[Any]], NDArray[Any]]:
+        """What each step of the last run gave, and its rows. Skipped steps are left out."""
+        return self._training.runner.counted
 
     @property
     def _logs(self) -> Mapping[str, Any]:
         return self._training.record.logs
 
     @property
+    def _evaluated(self) -> bool:
+        return self._training.evaluated_at == self.step
+
+    @property
+    def _ends_epoch(self) -> bool:
+        return self._training.record.ends_epoch
+
+    @property
     def _current_epoch(self) -> int:
         """The epoch of the last step, counted from 1."""
-        cursor = self._training.record.cursor
-        return self.epoch + bool(cursor and cursor.position)
+        return self.epoch + (not self._ends_epoch)
 
-    def stop(self) -> None:
-        self._training.stop_requested = True
+    def _weights(self) -> Mapping[str, NDArray[Any]]:
+        groups = self._training.workers("read the weights").snapshot()[0].groups
+        return {**groups["model"], **groups["state"]}
 
-    def save(self) -> None:
-        self._training.save()
+    def _on_workers(self, method: str) -> list[Any]:
+        return self._training.workers(method).group.call(method)
 
-    def evaluate(self, input: Input) -> dict[str, Any]:
-        return self._training.evaluate(input)
+    def _call_on_workers(self, hook: int, event: str, *, chief_only: bool) -> None:
+        training = self._training
+        with training.risking("call a hook") as crew:
+            replies = crew.call_users(training.call(hook, event), chief_only=chief_only)
+        if any(reply.stop for reply in replies):
+            self.stop()
+        training.keeper.save_wanted |= any(reply.save for reply in replies)
+        training.keeper.is_changed |= any(reply.writes for reply in replies)
+
+    def _snapshot_soon(self) -> None:
+        self._training.keeper.snapshot_wanted = True
+
+    def _pin(self, name: str) -> None:
+        """Has this step saved, and kept until the name is pinned to another."""
+        self._training.update(pins={**self._training.record.pins, name: self.step})
+        self._training.keeper.is_changed = True
+        self.save()
+
+    def _load_pinned(self, name: str) -> None:
+        training = self._training
+        step = training.record.pins.get(name, self.step)
+        if step != self.step:
+            training.workers("load weights").holdings(
+                "load_weights", training.store.find(step).state, True
+            )
+            training.keeper.is_changed = True
+
+    def _export(self, path: str, signatures: Any) -> None:
+        crew = self._training.workers("export")
+        exports.export(crew.recipe, self._training.record, crew.snapshot()[0], path, signatures)
+
+    def _shadow(self) -> Any:
+        from raydist.engine.shadow import Shadow
+
+        crew = self._training.workers("copy the model")
+        return Shadow(crew.recipe, crew.built, crew.snapshot()[0])
+
+    @contextlib.contextmanager
+    def _shadowing(self, shadow: Any) -> Iterator[None]:
+        """The shadow holds the live state in here, and what is changed in it reaches the workers."""
+        crew = self._training.workers("copy the model")
+        shadow.load(crew.snapshot()[0], crew.holdings("rates")[0])
+        yield
+        weights, rates = shadow.changes()
+        if weights:
+            crew.holdings("load_weights", weights)
+            self._training.keeper.is_changed = True
+        for name, rate in rates.items():
+            self.set(name, rate)

@@ -1,27 +1,31 @@
-"""A Trainer's workers and opened inputs, which live from one call to the next."""
+"""A Trainer's workers, which live from one call to the next, and what is asked of all of them."""
 
 import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from raydist import checks
+from raydist.checkpoint import state as states
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.cluster.group import Group, LocalGroup
+from raydist.cluster.group import Fleet, Group, LocalFleet
 from raydist.cluster.request import Request
+from raydist.config import Recovery
 from raydist.data import sources
 from raydist.data.feed import Feed
 from raydist.data.input import Input
 from raydist.data.sharding import Cut
 from raydist.data.stream import Work
 from raydist.data.tasks import Tasks, ThreadTasks
+from raydist.driver.health import Stragglers
 from raydist.driver.pipelines import PipelineSupply
 from raydist.driver.supply import ColumnSupply, Supply
-from raydist.errors import ConfigError
+from raydist.errors import ConfigError, Lost, ModelError
 from raydist.log import logger
-from raydist.messages import Built, InputFn, Recipe, Report, Run
+from raydist.messages import Built, Call, InputFn, Recipe, Reply, Report, Run
 
 
 class Crew:
@@ -29,26 +33,35 @@ class Crew:
 
     Attributes:
         holds: The checkpoint whose training state the workers hold, if there is one.
+        most: How many workers the next group may have, if fewer than were asked for.
     """
 
-    def __init__(self, recipe: Recipe, request: Request | None, params: Any) -> None:
-        self._recipe = recipe
+    def __init__(
+        self, recipe: Recipe, request: Request | None, params: Any, recovery: Recovery
+    ) -> None:
+        self.recipe, self.request, self.recovery = recipe, request, recovery
         self._params = params
-        self._request = request
+        self._fleet: Fleet | None = None
         self._group: Group | None = None
         self._built: Built | None = None
         self._feeds: weakref.WeakKeyDictionary[Input, Feed] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
-        self._in_use = False
+        self._in_use = self._can_train = self._is_set_up = False
         self.holds: str | None = None
-        workers, devices = (request.workers, request.devices) if request else (1, 1)
-        self.cut = Cut(workers, devices, recipe.config.accumulate)
+        self.most: int | None = None
 
     @property
     def group(self) -> Group:
         if self._group is None:
-            self._group = start_group(self._request)
+            self._fleet = self._fleet or start_fleet(self.request, self.recovery)
+            self._group = self._fleet.start(self.most)
+            self._stragglers = Stragglers()
         return self._group
+
+    @property
+    def built(self) -> Built:
+        assert self._built is not None
+        return self._built
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -64,92 +77,184 @@ class Crew:
             self.close()
             raise
         finally:
-            self._in_use = False
+            self._in_use, self.most = False, None
+
+    def check(self, input: Input) -> None:
+        if not isinstance(input, Input):
+            raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
+        if input.batch_size is None and not callable(input.source):
+            raise ConfigError(
+                "The Input needs a batch_size: the rows of one step, over all workers."
+            )
+        request = self.request
+        varies = (
+            request
+            and request.workers > 1
+            and (request.least < request.workers or self.recipe.config.stagger)
+        )
+        if varies and (callable(input.source) or input.shard in ("file", "off")):
+            kind = "an input_fn" if callable(input.source) else f"shard={input.shard!r}"
+            raise ConfigError(
+                f"With {kind} the order of rows depends on the worker count, so the group can't be "
+                "elastic or staggered. Give a fixed num_workers, and no stagger."
+            )
+
+    def input_fn(self, input: Input) -> InputFn:
+        config = self.recipe.config
+        return InputFn(
+            input.source, self._params, input.shard, config.seed, config.prefetch_to_device
+        )
 
     def open(
         self, input: Input, record: Record, *, training: bool, may_release: bool = True
     ) -> Supply:
         """Opens `input` and has the workers starting, in the order that fails or finishes soonest."""
-        if not isinstance(input, Input):
-            raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
-        config = self._recipe.config
+        self.check(input)
         if callable(input.source):
-            source = InputFn(
-                input.source, self._params, input.shard, config.seed, config.prefetch_to_device
-            )
-            return PipelineSupply(source, self.group, self.cut, training=training)
-        if input.batch_size is None:
-            raise ConfigError(
-                "The Input needs a batch_size: the rows of one step, over all workers."
+            return PipelineSupply(
+                self.input_fn(input),
+                self.group,
+                self._cut(len(self.group.workers)),
+                training=training,
             )
         if input not in self._feeds:
             tasks = functools.cache(
-                _ray_tasks if self._request or sources.is_dataset(input) else ThreadTasks
+                ray_tasks if self.request or sources.is_dataset(input) else ThreadTasks
             )
             survey = sources.survey(input, tasks)
-            if self._request and sources.is_lazy_dataset(input):
-                self._make_room_for_data(may_release)
+            if sources.is_lazy_dataset(input):
+                self.make_room_for_data(may_release=may_release, then_start=True)
             elif survey.is_slow:
                 _ = self.group
+            cut = self._cut(self.request.workers if self.request else 1)
+            assert input.batch_size
             self._feeds[input] = Feed(
                 input,
                 survey.open(),
                 tasks,
                 batch_size=input.batch_size,
-                seed=config.seed,
-                cut=self.cut,
+                seed=self.recipe.config.seed,
+                cut=cut,
             )
-        _ = self.group
-        return ColumnSupply(self._feeds[input], record)
+        feed = self._feeds[input]
+        feed.recut(self._cut(len(self.group.workers)))
+        return ColumnSupply(feed, record, self.recovery.stall_secs)
 
-    def _make_room_for_data(self, may_release: bool) -> None:
+    def make_room_for_data(self, *, may_release: bool, then_start: bool) -> None:
+        if self.request is None:
+            return
         from raydist import runtime
         from raydist.cluster import placement
 
         runtime.connect()
-        if placement.leaves_room_for_data(None if self._group else self._request):
-            _ = self.group
-        elif self._group and may_release:
-            logger.info(
-                "the workers hold the CPUs that the Dataset needs, so they restart after it has run"
-            )
+        if placement.leaves_room_for_data(None if self._fleet or not then_start else self.request):
+            _ = then_start and self.group
+        elif self._fleet and may_release:
+            logger.info("the workers hold the CPUs that the Dataset needs, so they give way to it")
             self._release()
-        elif self._group and not placement.leaves_room_for_data(None, cpus=1):
+        elif self._fleet and not placement.leaves_room_for_data(None, cpus=1):
             raise ConfigError(
                 "The workers hold all the cluster's CPUs, so this Dataset could never run. "
                 "Call its materialize() before training."
             )
 
     def build(self, supply: Supply, *, training: bool) -> Built:
-        if self._built is None:
-            built: Built = self.group.call("build", self._recipe, supply.example, training)[0]
+        if self._built is None or (training and not self._can_train):
+            self.forget_model()
+            _check_alike(self.group.call("build", self.recipe, supply.example, training))
+            built: Built = self.group.call("rehearse")[0]
             for limit in built.limits:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
-            self._built = built
+            self._built, self._can_train = built, training
+        elif not isinstance(supply.example, str):
+            self.group.call("try_on", supply.example)
         return self._built
+
+    def set_up(self, call: Call) -> None:
+        """Calls `local_init_fn` on workers that haven't had that yet."""
+        if not self._is_set_up and "local_init_fn" in self.built.scaffold:
+            self.call_users(dataclasses.replace(call, event="local_init_fn"), chief_only=False)
+        self._is_set_up = True
 
     def forget_model(self) -> None:
         """The next `build` calls `model_fn` again."""
         self._built = self.holds = None
+        self._is_set_up = False
 
     def run(self, work: Work, *, training: bool, step: int, reset_metrics: bool) -> Report:
         order = Run(training, work.offset, len(work.sizes), step, reset_metrics)
-        args = {rank: (order, work.rows(rank)) for rank in range(self.cut.workers)}
+        args = {worker.rank: (order, work.rows(worker.rank)) for worker in self.group.workers}
         reports: list[Report] = self.group.call_each("run", args)
         for note in sorted({note for report in reports for note in report.notes}):
             self.warn_once(note)
+        if training and (
+            slow := self._stragglers.observe([(each.seconds, each.reducing) for each in reports])
+        ):
+            worker = self.group.workers[slow[0]]
+            logger.warning(
+                "worker %d (pid %d on %s) is steadily slower: "
+                "its part of a step takes %.1f times as long as the others'",
+                worker.rank,
+                worker.pid,
+                worker.node,
+                slow[1],
+            )
         return dataclasses.replace(reports[0], waited=max(each.waited for each in reports))
 
-    def snapshot(self) -> State:
-        prints = self.group.call("fingerprints")
-        for name in prints[0]:
-            if len({copy for each in prints for copy in each[name]}) > 1:
+    def holdings(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method of each worker's `engine.holdings.Holdings`."""
+        return self.group.call("holdings", method, *args)
+
+    def get(self, name: str) -> Any:
+        return states.aggregate(states.joined([[each] for each in self.holdings("get", name)])[0])[
+            ()
+        ]
+
+    def call_users(self, call: Call, *, chief_only: bool) -> list[Reply]:
+        """Calls a hook or the scaffold on workers. What the chief alone writes, the others repeat."""
+        totals = {
+            each.key: states.aggregate(each) for each in states.joined(self.holdings("copies"))
+        }
+        call = dataclasses.replace(call, totals=totals)
+        if not chief_only:
+            return self.group.call("call_hook", call)
+        replies: list[Reply] = self.group.call_each("call_hook", {0: (call,)})
+        if replies[0].writes:
+            self.group.call_each(
+                "holdings",
+                {each.rank: ("repeat", replies[0].writes) for each in self.group.workers[1:]},
+            )
+        return replies
+
+    def snapshot(self, *, check: bool = False) -> tuple[State, list[list[Any]]]:
+        """The variables, and each worker hook's state by rank. With `check`, drift is reported."""
+        pieces = self.group.call("snapshot", check)
+        for name in pieces[0].fingerprints:
+            if len({copy for each in pieces for copy in each.fingerprints[name]}) > 1:
                 self.warn_once(
-                    f"replicas hold different values of {name!r}, and the first one's is saved. A "
-                    "layer writes to it from its own rows: give it aggregation='mean' or 'sum'"
+                    f"replicas hold different values of {name!r}, and the first one's is saved. "
+                    "Each writes to it from its own rows: give it an aggregation, "
+                    "'mean', 'sum' or 'only_first_replica'"
                 )
-        state: State = self.group.call_each("snapshot", {0: ()})[0]
-        return state
+        state = states.with_copies(pieces[0].state, states.joined([each.copies for each in pieces]))
+        return state, [list(each) for each in zip(*(piece.hooks for piece in pieces), strict=True)]
+
+    def change_wanted(self) -> str | None:
+        """Between runs: why the group should be replaced, if it should."""
+        return self._fleet.tend(self.group, self.most) if self._fleet else None
+
+    def replace(self, cause: Lost | None = None) -> None:
+        """Ends the group. The next use starts another on the resources that are left."""
+        group, self._group = self._group, None
+        self.forget_model()
+        if group:
+            group.close()
+        if cause and cause.of_input:
+            self._drop_feeds()
+
+    def try_call(self, method: str, *args: Any) -> None:
+        if self._group and self._built:
+            self._group.try_call(method, *args)
 
     def warn_once(self, text: str) -> None:
         if text not in self._said:
@@ -157,27 +262,52 @@ class Crew:
             logger.warning("%s", text)
 
     def close(self) -> None:
-        self._feeds.clear()
+        self._drop_feeds()
         self._release()
 
+    def _cut(self, workers: int) -> Cut:
+        return Cut(
+            workers, self.request.devices if self.request else 1, self.recipe.config.accumulate
+        )
+
+    def _drop_feeds(self) -> None:
+        for feed in list(self._feeds.values()):
+            feed.cancel()
+        self._feeds.clear()
+
     def _release(self) -> None:
-        group, self._group = self._group, None
-        self.forget_model()
-        if group:
-            group.close()
+        self.replace()
+        fleet, self._fleet = self._fleet, None
+        if fleet:
+            fleet.close()
 
 
-def start_group(request: Request | None) -> Group:
+def start_fleet(request: Request | None, recovery: Recovery) -> Fleet:
     if request is None:
-        return LocalGroup()
-    from raydist.cluster.actors import ActorGroup
+        return LocalFleet()
+    from raydist.cluster.fleet import ActorFleet
 
-    return ActorGroup(request)
+    return ActorFleet(request, recovery)
 
 
-def _ray_tasks() -> Tasks:
+def ray_tasks() -> Tasks:
     from raydist import runtime
     from raydist.data.ray_tasks import RayTasks
 
     runtime.connect()
     return RayTasks()
+
+
+def _check_alike(blueprints: Sequence[dict[str, str]]) -> None:
+    chiefs = blueprints[0]
+    for rank, own in enumerate(blueprints):
+        differences = [
+            f"{name} is {own.get(name, 'missing')} there and {chiefs.get(name, 'missing')} on the chief"
+            for name in {**chiefs, **own}
+            if own.get(name) != chiefs.get(name)
+        ]
+        if differences:
+            raise ModelError(
+                f"model_fn built another model on worker {rank}: {checks.listed(differences, 3)}. Make it "
+                "the same everywhere: sort sets and file lists, and pass vocabularies in params."
+            )

@@ -1,28 +1,44 @@
-"""One pass of evaluation."""
+"""Evaluation: one pass, and scoring a checkpoint."""
 
+import collections
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.data.input import Input
 from raydist.driver import schedule
 from raydist.driver.crew import Crew
-from raydist.driver.supply import Supply
-from raydist.errors import ConfigError
-from raydist.log import Waiting
+from raydist.driver.health import Failures
+from raydist.errors import ConfigError, Lost
+from raydist.log import Waiting, logger
+from raydist.messages import Call
+
+T = TypeVar("T")
 
 
 def evaluate(
-    crew: Crew, supply: Supply, *, state: State | None, step: int, steps: int | None = None
+    crew: Crew,
+    input: Input,
+    record: Record,
+    state: State | None,
+    steps: int | None,
+    check: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Scores the weights of `state`, or else the live ones, and leaves the workers as they were."""
+    supply = crew.open(input, record, training=False, may_release=state is not None)
     if supply.is_endless and steps is None:
         raise ConfigError("The input_fn never ends, so say how many batches to score: steps=...")
     with supply.explaining():
         stream = supply.steps(supply.start, end_epoch=1)
         pacer = schedule.Pacer(crew.build(supply, training=False).steps_per_run)
-        done, rows, loss_sum, waiting = 0, 0, 0.0, Waiting()
-        crew.group.call("begin_evaluation", state and state.for_use())
+        done, rows, waiting = 0, 0, Waiting()
+        sums: dict[str, float] = collections.defaultdict(float)
+        crew.holdings("begin_evaluation", state and state.for_use())
+        crew.set_up(Call(None, "", record.step, record.epoch, {}, tuple(crew.group.workers), {}))
         while stream.cursor.epoch == 0 and done != steps:
+            check()
             work = stream.take(schedule.run_length(done, pacer.steps, [steps]))
             started = time.monotonic()
             report = crew.run(work, training=False, step=done, reset_metrics=done == 0)
@@ -30,7 +46,26 @@ def evaluate(
             stream.settle()
             done += len(work.sizes)
             rows += int(work.sizes.sum())
-            loss_sum += float(report.losses @ work.sizes)
+            for name, values in report.values.items():
+                sums[name] = schedule.add_up(sums[name], values * work.sizes)
             waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
     crew.group.call("end_evaluation")
-    return {"loss": loss_sum / rows, **report.metrics, "step": step, "rows": rows}
+    return {
+        **{name: each / rows for name, each in sums.items()},
+        **report.metrics,
+        "step": record.step,
+        "rows": rows,
+    }
+
+
+def with_recovery(crew: Crew, step: int, work: Callable[[], T]) -> T:
+    """For work that can simply be done again on other workers."""
+    failures = Failures(crew.recovery.max_failures)
+    with crew.in_use():
+        while True:
+            try:
+                return work()
+            except Lost as lost:
+                crew.replace(lost)
+                failures.add(lost, step)
+                logger.warning("%s\nThe workers are replaced, and start again.", lost)

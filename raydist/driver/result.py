@@ -1,5 +1,6 @@
 """What `train` returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +20,11 @@ class Result:
 
     Attributes:
         step: The global batches done, over the whole job.
-        metrics: `loss` and each metric over the last epoch, as Keras's `fit` reports them.
+        metrics: `loss` and each metric over the last epoch, as Keras's `fit` reports them,
+            and the last evaluation's as `val_loss` and so on.
         history: A row for each step of this call, with `step`, `epoch` (from 0), `rows` and that
-            step's `loss`. Each metric has a column, filled at the end of each epoch and of the call.
+            step's `loss`. Each metric has a column, filled at the end of each epoch and of the call,
+            or for a `val_` metric at each evaluation.
         checkpoint: The checkpoint of `step`, or `None` if the job has taken no step.
         stop_reason: "epochs", "max_steps", "steps" or "hook".
     """
@@ -37,30 +40,39 @@ class History:
     """Gathers `Result.history`. It is the same however the steps were grouped into runs."""
 
     def __init__(self, first_step: int) -> None:
-        self._first_step = first_step
-        self._runs: list[tuple[int, NDArray[Any], NDArray[Any]]] = []
-        self._steps = 0
-        self._last_of_epoch: dict[int, tuple[int, Metrics]] = {}
+        self._first_step = self._step = first_step
+        self._runs: list[dict[str, NDArray[Any]]] = []
+        self._figures: dict[int, Metrics] = {}
 
-    def add(self, epoch: int, rows: NDArray[Any], losses: NDArray[Any], metrics: Metrics) -> None:
-        self._runs.append((epoch, rows, losses))
-        self._steps += len(rows)
-        self._last_of_epoch[epoch] = self._steps - 1, metrics
+    def add(self, epoch: int, rows: NDArray[Any], values: Mapping[str, NDArray[Any]]) -> None:
+        self._runs.append(
+            {"epoch": np.full(len(rows), epoch), "rows": rows.astype(np.int64), **values}
+        )
+        self._step += len(rows)
+
+    def note(self, figures: Metrics) -> None:
+        """Gives the last step figures that most steps don't have."""
+        self._figures.setdefault(self._step, {}).update(figures)
+
+    def forget_after(self, step: int) -> None:
+        """`step` is the end of a run."""
+        while self._step > step:
+            self._step -= len(self._runs.pop()["rows"])
+        self._figures = {at: each for at, each in self._figures.items() if at <= step}
 
     def table(self) -> pa.Table:
-        def joined(arrays: Any, dtype: type) -> NDArray[Any]:
-            return np.concatenate([np.empty(0, dtype), *arrays])
-
-        columns = {
-            "step": np.arange(self._steps) + self._first_step + 1,
-            "epoch": joined((np.full(len(rows), epoch) for epoch, rows, _ in self._runs), np.int64),
-            "rows": joined((rows for _, rows, _ in self._runs), np.int64),
-            "loss": joined((losses for _, _, losses in self._runs), np.float64),
+        empty = {"epoch": np.empty(0, np.int64), "rows": np.empty(0, np.int64), "loss": np.empty(0)}
+        runs = self._runs or [empty]
+        columns = {"step": np.arange(self._first_step, self._step) + 1}
+        columns |= {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
+        noted = {
+            at - self._first_step - 1: each
+            for at, each in self._figures.items()
+            if at > self._first_step
         }
-        filled = list(self._last_of_epoch.values())
-        picks = np.full(self._steps, len(filled))
-        picks[[row for row, _ in filled]] = range(len(filled))
-        for name in filled[0][1] if filled else ():
-            values = pa.array([*(metrics[name] for _, metrics in filled), None])
+        picks = np.full(self._step - self._first_step, len(noted))
+        picks[list(noted)] = range(len(noted))
+        for name in dict.fromkeys(name for each in noted.values() for name in each):
+            values = pa.array([*(each.get(name) for each in noted.values()), None])
             columns.setdefault(name, values.take(picks))
         return pa.table(columns)

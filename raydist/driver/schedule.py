@@ -1,8 +1,12 @@
 """Decides how long a run may be, what is due after it and when to stop. It has no side effects."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 
+import numpy as np
+
+from raydist.config import Config
 from raydist.data.order import Cursor
 from raydist.errors import ConfigError
 
@@ -69,6 +73,29 @@ class Pacer:
             self.steps = max(min(fitting, 8 * max(steps, self.steps // 8)), 1)
 
 
+class SnapshotPacer:
+    """Snapshots are as frequent as they can be for a hundredth of the time, down to one a second."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._due
+
+    def observe(self, started: float, now: float) -> None:
+        self._due = now + max(100 * (now - started), 1.0)
+
+
+def staggered(config: Config, workers: int, step: int, seconds: float) -> tuple[int, int | None]:
+    """How many of the workers have joined, and the step at which the next does, if one tells."""
+    if config.stagger == "time":
+        return sum(
+            seconds >= min(60, (config.stagger_scale or 5) * k) for k in range(workers)
+        ), None
+    joins = [int((config.stagger_scale or 8000) * math.log(k + 1)) for k in range(workers)]
+    return sum(each <= step for each in joins), next((each for each in joins if each > step), None)
+
+
 def run_length(step: int, most: int, landings: Iterable[int | None]) -> int:
     """The steps of the next run, cut short to land on the next step at which something is due."""
     return min([most, *(each - step for each in landings if each is not None)])
@@ -118,3 +145,8 @@ def _sharded(cursor: Cursor) -> str:
     workers = f" on {cursor.workers} workers" if cursor.workers else ""
     devices = f" of {cursor.devices} devices" if cursor.devices > 1 else ""
     return f"sharded by {cursor.shard!r}{workers}{devices}"
+
+
+def add_up(total: float, terms: Iterable[float]) -> float:
+    """One by one, so that the sum doesn't depend on the length of runs."""
+    return float(np.cumsum([total, *terms])[-1])

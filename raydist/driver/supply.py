@@ -10,6 +10,7 @@ from raydist.data.feed import Feed
 from raydist.data.layout import Misfit
 from raydist.data.order import Cursor
 from raydist.data.stream import Steps, Stream
+from raydist.messages import COLD_SECS
 
 
 class Supply(Protocol):
@@ -31,16 +32,17 @@ class Supply(Protocol):
 class ColumnSupply:
     is_endless = False
 
-    def __init__(self, feed: Feed, record: Record) -> None:
+    def __init__(self, feed: Feed, record: Record, stall_secs: float | None) -> None:
         self._feed = feed
+        self._stall_secs = stall_secs or COLD_SECS
         self.start = feed.start
         with self.explaining():
-            self._layout = feed.layout_for(record.classes, record.side_by_side)
+            self._layout = feed.layout_for(record.classes, [each.name for each in record.features])
             self.example = feed.example(self._layout)
         self.classes = classes.of(self._layout)
 
     def steps(self, cursor: Cursor, end_epoch: int | None) -> Steps:
-        return Stream(self._feed, self._layout, cursor, end_epoch)
+        return Stream(self._feed, self._layout, cursor, end_epoch, self._stall_secs)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:

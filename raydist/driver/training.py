@@ -1,193 +1,378 @@
-"""The training loop."""
+"""The training loop, and how it goes on after a failure."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import Arrays
 from raydist.checkpoint.store import Saved, Store
-from raydist.config import Checkpoints
+from raydist.config import Checkpoints, WarmStart
 from raydist.data.input import Input
-from raydist.driver import evaluation, schedule
+from raydist.driver import evaluation, schedule, starting
 from raydist.driver.context import DriverContext
 from raydist.driver.crew import Crew
-from raydist.driver.result import History, Result
+from raydist.driver.health import Failures
+from raydist.driver.hookset import HookSet
+from raydist.driver.interrupts import Interrupts
+from raydist.driver.keeper import Keeper
+from raydist.driver.result import Result
+from raydist.driver.runner import Runner
 from raydist.driver.supply import Supply
-from raydist.errors import ConfigError, RaydistError
-from raydist.hooks import Hook
+from raydist.errors import ConfigError, Lost, WorkerError
+from raydist.hooks import watching
+from raydist.hooks.exporters import Exporter
 from raydist.log import logger
-from raydist.messages import Metrics, Report
+from raydist.messages import Call
 
-DEFAULT_SAVE_SECS = 600
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    """With no `trigger` it is due at the end of each epoch."""
+
+    input: Input
+    trigger: schedule.Trigger | None
+    steps: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What one call of `train` was asked to do."""
+
+    input: Input
+    goal: schedule.Goal
+    hooks: HookSet
+    policy: Checkpoints
+    validation: Validation | None
+    warm_start: WarmStart | None
+    delay_secs: float | None
 
 
 class Training:
-    """One call of `train`, from a checkpoint or from nothing, up to a goal."""
+    """One call of `train`, from a checkpoint or from nothing, up to a goal.
 
-    def __init__(self, crew: Crew, store: Store, saved: Saved | None, goal: schedule.Goal) -> None:
-        self._crew = crew
-        self._store = store
-        self._goal = goal
-        self._resume_from = saved
-        self._folder = saved.folder if saved else None
+    Attributes:
+        stop_at: The step at which a hook asked to stop. It outlasts a failure.
+        failed: The step and the cause of each failure.
+    """
+
+    def __init__(self, crew: Crew, store: Store, saved: Saved | None, plan: Plan) -> None:
+        self._crew, self._plan, self._hooks = crew, plan, plan.hooks
+        self.store, self.goal, self.validation = store, plan.goal, plan.validation
         self.record = saved.record if saved else Record()
-        self._saved_step = self.record.step
-        self._history = History(self.record.step)
-        self._workers_in_step = False
-        self.run_metrics: Metrics = {}
-        self.rows = 0
-        self.input_secs = 0.0
-        self.stop_requested = False
+        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks)
+        self.runner = Runner(crew, self.record.step)
+        self._context = DriverContext(self)
+        self._interrupts = Interrupts(self.keeper.save_latest)
+        self._failures = Failures(crew.recovery.max_failures)
+        self._called = time.monotonic()
+        self._first_step = self.record.step
+        self._warm: Arrays = {}
+        self._in_step = self._has_begun = False
+        self.stop_at: int | None = None
+        self.evaluated_at: int | None = None
+        self.failed: list[tuple[int, str]] = []
 
-    def run(self, input: Input, hooks: Sequence[Hook], policy: Checkpoints) -> Result:
-        if reason := self._stop_reason():
+    def run(self) -> Result:
+        self._set_hook_states()
+        if reason := self.goal.reached(self.record.step, self.record.epoch) or (
+            self._hooks.have_stopped() and "hook"
+        ):
             logger.info(
-                "nothing to do: the job is at step %d, and %s is reached", self.record.step, reason
+                "nothing to do: the job is at step %d, and stopped there by %s",
+                self.record.step,
+                reason,
             )
             return self._result(reason)
-        supply = self._crew.open(input, self.record, training=True)
-        with supply.explaining():
-            return self._train(self._prepare(supply), hooks, policy)
-
-    def _train(self, context: DriverContext, hooks: Sequence[Hook], policy: Checkpoints) -> Result:
-        now = time.monotonic()
-        secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
-        saving = schedule.Trigger([policy.every_steps, policy.keep_every_steps], secs, now)
-        triggers = [schedule.Trigger([hook.every_steps], hook.every_secs, now) for hook in hooks]
-        with contextlib.ExitStack() as ending:
-            ending.callback(self._store.flush)
-            for hook in hooks:
-                hook.begin(context)
-                ending.callback(hook.end, context)
-            while not self._stop_reason():
-                for hook in hooks:
-                    hook.before_run(context)
-                if self.stop_requested:
-                    break
-                self._run_steps([each.next_step(self.record.step) for each in (saving, *triggers)])
-                for hook, trigger in zip(hooks, triggers, strict=True):
-                    if trigger.fires(self.record.step, time.monotonic()):
-                        hook.after_run(context)
-                if saving.fires(self.record.step, time.monotonic()):
-                    self.save()
-            self.save()
-            self._store.flush()
-        self._crew.holds = self._folder
+        if self._plan.warm_start and not self.keeper.latest:
+            self._warm = starting.read_source(self._plan.warm_start)
+        with self._interrupts, self._saving_on_exit():
+            with self._hooks.ending(self._context):
+                self._until_done()
+            self._save_if_wanted()
+            self.store.flush()
+            self._interrupts.check()
+        self._crew.holds = None if self.keeper.is_changed else self.keeper.folder
         return self._result(self._stop_reason() or "hook")
 
-    def save(self) -> None:
-        if self.record.step != self._saved_step:
-            self._check_workers("save")
-            self._folder = self._store.save(self.record, self._crew.snapshot())
-            self._saved_step = self.record.step
+    def _until_done(self) -> None:
+        while True:
+            try:
+                supply = self._open()
+                with supply.explaining():
+                    self._connect(supply)
+                    change = self._take_runs()
+                    if change is None:
+                        return self._finish()
+                logger.info("%s: the workers are replaced at step %d", change, self.record.step)
+                self._crew.replace()
+            except Lost as lost:
+                self._roll_back(lost)
 
-    def evaluate(self, input: Input) -> dict[str, Any]:
-        self._check_workers("evaluate")
-        supply = self._crew.open(input, self.record, training=False, may_release=False)
-        self._workers_in_step = False
-        scores = evaluation.evaluate(self._crew, supply, state=None, step=self.record.step)
-        self._workers_in_step = True
-        return scores
+    def _take_runs(self) -> str | None:
+        """Until the job stops, or the group has to be replaced, for which it returns the reason."""
+        hooks, keeper, context = self._hooks, self.keeper, self._context
+        while not self._stop_reason():
+            joins_at = self._stagger()
+            if change := self._crew.change_wanted():
+                # The wait for other nodes may be long, so the step is also stored.
+                self._save()
+                keeper.snapshot(self.record)
+                hooks.end_on_workers(context)
+                return change
+            hooks.before_run(context)
+            self._save_if_wanted()
+            if self._stop_reason():
+                break
+            step = self.record.step
+            triggers = [keeper.trigger, self.validation and self.validation.trigger]
+            landings = [each.next_step(step) for each in triggers if each]
+            with self.risking("train"):
+                self.record = self.runner.run(
+                    self.record,
+                    [*landings, *hooks.landings(step), self.goal.last_step, self.stop_at, joins_at],
+                )
+            evaluates = self._is_evaluation_due()
+            if evaluates:
+                self._validate()
+            self._judge_best()
+            hooks.after_run(context, evaluated=evaluates)
+            self.store.flush(wait=False)
+            keeper.save_wanted |= keeper.trigger.fires(self.record.step, time.monotonic())
+            if not self._stop_reason():
+                self._save_if_wanted()
+                if keeper.is_snapshot_due():
+                    keeper.snapshot(self.record)
+        return None
 
-    def _prepare(self, supply: Supply) -> DriverContext:
-        """Starts the reading, and meanwhile brings the workers to the job's state."""
-        crew, saved = self._crew, self._resume_from
-        if supply.is_endless and self._goal.epochs is not None and self._goal.last_step is None:
+    def _finish(self) -> None:
+        self.runner.history.note(self.record.metrics)
+        if not self._interrupts.pending:
+            if self.validation and self.evaluated_at != self.record.step:
+                self._validate()
+                self._judge_best()
+            self._hooks.finish(self._context)
+            self.update(finished=True)
+        self._save()
+        self.store.flush()
+        self._hooks.end_on_workers(self._context)
+
+    def _open(self) -> Supply:
+        self._interrupts.deferred = False
+        self._stagger()
+        supply = self._crew.open(self._plan.input, self.record, training=True)
+        self._interrupts.listen()
+        if supply.is_endless and self.goal.epochs is not None and self.goal.last_step is None:
             raise ConfigError("The input_fn never ends, so epochs can't be reached. Use max_steps.")
-        self._store.prepare()
+        return supply
+
+    def _connect(self, supply: Supply) -> None:
+        """Starts the reading, and meanwhile brings the workers to the job's state."""
+        crew, latest, context = self._crew, self.keeper.latest, self._context
         cursor, news = schedule.resume(self.record.cursor, supply.start)
-        self._stream = supply.steps(cursor, self._goal.epochs)
-        if saved is None:
+        stream = supply.steps(cursor, self.goal.epochs)
+        if latest is None:
             crew.forget_model()
-        self._built = crew.build(supply, training=True)
-        self.record = dataclasses.replace(
-            self.record,
-            cursor=self._stream.cursor,
-            inputs=self.record.inputs or self._built.inputs,
-            side_by_side=list(self._built.side_by_side),
+        built = crew.build(supply, training=True)
+        self.runner.connect(stream)
+        context.workers = tuple(crew.group.workers)
+        self.update(
+            cursor=stream.cursor,
+            inputs=self.record.inputs or built.inputs,
+            features=built.features,
             classes={**self.record.classes, **supply.classes},
         )
-        self._pacer = schedule.Pacer(self._built.steps_per_run)
-        if saved and crew.holds != saved.folder:
-            logger.info("resuming from step %d", saved.record.step)
-            for note in crew.group.call("restore", saved.state)[0]:
-                logger.warning("%s", note)
+        if latest is None:
+            starting.start_afresh(
+                crew, self._plan.warm_start, self._warm, self.call(None, "init_fn")
+            )
+        elif self._has_begun or crew.holds != self.keeper.folder:
+            logger.info("resuming from step %d", latest.record.step)
+            starting.restore(crew, latest)
+        crew.holds = None
+        crew.set_up(self.call(None, ""))
         if news:
-            logger.warning("%s", news)
-        self._resume_from = None
-        self._workers_in_step = True
-        ends = [self._goal.last_step]
-        if self._goal.epochs is not None:
-            left = self._stream.steps_left(self._goal.epochs)
-            ends.append(None if left is None else self.record.step + left)
-        last_step = min((each for each in ends if each is not None), default=None)
-        return DriverContext(self, crew.group.workers, last_step)
+            crew.warn_once(news)
+        left = None if self.goal.epochs is None else stream.steps_left(self.goal.epochs)
+        ends = [self.goal.last_step, None if left is None else self.record.step + left]
+        context._last_step = min((each for each in ends if each is not None), default=None)
+        self._in_step = True
+        self._hooks.begin_on_workers(context, built.hooks)
+        if not self._has_begun:
+            self._begin()
+        self._interrupts.deferred = True
 
-    def _run_steps(self, landings: Sequence[int | None]) -> None:
-        self._check_workers("train")
-        record, cursor = self.record, self._stream.cursor
-        most = schedule.run_length(
-            record.step, self._pacer.steps, [*landings, self._goal.last_step]
-        )
-        asked = time.monotonic()
-        work = self._stream.take(most)
-        new_epoch = cursor.position == 0
-        started, self._workers_in_step = time.monotonic(), False
-        report = self._crew.run(work, training=True, step=record.step, reset_metrics=new_epoch)
-        self._pacer.observe(len(work.sizes), time.monotonic() - started)
-        self._check_finite(report)
-        ended = time.monotonic()
-        self._stream.settle()
-        self.input_secs += started - asked + report.waited + time.monotonic() - ended
-        self._workers_in_step = True
-        rows, loss_sum = int(work.sizes.sum()), float(report.losses @ work.sizes)
-        self.rows += rows
-        self.run_metrics = {
-            "loss": loss_sum / rows,
-            "last_loss": float(report.losses[-1]),
-            **report.metrics,
-        }
-        self._history.add(cursor.epoch, work.sizes, report.losses, report.metrics)
-        # Added one by one, so that the sum doesn't depend on the length of runs.
-        terms = [0.0 if new_epoch else record.loss_sum, *(report.losses * work.sizes)]
-        self.record = dataclasses.replace(
-            record,
-            step=record.step + len(work.sizes),
-            cursor=self._stream.cursor,
-            loss_sum=float(np.cumsum(terms)[-1]),
-            loss_rows=rows + (0 if new_epoch else record.loss_rows),
-            metrics=report.metrics,
+    def _begin(self) -> None:
+        if self._plan.policy.best:
+            watching.require_evaluation(self._context, self._plan.policy.best)
+        left = (self._plan.delay_secs or 0) - (time.monotonic() - self._called)
+        if left > 0:
+            logger.info(
+                "waiting %.1f s more before training, for delay_secs=%g",
+                left,
+                self._plan.delay_secs,
+            )
+            time.sleep(left)
+        self._hooks.begin(self._context)
+        self.keeper.snapshot(self.record)
+        self._has_begun, self._warm = True, {}
+
+    def _roll_back(self, lost: Lost) -> None:
+        self._in_step = False
+        self._crew.replace(lost)
+        self._interrupts.check()
+        latest, failed_at = self.keeper.latest, self.record.step
+        self.record = latest.record if latest else Record()
+        self.failed.append((failed_at, str(lost)))
+        self.runner.history.forget_after(self.record.step)
+        self.keeper.save_wanted = False
+        self.evaluated_at = self.evaluated_at if self.evaluated_at == self.record.step else None
+        self._set_hook_states()
+        try:
+            self._failures.add(lost, self.record.step)
+        except WorkerError:
+            self.keeper.save_latest()
+            raise
+        logger.warning(
+            "%s\nThe workers are replaced, and go on from step %d.", lost, self.record.step
         )
 
-    def _check_finite(self, report: Report) -> None:
-        """With loss scaling the optimizer skips such a step, so the weights are still sound."""
-        bad = np.flatnonzero(~np.isfinite(report.losses))
-        if len(bad) and not self._built.scales_loss:
-            raise RaydistError(
-                f"The loss was {report.losses[bad[0]]} at step {self.record.step + bad[0] + 1}, and "
-                "nothing from then on is saved. Check that the labels fit the loss, or lower the "
-                "learning rate, or clip the gradients."
+    @contextlib.contextmanager
+    def _saving_on_exit(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._interrupts.settle()
+            if isinstance(error, KeyboardInterrupt | SystemExit):
+                self.keeper.save_latest()
+            with contextlib.suppress(Exception):
+                if self._hooks.has_some_on_workers:
+                    self._crew.try_call("end_hooks", self.call(None, "end"))
+            self.store.flush()
+            raise
+
+    def _is_evaluation_due(self) -> bool:
+        if self.validation is None or self._interrupts.pending:
+            return False
+        trigger, record = self.validation.trigger, self.record
+        is_due = trigger.fires(record.step, time.monotonic()) if trigger else record.ends_epoch
+        return is_due or bool(self.goal.reached(record.step, record.epoch))
+
+    def _validate(self) -> None:
+        assert self.validation
+        scores = self.evaluate(self.validation.input, self.validation.steps)
+        self.update(
+            scores={
+                f"val_{name}": each for name, each in scores.items() if name not in ("step", "rows")
+            }
+        )
+        self.evaluated_at = self.record.step
+        self.runner.history.note(self.record.scores)
+        for exporter in self._hooks.of_kind(Exporter):
+            exporter._after_evaluation(self._context)
+
+    def _judge_best(self) -> None:
+        policy, record = self._plan.policy, self.record
+        if not policy.best or not (
+            self._context._evaluated if policy.best.startswith("val_") else record.ends_epoch
+        ):
+            return
+        value, by = (
+            watching.reading(record.logs, policy.best),
+            {"metric": policy.best, "mode": policy.mode},
+        )
+        if watching.is_better(
+            value, record.best["value"] if by.items() <= record.best.items() else None, policy.mode
+        ):
+            self.update(best={**by, "value": value})
+            self._context._pin("best")
+
+    def _save_if_wanted(self) -> None:
+        if self.keeper.save_wanted:
+            self._save()
+
+    def _save(self) -> None:
+        self.keeper.save_wanted = False
+        if not self.keeper.needs_saving(self.record):
+            return
+        for listener in self._hooks.listeners:
+            listener.before_save(self._context)
+        self.workers("save")
+        self.keeper.save(self.record)
+        if self._hooks.listeners:
+            self.store.flush()
+        for listener in self._hooks.listeners:
+            if listener.after_save(self._context, self._checkpoint()):
+                self._context.stop()
+
+    def _stagger(self) -> int | None:
+        """Sets how many workers there should be by now, and returns the step at which that changes."""
+        config, request = self._crew.recipe.config, self._crew.request
+        is_over = config.stagger == "time" and self._first_step > 0
+        if not (config.stagger and request) or self._plan.delay_secs is not None or is_over:
+            return None
+        self._crew.most, joins_at = schedule.staggered(
+            config, request.workers, self.record.step, time.monotonic() - self._called
+        )
+        return joins_at
+
+    def _set_hook_states(self) -> None:
+        if latest := self.keeper.latest:
+            self._hooks.set_states(latest.record.hooks, latest.state.groups["hooks"])
+
+    def evaluate(self, input: Input, steps: int | None = None) -> dict[str, Any]:
+        with self.risking("evaluate") as crew:
+            return evaluation.evaluate(
+                crew, input, self.record, None, steps, self._interrupts.check
             )
 
-    def _check_workers(self, action: str) -> None:
-        if not self._workers_in_step:
+    def update(self, **fields: Any) -> None:
+        self.record = dataclasses.replace(self.record, **fields)
+
+    def call(self, hook: int | None, event: str) -> Call:
+        context = self._context
+        return Call(
+            hook,
+            event,
+            context.step,
+            context.epoch,
+            dict(context.metrics),
+            tuple(context.workers),
+            {},
+        )
+
+    def workers(self, action: str) -> Crew:
+        if not self._in_step:
             raise ConfigError(f"Can't {action} after an error: the workers' state is not known.")
+        return self._crew
+
+    @contextlib.contextmanager
+    def risking(self, action: str) -> Iterator[Crew]:
+        """If this fails, the workers may be left anywhere in it."""
+        crew, self._in_step = self.workers(action), False
+        yield crew
+        self._in_step = True
 
     def _stop_reason(self) -> str | None:
-        reached = self._goal.reached(self.record.step, self.record.epoch)
-        return reached or ("hook" if self.stop_requested else None)
+        is_stopped = self._interrupts.pending or (
+            self.stop_at is not None and self.record.step >= self.stop_at
+        )
+        return self.goal.reached(self.record.step, self.record.epoch) or (
+            "hook" if is_stopped else None
+        )
 
-    def _result(self, reason: str) -> Result:
+    def _checkpoint(self) -> Any:
         from ray.train import Checkpoint
 
+        return Checkpoint(self.keeper.folder, self.store.filesystem) if self.keeper.folder else None
+
+    def _result(self, reason: str) -> Result:
         return Result(
             step=self.record.step,
             metrics=self.record.logs,
-            history=self._history.table(),
-            checkpoint=Checkpoint(self._folder, self._store.filesystem) if self._folder else None,
+            history=self.runner.history.table(),
+            checkpoint=self._checkpoint(),
             stop_reason=reason,
         )

@@ -1,7 +1,8 @@
 """Matches a layout's columns to a model's inputs, labels and sample weights."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -32,21 +33,71 @@ class _Output:
 class Binding:
     """How one layout's columns reach one model. A mismatch is an `InputError`.
 
-    Attributes:
-        side_by_side: The features whose order matters, because they make up one input.
+    A `custom` step may use the columns in its own way, so for that a mismatch with the model's
+    inputs is raised only if it asks for them.
     """
 
-    def __init__(self, model: Any, layout: Layout) -> None:
+    def __init__(self, model: Any, layout: Layout, *, custom: bool) -> None:
         self._layout = layout
-        self._inputs = self._match_inputs(model)
-        self._names = _output_names(model)
+        self._custom = custom
+        self._mismatch: InputError | None = None
+        self._names = output_names(model)
+        self._inputs = None
+        with self._tolerating():
+            self._inputs = self._match_inputs(model)
         self._outputs = [self._match_output(model, target) for target in layout.targets]
-        joined = [each for each in keras.tree.flatten(self._inputs) if len(each.columns) > 1]
-        self.side_by_side = tuple(column.name for slot in joined for column in slot.columns)
+        self._list_slots()
+
+    def _list_slots(self) -> None:
+        inputs = [each for each in keras.tree.flatten(self._inputs) if each]
+        lists = {slot.columns[0].name: slot for slot in inputs if slot.form != slots.DENSE}
+        used = (
+            self._layout.features
+            if self._custom
+            else [each.name for slot in inputs for each in slot.columns]
+        )
+        self.columns = tuple(map(self._layout.column, dict.fromkeys(used)))
+        self.feature_slots = {
+            each.name: lists.get(each.name) or slots.plain([each]) for each in self.columns
+        }
+        features = list(self.feature_slots.values()) if self._custom else []
         targets = [slot for each in self._outputs for slot in (each.label, each.weight) if slot]
         # A slot that serves twice, as an autoencoder's does, is packed once.
-        self._slots: list[Slot] = list(dict.fromkeys([*keras.tree.flatten(self._inputs), *targets]))
+        self._slots: list[Slot] = list(dict.fromkeys([*inputs, *features, *targets]))
         self.signature = [slot.signature() for slot in self._slots]
+
+    @contextlib.contextmanager
+    def _tolerating(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not self._custom:
+                raise
+            self._mismatch, self._inputs = error, None
+
+    def try_on(self, example: Shard) -> None:
+        """The length of a list shows only in its rows."""
+        with self._tolerating():
+            for slot in filter(None, keras.tree.flatten(self._inputs)):
+                slot.pack(example, set())
+        self._list_slots()
+
+    def require_inputs(self) -> None:
+        if self._mismatch:
+            raise self._mismatch
+
+    def features(
+        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
+    ) -> dict[str, Any]:
+        by_slot = dict(zip(self._slots, packed, strict=True))
+        return {
+            name: slot.cut(by_slot[slot], element, start, stop)
+            for name, slot in self.feature_slots.items()
+        }
+
+    def inputs_from(self, features: dict[str, Any]) -> Any:
+        """The model's inputs, from a tensor for each column."""
+        return keras.tree.map_structure(lambda slot: slot and slot.join(features), self._inputs)
 
     def pack(self, shard: Shard, notes: set[str]) -> list[Any]:
         """Arrays that fit `signature`."""
@@ -99,7 +150,7 @@ class Binding:
                     "each input after its column: keras.Input(..., name=...)."
                 )
         unused = [name for name in layout.features if name not in found.values()]
-        if unused and layout.features_given:
+        if unused and layout.features_given and not self._custom:
             raise InputError(
                 f"features lists {checks.listed(unused)}, but the model's inputs are "
                 f"{checks.listed(wanted)}. Add an input of that name, or remove the feature."
@@ -112,6 +163,8 @@ class Binding:
 
     def _match_output(self, model: Any, target: Target) -> _Output:
         known = keras.tree.flatten(self._names) if self._names else []
+        if self._custom and (self._mismatch or target.output not in (None, *known)):
+            model, known, self._names = None, [], None
         if known and target.output is not None and target.output not in known:
             raise InputError(
                 f"label names the output {target.output!r}, but the model's outputs are "
@@ -181,7 +234,7 @@ def _name(path: Sequence[Any], otherwise: str) -> str:
     return path[-1] if path and isinstance(path[-1], str) else otherwise
 
 
-def _output_names(model: Any) -> Any:
+def output_names(model: Any) -> Any:
     """The names of the model's outputs in their structure, or `None` if only a call can tell."""
     if not isinstance(model, keras.Function):
         return None

@@ -1,25 +1,24 @@
-"""One worker's model, and the orders that it takes."""
+"""One worker's program, and the runs that it takes."""
 
+import contextlib
 import itertools
-import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist import checks
-from raydist.checkpoint.state import State
 from raydist.data.layout import Cuts, Shard
-from raydist.engine import limits, metrics, variables
+from raydist.data.sharding import build_cuts
+from raydist.engine import limits, metrics, pipeline, rehearsal, variables, writes
 from raydist.engine import model as models
+from raydist.engine.holdings import Holdings
+from raydist.engine.loop import Loop
 from raydist.engine.network import Network
-from raydist.engine.pipeline import Pipeline
+from raydist.engine.parts import Parts, Reader, Rows
 from raydist.engine.replicas import Replicas
-from raydist.engine.step import Loop, Reader, Rows
-from raydist.errors import ModelError
-from raydist.messages import Built, Recipe, Report, Run
+from raydist.messages import Built, Recipe, Report, Run, Write
 
 
 @dataclass(frozen=True)
@@ -34,166 +33,167 @@ class Staged:
 
 
 class Engine:
-    """All workers get the same calls in the same order, so they agree on every collective."""
+    """All workers get the same calls in the same order, so they agree on every collective.
+
+    Attributes:
+        is_compiling: Set while a loop is traced and first run, which may take long.
+    """
 
     def __init__(
-        self, recipe: Recipe, replicas: Replicas, example: Shard | Pipeline, *, training: bool
+        self,
+        recipe: Recipe,
+        replicas: Replicas,
+        example: Shard | pipeline.Pipeline,
+        *,
+        training: bool,
     ) -> None:
         if recipe.config.deterministic:
             tf.config.experimental.enable_op_determinism()
-        self._replicas = replicas
-        self._prefetch = recipe.config.prefetch_to_device
-        self._net = net = Network(recipe, replicas, example, training=training)
+        self._recipe, self._replicas, self._example, self._training = (
+            recipe,
+            replicas,
+            example,
+            training,
+        )
+        self.net = Network(recipe, replicas, example, training=training)
         self._loops: dict[tuple[Any, bool, bool], Loop] = {}
-        self._metric_totals = self._read(net.variables.metrics)
-        self._set_aside: list[tuple[Any, Any]] = []
-        self._about = variables.about(net.model, self._read)
-        per_execution = net.model.steps_per_execution
-        self.built = Built(
-            steps_per_run=recipe.config.steps_per_run
+        # Each replica starts with the initial value, which a sum would count several times.
+        for variable in self.net.variables.local.values():
+            replicas.set_total(variable, replicas.read([variable])[0])
+        self.holdings = Holdings(self.net)
+        self.is_compiling = False
+
+    def blueprint(self) -> dict[str, str]:
+        """What must be the same on all workers before any of them takes a step."""
+        about, own = self.holdings.about, self.net.variables
+        return {
+            **{
+                f"variable {name!r}": f"{variables.described(each)}{'' if each.trainable else ', frozen'}"
+                for name, each in own.weights.items()
+            },
+            **{
+                f"the vocabulary of {name!r}": f"checksum {each:08x}"
+                for name, each in about["vocabularies"].items()
+            },
+            "the optimizer": f"{about['optimizers']} at {about['learning_rates']}",
+            "the metrics' variables": str(len(own.groups["metrics"])),
+            "the hooks": str([type(each).__name__ for each in self.net.program.spec.hooks]),
+        }
+
+    def rehearse(self) -> Built:
+        net, example = self.net, self._example
+        if net.program.is_custom:
+            staged = self._stage_example()
+            rehearsal.rehearse(
+                self._recipe, net, staged.reader, staged.rows, training=self._training
+            )
+            if self._training and any(not each.variables for each in net.program.spec.metrics):
+                rehearsal.rehearse(self._recipe, net, staged.reader, staged.rows, training=False)
+            self.holdings = Holdings(net)
+        per_execution = getattr(net.model, "steps_per_execution", None) or 1
+        return Built(
+            steps_per_run=net.config.steps_per_run
             or (per_execution if per_execution > 1 else None),
-            scales_loss=isinstance(net.model.optimizer, keras.optimizers.LossScaleOptimizer),
             limits=limits.find(net, net.example),
             inputs=models.describe_inputs(net.example[0]),
-            side_by_side=net.bind(example.layout).side_by_side
-            if isinstance(example, Shard)
-            else (),
+            batch=models.describe_inputs(net.example),
+            features=net.bind(example.layout).columns if isinstance(example, Shard) else (),
         )
 
     def stage(self, shard: Shard) -> Staged:
         """Safe to call from another thread while a run computes."""
-        binding, notes = self._net.bind(shard.layout), set[str]()
-        columns = self._replicas.place(binding.pack(shard, notes), to_device=self._prefetch)
+        binding, notes = self.net.bind(shard.layout), set[str]()
+        packed = self._replicas.place(
+            binding.pack(shard, notes), to_device=self.net.config.prefetch_to_device
+        )
         return Staged(
             shard.layout,
             binding,
-            _rows(columns, shard.cuts),
+            _rows(packed, shard.cuts),
             shard.cuts.short.tolist(),
             frozenset(notes),
         )
 
-    def stage_pulled(self, pipeline: Pipeline, columns: list[Any], cuts: Cuts) -> Staged:
-        if not isinstance(pipeline.sample, tuple) or len(pipeline.sample) < 2:
-            self._net.refuse_unlabelled("Have the input_fn yield (features, labels).")
-        return Staged(
-            pipeline.info.spec, pipeline.elements, _rows(columns, cuts), cuts.short.tolist()
-        )
+    def stage_pulled(self, source: pipeline.Pipeline, packed: list[Any], cuts: Cuts) -> Staged:
+        if not isinstance(source.sample, tuple) or len(source.sample) < 2:
+            self.net.refuse_unlabelled("Have the input_fn yield (features, labels).")
+        return Staged(source.info.spec, source.elements, _rows(packed, cuts), cuts.short.tolist())
+
+    def try_on(self, example: Shard) -> None:
+        self.net.bind(example.layout).try_on(example)
 
     def run(self, order: Run, staged: Staged) -> Report:
         if order.reset_metrics:
-            self._net.metrics.reset()
-        losses, done, notes = [], 0, set(staged.notes)
+            self.net.metrics.reset()
+        self.net.update.waited.assign(0)
+        tables, done, notes = [], 0, set(staged.notes)
         for guarded, group in itertools.groupby(
             staged.short[order.offset : order.offset + order.steps]
         ):
             steps = len(list(group))
             loop = self._loop(staged, training=order.training, guarded=guarded)
-            some, metric_totals, results = loop.run(
-                staged.rows,
+            at = (
                 tf.constant(order.offset + done),
                 tf.constant(steps),
                 tf.constant(order.step + done, tf.int64),
             )
-            _check_reported(loop)
-            losses.append(some.numpy())
+            table, results = loop.run(staged.rows, *at)
+            tables.append(table.numpy())
+            self.is_compiling = False
             notes |= loop.notes
             done += steps
-        if order.training:
-            self._metric_totals = metric_totals
-        return Report(np.concatenate(losses), metrics.plain(results), frozenset(notes))
+        *values, bad = np.concatenate(tables).T
+        return Report(
+            dict(zip(loop.names or (), values, strict=True)),
+            bad > 0,
+            metrics.plain(results),
+            frozenset(notes),
+            reducing=float(self.net.update.waited),
+            rates=self.holdings.rates() if order.training and not self._replicas.first else {},
+        )
+
+    def refresh(self) -> None:
+        """Call it after weights were assigned from outside."""
+        with self._replicas.alone(self.net.everything, 0):
+            if models.refresh_constants(self.net.program):
+                self._loops.clear()
+
+    @contextlib.contextmanager
+    def between_runs(self, totals: Mapping[str, Any]) -> Iterator[list[Write]]:
+        """For users' code that has the live model."""
+        with writes.between_runs(self._replicas, self.net.variables.by_key, totals) as written:
+            yield written
+        variables.check_same_trainable(self.net.variables, self.holdings.about["trainable"])
+        self.refresh()
 
     def _loop(self, staged: Staged, *, training: bool, guarded: bool) -> Loop:
         key = (staged.key, training, guarded)
         if key not in self._loops:
-            models.check_step(self._net.model, training=training)
-            self._loops[key] = Loop(self._net, staged.reader, training=training, guarded=guarded)
+            self.is_compiling = True
+            self.net.program.check_step(training=training)
+            parts = Parts(self.net, staged.reader, training=training, guarded=guarded)
+            self._loops[key] = Loop(parts, traced=not self.net.eager)
         return self._loops[key]
 
-    def snapshot(self) -> State:
-        """Needs no collective, so one worker may take it alone."""
-        own = self._net.variables
-        groups = {
-            "model": variables.named(own.model, self._read(own.model)),
-            "optimizer": variables.named(own.optimizer, self._read(own.optimizer)),
-            "metrics": variables.named(own.metrics, self._metric_totals),
-        }
-        return State(groups, own.average_names(), self._about)
-
-    def fingerprints(self) -> dict[str, tuple[int, ...]]:
-        """A checksum of each replica's copy of each weight that no optimizer keeps in step."""
-        loose = self._net.model.non_trainable_weights
-        return {
-            name: tuple(
-                zlib.crc32(np.asarray(self._replicas.copy(variable, index)).tobytes())
-                for index in range(self._replicas.local)
-            )
-            for name, variable in zip(variables.names(loose), loose, strict=True)
-        }
-
-    def restore(self, state: State) -> list[str]:
-        """Returns what the user should know about changes to `model_fn` that are honoured."""
-        own, notes = self._net.variables, []
-        self._assign(variables.matched("model", own.model, state.groups["model"]))
-        variables.check_same_training(own.model, self._about, state.about)
-        pairs = variables.matched("optimizer", own.optimizer, state.groups["optimizer"])
-        old, new = state.about.get("learning_rate"), self._about["learning_rate"]
-        if None not in (old, new) and old != new:
-            pairs = [(each, new if each is own.learning_rate else value) for each, value in pairs]
-            notes.append(
-                f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
-            )
-        self._assign(pairs)
-        if variables.differs(own.metrics, state.groups["metrics"]):
-            self._net.metrics.reset()
-            return [*notes, "the model's metrics have changed, so they start again from here"]
-        self._metric_totals = list(state.groups["metrics"].values())
-        self._net.metrics.restore(self._metric_totals)
-        return notes
-
-    def begin_evaluation(self, state: State | None) -> None:
-        """Swaps in the weights of `state`, or else the moving averages of the live ones, if there are any."""
-        own = self._net.variables
-        if state is None:
-            pairs = [(weight, self._read([average])[0]) for weight, average in own.averages]
-        else:
-            pairs = variables.matched("model", own.model, state.groups["model"])
-            variables.check_same_vocabularies(self._about["vocabularies"], state.about)
-        # A layer may write to a weight even when it isn't training.
-        touched = variables.unique(
-            [*(each for each, _ in pairs), *self._net.model.non_trainable_weights]
+    def _stage_example(self) -> Staged:
+        """One step in which every replica has all the example's rows."""
+        example, local = self._example, self._replicas.local
+        rows = (
+            len(example.ids)
+            if isinstance(example, Shard)
+            else int(pipeline.rows_in(example.sample))
         )
-        self._set_aside = list(zip(touched, self._read(touched), strict=True))
-        self._assign(pairs)
-
-    def end_evaluation(self) -> None:
-        """Puts back all that training had."""
-        self._assign(self._set_aside)
-        self._set_aside = []
-        self._net.metrics.restore(self._metric_totals)
-
-    def _read(self, some: list[Any]) -> list[Any]:
-        return [self._replicas.copy(variable, 0).read_value() for variable in some]
-
-    def _assign(self, pairs: list[tuple[Any, Any]]) -> None:
-        for variable, value in pairs:
-            for index in range(self._replicas.local):
-                self._replicas.copy(variable, index).assign(value)
-        with self._replicas.alone(self._net.everything, 0):
-            if models.refresh_constants(self._net.model):
-                self._loops.clear()
+        held = np.full((1, 1, local), rows)
+        (cuts,) = build_cuts(0, np.zeros_like(held), held, self.net.parts)
+        if isinstance(example, Shard):
+            return self.stage(
+                Shard(example.layout, example.columns, cuts, example.ids, example.widths)
+            )
+        return self.stage_pulled(example, example.stand_in(), cuts)
 
 
-def _rows(columns: list[Any], cuts: Cuts) -> Rows:
+def _rows(packed: list[Any], cuts: Cuts) -> Rows:
     with tf.device("CPU:0"):
         return Rows(
-            columns, *map(tf.constant, (cuts.elements, cuts.starts, cuts.sizes, cuts.totals))
-        )
-
-
-def _check_reported(loop: Loop) -> None:
-    if loop.unreported:
-        raise ModelError(
-            f"compute_metrics returns {checks.listed(sorted(loop.unreported))}, but no metric of "
-            "the model has that name, so it can't be reduced over workers. Keep each value in a "
-            "keras.metrics.Metric of that name, as an attribute of the model."
+            packed, *map(tf.constant, (cuts.elements, cuts.starts, cuts.sizes, cuts.totals))
         )

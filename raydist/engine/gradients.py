@@ -83,7 +83,9 @@ def add(left: Any, right: Any) -> Any:
 def _row_counts(replicas: Replicas, slices: Sequence[Any]) -> Any:
     """By digit, replica and variable, with zeros for the other replicas."""
     own = tf.stack([tf.size(each.indices) for each in slices])
-    counts = tf.one_hot(replicas.first + replicas.index, replicas.count, dtype=tf.int32)[:, None] * own
+    counts = (
+        tf.one_hot(replicas.first + replicas.index, replicas.count, dtype=tf.int32)[:, None] * own
+    )
     return tf.cast(tf.stack([counts // _DIGIT, counts % _DIGIT]), tf.float32)
 
 
@@ -94,18 +96,24 @@ def _joined(replicas: Replicas, slices: Sequence[Any], counts: Any) -> list[Any]
         wide = each.values if each.dtype.size >= 4 else tf.cast(each.values, tf.float32)
         width = each.values.shape[1:].num_elements() * wide.dtype.size // 4
         ids = tf.bitcast(tf.cast(each.indices, tf.int32), tf.float32)
-        tables.append(tf.concat([ids[:, None], tf.reshape(tf.bitcast(wide, tf.float32), [-1, width])], 1))
+        tables.append(
+            tf.concat([ids[:, None], tf.reshape(tf.bitcast(wide, tf.float32), [-1, width])], 1)
+        )
     sizes = counts * [table.shape[1] for table in tables]
     ends = tf.cumsum(sizes, axis=1)
     words = tf.concat([tf.reshape(table, [-1]) for table in tables], 0)
     gathered = replicas.gather(words, tf.reduce_max(ends))
     result = []
     for at, (each, table) in enumerate(zip(slices, tables, strict=True)):
-        pieces = [gathered[r, ends[r, at] - sizes[r, at] : ends[r, at]] for r in range(replicas.count)]
+        pieces = [
+            gathered[r, ends[r, at] - sizes[r, at] : ends[r, at]] for r in range(replicas.count)
+        ]
         rows = tf.reshape(tf.concat(pieces, 0), [-1, table.shape[1]])
         values = rows[:, 1:]
-        if each.dtype == tf.float64:
-            values = tf.bitcast(tf.reshape(values, [-1, 2]), tf.float64)
+        if each.dtype.size >= 4:
+            values = tf.bitcast(
+                tf.reshape(values, [-1, 2] if each.dtype.size == 8 else [-1]), each.dtype
+            )
         values = tf.reshape(tf.cast(values, each.dtype), [-1, *each.values.shape[1:]])
         ids = tf.cast(tf.bitcast(rows[:, 0], tf.int32), each.indices.dtype)
         result.append(tf.IndexedSlices(values, ids, each.dense_shape))

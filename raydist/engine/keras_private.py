@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
+from keras.src.saving import saving_lib
+from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.utils import naming
 
 apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
@@ -64,6 +68,7 @@ def using_global_seed_generator(generator: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def backed_by(variables: Sequence[Any], backing: Callable[[Any], Any]) -> Iterator[None]:
     """In here each Keras variable reads and writes `backing(its TensorFlow variable)`."""
+    variables = [each for each in variables if isinstance(each, keras.Variable)]
     before = [variable._value for variable in variables]
     for variable, value in zip(variables, before, strict=True):
         variable._value = backing(value)
@@ -93,7 +98,7 @@ def learning_rate_source(optimizer: Any) -> Any:
 def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     """Each weight that the optimizer averages, with the variable that holds the average."""
     inner = inner_optimizer(optimizer)
-    if inner is None or not inner.use_ema:
+    if not (inner.use_ema and inner.built):
         return []
     return list(zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True))
 
@@ -131,9 +136,9 @@ def all_layers(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def keeping_added_losses(model: Any) -> Iterator[None]:
+def keeping_added_losses(layers: Sequence[Any]) -> Iterator[None]:
     """Undoes what other replicas do meanwhile to the `add_loss` terms, which layers hold."""
-    before = [(layer, layer._losses[:]) for layer in all_layers(model)]
+    before = [(layer, layer._losses[:]) for layer in layers]
     try:
         yield
     finally:
@@ -143,3 +148,49 @@ def keeping_added_losses(model: Any) -> Iterator[None]:
 
 def own_seed_generators(layer: Any) -> list[Any]:
     return list(layer._seed_generators)
+
+
+def own_metrics(layer: Any) -> list[Any]:
+    return list(layer._metrics)
+
+
+def uncompiled_build(model: Any, inputs: Any) -> None:
+    """Creates a model's weights without changing any."""
+    with keras.StatelessScope():
+        call(model, inputs, training=False)
+
+
+def h5_places(model: Any) -> dict[int, tuple[str, Any, str]]:
+    """By a variable's id, where Keras would save it: the group, its owner and the key."""
+    places: dict[int, tuple[str, Any, str]] = {}
+
+    def walk(saveable: Any, path: str) -> None:
+        if id(saveable) in seen:
+            return
+        seen.add(id(saveable))
+        if isinstance(saveable, list | tuple | dict):
+            used: dict[str, int] = {}
+            for each in saveable.values() if isinstance(saveable, dict) else saveable:
+                if isinstance(each, KerasSaveable | list | tuple | dict):
+                    kind = (
+                        naming.to_snake_case(type(each).__name__)
+                        if isinstance(each, KerasSaveable)
+                        else "container"
+                    )
+                    walk(each, f"{path}{saving_lib._get_unique_name(kind, used)}/")
+            return
+        if isinstance(saveable, keras.Layer):
+            store: dict[str, Any] = {}
+            saveable.save_own_variables(store)
+            places.update({id(each): (f"{path}vars", saveable, key) for key, each in store.items()})
+        for name, child in saving_lib._walk_saveable(saveable):
+            if isinstance(child, KerasSaveable | list | tuple | dict):
+                walk(child, f"{path}{name}/")
+
+    seen: set[int] = set()
+    walk(model, "")
+    return places
+
+
+def has_default_name(layer: Any) -> bool:
+    return bool(re.fullmatch(rf"{naming.to_snake_case(type(layer).__name__)}(_\d+)?", layer.name))

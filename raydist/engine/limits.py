@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from raydist import checks
 from raydist.engine import keras_private, loss, pipeline
-from raydist.engine import model as models
 from raydist.engine.network import Network
+from raydist.engine.program import overrides
 from raydist.errors import ModelError
 
 
@@ -26,7 +26,7 @@ def find(network: Network, batch: Any) -> tuple[str, ...]:
     """The limits that apply. A `compute_loss` that would come out wrong is refused."""
     if network.slots == 1:
         return ()
-    layers = keras_private.all_layers(network.model)
+    layers = network.program.layers
     norms = [
         each
         for each in layers
@@ -37,7 +37,8 @@ def find(network: Network, batch: Any) -> tuple[str, ...]:
         network.dry(),
         _noting_masks(norms) as masked,
     ):
-        in_loss = _probe_loss(network.model, batch)
+        is_compiled = network.program.uses_compiled_loss(training=True)
+        in_loss = _probe_loss(network.model, batch) if is_compiled else []
     local = [
         each.name
         for each in norms
@@ -108,7 +109,7 @@ def _probe_loss(model: Any, batch: Any) -> list[str]:
     if found or not differing:
         return found
     grows = _differing(_terms(model, [doubled]), _terms(model, [batch, batch]), tolerance)
-    if grows and models.overrides(model, "compute_loss"):
+    if grows and overrides(model, "compute_loss"):
         raise ModelError(
             f"{type(model).__name__}.compute_loss grows with the number of rows, so the parts of a "
             "batch would not add up to the whole. Return a mean over rows (keras.ops.mean), or "

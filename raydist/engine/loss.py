@@ -29,6 +29,7 @@ class Part:
         rows: How many real rows it has.
         share: Their fraction of the global batch.
         total: Given a loss's divisor on this part, returns its sum over all parts.
+        as_term: Have each Keras `Loss` give this part's term of the global loss: times `share`.
         reduced: Filled in with the value of each Keras `Loss` that was called.
         couples_rows: Set if a loss gave one value for the batch, and none for each row.
     """
@@ -36,6 +37,7 @@ class Part:
     rows: Any
     share: Any
     total: Callable[[Any], Any]
+    as_term: bool = False
     reduced: list[Any] = field(default_factory=list)
     couples_rows: bool = False
 
@@ -124,6 +126,8 @@ def _reduce(
             tf.math.divide_no_nan(divisor, part.total(divisor) * part.share), value.dtype
         )
     part.reduced.append(value)
+    if part.as_term and not value.shape.rank:
+        value *= tf.cast(part.share, value.dtype)
     return value
 
 

@@ -5,52 +5,56 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from raydist.engine import keras_private, loss
+from raydist.engine.program import Program
 from raydist.engine.replicas import Replicas
 from raydist.messages import Metrics
 
 
 class MetricSet:
-    def __init__(self, model: Any, variables: Sequence[Any], replicas: Replicas) -> None:
-        self._model = model
+    def __init__(self, program: Program, variables: Sequence[Any], replicas: Replicas) -> None:
+        self._program = program
         self._variables = variables
         self._replicas = replicas
+        self._compiled = program.model is not None and program.model.compiled
         _weigh_batch_means()
-        for tracker in keras_private.output_loss_trackers(model):
-            tracker.update_state = _weighed_by_rows(tracker.update_state)
+        for tracker in keras_private.output_loss_trackers(program.model) if self._compiled else ():
+            tracker.update_state = _weighed_by_rows(type(tracker).update_state.__get__(tracker))
 
     def reset(self) -> None:
         for index in range(self._replicas.local):
             with self._replicas.alone(self._variables, index):
-                self._model.reset_metrics()
+                if self._compiled:
+                    self._program.model.reset_metrics()
+                for metric in self._program.metrics(compiled=False):
+                    metric.reset_state()
 
-    def restore(self, totals: Sequence[Any]) -> None:
-        """Makes the replicas' copies reduce to `totals`, however many replicas there are."""
-        for variable, total in zip(self._variables, totals, strict=True):
-            for index in range(self._replicas.local):
-                holds = variable.aggregation != "sum" or self._replicas.first + index == 0
-                self._replicas.copy(variable, index).assign(
-                    total if holds else np.zeros_like(total)
-                )
-
-    def reduce(self, index: int, losses: Any) -> tuple[Any, list[Any], dict[str, Any]]:
-        """Inside `Replicas.each`: the steps' losses, the variables' totals and the results."""
+    def reduce(self, index: int, values: Any, *, training: bool) -> tuple[Any, dict[str, Any]]:
+        """Inside `Replicas.each`: the sums of `values` over replicas, and the metrics' results."""
         local = [self._term(variable, index) for variable in self._variables]
         sizes = [variable.shape.num_elements() for variable in self._variables]
-        packed = tf.concat([losses, *(tf.reshape(term, [-1]) for term in local)], axis=0)
-        losses, *flat = tf.split(self._replicas.sum(packed), [-1, *sizes])
+        packed = tf.concat([tf.reshape(term, [-1]) for term in (values, *local)], axis=0)
+        summed, *flat = tf.split(self._replicas.sum(packed), [-1, *sizes])
         totals = [
             tf.cast(tf.reshape(total, variable.shape), variable.dtype)
             for variable, total in zip(self._variables, flat, strict=True)
         ]
         with keras.StatelessScope(list(zip(self._variables, totals, strict=True))):
-            results = self._model.get_metrics_result()
+            results = self._results(training)
+        return tf.reshape(summed, tf.shape(values)), results
+
+    def _results(self, training: bool) -> dict[str, Any]:
+        program = self._program
+        compiled = program.uses_compiled_loss(training=training)
+        results = dict(program.model.get_metrics_result()) if compiled else {}
         # The driver averages the loss itself, from the loss of each step.
         results.pop("loss", None)
-        return losses, totals, {name: tf.convert_to_tensor(each) for name, each in results.items()}
+        for metric in program.spec.metrics if compiled else program.metrics(compiled=False):
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        return {name: tf.convert_to_tensor(each) for name, each in results.items()}
 
     def _term(self, variable: Any, index: int) -> Any:
         """This replica's term of the sum that gives the variable's aggregate."""

@@ -11,14 +11,10 @@ import tensorflow as tf
 
 from raydist.checkpoint.state import State
 from raydist.engine import keras_private, variables
+from raydist.engine.program import Program
+from raydist.engine.replicas import Replicas, backing
 from raydist.errors import ModelError
 from raydist.messages import Recipe
-
-_STEP_ADVICE = (
-    "raydist runs its own step, which keeps the result the same on any number of workers. Put a "
-    "custom loss in compute_loss(self, x, y, y_pred, sample_weight, training) or in add_loss, "
-    "custom metrics in compute_metrics and custom updates in an Optimizer, then remove the override."
-)
 
 
 @contextlib.contextmanager
@@ -54,43 +50,16 @@ def python_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def call_model_fn(recipe: Recipe) -> Any:
-    model = recipe.model_fn()
-    if not isinstance(model, keras.Model):
-        kind = f"{type(model).__module__}.{type(model).__name__}"
-        got = "None; is a `return` missing?" if model is None else f"a {kind}."
-        raise ModelError(f"model_fn must return a compiled Keras 3 model, but it returned {got}")
-    return model
-
-
-def overrides(model: Any, method: str) -> bool:
-    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
-
-
-def check_step(model: Any, *, training: bool) -> None:
-    """Refuses a model whose own way to train, or to evaluate, would be passed over."""
-    kind = "train" if training else "test"
-    for method in (f"{kind}_step", f"make_{kind}_function"):
-        if overrides(model, method):
-            raise ModelError(f"{type(model).__name__} overrides {method}. {_STEP_ADVICE}")
-    if training and model.optimizer is None:
-        raise ModelError("The model has no optimizer. Pass one to model.compile in model_fn.")
-
-
-def check_compiled(model: Any) -> None:
-    if not model.compiled:
-        raise ModelError("The model is not compiled. Call model.compile(...) in model_fn.")
+def check_layers(program: Program) -> None:
+    model = program.model
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
     could_be_auto = not tf.distribute.has_strategy() and tf.config.list_physical_devices("GPU")
-    if model.jit_compile and not could_be_auto:
+    if model is not None and model.compiled and model.jit_compile and not could_be_auto:
         raise ModelError(
             "raydist can't honour jit_compile=True: it decides what XLA compiles. "
             "Remove that argument from model.compile."
         )
-
-
-def check_layers(model: Any) -> None:
-    for layer in keras_private.all_layers(model):
+    for layer in program.layers:
         if getattr(layer, "stateful", False):
             raise ModelError(
                 f"Layer {layer.name!r} is stateful, which ties each row to the row in its place in "
@@ -98,26 +67,33 @@ def check_layers(model: Any) -> None:
             )
 
 
-def check_built(model: Any, *, distributed: bool) -> None:
-    check_layers(model)
-    for variable in model.trainable_weights:
-        if variable.overwrite_with_gradient:
+def check_variables(own: variables.Variables, *, distributed: bool) -> None:
+    for variable in own.by_key.values():
+        name = variables.path(variable)
+        if getattr(variable, "overwrite_with_gradient", False):
             raise ModelError(
-                f"Variable {variable.path!r} is overwritten by its gradient, as in float8 training, "
+                f"Variable {name!r} is overwritten by its gradient, as in float8 training, "
                 "and such gradients can't be summed over replicas. Use mixed_bfloat16 instead."
             )
-    for variable in variables.Variables(model).all if distributed else ():
-        if not isinstance(variable.value, tf.distribute.DistributedValues):
+        if distributed and not isinstance(backing(variable), tf.distribute.DistributedValues):
             raise ModelError(
-                f"Variable {variable.path!r} was made outside model_fn, so replicas can't share "
+                f"Variable {name!r} was made outside model_fn, so replicas can't share "
                 "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
+            )
+        if backing(variable).dtype == tf.string or not backing(variable).shape.is_fully_defined():
+            raise ModelError(
+                f"Variable {name!r} can't be saved: it must hold numbers, in a fixed shape."
             )
 
 
-def refresh_constants(model: Any) -> bool:
+def is_built(model: Any) -> bool:
+    return model is None or all(layer.built for layer in keras_private.all_layers(model))
+
+
+def refresh_constants(program: Program) -> bool:
     """`Normalization` computes from copies of its weights. Returns whether any was out of date."""
     changed = False
-    for layer in keras_private.all_layers(model):
+    for layer in program.layers:
         if isinstance(layer, keras.layers.Normalization) and layer.weights:
             before = np.array([layer.mean, layer.variance])
             layer.finalize_state()
@@ -125,21 +101,26 @@ def refresh_constants(model: Any) -> bool:
     return changed
 
 
-def rebuild(recipe: Recipe, inputs: Any, state: State) -> Any:
-    """The model in this process, with no strategy, holding the weights of `state`."""
-    with building(recipe):
-        model = call_model_fn(recipe)
-        if not all(layer.built for layer in keras_private.all_layers(model)):
-            model(_symbolic(inputs))
-    for variable, value in variables.matched("model", model.weights, state.final_weights()):
-        variable.assign(value)
-    variables.check_same_vocabularies(variables.vocabularies(model), state.about)
-    refresh_constants(model)
-    return model
+def rebuild(recipe: Recipe, inputs: Any, state: State, replicas: Replicas | None = None) -> Program:
+    """The program in this process, holding the weights of `state`. By default it has no strategy."""
+    replicas = replicas or Replicas()
+    with building(recipe), replicas.scope():
+        program = Program(recipe.model_fn())
+        if not is_built(program.model) and inputs:
+            program.model(symbolic(inputs))
+    own = variables.Variables(program)
+    for group in ("model", "state"):
+        for variable, value in own.matched(group, state.groups[group]):
+            replicas.set_total(variable, value)
+    variables.check_same_vocabularies(variables.vocabularies(program), state.about)
+    refresh_constants(program)
+    return program
 
 
 def describe_inputs(inputs: Any) -> Any:
     """As JSON, so that the model can be built again without data."""
+    if inputs is None:
+        return None
     if isinstance(inputs, Mapping):
         return {"dict": {name: describe_inputs(each) for name, each in inputs.items()}}
     if isinstance(inputs, list | tuple):
@@ -152,12 +133,14 @@ def describe_inputs(inputs: Any) -> Any:
     }
 
 
-def _symbolic(described: Any) -> Any:
+def symbolic(described: Any) -> Any:
     match described:
+        case None:
+            return None
         case {"dict": members}:
-            return {name: _symbolic(each) for name, each in members.items()}
+            return {name: symbolic(each) for name, each in members.items()}
         case {"list": members}:
-            return list(map(_symbolic, members))
+            return list(map(symbolic, members))
         case {"tuple": members}:
-            return tuple(map(_symbolic, members))
+            return tuple(map(symbolic, members))
     return keras.KerasTensor(**described)

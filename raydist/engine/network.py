@@ -1,4 +1,4 @@
-"""A built model with all that a step needs around it."""
+"""A built program with all that a step needs around it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,20 +8,27 @@ import keras
 import tensorflow as tf
 
 from raydist.data.layout import EXAMPLE_ROWS, Layout, Shard
-from raydist.engine import keras_private, pipeline
+from raydist.engine import keras_private, pipeline, writes
 from raydist.engine import model as models
 from raydist.engine.binding import Binding
 from raydist.engine.metrics import MetricSet
+from raydist.engine.program import Program, overrides
 from raydist.engine.replicas import Replicas
 from raydist.engine.seeds import Seeds
 from raydist.engine.update import Update
 from raydist.engine.variables import Variables
-from raydist.errors import InputError
+from raydist.errors import ConfigError, InputError
 from raydist.messages import Recipe
 
 
 class Network:
-    """Every worker must make one at the same time: the chief broadcasts each new variable."""
+    """Making one needs no other worker.
+
+    Attributes:
+        everything: All variables that a step may write to.
+        trained: The variables that an optimizer updates.
+        rehearsed: While it is a list, `apply_gradients` only notes there what it is given.
+    """
 
     def __init__(
         self,
@@ -32,36 +39,55 @@ class Network:
         training: bool,
     ) -> None:
         self.replicas = replicas
-        self.parts = recipe.config.accumulate
+        self.config = config = recipe.config
+        self.parts = config.accumulate
+        self.rehearsed: list[tuple[Any, list[Any]]] | None = None
+        self.trained: list[Any] = []
         self._bindings: dict[Layout, Binding] = {}
+        writes.install()
         with models.building(recipe), replicas.scope():
-            self.model = model = models.call_model_fn(recipe)
-            models.check_compiled(model)
-            models.check_step(model, training=training)
-            models.check_layers(model)
+            self.program = program = Program(recipe.model_fn())
+            self.model = program.model
+            program.check_step(training=training)
+            models.check_layers(program)
             self.example = self._first_batch(example)
-            keras_private.build(model, *self.example)
-            models.check_built(model, distributed=tf.distribute.has_strategy())
-            self.seeds = Seeds(model, replicas, recipe.config.seed)
-        self.eager: bool = recipe.config.eager or bool(model.run_eagerly)
-        self.variables = Variables(model)
-        self.everything = [*self.variables.all, self.seeds.generator.state]
-        self.metrics = MetricSet(model, self.variables.metrics, replicas)
-        self.update = Update(model, self.everything, replicas) if model.optimizer else None
-        self.statistics = _moving_statistics(model)
+            self._build()
+            self.seeds = Seeds(program, replicas, config.seed)
+        if program.spec.train_step and self.parts > 1:
+            raise ConfigError(
+                "accumulate can't be honoured with a train_step, which applies its own gradients."
+            )
+        self.eager: bool = config.eager or bool(getattr(self.model, "run_eagerly", False))
+        self.everything: list[Any] = []
+        self.update = Update(self.everything, replicas, timed=not config.deterministic)
+        self.statistics = _moving_statistics(program)
+        self.take_stock()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
-        tf.random.set_seed(recipe.config.seed + replicas.first)
+        tf.random.set_seed(config.seed + replicas.first)
+
+    def take_stock(self) -> None:
+        """Lists the variables, of which a rehearsal may have made more."""
+        self.variables = Variables(self.program)
+        models.check_variables(self.variables, distributed=self.replicas.is_distributed)
+        self.everything[:] = [*self.variables.by_key.values(), *self.seeds.states]
+        self.metrics = MetricSet(
+            self.program, list(self.variables.groups["metrics"].values()), self.replicas
+        )
 
     @property
     def slots(self) -> int:
         """Into how many parts a global batch is cut."""
         return self.replicas.count * self.parts
 
+    @property
+    def trainable(self) -> list[Any]:
+        return [each for each in Variables(self.program).weights.values() if each.trainable]
+
     @contextlib.contextmanager
     def dry(self) -> Iterator[None]:
-        """The model may be called in here without any variable changing."""
+        """The model may be called in here without any Keras variable changing."""
         # In this scope Keras's regularizers read only the weights that it is given.
-        regularized = [each for each in self.model.trainable_weights if each.regularizer]
+        regularized = [each for each in self.trainable if getattr(each, "regularizer", None)]
         with (
             keras_private.using_global_seed_generator(self.seeds.generator),
             keras.StatelessScope([(each, each) for each in regularized], collect_losses=True),
@@ -72,13 +98,15 @@ class Network:
         if layout not in self._bindings:
             if not any(target.label for target in layout.targets):
                 self.refuse_unlabelled("Name the column: Input(..., label=...).")
-            self._bindings[layout] = Binding(self.model, layout)
+            self._bindings[layout] = Binding(self.model, layout, custom=self.program.is_custom)
         return self._bindings[layout]
 
     def refuse_unlabelled(self, fix: str) -> None:
-        if keras_private.has_compiled_loss(self.model) and not models.overrides(
-            self.model, "compute_loss"
-        ):
+        model = self.model
+        needs_label = self.program.uses_compiled_loss(
+            training=True
+        ) and keras_private.has_compiled_loss(model)
+        if needs_label and not overrides(model, "compute_loss"):
             raise InputError(
                 f"The model was compiled with a loss, but the Input has no label. {fix}"
             )
@@ -86,19 +114,37 @@ class Network:
     def _first_batch(self, example: Shard | pipeline.Pipeline) -> tuple[Any, Any, Any]:
         if isinstance(example, Shard):
             binding = self.bind(example.layout)
+            binding.try_on(example)
             packed = self.replicas.place(binding.pack(example, set()), to_device=False)[0]
-            return binding.batch(packed, 0, 0, len(example.ids))
+            batch = binding.batch(packed, 0, 0, len(example.ids))
+            if self.program.uses_compiled_loss(training=True) or not models.is_built(self.model):
+                binding.require_inputs()
+            return batch
         batch = pipeline.cut(example.sample, 0, EXAMPLE_ROWS)
         if batch[1] is None:
             self.refuse_unlabelled("Have the input_fn yield (features, labels).")
         return batch
 
+    def _build(self) -> None:
+        program, (inputs, labels, _) = self.program, self.example
+        for_training, for_evaluation = (
+            program.uses_compiled_loss(training=each) for each in (True, False)
+        )
+        if for_training or (for_evaluation and inputs is not None and labels is not None):
+            keras_private.build(self.model, *self.example)
+        elif not models.is_built(self.model):
+            keras_private.uncompiled_build(self.model, inputs)
+        optimizer = program.optimizer
+        if optimizer is not None and not optimizer.built and not program.spec.train_step:
+            optimizer.build(self.trainable)
+        self.trained = [] if program.spec.train_step else self.trainable
 
-def _moving_statistics(model: Any) -> list[Any]:
+
+def _moving_statistics(program: Program) -> list[Any]:
     """What batch norm writes in the forward pass, on each replica for itself."""
     return [
         variable
-        for layer in keras_private.all_layers(model)
+        for layer in program.layers
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
         for variable in layer.non_trainable_weights
     ]

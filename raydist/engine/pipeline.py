@@ -136,6 +136,12 @@ class Elements:
         ]
         return cut(tf.nest.pack_sequence_as(self.spec, parts, expand_composites=True), start, stop)
 
+    def features(self, packed: Sequence[Any], element: Any, start: Any, stop: Any) -> Any:
+        return self.batch(packed, element, start, stop)[0]
+
+    def require_inputs(self) -> None:
+        """A pipeline's features are the inputs."""
+
 
 def rows_in(element: Any) -> Any:
     first = next(each for each in tf.nest.flatten(element) if each is not None)
@@ -213,6 +219,14 @@ class Pipeline:
         pulled = Pulled(rows.numpy(), size, time.monotonic() - started, self._fingerprint(packed))
         return self._replicas.place(packed, to_device=self._source.prefetch_to_device), pulled
 
+    def stand_in(self) -> list[Any]:
+        """Only the sample, packed as `pull` would."""
+        with tf.device("CPU:0"):
+            iterator = iter(tf.data.Dataset.from_tensors(self.sample))
+            parts = tf.nest.flatten(self.sample, expand_composites=True)
+            packed, _ = Elements(iterator.element_spec).pull(iterator, tf.constant(0), parts)
+        return self._replicas.place(packed, to_device=False)
+
     def _fingerprint(self, packed: Sequence[Any]) -> int:
         """Of the labels, which random augmentation leaves alone."""
         spec = self.elements.spec
@@ -265,7 +279,7 @@ class Pipeline:
                 next(iter(self._by_file(dataset, 0)), None)
                 return "file"
             except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
-                cause = error.message.partition("\n")[0]
+                cause = error.message.split("}} ", 1)[-1].partition(". If you")[0]
         if shard == "auto":
             return "data"
         raise InputError(

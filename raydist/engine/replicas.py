@@ -3,9 +3,10 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
 from raydist import checks
@@ -14,6 +15,9 @@ from raydist.errors import ConfigError
 from raydist.messages import Seat
 
 T = TypeVar("T")
+
+here = threading.local()
+"""In a replica's thread: its `replicas`, its `index` among the local ones, and if it is `active`."""
 
 # Far from the keys that the strategy counts up from 1.
 _GATHER_GROUP = 1 << 20
@@ -31,19 +35,21 @@ class Replicas:
 
     def __init__(self, strategy: Any = None, rank: int = 0) -> None:
         self._strategy = strategy
+        self.is_distributed = strategy is not None
         self.count: int = strategy.num_replicas_in_sync if strategy else 1
         self.devices: Sequence[str] = (
             strategy.extended.worker_devices if strategy else [_default_device()]
         )
         self.local = len(self.devices)
         self.first = rank * self.local
-        self._thread = threading.local()
         self._gathers = [0] * self.local
+        # With one each, a replica's gathers are ordered among themselves and not after another's.
+        self.tokens = [_token(device) for device in self.devices] if self.count > 1 else []
 
     @property
     def index(self) -> int:
         """Inside `each`: which local replica this is."""
-        return getattr(self._thread, "index", 0)
+        return getattr(here, "index", 0)
 
     def place(self, arrays: Any, *, to_device: bool) -> list[Any]:
         """For each local replica, a structure of arrays as tensors. Text always stays on the host."""
@@ -72,7 +78,7 @@ class Replicas:
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def on_replica(index: int) -> None:
-            self._thread.index = index
+            here.replicas, here.index, here.graph = self, index, tf.compat.v1.get_default_graph()
             results[index] = fn(index)
 
         indices = self._strategy.experimental_distribute_values_from_function(
@@ -85,7 +91,25 @@ class Replicas:
         """Inside `each`: the sum over all replicas. In a loop, its shape must stay the same."""
         if self.count == 1:
             return value
-        return tf.distribute.get_replica_context().all_reduce("SUM", value)
+        with self._abreast():
+            return tf_private.all_reduce(self._strategy, value)
+
+    @contextlib.contextmanager
+    def _abreast(self) -> Iterator[None]:
+        """Local replicas trace a collective side by side, unless it is inside an `if`.
+
+        Stateful ops run in the order of tracing. One replica's that follow the collective must not
+        come before another's that lead up to it.
+        """
+        can_meet = (
+            self.local > 1
+            and not tf.executing_eagerly()
+            and here.graph is tf.compat.v1.get_default_graph()
+        )
+        meet = tf.distribute.get_replica_context().merge_call if can_meet else lambda _: None
+        meet(lambda _: None)
+        yield
+        meet(lambda _: None)
 
     def gather(self, words: Any, longest: Any) -> Any:
         """Inside `each`: a row for each replica, which starts with its float32 `words`.
@@ -96,19 +120,34 @@ class Replicas:
         self._gathers[self.index] += 1
         grade = tf.searchsorted(_GATHER_SIZES, [longest + 1])[0]
         own = tf.concat([[float(self.first + self.index)], words], 0)
-        gathered = tf.raw_ops.CollectiveGatherV2(
-            input=tf.pad(own, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(own)]])[None],
-            group_size=self.count,
-            group_key=_GATHER_GROUP,
-            instance_key=self._gathers[self.index] % 1024 * len(_GATHER_SIZES) + grade,
-            ordering_token=[],
-            communication_hint="ring",
-        )
+        own = tf.pad(own, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(own)]])[None]
+        if tf.executing_eagerly():
+            # Local replicas take turns then, so none may block in an op.
+            return tf.distribute.get_replica_context().all_gather(own, 0)[:, 1:]
+        with self._abreast():
+            gathered = tf.raw_ops.CollectiveGatherV2(
+                input=own,
+                group_size=self.count,
+                group_key=_GATHER_GROUP,
+                instance_key=self._gathers[self.index] % 1024 * len(_GATHER_SIZES) + grade,
+                ordering_token=[self.tokens[self.index].handle],
+                communication_hint="ring",
+            )
         return tf.gather(gathered, tf.argsort(gathered[:, 0]))[:, 1:]
 
     def copy(self, variable: Any, index: int) -> Any:
-        """The plain TensorFlow variable that holds one replica's copy of a Keras variable."""
-        return self._copy(variable.value, index)
+        """The plain TensorFlow variable that holds one replica's copy of a variable."""
+        return self._copy(backing(variable), index)
+
+    def read(self, variables: Iterable[Any], index: int = 0) -> list[Any]:
+        return [self.copy(variable, index).read_value() for variable in variables]
+
+    def set_total(self, variable: Any, value: Any) -> None:
+        """Makes a variable read as `value`. Of a replica-local sum, the first replica holds it all."""
+        is_split = is_local(variable) and aggregation(variable) == "sum"
+        for index in range(self.local):
+            copy = self.copy(variable, index)
+            copy.assign(tf.zeros_like(copy) if is_split and self.first + index else value)
 
     def _copy(self, value: Any, index: int) -> Any:
         if not isinstance(value, tf.distribute.DistributedValues):
@@ -128,7 +167,7 @@ class Replicas:
             yield
 
     @contextlib.contextmanager
-    def taking_turns(self, model: Any) -> Iterator[None]:
+    def taking_turns(self, layers: Sequence[Any]) -> Iterator[None]:
         """Inside `each`: local replicas share one model, and swap turns at every `merge_call`."""
         if self.local == 1:
             yield
@@ -137,7 +176,7 @@ class Replicas:
         original = context.merge_call
 
         def merge_call(*args: Any, **kwargs: Any) -> Any:
-            with keras_private.keeping_added_losses(model):
+            with keras_private.keeping_added_losses(layers):
                 return original(*args, **kwargs)
 
         context.merge_call = merge_call
@@ -159,11 +198,29 @@ class Replicas:
             muted = tf.nest.map_structure(lambda each: zero_unless(active, each), value)
             return original(reduce_op, muted, options)
 
-        context.all_reduce = all_reduce
+        context.all_reduce, here.active = all_reduce, active
         try:
             yield
         finally:
-            del context.all_reduce
+            del context.all_reduce, here.active
+
+
+def backing(variable: Any) -> Any:
+    """The TensorFlow variable that a variable of either library comes down to."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_local(variable: Any) -> bool:
+    return bool(backing(variable).synchronization == tf.VariableSynchronization.ON_READ)
+
+
+def aggregation(variable: Any) -> str:
+    return str(backing(variable).aggregation.name.lower())
+
+
+def _token(device: str) -> Any:
+    with tf.device(device):
+        return tf.Variable(0.0, trainable=False)
 
 
 def _default_device() -> str:
@@ -201,4 +258,5 @@ def join(seat: Seat) -> Replicas:
     )
     with tf_private.tuned_strategy(seat.devices):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
+    tf_private.stop_broadcasting(strategy)
     return Replicas(strategy, seat.rank)

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from raydist.engine import keras_private, variables
+from raydist.engine.program import Program
 from raydist.engine.replicas import Replicas
 
 _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
@@ -28,14 +30,17 @@ class Seeds:
     Make it in the strategy's scope.
     """
 
-    def __init__(self, model: Any, replicas: Replicas, seed: int) -> None:
+    def __init__(self, program: Program, replicas: Replicas, seed: int) -> None:
         self._replicas = replicas
         self._seed = seed
         self.generator = keras_private.global_seed_generator()
         generators = [
             generator
-            for layer in keras_private.all_layers(model)
+            for layer in program.layers
             for generator in keras_private.own_seed_generators(layer)
+        ]
+        generators += [
+            each for each in program.state.values() if isinstance(each, keras.random.SeedGenerator)
         ]
         self.states = variables.unique(each.state for each in [self.generator, *generators])
         # Layers given the same seed must still draw alike, as when they flip an image and its mask.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -81,12 +81,31 @@ class Slot:
         lists = tf.RaggedTensor.from_row_splits(values, own - own[0], validate=False)
         if self.form == RAGGED:
             return lists
-        pad = self.columns[0].pad
         dense = lists.to_tensor(
-            None if pad is None else tf.cast(tf.constant(pad, self.stored), self.dtype),
+            self.padding(),
             shape=tf.stack([-1, self.shape[0] or widths[element], *self.shape[1:]]),
         )
         return tf.ensure_shape(dense, (None, *self.shape))
+
+    def padding(self) -> Any:
+        pad = self.columns[0].pad
+        return (
+            tf.zeros((), self.dtype)
+            if pad is None
+            else tf.cast(tf.constant(pad, self.stored), self.dtype)
+        )
+
+    def join(self, features: Mapping[str, Any]) -> Any:
+        """From the tensors that `plain` slots give for its columns, or for a list its own."""
+        values = [tf.cast(features[column.name], self.dtype) for column in self.columns]
+        if self.form != DENSE:
+            return values[0]
+        joined = (
+            values[0]
+            if len(values) == 1
+            else tf.stack([tf.reshape(each, [-1]) for each in values], 1)
+        )
+        return tf.reshape(joined, [-1, *self.shape])
 
     def real(self, packed: Any, element: Any, start: Any, stop: Any) -> Any:
         """Which positions of a padded slot are not padding."""

@@ -2,12 +2,21 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, input_ops
+from tensorflow.core.protobuf import trackable_object_graph_pb2
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.distribute import (
+    collective_all_reduce_strategy,
+    distribute_lib,
+    input_ops,
+    values,
+)
 from tensorflow.python.eager import context
+from tensorflow.python.framework import auto_control_deps_utils
 
 
 @contextlib.contextmanager
@@ -79,3 +88,47 @@ def batch_size(dataset: Any) -> int:
         return int(tf.get_static_value(batchings[-1].inputs[1]) or -1)
     sizes = set(map(batch_size, dataset._inputs()))
     return sizes.pop() if len(sizes) == 1 else -1
+
+
+def stop_broadcasting(strategy: Any) -> None:
+    """New variables take each worker's own value, so that workers whose models differ can't hang."""
+    extended = strategy.extended
+    local: Any = super(collective_all_reduce_strategy.CollectiveAllReduceExtended, extended)
+    extended._get_variable_creator_initial_value = local._get_variable_creator_initial_value
+
+
+def all_reduce(strategy: Any, value: Any) -> Any:
+    """Unlike the public one it needs no `merge_call` in a graph, so it works inside an `if`."""
+    return strategy.extended._replica_ctx_all_reduce(tf.distribute.ReduceOp.SUM, value)
+
+
+def wrap_mirrored_writes(wrapper: Callable[..., Any]) -> None:
+    """Each write in a replica becomes `wrapper(original, variable, update_fn, value, ...)`."""
+    original = values._on_write_update_replica
+    values._on_write_update_replica = lambda *args, **kwargs: wrapper(original, *args, **kwargs)
+
+
+MIRRORED, ON_READ = values.MirroredVariable, values.SyncOnReadVariable
+ON_READ_READERS = ("_get_cross_replica", "value")
+
+
+def with_autograph(fn: Callable[..., Any]) -> Any:
+    return autograph.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+
+
+def written_variables(function: Any) -> list[Any]:
+    """The plain variables that a concrete function may write to."""
+    graph = function.graph
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    unchanged = {id(graph.inputs[at]) for at in read_only}
+    written = {id(outer) for outer, inner in graph.captures if id(inner) not in unchanged}
+    plain = [
+        each for variable in graph.variables for each in getattr(variable, "values", [variable])
+    ]
+    return [each for each in plain if id(each.handle) in written]
+
+
+def variable_names(object_graph: bytes) -> list[tuple[str, str]]:
+    """The name that each variable of a checkpoint had, and its key."""
+    nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(object_graph).nodes
+    return [(each.full_name, each.checkpoint_key) for node in nodes for each in node.attributes]

@@ -1,4 +1,4 @@
-"""Applies reduced gradients on one replica, exactly as Keras does in one process."""
+"""Reduces gradients, and applies them on one replica exactly as Keras does in one process."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,39 +6,101 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist.engine import keras_private
+from raydist.engine import gradients, keras_private
+from raydist.engine.program import scales_loss
 from raydist.engine.replicas import Replicas
 
 
 class Update:
-    """The optimizer is shown plain variables, so it clips, checks and applies, and never reduces."""
+    """An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
 
-    def __init__(self, model: Any, variables: Sequence[Any], replicas: Replicas) -> None:
-        self._optimizer = model.optimizer
-        self._weights = model.trainable_weights
+    What it notes goes into variables, since a step may call it inside an `if`.
+
+    Attributes:
+        waited: The seconds that this worker has spent in reducing, most of them waiting for others.
+    """
+
+    def __init__(self, variables: Sequence[Any], replicas: Replicas, *, timed: bool) -> None:
         self._variables = variables
         self._replicas = replicas
-        keras_private.leave_strategy(self._optimizer, tf.distribute.get_strategy())
+        self._timed = timed and replicas.count > replicas.local
+        self._nonfinite = []
+        for device in replicas.devices:
+            with tf.device(device):
+                self._nonfinite.append(tf.Variable(0, dtype=tf.float64, trainable=False))
+        with tf.device("CPU:0"):
+            self.waited = tf.Variable(0, dtype=tf.float64, trainable=False)
+        self.own = [*self._nonfinite, self.waited]
 
-    def apply(self, index: int, gradients: Sequence[Any]) -> None:
-        def apply(gradients: Sequence[Any]) -> None:
-            with self._replicas.alone(self._variables, index):
-                self._optimizer.apply(gradients, self._weights)
+    def reduce(self, values: Sequence[Any]) -> list[Any]:
+        if not self._timed or self._replicas.index:
+            return gradients.sum_over_replicas(self._replicas, values)
+        started = _time_after(values)
+        summed = gradients.sum_over_replicas(self._replicas, values)
+        self.waited.assign_add(_time_after(summed) - started, read_value=False)
+        return summed
 
-        if not tf.executing_eagerly() and self._suits_xla(gradients):
-            apply = tf.function(apply, jit_compile=True, autograph=False)
-        apply(list(gradients))
-
-    def _suits_xla(self, gradients: Sequence[Any]) -> bool:
-        """XLA fuses an update's many passes over memory into one, but it can't compile all code.
-
-        So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
-        """
-        parts = [
-            self._optimizer,
-            keras_private.inner_optimizer(self._optimizer),
-            keras_private.learning_rate_source(self._optimizer),
-            *(weight.constraint for weight in self._weights if weight.constraint is not None),
+    def apply(self, optimizer: Any, summed: Sequence[Any], weights: Sequence[Any]) -> None:
+        index = self._replicas.index
+        shown = [
+            each if isinstance(each, keras.Variable) else self._replicas.copy(each, index)
+            for each in weights
         ]
-        own = all(type(part).__module__.startswith(f"{keras.__name__}.") for part in parts)
-        return own and not any(isinstance(each, tf.IndexedSlices) for each in gradients)
+
+        def apply(summed: Sequence[Any]) -> Any:
+            with self._replicas.alone(self._variables, index):
+                keras_private.leave_strategy(optimizer, tf.distribute.get_strategy())
+                is_bad = ~_are_finite(summed)
+                # An overflow is part of loss scaling, until there is no scale left to lower.
+                if scales_loss(optimizer):
+                    is_bad &= optimizer.dynamic_scale <= 1
+                optimizer.apply(summed, shown)
+            return tf.cast(is_bad, tf.float64)
+
+        if not tf.executing_eagerly() and _suits_xla(optimizer, summed, weights):
+            apply = tf.function(apply, jit_compile=True, autograph=False)
+        self._nonfinite[index].assign_add(apply(list(summed)), read_value=False)
+
+    def take_nonfinite(self) -> Any:
+        """How many updates had a gradient that is not finite, since this was last asked."""
+        counter = self._nonfinite[self._replicas.index]
+        count = counter.read_value()
+        counter.assign(0, read_value=False)
+        return count
+
+
+def _dense(values: Sequence[Any]) -> list[Any]:
+    return [
+        each.values if isinstance(each, tf.IndexedSlices) else each
+        for each in values
+        if each is not None
+    ]
+
+
+def _time_after(values: Sequence[Any]) -> Any:
+    with tf.control_dependencies(_dense(values)), tf.device("CPU:0"):
+        return tf.timestamp()
+
+
+def _are_finite(values: Sequence[Any]) -> Any:
+    """One NaN or infinity spoils a sum, which is the cheapest pass over the values."""
+    sums = [
+        tf.reduce_sum(each if each.dtype.size >= 4 else tf.cast(each, tf.float32))
+        for each in _dense(values)
+    ]
+    return tf.reduce_all([tf.math.is_finite(each) for each in sums] or [True])
+
+
+def _suits_xla(optimizer: Any, summed: Sequence[Any], weights: Sequence[Any]) -> bool:
+    """XLA fuses an update's many passes over memory into one, but it can't compile all code.
+
+    So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
+    """
+    parts = [
+        optimizer,
+        keras_private.inner_optimizer(optimizer),
+        keras_private.learning_rate_source(optimizer),
+        *(weight.constraint for weight in weights if weight.constraint is not None),
+    ]
+    own = all(type(part).__module__.startswith(f"{keras.__name__}.") for part in parts)
+    return own and not any(isinstance(each, tf.IndexedSlices) for each in summed)

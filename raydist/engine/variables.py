@@ -1,103 +1,181 @@
-"""A model's variables: listing them, reading them out and putting values back."""
+"""A program's variables: listing and naming them, and matching them to a checkpoint's arrays."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from raydist import checks
 from raydist.checkpoint.state import Arrays
 from raydist.engine import keras_private
-from raydist.errors import CheckpointError
+from raydist.engine.program import Program
+from raydist.engine.replicas import backing, is_local
+from raydist.errors import CheckpointError, ModelError
+
+Named = dict[str, Any]
+_NEW_PHASE = (
+    "Use the model_fn that wrote it, or start a new phase: "
+    "a new model_dir, with warm_start= set to this one."
+)
 
 
 class Variables:
-    """The Keras variables of a built model, by role. Each is listed once."""
+    """Keras's and TensorFlow's variables, by group and name. Each is listed once.
 
-    def __init__(self, model: Any) -> None:
-        self.model = list(model.weights)
-        self.optimizer = unique(model.optimizer.variables if model.optimizer else ())
-        self.metrics = unique(each for metric in model.metrics for each in metric.variables)
-        self.averages = keras_private.moving_averages(model.optimizer)
-        rate = model.optimizer and keras_private.learning_rate_source(model.optimizer)
-        self.learning_rate = rate if isinstance(rate, keras.Variable) else None
-        self.all = unique([*model.variables, *self.optimizer, *self.metrics])
+    Attributes:
+        weights: The groups "model" and "state" together.
+        by_key: All groups' variables, as "group:name".
+        local: Those of them of which each replica has its own value.
+        aliases: The variables of `state` by their names there, even those that the model has too.
+        rates: Each optimizer, by the name that hooks use for its learning rate.
+    """
+
+    def __init__(self, program: Program) -> None:
+        model, optimizers = program.model, list(program.optimizers.values())
+        compiled = model is not None and model.compiled
+        own = _named(model.weights if model is not None else ())
+        taken = {id(each) for each in own.values()}
+        state = [pair for name, each in program.state.items() for pair in _of_member(name, each)]
+        self.groups: dict[str, Named] = {
+            "model": own,
+            "state": dict(
+                {id(each): (name, each) for name, each in state if id(each) not in taken}.values()
+            ),
+            "optimizer": _named(each for optimizer in optimizers for each in optimizer.variables),
+            "metrics": _named(
+                each for metric in program.metrics(compiled=compiled) for each in metric.variables
+            ),
+        }
+        self.weights = {**own, **self.groups["state"]}
+        self.aliases = dict(state)
+        self.by_key = {
+            f"{group}:{name}": each
+            for group, named in self.groups.items()
+            for name, each in named.items()
+        }
+        self.local = {
+            key: each
+            for key, each in self.by_key.items()
+            if key.startswith("metrics:") or is_local(each)
+        }
+        self.averages = [
+            pair for each in optimizers for pair in keras_private.moving_averages(each)
+        ]
+        self.rates = {
+            f"{name}/learning_rate" if len(optimizers) > 1 else "learning_rate": each
+            for name, each in program.optimizers.items()
+        }
 
     def average_names(self) -> dict[str, str]:
-        model, optimizer = _names_by_id(self.model), _names_by_id(self.optimizer)
-        return {model[id(weight)]: optimizer[id(average)] for weight, average in self.averages}
+        weights = {id(each): name for name, each in self.weights.items()}
+        averages = {id(each): name for name, each in self.groups["optimizer"].items()}
+        return {weights[id(weight)]: averages[id(average)] for weight, average in self.averages}
+
+    def matched(self, group: str, arrays: Arrays) -> list[tuple[Any, NDArray[Any]]]:
+        """Pairs a group's variables with a checkpoint's arrays, or says how they differ."""
+        if difference := self.differs(group, arrays):
+            raise CheckpointError(
+                f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
+            )
+        return list(zip(self.groups[group].values(), arrays.values(), strict=True))
+
+    def differs(self, group: str, arrays: Arrays) -> str | None:
+        own = self.groups[group]
+        for (our_name, variable), (name, array) in zip(own.items(), arrays.items(), strict=False):
+            ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
+            is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]
+            if ours != theirs or is_renamed:
+                return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
+        if len(own) != len(arrays):
+            return f"it has {len(arrays)} variables, and model_fn's has {len(own)}"
+        return None
+
+
+def described(variable: Any) -> str:
+    return f"{backing(variable).dtype.name} {tuple(variable.shape)}"
 
 
 def unique(variables: Iterable[Any]) -> list[Any]:
     return list({id(variable): variable for variable in variables}.values())
 
 
-def names(variables: Sequence[Any]) -> list[str]:
-    """Keras's paths, with a suffix where several variables share one."""
+def path(variable: Any) -> str:
+    return str(
+        variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
+    )
+
+
+def _named(variables: Iterable[Any], prefix: str = "") -> Named:
+    """By Keras's paths, with a suffix where several variables share one."""
     seen: dict[str, int] = {}
-    result = []
-    for variable in variables:
-        seen[variable.path] = count = seen.get(variable.path, 0) + 1
-        result.append(variable.path if count == 1 else f"{variable.path}:{count}")
+    result = {}
+    for variable in unique(variables):
+        name = prefix + path(variable)
+        seen[name] = count = seen.get(name, 0) + 1
+        result[name if count == 1 else f"{name}:{count}"] = variable
     return result
 
 
-def _names_by_id(variables: Sequence[Any]) -> dict[int, str]:
-    return dict(zip(map(id, variables), names(variables), strict=True))
-
-
-def named(variables: Sequence[Any], values: Iterable[Any]) -> Arrays:
-    return dict(zip(names(variables), map(np.asarray, values), strict=True))
-
-
-def matched(group: str, variables: Sequence[Any], arrays: Arrays) -> list[tuple[Any, NDArray[Any]]]:
-    """Pairs variables with a checkpoint's arrays, or says how they differ."""
-    difference = differs(variables, arrays)
-    if difference:
-        raise CheckpointError(
-            f"The checkpoint was written for another {group}: {difference}. Use the model_fn that "
-            "wrote it, or train this one in a new model_dir."
+def _of_member(name: str, member: Any) -> Iterable[tuple[str, Any]]:
+    if isinstance(member, keras.Variable | tf.Variable):
+        return [(name, member)]
+    if isinstance(member, keras.Optimizer):
+        return []
+    if isinstance(member, keras.Layer | keras.Metric):
+        return _named(
+            member.weights if isinstance(member, keras.Layer) else member.variables, f"{name}/"
+        ).items()
+    found = []
+    if isinstance(member, tf.__internal__.tracking.Trackable):
+        found = [
+            each
+            for each in tf.train.TrackableView(member).descendants()
+            if isinstance(each, tf.Variable)
+        ]
+    if not found and not isinstance(member, keras.random.SeedGenerator):
+        raise ModelError(
+            f"state[{name!r}] must be a variable, or a layer or trackable that has some; got {member!r:.80}."
         )
-    return list(zip(variables, arrays.values(), strict=True))
+    return _named(found, f"{name}/").items()
 
 
-def differs(variables: Sequence[Any], arrays: Arrays) -> str | None:
-    for variable, (name, array) in zip(variables, arrays.items(), strict=False):
-        ours, theirs = (variable.dtype, tuple(variable.shape)), (array.dtype.name, array.shape)
-        if ours != theirs:
-            return (
-                f"its {name!r} is {theirs[0]} {theirs[1]}, "
-                f"where model_fn's {variable.path!r} is {ours[0]} {ours[1]}"
-            )
-    if len(variables) != len(arrays):
-        return f"it has {len(arrays)} variables, and model_fn's has {len(variables)}"
-    return None
+def rate_variable(optimizer: Any) -> Any:
+    """`None` for a schedule."""
+    rate = keras_private.learning_rate_source(optimizer)
+    return rate if isinstance(rate, keras.Variable) else None
 
 
-def about(model: Any, read: Callable[[list[Any]], list[Any]]) -> dict[str, Any]:
+def about(program: Program, variables: Variables) -> dict[str, Any]:
     """What `model_fn` decided that the variables' shapes don't show, as JSON."""
-    rate = Variables(model).learning_rate
+    rates = [rate_variable(each) for each in program.optimizers.values()]
     return {
-        "optimizer": type(keras_private.inner_optimizer(model.optimizer)).__name__,
-        "learning_rate": None if rate is None else float(read([rate])[0]),
-        "trainable": [bool(weight.trainable) for weight in model.weights],
-        "vocabularies": vocabularies(model),
+        "optimizers": [
+            type(keras_private.inner_optimizer(each)).__name__
+            for each in program.optimizers.values()
+        ],
+        "learning_rates": [None if rate is None else float(rate.numpy()) for rate in rates],
+        "trainable": trainable(variables),
+        "vocabularies": vocabularies(program),
     }
 
 
-def vocabularies(model: Any) -> dict[str, int]:
+def trainable(variables: Variables) -> list[bool]:
+    return [bool(weight.trainable) for weight in variables.weights.values()]
+
+
+def vocabularies(program: Program) -> dict[str, int]:
     """A checksum for each lookup layer."""
     return {
         layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
-        for layer in keras_private.all_layers(model)
+        for layer in program.layers
         if hasattr(layer, "get_vocabulary")
     }
 
 
-def check_same_vocabularies(ours: dict[str, int], theirs: dict[str, Any]) -> None:
+def check_same_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, Any]) -> None:
     pairs = zip(ours.items(), theirs["vocabularies"].values(), strict=False)
     if changed := [name for (name, new), old in pairs if new != old]:
         raise CheckpointError(
@@ -107,18 +185,18 @@ def check_same_vocabularies(ours: dict[str, int], theirs: dict[str, Any]) -> Non
         )
 
 
-def check_same_training(
-    weights: Sequence[Any], ours: dict[str, Any], theirs: dict[str, Any]
-) -> None:
-    check_same_vocabularies(ours["vocabularies"], theirs)
-    flags = zip(weights, ours["trainable"], theirs["trainable"], strict=True)
-    if changed := [weight.path for weight, new, old in flags if new != old]:
-        difference = f"`trainable` has changed for {checks.listed(changed, 3)}"
-    elif ours["optimizer"] != theirs["optimizer"]:
-        difference = f"it had another optimizer, {theirs['optimizer']} and not {ours['optimizer']}"
-    else:
-        return
-    raise CheckpointError(
-        f"The job can't go on from its checkpoint: {difference}. Use the model_fn that wrote it, "
-        "or train this one in a new model_dir."
-    )
+def check_same_trainable(variables: Variables, before: list[bool]) -> None:
+    flags = zip(variables.weights, trainable(variables), before, strict=True)
+    if changed := [name for name, new, old in flags if new != old]:
+        raise ModelError(
+            f"`trainable` has changed mid-job for {checks.listed(changed, 3)}. Start a new phase for "
+            "that: a new model_dir, with warm_start= set to this one."
+        )
+
+
+def check_same_optimizers(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+    if ours["optimizers"] != theirs["optimizers"]:
+        raise CheckpointError(
+            f"The checkpoint was written for another optimizer: {checks.listed(theirs['optimizers'])}, "
+            f"where model_fn has {checks.listed(ours['optimizers'])}. {_NEW_PHASE}"
+        )

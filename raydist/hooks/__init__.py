@@ -1,6 +1,28 @@
-"""Hooks: code that the driver calls between runs."""
+"""Code that is called between runs of steps."""
 
-from raydist.hooks.base import Context, Hook
+from raydist.hooks.base import Context, Hook, SaveListener
+from raydist.hooks.board import TensorBoard
+from raydist.hooks.callbacks import KerasCallbacks
+from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
 from raydist.hooks.progress import Log, Progress
+from raydist.hooks.simple import Every, Profile, StopAt, WaitForStep
+from raydist.hooks.watching import ReduceOnPlateau, StopOnMetric
 
-__all__ = ["Context", "Hook", "Log", "Progress"]
+__all__ = [
+    "Context",
+    "Every",
+    "ExportBest",
+    "ExportFinal",
+    "ExportLatest",
+    "Hook",
+    "KerasCallbacks",
+    "Log",
+    "Profile",
+    "Progress",
+    "ReduceOnPlateau",
+    "SaveListener",
+    "StopAt",
+    "StopOnMetric",
+    "TensorBoard",
+    "WaitForStep",
+]

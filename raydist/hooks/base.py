@@ -1,9 +1,13 @@
 """The `Hook` base class, and what a hook is given."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from raydist.data.input import Input
+from raydist import checks
+from raydist.errors import ConfigError
+
+if TYPE_CHECKING:
+    from raydist.data.input import Input
 
 
 class _Worker(Protocol):
@@ -30,7 +34,7 @@ class Context(Protocol):
     def metrics(self) -> Mapping[str, Any]:
         """`loss` over the last run, `last_loss` of its last step, and each metric over the epoch.
 
-        It is empty before the first run.
+        It is empty before the first run. Right after an evaluation it also has `val_loss` and so on.
         """
 
     @property
@@ -41,9 +45,15 @@ class Context(Protocol):
         """Ends training before another step is taken."""
 
     def save(self) -> None:
-        """Saves a checkpoint of this step."""
+        """Saves a checkpoint of this step, once the other hooks have been called too."""
 
-    def evaluate(self, input: Input) -> dict[str, Any]:
+    def get(self, name: str) -> Any:
+        """The value of "learning_rate", or of a variable in the `ModelSpec`'s `state`."""
+
+    def set(self, name: str, value: Any) -> None:
+        """Sets it, on all replicas."""
+
+    def evaluate(self, input: "Input") -> dict[str, Any]:
         """Evaluates the weights as they are now. Training goes on as if nothing had happened."""
 
 
@@ -74,3 +84,58 @@ class Hook:
 
     def end(self, context: Context) -> None:
         """Called when training ends, also after an error, if `begin` was."""
+
+    def get_state(self) -> Any:
+        """What checkpoints hold for this hook: numbers, text, NumPy arrays, lists and dicts."""
+
+    def set_state(self, state: Any) -> None:
+        """Called with what `get_state` gave, before `begin` and when a failure undoes steps."""
+
+
+class SaveListener:
+    """Subclass it to be told of saves. With one, training waits for each save to be whole."""
+
+    def begin(self, context: Context) -> None:
+        """Called once the workers are ready."""
+
+    def before_save(self, context: Context) -> None:
+        """Called before the state is taken."""
+
+    def after_save(self, context: Context, checkpoint: Any) -> bool | None:
+        """Called with the whole `ray.train.Checkpoint`. Return True to stop the job."""
+
+    def end(self, context: Context) -> None:
+        """Called when training ends, also after an error, if `begin` was."""
+
+
+class DriverHook(Hook):
+    """One of raydist's own hooks, which may ask more of the driver."""
+
+    # Whether `after_run` is also called after each evaluation, whatever the hook's cadence.
+    _sees_evaluations = False
+
+    def _next_step(self, step: int) -> int | None:
+        """A later step at which a run must end."""
+        return None
+
+    def _has_stopped(self) -> bool:
+        """Whether its state says that the job is over."""
+        return False
+
+    def _finish(self, context: Any) -> None:
+        """Called when training ends with no error, before the last save."""
+
+
+def checked_hooks(name: str, hooks: Any, *, on_workers: bool = False) -> list[Hook]:
+    checked = checks.each_a(name, hooks, Hook, "raydist.Hook instance")
+    for hook in checked:
+        kind = type(hook).__name__
+        checks.optional_whole(f"{kind}.every_steps", hook.every_steps)
+        checks.optional_seconds(f"{kind}.every_secs", hook.every_secs)
+        if hook.every_steps and hook.every_secs:
+            raise ConfigError(f"{kind} sets both every_steps and every_secs. Choose one.")
+        if on_workers and isinstance(hook, DriverHook):
+            raise ConfigError(
+                f"{kind} runs on the driver. Pass it to train(hooks=...), not as {name}."
+            )
+    return checked

@@ -2,73 +2,69 @@
 
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, cast
+from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
-from raydist.hooks.base import Context, Hook
+from raydist.hooks.base import DriverHook, Hook
 from raydist.log import logger
 
 
-class Pace(Protocol):
-    """What the driver's context also tells raydist's own hooks."""
-
-    _last_step: int | None
-    _rows: int
-    _current_epoch: int
-    _logs: Mapping[str, Any]
-
-
-class _Meter(Hook):
+class _Meter(DriverHook):
     """Works out the rate from the runs after the first, which is mostly compilation."""
 
-    def begin(self, context: Context) -> None:
+    def begin(self, context: Any) -> None:
         self._first_step = context.step
         self._since: tuple[float, int, int] | None = None
 
-    def before_run(self, context: Context) -> None:
+    def before_run(self, context: Any) -> None:
         if self._since is None and context.step > self._first_step:
-            self._since = time.monotonic(), context.step, cast(Pace, context)._rows
+            self._since = time.monotonic(), context.step, context._rows
 
-    def _fields(self, context: Context) -> list[str]:
-        pace = cast(Pace, context)
-        last = pace._last_step
+    def _fields(self, context: Any) -> list[str]:
+        last = context._last_step
         scalars = [
-            f"{name} {value:.4g}" for name, value in pace._logs.items() if isinstance(value, float)
+            f"{name} {value:.4g}"
+            for name, value in context._logs.items()
+            if isinstance(value, float)
         ]
+        first, scalars = scalars[:1], scalars[1:]
         fields = [
             f"step {context.step}" + (f"/{last}" if last else ""),
-            f"epoch {pace._current_epoch}",
-            *scalars[:1],
+            f"epoch {context._current_epoch}",
+            *first,
         ]
         if self._since and context.step > self._since[1]:
             then, step, rows = self._since
             seconds = time.monotonic() - then
-            fields.append(f"{(pace._rows - rows) / seconds:,.0f} rows/s")
+            fields.append(f"{(context._rows - rows) / seconds:,.0f} rows/s")
+            scalars.append(f"{(context.step - step) / seconds:,.1f} steps/s")
             if last:
                 left = seconds / (context.step - step) * (last - context.step)
                 fields.append(f"{tqdm.format_interval(left)} left")
-        return fields + scalars[1:]
+        return fields + scalars
 
 
 class Log(_Meter):
-    """Logs a plain line every 10 seconds, or as often as asked, and one at the end."""
+    """Logs a plain line every 10 seconds, or as often as asked, after each evaluation and at the end."""
+
+    _sees_evaluations = True
 
     def __init__(self, *, every_steps: int | None = None, every_secs: float | None = None) -> None:
         if every_steps is None and every_secs is None:
             every_secs = 10
         super().__init__(every_steps=every_steps, every_secs=every_secs)
 
-    def begin(self, context: Context) -> None:
+    def begin(self, context: Any) -> None:
         super().begin(context)
         self._logged = context.step
 
-    def after_run(self, context: Context) -> None:
+    def after_run(self, context: Any) -> None:
         self._logged = context.step
         logger.info("%s", ", ".join(self._fields(context)))
 
-    def end(self, context: Context) -> None:
+    def end(self, context: Any) -> None:
         if context.step != self._logged:
             self.after_run(context)
 
@@ -79,9 +75,9 @@ class Progress(_Meter):
     def __init__(self) -> None:
         super().__init__()
 
-    def begin(self, context: Context) -> None:
+    def begin(self, context: Any) -> None:
         super().begin(context)
-        last = cast(Pace, context)._last_step
+        last = context._last_step
         self._bar = tqdm(
             desc="compiling",
             total=last,
@@ -92,11 +88,11 @@ class Progress(_Meter):
             bar_format="{percentage:3.0f}%|{bar:10}| {desc}" if last else "{desc}",
         )
 
-    def after_run(self, context: Context) -> None:
+    def after_run(self, context: Any) -> None:
         self._bar.set_description_str(", ".join(self._fields(context)), refresh=False)
         self._bar.update(context.step - self._bar.n)
 
-    def end(self, context: Context) -> None:
+    def end(self, context: Any) -> None:
         self._bar.close()
 
 

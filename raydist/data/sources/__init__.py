@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -35,8 +35,11 @@ def is_lazy_dataset(input: Input) -> bool:
     return is_dataset(input) and not _is_a(input.source, "ray.data.dataset", "MaterializedDataset")
 
 
-def survey(input: Input, tasks: Callable[[], Tasks]) -> Survey:
-    """Readers are imported as needed, since every task's process imports this package."""
+def survey(input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = ()) -> Survey:
+    """The pieces can also be asked for the `keep` columns, whatever their types.
+
+    Readers are imported as needed, since every task's process imports this package.
+    """
     source = input.source
     if is_dataset(input):
         from raydist.data.sources import dataset
@@ -47,10 +50,10 @@ def survey(input: Input, tasks: Callable[[], Tasks]) -> Survey:
     ):
         from raydist.data.sources import memory
 
-        return Survey(lambda: memory.open_memory(input))
+        return Survey(lambda: memory.open_memory(input, keep))
     locations = source if isinstance(source, list | tuple) else [source]
     if locations and all(isinstance(each, str | os.PathLike) for each in locations):
-        return _survey_files(input, list(locations), tasks)
+        return _survey_files(input, list(locations), tasks, keep)
     hint = (
         " Wrap a tf.data.Dataset in a function that builds it."
         if hasattr(source, "element_spec")
@@ -62,7 +65,9 @@ def survey(input: Input, tasks: Callable[[], Tasks]) -> Survey:
     )
 
 
-def _survey_files(input: Input, locations: list[str], tasks: Callable[[], Tasks]) -> Survey:
+def _survey_files(
+    input: Input, locations: list[str], tasks: Callable[[], Tasks], keep: Sequence[str]
+) -> Survey:
     from raydist.data.sources import (
         delimited,
         formats,
@@ -76,7 +81,7 @@ def _survey_files(input: Input, locations: list[str], tasks: Callable[[], Tasks]
 
     kind, files = formats.classify(find_files(locations))
     if kind == formats.PARQUET:
-        return Survey(lambda: parquet.open_parquet(input, files))
+        return Survey(lambda: parquet.open_parquet(input, files, keep))
     if kind == formats.IMAGES:
         return Survey(lambda: images.open_images(input, files))
     readers: dict[str, staged.Reader] = {
@@ -84,4 +89,4 @@ def _survey_files(input: Input, locations: list[str], tasks: Callable[[], Tasks]
         formats.JSON_LINES: json_lines.Reader(),
         formats.TFRECORD: tfrecord.Reader(),
     }
-    return Survey(staged.survey(input, files, readers[kind], tasks), is_slow=True)
+    return Survey(staged.survey(input, files, readers[kind], tasks, keep), is_slow=True)

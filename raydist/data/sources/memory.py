@@ -11,7 +11,7 @@ from raydist.data.source import Piece, Source, Tables
 from raydist.errors import InputError
 
 
-def open_memory(input: Input) -> Source:
+def open_memory(input: Input, keep: Sequence[str]) -> Source:
     given = input.source
     is_arrow = isinstance(given, pa.Table | pa.RecordBatch)
     kind = "dict of arrays" if isinstance(given, Mapping) else "table" if is_arrow else "DataFrame"
@@ -22,7 +22,10 @@ def open_memory(input: Input) -> Source:
         roles.columns_to_read(input, available, f"the {kind}"), available, f"the {kind}"
     )
     by_text = dict(zip(available, keys, strict=True))
-    arrays = {name: _to_arrow(given[by_text[own]], name, origin) for name, own in wanted.items()}
+    kept = names.require("keep", keep, available, f"the {kind}")
+    arrays = {
+        name: _to_arrow(given[by_text[own]], name, origin) for name, own in (wanted | kept).items()
+    }
     first, rows = next(((name, len(array)) for name, array in arrays.items()), ("", 0))
     for name, array in arrays.items():
         if len(array) != rows:
@@ -31,9 +34,7 @@ def open_memory(input: Input) -> Source:
         raise InputError(f"{origin.where} has no rows.")
     table = pa.table(arrays)
     defaults = dict(input.defaults or {})
-    kinds = types.unify(
-        [(origin.where, {name: array.type for name, array in arrays.items()})], defaults
-    )
+    kinds = types.unify([(origin.where, {name: arrays[name].type for name in wanted})], defaults)
     # The rows are at hand, so a bad value is reported now.
     decode.Decoder(kinds, defaults)([(origin, table)])
 

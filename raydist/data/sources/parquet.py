@@ -36,7 +36,7 @@ class _RowGroup:
     size: int
 
 
-def open_parquet(input: Input, files: Sequence[File]) -> Source:
+def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str]) -> Source:
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(_footer, files))
     filled = [
@@ -49,6 +49,7 @@ def open_parquet(input: Input, files: Sequence[File]) -> Source:
     partitions = [name for name in _partitions(first) if name not in schema.names]
     asked = names.match(roles.named(input), partitions, first.path)
     wanted = roles.columns_to_read(input, [*schema.names, *asked.values()], first.path)
+    names.require("keep", keep, [*schema.names, *partitions], first.path)
     defaults = input.defaults or {}
     values = {
         name: [_partitions(file).get(own) for file, _ in filled] for name, own in asked.items()

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from raydist.data import roles, types
+from raydist.data import names, roles, types
 from raydist.data.decode import Origin
 from raydist.data.input import Input
 from raydist.data.source import PIECE_BYTES, TASK_BYTES, Piece, Source, Tables, bundled
@@ -60,7 +60,11 @@ class Reader(Protocol):
 
 
 def survey(
-    input: Input, files: Sequence[File], reader: Reader, tasks: Callable[[], Tasks]
+    input: Input,
+    files: Sequence[File],
+    reader: Reader,
+    tasks: Callable[[], Tasks],
+    keep: Sequence[str],
 ) -> Callable[[], Source]:
     """Checks the first file's names now, and returns the way to read all files."""
     hints = roles.named(input)
@@ -76,7 +80,8 @@ def survey(
     if not available:
         raise no_rows(files)
     wanted = roles.columns_to_read(input, available, where)
-    return functools.partial(_open, input, files, reader, tasks, wanted, hints)
+    names.require("keep", keep, available, where)
+    return functools.partial(_open, input, files, reader, tasks, wanted, keep, hints)
 
 
 def no_rows(files: Sequence[File]) -> InputError:
@@ -98,11 +103,13 @@ def _open(
     reader: Reader,
     tasks: Callable[[], Tasks],
     wanted: Sequence[str],
+    keep: Sequence[str],
     hints: Sequence[str],
 ) -> Source:
+    read = list(dict.fromkeys([*wanted, *keep]))
     groups = bundled([file for file in files if file.size], lambda file: file.size, TASK_BYTES)
     blocks = list(
-        tasks().produce([functools.partial(_stage, reader, each, wanted, hints) for each in groups])
+        tasks().produce([functools.partial(_stage, reader, each, read, hints) for each in groups])
     )
     if not blocks:
         raise no_rows(files)
@@ -116,7 +123,11 @@ def _open(
             rows_in[each.path] += each.rows
         hows = [(origin, settled.how.get(origin.where)) for origin, _ in spans]
         pieces.append(Piece(spans, functools.partial(_read, reader, hows), [handle]))
-    everywhere = [("", dict.fromkeys(wanted, pa.null())), *settled.types.items()]
+    everywhere = [("", dict.fromkeys(wanted, pa.null()))]
+    everywhere += [
+        (where, {name: own[name] for name in wanted if name in own})
+        for where, own in settled.types.items()
+    ]
     kinds = types.unify(everywhere, input.defaults or {})
     return Source(
         pieces, kinds, files[0].path, [rows_in[file.path] for file in files], settled.notes

@@ -1,0 +1,134 @@
+"""Keeps a second job out of a `model_dir` that is in use."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow.fs
+
+from raydist.errors import CheckpointError
+from raydist.log import logger
+
+NAME = "owner.json"
+RENEW_SECS = 5.0
+# A lease that is not renewed for this many turns is taken over.
+MISSED_RENEWALS = 4
+
+
+@contextlib.contextmanager
+def held(filesystem: pyarrow.fs.FileSystem, folder: str) -> Iterator[None]:
+    """On a disk it is a lock, which ends with its process. On an object store it is best effort."""
+    path = f"{folder}/{NAME}"
+    owner = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "boot": _process_space(),
+        "token": secrets.token_hex(8),
+    }
+    with contextlib.ExitStack() as stack:
+        if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+            file = stack.enter_context(open(path, "a"))
+            if _lock(file, filesystem, path):
+                file.truncate(0)
+                file.write(json.dumps(owner))
+                file.flush()
+                stack.callback(file.truncate, 0)
+                yield
+                return
+        stack.enter_context(_leased(filesystem, path, owner))
+        yield
+
+
+def _lock(file: Any, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
+    """False where the file system has no locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            raise _in_use(path, _read(filesystem, path)) from None
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any]) -> Iterator[None]:
+    _outwait(filesystem, path)
+    done = threading.Event()
+
+    def write() -> None:
+        with filesystem.open_output_stream(path) as stream:
+            stream.write(json.dumps({**owner, "renewed": time.time()}).encode())
+
+    def renew() -> None:
+        while not done.wait(RENEW_SECS):
+            with contextlib.suppress(OSError):
+                write()
+
+    write()
+    if (found := _read(filesystem, path)).get("token") != owner["token"]:
+        raise _in_use(path, found)
+    renewer = threading.Thread(target=renew, name="raydist-lease", daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        done.set()
+        renewer.join(RENEW_SECS)
+        with contextlib.suppress(OSError):
+            if _read(filesystem, path).get("token") == owner["token"]:
+                filesystem.delete_file(path)
+
+
+def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
+    """Clocks differ, so an owner elsewhere is dead only once it is seen not to renew."""
+    first = _read(filesystem, path)
+    if not first:
+        return
+    if first.get("boot") and first["boot"] == _process_space():
+        if os.path.exists(f"/proc/{first['pid']}"):
+            raise _in_use(path, first)
+        return
+    logger.info(
+        "waiting to see whether process %s on %s still uses the model_dir",
+        first.get("pid"),
+        first.get("host"),
+    )
+    for _ in range(4 * MISSED_RENEWALS):
+        time.sleep(RENEW_SECS / 4)
+        now = _read(filesystem, path)
+        if not now:
+            return
+        if now != first:
+            raise _in_use(path, now)
+
+
+def _process_space() -> str:
+    """The same for two processes only if each can see the other's id."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""
+
+
+def _read(filesystem: pyarrow.fs.FileSystem, path: str) -> dict[str, Any]:
+    try:
+        with filesystem.open_input_stream(path) as stream:
+            return dict(json.loads(stream.read()))
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
+
+
+def _in_use(path: str, owner: dict[str, Any]) -> CheckpointError:
+    who = f" by process {owner.get('pid')} on {owner.get('host')}" if owner else ""
+    return CheckpointError(
+        f"The model_dir of {path} is in use{who}. Stop that job, or train in another model_dir."
+    )

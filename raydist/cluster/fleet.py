@@ -1,0 +1,140 @@
+"""Starts worker processes on reserved resources, and keeps spares ready there."""
+
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raydist import ray_private, runtime
+from raydist.cluster.actor import WorkerActor
+from raydist.cluster.actors import ActorGroup
+from raydist.cluster.group import Group
+from raydist.cluster.placement import Berth, Berths
+from raydist.cluster.request import Request
+from raydist.config import Recovery
+from raydist.errors import Lost
+from raydist.log import logger
+
+_LOOK_SECS = 1.0
+
+# The driver's own values of these win.
+_ENVIRONMENT = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GRPC_VERBOSITY": "ERROR",
+    # TensorFlow leaves oneDNN off on some AMD processors, where it is just as much faster.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Otherwise glibc hands each step's buffers back to the kernel, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+
+
+@dataclass(frozen=True)
+class _Process:
+    actor: Any
+    berth: Berth
+    host: Any
+
+
+class ActorFleet:
+    """Actors ask for nothing themselves: their berth holds the resources, so a spare takes none."""
+
+    def __init__(self, request: Request, recovery: Recovery) -> None:
+        runtime.connect()
+        self._request, self._recovery = request, recovery
+        self._berths = Berths(request)
+        self._spares: list[_Process] = []
+        self._in_use: list[Berth] = []
+        self._looked = time.monotonic()
+        context = ray.get_runtime_context()
+        self._release = weakref.finalize(
+            self, _release, (context.get_job_id(), context.get_node_id()), self._berths
+        )
+
+    def start(self, most: int | None) -> Group:
+        self._in_use = berths = self._berths.wait()[:most]
+        self._drop_lost_spares()
+        logger.info("starting %d worker%s", len(berths), "s" * (len(berths) > 1))
+        processes = [self._take(berth) for berth in berths]
+        self._looked = time.monotonic()
+        actors, hosts = [each.actor for each in processes], [each.host for each in processes]
+        return ActorGroup(self._request, actors, hosts, self._recovery.stall_secs, self._check)
+
+    def tend(self, group: Group, most: int | None) -> str | None:
+        wanted = min(most or self._request.workers, self._request.workers)
+        is_fixed = self._request.least == self._request.workers
+        if not self._is_time() and not (is_fixed and wanted > len(self._in_use)):
+            return None
+        ready = self._berths.ready()
+        if any(berth not in ready for berth in self._in_use):
+            return "a node is being drained"
+        if len(ready[:wanted]) > len(self._in_use):
+            return f"the group grows to {len(ready[:wanted])} workers"
+        self._drop_lost_spares()
+        while len(self._spares) < self._recovery.spares:
+            berth = min(ready, key=[each.berth for each in self._spares].count)
+            self._spares.append(self._spawn(berth))
+        return None
+
+    def close(self) -> None:
+        self._spares.clear()
+        self._release()
+
+    def _is_time(self) -> bool:
+        if time.monotonic() - self._looked < _LOOK_SECS:
+            return False
+        self._looked = time.monotonic()
+        return True
+
+    def _check(self) -> None:
+        """An actor on a lost node that had not started yet would be waited for, and never fail."""
+        if self._is_time():
+            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+            for rank, berth in enumerate(self._in_use):
+                if berth.node_id not in alive:
+                    raise Lost(f"the node of worker {rank} died", rank)
+
+    def _take(self, berth: Berth) -> _Process:
+        for spare in self._spares:
+            if spare.berth.node_id == berth.node_id and spare.berth in self._in_use:
+                self._spares.remove(spare)
+                return spare
+        return self._spawn(berth)
+
+    def _spawn(self, berth: Berth) -> _Process:
+        # An environment of their own also gets the actors new processes. One that had run a task
+        # might have started TensorFlow, and could then join no group.
+        environment = {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
+        environment["KERAS_BACKEND"] = "tensorflow"
+        options: dict[str, Any] = {
+            "num_cpus": 0,
+            "concurrency_groups": {"probe": 1},
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(berth.group, berth.index),
+            "runtime_env": {"env_vars": environment},
+        }
+        actor: Any = ray.remote(**options)(WorkerActor).remote()
+        host = actor.describe.remote()
+        actor.load.remote()
+        return _Process(actor, berth, host)
+
+    def _drop_lost_spares(self) -> None:
+        if self._spares:
+            ready = self._berths.ready()
+            self._spares = [
+                each
+                for each in self._spares
+                if each.berth in ready and not ray_private.is_dead(each.actor)
+            ]
+
+
+def _release(job: Sequence[str], berths: Berths) -> None:
+    """Removing a placement group ends its actors. Ray does it too if the driver dies."""
+    if ray.is_initialized():
+        context = ray.get_runtime_context()
+        if (context.get_job_id(), context.get_node_id()) == job:
+            berths.close()

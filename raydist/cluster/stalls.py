@@ -1,0 +1,78 @@
+"""Decides when a call has stalled, and which worker is to blame. It has no side effects."""
+
+import collections
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from raydist.messages import COLD_SECS
+
+LEAST_SECS = 30.0
+# Calls whose length is known or is the user's to bound. Others may build, compile or copy a model.
+_STEADY = ("run", "pull", "call_hook")
+
+
+@dataclass(frozen=True)
+class Status:
+    """A worker's answer to a probe.
+
+    Attributes:
+        stack: Where it is in users' code, if it is in any.
+        busy: The share of a core that it has used since the last probe.
+        unreachable: The ranks, of those it tried, that it can't connect to.
+    """
+
+    phase: str
+    stack: str = ""
+    busy: float = 0.0
+    unreachable: tuple[int, ...] = ()
+
+
+class Patience:
+    """How long a call may take: as the user said, or ten times the longest of the last runs."""
+
+    def __init__(self, stall_secs: float | None) -> None:
+        self._fixed = stall_secs
+        self._runs: collections.deque[float] = collections.deque(maxlen=20)
+
+    def observe(self, method: str, seconds: float) -> None:
+        if method == "run":
+            self._runs.append(seconds)
+
+    def limit(self, method: str, phases: Mapping[int, str] | None = None) -> float:
+        """`phases` are what the workers have been seen to do during the call."""
+        seen = set((phases or {}).values())
+        cold = max(COLD_SECS, self._fixed or 0)
+        if method not in _STEADY or "compiling" in seen:
+            return cold
+        if self._fixed:
+            return self._fixed
+        is_known = method == "run" and self._runs and "input" not in seen
+        return max(LEAST_SECS, 10 * max(self._runs)) if is_known else cold
+
+    def silence(self, limit: float) -> float:
+        """How long a worker may give no answer. Loading and tracing can hold Python's lock for long."""
+        return min(limit, max(LEAST_SECS, self._fixed or 2 * LEAST_SECS))
+
+
+def blame(statuses: Mapping[int, Status | None]) -> tuple[int, str]:
+    """The stuck worker and what it does, from those that haven't finished. `None` is no answer."""
+    answered = {rank: each for rank, each in statuses.items() if each}
+    for rank in statuses.keys() - answered.keys():
+        return (
+            rank,
+            "doesn't answer: it is frozen, cut off, or in native code that holds Python's lock",
+        )
+    missed = collections.Counter(peer for each in answered.values() for peer in each.unreachable)
+    for rank, _ in missed.most_common(1):
+        others = sorted(other for other, each in answered.items() if rank in each.unreachable)
+        return rank, f"can't be reached by workers {others}: the network between them is cut"
+    for rank, each in answered.items():
+        if each.stack:
+            return rank, f"is stuck in this code:\n{each.stack}"
+    for rank, each in answered.items():
+        if each.phase == "input":
+            return rank, "is starved of input"
+    rank = max(answered, key=lambda each: answered[each].busy)
+    if answered[rank].busy > 0.5:
+        return rank, "is still computing, in TensorFlow's own code"
+    return min(answered), f"waits inside TensorFlow, as do all of workers {sorted(answered)}"

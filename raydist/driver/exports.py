@@ -1,0 +1,79 @@
+"""Exports a checkpoint or a snapshot, to any place that `pyarrow.fs` can write to."""
+
+import os
+import pathlib
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+from raydist import checks, paths
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.driver.crew import Crew
+from raydist.errors import CheckpointError, ConfigError
+from raydist.messages import Recipe, Sealable
+
+_LAST = "saved_model.pb"
+
+
+def checked_signatures(signatures: Any, path: str) -> Mapping[str, Any] | None:
+    if signatures is not None and _is_keras(path):
+        raise ConfigError(
+            "A .keras file has no signatures. Export a SavedModel: give a folder's path."
+        )
+    if isinstance(signatures, str):
+        return {signatures: None}
+    is_valid = (
+        isinstance(signatures, Mapping)
+        and signatures
+        and all(
+            isinstance(name, str) and (make is None or callable(make))
+            for name, make in signatures.items()
+        )
+    )
+    if signatures is not None and not is_valid:
+        raise ConfigError(
+            "signatures must be a name, or a dict by name of None (the default signature) or of "
+            f"functions that take the model and return a tf.function; got {signatures!r:.80}."
+        )
+    return dict(signatures) if signatures else None
+
+
+def export(recipe: Recipe, record: Record, state: State, path: str, signatures: Any) -> None:
+    signatures = checked_signatures(signatures, checks.path("path", path))
+    from raydist.engine import export as writing
+    from raydist.engine.model import rebuild
+
+    program = rebuild(recipe, record.inputs, state.for_use())
+    with tempfile.TemporaryDirectory() as folder:
+        if _is_keras(path):
+            writing.write_keras(program, local := os.path.join(folder, "model.keras"))
+        else:
+            writing.write_saved_model(program, record, local := folder, signatures)
+        _upload(local, path)
+
+
+def export_per_replica(
+    crew: Crew, record: Record, state: State, path: str, signatures: Any
+) -> None:
+    if _is_keras(path) or crew.request is None:
+        raise ConfigError("per_replica=True needs a SavedModel's path, and a Trainer with workers.")
+    files = crew.group.call(
+        "export", crew.recipe, record, state, Sealable(checked_signatures(signatures, path))
+    )[0]
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            (file := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+        _upload(folder, path)
+
+
+def _is_keras(path: str) -> bool:
+    return paths.resolve(path)[1].endswith(".keras")
+
+
+def _upload(local: str, path: str) -> None:
+    try:
+        paths.upload(local, path, last=_LAST)
+    except OSError as error:
+        raise CheckpointError(f"Can't write the export {paths.resolve(path)[1]}: {error}") from None

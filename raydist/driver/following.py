@@ -1,0 +1,34 @@
+"""Follows the checkpoints that another job writes."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from raydist.checkpoint.store import Saved, Store
+from raydist.errors import CheckpointError
+from raydist.log import Waiting, logger
+
+POLL_SECS = 1.0
+
+
+def checkpoints(store: Store, timeout_secs: float | None) -> Iterator[Saved]:
+    """Each from the newest on, in order, as far as they are still there when their turn comes."""
+    done = max(store.steps(), default=0) - 1
+    while True:
+        waiting, deadline = Waiting(first_secs=5), time.monotonic() + (timeout_secs or math.inf)
+        while not (later := [step for step in store.steps() if step > done]):
+            if time.monotonic() > deadline:
+                logger.info("no new checkpoint came for %g s", timeout_secs)
+                return
+            waiting.tick(lambda: f"a new checkpoint in {store.model_dir}")
+            time.sleep(POLL_SECS)
+        done = later[0]
+        try:
+            saved = store.newest(done)
+        except CheckpointError as error:
+            logger.warning("%s", error)
+            continue
+        if saved:
+            yield saved
+            if saved.record.finished and done >= max(store.steps(), default=0):
+                return

@@ -1,0 +1,61 @@
+"""Judges failures and the workers' pace. It has no side effects."""
+
+import statistics
+from collections.abc import Sequence
+
+from raydist.errors import Lost, WorkerError
+
+# A worker is slow if its own work takes this many times as long as the others' for this long.
+SLOW_RATIO = 1.5
+SLOW_SECS = 10.0
+
+
+class Failures:
+    """Counts failures since the job last got further than it had ever been."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._furthest = -1
+        self.recent: list[str] = []
+        self.total = 0
+
+    def add(self, lost: Lost, safe_step: int) -> None:
+        """`safe_step` is where the job can go on from. Raises if that was one failure too many."""
+        if safe_step > self._furthest:
+            self._furthest, self.recent = safe_step, []
+        self.recent.append(str(lost))
+        self.total += 1
+        if len(self.recent) > self._most:
+            error = WorkerError(
+                f"The job failed {len(self.recent)} time{'s' * (len(self.recent) > 1)} "
+                f"with no progress past step {safe_step}, and max_failures is {self._most}:\n"
+                + "\n".join(f"{number}. {text}" for number, text in enumerate(self.recent, 1))
+                + "\nTraining again in the same model_dir goes on from its newest checkpoint."
+            )
+            error.rank = lost.rank
+            raise error from None
+
+
+class Stragglers:
+    """All workers end a run together, so the slow one is that which waits least for the others."""
+
+    def __init__(self) -> None:
+        self._suspect, self._seconds, self._runs = -1, 0.0, 0
+        self._named: set[int] = set()
+
+    def observe(self, times: Sequence[tuple[float, float]]) -> tuple[int, float] | None:
+        """From each worker's seconds in a run and in reducing: once, a slow rank and its ratio."""
+        if len(times) < 2:
+            return None
+        own = [max(seconds - reducing, 1e-9) for seconds, reducing in times]
+        rank = own.index(max(own))
+        usual = statistics.median(own[:rank] + own[rank + 1 :])
+        is_slow = own[rank] > SLOW_RATIO * usual and own[rank] - usual > times[rank][0] / 4
+        if not is_slow or rank != self._suspect:
+            self._suspect, self._seconds, self._runs = rank if is_slow else -1, 0.0, 0
+            return None
+        self._seconds, self._runs = self._seconds + times[rank][0], self._runs + 1
+        if self._seconds < SLOW_SECS or self._runs < 5 or rank in self._named:
+            return None
+        self._named.add(rank)
+        return rank, own[rank] / usual

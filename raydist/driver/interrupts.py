@@ -1,0 +1,68 @@
+"""Turns Ctrl-C and SIGTERM into a request to stop, so that the job can be saved first."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from raydist.log import logger
+
+# `ray job stop` kills 3 s after its SIGTERM. If a run takes longer than this, a snapshot is saved.
+_PATIENCE_SECS = 1.0
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupts:
+    """A signal raises at once unless `deferred` is set, and a second one always does.
+
+    Args:
+        save_snapshot: Called in another thread, if stopping takes long.
+    """
+
+    def __init__(self, save_snapshot: Callable[[], None]) -> None:
+        self._timer = threading.Timer(_PATIENCE_SECS, save_snapshot)
+        self._timer.daemon = True
+        self._before: dict[int, Any] = {}
+        self.deferred = False
+        self.pending: int | None = None
+
+    def __enter__(self) -> Self:
+        self.listen()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.settle()
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def listen(self) -> None:
+        """Call it again once Ray has started, since that sets a handler of its own."""
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) not in (self._handle, signal.SIG_IGN, None):
+                self._before[number] = signal.signal(number, self._handle)
+
+    def settle(self) -> None:
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()
+
+    def check(self) -> None:
+        if self.pending:
+            self.leave()
+
+    def leave(self) -> NoReturn:
+        """With the status that the signal would have given. A program's own handler is called."""
+        assert self.pending
+        handler = self._before.get(self.pending)
+        if callable(handler) and not getattr(handler, "__module__", "ray.").startswith("ray."):
+            handler(self.pending, None)
+        raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)
+
+    def _handle(self, number: int, _frame: Any) -> None:
+        is_second, self.pending = self.pending is not None, number
+        if is_second or not self.deferred:
+            self.leave()
+        logger.warning(
+            "%s: saving after this run; a second one stops at once", signal.Signals(number).name
+        )
+        self._timer.start()

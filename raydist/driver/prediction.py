@@ -1,0 +1,182 @@
+"""`predict`: a Ray Dataset whose actors each hold the model, with no strategy."""
+
+import dataclasses
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data.extensions import ArrowTensorArray
+
+from raydist import runtime
+from raydist.checkpoint.store import Saved
+from raydist.cluster.actor import Sealed
+from raydist.cluster.actors import sealed
+from raydist.data import local, names, sources
+from raydist.data.input import Input
+from raydist.data.layout import Misfit
+from raydist.data.source import Source, bundled, pick
+from raydist.data.tasks import ThreadTasks
+from raydist.driver.crew import Crew, ray_tasks
+from raydist.errors import ConfigError
+from raydist.messages import InputFn, Sealable
+
+# What one call of a predictor takes, so that several can share even a small input.
+_BATCHES_IN_PART = 64
+
+
+def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
+    for name in ("shuffle", "drop_remainder"):
+        if getattr(input, name):
+            raise ConfigError(f"predict gives every row, in the input's order. Leave out {name}.")
+    if input.shard in ("file", "off"):
+        raise ConfigError(
+            f"predict gives every row once, so it can't honour shard={input.shard!r}."
+        )
+    runtime.connect()
+    parts, rows_in_call, job = _parts(crew, _for_prediction(input, saved), keep)
+    # Idle workers would hold what the predictors need.
+    crew.make_room_for_data(may_release=True, then_start=False)
+    checkpoint = ray.put((saved.record, saved.state.for_use()))
+    dataset = parts.map_batches(
+        _Predictor,
+        fn_constructor_args=(sealed(crew.recipe), [checkpoint], sealed(Sealable(job)), keep),
+        batch_size=rows_in_call,
+        batch_format="pyarrow",
+        compute=ray.data.ActorPoolStrategy(
+            min_size=1, max_size=crew.request.workers if crew.request else 1
+        ),
+        # With none, workers that start later can't starve them.
+        num_cpus=0,
+        runtime_env={
+            "env_vars": {
+                "KERAS_BACKEND": "tensorflow",
+                "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
+            }
+        },
+    )
+    dataset.context.execution_options.preserve_order = True
+    return dataset
+
+
+def _for_prediction(input: Input, saved: Saved) -> Input:
+    """Only the features are read, by default those that the job was trained on."""
+    if callable(input.source):
+        return input
+    trained = [column.name for column in saved.record.features]
+    features = input.features or trained or None
+    unused: dict[str, Any] = (
+        dict.fromkeys(["label", "weight", "class_weight", "classes"]) if features else {}
+    )
+    return dataclasses.replace(input, features=features, **unused)
+
+
+def _parts(crew: Crew, input: Input, keep: Sequence[str]) -> tuple[Any, int, Any]:
+    """A Dataset, how many of its rows make one part, and what a predictor needs to read a part."""
+    if callable(input.source):
+        return ray.data.range(1), 1, crew.input_fn(input)
+    options = dataclasses.replace(input, source=None)
+    rows = _BATCHES_IN_PART * (input.batch_size or 1)
+    if sources.is_dataset(input):
+        return input.source, rows, (options, None)
+    source = sources.survey(input, functools.cache(ray_tasks), keep).open()
+    if source.pieces[0].in_driver:
+        ((_, table),) = source.pieces[0].read([], None)
+        return (
+            ray.data.from_arrow([table.slice(at, rows) for at in range(0, len(table), rows)]),
+            rows,
+            (options, None),
+        )
+    parts = [
+        dataclasses.replace(source, pieces=each, files=None)
+        for each in bundled(source.pieces, lambda piece: piece.rows, rows)
+    ]
+    return ray.data.range(len(parts), override_num_blocks=len(parts)), 1, (options, ray.put(parts))
+
+
+class _Predictor:
+    def __init__(
+        self, recipe: Sealed, checkpoint: Sequence[Any], job: Sealed, keep: Sequence[str]
+    ) -> None:
+        from raydist.engine.model import rebuild
+        from raydist.engine.serving import Server
+
+        self._recipe, self._job, self._keep = recipe.open(), job.open().value, keep
+        record, state = ray.get(checkpoint[0])
+        self._server = Server(
+            rebuild(self._recipe, record.inputs, state),
+            record.step,
+            eager=self._recipe.config.eager,
+        )
+        self._parts = (
+            None
+            if isinstance(self._job, InputFn) or self._job[1] is None
+            else ray.get(self._job[1])
+        )
+
+    def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
+        if isinstance(self._job, InputFn):
+            yield from map(_as_table, self._server.predict_pipeline(self._job, self._keep))
+            return
+        input = self._job[0]
+        if self._parts:
+            source = self._parts[table["id"][0].as_py()]
+        else:
+            source = sources.survey(
+                dataclasses.replace(input, source=table), ThreadTasks, self._keep
+            ).open()
+        kept, done = self._kept(source), 0
+        feed = local.feed_of(input, source, ThreadTasks(), self._recipe.config.seed)
+        try:
+            for shard in local.shards(feed, dataclasses.replace(feed.layout, targets=())):
+                for predictions in _merged(self._server.predict(shard)):
+                    result = _as_table(predictions)
+                    for name in self._keep:
+                        if name in predictions:
+                            raise ConfigError(
+                                f"keep names {name!r}, which is a prediction's name too. Rename one."
+                            )
+                        result = result.append_column(name, kept[name].slice(done, len(result)))
+                    done += len(result)
+                    yield result
+        except Misfit as misfit:
+            raise feed.explain(misfit) from None
+
+    def _kept(self, source: Source) -> Any:
+        if not self._keep:
+            return None
+        read = (
+            piece.read(self._keep, None, *(each.get() for each in piece.inputs))
+            for piece in source.pieces
+        )
+        tables = [pick(table, self._keep, origin.where) for each in read for origin, table in each]
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        names.require("keep", self._keep, joined.column_names, source.where)
+        return joined
+
+
+def _merged(batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Consecutive batches as one, as long as their rows have the same shapes."""
+    for _, alike in itertools.groupby(
+        batches, lambda batch: [each.shape[1:] for each in batch.values()]
+    ):
+        some = list(alike)
+        yield {name: np.concatenate([batch[name] for batch in some]) for name in some[0]}
+
+
+def _as_table(columns: dict[str, Any]) -> pa.Table:
+    def column(values: Any) -> Any:
+        return (
+            pa.array(values.tolist())
+            if values.dtype == object
+            else pa.array(values)
+            if values.ndim == 1
+            else ArrowTensorArray.from_numpy(values)
+        )
+
+    return pa.table({name: column(values) for name, values in columns.items()})

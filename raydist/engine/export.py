@@ -1,0 +1,130 @@
+"""Writes a SavedModel or a `.keras` file that needs neither Ray nor raydist."""
+
+import pathlib
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from raydist import checks
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.engine import keras_private, tf_private
+from raydist.engine import model as models
+from raydist.engine.program import Program
+from raydist.engine.replicas import Replicas, aggregation, backing, is_local
+from raydist.engine.serving import Server
+from raydist.engine.variables import Variables
+from raydist.errors import ConfigError, ModelError
+from raydist.messages import Recipe
+
+DEFAULT = "serving_default"
+
+
+def write_keras(program: Program, path: str) -> None:
+    if program.model is None:
+        raise ModelError(
+            "A .keras file holds a model, and the ModelSpec has none. Export a SavedModel."
+        )
+    program.model.save(path)
+
+
+def write_saved_model(
+    program: Program,
+    record: Record,
+    folder: str,
+    signatures: Mapping[str, Any] | None,
+    *,
+    per_replica: bool = False,
+) -> None:
+    functions = {
+        name: _function(program, record, name, make)
+        for name, make in (signatures or {DEFAULT: None}).items()
+    }
+    own = Variables(program)
+    for name, function in functions.items():
+        _check_reads_only(name, function, own)
+    archive = keras.export.ExportArchive()
+    for root in program.roots:
+        archive.track(root)
+    for name, function in functions.items():
+        archive.add_endpoint(name, function)
+    # Keras's own name for calling the model on its inputs, which `TFSMLayer` looks for.
+    if (
+        program.model is not None
+        and record.inputs
+        and not program.is_custom
+        and "serve" not in functions
+    ):
+        specs = keras.tree.map_structure(_spec, models.symbolic(record.inputs))
+        if all(isinstance(each, tf.TensorSpec) for each in keras.tree.flatten(specs)):
+            archive.add_endpoint(
+                "serve",
+                lambda inputs: keras_private.call(program.model, inputs, training=False),
+                [specs],
+            )
+    policy = "expand_distributed_variables" if per_replica else None
+    archive.write_out(
+        folder, tf.saved_model.SaveOptions(experimental_variable_policy=policy), verbose=False
+    )
+
+
+def _spec(tensor: Any) -> Any:
+    return None if tensor.ragged or tensor.sparse else tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _function(program: Program, record: Record, name: str, make: Any) -> Any:
+    if make is None:
+        server = Server(program, record.step, eager=False)
+        return (
+            server.on_columns(record.features)
+            if record.features
+            else server.on_inputs(models.symbolic(record.inputs))
+        )
+    function = make(program.returned)
+    if getattr(function, "input_signature", None) is None:
+        raise ConfigError(
+            f"signatures[{name!r}] must return a tf.function with an input_signature; got {function!r:.80}."
+        )
+    return function
+
+
+def _check_reads_only(name: str, function: Any, own: Variables) -> None:
+    written = set(map(id, tf_private.written_variables(function.get_concrete_function())))
+    shared = [
+        path
+        for path, each in own.weights.items()
+        if (is_local(each) or aggregation(each) != "none")
+        and written & set(map(id, getattr(backing(each), "values", [backing(each)])))
+    ]
+    if shared:
+        raise ModelError(
+            f"The signature {name!r} can't be saved: it updates the distributed variables "
+            f"{checks.listed(shared)}, which has no meaning outside a job. Leave that update out "
+            "when batch.training is false."
+        )
+
+
+def per_replica(
+    recipe: Recipe,
+    record: Record,
+    state: State,
+    signatures: Mapping[str, Any] | None,
+    replicas: Replicas,
+) -> dict[str, bytes]:
+    """On each worker, in the strategy. The chief returns the files."""
+    program = models.rebuild(recipe, record.inputs, state.for_use(), replicas)
+    for key, variable in Variables(program).local.items():
+        values = state.groups["replicas"].get(key, ())
+        for index in range(replicas.local if len(values) == replicas.count else 0):
+            replicas.copy(variable, index).assign(values[replicas.first + index])
+    with tempfile.TemporaryDirectory() as folder:
+        write_saved_model(program, record, folder, signatures, per_replica=True)
+        files = [
+            each
+            for each in pathlib.Path(folder).rglob("*")
+            if each.is_file() and not replicas.first
+        ]
+        return {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}

@@ -1,0 +1,213 @@
+"""The values that one worker's variables hold: taking them out, and putting them back."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydist import checks
+from raydist.checkpoint import warm
+from raydist.checkpoint.state import Arrays, Copies, State
+from raydist.engine import variables, writes
+from raydist.engine.network import Network
+from raydist.engine.replicas import aggregation, backing
+from raydist.errors import ConfigError
+from raydist.messages import Write
+
+
+class Holdings:
+    """Nothing here is a collective, so any worker may be asked alone."""
+
+    def __init__(self, network: Network) -> None:
+        self._net = network
+        self._replicas = network.replicas
+        self._own = network.variables
+        self._set_aside: list[tuple[Any, list[Any]]] = []
+        self.about = variables.about(network.program, self._own)
+
+    def snapshot(self) -> State:
+        """With the first local replica's copy of every variable."""
+        groups = {
+            group: dict(
+                zip(named, map(np.asarray, self._replicas.read(named.values())), strict=True)
+            )
+            for group, named in self._own.groups.items()
+        }
+        return State(groups, self._own.average_names(), self.about)
+
+    def copies(self) -> list[Copies]:
+        return [
+            Copies(
+                key.partition(":")[0],
+                key.partition(":")[2],
+                aggregation(variable),
+                np.stack(self._each_copy(variable)),
+            )
+            for key, variable in self._own.local.items()
+        ]
+
+    def fingerprints(self, of_all: bool = False) -> dict[str, tuple[int, ...]]:
+        """A checksum of each copy of each mirrored variable that nothing keeps in step."""
+        local = set(map(id, self._own.local.values()))
+        trained = {id(each) for each in self._net.trained}
+        return {
+            name: tuple(
+                zlib.crc32(np.asarray(each).tobytes()) for each in self._each_copy(variable)
+            )
+            for name, variable in self._own.weights.items()
+            if of_all or not (id(variable) in local or id(variable) in trained)
+        }
+
+    def restore(self, state: State) -> list[str]:
+        """Returns what the user should know about changes to `model_fn` that are honoured."""
+        own, notes = self._own, []
+        self.assign(self._weights_of(state))
+        variables.check_same_trainable(own, state.about["trainable"])
+        variables.check_same_optimizers(self.about, state.about)
+        self.assign(own.matched("optimizer", state.groups["optimizer"]))
+        rates = zip(
+            own.rates.values(),
+            state.about["learning_rates"],
+            self.about["learning_rates"],
+            strict=True,
+        )
+        for optimizer, old, new in rates:
+            if None not in (old, new) and old != new:
+                self.assign([(variables.rate_variable(optimizer), new)])
+                notes.append(
+                    f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
+                )
+        if own.differs("metrics", state.groups["metrics"]):
+            self._net.metrics.reset()
+            return [*notes, "the model's metrics have changed, so they start again from here"]
+        self.assign(own.matched("metrics", state.groups["metrics"]))
+        self.restore_copies(state)
+        return notes
+
+    def restore_copies(self, state: State) -> None:
+        """On as many replicas as before, each gets its own value back, and so the same bits follow."""
+        replicas, stored = self._replicas, state.groups["replicas"].values()
+        for variable, values in zip(self._own.local.values(), stored, strict=False):
+            if values.shape == (replicas.count, *variable.shape):
+                for index in range(replicas.local):
+                    replicas.copy(variable, index).assign(values[replicas.first + index])
+
+    def begin_evaluation(self, state: State | None) -> None:
+        """Swaps in the weights of `state`, or else the moving averages of the live ones."""
+        own = self._own
+        pairs = (
+            self._weights_of(state)
+            if state
+            else [(weight, self._replicas.read([average])[0]) for weight, average in own.averages]
+        )
+        # A step may write to a variable even when it isn't training.
+        loose = [
+            each for each in own.weights.values() if not each.trainable or not hasattr(each, "path")
+        ]
+        touched = variables.unique([*(each for each, _ in pairs), *loose, *own.local.values()])
+        self._set_aside = [(each, self._each_copy(each)) for each in touched]
+        self.assign(pairs)
+
+    def end_evaluation(self) -> None:
+        """Puts back all that training had."""
+        for variable, values in self._set_aside:
+            for index, value in enumerate(values):
+                self._replicas.copy(variable, index).assign(value)
+        self._set_aside = []
+
+    def assign(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+        for variable, value in pairs:
+            self._replicas.set_total(variable, value)
+
+    def load_weights(self, state: State, with_averages: bool = False) -> None:
+        self.assign(self._weights_of(state))
+        if with_averages:
+            stored = dict(
+                zip(
+                    map(id, self._own.groups["optimizer"].values()),
+                    state.groups["optimizer"].values(),
+                    strict=True,
+                )
+            )
+            self.assign((average, stored[id(average)]) for _, average in self._own.averages)
+
+    def repeat(self, some: Sequence[Write]) -> None:
+        for write in some:
+            writes.repeat(self._replicas, self._own.by_key[write.key], write)
+
+    def set(self, name: str, value: Any) -> None:
+        self.assign([self.checked(name, value)])
+
+    def rates(self) -> dict[str, float]:
+        return {name: float(self.get(name).values[0]) for name in self._own.rates}
+
+    def wanted(self) -> dict[str, warm.Wanted]:
+        """What a warm start has to know of the weights."""
+        from raydist.engine import foreign
+
+        aliases = foreign.keras_names(self._net.program, self._own)
+        return {
+            name: warm.Wanted(tuple(each.shape), aliases.get(name, ()))
+            for name, each in self._own.weights.items()
+        }
+
+    def load_named(self, values: Arrays) -> None:
+        own = self._own.weights
+        self.assign(
+            (own[name], each.astype(backing(own[name]).dtype.as_numpy_dtype))
+            for name, each in values.items()
+        )
+
+    def get(self, name: str) -> Copies:
+        if name in self._own.rates:
+            with self._replicas.alone(self._net.everything, 0):
+                return Copies(
+                    "", name, "none", np.asarray(self._own.rates[name].learning_rate)[None]
+                )
+        variable = self.named(name)
+        how = (
+            aggregation(variable)
+            if any(variable is each for each in self._own.local.values())
+            else "none"
+        )
+        return Copies("", name, how, np.stack(self._each_copy(variable)))
+
+    def named(self, name: str) -> Any:
+        """The variable that a hook means."""
+        own = self._own
+        if name in own.rates:
+            if (variable := variables.rate_variable(own.rates[name])) is None:
+                raise ConfigError(
+                    f"{name} follows a schedule, so it can't be set. Give the optimizer a number."
+                )
+            return variable
+        if name not in own.aliases:
+            known = [*own.rates, *own.aliases]
+            raise ConfigError(
+                f"There is no variable {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
+            )
+        return own.aliases[name]
+
+    def checked(self, name: str, value: Any) -> tuple[Any, Any]:
+        variable = self.named(name)
+        array, kind = np.asarray(value), backing(variable).dtype
+        is_exact = kind.is_floating or (
+            array.dtype.kind in "biuf" and (array == array.astype(kind.as_numpy_dtype)).all()
+        )
+        if array.dtype.kind not in "biuf" or array.shape != tuple(variable.shape) or not is_exact:
+            raise ConfigError(
+                f"{name} is {variables.described(variable)}, so it can't be set to {value!r:.80}."
+            )
+        return variable, array.astype(kind.as_numpy_dtype)
+
+    def _weights_of(self, state: State) -> list[tuple[Any, Any]]:
+        variables.check_same_vocabularies(self.about["vocabularies"], state.about)
+        return [
+            pair
+            for group in ("model", "state")
+            for pair in self._own.matched(group, state.groups[group])
+        ]
+
+    def _each_copy(self, variable: Any) -> list[Any]:
+        return [self._replicas.read([variable], index)[0] for index in range(self._replicas.local)]

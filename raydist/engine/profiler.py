@@ -1,0 +1,22 @@
+"""TensorFlow's profiler on one worker, which may share no disk with the driver."""
+
+import pathlib
+import tempfile
+
+import tensorflow as tf
+
+from raydist.log import quiet_start
+
+
+class Profiler:
+    """Making one starts it."""
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        with quiet_start():
+            tf.profiler.experimental.start(self._folder.name)
+
+    def stop(self) -> bytes:
+        with self._folder, quiet_start():
+            tf.profiler.experimental.stop()
+            return next(pathlib.Path(self._folder.name).rglob("*.xplane.pb")).read_bytes()

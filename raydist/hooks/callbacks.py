@@ -1,0 +1,160 @@
+"""Runs ordinary Keras callbacks."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from raydist import checks
+from raydist.errors import ConfigError
+from raydist.hooks.base import DriverHook
+
+_BATCH_EVENTS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+# These drive `fit` itself, or its evaluation batches.
+_REPLACED = {
+    "BackupAndRestore": "raydist resumes from its own checkpoints",
+    "ProgbarLogger": "raydist shows progress itself",
+    "SwapEMAWeights": "raydist evaluates and exports the averages itself",
+    "TensorBoard": "use raydist.hooks.TensorBoard",
+}
+
+
+class KerasCallbacks(DriverHook):
+    """They run on the driver, with job-wide logs and a copy of the model that is kept in step.
+
+    Changes to its weights, its learning rate and `stop_training` reach the job. As with Keras's
+    `steps_per_execution`, batch events come once a run. Their counters are in each checkpoint.
+    """
+
+    def __init__(self, callbacks: Iterable[Any]) -> None:
+        keras = sys.modules.get("keras")
+        self._base: Any = keras.callbacks.Callback if keras else type(None)
+        self._callbacks: list[Any] = checks.each_a(
+            "callbacks", callbacks, self._base, "keras.callbacks.Callback"
+        )
+        for callback in self._callbacks:
+            if why := _REPLACED.get(type(callback).__name__):
+                raise ConfigError(f"Leave out the {type(callback).__name__} callback: {why}.")
+        self._by_batch = [each for each in self._callbacks if self._wants_batches(each)]
+        self._fresh: list[dict[str, Any]] | None = None
+        self._state: dict[str, Any] = {"epoch": -1, "batch": 0, "stopped": False, "own": []}
+
+    def begin(self, context: Any) -> None:
+        self._shadow = context._shadow()
+        self._shadow.model.stop_training = False
+        for callback in self._callbacks:
+            callback.set_model(self._shadow.model)
+            callback.set_params({"epochs": context._epochs, "steps": None, "verbose": 0})
+            if context.step and type(callback).__name__ == "CSVLogger":
+                callback.append = True
+        self._send(context, self._callbacks, "on_train_begin", {})
+        self._fresh = [_counters(each) for each in self._callbacks]
+        self._put_back()
+        self._has_ended = False
+
+    def before_run(self, context: Any) -> None:
+        state = self._state
+        if state["epoch"] != context.epoch:
+            state.update(epoch=context.epoch, batch=0)
+            self._send(context, self._callbacks, "on_epoch_begin", context.epoch, {})
+        self._send(context, self._by_batch, "on_train_batch_begin", state["batch"], {})
+        self._step = context.step
+
+    def after_run(self, context: Any) -> None:
+        state = self._state
+        state["batch"] += context.step - self._step
+        logs = {name: each for name, each in context._logs.items() if not name.startswith("val_")}
+        self._send(context, self._by_batch, "on_train_batch_end", state["batch"] - 1, logs)
+        if context._evaluated:
+            scores = {
+                name[4:]: each for name, each in context._logs.items() if name.startswith("val_")
+            }
+            for callback in self._callbacks:
+                callback.on_test_begin({})
+                callback.on_test_end(scores)
+        if context._ends_epoch:
+            self._send(
+                context, self._callbacks, "on_epoch_end", state["epoch"], dict(context._logs)
+            )
+            # So that a failure doesn't have the epoch logged twice.
+            context._snapshot_soon()
+
+    def _finish(self, context: Any) -> None:
+        self._send(context, self._callbacks, "on_train_end", dict(context._logs))
+        self._has_ended = True
+
+    def end(self, context: Any) -> None:
+        if not self._has_ended:
+            for callback in self._callbacks:
+                if type(callback).__name__ == "CSVLogger":
+                    callback.on_train_end()
+        self._state["own"], self._fresh = self.get_state()["own"], None
+
+    def get_state(self) -> Any:
+        if self._fresh is None:
+            return self._state
+        own = [
+            [
+                type(callback).__name__,
+                {
+                    name: each
+                    for name, each in _counters(callback).items()
+                    if isinstance(each, list) or name not in fresh or each != fresh[name]
+                },
+            ]
+            for callback, fresh in zip(self._callbacks, self._fresh, strict=True)
+        ]
+        return {**self._state, "own": own}
+
+    def set_state(self, state: Any) -> None:
+        if [kind for kind, _ in state["own"]] == [type(each).__name__ for each in self._callbacks]:
+            self._state = dict(state)
+            self._put_back()
+
+    def _has_stopped(self) -> bool:
+        return bool(self._state["stopped"])
+
+    def _put_back(self) -> None:
+        if self._fresh is not None:
+            self._shadow.model.stop_training = False
+            for callback, fresh, (_, own) in zip(
+                self._callbacks, self._fresh, self._state["own"], strict=False
+            ):
+                vars(callback).update(fresh | own)
+
+    def _send(self, context: Any, callbacks: list[Any], event: str, *args: Any) -> None:
+        if callbacks:
+            with context._shadowing(self._shadow):
+                for callback in callbacks:
+                    getattr(callback, event)(*args)
+            if self._shadow.model.stop_training:
+                self._state["stopped"] = True
+                context.stop()
+
+    def _wants_batches(self, callback: Any) -> bool:
+        """Each event costs a copy of the weights."""
+        own = any(
+            getattr(getattr(callback, name), "__func__", None) is not getattr(self._base, name)
+            for name in _BATCH_EVENTS
+        )
+        return own and getattr(callback, "save_freq", None) != "epoch"
+
+
+def _counters(callback: Any) -> dict[str, Any]:
+    """The attributes that are numbers, or lists of arrays such as `best_weights`."""
+
+    def is_plain(value: Any) -> bool:
+        is_weights = (
+            isinstance(value, list)
+            and bool(value)
+            and all(isinstance(each, np.ndarray) for each in value)
+        )
+        return is_weights or isinstance(value, int | float | np.number | None)
+
+    # A CSVLogger's writer goes with its open file, and starts as `None`.
+    return (
+        {}
+        if type(callback).__name__ == "CSVLogger"
+        else {name: each for name, each in vars(callback).items() if is_plain(each)}
+    )

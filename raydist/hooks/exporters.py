@@ -1,0 +1,100 @@
+"""Exporters, for `train_and_evaluate`.
+
+Each writes `path/<step>/`, the layout that TF Serving watches, or one file if `path` ends in `.keras`.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raydist import checks, paths
+from raydist.hooks.base import DriverHook
+from raydist.hooks.watching import is_better, reading
+
+
+class Exporter(DriverHook):
+    def __init__(
+        self, path: str | os.PathLike[str], signatures: Mapping[str, Any] | None, keep: int | None
+    ) -> None:
+        self._path = checks.path("path", path)
+        self._signatures = signatures
+        self._keep = checks.optional_whole("keep", keep)
+        self._state: dict[str, Any] = {"steps": [], "best": None}
+
+    def get_state(self) -> Any:
+        return {"path": paths.resolve(self._path)[1], **self._state}
+
+    def set_state(self, state: Any) -> None:
+        if state["path"] == paths.resolve(self._path)[1]:
+            self._state = {name: state[name] for name in self._state}
+
+    def _check(self, check_signatures: Callable[[Any, str], Any]) -> None:
+        check_signatures(self._signatures, self._path)
+
+    def _after_evaluation(self, context: Any) -> None:
+        """The scores are in `context.metrics`."""
+
+    def _export(self, context: Any) -> None:
+        if paths.resolve(self._path)[1].endswith(".keras"):
+            context._export(self._path, self._signatures)
+            return
+        context._export(paths.join(self._path, str(context.step)), self._signatures)
+        steps = sorted({*self._state["steps"], context.step})
+        while self._keep and len(steps) > self._keep:
+            filesystem, folder = paths.resolve(paths.join(self._path, str(steps.pop(0))))
+            with contextlib.suppress(FileNotFoundError):
+                filesystem.delete_dir(folder)
+        self._state["steps"] = steps
+
+
+class ExportLatest(Exporter):
+    """Exports after each evaluation, and keeps the newest `keep` exports."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        keep: int = 5,
+        signatures: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, signatures, keep)
+
+    def _after_evaluation(self, context: Any) -> None:
+        self._export(context)
+
+
+class ExportBest(Exporter):
+    """Exports after each evaluation whose `metric` is the best so far."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        metric: str = "val_loss",
+        mode: str = "min",
+        keep: int = 5,
+        signatures: Mapping[str, Any] | None = None,
+    ) -> None:
+        checks.instance("metric", metric, str, "metric's name")
+        checks.one_of("mode", mode, ("min", "max"))
+        super().__init__(path, signatures, keep)
+        self._metric, self._mode = metric, mode
+
+    def _after_evaluation(self, context: Any) -> None:
+        value = reading(context.metrics, self._metric)
+        if is_better(value, self._state["best"], self._mode):
+            self._export(context)
+            self._state["best"] = value
+
+
+class ExportFinal(Exporter):
+    """Exports when training ends."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], *, signatures: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(path, signatures, None)
+
+    def _finish(self, context: Any) -> None:
+        self._export(context)

@@ -1,0 +1,90 @@
+"""`ModelSpec`: what `model_fn` returns when a compiled Keras model is not enough."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from raydist import checks
+from raydist.errors import ConfigError
+from raydist.hooks.base import Hook, checked_hooks
+
+Step = Callable[[Any], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaffold:
+    """Set-up that follows `model_fn`. Both functions take no argument.
+
+    Attributes:
+        init_fn: Called on the chief, for a fresh job only. What it assigns reaches all workers.
+        local_init_fn: Called on each worker whenever it starts, once it holds the job's state.
+    """
+
+    init_fn: Callable[[], Any] | None = None
+    local_init_fn: Callable[[], Any] | None = None
+
+    def __post_init__(self) -> None:
+        _check_functions(self, "init_fn", "local_init_fn")
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """A model and the steps around it. Each step takes a `batch`; see docs/steps.md.
+
+    Attributes:
+        model: A Keras model. If it is compiled, it needs no `loss_fn` and no `optimizer`.
+        optimizer: A Keras optimizer, or for a `train_step` a list or a dict of them.
+        loss_fn: Returns a loss for each row, or `(losses, counts)` for a mean over tokens.
+        train_step: Does all of a step on one replica. It returns a scalar or a dict of scalars,
+            which are summed over replicas.
+        eval_step: Likewise, for evaluation.
+        predict_step: Returns a dict of columns, for `predict` and `export`.
+        metrics: Keras metrics that the steps update. raydist resets and reduces them.
+        state: Further variables, layers or other trackables to checkpoint, by name.
+        hooks: Called on each worker, between runs.
+        chief_hooks: Called on the chief, between runs.
+        scaffold: Set-up for a fresh job and for each worker.
+    """
+
+    model: Any = None
+    _: KW_ONLY
+    optimizer: Any = None
+    loss_fn: Step | None = None
+    train_step: Step | None = None
+    eval_step: Step | None = None
+    predict_step: Step | None = None
+    metrics: Sequence[Any] = ()
+    state: Mapping[str, Any] | None = None
+    hooks: Sequence[Hook] = ()
+    chief_hooks: Sequence[Hook] = ()
+    scaffold: Scaffold | None = None
+
+    def __post_init__(self) -> None:
+        _check_functions(self, "loss_fn", "train_step", "eval_step", "predict_step")
+        if self.loss_fn and self.train_step and self.eval_step:
+            raise ConfigError(
+                "With a train_step and an eval_step, loss_fn would never be called. Leave it out."
+            )
+        object.__setattr__(
+            self, "metrics", checks.each_a("metrics", self.metrics, object, "metric")
+        )
+        if self.metrics and not (self.loss_fn or self.train_step or self.eval_step):
+            raise ConfigError(
+                "Only a loss_fn or a step can update `metrics`. Pass these to model.compile."
+            )
+        if self.state is not None:
+            checks.instance("state", self.state, Mapping, "dict of variables by name")
+            checks.each_a("the names in state", self.state, str, "string")
+        for name in ("hooks", "chief_hooks"):
+            object.__setattr__(
+                self, name, checked_hooks(name, getattr(self, name), on_workers=True)
+            )
+        if self.scaffold is not None:
+            checks.instance("scaffold", self.scaffold, Scaffold, "raydist.Scaffold")
+
+
+def _check_functions(owner: object, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        if value is not None and not callable(value):
+            raise ConfigError(f"{name} must be a function; got a {type(value).__name__}.")

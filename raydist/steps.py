@@ -1,0 +1,14 @@
+"""What a custom step calls."""
+
+from collections.abc import Iterable
+from typing import Any
+
+
+def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[Any]) -> None:
+    """Sums `grads` over all replicas, and only then clips, checks and applies them.
+
+    Call it in a `train_step`, with the gradients of this replica's term of the loss.
+    """
+    from raydist.engine import custom
+
+    custom.apply_gradients(optimizer, list(grads), list(variables))
