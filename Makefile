@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run Python through, such as a sandbox. Set-up is not run through it.
 WRAP ?=
 
-.PHONY: setup train test test-slow lint benchmark
+.PHONY: setup train test test-slow lint horovod benchmark
 
 setup: $(VENV)/.ready
 
@@ -14,7 +14,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint constraints.txt --editable '.[examples,benchmarks,dev]'
+		--constraint constraints.txt --editable '.[examples,mlflow,benchmarks,dev]'
 	@touch $@
 
 train: setup
@@ -31,6 +31,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Horovod's last release needs Python 3.11, an old TensorFlow, CMake and a C++ compiler.
+horovod: .venv-horovod/bin/horovodrun
+
+.venv-horovod/bin/horovodrun:
+	$(PYTHON) -m venv .venv-horovod
+	.venv-horovod/bin/pip install --quiet tensorflow==2.15.1 'setuptools<70' wheel packaging \
+		'numpy<2' 'pyarrow<18'
+	HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
+		.venv-horovod/bin/pip install --quiet --no-build-isolation horovod==0.28.1
 
 benchmark: setup
 	$(WRAP) $(BIN)/python benchmarks/run.py $(ARGS)

@@ -28,7 +28,10 @@ def load(folder, split="train"):
 def write_parquet(images, labels, folder, files=4):
     folder.mkdir(parents=True)
     table = pa.table(
-        {"image": pa.FixedSizeListArray.from_arrays(images.ravel(), 784), "label": labels}
+        {
+            "image": pa.FixedSizeListArray.from_arrays(images.ravel(), images.shape[1]),
+            "label": labels,
+        }
     )
     rows = -(-len(table) // files)
     for index in range(files):
@@ -37,5 +40,5 @@ def write_parquet(images, labels, folder, files=4):
 
 
 def as_arrays(table):
-    images = table["image"].combine_chunks().flatten().to_numpy().reshape(-1, 784)
+    images = table["image"].combine_chunks().flatten().to_numpy().reshape(len(table), -1)
     return images, table["label"].to_numpy()

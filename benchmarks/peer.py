@@ -1,40 +1,62 @@
-"""What both peers do in each worker: tf-keras's `fit` under MultiWorkerMirroredStrategy.
-
-Keras 3's `fit` fails under that strategy. The settings here are the fastest that we found.
-"""
+"""What the peers have in common: data in memory and Keras's `fit`, with the fastest settings we found."""
 
 import os
 
+import fashion
+import pyarrow.parquet as pq
 import work
 
 
-def fit(model_name, scratch, make_dataset):
-    """`make_dataset(tf)` gives this worker's endless stream of its part of each batch."""
+def in_memory(tf, data, rank, workers):
+    """One worker's endless stream of its part of each batch."""
+    x, y = (tf.constant(each[rank::workers]) for each in fashion.as_arrays(pq.read_table(data)))
+    batch = work.BATCH // workers
+
+    def epoch(_):
+        # Shuffling indices and gathering whole batches costs far less than shuffling rows.
+        order = tf.reshape(
+            tf.random.shuffle(tf.range(len(y)))[: len(y) // batch * batch], [-1, batch]
+        )
+        return tf.data.Dataset.from_tensor_slices((tf.gather(x, order), tf.gather(y, order)))
+
+    return tf.data.Dataset.counter().flat_map(epoch).prefetch(4)
+
+
+def share_cores(tf, workers):
+    tf.config.threading.set_intra_op_parallelism_threads(max(os.cpu_count() // workers, 1))
+    tf.config.threading.set_inter_op_parallelism_threads(1 if os.cpu_count() == workers else 2)
+
+
+def fit(keras, model, dataset, name, scratch, is_chief):
+    plan = work.PLANS[name]
+    clock, memory = work.Clock(plan), []
+
+    class Marks(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            clock.mark(batch + 1)
+
+        def on_epoch_end(self, epoch, logs=None):
+            memory.append(work.memory_mb())
+
+    history = model.fit(
+        dataset, steps_per_epoch=plan.warm + plan.timed, callbacks=[Marks()], verbose=0
+    )
+    if is_chief:
+        clock.write(scratch, history.history["loss"][-1], memory_mb=memory[0])
+
+
+def mirrored(name, make_dataset, per_execution=None):
+    """tf-keras, a model and its data under MultiWorkerMirroredStrategy, where Keras 3's `fit` fails."""
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
     import tensorflow as tf
     import tf_keras
 
-    tf.config.threading.set_intra_op_parallelism_threads(max(os.cpu_count() // work.WORKERS, 1))
-    tf.config.threading.set_inter_op_parallelism_threads(1)
+    share_cores(tf, work.workers())
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    plan = work.PLANS[model_name]
-    tf_keras.utils.set_random_seed(work.SEED)
     with strategy.scope():
-        # The legacy Adam is one fused kernel for each variable.
-        optimizer = tf_keras.optimizers.legacy.Adam()
-        model = work.build(tf_keras, model_name)
-        work.compile_model(tf_keras, model, optimizer, steps_per_execution=plan.per_execution)
-    clock = work.Clock(plan)
-
-    class Marks(tf_keras.callbacks.Callback):
-        def on_train_batch_end(self, batch, logs=None):
-            clock.mark(batch + 1)
-
-    history = model.fit(
-        strategy.distribute_datasets_from_function(lambda _: make_dataset(tf)),
-        steps_per_epoch=plan.warm + plan.timed,
-        callbacks=[Marks()],
-        verbose=0,
-    )
-    if strategy.cluster_resolver.task_id == 0:
-        clock.write(scratch, history.history["loss"][-1])
+        # The legacy optimizers are one fused kernel for each variable.
+        optimizer = work.optimizer(tf_keras.optimizers.legacy, name)
+        model = work.build(tf_keras, name)
+        steps = per_execution or work.PLANS[name].per_execution
+        work.compile_model(tf_keras, model, optimizer, steps_per_execution=steps)
+    return tf_keras, model, strategy.distribute_datasets_from_function(lambda _: make_dataset(tf))

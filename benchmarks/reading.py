@@ -41,7 +41,7 @@ class Meter(raydist.Hook):
         self.first = None
 
     def after_run(self, context):
-        self.last = np.array([time.monotonic(), context._rows, context._input_secs])
+        self.last = np.array([time.monotonic(), context._rows, context._times["input"]])
         self.first = self.last if self.first is None else self.first
         for role, processes in self._processes.items():
             # Pages of the object store count as shared, and its size is fixed.
@@ -56,7 +56,7 @@ class Meter(raydist.Hook):
 
 def trainer_in(folder):
     return raydist.Trainer(
-        model_fn, folder, params="mlp", scaling=ScalingConfig(num_workers=work.WORKERS)
+        model_fn, folder, params=("mlp", ""), scaling=ScalingConfig(num_workers=work.WORKERS)
     )
 
 
@@ -84,7 +84,7 @@ def resume(data, job):
     figures = {}
     for shuffle in (False, True):
         rows = rows_of(data / "large", 6000, shuffle=shuffle)
-        with raydist.Trainer(model_fn, job / str(shuffle), params="mlp") as trainer:
+        with raydist.Trainer(model_fn, job / str(shuffle), params=("mlp", "")) as trainer:
             trainer.train(rows, steps=270)
         with mock.patch.object(Blocks, "_read", autospec=True, side_effect=Blocks._read) as read:
             trainer.train(rows, epochs=1)

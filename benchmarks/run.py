@@ -1,9 +1,8 @@
-"""Times raydist beside Ray Train and bare TensorFlow on Fashion-MNIST. See docs/performance.md."""
+"""Times raydist beside its peers. See docs/performance.md."""
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -11,9 +10,12 @@ import time
 from pathlib import Path
 
 import fashion
+import report
 import work
 
-CONTENDERS = ("raydist", "ray_train", "bare")
+PEERS = ("ray_train", "bare", "horovod", "keras")
+DEFAULT = ("raydist", "limit", "one", *PEERS)
+OPTIONS = ("bfloat16", "float16", "xla")
 
 # Every contender gets the settings that raydist gives its own workers.
 ENVIRONMENT = {
@@ -22,80 +24,88 @@ ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
     "TF_GRPC_WORKER_CACHE_QUEUES": "1",
     "TF_GRPC_WORKER_CACHE_THREADS": "1",
+    "HOROVOD_CYCLE_TIME": "0.5",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 
 
-def measure(contender, model, data, scratch):
+def command(contender, horovod):
+    script = Path(__file__).with_name(f"with_{contender if contender in PEERS else 'raydist'}.py")
+    if contender == "horovod":
+        hosts = ["-np", "2", "-H", "127.0.0.1:2", "--network-interface", "lo"]
+        return [horovod / "bin/horovodrun", "--gloo", *hosts, horovod / "bin/python", script]
+    return [sys.executable, script, "--variant", contender]
+
+
+def measure(command, scratch):
     """Runs one contender in new processes, and returns its figures."""
-    script = Path(__file__).with_name(f"with_{contender}.py")
-    environment = {**os.environ, **ENVIRONMENT}
     scratch.mkdir()
     with (scratch / "log").open("w") as log:
         launched = time.time()
-        command = [sys.executable, script, model, data, scratch]
-        status = subprocess.run(
-            command, stdout=log, stderr=log, env=environment, timeout=900
-        ).returncode
+        options = {"env": ENVIRONMENT | dict(os.environ), "timeout": 900}
+        status = subprocess.run([*command, scratch], stdout=log, stderr=log, **options).returncode
     if status:
-        raise SystemExit(f"{contender} failed on {model}:\n{(scratch / 'log').read_text()[-4000:]}")
+        raise SystemExit(f"{scratch.name} failed:\n{(scratch / 'log').read_text()[-4000:]}")
     figures = json.loads((scratch / "figures.json").read_text())
     figures["first_step_secs"] = figures.pop("first_step_at") - launched
     return figures
 
 
-def table(results):
-    lines = [
-        "| model | contender | rows/s (range) | raydist's ratio | first step, s | raydist's ratio | loss |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for model, by_contender in results.items():
-        medians = {
-            contender: {
-                name: statistics.median(each[name] for each in rounds) for name in rounds[0]
-            }
-            for contender, rounds in by_contender.items()
-        }
-        for contender, median in medians.items():
-            rates = [each["rows_per_sec"] for each in by_contender[contender]]
-            rate_ratio, start_ratio = (
-                f"{medians['raydist'][name] / median[name]:.2f}" if "raydist" in medians else ""
-                for name in ("rows_per_sec", "first_step_secs")
-            )
-            lines.append(
-                f"| {model} | {contender} | {median['rows_per_sec']:,.0f} ({min(rates):,.0f} to "
-                f"{max(rates):,.0f}) | {rate_ratio} | {median['first_step_secs']:.1f} | {start_ratio} "
-                f"| {median['loss']:.3f} |"
-            )
-    return "\n".join(lines)
-
-
-def main():
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--data", default=fashion.DEBIAN, help="a folder with Fashion-MNIST's .gz files"
     )
     parser.add_argument("--models", nargs="+", choices=work.PLANS, default=list(work.PLANS))
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="also write every round's figures here")
+    parser.add_argument("--contenders", nargs="+", choices=DEFAULT + OPTIONS, default=DEFAULT)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--horovod", type=Path, default=".venv-horovod", help="its environment")
+    parser.add_argument("--gpus", type=int, help="train on so many GPUs, a worker to each")
+    parser.add_argument(
+        "--out", type=Path, default="runs/benchmark", help="for the JSON and the chart"
+    )
     args = parser.parse_args()
+    if args.gpus:
+        os.environ["BENCHMARK_GPUS"] = str(args.gpus)
+        print("Horovod with Gloo is for CPUs, and is left out.", file=sys.stderr)
+        args.contenders = [each for each in args.contenders if each != "horovod"]
+    if "horovod" in args.contenders and not (args.horovod / "bin/horovodrun").exists():
+        parser.error(f"{args.horovod} has no Horovod. Run `make horovod`, or choose --contenders.")
+    return args
 
-    results = {model: {contender: [] for contender in args.contenders} for model in args.models}
+
+def main():
+    args = arguments()
+    pairs = [
+        (model, contender)
+        for model in args.models
+        for contender in args.contenders
+        if contender != "ray_train" or model == "mlp"
+    ]
+    results = {model: {} for model, _ in pairs}
+    args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        data = fashion.write_parquet(*fashion.load(args.data), Path(folder) / "data")
+        images = fashion.write_parquet(*fashion.load(args.data), Path(folder, "images"))
+        clicks = fashion.write_parquet(*work.clicks(), Path(folder, "clicks"))
         # Interleaved, so that a slow spell of the machine hits all contenders alike.
-        for number in range(args.rounds):
-            for model in args.models:
-                for contender in args.contenders:
-                    scratch = Path(folder) / f"{number}-{model}-{contender}"
-                    figures = measure(contender, model, data, scratch)
-                    results[model][contender].append(figures)
-                    shown = ", ".join(f"{name} {value:,.2f}" for name, value in figures.items())
-                    print(f"round {number + 1}, {model}, {contender}: {shown}", file=sys.stderr)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
-    print(table(results))
+        for number in range(1, args.rounds + 1):
+            for model, contender in pairs:
+                own = [
+                    *command(contender, args.horovod.absolute()),
+                    model,
+                    clicks if model == "recommender" else images,
+                ]
+                figures = measure(own, Path(folder, f"{number}-{model}-{contender}"))
+                results[model].setdefault(contender, []).append(figures)
+                shown = ", ".join(
+                    f"{name} {value:,.3f}" for name, value in figures.items() if value
+                )
+                print(f"round {number}, {model}, {contender}: {shown}", file=sys.stderr)
+                (args.out / "results.json").write_text(json.dumps(results, indent=1))
+    print(report.tables(results))
+    report.chart(results, args.out / "speed.png")
+    if unequal := report.unequal_losses(results):
+        raise SystemExit(f"These did not reach raydist's loss, so their work differs: {unequal}")
 
 
 if __name__ == "__main__":

@@ -6,9 +6,7 @@ import socket
 import subprocess
 import sys
 
-import fashion
 import peer
-import pyarrow.parquet as pq
 import work
 
 
@@ -17,36 +15,25 @@ def worker(args):
     os.environ["TF_CONFIG"] = json.dumps(
         {"cluster": cluster, "task": {"type": "worker", "index": args.rank}}
     )
-    images, labels = (
-        each[args.rank :: work.WORKERS] for each in fashion.as_arrays(pq.read_table(args.data))
+    if work.on_gpus():
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(args.rank)
+    built = peer.mirrored(
+        args.model, lambda tf: peer.in_memory(tf, args.data, args.rank, work.workers())
     )
-
-    def make_dataset(tf):
-        # Shuffling indices and gathering whole batches costs far less than shuffling rows.
-        x, y = tf.constant(images), tf.constant(labels)
-        batch = work.BATCH // work.WORKERS
-        usable = len(labels) // batch * batch
-
-        def epoch(_):
-            order = tf.reshape(tf.random.shuffle(tf.range(len(labels)))[:usable], [-1, batch])
-            return tf.data.Dataset.from_tensor_slices((tf.gather(x, order), tf.gather(y, order)))
-
-        return tf.data.Dataset.counter().flat_map(epoch).prefetch(4)
-
-    peer.fit(args.model, args.scratch, make_dataset)
+    peer.fit(*built, args.model, args.scratch, args.rank == 0)
 
 
 def main():
     args = work.arguments()
     if args.rank is not None:
         return worker(args)
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(work.WORKERS)]
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(work.workers())]
     ports = [str(each.getsockname()[1]) for each in sockets]
     for each in sockets:
         each.close()
     processes = [
         subprocess.Popen([sys.executable, *sys.argv, "--rank", str(rank), "--ports", *ports])
-        for rank in range(work.WORKERS)
+        for rank in range(work.workers())
     ]
     return max(abs(process.wait()) for process in processes)
 

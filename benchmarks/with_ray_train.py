@@ -17,9 +17,9 @@ from ray.train.tensorflow import TensorflowTrainer
 BATCHES_IN_FETCH = 117  # A quarter of a worker's rows.
 
 
-def train_loop(config):
+def streamed(tf):
     shard = ray.train.get_dataset_shard("train")
-    batch = work.BATCH // work.WORKERS
+    batch = work.BATCH // work.workers()
     rng = np.random.default_rng(work.SEED)
 
     def stacks():
@@ -34,31 +34,36 @@ def train_loop(config):
                 order = rng.permutation(len(labels)).reshape(-1, batch)
                 yield images[order], labels[order]
 
-    def make_dataset(tf):
-        signature = (
-            tf.TensorSpec((None, batch, 784), tf.uint8),
-            tf.TensorSpec((None, batch), tf.int64),
-        )
-        return (
-            tf.data.Dataset.from_generator(stacks, output_signature=signature)
-            .prefetch(2)
-            .unbatch()
-            .prefetch(4)
-        )
+    signature = tf.TensorSpec((None, batch, 784), tf.uint8), tf.TensorSpec((None, batch), tf.int64)
+    return (
+        tf.data.Dataset.from_generator(stacks, output_signature=signature)
+        .prefetch(2)
+        .unbatch()
+        .prefetch(4)
+    )
 
-    peer.fit(config["model"], config["scratch"], make_dataset)
+
+def train_loop(config):
+    is_chief = ray.train.get_context().get_world_rank() == 0
+    peer.fit(
+        *peer.mirrored(config["model"], streamed), config["model"], config["scratch"], is_chief
+    )
+
+
+def start_ray():
+    # Without spare logical CPUs, the workers starve Ray Data.
+    ray.init(address="local", num_cpus=os.cpu_count() + 2, include_dashboard=False)
+    ray.data.DataContext.get_current().enable_progress_bars = False
 
 
 def main():
     args = work.arguments()
-    # Without spare logical CPUs, the workers starve Ray Data.
-    ray.init(address="local", num_cpus=os.cpu_count() + 2, include_dashboard=False)
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    start_ray()
     TensorflowTrainer(
         train_loop,
         train_loop_config={"model": args.model, "scratch": args.scratch},
         datasets={"train": ray.data.read_parquet(args.data).materialize()},
-        scaling_config=ScalingConfig(num_workers=work.WORKERS),
+        scaling_config=ScalingConfig(num_workers=work.workers(), use_gpu=work.on_gpus()),
         run_config=RunConfig(storage_path=str(args.scratch / "job")),
     ).fit()
 

@@ -1,4 +1,8 @@
-"""raydist with its default settings, from Parquet."""
+"""raydist from Parquet, with its default settings, logging and TensorBoard.
+
+Variants: "one" has one worker, "limit" leaves out the all-reduce, and "bfloat16", "float16" and
+"xla" switch on that option.
+"""
 
 import work
 from ray.train import ScalingConfig
@@ -9,30 +13,59 @@ import raydist
 def model_fn(params):
     import keras
 
-    return work.compile_model(keras, work.build(keras, params), "adam")
+    name, variant = params
+    if variant == "limit":
+        from raydist.engine import gradients
+
+        gradients.sum_over_replicas = lambda replicas, values, sent_as=None: list(values)
+    optimizer = work.optimizer(keras.optimizers, name)
+    return work.compile_model(
+        keras, work.build(keras, name), optimizer, jit_compile=variant == "xla"
+    )
 
 
 class Marks(raydist.Hook):
-    def __init__(self, clock):
-        self._clock = clock
+    def __init__(self, plan):
+        self._plan, self.clock, self._times = plan, work.Clock(plan), []
 
     def after_run(self, context):
-        self._clock.mark(context.step)
+        self.clock.mark(context.step)
+        if context.step in (self._plan.warm, self._plan.warm + self._plan.timed):
+            self._times.append(context._times)
+            self._memory = work.memory_mb(context.workers[0].pid)
+
+    def figures(self):
+        first, last = self._times
+        spent = {kind: last[kind] - first[kind] for kind in last}
+        shares = {f"{kind}_share": each / sum(spent.values()) for kind, each in spent.items()}
+        return {"memory_mb": self._memory, **shares}
+
+
+class StopOnceAt(raydist.hooks.StopAt):
+    """Ends a run where the clock starts, and does nothing else."""
+
+    def before_run(self, context):
+        pass
+
+
+def make_trainer(model, variant, folder, workers=None):
+    config = raydist.Config(gradient_dtype=variant if variant.endswith("16") else None)
+    count = workers or (1 if variant == "one" else work.workers())
+    scaling = ScalingConfig(num_workers=count, use_gpu=work.on_gpus())
+    return raydist.Trainer(
+        model_fn, folder, params=(model, variant), scaling=scaling, config=config
+    )
 
 
 def main():
     args = work.arguments()
     plan = work.PLANS[args.model]
-    clock = work.Clock(plan)
+    marks = Marks(plan)
     data = raydist.Input(args.data, label="label", batch_size=work.BATCH, shuffle=True)
-    scaling = ScalingConfig(num_workers=work.WORKERS)
-    with raydist.Trainer(
-        model_fn, args.scratch / "job", params=args.model, scaling=scaling
-    ) as trainer:
-        # The second hook does nothing but end a run where the clock starts.
-        hooks = [Marks(clock), raydist.Hook(every_steps=plan.warm)]
+    with make_trainer(args.model, args.variant, args.scratch / "job") as trainer:
+        hooks = [marks, StopOnceAt(step=plan.warm), raydist.hooks.TensorBoard()]
         result = trainer.train(data, max_steps=plan.warm + plan.timed, hooks=hooks)
-    clock.write(args.scratch, result.history["loss"].to_numpy().mean())
+    marks.clock.write(args.scratch, result.history["loss"].to_numpy().mean(), **marks.figures())
 
 
 if __name__ == "__main__":

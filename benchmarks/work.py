@@ -1,14 +1,18 @@
-"""The work that every contender does, and how each reports its times."""
+"""The work that every contender does, and how each reports its figures."""
 
 import argparse
 import json
+import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 WORKERS = 2
 BATCH = 128
 SEED = 0
+TABLE_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -20,23 +24,91 @@ class Plan:
     per_execution: int
 
 
-PLANS = {"mlp": Plan(200, 1400, 50), "wide": Plan(10, 70, 10), "cnn": Plan(20, 200, 20)}
+PLANS = {
+    "mlp": Plan(200, 1400, 50),
+    "wide": Plan(10, 70, 10),
+    "cnn": Plan(20, 160, 20),
+    "deep": Plan(100, 600, 50),
+    "transformer": Plan(20, 200, 20),
+    "recommender": Plan(200, 1400, 50),
+}
 
 
 def build(keras, name):
-    """The same layers for Keras 3 and for tf-keras."""
+    """The same layers and first weights for Keras 3 and for Keras 2."""
     layers = keras.layers
-    if name == "cnn":
-        body = [layers.Reshape((28, 28, 1))]
-        for filters in (32, 64):
-            body += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
-        body += [layers.Flatten(), layers.Dense(128, activation="relu")]
+    if name == "recommender":
+        inputs = keras.Input((8,), dtype="int32")
+        x = layers.Flatten()(layers.Embedding(TABLE_ROWS, 16)(inputs))
+        x = layers.Dense(64, activation="relu")(x)
     else:
-        widths = (256, 128) if name == "mlp" else (2048, 2048)
-        body = [layers.Dense(width, activation="relu") for width in widths]
-    return keras.Sequential(
-        [keras.Input((784,)), layers.Rescaling(1 / 255), *body, layers.Dense(10)]
-    )
+        inputs = keras.Input((784,))
+        x = _BODIES[name](layers, layers.Rescaling(1 / 255)(inputs))
+    model = keras.Model(inputs, layers.Dense(10)(x))
+    rng = np.random.default_rng(SEED)
+    for weight in model.weights:
+        if "embeddings" in weight.name:
+            weight.assign(np.resize(rng.uniform(-0.5, 0.5, 99991).astype("float32"), weight.shape))
+        elif "kernel" in weight.name:
+            limit = (3 / np.prod(weight.shape[:-1])) ** 0.5
+            weight.assign(rng.uniform(-limit, limit, tuple(weight.shape)).astype("float32"))
+    return model
+
+
+def _dense(*widths):
+    def body(layers, x):
+        for width in widths:
+            x = layers.Dense(width, activation="relu")(x)
+        return x
+
+    return body
+
+
+def _cnn(layers, x):
+    x = layers.Reshape((28, 28, 1))(x)
+    for filters in (32, 64):
+        x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, activation="relu")(x))
+    return layers.Dense(128, activation="relu")(layers.Flatten()(x))
+
+
+def _deep(layers, x):
+    """With the output layer it has 100 variables."""
+    x = layers.Dense(32)(x)
+    for _ in range(48):
+        x = x + 0.1 * layers.Dense(32, activation="tanh")(x)
+    return x
+
+
+def _transformer(layers, x):
+    x = layers.Dense(64)(layers.Reshape((14, 56))(x))
+    for _ in range(2):
+        normed = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(4, 16)(normed, normed)
+        x = x + layers.Dense(64)(
+            layers.Dense(128, activation="relu")(layers.LayerNormalization()(x))
+        )
+    return layers.Flatten()(x)
+
+
+_BODIES = {
+    "mlp": _dense(256, 128),
+    "wide": _dense(2048, 2048),
+    "cnn": _cnn,
+    "deep": _deep,
+    "transformer": _transformer,
+}
+
+
+def optimizer(optimizers, name):
+    return optimizers.SGD(0.1) if name == "recommender" else optimizers.Adam()
+
+
+def clicks(rows=60_000):
+    """Made-up rows for the recommender: 8 ids, of which the first is common and tells the label."""
+    rng = np.random.default_rng(SEED)
+    ids = rng.integers(0, TABLE_ROWS, (rows, 8), dtype="int32")
+    ids[:, 0] = rng.zipf(1.3, rows) % TABLE_ROWS
+    return ids, ids[:, 0].astype("int64") % 10
 
 
 def compile_model(keras, model, optimizer, **options):
@@ -50,9 +122,27 @@ def arguments():
     parser.add_argument("model", choices=PLANS)
     parser.add_argument("data")
     parser.add_argument("scratch", type=Path)
+    parser.add_argument("--variant", default="")
     parser.add_argument("--rank", type=int)
     parser.add_argument("--ports", type=int, nargs="*")
     return parser.parse_args()
+
+
+def on_gpus():
+    return bool(os.environ.get("BENCHMARK_GPUS"))
+
+
+def workers():
+    return int(os.environ.get("BENCHMARK_GPUS") or WORKERS)
+
+
+def memory_mb(pid="self"):
+    """What a process holds, without shared memory such as Ray's object store."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return (
+        sum(int(each.split()[1]) for each in lines if each.startswith(("RssAnon", "RssFile")))
+        / 1024
+    )
 
 
 class Clock:
@@ -65,7 +155,7 @@ class Clock:
     def mark(self, step):
         self._marks[step] = time.time()
 
-    def write(self, scratch, loss):
+    def write(self, scratch, loss, **others):
         plan, marks = self._plan, self._marks
         step_secs = (marks[plan.warm + plan.timed] - marks[plan.warm]) / plan.timed
         # A contender whose first call takes many steps is credited with all but one of them.
@@ -74,5 +164,6 @@ class Clock:
             "rows_per_sec": BATCH / step_secs,
             "first_step_at": marks[first] - (first - 1) * step_secs,
             "loss": float(loss),
+            **others,
         }
         (scratch / "figures.json").write_text(json.dumps(figures))

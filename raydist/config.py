@@ -24,6 +24,8 @@ class Config:
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
         prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
             Without it they stay in host memory until their step.
+        gradient_dtype: Send dense gradients as "bfloat16" or "float16", which halves the bytes and
+            rounds the result.
         nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, or "skip" the step.
         stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
             step int(8000 ln(k + 1)) ("step").
@@ -36,6 +38,7 @@ class Config:
     accumulate: int = 1
     deterministic: bool = False
     prefetch_to_device: bool = True
+    gradient_dtype: str | None = None
     nonfinite: str = "stop"
     stagger: str | None = None
     stagger_scale: float | None = None
@@ -49,6 +52,7 @@ class Config:
         object.__setattr__(self, "steps_per_run", steps)
         for name in ("eager", "deterministic", "prefetch_to_device"):
             checks.flag(name, getattr(self, name))
+        checks.one_of("gradient_dtype", self.gradient_dtype, (None, "bfloat16", "float16"))
         checks.one_of("nonfinite", self.nonfinite, ("stop", "skip"))
         checks.one_of("stagger", self.stagger, (None, "time", "step"))
         checks.optional_seconds("stagger_scale", self.stagger_scale)

@@ -11,6 +11,9 @@ from raydist.config import Config
 # How long anything may take whose time can't be foreseen, such as building or compiling a model.
 COLD_SECS = 1800.0
 
+# How a worker words the loss of a neighbour, which is never the first cause of a failure.
+RING_BROKEN = "the ring of workers is broken"
+
 Metrics = dict[str, Any]
 """By name: a float, or a list for a metric with several values."""
 
@@ -28,12 +31,25 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Seat:
-    """One worker's place in its group."""
+    """One worker's place in its group.
+
+    Attributes:
+        addresses: Those of TensorFlow's servers, by rank.
+        accelerator: "CPU", "GPU", "TPU", or "STATIC" for a TPU's step on CPUs.
+        gpus: The ids that Ray gave this worker.
+        ring: The host and port of each worker, if they sum gradients around a ring of their own.
+        secret: What a worker says to its neighbour there.
+    """
 
     rank: int
     addresses: tuple[str, ...]
     threads: int
     devices: int
+    accelerator: str = "CPU"
+    gpus: tuple[str, ...] = ()
+    ring: tuple[tuple[str, int], ...] = ()
+    secret: bytes = b""
+    on_one_node: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,14 +58,12 @@ class Built:
 
     Attributes:
         inputs: The structure, types and shapes of what the model was built on, as JSON.
-        batch: Likewise, with the labels and weights.
         features: The columns that it uses, in their order.
     """
 
     steps_per_run: int | None
     limits: tuple[str, ...]
     inputs: Any
-    batch: Any
     features: tuple[Any, ...]
     hooks: tuple["HookInfo", ...] = ()
     scaffold: tuple[str, ...] = ()
@@ -76,6 +90,7 @@ class Report:
         notes: What the user should be warned of, once.
         waited: The seconds for which the run's rows were not ready.
         reducing: The seconds spent in reducing gradients.
+        compiled: Whether the run began by compiling.
         seconds: How long the run took.
         rates: From the chief, the learning rates after the run.
     """
@@ -86,6 +101,7 @@ class Report:
     notes: frozenset[str] = frozenset()
     waited: float = 0.0
     reducing: float = 0.0
+    compiled: bool = False
     seconds: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)
 

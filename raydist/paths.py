@@ -1,11 +1,15 @@
 """Turns a user's path or URI into a `pyarrow.fs` location."""
 
+import functools
+import glob
 import os
 import pathlib
 import re
 import shutil
 
 import pyarrow.fs
+
+from raydist.log import logger
 
 
 def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, str]:
@@ -15,6 +19,28 @@ def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, st
         filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
         return filesystem, path.rstrip("/")
     return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+
+
+def lasting(location: str | os.PathLike[str], *, if_missing: bool = False) -> str:
+    """Ray deletes a job's working directory, so there a relative path is taken under `~/raydist`.
+
+    What is to be read may have come with the job, so for that it applies only `if_missing`.
+    """
+    text = os.fspath(location)
+    is_relative = "://" not in text and not os.path.isabs(os.path.expanduser(text))
+    is_temporary = "/runtime_resources/working_dir_files/" in os.getcwd()
+    if not (is_relative and is_temporary) or (if_missing and glob.glob(f"{glob.escape(text)}*")):
+        return text
+    return _moved(text)
+
+
+@functools.cache
+def _moved(relative: str) -> str:
+    path = os.path.join(os.path.expanduser("~/raydist"), relative)
+    logger.info(
+        "%s is taken as %s, which outlasts this Ray job's working directory", relative, path
+    )
+    return path
 
 
 def upload(local: str, location: str | os.PathLike[str], *, last: str = "") -> None:

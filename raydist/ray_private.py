@@ -2,12 +2,15 @@
 
 import contextlib
 import json
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray._private import node, ray_constants, services, state, utils
 from ray.experimental import internal_kv
+
+from raydist.log import Waiting
 
 
 def cores() -> int:
@@ -83,3 +86,33 @@ def _status() -> Any:
     worker: Any = ray._private.worker.global_worker
     reply = autoscaler_pb2.GetClusterStatusReply  # type: ignore[attr-defined]
     return reply.FromString(worker.gcs_client.get_cluster_status(timeout_s=10))
+
+
+def own_node(address: str) -> str:
+    """The id of the Ray node on this machine. It waits for that to have started."""
+    waiting = Waiting(first_secs=10)
+    while True:
+        alive = [
+            each.hex()
+            for each, info in _client(address).get_all_node_info().items()
+            if info.state == info.ALIVE
+        ]
+        if found := set(alive) & services.find_node_ids():
+            return str(found.pop())
+        waiting.tick(lambda: f"a node of {address} to start on this machine")
+        time.sleep(1)
+
+
+def drain(address: str, node_id: str, deadline: float) -> bool:
+    """Marks a node as preempted. `deadline` is in seconds since 1970."""
+    from ray.core.generated import autoscaler_pb2
+
+    number = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")  # type: ignore[attr-defined]
+    return bool(
+        _client(address).drain_node(node_id, number, "spot notice", int(deadline * 1000))[0]
+    )
+
+
+def _client(address: str) -> Any:
+    native: Any = ray._raylet
+    return native.GcsClient(address=services.canonicalize_bootstrap_address_or_die(address))

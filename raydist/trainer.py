@@ -27,6 +27,7 @@ from raydist.hooks.base import checked_hooks
 from raydist.hooks.board import Events
 from raydist.hooks.exporters import Exporter
 from raydist.hooks.progress import with_display
+from raydist.hooks.status import RayMetrics, Status
 from raydist.log import logger
 from raydist.messages import Recipe
 
@@ -224,7 +225,7 @@ class Trainer:
             checkpoint: Whose weights to export.
             per_replica: Keep a variable for each of one worker's replicas.
         """
-        path, saved = checks.path("path", path), self._store.find(checkpoint)
+        path, saved = paths.lasting(checks.path("path", path)), self._store.find(checkpoint)
         checks.flag("per_replica", per_replica)
         arguments = saved.record, saved.state, path, signatures
         if per_replica:
@@ -284,7 +285,12 @@ class Trainer:
         if any(isinstance(hook, Exporter) for hook in own):
             raise ConfigError("Pass exporters to train_and_evaluate(exporters=...), not as hooks.")
         called = HookSet(
-            [*with_display(own), *exporters],
+            [
+                *with_display(own),
+                *exporters,
+                Status(),
+                *([RayMetrics()] if self._crew.request else []),
+            ],
             checks.each_a("listeners", listeners, SaveListener, "raydist.hooks.SaveListener"),
         )
         if delay_secs is not None:

@@ -58,7 +58,7 @@ class Pool:
         from raydist import Recovery
         from raydist.cluster.fleet import ActorFleet
 
-        key = request.workers, request.devices
+        key = request.workers, request.devices, request.accelerator
         if key not in self._groups or self._groups[key].broken:
             tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
             self._groups[key] = SharedGroup(ActorFleet(tiny, Recovery()))

@@ -127,7 +127,10 @@ def stateful():
         (lambda: layers.Dense(1), "must return a compiled Keras 3 model"),
         (lambda: keras.Sequential([layers.Dense(1)]), "not compiled"),
         (lambda: models.regressor(optimizer=lambda: None), "no optimizer"),
-        (lambda: models.regressor(jit_compile=True), "jit_compile"),
+        (
+            lambda: raydist.ModelSpec(models.regressor(jit_compile=True), loss_fn=print),
+            "jit_compile",
+        ),
         (stateful, "stateful=False"),
     ],
 )

@@ -67,7 +67,7 @@ def tf_owners():
     tf.random.set_seed(0)
     return [
         context.context(),
-        tf.data.Dataset.range(1).rebatch(1),
+        tf.data.Dataset.range(1).batch(1).rebatch(1),
         distribute_lib,
         values,
         collective_all_reduce_strategy.CollectiveAllReduceExtended,

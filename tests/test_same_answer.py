@@ -59,3 +59,27 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
 @pytest.mark.parametrize(("workers", "devices"), [(0, 1), (2, 2)])
 def test_eager_matches_keras(make_trainer, name, workers, devices):
     check(make_trainer, name, workers, devices, eager=True)
+
+
+@pytest.mark.parametrize("name", ["adam", "masked_weighted", "sparse_uneven", "batch_of_one"])
+def test_xla_for_the_whole_step_matches_keras(make_trainer, name):
+    def compiled():
+        model = CASES[name].model_fn()
+        model.jit_compile = True
+        return model
+
+    def make(_, *args, **options):
+        return make_trainer(compiled, *args, **options)
+
+    check(make, name, 2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_gradients_round_the_result_and_no_more(make_trainer, dtype):
+    case = CASES["sparse_momentum_short"]
+    trainer = make_trainer(case.model_fn, 3, config=raydist.Config(gradient_dtype=dtype))
+    trainer.train(case.input(), max_steps=STEPS)
+    wanted = oracle.expected("sparse_momentum_short").weights
+    oracle.assert_weights(trainer.variables(), wanted, atol=1e-2)
+    with pytest.raises(AssertionError):
+        oracle.assert_weights(trainer.variables(), wanted, atol=1e-6)

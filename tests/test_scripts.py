@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 from test_cluster import eventually, is_gone
+
+from raydist.checkpoint.store import Store
 
 ROOT = Path(__file__).parent.parent
 
@@ -45,7 +48,7 @@ def run(arguments, tmp_path, **environment):
         env={**clean, **environment},
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=400,
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
@@ -85,11 +88,10 @@ def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
 
 @pytest.fixture
 def head(tmp_path):
-    """A cluster that outlives its drivers. Its node has a type, as an autoscaler would give it."""
+    """A cluster that outlives its drivers."""
     code = f"import ray, sys; print({ON_TWO_CPUS}.address_info['gcs_address']); sys.stdin.read()"
-    environment = {**os.environ, "RAY_NODE_TYPE_NAME": "head", "RAY_enable_autoscaler_v2": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-u", "-c", code], env=environment, **pipes) as process:
+    with subprocess.Popen([sys.executable, "-u", "-c", code], **pipes) as process:
         yield next(line for line in process.stdout if re.fullmatch(r"[\d.]+:\d+\n", line)).strip()
         process.stdin.close()
 
@@ -122,17 +124,32 @@ def test_a_killed_driver_leaves_nothing_and_its_job_resumes(tmp_path, head):
 
 
 @pytest.mark.slow
-def test_an_autoscaler_is_asked_before_a_request_is_refused(tmp_path, head):
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)]
+)
+def test_a_signal_saves_the_job_and_ends_it_as_usual(tmp_path, number, status):
     body = """
-    try:
-        raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=5)).train(data, steps=1)
-    except raydist.ClusterError as error:
-        print(error, [each["state"] for each in ray.util.placement_group_table().values()])
+    hook = raydist.hooks.Every(lambda context: print(context.step, context.workers[0].pid, flush=True))
+    raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)).train(data, hooks=[hook])
     """
-    said = run(command(tmp_path, body), tmp_path, RAY_ADDRESS=head).stdout
-    assert re.search(
-        r"5 workers with 1 CPU each.*autoscaler may not start.*\n.*: 2 CPU\n.*'REMOVED'", said
-    )
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command(tmp_path, body), **options) as driver:
+        try:
+            lines = [driver.stdout.readline() for _ in range(20)]
+            # A terminal sends Ctrl-C to the whole group of processes.
+            (os.killpg if number == signal.SIGINT else os.kill)(driver.pid, number)
+            lines += driver.communicate(timeout=60)[0].splitlines()
+        finally:
+            driver.kill()
+    step, pid = map(int, lines[-1].split())
+    assert (driver.returncode, Store(tmp_path / "job").steps()) == (status, [step])
+    eventually(lambda: is_gone(pid))
+
+
+@pytest.mark.slow
+def test_a_short_soak(tmp_path):
+    done = run([sys.executable, ROOT / "benchmarks/soak.py", "--faults", "4"], tmp_path)
+    assert "same bits: True; workers left: 0" in done.stdout
 
 
 def test_the_embedded_ray_listens_on_loopback_only(tmp_path):

@@ -171,8 +171,8 @@ def trainer_with(model_fn=CASE.model_fn, **options):
         (lambda: trainer_with(lambda params: None), "missing a required argument: 'params'"),
         (lambda: trainer_with(scaling=2), "must be a ray.train.ScalingConfig"),
         (
-            lambda: trainer_with(scaling=ScalingConfig(use_gpu=True)),
-            r"can't honour ScalingConfig\(use_gpu=True",
+            lambda: trainer_with(scaling=ScalingConfig(accelerator_type="T4")),
+            "accelerator_type needs",
         ),
         (lambda: trainer_with(recovery=raydist.Recovery(spares=1)), "need workers"),
         (lambda: trainer_with(warm_start=3), "warm_start must be a path"),

@@ -44,6 +44,7 @@ class Store:
     def __init__(
         self, model_dir: str | os.PathLike[str], policy: Checkpoints = Checkpoints()
     ) -> None:
+        model_dir = paths.lasting(model_dir)
         try:
             self.filesystem, self.model_dir = paths.resolve(model_dir)
         except (OSError, pa.ArrowException) as error:
@@ -62,6 +63,8 @@ class Store:
         """For the one job that may write here. It shows before any training whether that works."""
         with contextlib.ExitStack() as stack:
             try:
+                if not self._folders():
+                    self._refuse_estimator()
                 self.filesystem.create_dir(self._root)
                 stack.enter_context(lease.held(self.filesystem, self._root))
                 for folder in self._folders(whole=False):
@@ -112,7 +115,7 @@ class Store:
                     f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
                 )
         if isinstance(checkpoint, str | os.PathLike):
-            return load(*paths.resolve(checkpoint))
+            return load(*paths.resolve(paths.lasting(checkpoint, if_missing=True)))
         try:
             step = checks.optional_whole("checkpoint", checkpoint, least=0)
         except ConfigError:

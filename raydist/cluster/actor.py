@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray import cloudpickle
 
 from raydist import ray_private
-from raydist.cluster import failure, probe
+from raydist.cluster import failure, probe, versions
 from raydist.cluster.stalls import Status
 from raydist.cluster.worker import Worker
 from raydist.messages import Seat
+from raydist.shipping import Sealed
 
 
 @dataclass(frozen=True)
@@ -23,16 +23,8 @@ class Host:
     port: int
     pid: int
     cores: int
-
-
-@dataclass(frozen=True)
-class Sealed:
-    """Users' pickled code. Opening it may import TensorFlow or fail, which Ray must not be doing."""
-
-    pickled: bytes
-
-    def open(self) -> Any:
-        return cloudpickle.loads(self.pickled)
+    ring_port: int
+    versions: versions.Versions
 
 
 class WorkerActor:
@@ -49,14 +41,19 @@ class WorkerActor:
         return "worker"
 
     def describe(self) -> Host:
-        """The port is held until `join`, so that nothing else takes it."""
+        """The ports are held until `join`, so that nothing else takes them."""
+        ip = ray.util.get_node_ip_address()
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        self._listener = socket.create_server((ip, 0), family=family)
         self._reserved.bind(("", 0))
         return Host(
             ray.get_runtime_context().get_node_id(),
-            ray.util.get_node_ip_address(),
+            ip,
             self._reserved.getsockname()[1],
             os.getpid(),
             ray_private.cores(),
+            self._listener.getsockname()[1],
+            versions.installed(),
         )
 
     def load(self) -> None:
@@ -71,6 +68,7 @@ class WorkerActor:
                 self._seat = args[0]
                 self.load()
                 self._reserved.close()
+                args = (*args, self._listener)
             opened = [each.open() if isinstance(each, Sealed) else each for each in args]
             result = getattr(self._worker, method)(*opened)
             self._has_joined = True

@@ -1,31 +1,34 @@
 """A group of workers that are Ray actors."""
 
 import collections
+import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray import cloudpickle
 
+from raydist import shipping
 from raydist.cluster import request as requests
-from raydist.cluster import stalls
-from raydist.cluster.actor import Host, Sealed
+from raydist.cluster import stalls, versions
+from raydist.cluster.actor import Host
 from raydist.cluster.failure import OUT_OF_MEMORY, Failure
 from raydist.cluster.request import Request
-from raydist.errors import ConfigError, Lost
-from raydist.log import Waiting
+from raydist.cluster.watch import POLL_SECS, Watch
+from raydist.errors import Lost
+from raydist.log import Waiting, logger
 from raydist.messages import InputFn, Recipe, Sealable, Seat, WorkerInfo
 
 # A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
 ECHO_SECS = 5.0
-_POLL_SECS = 0.2
 
 
 class ActorGroup:
     """Making one returns while the workers still import TensorFlow. The first call waits for that.
 
     Args:
+        hosts: For each actor, the future of its `describe`.
+        gpus: For each actor, the future of its GPUs' ids, if workers have GPUs.
         check: Called while a call lasts. It raises if the group has lost a node.
     """
 
@@ -34,6 +37,7 @@ class ActorGroup:
         request: Request,
         actors: Sequence[Any],
         hosts: Sequence[Any],
+        gpus: Sequence[Any],
         stall_secs: float | None,
         check: Callable[[], None],
     ) -> None:
@@ -42,22 +46,39 @@ class ActorGroup:
         self._joining: dict[int, Any] = {}
         self.workers: Sequence[WorkerInfo] = ()
         try:
-            self._join(request, self._gather("start", dict(enumerate(hosts))))
+            self._join(
+                request, *(self._gather("start", dict(enumerate(each))) for each in (hosts, gpus))
+            )
         except BaseException:
             self.close()
             raise
 
-    def _join(self, request: Request, hosts: Sequence[Host]) -> None:
+    def _join(self, request: Request, hosts: Sequence[Host], gpus: Sequence[Any]) -> None:
+        for note in versions.compare(versions.installed(), [(h.ip, h.versions) for h in hosts]):
+            logger.warning("%s", note)
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
         addresses = tuple(
             f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
         )
         neighbours = collections.Counter(host.node_id for host in hosts)
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
+        has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
+        ring = tuple((host.ip, host.ring_port) for host in hosts if has_ring)
+        secret = secrets.token_bytes(16)
         for rank, host in enumerate(hosts):
             cores = min(host.cores, int(declared[host.node_id]))
             threads = requests.threads(request.cpus, cores, neighbours[host.node_id])
-            seat = Seat(rank, addresses, threads, request.devices)
+            seat = Seat(
+                rank,
+                addresses,
+                threads,
+                request.devices,
+                request.accelerator,
+                tuple(gpus[rank]) if gpus else (),
+                ring,
+                secret,
+                len(neighbours) == 1,
+            )
             self._joining[rank] = self._actors[rank].call.remote("join", seat)
 
     def call(self, method: str, *args: Any) -> list[Any]:
@@ -91,10 +112,10 @@ class ActorGroup:
         """The results by rank. The first real failure is raised, since its peers may wait forever."""
         pending = {ref: rank for rank, ref in refs.items()}
         results: dict[int, Any] = {}
-        waiting, watch = Waiting(), _Watch(self._actors, self._patience, method)
+        waiting, watch = Waiting(), Watch(self._actors, self._patience, method)
         echo, deadline = None, float("inf")
         while pending and time.monotonic() < deadline:
-            ready, _ = ray.wait(list(pending), timeout=_POLL_SECS)
+            ready, _ = ray.wait(list(pending), timeout=POLL_SECS)
             if not ready:
                 waiting.tick(lambda: f"workers {sorted(pending.values())} to finish {method!r}")
                 self._check()
@@ -136,63 +157,6 @@ class ActorGroup:
         )
 
 
-class _Watch:
-    """Probes the workers of a call that takes long. A quick call costs nothing."""
-
-    def __init__(self, actors: Sequence[Any], patience: stalls.Patience, method: str) -> None:
-        self._actors, self._patience, self._method = actors, patience, method
-        self._started = time.monotonic()
-        self._asked: dict[int, tuple[Any, float]] = {}
-        self._answers: dict[int, tuple[stalls.Status, float]] = {}
-        self._phases: dict[int, str] = {}
-
-    def stall(self, ranks: Sequence[int]) -> tuple[int, str] | None:
-        now = time.monotonic()
-        if (
-            now - self._started < min(2, self._patience.limit(self._method) / 3)
-            or self._method == "start"
-        ):
-            return None
-        self._probe(ranks, now)
-        limit = self._patience.limit(self._method, self._phases)
-        silent = {rank: now - self._asked[rank][1] for rank in ranks if rank in self._asked}
-        if now - self._started < limit - 2 * _POLL_SECS and max(
-            silent.values(), default=0
-        ) < self._patience.silence(limit):
-            return None
-        is_mute = {
-            rank: rank not in self._answers or silent.get(rank, 0) > min(limit / 3, 5)
-            for rank in ranks
-        }
-        rank, doing = stalls.blame(
-            {rank: None if is_mute[rank] else self._answers[rank][0] for rank in ranks}
-        )
-        return rank, f"has held up {self._method!r} for {now - self._started:.0f} s. It {doing}"
-
-    def done(self) -> None:
-        if "compiling" not in self._phases.values():
-            self._patience.observe(self._method, time.monotonic() - self._started)
-
-    def _probe(self, ranks: Sequence[int], now: float) -> None:
-        for rank in ranks:
-            if rank in self._asked and ray.wait([self._asked[rank][0]], timeout=0)[0]:
-                try:
-                    status = ray.get(self._asked[rank][0])
-                except ray.exceptions.RayError:
-                    continue
-                del self._asked[rank]
-                self._answers[rank] = status, now
-                if self._phases.get(rank) != "compiling":
-                    self._phases[rank] = status.phase
-            if rank not in self._asked and now - self._answers.get(rank, (None, 0))[1] > min(
-                2, self._patience.limit(self._method) / 6
-            ):
-                self._asked[rank] = (
-                    self._actors[rank].probe.options(concurrency_group="probe").remote(),
-                    now,
-                )
-
-
 def _cause(error: Exception) -> str:
     """Ray's message without the actor's ids, and without its list of guesses."""
     lines = [each for each in str(error).splitlines() if not each.startswith("\t")]
@@ -206,13 +170,5 @@ def _cause(error: Exception) -> str:
 def sealed(value: Any) -> Any:
     if not isinstance(value, Recipe | InputFn | Sealable):
         return value
-    try:
-        return Sealed(cloudpickle.dumps(value))
-    except Exception as error:
-        name = {Recipe: "model_fn", InputFn: "the input_fn"}.get(
-            type(value), "a transform, a signature"
-        )
-        raise ConfigError(
-            f"{name} or params can't be sent to workers: {error}. Create such objects inside "
-            "the function, and pass plain data in params."
-        ) from error
+    names = {Recipe: "model_fn or params", InputFn: "The input_fn or params"}
+    return shipping.seal(value, names.get(type(value), "A transform or a signature"))

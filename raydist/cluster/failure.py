@@ -8,6 +8,7 @@ from typing import Any
 from ray import cloudpickle
 
 from raydist.errors import Lost, RaydistError, WorkerError
+from raydist.messages import RING_BROKEN
 
 OUT_OF_MEMORY = (
     "ran out of memory. Compute each batch in parts with Config(accumulate=2) or more, which keeps "
@@ -52,6 +53,8 @@ def capture(rank: int, error: Exception) -> Failure:
     if not from_tensorflow:
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
+    if RING_BROKEN in str(error):
+        return Failure(rank, f"worker {rank} lost its connection to a neighbour", is_echo=True)
     is_echo = from_tensorflow and (
         type(error).__name__ in _ECHO_CLASSES
         or any(text in str(error).lower() for text in _ECHO_TEXTS)

@@ -11,10 +11,11 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydist import ray_private, runtime
+from raydist.cluster import placement
 from raydist.cluster.actor import WorkerActor
 from raydist.cluster.actors import ActorGroup
 from raydist.cluster.group import Group
-from raydist.cluster.placement import Berth, Berths
+from raydist.cluster.placement import Berth
 from raydist.cluster.request import Request
 from raydist.config import Recovery
 from raydist.errors import Lost
@@ -47,13 +48,17 @@ class ActorFleet:
     def __init__(self, request: Request, recovery: Recovery) -> None:
         runtime.connect()
         self._request, self._recovery = request, recovery
-        self._berths = Berths(request)
+        self._berths = placement.reserve(request)
         self._spares: list[_Process] = []
         self._in_use: list[Berth] = []
         self._looked = time.monotonic()
         context = ray.get_runtime_context()
         self._release = weakref.finalize(
-            self, _release, (context.get_job_id(), context.get_node_id()), self._berths
+            self,
+            _release,
+            (context.get_job_id(), context.get_node_id()),
+            self._berths,
+            self._spares,
         )
 
     def start(self, most: int | None) -> Group:
@@ -63,7 +68,10 @@ class ActorFleet:
         processes = [self._take(berth) for berth in berths]
         self._looked = time.monotonic()
         actors, hosts = [each.actor for each in processes], [each.host for each in processes]
-        return ActorGroup(self._request, actors, hosts, self._recovery.stall_secs, self._check)
+        gpus = [self._gpus(berth) for berth in berths if self._request.accelerator == "GPU"]
+        return ActorGroup(
+            self._request, actors, hosts, gpus, self._recovery.stall_secs, self._check
+        )
 
     def tend(self, group: Group, most: int | None) -> str | None:
         wanted = min(most or self._request.workers, self._request.workers)
@@ -82,7 +90,6 @@ class ActorFleet:
         return None
 
     def close(self) -> None:
-        self._spares.clear()
         self._release()
 
     def _is_time(self) -> bool:
@@ -106,6 +113,21 @@ class ActorFleet:
                 return spare
         return self._spawn(berth)
 
+    def _gpus(self, berth: Berth) -> Any:
+        """Ray tells which GPUs a bundle has only to a task that takes them."""
+        count = self._request.devices
+        own = slice(berth.place * count, (berth.place + 1) * count)
+        if (
+            ray.get_gpu_ids()
+            and berth.index == 0
+            and berth.group == ray.util.get_current_placement_group()
+        ):
+            return ray.put([str(each) for each in ray.get_gpu_ids()][own])
+        return _gpu_ids.options(
+            num_gpus=berth.group.bundle_specs[berth.index]["GPU"],
+            scheduling_strategy=PlacementGroupSchedulingStrategy(berth.group, berth.index),
+        ).remote(own)
+
     def _spawn(self, berth: Berth) -> _Process:
         # An environment of their own also gets the actors new processes. One that had run a task
         # might have started TensorFlow, and could then join no group.
@@ -125,16 +147,23 @@ class ActorFleet:
     def _drop_lost_spares(self) -> None:
         if self._spares:
             ready = self._berths.ready()
-            self._spares = [
+            self._spares[:] = [
                 each
                 for each in self._spares
                 if each.berth in ready and not ray_private.is_dead(each.actor)
             ]
 
 
-def _release(job: Sequence[str], berths: Berths) -> None:
-    """Removing a placement group ends its actors. Ray does it too if the driver dies."""
+@ray.remote(num_cpus=0)
+def _gpu_ids(own: slice) -> list[str]:
+    return sorted(map(str, ray.get_gpu_ids()))[own]
+
+
+def _release(job: Sequence[str], berths: Any, spares: list[_Process]) -> None:
+    """Ray does the same if the driver dies."""
     if ray.is_initialized():
         context = ray.get_runtime_context()
         if (context.get_job_id(), context.get_node_id()) == job:
+            while spares:
+                ray.kill(spares.pop().actor)
             berths.close()

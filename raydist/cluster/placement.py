@@ -11,17 +11,18 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from raydist import ray_private, runtime
 from raydist.cluster import request as requests
 from raydist.cluster.request import Request
-from raydist.errors import ClusterError
+from raydist.errors import ClusterError, ConfigError
 from raydist.log import Waiting
 
 
 @dataclasses.dataclass(frozen=True)
 class Berth:
-    """One worker's bundle, and the node that it is on now."""
+    """One worker's bundle, and the node that it is on now. In a lent bundle, which `place` in it."""
 
     group: Any
     index: int
     node_id: str
+    place: int = 0
 
 
 class Berths:
@@ -99,6 +100,56 @@ class Berths:
         )
 
 
+class LentBerths:
+    """Room in the placement group that the driver runs in, such as a Tune trial's.
+
+    Trials that each held a little and waited for more would deadlock, so nothing more is asked for.
+    """
+
+    def __init__(self, request: Request, group: Any) -> None:
+        self._group = group
+        rooms = [requests.room(request, bundle) for bundle in group.bundle_specs]
+        # The driver is in the first bundle, so that one is used last.
+        places = [
+            (index, at) for index, room in reversed(list(enumerate(rooms))) for at in range(room)
+        ]
+        self._places = places[: request.workers]
+        if request.labels or request.strategy != "PACK":
+            raise ConfigError(
+                "Inside a Tune trial or another placement group, that group decides where workers "
+                "go. Leave out placement_strategy and label_selector."
+            )
+        if len(places) < request.least:
+            raise ClusterError(
+                f"This Trainer runs in a placement group of {group.bundle_specs}, which can't hold "
+                f"{request}. For a Tune trial, use tune.with_resources(trainable, "
+                f"tune.PlacementGroupFactory([{{}}] + [{dict(request.resources)}] * {request.workers}))."
+            )
+
+    def ready(self) -> list[Berth]:
+        table = ray.util.placement_group_table(self._group)
+        nodes = table["bundles_to_node_id"]
+        is_whole = table["state"] == "CREATED"
+        return [
+            Berth(self._group, index, nodes[index], at) for index, at in self._places if is_whole
+        ]
+
+    def wait(self) -> list[Berth]:
+        waiting = Waiting(first_secs=5)
+        while not (ready := self.ready()):
+            waiting.tick(lambda: f"the placement group of {self._group.bundle_specs} to be whole")
+            time.sleep(0.3)
+        return ready
+
+    def close(self) -> None:
+        """The group is its owner's to remove."""
+
+
+def reserve(request: Request) -> Berths | LentBerths:
+    group = ray.util.get_current_placement_group()
+    return LentBerths(request, group) if group else Berths(request)
+
+
 def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS) -> bool:
     """Whether Ray Data would still get CPUs once `request`, if there is one, has been placed."""
     needed = 0 if request is None else request.workers * _adapted(request).resources.get("CPU", 0)
@@ -107,7 +158,7 @@ def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS
 
 def _adapted(request: Request) -> Request:
     """On an embedded Ray, more workers than cores share them, unless the user set their CPUs."""
-    if request.cpus is not None or not runtime.is_embedded():
+    if request.cpus is not None or "CPU" not in request.resources or not runtime.is_embedded():
         return request
     share = math.floor(min(ray_private.cores() / request.workers, 1) * 1000) / 1000
     return dataclasses.replace(request, resources={**request.resources, "CPU": share})

@@ -24,7 +24,7 @@ def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
         else []
     )
     with ThreadPoolExecutor(3) as pool:
-        reached = pool.map(_reaches, [addresses[each] for each in peers])
+        reached = pool.map(reaches, [addresses[each] for each in peers])
         time.sleep(0.1)
     busy = (time.process_time() - started[1]) / (time.monotonic() - started[0])
     return Status(
@@ -35,7 +35,7 @@ def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
     )
 
 
-def _reaches(address: str) -> bool:
+def reaches(address: str) -> bool:
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECS).close()

@@ -9,7 +9,16 @@ from raydist.errors import ConfigError
 
 Resources = Mapping[str, float]
 
-_HONOURED = ("num_workers", "resources_per_worker", "placement_strategy", "label_selector")
+_HONOURED = (
+    "num_workers",
+    "use_gpu",
+    "use_tpu",
+    "accelerator_type",
+    "topology",
+    "resources_per_worker",
+    "placement_strategy",
+    "label_selector",
+)
 _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 
@@ -20,7 +29,7 @@ class Request:
     Attributes:
         workers: How many there are at most.
         cpus: What the user set for each worker, if anything.
-        devices: Each worker's replicas.
+        devices: Each worker's replicas. For a TPU, only the worker can tell.
         fewest: How few will do, if the group is elastic.
     """
 
@@ -31,6 +40,7 @@ class Request:
     cpus: float | None = None
     devices: int = 1
     fewest: int | None = None
+    accelerator: str = "CPU"
 
     @property
     def least(self) -> int:
@@ -50,8 +60,8 @@ def from_scaling(scaling: Any) -> Request:
         value = getattr(scaling, field.name)
         if field.name not in _HONOURED and value != field.default:
             raise ConfigError(
-                f"raydist can't honour ScalingConfig({field.name}={value!r}). It runs "
-                f"CPU workers, set by {', '.join(_HONOURED)}."
+                f"raydist can't honour ScalingConfig({field.name}={value!r}). It takes "
+                f"{', '.join(_HONOURED)}."
             )
     counts = (
         scaling.num_workers
@@ -71,27 +81,64 @@ def from_scaling(scaling: Any) -> Request:
             f"got {scaling.placement_strategy!r}."
         )
     given = dict(scaling.resources_per_worker or {})
-    resources = {name: amount for name, amount in {"CPU": 1, **given}.items() if amount}
+    accelerator = "GPU" if scaling.use_gpu else "TPU" if scaling.use_tpu else "CPU"
+    if scaling.use_tpu:
+        _check_one_host(scaling, workers)
+    elif scaling.topology or (scaling.accelerator_type and not scaling.use_gpu):
+        raise ConfigError("topology needs use_tpu, and accelerator_type needs that or use_gpu.")
+    # As in Ray Train, a worker with an accelerator reserves no CPU unless it is told to.
+    resources = {name: amount for name, amount in {accelerator: 1, **given}.items() if amount}
+    if scaling.accelerator_type:
+        resources.setdefault(f"accelerator_type:{scaling.accelerator_type}", 0.001)
+    if resources.get("GPU", 0) % 1:
+        raise ConfigError(
+            f"A worker needs whole GPUs, since NCCL can't share one; got {resources['GPU']:g}."
+        )
     if not resources or min(resources.values()) < 0:
         raise ConfigError(f"resources_per_worker must ask for more than nothing; got {given!r}.")
     labels = getattr(scaling, "label_selector", None)
     labels = [labels] * workers if isinstance(labels, Mapping) else labels
     return Request(
-        workers, resources, scaling.placement_strategy, labels, given.get("CPU"), fewest=fewest
+        workers,
+        resources,
+        scaling.placement_strategy,
+        labels,
+        given.get("CPU"),
+        int(resources.get("GPU", 1)),
+        fewest,
+        accelerator,
     )
+
+
+def _check_one_host(scaling: Any, workers: int) -> None:
+    from ray.util.tpu import get_tpu_worker_resources
+
+    hosts = workers
+    if scaling.topology and scaling.accelerator_type:
+        hosts = max(get_tpu_worker_resources(scaling.topology, scaling.accelerator_type)[0], hosts)
+    elif scaling.topology:
+        raise ConfigError("topology needs an accelerator_type, such as 'TPU-V4'.")
+    if hosts > 1:
+        raise ConfigError(
+            f"The TPU slice {scaling.accelerator_type} {scaling.topology} with num_workers={workers} "
+            f"takes {hosts} hosts, and raydist trains on one TPU host. Choose a topology of one "
+            "host, and num_workers=1: its cores are the replicas."
+        )
+
+
+def room(request: Request, has: Resources) -> int:
+    """For how many workers."""
+    return min(int(has.get(name, 0) / amount + 1e-6) for name, amount in request.resources.items())
 
 
 def fits(request: Request, nodes: Sequence[Resources]) -> bool:
     """Whether idle nodes with these totals could hold the workers."""
-    room = [
-        min(int(node.get(name, 0) / amount + 1e-6) for name, amount in request.resources.items())
-        for node in nodes
-    ]
+    rooms = [room(request, node) for node in nodes]
     if request.strategy == "STRICT_PACK":
-        return max(room, default=0) >= request.workers
+        return max(rooms, default=0) >= request.workers
     if request.strategy == "STRICT_SPREAD":
-        room = [min(each, 1) for each in room]
-    return sum(room) >= request.workers
+        rooms = [min(each, 1) for each in rooms]
+    return sum(rooms) >= request.workers
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import socket
 import time
 from collections.abc import Iterator
 from concurrent import futures
@@ -58,12 +59,21 @@ class Worker:
         self._pulling: dict[str, Future[tuple[Any, Pulled]]] = {}
         self._pulled: dict[str, Any] = {}
 
-    def join(self, seat: Seat | None) -> None:
+    def join(self, seat: Seat | None, listener: socket.socket | None = None) -> None:
         """With no seat there is no strategy."""
-        from raydist.engine import replicas
+        from raydist.engine import joining, replicas
 
         self._rank = seat.rank if seat else 0
-        self._replicas = replicas.join(seat) if seat else replicas.Replicas()
+        self._replicas = joining.join(seat, listener) if seat else replicas.Replicas()
+
+    def devices(self) -> int:
+        return self._replicas.local
+
+    def time_sum(self, size: int, times: int) -> float:
+        """The seconds that summing so many bytes over all workers takes."""
+        from raydist.engine import gradients
+
+        return gradients.time_sum(self._replicas, size, times)
 
     def build(self, recipe: Recipe, example: Shard | str, training: bool) -> dict[str, str]:
         """`example` is some rows, or the name of a pipeline. Returns what must match the others'."""

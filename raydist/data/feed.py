@@ -21,6 +21,7 @@ from raydist.data.sharding import Cut, Sharding
 from raydist.data.source import TASK_BYTES, Piece, Reading, Source, bundled, read_blocks
 from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError
+from raydist.shipping import Portable
 
 # The rows from which shapes and sizes are learnt.
 SAMPLE_ROWS = 64
@@ -56,7 +57,7 @@ class Feed:
         where = source.where
         if input.transform:
             used = [name for group in roles.mentioned(input).values() for name in group]
-            learning = transform.Transform(input.transform, described)
+            learning = transform.Transform(Portable(input.transform, "transform"), described)
             self.transform, self._sample = learning.learn(
                 sample, seed, used if input.features else None
             )

@@ -60,9 +60,12 @@ class DriverContext:
         return self._training.runner.rows
 
     @property
-    def _input_secs(self) -> float:
-        """How long it has waited for them."""
-        return self._training.runner.input_secs
+    def _times(self) -> dict[str, float]:
+        return self._training.times.seconds()
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._training.record.finished
 
     @property
     def _failures(self) -> list[tuple[int, str]]:

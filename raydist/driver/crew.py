@@ -140,6 +140,13 @@ class Crew:
         feed.recut(self._cut(len(self.group.workers)))
         return ColumnSupply(feed, record, self.recovery.stall_secs)
 
+    def free_gpus(self) -> int:
+        """For predictors. Returns how many each may take."""
+        if not (self.request and self.request.accelerator == "GPU"):
+            return 0
+        self._release()
+        return 1
+
     def make_room_for_data(self, *, may_release: bool, then_start: bool) -> None:
         if self.request is None:
             return
@@ -199,7 +206,13 @@ class Crew:
                 worker.node,
                 slow[1],
             )
-        return dataclasses.replace(reports[0], waited=max(each.waited for each in reports))
+        return dataclasses.replace(
+            reports[0],
+            waited=max(each.waited for each in reports),
+            seconds=max(each.seconds for each in reports),
+            # The slowest worker waits for nobody, so its time is what the sums themselves take.
+            reducing=min(each.reducing for each in reports),
+        )
 
     def holdings(self, method: str, *args: Any) -> list[Any]:
         """Calls a method of each worker's `engine.holdings.Holdings`."""
@@ -266,9 +279,10 @@ class Crew:
         self._release()
 
     def _cut(self, workers: int) -> Cut:
-        return Cut(
-            workers, self.request.devices if self.request else 1, self.recipe.config.accumulate
-        )
+        devices = self.request.devices if self.request else 1
+        if self._group and self.request and self.request.accelerator == "TPU":
+            devices = self._group.call("devices")[0]
+        return Cut(workers, devices, self.recipe.config.accumulate)
 
     def _drop_feeds(self) -> None:
         for feed in list(self._feeds.values()):

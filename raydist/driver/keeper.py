@@ -12,6 +12,7 @@ from raydist.config import Checkpoints
 from raydist.driver import schedule
 from raydist.driver.crew import Crew
 from raydist.driver.hookset import HookSet
+from raydist.driver.times import Times
 from raydist.log import logger
 
 DEFAULT_SAVE_SECS = 600
@@ -32,8 +33,15 @@ class Keeper:
     """
 
     def __init__(
-        self, crew: Crew, store: Store, saved: Saved | None, policy: Checkpoints, hooks: HookSet
+        self,
+        crew: Crew,
+        store: Store,
+        saved: Saved | None,
+        policy: Checkpoints,
+        hooks: HookSet,
+        times: Times,
     ) -> None:
+        self._times = times
         self._crew, self._store, self._hooks = crew, store, hooks
         self._pacer = schedule.SnapshotPacer()
         self._lock = threading.Lock()
@@ -60,7 +68,8 @@ class Keeper:
 
     def snapshot(self, record: Record, *, check: bool = False) -> None:
         started = time.monotonic()
-        state, on_workers = self._crew.snapshot(check=check)
+        with self._times.spending("checkpoints"):
+            state, on_workers = self._crew.snapshot(check=check)
         hooks, arrays = self._hooks.states(on_workers)
         state = dataclasses.replace(state, groups={**state.groups, "hooks": arrays})
         self.latest = Snapshot(dataclasses.replace(record, hooks=hooks), state)
@@ -71,7 +80,7 @@ class Keeper:
     def save(self, record: Record) -> None:
         self.snapshot(record, check=True)
         assert self.latest
-        with self._lock:
+        with self._lock, self._times.spending("checkpoints"):
             self._store.save(self.latest.record, self.latest.state)
             self._saved, self.is_changed = record, False
 

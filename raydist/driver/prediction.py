@@ -15,7 +15,6 @@ from ray.data.extensions import ArrowTensorArray
 
 from raydist import runtime
 from raydist.checkpoint.store import Saved
-from raydist.cluster.actor import Sealed
 from raydist.cluster.actors import sealed
 from raydist.data import local, names, sources
 from raydist.data.input import Input
@@ -25,6 +24,7 @@ from raydist.data.tasks import ThreadTasks
 from raydist.driver.crew import Crew, ray_tasks
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, Sealable
+from raydist.shipping import Sealed
 
 # What one call of a predictor takes, so that several can share even a small input.
 _BATCHES_IN_PART = 64
@@ -42,6 +42,7 @@ def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
     parts, rows_in_call, job = _parts(crew, _for_prediction(input, saved), keep)
     # Idle workers would hold what the predictors need.
     crew.make_room_for_data(may_release=True, then_start=False)
+    gpus = crew.free_gpus()
     checkpoint = ray.put((saved.record, saved.state.for_use()))
     dataset = parts.map_batches(
         _Predictor,
@@ -53,8 +54,10 @@ def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
         ),
         # With none, workers that start later can't starve them.
         num_cpus=0,
+        num_gpus=gpus,
         runtime_env={
             "env_vars": {
+                **({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}),
                 "KERAS_BACKEND": "tensorflow",
                 "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
             }

@@ -27,6 +27,9 @@ class Result:
             or for a `val_` metric at each evaluation.
         checkpoint: The checkpoint of `step`, or `None` if the job has taken no step.
         stop_reason: "epochs", "max_steps", "steps" or "hook".
+        times: This call's seconds by what they went into: "input", "compute", "communication",
+            "hooks" (with the driver's own work), "checkpoints" (with snapshots), "evaluation", and
+            "start" (starting, compiling and replacing workers).
     """
 
     step: int
@@ -34,6 +37,7 @@ class Result:
     history: pa.Table = field(repr=False)
     checkpoint: "Checkpoint | None"
     stop_reason: str
+    times: dict[str, float] = field(repr=False)
 
 
 class History:

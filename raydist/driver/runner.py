@@ -13,6 +13,7 @@ from raydist.data.stream import Steps
 from raydist.driver import schedule
 from raydist.driver.crew import Crew
 from raydist.driver.result import History
+from raydist.driver.times import Times
 from raydist.errors import RaydistError
 from raydist.messages import Metrics, Report, is_loss
 
@@ -28,15 +29,14 @@ class Runner:
         counted: What each of its steps gave, and their rows, without those that were skipped.
     """
 
-    def __init__(self, crew: Crew, first_step: int) -> None:
-        self._crew = crew
+    def __init__(self, crew: Crew, first_step: int, times: Times) -> None:
+        self._crew, self._times = crew, times
         self._skips = 0
         self.history = History(first_step)
         self.metrics: Metrics = {}
         self.rates: dict[str, float] = {}
         self.counted: tuple[dict[str, NDArray[Any]], NDArray[Any]] = {}, np.empty(0)
         self.rows = 0
-        self.input_secs = 0.0
 
     def connect(self, stream: Steps) -> None:
         self._stream = stream
@@ -44,15 +44,23 @@ class Runner:
 
     def run(self, record: Record, landings: Sequence[int | None]) -> Record:
         """One run from `record`, which ends at the first of `landings` or sooner."""
-        stream, cursor, asked = self._stream, self._stream.cursor, time.monotonic()
-        work = stream.take(schedule.run_length(record.step, self._pacer.steps, landings))
+        stream, cursor, times = self._stream, self._stream.cursor, self._times
+        with times.spending("input"):
+            work = stream.take(schedule.run_length(record.step, self._pacer.steps, landings))
         new_epoch, started = cursor.position == 0, time.monotonic()
-        report = self._crew.run(work, training=True, step=record.step, reset_metrics=new_epoch)
-        ended = time.monotonic()
-        self._pacer.observe(len(work.sizes), ended - started)
+        with times.spending("compute"):
+            report = self._crew.run(work, training=True, step=record.step, reset_metrics=new_epoch)
+            seconds = time.monotonic() - started
+            if report.compiled:
+                times.move("start", seconds)
+            else:
+                times.move("input", report.waited)
+                times.move("communication", report.reducing)
+                times.move("hooks", max(seconds - report.seconds, 0))
+        self._pacer.observe(len(work.sizes), seconds)
         self._check_finite(report, record.step)
-        stream.settle()
-        self.input_secs += started - asked + report.waited + time.monotonic() - ended
+        with times.spending("input"):
+            stream.settle()
         self.rows += int(work.sizes.sum())
         self.rates = report.rates
         self.history.add(cursor.epoch, work.sizes, report.values)

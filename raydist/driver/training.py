@@ -11,7 +11,7 @@ from raydist.checkpoint.state import Arrays
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.input import Input
-from raydist.driver import evaluation, schedule, starting
+from raydist.driver import evaluation, schedule, starting, times
 from raydist.driver.context import DriverContext
 from raydist.driver.crew import Crew
 from raydist.driver.health import Failures
@@ -62,15 +62,16 @@ class Training:
         self._crew, self._plan, self._hooks = crew, plan, plan.hooks
         self.store, self.goal, self.validation = store, plan.goal, plan.validation
         self.record = saved.record if saved else Record()
-        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks)
-        self.runner = Runner(crew, self.record.step)
+        self.times = times.Times()
+        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, self.times)
+        self.runner = Runner(crew, self.record.step, self.times)
         self._context = DriverContext(self)
         self._interrupts = Interrupts(self.keeper.save_latest)
         self._failures = Failures(crew.recovery.max_failures)
         self._called = time.monotonic()
         self._first_step = self.record.step
         self._warm: Arrays = {}
-        self._in_step = self._has_begun = False
+        self._in_step = self._has_begun = self._has_advised = False
         self.stop_at: int | None = None
         self.evaluated_at: int | None = None
         self.failed: list[tuple[int, str]] = []
@@ -103,9 +104,10 @@ class Training:
                 supply = self._open()
                 with supply.explaining():
                     self._connect(supply)
-                    change = self._take_runs()
-                    if change is None:
-                        return self._finish()
+                    with self.times.spending("hooks"):
+                        change = self._take_runs()
+                        if change is None:
+                            return self._finish()
                 logger.info("%s: the workers are replaced at step %d", change, self.record.step)
                 self._crew.replace()
             except Lost as lost:
@@ -140,6 +142,7 @@ class Training:
             self._judge_best()
             hooks.after_run(context, evaluated=evaluates)
             self.store.flush(wait=False)
+            self._advise()
             keeper.save_wanted |= keeper.trigger.fires(self.record.step, time.monotonic())
             if not self._stop_reason():
                 self._save_if_wanted()
@@ -156,7 +159,8 @@ class Training:
             self._hooks.finish(self._context)
             self.update(finished=True)
         self._save()
-        self.store.flush()
+        with self.times.spending("checkpoints"):
+            self.store.flush()
         self._hooks.end_on_workers(self._context)
 
     def _open(self) -> Supply:
@@ -253,6 +257,11 @@ class Training:
             self.store.flush()
             raise
 
+    def _advise(self) -> None:
+        if not self._has_advised and (line := times.advice(self.times.seconds())):
+            self._has_advised = True
+            logger.info("%s", line)
+
     def _is_evaluation_due(self) -> bool:
         if self.validation is None or self._interrupts.pending:
             return False
@@ -302,7 +311,8 @@ class Training:
         self.workers("save")
         self.keeper.save(self.record)
         if self._hooks.listeners:
-            self.store.flush()
+            with self.times.spending("checkpoints"):
+                self.store.flush()
         for listener in self._hooks.listeners:
             if listener.after_save(self._context, self._checkpoint()):
                 self._context.stop()
@@ -323,7 +333,7 @@ class Training:
             self._hooks.set_states(latest.record.hooks, latest.state.groups["hooks"])
 
     def evaluate(self, input: Input, steps: int | None = None) -> dict[str, Any]:
-        with self.risking("evaluate") as crew:
+        with self.risking("evaluate") as crew, self.times.spending("evaluation"):
             return evaluation.evaluate(
                 crew, input, self.record, None, steps, self._interrupts.check
             )
@@ -375,4 +385,5 @@ class Training:
             history=self.runner.history.table(),
             checkpoint=self._checkpoint(),
             stop_reason=reason,
+            times=self.times.seconds(),
         )

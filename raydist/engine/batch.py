@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
+from raydist.engine.loss import by_row
+
 if TYPE_CHECKING:
     from raydist.engine.parts import Reader
 
@@ -54,11 +56,9 @@ class Batch:
         """Never `None`, and 0 on padding. If outputs have weights of their own, one for each."""
         self.weights_were_read = True
         floatx, (*_, start, stop) = keras.config.floatx(), self._where
-        is_real = tf.cast(self._size > 0, floatx)
+        is_real = tf.cast(tf.range(stop - start) < self._size, floatx)
 
         def filled(weights: Any) -> Any:
-            return is_real * (
-                tf.ones([stop - start], floatx) if weights is None else tf.cast(weights, floatx)
-            )
+            return is_real if weights is None else by_row(is_real, tf.cast(weights, floatx))
 
         return tf.nest.map_structure(filled, self.parts[2])

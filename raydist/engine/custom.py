@@ -38,8 +38,10 @@ def mean_loss(program: Program, loss_fn: Step, share: loss.Part, batch: Batch) -
     losses = losses if losses.dtype.size >= 4 else tf.cast(losses, tf.float32)
     losses *= _row_weights(batch, losses)
     if counts is None:
-        value = tf.reduce_mean(losses)
+        value = tf.reduce_mean(loss.unpadded(share, losses))
     else:
+        if share.real is not None:
+            losses, counts = (loss.by_row(share.real, each) for each in (losses, counts))
         count = zero_unless(
             share.rows > 0, tf.stop_gradient(tf.reduce_sum(tf.cast(counts, tf.float64)))
         )
@@ -137,6 +139,7 @@ def _scalars(returned: Any) -> dict[str, Any]:
     return result
 
 
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
 def apply_gradients(optimizer: Any, grads: Sequence[Any], weights: list[Any]) -> None:
     if getattr(_current, "step", None) is None:
         raise ModelError(

@@ -29,7 +29,9 @@ class Descent:
         loss_fn = net.program.spec.loss_fn
         self._loss_fn = loss_fn and as_python(loss_fn, eager=net.eager)
         self.unreported: set[str] = set()
-        self._divisors = self._count_divisors() if net.parts > 1 else 0
+        # No collective can run in the middle of such a forward pass.
+        self._looks_ahead = net.parts > 1 or (net.uses_xla and net.replicas.count > 1)
+        self._divisors = self._count_divisors() if self._looks_ahead else 0
 
     def __call__(self, rows: Rows, step: Any) -> list[dict[str, Any]]:
         """Returns each local replica's term of the global loss."""
@@ -70,14 +72,15 @@ class Descent:
 
     def _compute(self, rows: Rows, step: Any, part: Any, totals: list[Any]) -> list[Any]:
         """One part's term of the loss, then of each gradient. It also updates the metrics."""
-        total = self._replicas.sum if self._net.parts == 1 else loss.replayer(totals)
+        total = loss.replayer(totals) if self._looks_ahead else self._replicas.sum
         with self._parts.one(rows, step, part, total) as (share, batch):
-            with tf.GradientTape(watch_accessed_variables=self._training) as tape:
-                predictions, value = self._forward(share, batch)
-                if self._weights:
-                    scaled = self._net.program.optimizer.scale_loss(loss.objective(value, share))
-            found = tape.gradient(scaled, self._weights) if self._weights else []
-            self._measure(share, batch, predictions)
+            if self._net.uses_xla:
+                with self._replicas.alone(self._net.everything, self._replicas.index):
+                    value, found = tf.function(
+                        lambda: self._differentiate(share, batch), jit_compile=True, autograph=False
+                    )()
+            else:
+                value, found = self._differentiate(share, batch)
         terms = [
             loss.reported(value, share),
             *map(gradients.with_static_shape, found, self._weights),
@@ -85,6 +88,15 @@ class Descent:
         if self._parts.guarded:
             return [None if term is None else zero_unless(share.rows > 0, term) for term in terms]
         return terms
+
+    def _differentiate(self, share: loss.Part, batch: Batch) -> tuple[Any, list[Any]]:
+        with tf.GradientTape(watch_accessed_variables=self._training) as tape:
+            predictions, value = self._forward(share, batch)
+            if self._weights:
+                scaled = self._net.program.optimizer.scale_loss(loss.objective(value, share))
+        found = tape.gradient(scaled, self._weights) if self._weights else []
+        self._measure(share, batch, predictions)
+        return value, found
 
     def _forward(self, share: loss.Part, batch: Batch) -> tuple[Any, Any]:
         if self._loss_fn:

@@ -18,6 +18,7 @@ from raydist.engine.loop import Loop
 from raydist.engine.network import Network
 from raydist.engine.parts import Parts, Reader, Rows
 from raydist.engine.replicas import Replicas
+from raydist.engine.static import StaticLoop
 from raydist.messages import Built, Recipe, Report, Run, Write
 
 
@@ -28,7 +29,7 @@ class Staged:
     key: Any
     reader: Reader
     rows: Rows
-    short: list[bool]
+    cuts: Cuts
     notes: frozenset[str] = frozenset()
 
 
@@ -56,7 +57,8 @@ class Engine:
             training,
         )
         self.net = Network(recipe, replicas, example, training=training)
-        self._loops: dict[tuple[Any, bool, bool], Loop] = {}
+        self._loops: dict[tuple[Any, ...], Loop | StaticLoop] = {}
+        self._rows_each = {True: 0, False: 0}
         # Each replica starts with the initial value, which a sum would count several times.
         for variable in self.net.variables.local.values():
             replicas.set_total(variable, replicas.read([variable])[0])
@@ -96,7 +98,6 @@ class Engine:
             or (per_execution if per_execution > 1 else None),
             limits=limits.find(net, net.example),
             inputs=models.describe_inputs(net.example[0]),
-            batch=models.describe_inputs(net.example),
             features=net.bind(example.layout).columns if isinstance(example, Shard) else (),
         )
 
@@ -110,14 +111,14 @@ class Engine:
             shard.layout,
             binding,
             _rows(packed, shard.cuts),
-            shard.cuts.short.tolist(),
+            shard.cuts,
             frozenset(notes),
         )
 
     def stage_pulled(self, source: pipeline.Pipeline, packed: list[Any], cuts: Cuts) -> Staged:
         if not isinstance(source.sample, tuple) or len(source.sample) < 2:
             self.net.refuse_unlabelled("Have the input_fn yield (features, labels).")
-        return Staged(source.info.spec, source.elements, _rows(packed, cuts), cuts.short.tolist())
+        return Staged(source.info.spec, source.elements, _rows(packed, cuts), cuts)
 
     def try_on(self, example: Shard) -> None:
         self.net.bind(example.layout).try_on(example)
@@ -125,10 +126,15 @@ class Engine:
     def run(self, order: Run, staged: Staged) -> Report:
         if order.reset_metrics:
             self.net.metrics.reset()
-        self.net.update.waited.assign(0)
-        tables, done, notes = [], 0, set(staged.notes)
+        waited, short = self.net.update.waited, staged.cuts.short
+        if self._replicas.is_static:
+            # A short last batch is padded to the size that was compiled already.
+            most = max(self._rows_each[order.training], int(staged.cuts.sizes.max()))
+            self._rows_each[order.training] = most
+            short = staged.cuts.sizes.min(axis=(1, 2)) < most
+        tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
         for guarded, group in itertools.groupby(
-            staged.short[order.offset : order.offset + order.steps]
+            short[order.offset : order.offset + order.steps].tolist()
         ):
             steps = len(list(group))
             loop = self._loop(staged, training=order.training, guarded=guarded)
@@ -148,7 +154,8 @@ class Engine:
             bad > 0,
             metrics.plain(results),
             frozenset(notes),
-            reducing=float(self.net.update.waited),
+            compiled=len(self._loops) > known,
+            reducing=self.net.update.waited - waited,
             rates=self.holdings.rates() if order.training and not self._replicas.first else {},
         )
 
@@ -166,13 +173,18 @@ class Engine:
         variables.check_same_trainable(self.net.variables, self.holdings.about["trainable"])
         self.refresh()
 
-    def _loop(self, staged: Staged, *, training: bool, guarded: bool) -> Loop:
-        key = (staged.key, training, guarded)
+    def _loop(self, staged: Staged, *, training: bool, guarded: bool) -> Loop | StaticLoop:
+        rows_each = self._rows_each[training]
+        key = (staged.key, training, guarded, rows_each)
         if key not in self._loops:
             self.is_compiling = True
             self.net.program.check_step(training=training)
             parts = Parts(self.net, staged.reader, training=training, guarded=guarded)
-            self._loops[key] = Loop(parts, traced=not self.net.eager)
+            self._loops[key] = (
+                StaticLoop(parts, rows_each)
+                if rows_each
+                else Loop(parts, traced=not self.net.eager)
+            )
         return self._loops[key]
 
     def _stage_example(self) -> Staged:

@@ -1,5 +1,6 @@
 """Sums gradients over parts and over replicas, the dense ones in a few fused buffers."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from raydist.engine.replicas import Replicas
 
 # A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
 BUCKET_BYTES = 32 << 20
+# The ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
+RING_BUCKET_BYTES = 4 << 20
 # Counts are sent as two digits of this base, which float32 holds exactly.
 _DIGIT = 1 << 16
 
@@ -27,21 +30,29 @@ def plan_buckets(tensors: Sequence[tuple[Any, int]], limit: int) -> list[list[in
     return buckets
 
 
-def sum_over_replicas(replicas: Replicas, values: Sequence[Any]) -> list[Any]:
+def sum_over_replicas(
+    replicas: Replicas, values: Sequence[Any], sent_as: str | None = None
+) -> list[Any]:
     """Inside `Replicas.each`. Dense values need static shapes, and `None` stays `None`.
 
     Sparse values are joined, not merged: Keras's Adam squares repeated ids one by one, so merging
-    them would change the answer.
+    them would change the answer. Dense float32 values travel as `sent_as`.
     """
     result = list(values)
     if replicas.count == 1:
         return result
     sparse = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
+    if sparse and replicas.is_static:
+        result = sum_over_replicas(replicas, _without(values, sparse), sent_as)
+        for i in sparse:
+            joined = (_stacked(replicas, each) for each in (values[i].values, values[i].indices))
+            result[i] = tf.IndexedSlices(*joined, values[i].dense_shape)
+        return result
     if sparse:
         # The row counts travel with the dense values, which saves a round trip.
         slices = [values[i] for i in sparse]
-        others = [None if i in sparse else value for i, value in enumerate(values)]
-        *result, counts = sum_over_replicas(replicas, [*others, _row_counts(replicas, slices)])
+        counts = tf.cast(_row_counts(replicas, slices), tf.float64 if sent_as else tf.float32)
+        *result, counts = sum_over_replicas(replicas, [*_without(values, sparse), counts], sent_as)
         counts = tf.cast(counts[0], tf.int32) * _DIGIT + tf.cast(counts[1], tf.int32)
         for i, joined in zip(sparse, _joined(replicas, slices, counts), strict=True):
             result[i] = joined
@@ -50,13 +61,29 @@ def sum_over_replicas(replicas: Replicas, values: Sequence[Any]) -> list[Any]:
     sizes = [
         (values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense
     ]
-    for bucket in plan_buckets(sizes, BUCKET_BYTES):
+    # The last layers' gradients are ready first, and can travel while the others are computed.
+    for bucket in reversed(
+        plan_buckets(sizes, RING_BUCKET_BYTES if replicas.ring else BUCKET_BYTES)
+    ):
         members = [dense[i] for i in bucket]
         packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
-        pieces = tf.split(replicas.sum(packed), [values[i].shape.num_elements() for i in members])
+        narrow = sent_as if sent_as and packed.dtype == tf.float32 else packed.dtype
+        summed = tf.cast(replicas.sum(tf.cast(packed, narrow)), packed.dtype)
+        pieces = tf.split(summed, [values[i].shape.num_elements() for i in members])
         for i, piece in zip(members, pieces, strict=True):
             result[i] = tf.reshape(piece, values[i].shape)
     return result
+
+
+def _without(values: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    return [None if i in positions else value for i, value in enumerate(values)]
+
+
+def _stacked(replicas: Replicas, own: Any) -> Any:
+    """All replicas' rows, of which each has equally many."""
+    is_own = tf.reshape(tf.range(replicas.count) == replicas.id, [-1] + [1] * own.shape.rank)
+    rows = replicas.sum(tf.where(is_own, own[None], tf.zeros_like(own[None])))
+    return tf.reshape(rows, [-1, *own.shape[1:]])
 
 
 def with_static_shape(gradient: Any, variable: Any) -> Any:
@@ -86,7 +113,7 @@ def _row_counts(replicas: Replicas, slices: Sequence[Any]) -> Any:
     counts = (
         tf.one_hot(replicas.first + replicas.index, replicas.count, dtype=tf.int32)[:, None] * own
     )
-    return tf.cast(tf.stack([counts // _DIGIT, counts % _DIGIT]), tf.float32)
+    return tf.stack([counts // _DIGIT, counts % _DIGIT])
 
 
 def _joined(replicas: Replicas, slices: Sequence[Any], counts: Any) -> list[Any]:
@@ -118,3 +145,17 @@ def _joined(replicas: Replicas, slices: Sequence[Any], counts: Any) -> list[Any]
         ids = tf.cast(tf.bitcast(rows[:, 0], tf.int32), each.indices.dtype)
         result.append(tf.IndexedSlices(values, ids, each.dense_shape))
     return result
+
+
+def time_sum(replicas: Replicas, size: int, times: int) -> float:
+    """The least seconds that a sum of so many bytes took."""
+
+    def total(_: int) -> Any:
+        return sum_over_replicas(replicas, [tf.ones(size // 4)])[0][0]
+
+    compiled, seconds = tf.function(lambda: replicas.each(total), autograph=False), []
+    for _ in range(times):
+        started = time.perf_counter()
+        compiled()[0].numpy()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)

@@ -13,6 +13,7 @@ from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
+from keras.src.trainers import compile_utils
 from keras.src.utils import naming
 
 apply_mask = loss_module.apply_mask
@@ -63,6 +64,16 @@ def using_global_seed_generator(generator: Any) -> Iterator[None]:
         yield
     finally:
         global_state.set_global_attribute(name, before)
+
+
+def wrap_metric_updates(weigh: Callable[[Any, Any], Any]) -> None:
+    """Each compiled metric, weighted or not, is updated with `weigh(predictions, its weights)`."""
+    original = compile_utils.MetricsList.update_state
+
+    def update_state(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return original(self, y_true, y_pred, weigh(y_pred, sample_weight))
+
+    compile_utils.MetricsList.update_state = update_state
 
 
 @contextlib.contextmanager

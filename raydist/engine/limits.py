@@ -20,6 +20,7 @@ class _Terms(NamedTuple):
     added: float
     compiled: float
     couples_rows: bool
+    is_unreduced: bool
 
 
 def find(network: Network, batch: Any) -> tuple[str, ...]:
@@ -53,6 +54,39 @@ def find(network: Network, batch: Any) -> tuple[str, ...]:
     if noisy:
         found.append(f"each part of a batch draws its own noise in {checks.listed(noisy, 3)}")
     return (*found, *in_loss)
+
+
+def changed_by_padding(network: Network, *, training: bool) -> list[str]:
+    """What would count rows that are only padding. A custom step has `batch.weights` for that."""
+    program, model = network.program, network.model
+    found = [
+        f"the batch norm {layer.name}"
+        for layer in program.layers
+        if training and isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    ]
+    if not program.custom_step(training=training):
+        found += [
+            f"the metrics of {layer.name}"
+            for layer in program.layers
+            if keras_private.own_metrics(layer) and not isinstance(layer, keras.Model)
+        ]
+    if model is None or network.example[0] is None:
+        return found
+    with network.replicas.alone(network.everything, 0):
+        added = []
+        for rows in (slice(None), slice(1)):
+            with network.dry():
+                inputs = tf.nest.map_structure(lambda x: x[rows], network.example[0])  # noqa: B023
+                keras_private.call(model, inputs, training=False)
+                added.append(sum(float(tf.reduce_sum(each)) for each in model.losses))
+        if added[0] != added[1]:
+            found.append("an add_loss term or an activity regularizer")
+        if program.uses_compiled_loss(training=training):
+            with network.dry():
+                terms = _terms(model, [network.example])
+            if overrides(model, "compute_loss") or terms.couples_rows or terms.is_unreduced:
+                found.append("a loss that Keras doesn't reduce over rows")
+    return found
 
 
 @contextlib.contextmanager
@@ -149,4 +183,4 @@ def _terms(model: Any, batches: Sequence[Any], totals: Sequence[Any] | None = No
         couples_rows |= part.couples_rows
     if divisors[0] and len(batches) > 1:
         return _terms(model, batches, [sum(each) for each in zip(*divisors, strict=True)])
-    return _Terms(sums[0], sums[1], sums[2], couples_rows)
+    return _Terms(sums[0], sums[1], sums[2], couples_rows, value.shape.rank > 0)

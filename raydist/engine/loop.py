@@ -24,7 +24,8 @@ class Loop:
             in the order of `names`, and then a number that is above 0 if something wasn't finite.
     """
 
-    def __init__(self, parts: Parts, *, traced: bool) -> None:
+    def __init__(self, parts: Parts, *, traced: bool, compiled: bool = True) -> None:
+        """Unless it is `compiled`, the caller traces `one` into a loop of its own."""
         self._parts = parts
         self._net = net = parts.net
         own = net.program.custom_step(training=parts.training)
@@ -32,19 +33,18 @@ class Loop:
         self.names: list[str] | None = None
         self.notes: set[str] = set()
         self.run: Any = self._run
-        if traced:
+        if traced and compiled:
             scalars = [tf.TensorSpec((), kind) for kind in (tf.int32, tf.int32, tf.int64)]
             self.run = tf.function(self._run, autograph=False).get_concrete_function(
                 parts.signature, *scalars
             )
-        if traced and parts.training and net.rehearsed is None:
-            self.notes.update(seeds.unsaved_noise(self.run.graph))
-            self._check_writes()
+        if traced and compiled and parts.training and net.rehearsed is None:
+            self.check(self.run)
 
     def _run(self, shard: Rows, offset: Any, steps: Any, step: Any) -> Any:
         def body(done: Any, table: Any) -> tuple[Any, Any]:
             rows = Rows(shard.packed, *(each[offset + done] for each in shard[1:]))
-            return done + 1, table.write(done, self._one(rows, step + tf.cast(done, tf.int64)))
+            return done + 1, table.write(done, self.one(rows, step + tf.cast(done, tf.int64)))
 
         net = self._net
         table = repeat(0, steps, body, tf.TensorArray(tf.float64, size=steps)).stack()
@@ -60,7 +60,7 @@ class Loop:
             lambda i: net.metrics.reduce(i, table[:, i], training=self._parts.training)
         )[0]
 
-    def _one(self, rows: Rows, step: Any) -> Any:
+    def one(self, rows: Rows, step: Any) -> Any:
         net, replicas = self._net, self._net.replicas
         skips = self._parts.training and net.config.nonfinite == "skip"
         saved = list(net.variables.by_key.values()) if skips else []
@@ -86,17 +86,19 @@ class Loop:
 
         return tf.stack(replicas.each(row))
 
-    def _check_writes(self) -> None:
+    def check(self, function: Any) -> None:
+        """Looks for state that a traced training loop would keep out of checkpoints."""
+        self.notes.update(seeds.unsaved_noise(function.graph))
         net = self._net
         known = {
             id(net.replicas.copy(each, index))
-            for each in net.everything
+            for each in (*net.everything, *net.update.own)
             for index in range(net.replicas.local)
         }
-        known.update(map(id, [*net.update.own, *net.replicas.tokens]))
+        known.update(map(id, net.replicas.tokens))
         if lost := [
             variables.path(each)
-            for each in tf_private.written_variables(self.run)
+            for each in tf_private.written_variables(function)
             if id(each) not in known
         ]:
             raise ModelError(

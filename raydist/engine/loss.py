@@ -30,6 +30,7 @@ class Part:
         share: Their fraction of the global batch.
         total: Given a loss's divisor on this part, returns its sum over all parts.
         as_term: Have each Keras `Loss` give this part's term of the global loss: times `share`.
+        real: If some of its rows are padding, which ones are not.
         reduced: Filled in with the value of each Keras `Loss` that was called.
         couples_rows: Set if a loss gave one value for the batch, and none for each row.
     """
@@ -38,6 +39,7 @@ class Part:
     share: Any
     total: Callable[[Any], Any]
     as_term: bool = False
+    real: Any = None
     reduced: list[Any] = field(default_factory=list)
     couples_rows: bool = False
 
@@ -53,6 +55,20 @@ def forward(
             model, inputs, labels, predictions, weights, training=training
         )
     return predictions, tf.convert_to_tensor(loss)
+
+
+def by_row(factors: Any, values: Any) -> Any:
+    """Each row of `values` times its factor."""
+    shape = [-1] + [1] * (values.shape.rank - 1)
+    return tf.reshape(tf.cast(factors, values.dtype), shape) * values
+
+
+def unpadded(part: Part, values: Any) -> Any:
+    """Zero on padding, and on other rows scaled so that a mean is that of the real ones."""
+    if part.real is None:
+        return values
+    rows = tf.cast(tf.maximum(part.rows, 1), values.dtype)
+    return by_row(part.real, values) * (tf.cast(tf.size(part.real), values.dtype) / rows)
 
 
 def objective(loss: Any, part: Part) -> Any:
@@ -113,6 +129,16 @@ def _reduce(
     if sample_weight is not None and len(sample_weight.shape) == 1 and rank > 1:
         # Keras would line a row's weight up with the last axis, whose size depends on the cut.
         sample_weight = tf.reshape(sample_weight, [-1] + [1] * (rank - 1))
+    if part.real is not None and rank:
+        # Padding leaves the divisor by way of whatever that is made of.
+        if mask is not None:
+            mask = tf.cast(by_row(part.real, tf.cast(mask, values.dtype)), tf.bool)
+        elif reduction == "sum":
+            values = by_row(part.real, values)
+        elif reduction == "mean_with_sample_weight" and sample_weight is not None:
+            sample_weight = by_row(part.real, sample_weight)
+        else:
+            values = unpadded(part, values)
     value = original(
         values, sample_weight=sample_weight, mask=mask, reduction=reduction, dtype=dtype
     )

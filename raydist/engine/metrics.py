@@ -20,6 +20,7 @@ class MetricSet:
         self._replicas = replicas
         self._compiled = program.model is not None and program.model.compiled
         _weigh_batch_means()
+        _leave_out_padding()
         for tracker in keras_private.output_loss_trackers(program.model) if self._compiled else ():
             tracker.update_state = _weighed_by_rows(type(tracker).update_state.__get__(tracker))
 
@@ -36,14 +37,25 @@ class MetricSet:
         local = [self._term(variable, index) for variable in self._variables]
         sizes = [variable.shape.num_elements() for variable in self._variables]
         packed = tf.concat([tf.reshape(term, [-1]) for term in (values, *local)], axis=0)
-        summed, *flat = tf.split(self._replicas.sum(packed), [-1, *sizes])
+        summed, *flat = tf.split(self._replicas.sum(packed), [tf.size(values), *sizes])
+        return tf.reshape(summed, tf.shape(values)), self._results_of(flat, training)
+
+    def local_results(self, *, training: bool) -> dict[str, Any]:
+        """Outside any replica, if they are all this worker's."""
+        with tf.device("CPU:0"):
+            sums = [
+                sum(self._term(variable, index) for index in range(self._replicas.local))
+                for variable in self._variables
+            ]
+            return self._results_of(sums, training)
+
+    def _results_of(self, flat: Sequence[Any], training: bool) -> dict[str, Any]:
         totals = [
             tf.cast(tf.reshape(total, variable.shape), variable.dtype)
             for variable, total in zip(self._variables, flat, strict=True)
         ]
         with keras.StatelessScope(list(zip(self._variables, totals, strict=True))):
-            results = self._results(training)
-        return tf.reshape(summed, tf.shape(values)), results
+            return self._results(training)
 
     def _results(self, training: bool) -> dict[str, Any]:
         program = self._program
@@ -76,6 +88,19 @@ def _weighed_by_rows(update: Callable[..., Any]) -> Callable[..., Any]:
         return update(values, sample_weight if part is None else tf.cast(part.rows, tf.float64))
 
     return update_state
+
+
+@functools.cache
+def _leave_out_padding() -> None:
+    def weigh(predictions: Any, weights: Any) -> Any:
+        part = loss.current_part()
+        if part is None or part.real is None:
+            return weights
+        if weights is None:
+            weights = tf.ones(predictions.shape[: max(predictions.shape.rank - 1, 1)])
+        return loss.by_row(part.real, weights)
+
+    keras_private.wrap_metric_updates(weigh)
 
 
 @functools.cache

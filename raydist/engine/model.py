@@ -50,15 +50,28 @@ def python_seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def check_layers(program: Program) -> None:
+def uses_xla(program: Program, replicas: Replicas, *, eager: bool) -> bool:
+    """Whether the model was compiled with `jit_compile=True`. On a TPU all is compiled anyway."""
     model = program.model
+    if model is None or not (model.compiled and model.jit_compile) or replicas.is_static:
+        return False
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
-    could_be_auto = not tf.distribute.has_strategy() and tf.config.list_physical_devices("GPU")
-    if model is not None and model.compiled and model.jit_compile and not could_be_auto:
-        raise ModelError(
-            "raydist can't honour jit_compile=True: it decides what XLA compiles. "
-            "Remove that argument from model.compile."
-        )
+    if not replicas.is_distributed and tf.config.list_physical_devices("GPU"):
+        return False
+    is_shared = replicas.count > 1 and any(
+        getattr(layer, "synchronized", False) for layer in program.layers
+    )
+    for is_so, what in (
+        (eager, "eager=True"),
+        (program.spec.loss_fn or program.spec.train_step, "a loss_fn or a train_step"),
+        (is_shared, "synchronized batch norm"),
+    ):
+        if is_so:
+            raise ModelError(f"jit_compile=True can't be honoured with {what}. Leave one out.")
+    return True
+
+
+def check_layers(program: Program) -> None:
     for layer in program.layers:
         if getattr(layer, "stateful", False):
             raise ModelError(

@@ -58,8 +58,9 @@ class Network:
                 "accumulate can't be honoured with a train_step, which applies its own gradients."
             )
         self.eager: bool = config.eager or bool(getattr(self.model, "run_eagerly", False))
+        self.uses_xla = models.uses_xla(program, replicas, eager=self.eager)
         self.everything: list[Any] = []
-        self.update = Update(self.everything, replicas, timed=not config.deterministic)
+        self.update = Update(self.everything, replicas, config)
         self.statistics = _moving_statistics(program)
         self.take_stock()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.

@@ -7,6 +7,7 @@ from raydist.engine import variables
 from raydist.engine.loop import Loop
 from raydist.engine.network import Network
 from raydist.engine.parts import Parts, Reader, Rows
+from raydist.engine.static import StaticLoop
 from raydist.messages import Recipe
 
 
@@ -25,7 +26,10 @@ def rehearse(recipe: Recipe, net: Network, reader: Reader, rows: Rows, *, traini
         training
         and any(not each.built and each not in used for each in program.optimizers.values())
     ):
-        Loop(parts, traced=True)
+        if net.replicas.is_static:
+            StaticLoop(parts, int(rows.sizes[0, 0, 0]))
+        else:
+            Loop(parts, traced=True)
     with models.building(recipe), net.replicas.scope():
         for optimizer in program.optimizers.values():
             weights = variables.unique(

@@ -1,18 +1,16 @@
 """The replicas in this process, and the strategy that joins them to the other workers'."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from raydist import checks
 from raydist.engine import keras_private, tf_private
-from raydist.errors import ConfigError
-from raydist.messages import Seat
+from raydist.engine.ring import Ring
 
 T = TypeVar("T")
 
@@ -31,9 +29,14 @@ class Replicas:
         count: The replicas of all workers.
         local: The replicas of this worker.
         first: The job-wide id of local replica 0.
+        ring: What carries raydist's own sums, if the strategy's collectives don't.
+        is_static: Whether steps need fixed shapes.
     """
 
-    def __init__(self, strategy: Any = None, rank: int = 0) -> None:
+    is_static = False
+
+    def __init__(self, strategy: Any = None, rank: int = 0, ring: Ring | None = None) -> None:
+        self.ring = ring
         self._strategy = strategy
         self.is_distributed = strategy is not None
         self.count: int = strategy.num_replicas_in_sync if strategy else 1
@@ -50,6 +53,11 @@ class Replicas:
     def index(self) -> int:
         """Inside `each`: which local replica this is."""
         return getattr(here, "index", 0)
+
+    @property
+    def id(self) -> Any:
+        """Inside `each`: which of the job's replicas this is."""
+        return self.first + self.index
 
     def place(self, arrays: Any, *, to_device: bool) -> list[Any]:
         """For each local replica, a structure of arrays as tensors. Text always stays on the host."""
@@ -91,8 +99,22 @@ class Replicas:
         """Inside `each`: the sum over all replicas. In a loop, its shape must stay the same."""
         if self.count == 1:
             return value
+        if self.ring:
+            return self._around(self.ring.sum, value, value.shape)
         with self._abreast():
             return tf_private.all_reduce(self._strategy, value)
+
+    def _around(self, call: Callable[[Any], Any], value: Any, shape: Any) -> Any:
+        if tf.executing_eagerly():
+            return tf.constant(call(np.asarray(value)))
+        # Writing to the token before and after keeps the calls in the same order on all workers.
+        (token,) = self.tokens
+        with tf.control_dependencies([token.assign(0, read_value=False)]):
+            result = tf.numpy_function(call, [tf.stop_gradient(value)], value.dtype)
+        with tf.control_dependencies([result]):
+            token.assign(0, read_value=False)
+        result.set_shape(shape)
+        return result
 
     @contextlib.contextmanager
     def _abreast(self) -> Iterator[None]:
@@ -117,6 +139,9 @@ class Replicas:
         TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
         gather has one key for a whole loop. So sizes are rounded up, and each has its own key.
         """
+        if self.ring:
+            padded = tf.pad(words, [[0, longest - tf.size(words)]])
+            return self._around(self.ring.gather, padded, (self.count, None))
         self._gathers[self.index] += 1
         grade = tf.searchsorted(_GATHER_SIZES, [longest + 1])[0]
         own = tf.concat([[float(self.first + self.index)], words], 0)
@@ -232,31 +257,3 @@ def zero_unless(active: Any, value: Any) -> Any:
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(zero_unless(active, value.values), value.indices, value.dense_shape)
     return tf.where(active, value, tf.zeros_like(value))
-
-
-def join(seat: Seat) -> Replicas:
-    """Joins the other workers. It must come before any other use of TensorFlow in the process."""
-    if len(set(seat.addresses)) < len(seat.addresses):
-        raise ConfigError(
-            f"Workers would share a device: their addresses are {checks.listed(seat.addresses)}. "
-            "Give each node an address of its own, with `ray start --node-ip-address`."
-        )
-    tf.config.set_visible_devices([], "GPU")
-    tf.config.threading.set_intra_op_parallelism_threads(seat.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(max(min(seat.threads, 2), seat.devices))
-    for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
-        os.environ.setdefault(name, str(min(seat.threads, 8)))
-    if seat.devices > 1:
-        logical = [tf.config.LogicalDeviceConfiguration()] * seat.devices
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0], logical
-        )
-    # A lone worker has no peers, so it opens no port.
-    cluster = {"worker": list(seat.addresses)} if len(seat.addresses) > 1 else {}
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec(cluster), task_type="worker", task_id=seat.rank, rpc_layer="grpc"
-    )
-    with tf_private.tuned_strategy(seat.devices):
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(cluster_resolver=resolver)
-    tf_private.stop_broadcasting(strategy)
-    return Replicas(strategy, seat.rank)

@@ -48,7 +48,7 @@ class Seeds:
 
     def reset(self, index: int, step: Any, part: Any) -> None:
         """Gives local replica `index` its state for one part of one step."""
-        replica = self._replicas.first + index
+        replica = tf.cast(self._replicas.id, tf.int64)
         # Keras cuts a state down to 31 bits, so each word is hashed instead of counted up.
         key = tf.stack([step, tf.cast(part, tf.int64) * 2**32 + replica])
         drawn = tf.random.stateless_uniform([2], key, 0, 2**62, dtype=tf.int64)

@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.state import State
-from raydist.engine import keras_private, variables
 from raydist.engine import model as models
+from raydist.engine import variables
 from raydist.errors import ModelError
 from raydist.messages import Built, Recipe
 
@@ -22,8 +22,8 @@ class Shadow:
             self.model = program.model
             if self.model is None:
                 raise ModelError("Keras callbacks need a model, and the ModelSpec has none.")
-            if program.uses_compiled_loss(training=True):
-                keras_private.build(self.model, *models.symbolic(built.batch))
+            if program.uses_compiled_loss(training=True) and not program.optimizer.built:
+                program.optimizer.build(self.model.trainable_weights)
         if getattr(self.model, "optimizer", None) is None:
             self.model.optimizer = program.optimizer
         self._own = variables.Variables(program)

@@ -30,7 +30,7 @@ def no_strategy() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tuned_strategy(cpu_replicas: int) -> Iterator[None]:
+def tuned_strategy(kind: str, replicas: int) -> Iterator[None]:
     """A MultiWorkerMirroredStrategy made in here has that many replicas on this worker.
 
     It also sends a buffer whole, and not in pieces of 4 KB.
@@ -39,7 +39,7 @@ def tuned_strategy(cpu_replicas: int) -> Iterator[None]:
     originals = extended._initialize_local_devices, extended._update_config_proto
 
     def devices(self: Any, cluster_resolver: Any, worker_device: str) -> tuple[Any, str]:
-        return tuple(f"{worker_device}/device:CPU:{i}" for i in range(cpu_replicas)), "CPU"
+        return tuple(f"{worker_device}/device:{kind}:{i}" for i in range(replicas)), kind
 
     def configured(self: Any, config: Any) -> Any:
         config = originals[1](self, config)
@@ -113,7 +113,18 @@ ON_READ_READERS = ("_get_cross_replica", "value")
 
 
 def with_autograph(fn: Callable[..., Any]) -> Any:
-    return autograph.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+    """An exception keeps its class, where AutoGraph would swap it for one of its own."""
+    converted = autograph.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
+
+    def call(*args: Any) -> Any:
+        try:
+            return converted(*args)
+        except autograph.StagingError as error:
+            original = error.__context__ or error
+            original.add_note(str(error).rpartition("\n\n")[0])
+        raise original
+
+    return call
 
 
 def written_variables(function: Any) -> list[Any]:

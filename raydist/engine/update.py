@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from raydist.config import Config
 from raydist.engine import gradients, keras_private
 from raydist.engine.program import scales_loss
 from raydist.engine.replicas import Replicas
@@ -15,29 +16,33 @@ class Update:
     """An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
 
     What it notes goes into variables, since a step may call it inside an `if`.
-
-    Attributes:
-        waited: The seconds that this worker has spent in reducing, most of them waiting for others.
     """
 
-    def __init__(self, variables: Sequence[Any], replicas: Replicas, *, timed: bool) -> None:
+    def __init__(self, variables: Sequence[Any], replicas: Replicas, config: Config) -> None:
         self._variables = variables
         self._replicas = replicas
-        self._timed = timed and replicas.count > replicas.local
-        self._nonfinite = []
-        for device in replicas.devices:
-            with tf.device(device):
-                self._nonfinite.append(tf.Variable(0, dtype=tf.float64, trainable=False))
+        self._sent_as = config.gradient_dtype
+        # The ring times itself, and TensorFlow's deterministic mode has no clock.
+        self._timed = replicas.count > replicas.local and not (
+            replicas.ring or config.deterministic
+        )
+        with replicas.scope():
+            self._nonfinite = tf.Variable(0.0, trainable=False)
         with tf.device("CPU:0"):
-            self.waited = tf.Variable(0, dtype=tf.float64, trainable=False)
-        self.own = [*self._nonfinite, self.waited]
+            self._waited = tf.Variable(0, dtype=tf.float64, trainable=False)
+        self.own = [self._nonfinite, self._waited]
+
+    @property
+    def waited(self) -> float:
+        """The seconds that this worker has spent in reducing, or in waiting for others to."""
+        return self._replicas.ring.seconds if self._replicas.ring else float(self._waited)
 
     def reduce(self, values: Sequence[Any]) -> list[Any]:
         if not self._timed or self._replicas.index:
-            return gradients.sum_over_replicas(self._replicas, values)
+            return gradients.sum_over_replicas(self._replicas, values, self._sent_as)
         started = _time_after(values)
-        summed = gradients.sum_over_replicas(self._replicas, values)
-        self.waited.assign_add(_time_after(summed) - started, read_value=False)
+        summed = gradients.sum_over_replicas(self._replicas, values, self._sent_as)
+        self._waited.assign_add(_time_after(summed) - started, read_value=False)
         return summed
 
     def apply(self, optimizer: Any, summed: Sequence[Any], weights: Sequence[Any]) -> None:
@@ -55,18 +60,21 @@ class Update:
                 if scales_loss(optimizer):
                     is_bad &= optimizer.dynamic_scale <= 1
                 optimizer.apply(summed, shown)
-            return tf.cast(is_bad, tf.float64)
+            return tf.cast(is_bad, tf.float32)
 
-        if not tf.executing_eagerly() and _suits_xla(optimizer, summed, weights):
+        may_compile = not (tf.executing_eagerly() or self._replicas.is_static)
+        if may_compile and _suits_xla(optimizer, summed, weights):
             apply = tf.function(apply, jit_compile=True, autograph=False)
-        self._nonfinite[index].assign_add(apply(list(summed)), read_value=False)
+        self._replicas.copy(self._nonfinite, index).assign_add(
+            apply(list(summed)), read_value=False
+        )
 
     def take_nonfinite(self) -> Any:
         """How many updates had a gradient that is not finite, since this was last asked."""
-        counter = self._nonfinite[self._replicas.index]
+        counter = self._replicas.copy(self._nonfinite, self._replicas.index)
         count = counter.read_value()
-        counter.assign(0, read_value=False)
-        return count
+        counter.assign(0.0, read_value=False)
+        return tf.cast(count, tf.float64)
 
 
 def _dense(values: Sequence[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from raydist.hooks.board import TensorBoard
 from raydist.hooks.callbacks import KerasCallbacks
 from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
 from raydist.hooks.progress import Log, Progress
+from raydist.hooks.reporters import MLflow, Tune
 from raydist.hooks.simple import Every, Profile, StopAt, WaitForStep
 from raydist.hooks.watching import ReduceOnPlateau, StopOnMetric
 
@@ -17,6 +18,7 @@ __all__ = [
     "Hook",
     "KerasCallbacks",
     "Log",
+    "MLflow",
     "Profile",
     "Progress",
     "ReduceOnPlateau",
@@ -24,5 +26,6 @@ __all__ = [
     "StopAt",
     "StopOnMetric",
     "TensorBoard",
+    "Tune",
     "WaitForStep",
 ]

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow.fs
 
 from raydist import checks, paths
-from raydist.hooks.base import DriverHook
+from raydist.hooks.reporters import Reporter
 
 _UPLOAD_SECS = 30
 
@@ -48,35 +48,6 @@ class Events:
             shutil.rmtree(self._folder)
 
 
-class Reporter(DriverHook):
-    """Hands on each step's scalars once, even if a failure has it taken again."""
-
-    _sees_evaluations = True
-
-    def begin(self, context: Any) -> None:
-        self._last = context.step, context._rows, time.monotonic()
-
-    def after_run(self, context: Any) -> None:
-        step, rows, then = self._last
-        if context.step <= step:
-            return
-        self._last = context.step, context._rows, time.monotonic()
-        seconds = self._last[2] - then
-        scalars = {
-            name: each
-            for name, each in context.metrics.items()
-            if isinstance(each, float) and name != "last_loss"
-        }
-        scalars |= {
-            "steps_per_sec": (context.step - step) / seconds,
-            "rows_per_sec": (context._rows - rows) / seconds,
-        }
-        self._report(context, scalars | context._rates)
-
-    def _report(self, context: Any, scalars: dict[str, float]) -> None:
-        raise NotImplementedError
-
-
 class TensorBoard(Reporter):
     """Writes metrics, learning rates and the pace after each run, or as often as asked.
 
@@ -94,7 +65,7 @@ class TensorBoard(Reporter):
         histograms_every_steps: int | None = None,
     ) -> None:
         super().__init__(every_steps=every_steps, every_secs=every_secs)
-        self._log_dir = None if log_dir is None else checks.path("log_dir", log_dir)
+        self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
         self._histograms = checks.optional_whole("histograms_every_steps", histograms_every_steps)
 
     def begin(self, context: Any) -> None:
@@ -121,6 +92,9 @@ class TensorBoard(Reporter):
                     self._events["train"].writer.add_histogram(
                         name, finite.astype(float), context.step, bins=30
                     )
+
+    def _finish(self, context: Any) -> None:
+        self.after_run(context)
 
     def end(self, context: Any) -> None:
         for events in self._events.values():

@@ -17,7 +17,7 @@ class Exporter(DriverHook):
     def __init__(
         self, path: str | os.PathLike[str], signatures: Mapping[str, Any] | None, keep: int | None
     ) -> None:
-        self._path = checks.path("path", path)
+        self._path = paths.lasting(checks.path("path", path))
         self._signatures = signatures
         self._keep = checks.optional_whole("keep", keep)
         self._state: dict[str, Any] = {"steps": [], "best": None}

@@ -70,7 +70,7 @@ class Log(_Meter):
 
 
 class Progress(_Meter):
-    """Draws one progress bar on standard error."""
+    """Draws one progress bar, in a terminal or a notebook."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -82,8 +82,9 @@ class Progress(_Meter):
             desc="compiling",
             total=last,
             initial=context.step,
-            file=sys.stderr,
-            dynamic_ncols=True,
+            # A notebook shows standard error as a warning.
+            file=sys.stdout if _in_notebook() else sys.stderr,
+            dynamic_ncols=not _in_notebook(),
             miniters=1,
             bar_format="{percentage:3.0f}%|{bar:10}| {desc}" if last else "{desc}",
         )
@@ -96,8 +97,12 @@ class Progress(_Meter):
         self._bar.close()
 
 
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith("ipykernel")
+
+
 def with_display(hooks: Sequence[Hook]) -> list[Hook]:
-    """A bar for a terminal, and plain lines for a log."""
+    """A bar for a terminal or a notebook, and plain lines for a log."""
     if any(isinstance(hook, _Meter) for hook in hooks):
         return list(hooks)
-    return [Progress() if sys.stderr.isatty() else Log(), *hooks]
+    return [Progress() if sys.stderr.isatty() or _in_notebook() else Log(), *hooks]

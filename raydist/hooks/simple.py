@@ -80,7 +80,7 @@ class Profile(DriverHook):
     ) -> None:
         self._start = checks.whole("start", start, least=0)
         self._stop = checks.whole("stop", stop, least=self._start + 1)
-        self._log_dir = None if log_dir is None else checks.path("log_dir", log_dir)
+        self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
         self._workers: Any = None
 
     def before_run(self, context: Any) -> None:

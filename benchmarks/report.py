@@ -1,0 +1,84 @@
+"""Turns the figures of `run.py` into tables and a chart."""
+
+import statistics
+
+# Contenders start from the same weights, but each shuffles in its own way.
+LOSS_TOLERANCE = 0.1
+
+
+def median(rounds, name):
+    return statistics.median(each[name] for each in rounds)
+
+
+def unequal_losses(results):
+    """The limit trains another model on each worker, so its loss is not compared."""
+    return [
+        f"{model} with {contender}"
+        for model, own in results.items()
+        for contender, rounds in own.items()
+        if "raydist" in own and contender != "limit"
+        if not abs(median(rounds, "loss") / median(own["raydist"], "loss") - 1) <= LOSS_TOLERANCE
+    ]
+
+
+def tables(results):
+    rows = [
+        [
+            "model",
+            "contender",
+            "rows/s (range)",
+            "raydist's ratio",
+            "first step, s",
+            "worker, MB",
+            "loss",
+        ]
+    ]
+    kinds = ("compute", "communication", "input", "hooks", "checkpoints")
+    shares = [["model", *kinds]]
+    for model, own in results.items():
+        ours = own.get("raydist")
+        for contender, rounds in own.items():
+            rates = [each["rows_per_sec"] for each in rounds]
+            rate = statistics.median(rates)
+            rows.append(
+                [
+                    model,
+                    contender,
+                    f"{rate:,.0f} ({min(rates):,.0f} to {max(rates):,.0f})",
+                    f"{median(ours, 'rows_per_sec') / rate:.2f}" if ours else "",
+                    f"{median(rounds, 'first_step_secs'):.1f}",
+                    f"{median(rounds, 'memory_mb'):,.0f}",
+                    f"{median(rounds, 'loss'):.3f}",
+                ]
+            )
+        if ours:
+            shares.append([model, *(f"{median(ours, f'{kind}_share'):.1%}" for kind in kinds)])
+    return f"{markdown(rows)}\n\n{markdown(shares)}"
+
+
+def markdown(rows):
+    return "\n".join(
+        f"| {' | '.join(map(str, row))} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    )
+
+
+def chart(results, path):
+    from matplotlib.figure import Figure
+
+    height = -(-len(results) // 3)
+    figure = Figure(figsize=(12, 2.6 * height), layout="constrained")
+    for at, (model, own) in enumerate(results.items(), 1):
+        axes = figure.add_subplot(height, 3, at, title=model, xlabel="thousand rows/s")
+        for contender, rounds in reversed(own.items()):
+            rates = [each["rows_per_sec"] / 1000 for each in rounds]
+            middle = statistics.median(rates)
+            color = (
+                "darkgray"
+                if contender in ("ray_train", "bare", "horovod", "keras")
+                else "lightblue"
+            )
+            spread = [[middle - min(rates)], [max(rates) - middle]]
+            axes.barh(
+                contender, middle, xerr=spread, color="C0" if contender == "raydist" else color
+            )
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,141 @@
+"""Drives the real driver and the real dealing for many ranks, whose workers only sleep."""
+
+import argparse
+import dataclasses
+import tempfile
+import time
+import types
+
+import numpy as np
+import ray
+import report
+from ray import cloudpickle
+from ray.train import ScalingConfig
+
+import raydist
+from raydist import runtime
+from raydist.checkpoint.state import State
+from raydist.cluster import versions
+from raydist.cluster.actor import Host
+from raydist.cluster.actors import ActorGroup
+from raydist.cluster.stalls import Status
+from raydist.cluster.worker import Piece
+from raydist.driver import crew
+from raydist.messages import Built, Report
+
+ROWS, ROW_BYTES, BATCH, STEPS_PER_RUN, RUNS = 320_000, 784, 4096, 4, 38
+RUN_SECS = 0.25
+
+
+@ray.remote(num_cpus=0)
+class StandIns:
+    """Many ranks. Each fetches its rows, and the last to be called sleeps for all."""
+
+    def __init__(self, last):
+        self._last, self._fetched = last, {}
+
+    def call(self, rank, method, *args):
+        if method == "run":
+            order, shards = args
+            for key, handle in shards.items():
+                if (key, rank) not in self._fetched:
+                    rows = len(handle.get().ids)
+                    size = ray.experimental.get_local_object_locations([handle.ref])[handle.ref][
+                        "object_size"
+                    ]
+                    self._fetched[key, rank] = rows, size or len(cloudpickle.dumps(handle.get()))
+            time.sleep(RUN_SECS * (rank == self._last))
+            return Report({"loss": np.ones(order.steps)}, np.zeros(order.steps, bool), {})
+        state = State({"model": {}, "state": {}, "optimizer": {}, "metrics": {}}, {})
+        answers = {
+            "build": {},
+            "rehearse": Built(STEPS_PER_RUN, (), None, ()),
+            "snapshot": Piece(None if rank else state, [], [], {}),
+        }
+        return answers.get(method)
+
+    def fetched(self):
+        return list(self._fetched.values())
+
+
+class Fleet:
+    """Counts what the driver sends and gets for each run."""
+
+    def __init__(self, ranks):
+        self.processes = [StandIns.remote(ranks - 2 + each) for each in range(2)]
+        self._ranks = ranks
+        self.orders = []
+
+    def start(self, most):
+        host = Host(
+            ray.get_runtime_context().get_node_id(), "127.0.0.1", 0, 0, 1, 0, versions.installed()
+        )
+        actors = [self._actor(rank) for rank in range(self._ranks)]
+        request = crew.Request(self._ranks, {})
+        return ActorGroup(request, actors, [ray.put(host) for _ in actors], [], None, lambda: None)
+
+    def _actor(self, rank):
+        def remote(method, *args):
+            ref = self.processes[rank % 2].call.remote(rank, method, *args)
+            if method == "run" and rank == 0:
+                self.orders.append((args, ref))
+            return ref
+
+        answer = types.SimpleNamespace(remote=lambda: ray.put(Status("working")))
+        probe = types.SimpleNamespace(options=lambda **_: answer)
+        return types.SimpleNamespace(call=types.SimpleNamespace(remote=remote), probe=probe)
+
+    def tend(self, group, most):
+        return None
+
+    def close(self):
+        pass
+
+
+def measure(ranks, data):
+    fleet, marks = Fleet(ranks), []
+    crew.start_fleet = lambda *_: fleet
+    ActorGroup.close = lambda self: None
+    hooks = [
+        raydist.hooks.Every(lambda _: marks.append(time.process_time())),
+        raydist.hooks.Log(every_secs=999),
+    ]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        raydist.Trainer(lambda: None, folder, scaling=ScalingConfig(num_workers=ranks)) as trainer,
+    ):
+        trainer.train(dataclasses.replace(data), max_steps=RUNS * STEPS_PER_RUN, hooks=hooks)
+    rows, size = np.sum(
+        [each for own in fleet.processes for each in ray.get(own.fetched.remote())], 0
+    )
+    (order, shards), reply = fleet.orders[-1]
+    message = len(
+        cloudpickle.dumps((order, [each.ref.binary() for each in shards.values()], ray.get(reply)))
+    )
+    return [
+        ranks,
+        f"{1000 * (marks[-1] - marks[1]) / (len(marks) - 2):.1f}",
+        f"{ranks * message / 1024:.0f}",
+        ranks * (1 + len(shards)),
+        f"{size / rows:.0f}",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 256])
+    args = parser.parse_args()
+    runtime.connect()
+    data = raydist.Input({"x": np.ones((ROWS, ROW_BYTES), "uint8")}, batch_size=BATCH, shuffle=True)
+    head = [
+        "ranks",
+        "driver's CPU for a run, ms",
+        "its KB",
+        "its objects",
+        f"bytes dealt for a row of {ROW_BYTES}",
+    ]
+    print(report.markdown([head, *(measure(ranks, data) for ranks in args.ranks)]))
+
+
+if __name__ == "__main__":
+    main()

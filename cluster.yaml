@@ -1,0 +1,70 @@
+# AWS: a CPU head, and spot GPU workers that come and go with the job. See docs/clusters.md.
+#
+#   make wheel && ray up cluster.yaml && ray dashboard cluster.yaml
+#   ray job submit --working-dir . -- python jobs/digits.py --accelerator gpu --model-dir s3://BUCKET/digits
+#
+# Keep model_dir in a bucket, which outlasts the cluster. The launcher's role for the head may use S3.
+cluster_name: raydist
+max_workers: 4
+idle_timeout_minutes: 5
+
+# The launcher's security group lets in SSH, and all traffic between nodes. Open nothing else:
+# TensorFlow's ports have no authentication.
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    # It holds snapshots in memory, and trains nothing.
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.xlarge
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200}
+  gpu:
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+      BlockDeviceMappings: *disk
+      # To read data from S3, workers need a role too:
+      # IamInstanceProfile: {Name: ray-autoscaler-v1}
+
+# raydist is installed from the wheel that `make wheel` builds. The token is the one that
+# `ray get-auth-token --generate` makes.
+file_mounts:
+  ~/wheels: ./dist
+  ~/.ray/auth_token: ~/.ray/auth_token
+
+# Every node gets the same Python and the same versions.
+setup_commands:
+  - sudo apt-get update -qq && sudo apt-get install -y -qq python3-pip
+  - python3 -m pip install --target ~/tools uv==0.13.15
+  - test -d ~/venv || ~/tools/bin/uv venv --python 3.11 ~/venv
+  - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate; export RAY_AUTH_MODE=token' >> ~/.bashrc
+  - >-
+    ~/tools/bin/uv pip install --python ~/venv/bin/python --compile-bytecode --reinstall-package raydist
+    'ray[data,default,train]==2.61.0' 'tensorflow[and-cuda]==2.22.0' keras==3.16.0
+    ~/wheels/raydist-0.1.0-py3-none-any.whl scikit-learn boto3
+head_setup_commands: []
+worker_setup_commands: []
+
+# The dashboard runs any code that it is sent, so it listens on loopback. `ray dashboard` tunnels to it.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n 65536; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379
+  - nohup raydist watch-spot aws --address=$RAY_HEAD_IP:6379 > ~/watch-spot.log 2>&1 < /dev/null &

@@ -1,0 +1,7 @@
+"""`python -m raydist`."""
+
+import sys
+
+from raydist.cli import main
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""The `raydist` command."""
+
+import argparse
+import json
+import math
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from raydist.checkpoint.store import Store
+from raydist.driver import times
+from raydist.errors import CheckpointError, RaydistError
+from raydist.hooks import status
+
+_WIDTH, _HEIGHT = 60, 8
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="raydist")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    own = commands.add_parser("status", help="show where a job stands")
+    own.add_argument("model_dir", metavar="MODEL_DIR", help="the job's folder or URI")
+    own.add_argument("--json", action="store_true")
+    own.set_defaults(run=_status)
+    own = commands.add_parser("doctor", help="check the Ray cluster that is there, or this machine")
+    own.set_defaults(run=_doctor)
+    own = commands.add_parser("watch-spot", help="drain this Ray node when its cloud gives notice")
+    own.add_argument("cloud", choices=("aws", "gcp"))
+    own.add_argument("--address", required=True, help="the head's, as HOST:6379")
+    own.add_argument("--metadata-url", help="in place of the cloud's metadata service")
+    own.set_defaults(run=_watch_spot)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except RaydistError as error:
+        print(f"raydist: {error}", file=sys.stderr)
+        return 1
+
+
+def _status(options: argparse.Namespace) -> int:
+    store = Store(options.model_dir)
+    found, steps = status.read(store.location), store.steps()
+    if not found:
+        record = store.newest_record()
+        if record is None:
+            raise CheckpointError(f"{store.model_dir} holds no raydist job. Check the path.")
+        state = "finished" if record.finished else "stopped"
+        found = {"state": state, "step": record.step, "epoch": record.epoch, "metrics": record.logs}
+    found["checkpoints"] = steps
+    print(json.dumps(_strict(found)) if options.json else "\n".join(_lines(found)))
+    return 0
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {name: _strict(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    last, rate, spent = (found.get(name) for name in ("last_step", "rows_per_sec", "times"))
+    age = (
+        f", last heard from {time.time() - found['updated']:,.0f} s ago"
+        if "updated" in found
+        else ""
+    )
+    failures = found.get("failures", [])
+    rows = {
+        "state": found["state"] + age,
+        "step": f"{found['step']}{f' of {last}' if last else ''}, epochs done: {found['epoch']}",
+        "rate": rate and f"{rate:,.0f} rows/s, workers: {found['workers']}",
+        "metrics": ", ".join(
+            f"{name} {each:.4g}"
+            for name, each in found["metrics"].items()
+            if isinstance(each, float)
+        ),
+        "time": spent
+        and ", ".join(f"{kind} {each / sum(spent.values()):.0%}" for kind, each in spent.items()),
+        "advice": spent and times.advice(spent),
+        "checkpoints": ", ".join(map(str, found["checkpoints"])) or "none",
+        "failures": str(len(failures)),
+    }
+    lines = [f"{name:<12}{text}" for name, text in rows.items() if text]
+    lines += [f"  step {each['step']}: {each['cause'].splitlines()[0]}" for each in failures[-5:]]
+    lines += _plot(found.get("curve", []))
+    # A metric's name or an error's text must not reach the terminal as control codes.
+    return ["".join(char if char.isprintable() else "?" for char in line) for line in lines]
+
+
+def _plot(curve: Sequence[Sequence[float]]) -> list[str]:
+    import numpy as np
+
+    if len(curve) < 2:
+        return []
+    steps, losses = np.transpose(curve)
+    shown = np.interp(np.linspace(steps[0], steps[-1], _WIDTH), steps, losses)
+    low, high = shown.min(), shown.max()
+    levels = np.rint((shown - low) / ((high - low) or 1) * (_HEIGHT - 1))
+    labels = {_HEIGHT - 1: f"{high:.4g}", _HEIGHT // 2: "loss", 0: f"{low:.4g}"}
+    lines = [
+        f"{labels.get(row, ''):>10} |"
+        + "".join("*" if each == row else " " for each in levels).rstrip()
+        for row in reversed(range(_HEIGHT))
+    ]
+    return ["", *lines, f"{'step':>10}  {steps[0]:<{_WIDTH // 2}.0f}{steps[-1]:>{_WIDTH // 2}.0f}"]
+
+
+def _doctor(options: argparse.Namespace) -> int:
+    from raydist.cluster import doctor
+
+    problems = doctor.examine(print)
+    for problem in problems:
+        print(f"problem: {problem}")
+    return bool(problems)
+
+
+def _watch_spot(options: argparse.Namespace) -> int:
+    from raydist.cluster import spot
+
+    spot.watch(options.cloud, options.address, options.metadata_url)
+    return 0

@@ -1,0 +1,61 @@
+"""`raydist watch-spot`: turns a cloud's notice to a spot machine into a drain of its Ray node."""
+
+import datetime
+import json
+import time
+import urllib.error
+import urllib.request
+
+from raydist import ray_private
+from raydist.errors import ClusterError
+from raydist.log import logger
+
+POLL_SECS = 1.0
+_URLS = {"aws": "http://169.254.169.254", "gcp": "http://metadata.google.internal"}
+_GCP_NOTICE_SECS = 30
+
+
+def watch(cloud: str, address: str, url: str | None) -> None:
+    """Returns once the node is draining."""
+    read, url, trouble = _aws if cloud == "aws" else _gcp, url or _URLS[cloud], ""
+    node_id = ray_private.own_node(address)
+    logger.info("watching %s for a notice to this machine", url)
+    while True:
+        try:
+            if deadline := read(url):
+                break
+        except (OSError, ValueError, KeyError) as error:
+            if str(error) != trouble:
+                logger.warning("%s gave no answer, and is asked again: %s", url, error)
+            trouble = str(error)
+        time.sleep(POLL_SECS)
+    if not ray_private.drain(address, node_id, deadline):
+        raise ClusterError(f"Ray refused to drain the node {node_id}.")
+    logger.info("this machine ends in %.0f s, and its node is draining", deadline - time.time())
+
+
+def _aws(url: str) -> float | None:
+    token = _ask(f"{url}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
+    try:
+        notice = _ask(
+            f"{url}/latest/meta-data/spot/instance-action", {"X-aws-ec2-metadata-token": token}
+        )
+    except urllib.error.HTTPError as error:
+        if error.code == 404:
+            return None
+        raise
+    return datetime.datetime.fromisoformat(json.loads(notice)["time"]).timestamp()
+
+
+def _gcp(url: str) -> float | None:
+    answer = _ask(f"{url}/computeMetadata/v1/instance/preempted", {"Metadata-Flavor": "Google"})
+    return time.time() + _GCP_NOTICE_SECS if answer.strip() == "TRUE" else None
+
+
+def _ask(url: str, headers: dict[str, str], method: str = "GET") -> str:
+    # A proxy would answer for its own machine.
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(
+        urllib.request.Request(url, headers=headers, method=method), timeout=2
+    ) as reply:
+        return str(reply.read().decode())

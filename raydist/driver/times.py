@@ -1,0 +1,63 @@
+"""Where a job's time goes, and what to change if it doesn't go into computing."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+KINDS = ("input", "compute", "communication", "hooks", "checkpoints", "evaluation", "start")
+
+_ADVICE = {
+    "input": "waiting for input: add CPUs to the cluster, make the transform cheaper, or use Parquet",
+    "communication": (
+        "summing gradients: use a larger batch_size or fewer workers, or across hosts "
+        'Config(gradient_dtype="bfloat16")'
+    ),
+    "hooks": "hooks: call them less often, with every_steps or every_secs",
+    "checkpoints": "saving: save less often, or to a faster store",
+    "evaluation": "evaluating: do it less often, or on fewer batches with eval_steps",
+}
+# A shorter job says little about a long one.
+_ADVICE_SECS = 30.0
+
+
+class Times:
+    """Each second is counted once, for the innermost kind that is `spending` it."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._seconds = dict.fromkeys(KINDS, 0.0)
+        self._kind, self._since = "start", clock()
+
+    @contextlib.contextmanager
+    def spending(self, kind: str) -> Iterator[None]:
+        outer = self._switch(kind)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def move(self, kind: str, seconds: float) -> None:
+        """Part of the time that is being spent turns out to have gone into `kind`."""
+        self._switch(self._kind)
+        seconds = min(seconds, self._seconds[self._kind])
+        self._seconds[self._kind] -= seconds
+        self._seconds[kind] += seconds
+
+    def seconds(self) -> dict[str, float]:
+        self._switch(self._kind)
+        return dict(self._seconds)
+
+    def _switch(self, kind: str) -> str:
+        now, before = self._clock(), self._kind
+        self._seconds[before] += now - self._since
+        self._kind, self._since = kind, now
+        return before
+
+
+def advice(seconds: Mapping[str, float]) -> str | None:
+    """One line, if something takes longer than computing does."""
+    steady = {kind: each for kind, each in seconds.items() if kind != "start"}
+    kind, total = max(steady, key=steady.__getitem__), sum(steady.values())
+    if kind == "compute" or total < _ADVICE_SECS:
+        return None
+    return f"{steady[kind] / total:.0%} of the time goes into {_ADVICE[kind]}"

@@ -1,0 +1,142 @@
+"""Hooks that hand a job's figures to MLflow and to Ray Tune."""
+
+import time
+from typing import Any
+
+from raydist import checks, paths
+from raydist.errors import ConfigError
+from raydist.hooks.base import DriverHook
+
+
+class Reporter(DriverHook):
+    """Hands on each step's scalars once, even if a failure has it taken again."""
+
+    _sees_evaluations = True
+
+    def begin(self, context: Any) -> None:
+        self._last = context.step, context._rows, time.monotonic()
+        self._spent = context._times
+
+    def after_run(self, context: Any) -> None:
+        step, rows, then = self._last
+        if context.step <= step:
+            return
+        self._last = context.step, context._rows, time.monotonic()
+        seconds = self._last[2] - then
+        scalars = {
+            name: each
+            for name, each in context.metrics.items()
+            if isinstance(each, float) and name != "last_loss"
+        }
+        scalars |= {
+            "steps_per_sec": (context.step - step) / seconds,
+            "rows_per_sec": (context._rows - rows) / seconds,
+        }
+        before, self._spent = self._spent, context._times
+        shares = {
+            f"time/{kind}": (each - before[kind]) / seconds for kind, each in self._spent.items()
+        }
+        self._report(context, scalars | shares | context._rates)
+
+    def _report(self, context: Any, scalars: dict[str, float]) -> None:
+        raise NotImplementedError
+
+
+class MLflow(Reporter):
+    """Logs metrics, learning rates and the pace every 10 seconds, or as often as asked.
+
+    A resumed job goes on in the same MLflow run. If one is active in this process, that is used.
+
+    Args:
+        tracking_uri: By default MLflow's own, as from `MLFLOW_TRACKING_URI`.
+        experiment: Its name. It is made if need be.
+    """
+
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        *,
+        experiment: str | None = None,
+        every_steps: int | None = None,
+        every_secs: float | None = None,
+    ) -> None:
+        super().__init__(
+            every_steps=every_steps, every_secs=every_secs or (None if every_steps else 10)
+        )
+        try:
+            import mlflow
+        except ImportError:
+            raise ConfigError("The MLflow hook needs MLflow: pip install mlflow-skinny.") from None
+        if experiment is not None:
+            checks.instance("experiment", experiment, str, "name")
+        self._mlflow, self._experiment = mlflow, experiment
+        self._client = mlflow.MlflowClient(tracking_uri)
+        self._run_id: str | None = None
+
+    def begin(self, context: Any) -> None:
+        super().begin(context)
+        client, active = self._client, self._mlflow.active_run()
+        self._is_own = active is None or self._experiment is not None
+        if not self._is_own:
+            self._run_id = active.info.run_id
+        elif not self._resumes():
+            name = self._experiment or "Default"
+            found = client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else client.create_experiment(name)
+            self._run_id = client.create_run(experiment).info.run_id
+        client.set_tag(self._run_id, "raydist.model_dir", paths.resolve(context._model_dir)[1])
+
+    def _resumes(self) -> bool:
+        try:
+            if self._run_id:
+                self._client.update_run(self._run_id, "RUNNING")
+        except self._mlflow.exceptions.MlflowException:
+            return False  # The run was deleted, or is on another server.
+        return bool(self._run_id)
+
+    def _report(self, context: Any, scalars: dict[str, float]) -> None:
+        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        metrics = [metric(name, each, now, context.step) for name, each in scalars.items()]
+        self._client.log_batch(self._run_id, metrics)
+
+    def _finish(self, context: Any) -> None:
+        self.after_run(context)
+
+    def end(self, context: Any) -> None:
+        if self._is_own:
+            self._client.set_terminated(
+                self._run_id, "FINISHED" if context._is_finished else "FAILED"
+            )
+
+    def get_state(self) -> Any:
+        return self._run_id
+
+    def set_state(self, state: Any) -> None:
+        self._run_id = state
+
+
+class Tune(DriverHook):
+    """Reports `step`, `epoch` and the metrics to the Ray Tune trial that the job runs in.
+
+    It reports after each evaluation, or with none at the end of each epoch and of the job.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def begin(self, context: Any) -> None:
+        from ray import tune
+
+        if not tune.get_context().get_trial_id():
+            raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
+        self._report, self._reported = tune.report, context.step
+
+    def after_run(self, context: Any) -> None:
+        if context._evaluated if context._validates else context._ends_epoch:
+            self._finish(context)
+
+    def _finish(self, context: Any) -> None:
+        if context.step > self._reported:
+            self._reported = context.step
+            # If the trial is stopped this raises SystemExit, which saves the job and ends its workers.
+            self._report({**context._logs, "step": context.step, "epoch": context.epoch})

@@ -1,0 +1,120 @@
+"""Hooks that every job has: the file behind `raydist status`, and Ray's metrics."""
+
+import contextlib
+import json
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from raydist import paths
+from raydist.hooks.base import DriverHook
+
+FILE = "raydist-status.json"
+WRITE_SECS = 3.0
+_CURVE_POINTS = 200
+_FAILURES_KEPT = 100
+
+
+def read(model_dir: str) -> dict[str, Any]:
+    """Nothing, if there is no such file or it is damaged."""
+    filesystem, path = paths.resolve(paths.join(model_dir, FILE))
+    with (
+        contextlib.suppress(OSError, ValueError, TypeError),
+        filesystem.open_input_stream(path) as stream,
+    ):
+        return dict(json.loads(stream.read()))
+    return {}
+
+
+class Status(DriverHook):
+    """It writes in the background. A write that fails costs nothing but a stale status."""
+
+    def begin(self, context: Any) -> None:
+        before = read(context._model_dir)
+        self._curve = [each for each in before.get("curve", []) if each[0] <= context.step]
+        self._failures = before.get("failures", [])
+        self._writer = ThreadPoolExecutor(1, "raydist-status")
+        self._writing: Future[None] | None = None
+        self._mark, self._rate = (time.monotonic(), context._rows), None
+        self._write(context, "running")
+
+    def after_run(self, context: Any) -> None:
+        curve, loss = self._curve, context.metrics.get("loss", math.nan)
+        while curve and curve[-1][0] >= context.step:
+            curve.pop()
+        if len(curve) >= 2 * _CURVE_POINTS:
+            curve[:] = _thinned(curve)
+        if math.isfinite(loss):
+            curve.append([context.step, loss])
+        if (
+            time.monotonic() - self._mark[0] >= WRITE_SECS
+            and self._writing
+            and self._writing.done()
+        ):
+            self._write(context, "running")
+
+    def end(self, context: Any) -> None:
+        self._write(context, "finished" if context._is_finished else "stopped")
+        self._writer.shutdown()
+
+    def _write(self, context: Any, state: str) -> None:
+        (then, rows), self._mark = self._mark, (time.monotonic(), context._rows)
+        if context._rows > rows:
+            self._rate = (context._rows - rows) / (self._mark[0] - then)
+        failures = [{"step": step, "cause": cause} for step, cause in context._failures]
+        status = {
+            "state": state,
+            "updated": time.time(),
+            "step": context.step,
+            "last_step": context._last_step,
+            "epoch": context.epoch,
+            "workers": len(context.workers),
+            "rows_per_sec": self._rate,
+            "metrics": dict(context._logs),
+            "times": context._times,
+            "failures": [*self._failures, *failures][-_FAILURES_KEPT:],
+            "curve": self._curve,
+        }
+        location = paths.join(context._model_dir, FILE)
+        self._writing = self._writer.submit(paths.write, location, json.dumps(status).encode())
+
+
+def _thinned(curve: list[list[float]]) -> list[list[float]]:
+    """The mean over each of `_CURVE_POINTS` equal spans of steps."""
+    spans: dict[float, list[list[float]]] = {}
+    for point in curve:
+        spans.setdefault(point[0] * _CURVE_POINTS // curve[-1][0], []).append(point)
+    return [[each[-1][0], sum(loss for _, loss in each) / len(each)] for each in spans.values()]
+
+
+class RayMetrics(DriverHook):
+    """Gauges for Ray's Prometheus endpoint, tagged with the `model_dir`."""
+
+    def begin(self, context: Any) -> None:
+        from ray.util.metrics import Gauge
+
+        tags = {"model_dir": paths.resolve(context._model_dir)[1]}
+        self._gauges = {
+            name: Gauge(f"raydist_{name}", text, tuple(tags)).set_default_tags(tags)
+            for name, text in {
+                "step": "The global batches done.",
+                "loss": "The mean loss over the last run.",
+                "rows_per_second": "Over the last run.",
+                "input_wait_seconds": "The time spent waiting for rows.",
+                "restarts": "How often the workers were replaced after a failure.",
+            }.items()
+        }
+        self._mark = time.monotonic(), context._rows
+
+    def after_run(self, context: Any) -> None:
+        (then, rows), self._mark = self._mark, (time.monotonic(), context._rows)
+        values = {
+            "step": context.step,
+            "loss": context.metrics.get("loss", math.nan),
+            "rows_per_second": (context._rows - rows) / (self._mark[0] - then),
+            "input_wait_seconds": context._times["input"],
+            "restarts": len(context._failures),
+        }
+        for name, value in values.items():
+            self._gauges[name].set(value)

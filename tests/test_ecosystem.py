@@ -1,0 +1,103 @@
+"""`raydist status`, MLflow, notebooks, and code that has to travel."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import models
+import pytest
+from test_scripts import PRELUDE
+
+import raydist
+from raydist import cli, hooks
+
+CASE = models.Case(models.regressor)
+
+
+def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys):
+    trainer = make_trainer(models.regressor)
+    trainer.train(CASE.input(), epochs=2)
+    result = trainer.train(CASE.input(), epochs=20)
+    assert min(result.times["compute"], result.times["checkpoints"], result.times["start"]) > 0
+    code = "import sys; sys.modules.update(ray=None, tensorflow=None); from raydist import cli; cli.main()"
+    shown = subprocess.check_output(
+        [sys.executable, "-c", code, "status", tmp_path / "job"], text=True
+    )
+    for text in (
+        "finished",
+        "100 of 100",
+        "rows/s",
+        f"loss {result.metrics['loss']:.4g}",
+        "10, 100",
+        "*",
+    ):
+        assert text in shown
+    assert cli.main(["status", str(tmp_path / "job"), "--json"]) == 0
+    status = json.loads(capsys.readouterr().out)
+    assert (status["metrics"], status["curve"][0][0], status["failures"]) == (result.metrics, 1, [])
+
+    (tmp_path / "job" / hooks.status.FILE).write_text("{")
+    assert cli.main(["status", str(tmp_path / "job")]) == 0
+    assert "100, epochs done: 20" in capsys.readouterr().out
+    assert cli.main(["status", str(tmp_path / "other")]) == 1
+    assert "holds no raydist job" in capsys.readouterr().err
+
+
+def test_a_resumed_job_is_one_mlflow_run(make_trainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    import mlflow
+
+    uri, losses = f"sqlite:///{tmp_path}/mlflow.db", []
+    for max_steps in (2, 4):
+        hook = hooks.MLflow(uri, experiment="mine", every_steps=1)
+        result = make_trainer(models.regressor).train(
+            CASE.input(), max_steps=max_steps, hooks=[hook]
+        )
+        losses += result.history["loss"].to_pylist()
+    client = mlflow.MlflowClient(uri)
+    (run,) = client.search_runs([client.get_experiment_by_name("mine").experiment_id])
+    logged = sorted(
+        (each.step, each.value) for each in client.get_metric_history(run.info.run_id, "loss")
+    )
+    assert (run.info.status, logged) == (
+        "FINISHED",
+        [pytest.approx(each) for each in enumerate(losses, 1)],
+    )
+
+
+def test_the_tune_hook_needs_a_trial(make_trainer):
+    with pytest.raises(raydist.ConfigError, match="only inside a Ray Tune trial"):
+        make_trainer(models.regressor).train(CASE.input(), steps=1, hooks=[hooks.Tune()])
+
+
+@pytest.mark.slow
+def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
+    from jupyter_client.manager import run_kernel
+
+    cell = """
+    def spec_fn():
+        def train_step(batch):
+            loss = 0.0
+            if batch.step > 4:  # AutoGraph needs the cell's source for this.
+                loss = 1.0
+            return loss
+        return raydist.ModelSpec(train_step=train_step)
+
+    with raydist.Trainer(spec_fn, "job", scaling=ScalingConfig(num_workers=2)) as trainer:
+        print("sum", sum(trainer.train(data, epochs=2).history["loss"].to_pylist()))
+    """
+    said = []
+    with run_kernel(cwd=tmp_path) as client:
+        client.execute_interactive(PRELUDE, timeout=60)
+        reply = client.execute_interactive(
+            textwrap.dedent(cell),
+            timeout=120,
+            output_hook=lambda each: said.append(each["content"]),
+        )
+    assert reply["content"]["status"] == "ok", reply["content"]
+    output = "".join(each["text"] for each in said if each.get("name") == "stdout")
+    assert "\r100%|" in output
+    assert "step 10/10" in output
+    assert "sum 10.0" in output

@@ -1,0 +1,61 @@
+"""On real GPUs and TPUs: `make test-hardware`. Each skips where Ray finds none."""
+
+import models
+import oracle
+import pytest
+import ray
+from ray.train import ScalingConfig
+
+import raydist
+from raydist import runtime
+
+pytestmark = [pytest.mark.hardware, pytest.mark.timeout(600)]
+NAMES = ["adam", "global_clipnorm", "short_last_batch", "masked_weighted", "sparse_uneven"]
+
+
+def exact(params):
+    import tensorflow as tf
+
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    return models.CASES[params].model_fn()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def oracle_on_the_cpu():
+    import tensorflow as tf
+
+    with tf.device("CPU:0"):
+        yield
+
+
+def scaling_on(kind, workers=1, each=1):
+    runtime.connect()
+    if ray.cluster_resources().get(kind, 0) < workers * each:
+        pytest.skip(f"needs {workers * each} {kind}")
+    return ScalingConfig(
+        num_workers=workers, resources_per_worker={kind: each}, **{f"use_{kind.lower()}": True}
+    )
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("kind", "workers", "each", "tolerance"),
+    # A TPU multiplies in bfloat16.
+    [("GPU", 1, 1, 1e-5), ("GPU", 2, 1, 1e-5), ("GPU", 1, 2, 1e-5), ("TPU", 1, 1, 2e-2)],
+)
+def test_matches_keras(tmp_path, name, kind, workers, each, tolerance):
+    with raydist.Trainer(
+        exact, tmp_path, params=name, scaling=scaling_on(kind, workers, each)
+    ) as trainer:
+        trainer.train(models.CASES[name].input(), max_steps=models.STEPS)
+    oracle.assert_weights(trainer.variables(), oracle.expected(name).weights, atol=tolerance)
+
+
+def test_a_deterministic_job_resumes_bit_for_bit(tmp_path):
+    options = {"scaling": scaling_on("GPU"), "config": raydist.Config(deterministic=True)}
+    found = {}
+    for name, max_steps in (("whole", 9), ("broken", 4), ("broken", 9)):
+        with raydist.Trainer(models.noisy, tmp_path / name, **options) as trainer:
+            trainer.train(models.Case(None).input(), max_steps=max_steps)
+        found[name] = trainer.variables()
+    oracle.assert_same_bits(found["broken"], found["whole"])

@@ -1,0 +1,362 @@
+"""The ready hooks, hooks on workers, listeners, and Keras callbacks."""
+
+import csv
+import functools
+import threading
+import time
+
+import keras
+import models
+import numpy as np
+import oracle
+import pytest
+import tensorflow as tf
+
+import raydist
+from raydist import hooks
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.checkpoint.store import Store
+
+CASE = models.Case(models.regressor)
+# Other labels, so the loss on them gets worse as training goes on.
+VALID = raydist.Input(
+    {"x": CASE.columns()["x"], "value": -CASE.columns()["value"]}, label="value", batch_size=30
+)
+
+
+class Diary(raydist.Hook):
+    def __init__(self, folder, name, **options):
+        super().__init__(**options)
+        self.folder, self.name, self.calls = folder, name, 0
+
+    def note(self, context, event):
+        with (self.folder / f"{self.name}-{context.rank}").open("a") as file:
+            file.write(f"{event} {context.step};")
+
+    def begin(self, context):
+        self.note(context, f"begin({self.calls})")
+
+    def after_run(self, context):
+        self.calls += 1 + context.rank
+        self.note(context, "after")
+        if context.step == 2:
+            context.save()
+        if context.step == 4 and context.rank == 1:
+            context.stop()
+
+    def end(self, context):
+        self.note(context, "end")
+
+    def get_state(self):
+        return self.calls
+
+    def set_state(self, state):
+        self.calls = state
+
+
+def with_diaries(params):
+    model = models.regressor()
+    bias = model.layers[-1].bias
+
+    def local_init_fn():
+        with (params / "starts").open("a") as file:
+            file.write("x")
+
+    scaffold = raydist.Scaffold(
+        init_fn=lambda: bias.assign_add([100.0]), local_init_fn=local_init_fn
+    )
+    own, chiefs = [Diary(params, "all", every_steps=2)], [Diary(params, "chief", every_steps=3)]
+    return raydist.ModelSpec(model, hooks=own, chief_hooks=chiefs, scaffold=scaffold)
+
+
+def test_worker_hooks_and_the_scaffold(make_trainer, tmp_path):
+    trainer = make_trainer(with_diaries, 2, params=tmp_path)
+    assert trainer.train(CASE.input()).step == 4
+    model = oracle.build(models.regressor)
+    model.layers[-1].bias.assign([100.0])
+    x, y, _ = oracle.arrays(CASE, model)
+    model.fit(x[:24], y[:24], batch_size=12, shuffle=False, verbose=0)
+    oracle.assert_weights(trainer.variables(checkpoint=2), model.get_weights())
+    again = make_trainer(with_diaries, 2, params=tmp_path)
+    again.train(CASE.input(), steps=1)
+    assert list(again.variables().values())[-1] < 100
+    assert {path.name: path.read_text() for path in tmp_path.iterdir() if path.is_file()} == {
+        "all-0": "begin(0) 0;after 2;after 4;end 4;begin(2) 4;end 5;",
+        "all-1": "begin(0) 0;after 2;after 4;end 4;begin(4) 4;end 5;",
+        "chief-0": "begin(0) 0;after 3;end 4;begin(1) 4;end 5;",
+        "starts": "xxxx",
+    }
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_worker_hooks_end_after_an_error(make_trainer, tmp_path, workers):
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(with_diaries, workers, params=tmp_path).train(
+            CASE.input(), hooks=[hooks.Every(lambda _: 1 / 0)]
+        )
+    assert (tmp_path / f"all-{workers // 2}").read_text() == "begin(0) 0;end 1;"
+
+
+def test_a_driver_hook_reads_and_sets_the_learning_rate(make_trainer):
+    def halve(context):
+        context.set("learning_rate", context.get("learning_rate") / 2)
+
+    for epochs in (1, 3):
+        trainer = make_trainer(models.regressor, 2)
+        trainer.train(CASE.input(), epochs=epochs, hooks=[hooks.Every(halve, every_steps=5)])
+    model = oracle.build(models.regressor)
+    rates = keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 / 2**epoch)
+    model.fit(
+        *oracle.arrays(CASE, model)[:2],
+        batch_size=12,
+        epochs=3,
+        shuffle=False,
+        verbose=0,
+        callbacks=[rates],
+    )
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+    with pytest.raises(raydist.ConfigError, match="follows a schedule"):
+        make_trainer(models.noisy, name="other").train(CASE.input(), hooks=[hooks.Every(halve)])
+
+
+def test_stop_at(make_trainer):
+    trainer = make_trainer(models.regressor, config=raydist.Config(steps_per_run=100))
+    assert trainer.train(CASE.input(), hooks=[hooks.StopAt(step=13)]).step == 13
+    started = time.monotonic()
+    assert trainer.train(CASE.input(), hooks=[hooks.StopAt(secs=0.5)]).stop_reason == "hook"
+    assert time.monotonic() - started >= 0.5
+
+
+def scripted(losses):
+    """A step's loss is the next of `losses`."""
+
+    def model_fn():
+        steps = tf.Variable(0)
+
+        def train_step(batch):
+            steps.assign_add(1)
+            return tf.gather(losses, batch.step)
+
+        return raydist.ModelSpec(
+            optimizer=keras.optimizers.SGD(1.0), train_step=train_step, state={"steps": steps}
+        )
+
+    return model_fn
+
+
+@pytest.mark.parametrize(
+    ("options", "step"),
+    [
+        ({"patience": 2}, 6),
+        ({"patience": 2, "min_delta": 1.5}, 4),
+        ({"when": "no_increase", "patience": 1}, 2),
+        ({"when": "below", "threshold": 2.5}, 4),
+        ({"when": "above", "threshold": 6}, 7),
+    ],
+)
+def test_stop_on_metric_stays_stopped(make_trainer, options, step):
+    def train(**limit):
+        hook = hooks.StopOnMetric("loss", every_steps=1, **options)
+        return make_trainer(scripted([5.0, 3, 4, 2, 3, 3, 7, 0])).train(
+            CASE.input(), hooks=[hook], **limit
+        )
+
+    train(max_steps=1)
+    assert [(each.step, each.stop_reason) for each in (train(), train())] == [(step, "hook")] * 2
+
+
+def test_the_best_checkpoint_is_kept_and_can_be_made_the_newest(make_trainer):
+    policy = raydist.Checkpoints(every_steps=1, keep=1, best="val_mae")
+    trainer = make_trainer(models.regressor, checkpoints=policy)
+    stop = hooks.StopOnMetric("val_loss", patience=2, restore_best=True)
+    result = trainer.train_and_evaluate(CASE.input(), VALID, hooks=[stop])
+    scores = result.history.drop_null()["val_loss"].to_pylist()
+    assert (result.step, len(scores), min(scores)) == (15, 3, scores[0])
+    assert result.metrics["val_loss"] == scores[-1]
+    assert trainer.evaluate(VALID)["loss"] == scores[0]
+    assert trainer.evaluate(VALID, checkpoint="best")["step"] == 5
+    with pytest.raises(raydist.ConfigError, match="Call train_and_evaluate"):
+        trainer.train(CASE.input(), steps=1)
+
+
+def test_reduce_on_plateau(make_trainer):
+    rates = []
+    for max_steps in (3, 8):
+        own = [
+            hooks.ReduceOnPlateau("loss", patience=2, factor=0.5, min_rate=0.3, every_steps=1),
+            hooks.Every(
+                lambda context: rates.append(round(float(context.get("learning_rate")), 2))
+            ),
+        ]
+        make_trainer(scripted([5.0, 3, 4, 4, 2, 3, 3, 3])).train(
+            CASE.input(), max_steps=max_steps, hooks=own
+        )
+    assert rates == [1, 1, 1, 0.5, 0.5, 0.5, 0.3, 0.3]
+
+
+def events_in(folder, tag):
+    """What TensorBoard shows: a restart voids what came after its step."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        for event in tf.compat.v1.train.summary_iterator(str(path)):
+            if event.HasField("session_log"):
+                found = [each for each in found if each[0] < event.step]
+            found += [
+                (event.step, each.simple_value) for each in event.summary.value if each.tag == tag
+            ]
+    return found
+
+
+def test_tensorboard_and_the_profiler(make_trainer, tmp_path):
+    own = [hooks.TensorBoard(every_steps=2, histograms_every_steps=3), hooks.Profile(1, 3)]
+    trainer = make_trainer(models.regressor, 2)
+    result = trainer.train_and_evaluate(CASE.input(), VALID, max_steps=7, hooks=own)
+    board = tmp_path / "job/tensorboard"
+    assert [step for step, _ in events_in(board / "train", "loss")] == [2, 3, 4, 5, 6, 7]
+    assert events_in(board / "train", "loss")[-1][1] == pytest.approx(
+        result.history["loss"][-1].as_py()
+    )
+    assert events_in(board / "train", "learning_rate")[0][1] == pytest.approx(0.05)
+    assert events_in(board / "train", "steps_per_sec")[0][1] > 0
+    assert [step for step, _ in events_in(board / "train", "sequential/dense/kernel")] == [3, 6]
+    assert events_in(board / "validation", "loss")[-1] == (
+        7,
+        pytest.approx(result.metrics["val_loss"]),
+    )
+    assert [b"CollectiveReduce" in each.read_bytes() for each in board.rglob("*.xplane.pb")] == [
+        True,
+        True,
+    ]
+    scores = trainer.evaluate(VALID, name="held out")
+    assert events_in(board / "held out", "mae") == [(7, pytest.approx(scores["mae"]))]
+
+
+def test_listeners_are_called_in_order_and_may_stop(make_trainer):
+    events = []
+
+    class Listener(hooks.SaveListener):
+        def begin(self, context):
+            events.append("begin")
+
+        def before_save(self, context):
+            events.append(f"before {context.step}")
+
+        def after_save(self, context, checkpoint):
+            assert trainer.variables(checkpoint=checkpoint.path)
+            events.append(f"after {context.step}")
+            return context.step == 4
+
+        def end(self, context):
+            events.append("end")
+
+    trainer = make_trainer(models.regressor, checkpoints=raydist.Checkpoints(every_steps=2))
+    assert trainer.train(CASE.input(), listeners=[Listener()]).step == 4
+    assert events == ["begin", "before 2", "after 2", "before 4", "after 4", "end"]
+
+
+def callbacks_in(folder):
+    folder.mkdir(exist_ok=True)
+    return [
+        keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+        keras.callbacks.ReduceLROnPlateau("val_loss", patience=2, factor=0.5),
+        keras.callbacks.CSVLogger(folder / "log.csv"),
+        keras.callbacks.ModelCheckpoint(folder / "best.keras", monitor="mae", save_best_only=True),
+        keras.callbacks.EarlyStopping("val_mae", patience=4, restore_best_weights=True),
+    ]
+
+
+def test_keras_callbacks_do_as_in_fit_even_across_a_crash(make_trainer, tmp_path):
+    model = oracle.build(models.regressor)
+    x, y, _ = oracle.arrays(CASE, model)
+    model.fit(
+        x,
+        y,
+        validation_data=(x, -y),
+        batch_size=12,
+        epochs=9,
+        shuffle=False,
+        verbose=0,
+        callbacks=callbacks_in(tmp_path / "fit"),
+    )
+
+    def train(*others):
+        trainer = make_trainer(models.regressor, 2, checkpoints=raydist.Checkpoints(every_steps=1))
+        own = hooks.KerasCallbacks(callbacks_in(tmp_path / "ours"))
+        return trainer, trainer.train_and_evaluate(
+            CASE.input(), VALID, epochs=9, hooks=[own, *others]
+        )
+
+    with pytest.raises(ZeroDivisionError):
+        train(hooks.Every(lambda _: 1 / 0, every_steps=13))
+    trainer, result = train()
+    assert (result.step, train()[1].step) == (25, 25)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+    ours, theirs = (
+        list(csv.DictReader((tmp_path / name / "log.csv").read_text().splitlines()))
+        for name in ("ours", "fit")
+    )
+    for one, other in zip(ours, theirs, strict=True):
+        assert {name: float(each) for name, each in one.items()} == pytest.approx(
+            {name: float(each) for name, each in other.items()}, abs=1e-5
+        )
+    ours, theirs = (
+        keras.saving.load_model(tmp_path / name / "best.keras") for name in ("ours", "fit")
+    )
+    oracle.assert_weights(ours.get_weights(), theirs.get_weights())
+
+
+def test_wait_for_step_blocks_at_500_and_releases_at_1100(tmp_path):
+    store = Store(tmp_path)
+    waiter = threading.Thread(
+        target=hooks.WaitForStep(1000, tmp_path).begin, args=[None], daemon=True
+    )
+    waiter.start()
+    for step, seconds, blocks in ((500, 1.5, True), (1100, 30, False)):
+        store.save(Record(step), State({}, {}))
+        store.flush()
+        waiter.join(seconds)
+        assert waiter.is_alive() == blocks
+
+
+def test_a_delay_counts_the_start_up(make_trainer, monkeypatch, caplog):
+    def slow_model_fn():
+        time.sleep(1)
+        return models.regressor()
+
+    began, started = [], time.monotonic()
+    make_trainer(slow_model_fn).train(
+        CASE.input(),
+        steps=1,
+        delay_secs=3,
+        hooks=[hooks.Every(lambda _: began.append(time.monotonic()))],
+    )
+    (left,) = [each.args[0] for each in caplog.records if "delay_secs" in each.getMessage()]
+    assert 0 < left <= 2
+    assert began[0] - started >= 3
+
+
+def test_tf_config_gets_a_warning(make_trainer, monkeypatch, warnings_logged):
+    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["nowhere:1"]}}')
+    assert make_trainer(models.regressor).train(CASE.input(), steps=1).step == 1
+    assert "TF_CONFIG is set, and is ignored" in warnings_logged()[0]
+
+
+class Keeping(raydist.Hook):
+    def __init__(self, state):
+        self.state = state
+
+    def get_state(self):
+        return self.state
+
+    def set_state(self, state):
+        self.state = state
+
+
+def test_hook_state_is_plain_data(make_trainer):
+    train = functools.partial(make_trainer(models.regressor).train, CASE.input(), steps=1)
+    train(hooks=[Keeping({"a": [np.arange(3), np.float32(0.5)]})])
+    train(hooks=[hook := Keeping(None)])
+    np.testing.assert_equal(hook.state, {"a": [np.arange(3), 0.5]})
+    with pytest.raises(raydist.ConfigError, match=r"Keeping 2.get_state\(\) must give"):
+        train(hooks=[hook, Keeping({1, 2})])

@@ -1,0 +1,130 @@
+"""A cluster of hosts that share no folder, with a head that trains nothing."""
+
+import re
+import subprocess
+import sys
+import threading
+import time
+
+import hosts
+import oracle
+import pytest
+import stepped
+from test_cluster import eventually
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(420),
+    pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces"),
+]
+
+
+@pytest.fixture
+def cluster():
+    with hosts.Cluster() as cluster:
+        # Only the head has the module that `model_fn` is in.
+        cluster.head.run("cp", stepped.__file__, ".")
+        yield cluster
+
+
+def assert_matches_keras(weights, steps):
+    model, rows = oracle.build(lambda: stepped.model_fn({"dropout": 0.0})), stepped.rows()
+    for step in range(steps):
+        model.train_on_batch(
+            *(rows[name][step * stepped.BATCH % stepped.ROWS :][: stepped.BATCH] for name in "xy")
+        )
+    oracle.assert_weights(weights, model.get_weights())
+
+
+def advance_to(job, *wanted):
+    """Returns the steps that were taken again on the way."""
+    before = len(job.steps) - job.steps[-1]
+    for _ in range(60):
+        if sorted(node for node, _ in job.workers) == [host.ip for host in wanted]:
+            return len(job.steps) - job.steps[-1] - before
+        time.sleep(0.5)
+        job.advance()
+    raise AssertionError(job.log.read_text())
+
+
+NOTICE = """
+import datetime, http.server, json, os
+class Mock(http.server.BaseHTTPRequestHandler):
+    def do_PUT(self):
+        self.answer(200, "token")
+    def do_GET(self):
+        when = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=2)
+        notice = json.dumps({"action": "terminate", "time": when.isoformat()})
+        self.answer(200 if os.path.exists("notice") else 404, notice)
+    def answer(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+http.server.HTTPServer(("127.0.0.1", 8000), Mock).serve_forever()
+"""
+
+
+def test_an_elastic_job_through_joins_a_loss_a_partition_and_a_drain(cluster, tmp_path):
+    job = stepped.Job(
+        cluster.head.popen, tmp_path / "log", model_dir="job", workers=[1, 2], stall_secs=6
+    )
+    eventually(lambda: "waiting for room for 1 worker with 1 CPU" in job.log.read_text(), 60)
+    first = cluster.add()
+    job.advance(2)
+    second = cluster.add()
+    assert advance_to(job, first, second) == 0
+
+    first.kill()
+    advance_to(job, second)
+    third = cluster.add()
+    assert advance_to(job, second, third) == 0
+
+    cluster.head.run("ip", "link", "set", third.link, "down")
+    advance_to(job, second)
+    assert re.search(
+        rf"on {third.ip}\) has held up 'run' for \d s. It doesn't answer", job.log.read_text()
+    )
+    fourth = cluster.add()
+    advance_to(job, second, fourth)
+
+    second.popen([sys.executable, "-c", NOTICE], stderr=subprocess.DEVNULL)
+    flags = ["--address", hosts.HEAD, "--metadata-url", "http://127.0.0.1:8000"]
+    watcher = second.popen([hosts.BIN / "raydist", "watch-spot", "aws", *flags])
+    time.sleep(4)
+    job.advance(2)
+    assert (watcher.poll(), len(job.workers)) == (None, 2)
+    second.run("touch", "notice")
+    assert watcher.wait(30) == 0
+    assert advance_to(job, fourth) == 0
+    second.kill()
+    job.advance(3)
+    assert_matches_keras(job.finish(), job.steps[-1])
+
+
+def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path):
+    one, other = (cluster.add("--num-cpus=2") for _ in range(2))
+    report = cluster.head.run(hosts.BIN / "raydist", "doctor")
+    assert re.search(rf"{one.ip}: raydist \S+, tensorflow \S+, keras \S+; 2 CPU, 0 GPU", report)
+    assert re.search(r"every node reaches every other\n(.*\n)?all-reduce .*: [\d,]+ MB/s", report)
+    jobs = [
+        stepped.Job(
+            cluster.head.popen, tmp_path / name, model_dir=name, workers=workers, stall_secs=6
+        )
+        for name, workers in (("a", 3), ("b", 1))
+    ]
+    for job in jobs * 3:
+        job.advance()
+    assert_matches_keras(jobs[1].finish(), 3)
+
+    job = jobs[0]
+    one.run("ip", "neigh", "replace", other.ip, "lladdr", "02:00:00:00:00:00", "dev", "eth0")
+    going_on = threading.Thread(target=job.advance, args=[4])
+    going_on.start()
+    eventually(lambda: "the network between them is cut" in job.log.read_text(), 30)
+    one.run("ip", "neigh", "del", other.ip, "dev", "eth0")
+    going_on.join()
+    assert_matches_keras(job.finish(), job.steps[-1])
+
+    one.run("ip", "route", "add", "blackhole", other.ip)
+    with pytest.raises(AssertionError, match=f"problem: {one.ip} can't reach {other.ip}"):
+        cluster.head.run(hosts.BIN / "raydist", "doctor")

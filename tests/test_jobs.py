@@ -1,0 +1,124 @@
+"""The examples in jobs/, on their real data."""
+
+import os
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from test_scripts import ROOT, run
+
+import raydist
+
+JOBS = ROOT / "jobs"
+FASHION = "/usr/share/datasets/fashion-mnist"
+needs_fashion = pytest.mark.skipif(
+    not os.path.isdir(FASHION), reason="needs Debian's dataset-fashion-mnist"
+)
+
+
+@pytest.fixture
+def job(make_trainer, monkeypatch, capsys, tmp_path):
+    """Runs a job's `main` here, on the shared workers, and returns what it printed."""
+
+    def call(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, "--model-dir", str(tmp_path), *flags])
+        runpy.run_path(str(JOBS / name))["main"]()
+        return capsys.readouterr().out
+
+    return call
+
+
+@pytest.mark.parametrize("name", sorted(each.name for each in JOBS.glob("*.py")))
+def test_each_has_the_usual_flags(job, capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        job(name, "--help")
+    assert {"--workers", "--accelerator", "--data", "--model-dir"} <= set(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("workers", [0, 3])
+def test_the_threshold_equals_numpys(make_trainer, workers, eager):
+    module = runpy.run_path(str(JOBS / "anomaly_threshold.py"))
+    rows, is_normal = module["load"](None)
+
+    def make(model_fn, phase, **options):
+        return make_trainer(
+            model_fn, workers, name=phase, config=raydist.Config(eager=eager), **options
+        )
+
+    # Its last batch has one row.
+    trainer = module["fit"](make, rows[is_normal], k=2, epochs=1)
+    kernel, bias, out_kernel, out_bias, moments = trainer.variables().values()
+    x = rows[is_normal].astype(float)
+    errors = np.square(np.tanh(x @ kernel + bias) @ out_kernel + out_bias - x).mean(axis=1)
+    assert moments[0] == 357
+    assert module["threshold"](moments, 2) == pytest.approx(
+        errors.mean() + 2 * errors.std(), rel=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_anomalies_are_flagged(job):
+    anomalies, normal = map(float, re.findall(r"([\d.]+)%", job("anomaly_threshold.py")))
+    assert anomalies > 70
+    assert normal < 5
+
+
+@pytest.mark.slow
+def test_the_gan_learns_how_pixels_vary(job):
+    mean, spread = map(float, re.findall(r"off by ([\d.]+)", job("gan.py")))
+    # Untrained, they are 0.3 and 0.15.
+    assert mean < 0.08
+    assert spread < 0.06
+
+
+def test_wide_and_deep_exports_a_model_that_takes_raw_rows(job, tmp_path):
+    assert float(re.search(r"([\d.]+)%", job("wide_deep.py"))[1]) > 95
+    loaded = tf.saved_model.load(tmp_path / "export")
+    rows = {
+        "island": ["Torgersen", "Dream", "an unknown island"],
+        "sex": ["male", "female", "male"],
+        "bill_length_mm": [39.0, 48.0, 50.0],
+        "bill_depth_mm": [19.0, 18.0, 15.0],
+        "flipper_length_mm": [185.0, 193.0, 225.0],
+        "body_mass_g": [3800.0, 3500.0, 5500.0],
+    }
+    scores = loaded.signatures["serving_default"](
+        **{name: tf.constant(each) for name, each in rows.items()}
+    )
+    assert list(np.argmax(scores["prediction"], axis=1)) == [0, 1, 2]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@needs_fashion
+def test_fashion_mnist_reaches_90_percent(job):
+    assert float(re.search(r"([\d.]+)%", job("fashion_mnist.py"))[1]) >= 90
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_tune_stops_a_trial_and_frees_its_workers(tmp_path):
+    """The cluster holds one trial at a time, so each starts only if the last one's workers are gone."""
+    flags = ["--rates", "0.3", "0.00001", "0.4", "--epochs", "4", "--model-dir", tmp_path]
+    found = re.findall(
+        r"rate (\S+): ([\d.]+)% after epoch (\d)",
+        run([sys.executable, JOBS / "tune.py", *flags], tmp_path).stdout,
+    )
+    by_rate = {float(rate): (float(accuracy), int(epoch)) for rate, accuracy, epoch in found}
+    assert len(by_rate) == 3
+    assert by_rate[0.3] > (80, 0)
+    assert (by_rate[0.3][1], by_rate[0.00001][1]) == (4, 1)
+
+
+@pytest.mark.hub
+@pytest.mark.timeout(600)
+@needs_fashion
+def test_finetuning_beats_training_the_head_alone(job):
+    head, whole = map(float, re.findall(r"accuracy ([\d.]+)%", job("finetune.py")))
+    assert 50 < head < whole

@@ -1,0 +1,85 @@
+"""The static-shape step that TPUs take, on CPUs: compiled by XLA, and on several logical devices."""
+
+import dataclasses
+
+import models
+import oracle
+import pytest
+import test_steps
+from ray.train import ScalingConfig
+from test_same_answer import check
+
+import raydist
+from raydist import trainer
+
+NAMES = [
+    "short_last_batch",
+    "class_weights",
+    "reduction_sum",
+    "reduction_mean_with_sample_weight",
+    "masked_weighted",
+    "sparse_uneven",
+    "sorted_labels",
+    "two_heads_listed",
+    "ema",
+    "global_clipnorm",
+]
+
+
+@pytest.fixture(params=[1, pytest.param(4, marks=pytest.mark.slow)], ids=["xla", "4_cores"])
+def make_static(request, make_trainer, monkeypatch):
+    def make(model_fn, *_, devices=None, **options):
+        made = make_trainer(model_fn, 1, devices=request.param, **options)
+        made._crew.request = dataclasses.replace(made._crew.request, accelerator="STATIC")
+        return made
+
+    return make
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_padded_batches_match_keras(make_static, monkeypatch, name):
+    # The last batch of each epoch has two rows.
+    case = models.CASES[name]
+    monkeypatch.setitem(
+        models.CASES, f"{name}, padded", dataclasses.replace(case, rows=4 * case.batch_size + 2)
+    )
+    check(make_static, f"{name}, padded", 1)
+
+
+def test_a_run_longer_than_one_launch_with_an_add_loss_and_no_padding(make_static):
+    data = raydist.Input(
+        models.table(400), features="x", label="value", batch_size=4, drop_remainder=True
+    )
+    made = make_static(lambda: models.regressor(hidden=lambda: [models.Penalized(8, "tanh")]))
+    made.train(data, epochs=1)
+    model = oracle.build(lambda: models.regressor(hidden=lambda: [models.Penalized(8, "tanh")]))
+    model.fit(data.source["x"], data.source["value"], batch_size=4, shuffle=False, verbose=0)
+    oracle.assert_weights(made.variables(), model.get_weights())
+
+
+def test_a_custom_step_masks_by_its_weights(make_static):
+    made = make_static(test_steps.taking_turns)
+    history = made.train(models.Case(None, rows=50).input(), max_steps=5).history
+    assert history["seen"].to_pylist() == [12, 12, 12, 12, 2]
+    test_steps.assert_took_turns(made, 5)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "cause"),
+    [(models.normed, "batch norm"), (models.regularized, "activity regularizer")],
+)
+def test_models_that_padding_would_change_are_told_to_drop_the_remainder(
+    make_static, hidden, cause
+):
+    with pytest.raises(raydist.InputError, match=rf"{cause}.*drop_remainder"):
+        make_static(lambda: models.regressor(hidden=hidden)).train(
+            models.Case(None, rows=50).input(), epochs=1
+        )
+
+
+def test_a_slice_of_several_hosts_is_refused_by_name():
+    scaling = ScalingConfig(
+        use_tpu=True, num_workers=2, topology="2x2x2", accelerator_type="TPU-V4"
+    )
+    with pytest.raises(raydist.ConfigError, match=r"TPU-V4 2x2x2 .* takes 2 hosts"):
+        trainer.from_scaling(scaling)

@@ -1,0 +1,233 @@
+"""A `model_dir` survives kills, full disks and second writers, on a disk and on a real S3 server."""
+
+import contextlib
+import json
+import resource
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import models
+import numpy as np
+import oracle
+import pyarrow as pa
+import pyarrow.fs
+import pyarrow.parquet as pq
+import pytest
+
+import raydist
+from raydist import cli, hooks, paths
+from raydist.checkpoint import lease
+from raydist.checkpoint import store as stores
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.checkpoint.store import Store
+
+
+def save(store, step, size=3):
+    store.save(Record(step), State({"model": {"w": np.full(size, step)}}, {}))
+    store.flush()
+
+
+KILLED_AT_EACH_LINE = """
+import itertools, os, signal, sys, threading, numpy as np, raydist
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.checkpoint.store import Store
+
+def save(folder, step):
+    with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
+        store.save(Record(step), State({"model": {"w": np.full(3, step)}}, {}))
+        store.flush()
+
+def trace(frame, event, _):
+    if "raydist/checkpoint" in frame.f_code.co_filename:
+        if next(lines) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+
+for fatal in itertools.count():
+    folder, lines = f"{sys.argv[1]}/{fatal}", itertools.count()
+    if not os.fork():
+        save(folder, 1)
+        threading.settrace(trace)
+        save(folder, 2)
+        os._exit(0)
+    if not os.wait()[1]:
+        break
+"""
+
+
+def test_killed_at_any_line_of_a_save_or_a_clean_up(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
+    found = []
+    for folder in sorted(tmp_path.iterdir(), key=lambda each: int(each.name)):
+        with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
+            saved = store.newest()
+            assert list(saved.state.groups["model"]["w"]) == [saved.record.step] * 3
+            found.append(saved.record.step)
+            save(store, 3)
+        assert len(list(folder.glob("checkpoints/step-*"))) == 1
+    assert found == sorted(found)
+    assert min(found.count(1), found.count(2)) > 30
+
+
+def test_a_full_disk_is_retried_and_then_reported(tmp_path, monkeypatch, warnings_logged):
+    monkeypatch.setattr(stores, "RETRY_SECS", (0.01, 0.01))
+    store, before = (
+        Store(tmp_path, raydist.Checkpoints(keep=1)),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    save(store, 1)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, before[1]))
+    try:
+        with pytest.raises(raydist.CheckpointError, match=r"Can't save step 2.*too large.*intact"):
+            save(store, 2, size=9 << 20)
+        assert len(warnings_logged()) == 2
+        assert len(list(tmp_path.glob("checkpoints/*"))) == store.newest().record.step == 1
+        # Room is made while it waits.
+        monkeypatch.setattr(
+            stores.time, "sleep", lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        )
+        save(store, 2, size=9 << 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert store.steps() == [2]
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [each.getsockname()[1] for each in sockets]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """Gives the URI of a name in a bucket."""
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS is not installed")
+    folder = tmp_path_factory.mktemp("s3")
+    names = [
+        f"{each}.port{kind}"
+        for each in ("master", "volume", "filer", "s3")
+        for kind in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    user = {
+        "name": "test",
+        "credentials": [{"accessKey": "key", "secretKey": "secret"}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    flags = {
+        **ports,
+        "dir": folder,
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "s3.config": folder / "users.json",
+    }
+    flags |= {
+        "s3.port.iceberg": 0,
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 64,
+        "volume.max": 50,
+    }
+    command = ["weed", "server", "-s3", *(f"-{name}={each}" for name, each in flags.items())]
+    endpoint = f"127.0.0.1:{ports['s3.port']}"
+    options = (
+        f"scheme=http&endpoint_override={endpoint}&region=us-east-1&allow_bucket_creation=true"
+    )
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+    ):
+        try:
+            for _ in range(120):
+                with contextlib.suppress(OSError):
+                    paths.write(f"s3://key:secret@bucket/ready?{options}", b"x")
+                    break
+                time.sleep(0.5)
+            yield lambda name: f"s3://key:secret@bucket/{name}?{options}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+def model_dir(request, tmp_path):
+    return request.getfixturevalue("s3")(tmp_path.name) if request.param == "s3" else str(tmp_path)
+
+
+OWNER = """
+import sys
+from raydist.checkpoint.store import Store
+with Store(sys.argv[1]).claimed():
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", OWNER, model_dir], **pipes) as owner:
+        owner.stdout.readline()
+        with pytest.raises(raydist.CheckpointError, match=f"in use by process {owner.pid}"):
+            raydist.Trainer(models.regressor, model_dir).train(models.Case(None).input(), steps=1)
+        owner.kill()
+    assert (
+        raydist.Trainer(models.regressor, model_dir).train(models.Case(None).input(), steps=1).step
+        == 1
+    )
+
+
+@pytest.mark.slow
+def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECS", 0.5)
+    monkeypatch.setattr(lease, "_process_space", lambda: "")
+    with Store(s3("lease")).claimed(), pytest.raises(raydist.CheckpointError, match="in use"):
+        Store(s3("lease")).claimed().__enter__()
+    paths.write(s3(f"lease/checkpoints/{lease.NAME}"), b'{"host": "gone", "pid": 1}')
+    with (store := Store(s3("lease"))).claimed():
+        save(store, 1)
+    assert store.steps() == [1]
+
+
+def test_two_writers_never_mix_their_files(model_dir):
+    writers = [Store(model_dir) for _ in range(2)]
+    for value, store in enumerate(writers):
+        store.save(Record(1, rows=value), State({"model": {"w": np.full(1 << 18, value)}}, {}))
+    for value, store in enumerate(writers):
+        store.flush()
+        saved = stores.load(store.filesystem, store.last_written)
+        assert {saved.record.rows, *saved.state.groups["model"]["w"]} == {value}
+
+
+@pytest.mark.slow
+def test_a_job_reads_from_s3_and_lives_there(s3, make_trainer, capsys, caplog):
+    from ray.train import ScalingConfig
+
+    case = models.CASES["adam"]
+    filesystem, path = paths.resolve(s3("data/rows.parquet"))
+    table = pa.table({name: list(case.columns()[name]) for name in ("x", "value")})
+    pq.write_table(table, path, filesystem=filesystem)
+    data = raydist.Input(s3("data"), label="value", batch_size=12)
+    policy = raydist.Checkpoints(every_steps=3, keep=2)
+    for max_steps in (7, models.STEPS):
+        trainer = raydist.Trainer(
+            case.model_fn, s3("job"), scaling=ScalingConfig(num_workers=2), checkpoints=policy
+        )
+        trainer.train(data, max_steps=max_steps, hooks=[hooks.TensorBoard()])
+    oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
+    trainer.export(s3("job/export"))
+    names = [
+        each.base_name
+        for each in filesystem.get_file_info(pyarrow.fs.FileSelector("bucket/job", recursive=True))
+    ]
+    assert "saved_model.pb" in names
+    assert sum(name.startswith("events.out") for name in names) == 2
+    assert cli.main(["status", s3("job"), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["checkpoints"] == [18, 20]
+    assert "secret" not in caplog.text

@@ -1,0 +1,175 @@
+"""`ray job submit` against a real head, with token authentication on."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+import textwrap
+import types
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+from test_cluster import eventually
+from test_scripts import PRELUDE, ROOT
+from test_store import free_ports
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def head():
+    """It declares GPUs and a TPU that are not there."""
+    names = (
+        "port",
+        "dashboard-port",
+        "metrics-export-port",
+        "dashboard-agent-listen-port",
+        "ray-client-server-port",
+    )
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    with tempfile.TemporaryDirectory(prefix="h") as home:
+        # With this file in its home, Ray doesn't ask which cloud it is on.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            name: each for name, each in os.environ.items() if not name.startswith(("TF_", "CUDA_"))
+        } | {
+            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(16),
+            "RAY_ADDRESS": f"127.0.0.1:{ports['port']}",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_NODE_TYPE_NAME": "head",
+            "RAY_enable_autoscaler_v2": "1",
+            "RAY_metrics_report_interval_ms": "500",
+            "TPU_NAME": "none",
+            "TPU_WORKER_ID": "0",
+            "TPU_ACCELERATOR_TYPE": "v4-8",
+            "TPU_TOPOLOGY": "2x2x1",
+        }
+        command = [
+            "ray",
+            "start",
+            "--head",
+            "--block",
+            "--node-ip-address=127.0.0.1",
+            "--dashboard-host=127.0.0.1",
+        ]
+        command += ["--num-cpus=2", "--num-gpus=4", '--resources={"TPU": 4}']
+        command += [f"--{name}={each}" for name, each in ports.items()]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(
+            command, env=environment | {"PYTHONUNBUFFERED": "1"}, **pipes
+        ) as process:
+            try:
+                next(line for line in process.stdout if "--block" in line)
+
+                def shell(line, cwd=home):
+                    return subprocess.Popen(line, shell=True, cwd=cwd, env=environment, **pipes)
+
+                yield types.SimpleNamespace(shell=shell, home=Path(home), ports=ports)
+            finally:
+                family = psutil.Process(process.pid).children(recursive=True)
+                process.terminate()
+                for each in psutil.wait_procs(family, timeout=15)[1]:
+                    each.kill()
+
+
+def read_until(process, pattern):
+    said = ""
+    for line in process.stdout:
+        said += line
+        if found := re.search(pattern, line):
+            return found
+    raise AssertionError(said)
+
+
+def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
+    (line,) = re.findall(r"^ray job submit .*", (ROOT / "README.md").read_text(), re.M)
+    shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
+
+    def status():
+        output = head.shell("raydist status --json ~/raydist/runs/digits").communicate()[0]
+        return json.loads(output) if output.startswith("{") else {"step": 0}
+
+    def exported():
+        with urllib.request.urlopen(
+            f"http://127.0.0.1:{head.ports['metrics-export-port']}"
+        ) as reply:
+            return set(re.findall(r"^ray_raydist_(\w+)", reply.read().decode(), re.M))
+
+    first = head.shell(line, tmp_path)
+    name = read_until(first, r"raysubmit_\w+")[0]
+    eventually(lambda: status()["step"] > 0, 90)
+    wanted = {"step", "loss", "rows_per_second", "input_wait_seconds", "restarts"}
+    eventually(lambda: exported() == wanted)
+    assert head.shell(f"ray job stop {name}").wait() == 0
+    assert "SIGTERM: saving after this run" in first.communicate()[0]
+    stopped = status()
+    assert (stopped["state"], stopped["checkpoints"]) == ("stopped", [stopped["step"]])
+
+    second = head.shell(line, tmp_path)
+    logs = second.communicate()[0]
+    assert second.returncode == 0, logs
+    assert f"resuming from step {stopped['step']}\n" in logs
+    assert float(re.search(r"test accuracy: ([\d.]+)%", logs)[1]) >= 95
+    assert status()["state"] == "finished"
+
+
+def test_a_failed_job_ends_with_its_cause(head, tmp_path):
+    (tmp_path / "network.py").write_text("def model_fn():\n    raise KeyError('no such layer')\n")
+    body = "import network\nraydist.Trainer(network.model_fn, 'job', scaling=ScalingConfig()).train(data)"
+    (tmp_path / "job.py").write_text(PRELUDE + body)
+    job = head.shell("ray job submit --working-dir . -- python job.py", tmp_path)
+    logs = job.communicate()[0]
+    assert job.returncode == 1
+    assert logs.strip().splitlines()[-1] == "KeyError: 'no such layer'", logs
+
+
+def script(head, body):
+    (head.home / "script.py").write_text(PRELUDE + textwrap.dedent(body))
+    process = head.shell("python script.py")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def test_accelerators_are_placed_and_never_fall_back_to_the_cpu(head):
+    if shutil.which("nvidia-smi"):
+        pytest.skip("this machine has a real GPU")
+    body = """
+    from raydist.cluster import actors
+    seat = actors.Seat
+    actors.Seat = lambda *args: print("seat", args[3:6]) or seat(*args)
+    gpus = {"use_gpu": True, "num_workers": 2, "resources_per_worker": {"GPU": 2}}
+    for options in (gpus, {"use_tpu": True}):
+        try:
+            raydist.Trainer(model_fn, "job", scaling=ScalingConfig(**options)).train(data, steps=1)
+        except raydist.ClusterError as error:
+            print(error)
+    """
+    output = script(head, body)
+    assert sorted(re.findall(r"seat \(2, 'GPU', (.*)\)", output)) == ["('0', '1')", "('2', '3')"]
+    assert re.search(r"gave this worker the GPUs \['\d', '\d'\], but TensorFlow sees 0", output)
+    assert "gave this worker a TPU, but TensorFlow sees none" in output
+
+
+def test_an_autoscaler_is_asked_before_a_request_is_refused(head):
+    body = """
+    try:
+        raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=5)).train(data, steps=1)
+    except raydist.ClusterError as error:
+        print(error, {each["state"] for each in ray.util.placement_group_table().values()})
+    """
+    assert re.search(
+        r"5 workers with 1 CPU each.*autoscaler may not start.*\n.*: 2 CPU\n.*{'REMOVED'}",
+        script(head, body),
+    )

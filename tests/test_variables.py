@@ -1,0 +1,263 @@
+"""Distributed variables keep TensorFlow's meaning in a step, and survive any worker count."""
+
+import functools
+import os
+
+import keras
+import models
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import raydist
+from raydist.hooks import Every
+
+HOW = tf.VariableAggregation
+SCATTERS = ("add", "sub", "mul", "div", "min", "max", "update")
+
+
+def rows(count=12, batch_size=4):
+    return raydist.Input({"x": np.arange(count, dtype="float32")}, batch_size=batch_size)
+
+
+def replica():
+    return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.float32)
+
+
+def mirrored(value, how):
+    return tf.Variable(value, trainable=False, aggregation=how)
+
+
+def on_read(value, how):
+    return tf.Variable(
+        value, trainable=False, aggregation=how, synchronization=tf.VariableSynchronization.ON_READ
+    )
+
+
+def on_every_replica(trainer):
+    """Each worker's own view, since a checkpoint would hide a difference."""
+    return [each.groups["state"] for each in trainer._crew.holdings("snapshot")]
+
+
+def writing():
+    hows = (HOW.SUM, HOW.MEAN, HOW.ONLY_FIRST_REPLICA)
+    state = {
+        f"{method} {how.name}": mirrored(10.0, how)
+        for method in ("assign", "assign_add", "assign_sub")
+        for how in hows
+    }
+    state |= {
+        f"scatter_{each} {how.name}": mirrored([4.0, 4.0], how)
+        for each in SCATTERS
+        for how in (HOW.NONE, HOW.ONLY_FIRST_REPLICA)
+    }
+    state["scatter_add SUM"] = mirrored([4.0, 4.0], HOW.SUM)
+
+    def train_step(batch):
+        for name, variable in state.items():
+            value = 2.0 if name.endswith("NONE") else replica() + 2
+            slices = tf.IndexedSlices(tf.stack([value]), tf.constant([1]))
+            getattr(variable, name.split()[0])(slices if "scatter" in name else value)
+        context = tf.distribute.get_replica_context()
+        merged = context.merge_call(
+            lambda strategy, each: strategy.reduce("SUM", each, None), (replica(),)
+        )
+        return {"ids": replica(), "count": context.num_replicas_in_sync, "merged": merged}
+
+    return raydist.ModelSpec(train_step=train_step, state=state)
+
+
+@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_logged, eager):
+    trainer = make_trainer(writing, 2, devices=2, config=raydist.Config(eager=eager))
+    assert trainer.train(rows(), steps=1).metrics == {"ids": 6, "count": 16, "merged": 24}
+    # The four replicas write 2, 3, 4 and 5.
+    wanted = {"scatter_add SUM": [4, 18]}
+    for how, value in (("SUM", 14), ("MEAN", 3.5), ("ONLY_FIRST_REPLICA", 2)):
+        wanted |= {
+            f"assign {how}": value,
+            f"assign_add {how}": 10 + value,
+            f"assign_sub {how}": 10 - value,
+        }
+    for how in ("NONE", "ONLY_FIRST_REPLICA"):
+        wanted |= {
+            f"scatter_{each} {how}": [4, value]
+            for each, value in zip(SCATTERS, (6, 2, 8, 2, 2, 4, 2), strict=True)
+        }
+    for held in (trainer.variables(), *on_every_replica(trainer)):
+        assert {name: each.tolist() for name, each in held.items()} == wanted
+    assert warnings_logged() == []
+
+
+def refusing():
+    state = {how.name: mirrored([1.0], how) for how in (HOW.SUM, HOW.MEAN)}
+
+    def train_step(batch):
+        for variable in state.values():
+            for name in ("scatter_min", "scatter_max", "scatter_update"):
+                with pytest.raises(NotImplementedError, match=name):
+                    getattr(variable, name)(tf.IndexedSlices(tf.ones(1), tf.constant([0])))
+        return 1.0
+
+    return raydist.ModelSpec(train_step=train_step, state=state)
+
+
+def test_three_scatters_refuse_sum_and_mean(make_trainer):
+    assert make_trainer(refusing, 2).train(rows(), steps=1).metrics["loss"] == 2
+
+
+def test_a_write_with_no_aggregation_stays_local_and_its_drift_is_named(
+    make_trainer, warnings_logged
+):
+    def model_fn():
+        last = tf.Variable(0.0)
+        return raydist.ModelSpec(
+            train_step=lambda batch: last.assign(replica() + 1), state={"last": last}
+        )
+
+    trainer = make_trainer(model_fn, 2)
+    trainer.train(rows(), steps=1)
+    assert on_every_replica(trainer) == [{"last": 1}, {"last": 2}]
+    (warning,) = warnings_logged()
+    assert "'last'" in warning
+    assert "give it an aggregation" in warning
+
+
+def counting(hooks=lambda state: ()):
+    state = {
+        "rows": on_read(np.int64(2**60), HOW.SUM),
+        "mean": on_read(0.0, HOW.MEAN),
+        "first": on_read(0.0, HOW.ONLY_FIRST_REPLICA),
+        "total": mirrored(0.0, HOW.SUM),
+    }
+
+    def train_step(batch):
+        x = batch.features["x"]
+        state["rows"].assign_add(tf.size(x, tf.int64))
+        state["mean"].assign(replica() + 1)
+        state["first"].assign(replica() + 5)
+        state["total"].assign_add(tf.reduce_sum(x + 1))
+
+    return raydist.ModelSpec(train_step=train_step, state=state, chief_hooks=hooks(state))
+
+
+def test_replica_local_totals_are_exact_on_any_worker_count(make_trainer):
+    trainer = make_trainer(counting, 2)
+    trainer.train(rows(7), epochs=1)
+    assert trainer.variables() == {"rows": 2**60 + 7, "mean": 1.5, "first": 5, "total": 28}
+    # On 3 workers, the last batch leaves one with only a stand-in row, which must not count.
+    for epochs, workers in ((2, 3), (3, 0), (4, 2)):
+        seen = []
+        hook = Every(
+            lambda context, seen=seen: seen.append(context.get("rows") - 2**60), every_steps=1
+        )
+        trainer = make_trainer(counting, workers)
+        trainer.train(rows(7, 5), epochs=epochs, hooks=[hook])
+        assert seen == [7 * epochs - 2, 7 * epochs]
+        assert trainer.variables()["total"] == 28 * epochs
+
+
+def test_setting_a_sum_from_a_hook_keeps_its_total(make_trainer):
+    trainer = make_trainer(counting, 3)
+    trainer.train(
+        rows(), steps=3, hooks=[Every(lambda context: context.set("rows", 7), every_steps=2)]
+    )
+    assert trainer.variables()["rows"] == 11
+    with pytest.raises(raydist.ConfigError, match=r"rows is int64 \(\), so it can't be set to 0.5"):
+        trainer.train(rows(), steps=1, hooks=[Every(lambda context: context.set("rows", 0.5))])
+
+
+def outside_a_replica(state):
+    def act(context):
+        assert (state["rows"].numpy(), state["mean"].numpy()) == (2**60 + 4, 1.5)
+        for method in (state["rows"].assign_add, state["rows"].assign_sub):
+            with pytest.raises(ValueError, match="SUM"):
+                method(1)
+        state["rows"].assign(7)
+        state["mean"].assign_add(10.0)
+        state["first"].assign_sub(1.0)
+        state["total"].assign(-1.0)
+        assert (context.get("rows"), context.get("mean")) == (7, 11.5)
+
+    return [Every(act)]
+
+
+def test_the_chief_alone_reads_and_writes_from_outside_a_replica(make_trainer):
+    trainer = make_trainer(functools.partial(counting, outside_a_replica), 2)
+    trainer.train(rows(), steps=1)
+    assert on_every_replica(trainer) == [
+        {"rows": 7, "mean": 11, "first": 4, "total": -1},
+        {"rows": 0, "mean": 12, "first": 5, "total": -1},
+    ]
+
+
+def rank():
+    return tf.distribute.get_strategy().cluster_resolver.task_id
+
+
+def with_words(words):
+    lookup = keras.layers.StringLookup(vocabulary=words)
+    model = keras.Sequential(
+        [keras.Input((1,), dtype="string"), lookup, keras.layers.Embedding(3, 1)]
+    )
+    model.compile("sgd", "mse")
+    return model
+
+
+WORDS = raydist.Input({"word": ["a", "b"], "y": [0.0, 1.0]}, label="y", batch_size=2)
+
+
+def test_workers_with_other_models_or_vocabularies_are_named(make_trainer):
+    wider = make_trainer(
+        lambda: models.regressor(hidden=lambda: [keras.layers.Dense(8 + rank())]), 2
+    )
+    with pytest.raises(
+        raydist.ModelError, match=r"on worker 1: .*dense/kernel' is float32 \(6, 9\) there"
+    ):
+        wider.train(models.Case(None).input(), steps=1)
+    with pytest.raises(raydist.ModelError, match=r"on worker 1: .*vocabulary of 'string_lookup'"):
+        make_trainer(lambda: with_words(["b", "a"] if rank() else ["a", "b"]), 2).train(
+            WORDS, steps=1
+        )
+
+
+def test_a_changed_vocabulary_is_refused(make_trainer):
+    make_trainer(lambda: with_words(["a", "b"])).train(WORDS, steps=1)
+    changed = make_trainer(lambda: with_words(["b", "a"]))
+    for call in (
+        lambda: changed.train(WORDS, steps=1),
+        lambda: changed.evaluate(WORDS),
+        changed.load_model,
+    ):
+        with pytest.raises(raydist.CheckpointError, match="vocabulary of 'string_lookup'"):
+            call()
+
+
+def test_unseeded_initial_values_become_the_chiefs(make_trainer):
+    def model_fn():
+        return raydist.ModelSpec(
+            train_step=lambda batch: None, state={"own": tf.Variable(os.getpid())}
+        )
+
+    trainer = make_trainer(model_fn, 2)
+    trainer.train(rows(), steps=1)
+    assert on_every_replica(trainer) == [{"own": trainer._crew.group.workers[0].pid}] * 2
+
+
+def test_changing_trainable_points_to_warm_start(make_trainer):
+    def freezing():
+        model = models.regressor()
+        return raydist.ModelSpec(
+            model, hooks=[Every(lambda _: setattr(model.layers[0], "trainable", False))]
+        )
+
+    data = models.Case(None).input()
+    with pytest.raises(
+        raydist.ModelError, match=r"`trainable` has changed.*dense/kernel.*warm_start"
+    ):
+        make_trainer(freezing).train(data, steps=2)
+    make_trainer(models.regressor).train(data, steps=1)
+    with pytest.raises(raydist.ModelError, match="warm_start"):
+        make_trainer(lambda: models.regressor(hidden=lambda: models.frozen()[:1])).train(
+            data, steps=1
+        )
