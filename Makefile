@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run Python through, such as a sandbox. Set-up is not run through it.
 WRAP ?=
 
-.PHONY: setup train test test-slow lint horovod benchmark
+.PHONY: setup train test test-slow test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
 
 setup: $(VENV)/.ready
 
@@ -21,10 +21,36 @@ train: setup
 	$(WRAP) $(BIN)/python jobs/digits.py $(ARGS)
 
 test: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
+	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or hardware or hub)' $(ARGS)
 
 test-slow: setup
 	$(WRAP) $(BIN)/python -m pytest -m slow $(ARGS)
+
+test-hardware: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt 'tensorflow[and-cuda]'
+	$(WRAP) $(BIN)/python -m pytest -m hardware $(ARGS)
+
+# The exactness tests, on the oldest Keras that pyproject.toml allows.
+test-oldest: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
+		--target $(VENV)/oldest keras==3.15.0
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest $(WRAP) $(BIN)/python -m pytest tests/test_private_names.py \
+		tests/test_same_answer.py -k 'private or (2_workers and not devices)' $(ARGS)
+
+# KerasHub needs an older Keras, so it gets an environment of its own.
+test-hub: setup
+	$(PYTHON) -m venv .venv-hub
+	$(BIN)/uv pip install --quiet --python .venv-hub/bin/python --compile-bytecode \
+		--editable '.[examples,hub,dev]'
+	.venv-hub/bin/python -c 'import huggingface_hub as hub; hub.snapshot_download("timm/resnet18.a1_in1k", allow_patterns=["*.json", "*.safetensors"])'
+	$(WRAP) .venv-hub/bin/python -m pytest -m hub tests/test_jobs.py $(ARGS)
+
+# The README's example, installed from a wheel and from git, away from this checkout.
+test-install: wheel
+	WRAP='$(WRAP)' .ci/installed
+
+wheel: setup
+	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
 
 lint: setup
 	$(BIN)/ruff check .
@@ -37,8 +63,7 @@ horovod: .venv-horovod/bin/horovodrun
 
 .venv-horovod/bin/horovodrun:
 	$(PYTHON) -m venv .venv-horovod
-	.venv-horovod/bin/pip install --quiet tensorflow==2.15.1 'setuptools<70' wheel packaging \
-		'numpy<2' 'pyarrow<18'
+	.venv-horovod/bin/pip install --quiet tensorflow==2.15.1 'setuptools<70' wheel packaging 'numpy<2'
 	HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
 		.venv-horovod/bin/pip install --quiet --no-build-isolation horovod==0.28.1
 

@@ -2,14 +2,14 @@
 
 import os
 
-import fashion
-import pyarrow.parquet as pq
+import numpy as np
 import work
 
 
 def in_memory(tf, data, rank, workers):
     """One worker's endless stream of its part of each batch."""
-    x, y = (tf.constant(each[rank::workers]) for each in fashion.as_arrays(pq.read_table(data)))
+    # Decoding Parquet here would count against the peer's memory and start-up.
+    x, y = (tf.constant(each[rank::workers]) for each in np.load(f"{data}.npz").values())
     batch = work.BATCH // workers
 
     def epoch(_):

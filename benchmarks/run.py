@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import fashion
+import numpy as np
 import report
 import work
 
@@ -85,8 +86,10 @@ def main():
     results = {model: {} for model, _ in pairs}
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        images = fashion.write_parquet(*fashion.load(args.data), Path(folder, "images"))
-        clicks = fashion.write_parquet(*work.clicks(), Path(folder, "clicks"))
+        images, clicks = Path(folder, "images"), Path(folder, "clicks")
+        for path, arrays in ((images, fashion.load(args.data)), (clicks, work.clicks())):
+            fashion.write_parquet(*arrays, path)
+            np.savez(path, *arrays)
         # Interleaved, so that a slow spell of the machine hits all contenders alike.
         for number in range(1, args.rounds + 1):
             for model, contender in pairs:

@@ -29,9 +29,6 @@ def join(seat: Seat, listener: socket.socket | None = None) -> Replicas:
         listener.close()
     if seat.accelerator == "TPU":
         return Cores(_tpu_strategy())
-    if seat.accelerator == "STATIC":
-        _use_cpus(seat)
-        return Cores(tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(seat.devices)]))
     for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
         os.environ.setdefault(name, str(min(seat.threads, 8)))
     (_use_gpus if seat.accelerator == "GPU" else _use_cpus)(seat)
@@ -48,10 +45,10 @@ def join(seat: Seat, listener: socket.socket | None = None) -> Replicas:
     options = tf.distribute.experimental.CommunicationOptions(
         implementation="NCCL" if seat.gpus else "AUTO"
     )
-    with tf_private.tuned_strategy(seat.accelerator, seat.devices):
+    with tf_private.tuned_strategy("GPU" if seat.gpus else "CPU", seat.devices):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     tf_private.stop_broadcasting(strategy)
-    return Replicas(strategy, seat.rank, ring)
+    return Cores(strategy) if seat.accelerator == "STATIC" else Replicas(strategy, seat.rank, ring)
 
 
 def accelerators() -> dict[str, int]:
