@@ -25,6 +25,8 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.xlarge
+      # Your region's "Deep Learning Base OSS Nvidia Driver GPU AMI (Ubuntu 22.04)". Ray's default is too old.
+      ImageId: &image YOUR-AMI
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200}
@@ -34,6 +36,7 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       InstanceType: g5.2xlarge
+      ImageId: *image
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings: *disk
       # To read data from S3, workers need a role too:

@@ -17,6 +17,8 @@ import work
 PEERS = ("ray_train", "bare", "horovod", "keras")
 DEFAULT = ("raydist", "limit", "one", *PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
+# So that five rounds take under an hour.
+ONLY_ON = {"ray_train": ["mlp"], "limit": ["mlp", "wide", "cnn"], "one": ["mlp", "wide", "cnn"]}
 
 # Every contender gets the settings that raydist gives its own workers.
 ENVIRONMENT = {
@@ -81,7 +83,7 @@ def main():
         (model, contender)
         for model in args.models
         for contender in args.contenders
-        if contender != "ray_train" or model == "mlp"
+        if model in ONLY_ON.get(contender, work.PLANS)
     ]
     results = {model: {} for model, _ in pairs}
     args.out.mkdir(parents=True, exist_ok=True)

@@ -36,6 +36,10 @@ available_node_types:
     resources: {CPU: 8, GPU: 1}
     node_config:
       machineType: g2-standard-8
+      # Workers read the data, and the launcher gives only the head an account.
+      serviceAccounts:
+        - email: ray-autoscaler-sa-v1@YOUR-PROJECT.iam.gserviceaccount.com
+          scopes: [https://www.googleapis.com/auth/devstorage.read_only]
       scheduling:
         - {provisioningModel: SPOT, onHostMaintenance: TERMINATE}
       disks:

@@ -3,7 +3,7 @@
 #   make wheel && ray up deploy/gcp-tpu.yaml && ray dashboard deploy/gcp-tpu.yaml
 #   ray job submit --working-dir . -- python jobs/digits.py --accelerator tpu --workers 1 --model-dir gs://BUCKET/digits
 #
-# It needs a release of tensorflow-tpu that matches the TensorFlow that raydist supports.
+# Check first that tensorflow-tpu 2.22 has been released: the newest that we found is 2.20.
 cluster_name: raydist-tpu
 max_workers: 4
 idle_timeout_minutes: 5
@@ -38,6 +38,10 @@ available_node_types:
     resources: {CPU: 112, TPU: 8}
     node_config:
       acceleratorType: v5litepod-8
+      # Workers read the data, and the launcher gives only the head an account.
+      serviceAccount:
+        email: ray-autoscaler-sa-v1@YOUR-PROJECT.iam.gserviceaccount.com
+        scope: [https://www.googleapis.com/auth/devstorage.read_only]
       runtimeVersion: v2-alpha-tpuv5-lite
       schedulingConfig: {preemptible: true}
 
@@ -59,6 +63,7 @@ setup_commands:
     ~/wheels/raydist-0.1.0-py3-none-any.whl scikit-learn cryptography google-api-python-client
 head_setup_commands: []
 worker_setup_commands:
+  - ~/tools/bin/uv pip uninstall --python ~/venv/bin/python tensorflow
   - ~/tools/bin/uv pip install --python ~/venv/bin/python --compile-bytecode tensorflow-tpu==2.22.0
 
 # The dashboard runs any code that it is sent, so it listens on loopback. `ray dashboard` tunnels to it.

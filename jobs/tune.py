@@ -25,10 +25,14 @@ def model_fn(params):
 
 
 def trial(config, table, folder, scaling, epochs):
-    train, valid = (
-        raydist.Input({"x": rows[:, :-1], "y": rows[:, -1]}, label="y", batch_size=64, shuffle=True)
-        for rows in (table[len(table) // 4 :], table[: len(table) // 4])
-    )
+    def rows_of(rows, **options):
+        return raydist.Input(
+            {"x": rows[:, :-1], "y": rows[:, -1]}, label="y", batch_size=64, **options
+        )
+
+    cut = len(table) // 4
+    valid = rows_of(table[:cut])
+    train = rows_of(table[cut:], shuffle=True, drop_remainder=True)
     model_dir = f"{folder}/{tune.get_context().get_trial_id()}"
     with raydist.Trainer(model_fn, model_dir, params=config, scaling=scaling) as trainer:
         trainer.train_and_evaluate(train, valid, epochs=epochs, hooks=[raydist.hooks.Tune()])

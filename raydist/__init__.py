@@ -13,6 +13,7 @@ from raydist.errors import (
     ConfigError,
     InputError,
     ModelError,
+    NonFiniteError,
     RaydistError,
     WorkerError,
 )
@@ -34,6 +35,7 @@ __all__ = [
     "InputError",
     "ModelError",
     "ModelSpec",
+    "NonFiniteError",
     "RaydistError",
     "Recovery",
     "Result",

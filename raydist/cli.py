@@ -14,6 +14,13 @@ from raydist.errors import CheckpointError, RaydistError
 from raydist.hooks import status
 
 _WIDTH, _HEIGHT = 60, 8
+_KEYS: dict[str, Any] = {
+    **dict.fromkeys(["state", "updated", "step", "last_step", "epoch", "workers", "rows_per_sec"]),
+    "metrics": {},
+    "times": {},
+    "failures": [],
+    "curve": [],
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -47,6 +54,7 @@ def _status(options: argparse.Namespace) -> int:
             raise CheckpointError(f"{store.model_dir} holds no raydist job. Check the path.")
         state = "finished" if record.finished else "stopped"
         found = {"state": state, "step": record.step, "epoch": record.epoch, "metrics": record.logs}
+    found = {name: found.get(name, default) for name, default in _KEYS.items()}
     found["checkpoints"] = steps
     print(json.dumps(_strict(found)) if options.json else "\n".join(_lines(found)))
     return 0
@@ -64,9 +72,7 @@ def _strict(value: Any) -> Any:
 def _lines(found: dict[str, Any]) -> list[str]:
     last, rate, spent = (found.get(name) for name in ("last_step", "rows_per_sec", "times"))
     age = (
-        f", last heard from {time.time() - found['updated']:,.0f} s ago"
-        if "updated" in found
-        else ""
+        f", last heard from {time.time() - found['updated']:,.0f} s ago" if found["updated"] else ""
     )
     failures = found.get("failures", [])
     rows = {

@@ -25,6 +25,10 @@ class ClusterError(RaydistError, RuntimeError):
     """A cluster that can't provide what was asked of it."""
 
 
+class NonFiniteError(RaydistError, FloatingPointError):
+    """A loss or a gradient that is NaN or infinite."""
+
+
 class WorkerError(RaydistError):
     """A worker raised an exception or died.
 

@@ -78,6 +78,7 @@ class Run:
     steps: int
     step: int
     reset_metrics: bool
+    batch_size: int
 
 
 @dataclass(frozen=True)

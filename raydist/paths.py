@@ -1,7 +1,6 @@
 """Turns a user's path or URI into a `pyarrow.fs` location."""
 
 import functools
-import glob
 import os
 import pathlib
 import re
@@ -10,6 +9,8 @@ import shutil
 import pyarrow.fs
 
 from raydist.log import logger
+
+_LASTING = "~/raydist"
 
 
 def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, str]:
@@ -21,22 +22,24 @@ def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, st
     return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
 
 
-def lasting(location: str | os.PathLike[str], *, if_missing: bool = False) -> str:
+def lasting(location: str | os.PathLike[str], *, may_come_along: bool = False) -> str:
     """Ray deletes a job's working directory, so there a relative path is taken under `~/raydist`.
 
-    What is to be read may have come with the job, so for that it applies only `if_missing`.
+    What is to be read `may_come_along` with the job, and is taken from there if it is nowhere else.
     """
     text = os.fspath(location)
     is_relative = "://" not in text and not os.path.isabs(os.path.expanduser(text))
     is_temporary = "/runtime_resources/working_dir_files/" in os.getcwd()
-    if not (is_relative and is_temporary) or (if_missing and glob.glob(f"{glob.escape(text)}*")):
+    if not (is_relative and is_temporary):
         return text
-    return _moved(text)
+    is_kept = os.path.exists(os.path.join(os.path.expanduser(_LASTING), text))
+    came_along = os.path.exists(text) or os.path.exists(f"{text}.index")
+    return text if may_come_along and came_along and not is_kept else _moved(text)
 
 
 @functools.cache
 def _moved(relative: str) -> str:
-    path = os.path.join(os.path.expanduser("~/raydist"), relative)
+    path = os.path.join(os.path.expanduser(_LASTING), relative)
     logger.info(
         "%s is taken as %s, which outlasts this Ray job's working directory", relative, path
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 
 import ray
 
@@ -18,7 +19,9 @@ def connect() -> None:
     """An embedded Ray stays until the process ends, since Datasets and other Trainers use it too."""
     if ray.is_initialized():
         return
-    if ray_private.existing_address():
+    address = ray_private.existing_address()
+    # A `ray start` that was killed leaves its address behind.
+    if address and (os.environ.get("RAY_ADDRESS") or reaches(address)):
         ray.init(logging_level=logging.WARNING)
         return
     logger.info("starting Ray on this machine")
@@ -37,3 +40,12 @@ def connect() -> None:
 
 def is_embedded() -> bool:
     return ray.get_runtime_context().get_node_id() in _embedded_nodes
+
+
+def reaches(address: str, seconds: float = 5.0) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+    except OSError:
+        return False
+    return True

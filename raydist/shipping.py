@@ -113,11 +113,11 @@ def _is_installed(file: str) -> bool:
 
 def _local_modules() -> dict[str, str]:
     roots = tuple(os.path.join(os.path.abspath(each), "") for each in (os.curdir, *sys.path[:1]))
-    # Asking a lazy module for an attribute would load it.
+    # Asking a lazy module for an attribute would load it, and it is no user's.
     files = {
-        name: object.__getattribute__(module, "__dict__").get("__file__")
+        name: vars(module).get("__file__")
         for name, module in list(sys.modules.items())
-        if isinstance(module, types.ModuleType) and name != "__main__"
+        if type(module) is types.ModuleType and name != "__main__"
     }
     return {
         name: file

@@ -73,6 +73,10 @@ class Trainer:
             raise ConfigError(
                 "spares and stall_secs need workers. Give scaling=ScalingConfig(...)."
             )
+        if recovery.spares and getattr(scaling, "use_tpu", False):
+            raise ConfigError(
+                "spares can't be honoured on a TPU, which one process holds at a time."
+            )
         if os.environ.get("TF_CONFIG"):
             logger.warning(
                 "TF_CONFIG is set, and is ignored: `scaling` decides what workers there are"

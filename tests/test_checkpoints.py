@@ -101,6 +101,10 @@ def test_the_policy_decides_what_is_saved_and_kept(make_trainer, tmp_path):
         raydist.CheckpointError, match="no checkpoint of step 4, only of 5, 10, 12, 13"
     ):
         trainer.variables(checkpoint=4)
+    make_trainer(models.regressor, checkpoints=raydist.Checkpoints(keep=1)).train(
+        shuffled(), steps=1
+    )
+    assert Store(tmp_path / "job").steps() == [5, 10, 14]
 
 
 def test_format_1_resumes(make_trainer, tmp_path):
@@ -159,6 +163,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_never_a_fresh_start(
     older.write_bytes(change(older.read_bytes()))
     with pytest.raises(raydist.CheckpointError, match="No whole checkpoint"):
         store.newest()
+    store = Store(store.model_dir)
     for step in range(3, 10):
         store.save(Record(step), State({}, {}))
     store.flush()

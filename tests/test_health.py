@@ -26,6 +26,10 @@ def test_patience_adapts_to_runs_and_allows_for_compiling():
     assert patience.limit("run") == stalls.LEAST_SECS
     patience.observe("run", 12)
     assert patience.limit("run") == 120
+    patience.expect(5, training=True)
+    assert patience.limit("run") == 600
+    patience.expect(5, training=False)
+    assert patience.limit("run") == COLD_SECS
     assert stalls.Patience(7).limit("run") == 7
     assert stalls.Patience(7).limit("run", {1: "compiling"}) == COLD_SECS
 

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import signal
 import threading
 import time
 
@@ -360,3 +361,61 @@ def test_hook_state_is_plain_data(make_trainer):
     np.testing.assert_equal(hook.state, {"a": [np.arange(3), 0.5]})
     with pytest.raises(raydist.ConfigError, match=r"Keeping 2.get_state\(\) must give"):
         train(hooks=[hook, Keeping({1, 2})])
+
+
+def test_an_error_saves_the_job_and_a_second_try_makes_up_its_last_work(make_trainer, tmp_path):
+    def train():
+        exporters = [hooks.ExportFinal(tmp_path / "out/final.keras")]
+        trainer = make_trainer(models.regressor)
+        return trainer.train_and_evaluate(CASE.input(), VALID, epochs=2, exporters=exporters)
+
+    (tmp_path / "out").write_text("a file in the way")
+    with pytest.raises(raydist.CheckpointError, match="Can't write the export"):
+        train()
+    assert hooks.status.read(str(tmp_path / "job"))["state"] == "failed"
+    (tmp_path / "out").unlink()
+    result = train()
+    assert (result.step, len(result.history), (tmp_path / "out/final.keras").exists()) == (
+        10,
+        0,
+        True,
+    )
+    assert "val_loss" not in make_trainer(models.regressor).train(CASE.input(), steps=1).metrics
+
+
+@pytest.mark.parametrize("step", [10, 15])
+def test_a_signal_costs_no_evaluation(make_trainer, step):
+    class Signal(raydist.Hook):
+        def before_run(self, context):
+            if context.step == step - 1:
+                signal.raise_signal(signal.SIGTERM)
+
+    def train(name, *others):
+        trainer = make_trainer(models.regressor, name=name)
+        own = [hooks.ReduceOnPlateau("val_loss", patience=1), *others]
+        return trainer.train_and_evaluate(
+            CASE.input(), VALID, epochs=3, hooks=own
+        ).metrics, trainer.variables()
+
+    with pytest.raises(SystemExit, match="143"):
+        train("broken", Signal(every_steps=1))
+    broken, whole = train("broken"), train("whole")
+    assert broken[0] == whole[0]
+    oracle.assert_same_bits(broken[1], whole[1])
+
+
+def test_a_hook_serves_a_second_job_afresh(make_trainer):
+    own = [hooks.StopOnMetric("loss", patience=1, every_steps=1)]
+    for name in ("one", "other"):
+        assert (
+            make_trainer(scripted([5.0, 3, 4]), name=name).train(CASE.input(), hooks=own).step == 3
+        )
+
+
+def test_a_job_that_stops_on_a_saved_step_is_finished_and_scored(make_trainer, tmp_path):
+    trainer = make_trainer(models.regressor, checkpoints=raydist.Checkpoints(every_steps=3))
+    own = [hooks.StopAt(step=3), hooks.TensorBoard()]
+    trainer.train_and_evaluate(CASE.input(), VALID, hooks=own)
+    assert [step for step, _ in events_in(tmp_path / "job/tensorboard/validation", "loss")] == [3]
+    trainer.train(CASE.input(), hooks=[hooks.StopAt(step=6)])
+    assert [each["step"] for each in trainer.follow(CASE.input())] == [6]

@@ -14,7 +14,7 @@ from test_cluster import eventually
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.timeout(420),
+    pytest.mark.timeout(300),
     pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces"),
 ]
 
@@ -82,7 +82,7 @@ def test_an_elastic_job_through_joins_a_loss_a_partition_and_a_drain(cluster, tm
     cluster.head.run("ip", "link", "set", third.link, "down")
     advance_to(job, second)
     assert re.search(
-        rf"on {third.ip}\) has held up 'run' for \d s. It doesn't answer", job.log.read_text()
+        rf"on {third.ip}\) has held up '\w+' for \d s. It doesn't answer", job.log.read_text()
     )
     fourth = cluster.add()
     advance_to(job, second, fourth)

@@ -56,7 +56,13 @@ def keras_owners():
     model.optimizer.build(model.trainable_weights)
     from keras.src.saving import saving_lib
 
-    return [saving_lib, model, model.optimizer, model.weights[0]]
+    return [
+        saving_lib,
+        model,
+        model.optimizer,
+        model.weights[0],
+        models.keras.metrics.MeanAbsoluteError(),
+    ]
 
 
 def tf_owners():

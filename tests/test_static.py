@@ -1,6 +1,7 @@
 """The static-shape step that TPUs take, on CPUs: compiled by XLA, and on several logical devices."""
 
 import dataclasses
+import sys
 
 import models
 import oracle
@@ -8,6 +9,7 @@ import pytest
 import test_steps
 from ray.train import ScalingConfig
 from test_same_answer import check
+from test_scripts import ROOT, run
 
 import raydist
 from raydist import trainer
@@ -64,15 +66,27 @@ def test_a_custom_step_masks_by_its_weights(make_static):
     test_steps.assert_took_turns(made, 5)
 
 
+class OnlyInTraining(models.layers.Layer):
+    def call(self, x, training=False):
+        if training:
+            self.add_loss(models.ops.mean(x**2))
+        return x
+
+
 @pytest.mark.parametrize(
-    ("hidden", "cause"),
-    [(models.normed, "batch norm"), (models.regularized, "activity regularizer")],
+    ("options", "cause"),
+    [
+        ({"hidden": models.normed}, "batch norm"),
+        ({"hidden": models.regularized}, "activity regularizer"),
+        ({"hidden": lambda: [OnlyInTraining()]}, "add_loss"),
+        ({"metrics": [lambda y, prediction: prediction[0, 0]]}, "the metric"),
+    ],
 )
 def test_models_that_padding_would_change_are_told_to_drop_the_remainder(
-    make_static, hidden, cause
+    make_static, options, cause
 ):
     with pytest.raises(raydist.InputError, match=rf"{cause}.*drop_remainder"):
-        make_static(lambda: models.regressor(hidden=hidden)).train(
+        make_static(lambda: models.regressor(**options)).train(
             models.Case(None, rows=50).input(), epochs=1
         )
 
@@ -83,3 +97,11 @@ def test_a_slice_of_several_hosts_is_refused_by_name():
     )
     with pytest.raises(raydist.ConfigError, match=r"TPU-V4 2x2x2 .* takes 2 hosts"):
         trainer.from_scaling(scaling)
+
+
+@pytest.mark.slow
+def test_steps_trace_under_the_real_tpu_strategy(tmp_path):
+    """One fused sum, and further ones for a masked loss's divisor and for sparse rows."""
+    names = ["adam", "masked_weighted", "sparse_adam"]
+    done = run([sys.executable, ROOT / "tests/tpu_trace.py", tmp_path, *names], tmp_path)
+    assert done.stdout.split() == ["1", "4", "3"]

@@ -249,7 +249,7 @@ def rows_of(columns):
 
 def test_a_gradient_that_is_not_finite_stops_the_job_and_is_never_saved(make_trainer):
     trainer = make_trainer(rooted, checkpoints=raydist.Checkpoints(every_steps=1))
-    with pytest.raises(raydist.RaydistError, match=r"A gradient was not finite at step 3.*skip"):
+    with pytest.raises(raydist.NonFiniteError, match=r"A gradient was not finite at step 3.*skip"):
         trainer.train(rows_of(with_zeros_in(35)), epochs=1)
     assert trainer.evaluate(rows_of(models.table(12)))["step"] == 2
 

@@ -19,7 +19,31 @@ from test_cluster import eventually
 from test_scripts import PRELUDE, ROOT
 from test_store import free_ports
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
+
+# Ray's real autoscaler, whose provider starts nodes as local processes.
+HEAD_ID = "f" * 51 + "00000"
+AUTOSCALER = {
+    "cluster_name": "test",
+    "max_workers": 1,
+    "provider": {
+        "type": "fake_multinode",
+        "use_node_id_as_ip": True,
+        "disable_node_updaters": True,
+        "disable_launch_config_check": True,
+        "launch_multiple": True,
+        "head_node_id": HEAD_ID,
+    },
+    "head_node_type": "head",
+    "available_node_types": {
+        "head": {"resources": {"CPU": 2, "GPU": 4, "TPU": 4}, "node_config": {}, "max_workers": 0},
+        "worker": {
+            "resources": {"CPU": 1, "object_store_memory": 10**8},
+            "node_config": {},
+            "max_workers": 1,
+        },
+    },
+}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +71,10 @@ def head():
             "RAY_ADDRESS": f"127.0.0.1:{ports['port']}",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_FAKE_CLUSTER": "1",
+            "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+            "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
+            "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
             "RAY_NODE_TYPE_NAME": "head",
             "RAY_enable_autoscaler_v2": "1",
             "RAY_metrics_report_interval_ms": "500",
@@ -64,6 +92,8 @@ def head():
             "--dashboard-host=127.0.0.1",
         ]
         command += ["--num-cpus=2", "--num-gpus=4", '--resources={"TPU": 4}']
+        Path(home, "autoscaler.json").write_text(json.dumps(AUTOSCALER))
+        command += [f"--autoscaling-config={home}/autoscaler.json"]
         command += [f"--{name}={each}" for name, each in ports.items()]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         with subprocess.Popen(
@@ -75,7 +105,9 @@ def head():
                 def shell(line, cwd=home):
                     return subprocess.Popen(line, shell=True, cwd=cwd, env=environment, **pipes)
 
-                yield types.SimpleNamespace(shell=shell, home=Path(home), ports=ports)
+                yield types.SimpleNamespace(
+                    shell=shell, home=Path(home), ports=ports, token=environment["RAY_AUTH_TOKEN"]
+                )
             finally:
                 family = psutil.Process(process.pid).children(recursive=True)
                 process.terminate()
@@ -101,9 +133,9 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
         return json.loads(output) if output.startswith("{") else {"step": 0}
 
     def exported():
-        with urllib.request.urlopen(
-            f"http://127.0.0.1:{head.ports['metrics-export-port']}"
-        ) as reply:
+        url = f"http://127.0.0.1:{head.ports['metrics-export-port']}"
+        request = urllib.request.Request(url, headers={"Authorization": f"Bearer {head.token}"})
+        with urllib.request.urlopen(request) as reply:
             return set(re.findall(r"^ray_raydist_(\w+)", reply.read().decode(), re.M))
 
     first = head.shell(line, tmp_path)
@@ -172,4 +204,15 @@ def test_an_autoscaler_is_asked_before_a_request_is_refused(head):
     assert re.search(
         r"5 workers with 1 CPU each.*autoscaler may not start.*\n.*: 2 CPU\n.*{'REMOVED'}",
         script(head, body),
+    )
+
+
+def test_an_elastic_job_gets_a_node_from_the_autoscaler(head):
+    body = """
+    hook = raydist.hooks.Every(lambda context: len(context.workers) == 3 and context.stop())
+    with raydist.Trainer(model_fn, "elastic", scaling=ScalingConfig(num_workers=(2, 3))) as trainer:
+        trainer.train(data, hooks=[hook])
+    """
+    assert re.search(
+        r"starting 2 workers\n(.*\n)*.*the group grows to 3 workers", script(head, body)
     )

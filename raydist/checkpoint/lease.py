@@ -88,13 +88,12 @@ def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any])
 
 
 def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
-    """Clocks differ, so an owner elsewhere is dead only once it is seen not to renew."""
+    """Clocks differ and process ids come again, so an owner is dead once it is seen not to renew."""
     first = _read(filesystem, path)
     if not first:
         return
-    if first.get("boot") and first["boot"] == _process_space():
-        if os.path.exists(f"/proc/{first['pid']}"):
-            raise _in_use(path, first)
+    is_here = first.get("boot") and first["boot"] == _process_space()
+    if is_here and not os.path.exists(f"/proc/{first['pid']}"):
         return
     logger.info(
         "waiting to see whether process %s on %s still uses the model_dir",

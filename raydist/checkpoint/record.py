@@ -19,6 +19,7 @@ class Record:
         rows: The rows in those sums.
         metrics: The model's metrics over that epoch.
         scores: The last evaluation of `train_and_evaluate`, as `val_loss` and so on.
+        scored_at: The step of that evaluation.
         inputs: What the model was built on, so that it can be built again without data.
         features: The columns that the model uses, in their order.
         classes: By output, the labels in the order of their indices.
@@ -34,6 +35,7 @@ class Record:
     rows: int = 0
     metrics: Metrics = field(default_factory=dict)
     scores: Metrics = field(default_factory=dict)
+    scored_at: int | None = None
     inputs: Any = None
     features: tuple[Column, ...] = ()
     classes: dict[str, list[Any]] = field(default_factory=dict)

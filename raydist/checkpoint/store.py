@@ -27,6 +27,7 @@ T = TypeVar("T")
 # The step, how many saves of it came before, and a random part so that no two writers mix files.
 _NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
 _OWN_FILES = (format.MANIFEST, f"{format.MANIFEST}.part", format.ARRAYS)
+_DAMAGED = "damaged"
 RETRY_SECS = (1.0, 4.0, 15.0)
 
 
@@ -56,6 +57,7 @@ class Store:
         self._writing: Future[str] | None = None
         self._lock = threading.RLock()
         self._damaged: set[str] = set()
+        self._reported: set[str] = set()
         self.last_written: str | None = None
 
     @contextlib.contextmanager
@@ -115,7 +117,7 @@ class Store:
                     f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
                 )
         if isinstance(checkpoint, str | os.PathLike):
-            return load(*paths.resolve(paths.lasting(checkpoint, if_missing=True)))
+            return load(*paths.resolve(paths.lasting(checkpoint, may_come_along=True)))
         try:
             step = checks.optional_whole("checkpoint", checkpoint, least=0)
         except ConfigError:
@@ -144,9 +146,13 @@ class Store:
             except OSError as error:
                 raise CheckpointError(f"Can't read the checkpoint {folder}: {error}") from None
             except format.Damaged as error:
-                if folder not in self._damaged:
+                if folder not in self._reported:
                     logger.warning("%s It is passed over, and left in place.", error)
+                self._reported.add(folder)
                 self._damaged.add(folder)
+                # So that a later job, which doesn't read it, doesn't delete it either.
+                with contextlib.suppress(OSError):
+                    self.filesystem.open_output_stream(f"{folder}/{_DAMAGED}").close()
                 errors.append(str(error))
         if errors:
             raise CheckpointError(
@@ -175,6 +181,7 @@ class Store:
             raise CheckpointError(f"Can't read the model_dir {self.model_dir}: {error}") from None
         pairs = [entry.path.removeprefix(f"{self._root}/").partition("/")[::2] for entry in entries]
         finished = {name for name, file in pairs if file == format.MANIFEST}
+        self._damaged |= {f"{self._root}/{name}" for name, file in pairs if file == _DAMAGED}
         names = finished if whole else {name for name, _ in pairs} - finished
         found = sorted(
             (int(each[1]), int(each[2]), each[0]) for each in map(_NAME.fullmatch, names) if each

@@ -91,6 +91,8 @@ class ActorGroup:
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         joining, self._joining = self._joining, {}
         self._gather("join", joining)
+        if method == "run":
+            self._patience.expect(args[0][0].steps, training=args[0][0].training)
         return self._gather(
             method,
             {rank: self._actors[rank].call.remote(method, *each) for rank, each in args.items()},

@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydist import runtime
-from raydist.cluster import probe, versions
+from raydist.cluster import versions
 from raydist.cluster.fleet import ActorFleet
 from raydist.cluster.request import Request
 from raydist.config import Recovery
@@ -32,7 +32,7 @@ class _Examiner:
         )
 
     def unreachable(self, addresses: Sequence[str]) -> list[str]:
-        return [each.rpartition(":")[0] for each in addresses if not probe.reaches(each)]
+        return [each.rpartition(":")[0] for each in addresses if not runtime.reaches(each, 2)]
 
 
 def examine(say: Callable[[str], None]) -> list[str]:

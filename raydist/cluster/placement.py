@@ -158,10 +158,23 @@ def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS
 
 def _adapted(request: Request) -> Request:
     """On an embedded Ray, more workers than cores share them, unless the user set their CPUs."""
+    if request.accelerator == "TPU":
+        return _with_whole_host(request)
     if request.cpus is not None or "CPU" not in request.resources or not runtime.is_embedded():
         return request
     share = math.floor(min(ray_private.cores() / request.workers, 1) * 1000) / 1000
     return dataclasses.replace(request, resources={**request.resources, "CPU": share})
+
+
+def _with_whole_host(request: Request) -> Request:
+    """The worker uses all its host's chips, so no other job may be given one."""
+    counts = [node["Resources"]["TPU"] for node in _nodes() if node["Resources"].get("TPU")]
+    chips = min((each for each in counts if each >= request.resources["TPU"]), default=None)
+    if chips and request.resources["TPU"] not in (1, chips):
+        raise ConfigError(f"A worker takes all {chips:g} TPU chips of its host. Ask for as many.")
+    return dataclasses.replace(
+        request, resources={**request.resources, **({"TPU": chips} if chips else {})}
+    )
 
 
 def _nodes() -> list[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import socket
 import sys
 import sysconfig
 import time
@@ -10,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from raydist import runtime
 from raydist.cluster.stalls import Status
 
 _CONNECT_SECS = 0.5
@@ -24,7 +24,7 @@ def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
         else []
     )
     with ThreadPoolExecutor(3) as pool:
-        reached = pool.map(reaches, [addresses[each] for each in peers])
+        reached = pool.map(lambda peer: runtime.reaches(addresses[peer], _CONNECT_SECS), peers)
         time.sleep(0.1)
     busy = (time.process_time() - started[1]) / (time.monotonic() - started[0])
     return Status(
@@ -33,15 +33,6 @@ def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
         busy,
         tuple(peer for peer, ok in zip(peers, reached, strict=True) if not ok),
     )
-
-
-def reaches(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECS).close()
-    except OSError:
-        return False
-    return True
 
 
 def _users_stack() -> str:

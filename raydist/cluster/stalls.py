@@ -9,6 +9,7 @@ from raydist.messages import COLD_SECS
 LEAST_SECS = 30.0
 # Calls whose length is known or is the user's to bound. Others may build, compile or copy a model.
 _STEADY = ("run", "pull", "call_hook")
+_COPYING = ("snapshot", "holdings", "end_evaluation")
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,23 @@ class Status:
 
 
 class Patience:
-    """How long a call may take: as the user said, or ten times the longest of the last runs."""
+    """How long a call may take: as the user said, or ten times what the last runs suggest."""
 
     def __init__(self, stall_secs: float | None) -> None:
         self._fixed = stall_secs
-        self._runs: collections.deque[float] = collections.deque(maxlen=20)
+        # The seconds and steps of runs, apart for training and evaluation.
+        self._runs: dict[bool, collections.deque[tuple[float, int]]] = {
+            each: collections.deque(maxlen=20) for each in (True, False)
+        }
+        self._training, self._steps = True, 1
+
+    def expect(self, steps: int, *, training: bool) -> None:
+        """Of the next run."""
+        self._training, self._steps = training, steps
 
     def observe(self, method: str, seconds: float) -> None:
         if method == "run":
-            self._runs.append(seconds)
+            self._runs[self._training].append((seconds, self._steps))
 
     def limit(self, method: str, phases: Mapping[int, str] | None = None) -> float:
         """`phases` are what the workers have been seen to do during the call."""
@@ -46,11 +55,15 @@ class Patience:
             return cold
         if self._fixed:
             return self._fixed
-        is_known = method == "run" and self._runs and "input" not in seen
-        return max(LEAST_SECS, 10 * max(self._runs)) if is_known else cold
+        runs = self._runs[self._training]
+        if method != "run" or not runs or "input" in seen:
+            return cold
+        return max(LEAST_SECS, 10 * max(runs)[0], 10 * runs[-1][0] / runs[-1][1] * self._steps)
 
-    def silence(self, limit: float) -> float:
+    def silence(self, method: str, limit: float) -> float:
         """How long a worker may give no answer. Loading and tracing can hold Python's lock for long."""
+        if self._fixed and method in _COPYING:
+            return self._fixed
         return min(limit, max(LEAST_SECS, self._fixed or 2 * LEAST_SECS))
 
 

@@ -31,12 +31,16 @@ class Watch:
         self._probe(ranks, now)
         limit = self._patience.limit(self._method, self._phases)
         silent = {rank: now - self._asked[rank][1] for rank in ranks if rank in self._asked}
-        if now - self._started < limit - 2 * POLL_SECS and max(
-            silent.values(), default=0
-        ) < self._patience.silence(limit):
+        unheard = [now - self._answers.get(rank, (None, self._started))[1] for rank in silent]
+        is_late = now - self._started >= limit - 2 * POLL_SECS
+        is_gone = (
+            max(unheard, default=0) >= self._patience.silence(self._method, limit) - 2 * POLL_SECS
+        )
+        if not (is_late or (is_gone and max(silent.values()) > 1)):
             return None
         is_mute = {
-            rank: rank not in self._answers or silent.get(rank, 0) > min(limit / 3, 5)
+            rank: rank not in self._answers
+            or silent.get(rank, 0) > (min(limit / 3, 5) if is_late else 1)
             for rank in ranks
         }
         rank, doing = stalls.blame(

@@ -29,6 +29,7 @@ class Work:
     offset: int
     sizes: NDArray[Any]
     rows: Callable[[int], Any]
+    batch_size: int
 
 
 class Steps(Protocol):
@@ -97,7 +98,12 @@ class Stream:
         sizes = hands[0].sizes[offset : offset + most_steps]
         self._offset += len(sizes)
         self.cursor = self._moved(self.cursor, len(sizes))
-        return Work(offset, sizes, lambda rank: {hand.key: hand.shards[rank] for hand in hands})
+        return Work(
+            offset,
+            sizes,
+            lambda rank: {hand.key: hand.shards[rank] for hand in hands},
+            self.cursor.batch_size,
+        )
 
     def settle(self) -> None:
         """`take` has moved the cursor already."""

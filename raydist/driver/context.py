@@ -42,7 +42,9 @@ class DriverContext:
         self._training.stop_at = min(self.step, self._training.stop_at or self.step)
 
     def save(self) -> None:
-        self._training.keeper.save_wanted = True
+        keeper = self._training.keeper
+        keeper.save_wanted = True
+        keeper.is_changed |= self.step == 0 and keeper.folder is None
 
     def evaluate(self, input: Input) -> dict[str, Any]:
         return self._training.evaluate(input)
@@ -85,8 +87,12 @@ class DriverContext:
         return self._training.record.logs
 
     @property
+    def _scores(self) -> Mapping[str, Any]:
+        return self._training.record.scores
+
+    @property
     def _evaluated(self) -> bool:
-        return self._training.evaluated_at == self.step
+        return self._training.record.scored_at == self.step
 
     @property
     def _ends_epoch(self) -> bool:
@@ -110,7 +116,8 @@ class DriverContext:
             replies = crew.call_users(training.call(hook, event), chief_only=chief_only)
         if any(reply.stop for reply in replies):
             self.stop()
-        training.keeper.save_wanted |= any(reply.save for reply in replies)
+        if any(reply.save for reply in replies):
+            self.save()
         training.keeper.is_changed |= any(reply.writes for reply in replies)
 
     def _snapshot_soon(self) -> None:

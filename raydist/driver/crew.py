@@ -189,7 +189,7 @@ class Crew:
         self._is_set_up = False
 
     def run(self, work: Work, *, training: bool, step: int, reset_metrics: bool) -> Report:
-        order = Run(training, work.offset, len(work.sizes), step, reset_metrics)
+        order = Run(training, work.offset, len(work.sizes), step, reset_metrics, work.batch_size)
         args = {worker.rank: (order, work.rows(worker.rank)) for worker in self.group.workers}
         reports: list[Report] = self.group.call_each("run", args)
         for note in sorted({note for report in reports for note in report.notes}):

@@ -14,9 +14,17 @@ POLL_SECS = 1.0
 def checkpoints(store: Store, timeout_secs: float | None) -> Iterator[Saved]:
     """Each from the newest on, in order, as far as they are still there when their turn comes."""
     done = max(store.steps(), default=0) - 1
+    has_yielded = False
     while True:
         waiting, deadline = Waiting(first_secs=5), time.monotonic() + (timeout_secs or math.inf)
         while not (later := [step for step in store.steps() if step > done]):
+            if (
+                has_yielded
+                and (record := store.newest_record())
+                and record.finished
+                and record.step <= done
+            ):
+                return
             if time.monotonic() > deadline:
                 logger.info("no new checkpoint came for %g s", timeout_secs)
                 return
@@ -29,6 +37,5 @@ def checkpoints(store: Store, timeout_secs: float | None) -> Iterator[Saved]:
             logger.warning("%s", error)
             continue
         if saved:
+            has_yielded = True
             yield saved
-            if saved.record.finished and done >= max(store.steps(), default=0):
-                return

@@ -49,6 +49,8 @@ class HookSet:
         self._hosted: list[_OnWorkers] = []
         self._triggers: dict[int, schedule.Trigger] = {}
         self._begun: list[Hook | SaveListener] = []
+        for hook in self.of_kind(DriverHook):
+            hook._reset()
 
     @property
     def has_some_on_workers(self) -> bool:
@@ -59,6 +61,9 @@ class HookSet:
 
     def have_stopped(self) -> bool:
         return any(hook._has_stopped() for hook in self.of_kind(DriverHook))
+
+    def have_last_work(self) -> bool:
+        return any(hook._has_last_work for hook in self.of_kind(DriverHook))
 
     def begin_on_workers(self, context: "DriverContext", infos: Sequence[HookInfo]) -> None:
         """For each new group of workers."""

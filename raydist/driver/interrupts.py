@@ -23,7 +23,7 @@ class Interrupts:
         self._timer = threading.Timer(_PATIENCE_SECS, save_snapshot)
         self._timer.daemon = True
         self._before: dict[int, Any] = {}
-        self.deferred = False
+        self.deferred = self.insists = False
         self.pending: int | None = None
 
     def __enter__(self) -> Self:
@@ -43,7 +43,7 @@ class Interrupts:
 
     def settle(self) -> None:
         self._timer.cancel()
-        if self._timer.is_alive():
+        if self._timer.is_alive() and not self.insists:
             self._timer.join()
 
     def check(self) -> None:
@@ -59,8 +59,8 @@ class Interrupts:
         raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)
 
     def _handle(self, number: int, _frame: Any) -> None:
-        is_second, self.pending = self.pending is not None, number
-        if is_second or not self.deferred:
+        self.insists, self.pending = self.pending is not None, number
+        if self.insists or not self.deferred:
             self.leave()
         logger.warning(
             "%s: saving after this run; a second one stops at once", signal.Signals(number).name

@@ -84,6 +84,14 @@ class Keeper:
             self._store.save(self.latest.record, self.latest.state)
             self._saved, self.is_changed = record, False
 
+    def note_finish(self, record: Record) -> None:
+        """The last step may have been saved before it was known to be the last."""
+        if record.finished and not self._saved.finished and record.step and self.latest:
+            self._store.save(
+                dataclasses.replace(self.latest.record, finished=True), self.latest.state
+            )
+            self._saved = record
+
     def save_latest(self) -> None:
         """For when the workers can't be asked. Another thread may call it."""
         with self._lock:

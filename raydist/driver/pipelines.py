@@ -76,7 +76,9 @@ class PipelineSteps:
         self._offset += len(sizes)
         position = (self._first + int(lot.places[self._offset])) * self.cursor.batch_size
         self.cursor = dataclasses.replace(self.cursor, position=position)
-        return Work(offset, sizes, lambda rank: (self._name, lot.cuts[rank]))
+        return Work(
+            offset, sizes, lambda rank: (self._name, lot.cuts[rank]), self.cursor.batch_size
+        )
 
     def settle(self) -> None:
         if self._lot and self._offset == len(self._lot.cuts[0].totals):

@@ -14,7 +14,7 @@ from raydist.driver import schedule
 from raydist.driver.crew import Crew
 from raydist.driver.result import History
 from raydist.driver.times import Times
-from raydist.errors import RaydistError
+from raydist.errors import NonFiniteError
 from raydist.messages import Metrics, Report, is_loss
 
 # So many skipped steps in a row are no bad batch, but a job that is going nowhere.
@@ -111,12 +111,12 @@ class Runner:
             "Check that the labels fit the loss, or lower the learning rate, or clip the gradients."
         )
         if self._crew.recipe.config.nonfinite == "stop":
-            raise RaydistError(
+            raise NonFiniteError(
                 f"{what}, and nothing from then on is saved. {advice} "
                 'To skip such steps, use Config(nonfinite="skip").'
             )
         if self._skips >= MOST_SKIPS:
-            raise RaydistError(
+            raise NonFiniteError(
                 f"{what}, and the last {self._skips} steps were all skipped. {advice}"
             )
         self._crew.warn_once(f"{what}; {len(bad)} of this run's steps changed nothing")

@@ -61,7 +61,7 @@ def read_source(start: WarmStart) -> Arrays:
     source = start.source
     if hasattr(source, "filesystem"):
         return store.load(source.filesystem, source.path).state.final_weights()
-    source = paths.lasting(source, if_missing=True)
+    source = paths.lasting(source, may_come_along=True)
     try:
         filesystem, path = paths.resolve(source)
         info, manifest, folder = filesystem.get_file_info(

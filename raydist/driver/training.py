@@ -21,7 +21,7 @@ from raydist.driver.keeper import Keeper
 from raydist.driver.result import Result
 from raydist.driver.runner import Runner
 from raydist.driver.supply import Supply
-from raydist.errors import ConfigError, Lost, WorkerError
+from raydist.errors import CheckpointError, ConfigError, Lost
 from raydist.hooks import watching
 from raydist.hooks.exporters import Exporter
 from raydist.log import logger
@@ -73,14 +73,14 @@ class Training:
         self._warm: Arrays = {}
         self._in_step = self._has_begun = self._has_advised = False
         self.stop_at: int | None = None
-        self.evaluated_at: int | None = None
         self.failed: list[tuple[int, str]] = []
 
     def run(self) -> Result:
         self._set_hook_states()
-        if reason := self.goal.reached(self.record.step, self.record.epoch) or (
-            self._hooks.have_stopped() and "hook"
-        ):
+        if self._hooks.have_stopped():
+            self.stop_at = self.record.step
+        owes_finish = self.record.step and not self.record.finished and self._has_last_work()
+        if (reason := self._stop_reason()) and not owes_finish:
             logger.info(
                 "nothing to do: the job is at step %d, and stopped there by %s",
                 self.record.step,
@@ -139,6 +139,8 @@ class Training:
             evaluates = self._is_evaluation_due()
             if evaluates:
                 self._validate()
+            elif not self.validation:
+                self.update(scores={})
             self._judge_best()
             hooks.after_run(context, evaluated=evaluates)
             self.store.flush(wait=False)
@@ -153,15 +155,24 @@ class Training:
     def _finish(self) -> None:
         self.runner.history.note(self.record.metrics)
         if not self._interrupts.pending:
-            if self.validation and self.evaluated_at != self.record.step:
+            if self._has_last_work():
+                self.keeper.snapshot(self.record)
+            if self.validation and not self._context._evaluated:
                 self._validate()
                 self._judge_best()
             self._hooks.finish(self._context)
             self.update(finished=True)
+        elif self.goal.reached(self.record.step, self.record.epoch) and not self._has_last_work():
+            self.update(finished=True)
         self._save()
+        self.keeper.note_finish(self.record)
         with self.times.spending("checkpoints"):
             self.store.flush()
         self._hooks.end_on_workers(self._context)
+
+    def _has_last_work(self) -> bool:
+        """Whether more than a save follows the last step. A job that is cut off there owes it."""
+        return bool(self.validation) or self._hooks.have_last_work()
 
     def _open(self) -> Supply:
         self._interrupts.deferred = False
@@ -232,13 +243,8 @@ class Training:
         self.failed.append((failed_at, str(lost)))
         self.runner.history.forget_after(self.record.step)
         self.keeper.save_wanted = False
-        self.evaluated_at = self.evaluated_at if self.evaluated_at == self.record.step else None
         self._set_hook_states()
-        try:
-            self._failures.add(lost, self.record.step)
-        except WorkerError:
-            self.keeper.save_latest()
-            raise
+        self._failures.add(lost, self.record.step)
         logger.warning(
             "%s\nThe workers are replaced, and go on from step %d.", lost, self.record.step
         )
@@ -247,14 +253,17 @@ class Training:
     def _saving_on_exit(self) -> Iterator[None]:
         try:
             yield
-        except BaseException as error:
+        except BaseException:
+            if self._interrupts.insists:
+                raise
             self._interrupts.settle()
-            if isinstance(error, KeyboardInterrupt | SystemExit):
+            try:
                 self.keeper.save_latest()
+            except CheckpointError as error:
+                logger.warning("%s", error)
             with contextlib.suppress(Exception):
                 if self._hooks.has_some_on_workers:
                     self._crew.try_call("end_hooks", self.call(None, "end"))
-            self.store.flush()
             raise
 
     def _advise(self) -> None:
@@ -263,7 +272,7 @@ class Training:
             logger.info("%s", line)
 
     def _is_evaluation_due(self) -> bool:
-        if self.validation is None or self._interrupts.pending:
+        if self.validation is None:
             return False
         trigger, record = self.validation.trigger, self.record
         is_due = trigger.fires(record.step, time.monotonic()) if trigger else record.ends_epoch
@@ -275,9 +284,9 @@ class Training:
         self.update(
             scores={
                 f"val_{name}": each for name, each in scores.items() if name not in ("step", "rows")
-            }
+            },
+            scored_at=self.record.step,
         )
-        self.evaluated_at = self.record.step
         self.runner.history.note(self.record.scores)
         for exporter in self._hooks.of_kind(Exporter):
             exporter._after_evaluation(self._context)
@@ -309,6 +318,10 @@ class Training:
         for listener in self._hooks.listeners:
             listener.before_save(self._context)
         self.workers("save")
+        step, every = self.record.step, self._plan.policy.keep_every_steps
+        if every and step % every == 0:
+            # Pinned, it stays even if the job goes on with another policy.
+            self.update(pins={**self.record.pins, f"step {step}": step})
         self.keeper.save(self.record)
         if self._hooks.listeners:
             with self.times.spending("checkpoints"):

@@ -58,7 +58,6 @@ class Engine:
         )
         self.net = Network(recipe, replicas, example, training=training)
         self._loops: dict[tuple[Any, ...], Loop | StaticLoop] = {}
-        self._rows_each = {True: 0, False: 0}
         # Each replica starts with the initial value, which a sum would count several times.
         for variable in self.net.variables.local.values():
             replicas.set_total(variable, replicas.read([variable])[0])
@@ -126,18 +125,19 @@ class Engine:
     def run(self, order: Run, staged: Staged) -> Report:
         if order.reset_metrics:
             self.net.metrics.reset()
-        waited, short = self.net.update.waited, staged.cuts.short
+        waited, short, rows_each = self.net.update.waited, staged.cuts.short, 0
         if self._replicas.is_static:
             # A short last batch is padded to the size that was compiled already.
-            most = max(self._rows_each[order.training], int(staged.cuts.sizes.max()))
-            self._rows_each[order.training] = most
-            short = staged.cuts.sizes.min(axis=(1, 2)) < most
+            rows_each = max(
+                -(-order.batch_size // self._replicas.count), int(staged.cuts.sizes.max())
+            )
+            short = staged.cuts.sizes.min(axis=(1, 2)) < rows_each
         tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
         for guarded, group in itertools.groupby(
             short[order.offset : order.offset + order.steps].tolist()
         ):
             steps = len(list(group))
-            loop = self._loop(staged, training=order.training, guarded=guarded)
+            loop = self._loop(staged, rows_each, training=order.training, guarded=guarded)
             at = (
                 tf.constant(order.offset + done),
                 tf.constant(steps),
@@ -173,8 +173,9 @@ class Engine:
         variables.check_same_trainable(self.net.variables, self.holdings.about["trainable"])
         self.refresh()
 
-    def _loop(self, staged: Staged, *, training: bool, guarded: bool) -> Loop | StaticLoop:
-        rows_each = self._rows_each[training]
+    def _loop(
+        self, staged: Staged, rows_each: int, *, training: bool, guarded: bool
+    ) -> Loop | StaticLoop:
         key = (staged.key, training, guarded, rows_each)
         if key not in self._loops:
             self.is_compiling = True

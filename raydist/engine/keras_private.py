@@ -142,6 +142,19 @@ def output_loss_trackers(model: Any) -> list[Any]:
     return list(model._compile_loss.metrics) if has_compiled_loss(model) else []
 
 
+def compiled_metrics(model: Any) -> list[Any]:
+    return list(model._compile_metrics.metrics) if model._compile_metrics else []
+
+
+def honours_row_weights(metric: Any) -> bool:
+    """Known only of Keras's own. Its IoU metrics take a weight for each value."""
+    code = [type(metric).update_state, getattr(metric, "_fn", None) or type(metric)]
+    is_own = all(
+        getattr(each, "__module__", "").startswith(("keras.", "raydist.")) for each in code
+    )
+    return is_own and not isinstance(metric, keras.metrics.IoU)
+
+
 def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 

@@ -70,14 +70,21 @@ def changed_by_padding(network: Network, *, training: bool) -> list[str]:
             for layer in program.layers
             if keras_private.own_metrics(layer) and not isinstance(layer, keras.Model)
         ]
+    if program.uses_compiled_loss(training=training):
+        found += [
+            f"the metric {metric.name}"
+            for metric in keras_private.compiled_metrics(model)
+            if not keras_private.honours_row_weights(metric)
+        ]
     if model is None or network.example[0] is None:
         return found
+    # Outside any replica, synchronized batch norm sums nothing.
     with network.replicas.alone(network.everything, 0):
         added = []
         for rows in (slice(None), slice(1)):
             with network.dry():
                 inputs = tf.nest.map_structure(lambda x: x[rows], network.example[0])  # noqa: B023
-                keras_private.call(model, inputs, training=False)
+                keras_private.call(model, inputs, training=training)
                 added.append(sum(float(tf.reduce_sum(each)) for each in model.losses))
         if added[0] != added[1]:
             found.append("an add_loss term or an activity regularizer")

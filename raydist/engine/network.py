@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from raydist.data.layout import EXAMPLE_ROWS, Layout, Shard
-from raydist.engine import keras_private, pipeline, writes
+from raydist.engine import keras_private, lookups, pipeline, writes
 from raydist.engine import model as models
 from raydist.engine.binding import Binding
 from raydist.engine.metrics import MetricSet
@@ -45,6 +45,7 @@ class Network:
         self.trained: list[Any] = []
         self._bindings: dict[Layout, Binding] = {}
         writes.install()
+        lookups.install()
         with models.building(recipe), replicas.scope():
             self.program = program = Program(recipe.model_fn())
             self.model = program.model

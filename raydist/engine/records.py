@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -14,43 +14,50 @@ _LOOKED_AT = 256
 _BATCH_BYTES = 4 << 20
 
 
-def features(path: str, shown: str) -> dict[str, Any]:
-    """The type of each feature that the first records have, by name."""
-    found: dict[str, Any] = {}
-    with _reading(shown, [0]):
-        for record in _records(path).take(_LOOKED_AT).batch(16):
-            for data in record.numpy():
-                try:
-                    example = tf.train.Example.FromString(data)
-                except Exception:
-                    raise InputError(
-                        f"{shown} has records that are not tf.train.Example."
-                    ) from None
-                for name, feature in example.features.feature.items():
-                    if kind := feature.WhichOneof("kind"):
-                        found.setdefault(name, _TYPES[kind])
-    return dict(sorted(found.items()))
+class Records:
+    """One file.
 
+    Attributes:
+        features: The type of each feature that the first records have, by name.
+    """
 
-def parse(path: str, shown: str, types: Mapping[str, Any]) -> Iterator[dict[str, tuple[Any, Any]]]:
-    """Batches that give each feature's values, and the offsets of the rows in those."""
-    spec = {
-        name: tf.io.RaggedFeature(kind, row_splits_dtype=tf.int64) for name, kind in types.items()
-    }
-    done = [0]
-    with _reading(shown, done):
-        first = [len(record.numpy()) for record in _records(path).take(8)]
-        for records in _records(path).batch(max(_BATCH_BYTES // max(*first, 64, 64), 1)):
-            parsed = tf.io.parse_example(records, spec)
-            yield {
-                name: (each.values.numpy(), each.row_splits.numpy())
-                for name, each in parsed.items()
-            }
-            done[0] += len(records)
+    def __init__(self, path: str, shown: str) -> None:
+        self._shown, self._longest = shown, 64
+        found: dict[str, Any] = {}
+        with _reading(shown, [0]):
+            self._records = tf.data.TFRecordDataset(path, buffer_size=1 << 20)
+            for records in self._records.take(_LOOKED_AT).batch(16):
+                for data in records.numpy():
+                    self._longest = max(self._longest, len(data))
+                    found = {**self._features_of(data), **found}
+        self.features = dict(sorted(found.items()))
 
+    def parse(self, names: Iterable[str]) -> Iterator[dict[str, tuple[Any, Any]]]:
+        """Batches that give each feature's values, and the offsets of the rows in those."""
+        spec = {
+            name: tf.io.RaggedFeature(self.features[name], row_splits_dtype=tf.int64)
+            for name in names
+        }
+        done = [0]
+        with _reading(self._shown, done):
+            for records in self._records.batch(max(_BATCH_BYTES // self._longest, 1)):
+                parsed = tf.io.parse_example(records, spec)
+                yield {
+                    name: (each.values.numpy(), each.row_splits.numpy())
+                    for name, each in parsed.items()
+                }
+                done[0] += len(records)
 
-def _records(path: str) -> Any:
-    return tf.data.TFRecordDataset(path, buffer_size=1 << 20)
+    def _features_of(self, data: bytes) -> dict[str, Any]:
+        try:
+            features = tf.train.Example.FromString(data).features.feature
+        except Exception:
+            raise InputError(f"{self._shown} has records that are not tf.train.Example.") from None
+        return {
+            name: _TYPES[kind]
+            for name, each in features.items()
+            if (kind := each.WhichOneof("kind"))
+        }
 
 
 @contextlib.contextmanager

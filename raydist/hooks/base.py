@@ -113,6 +113,11 @@ class DriverHook(Hook):
 
     # Whether `after_run` is also called after each evaluation, whatever the hook's cadence.
     _sees_evaluations = False
+    # Whether its `_finish` must be made up for, if the job is cut off after its last step.
+    _has_last_work = False
+
+    def _reset(self) -> None:
+        """Forgets its state, since it may have served another job."""
 
     def _next_step(self, step: int) -> int | None:
         """A later step at which a run must end."""

@@ -75,26 +75,19 @@ class TensorBoard(Reporter):
         names = ("train", "validation") if context._validates else ("train",)
         self._events = {name: Events(paths.join(root, name), context.step + 1) for name in names}
 
-    def _report(self, context: Any, scalars: dict[str, float]) -> None:
-        scores = {
-            name: scalars.pop(name)
-            for name in list(scalars)
-            if name.startswith("val_") and context._evaluated
-        }
-        self._events["train"].add(context.step, scalars)
-        if scores:
+    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
+        if are_scores:
             self._events["validation"].add(
-                context.step, {name[4:]: each for name, each in scores.items()}
+                context.step, {name[4:]: each for name, each in scalars.items()}
             )
+            return
+        self._events["train"].add(context.step, scalars)
         if self._histograms and context.step % self._histograms == 0:
             for name, values in context._weights().items():
                 if (finite := values[np.isfinite(values)]).size:
                     self._events["train"].writer.add_histogram(
                         name, finite.astype(float), context.step, bins=30
                     )
-
-    def _finish(self, context: Any) -> None:
-        self.after_run(context)
 
     def end(self, context: Any) -> None:
         for events in self._events.values():

@@ -27,6 +27,8 @@ class KerasCallbacks(DriverHook):
     `steps_per_execution`, batch events come once a run. Their counters are in each checkpoint.
     """
 
+    _has_last_work = True
+
     def __init__(self, callbacks: Iterable[Any]) -> None:
         keras = sys.modules.get("keras")
         self._base: Any = keras.callbacks.Callback if keras else type(None)
@@ -37,6 +39,9 @@ class KerasCallbacks(DriverHook):
             if why := _REPLACED.get(type(callback).__name__):
                 raise ConfigError(f"Leave out the {type(callback).__name__} callback: {why}.")
         self._by_batch = [each for each in self._callbacks if self._wants_batches(each)]
+        self._reset()
+
+    def _reset(self) -> None:
         self._fresh: list[dict[str, Any]] | None = None
         self._state: dict[str, Any] = {"epoch": -1, "batch": 0, "stopped": False, "own": []}
 

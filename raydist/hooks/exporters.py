@@ -20,7 +20,10 @@ class Exporter(DriverHook):
         self._path = paths.lasting(checks.path("path", path))
         self._signatures = signatures
         self._keep = checks.optional_whole("keep", keep)
-        self._state: dict[str, Any] = {"steps": [], "best": None}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._state: dict[str, Any] = {"steps": [], "best": None, "by": None}
 
     def get_state(self) -> Any:
         return {"path": paths.resolve(self._path)[1], **self._state}
@@ -83,13 +86,16 @@ class ExportBest(Exporter):
 
     def _after_evaluation(self, context: Any) -> None:
         value = reading(context.metrics, self._metric)
-        if is_better(value, self._state["best"], self._mode):
+        by = [self._metric, self._mode]
+        if is_better(value, self._state["best"] if self._state["by"] == by else None, self._mode):
             self._export(context)
-            self._state["best"] = value
+            self._state.update(best=value, by=by)
 
 
 class ExportFinal(Exporter):
     """Exports when training ends."""
+
+    _has_last_work = True
 
     def __init__(
         self, path: str | os.PathLike[str], *, signatures: Mapping[str, Any] | None = None

@@ -15,10 +15,16 @@ class Reporter(DriverHook):
 
     def begin(self, context: Any) -> None:
         self._last = context.step, context._rows, time.monotonic()
-        self._spent = context._times
+        self._spent, self._scored = context._times, context.step
 
     def after_run(self, context: Any) -> None:
         step, rows, then = self._last
+        if context._evaluated and context.step > self._scored:
+            self._scored = context.step
+            scores = {
+                name: each for name, each in context._scores.items() if isinstance(each, float)
+            }
+            self._report(context, scores, are_scores=True)
         if context.step <= step:
             return
         self._last = context.step, context._rows, time.monotonic()
@@ -26,7 +32,7 @@ class Reporter(DriverHook):
         scalars = {
             name: each
             for name, each in context.metrics.items()
-            if isinstance(each, float) and name != "last_loss"
+            if isinstance(each, float) and name != "last_loss" and name not in context._scores
         }
         scalars |= {
             "steps_per_sec": (context.step - step) / seconds,
@@ -36,9 +42,12 @@ class Reporter(DriverHook):
         shares = {
             f"time/{kind}": (each - before[kind]) / seconds for kind, each in self._spent.items()
         }
-        self._report(context, scalars | shares | context._rates)
+        self._report(context, scalars | shares | context._rates, are_scores=False)
 
-    def _report(self, context: Any, scalars: dict[str, float]) -> None:
+    def _finish(self, context: Any) -> None:
+        self.after_run(context)
+
+    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
         raise NotImplementedError
 
 
@@ -71,6 +80,9 @@ class MLflow(Reporter):
             checks.instance("experiment", experiment, str, "name")
         self._mlflow, self._experiment = mlflow, experiment
         self._client = mlflow.MlflowClient(tracking_uri)
+        self._reset()
+
+    def _reset(self) -> None:
         self._run_id: str | None = None
 
     def begin(self, context: Any) -> None:
@@ -94,13 +106,10 @@ class MLflow(Reporter):
             return False  # The run was deleted, or is on another server.
         return bool(self._run_id)
 
-    def _report(self, context: Any, scalars: dict[str, float]) -> None:
+    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
         metrics = [metric(name, each, now, context.step) for name, each in scalars.items()]
         self._client.log_batch(self._run_id, metrics)
-
-    def _finish(self, context: Any) -> None:
-        self.after_run(context)
 
     def end(self, context: Any) -> None:
         if self._is_own:

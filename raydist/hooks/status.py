@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -55,7 +56,8 @@ class Status(DriverHook):
             self._write(context, "running")
 
     def end(self, context: Any) -> None:
-        self._write(context, "finished" if context._is_finished else "stopped")
+        state = "failed" if isinstance(sys.exception(), Exception) else "stopped"
+        self._write(context, "finished" if context._is_finished else state)
         self._writer.shutdown()
 
     def _write(self, context: Any, state: str) -> None:

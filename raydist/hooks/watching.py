@@ -48,6 +48,9 @@ class _Watcher(DriverHook):
                 f"{metric} is checked after each evaluation. Give every_steps to train_and_evaluate."
             )
         self._settings = [metric, self._period, *settings]
+        self._reset()
+
+    def _reset(self) -> None:
         self._state: dict[str, Any] = {
             "sum": 0.0,
             "rows": 0,
@@ -133,6 +136,7 @@ class StopOnMetric(_Watcher):
         self._min_delta = checks.number("min_delta", min_delta, least=0)
         self._mode = "min" if when in ("no_decrease", "below") else "max"
         self._pin = f"StopOnMetric {metric}" if restore_best else None
+        self._has_last_work = restore_best
         super().__init__(
             metric, every_steps, when, self._patience, self._threshold, self._min_delta
         )
@@ -153,7 +157,7 @@ class StopOnMetric(_Watcher):
         return bool(self._state["stopped"])
 
     def _finish(self, context: Any) -> None:
-        if self._pin and self._has_stopped():
+        if self._pin:
             context._load_pinned(self._pin)
 
 

@@ -24,7 +24,7 @@ class Reader:
         from raydist.engine import records
 
         with _local(file) as path:
-            return list(records.features(path, file.path))
+            return list(records.Records(path, file.path).features)
 
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
@@ -32,12 +32,12 @@ class Reader:
         from raydist.engine import records
 
         with _local(file) as path:
-            features = records.features(path, file.path)
+            opened = records.Records(path, file.path)
+            features = opened.features
             found = names.match(wanted, list(features), file.path)
             if features and not found:
                 names.require("The Input", wanted, list(features), file.path)
-            chosen = {own: features[own] for own in found.values()}
-            for batch in records.parse(path, file.path, chosen):
+            for batch in opened.parse(found.values()):
                 columns = {name: _lists(*batch[own]) for name, own in found.items()}
                 longest = {name: int(np.diff(batch[own][1]).max()) for name, own in found.items()}
                 yield (
