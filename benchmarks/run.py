@@ -18,7 +18,7 @@ PEERS = ("ray_train", "bare", "horovod", "keras")
 DEFAULT = ("raydist", "limit", "one", *PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
 # So that five rounds take under an hour.
-ONLY_ON = {"ray_train": ["mlp"], "limit": ["mlp", "wide", "cnn"], "one": ["mlp", "wide", "cnn"]}
+ONLY_ON = {"ray_train": ["mlp"], **dict.fromkeys(["limit", "one", "keras"], ("mlp", "wide", "cnn"))}
 
 # Every contender gets the settings that raydist gives its own workers.
 ENVIRONMENT = {

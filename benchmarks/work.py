@@ -25,12 +25,12 @@ class Plan:
 
 
 PLANS = {
-    "mlp": Plan(200, 1400, 50),
-    "wide": Plan(10, 70, 10),
-    "cnn": Plan(20, 160, 20),
-    "deep": Plan(100, 600, 50),
-    "transformer": Plan(20, 200, 20),
-    "recommender": Plan(200, 1400, 50),
+    "mlp": Plan(100, 900, 50),
+    "wide": Plan(10, 50, 10),
+    "cnn": Plan(20, 100, 20),
+    "deep": Plan(50, 350, 50),
+    "transformer": Plan(20, 120, 20),
+    "recommender": Plan(100, 500, 50),
 }
 
 

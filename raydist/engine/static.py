@@ -50,7 +50,7 @@ class Cores(Replicas):
             here.core = tf.distribute.get_replica_context().replica_id_in_sync_group
             here.index = 0 if self._is_tpu else int(tf.get_static_value(here.core))
             try:
-                return fn(*arguments)
+                return (fn if self._is_tpu or self.count == 1 else _apart(fn))(*arguments)
             finally:
                 del here.core, here.index
 
@@ -83,6 +83,11 @@ class Cores(Replicas):
     def _copy(self, value: Any, index: int) -> Any:
         on_tpu = self._is_tpu and hasattr(here, "core")
         return backing(value) if on_tpu else super()._copy(value, index)
+
+
+def _apart(fn: Callable[..., Any]) -> Any:
+    """CPUs' collectives meet only in loops of the same name, and inlining would rename them."""
+    return tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
 
 
 class _Padded:
