@@ -21,7 +21,7 @@ train: setup
 	$(WRAP) $(BIN)/python jobs/digits.py $(ARGS)
 
 test: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or hardware or hub)' $(ARGS)
+	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or oldest or hardware or hub)' $(ARGS)
 
 test-slow: setup
 	$(WRAP) $(BIN)/python -m pytest -m slow $(ARGS)
@@ -34,8 +34,7 @@ test-hardware: setup
 test-oldest: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 		--target $(VENV)/oldest keras==3.15.0
-	PYTHONPATH=$(CURDIR)/$(VENV)/oldest $(WRAP) $(BIN)/python -m pytest tests/test_private_names.py \
-		tests/test_same_answer.py -k 'private or (2_workers and not devices)' $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest $(WRAP) $(BIN)/python -m pytest -m oldest $(ARGS)
 
 # KerasHub needs an older Keras, so it gets an environment of its own.
 test-hub: setup

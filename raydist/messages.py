@@ -58,6 +58,7 @@ class Built:
 
     Attributes:
         inputs: The structure, types and shapes of what the model was built on, as JSON.
+        batch: Likewise, with the labels and weights.
         features: The columns that it uses, in their order.
     """
 
@@ -67,6 +68,7 @@ class Built:
     features: tuple[Any, ...]
     hooks: tuple["HookInfo", ...] = ()
     scaffold: tuple[str, ...] = ()
+    batch: Any = None
 
 
 @dataclass(frozen=True)

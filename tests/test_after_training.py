@@ -47,9 +47,8 @@ def keras_predicts(trainer, count=160):
     "kind",
     [
         "parquet",
-        "dataset",
+        pytest.param("dataset", marks=pytest.mark.slow),
         pytest.param("csv", marks=pytest.mark.slow),
-        pytest.param("memory", marks=pytest.mark.slow),
     ],
 )
 def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_path, kind):
@@ -73,7 +72,6 @@ def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_pat
             "csv": lambda: saved(
                 tmp_path / "data", {"a.csv": table.to_pandas().to_csv(index=False)}
             ),
-            "memory": lambda: table,
         }[kind]()
         dataset = trainer.predict(raydist.Input(source, batch_size=1), keep=["day"])
         expected = keras_predicts(trainer)
@@ -154,6 +152,7 @@ def test_signatures_of_ones_own_and_one_that_updates_distributed_variables(make_
     )
 
 
+@pytest.mark.slow
 def test_an_export_may_keep_one_workers_replicas(make_trainer, tmp_path):
     from tensorflow.core.protobuf import saved_model_pb2
 

@@ -105,13 +105,15 @@ def test_an_error_in_a_step_names_its_worker_and_not_the_waiting_one(tmp_path, l
     assert caught.value.rank == 1
 
 
-def test_workers_live_until_close(tmp_path, leaves_nothing):
-    first, second = Pids(), Pids()
+def test_workers_live_until_close_and_killed_ones_are_replaced(tmp_path, leaves_nothing):
+    first, second, third = Pids(), Pids(), Pids()
     with own_trainer(models.regressor, tmp_path) as trainer:
         trainer.train(CASE.input(), steps=2, hooks=[first])
         trainer.evaluate(CASE.input())
         trainer.train(CASE.input(), steps=1, hooks=[second])
-    assert first.pids == second.pids
+        psutil.Process(second.pids[1]).kill()
+        assert trainer.train(CASE.input(), steps=1, hooks=[third]).step == 4
+    assert first.pids == second.pids != third.pids
 
 
 @pytest.mark.parametrize(

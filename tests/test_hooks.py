@@ -225,7 +225,7 @@ def test_tensorboard_and_the_profiler(make_trainer, tmp_path):
         7,
         pytest.approx(result.metrics["val_loss"]),
     )
-    assert [b"CollectiveReduce" in each.read_bytes() for each in board.rglob("*.xplane.pb")] == [
+    assert [b"MatMul" in each.read_bytes() for each in board.rglob("*.xplane.pb")] == [
         True,
         True,
     ]

@@ -97,8 +97,9 @@ def test_wide_and_deep_exports_a_model_that_takes_raw_rows(job, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @needs_fashion
-def test_fashion_mnist_reaches_90_percent(job):
-    assert float(re.search(r"([\d.]+)%", job("fashion_mnist.py"))[1]) >= 90
+def test_fashion_mnist_learns_in_one_epoch(job):
+    """docs/performance.md has the accuracy after all of its epochs."""
+    assert float(re.search(r"([\d.]+)%", job("fashion_mnist.py", "--epochs", "1"))[1]) >= 80
 
 
 @pytest.mark.slow

@@ -32,7 +32,7 @@ def private_attributes(path):
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and re.match("_[a-z]", node.attr)
-        and not (isinstance(node.value, ast.Name) and node.value.id == "self")
+        and ast.unparse(node.value) not in ("self", "super()")
     }
 
 

@@ -21,7 +21,7 @@ import raydist
 from raydist import hooks
 from raydist.driver import health
 
-pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
 TWO = ScalingConfig(num_workers=2)
 
 
@@ -153,7 +153,6 @@ def test_kills_change_nothing(tmp_path, unbroken, warnings_logged):
     assert len(hooks.status.read(str(tmp_path / "job"))["failures"]) == 4
 
 
-@pytest.mark.slow
 def test_stalls_are_named_and_change_nothing(tmp_path, unbroken, warnings_logged):
     def freeze(context):
         os.kill(context.workers[1].pid, signal.SIGSTOP)
@@ -172,7 +171,6 @@ def test_stalls_are_named_and_change_nothing(tmp_path, unbroken, warnings_logged
     assert "starved" in starved
 
 
-@pytest.mark.slow
 def test_spares_take_over_and_are_refilled(tmp_path, unbroken):
     others, spares = actors(), []
 
@@ -195,7 +193,6 @@ def test_spares_take_over_and_are_refilled(tmp_path, unbroken):
     assert len(spares[0] | spares[1]) == 4
 
 
-@pytest.mark.slow
 def test_failures_without_progress_end_the_job_and_are_listed(tmp_path):
     def kill(context):
         psutil.Process(context.workers[0].pid).kill()
@@ -210,7 +207,6 @@ def test_failures_without_progress_end_the_job_and_are_listed(tmp_path):
         trainer.train(models.Case(None).input(), epochs=1, hooks=[hooks.Every(kill, every_steps=1)])
 
 
-@pytest.mark.slow
 def test_running_out_of_memory_suggests_accumulate(tmp_path):
     def greedy():
         def train_step(batch):
@@ -227,7 +223,6 @@ def lagging():
     return models.regressor(hidden=lambda: [Trap(lambda _: time.sleep(seconds) or True)])
 
 
-@pytest.mark.slow
 def test_a_steadily_slower_worker_is_named(tmp_path, monkeypatch, warnings_logged):
     monkeypatch.setattr(health, "SLOW_SECS", 1)
     with raydist.Trainer(lagging, tmp_path, scaling=TWO) as trainer:
@@ -237,7 +232,6 @@ def test_a_steadily_slower_worker_is_named(tmp_path, monkeypatch, warnings_logge
     assert times["compute"] > 199 * 0.02 - 0.5
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 20)])
 def test_a_staggered_group_grows_and_matches_keras(tmp_path, stagger, scale):
     case, counts, started = models.CASES["adam"], [], time.monotonic()
@@ -256,7 +250,6 @@ def test_a_staggered_group_grows_and_matches_keras(tmp_path, stagger, scale):
     oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
 
 
-@pytest.mark.slow
 def test_a_model_over_2_gb_survives_a_kill_and_a_checkpoint(tmp_path):
     size = 2**29 + 2**20
 

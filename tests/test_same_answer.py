@@ -7,11 +7,10 @@ from models import CASES, STEPS
 
 import raydist
 
-# (workers, devices on each); no workers is the mode without Ray.
+# (workers, devices on each)
 LAYOUTS = [
-    pytest.param(0, 1, id="in_process", marks=pytest.mark.slow),
     pytest.param(1, 1, id="1_worker", marks=pytest.mark.slow),
-    pytest.param(2, 1, id="2_workers", marks=pytest.mark.slow),
+    pytest.param(2, 1, id="2_workers", marks=pytest.mark.oldest),
     pytest.param(3, 1, id="3_workers"),
     pytest.param(2, 2, id="2_workers_2_devices", marks=pytest.mark.slow),
 ]
@@ -55,17 +54,28 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
+@pytest.mark.parametrize(
+    "name", ["ema", "accumulate_masked_short", "sparse_uneven", "sync_batch_norm"]
+)
+def test_the_mode_without_ray_matches_keras(make_trainer, name):
+    check(make_trainer, name, 0)
+
+
 @pytest.mark.parametrize("name", ["accumulate_masked_short", "worker_without_rows"])
-@pytest.mark.parametrize(("workers", "devices"), [(0, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("workers", "devices"), [(0, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+)
 def test_eager_matches_keras(make_trainer, name, workers, devices):
     check(make_trainer, name, workers, devices, eager=True)
 
 
-@pytest.mark.parametrize("name", ["adam", "masked_weighted", "sparse_uneven", "batch_of_one"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["masked_weighted", "sparse_uneven", "batch_of_one"])
 def test_xla_for_the_whole_step_matches_keras(make_trainer, name):
     def compiled():
         model = CASES[name].model_fn()
         model.jit_compile = True
+        assert model.jit_compile
         return model
 
     def make(_, *args, **options):

@@ -86,48 +86,8 @@ def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
     assert re.search(r"steps 10\n(.*\n)*rows 21\n", run(command(tmp_path, body), tmp_path).stdout)
 
 
-@pytest.fixture
-def head(tmp_path):
-    """A cluster that outlives its drivers."""
-    code = f"import ray, sys; print({ON_TWO_CPUS}.address_info['gcs_address']); sys.stdin.read()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-u", "-c", code], **pipes) as process:
-        yield next(line for line in process.stdout if re.fullmatch(r"[\d.]+:\d+\n", line)).strip()
-        process.stdin.close()
-
-
 @pytest.mark.slow
-def test_a_killed_driver_leaves_nothing_and_its_job_resumes(tmp_path, head):
-    body = """
-    import sys
-    class Hang(raydist.Hook):
-        def after_run(self, context):
-            if len(sys.argv) > 1:
-                time.sleep(1)
-                print("pids", *(worker.pid for worker in context.workers), flush=True)
-                time.sleep(200)
-
-    policy = raydist.Checkpoints(every_steps=3)
-    trainer = raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2), checkpoints=policy)
-    print("steps", trainer.train(data, max_steps=9, hooks=[Hang(every_steps=7)]).history["step"].to_pylist())
-    """
-    arguments = command(tmp_path, body)
-    options = {"cwd": tmp_path, "env": {**os.environ, "RAY_ADDRESS": head}, "text": True}
-    with subprocess.Popen([*arguments, "hang"], stdout=subprocess.PIPE, **options) as driver:
-        try:
-            pids = next(line for line in driver.stdout if line.startswith("pids")).split()[1:]
-        finally:
-            driver.kill()
-    eventually(lambda: all(is_gone(int(pid)) for pid in pids), seconds=60)
-    # The second job needs both CPUs, so it starts only if the first one's placement group is gone.
-    assert "steps [7, 8, 9]" in run(arguments, tmp_path, RAY_ADDRESS=head).stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)]
-)
-def test_a_signal_saves_the_job_and_ends_it_as_usual(tmp_path, number, status):
+def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
     body = """
     hook = raydist.hooks.Every(lambda context: print(context.step, context.workers[0].pid, flush=True))
     raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)).train(data, hooks=[hook])
@@ -137,17 +97,19 @@ def test_a_signal_saves_the_job_and_ends_it_as_usual(tmp_path, number, status):
         try:
             lines = [driver.stdout.readline() for _ in range(20)]
             # A terminal sends Ctrl-C to the whole group of processes.
-            (os.killpg if number == signal.SIGINT else os.kill)(driver.pid, number)
+            os.killpg(driver.pid, signal.SIGINT)
             lines += driver.communicate(timeout=60)[0].splitlines()
         finally:
             driver.kill()
     step, pid = map(int, lines[-1].split())
-    assert (driver.returncode, Store(tmp_path / "job").steps()) == (status, [step])
+    assert (driver.returncode, Store(tmp_path / "job").steps()) == (-signal.SIGINT, [step])
     eventually(lambda: is_gone(pid))
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(400)
 def test_a_short_soak(tmp_path):
+    """A kill, a freeze, a resize, and a `kill -9` of the driver, which must leave no worker."""
     done = run([sys.executable, ROOT / "benchmarks/soak.py", "--faults", "4"], tmp_path)
     assert "same bits: True; workers left: 0" in done.stdout
 

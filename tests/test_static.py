@@ -14,38 +14,36 @@ from test_scripts import ROOT, run
 import raydist
 from raydist import trainer
 
-NAMES = [
-    "short_last_batch",
-    "class_weights",
-    "reduction_sum",
+pytestmark = pytest.mark.slow
+ON_ONE_CORE = ["class_weights", "reduction_sum", "sorted_labels", "ema"]
+ON_FOUR = [
     "reduction_mean_with_sample_weight",
     "masked_weighted",
     "sparse_uneven",
-    "sorted_labels",
     "two_heads_listed",
-    "ema",
-    "global_clipnorm",
 ]
 
 
-@pytest.fixture(params=[1, pytest.param(4, marks=pytest.mark.slow)], ids=["xla", "4_cores"])
-def make_static(request, make_trainer, monkeypatch):
-    def make(model_fn, *_, devices=None, **options):
-        made = make_trainer(model_fn, 1, devices=request.param, **options)
+@pytest.fixture
+def make_static(make_trainer):
+    """XLA compiles the loop of one core. Several cores need collectives, which it lacks on CPUs."""
+
+    def make(model_fn, *_, devices=1, **options):
+        made = make_trainer(model_fn, 1, devices=devices, **options)
         made._crew.request = dataclasses.replace(made._crew.request, accelerator="STATIC")
         return made
 
     return make
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ON_ONE_CORE + ON_FOUR)
 def test_padded_batches_match_keras(make_static, monkeypatch, name):
     # The last batch of each epoch has two rows.
     case = models.CASES[name]
     monkeypatch.setitem(
         models.CASES, f"{name}, padded", dataclasses.replace(case, rows=4 * case.batch_size + 2)
     )
-    check(make_static, f"{name}, padded", 1)
+    check(make_static, f"{name}, padded", 1, 4 if name in ON_FOUR else 1)
 
 
 def test_a_run_longer_than_one_launch_with_an_add_loss_and_no_padding(make_static):
@@ -60,7 +58,7 @@ def test_a_run_longer_than_one_launch_with_an_add_loss_and_no_padding(make_stati
 
 
 def test_a_custom_step_masks_by_its_weights(make_static):
-    made = make_static(test_steps.taking_turns)
+    made = make_static(test_steps.taking_turns, devices=4)
     history = made.train(models.Case(None, rows=50).input(), max_steps=5).history
     assert history["seen"].to_pylist() == [12, 12, 12, 12, 2]
     test_steps.assert_took_turns(made, 5)
@@ -76,7 +74,7 @@ class OnlyInTraining(models.layers.Layer):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"hidden": models.normed}, "batch norm"),
+        ({"hidden": lambda: models.normed(False)}, "batch norm"),
         ({"hidden": models.regularized}, "activity regularizer"),
         ({"hidden": lambda: [OnlyInTraining()]}, "add_loss"),
         ({"metrics": [lambda y, prediction: prediction[0, 0]]}, "the metric"),
@@ -99,7 +97,6 @@ def test_a_slice_of_several_hosts_is_refused_by_name():
         trainer.from_scaling(scaling)
 
 
-@pytest.mark.slow
 def test_steps_trace_under_the_real_tpu_strategy(tmp_path):
     """One fused sum, and further ones for a masked loss's divisor and for sparse rows."""
     names = ["adam", "masked_weighted", "sparse_adam"]

@@ -118,7 +118,8 @@ def test_a_mean_over_tokens_matches_keras_masking(make_trainer, workers):
 
 def taking_turns():
     """Two optimizers, of which the second works only on odd steps, and on a plain variable."""
-    model, offset = uncompiled(), tf.Variable(0.0)
+    model = keras.Sequential([keras.Input((6,)), layers.Dense(8, "tanh"), layers.Dense(1)])
+    offset = tf.Variable(0.0)
     first, second = keras.optimizers.SGD(0.05), keras.optimizers.Adam(0.1)
 
     def train_step(batch):

@@ -27,12 +27,27 @@ AUTOSCALER = {
     "cluster_name": "test",
     "max_workers": 1,
     "provider": {
-        "type": "fake_multinode",
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
         "disable_launch_config_check": True,
         "launch_multiple": True,
         "head_node_id": HEAD_ID,
+    },
+    "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    **{
+        f"{each}_commands": []
+        for each in (
+            "initialization",
+            "setup",
+            "head_setup",
+            "worker_setup",
+            "head_start_ray",
+            "worker_start_ray",
+        )
     },
     "head_node_type": "head",
     "available_node_types": {
@@ -92,7 +107,8 @@ def head():
             "--dashboard-host=127.0.0.1",
         ]
         command += ["--num-cpus=2", "--num-gpus=4", '--resources={"TPU": 4}']
-        Path(home, "autoscaler.json").write_text(json.dumps(AUTOSCALER))
+        provider = {**AUTOSCALER["provider"], "gcs_address": environment["RAY_ADDRESS"]}
+        Path(home, "autoscaler.json").write_text(json.dumps({**AUTOSCALER, "provider": provider}))
         command += [f"--autoscaling-config={home}/autoscaler.json"]
         command += [f"--{name}={each}" for name, each in ports.items()]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

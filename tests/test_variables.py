@@ -67,7 +67,8 @@ def writing():
     return raydist.ModelSpec(train_step=train_step, state=state)
 
 
-@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("eager", [False, True])
 def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_logged, eager):
     trainer = make_trainer(writing, 2, devices=2, config=raydist.Config(eager=eager))
     assert trainer.train(rows(), steps=1).metrics == {"ids": 6, "count": 16, "merged": 24}

@@ -57,8 +57,16 @@ class Binding:
             else [each.name for slot in inputs for each in slot.columns]
         )
         self.columns = tuple(map(self._layout.column, dict.fromkeys(used)))
+        # An export must take 0.5 for a float input, even if training saw only whole numbers.
+        floats = {
+            each.name: slot.dtype
+            for slot in inputs
+            for each in slot.columns
+            if "float" in slot.dtype and not self._custom
+        }
         self.feature_slots = {
-            each.name: lists.get(each.name) or slots.plain([each]) for each in self.columns
+            each.name: lists.get(each.name) or slots.plain([each], floats.get(each.name))
+            for each in self.columns
         }
         features = list(self.feature_slots.values()) if self._custom else []
         targets = [slot for each in self._outputs for slot in (each.label, each.weight) if slot]

@@ -97,6 +97,7 @@ class Engine:
             or (per_execution if per_execution > 1 else None),
             limits=limits.find(net, net.example),
             inputs=models.describe_inputs(net.example[0]),
+            batch=models.describe_inputs(net.example),
             features=net.bind(example.layout).columns if isinstance(example, Shard) else (),
         )
 

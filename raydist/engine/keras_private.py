@@ -5,6 +5,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -13,7 +14,7 @@ from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers import compile_utils
+from keras.src.trainers import compile_utils, trainer
 from keras.src.utils import naming
 
 apply_mask = loss_module.apply_mask
@@ -52,6 +53,14 @@ def fresh_globals() -> Iterator[None]:
     finally:
         for name, value in before.items():
             global_state.set_global_attribute(name, value)
+
+
+@contextlib.contextmanager
+def allowing_xla() -> Iterator[None]:
+    """Keras 3.16 drops `jit_compile=True` on several replicas, since its own step would fail there."""
+    name = "_uses_multi_replica_tf_distribute"
+    with mock.patch.object(trainer, name, lambda model: False, create=True):
+        yield
 
 
 @contextlib.contextmanager

@@ -46,7 +46,7 @@ class Network:
         self._bindings: dict[Layout, Binding] = {}
         writes.install()
         lookups.install()
-        with models.building(recipe), replicas.scope():
+        with models.building(recipe), replicas.scope(), keras_private.allowing_xla():
             self.program = program = Program(recipe.model_fn())
             self.model = program.model
             program.check_step(training=training)

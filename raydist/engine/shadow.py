@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.state import State
+from raydist.engine import keras_private, variables
 from raydist.engine import model as models
-from raydist.engine import variables
 from raydist.errors import ModelError
 from raydist.messages import Built, Recipe
 
@@ -22,8 +22,10 @@ class Shadow:
             self.model = program.model
             if self.model is None:
                 raise ModelError("Keras callbacks need a model, and the ModelSpec has none.")
-            if program.uses_compiled_loss(training=True) and not program.optimizer.built:
-                program.optimizer.build(self.model.trainable_weights)
+            # Callbacks ask the built metrics whether more is better.
+            if program.uses_compiled_loss(training=True):
+                batch = tf.nest.map_structure(_zeros, models.symbolic(built.batch))
+                keras_private.build(self.model, *batch)
         if getattr(self.model, "optimizer", None) is None:
             self.model.optimizer = program.optimizer
         self._own = variables.Variables(program)
@@ -70,3 +72,12 @@ class Shadow:
     def _rate_variables(self) -> dict[str, Any]:
         found = {name: variables.rate_variable(each) for name, each in self._own.rates.items()}
         return {name: each for name, each in found.items() if each is not None}
+
+
+def _zeros(spec: Any) -> Any:
+    if spec is None:
+        return None
+    zeros = tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+    if spec.ragged:
+        return tf.RaggedTensor.from_tensor(zeros)
+    return tf.sparse.from_dense(zeros) if spec.sparse else zeros
