@@ -33,8 +33,8 @@ test-hardware: setup
 # The exactness tests, on the oldest Keras that pyproject.toml allows.
 test-oldest: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
-		--target $(VENV)/oldest keras==3.15.0
-	PYTHONPATH=$(CURDIR)/$(VENV)/oldest $(WRAP) $(BIN)/python -m pytest -m oldest $(ARGS)
+		--target $(VENV)/oldest/site-packages keras==3.15.0
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest/site-packages $(WRAP) $(BIN)/python -m pytest -m oldest $(ARGS)
 
 # KerasHub needs an older Keras, so it gets an environment of its own.
 test-hub: setup

@@ -22,7 +22,7 @@ from test_store import free_ports
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
 
 # Ray's real autoscaler, whose provider starts nodes as local processes.
-HEAD_ID = "f" * 51 + "00000"
+HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"
 AUTOSCALER = {
     "cluster_name": "test",
     "max_workers": 1,
@@ -49,9 +49,13 @@ AUTOSCALER = {
             "worker_start_ray",
         )
     },
-    "head_node_type": "head",
+    "head_node_type": HEAD_TYPE,
     "available_node_types": {
-        "head": {"resources": {"CPU": 2, "GPU": 4, "TPU": 4}, "node_config": {}, "max_workers": 0},
+        HEAD_TYPE: {
+            "resources": {"CPU": 2, "GPU": 4, "TPU": 4},
+            "node_config": {},
+            "max_workers": 0,
+        },
         "worker": {
             "resources": {"CPU": 1, "object_store_memory": 10**8},
             "node_config": {},
@@ -90,7 +94,7 @@ def head():
             "AUTOSCALER_UPDATE_INTERVAL_S": "1",
             "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
             "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
-            "RAY_NODE_TYPE_NAME": "head",
+            "RAY_NODE_TYPE_NAME": HEAD_TYPE,
             "RAY_enable_autoscaler_v2": "1",
             "RAY_metrics_report_interval_ms": "500",
             "TPU_NAME": "none",
@@ -185,7 +189,7 @@ def test_a_failed_job_ends_with_its_cause(head, tmp_path):
 def script(head, body):
     (head.home / "script.py").write_text(PRELUDE + textwrap.dedent(body))
     process = head.shell("python script.py")
-    output = process.communicate()[0]
+    output = process.communicate(timeout=90)[0]
     assert process.returncode == 0, output
     return output
 
