@@ -75,7 +75,7 @@ def fit(make_trainer, normal, k, epochs):
     params = {"width": normal.shape[1], "k": k}
     with make_trainer(autoencoder, "autoencoder", params=params) as trainer:
         data = raydist.Input({"x": normal}, features="x", label="x", batch_size=32, shuffle=True)
-        trained = trainer.train(data, epochs=epochs).checkpoint
+        trained = raydist.WarmStart(trainer.train(data, epochs=epochs).checkpoint, include="dense")
     with make_trainer(thresholder, "threshold", params=params, warm_start=trained) as trainer:
         trainer.train(raydist.Input({"x": normal}, batch_size=89), epochs=1)
     return trainer

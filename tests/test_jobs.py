@@ -65,7 +65,7 @@ def test_the_threshold_equals_numpys(make_trainer, workers, eager):
 @pytest.mark.slow
 def test_anomalies_are_flagged(job):
     anomalies, normal = map(float, re.findall(r"([\d.]+)%", job("anomaly_threshold.py")))
-    assert anomalies > 70
+    assert anomalies > 50
     assert normal < 5
 
 

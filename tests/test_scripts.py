@@ -102,7 +102,7 @@ def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
         finally:
             driver.kill()
     step, pid = map(int, lines[-1].split())
-    assert (driver.returncode, Store(tmp_path / "job").steps()) == (-signal.SIGINT, [step])
+    assert (driver.returncode, Store(tmp_path / "job").steps()) == (130, [step])
     eventually(lambda: is_gone(pid))
 
 

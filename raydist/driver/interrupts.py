@@ -1,6 +1,7 @@
 """Turns Ctrl-C and SIGTERM into a request to stop, so that the job can be saved first."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, Self
@@ -10,6 +11,12 @@ from raydist.log import logger
 # `ray job stop` kills 3 s after its SIGTERM. If a run takes longer than this, a snapshot is saved.
 _PATIENCE_SECS = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class _Interrupt(KeyboardInterrupt, SystemExit):
+    """With Ray loaded, a plain KeyboardInterrupt would end the program with the status 1."""
+
+    code = 128 + signal.SIGINT
 
 
 class Interrupts:
@@ -54,9 +61,13 @@ class Interrupts:
         """With the status that the signal would have given. A program's own handler is called."""
         assert self.pending
         handler = self._before.get(self.pending)
-        if callable(handler) and not getattr(handler, "__module__", "ray.").startswith("ray."):
+        is_own = callable(handler) and handler is not signal.default_int_handler
+        if handler and is_own and not getattr(handler, "__module__", "ray.").startswith("ray."):
             handler(self.pending, None)
-        raise KeyboardInterrupt if self.pending == signal.SIGINT else SystemExit(128 + self.pending)
+        if self.pending != signal.SIGINT:
+            raise SystemExit(128 + self.pending)
+        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+        raise KeyboardInterrupt if is_interactive else _Interrupt
 
     def _handle(self, number: int, _frame: Any) -> None:
         self.insists, self.pending = self.pending is not None, number
