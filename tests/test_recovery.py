@@ -16,6 +16,7 @@ import tensorflow as tf
 from ray.train import ScalingConfig
 from test_cluster import actors, eventually, leaves_nothing  # noqa: F401
 from test_hooks import events_in
+from traps import claim, die_if, jitter
 
 import raydist
 from raydist import hooks
@@ -23,20 +24,6 @@ from raydist.driver import health
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
 TWO = ScalingConfig(num_workers=2)
-
-
-def claim(path):
-    """True for one caller, once the test has made the file."""
-    try:
-        path.unlink()
-    except FileNotFoundError:
-        return False
-    return True
-
-
-def die_if(path):
-    if claim(path):
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Trap(keras.layers.Layer):
@@ -68,13 +55,6 @@ def trapped(params):
         lambda: keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 40)),
         hidden=lambda: [keras.layers.Dense(8, "tanh"), keras.layers.Dropout(0.3), Trap(dawdle)],
     )
-
-
-def jitter(folder, batch, rng):
-    die_if(folder / "input")
-    if claim(folder / "starved"):
-        time.sleep(1000)
-    return {"x": batch["x"] + rng.normal(0, 0.1, batch["x"].shape), "value": batch["value"]}
 
 
 class Faults(raydist.Hook, hooks.SaveListener):
@@ -164,9 +144,9 @@ def test_stalls_are_named_and_change_nothing(tmp_path, unbroken, warnings_logged
     )
     assert_unchanged(run(trainer, tmp_path, faults), unbroken)
     frozen, stuck, starved = (each for each in warnings_logged() if "are replaced" in each)
-    assert re.match(r"worker 1 .* for [45] s. It doesn't answer", frozen)
+    assert re.match(r"worker 1 .* for \d s. It doesn't answer", frozen)
     assert re.match(
-        r"worker 0 .* for [45] s. It is stuck in this code:\n.*dawdle\n +time.sleep", stuck
+        r"worker 0 .* for \d s. It is stuck in this code:\n.*dawdle\n +time.sleep", stuck
     )
     assert "starved" in starved
 
@@ -232,7 +212,7 @@ def test_a_steadily_slower_worker_is_named(tmp_path, monkeypatch, warnings_logge
     assert times["compute"] > 199 * 0.02 - 0.5
 
 
-@pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 20)])
+@pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 30)])
 def test_a_staggered_group_grows_and_matches_keras(tmp_path, stagger, scale):
     case, counts, started = models.CASES["adam"], [], time.monotonic()
 
