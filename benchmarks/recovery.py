@@ -73,7 +73,7 @@ def train_with_ray_train(data, folder):
         keras, model, dataset = peer.mirrored("mlp", with_ray_train.streamed, per_execution=1)
         is_noted = ray.train.get_context().get_world_rank() == 1
         mark = keras.callbacks.LambdaCallback(
-            on_batch_end=lambda step, _: is_noted and note(folder / "steps", step, os.getpid())
+            on_batch_end=lambda step, logs: is_noted and note(folder / "steps", step, os.getpid())
         )
         model.fit(dataset, steps_per_epoch=10**9, callbacks=[mark], verbose=0)
 
@@ -82,7 +82,7 @@ def train_with_ray_train(data, folder):
         loop,
         datasets={"train": ray.data.read_parquet(data).materialize()},
         scaling_config=ScalingConfig(num_workers=2),
-        run_config=RunConfig(storage_path=str(folder / "job"), failure_config=FailureConfig(-1)),
+        run_config=RunConfig(storage_path=str(folder / "job"), failure_config=FailureConfig(20)),
     ).fit()
 
 

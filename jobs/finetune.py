@@ -57,7 +57,7 @@ def main():
     )
     parser.add_argument("--model-dir", default="runs/finetune", help="a folder or a URI")
     parser.add_argument("--preset", default="hf://timm/resnet18.a1_in1k")
-    parser.add_argument("--steps", type=int, default=50, help="in each phase")
+    parser.add_argument("--steps", type=int, default=20, help="in each phase")
     args = parser.parse_args()
     uses = {"use_gpu": args.accelerator == "gpu", "use_tpu": args.accelerator == "tpu"}
     if not args.workers and any(uses.values()):

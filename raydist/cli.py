@@ -40,6 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
+    except BrokenPipeError:
+        sys.stdout = sys.stderr  # The reader has gone, so nothing is left to flush at exit.
+        return 1
     except RaydistError as error:
         print(f"raydist: {error}", file=sys.stderr)
         return 1

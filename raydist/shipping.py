@@ -23,7 +23,7 @@ class Sealed:
     """Users' pickled code. Opening it may import TensorFlow or fail, which Ray must not be doing.
 
     Attributes:
-        modules: The file of each module beside the script, for a process that can't import it.
+        modules: The file of each module that is not installed, for a process that can't import it.
         sources: By file. AutoGraph and tracebacks need them, and a notebook's are in no file.
     """
 
@@ -112,7 +112,6 @@ def _is_installed(file: str) -> bool:
 
 
 def _local_modules() -> dict[str, str]:
-    roots = tuple(os.path.join(os.path.abspath(each), "") for each in (os.curdir, *sys.path[:1]))
     # Asking a lazy module for an attribute would load it, and it is no user's.
     files = {
         name: vars(module).get("__file__")
@@ -122,10 +121,7 @@ def _local_modules() -> dict[str, str]:
     return {
         name: file
         for name, file in files.items()
-        if isinstance(file, str)
-        and file.endswith(".py")
-        and file.startswith(roots)
-        and not _is_installed(file)
+        if isinstance(file, str) and file.endswith(".py") and not _is_installed(file)
     }
 
 
