@@ -17,14 +17,12 @@ class Failures:
         self._most = most
         self._furthest = -1
         self.recent: list[str] = []
-        self.total = 0
 
     def add(self, lost: Lost, safe_step: int) -> None:
         """`safe_step` is where the job can go on from. Raises if that was one failure too many."""
         if safe_step > self._furthest:
             self._furthest, self.recent = safe_step, []
         self.recent.append(str(lost))
-        self.total += 1
         if len(self.recent) > self._most:
             error = WorkerError(
                 f"The job failed {len(self.recent)} time{'s' * (len(self.recent) > 1)} "
