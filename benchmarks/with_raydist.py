@@ -5,7 +5,6 @@ Variants: "one" has one worker, "limit" leaves out the all-reduce, and "bfloat16
 """
 
 import work
-from ray.train import ScalingConfig
 
 import raydist
 
@@ -49,6 +48,8 @@ class StopOnceAt(raydist.hooks.StopAt):
 
 
 def make_trainer(model, variant, folder, workers=None):
+    from ray.train import ScalingConfig
+
     config = raydist.Config(gradient_dtype=variant if variant.endswith("16") else None)
     count = workers or (1 if variant == "one" else work.workers())
     scaling = ScalingConfig(num_workers=count, use_gpu=work.on_gpus())

@@ -2,7 +2,10 @@
 
 import ast
 import importlib
+import os
 import re
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -54,9 +57,12 @@ def test_private_names_stay_in_their_modules():
 def keras_owners():
     model = models.regressor(lambda: models.sgd(use_ema=True))
     model.optimizer.build(model.trainable_weights)
+    adam = models.keras.optimizers.Adam()
+    adam.build(model.trainable_weights)
     from keras.src.saving import saving_lib
 
     return [
+        adam,
         saving_lib,
         model,
         model.optimizer,
@@ -101,3 +107,22 @@ def test_private_names_still_exist(module, owners):
     known = {name for owner in owners() for name in dir(owner)}
     assert names
     assert names <= known
+
+
+def test_keras_loads_its_extras_only_when_they_are_used():
+    code = """if True:
+    import sys
+    from raydist.engine import extras_private
+    import keras
+    assert not {"IPython", "matplotlib", "scipy", "sklearn", "pandas"} & set(sys.modules)
+    for owner, names in extras_private.EXTRAS.items():
+        for name, library in names.items():
+            assert getattr(sys.modules[owner], name)._name == library
+    keras.visualization.plot_image_gallery(keras.ops.zeros((1, 4, 4, 3)), show=True)
+    from keras.wrappers import SKLearnRegressor
+    from sklearn.base import BaseEstimator
+    assert isinstance(SKLearnRegressor(None), BaseEstimator)
+    """
+    subprocess.run(
+        [sys.executable, "-c", code], env={**os.environ, "MPLBACKEND": "agg"}, check=True
+    )

@@ -42,8 +42,10 @@ def _users_stack() -> str:
     ]
     known = tuple(os.path.dirname(spec.origin) + os.sep for spec in specs if spec and spec.origin)
 
+    python = sysconfig.get_path("stdlib")
+
     def is_users(file: str) -> bool:
-        is_python = file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+        is_python = file.startswith(python) and "-packages" not in file
         return not (is_python or file.startswith((*known, "<frozen", "python/ray")))
 
     for frame in sys._current_frames().values():

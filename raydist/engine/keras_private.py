@@ -115,6 +115,14 @@ def learning_rate_source(optimizer: Any) -> Any:
     return inner_optimizer(optimizer)._learning_rate
 
 
+def slots(optimizer: Any, variable: Any) -> list[Any]:
+    """What Adam or SGD keeps for a variable."""
+    index = optimizer._get_variable_index(variable)
+    if isinstance(optimizer, keras.optimizers.SGD):
+        return [optimizer.momentums[index]] if optimizer.momentum else []
+    return [optimizer._momentums[index], optimizer._velocities[index]]
+
+
 def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     """Each weight that the optimizer averages, with the variable that holds the average."""
     inner = inner_optimizer(optimizer)

@@ -1,5 +1,6 @@
 """Reduces gradients, and applies them on one replica exactly as Keras does in one process."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from raydist.config import Config
-from raydist.engine import gradients, keras_private
+from raydist.engine import gradients, keras_private, kernels
 from raydist.engine.program import scales_loss
 from raydist.engine.replicas import Replicas
 
@@ -52,8 +53,24 @@ class Update:
             for each in weights
         ]
 
+        may_compile = not (tf.executing_eagerly() or self._replicas.is_static)
+        is_on_cpu = "CPU" in self._replicas.devices[index]
+        compiles = (
+            may_compile
+            and _suits_xla(optimizer, summed, weights)
+            and not (is_on_cpu and kernels.do_all_of(optimizer))
+        )
+        has_kernels = (
+            not (compiles or self._replicas.is_static)
+            and is_on_cpu
+            and kernels.exist_for(optimizer)
+        )
+
         def apply(summed: Sequence[Any]) -> Any:
-            with self._replicas.alone(self._variables, index):
+            with (
+                self._replicas.alone(self._variables, index),
+                kernels.used_by(optimizer) if has_kernels else contextlib.nullcontext(),
+            ):
                 keras_private.leave_strategy(optimizer, tf.distribute.get_strategy())
                 is_bad = ~_are_finite(summed)
                 # An overflow is part of loss scaling, until there is no scale left to lower.
@@ -62,8 +79,7 @@ class Update:
                 optimizer.apply(summed, shown)
             return tf.cast(is_bad, tf.float32)
 
-        may_compile = not (tf.executing_eagerly() or self._replicas.is_static)
-        if may_compile and _suits_xla(optimizer, summed, weights):
+        if compiles:
             apply = tf.function(apply, jit_compile=True, autograph=False)
         self._replicas.copy(self._nonfinite, index).assign_add(
             apply(list(summed)), read_value=False
