@@ -42,6 +42,13 @@ def is_embedded() -> bool:
     return ray.get_runtime_context().get_node_id() in _embedded_nodes
 
 
+def listen() -> socket.socket:
+    """On a free port of this node's address."""
+    ip = ray.util.get_node_ip_address()
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    return socket.create_server((ip, 0), family=family, backlog=4096)
+
+
 def reaches(address: str, seconds: float = 5.0) -> bool:
     host, _, port = address.rpartition(":")
     try:

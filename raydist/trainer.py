@@ -18,9 +18,10 @@ from raydist.data.input import Input
 from raydist.driver import evaluation, exports, following
 from raydist.driver.crew import Crew
 from raydist.driver.hookset import HookSet
+from raydist.driver.judging import Validation
 from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
-from raydist.driver.training import Plan, Training, Validation
+from raydist.driver.training import Plan, Training
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
 from raydist.hooks.base import checked_hooks

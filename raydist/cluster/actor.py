@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raydist import ray_private
+from raydist import ray_private, runtime
 from raydist.cluster import failure, probe, versions
 from raydist.cluster.stalls import Status
 from raydist.cluster.worker import Worker
@@ -42,13 +42,11 @@ class WorkerActor:
 
     def describe(self) -> Host:
         """The ports are held until `join`, so that nothing else takes them."""
-        ip = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        self._listener = socket.create_server((ip, 0), family=family)
+        self._listener = runtime.listen()
         self._reserved.bind(("", 0))
         return Host(
             ray.get_runtime_context().get_node_id(),
-            ip,
+            ray.util.get_node_ip_address(),
             self._reserved.getsockname()[1],
             os.getpid(),
             ray_private.cores(),

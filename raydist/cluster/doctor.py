@@ -1,6 +1,5 @@
 """`raydist doctor`: what each node has, whether nodes reach each other, and how fast they sum."""
 
-import socket
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,13 +21,11 @@ class _Examiner:
     def describe(self) -> tuple[versions.Versions, dict[str, int], str]:
         from raydist.engine import joining
 
-        ip = ray.util.get_node_ip_address()
-        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-        self._listener = socket.create_server((ip, 0), family=family, backlog=4096)
+        self._listener = runtime.listen()
         return (
             versions.installed(),
             joining.accelerators(),
-            f"{ip}:{self._listener.getsockname()[1]}",
+            "{}:{}".format(*self._listener.getsockname()),
         )
 
     def unreachable(self, addresses: Sequence[str]) -> list[str]:

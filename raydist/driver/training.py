@@ -17,24 +17,15 @@ from raydist.driver.crew import Crew
 from raydist.driver.health import Failures
 from raydist.driver.hookset import HookSet
 from raydist.driver.interrupts import Interrupts
+from raydist.driver.judging import Judge, Validation
 from raydist.driver.keeper import Keeper
 from raydist.driver.result import Result
 from raydist.driver.runner import Runner
+from raydist.driver.saving import Saver
 from raydist.driver.supply import Supply
-from raydist.errors import CheckpointError, ConfigError, Lost
-from raydist.hooks import watching
-from raydist.hooks.exporters import Exporter
+from raydist.errors import ConfigError, Lost
 from raydist.log import logger
 from raydist.messages import Call
-
-
-@dataclasses.dataclass(frozen=True)
-class Validation:
-    """With no `trigger` it is due at the end of each epoch."""
-
-    input: Input
-    trigger: schedule.Trigger | None
-    steps: int | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +50,14 @@ class Training:
     """
 
     def __init__(self, crew: Crew, store: Store, saved: Saved | None, plan: Plan) -> None:
-        self._crew, self._plan, self._hooks = crew, plan, plan.hooks
+        self._crew, self._plan, self.hooks = crew, plan, plan.hooks
         self.store, self.goal, self.validation = store, plan.goal, plan.validation
         self.record = saved.record if saved else Record()
         self.times = times.Times()
         self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, self.times)
         self.runner = Runner(crew, self.record.step, self.times)
-        self._context = DriverContext(self)
+        self.context = DriverContext(self)
+        self._judge, self._saver = Judge(self, plan.policy), Saver(self, plan.policy)
         self._interrupts = Interrupts(self.keeper.save_latest)
         self._failures = Failures(crew.recovery.max_failures)
         self._called = time.monotonic()
@@ -77,7 +69,7 @@ class Training:
 
     def run(self) -> Result:
         self._set_hook_states()
-        if self._hooks.have_stopped():
+        if self.hooks.have_stopped():
             self.stop_at = self.record.step
         owes_finish = self.record.step and not self.record.finished and self._has_last_work()
         if (reason := self._stop_reason()) and not owes_finish:
@@ -89,10 +81,10 @@ class Training:
             return self._result(reason)
         if self._plan.warm_start and not self.keeper.latest:
             self._warm = starting.read_source(self._plan.warm_start)
-        with self._interrupts, self._saving_on_exit():
-            with self._hooks.ending(self._context):
+        with self._interrupts, self._ending_worker_hooks(), self._saver.on_error(self._interrupts):
+            with self.hooks.ending(self.context):
                 self._until_done()
-            self._save_if_wanted()
+            self._saver.maybe_save()
             self.store.flush()
             self._interrupts.check()
         self._crew.holds = None if self.keeper.is_changed else self.keeper.folder
@@ -115,17 +107,17 @@ class Training:
 
     def _take_runs(self) -> str | None:
         """Until the job stops, or the group has to be replaced, for which it returns the reason."""
-        hooks, keeper, context = self._hooks, self.keeper, self._context
+        hooks, keeper, context = self.hooks, self.keeper, self.context
         while not self._stop_reason():
             joins_at = self._stagger()
             if change := self._crew.change_wanted():
                 # The wait for other nodes may be long, so the step is also stored.
-                self._save()
+                self._saver.save()
                 keeper.snapshot(self.record)
                 hooks.end_on_workers(context)
                 return change
             hooks.before_run(context)
-            self._save_if_wanted()
+            self._saver.maybe_save()
             if self._stop_reason():
                 break
             step = self.record.step
@@ -136,18 +128,12 @@ class Training:
                     self.record,
                     [*landings, *hooks.landings(step), self.goal.last_step, self.stop_at, joins_at],
                 )
-            evaluates = self._is_evaluation_due()
-            if evaluates:
-                self._validate()
-            elif not self.validation:
-                self.update(scores={})
-            self._judge_best()
-            hooks.after_run(context, evaluated=evaluates)
+            hooks.after_run(context, evaluated=self._judge.after_run())
             self.store.flush(wait=False)
             self._advise()
             keeper.save_wanted |= keeper.trigger.fires(self.record.step, time.monotonic())
             if not self._stop_reason():
-                self._save_if_wanted()
+                self._saver.maybe_save()
                 if keeper.is_snapshot_due():
                     keeper.snapshot(self.record)
         return None
@@ -157,22 +143,19 @@ class Training:
         if not self._interrupts.pending:
             if self._has_last_work():
                 self.keeper.snapshot(self.record)
-            if self.validation and not self._context._evaluated:
-                self._validate()
-                self._judge_best()
-            self._hooks.finish(self._context)
+            self._judge.finish()
+            self.hooks.finish(self.context)
             self.update(finished=True)
         elif self.goal.reached(self.record.step, self.record.epoch) and not self._has_last_work():
             self.update(finished=True)
-        self._save()
+        self._saver.save()
         self.keeper.note_finish(self.record)
-        with self.times.spending("checkpoints"):
-            self.store.flush()
-        self._hooks.end_on_workers(self._context)
+        self._saver.flush()
+        self.hooks.end_on_workers(self.context)
 
     def _has_last_work(self) -> bool:
         """Whether more than a save follows the last step. A job that is cut off there owes it."""
-        return bool(self.validation) or self._hooks.have_last_work()
+        return bool(self.validation) or self.hooks.have_last_work()
 
     def _open(self) -> Supply:
         self._interrupts.deferred = False
@@ -185,7 +168,7 @@ class Training:
 
     def _connect(self, supply: Supply) -> None:
         """Starts the reading, and meanwhile brings the workers to the job's state."""
-        crew, latest, context = self._crew, self.keeper.latest, self._context
+        crew, latest, context = self._crew, self.keeper.latest, self.context
         cursor, news = schedule.resume(self.record.cursor, supply.start)
         stream = supply.steps(cursor, self.goal.epochs)
         if latest is None:
@@ -214,14 +197,13 @@ class Training:
         ends = [self.goal.last_step, None if left is None else self.record.step + left]
         context._last_step = min((each for each in ends if each is not None), default=None)
         self._in_step = True
-        self._hooks.begin_on_workers(context, built.hooks)
+        self.hooks.begin_on_workers(context, built.hooks)
         if not self._has_begun:
             self._begin()
         self._interrupts.deferred = True
 
     def _begin(self) -> None:
-        if self._plan.policy.best:
-            watching.require_evaluation(self._context, self._plan.policy.best)
+        self._judge.begin()
         left = (self._plan.delay_secs or 0) - (time.monotonic() - self._called)
         if left > 0:
             logger.info(
@@ -230,7 +212,7 @@ class Training:
                 self._plan.delay_secs,
             )
             time.sleep(left)
-        self._hooks.begin(self._context)
+        self.hooks.begin(self.context)
         self.keeper.snapshot(self.record)
         self._has_begun, self._warm = True, {}
 
@@ -250,19 +232,12 @@ class Training:
         )
 
     @contextlib.contextmanager
-    def _saving_on_exit(self) -> Iterator[None]:
+    def _ending_worker_hooks(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            if self._interrupts.insists:
-                raise
-            self._interrupts.settle()
-            try:
-                self.keeper.save_latest()
-            except CheckpointError as error:
-                logger.warning("%s", error)
-            with contextlib.suppress(Exception):
-                if self._hooks.has_some_on_workers:
+            if self.hooks.has_some_on_workers and not self._interrupts.insists:
+                with contextlib.suppress(Exception):
                     self._crew.try_call("end_hooks", self.call(None, "end"))
             raise
 
@@ -270,65 +245,6 @@ class Training:
         if not self._has_advised and (line := times.advice(self.times.seconds())):
             self._has_advised = True
             logger.info("%s", line)
-
-    def _is_evaluation_due(self) -> bool:
-        if self.validation is None:
-            return False
-        trigger, record = self.validation.trigger, self.record
-        is_due = trigger.fires(record.step, time.monotonic()) if trigger else record.ends_epoch
-        return is_due or bool(self.goal.reached(record.step, record.epoch))
-
-    def _validate(self) -> None:
-        assert self.validation
-        scores = self.evaluate(self.validation.input, self.validation.steps)
-        self.update(
-            scores={
-                f"val_{name}": each for name, each in scores.items() if name not in ("step", "rows")
-            },
-            scored_at=self.record.step,
-        )
-        self.runner.history.note(self.record.scores)
-        for exporter in self._hooks.of_kind(Exporter):
-            exporter._after_evaluation(self._context)
-
-    def _judge_best(self) -> None:
-        policy, record = self._plan.policy, self.record
-        if not policy.best or not (
-            self._context._evaluated if policy.best.startswith("val_") else record.ends_epoch
-        ):
-            return
-        value, by = (
-            watching.reading(record.logs, policy.best),
-            {"metric": policy.best, "mode": policy.mode},
-        )
-        if watching.is_better(
-            value, record.best["value"] if by.items() <= record.best.items() else None, policy.mode
-        ):
-            self.update(best={**by, "value": value})
-            self._context._pin("best")
-
-    def _save_if_wanted(self) -> None:
-        if self.keeper.save_wanted:
-            self._save()
-
-    def _save(self) -> None:
-        self.keeper.save_wanted = False
-        if not self.keeper.needs_saving(self.record):
-            return
-        for listener in self._hooks.listeners:
-            listener.before_save(self._context)
-        self.workers("save")
-        step, every = self.record.step, self._plan.policy.keep_every_steps
-        if every and step % every == 0:
-            # Pinned, it stays even if the job goes on with another policy.
-            self.update(pins={**self.record.pins, f"step {step}": step})
-        self.keeper.save(self.record)
-        if self._hooks.listeners:
-            with self.times.spending("checkpoints"):
-                self.store.flush()
-        for listener in self._hooks.listeners:
-            if listener.after_save(self._context, self._checkpoint()):
-                self._context.stop()
 
     def _stagger(self) -> int | None:
         """Sets how many workers there should be by now, and returns the step at which that changes."""
@@ -343,7 +259,7 @@ class Training:
 
     def _set_hook_states(self) -> None:
         if latest := self.keeper.latest:
-            self._hooks.set_states(latest.record.hooks, latest.state.groups["hooks"])
+            self.hooks.set_states(latest.record.hooks, latest.state.groups["hooks"])
 
     def evaluate(self, input: Input, steps: int | None = None) -> dict[str, Any]:
         with self.risking("evaluate") as crew, self.times.spending("evaluation"):
@@ -355,7 +271,7 @@ class Training:
         self.record = dataclasses.replace(self.record, **fields)
 
     def call(self, hook: int | None, event: str) -> Call:
-        context = self._context
+        context = self.context
         return Call(
             hook,
             event,
@@ -386,17 +302,12 @@ class Training:
             "hook" if is_stopped else None
         )
 
-    def _checkpoint(self) -> Any:
-        from ray.train import Checkpoint
-
-        return Checkpoint(self.keeper.folder, self.store.filesystem) if self.keeper.folder else None
-
     def _result(self, reason: str) -> Result:
         return Result(
             step=self.record.step,
             metrics=self.record.logs,
             history=self.runner.history.table(),
-            checkpoint=self._checkpoint(),
+            checkpoint=self._saver.checkpoint(),
             stop_reason=reason,
             times=self.times.seconds(),
         )
