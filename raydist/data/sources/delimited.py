@@ -35,7 +35,6 @@ class _Dialect:
 
 class Reader:
     counting = " (from 0, below the header)"
-    names_need_task = False
 
     def names(self, file: File, hints: Sequence[str]) -> list[str]:
         return _dialect(file, hints).header

@@ -20,7 +20,6 @@ _BLOCK_CHARS = 4 << 20
 
 class Reader:
     counting = " (from 0)"
-    names_need_task = False
 
     def names(self, file: File, hints: Sequence[str]) -> list[str]:
         return next((list(table.column_names) for table in _tables(file, None)), [])

@@ -13,7 +13,7 @@ from raydist.data.decode import Origin
 from raydist.data.input import Input
 from raydist.data.source import PIECE_BYTES, TASK_BYTES, Piece, Source, Tables, bundled
 from raydist.data.sources.files import File
-from raydist.data.tasks import Tasks, result_of
+from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
 
@@ -41,10 +41,9 @@ class Settled:
 
 
 class Reader(Protocol):
-    """One format. If `names_need_task`, looking at a file takes more than the driver should load."""
+    """One format."""
 
     counting: str
-    names_need_task: bool
 
     def names(self, file: File, hints: Sequence[str]) -> list[str]:
         """The file's columns. `hints` are names that the user expects."""
@@ -68,15 +67,8 @@ def survey(
 ) -> Callable[[], Source]:
     """Checks the first file's names now, and returns the way to read all files."""
     hints = roles.named(input)
-    look = functools.partial(
-        _first_names, reader, [file for file in files if file.size][:100], hints
-    )
-    if reader.names_need_task:
-        where, available = result_of(
-            tasks().submit(look, [], returns=1)[0], "the input's first file"
-        )
-    else:
-        ((where, available),) = look()
+    looks = ((file.path, reader.names(file, hints)) for file in [f for f in files if f.size][:100])
+    where, available = next((each for each in looks if each[1]), ("", []))
     if not available:
         raise no_rows(files)
     wanted = roles.columns_to_read(input, available, where)
@@ -88,13 +80,6 @@ def no_rows(files: Sequence[File]) -> InputError:
     return InputError(
         f"{files[0].path} has no rows" + (", nor have the other files." if files[1:] else ".")
     )
-
-
-def _first_names(
-    reader: Reader, files: Sequence[File], hints: Sequence[str]
-) -> list[tuple[str, list[str]]]:
-    found = ((file.path, reader.names(file, hints)) for file in files)
-    return [next((each for each in found if each[1]), ("", []))]
 
 
 def _open(

@@ -10,34 +10,37 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from raydist.data import names
 from raydist.data.sources.files import File
 from raydist.data.sources.staged import Parsed, Settled
+from raydist.errors import InputError
+
+_LOOKED_AT = 256
+_TYPES = {1: "string", 2: "float32", 3: "int64"}
 
 
 class Reader:
     counting = " (from 0)"
-    names_need_task = True
 
     def names(self, file: File, hints: Sequence[str]) -> list[str]:
-        from raydist.engine import records
-
-        with _local(file) as path:
-            return list(records.Records(path, file.path).features)
+        return list(_look(file)[0])
 
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Any]]:
         from raydist.engine import records
 
+        features, longest_record = _look(file)
+        found = names.match(wanted, list(features), file.path)
+        if features and not found:
+            names.require("The Input", wanted, list(features), file.path)
+        kinds = {own: features[own] for own in found.values()}
         with _local(file) as path:
-            opened = records.Records(path, file.path)
-            features = opened.features
-            found = names.match(wanted, list(features), file.path)
-            if features and not found:
-                names.require("The Input", wanted, list(features), file.path)
-            for batch in opened.parse(found.values()):
+            for batch in records.parse(path, file.path, kinds, longest_record) if kinds else ():
                 columns = {name: _lists(*batch[own]) for name, own in found.items()}
                 longest = {name: int(np.diff(batch[own][1]).max()) for name, own in found.items()}
                 yield (
@@ -66,6 +69,47 @@ class Reader:
                 for name in table.column_names
             }
         )
+
+
+def _look(file: File) -> tuple[dict[str, str], int]:
+    """The type of each feature that the first records have, and the bytes of the longest record.
+
+    This needs no TensorFlow, so a wrong name is found at once. That checks the checksums later.
+    """
+    found: dict[str, str] = {}
+    longest = 0
+    with file.reading("TFRecord"), file.open() as stream:
+        for row in range(_LOOKED_AT):
+            if not (head := stream.read(12)):
+                break
+            size = int.from_bytes(head[:8], "little")
+            data = stream.read(size + 4) if size < 2**31 else b""
+            if len(data) < size + 4:
+                raise InputError(
+                    f"Can't read {file.path} as TFRecord, at row {row}: the record is cut off. "
+                    "Check that the file is whole."
+                )
+            try:
+                found, longest = {**_features(data[:size]), **found}, max(longest, size)
+            except (DecodeError, KeyError, TypeError, ValueError):
+                raise InputError(
+                    f"{file.path} has records that are not tf.train.Example."
+                ) from None
+    return dict(sorted(found.items())), longest
+
+
+def _features(example: bytes) -> dict[str, str]:
+    """An `Example`'s first field is a map, whose entries are a name and one of three lists."""
+
+    def fields(data: bytes) -> list[tuple[int, Any]]:
+        return [(each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(data))]
+
+    entries = [dict(fields(entry)) for _, entry in fields(dict(fields(example)).get(1, b""))]
+    return {
+        str(entry[1], "utf-8"): _TYPES[number]
+        for entry in entries
+        for number, _ in fields(entry.get(2, b""))
+    }
 
 
 def _lists(values: Any, offsets: Any) -> pa.Array:
