@@ -25,7 +25,8 @@ def model_fn(params):
         if isinstance(layer, layers.BatchNormalization):
             layer.trainable = False
     image = keras.Input((28, 28, 1))
-    scaled = layers.Rescaling(1 / 58, offset=-2)(layers.Resizing(64, 64)(image))
+    # Any smaller, and the last feature maps are smaller than their kernels, which is slow on CPUs.
+    scaled = layers.Rescaling(1 / 58, offset=-2)(layers.Resizing(96, 96)(image))
     features = layers.GlobalAveragePooling2D()(backbone(layers.Concatenate()([scaled] * 3)))
     model = keras.Model(image, layers.Dense(10, "softmax", name="head")(features))
     rate = 1e-4 if params["phase"] == "all" else 3e-3

@@ -65,13 +65,15 @@ class Host:
         assert process.returncode == 0, output
         return output
 
-    def start_ray(self, *flags):
+    def start_ray(self, *flags, path=None):
+        """`path` is a folder whose packages this host's workers find first."""
         own = [
             f"--node-ip-address={self.ip}",
             "--object-store-memory=600000000",
             "--disable-usage-stats",
         ]
-        self.run(BIN / "ray", "start", *own, *flags)
+        paths = os.pathsep.join(filter(None, [path, self._environment["PYTHONPATH"]]))
+        self.run(f"PYTHONPATH={paths}", BIN / "ray", "start", *own, *flags)
 
     def kill(self):
         self._holder.kill()
@@ -122,13 +124,13 @@ class Cluster:
             host.kill()
         self._home.cleanup()
 
-    def add(self, *flags, connect=None):
+    def add(self, *flags, connect=None, path=None):
         """`connect(host)` gives the head its link to the host, and the host its `eth0`."""
         host = self._host()
         (connect or self._cable)(host)
         self.head.run("ip", "link", "set", host.link, "master", "hub", "up")
         host.run("sh", "-c", f"ip addr add {host.ip}/24 dev eth0 && ip link set eth0 up")
-        host.start_ray(f"--address={HEAD}", "--num-cpus=1", *flags)
+        host.start_ray(f"--address={HEAD}", "--num-cpus=1", *flags, path=path)
         return host
 
     def _host(self):

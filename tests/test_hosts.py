@@ -128,3 +128,15 @@ def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path
     one.run("ip", "route", "add", "blackhole", other.ip)
     with pytest.raises(AssertionError, match=f"problem: {one.ip} can't reach {other.ip}"):
         cluster.head.run(hosts.BIN / "raydist", "doctor")
+
+
+def test_a_host_with_another_keras_is_named_at_start_up(cluster, tmp_path):
+    record = tmp_path / "keras-3.1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: keras\nVersion: 3.1.0\n")
+    usual, odd = cluster.add(), cluster.add(path=str(tmp_path))
+    job = stepped.Job(cluster.head.popen, tmp_path / "log", model_dir="job", workers=2)
+    assert job.process.wait() == 1
+    said = job.log.read_text().splitlines()[-1]
+    assert f"ode {odd.ip} has " in said and f"ode {usual.ip} has " in said
+    assert re.search(r"has keras .*3\.1\.0.* Install the same version|keras 3\.1\.0, but", said)

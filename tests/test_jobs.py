@@ -121,5 +121,6 @@ def test_tune_stops_a_trial_and_frees_its_workers(tmp_path):
 @pytest.mark.timeout(600)
 @needs_fashion
 def test_finetuning_beats_training_the_head_alone(job):
-    head, whole = map(float, re.findall(r"accuracy ([\d.]+)%", job("finetune.py", "--steps", "3")))
-    assert 15 < head < whole
+    head, whole = map(float, re.findall(r"accuracy ([\d.]+)%", job("finetune.py")))
+    print(f"head: {head}%, all: {whole}%")
+    assert 50 < head < whole
