@@ -1,7 +1,11 @@
-"""Drives the real driver and the real dealing for many ranks, whose workers only sleep."""
+"""Drives the real driver and the real dealing for many ranks, whose workers only sleep.
+
+From the driver's measured cost and a model of the ring, it then projects a job's efficiency.
+"""
 
 import argparse
 import dataclasses
+import math
 import tempfile
 import time
 import types
@@ -20,11 +24,12 @@ from raydist.cluster.actor import Host
 from raydist.cluster.actors import ActorGroup
 from raydist.cluster.stalls import Status
 from raydist.cluster.worker import Piece
-from raydist.driver import crew
+from raydist.data import order
+from raydist.driver import crew, schedule
 from raydist.messages import Built, Report
 
 ROWS, ROW_BYTES, BATCH, STEPS_PER_RUN, RUNS = 320_000, 784, 4096, 4, 38
-RUN_SECS = 0.25
+RUN_SECS = 0.1
 
 
 @ray.remote(num_cpus=0)
@@ -36,16 +41,17 @@ class StandIns:
 
     def call(self, rank, method, *args):
         if method == "run":
-            order, shards = args
+            run, shards = args
             for key, handle in shards.items():
-                if (key, rank) not in self._fetched:
+                if handle:
                     rows = len(handle.get().ids)
                     size = ray.experimental.get_local_object_locations([handle.ref])[handle.ref][
                         "object_size"
                     ]
                     self._fetched[key, rank] = rows, size or len(cloudpickle.dumps(handle.get()))
             time.sleep(RUN_SECS * (rank == self._last))
-            return Report({"loss": np.ones(order.steps)}, np.zeros(order.steps, bool), {})
+            values = {} if rank else {"loss": np.ones(run.steps)}
+            return Report(values, np.zeros(run.steps, bool), {}, seconds=RUN_SECS)
         state = State({"model": {}, "state": {}, "optimizer": {}, "metrics": {}}, {})
         answers = {
             "build": {},
@@ -108,22 +114,37 @@ def measure(ranks, data):
     rows, size = np.sum(
         [each for own in fleet.processes for each in ray.get(own.fetched.remote())], 0
     )
-    (order, shards), reply = fleet.orders[-1]
-    message = len(
-        cloudpickle.dumps((order, [each.ref.binary() for each in shards.values()], ray.get(reply)))
-    )
+    size_of = [len(cloudpickle.dumps((args, ray.get(reply)))) for args, reply in fleet.orders]
+    handed = [sum(map(bool, shards.values())) for (_, shards), _ in fleet.orders]
     return [
         ranks,
-        f"{1000 * (marks[-1] - marks[1]) / (len(marks) - 2):.1f}",
-        f"{ranks * message / 1024:.0f}",
-        ranks * (1 + len(shards)),
+        round(1000 * (marks[-1] - marks[1]) / (len(marks) - 2)),
+        f"{ranks * np.mean(size_of) / 1024:.0f}",
+        f"{ranks * (1 + np.mean(handed)):.0f}",
         f"{size / rows:.0f}",
     ]
+
+
+def project(ranks, run_ms, args):
+    """The share of the time that goes into computing. Nothing is taken to overlap."""
+    buffers = math.ceil(args.gradient_mb / min(2 * ranks, 32))
+    sending = 2 * (ranks - 1) / ranks * args.gradient_mb * 8 / args.gbit
+    ring = sending + buffers * 2 * (ranks - 1) * args.hop_ms
+    longest = schedule.run_secs(ranks) * 1000 // (args.step_ms + ring)
+    shares = [
+        args.step_ms / (args.step_ms + ring + run_ms / max(steps, 1))
+        for steps in (longest, min(longest, order.WINDOW_BATCHES))
+    ]
+    return [ranks, round(ring), *(f"{each:.0%}" for each in shares)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 256])
+    parser.add_argument("--step-ms", type=float, default=250, help="a worker's own computing")
+    parser.add_argument("--gradient-mb", type=float, default=25)
+    parser.add_argument("--gbit", type=float, default=10, help="each host's link, in Gbit/s")
+    parser.add_argument("--hop-ms", type=float, default=0.1, help="from one host to the next")
     args = parser.parse_args()
     runtime.connect()
     data = raydist.Input({"x": np.ones((ROWS, ROW_BYTES), "uint8")}, batch_size=BATCH, shuffle=True)
@@ -134,7 +155,10 @@ def main():
         "its objects",
         f"bytes dealt for a row of {ROW_BYTES}",
     ]
-    print(report.markdown([head, *(measure(ranks, data) for ranks in args.ranks)]))
+    rows = [measure(ranks, data) for ranks in args.ranks]
+    print(report.markdown([head, *rows]), end="\n\n")
+    head = ["workers", "ring, ms", "projected efficiency", "with the shortest windows"]
+    print(report.markdown([head, *(project(*row[:2], args) for row in rows)]))
 
 
 if __name__ == "__main__":

@@ -85,7 +85,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Report:
-    """What a run gave. The first three are reduced over all replicas, and the rest is a worker's own.
+    """What a run gave. The chief's first three are reduced over all replicas; the rest is a worker's own.
 
     Attributes:
         values: What each step returned, by name.

@@ -1,6 +1,7 @@
 """Errors from workers, placement, and what is left behind. These start workers of their own."""
 
 import contextlib
+import os
 import time
 
 import keras
@@ -12,6 +13,7 @@ import tensorflow as tf
 from ray.train import ScalingConfig
 
 import raydist
+from raydist import runtime
 
 CASE = models.Case(models.regressor)
 
@@ -138,3 +140,18 @@ def test_a_model_fn_that_cannot_be_pickled_is_explained(make_trainer):
     lock = threading.Lock()
     with pytest.raises(raydist.ConfigError, match=r"can't be sent to workers, because of 'lock'"):
         make_trainer(lambda: lock and models.regressor(), 1).train(CASE.input(), steps=1)
+
+
+def test_a_worker_gets_a_process_that_has_run_no_task():
+    """One that had started TensorFlow could join no group."""
+    runtime.connect()
+    used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(8)])
+
+    class Own:
+        def pid(self):
+            return os.getpid()
+
+    others = [ray.remote(num_cpus=0)(Own).remote() for _ in range(2)]
+    assert not set(ray.get([each.pid.remote() for each in others])) & set(used)
+    for each in others:
+        ray.kill(each)

@@ -120,3 +120,13 @@ def test_a_long_wait_says_what_for(caplog):
     for _ in range(4):
         waiting.tick(lambda: "rows")
     assert caplog.messages == ["waiting for rows (31 s so far)", "waiting for rows (92 s so far)"]
+
+
+def test_large_groups_take_longer_runs_up_to_a_point():
+    def settled(workers):
+        pacer = schedule.Pacer(None, workers)
+        for _ in range(9):
+            pacer.observe(pacer.steps, pacer.steps / 128)
+        return pacer.steps
+
+    assert [settled(each) for each in (2, 8, 50, 256, 1000)] == [64, 64, 256, 640, 640]

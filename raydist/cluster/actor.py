@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from raydist import ray_private, runtime
-from raydist.cluster import failure, probe, versions
+from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.stalls import Status
 from raydist.cluster.worker import Worker
 from raydist.messages import Seat
@@ -30,7 +30,8 @@ class Host:
 class WorkerActor:
     """It is a spare until it joins a group."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: dict[str, str]) -> None:
+        settings.apply(environment)
         self._seat: Seat | None = None
         self._has_joined = False
         self._worker = Worker()

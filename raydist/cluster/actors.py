@@ -45,6 +45,7 @@ class ActorGroup:
         self._patience = stalls.Patience(stall_secs)
         self._joining: dict[int, Any] = {}
         self.workers: Sequence[WorkerInfo] = ()
+        self.has_run = False
         try:
             self._join(
                 request, *(self._gather("start", dict(enumerate(each))) for each in (hosts, gpus))
@@ -92,6 +93,7 @@ class ActorGroup:
         joining, self._joining = self._joining, {}
         self._gather("join", joining)
         if method == "run":
+            self.has_run = True
             self._patience.expect(args[0][0].steps, training=args[0][0].training)
         return self._gather(
             method,
@@ -117,7 +119,9 @@ class ActorGroup:
         waiting, watch = Waiting(), Watch(self._actors, self._patience, method)
         echo, deadline = None, float("inf")
         while pending and time.monotonic() < deadline:
-            ready, _ = ray.wait(list(pending), timeout=POLL_SECS)
+            # Each wait costs as much as there are workers, so a large group is waited for as a whole.
+            wanted = len(pending) if len(pending) > 4 else 1
+            ready, _ = ray.wait(list(pending), num_returns=wanted, timeout=POLL_SECS)
             if not ready:
                 waiting.tick(lambda: f"workers {sorted(pending.values())} to finish {method!r}")
                 self._check()
@@ -127,8 +131,6 @@ class ActorGroup:
                         stall[0],
                         of_input="starved" in stall[1],
                     )
-            elif len(pending) > 2:
-                ready, _ = ray.wait(list(pending), num_returns=len(pending), timeout=0)
             for ref in ready:
                 rank = pending.pop(ref)
                 results[rank] = result = self._result(rank, ref)

@@ -1,6 +1,5 @@
 """Starts worker processes on reserved resources, and keeps spares ready there."""
 
-import os
 import time
 import weakref
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydist import ray_private, runtime
-from raydist.cluster import placement
+from raydist.cluster import placement, settings
 from raydist.cluster.actor import WorkerActor
 from raydist.cluster.actors import ActorGroup
 from raydist.cluster.group import Group
@@ -22,17 +21,6 @@ from raydist.errors import Lost
 from raydist.log import logger
 
 _LOOK_SECS = 1.0
-
-# The driver's own values of these win.
-_ENVIRONMENT = {
-    "TF_CPP_MIN_LOG_LEVEL": "3",
-    "GRPC_VERBOSITY": "ERROR",
-    # TensorFlow leaves oneDNN off on some AMD processors, where it is just as much faster.
-    "TF_ENABLE_ONEDNN_OPTS": "1",
-    # Otherwise glibc hands each step's buffers back to the kernel, and faults them in again.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-}
 
 
 @dataclass(frozen=True)
@@ -84,7 +72,8 @@ class ActorFleet:
         if len(ready[:wanted]) > len(self._in_use):
             return f"the group grows to {len(ready[:wanted])} workers"
         self._drop_lost_spares()
-        while len(self._spares) < self._recovery.spares:
+        # Not before the first run, which their start would slow down.
+        while group.has_run and len(self._spares) < self._recovery.spares:
             berth = min(ready, key=[each.berth for each in self._spares].count)
             self._spares.append(self._spawn(berth))
         return None
@@ -129,17 +118,13 @@ class ActorFleet:
         ).remote(own)
 
     def _spawn(self, berth: Berth) -> _Process:
-        # An environment of their own also gets the actors new processes. One that had run a task
-        # might have started TensorFlow, and could then join no group.
-        environment = {name: os.environ.get(name, value) for name, value in _ENVIRONMENT.items()}
-        environment["KERAS_BACKEND"] = "tensorflow"
+        # Ray gives an actor a process that has run no task, so TensorFlow has not started there.
         options: dict[str, Any] = {
             "num_cpus": 0,
             "concurrency_groups": {"probe": 1},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(berth.group, berth.index),
-            "runtime_env": {"env_vars": environment},
         }
-        actor: Any = ray.remote(**options)(WorkerActor).remote()
+        actor: Any = ray.remote(**options)(WorkerActor).remote(settings.chosen())
         host = actor.describe.remote()
         actor.load.remote()
         return _Process(actor, berth, host)

@@ -13,6 +13,7 @@ class Group(Protocol):
     """After any error from a call, the group must be closed."""
 
     workers: Sequence[WorkerInfo]
+    has_run: bool
 
     def call(self, method: str, *args: Any) -> list[Any]:
         """Calls a `Worker` method on all workers at once."""
@@ -40,6 +41,8 @@ class Fleet(Protocol):
 
 class LocalGroup:
     """One worker in this process. Exceptions and breakpoints work as in any other code."""
+
+    has_run = False
 
     def __init__(self) -> None:
         self.workers: Sequence[WorkerInfo] = (WorkerInfo(0, os.getpid(), socket.gethostname()),)

@@ -85,9 +85,10 @@ class Worker:
         self._hosted = Hosted(self._engine, self._rank)
         return self._engine.blueprint()
 
-    def rehearse(self) -> Built:
+    def rehearse(self, find_limits: bool) -> Built:
         hooks, scaffold = self._hosted.describe()
-        return dataclasses.replace(self._engine.rehearse(), hooks=hooks, scaffold=scaffold)
+        built = self._engine.rehearse(find_limits=find_limits)
+        return dataclasses.replace(built, hooks=hooks, scaffold=scaffold)
 
     def try_on(self, example: Shard) -> None:
         self._engine.try_on(example)
@@ -121,7 +122,7 @@ class Worker:
         self._pulling[name] = self._stager.submit(self._pipelines[name].pull, next_count)
         return pulled
 
-    def run(self, order: Run, rows: dict[str, Handle] | tuple[str, Cuts]) -> Report:
+    def run(self, order: Run, rows: dict[str, Handle | None] | tuple[str, Cuts]) -> Report:
         """`rows` are shards, or a pipeline's name and how to cut what was last pulled from it."""
         started = time.monotonic()
         if isinstance(rows, dict):
@@ -132,10 +133,12 @@ class Worker:
             )
         waited = time.monotonic() - started
         report = self._engine.run(order, staged)
+        if self._rank:
+            report = dataclasses.replace(report, values={}, metrics={})
         return dataclasses.replace(report, waited=waited, seconds=time.monotonic() - started)
 
-    def _stage(self, training: bool, shards: dict[str, Handle]) -> "Staged":
-        """The first of `shards`. The others come next, and are staged meanwhile."""
+    def _stage(self, training: bool, shards: dict[str, Handle | None]) -> "Staged":
+        """The first of `shards`. The others are staged meanwhile. One that came before is `None`."""
         before, stage = self._staged[training], self._engine.stage
         self._staged[training] = staged = {
             key: before.get(key) or self._stager.submit(lambda each: stage(each.get()), handle)

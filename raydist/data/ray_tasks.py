@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import os
 import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Stored:
 
     ref: Any
     token: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each reference that another process borrows costs the driver messages.
+        return Stored, (self.ref,)
 
     def get(self) -> Any:
         with _plain_errors():
@@ -68,12 +73,13 @@ class _Packed:
         self._head = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        size = len(self._head) + sum(each.raw().nbytes for each in self._buffers)
-        buffers = [np.frombuffer(each.raw(), np.uint8) for each in self._buffers]
-        return _unpack, (self._head, buffers, np.zeros(max(_INLINE_BYTES - size, 0), np.uint8))
+        raw = [memoryview(self._head), *(each.raw() for each in self._buffers)]
+        head, *buffers = (np.frombuffer(each, np.uint8) for each in raw)
+        size = sum(each.nbytes for each in raw)
+        return _unpack, (head, buffers, np.zeros(max(_INLINE_BYTES - size, 0), np.uint8))
 
 
-def _unpack(head: bytes, buffers: Sequence[Any], _ballast: Any) -> Any:
+def _unpack(head: Any, buffers: Sequence[Any], _ballast: Any) -> Any:
     return pickle.loads(head, buffers=buffers)
 
 
@@ -82,6 +88,8 @@ def _run(fn: Compute, _after: None, *inputs: Any) -> tuple[Any, ...]:
 
 
 def _produce(producer: Produce) -> Iterator[Any]:
+    # TensorFlow, which parses TFRecords, would complain of each GPU that it doesn't find.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for value, summary in producer():
         yield _Packed(value)
         yield summary

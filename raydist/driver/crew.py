@@ -46,6 +46,9 @@ class Crew:
         self._built: Built | None = None
         self._feeds: weakref.WeakKeyDictionary[Input, Feed] = weakref.WeakKeyDictionary()
         self._said: set[str] = set()
+        # The sizes of group on which the model has been searched for limits.
+        self._probed: set[int] = set()
+        self._dealt: dict[bool, set[str]] = {}
         self._in_use = self._can_train = self._is_set_up = False
         self.holds: str | None = None
         self.most: int | None = None
@@ -169,7 +172,9 @@ class Crew:
         if self._built is None or (training and not self._can_train):
             self.forget_model()
             _check_alike(self.group.call("build", self.recipe, supply.example, training))
-            built: Built = self.group.call("rehearse")[0]
+            size = len(self.group.workers)
+            built: Built = self.group.call("rehearse", size not in self._probed)[0]
+            self._probed.add(size)
             for limit in built.limits:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
             self._built, self._can_train = built, training
@@ -187,10 +192,19 @@ class Crew:
         """The next `build` calls `model_fn` again."""
         self._built = self.holds = None
         self._is_set_up = False
+        self._dealt.clear()
 
     def run(self, work: Work, *, training: bool, step: int, reset_metrics: bool) -> Report:
         order = Run(training, work.offset, len(work.sizes), step, reset_metrics, work.batch_size)
-        args = {worker.rank: (order, work.rows(worker.rank)) for worker in self.group.workers}
+        rows = {worker.rank: work.rows(worker.rank) for worker in self.group.workers}
+        if isinstance(rows[0], dict):
+            # Handing a shard over is most of what a run costs the driver, so it is done once.
+            held, self._dealt[training] = self._dealt.get(training, set()), set(rows[0])
+            rows = {
+                rank: {key: None if key in held else shard for key, shard in own.items()}
+                for rank, own in rows.items()
+            }
+        args = {rank: (order, own) for rank, own in rows.items()}
         reports: list[Report] = self.group.call_each("run", args)
         for note in sorted({note for report in reports for note in report.notes}):
             self.warn_once(note)

@@ -59,16 +59,22 @@ class Trigger:
         return False
 
 
-class Pacer:
-    """Sizes runs to take `RUN_SECS`, unless their size is fixed."""
+def run_secs(workers: int) -> float:
+    """A dispatch costs the driver time for each worker, so a large group takes longer runs."""
+    return min(max(RUN_SECS, 0.04 * workers), 5.0)
 
-    def __init__(self, fixed: int | None) -> None:
+
+class Pacer:
+    """Sizes runs by their time, unless their size is fixed."""
+
+    def __init__(self, fixed: int | None, workers: int = 1) -> None:
+        self._secs = run_secs(workers)
         self._fixed = fixed
         self.steps = fixed or 1
 
     def observe(self, steps: int, seconds: float) -> None:
         if not self._fixed:
-            fitting = int(RUN_SECS * steps / max(seconds, 1e-6))
+            fitting = int(self._secs * steps / max(seconds, 1e-6))
             # A short run says little about a much longer one.
             self.steps = max(min(fitting, 8 * max(steps, self.steps // 8)), 1)
 

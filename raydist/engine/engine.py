@@ -81,7 +81,7 @@ class Engine:
             "the hooks": str([type(each).__name__ for each in self.net.program.spec.hooks]),
         }
 
-    def rehearse(self) -> Built:
+    def rehearse(self, *, find_limits: bool) -> Built:
         net, example = self.net, self._example
         if net.program.is_custom:
             staged = self._stage_example()
@@ -95,7 +95,7 @@ class Engine:
         return Built(
             steps_per_run=net.config.steps_per_run
             or (per_execution if per_execution > 1 else None),
-            limits=limits.find(net, net.example),
+            limits=limits.find(net, net.example) if find_limits else (),
             inputs=models.describe_inputs(net.example[0]),
             batch=models.describe_inputs(net.example),
             features=net.bind(example.layout).columns if isinstance(example, Shard) else (),

@@ -1,5 +1,6 @@
 """Sums gradients over parts and over replicas, the dense ones in a few fused buffers."""
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +11,13 @@ from raydist.engine.replicas import Replicas
 
 # A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
 BUCKET_BYTES = 32 << 20
-# The ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
-RING_BUCKET_BYTES = 4 << 20
+# A small ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
+RING_BYTES_FOR_WORKER = 2 << 20
 # Counts are sent as two digits of this base, which float32 holds exactly.
 _DIGIT = 1 << 16
 
 
-def plan_buckets(tensors: Sequence[tuple[Any, int]], limit: int) -> list[list[int]]:
+def plan_buckets(tensors: Sequence[tuple[Any, int]], limit: float) -> list[list[int]]:
     """Groups the positions of `(dtype, bytes)` pairs into buckets of one type each."""
     buckets: list[list[int]] = []
     filling: dict[Any, tuple[list[int], int]] = {}
@@ -61,10 +62,9 @@ def sum_over_replicas(
     sizes = [
         (values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense
     ]
+    limit = min(RING_BYTES_FOR_WORKER * replicas.count if replicas.ring else math.inf, BUCKET_BYTES)
     # The last layers' gradients are ready first, and can travel while the others are computed.
-    for bucket in reversed(
-        plan_buckets(sizes, RING_BUCKET_BYTES if replicas.ring else BUCKET_BYTES)
-    ):
+    for bucket in reversed(plan_buckets(sizes, limit)):
         members = [dense[i] for i in bucket]
         packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
         narrow = sent_as if sent_as and packed.dtype == tf.float32 else packed.dtype

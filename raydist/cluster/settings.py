@@ -1,0 +1,34 @@
+"""How a worker's process is set up, before it loads TensorFlow.
+
+Ray's `runtime_env` could do that, but it would take each process a second longer to start.
+"""
+
+import contextlib
+import ctypes
+import os
+from collections.abc import Mapping
+
+_DEFAULTS = {
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GRPC_VERBOSITY": "ERROR",
+    # TensorFlow leaves oneDNN off on some AMD processors, where it is just as much faster.
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    # Otherwise glibc hands each step's buffers back to the kernel, and faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
+_MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
+
+
+def chosen() -> dict[str, str]:
+    """On the driver, whose own values win."""
+    own = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
+    return {**own, "KERAS_BACKEND": "tensorflow"}
+
+
+def apply(environment: Mapping[str, str]) -> None:
+    os.environ.update(environment)
+    # glibc has read its variables already, and other C libraries have no such call.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        for name, option in _MALLOPT.items():
+            ctypes.CDLL(None).mallopt(option, int(environment[name]))
