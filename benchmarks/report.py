@@ -34,9 +34,14 @@ def tables(results):
         ]
     ]
     kinds = ("compute", "communication", "input", "hooks", "checkpoints")
-    shares = [["model", *kinds]]
+    shares, accuracies = [["model", *kinds]], [["model", "contender", "test accuracy"]]
     for model, own in results.items():
         ours = own.get("raydist")
+        accuracies += [
+            [model, contender, f"{median(rounds, 'accuracy'):.2%}"]
+            for contender, rounds in own.items()
+            if "accuracy" in rounds[0]
+        ]
         for contender, rounds in own.items():
             rates = [each["rows_per_sec"] for each in rounds]
             rate = statistics.median(rates)
@@ -53,7 +58,7 @@ def tables(results):
             )
         if ours:
             shares.append([model, *(f"{median(ours, f'{kind}_share'):.1%}" for kind in kinds)])
-    return f"{markdown(rows)}\n\n{markdown(shares)}"
+    return "\n\n".join(markdown(each) for each in (rows, shares, accuracies) if each[1:])
 
 
 def markdown(rows):

@@ -18,7 +18,12 @@ PEERS = ("ray_train", "bare", "horovod", "keras")
 DEFAULT = ("raydist", "limit", "one", *PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
 # So that five rounds take under an hour.
-ONLY_ON = {"ray_train": ["mlp"], **dict.fromkeys(["limit", "one", "keras"], ("mlp", "wide", "cnn"))}
+ONLY_ON = {
+    "ray_train": ["mlp"],
+    "limit": ["mlp", "wide", "cnn"],
+    "one": ["mlp", "wide"],
+    "keras": ["mlp", "wide"],
+}
 
 # Every contender gets the settings that raydist gives its own workers.
 ENVIRONMENT = {
@@ -92,6 +97,8 @@ def main():
         for path, arrays in ((images, fashion.load(args.data)), (clicks, work.clicks())):
             fashion.write_parquet(*arrays, path)
             np.savez(path, *arrays)
+        if set(args.contenders) & set(OPTIONS):
+            fashion.write_parquet(*fashion.load(args.data, "t10k"), Path(f"{images}-test"))
         # Interleaved, so that a slow spell of the machine hits all contenders alike.
         for number in range(1, args.rounds + 1):
             for model, contender in pairs:

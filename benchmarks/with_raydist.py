@@ -4,6 +4,9 @@ Variants: "one" has one worker, "limit" leaves out the all-reduce, and "bfloat16
 "xla" switch on that option.
 """
 
+import os
+
+import ray
 import work
 
 import raydist
@@ -31,7 +34,9 @@ class Marks(raydist.Hook):
         self.clock.mark(context.step)
         if context.step in (self._plan.warm, self._plan.warm + self._plan.timed):
             self._times.append(context._times)
-            self._memory = work.memory_mb(context.workers[0].pid)
+            chief = context.workers[0]
+            is_here = chief.node == ray.util.get_node_ip_address()
+            self._memory = work.memory_mb(chief.pid) if is_here else None
 
     def figures(self):
         first, last = self._times
@@ -66,7 +71,11 @@ def main():
     with make_trainer(args.model, args.variant, args.scratch / "job") as trainer:
         hooks = [marks, StopOnceAt(step=plan.warm), raydist.hooks.TensorBoard()]
         result = trainer.train(data, max_steps=plan.warm + plan.timed, hooks=hooks)
-    marks.clock.write(args.scratch, result.history["loss"].to_numpy().mean(), **marks.figures())
+        figures = marks.figures()
+        if os.path.isdir(held_out := f"{args.data}-test"):
+            scores = trainer.evaluate(raydist.Input(held_out, label="label", batch_size=1000))
+            figures["accuracy"] = scores["accuracy"]
+    marks.clock.write(args.scratch, result.history["loss"].to_numpy().mean(), **figures)
 
 
 if __name__ == "__main__":
