@@ -261,7 +261,7 @@ _fragile = _with(hidden=lambda: [*normed(), Fragile()])
 
 CASES = {
     "momentum": Case(_with(optimizer=lambda: sgd(momentum=0.9))),
-    "nesterov": Case(_with(optimizer=lambda: sgd(momentum=0.9, nesterov=True))),
+    "nesterov": Case(_with(optimizer=lambda: sgd(momentum=np.float64(0.9), nesterov=True))),
     "adam": Case(_with(optimizer=_adam())),
     "adamw": Case(_with(optimizer=lambda: optimizers.AdamW(0.01, weight_decay=0.5))),
     "schedule": Case(

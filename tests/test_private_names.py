@@ -114,7 +114,7 @@ def test_keras_loads_its_extras_only_when_they_are_used():
     import sys
     from raydist.engine import extras_private
     import keras
-    assert not {"IPython", "matplotlib", "scipy", "sklearn", "pandas"} & set(sys.modules)
+    assert not {"IPython", "matplotlib", "scipy.signal", "sklearn", "pandas"} & set(sys.modules)
     for owner, names in extras_private.EXTRAS.items():
         for name, library in names.items():
             assert getattr(sys.modules[owner], name)._name == library

@@ -23,7 +23,7 @@ def exist_for(optimizer: Any) -> bool:
         return isinstance(optimizer.momentum, float)
     if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
         return False
-    # The kernel rounds beta before it takes it from 1, which would show if it were very near 1.
+    # `_drift` is a correction of the first order, so it must be small.
     return all(
         isinstance(beta, float)
         and math.isclose(1 - float(np.float32(beta)), 1 - beta, rel_tol=2e-5)
@@ -37,6 +37,16 @@ def do_all_of(optimizer: Any) -> bool:
     return exist_for(optimizer) and not any(getattr(optimizer, name) for name in others)
 
 
+def _scalar(value: Any) -> Any:
+    return tf.reshape(tf.cast(value, tf.float32), [])
+
+
+def _drift(beta: float, step: Any) -> Any:
+    """The kernel's average over Keras's, because it rounds beta before it takes it from 1."""
+    rounded, exact = (tf.constant(each, tf.float64) for each in (float(np.float32(beta)), beta))
+    return (1 - rounded**step) / (1 - exact**step)
+
+
 @contextlib.contextmanager
 def used_by(optimizer: Any) -> Iterator[None]:
     """For one update. The optimizer must see plain variables."""
@@ -45,21 +55,26 @@ def used_by(optimizer: Any) -> Iterator[None]:
     @functools.cache
     def scalars() -> dict[str, Any]:
         if isinstance(optimizer, keras.optimizers.SGD):
-            return {"momentum": tf.constant(optimizer.momentum)}
+            return {"momentum": _scalar(optimizer.momentum)}
         step = tf.cast(optimizer.iterations + 1, tf.float32)
-        betas = {"beta1": tf.constant(optimizer.beta_1), "beta2": tf.constant(optimizer.beta_2)}
+        betas = {"beta1": _scalar(optimizer.beta_1), "beta2": _scalar(optimizer.beta_2)}
         powers = {f"{name}_power": tf.pow(beta, step) for name, beta in betas.items()}
-        return {**betas, **powers, "epsilon": tf.constant(optimizer.epsilon, tf.float32)}
+        return {**betas, **powers, "epsilon": _scalar(optimizer.epsilon)}
+
+    @functools.cache
+    def correction() -> Any:
+        step = tf.cast(optimizer.iterations + 1, tf.float64)
+        return _scalar(tf.sqrt(_drift(optimizer.beta_2, step)) / _drift(optimizer.beta_1, step))
 
     def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
         if not isinstance(gradient, tf.Tensor) or {gradient.dtype, variable.dtype} != {tf.float32}:
             original(gradient, variable, learning_rate)
             return
-        own, rate = variable.handle, tf.cast(learning_rate, tf.float32)
+        own, rate = variable.handle, _scalar(learning_rate)
         slots = [each.value.handle for each in keras_private.slots(optimizer, variable)]
         if len(slots) == 2:
             tf.raw_ops.ResourceApplyAdam(
-                var=own, m=slots[0], v=slots[1], lr=rate, grad=gradient, **scalars()
+                var=own, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()
             )
         elif slots:
             tf.raw_ops.ResourceApplyKerasMomentum(
