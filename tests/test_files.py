@@ -247,6 +247,12 @@ def test_a_truncated_tfrecord_is_named(tmp_path, compression):
         read(saved(tmp_path, {"a.tfrecord": data[:-10]}))
 
 
+def test_a_tfrecord_of_zeros_is_not_passed_over(tmp_path):
+    files = {"a.tfrecord": records(tmp_path, [{"x": 1}], ""), "b.tfrecord": bytes(4096)}
+    with pytest.raises(raydist.InputError, match=r"Can't read .*b.tfrecord as TFRecord"):
+        read(saved(tmp_path, files))
+
+
 def test_limits_are_stated(tmp_path):
     wide = ",".join(f"c{at}" for at in range(roles.MAX_COLUMNS + 1))
     with pytest.raises(raydist.InputError, match="20,001 columns in use, and the limit is 20,000"):

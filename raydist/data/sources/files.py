@@ -46,9 +46,9 @@ class File:
             head = stream.read(4)
         return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
 
-    def open(self) -> pa.NativeFile:
+    def open(self, buffer_size: int | None = None) -> pa.NativeFile:
         """Its bytes, decompressed, whatever its name says."""
-        return self.filesystem.open_input_stream(self.path, compression=self.codec())
+        return self.filesystem.open_input_stream(self.path, self.codec(), buffer_size)
 
     def head(self, size: int) -> bytes:
         with self.open() as stream:

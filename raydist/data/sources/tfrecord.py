@@ -77,11 +77,12 @@ def _look(file: File) -> tuple[dict[str, str], int]:
     This needs no TensorFlow, so a wrong name is found at once. That checks the checksums later.
     """
     found: dict[str, str] = {}
-    longest = 0
-    with file.reading("TFRecord"), file.open() as stream:
+    longest, is_empty = 0, True
+    with file.reading("TFRecord"), file.open(buffer_size=1 << 20) as stream:
         for row in range(_LOOKED_AT):
             if not (head := stream.read(12)):
                 break
+            is_empty = False
             size = int.from_bytes(head[:8], "little")
             data = stream.read(size + 4) if size < 2**31 else b""
             if len(data) < size + 4:
@@ -95,6 +96,11 @@ def _look(file: File) -> tuple[dict[str, str], int]:
                 raise InputError(
                     f"{file.path} has records that are not tf.train.Example."
                 ) from None
+    if not found and not is_empty:
+        raise InputError(
+            f"Can't read {file.path} as TFRecord: its first records have no features. "
+            "Check that the file is whole."
+        )
     return dict(sorted(found.items())), longest
 
 
@@ -104,7 +110,9 @@ def _features(example: bytes) -> dict[str, str]:
     def fields(data: bytes) -> list[tuple[int, Any]]:
         return [(each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(data))]
 
-    entries = [dict(fields(entry)) for _, entry in fields(dict(fields(example)).get(1, b""))]
+    # Examples that were written end to end are one, with the features of all.
+    features = b"".join(data for number, data in fields(example) if number == 1)
+    entries = [dict(fields(entry)) for _, entry in fields(features)]
     return {
         str(entry[1], "utf-8"): _TYPES[number]
         for entry in entries
