@@ -123,10 +123,11 @@ def test_a_long_wait_says_what_for(caplog):
 
 
 def test_large_groups_take_longer_runs_up_to_a_point():
-    def settled(workers):
-        pacer = schedule.Pacer(None, workers)
+    def settled(workers, stall_secs=None):
+        pacer = schedule.Pacer(None, workers, stall_secs)
         for _ in range(9):
             pacer.observe(pacer.steps, pacer.steps / 128)
         return pacer.steps
 
     assert [settled(each) for each in (2, 8, 50, 256, 1000)] == [64, 64, 256, 640, 640]
+    assert settled(256, stall_secs=4) == 128

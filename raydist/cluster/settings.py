@@ -31,4 +31,4 @@ def apply(environment: Mapping[str, str]) -> None:
     # glibc has read its variables already, and other C libraries have no such call.
     with contextlib.suppress(AttributeError, OSError, ValueError):
         for name, option in _MALLOPT.items():
-            ctypes.CDLL(None).mallopt(option, int(environment[name]))
+            ctypes.CDLL(None).mallopt(option, min(int(environment[name]), 2**31 - 1))

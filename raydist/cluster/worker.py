@@ -139,9 +139,14 @@ class Worker:
 
     def _stage(self, training: bool, shards: dict[str, Handle | None]) -> "Staged":
         """The first of `shards`. The others are staged meanwhile. One that came before is `None`."""
-        before, stage = self._staged[training], self._engine.stage
+        before = self._staged[training]
+
+        def stage(handle: Handle | None) -> "Staged":
+            assert handle is not None
+            return self._engine.stage(handle.get())
+
         self._staged[training] = staged = {
-            key: before.get(key) or self._stager.submit(lambda each: stage(each.get()), handle)
+            key: before.get(key) or self._stager.submit(stage, handle)
             for key, handle in shards.items()
         }
         del before

@@ -22,6 +22,7 @@ from raydist.data.stream import Work
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.driver.health import Stragglers
 from raydist.driver.pipelines import PipelineSupply
+from raydist.driver.schedule import Pacer
 from raydist.driver.supply import ColumnSupply, Supply
 from raydist.errors import ConfigError, Lost, ModelError
 from raydist.log import logger
@@ -181,6 +182,9 @@ class Crew:
         elif not isinstance(supply.example, str):
             self.group.call("try_on", supply.example)
         return self._built
+
+    def pacer(self) -> Pacer:
+        return Pacer(self.built.steps_per_run, len(self.group.workers), self.recovery.stall_secs)
 
     def set_up(self, call: Call) -> None:
         """Calls `local_init_fn` on workers that haven't had that yet."""

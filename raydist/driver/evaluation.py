@@ -32,8 +32,8 @@ def evaluate(
         raise ConfigError("The input_fn never ends, so say how many batches to score: steps=...")
     with supply.explaining():
         stream = supply.steps(supply.start, end_epoch=1)
-        built = crew.build(supply, training=False)
-        pacer = schedule.Pacer(built.steps_per_run, len(crew.group.workers))
+        crew.build(supply, training=False)
+        pacer = crew.pacer()
         done, rows, waiting = 0, 0, Waiting()
         sums: dict[str, float] = collections.defaultdict(float)
         crew.holdings("begin_evaluation", state and state.for_use())

@@ -40,7 +40,7 @@ class Runner:
 
     def connect(self, stream: Steps) -> None:
         self._stream = stream
-        self._pacer = schedule.Pacer(self._crew.built.steps_per_run, len(self._crew.group.workers))
+        self._pacer = self._crew.pacer()
 
     def run(self, record: Record, landings: Sequence[int | None]) -> Record:
         """One run from `record`, which ends at the first of `landings` or sooner."""

@@ -67,8 +67,10 @@ def run_secs(workers: int) -> float:
 class Pacer:
     """Sizes runs by their time, unless their size is fixed."""
 
-    def __init__(self, fixed: int | None, workers: int = 1) -> None:
-        self._secs = run_secs(workers)
+    def __init__(
+        self, fixed: int | None, workers: int = 1, stall_secs: float | None = None
+    ) -> None:
+        self._secs = min(run_secs(workers), (stall_secs or math.inf) / 4)
         self._fixed = fixed
         self.steps = fixed or 1
 
