@@ -205,3 +205,26 @@ def test_files_of_100_rows_and_3_rows(make_trainer, tmp_path):
     trainer.train(data, epochs=1)
     assert probes.counts(trainer) == [1] * 103
     assert trainer.evaluate(data)["rows"] == 103
+
+
+def test_a_caught_input_error_is_not_logged_again_by_ray(make_trainer, tmp_path, monkeypatch):
+    import gc
+
+    import ray
+
+    unhandled = []
+    monkeypatch.setattr(ray._private.worker, "_unhandled_error_handler", unhandled.append)
+    folder = saved(tmp_path / "data", {"a.csv": "x,y\n" + "1,2\n" * 99 + ",2\n"})
+
+    def model_fn():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        return model
+
+    with make_trainer(model_fn, 2) as trainer:
+        with pytest.raises(raydist.InputError, match=r"a.csv, column 'x', row 99 .*is null"):
+            trainer.train(raydist.Input(folder, label="y", batch_size=50), epochs=1)
+        gc.collect()
+        filled = raydist.Input(folder, label="y", batch_size=50, defaults={"x": 0})
+        assert trainer.train(filled, epochs=1).step == 2
+    assert unhandled == []

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import pickle
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,13 +34,13 @@ class Stored:
 
     def get(self) -> Any:
         with _plain_errors():
-            return ray.get(self.ref)
+            return _checked(ray.get(self.ref))
 
     def wait(self, seconds: float) -> bool:
         try:
             with _plain_errors():
                 if self.token is not None:
-                    ray.get(self.token, timeout=seconds)
+                    _checked(ray.get(self.token, timeout=seconds))
         except ray.exceptions.GetTimeoutError:
             return False
         return True
@@ -83,8 +84,22 @@ def _unpack(head: Any, buffers: Sequence[Any], _ballast: Any) -> Any:
     return pickle.loads(head, buffers=buffers)
 
 
-def _run(fn: Compute, _after: None, *inputs: Any) -> tuple[Any, ...]:
-    return (None, *map(_Packed, fn(*inputs)))
+def _run(fn: Compute, returns: int, _after: Any, *inputs: Any) -> tuple[Any, ...]:
+    """An error is returned, since Ray would log a raised one for each result that nobody fetches."""
+    try:
+        return (None, *map(_Packed, fn(*map(_checked, inputs))))
+    except ray.exceptions.RayError:
+        raise
+    except RaydistError as error:
+        return (error,) * (1 + returns)
+    except Exception:
+        return (InputError(f"Reading the input failed:\n{traceback.format_exc()}"),) * (1 + returns)
+
+
+def _checked(result: Any) -> Any:
+    if isinstance(result, RaydistError):
+        raise result
+    return result
 
 
 def _produce(producer: Produce) -> Iterator[Any]:
@@ -124,7 +139,7 @@ class RayTasks:
     ) -> list[Handle]:
         after = self._last_in_lane.popleft() if queued else None
         task = self._run.options(num_returns=1 + returns)
-        token, *refs = task.remote(fn, after, *(each.ref for each in inputs))
+        token, *refs = task.remote(fn, returns, after, *(each.ref for each in inputs))
         self._recent.append(token)
         if queued:
             self._last_in_lane.append(token)
