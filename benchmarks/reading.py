@@ -123,7 +123,7 @@ def tfrecord(data, job):
     records = tf.data.TFRecordDataset(files, buffer_size=1 << 20).shuffle(60_000).batch(work.BATCH)
     dataset = records.map(parse, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
     trainer, ours, theirs = trainer_in(job), [], []
-    for epoch in range(1, 5):
+    for epoch in range(1, 9):
         started, meter = time.monotonic(), Opened()
         trainer.train(rows_of(data / "records", transform=from_bytes), epochs=epoch, hooks=[meter])
         ours.append((meter.ready - started + meter.last[2]) / meter.last[1] * 1e6)

@@ -1,6 +1,7 @@
 """A source's decoded rows, in blocks that are read when they are first needed."""
 
 import bisect
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ class Blocks:
         self, source: Source, decoder: Decoder, tasks: Tasks, *, row_bytes: int, block_rows: int
     ) -> None:
         self._pieces = source.pieces
-        self._decoder = decoder
+        self._decoder = dataclasses.replace(decoder, packs_text=True)
         self._tasks = tasks
         self._task_rows = TASK_BYTES // row_bytes
         self.keeps = source.rows * row_bytes <= KEEP_SHARE * tasks.memory

@@ -4,9 +4,10 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 
@@ -29,6 +30,14 @@ Values = NDArray[Any] | Ragged
 """A column. Text is an object array of `str` or `bytes`. Lists of one length are a plain array."""
 
 Columns = dict[str, Values]
+"""Between reading and dealing, text is an Arrow array, which moves without an object for each row."""
+
+
+def unpacked(columns: Columns) -> Columns:
+    return {
+        name: column.to_numpy(zero_copy_only=False) if isinstance(column, pa.Array) else column
+        for name, column in columns.items()
+    }
 
 
 def from_lengths(values: NDArray[Any], lengths: NDArray[Any]) -> Values:
@@ -64,6 +73,11 @@ def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
 
 
 def take(column: Values, rows: NDArray[Any] | slice) -> Values:
+    if isinstance(column, pa.Array):
+        # A mere slice would be pickled with all the rows that it leaves out.
+        return _arrow(
+            pa.concat_arrays([column[rows]]) if isinstance(rows, slice) else column.take(rows)
+        )
     if not isinstance(column, Ragged):
         return column[rows]
     starts, stops = column.offsets[:-1][rows], column.offsets[1:][rows]
@@ -81,12 +95,18 @@ def concat(parts: Sequence[Columns]) -> Columns:
 
 
 def _concat(parts: Sequence[Values]) -> Values:
+    if isinstance(parts[0], pa.Array):
+        return _arrow(pa.concat_arrays(parts))
     if _are_alike(parts):
         return np.concatenate([flat(part) for part in parts])
     lists = [as_ragged(part) for part in parts]
     # Empty lists can't show the shape of their items.
     values = [each.values for each in lists if len(each.values)] or [lists[0].values]
     return from_lengths(np.concatenate(values), np.concatenate([each.lengths for each in lists]))
+
+
+def _arrow(array: pa.Array) -> Values:
+    return cast(Values, array)
 
 
 def _are_alike(parts: Sequence[Values]) -> bool:
@@ -107,7 +127,13 @@ def gather(ids: NDArray[Any], firsts: Sequence[int], blocks: Sequence[Columns]) 
     result: Columns = {}
     for name in blocks[0]:
         parts = [block[name] for block, _, _ in used]
-        if _are_alike(parts):
+        if isinstance(parts[0], pa.Array):
+            starts = np.cumsum([0, *map(len, parts)])
+            places = np.empty_like(ids)
+            for start, (_, target, rows) in zip(starts, used, strict=False):
+                places[target] = start + rows
+            result[name] = take(_concat(parts), places)
+        elif _are_alike(parts):
             # Straight into place, which spares a copy of the whole window.
             like = flat(parts[0])
             result[name] = out = np.empty((len(ids), *like.shape[1:]), like.dtype)

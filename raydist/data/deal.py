@@ -48,7 +48,7 @@ def collect(
 def deal(layout: Layout, cut: Cut, transform: Transform | None, batches: Batches) -> list[Shard]:
     """Each worker's shard."""
     owned, totals = batches.owned, batches.owned.sum(axis=1)
-    columns = batches.columns
+    columns = cols.unpacked(batches.columns)
     if transform:
         columns = transform.apply(columns, totals, batches.cursor)
     columns = {column.name: columns[column.name] for column in layout.columns}

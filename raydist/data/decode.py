@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -36,11 +36,15 @@ class Origin:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Gives every table of a source the same types. With `expected`, also the same shapes."""
+    """Gives every table of a source the same types. With `expected`, also the same shapes.
+
+    With `packs_text`, a column of single strings or bytes stays an Arrow array.
+    """
 
     kinds: Mapping[str, types.Kind]
     defaults: Mapping[str, Any]
     expected: Mapping[str, Column] | None = None
+    packs_text: bool = False
 
     def __call__(self, tables: Sequence[tuple[Origin, pa.Table]]) -> Columns:
         return cols.concat([self._table(table, origin) for origin, table in tables])
@@ -59,8 +63,12 @@ class Decoder:
     def column(self, array: Any, name: str, origin: Origin) -> Values:
         if isinstance(array, pa.ChunkedArray):
             array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        values = _ColumnReader(name, origin, self.kinds[name], self.defaults).read(array)
-        return conform(values, self.expected[name], origin) if self.expected else values
+        reader = _ColumnReader(name, origin, self.kinds[name], self.defaults)
+        want = self.expected[name] if self.expected else None
+        if self.packs_text and want and (want.dtype, want.shape) == (STRING, ()):
+            return reader.read_text(array)
+        values = reader.read(array)
+        return conform(values, want, origin) if want else values
 
 
 class _ColumnReader:
@@ -99,6 +107,9 @@ class _ColumnReader:
         column = cols.from_lengths(values, self._lengths)
         return column if shape is None else cols.flat(column).reshape(len(column), *shape)
 
+    def read_text(self, array: pa.Array) -> Values:
+        return cast(Values, self._filled(_plain(array)))
+
     def _item_shape(self, storage: pa.StructArray) -> list[int]:
         self._refuse(_nulls(storage), "a value is null. Fill it in, or drop the row.")
         shapes = storage.field("shape").flatten().to_numpy().reshape(len(storage), -1)[:, 1:]
@@ -127,8 +138,12 @@ class _ColumnReader:
             ) from None
         return filled.take(np.where(_nulls(array), len(array), np.arange(len(array))))
 
-    def _leaves(self, array: pa.Array) -> NDArray[Any]:
-        default = self._default if np.ndim(self._default) == 0 else None
+    @property
+    def _leaf_default(self) -> Any:
+        return self._default if np.ndim(self._default) == 0 else None
+
+    def _filled(self, array: pa.Array) -> pa.Array:
+        default = self._leaf_default
         if array.null_count and default is None:
             self._refuse(_nulls(array), f"a value is null. {_fix(self._name)}")
         try:
@@ -145,7 +160,11 @@ class _ColumnReader:
                 np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array) + 1]
             )
             self._refuse(sizes > MAX_ROW_BYTES, _TOO_LARGE)
-        values: NDArray[Any] = array.to_numpy(zero_copy_only=False)
+        return array
+
+    def _leaves(self, array: pa.Array) -> NDArray[Any]:
+        default = self._leaf_default
+        values: NDArray[Any] = self._filled(array).to_numpy(zero_copy_only=False)
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             self._refuse(np.isinf(values), "a value is infinite. Clip it, or drop the row.")
             if default is None:

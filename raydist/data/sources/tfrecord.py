@@ -41,8 +41,10 @@ class Reader:
         kinds = {own: features[own] for own in found.values()}
         with _local(file) as path:
             for batch in records.parse(path, file.path, kinds, longest_record) if kinds else ():
-                columns = {name: _lists(*batch[own]) for name, own in found.items()}
-                longest = {name: int(np.diff(batch[own][1]).max()) for name, own in found.items()}
+                columns = {
+                    name: pa.LargeListArray.from_arrays(*batch[own]) for name, own in found.items()
+                }
+                longest = {name: int(np.diff(batch[own][0]).max()) for name, own in found.items()}
                 yield (
                     pa.table(columns),
                     {name: (each.type, longest[name]) for name, each in columns.items()},
@@ -118,12 +120,6 @@ def _features(example: bytes) -> dict[str, str]:
         for entry in entries
         for number, _ in fields(entry.get(2, b""))
     }
-
-
-def _lists(values: Any, offsets: Any) -> pa.Array:
-    return pa.LargeListArray.from_arrays(
-        offsets, pa.array(values, pa.large_binary() if values.dtype == object else None)
-    )
 
 
 def _single(column: pa.ChunkedArray) -> Any:
