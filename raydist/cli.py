@@ -54,7 +54,9 @@ def _status(options: argparse.Namespace) -> int:
     if not found:
         record = store.newest_record()
         if record is None:
-            raise CheckpointError(f"{store.model_dir} holds no raydist job. Check the path.")
+            raise CheckpointError(
+                f"{store.model_dir} holds no raydist job. Check the path, or wait for it to start."
+            )
         state = "finished" if record.finished else "stopped"
         found = {"state": state, "step": record.step, "epoch": record.epoch, "metrics": record.logs}
     found = {name: found.get(name, default) for name, default in _KEYS.items()}

@@ -131,7 +131,7 @@ def head():
             finally:
                 family = psutil.Process(process.pid).children(recursive=True)
                 process.terminate()
-                for each in psutil.wait_procs(family, timeout=15)[1]:
+                for each in psutil.wait_procs(family, timeout=3)[1]:
                     each.kill()
 
 
@@ -164,7 +164,7 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
     wanted = {"step", "loss", "rows_per_second", "input_wait_seconds", "restarts"}
     eventually(lambda: exported() == wanted)
     assert head.shell(f"ray job stop {name}").wait() == 0
-    assert "SIGTERM: saving after this run" in first.communicate()[0]
+    assert "SIGTERM: saving and stopping" in first.communicate()[0]
     stopped = status()
     assert (stopped["state"], stopped["checkpoints"]) == ("stopped", [stopped["step"]])
 

@@ -19,12 +19,12 @@ _SUM_BYTES = 16 << 20
 
 class _Examiner:
     def describe(self) -> tuple[versions.Versions, dict[str, int], str]:
-        from raydist.engine import joining
+        from raydist.engine import devices
 
         self._listener = runtime.listen()
         return (
             versions.installed(),
-            joining.accelerators(),
+            devices.accelerators(),
             "{}:{}".format(*self._listener.getsockname()),
         )
 

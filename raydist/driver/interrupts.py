@@ -74,6 +74,7 @@ class Interrupts:
         if self.insists or not self.deferred:
             self.leave()
         logger.warning(
-            "%s: saving after this run; a second one stops at once", signal.Signals(number).name
+            "%s: saving and stopping; a second one stops without saving",
+            signal.Signals(number).name,
         )
         self._timer.start()

@@ -74,7 +74,7 @@ class Training:
         owes_finish = self.record.step and not self.record.finished and self._has_last_work()
         if (reason := self._stop_reason()) and not owes_finish:
             logger.info(
-                "nothing to do: the job is at step %d, and stopped there by %s",
+                "nothing to do: the job is at step %d, and stopped there by %s; allow more to go on",
                 self.record.step,
                 reason,
             )

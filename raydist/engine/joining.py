@@ -51,10 +51,6 @@ def join(seat: Seat, listener: socket.socket | None = None) -> Replicas:
     return Cores(strategy) if seat.accelerator == "STATIC" else Replicas(strategy, seat.rank, ring)
 
 
-def accelerators() -> dict[str, int]:
-    return {kind: len(tf.config.list_physical_devices(kind)) for kind in ("GPU", "TPU")}
-
-
 def _use_cpus(seat: Seat) -> None:
     tf.config.set_visible_devices([], "GPU")
     if seat.devices > 1:

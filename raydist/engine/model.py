@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.state import State
-from raydist.engine import keras_private, variables
+from raydist.engine import devices, keras_private, variables
 from raydist.engine.program import Program
 from raydist.engine.replicas import Replicas, backing
 from raydist.errors import ModelError
@@ -116,6 +116,7 @@ def refresh_constants(program: Program) -> bool:
 
 def rebuild(recipe: Recipe, inputs: Any, state: State, replicas: Replicas | None = None) -> Program:
     """The program in this process, holding the weights of `state`. By default it has no strategy."""
+    devices.accelerators()  # Quietly, before anything else looks for them.
     replicas = replicas or Replicas()
     with building(recipe), replicas.scope():
         program = Program(recipe.model_fn())

@@ -37,7 +37,9 @@ class Status(DriverHook):
         self._failures = before.get("failures", [])
         self._writer = ThreadPoolExecutor(1, "raydist-status")
         self._writing: Future[None] | None = None
-        self._mark, self._rate = (time.monotonic(), context._rows), None
+        # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
+        self._ends: list[tuple[float, int]] = []
+        self._rate: float | None = None
         self._write(context, "running")
 
     def after_run(self, context: Any) -> None:
@@ -48,8 +50,9 @@ class Status(DriverHook):
             curve[:] = _thinned(curve)
         if math.isfinite(loss):
             curve.append([context.step, loss])
+        self._ends[1:] = [(time.monotonic(), context._rows)]
         if (
-            time.monotonic() - self._mark[0] >= WRITE_SECS
+            time.monotonic() - self._written >= WRITE_SECS
             and self._writing
             and self._writing.done()
         ):
@@ -61,9 +64,11 @@ class Status(DriverHook):
         self._writer.shutdown()
 
     def _write(self, context: Any, state: str) -> None:
-        (then, rows), self._mark = self._mark, (time.monotonic(), context._rows)
-        if context._rows > rows:
-            self._rate = (context._rows - rows) / (self._mark[0] - then)
+        self._written = time.monotonic()
+        if self._ends[1:]:
+            (then, before), (now, rows) = self._ends
+            self._rate = (rows - before) / (now - then)
+            del self._ends[0]
         failures = [{"step": step, "cause": cause} for step, cause in context._failures]
         status = {
             "state": state,
