@@ -114,7 +114,8 @@ def test_keras_loads_its_extras_only_when_they_are_used():
     import sys
     from raydist.engine import extras_private
     import keras
-    assert not {"IPython", "matplotlib", "scipy.signal", "sklearn", "pandas"} & set(sys.modules)
+    assert not {"IPython", "matplotlib", "sklearn", "pandas"} & set(sys.modules)
+    assert not {"scipy.signal", "scipy.io", "scipy.linalg", "scipy.stats"} & set(sys.modules)
     for owner, names in extras_private.EXTRAS.items():
         for name, library in names.items():
             assert getattr(sys.modules[owner], name)._name == library
