@@ -79,12 +79,11 @@ def _look(file: File) -> tuple[dict[str, str], int]:
     This needs no TensorFlow, so a wrong name is found at once. That checks the checksums later.
     """
     found: dict[str, str] = {}
-    longest, is_empty = 0, True
+    longest = 0
     with file.reading("TFRecord"), file.open(buffer_size=1 << 20) as stream:
         for row in range(_LOOKED_AT):
             if not (head := stream.read(12)):
                 break
-            is_empty = False
             size = int.from_bytes(head[:8], "little")
             data = stream.read(size + 4) if size < 2**31 else b""
             if len(data) < size + 4:
@@ -98,7 +97,8 @@ def _look(file: File) -> tuple[dict[str, str], int]:
                 raise InputError(
                     f"{file.path} has records that are not tf.train.Example."
                 ) from None
-    if not found and not is_empty:
+    # Only an empty file ends at row 0.
+    if row and not found:
         raise InputError(
             f"Can't read {file.path} as TFRecord: its first records have no features. "
             "Check that the file is whole."
