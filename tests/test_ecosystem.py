@@ -28,6 +28,7 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
         "finished",
         "100 of 100",
         "rows/s",
+        *(f"{kind} " for kind in ("input", "compute", "communication", "hooks", "checkpoints")),
         f"loss {result.metrics['loss']:.4g}",
         "10, 100",
         "*",
@@ -36,6 +37,7 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
     assert cli.main(["status", str(tmp_path / "job"), "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert (status["metrics"], status["curve"][0][0], status["failures"]) == (result.metrics, 1, [])
+    assert status["times"]["compute"] == pytest.approx(result.times["compute"])
 
     (tmp_path / "job" / hooks.status.FILE).write_text("{")
     assert cli.main(["status", str(tmp_path / "job")]) == 0

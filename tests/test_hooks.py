@@ -220,6 +220,10 @@ def test_tensorboard_and_the_profiler(make_trainer, tmp_path):
     )
     assert events_in(board / "train", "learning_rate")[0][1] == pytest.approx(0.05)
     assert events_in(board / "train", "steps_per_sec")[0][1] > 0
+    shares = {kind: events_in(board / "train", f"time/{kind}") for kind in result.times}
+    assert {"input", "compute", "communication", "hooks", "checkpoints"} <= set(shares)
+    assert {len(each) for each in shares.values()} == {6}
+    assert all(0 < shares[kind][-1][1] < 1 for kind in ("compute", "communication"))
     assert [step for step, _ in events_in(board / "train", "sequential/dense/kernel")] == [3, 6]
     assert events_in(board / "validation", "loss")[-1] == (
         7,
