@@ -42,15 +42,18 @@ def run(arguments, tmp_path, **environment):
         for name, value in os.environ.items()
         if not name.startswith(("TF_", "RAY_ENABLE"))
     }
-    done = subprocess.run(
-        arguments,
-        cwd=tmp_path,
-        env={**clean, **environment},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    out, err = tmp_path / "stdout.log", tmp_path / "stderr.log"
+    try:
+        with out.open("w") as stdout, err.open("w") as stderr:
+            done = subprocess.run(
+                arguments, cwd=tmp_path, env={**clean, **environment}, stdout=stdout, stderr=stderr
+            )
+        assert done.returncode == 0
+    except BaseException as error:
+        # Also when the test's time is up, which is when the output is needed most.
+        error.add_note(out.read_text() + err.read_text())
+        raise
+    done.stdout, done.stderr = out.read_text(), err.read_text()
     return done
 
 
