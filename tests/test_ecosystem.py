@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+from types import SimpleNamespace
 
 import models
 import pytest
@@ -11,6 +12,7 @@ from test_scripts import PRELUDE
 
 import raydist
 from raydist import cli, hooks
+from raydist.checkpoint.store import Store
 
 CASE = models.Case(models.regressor)
 
@@ -72,6 +74,26 @@ def test_a_resumed_job_is_one_mlflow_run(make_trainer, tmp_path, monkeypatch):
 def test_the_tune_hook_needs_a_trial(make_trainer):
     with pytest.raises(raydist.ConfigError, match="only inside a Ray Tune trial"):
         make_trainer(models.regressor).train(CASE.input(), steps=1, hooks=[hooks.Tune()])
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_tune_hears_only_of_steps_that_are_saved(make_trainer, monkeypatch, tmp_path, validates):
+    from ray import tune
+
+    heard = []
+
+    def report(metrics):
+        saved = Store(str(tmp_path / "job"), raydist.Checkpoints()).newest().record
+        heard.append((metrics["step"], saved.step, saved.finished, "val_loss" in metrics))
+
+    monkeypatch.setattr(tune, "get_context", lambda: SimpleNamespace(get_trial_id=lambda: "one"))
+    monkeypatch.setattr(tune, "report", report)
+    trainer, limits = make_trainer(models.regressor), {"max_steps": 12, "hooks": [hooks.Tune()]}
+    if validates:
+        trainer.train_and_evaluate(CASE.input(), CASE.input(), **limits)
+    else:
+        trainer.train(CASE.input(), **limits)
+    assert heard == [(step, step, step == 12, validates) for step in (5, 10, 12)]
 
 
 @pytest.mark.slow

@@ -11,6 +11,8 @@ import tensorflow as tf
 from test_scripts import ROOT, run
 
 import raydist
+from raydist.checkpoint.store import Store
+from raydist.hooks.status import FILE
 
 JOBS = ROOT / "jobs"
 FASHION = "/usr/share/datasets/fashion-mnist"
@@ -115,6 +117,9 @@ def test_tune_stops_a_trial_and_frees_its_workers(tmp_path):
     assert len(by_rate) == 3
     assert by_rate[0.3] > (80, 0)
     assert (by_rate[0.3][1], by_rate[0.00001][1]) == (4, 1)
+    stores = [Store(str(each.parent), raydist.Checkpoints()) for each in tmp_path.glob(f"*/{FILE}")]
+    saved = sorted(each.newest().record.epoch for each in stores)
+    assert saved == sorted(epoch for _, epoch in by_rate.values())
 
 
 @pytest.mark.hub

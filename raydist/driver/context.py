@@ -120,6 +120,9 @@ class DriverContext:
             self.save()
         training.keeper.is_changed |= any(reply.writes for reply in replies)
 
+    def _wait_for_saves(self) -> None:
+        self._training.saver.flush()
+
     def _snapshot_soon(self) -> None:
         self._training.keeper.snapshot_wanted = True
 

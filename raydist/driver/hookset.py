@@ -101,6 +101,10 @@ class HookSet:
         for hook in self.of_kind(DriverHook):
             hook._finish(context)
 
+    def after_job(self, context: "DriverContext") -> None:
+        for hook in self.of_kind(DriverHook):
+            hook._after_job(context)
+
     def end_on_workers(self, context: "DriverContext") -> None:
         for hook in reversed(self._hosted):
             hook.end(context)

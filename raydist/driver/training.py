@@ -57,7 +57,7 @@ class Training:
         self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, self.times)
         self.runner = Runner(crew, self.record.step, self.times)
         self.context = DriverContext(self)
-        self._judge, self._saver = Judge(self, plan.policy), Saver(self, plan.policy)
+        self._judge, self.saver = Judge(self, plan.policy), Saver(self, plan.policy)
         self._interrupts = Interrupts(self.keeper.save_latest)
         self._failures = Failures(crew.recovery.max_failures)
         self._called = time.monotonic()
@@ -81,13 +81,14 @@ class Training:
             return self._result(reason)
         if self._plan.warm_start and not self.keeper.latest:
             self._warm = starting.read_source(self._plan.warm_start)
-        with self._interrupts, self._ending_worker_hooks(), self._saver.on_error(self._interrupts):
+        with self._interrupts, self._ending_worker_hooks(), self.saver.on_error(self._interrupts):
             with self.hooks.ending(self.context):
                 self._until_done()
-            self._saver.maybe_save()
+            self.saver.maybe_save()
             self.store.flush()
             self._interrupts.check()
         self._crew.holds = None if self.keeper.is_changed else self.keeper.folder
+        self.hooks.after_job(self.context)
         return self._result(self._stop_reason() or "hook")
 
     def _until_done(self) -> None:
@@ -112,12 +113,12 @@ class Training:
             joins_at = self._stagger()
             if change := self._crew.change_wanted():
                 # The wait for other nodes may be long, so the step is also stored.
-                self._saver.save()
+                self.saver.save()
                 keeper.snapshot(self.record)
                 hooks.end_on_workers(context)
                 return change
             hooks.before_run(context)
-            self._saver.maybe_save()
+            self.saver.maybe_save()
             if self._stop_reason():
                 break
             step = self.record.step
@@ -133,7 +134,7 @@ class Training:
             self._advise()
             keeper.save_wanted |= keeper.trigger.fires(self.record.step, time.monotonic())
             if not self._stop_reason():
-                self._saver.maybe_save()
+                self.saver.maybe_save()
                 if keeper.is_snapshot_due():
                     keeper.snapshot(self.record)
         return None
@@ -148,9 +149,9 @@ class Training:
             self.update(finished=True)
         elif self.goal.reached(self.record.step, self.record.epoch) and not self._has_last_work():
             self.update(finished=True)
-        self._saver.save()
+        self.saver.save()
         self.keeper.note_finish(self.record)
-        self._saver.flush()
+        self.saver.flush()
         self.hooks.end_on_workers(self.context)
 
     def _has_last_work(self) -> bool:
@@ -307,7 +308,7 @@ class Training:
             step=self.record.step,
             metrics=self.record.logs,
             history=self.runner.history.table(),
-            checkpoint=self._saver.checkpoint(),
+            checkpoint=self.saver.checkpoint(),
             stop_reason=reason,
             times=self.times.seconds(),
         )

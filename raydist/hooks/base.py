@@ -130,6 +130,9 @@ class DriverHook(Hook):
     def _finish(self, context: Any) -> None:
         """Called when training ends with no error, before the last save."""
 
+    def _after_job(self, context: Any) -> None:
+        """Called when training ends with no error, after the last save and every hook's `end`."""
+
 
 def checked_hooks(name: str, hooks: Any, *, on_workers: bool = False) -> list[Hook]:
     checked = checks.each_a(name, hooks, Hook, "raydist.Hook instance")

@@ -127,7 +127,8 @@ class MLflow(Reporter):
 class Tune(DriverHook):
     """Reports `step`, `epoch` and the metrics to the Ray Tune trial that the job runs in.
 
-    It reports after each evaluation, or with none at the end of each epoch and of the job.
+    It reports after each evaluation, or with none at the end of each epoch and of the job. Tune may
+    end the process at any report, so the step is saved first.
     """
 
     def __init__(self) -> None:
@@ -138,14 +139,24 @@ class Tune(DriverHook):
 
         if not tune.get_context().get_trial_id():
             raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
-        self._report, self._reported = tune.report, context.step
+        self._report = tune.report
+        self._reported = self._due = context.step
 
     def after_run(self, context: Any) -> None:
         if context._evaluated if context._validates else context._ends_epoch:
-            self._finish(context)
+            self._due = context.step
+            context.save()
 
-    def _finish(self, context: Any) -> None:
+    def before_run(self, context: Any) -> None:
+        if context.step == self._due:
+            self._tell(context)
+
+    def _after_job(self, context: Any) -> None:
+        self._tell(context)
+
+    def _tell(self, context: Any) -> None:
         if context.step > self._reported:
             self._reported = context.step
-            # If the trial is stopped this raises SystemExit, which saves the job and ends its workers.
+            context._wait_for_saves()
+            # If the trial is stopped, this raises SystemExit.
             self._report({**context._logs, "step": context.step, "epoch": context.epoch})
