@@ -1,6 +1,7 @@
 """Saving, finding and resuming."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -168,6 +169,24 @@ def test_a_damaged_checkpoint_is_passed_over_and_never_a_fresh_start(
         store.save(Record(step), State({}, {}))
     store.flush()
     assert newer.exists()
+
+
+def test_python_objects_are_not_loaded_even_with_right_checksums(store, tmp_path, warnings_logged):
+    class Touches:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    pickled = np.frombuffer(pickle.dumps(Touches()), "uint8")
+    store.save(Record(3), State({"model": {"kernel": pickled}}, {}))
+    store.flush()
+    path = Path(store.last_written, format.MANIFEST)
+    manifest = json.loads(path.read_text())
+    manifest["body"]["arrays"]["model"][0]["dtype"] = "object"
+    manifest["sha256"] = format._digest(manifest["version"], manifest["body"])
+    path.write_text(json.dumps(manifest))
+    assert store.newest().record.step == 2
+    assert "'kernel' is not an array of numbers" in warnings_logged()[0]
+    assert not (tmp_path / "ran").exists()
 
 
 def test_an_unfinished_checkpoint_is_not_seen(store):

@@ -129,6 +129,18 @@ def test_tfrecord(tmp_path, compression):
     }
 
 
+def test_examples_written_end_to_end_are_one_row(tmp_path):
+    def example(name, value):
+        feature = tf.train.Feature(int64_list=tf.train.Int64List(value=[value]))
+        features = tf.train.Features(feature={name: feature})
+        return tf.train.Example(features=features).SerializeToString()
+
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
+        for row in range(2):
+            writer.write(example("x", row) + example("y", row + 10))
+    assert read(tmp_path) == {"x": [0, 1], "y": [10, 11]}
+
+
 def png(value):
     return tf.io.encode_png(np.full((2, 2, 1), value, "uint8")).numpy()
 

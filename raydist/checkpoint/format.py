@@ -100,7 +100,13 @@ def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDAr
         raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
     if entry["dtype"] not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and takes most of a second.)
-    return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
+    try:
+        # NumPy refuses to view bytes as Python objects, so no file can bring code along.
+        return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
+    except (TypeError, ValueError):
+        raise Damaged(
+            f"{folder} is damaged: {entry['name']!r} is not an array of numbers."
+        ) from None
 
 
 def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:
