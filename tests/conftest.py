@@ -1,8 +1,10 @@
 """Tests share one embedded Ray, and reuse worker groups, since starting one costs seconds."""
 
+import atexit
 import dataclasses
 import logging
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,7 +17,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 # Otherwise tests would join the cluster of a `ray start` here, or wait for one that was killed.
 os.environ.pop("RAY_ADDRESS", None)
-os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray")
+# Not under TMPDIR, which may be too long for the paths of Ray's sockets.
+os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray", dir="/tmp")
+atexit.register(shutil.rmtree, os.environ["RAY_TMPDIR"], ignore_errors=True)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
