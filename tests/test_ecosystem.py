@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import models
 import pytest
@@ -94,6 +95,25 @@ def test_tune_hears_only_of_steps_that_are_saved(make_trainer, monkeypatch, tmp_
     else:
         trainer.train(CASE.input(), **limits)
     assert heard == [(step, step, step == 12, validates) for step in (5, 10, 12)]
+
+
+def test_tune_does_not_hear_of_an_evaluation_that_was_rolled_back(monkeypatch):
+    from ray import tune
+
+    heard, hook = [], hooks.Tune()
+    monkeypatch.setattr(tune, "get_context", lambda: SimpleNamespace(get_trial_id=lambda: "one"))
+    monkeypatch.setattr(tune, "report", lambda metrics: heard.append(metrics["step"]))
+
+    def at(step, evaluated):
+        return Mock(step=step, _validates=True, _evaluated=evaluated, _logs={})
+
+    hook.begin(at(0, False))
+    hook.after_run(at(3, True))
+    # A worker dies before the save. An evaluation by time then falls on another step.
+    for context in (at(3, False), at(4, True)):
+        hook.after_run(context)
+        hook.before_run(context)
+    assert heard == [4]
 
 
 @pytest.mark.slow

@@ -139,20 +139,21 @@ class Tune(DriverHook):
 
         if not tune.get_context().get_trial_id():
             raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
-        self._report = tune.report
-        self._reported = self._due = context.step
+        self._report, self._reported = tune.report, context.step
 
     def after_run(self, context: Any) -> None:
-        if context._evaluated if context._validates else context._ends_epoch:
-            self._due = context.step
+        if self._is_due(context):
             context.save()
 
     def before_run(self, context: Any) -> None:
-        if context.step == self._due:
+        if self._is_due(context):
             self._tell(context)
 
     def _after_job(self, context: Any) -> None:
         self._tell(context)
+
+    def _is_due(self, context: Any) -> bool:
+        return bool(context._evaluated if context._validates else context._ends_epoch)
 
     def _tell(self, context: Any) -> None:
         if context.step > self._reported:
