@@ -88,6 +88,19 @@ def test_seed_and_worker_count_decide_every_bit(make_trainer):
         oracle.assert_same_bits(weights, run("other", seed=6)[0])
 
 
+@pytest.mark.parametrize(("workers", "devices"), [(3, 1), (2, 2)])
+def test_the_length_of_runs_changes_no_bit_of_the_history(make_trainer, workers, devices):
+    data = raydist.Input(models.table(1100), features="x", label="value", batch_size=11)
+
+    def history(steps_per_run):
+        config = raydist.Config(steps_per_run=steps_per_run)
+        options = {"devices": devices, "name": str(steps_per_run), "config": config}
+        _, result = train(make_trainer, models.regressor, workers, 100, data, **options)
+        return result.history.to_pydict()
+
+    assert history(1) == history(100)
+
+
 def plain_batch_norm():
     return models.regressor(hidden=lambda: [layers.BatchNormalization(momentum=0.8)])
 

@@ -35,10 +35,21 @@ class MetricSet:
     def reduce(self, index: int, values: Any, *, training: bool) -> tuple[Any, dict[str, Any]]:
         """Inside `Replicas.each`: the sums of `values` over replicas, and the metrics' results."""
         local = [self._term(variable, index) for variable in self._variables]
-        sizes = [variable.shape.num_elements() for variable in self._variables]
-        packed = tf.concat([tf.reshape(term, [-1]) for term in (values, *local)], axis=0)
-        summed, *flat = tf.split(self._replicas.sum(packed), [tf.size(values), *sizes])
-        return tf.reshape(summed, tf.shape(values)), self._results_of(flat, training)
+        replicas = self._replicas
+        if replicas.count <= 2:
+            summed, *flat = self._sum([values, *local])
+            return tf.reshape(summed, tf.shape(values)), self._results_of(flat, training)
+        # The order in which three or more terms are added depends on their place in the buffer, and
+        # so on the run's length, which timing decides. With a row for each, only zeros are added.
+        own = replicas.first + index
+        rows = tf.pad(values[None], [[own, replicas.count - own - 1], [0, 0], [0, 0]])
+        summed = tf.cumsum(replicas.sum(rows))[-1]
+        return summed, self._results_of(self._sum(local) if local else [], training)
+
+    def _sum(self, terms: Sequence[Any]) -> list[Any]:
+        """Each term's sum over replicas, flat, in one collective."""
+        packed = tf.concat([tf.reshape(term, [-1]) for term in terms], axis=0)
+        return list(tf.split(self._replicas.sum(packed), [tf.size(term) for term in terms]))
 
     def local_results(self, *, training: bool) -> dict[str, Any]:
         """Outside any replica, if they are all this worker's."""
