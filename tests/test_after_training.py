@@ -115,6 +115,7 @@ print(json.dumps([
 """
 
 
+@pytest.mark.slow
 def test_exports_load_without_ray_or_raydist(make_trainer, tmp_path):
     trainer = make_trainer(with_lookup, 2)
     trainer.train(raydist.Input(TOWNS, label="y", batch_size=8), steps=3)

@@ -92,6 +92,7 @@ def test_with_a_context_data_is_not_sharded_twice(make_trainer):
 
 
 @pytest.mark.parametrize("kind", ["data", "file", "context"])
+@pytest.mark.slow
 def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind):
     folder = numbered(tmp_path / "data", range(3), range(3, 103))
 

@@ -60,6 +60,7 @@ for fatal in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_killed_at_any_line_of_a_save_or_a_clean_up(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
     found = []
