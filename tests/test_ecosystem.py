@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import textwrap
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import models
@@ -77,18 +76,20 @@ def test_the_tune_hook_needs_a_trial(make_trainer):
         make_trainer(models.regressor).train(CASE.input(), steps=1, hooks=[hooks.Tune()])
 
 
+def enter_trial(monkeypatch, report):
+    monkeypatch.setattr("ray.tune.get_context", lambda: Mock(get_trial_id=lambda: "one"))
+    monkeypatch.setattr("ray.tune.report", report)
+
+
 @pytest.mark.parametrize("validates", [False, True])
 def test_tune_hears_only_of_steps_that_are_saved(make_trainer, monkeypatch, tmp_path, validates):
-    from ray import tune
-
     heard = []
 
     def report(metrics):
         saved = Store(str(tmp_path / "job"), raydist.Checkpoints()).newest().record
         heard.append((metrics["step"], saved.step, saved.finished, "val_loss" in metrics))
 
-    monkeypatch.setattr(tune, "get_context", lambda: SimpleNamespace(get_trial_id=lambda: "one"))
-    monkeypatch.setattr(tune, "report", report)
+    enter_trial(monkeypatch, report)
     trainer, limits = make_trainer(models.regressor), {"max_steps": 12, "hooks": [hooks.Tune()]}
     if validates:
         trainer.train_and_evaluate(CASE.input(), CASE.input(), **limits)
@@ -98,11 +99,8 @@ def test_tune_hears_only_of_steps_that_are_saved(make_trainer, monkeypatch, tmp_
 
 
 def test_tune_does_not_hear_of_an_evaluation_that_was_rolled_back(monkeypatch):
-    from ray import tune
-
     heard, hook = [], hooks.Tune()
-    monkeypatch.setattr(tune, "get_context", lambda: SimpleNamespace(get_trial_id=lambda: "one"))
-    monkeypatch.setattr(tune, "report", lambda metrics: heard.append(metrics["step"]))
+    enter_trial(monkeypatch, lambda metrics: heard.append(metrics["step"]))
 
     def at(step, evaluated):
         return Mock(step=step, _validates=True, _evaluated=evaluated, _logs={})

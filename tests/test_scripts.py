@@ -46,7 +46,12 @@ def run(arguments, tmp_path, **environment):
     try:
         with out.open("w") as stdout, err.open("w") as stderr:
             done = subprocess.run(
-                arguments, cwd=tmp_path, env={**clean, **environment}, stdout=stdout, stderr=stderr
+                arguments,
+                cwd=tmp_path,
+                env={**clean, **environment},
+                stdout=stdout,
+                stderr=stderr,
+                timeout=400,
             )
         assert done.returncode == 0
     except BaseException as error:

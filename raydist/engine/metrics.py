@@ -37,6 +37,7 @@ class MetricSet:
         local = [self._term(variable, index) for variable in self._variables]
         replicas = self._replicas
         if replicas.count <= 2:
+            # Two terms give the same sum in either order, so one collective will do.
             summed, *flat = self._sum([values, *local])
             return tf.reshape(summed, tf.shape(values)), self._results_of(flat, training)
         # The order in which three or more terms are added depends on their place in the buffer, and
