@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -106,6 +107,13 @@ def test_the_policy_decides_what_is_saved_and_kept(make_trainer, tmp_path):
         shuffled(), steps=1
     )
     assert Store(tmp_path / "job").steps() == [5, 10, 14]
+
+
+def test_a_checkpoint_is_written_once_its_time_has_passed(make_trainer, tmp_path):
+    policy = raydist.Checkpoints(every_secs=0.5, keep=9)
+    wait = raydist.hooks.Every(lambda _: time.sleep(0.6), every_steps=2)
+    make_trainer(models.regressor, checkpoints=policy).train(shuffled(), steps=5, hooks=[wait])
+    assert {2, 4, 5} <= set(Store(tmp_path / "job").steps())
 
 
 def test_format_1_resumes(make_trainer, tmp_path):
