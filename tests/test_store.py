@@ -1,4 +1,4 @@
-"""A `model_dir` survives kills, full disks and second writers, on a disk and on a real S3 server."""
+"""A `model_dir` survives kills, full disks and second writers, on a disk and in a bucket."""
 
 import contextlib
 import json
@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import models
 import numpy as np
@@ -108,7 +109,7 @@ def free_ports(count):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    """Gives the URI of a name in a bucket."""
+    """Gives the URI of a name in a bucket, on a real S3 server."""
     if not shutil.which("weed"):
         pytest.skip("SeaweedFS is not installed")
     folder = tmp_path_factory.mktemp("s3")
@@ -153,6 +154,19 @@ def s3(tmp_path_factory):
                     break
                 time.sleep(0.5)
             yield lambda name: f"s3://key:secret@bucket/{name}?{options}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture
+def gcs():
+    """The same, on a mock of Google Cloud Storage."""
+    command = [sys.executable, Path(__file__).with_name("gcs_mock.py")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            endpoint = f"127.0.0.1:{int(server.stdout.readline())}"
+            options = f"scheme=http&endpoint_override={endpoint}&retry_limit_seconds=5"
+            yield lambda name: f"gs://anonymous@bucket/{name}?{options}"
         finally:
             server.kill()
 
@@ -207,28 +221,30 @@ def test_two_writers_never_mix_their_files(model_dir):
 
 
 @pytest.mark.slow
-def test_a_job_reads_from_s3_and_lives_there(s3, make_trainer, capsys, caplog):
+@pytest.mark.parametrize("service", ["s3", "gcs"])
+def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_trainer, capsys, caplog):
     from ray.train import ScalingConfig
 
+    uri = request.getfixturevalue(service)
     case = models.CASES["adam"]
-    filesystem, path = paths.resolve(s3("data/rows.parquet"))
+    filesystem, path = paths.resolve(uri("data/rows.parquet"))
     table = pa.table({name: list(case.columns()[name]) for name in ("x", "value")})
     pq.write_table(table, path, filesystem=filesystem)
-    data = raydist.Input(s3("data"), label="value", batch_size=12)
+    data = raydist.Input(uri("data"), label="value", batch_size=12)
     policy = raydist.Checkpoints(every_steps=3, keep=2)
     for max_steps in (7, models.STEPS):
         trainer = raydist.Trainer(
-            case.model_fn, s3("job"), scaling=ScalingConfig(num_workers=2), checkpoints=policy
+            case.model_fn, uri("job"), scaling=ScalingConfig(num_workers=2), checkpoints=policy
         )
         trainer.train(data, max_steps=max_steps, hooks=[hooks.TensorBoard()])
     oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
-    trainer.export(s3("job/export"))
+    trainer.export(uri("job/export"))
     names = [
         each.base_name
         for each in filesystem.get_file_info(pyarrow.fs.FileSelector("bucket/job", recursive=True))
     ]
     assert "saved_model.pb" in names
     assert sum(name.startswith("events.out") for name in names) == 2
-    assert cli.main(["status", s3("job"), "--json"]) == 0
+    assert cli.main(["status", uri("job"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["checkpoints"] == [18, 20]
     assert "secret" not in caplog.text
