@@ -97,6 +97,9 @@ def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
 @pytest.mark.slow
 def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
     body = """
+    import signal
+    # As in a terminal. Tests that a shell runs in the background inherit an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     hook = raydist.hooks.Every(lambda context: print(context.step, context.workers[0].pid, flush=True))
     raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)).train(data, hooks=[hook])
     """
