@@ -26,18 +26,26 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Files that use the shared workers go last, since even idle ones take CPU and memory."""
+    sharing = {item.path for item in items if "pool" in item.fixturenames}
+    items.sort(key=lambda item: item.path in sharing)
+
+
 class SharedGroup:
     """Outlives the Trainers that use it, unless a call fails."""
 
-    def __init__(self, fleet):
-        self.fleet = fleet
+    def __init__(self, fleet, replicas):
+        self.fleet, self.replicas = fleet, replicas
         self.real = fleet.start(None)
         self.workers = self.real.workers
         self.broken = False
 
     def _guarded(self, method, *args):
         # These take part in no collective, so workers stay in step even if one fails.
-        self.broken = args[0] not in ("open_pipeline", "pull", "build", "holdings", "export")
+        alone = args[0] in ("open_pipeline", "pull", "build", "holdings", "export")
+        self.broken = self.replicas > 1 and not alone
         result = method(*args)
         self.broken = False
         return result
@@ -69,7 +77,8 @@ class Pool:
         key = request.workers, request.devices, request.accelerator
         if key not in self._groups or self._groups[key].broken:
             tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
-            self._groups[key] = SharedGroup(ActorFleet(tiny, Recovery()))
+            replicas = request.workers * request.devices
+            self._groups[key] = SharedGroup(ActorFleet(tiny, Recovery()), replicas)
         return self._groups[key]
 
     def close(self):

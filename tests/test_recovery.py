@@ -20,7 +20,7 @@ from traps import claim, die_if, jitter
 
 import raydist
 from raydist import hooks
-from raydist.driver import health
+from raydist.driver import health, schedule
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
 TWO = ScalingConfig(num_workers=2)
@@ -212,14 +212,20 @@ def test_a_steadily_slower_worker_is_named(tmp_path, monkeypatch, warnings_logge
     assert times["compute"] > 199 * 0.02 - 0.5
 
 
-@pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 30)])
-def test_a_staggered_group_grows_and_matches_keras(tmp_path, stagger, scale):
+@pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 50)])
+def test_a_staggered_group_grows_and_matches_keras(tmp_path, monkeypatch, stagger, scale):
     case, counts, started = models.CASES["adam"], [], time.monotonic()
+    staggered = schedule.staggered
 
     def count(context):
         counts.append(len(context.workers))
         if stagger == "time" and context.step == 6:
-            time.sleep(max(started + scale + 1 - time.monotonic(), 0))
+            # All but the last second of the wait is skipped.
+            skipped = started + scale - time.monotonic()
+            monkeypatch.setattr(
+                schedule, "staggered", lambda *args: staggered(*args[:3], args[3] + skipped)
+            )
+            time.sleep(1)
 
     config = raydist.Config(stagger=stagger, stagger_scale=scale)
     with raydist.Trainer(case.model_fn, tmp_path, scaling=TWO, config=config) as trainer:

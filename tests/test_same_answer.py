@@ -1,5 +1,7 @@
 """Promise 1: on any number of workers, the weights and figures are those of plain Keras."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import oracle
 import pytest
@@ -35,16 +37,23 @@ def epoch_figures(history):
 
 
 def check(make_trainer, name, workers, devices=1, **config):
-    case, expected = CASES[name], oracle.expected(name)
+    case = CASES[name]
     config = raydist.Config(accumulate=case.accumulate, **config)
-    with make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer:
+    with (
+        ThreadPoolExecutor() as beside,
+        make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer,
+    ):
+        # Keras trains while the workers do. Without workers, both would share Keras's seed.
+        reference = beside.submit(oracle.expected, name)
+        if not workers:
+            reference.result()
         result = trainer.train(case.input(), max_steps=STEPS)
-        oracle.assert_weights(trainer.variables(), expected.weights)
-        assert result.metrics == close(expected.epochs[-1])
-        assert list(epoch_figures(result.history)) == [close(each) for each in expected.epochs]
-        assert trainer.evaluate(case.input()) == close(
-            {**expected.scores, "step": STEPS, "rows": case.rows}
-        )
+        weights, scores = trainer.variables(), trainer.evaluate(case.input())
+    expected = reference.result()
+    oracle.assert_weights(weights, expected.weights)
+    assert result.metrics == close(expected.epochs[-1])
+    assert list(epoch_figures(result.history)) == [close(each) for each in expected.epochs]
+    assert scores == close({**expected.scores, "step": STEPS, "rows": case.rows})
 
 
 @pytest.mark.parametrize("name", CASES)
