@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
 
 
 class SharedGroup:
-    """Outlives the Trainers that use it, unless a call fails."""
+    """Outlives the Trainers that use it, unless a failed call leaves replicas out of step."""
 
     def __init__(self, fleet, replicas):
         self.fleet, self.replicas = fleet, replicas
