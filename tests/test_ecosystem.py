@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import textwrap
+import time
 from unittest.mock import Mock
 
 import models
@@ -13,6 +14,7 @@ from test_scripts import PRELUDE
 import raydist
 from raydist import cli, hooks
 from raydist.checkpoint.store import Store
+from raydist.driver import times
 
 CASE = models.Case(models.regressor)
 
@@ -46,6 +48,20 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
     assert "100, epochs done: 20" in capsys.readouterr().out
     assert cli.main(["status", str(tmp_path / "other")]) == 1
     assert "holds no raydist job" in capsys.readouterr().err
+
+
+def test_slow_hooks_are_named_once_in_the_log_and_by_status(
+    make_trainer, tmp_path, monkeypatch, caplog, capsys
+):
+    monkeypatch.setattr(times, "_ADVICE_SECS", 3)
+    caplog.set_level("INFO", "raydist")
+    wait = hooks.Every(lambda _: time.sleep(1), every_steps=1)
+    make_trainer(models.regressor).train(CASE.input(), steps=5, hooks=[wait])
+    advice = "of the time goes into hooks: call them less often"
+    assert caplog.text.count(advice) == 1
+    capsys.readouterr()
+    assert cli.main(["status", str(tmp_path / "job")]) == 0
+    assert advice in capsys.readouterr().out
 
 
 def test_a_resumed_job_is_one_mlflow_run(make_trainer, tmp_path, monkeypatch):
