@@ -126,7 +126,10 @@ class KerasCallbacks(DriverHook):
             for callback, fresh, (_, own) in zip(
                 self._callbacks, self._fresh, self._state["own"], strict=False
             ):
-                vars(callback).update(fresh | own)
+                vars(callback).update(counters := fresh | own)
+                # Keras gives min_delta its sign when it picks a monitor_op, and will pick again.
+                if counters.get("monitor_op", True) is None and "min_delta" in counters:
+                    callback.min_delta = abs(callback.min_delta)
 
     def _send(self, context: Any, callbacks: list[Any], event: str, *args: Any) -> None:
         if callbacks:
