@@ -128,13 +128,15 @@ CONTEXT = "context"
 
 @dataclass(frozen=True)
 class InputFn:
-    """All it takes to build a user's pipeline on a worker."""
+    """All it takes to build a user's pipeline on a worker. `Record` explains the last two."""
 
     fn: Callable[..., Any]
     params: Any
     shard: str
     seed: int
     prefetch_to_device: bool
+    global_seed: int | None
+    reseeded_epoch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,7 @@ class Pulled:
     size: int
     seconds: float
     fingerprint: int
+    is_unsteady: bool
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,21 @@ def keras_owners():
 
 def tf_owners():
     import tensorflow as tf
+    from tensorflow.python.data.ops import snapshot_op
     from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
     from tensorflow.python.eager import context
+    from tensorflow.python.eager.polymorphic_function import function_context
+    from tensorflow.python.ops import script_ops
 
     tf.random.set_seed(0)
     return [
         context.context(),
         tf.data.Dataset.range(1).batch(1).rebatch(1),
+        tf.data.Dataset.from_tensor_slices([1]),
+        function_context.make_function_context(),
+        snapshot_op,
+        script_ops,
+        script_ops._py_funcs,
         distribute_lib,
         values,
         collective_all_reduce_strategy.CollectiveAllReduceExtended,

@@ -137,6 +137,8 @@ def _record(fields: dict[str, Any]) -> Record:
     features = tuple(
         _known(Column, {**each, "shape": tuple(each["shape"])}) for each in fields["features"]
     )
+    if "global_seed" not in fields and cursor and cursor.position:
+        fields = {**fields, "reseeded_epoch": cursor.epoch}
     record: Record = _known(Record, {**fields, "cursor": cursor, "features": features})
     return record
 

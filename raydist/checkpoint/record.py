@@ -27,6 +27,10 @@ class Record:
         pins: Steps whose checkpoints must stay, by who needs them.
         best: The metric, mode and value of the step that is pinned as "best".
         finished: Whether `train` ended here, by itself.
+        global_seed: TensorFlow's in the process that began the job. With it, an `input_fn`'s
+            `seed=` picks the rows that it picks there. If `None`, the job's seed stands in.
+        reseeded_epoch: An epoch that an earlier release began, with new seeds for every draw of
+            the `input_fn`. It ends with them too.
     """
 
     step: int = 0
@@ -43,6 +47,8 @@ class Record:
     pins: dict[str, int] = field(default_factory=dict)
     best: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
+    global_seed: int | None = None
+    reseeded_epoch: int | None = None
 
     @property
     def epoch(self) -> int:

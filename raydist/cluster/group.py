@@ -48,9 +48,13 @@ class LocalGroup:
         self.workers: Sequence[WorkerInfo] = (WorkerInfo(0, os.getpid(), socket.gethostname()),)
         self._worker = Worker()
         self._worker.join(None)
+        from raydist.engine import tf_private
+
+        self._settings = tf_private.OwnSettings()
 
     def call(self, method: str, *args: Any) -> list[Any]:
-        return [getattr(self._worker, method)(*args)]
+        with self._settings:
+            return [getattr(self._worker, method)(*args)]
 
     def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
         return [self.call(method, *each)[0] for each in args.values()]

@@ -103,10 +103,16 @@ class Crew:
                 "elastic or staggered. Give a fixed num_workers, and no stagger."
             )
 
-    def input_fn(self, input: Input) -> InputFn:
+    def input_fn(self, input: Input, record: Record, *, training: bool) -> InputFn:
         config = self.recipe.config
         return InputFn(
-            input.source, self._params, input.shard, config.seed, config.prefetch_to_device
+            input.source,
+            self._params,
+            input.shard,
+            config.seed,
+            config.prefetch_to_device,
+            record.global_seed,
+            record.reseeded_epoch if training else None,
         )
 
     def open(
@@ -116,9 +122,10 @@ class Crew:
         self.check(input)
         if callable(input.source):
             return PipelineSupply(
-                self.input_fn(input),
+                self.input_fn(input, record, training=training),
                 self.group,
                 self._cut(len(self.group.workers)),
+                self.warn_once,
                 training=training,
             )
         if input not in self._feeds:

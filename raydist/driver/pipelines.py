@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,8 +23,16 @@ PULL_BATCHES = 4096
 class PipelineSupply:
     """Making one has each worker call the `input_fn`, and compares what they find."""
 
-    def __init__(self, source: InputFn, group: Group, cut: Cut, *, training: bool) -> None:
-        self._group, self._cut = group, cut
+    def __init__(
+        self,
+        source: InputFn,
+        group: Group,
+        cut: Cut,
+        warn: Callable[[str], None],
+        *,
+        training: bool,
+    ) -> None:
+        self._group, self._cut, self._warn = group, cut, warn
         self.example = "training" if training else "evaluation"
         self.classes: dict[str, list[object]] = {}
         found: list[PipelineInfo] = group.call("open_pipeline", self.example, source)
@@ -45,7 +53,7 @@ class PipelineSupply:
         )
 
     def steps(self, cursor: Cursor, end_epoch: int | None) -> "PipelineSteps":
-        return PipelineSteps(self._group, self.example, self._cut, cursor)
+        return PipelineSteps(self._group, self.example, self._cut, cursor, self._warn)
 
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -54,8 +62,10 @@ class PipelineSupply:
 class PipelineSteps:
     """An epoch ends when no worker has a batch left. Until then, those without one add nothing."""
 
-    def __init__(self, group: Group, name: str, cut: Cut, cursor: Cursor) -> None:
-        self._group, self._name, self._cut = group, name, cut
+    def __init__(
+        self, group: Group, name: str, cut: Cut, cursor: Cursor, warn: Callable[[str], None]
+    ) -> None:
+        self._group, self._name, self._cut, self._warn = group, name, cut, warn
         self.cursor = cursor
         self._batches, self._places = spread.pace(cursor.shard, cut)
         self._count = 1
@@ -101,6 +111,12 @@ class PipelineSteps:
         """Takes the lot that the workers have pulled meanwhile, and has them pull the next."""
         pulled: list[Pulled] = self._group.call("pull", self._name, self._count * self._batches)
         rows = [each.rows for each in pulled]
+        if any(each.is_unsteady for each in pulled):
+            self._warn(
+                "the input_fn gave other rows when it was called again, as it is for each epoch, "
+                "so a split that it makes is not kept. If that isn't meant, have it change nothing "
+                "outside itself: shuffle a copy of a list, not the list"
+            )
         if self.cursor.shard == "data":
             _check_alike(pulled)
         if not any(map(len, rows)):

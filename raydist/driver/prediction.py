@@ -14,6 +14,7 @@ import ray.data
 from ray.data.extensions import ArrowTensorArray
 
 from raydist import runtime
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
 from raydist.cluster.actors import sealed
 from raydist.data import local, names, sources
@@ -39,7 +40,7 @@ def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
             f"predict gives every row once, so it can't honour shard={input.shard!r}."
         )
     runtime.connect()
-    parts, rows_in_call, job = _parts(crew, _for_prediction(input, saved), keep)
+    parts, rows_in_call, job = _parts(crew, _for_prediction(input, saved), saved.record, keep)
     # Idle workers would hold what the predictors need.
     crew.make_room_for_data(may_release=True, then_start=False)
     gpus = crew.free_gpus()
@@ -79,10 +80,10 @@ def _for_prediction(input: Input, saved: Saved) -> Input:
     return dataclasses.replace(input, features=features, **unused)
 
 
-def _parts(crew: Crew, input: Input, keep: Sequence[str]) -> tuple[Any, int, Any]:
+def _parts(crew: Crew, input: Input, record: Record, keep: Sequence[str]) -> tuple[Any, int, Any]:
     """A Dataset, how many of its rows make one part, and what a predictor needs to read a part."""
     if callable(input.source):
-        return ray.data.range(1), 1, crew.input_fn(input)
+        return ray.data.range(1), 1, crew.input_fn(input, record, training=False)
     options = dataclasses.replace(input, source=None)
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if sources.is_dataset(input):

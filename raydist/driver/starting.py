@@ -1,6 +1,7 @@
 """Gives new workers their first state: a fresh job's, or a snapshot's."""
 
 import os
+import sys
 import tempfile
 
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow.fs
 
 from raydist import checks, paths
 from raydist.checkpoint import format, plain, store, warm
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays
 from raydist.config import WarmStart
 from raydist.driver import hookset
@@ -16,6 +18,17 @@ from raydist.driver.keeper import Snapshot
 from raydist.errors import CheckpointError
 from raydist.log import logger
 from raydist.messages import Call
+
+# What TensorFlow takes for the global seed if none is set.
+DEFAULT_GLOBAL_SEED = 87654321
+
+
+def first_record() -> Record:
+    if "tensorflow" not in sys.modules:
+        return Record(global_seed=DEFAULT_GLOBAL_SEED)
+    from raydist.engine import tf_private
+
+    return Record(global_seed=tf_private.global_seed())
 
 
 def restore(crew: Crew, snapshot: Snapshot) -> None:

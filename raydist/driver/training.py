@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
@@ -52,7 +51,7 @@ class Training:
     def __init__(self, crew: Crew, store: Store, saved: Saved | None, plan: Plan) -> None:
         self._crew, self._plan, self.hooks = crew, plan, plan.hooks
         self.store, self.goal, self.validation = store, plan.goal, plan.validation
-        self.record = saved.record if saved else Record()
+        self.record = self._first_record = saved.record if saved else starting.first_record()
         self.times = times.Times()
         self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, self.times)
         self.runner = Runner(crew, self.record.step, self.times)
@@ -222,7 +221,7 @@ class Training:
         self._crew.replace(lost)
         self._interrupts.check()
         latest, failed_at = self.keeper.latest, self.record.step
-        self.record = latest.record if latest else Record()
+        self.record = latest.record if latest else self._first_record
         self.failed.append((failed_at, str(lost)))
         self.runner.history.forget_after(self.record.step)
         self.keeper.save_wanted = False

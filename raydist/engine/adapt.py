@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from raydist.config import Config
 from raydist.data.layout import Layout, Misfit, Shard
-from raydist.engine import pipeline, slots
+from raydist.engine import slots, tf_private
+from raydist.engine.epochs import Epochs
+from raydist.messages import InputFn
 
 if TYPE_CHECKING:
     from raydist.data.feed import Feed
 
 
 def pipeline_features(input_fn: Callable[..., Any]) -> Any:
-    dataset = pipeline.call_input_fn(input_fn, None, tf.distribute.InputContext())
+    source = InputFn(input_fn, None, "auto", Config().seed, False, tf_private.global_seed())
+    dataset = Epochs(source).dataset(0, tf.distribute.InputContext())
     return dataset.map(tf.autograph.experimental.do_not_convert(lambda *element: element[0]))
 
 

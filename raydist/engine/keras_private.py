@@ -15,7 +15,7 @@ from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils, trainer
-from keras.src.utils import naming
+from keras.src.utils import naming, rng_utils
 
 apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
@@ -45,7 +45,12 @@ def wrap_loss_reduction(wrapper: Callable[..., Any], is_active: Callable[[], boo
 @contextlib.contextmanager
 def fresh_globals() -> Iterator[None]:
     """Layers are named as in a new process, and the caller's own Keras settings come back after."""
-    names = ("object_name_uids", "dtype_policy", seed_generator.GLOBAL_SEED_GENERATOR)
+    names = (
+        "object_name_uids",
+        "dtype_policy",
+        seed_generator.GLOBAL_SEED_GENERATOR,
+        rng_utils.GLOBAL_RANDOM_SEED,
+    )
     before = {name: global_state.get_global_attribute(name) for name in names}
     global_state.set_global_attribute("object_name_uids", collections.defaultdict(int))
     try:

@@ -1,7 +1,6 @@
 """Calls a user's `model_fn`, and refuses a model that raydist would not train as Keras does."""
 
 import contextlib
-import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.state import State
-from raydist.engine import devices, keras_private, variables
+from raydist.engine import devices, generators, keras_private, tf_private, variables
 from raydist.engine.program import Program
 from raydist.engine.replicas import Replicas, backing
 from raydist.errors import ModelError
@@ -25,29 +24,17 @@ def building(recipe: Recipe) -> Iterator[None]:
             f"Keras was loaded with the {keras.backend.backend()!r} backend. "
             "Set KERAS_BACKEND=tensorflow before importing it."
         )
-    floatx = keras.config.floatx()
+    floatx, seed = keras.config.floatx(), recipe.config.seed
     try:
-        with keras_private.fresh_globals(), python_seeded(recipe.config.seed):
+        with keras_private.fresh_globals(), generators.seeded(seed), tf_private.seeded(seed):
             if recipe.floatx:
                 keras.config.set_floatx(recipe.floatx)
             if recipe.dtype_policy:
                 keras.config.set_dtype_policy(recipe.dtype_policy)
-            keras.utils.set_random_seed(recipe.config.seed)
+            keras.utils.set_random_seed(seed)
             yield
     finally:
         keras.config.set_floatx(floatx)
-
-
-@contextlib.contextmanager
-def python_seeded(seed: int) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def uses_xla(program: Program, replicas: Replicas, *, eager: bool) -> bool:

@@ -3,15 +3,14 @@
 import inspect
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from raydist.engine import model as models
 from raydist.engine import tf_private
+from raydist.engine.epochs import Epochs
 from raydist.engine.replicas import Replicas
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
@@ -32,26 +31,6 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
                 f".batch({global_batch_size}), which raydist splits unevenly."
             )
         return global_batch_size // replicas
-
-
-def call_input_fn(input_fn: Callable[..., Any], params: Any, context: Any) -> Any:
-    signature = inspect.signature(input_fn)
-    given = {"context": context} | ({} if params is None else {"params": params})
-    passed = {name: value for name, value in given.items() if name in signature.parameters}
-    try:
-        signature.bind(**passed)
-    except TypeError as error:
-        raise ConfigError(
-            f"The input_fn can't be called: {error}. It may take `context`, and `params` if the "
-            "Trainer was given them."
-        ) from None
-    dataset = input_fn(**passed)
-    if not isinstance(dataset, tf.data.Dataset):
-        raise InputError(
-            f"The input_fn must return one tf.data.Dataset, this worker's pipeline; got a "
-            f"{type(dataset).__name__}. raydist distributes it."
-        )
-    return dataset
 
 
 class Elements:
@@ -176,6 +155,7 @@ class Pipeline:
 
     def __init__(self, source: InputFn, replicas: Replicas) -> None:
         self._source = source
+        self._epochs = Epochs(source)
         self._replicas = replicas
         self._workers = replicas.count // replicas.local
         self._rank = replicas.first // replicas.local
@@ -216,7 +196,8 @@ class Pipeline:
             )
             for each in arrays
         )
-        pulled = Pulled(rows.numpy(), size, time.monotonic() - started, self._fingerprint(packed))
+        seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
+        pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
         return self._replicas.place(packed, to_device=self._source.prefetch_to_device), pulled
 
     def stand_in(self) -> list[Any]:
@@ -245,11 +226,7 @@ class Pipeline:
         return zlib.crc32(b"".join(labels) if labels.dtype == object else labels.tobytes())
 
     def _dataset(self, epoch: int, pipeline: int) -> Any:
-        """Unseeded shuffles get a seed that is the same on all workers, and new in each epoch."""
-        seed = int(np.random.SeedSequence([self._source.seed, epoch]).generate_state(1)[0] >> 1)
-        context = _Context(self._workers, pipeline, self._replicas.count)
-        with models.python_seeded(seed), tf_private.seeded(seed), tf.device("CPU:0"):
-            return call_input_fn(self._source.fn, self._source.params, context)
+        return self._epochs.dataset(epoch, _Context(self._workers, pipeline, self._replicas.count))
 
     def _context_shard(self) -> str:
         if self._source.shard not in ("auto", "off"):

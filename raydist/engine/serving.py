@@ -13,6 +13,7 @@ from raydist.data.layout import Column, Layout, Shard
 from raydist.engine import keras_private, pipeline, slots
 from raydist.engine.batch import Batch
 from raydist.engine.binding import Binding, output_names
+from raydist.engine.epochs import Epochs
 from raydist.engine.parts import Reader
 from raydist.engine.program import Program, as_python, overrides
 from raydist.engine.replicas import Replicas
@@ -66,9 +67,7 @@ class Server:
         function = (
             compute if self._eager else tf.function(compute, autograph=False, reduce_retracing=True)
         )
-        for element in pipeline.call_input_fn(
-            source.fn, source.params, tf.distribute.InputContext()
-        ):
+        for element in Epochs(source).dataset(0, tf.distribute.InputContext()):
             features = element[0] if isinstance(element, tuple) else element
             if keep and not (isinstance(features, Mapping) and set(keep) <= set(features)):
                 raise ModelError(

@@ -1,14 +1,25 @@
 """Every use of a private TensorFlow name."""
 
 import contextlib
+import dataclasses
+import inspect
 import random
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.data.ops import (
+    cache_op,
+    dataset_ops,
+    random_op,
+    shuffle_op,
+    snapshot_op,
+    structured_function,
+)
 from tensorflow.python.distribute import (
     collective_all_reduce_strategy,
     distribute_lib,
@@ -16,7 +27,9 @@ from tensorflow.python.distribute import (
     values,
 )
 from tensorflow.python.eager import context
-from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework import auto_control_deps_utils, config, random_seed
+from tensorflow.python.ops import script_ops
 
 
 @contextlib.contextmanager
@@ -41,10 +54,10 @@ def tuned_strategy(kind: str, replicas: int) -> Iterator[None]:
     def devices(self: Any, cluster_resolver: Any, worker_device: str) -> tuple[Any, str]:
         return tuple(f"{worker_device}/device:{kind}:{i}" for i in range(replicas)), kind
 
-    def configured(self: Any, config: Any) -> Any:
-        config = originals[1](self, config)
-        config.experimental.recv_buf_max_chunk = -1
-        return config
+    def configured(self: Any, proto: Any) -> Any:
+        proto = originals[1](self, proto)
+        proto.experimental.recv_buf_max_chunk = -1
+        return proto
 
     extended._initialize_local_devices, extended._update_config_proto = devices, configured
     try:
@@ -63,6 +76,162 @@ def seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         current._seed, current._rng = before
+
+
+class OwnSettings:
+    """A global seed and determinism that hold only in `with` blocks, and last from one to the next."""
+
+    def __init__(self) -> None:
+        self._other = self._current()
+
+    def __enter__(self) -> None:
+        self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._swap()
+
+    def _current(self) -> tuple[Any, Any, bool]:
+        current = context.context()
+        return current._seed, getattr(current, "_rng", None), config.is_op_determinism_enabled()
+
+    def _swap(self) -> None:
+        current, other, self._other = context.context(), self._other, self._current()
+        current._seed, current._rng, is_deterministic = other
+        (config.enable_op_determinism if is_deterministic else config.disable_op_determinism)()
+
+
+def global_seed() -> int:
+    """What TensorFlow pairs an op's own seed with, in this process."""
+    seed = context.global_seed()
+    return int(random_seed.DEFAULT_GRAPH_SEED if seed is None else seed % (2**31 - 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A random op or dataset that is being made.
+
+    Attributes:
+        seeds: The two that TensorFlow would give it.
+        has_seed: Whether the user gave it one.
+        reshuffles: Whether it is a dataset that draws anew for each pass.
+        in_function: Whether it is in a dataset's function, such as a `map`'s.
+        stage: How many datasets were made before the one that it belongs to.
+    """
+
+    seeds: tuple[Any, Any]
+    has_seed: bool
+    reshuffles: bool
+    in_function: bool
+    stage: int
+
+
+@contextlib.contextmanager
+def choosing_seeds(choose: Callable[[Draw], Any], key: Hashable) -> Iterator[list[Any]]:
+    """`choose` gives each random op its seeds. Yields a list that gathers the datasets made.
+
+    A `tf.function` keeps the seeds that it was traced with, so it is traced anew for each `key`.
+    """
+    made: list[Any] = []
+    reshuffles: bool | None = None
+    in_function = has_cleared = False
+
+    def get_seed(original: Any, seed: Any) -> Any:
+        nonlocal has_cleared
+        if reshuffles is None and not (in_function or has_cleared):
+            # An op that runs now would get the last call's kernel, which has moved on.
+            context.context().clear_kernel_cache()
+            has_cleared = True
+        return choose(
+            Draw(original(seed), seed is not None, bool(reshuffles), in_function, len(made))
+        )
+
+    def noting(flag: str) -> Callable[..., Any]:
+        def make(original: Any, *args: Any, **kwargs: Any) -> Any:
+            nonlocal reshuffles
+            given = inspect.signature(original).bind(*args, **kwargs)
+            given.apply_defaults()
+            # `shuffle` takes None for True, and `random` takes it for False.
+            value = given.arguments[flag]
+            reshuffles = "reshuffle" in flag if value is None else bool(value)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                reshuffles = None
+
+        return make
+
+    def trace(original: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal in_function
+        before, in_function = in_function, True
+        try:
+            original(*args, **kwargs)
+        finally:
+            in_function = before
+
+    def init(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> None:
+        original(dataset, *args, **kwargs)
+        if not tf.inside_function():
+            made.append(dataset)
+
+    def keyed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        inner = found.context._replace(xla_context_id=(found.context.xla_context_id, key))
+        return found._replace(context=inner)
+
+    with (
+        _wrapped(random_seed, "get_seed", get_seed),
+        _wrapped(shuffle_op, "_shuffle", noting("reshuffle_each_iteration")),
+        _wrapped(random_op, "_random", noting("rerandomize_each_iteration")),
+        _wrapped(dataset_ops.DatasetV2, "__init__", init),
+        _wrapped(structured_function.StructuredFunctionWrapper, "__init__", trace),
+        _wrapped(function_context, "make_function_context", keyed),
+    ):
+        yield made
+
+
+@contextlib.contextmanager
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, `owner.name(...)` becomes `wrapper(original, ...)`."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return wrapper(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, call)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def cached_stages(datasets: Sequence[Any]) -> list[Any]:
+    """Those that run only once, since a `cache` or a `snapshot` keeps what they gave."""
+    kinds = cache_op.CacheDataset, snapshot_op._SnapshotDataset
+    found, pending = {}, [each for each in datasets if isinstance(each, kinds)]
+    while pending:
+        if id(dataset := pending.pop()) not in found:
+            found[id(dataset)] = dataset
+            pending += dataset._inputs()
+    return list(found.values())
+
+
+def used_by(dataset: Any) -> tuple[list[Any], list[Any]]:
+    """The variables that a dataset's own functions use, and the Python functions that they call."""
+    variables, functions = [], []
+    for graph in (each.function.graph for each in dataset._functions()):
+        definition = graph.as_graph_def()
+        bodies = [definition.node, *(each.node_def for each in definition.library.function)]
+        tokens = [node.attr["token"].s for body in bodies for node in body if "PyFunc" in node.op]
+        variables += graph.variables
+        functions += [script_ops._py_funcs._funcs.get(token.decode()) for token in tokens]
+    return variables, functions
+
+
+def source_tensors(dataset: Any) -> list[Any]:
+    """What `from_tensor_slices` was given, if that made this dataset."""
+    return list(dataset._tensors) if type(dataset).__name__ == "_TensorSliceDataset" else []
 
 
 def auto_shard(dataset: Any, workers: int, rank: int) -> Any:
