@@ -11,11 +11,24 @@ from collections.abc import Callable, Iterator
 from tqdm import tqdm
 
 
+class _StandIn(logging.Handler):
+    """Does what Python does when no handler is set."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_shown = record.levelno >= logging.WARNING and record.name != logger.name
+        if is_shown and logging.lastResort and not _is_set_up():
+            logging.lastResort.handle(record)
+
+
+def _is_set_up() -> bool:
+    return any(not isinstance(each, _StandIn) for each in logging.getLogger().handlers)
+
+
 class _Fallback(logging.Handler):
     """Prints above any progress bar, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if logging.getLogger().handlers or len(logger.handlers) > 1:
+        if _is_set_up() or len(logger.handlers) > 1:
             return
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
         tqdm.write(f"raydist: {level}{record.getMessage()}", file=sys.stderr)
@@ -66,3 +79,14 @@ def _redirect(targets: dict[int, int]) -> None:
     sys.stderr.flush()
     for fd, target in targets.items():
         os.dup2(target, fd)
+
+
+@contextlib.contextmanager
+def root_logger_kept() -> Iterator[None]:
+    """TensorFlow logs through absl, which sets up the root logger if that has no handler."""
+    root, stand_in = logging.getLogger(), _StandIn()
+    root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        root.removeHandler(stand_in)

@@ -1,8 +1,11 @@
 """Joins the Ray cluster that is there, or starts an embedded one."""
 
+import contextlib
 import logging
 import os
+import random
 import socket
+from collections.abc import Iterator
 
 import ray
 
@@ -17,8 +20,16 @@ _embedded_nodes: set[str] = set()
 
 def connect() -> None:
     """An embedded Ray stays until the process ends, since Datasets and other Trainers use it too."""
-    if ray.is_initialized():
-        return
+    if not ray.is_initialized():
+        # Ray draws from Python's generator as it starts.
+        state = random.getstate()
+        try:
+            _start()
+        finally:
+            random.setstate(state)
+
+
+def _start() -> None:
     address = ray_private.existing_address()
     # A `ray start` that was killed leaves its address behind.
     if address and (os.environ.get("RAY_ADDRESS") or reaches(address)):
@@ -26,9 +37,8 @@ def connect() -> None:
         return
     logger.info("starting Ray on this machine")
     # Ray's child processes read these.
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    with ray_private.private_node(), quiet_start():
+    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    with _environment(settings), ray_private.private_node(), quiet_start():
         ray.init(
             address="local",
             num_cpus=ray_private.cores() + SPARE_CPUS,
@@ -36,6 +46,18 @@ def connect() -> None:
             logging_level=logging.WARNING,
         )
     _embedded_nodes.add(ray.get_runtime_context().get_node_id())
+
+
+@contextlib.contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def is_embedded() -> bool:

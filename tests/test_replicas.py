@@ -114,7 +114,7 @@ def test_plain_batch_norm_keeps_one_set_of_statistics(
     with make_trainer(plain_batch_norm, workers, devices=devices) as trainer:
         trainer.train(case.input(), epochs=2)
         mean, variance = list(trainer.variables().values())[2:4]
-        copies = trainer._crew.holdings("fingerprints")
+        copies = [loose for _, loose in trainer._crew.holdings("checksums")]
     assert len(copies[0]) == 2
     for name in copies[0]:
         assert len({copy for each in copies for copy in each[name]}) == 1

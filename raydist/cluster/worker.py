@@ -41,7 +41,7 @@ class Piece:
     state: State | None
     copies: list[Copies]
     hooks: list[Any]
-    fingerprints: dict[str, tuple[int, ...]]
+    checksums: tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]
 
 
 class Worker:
@@ -160,7 +160,7 @@ class Worker:
             state,
             holdings.copies(),
             self._hosted.states(),
-            holdings.fingerprints() if check else {},
+            holdings.checksums() if check and self._replicas.count > 1 else ({}, {}),
         )
 
     def holdings(self, method: str, *args: Any) -> Any:

@@ -20,6 +20,7 @@ from raydist.data.input import Input
 from raydist.data.sharding import Cut
 from raydist.data.stream import Work
 from raydist.data.tasks import Tasks, ThreadTasks
+from raydist.driver import drift
 from raydist.driver.health import Stragglers
 from raydist.driver.pipelines import PipelineSupply
 from raydist.driver.schedule import Pacer
@@ -264,16 +265,16 @@ class Crew:
             )
         return replies
 
-    def snapshot(self, *, check: bool = False) -> tuple[State, list[list[Any]]]:
-        """The variables, and each worker hook's state by rank. With `check`, drift is reported."""
+    def snapshot(self, *, check: bool = True) -> tuple[State, list[list[Any]]]:
+        """The variables, and each worker hook's state by rank. Replicas that have drifted are lost."""
         pieces = self.group.call("snapshot", check)
-        for name in pieces[0].fingerprints:
-            if len({copy for each in pieces for copy in each.fingerprints[name]}) > 1:
-                self.warn_once(
-                    f"replicas hold different values of {name!r}, and the first one's is saved. "
-                    "Each writes to it from its own rows: give it an aggregation, "
-                    "'mean', 'sum' or 'only_first_replica'"
-                )
+        drift.check(self.group, [each.checksums[0] for each in pieces], self.warn_once)
+        for key in drift.differing([each.checksums[1] for each in pieces]):
+            self.warn_once(
+                f"replicas hold different values of {key.partition(':')[2]!r}, and the first one's "
+                "is saved. Each writes to it from its own rows: give it an aggregation, "
+                "'mean', 'sum' or 'only_first_replica'"
+            )
         state = states.with_copies(pieces[0].state, states.joined([each.copies for each in pieces]))
         return state, [list(each) for each in zip(*(piece.hooks for piece in pieces), strict=True)]
 

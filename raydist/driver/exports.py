@@ -11,6 +11,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.driver.crew import Crew
 from raydist.errors import CheckpointError, ConfigError
+from raydist.log import root_logger_kept
 from raydist.messages import Recipe, Sealable
 
 _LAST = "saved_model.pb"
@@ -42,12 +43,12 @@ def checked_signatures(signatures: Any, path: str) -> Mapping[str, Any] | None:
 def export(recipe: Recipe, record: Record, state: State, path: str, signatures: Any) -> None:
     signatures = checked_signatures(signatures, checks.path("path", path))
     from raydist.engine import export as writing
-    from raydist.engine.model import rebuild
+    from raydist.engine.model import building, rebuild
 
     program = rebuild(recipe, record.inputs, state.for_use())
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, root_logger_kept(), building(recipe):
         if _is_keras(path):
-            writing.write_keras(program, local := os.path.join(folder, "model.keras"))
+            writing.write_keras(program, state, local := os.path.join(folder, "model.keras"))
         else:
             writing.write_saved_model(program, record, local := folder, signatures)
         _upload(local, path)

@@ -66,19 +66,19 @@ class Keeper:
         same = (record.step, record.scores) == (self._saved.step, self._saved.scores)
         return self.is_changed or not same
 
-    def snapshot(self, record: Record, *, check: bool = False) -> None:
+    def snapshot(self, record: Record, *, to_save: bool = False) -> None:
         started = time.monotonic()
         with self._times.spending("checkpoints"):
-            state, on_workers = self._crew.snapshot(check=check)
+            state, on_workers = self._crew.snapshot()
         hooks, arrays = self._hooks.states(on_workers)
         state = dataclasses.replace(state, groups={**state.groups, "hooks": arrays})
         self.latest = Snapshot(dataclasses.replace(record, hooks=hooks), state)
         self.snapshot_wanted = False
-        if not check:
+        if not to_save:
             self._pacer.observe(started, time.monotonic())
 
     def save(self, record: Record) -> None:
-        self.snapshot(record, check=True)
+        self.snapshot(record, to_save=True)
         assert self.latest
         with self._lock, self._times.spending("checkpoints"):
             self._store.save(self.latest.record, self.latest.state)

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
@@ -41,12 +42,13 @@ def restore(crew: Crew, snapshot: Snapshot) -> None:
         crew.group.call("set_hook_states", plain.unpack(stored, snapshot.state.groups["hooks"]))
 
 
-def start_afresh(crew: Crew, start: WarmStart | None, source: Arrays, init: Call) -> None:
-    if len(crew.group.workers) > 1:
-        prints = crew.holdings("fingerprints", True)
-        # The seed doesn't reach every source of randomness, such as NumPy's `default_rng()`.
-        if any(each != prints[0] for each in prints):
-            crew.holdings("load_weights", crew.snapshot()[0])
+def start_afresh(crew: Crew, start: WarmStart | None, source: Arrays, init: Call) -> Any:
+    """Returns the chief's checksums as `model_fn` left them, for `restart_optimizers`."""
+    built = crew.holdings("checksums")
+    # The seed doesn't reach every source of randomness, such as NumPy's `default_rng()`.
+    has_local = built[1:] and any(each.group != "metrics" for each in crew.holdings("copies")[0])
+    if has_local or any(each != built[0] for each in built):
+        crew.holdings("load_chiefs", crew.snapshot(check=False)[0])
     if start:
         wanted = crew.group.call_each("holdings", {0: ("wanted",)})[0]
         found = warm.match(start, wanted, source)
@@ -67,6 +69,7 @@ def start_afresh(crew: Crew, start: WarmStart | None, source: Arrays, init: Call
             say("warm start did not load: %s", checks.listed(reasons, 30))
     if "init_fn" in crew.built.scaffold:
         crew.call_users(init, chief_only=True)
+    return built[0][0]
 
 
 def read_source(start: WarmStart) -> Arrays:

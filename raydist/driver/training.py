@@ -62,6 +62,7 @@ class Training:
         self._called = time.monotonic()
         self._first_step = self.record.step
         self._warm: Arrays = {}
+        self._as_built: Any = None
         self._in_step = self._has_begun = self._has_advised = False
         self.stop_at: int | None = None
         self.failed: list[tuple[int, str]] = []
@@ -183,7 +184,7 @@ class Training:
             classes={**self.record.classes, **supply.classes},
         )
         if latest is None:
-            starting.start_afresh(
+            self._as_built = starting.start_afresh(
                 crew, self._plan.warm_start, self._warm, self.call(None, "init_fn")
             )
         elif self._has_begun or crew.holds != self.keeper.folder:
@@ -213,6 +214,8 @@ class Training:
             )
             time.sleep(left)
         self.hooks.begin(self.context)
+        if self.keeper.latest is None:
+            self._crew.holdings("restart_optimizers", self._as_built)
         self.keeper.snapshot(self.record)
         self._has_begun, self._warm = True, {}
 

@@ -18,17 +18,40 @@ from raydist.engine.replicas import Replicas, aggregation, backing, is_local
 from raydist.engine.serving import Server
 from raydist.engine.variables import Variables
 from raydist.errors import ConfigError, ModelError
+from raydist.log import logger
 from raydist.messages import Recipe
 
 DEFAULT = "serving_default"
 
 
-def write_keras(program: Program, path: str) -> None:
-    if program.model is None:
+def write_keras(program: Program, state: State, path: str) -> None:
+    model = program.model
+    if model is None:
         raise ModelError(
             "A .keras file holds a model, and the ModelSpec has none. Export a SavedModel."
         )
-    program.model.save(path)
+    if model.compiled and model.optimizer is not None and not _takes_optimizer(program, state):
+        logger.warning(
+            "the .keras file gets a fresh optimizer: it can hold only the one that the model was "
+            "compiled with, for all its trainable weights, and the job has trained otherwise"
+        )
+    model.save(path)
+
+
+def _takes_optimizer(program: Program, state: State) -> bool:
+    """Gives the model's own optimizer the job's state, if that is what the job has trained with."""
+    optimizer, stored = program.model.optimizer, state.groups["optimizer"]
+    if list(program.optimizers.values()) != [optimizer]:
+        return False
+    if not optimizer.built:
+        # As Keras builds it on loading.
+        optimizer.build(program.model.trainable_variables)
+    own = Variables(program)
+    if own.differs("optimizer", stored):
+        return False
+    for variable, value in own.matched("optimizer", stored):
+        variable.assign(value)
+    return True
 
 
 def write_saved_model(

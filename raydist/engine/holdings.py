@@ -1,6 +1,5 @@
 """The values that one worker's variables hold: taking them out, and putting them back."""
 
-import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from raydist import checks
 from raydist.checkpoint import warm
 from raydist.checkpoint.state import Arrays, Copies, State
-from raydist.engine import variables, writes
+from raydist.engine import optimizers, variables, writes
 from raydist.engine.network import Network
 from raydist.engine.replicas import aggregation, backing
 from raydist.errors import ConfigError
@@ -47,17 +46,34 @@ class Holdings:
             for key, variable in self._own.local.items()
         ]
 
-    def fingerprints(self, of_all: bool = False) -> dict[str, tuple[int, ...]]:
-        """A checksum of each copy of each mirrored variable that nothing keeps in step."""
-        local = set(map(id, self._own.local.values()))
-        trained = {id(each) for each in self._net.trained}
-        return {
-            name: tuple(
-                zlib.crc32(np.asarray(each).tobytes()) for each in self._each_copy(variable)
-            )
-            for name, variable in self._own.weights.items()
-            if of_all or not (id(variable) in local or id(variable) in trained)
-        }
+    def checksums(self) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
+        """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
+        own = self._own
+        kept = set(map(id, [*self._net.trained, *own.groups["optimizer"].values()]))
+        alike: dict[str, tuple[int, ...]] = {}
+        loose: dict[str, tuple[int, ...]] = {}
+        for key, variable in own.by_key.items():
+            if key not in own.local:
+                sums = tuple(map(_checksum, self._each_copy(variable)))
+                (alike if id(variable) in kept else loose)[key] = sums
+        return alike, loose
+
+    def values(self, key: str) -> list[Any]:
+        return list(map(np.asarray, self._each_copy(self._own.by_key[key])))
+
+    def assign_key(self, key: str, value: Any) -> None:
+        self.assign([(self._own.by_key[key], value)])
+
+    def restart_optimizers(self, before: dict[str, tuple[int, ...]]) -> None:
+        """If a fresh job's weights have changed since the checksums `before`, as by a warm start.
+
+        A slot that has changed too was set by the user, and stays.
+        """
+        now, by_key = self.checksums()[0], self._own.by_key
+        changed = {id(by_key[key]) for key in now if now[key] != before[key]}
+        for optimizer in self._net.program.optimizers.values() if changed else ():
+            found = optimizers.first_states(self._net, optimizer)
+            self.assign((slot, value) for slot, value in found if id(slot) not in changed)
 
     def restore(self, state: State) -> list[str]:
         """Returns what the user should know about changes to `model_fn` that are honoured."""
@@ -131,6 +147,10 @@ class Holdings:
                 )
             )
             self.assign((average, stored[id(average)]) for _, average in self._own.averages)
+
+    def load_chiefs(self, state: State) -> None:
+        self.load_weights(state)
+        self.assign(self._own.matched("optimizer", state.groups["optimizer"]))
 
     def repeat(self, some: Sequence[Write]) -> None:
         for write in some:
@@ -211,3 +231,10 @@ class Holdings:
 
     def _each_copy(self, variable: Any) -> list[Any]:
         return [self._replicas.read([variable], index)[0] for index in range(self._replicas.local)]
+
+
+def _checksum(tensor: Any) -> int:
+    """A sum of its words, which runs at the speed of memory and changes with any one bit."""
+    data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    words, rest = np.split(data, [len(data) // 8 * 8])
+    return int(words.view(np.uint64).sum()) + int.from_bytes(rest.tobytes(), "little")

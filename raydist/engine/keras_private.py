@@ -120,6 +120,11 @@ def learning_rate_source(optimizer: Any) -> Any:
     return inner_optimizer(optimizer)._learning_rate
 
 
+def optimized(optimizer: Any) -> list[Any]:
+    """The weights that it was built on."""
+    return list(inner_optimizer(optimizer)._trainable_variables)
+
+
 def slots(optimizer: Any, variable: Any) -> list[Any]:
     """What Adam or SGD keeps for a variable."""
     index = optimizer._get_variable_index(variable)

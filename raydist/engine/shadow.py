@@ -24,8 +24,9 @@ class Shadow:
                 raise ModelError("Keras callbacks need a model, and the ModelSpec has none.")
             # Callbacks ask the built metrics whether more is better.
             if program.uses_compiled_loss(training=True):
-                batch = tf.nest.map_structure(_zeros, models.symbolic(built.batch))
-                keras_private.build(self.model, *batch)
+                with models.building(recipe):
+                    batch = tf.nest.map_structure(_zeros, models.symbolic(built.batch))
+                    keras_private.build(self.model, *batch)
         if getattr(self.model, "optimizer", None) is None:
             self.model.optimizer = program.optimizer
         self._own = variables.Variables(program)

@@ -1,0 +1,58 @@
+"""Notices replicas whose variables are no longer the same."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydist import checks
+from raydist.cluster.group import Group
+from raydist.errors import Lost
+
+# Unlike processors round differently, and a GPU adds up sparse updates in no fixed order.
+_ROUNDING = 1e-5
+
+Checksums = dict[str, tuple[int, ...]]
+"""By variable, one for each of a worker's replicas."""
+
+
+def differing(by_worker: Sequence[Checksums]) -> list[str]:
+    return [key for key in by_worker[0] if len({c for each in by_worker for c in each[key]}) > 1]
+
+
+def check(group: Group, by_worker: Sequence[Checksums], warn: Callable[[str], None]) -> None:
+    """Evens out differences of rounding, to the chief's value. Any other is a lost worker."""
+    for key in differing(by_worker):
+        copies = [(rank, each) for rank, own in enumerate(by_worker) for each in own[key]]
+        usual = collections.Counter(each for _, each in copies).most_common(1)[0][0]
+        odd = sorted({rank for rank, each in copies if each != usual})
+        ranks = sorted({0, next(rank for rank, each in copies if each == usual), *odd})
+        values = group.call_each("holdings", dict.fromkeys(ranks, ("values", key)))
+        chiefs = values[0][0]
+        gap = max(_gap(chiefs, copy) for own in values for copy in own)
+        worker, name = group.workers[odd[0]], key.partition(":")[2]
+        # Of two, nothing tells which is right.
+        rest = "worker 0" if len(group.workers) == 2 and worker.rank else "the other replicas"
+        more = f", as do workers {checks.listed(odd[1:])}" if odd[1:] else ""
+        text = (
+            f"worker {worker.rank} (pid {worker.pid} on {worker.node}) holds another value of "
+            f"{name!r} than {rest}{more}"
+        )
+        if gap > max(_ROUNDING, 2**-7 if chiefs.dtype.itemsize == 2 else 0):
+            raise Lost(
+                f"{text}, by {gap:.2g} of its size. That state is not saved. Check the device, and "
+                "that no hook or step assigns to the variable on some replicas only.",
+                worker.rank,
+            )
+        warn(f"{text}, by no more than rounding. All replicas go on with the chief's")
+        group.call("holdings", "assign_key", key, chiefs)
+
+
+def _gap(one: Any, other: Any) -> float:
+    """The largest difference, as a share of the largest value."""
+    one, other = one.astype(np.float64), other.astype(np.float64)
+    is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+    with np.errstate(all="ignore"):
+        gap = np.abs(one - other)[~is_same].max(initial=0) / (np.nanmax(np.abs(one)) or 1e-30)
+    return float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf))
