@@ -18,6 +18,7 @@ from raydist.errors import (
     WorkerError,
 )
 from raydist.hooks import Hook
+from raydist.job import Job
 from raydist.spec import ModelSpec, Scaffold
 from raydist.steps import apply_gradients
 from raydist.trainer import Trainer
@@ -33,6 +34,7 @@ __all__ = [
     "Hook",
     "Input",
     "InputError",
+    "Job",
     "ModelError",
     "ModelSpec",
     "NonFiniteError",

@@ -6,16 +6,19 @@ import math
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from raydist.checkpoint.store import Store
 from raydist.driver import times
-from raydist.errors import CheckpointError, RaydistError
+from raydist.errors import RaydistError
 from raydist.hooks import status
+from raydist.redact import redacted
 
 _WIDTH, _HEIGHT = 60, 8
 _KEYS: dict[str, Any] = {
-    **dict.fromkeys(["state", "updated", "step", "last_step", "epoch", "workers", "rows_per_sec"]),
+    **dict.fromkeys(
+        ["state", "error", "updated", "step", "last_step", "epoch", "workers", "rows_per_sec"]
+    ),
     "metrics": {},
     "times": {},
     "failures": [],
@@ -23,8 +26,13 @@ _KEYS: dict[str, Any] = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redacted(message))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="raydist")
+    parser = _Parser(prog="raydist")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     own = commands.add_parser("status", help="show where a job stands")
     own.add_argument("model_dir", metavar="MODEL_DIR", help="the job's folder or URI")
@@ -50,17 +58,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _status(options: argparse.Namespace) -> int:
     store = Store(options.model_dir)
-    found, steps = status.read(store.location), store.steps()
-    if not found:
-        record = store.newest_record()
-        if record is None:
-            raise CheckpointError(
-                f"{store.model_dir} holds no raydist job. Check the path, or wait for it to start."
-            )
-        state = "finished" if record.finished else "stopped"
-        found = {"state": state, "step": record.step, "epoch": record.epoch, "metrics": record.logs}
+    found = status.current(store)
     found = {name: found.get(name, default) for name, default in _KEYS.items()}
-    found["checkpoints"] = steps
+    found["checkpoints"] = store.steps(undamaged=True)
     print(json.dumps(_strict(found)) if options.json else "\n".join(_lines(found)))
     return 0
 
@@ -96,6 +96,9 @@ def _lines(found: dict[str, Any]) -> list[str]:
         "failures": str(len(failures)),
     }
     lines = [f"{name:<12}{text}" for name, text in rows.items() if text]
+    if found["error"]:
+        first, *rest = found["error"].splitlines()
+        lines[1:1] = [f"{'error':<12}{first}", *(f"{'':<12}{line}" for line in rest[-20:])]
     lines += [f"  step {each['step']}: {each['cause'].splitlines()[0]}" for each in failures[-5:]]
     lines += _plot(found.get("curve", []))
     # A metric's name or an error's text must not reach the terminal as control codes.

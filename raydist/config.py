@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from raydist import checks
@@ -125,7 +125,7 @@ class WarmStart:
         rename: For a variable's name here, its name in the source: a dict or a function.
     """
 
-    source: Any
+    source: Any = field(repr=False)
     _: KW_ONLY
     include: str = ".*"
     rename: Mapping[str, str] | Callable[[str], str] | None = None

@@ -1,8 +1,13 @@
 """The errors that raydist raises."""
 
+from raydist.redact import redacted
+
 
 class RaydistError(Exception):
     """The base of every error that raydist raises."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(RaydistError, ValueError):

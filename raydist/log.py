@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
+from raydist.redact import redacted
+
 
 class _StandIn(logging.Handler):
     """Does what Python does when no handler is set."""
@@ -31,11 +33,20 @@ class _Fallback(logging.Handler):
         if _is_set_up() or len(logger.handlers) > 1:
             return
         level = "" if record.levelno < logging.WARNING else f"{record.levelname.lower()}: "
-        tqdm.write(f"raydist: {level}{record.getMessage()}", file=sys.stderr)
+        # A log on a full disk must not end the job.
+        with contextlib.suppress(OSError):
+            tqdm.write(f"raydist: {level}{record.getMessage()}", file=sys.stderr)
+
+
+def _redact(record: logging.LogRecord) -> bool:
+    if "://" in (text := record.getMessage()):
+        record.msg, record.args = redacted(text), None
+    return True
 
 
 logger = logging.getLogger("raydist")
 logger.addHandler(_Fallback())
+logger.addFilter(_redact)
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 

@@ -2,13 +2,13 @@
 
 import functools
 import os
-import pathlib
 import re
-import shutil
 
+import pyarrow as pa
 import pyarrow.fs
 
 from raydist.log import logger
+from raydist.redact import redacted
 
 _LASTING = "~/raydist"
 
@@ -17,9 +17,29 @@ def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, st
     """Local paths become absolute, since workers have another working directory."""
     text = os.fspath(location)
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
-        filesystem, path = pyarrow.fs.FileSystem.from_uri(text)
+        filesystem, path = _from_uri(text)
         return filesystem, path.rstrip("/")
     return pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text))
+
+
+def _from_uri(uri: str) -> tuple[pyarrow.fs.FileSystem, str]:
+    """Arrow's errors quote the URI, so none of them is passed on as it is."""
+    if re.match(r"s3://[^/@]*:[^@]*[/?#\s][^@]*@", uri):
+        cause = "write the secret's /, ? and # as %2F, %3F and %23, or use AWS_SECRET_ACCESS_KEY"
+        raise pa.ArrowInvalid(f"{shown(uri)} is not a valid URI: {cause}")
+    try:
+        filesystem, path = pyarrow.fs.FileSystem.from_uri(uri)
+        return filesystem, path
+    except (OSError, pa.ArrowException) as error:
+        kind, cause = type(error), redacted(str(error).replace(uri, shown(uri)))
+    raise (kind if issubclass(kind, pa.ArrowException) else OSError)(cause)
+
+
+def shown(location: str) -> str:
+    """For messages: without its secrets, even if they hold spaces or quotes."""
+    if "://" not in location:
+        return location
+    return redacted(re.sub(r"""[\s'"]""", lambda found: f"%{ord(found[0]):02X}", location))
 
 
 def lasting(location: str | os.PathLike[str], *, may_come_along: bool = False) -> str:
@@ -46,35 +66,8 @@ def _moved(relative: str) -> str:
     return path
 
 
-def upload(local: str, location: str | os.PathLike[str], *, last: str = "") -> None:
-    """Copies a file, or a folder's files. The one named `last` marks the copy as whole."""
-    filesystem, path = resolve(location)
-    root = pathlib.Path(local)
-    files = [root] if root.is_file() else [each for each in root.rglob("*") if each.is_file()]
-    for file in sorted(files, key=lambda each: each.name == last):
-        target = path if file == root else f"{path}/{file.relative_to(root).as_posix()}"
-        filesystem.create_dir(target.rpartition("/")[0])
-        with (
-            file.open("rb") as source,
-            filesystem.open_output_stream(f"{target}.part", compression=None) as sink,
-        ):
-            shutil.copyfileobj(source, sink, 8 << 20)
-        filesystem.move(f"{target}.part", target)
-
-
 def join(location: str | os.PathLike[str], name: str) -> str:
     """A URI's options stay at its end."""
     text = os.fspath(location)
     path, mark, options = text.partition("?") if "://" in text else (text, "", "")
     return f"{path.rstrip('/')}/{name}{mark}{options}"
-
-
-def write(location: str, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    filesystem, path = resolve(location)
-    filesystem.create_dir(path.rpartition("/")[0])
-    is_local = isinstance(filesystem, pyarrow.fs.LocalFileSystem)
-    with filesystem.open_output_stream(path + ".part" * is_local, compression=None) as stream:
-        stream.write(data)
-    if is_local:
-        filesystem.move(f"{path}.part", path)

@@ -27,6 +27,7 @@ from raydist.hooks import Hook, SaveListener
 from raydist.hooks.base import checked_hooks
 from raydist.hooks.board import Events
 from raydist.hooks.exporters import Exporter
+from raydist.hooks.outbox import Outbox
 from raydist.hooks.progress import with_display
 from raydist.hooks.status import RayMetrics, Status
 from raydist.log import logger
@@ -84,7 +85,7 @@ class Trainer:
             )
         self._recipe = Recipe(_with_params(model_fn, params), config, **_keras_settings())
         self._has_unused_params = params is not None and not _takes_params(model_fn)
-        self._policy = checkpoints
+        self._params, self._policy = params, checkpoints
         self._warm_start = (
             warm_start if isinstance(warm_start, WarmStart | None) else WarmStart(warm_start)
         )
@@ -307,6 +308,7 @@ class Trainer:
             )
         with self._crew.in_use(), self._store.claimed():
             saved = self._store.newest()
+            self._store.begin(saved, self._params)
             end_step = None if steps is None else steps + (saved.record.step if saved else 0)
             plan = Plan(
                 input,
@@ -329,9 +331,11 @@ class Trainer:
         )
         scores = evaluation.with_recovery(self._crew, saved.record.step, work)
         if name:
-            events = Events(paths.join(self._store.location, f"tensorboard/{name}"))
+            outbox = Outbox("TensorBoard")
+            events = Events(paths.join(self._store.location, f"tensorboard/{name}"), outbox)
             events.add(saved.record.step, scores)
             events.close()
+            outbox.close()
         return scores
 
 

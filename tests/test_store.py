@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import raydist
-from raydist import cli, hooks, paths
+from raydist import cli, hooks, outputs, paths
 from raydist.checkpoint import lease
 from raydist.checkpoint import store as stores
 from raydist.checkpoint.record import Record
@@ -150,7 +150,7 @@ def s3(tmp_path_factory):
         try:
             for _ in range(120):
                 with contextlib.suppress(OSError):
-                    paths.write(f"s3://key:secret@bucket/ready?{options}", b"x")
+                    outputs.write(f"s3://key:secret@bucket/ready?{options}", b"x")
                     break
                 time.sleep(0.5)
             yield lambda name: f"s3://key:secret@bucket/{name}?{options}"
@@ -204,7 +204,7 @@ def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     monkeypatch.setattr(lease, "_process_space", lambda: "")
     with Store(s3("lease")).claimed(), pytest.raises(raydist.CheckpointError, match="in use"):
         Store(s3("lease")).claimed().__enter__()
-    paths.write(s3(f"lease/checkpoints/{lease.NAME}"), b'{"host": "gone", "pid": 1}')
+    outputs.write(s3(f"lease/checkpoints/{lease.NAME}"), b'{"host": "gone", "pid": 1}')
     with (store := Store(s3("lease"))).claimed():
         save(store, 1)
     assert store.steps() == [1]

@@ -1,7 +1,6 @@
 """One checkpoint on disk: raw arrays in one file, then a manifest. See docs/checkpoints.md."""
 
 import dataclasses
-import errno
 import hashlib
 import json
 import os
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.fs
 from numpy.typing import NDArray
 
+from raydist import outputs
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.data.layout import Column
@@ -50,9 +50,9 @@ def write(filesystem: pyarrow.fs.FileSystem, folder: str, record: Record, state:
     }
     with filesystem.open_output_stream(f"{folder}/{MANIFEST}.part", compression=None) as stream:
         stream.write(json.dumps(manifest, indent=1).encode())
-    _sync(filesystem, f"{folder}/{ARRAYS}", f"{folder}/{MANIFEST}.part")
+    outputs.sync(filesystem, f"{folder}/{ARRAYS}", f"{folder}/{MANIFEST}.part")
     filesystem.move(f"{folder}/{MANIFEST}.part", f"{folder}/{MANIFEST}")
-    _sync(filesystem, folder, os.path.dirname(folder))
+    outputs.sync(filesystem, folder, os.path.dirname(folder))
 
 
 def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]:
@@ -147,17 +147,3 @@ def _known(kind: Any, fields: dict[str, Any]) -> Any:
     """A later release may add fields that are safe to pass over, and keep the version."""
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in names})
-
-
-def _sync(filesystem: pyarrow.fs.FileSystem, *paths: str) -> None:
-    """Older checkpoints are deleted next, so this one must survive a power cut."""
-    for path in paths if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Some network and FUSE file systems can't sync a folder.
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-                raise
-        finally:
-            os.close(descriptor)

@@ -21,6 +21,8 @@ NAME = "owner.json"
 RENEW_SECS = 5.0
 # A lease that is not renewed for this many turns is taken over.
 MISSED_RENEWALS = 4
+# A shorter silence may be a clock that is off, so then the owner is watched for a turn.
+_CLOCKS_DIFFER_SECS = 600
 
 
 @contextlib.contextmanager
@@ -47,15 +49,40 @@ def held(filesystem: pyarrow.fs.FileSystem, folder: str) -> Iterator[None]:
         yield
 
 
+def is_held(filesystem: pyarrow.fs.FileSystem, folder: str) -> bool:
+    """Whether a living process holds it. It writes nothing."""
+    path = f"{folder}/{NAME}"
+    owner = _read(filesystem, path)
+    if not owner or _is_gone(owner):
+        return False
+    if "renewed" not in owner:
+        with open(path) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError:
+                return True
+        return False
+    silence = time.time() - owner["renewed"]
+    if abs(silence) < MISSED_RENEWALS * RENEW_SECS:
+        return True
+    if silence > _CLOCKS_DIFFER_SECS:
+        return False
+    time.sleep(1.5 * RENEW_SECS)
+    return _read(filesystem, path) not in (owner, {})
+
+
 def _lock(file: Any, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
     """False where the file system has no locks."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            raise _in_use(path, _read(filesystem, path)) from None
-        return False
-    return True
+    # `is_held` takes the lock for a moment.
+    for pause in (0, 0.05, 0.25):
+        time.sleep(pause)
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EACCES):
+                return False
+    raise _in_use(path, _read(filesystem, path))
 
 
 @contextlib.contextmanager
@@ -90,10 +117,7 @@ def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any])
 def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
     """Clocks differ and process ids come again, so an owner is dead once it is seen not to renew."""
     first = _read(filesystem, path)
-    if not first:
-        return
-    is_here = first.get("boot") and first["boot"] == _process_space()
-    if is_here and not os.path.exists(f"/proc/{first['pid']}"):
+    if not first or _is_gone(first):
         return
     logger.info(
         "waiting to see whether process %s on %s still uses the model_dir",
@@ -107,6 +131,11 @@ def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
             return
         if now != first:
             raise _in_use(path, now)
+
+
+def _is_gone(owner: dict[str, Any]) -> bool:
+    is_here = bool(owner.get("boot")) and owner["boot"] == _process_space()
+    return is_here and not os.path.exists(f"/proc/{owner['pid']}")
 
 
 def _process_space() -> str:

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist import checks, paths
-from raydist.checkpoint import format, keep, lease
+from raydist import checks, outputs, paths
+from raydist.checkpoint import format, history, keep, lease, params
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.config import Checkpoints
@@ -26,7 +26,11 @@ T = TypeVar("T")
 
 # The step, how many saves of it came before, and a random part so that no two writers mix files.
 _NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
-_OWN_FILES = (format.MANIFEST, f"{format.MANIFEST}.part", format.ARRAYS)
+_OWN_FILES = [
+    name + suffix
+    for name in (format.MANIFEST, format.ARRAYS, history.FILE, params.FILE)
+    for suffix in ("", ".part")
+]
 _DAMAGED = "damaged"
 RETRY_SECS = (1.0, 4.0, 15.0)
 
@@ -40,7 +44,11 @@ class Saved:
 
 
 class Store:
-    """Saves run in the background, one at a time. A failed save is raised by the next call."""
+    """Saves run in the background, one at a time. A failed save is raised by the next call.
+
+    Attributes:
+        tail: The newest part of the history, as the last save or `begin` found it.
+    """
 
     def __init__(
         self, model_dir: str | os.PathLike[str], policy: Checkpoints = Checkpoints()
@@ -59,6 +67,8 @@ class Store:
         self._damaged: set[str] = set()
         self._reported: set[str] = set()
         self.last_written: str | None = None
+        self.tail = history.Tail()
+        self._params = params.encode(None)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -78,10 +88,27 @@ class Store:
             self.last_written = None
             yield
 
-    def save(self, record: Record, state: State) -> None:
+    def is_claimed(self) -> bool:
+        return lease.is_held(self.filesystem, self._root)
+
+    def begin(self, saved: Saved | None, own_params: Any) -> None:
+        """For the job that has claimed it: saves go on from `saved`, and hold these params."""
+        self._params = params.encode(own_params)
+        try:
+            self.tail = (
+                history.read_tail(self.filesystem, saved.folder) if saved else history.Tail()
+            )
+            if not saved:
+                outputs.write_to(self.filesystem, f"{self.model_dir}/{params.FILE}", self._params)
+        except OSError as error:
+            raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
+
+    def save(self, record: Record, state: State, rows: pa.Table | None = None) -> None:
+        """`rows` are the history up to the record's step, at least from `tail.after` on."""
         with self._lock:
             self.flush()
-            self._writing = self._writer.submit(self._write, record, state)
+            rows = history.empty() if rows is None else rows
+            self._writing = self._writer.submit(self._write, record, state, rows)
 
     def flush(self, *, wait: bool = True) -> None:
         with self._lock:
@@ -91,8 +118,18 @@ class Store:
                 finally:
                     self._writing = None if self._writing.done() else self._writing
 
-    def steps(self) -> list[int]:
-        return sorted(set(self._folders().values()))
+    def steps(self, *, undamaged: bool = False) -> list[int]:
+        found = self._folders().items()
+        return sorted({step for each, step in found if not (undamaged and each in self._damaged)})
+
+    def history(self) -> pa.Table:
+        tail = self._beside_newest(history.read_tail) or [history.Tail()]
+        return history.read(self.filesystem, self.model_dir, tail[0])
+
+    def params(self) -> Any:
+        """Before the first checkpoint, those that the job was started with."""
+        found = self._beside_newest(params.read)
+        return found[0] if found else params.read(self.filesystem, self.model_dir)
 
     def newest(self, step: int | None = None) -> Saved | None:
         """The newest whole checkpoint, of all or of one step. Damaged ones are passed over."""
@@ -133,6 +170,19 @@ class Store:
         raise CheckpointError(
             f"{self.model_dir} has no checkpoint. Train first, or check the path."
         )
+
+    def _beside_newest(self, read: Callable[[pyarrow.fs.FileSystem, str], T]) -> list[T] | None:
+        """Reads a file of the newest checkpoint that is not known to be damaged."""
+
+        def checked(folder: str) -> list[T]:
+            if folder in self._damaged:
+                raise format.Damaged(f"{folder} is damaged.")
+            found = read(self.filesystem, folder)
+            # The manifest is deleted first, so the file was not missing for that reason.
+            format.read_record(self.filesystem, folder)
+            return [found]
+
+        return self._newest(checked, None)
 
     def _newest(self, read: Callable[[str], T], step: int | None) -> T | None:
         self.flush()
@@ -188,13 +238,17 @@ class Store:
         )
         return {f"{self._root}/{name}": step for step, _, name in found}
 
-    def _write(self, record: Record, state: State) -> str:
+    def _write(self, record: Record, state: State, rows: pa.Table) -> str:
         for pause in (*RETRY_SECS, None):
             folder = None
             try:
                 same_step = [each for each, step in self._folders().items() if step == record.step]
                 count = int(same_step[-1].split("-")[-2]) + 1 if same_step else 0
                 folder = f"{self._root}/step-{record.step:09d}-{count}-{secrets.token_hex(4)}"
+                outputs.write_to(self.filesystem, f"{folder}/{params.FILE}", self._params)
+                outputs.sync(self.filesystem, f"{folder}/{params.FILE}")
+                tail = history.Tail(rows, self.tail.earlier)
+                self.tail = history.write(self.filesystem, self.model_dir, folder, tail)
                 format.write(self.filesystem, folder, record, state)
                 break
             except (OSError, CheckpointError) as error:

@@ -9,6 +9,7 @@ from ray import cloudpickle
 
 from raydist.errors import Lost, RaydistError, WorkerError
 from raydist.messages import RING_BROKEN
+from raydist.redact import redacted
 
 OUT_OF_MEMORY = (
     "ran out of memory. Compute each batch in parts with Config(accumulate=2) or more, which keeps "
@@ -39,7 +40,7 @@ class Failure:
         with contextlib.suppress(Exception):
             original = cloudpickle.loads(self.pickled) if self.pickled else None
         error = _both(original) if original is not None else WorkerError()
-        error.args = (self.text,)
+        error.args = (redacted(self.text),)
         error.rank = self.rank
         return error
 

@@ -70,6 +70,10 @@ class DriverContext:
         return self._training.record.finished
 
     @property
+    def _has_begun(self) -> bool:
+        return self._training.has_begun
+
+    @property
     def _failures(self) -> list[tuple[int, str]]:
         return self._training.failed
 

@@ -6,15 +6,14 @@ import tempfile
 from collections.abc import Mapping
 from typing import Any
 
-from raydist import checks, paths
+from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.driver.crew import Crew
 from raydist.errors import CheckpointError, ConfigError
+from raydist.hooks.exporters import SAVED_MODEL
 from raydist.log import root_logger_kept
 from raydist.messages import Recipe, Sealable
-
-_LAST = "saved_model.pb"
 
 
 def checked_signatures(signatures: Any, path: str) -> Mapping[str, Any] | None:
@@ -75,6 +74,9 @@ def _is_keras(path: str) -> bool:
 
 def _upload(local: str, path: str) -> None:
     try:
-        paths.upload(local, path, last=_LAST)
+        if os.path.isdir(local):
+            outputs.upload_folder(local, path, mark=SAVED_MODEL)
+        else:
+            outputs.upload_file(local, path)
     except OSError as error:
         raise CheckpointError(f"Can't write the export {paths.resolve(path)[1]}: {error}") from None

@@ -5,6 +5,8 @@ import threading
 import time
 from dataclasses import dataclass
 
+import pyarrow as pa
+
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Saved, Store
@@ -12,6 +14,7 @@ from raydist.config import Checkpoints
 from raydist.driver import schedule
 from raydist.driver.crew import Crew
 from raydist.driver.hookset import HookSet
+from raydist.driver.result import History
 from raydist.driver.times import Times
 from raydist.log import logger
 
@@ -22,6 +25,7 @@ DEFAULT_SAVE_SECS = 600
 class Snapshot:
     record: Record
     state: State
+    history: pa.Table
 
 
 class Keeper:
@@ -39,15 +43,16 @@ class Keeper:
         saved: Saved | None,
         policy: Checkpoints,
         hooks: HookSet,
+        history: History,
         times: Times,
     ) -> None:
-        self._times = times
+        self._history, self._times = history, times
         self._crew, self._store, self._hooks = crew, store, hooks
         self._pacer = schedule.SnapshotPacer()
         self._lock = threading.Lock()
         self._saved = saved.record if saved else Record()
         self._first_folder = saved.folder if saved else None
-        self.latest = Snapshot(saved.record, saved.state) if saved else None
+        self.latest = Snapshot(saved.record, saved.state, store.tail.rows) if saved else None
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         self.trigger = schedule.Trigger(
             [policy.every_steps, policy.keep_every_steps], secs, time.monotonic()
@@ -72,7 +77,7 @@ class Keeper:
             state, on_workers = self._crew.snapshot()
         hooks, arrays = self._hooks.states(on_workers)
         state = dataclasses.replace(state, groups={**state.groups, "hooks": arrays})
-        self.latest = Snapshot(dataclasses.replace(record, hooks=hooks), state)
+        self.latest = Snapshot(dataclasses.replace(record, hooks=hooks), state, self._rows())
         self.snapshot_wanted = False
         if not to_save:
             self._pacer.observe(started, time.monotonic())
@@ -81,14 +86,16 @@ class Keeper:
         self.snapshot(record, to_save=True)
         assert self.latest
         with self._lock, self._times.spending("checkpoints"):
-            self._store.save(self.latest.record, self.latest.state)
+            self._store.save(self.latest.record, self.latest.state, self.latest.history)
             self._saved, self.is_changed = record, False
 
     def note_finish(self, record: Record) -> None:
         """The last step may have been saved before it was known to be the last."""
         if record.finished and not self._saved.finished and record.step and self.latest:
             self._store.save(
-                dataclasses.replace(self.latest.record, finished=True), self.latest.state
+                dataclasses.replace(self.latest.record, finished=True),
+                self.latest.state,
+                self._rows(),
             )
             self._saved = record
 
@@ -97,7 +104,10 @@ class Keeper:
         with self._lock:
             latest = self.latest
             if latest and latest.record.step > self._saved.step:
-                self._store.save(latest.record, latest.state)
+                self._store.save(latest.record, latest.state, latest.history)
                 self._saved = latest.record
                 logger.info("saving step %d, the newest snapshot", latest.record.step)
             self._store.flush()
+
+    def _rows(self) -> pa.Table:
+        return self._history.to_store(self._store.tail.after)

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from raydist.checkpoint import history as stored
 from raydist.messages import Metrics
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ class Result:
 class History:
     """Gathers `Result.history`. It is the same however the steps were grouped into runs."""
 
-    def __init__(self, first_step: int) -> None:
+    def __init__(self, first_step: int, earlier: pa.Table) -> None:
+        self._earlier = earlier
         self._first_step = self._step = first_step
         self._runs: list[dict[str, NDArray[Any]]] = []
         self._figures: dict[int, Metrics] = {}
@@ -64,19 +66,31 @@ class History:
             self._step -= len(self._runs.pop()["rows"])
         self._figures = {at: each for at, each in self._figures.items() if at <= step}
 
-    def table(self) -> pa.Table:
-        empty = {"epoch": np.empty(0, np.int64), "rows": np.empty(0, np.int64), "loss": np.empty(0)}
-        runs = self._runs or [empty]
-        columns = {"step": np.arange(self._first_step, self._step) + 1}
-        columns |= {name: np.concatenate([run[name] for run in runs]) for name in runs[0]}
-        noted = {
-            at - self._first_step - 1: each
-            for at, each in self._figures.items()
-            if at > self._first_step
-        }
-        picks = np.full(self._step - self._first_step, len(noted))
+    def table(self, after: int = 0) -> pa.Table:
+        """It may leave out the steps up to `after`."""
+        runs, first = [], self._step
+        for run in reversed(self._runs):
+            if first <= after:
+                break
+            runs.append(run)
+            first -= len(run["rows"])
+        if not runs:
+            return stored.empty()
+        columns = {"step": np.arange(first, self._step) + 1}
+        columns |= {name: np.concatenate([run[name] for run in runs[::-1]]) for name in runs[0]}
+        noted = {at - first - 1: each for at, each in self._figures.items() if at > first}
+        picks = np.full(self._step - first, len(noted))
         picks[list(noted)] = range(len(noted))
         for name in dict.fromkeys(name for each in noted.values() for name in each):
             values = pa.array([*(each.get(name) for each in noted.values()), None])
             columns.setdefault(name, values.take(picks))
         return pa.table(columns)
+
+    def to_store(self, after: int) -> pa.Table:
+        """The job's rows after a step, with those of earlier calls."""
+        earlier = stored.since(self._earlier, after)
+        # This call may have made up an evaluation that the last one owed.
+        if len(earlier) and (late := self._figures.get(self._first_step)):
+            last = pa.Table.from_pylist([earlier[-1:].to_pylist()[0] | late])
+            earlier = stored.joined([earlier[:-1], last])
+        return stored.joined([earlier, self.table(after)])

@@ -29,10 +29,10 @@ class Runner:
         counted: What each of its steps gave, and their rows, without those that were skipped.
     """
 
-    def __init__(self, crew: Crew, first_step: int, times: Times) -> None:
+    def __init__(self, crew: Crew, history: History, times: Times) -> None:
         self._crew, self._times = crew, times
         self._skips = 0
-        self.history = History(first_step)
+        self.history = history
         self.metrics: Metrics = {}
         self.rates: dict[str, float] = {}
         self.counted: tuple[dict[str, NDArray[Any]], NDArray[Any]] = {}, np.empty(0)

@@ -18,11 +18,12 @@ from raydist.driver.hookset import HookSet
 from raydist.driver.interrupts import Interrupts
 from raydist.driver.judging import Judge, Validation
 from raydist.driver.keeper import Keeper
-from raydist.driver.result import Result
+from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
 from raydist.driver.saving import Saver
 from raydist.driver.supply import Supply
 from raydist.errors import ConfigError, Lost
+from raydist.hooks.status import Status
 from raydist.log import logger
 from raydist.messages import Call
 
@@ -53,8 +54,9 @@ class Training:
         self.store, self.goal, self.validation = store, plan.goal, plan.validation
         self.record = self._first_record = saved.record if saved else starting.first_record()
         self.times = times.Times()
-        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, self.times)
-        self.runner = Runner(crew, self.record.step, self.times)
+        history = History(self.record.step, store.tail.rows)
+        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, history, self.times)
+        self.runner = Runner(crew, history, self.times)
         self.context = DriverContext(self)
         self._judge, self.saver = Judge(self, plan.policy), Saver(self, plan.policy)
         self._interrupts = Interrupts(self.keeper.save_latest)
@@ -63,11 +65,12 @@ class Training:
         self._first_step = self.record.step
         self._warm: Arrays = {}
         self._as_built: Any = None
-        self._in_step = self._has_begun = self._has_advised = False
+        self._in_step = self.has_begun = self._has_advised = False
         self.stop_at: int | None = None
         self.failed: list[tuple[int, str]] = []
 
     def run(self) -> Result:
+        (status,) = self.hooks.of_kind(Status)
         self._set_hook_states()
         if self.hooks.have_stopped():
             self.stop_at = self.record.step
@@ -78,10 +81,16 @@ class Training:
                 self.record.step,
                 reason,
             )
+            status.mend(self.context)
             return self._result(reason)
-        if self._plan.warm_start and not self.keeper.latest:
-            self._warm = starting.read_source(self._plan.warm_start)
-        with self._interrupts, self._ending_worker_hooks(), self.saver.on_error(self._interrupts):
+        with (
+            self._interrupts,
+            status.recording(self.context),
+            self._ending_worker_hooks(),
+            self.saver.on_error(self._interrupts),
+        ):
+            if self._plan.warm_start and not self.keeper.latest:
+                self._warm = starting.read_source(self._plan.warm_start)
             with self.hooks.ending(self.context):
                 self._until_done()
             self.saver.maybe_save()
@@ -187,7 +196,7 @@ class Training:
             self._as_built = starting.start_afresh(
                 crew, self._plan.warm_start, self._warm, self.call(None, "init_fn")
             )
-        elif self._has_begun or crew.holds != self.keeper.folder:
+        elif self.has_begun or crew.holds != self.keeper.folder:
             logger.info("resuming from step %d", latest.record.step)
             starting.restore(crew, latest)
         crew.holds = None
@@ -199,7 +208,7 @@ class Training:
         context._last_step = min((each for each in ends if each is not None), default=None)
         self._in_step = True
         self.hooks.begin_on_workers(context, built.hooks)
-        if not self._has_begun:
+        if not self.has_begun:
             self._begin()
         self._interrupts.deferred = True
 
@@ -217,7 +226,7 @@ class Training:
         if self.keeper.latest is None:
             self._crew.holdings("restart_optimizers", self._as_built)
         self.keeper.snapshot(self.record)
-        self._has_begun, self._warm = True, {}
+        self.has_begun, self._warm = True, {}
 
     def _roll_back(self, lost: Lost) -> None:
         self._in_step = False

@@ -1,7 +1,7 @@
 """Writes a job's figures for TensorBoard."""
 
+import contextlib
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Mapping
@@ -10,42 +10,81 @@ from typing import Any
 import numpy as np
 import pyarrow.fs
 
-from raydist import checks, paths
+from raydist import checks, outputs, paths
+from raydist.hooks.outbox import Outbox
 from raydist.hooks.reporters import Reporter
 
-_UPLOAD_SECS = 30
+_FLUSH_SECS, _UPLOAD_SECS = 1, 30
 
 
 class Events:
-    """One folder of events. For a remote one, a local copy is uploaded now and then."""
+    """One folder of events, written by an `Outbox`. Of a remote one, a local copy is uploaded."""
 
-    def __init__(self, location: str, purge_step: int | None = None) -> None:
-        from tensorboardX import SummaryWriter
-
-        filesystem, path = paths.resolve(location)
+    def __init__(self, location: str, outbox: Outbox, purge_step: int | None = None) -> None:
+        filesystem, self._folder = paths.resolve(location)
         self._remote = None if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else location
-        self._folder = tempfile.mkdtemp() if self._remote else path
-        self._uploaded = time.monotonic()
-        # TensorBoard reads files in the order of their names, which hold only whole seconds.
-        suffix = f".{time.time_ns()}"
-        self.writer = SummaryWriter(
-            self._folder, purge_step=purge_step, flush_secs=5, filename_suffix=suffix
-        )
+        self._outbox, self._purge_step = outbox, purge_step
+        self._writer: Any = None
+        self._scratch: tempfile.TemporaryDirectory[str] | None = None
+        self._flushed = time.monotonic()
+        # The import is slow, and no fault of the disk's.
+        import tensorboardX.event_file_writer  # noqa: F401
 
-    def add(self, step: int, scalars: Mapping[str, Any]) -> None:
-        for name, value in scalars.items():
-            if isinstance(value, float):
-                self.writer.add_scalar(name, value, step)
-        if self._remote and time.monotonic() - self._uploaded > _UPLOAD_SECS:
-            self.writer.flush()
-            paths.upload(self._folder, self._remote)
-            self._uploaded = time.monotonic()
+        outbox.send(self._open)
+
+    def add(
+        self, step: int, scalars: Mapping[str, Any], histograms: Mapping[str, Any] | None = None
+    ) -> None:
+        from tensorboardX import summary
+
+        found = [
+            summary.scalar(name, each) for name, each in scalars.items() if isinstance(each, float)
+        ]
+        found += [summary.histogram(name, each, 30) for name, each in (histograms or {}).items()]
+        now = time.time()
+        self._outbox.send(lambda: self._write([{"summary": each} for each in found], step, now))
 
     def close(self) -> None:
-        self.writer.close()
-        if self._remote:
-            paths.upload(self._folder, self._remote)
-            shutil.rmtree(self._folder)
+        self._outbox.send(self._close)
+
+    def _open(self) -> None:
+        from tensorboardX.event_file_writer import EventsWriter
+        from tensorboardX.proto.event_pb2 import SessionLog
+
+        if self._remote and not self._scratch:
+            self._scratch = tempfile.TemporaryDirectory()
+            self._folder = self._scratch.name
+        os.makedirs(self._folder, exist_ok=True)
+        # TensorBoard reads files in the order of their names, which hold only whole seconds.
+        self._writer = EventsWriter(os.path.join(self._folder, "events"), f".{time.time_ns()}")
+        if self._purge_step is not None:
+            start = SessionLog(status=SessionLog.START)
+            self._write([{"session_log": start}], self._purge_step, time.time())
+            self._purge_step = None
+
+    def _write(self, events: list[dict[str, Any]], step: int, now: float) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        if self._writer is None:
+            self._open()
+        for each in events:
+            self._writer.write_event(Event(step=step, wall_time=now, **each))
+        if time.monotonic() - self._flushed > (_UPLOAD_SECS if self._remote else _FLUSH_SECS):
+            self._flush()
+
+    def _flush(self) -> None:
+        self._flushed = time.monotonic()
+        self._writer.flush()
+        for name in os.listdir(self._folder) if self._remote else ():
+            outputs.upload_file(
+                os.path.join(self._folder, name), paths.join(str(self._remote), name)
+            )
+
+    def _close(self) -> None:
+        with self._scratch or contextlib.nullcontext():
+            if self._writer:
+                with contextlib.closing(self._writer):
+                    self._flush()
 
 
 class TensorBoard(Reporter):
@@ -73,7 +112,10 @@ class TensorBoard(Reporter):
         root = self._log_dir or paths.join(context._model_dir, "tensorboard")
         # What a killed job wrote after its last checkpoint is void.
         names = ("train", "validation") if context._validates else ("train",)
-        self._events = {name: Events(paths.join(root, name), context.step + 1) for name in names}
+        self._outbox = Outbox("TensorBoard")
+        self._events = {
+            name: Events(paths.join(root, name), self._outbox, context.step + 1) for name in names
+        }
 
     def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
         if are_scores:
@@ -81,17 +123,18 @@ class TensorBoard(Reporter):
                 context.step, {name[4:]: each for name, each in scalars.items()}
             )
             return
-        self._events["train"].add(context.step, scalars)
-        if self._histograms and context.step % self._histograms == 0:
-            for name, values in context._weights().items():
-                if (finite := values[np.isfinite(values)]).size:
-                    self._events["train"].writer.add_histogram(
-                        name, finite.astype(float), context.step, bins=30
-                    )
+        is_due = self._histograms and context.step % self._histograms == 0
+        histograms = {
+            name: finite.astype(float)
+            for name, values in (context._weights() if is_due else {}).items()
+            if (finite := values[np.isfinite(values)]).size
+        }
+        self._events["train"].add(context.step, scalars, histograms)
 
     def end(self, context: Any) -> None:
         for events in self._events.values():
             events.close()
+        self._outbox.close()
 
     def _next_step(self, step: int) -> int | None:
         return (step // self._histograms + 1) * self._histograms if self._histograms else None

@@ -3,14 +3,15 @@
 Each writes `path/<step>/`, the layout that TF Serving watches, or one file if `path` ends in `.keras`.
 """
 
-import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raydist import checks, paths
+from raydist import checks, outputs, paths
 from raydist.hooks.base import DriverHook
 from raydist.hooks.watching import is_better, reading
+
+SAVED_MODEL = "saved_model.pb"
 
 
 class Exporter(DriverHook):
@@ -45,9 +46,7 @@ class Exporter(DriverHook):
         context._export(paths.join(self._path, str(context.step)), self._signatures)
         steps = sorted({*self._state["steps"], context.step})
         while self._keep and len(steps) > self._keep:
-            filesystem, folder = paths.resolve(paths.join(self._path, str(steps.pop(0))))
-            with contextlib.suppress(FileNotFoundError):
-                filesystem.delete_dir(folder)
+            outputs.delete_folder(paths.join(self._path, str(steps.pop(0))), mark=SAVED_MODEL)
         self._state["steps"] = steps
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from raydist import checks, paths
 from raydist.errors import ConfigError
 from raydist.hooks.base import DriverHook
+from raydist.hooks.outbox import Outbox
 
 
 class Reporter(DriverHook):
@@ -87,35 +88,58 @@ class MLflow(Reporter):
 
     def begin(self, context: Any) -> None:
         super().begin(context)
-        client, active = self._client, self._mlflow.active_run()
+        active = self._mlflow.active_run()
         self._is_own = active is None or self._experiment is not None
         if not self._is_own:
             self._run_id = active.info.run_id
-        elif not self._resumes():
+        self._model_dir, self._is_open = paths.resolve(context._model_dir)[1], False
+        self._outbox = Outbox("MLflow")
+        self._outbox.send(self._open)
+        # So that the first checkpoint has the run's id.
+        self._outbox.wait()
+
+    def _open(self) -> None:
+        """Called before each use, since a server that was down may have come back."""
+        if self._is_open:
+            return
+        client = self._client
+        if self._is_own and not self._resumes():
             name = self._experiment or "Default"
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
             self._run_id = client.create_run(experiment).info.run_id
-        client.set_tag(self._run_id, "raydist.model_dir", paths.resolve(context._model_dir)[1])
+        client.set_tag(self._run_id, "raydist.model_dir", self._model_dir)
+        self._is_open = True
 
     def _resumes(self) -> bool:
         try:
             if self._run_id:
                 self._client.update_run(self._run_id, "RUNNING")
-        except self._mlflow.exceptions.MlflowException:
+        except self._mlflow.exceptions.MlflowException as error:
+            if error.get_http_status_code() >= 500 and error.error_code != "INVALID_STATE":
+                raise
             return False  # The run was deleted, or is on another server.
         return bool(self._run_id)
 
     def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
         metrics = [metric(name, each, now, context.step) for name, each in scalars.items()]
-        self._client.log_batch(self._run_id, metrics)
+
+        def log() -> None:
+            self._open()
+            self._client.log_batch(self._run_id, metrics)
+
+        self._outbox.send(log)
 
     def end(self, context: Any) -> None:
-        if self._is_own:
-            self._client.set_terminated(
-                self._run_id, "FINISHED" if context._is_finished else "FAILED"
-            )
+        status = "FINISHED" if context._is_finished else "FAILED"
+
+        def terminate() -> None:
+            if self._is_own and self._is_open:
+                self._client.set_terminated(self._run_id, status)
+
+        self._outbox.send(terminate)
+        self._outbox.close()
 
     def get_state(self) -> Any:
         return self._run_id

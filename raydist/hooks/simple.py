@@ -1,14 +1,16 @@
 """Small hooks: calling a function, stopping at a point, waiting for another job, profiling."""
 
+import functools
 import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from raydist import checks, paths
+from raydist import checks, outputs, paths
 from raydist.checkpoint.store import Store
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context, DriverHook, Hook
+from raydist.hooks.outbox import Outbox
 from raydist.log import Waiting
 
 
@@ -97,13 +99,11 @@ class Profile(DriverHook):
         if self._workers is context.workers:
             self._workers = None
             log_dir = self._log_dir or paths.join(context._model_dir, "tensorboard/profile")
+            outbox = Outbox("Profile")
             for rank, data in enumerate(context._on_workers("stop_profile")):
-                paths.write(
-                    paths.join(
-                        log_dir, f"plugins/profile/step-{self._start}/worker-{rank}.xplane.pb"
-                    ),
-                    data,
-                )
+                name = f"plugins/profile/step-{self._start}/worker-{rank}.xplane.pb"
+                outbox.send(functools.partial(outputs.write, paths.join(log_dir, name), data))
+            outbox.close()
 
     def _next_step(self, step: int) -> int | None:
         return next((each for each in (self._start, self._stop) if each > step), None)

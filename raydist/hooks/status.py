@@ -1,15 +1,20 @@
 """Hooks that every job has: the file behind `raydist status`, and Ray's metrics."""
 
 import contextlib
+import functools
 import json
 import math
-import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from typing import Any
 
-from raydist import paths
+from raydist import outputs, paths
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.store import Store
+from raydist.errors import CheckpointError
 from raydist.hooks.base import DriverHook
+from raydist.hooks.outbox import Outbox
+from raydist.redact import redacted
 
 FILE = "raydist-status.json"
 WRITE_SECS = 3.0
@@ -28,18 +33,64 @@ def read(model_dir: str) -> dict[str, Any]:
     return {}
 
 
-class Status(DriverHook):
-    """It writes in the background. A write that fails costs nothing but a stale status."""
+def require_job(store: Store) -> None:
+    if not (read(store.location) or store.steps()):
+        raise CheckpointError(
+            f"{store.model_dir} holds no raydist job. Check the path, or wait for it to start."
+        )
 
-    def begin(self, context: Any) -> None:
+
+def current(store: Store) -> dict[str, Any]:
+    """The status file, or else what the checkpoints show. A job that has died can't say so itself."""
+    found = read(store.location)
+    if found.get("state") == "running" and not store.is_claimed():
+        # It may have ended meanwhile, or another may have begun.
+        before, found = found, read(store.location)
+        if found.get("updated") == before.get("updated"):
+            found["state"] = "dead"
+    if "state" not in found:
+        require_job(store)
+        record = store.newest_record() or Record()
+        state = "finished" if record.finished else "stopped"
+        return {"state": state, "step": record.step, "epoch": record.epoch, "metrics": record.logs}
+    return found
+
+
+class Status(DriverHook):
+    """It writes in the background. A write that fails costs a warning, and a stale status."""
+
+    @contextlib.contextmanager
+    def recording(self, context: Any) -> Iterator[None]:
+        """Around all of a call's work, from before the workers start until the last save is whole."""
         before = read(context._model_dir)
         self._curve = [each for each in before.get("curve", []) if each[0] <= context.step]
         self._failures = before.get("failures", [])
-        self._writer = ThreadPoolExecutor(1, "raydist-status")
-        self._writing: Future[None] | None = None
+        self._outbox = Outbox("the status file")
         # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
         self._ends: list[tuple[float, int]] = []
         self._rate: float | None = None
+        self._write(context, "running")
+        error = None
+        try:
+            yield
+        except Exception as raised:
+            error = redacted(f"{type(raised).__name__}: {raised}")
+            raise
+        finally:
+            is_finished = context._is_finished and context._has_begun
+            self._write(
+                context, "failed" if error else "finished" if is_finished else "stopped", error
+            )
+            self._outbox.close()
+
+    def mend(self, context: Any) -> None:
+        """For a call with nothing to do: the last one may have been killed after its last save."""
+        if context._is_finished and (found := read(context._model_dir)).get("state") == "running":
+            found |= {"state": "finished", "step": context.step, "epoch": context.epoch}
+            with contextlib.suppress(OSError):
+                outputs.write(paths.join(context._model_dir, FILE), json.dumps(found).encode())
+
+    def begin(self, context: Any) -> None:
         self._write(context, "running")
 
     def after_run(self, context: Any) -> None:
@@ -51,19 +102,10 @@ class Status(DriverHook):
         if math.isfinite(loss):
             curve.append([context.step, loss])
         self._ends[1:] = [(time.monotonic(), context._rows)]
-        if (
-            time.monotonic() - self._written >= WRITE_SECS
-            and self._writing
-            and self._writing.done()
-        ):
+        if time.monotonic() - self._written >= WRITE_SECS and self._outbox.is_idle:
             self._write(context, "running")
 
-    def end(self, context: Any) -> None:
-        state = "failed" if isinstance(sys.exception(), Exception) else "stopped"
-        self._write(context, "finished" if context._is_finished else state)
-        self._writer.shutdown()
-
-    def _write(self, context: Any, state: str) -> None:
+    def _write(self, context: Any, state: str, error: str | None = None) -> None:
         self._written = time.monotonic()
         if self._ends[1:]:
             (then, before), (now, rows) = self._ends
@@ -72,6 +114,7 @@ class Status(DriverHook):
         failures = [{"step": step, "cause": cause} for step, cause in context._failures]
         status = {
             "state": state,
+            "error": error,
             "updated": time.time(),
             "step": context.step,
             "last_step": context._last_step,
@@ -84,7 +127,7 @@ class Status(DriverHook):
             "curve": self._curve,
         }
         location = paths.join(context._model_dir, FILE)
-        self._writing = self._writer.submit(paths.write, location, json.dumps(status).encode())
+        self._outbox.send(functools.partial(outputs.write, location, json.dumps(status).encode()))
 
 
 def _thinned(curve: list[list[float]]) -> list[list[float]]:

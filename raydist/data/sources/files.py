@@ -62,7 +62,7 @@ def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
         try:
             files = _find(location)
         except (OSError, pa.ArrowException) as error:
-            raise InputError(f"Can't list {location}: {error}") from None
+            raise InputError(f"Can't list {paths.shown(location)}: {error}") from None
         for file in files:
             if found.setdefault(file.path, file) is not file:
                 raise InputError(f"{file.path} is in the source twice, so its rows would be too.")
@@ -87,7 +87,9 @@ def _find(location: str) -> list[File]:
     found = sorted(_walk(filesystem, path, pattern), key=lambda entry: entry.path)
     if not found:
         raise InputError(
-            f"No file matches {location}." if pattern else f"The folder {path} holds no data files."
+            f"No file matches {paths.shown(location)}."
+            if pattern
+            else f"The folder {path} holds no data files."
         )
     return [File(filesystem, entry.path, entry.size, path) for entry in found]
 

@@ -1,0 +1,108 @@
+"""A job's history in its `model_dir`.
+
+Each checkpoint holds the newest rows, and names the files in `history/` that hold those before.
+So a checkpoint's history is always its own, and a save doesn't write the whole of it again.
+"""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+import pyarrow.fs
+
+from raydist import outputs
+from raydist.log import logger
+
+FILE = "history.parquet"
+FOLDER = "history"
+# With more rows than this, a checkpoint moves them to a file that later ones share.
+SHARED_ROWS = 4096
+_EARLIER = b"raydist.earlier"
+
+
+def empty() -> pa.Table:
+    whole = dict.fromkeys(["step", "epoch", "rows"], pa.int64())
+    return pa.schema({**whole, "loss": pa.float64()}).empty_table()
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A history's newest `rows`, and the names of the files that go up to step `after`."""
+
+    rows: pa.Table = field(default_factory=empty)
+    earlier: tuple[str, ...] = ()
+
+    @property
+    def after(self) -> int:
+        return int(self.earlier[-1].split("-")[2]) if self.earlier else 0
+
+
+def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: Tail) -> Tail:
+    """Rows that the earlier files have are left out. Returns what the checkpoint holds."""
+    rows, earlier = since(tail.rows, tail.after), tail.earlier
+    if len(rows) > SHARED_ROWS:
+        # The last row may yet get an evaluation's scores.
+        shared, rows = rows[:-1], rows[-1:]
+        first, last = shared["step"][0].as_py(), shared["step"][-1].as_py()
+        name = f"steps-{first:09d}-{last:09d}-{secrets.token_hex(4)}.parquet"
+        _write(filesystem, f"{model_dir}/{FOLDER}/{name}", shared)
+        earlier = (*earlier, name)
+    _write(
+        filesystem,
+        f"{folder}/{FILE}",
+        rows.replace_schema_metadata({_EARLIER: json.dumps(earlier)}),
+    )
+    return Tail(rows, earlier)
+
+
+def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
+    """Empty for a checkpoint that has no history."""
+    path = f"{folder}/{FILE}"
+    rows = _read(filesystem, path) if filesystem.get_file_info(path).is_file else None
+    if rows is None:
+        return Tail()
+    return Tail(rows.replace_schema_metadata(), tuple(json.loads(rows.schema.metadata[_EARLIER])))
+
+
+def read(filesystem: pyarrow.fs.FileSystem, model_dir: str, tail: Tail) -> pa.Table:
+    earlier = (_read(filesystem, f"{model_dir}/{FOLDER}/{name}") for name in tail.earlier)
+    return joined([*(each for each in earlier if each is not None), tail.rows])
+
+
+def since(rows: pa.Table, step: int) -> pa.Table:
+    return rows[int(rows["step"].to_numpy().searchsorted(step, "right")) :]
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    """A metric that has changed from one value to several keeps only its newer rows."""
+    tables = [each for each in tables if len(each)] or [empty()]
+    newest = {f.name: f.type for each in tables for f in each.schema if f.type != pa.null()}
+    fitting = [
+        each.select([f.name for f in each.schema if f.type == newest.get(f.name)])
+        for each in tables
+    ]
+    return pa.concat_tables(fitting, promote_options="default")
+
+
+def _write(filesystem: pyarrow.fs.FileSystem, path: str, rows: pa.Table) -> None:
+    import pyarrow.parquet as pq
+
+    pq.write_table(rows, sink := pa.BufferOutputStream(), write_page_checksum=True)
+    outputs.write_to(filesystem, path, sink.getvalue())
+    outputs.sync(filesystem, path)
+
+
+def _read(filesystem: pyarrow.fs.FileSystem, path: str) -> pa.Table | None:
+    """A damaged history doesn't keep a job from going on."""
+    import pyarrow.parquet as pq
+
+    with contextlib.suppress(FileNotFoundError), filesystem.open_input_stream(path) as stream:
+        data = stream.read()
+        with contextlib.suppress(OSError, pa.ArrowException):
+            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            return file.read(use_threads=False)
+    logger.warning("%s is missing or damaged, so the job's history lacks its rows", path)
+    return None

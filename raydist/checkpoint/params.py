@@ -1,0 +1,64 @@
+"""A job's `params` as JSON, for people and tools to read. Training never reads them back."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow.fs
+
+from raydist.errors import CheckpointError
+from raydist.redact import MASK, redacted
+
+FILE = "params.json"
+_SECRET = re.compile(
+    r"(?i)secret|password|credential|(api|access)_?key|(auth|access|api|hf)_?token"
+)
+_MOST_ITEMS, _MOST_DEPTH = 100_000, 8
+
+
+def encode(params: Any) -> bytes:
+    return json.dumps(_plain(params, 0)).encode()
+
+
+def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> Any:
+    try:
+        with filesystem.open_input_stream(f"{folder}/{FILE}") as stream:
+            return json.loads(stream.read())
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        raise CheckpointError(f"{folder}/{FILE} is damaged: it is not JSON.") from None
+
+
+def _plain(value: Any, depth: int) -> Any:
+    """What JSON can't hold, or only at great length, is described."""
+    if isinstance(value, np.ndarray | np.generic):
+        if value.size > _MOST_ITEMS:
+            return f"<{value.dtype} array of shape {value.shape}>"
+        value = value.tolist()
+    if isinstance(value, str | os.PathLike):
+        return redacted(os.fsdecode(value))
+    if isinstance(value, int | float | None):
+        return value
+    if isinstance(value, type) or callable(value):
+        return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    if dataclasses.is_dataclass(value):
+        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+    elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
+        value = vars(value)
+    if not isinstance(value, Mapping | list | tuple):
+        return f"<{type(value).__name__}>"
+    if depth >= _MOST_DEPTH or len(value) > _MOST_ITEMS:
+        return f"<{type(value).__name__} of {len(value)} items>"
+    if not isinstance(value, Mapping):
+        return [_plain(each, depth + 1) for each in value]
+    return {
+        redacted(str(key)): MASK
+        if isinstance(each, str) and _SECRET.search(str(key))
+        else _plain(each, depth + 1)
+        for key, each in value.items()
+    }

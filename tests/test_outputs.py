@@ -1,0 +1,207 @@
+"""Ordinary faults destroy no finished work, end no job, and show no secret."""
+
+import contextlib
+import errno
+import os
+import resource
+import socket
+import subprocess
+import sys
+import time
+import traceback
+
+import models
+import pytest
+
+import raydist
+from raydist import cli, hooks, outputs
+from raydist.hooks import outbox
+from raydist.redact import redacted
+
+CASE = models.Case(models.regressor)
+
+
+def contents(path):
+    files = [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]
+    return {str(each.relative_to(path)): each.read_bytes() for each in files}
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("name", ["served", "model.keras"])
+def test_a_failed_export_leaves_the_old_one(make_trainer, tmp_path, monkeypatch, name):
+    trainer, out = make_trainer(models.regressor), tmp_path / "out"
+    trainer.train(CASE.input(), steps=1)
+    trainer.export(out / name)
+    before, copy = contents(out), outputs._copy
+    trainer.train(CASE.input(), steps=1)
+
+    def copy_to_a_full_disk(local, *rest):
+        is_last = local.endswith(("saved_model.pb", ".keras"))
+        with files_limited_to(100) if is_last else contextlib.nullcontext():
+            copy(local, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "_copy", copy_to_a_full_disk)
+        with pytest.raises(raydist.CheckpointError, match=r"Can't write the export.*too large"):
+            trainer.export(out / name)
+    assert contents(out) == before
+    trainer.export(out / name)
+    assert contents(out).keys() == before.keys()
+    assert contents(out) != before
+
+
+KILLED_AT_EACH_LINE = """
+import itertools, os, pathlib, signal, sys
+from raydist import outputs
+
+root = pathlib.Path(sys.argv[1])
+for age in ("old", "new"):
+    for name in ("mark", "variables/data", "variables/index"):
+        (root / age / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / age / name).write_text(age)
+
+def trace(frame, event, _):
+    if frame.f_code.co_filename == outputs.__file__:
+        if next(lines) == fatal:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+
+for fatal in itertools.count():
+    folder, lines = f"{root}/out/{fatal}", itertools.count()
+    if not os.fork():
+        outputs.upload_folder(f"{root}/old", folder, mark="mark")
+        sys.settrace(trace)
+        outputs.upload_folder(f"{root}/new", folder, mark="mark")
+        os._exit(0)
+    if not os.wait()[1]:
+        break
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders in one step")
+def test_an_export_killed_at_any_line_is_the_old_or_the_new(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
+    found = [contents(each) for each in (tmp_path / "out").glob("[0-9]*")]
+    counts = [found.count(contents(tmp_path / age)) for age in ("old", "new")]
+    assert sum(counts) == len(found)
+    assert min(counts) > 5
+
+
+@pytest.mark.parametrize("failing_move", [None, 0, 1, 2, 3])
+def test_other_files_in_an_exports_folder_stay(tmp_path, monkeypatch, failing_move):
+    for path, text in {"out/notes": "mine", "out/a": "old", "out/mark": "old"}.items():
+        outputs.write(str(tmp_path / path), text.encode())
+    for name in ("a", "mark"):
+        outputs.write(str(tmp_path / "new" / name), b"new")
+    moves = iter(range(99))
+
+    class Faulty(outputs.LocalFileSystem):
+        def move(self, source, target):
+            if next(moves) == failing_move:
+                raise OSError(errno.EIO, "a fault")
+            super().move(source, target)
+
+    monkeypatch.setattr(outputs.paths, "resolve", lambda path: (Faulty(), path))
+    with contextlib.nullcontext() if failing_move is None else pytest.raises(OSError, match="fault"):
+        outputs.upload_folder(str(tmp_path / "new"), str(tmp_path / "out"), mark="mark")
+    age = b"new" if failing_move is None else b"old"
+    assert contents(tmp_path / "out") == {"notes": b"mine", "a": age, "mark": age}
+
+
+def test_tensorboard_on_a_full_disk_costs_one_warning(
+    make_trainer, tmp_path, monkeypatch, warnings_logged
+):
+    from tensorboardX import record_writer
+
+    monkeypatch.setattr(record_writer, "open_file", lambda path: open("/dev/full", "wb", 0))  # noqa: SIM115
+    hook = hooks.TensorBoard(every_steps=1)
+    result = make_trainer(models.regressor).train_and_evaluate(
+        CASE.input(), CASE.input(), epochs=3, hooks=[hook]
+    )
+    (warning,) = warnings_logged()
+    assert (result.step, raydist.Job(tmp_path / "job").status) == (15, "finished")
+    assert warning.startswith("TensorBoard is failing")
+    assert os.strerror(errno.ENOSPC) in warning
+
+
+@pytest.mark.parametrize("fault", ["down", "silent"])
+def test_a_failing_mlflow_server_costs_one_warning(
+    make_trainer, monkeypatch, warnings_logged, fault
+):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    monkeypatch.setattr(outbox, "PATIENCE_SECS", 1)
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        if fault == "silent":
+            server.listen()
+        hook = hooks.MLflow(f"http://me:hunter2@127.0.0.1:{server.getsockname()[1]}", every_steps=1)
+        assert make_trainer(models.regressor).train(CASE.input(), steps=9, hooks=[hook]).step == 9
+    (warning,) = warnings_logged()
+    assert warning.startswith("MLflow is failing")
+    assert "hunter2" not in warning
+
+
+def test_a_logger_that_comes_back_is_used_again(warnings_logged):
+    box, sent = outbox.Outbox("It"), []
+    for call in (lambda: 1 / 0, lambda: time.sleep(0.01), lambda: [][0], lambda: sent.append(1)):
+        box.send(call)
+    box.close()
+    assert (sent, len(warnings_logged())) == ([1], 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("s3://key:hun/ter+2@bucket/a?region=x", "s3://***@bucket/a?region=x"),
+        ("at 'https://me:hunter2@host:80/a'.", "at 'https://***@host:80/a'."),
+        ("https://hunter2@host/a", "https://***@host/a"),
+        ("abfs://box/a?sv=1&sig=hunter2&x=2", "abfs://box/a?sv=1&sig=***&x=2"),
+        ("gs://anonymous@bucket/a", "gs://anonymous@bucket/a"),
+        ("hdfs://host:8020/me@home/a", "hdfs://host:8020/me@home/a"),
+    ],
+)
+def test_only_secrets_are_taken_out(text, shown):
+    assert redacted(text) == shown
+
+
+# Arrow refuses each of these as it parses them, so nothing is connected to.
+BAD_URIS = [
+    "s3://key:hunter2@bucket/a?region=x&no_such_option=1",
+    "s3://key:hun/hunter2@bucket/a?region=x",
+    "s3://key:hun hunter2@bucket/a?region=x",
+    "nothing://key:hunter2@bucket/a",
+]
+
+
+@pytest.mark.parametrize("uri", BAD_URIS, ids=range(len(BAD_URIS)))
+def test_a_secret_is_in_no_error_log_or_file(make_trainer, tmp_path, caplog, capsys, uri):
+    caplog.set_level("DEBUG", "raydist")
+    trainer = make_trainer(lambda params: models.regressor(), params={"from": uri, "api_key": "hunter2"})
+    trainer.train(CASE.input(), steps=1)
+    uses = [
+        lambda: raydist.Trainer(models.regressor, uri),
+        lambda: raydist.Job(uri),
+        lambda: trainer.export(uri),
+        lambda: trainer.variables(uri),
+        lambda: trainer.train(raydist.Input(uri, label="y", batch_size=1), steps=1),
+        lambda: trainer.train(CASE.input(), steps=1, hooks=[hooks.TensorBoard(uri)]),
+        lambda: make_trainer(models.regressor, name="warm", warm_start=uri).train(CASE.input(), steps=1),
+    ]
+    said = [repr(raydist.WarmStart(uri)), repr(raydist.Input(uri))]
+    for use in uses:
+        with pytest.raises((ValueError, raydist.RaydistError)) as caught:
+            use()
+        said += traceback.format_exception(caught.value)
+    assert cli.main(["status", uri]) == 1
+    said += [caplog.text, *capsys.readouterr(), str(contents(tmp_path))]
+    assert [each for each in said if "hunter2" in each] == []
