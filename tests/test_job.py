@@ -38,7 +38,7 @@ def raising(error, at):
 
 
 def test_a_job_is_read_with_neither_ray_nor_tensorflow(make_trainer, tmp_path):
-    trainer = make_trainer(models.regressor, params={"rate": 0.5})
+    trainer = make_trainer(lambda params: models.regressor(), params={"rate": 0.5})
     trainer.train(CASE.input(), max_steps=3)
     trainer.train(CASE.input(), max_steps=7)
     code = """

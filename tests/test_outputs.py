@@ -82,7 +82,7 @@ for fatal in itertools.count():
         sys.settrace(trace)
         outputs.upload_folder(f"{root}/new", folder, mark="mark")
         os._exit(0)
-    if not os.wait()[1]:
+    if os.wait()[1] != signal.SIGKILL:
         break
 """
 

@@ -34,6 +34,7 @@ def save(store, step, size=3):
 
 KILLED_AT_EACH_LINE = """
 import itertools, os, signal, sys, threading, numpy as np, raydist
+import pandas, pyarrow.parquet  # Else every child would import them, as it saves.
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Store
@@ -56,7 +57,7 @@ for fatal in itertools.count():
         threading.settrace(trace)
         save(folder, 2)
         os._exit(0)
-    if not os.wait()[1]:
+    if os.wait()[1] != signal.SIGKILL:
         break
 """
 
