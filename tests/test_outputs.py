@@ -192,7 +192,7 @@ def test_a_secret_is_in_no_error_log_or_file(make_trainer, tmp_path, caplog, cap
         lambda: raydist.Trainer(models.regressor, uri),
         lambda: raydist.Job(uri),
         lambda: trainer.export(uri),
-        lambda: trainer.variables(uri),
+        lambda: trainer.variables(checkpoint=uri),
         lambda: trainer.train(raydist.Input(uri, label="y", batch_size=1), steps=1),
         lambda: trainer.train(CASE.input(), steps=1, hooks=[hooks.TensorBoard(uri)]),
         lambda: make_trainer(models.regressor, name="warm", warm_start=uri).train(CASE.input(), steps=1),

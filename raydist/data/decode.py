@@ -1,7 +1,7 @@
 """Turns Arrow columns into NumPy, and refuses values that would corrupt a job."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -20,15 +20,23 @@ MAX_ROW_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Origin:
-    """Where some rows came from, for error messages. Rows are counted from 0."""
+    """Where some rows came from, for error messages. Rows are counted from 0.
+
+    Attributes:
+        line: Finds the line that a row is on, which may take a pass over the file.
+    """
 
     where: str
     first_row: int = 0
     counting: str = ""
+    line: Callable[[int], int | None] | None = None
 
     def place(self, name: str, row: int | None = None) -> str:
-        at = "" if row is None else f", row {self.first_row + row}{self.counting}"
-        return f"{self.where}, column {name!r}{at}"
+        if row is None:
+            return f"{self.where}, column {name!r}"
+        line = self.line and self.line(self.first_row + row)
+        counting = f" (line {line})" if line else self.counting
+        return f"{self.where}, column {name!r}, row {self.first_row + row}{counting}"
 
     def error(self, name: str, problem: str, row: int | None = None) -> InputError:
         return InputError(f"{self.place(name, row)}: {problem}")
@@ -150,7 +158,7 @@ class _ColumnReader:
             array = array.cast(self._kind.leaf)
         except pa.ArrowException as error:
             problem = (
-                f"other rows make it {self._kind.leaf}, which would change a value here ({error})."
+                f"it is read as {self._kind.leaf}, which would change a value here ({error})."
             )
             raise self._origin.error(self._name, problem) from None
         if array.null_count:

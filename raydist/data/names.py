@@ -11,17 +11,29 @@ def key(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]+", "", name).casefold() or name
 
 
+def _is_alike(one: str, other: str) -> bool:
+    """Of names with one key. `x1_1` is not `x11`, and `t-1` is not `t1`."""
+    ours, theirs = (re.findall(r"([\s_-]*)(\d+)", name) for name in (one, other))
+    return len(ours) == len(theirs) and all(
+        digits == its_digits and {before, its_before} != {"-", ""}
+        for (before, digits), (its_before, its_digits) in zip(ours, theirs, strict=True)
+    )
+
+
 def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[str, str]:
-    """The available name for each wanted one that has one. An exact match wins."""
-    exact = set(available)
+    """The available name for each wanted one that has one. An exact match wins, and serves no other."""
+    wanted, exact = list(wanted), set(available)
+    taken = exact.intersection(wanted)
     by_key: dict[str, list[str]] = {}
     for name in available:
         by_key.setdefault(key(name), []).append(name)
     found = {}
     for name in wanted:
-        candidates = by_key.get(key(name), [])
-        if name in exact:
-            candidates = [each for each in candidates if each == name]
+        candidates = [
+            each
+            for each in by_key.get(key(name), [])
+            if (each == name if name in exact else each not in taken and _is_alike(name, each))
+        ]
         if len(candidates) > 1:
             raise InputError(
                 f"{where} has several columns that could be {name!r}: {checks.listed(candidates)}. "
@@ -33,7 +45,7 @@ def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[s
 
 
 def require(
-    role: str, wanted: Iterable[str], available: Sequence[str], where: str
+    role: str, wanted: Iterable[str], available: Sequence[str], where: str, advice: str = ""
 ) -> dict[str, str]:
     """As `match`, but a name with no column is an error."""
     wanted = list(wanted)
@@ -42,6 +54,6 @@ def require(
         if name not in found:
             raise InputError(
                 f"{role} names the column {name!r}, but {where} has only "
-                f"{checks.listed(available)}.{checks.suggest(name, available)}"
+                f"{checks.listed(available)}.{checks.suggest(name, available)} {advice}".strip()
             )
     return found

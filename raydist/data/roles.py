@@ -48,12 +48,17 @@ def named(input: "Input") -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
-def columns_to_read(input: "Input", available: Sequence[str], where: str) -> list[str]:
-    """The columns in use, spelled as the user did, or else as the source does."""
+def columns_to_read(
+    input: "Input", available: Sequence[str], where: str, advice: str = ""
+) -> list[str]:
+    """The columns in use, spelled as the user did, or else as the source does.
+
+    `advice` ends the error for a name that is not available.
+    """
     wanted = required(input)
     spelling: dict[str, str] = {}
     for role, group in wanted.items():
-        for name, column in names.require(role, group, available, where).items():
+        for name, column in names.require(role, group, available, where, advice).items():
             if spelling.setdefault(column, name) != name:
                 raise ConfigError(
                     f"{spelling[column]!r} and {name!r} are one column. Spell it one way."

@@ -43,19 +43,55 @@ class Piece:
 
 
 @dataclasses.dataclass(frozen=True)
+class Known:
+    """What a job has settled, which a source that has to guess follows. Empty for a new job.
+
+    Attributes:
+        types: The job's columns, with their types where those are known.
+        classes: By output, the labels in the order of their indices.
+    """
+
+    types: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    classes: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixed:
+    """Why a column is text, though some of its cells are numbers, and how many are and are not."""
+
+    name: str
+    origin: Origin
+    row: int | None
+    cause: str
+    numbers: int
+    others: int
+
+    def __str__(self) -> str:
+        return f"{self.origin.place(self.name, self.row)}: {self.cause}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """An opened source.
 
     Attributes:
         files: The rows in each file, if there are files.
-        notes: By column, what may explain a type that the user doesn't expect.
+        guessed: The columns that are stored as text, so that their types are guesses.
+        mixed: Those of them that were taken for text, though they have numbers.
+        codes: Those that were taken for numbers, with a cell that so loses its leading zeros.
+        left_out: The columns that are not read.
+        doubts: Warnings about other guesses.
     """
 
     pieces: Sequence[Piece]
     kinds: Mapping[str, Kind]
     where: str
     files: Sequence[int] | None = None
-    notes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    guessed: frozenset[str] = frozenset()
+    mixed: Mapping[str, Mixed] = dataclasses.field(default_factory=dict)
+    codes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    left_out: Sequence[str] = ()
+    doubts: Sequence[str] = ()
 
     @property
     def rows(self) -> int:
@@ -129,3 +165,8 @@ def bundled(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
         used += size(item)
     if bundle:
         yield bundle
+
+
+def cell_fix(name: str) -> str:
+    """For a cell that should be a number."""
+    return f"Fix the cell, or empty it and give a value for it: defaults={{{name!r}: ...}}."

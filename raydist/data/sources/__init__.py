@@ -1,29 +1,43 @@
 """Tells the kinds of source apart, and opens them."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 import pyarrow as pa
 
 from raydist.data.input import Input
-from raydist.data.source import Source
+from raydist.data.csv import Csv
+from raydist.data.source import Known, Source
+from raydist.data.sources.files import File, find_files
 from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
+Stamp = tuple[tuple[str, int, int | None], ...]
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class Survey:
-    """A source whose names have been checked. If `is_slow`, `open` has all its rows to read."""
+    """A source whose names have been checked. If `is_slow`, `open` has all its rows to read.
+
+    Attributes:
+        stamp: What `stamp` gave as it was made.
+    """
 
     open: Callable[[], Source]
     is_slow: bool = False
+    stamp: Stamp = ()
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
     """Without importing the module: if it isn't loaded, the value can't be from it."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_in_memory(input: Input) -> bool:
+    source = input.source
+    return isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(source, "pandas", "DataFrame")
 
 
 def is_dataset(input: Input) -> bool:
@@ -35,7 +49,9 @@ def is_lazy_dataset(input: Input) -> bool:
     return is_dataset(input) and not _is_a(input.source, "ray.data.dataset", "MaterializedDataset")
 
 
-def survey(input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = ()) -> Survey:
+def survey(
+    input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = (), known: Known = Known()
+) -> Survey:
     """The pieces can also be asked for the `keep` columns, whatever their types.
 
     Readers are imported as needed, since every task's process imports this package.
@@ -45,48 +61,65 @@ def survey(input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = ()) -
         from raydist.data.sources import dataset
 
         return Survey(dataset.survey(input, tasks), is_lazy_dataset(input))
-    if isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(
-        source, "pandas", "DataFrame"
-    ):
+    if is_in_memory(input):
         from raydist.data.sources import memory
 
         return Survey(lambda: memory.open_memory(input, keep))
-    locations = source if isinstance(source, list | tuple) else [source]
-    if locations and all(isinstance(each, str | os.PathLike) for each in locations):
-        return _survey_files(input, list(locations), tasks, keep)
+    if files := _files(input):
+        return dataclasses.replace(_survey_files(input, files, tasks, keep, known), stamp=_stamp(files))
     hint = (
         " Wrap a tf.data.Dataset in a function that builds it."
         if hasattr(source, "element_spec")
         else ""
     )
     raise InputError(
-        "An Input's source must be a path, a glob, a URI or a list of them, a ray.data.Dataset, an "
+        "An Input's source must be a path, a glob, a URI or a list of them, a Csv, a ray.data.Dataset, an "
         f"Arrow table, a DataFrame, a dict of arrays or an input_fn; got a {type(source).__name__}.{hint}"
     )
 
 
+def stamp(input: Input) -> Stamp:
+    """It changes when a file of the source is replaced, added or removed."""
+    return _stamp(_files(input))
+
+
+def _stamp(files: Sequence[File]) -> Stamp:
+    return tuple((file.path, file.size, file.modified) for file in files)
+
+
+def _files(input: Input) -> list[File]:
+    """Empty for a source of another kind."""
+    source = input.source.path if isinstance(input.source, Csv) else input.source
+    locations = source if isinstance(source, list | tuple) else [source]
+    are_paths = all(isinstance(each, str | os.PathLike) for each in locations)
+    return find_files(locations) if are_paths else []
+
+
 def _survey_files(
-    input: Input, locations: list[str], tasks: Callable[[], Tasks], keep: Sequence[str]
+    input: Input, files: list[File], tasks: Callable[[], Tasks], keep: Sequence[str], known: Known
 ) -> Survey:
     from raydist.data.sources import (
         delimited,
         formats,
         images,
         json_lines,
+        meanings,
         parquet,
         staged,
         tfrecord,
     )
-    from raydist.data.sources.files import find_files
 
-    kind, files = formats.classify(find_files(locations))
+    if isinstance(input.source, Csv):
+        options, kind, files = input.source, formats.CSV, formats.without_documents(files)
+    else:
+        options, (kind, files) = Csv(input.source), formats.classify(files)
     if kind == formats.PARQUET:
-        return Survey(lambda: parquet.open_parquet(input, files, keep))
+        return Survey(lambda: parquet.open_parquet(input, files, keep, known))
     if kind == formats.IMAGES:
         return Survey(lambda: images.open_images(input, files))
-    readers: dict[str, staged.Reader] = {
-        formats.CSV: delimited.Reader(),
-        formats.JSON_LINES: json_lines.Reader(),
-        formats.TFRECORD: tfrecord.Reader(),
-    }
-    return Survey(staged.survey(input, files, readers[kind], tasks, keep), is_slow=True)
+    reader: staged.Reader = json_lines.Reader() if kind == formats.JSON_LINES else tfrecord.Reader()
+    if kind == formats.CSV:
+        # The reader goes to every task, and a list of paths may be long.
+        options = dataclasses.replace(options, path=files[0].path)
+        reader = delimited.Reader(options, meanings.expectations(input, options.types or {}, known, keep))
+    return Survey(staged.survey(input, files, reader, tasks, keep, known), is_slow=True)

@@ -15,6 +15,7 @@ from raydist.data.decode import Origin
 from raydist.data.input import Input
 from raydist.data.ray_tasks import Stored
 from raydist.data.source import Piece, Source, Tables, pick, pick_types
+from raydist.data.sources import seen
 from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError
 
@@ -24,17 +25,16 @@ _BLOCKS_IN_TASK = 8
 
 def survey(input: Input, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
     """Where the schema is known without running the Dataset, only the columns in use are read."""
-    dataset = input.source
+    dataset, unread = input.source, []
     if schema := dataset.schema(fetch_if_missing=False):
         wanted = roles.columns_to_read(input, schema.names, _WHERE)
         if len(wanted) < len(schema.names) and type(dataset).__name__ == "Dataset":
-            dataset = dataset.select_columns(
-                list(names.match(wanted, schema.names, _WHERE).values())
-            )
-    return functools.partial(_open, input, dataset, tasks)
+            read = list(names.match(wanted, schema.names, _WHERE).values())
+            dataset, unread = dataset.select_columns(read), sorted({*schema.names} - {*read})
+    return functools.partial(_open, input, dataset, tasks, unread)
 
 
-def _open(input: Input, dataset: Any, tasks: Callable[[], Tasks]) -> Source:
+def _open(input: Input, dataset: Any, tasks: Callable[[], Tasks], unread: Sequence[str]) -> Source:
     run = tasks()
     with _ordered_and_quiet(dataset.context):
         blocks = [
@@ -55,7 +55,9 @@ def _open(input: Input, dataset: Any, tasks: Callable[[], Tasks]) -> Source:
         pieces.append(Piece([(origin, rows)], functools.partial(_read, origin), [handle]))
         typed.append((f"The Dataset from row {first_row}", pick_types(schema, wanted, _WHERE)))
         first_row += rows
-    return Source(pieces, types.unify(typed, input.defaults or {}), _WHERE)
+    source = Source(pieces, types.unify(typed, input.defaults or {}), _WHERE, left_out=unread)
+    places = [(where, schema.names) for (where, _), schema in zip(typed, schemas, strict=True)]
+    return seen.accounted(source, input, places)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,9 @@
-"""CSV and TSV. This finds the dialect and the header, and Arrow parses the cells, as text."""
+"""CSV and TSV. Arrow parses the cells as text, and they get their types once all have been seen."""
 
-import collections
-import csv
 import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
+import io
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,41 +11,37 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from raydist.data import names
-from raydist.data.sources import cells, text
+from raydist.data.csv import Csv
+from raydist.data.decode import Origin
+from raydist.data.sources import cells, csv_records, dialect, meanings
+from raydist.data.sources.csv_records import BLANK, MAX_ROW_CHARS, Syntax
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import Parsed, Settled
+from raydist.data.sources.staged import Look, Parsed, Settled
 from raydist.errors import InputError
-
-_DELIMITERS = ",;\t|"
-_HEAD_LINES = 60
-# `text.Utf8` fills about a quarter of a block, and a row must fit in what it fills.
-MAX_LINE_CHARS = 4 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class _Dialect:
-    """`lines` is how many lines the header and all above it take."""
-
-    delimiter: str
-    lines: int
-    header: list[str]
-
-
 class Reader:
-    counting = " (from 0, below the header)"
+    options: Csv
+    expected: Mapping[str, meanings.Expected]
 
-    def names(self, file: File, hints: Sequence[str]) -> list[str]:
-        return _dialect(file, hints).header
+    def look(self, file: File, hints: Sequence[str]) -> Look:
+        return Look(dialect.find(file, self.options, hints).header, advice=self._advice)
 
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
-    ) -> Iterator[tuple[pa.Table, Any]]:
-        dialect = _dialect(file, [*hints, *wanted])
-        found = names.match(wanted, dialect.header, file.path)
-        if dialect.header and not found:
-            names.require("The Input", wanted, dialect.header, file.path)
-        places = {name: at for at, name in enumerate(dialect.header)}
-        for batch in _batches(file, dialect):
+    ) -> Iterator[tuple[pa.Table, Parsed]]:
+        own = dialect.find(file, self.options, [*hints, *wanted])
+        syntax, header = own.syntax, own.header
+        if not header:
+            return
+        found = names.match(wanted, header, file.path)
+        if not found:
+            names.require("The Input", wanted, header, file.path, self._advice)
+        places = {name: at for at, name in enumerate(header)}
+        line = functools.partial(csv_records.line_of, file, syntax)
+        origin = Origin(file.path, counting=" (from 0, below the header)", line=line)
+        for batch, doubt in self._batches(file, syntax, len(header)):
             table = pa.table(
                 {name: _cleaned(batch.column(places[own])) for name, own in found.items()}
             )
@@ -55,114 +49,97 @@ class Reader:
                 # A row of empty cells is a spreadsheet's blank line.
                 filled = [_cleaned(column).is_valid() for column in batch.columns]
                 table = table.filter(functools.reduce(pc.or_, filled))
-            yield table, (dialect.delimiter, {name: cells.inspect(table[name]) for name in found})
+            findings = {name: cells.inspect(table[name], self.options.decimal) for name in found}
+            doubts = {"encoding": doubt, "header": own.doubt}
+            yield table, Parsed(origin, len(table), header, (syntax.delimiter, findings), doubts)
 
     def settle(self, parsed: Sequence[Parsed]) -> Settled:
-        return cells.settle(parsed, self.counting)
+        return meanings.settle(parsed, self.expected)
 
     def finish(self, table: pa.Table, how: Any) -> pa.Table:
         return pa.table(
             {name: cells.convert(table[name], how[name]) for name in table.column_names}
         )
 
+    @property
+    def _advice(self) -> str:
+        return "" if self.options.names else dialect.HEADER_FIX
+
+    def _batches(
+        self, file: File, syntax: Syntax, width: int
+    ) -> Iterator[tuple[pa.RecordBatch, str | None]]:
+        """Each with a warning about the encoding, if there is one so far."""
+        columns, is_checked = [str(at) for at in range(width)], False
+        with csv_records.below_header(file, syntax) as (stream, decoded):
+            try:
+                for batch in pyarrow.csv.open_csv(
+                    _Utf8(stream),
+                    pyarrow.csv.ReadOptions(
+                        column_names=columns, block_size=4 * MAX_ROW_CHARS, use_threads=False
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=syntax.delimiter,
+                        quote_char=syntax.quote or False,
+                        newlines_in_values=True,
+                        invalid_row_handler=lambda row: (
+                            "error" if row.text.strip(BLANK + syntax.delimiter) else "skip"
+                        ),
+                    ),
+                    pyarrow.csv.ConvertOptions(
+                        column_types=dict.fromkeys(columns, pa.large_string())
+                    ),
+                ):
+                    # Only a cell with a line break can have swallowed rows.
+                    if not is_checked and any(map(_has_line_break, batch.columns)):
+                        is_checked = True
+                        self._check_rows(file, syntax, width)
+                    yield batch, decoded.doubt
+            except pa.ArrowInvalid as error:
+                if "Empty CSV" in str(error):
+                    return
+                self._check_rows(file, syntax, width)
+                if "straddl" in str(error):
+                    raise dialect.too_long(file) from None
+                raise
+
+    def _check_rows(self, file: File, syntax: Syntax, width: int) -> None:
+        with csv_records.rows_of(file, syntax) as rows:
+            for at, row in enumerate(rows):
+                csv_records.check_quotes(row, syntax, file.path, is_stated=bool(self.options.quote))
+                if not row.cells:
+                    raise dialect.too_long(file)
+                if len(row.cells) != width:
+                    raise InputError(
+                        f"{file.path}, row {at} (line {row.number}): it has {len(row.cells)} cells, "
+                        f"but {'names' if self.options.names else 'the header'} has {width}: "
+                        f"{''.join(row.lines).strip()!r:.120}. Check for a cut-off line, a note below "
+                        f"the table or a stray quote. If {syntax.delimiter!r} is not what stands "
+                        "between cells, use Csv(path, delimiter=...)."
+                    ) from None
+
+
+class _Utf8(io.RawIOBase):
+    """What is left of a text stream, as bytes for Arrow's reader."""
+
+    def __init__(self, stream: io.TextIOWrapper) -> None:
+        self._stream, self._end = stream, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        # A character takes up to four bytes, and Arrow takes a short read as it comes.
+        data = self._stream.read(size // 4).encode() or self._end
+        # With a line end, a quote that the last line leaves open shows like any other.
+        self._end = b"\n" if data and not data.endswith(b"\n") else b""
+        return data
+
+
+def _has_line_break(column: pa.Array) -> bool:
+    data = column.buffers()[2]
+    return data is not None and b"\n" in data.to_pybytes()
+
 
 def _cleaned(column: pa.Array) -> pa.Array:
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.equal(column, ""), None, column)
-
-
-def _batches(file: File, dialect: _Dialect) -> Iterator[pa.RecordBatch]:
-    columns = [str(at) for at in range(len(dialect.header))]
-    uneven: list[Any] = []
-
-    def on_uneven(row: Any) -> str:
-        if not row.text.strip(f' \t"\x1a{dialect.delimiter}'):
-            return "skip"
-        uneven.append(row)
-        return "error"
-
-    with file.reading("CSV"), text.opened(file) as stream:
-        collections.deque(itertools.islice(stream, dialect.lines), maxlen=0)
-        try:
-            yield from pyarrow.csv.open_csv(
-                text.Utf8(stream),
-                pyarrow.csv.ReadOptions(
-                    column_names=columns, block_size=4 * MAX_LINE_CHARS, use_threads=False
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=dialect.delimiter,
-                    newlines_in_values=True,
-                    invalid_row_handler=on_uneven,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.large_string())),
-            )
-        except pa.ArrowInvalid as error:
-            if uneven:
-                row = uneven[0]
-                raise InputError(
-                    f"{file.path}, row {row.number - 1}{Reader.counting}: it has {row.actual_columns} "
-                    f"cells, but the header has {row.expected_columns}: {row.text!r:.120}. Check for a "
-                    "cut-off line, a note below the table or a stray quote."
-                ) from None
-            if "straddl" in str(error):
-                raise _too_long(file) from None
-            if "Empty CSV" not in str(error):
-                raise
-
-
-def _too_long(file: File) -> InputError:
-    return InputError(
-        f"{file.path} has a row over the limit of {MAX_LINE_CHARS:,} characters. Check for a quote "
-        "that is never closed, or store such rows as Parquet."
-    )
-
-
-def _dialect(file: File, hints: Sequence[str]) -> _Dialect:
-    with file.reading("CSV"), text.opened(file) as stream:
-        lines = list(
-            itertools.islice(iter(lambda: stream.readline(MAX_LINE_CHARS), ""), _HEAD_LINES)
-        )
-    if any(len(line) >= MAX_LINE_CHARS for line in lines):
-        raise _too_long(file)
-    if text.is_binary("".join(lines[:3])):
-        raise InputError(f"{file.path} is not a text file. If it is a spreadsheet, save it as CSV.")
-    keys = {names.key(hint) for hint in hints}
-    return max(
-        (_read_as(lines, delimiter, keys) for delimiter in _DELIMITERS), key=lambda each: each[0]
-    )[1]
-
-
-def _read_as(
-    lines: Sequence[str], delimiter: str, keys: set[str]
-) -> tuple[tuple[Any, ...], _Dialect]:
-    """The dialect if `delimiter` is the right one, after a score for how likely that is."""
-    limit = csv.field_size_limit(_HEAD_LINES * MAX_LINE_CHARS)
-    try:
-        reader = csv.reader(lines, delimiter=delimiter)
-        rows = [(row, reader.line_num) for row in reader if any(cell.strip() for cell in row)]
-    finally:
-        csv.field_size_limit(limit)
-    if not rows:
-        return (), _Dialect(delimiter, len(lines), [])
-    # The lines at the end are data, whatever stands above the header.
-    widths = collections.Counter(len(row) for row, _ in reversed(rows[len(rows) // 2 :]))
-    width, agreeing = widths.most_common(1)[0]
-    fullest = max(_filled(row) for row, _ in rows)
-
-    def score(row: Sequence[str]) -> tuple[int, bool]:
-        known = len(keys & {names.key(cell) for cell in row if cell.strip()})
-        # A title fills one cell or two, though a spreadsheet pads it to the table's width.
-        return known, len(row) == width and _filled(row) > min(fullest, width) / 2
-
-    header, line = max(rows, key=lambda each: score(each[0]))
-    likely = (
-        score(header)[0],
-        len(header) > 1 and len(header) == width,
-        agreeing * (width > 1),
-        width,
-    )
-    return likely, _Dialect(delimiter, line, [cell.strip().strip('"') for cell in header])
-
-
-def _filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)

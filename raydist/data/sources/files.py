@@ -25,6 +25,7 @@ class File:
     path: str
     size: int
     folder: str | None = None
+    modified: int | None = None
 
     @property
     def below(self) -> list[str]:
@@ -73,7 +74,7 @@ def _find(location: str) -> list[File]:
     filesystem, path = paths.resolve(location)
     info = filesystem.get_file_info(path)
     if info.is_file:
-        return [File(filesystem, path, info.size)]
+        return [File(filesystem, path, info.size, None, info.mtime_ns)]
     pattern: list[str] = []
     if info.type == pyarrow.fs.FileType.NotFound:
         if not _MAGIC.search(path):
@@ -91,7 +92,7 @@ def _find(location: str) -> list[File]:
             if pattern
             else f"The folder {path} holds no data files."
         )
-    return [File(filesystem, entry.path, entry.size, path) for entry in found]
+    return [File(filesystem, entry.path, entry.size, path, entry.mtime_ns) for entry in found]
 
 
 def _walk(

@@ -25,11 +25,16 @@ _DOCUMENT = re.compile(
 )
 
 
-def classify(files: Sequence[File]) -> tuple[str, list[File]]:
-    """The files' one format, and those of them that hold data."""
+def without_documents(files: Sequence[File]) -> list[File]:
     kept = [file for file in files if not (file.folder and _DOCUMENT.fullmatch(_name(file)))]
     if not kept:
         raise InputError(f"The folder {files[0].folder} holds no data files.")
+    return kept
+
+
+def classify(files: Sequence[File]) -> tuple[str, list[File]]:
+    """The files' one format, and those of them that hold data."""
+    kept = without_documents(files)
     kinds = [
         _EXTENSIONS.get(_SUFFIXES.sub("", _name(file), count=1).rpartition(".")[2]) for file in kept
     ]
@@ -63,8 +68,8 @@ def _sniff(file: File) -> str:
     # A record starts with its length in 8 bytes.
     if head[4:8] == bytes(4) and not head.startswith((b"\xff\xfe", b"\0\0\xfe\xff", b"PK")):
         return TFRECORD
-    start = head.decode(text.encoding_of(head), errors="replace").lstrip("\ufeff \t\r\n")
-    if text.is_binary(start):
+    start = head.decode(text.encoding_of(head) or "latin-1", "replace").lstrip("\ufeff \t\r\n")
+    if re.search(r"[\x00-\x08]", start):
         raise InputError(
             f"{file.path} is not Parquet, CSV, JSON Lines, TFRecord or an image. Convert it, or "
             "choose the other files with a glob."

@@ -9,50 +9,50 @@ import pyarrow as pa
 import pyarrow.json
 
 from raydist.data import names, source
-from raydist.data.decode import MAX_ROW_BYTES
+from raydist.data.decode import MAX_ROW_BYTES, Origin
 from raydist.data.sources import text
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import Parsed, Settled
+from raydist.data.sources.staged import Look, Parsed, Settled
 from raydist.errors import InputError
 
 _BLOCK_CHARS = 4 << 20
+_ENCODING_FIX = "Save the file as UTF-8."
 
 
 class Reader:
-    counting = " (from 0)"
-
-    def names(self, file: File, hints: Sequence[str]) -> list[str]:
-        return next((list(table.column_names) for table in _tables(file, None)), [])
+    def look(self, file: File, hints: Sequence[str]) -> Look:
+        table, is_last, _ = next(_tables(file, None), (pa.table({}), True, None))
+        return Look(table.column_names, may_grow=True, is_whole=is_last)
 
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
-    ) -> Iterator[tuple[pa.Table, Any]]:
-        for table in _tables(file, wanted):
+    ) -> Iterator[tuple[pa.Table, Parsed]]:
+        origin = Origin(file.path, counting=" (from 0)")
+        for table, _, doubt in _tables(file, wanted):
             own = source.pick(table, wanted, file.path)
             # A key that no line of this block has is a null in each.
             columns = {
                 name: own[name] if name in own.column_names else pa.nulls(len(table))
                 for name in wanted
             }
-            yield pa.table(columns), {name: column.type for name, column in columns.items()}
+            types = {name: column.type for name, column in columns.items()}
+            parsed = Parsed(origin, len(table), table.column_names, types, {"encoding": doubt})
+            yield pa.table(columns), parsed
 
     def settle(self, parsed: Sequence[Parsed]) -> Settled:
-        types: dict[str, Any] = {}
-        rows = dict.fromkeys((each.path for each in parsed), 0)
-        for each in parsed:
-            types[f"{each.path} from row {rows[each.path]}" if rows[each.path] else each.path] = (
-                each.findings
-            )
-            rows[each.path] += each.rows
-        return Settled(types, {})
+        def place(origin: Origin) -> str:
+            return origin.where + (f" from row {origin.first_row}" if origin.first_row else "")
+
+        return Settled({place(each.origin): each.findings for each in parsed}, {})
 
     def finish(self, table: pa.Table, how: Any) -> pa.Table:
         return table
 
 
-def _tables(file: File, wanted: Sequence[str] | None) -> Iterator[pa.Table]:
+def _tables(file: File, wanted: Sequence[str] | None) -> Iterator[tuple[pa.Table, bool, str | None]]:
+    """Each with whether it is known to be the last, and any warning about the encoding."""
     lines = 0
-    with file.reading("JSON Lines"), text.opened(file) as stream:
+    with file.reading("JSON Lines"), text.opened(file, None, _ENCODING_FIX) as (stream, decoded):
         while block := stream.read(_BLOCK_CHARS):
             rest = stream.readline(MAX_ROW_BYTES)
             if len(rest) >= MAX_ROW_BYTES:
@@ -61,7 +61,7 @@ def _tables(file: File, wanted: Sequence[str] | None) -> Iterator[pa.Table]:
                 )
             block += rest
             if block.strip():
-                yield _parse(block, file, lines, wanted)
+                yield _parse(block, file, lines, wanted), not rest, decoded.doubt
             lines += block.count("\n")
 
 

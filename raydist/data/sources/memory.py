@@ -41,7 +41,8 @@ def open_memory(input: Input, keep: Sequence[str]) -> Source:
     def read(wanted: Sequence[str], limit: int | None) -> Tables:
         return [(origin, table)]
 
-    return Source([Piece([(origin, rows)], read, in_driver=True)], kinds, f"the {kind}")
+    piece, left_out = Piece([(origin, rows)], read, in_driver=True), {*available} - {*wanted.values()}
+    return Source([piece], kinds, f"the {kind}", left_out=sorted(left_out))
 
 
 def _to_arrow(values: Any, name: str, origin: decode.Origin) -> Any:

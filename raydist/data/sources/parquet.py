@@ -4,6 +4,7 @@
 it starts take longer than a small job's whole read.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -19,7 +20,9 @@ import pyarrow.parquet as pq
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
 from raydist.data.input import Input
-from raydist.data.source import PIECE_BYTES, Piece, Source, Tables, bundled, pick, pick_types
+from raydist.data.source import PIECE_BYTES, Known, Piece, Source, Tables, bundled, pick, pick_types
+from raydist.data.layout import STRING
+from raydist.data.sources import seen
 from raydist.data.sources.files import File
 from raydist.data.sources.staged import no_rows
 from raydist.errors import InputError
@@ -36,7 +39,7 @@ class _RowGroup:
     size: int
 
 
-def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str]) -> Source:
+def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str], known: Known) -> Source:
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(_footer, files))
     filled = [
@@ -54,9 +57,12 @@ def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str]) -> So
     values = {
         name: [_partitions(file).get(own) for file, _ in filled] for name, own in asked.items()
     }
-    schemas = [
-        (first.path, {name: _partition_type(values[name]) for name in asked if name in wanted})
-    ]
+    keys = {
+        name: pa.string() if known.types.get(name) == STRING else _partition_type(values[name])
+        for name in asked
+        if name in wanted
+    }
+    schemas = [(first.path, keys)]
     for file, schema in filled:
         found = pick_types(schema, wanted, file.path)
         for name in wanted:
@@ -67,22 +73,40 @@ def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str]) -> So
                 )
         schemas.append((file.path, found))
     kinds = types.unify(schemas, defaults)
+    counts = collections.Counter(map(names.key, wanted))
+    twins = [name for name in wanted if counts[names.key(name)] > 1]
     pieces = [
         Piece(
             [(Origin(each.file.path, each.first_row), each.rows) for each in some],
-            functools.partial(_read, some),
+            functools.partial(_read, some, twins),
         )
         for some in bundled(
             (each for _, groups in footers for each in groups), lambda each: each.size, PIECE_BYTES
         )
     ]
     rows = [sum(each.rows for each in groups) for _, groups in footers]
-    return Source(pieces, {name: kinds[name] for name in wanted}, first.path, rows)
+    source = Source(
+        pieces,
+        {name: kinds[name] for name in wanted},
+        first.path,
+        rows,
+        guessed=frozenset(keys),
+        codes={
+            name: each
+            for name, kind in keys.items()
+            for each in values[name]
+            if kind == pa.int64() and name not in known.types and re.match(r"0\d", each or "")
+        },
+        left_out=[name for name in partitions if name not in asked.values()],
+    )
+    return seen.accounted(source, input, [(file.path, schema.names) for file, schema in filled])
 
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
     with file.reading("Parquet"), file.filesystem.open_input_file(file.path) as stream:
+        if stream.size() != file.size:
+            raise _changed(file)
         parquet = pq.ParquetFile(stream, page_checksum_verification=True)
         extensions = (
             (field.metadata or {}).get(b"ARROW:extension:name", b"")
@@ -94,6 +118,10 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
 
             parquet = pq.ParquetFile(stream, page_checksum_verification=True)
         yield parquet
+
+
+def _changed(file: File) -> InputError:
+    return InputError(f"{file.path} changed while it was in use. Make the call again.")
 
 
 def _footer(file: File) -> tuple[pa.Schema, list[_RowGroup]]:
@@ -124,13 +152,16 @@ def _partition_type(values: Sequence[str | None]) -> pa.DataType:
     )
 
 
-def _read(groups: Sequence[_RowGroup], wanted: Sequence[str], limit: int | None) -> Tables:
+def _read(
+    groups: Sequence[_RowGroup], twins: Sequence[str], wanted: Sequence[str], limit: int | None
+) -> Tables:
+    """`twins` are columns in use with like names, of which none may stand in for another."""
     tables: Tables = []
     for _, some in itertools.groupby(groups, lambda group: group.file.path):
         own = list(some)
         file = own[0].file
         with _opened(file) as parquet:
-            found = names.match(wanted, parquet.schema_arrow.names, file.path)
+            found = names.match([*wanted, *twins], parquet.schema_arrow.names, file.path)
             indices, columns = [group.index for group in own], list(found.values())
             stored = [
                 parquet.metadata.row_group(at).num_rows
@@ -138,14 +169,14 @@ def _read(groups: Sequence[_RowGroup], wanted: Sequence[str], limit: int | None)
                 if at < parquet.num_row_groups
             ]
             if stored != [group.rows for group in own]:
-                raise InputError(f"{file.path} changed while it was in use. Make a new Input.")
+                raise _changed(file)
             if limit is None:
                 table = parquet.read_row_groups(indices, columns, use_threads=False)
             else:
                 batches = parquet.iter_batches(limit, indices, columns, use_threads=False)
                 table = pa.Table.from_batches([next(batches)])
                 limit -= len(table)
-        table = pick(table, wanted, file.path)
+        table = pick(table, list(found), file.path)
         partitions = _partitions(file)
         for name, folder in names.match(
             set(wanted) - set(found), list(partitions), file.path

@@ -1,64 +1,104 @@
-"""Reads text files in whatever encoding they were saved."""
+"""Reads text files in the encoding that they were saved in."""
 
 import codecs
 import contextlib
 import io
-import re
 from collections.abc import Iterator
 
+import pyarrow as pa
+
 from raydist.data.sources.files import File
+from raydist.errors import InputError
 
-# UTF-32's marks begin like UTF-16's, so they come first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    """Bytes that are not UTF-8 are Latin-1, or its Windows superset."""
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+_BLOCK_BYTES = 64 << 10
+# Latin-1 with the few more characters that Windows gives it.
+_LATIN_1 = "cp1252"
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_CODE_PAGES = [f"cp{page}" for page in (874, 932, 949, 1250, 1251, 1252, 1253, 1254, 1255, 1256)]
+# Tables have little prose, so all scores are low. Latin-1 text trails the best by less than this.
+_CLEAR_LEAD = 0.02
 
 
-codecs.register_error("raydist-1252", _as_windows_1252)
+def encoding_of(sample: bytes) -> str | None:
+    """`None` for bytes that are not text."""
+    import chardet
+
+    found = chardet.detect_all(
+        sample,
+        ignore_threshold=True,
+        include_encodings=[*_UNICODE, *_CODE_PAGES, "gb18030", "big5hkscs"],
+        compat_names=False,
+        prefer_superset=False,
+    )
+    best, scores = found[0]["encoding"], {each["encoding"]: each["confidence"] for each in found}
+    is_close = _LATIN_1 in scores and scores[best] - scores[_LATIN_1] < _CLEAR_LEAD
+    return _LATIN_1 if is_close and best not in _UNICODE else best
 
 
-def encoding_of(head: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[:200:2], head[1:200:2]
-    if odd.count(0) > len(odd) / 2 >= even.count(0) * 4:
-        return "utf-16-le"
-    return "utf-16-be" if even.count(0) > len(even) / 2 >= odd.count(0) * 4 else "utf-8-sig"
+class Decoded(io.RawIOBase):
+    """A file's text as UTF-8. Its encoding is detected where it first differs from ASCII.
 
+    Attributes:
+        doubt: A warning, if the encoding was a guess.
+    """
 
-def is_binary(start: str) -> bool:
-    return bool(re.search(r"[\x00-\x08]", start))
-
-
-@contextlib.contextmanager
-def opened(file: File) -> Iterator[io.TextIOWrapper]:
-    """With every kind of line end turned into a newline."""
-    encoding = encoding_of(file.head(256))
-    errors = "raydist-1252" if encoding == "utf-8-sig" else "strict"
-    with file.open() as stream:
-        yield io.TextIOWrapper(stream, encoding, errors)
-
-
-class Utf8(io.RawIOBase):
-    """What is left of a text stream, as bytes for Arrow's readers."""
-
-    def __init__(self, stream: io.TextIOWrapper) -> None:
-        self._stream = stream
+    def __init__(self, stream: pa.NativeFile, path: str, encoding: str | None, fix: str) -> None:
+        self._stream, self._path, self._fix = stream, path, fix
+        self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
+        self._encoding, self._ready = encoding, io.BytesIO()
+        self.doubt: str | None = None
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        # A character takes up to four bytes, and Arrow takes a short read as it comes.
-        return self._stream.read(size if size < 0 else max(size // 4, 1)).encode()
+        while not (ready := self._ready.read(size)):
+            data = self._stream.read(_BLOCK_BYTES)
+            if not self._decoder and (b"\0" in data or not data.isascii()):
+                data += self._stream.read(_BLOCK_BYTES)
+                self._detect(data)
+            self._ready = io.BytesIO(self._as_utf_8(data))
+            if not data:
+                break
+        return ready
+
+    def _detect(self, data: bytes) -> None:
+        telling = [line for line in data.splitlines(keepends=True) if not line.isascii()]
+        sample = data if b"\0" in data else b"".join(telling)
+        self._encoding = encoding_of(sample) or "utf-8"
+        self._decoder = codecs.getincrementaldecoder(self._encoding)()
+        if self._encoding in _UNICODE:
+            return
+        line = b"".join(telling[:1]).decode(self._encoding, "replace").strip()
+        at = max(next((at for at, each in enumerate(line) if not each.isascii()), 0) - 20, 0)
+        shown = repr(line[at : at + 60])
+        if self._encoding != _LATIN_1:
+            raise InputError(
+                f"{self._path} is not UTF-8, and its encoding can't be told for sure. It may be "
+                f"{self._encoding}, in which it has {shown}. {self._fix.format(self._encoding)}"
+            )
+        self.doubt = (
+            f"{self._path} is not UTF-8. It is taken for Latin-1, in which it has {shown}: check "
+            f"that this is right. {self._fix.format(_LATIN_1)}"
+        )
+
+    def _as_utf_8(self, data: bytes) -> bytes:
+        if not self._decoder:
+            return data
+        try:
+            return self._decoder.decode(data, final=not data).encode()
+        except UnicodeDecodeError as error:
+            before = error.object[: error.start].decode(error.encoding, "replace")
+            raise InputError(
+                f"{self._path} is not all {self._encoding}: it has the byte "
+                f"{error.object[error.start]:#x} after {before[-40:]!r}. Check that the file is "
+                f"whole, and in one encoding. {self._fix.format('...')}"
+            ) from None
+
+
+@contextlib.contextmanager
+def opened(file: File, encoding: str | None, fix: str) -> Iterator[tuple[io.TextIOWrapper, Decoded]]:
+    """With every kind of line end turned into a newline. `fix` has a `{}` for an encoding."""
+    with file.open() as stream:
+        decoded = Decoded(stream, file.path, encoding, fix)
+        yield io.TextIOWrapper(decoded, "utf-8-sig"), decoded  # type: ignore[arg-type]

@@ -1,0 +1,109 @@
+"""`Csv`: a source that states what would else be guessed."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from raydist import checks, paths
+from raydist.data.layout import STRING
+from raydist.errors import ConfigError
+
+Location = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Csv:
+    """CSV or TSV files, as the source of an `Input`. What is left as `None` is guessed.
+
+    Attributes:
+        path: A path, glob or URI, or a list of them. The files' extensions don't matter.
+        delimiter: The character between cells.
+        encoding: One of Python's, such as "utf-8" or "cp1250".
+        decimal: "." or ",". The other one separates thousands.
+        quote: The character around a cell that holds a delimiter or a line break, or `False` if
+            quotes are text like any other.
+        names: The names of all columns, for files that have no header.
+        types: By column, "string", "bool", or a type of number such as "int64" or "float32".
+    """
+
+    path: Location | Sequence[Location]
+    _: dataclasses.KW_ONLY
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: str | None = None
+    quote: str | bool | None = None
+    names: Sequence[str] | None = None
+    types: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for each in self._locations:
+            checks.path("path", each)
+        if self.delimiter is not None:
+            _check_character("delimiter", self.delimiter, r"';' or '\t'")
+        if not isinstance(self.quote, bool | None):
+            _check_character("quote", self.quote, """'"', or False for none""")
+        if self.delimiter is not None and self.delimiter == self._quote:
+            raise ConfigError(f"delimiter and quote must differ; both are {self.delimiter!r}.")
+        checks.one_of("decimal", self.decimal, (None, ".", ","))
+        if self.encoding is not None:
+            _check_encoding(self.encoding)
+        if self.names is not None:
+            object.__setattr__(self, "names", _checked_names(self.names))
+        if self.types is not None:
+            checks.instance("types", self.types, Mapping, "dict of types by column")
+            types = {name: _checked_type(name, each) for name, each in self.types.items()}
+            object.__setattr__(self, "types", types)
+
+    def __repr__(self) -> str:
+        shown = [paths.shown(os.fspath(each)) for each in self._locations]
+        given = [f"{k}={v!r}" for k, v in vars(self).items() if k != "path" and v is not None]
+        return f"Csv({', '.join([repr(shown if shown[1:] else shown[0]), *given])})"
+
+    @property
+    def _locations(self) -> list[Any]:
+        is_list = isinstance(self.path, list | tuple) and self.path
+        return list(self.path) if is_list else [self.path]  # type: ignore[arg-type]
+
+    @property
+    def _quote(self) -> str | None:
+        return '"' if self.quote in (None, True) else str(self.quote) if self.quote else None
+
+
+def _check_character(name: str, value: object, examples: str) -> None:
+    if not (isinstance(value, str) and len(value) == 1 and value.isascii()) or value in "\0\r\n":
+        raise ConfigError(f"{name} must be one ASCII character, such as {examples}; got {value!r}.")
+
+
+def _check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"encoding must be one that Python knows, such as 'cp1250'; got {encoding!r}."
+        ) from None
+
+
+def _checked_names(names: Any) -> tuple[str, ...]:
+    found = () if isinstance(names, str | set | Mapping) or not np.iterable(names) else tuple(names)
+    is_text = all(isinstance(each, str) and each.strip() for each in found)
+    if not (found and is_text) or len(set(found)) < len(found):
+        raise ConfigError(f"names must list a name of its own for each column; got {names!r:.80}.")
+    return tuple(map(str, found))
+
+
+def _checked_type(name: Any, value: Any) -> str:
+    """Takes Python's, NumPy's and TensorFlow's types, and their names."""
+    spelled = getattr(value, "name", value)
+    try:
+        dtype = np.dtype(str if spelled == STRING else spelled)
+    except (TypeError, ValueError):
+        dtype = np.dtype("V")
+    if not isinstance(name, str) or value is None or dtype.kind not in "biufUO":
+        raise ConfigError(
+            "types must give a column's name 'string', 'bool' or a type of number such as "
+            f"'float32'; got {name!r}: {value!r}."
+        )
+    return STRING if dtype.kind in "UO" else dtype.name

@@ -1,0 +1,125 @@
+"""Walks a CSV file record by record, to find the lines that Arrow's reader can't tell."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import itertools
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from raydist.data.sources import cells, text
+from raydist.data.sources.files import File
+from raydist.errors import InputError
+
+MAX_ROW_CHARS = 4 << 20
+ENCODING_FIX = "To settle it, use Csv(path, encoding='{}'), or save the file as UTF-8."
+BLANK = ' \t"\x1a'
+_limit_lock = threading.RLock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Syntax:
+    """How a file is cut into cells. `skipped` is how many lines stand above its first row."""
+
+    delimiter: str
+    quote: str | None
+    encoding: str | None
+    skipped: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The cells of one row, the lines that it takes, and the number of the first."""
+
+    cells: list[str]
+    lines: list[str]
+    number: int
+
+
+@contextlib.contextmanager
+def split(lines: Iterable[str], syntax: Syntax, first: int = 1) -> Iterator[Iterator[Record]]:
+    """The records that are not blank. One that outgrows the limit is the last, with no cells."""
+
+    def records() -> Iterator[Record]:
+        own, kept = itertools.tee(lines)
+        reader, done = _reader(own, syntax), 0
+        try:
+            for found in reader:
+                record = Record(found, list(itertools.islice(kept, reader.line_num - done)), first + done)
+                done = reader.line_num
+                if record.lines[1:] or any(cell.strip(BLANK) for cell in found):
+                    yield record
+        except csv.Error:
+            yield Record([], list(itertools.islice(kept, reader.line_num - done)), first + done)
+
+    # The limit is the whole process's, so it is put back.
+    with _limit_lock:
+        limit = csv.field_size_limit(MAX_ROW_CHARS)
+        try:
+            yield records()
+        finally:
+            csv.field_size_limit(limit)
+
+
+@contextlib.contextmanager
+def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper, text.Decoded]]:
+    with file.reading("CSV"), text.opened(file, syntax.encoding, ENCODING_FIX) as (stream, decoded):
+        for _ in range(syntax.skipped):
+            stream.readline()
+        yield stream, decoded
+
+
+@contextlib.contextmanager
+def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[Record]]:
+    with below_header(file, syntax) as (stream, _), split(stream, syntax, syntax.skipped + 1) as rows:
+        yield rows
+
+
+def line_of(file: File, syntax: Syntax, row: int) -> int | None:
+    """For messages, which must not fail if the file is gone."""
+    with contextlib.suppress(InputError), rows_of(file, syntax) as rows:
+        return next((each.number for each in itertools.islice(rows, row, None)), None)
+    return None
+
+
+def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) -> None:
+    """Refuses a quote that swallows rows. With `is_stated`, the user vouches for balanced ones."""
+    if not syntax.quote or not (record.lines[1:] or "\n" in "".join(record.cells[-1:])):
+        return
+    start = f"{path}, line {record.number}: a quote"
+    shown = f"{record.lines[0].strip()!r:.80}"
+    fix = "Close it, or if quotes are plain text in this file, use Csv(path, quote=False)."
+    spaced = rf"(?<={re.escape(syntax.quote)}) +(?={re.escape(syntax.delimiter)}|$)"
+    try:
+        next(_reader([re.sub(spaced, "", line) for line in record.lines], syntax, strict=True))
+    except csv.Error:
+        raise InputError(
+            f"{start} is not closed, so it would swallow the rows below: {shown}. {fix}"
+        ) from None
+    if not is_stated and _are_rows(record.lines, syntax.delimiter, len(record.cells)):
+        raise InputError(
+            f"{start} runs on to line {record.number + len(record.lines) - 1}, over what look like "
+            f"rows of their own: {shown}. {fix} If they are one cell, say so with "
+            f"Csv(path, quote={syntax.quote!r})."
+        )
+
+
+def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
+    rows = [line.split(delimiter) for line in lines]
+    if width == 1 or len(rows) + width < 5 or any(len(row) != width for row in rows):
+        return False
+    # Prose has commas, but seldom tabs, nor a number in the same place on every line.
+    return delimiter == "\t" or any(all(map(cells.is_number, each)) for each in zip(*rows, strict=True))
+
+
+def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> Any:
+    return csv.reader(
+        lines,
+        delimiter=syntax.delimiter,
+        quotechar=syntax.quote,
+        quoting=csv.QUOTE_MINIMAL if syntax.quote else csv.QUOTE_NONE,
+        strict=strict,
+    )

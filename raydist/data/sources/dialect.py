@@ -1,0 +1,133 @@
+"""Finds a CSV file's delimiter and header from its first lines."""
+
+import collections
+import dataclasses
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from raydist.data import names
+from raydist.data.csv import Csv
+from raydist.data.sources import cells, csv_records
+from raydist.data.sources.csv_records import MAX_ROW_CHARS, Record, Syntax
+from raydist.data.sources.files import File
+from raydist.errors import InputError
+
+HEADER_FIX = "If the file has no header, name its columns: Csv(path, names=[...])."
+_DELIMITERS = ",;\t|"
+_HEAD_LINES = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class Dialect:
+    """A file's syntax and its columns. `doubt` is a warning about the header."""
+
+    syntax: Syntax
+    header: list[str]
+    doubt: str | None = None
+
+
+def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
+    """`hints` are names that the user expects."""
+    stated = Syntax("", options._quote, options.encoding)
+    with csv_records.below_header(file, stated) as (stream, _):
+        lines = list(itertools.islice(iter(lambda: stream.readline(MAX_ROW_CHARS), ""), _HEAD_LINES))
+    if any(len(line) >= MAX_ROW_CHARS for line in lines):
+        raise too_long(file)
+    if re.search(r"[\x00-\x08]", "".join(lines[:3]).replace(options.delimiter or ",", "")):
+        raise InputError(f"{file.path} is not a text file. If it is a spreadsheet, save it as CSV.")
+    keys = {names.key(hint) for hint in hints}
+    tried = (
+        _read_as(lines, dataclasses.replace(stated, delimiter=each), keys, options.names)
+        for each in options.delimiter or _DELIMITERS
+        if each != stated.quote
+    )
+    _, syntax, rows, at = max(tried, key=lambda each: each[0])
+    if not rows:
+        return Dialect(syntax, [])
+    if any(row.lines[1:] for row in rows):
+        with csv_records.rows_of(file, syntax) as whole:
+            for row in itertools.islice(whole, len(rows)):
+                csv_records.check_quotes(row, syntax, file.path, is_stated=bool(options.quote))
+    if options.names:
+        if [names.key(cell) for cell in rows[0].cells] == [names.key(each) for each in options.names]:
+            raise InputError(
+                f"{file.path} has a header on line {rows[0].number}, and names is for files that "
+                "have none. Leave names out."
+            )
+        return Dialect(syntax, list(options.names))
+    header = [cell.strip().strip(syntax.quote or "") for cell in rows[at].cells]
+    syntax = dataclasses.replace(syntax, skipped=rows[at].number + len(rows[at].lines) - 1)
+    return Dialect(syntax, header, _check_header(rows[at], rows[at + 1 :], keys, file.path))
+
+
+def too_long(file: File) -> InputError:
+    return InputError(
+        f"{file.path} has a row over the limit of {MAX_ROW_CHARS:,} characters. Store such rows "
+        "as Parquet."
+    )
+
+
+def _read_as(
+    lines: Sequence[str], syntax: Syntax, keys: set[str], given: Sequence[str] | None
+) -> tuple[tuple[Any, ...], Syntax, list[Record], int]:
+    """How likely the delimiter is, and if it is right, the records and which one is the header."""
+    with csv_records.split(lines, syntax) as found:
+        rows = list(found)
+    if not rows:
+        return (), syntax, rows, 0
+    # The lines at the end are data, whatever stands above the header.
+    widths = collections.Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
+    width, agreeing = widths.most_common(1)[0]
+    if given:
+        return (width == len(given), agreeing * (width > 1), width), syntax, rows, 0
+    fullest = max(_filled(row.cells) for row in rows)
+
+    def score(row: Sequence[str]) -> tuple[int, bool]:
+        # A title fills one cell or two, though a spreadsheet pads it to the table's width.
+        return _known(row, keys), len(row) == width and _filled(row) > min(fullest, width) / 2
+
+    at = max(range(len(rows)), key=lambda each: score(rows[each].cells))
+    header = rows[at].cells
+    is_whole = len(header) > 1 and len(header) == width
+    return (_known(header, keys), is_whole, agreeing * (width > 1), width), syntax, rows, at
+
+
+def _check_header(header: Record, below: Sequence[Record], keys: set[str], path: str) -> str | None:
+    """Refuses a header that looks like a row, or warns of it if the user has named a column of it."""
+    own = [cell.strip() for cell in header.cells]
+    rows = [row.cells for row in below if len(row.cells) == len(own)]
+    columns = [[cell.strip() for cell in each] for each in zip(*rows, strict=True)]
+    if not _looks_like_row(own, columns or [[] for _ in own]):
+        return None
+    what = f"{path}, line {header.number} looks like data, not a header: {header.lines[0].strip()!r:.80}."
+    if not _known(own, keys):
+        raise InputError(
+            f"{what} {HEADER_FIX} If it is the header, name one of its columns: "
+            f"Csv(path, types={{{own[-1]!r}: ...}})."
+        )
+    # Years and the like rise from column to column, as data seldom does.
+    whole = [int(cell) for cell in own if re.fullmatch(r"[0-9]{1,9}", cell)]
+    is_series = len(whole) == sum(map(cells.is_number, own)) > 1 and whole == sorted(set(whole))
+    return None if is_series else f"{what} It is taken as the header. {HEADER_FIX}"
+
+
+def _looks_like_row(header: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    numbers = [cell for cell in header if cells.is_number(cell)]
+    # pandas numbers columns that have no names.
+    if len(numbers) > 2 and numbers == [str(at) for at in range(len(numbers))]:
+        return False
+    pairs = list(zip(header, columns, strict=True))
+    for name, column in pairs:
+        if cells.is_word(name) and sum(map(cells.is_number, column)) > len(column) / 2:
+            return False
+    return bool(numbers) or sum(bool(name) and name in column for name, column in pairs) >= len(pairs) / 2
+
+
+def _known(row: Sequence[str], keys: set[str]) -> int:
+    return len(keys & {names.key(cell) for cell in row if cell.strip()})
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
