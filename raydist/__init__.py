@@ -5,6 +5,7 @@ The names in `__all__` here and in `raydist.hooks` are the public API. The rest 
 
 from raydist import hooks
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
+from raydist.data.csv import Csv
 from raydist.data.input import Input
 from raydist.driver.result import Result
 from raydist.errors import (
@@ -31,6 +32,7 @@ __all__ = [
     "ClusterError",
     "Config",
     "ConfigError",
+    "Csv",
     "Hook",
     "Input",
     "InputError",

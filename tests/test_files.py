@@ -15,7 +15,7 @@ import raydist
 from raydist.data import columns as cols
 from raydist.data import decode, local, roles
 from raydist.data.layout import Misfit
-from raydist.data.sources import delimited
+from raydist.data.sources import csv_records
 
 ROWS = {
     "size": [1.5, -2.25, 1000.0],
@@ -270,7 +270,7 @@ def test_limits_are_stated(tmp_path):
     with pytest.raises(raydist.InputError, match="20,001 columns in use, and the limit is 20,000"):
         read(saved(tmp_path / "wide", {"a.csv": f"{wide}\n{wide}\n"}))
     with pytest.raises(raydist.InputError, match="over the limit of 4,194,304 characters"):
-        read(saved(tmp_path / "long", {"a.csv": "x\n" + "a" * delimited.MAX_LINE_CHARS}))
+        read(saved(tmp_path / "long", {"a.csv": "x\n" + "a" * csv_records.MAX_ROW_CHARS}))
     with pytest.raises(raydist.InputError, match="row 1: the value is over the limit of 64 MiB"):
         read({"x": [b"", bytes(decode.MAX_ROW_BYTES + 1)]})
 

@@ -50,7 +50,10 @@ sums = [sum(float(each.sum()) for each in job.variables(step).values()) for step
 print(json.dumps([job.status, job.params, job.checkpoints, job.history["step"].to_pylist(), sums]))
 """
     found = json.loads(subprocess.check_output([sys.executable, "-c", code, tmp_path / "job"]))
-    sums = [sum(float(each.sum()) for each in trainer.variables(checkpoint=step).values()) for step in (3, 7)]
+    sums = [
+        sum(float(each.sum()) for each in trainer.variables(checkpoint=step).values())
+        for step in (3, 7)
+    ]
     assert found == ["finished", {"rate": 0.5}, [3, 7], list(range(1, 8)), sums]
     with pytest.raises(raydist.CheckpointError, match="holds no raydist job"):
         raydist.Job(tmp_path / "other")

@@ -111,7 +111,9 @@ def test_other_files_in_an_exports_folder_stay(tmp_path, monkeypatch, failing_mo
             super().move(source, target)
 
     monkeypatch.setattr(outputs.paths, "resolve", lambda path: (Faulty(), path))
-    with contextlib.nullcontext() if failing_move is None else pytest.raises(OSError, match="fault"):
+    with (
+        contextlib.nullcontext() if failing_move is None else pytest.raises(OSError, match="fault")
+    ):
         outputs.upload_folder(str(tmp_path / "new"), str(tmp_path / "out"), mark="mark")
     age = b"new" if failing_move is None else b"old"
     assert contents(tmp_path / "out") == {"notes": b"mine", "a": age, "mark": age}
@@ -186,7 +188,9 @@ BAD_URIS = [
 @pytest.mark.parametrize("uri", BAD_URIS, ids=range(len(BAD_URIS)))
 def test_a_secret_is_in_no_error_log_or_file(make_trainer, tmp_path, caplog, capsys, uri):
     caplog.set_level("DEBUG", "raydist")
-    trainer = make_trainer(lambda params: models.regressor(), params={"from": uri, "api_key": "hunter2"})
+    trainer = make_trainer(
+        lambda params: models.regressor(), params={"from": uri, "api_key": "hunter2"}
+    )
     trainer.train(CASE.input(), steps=1)
     uses = [
         lambda: raydist.Trainer(models.regressor, uri),
@@ -195,7 +199,9 @@ def test_a_secret_is_in_no_error_log_or_file(make_trainer, tmp_path, caplog, cap
         lambda: trainer.variables(checkpoint=uri),
         lambda: trainer.train(raydist.Input(uri, label="y", batch_size=1), steps=1),
         lambda: trainer.train(CASE.input(), steps=1, hooks=[hooks.TensorBoard(uri)]),
-        lambda: make_trainer(models.regressor, name="warm", warm_start=uri).train(CASE.input(), steps=1),
+        lambda: make_trainer(models.regressor, name="warm", warm_start=uri).train(
+            CASE.input(), steps=1
+        ),
     ]
     said = [repr(raydist.WarmStart(uri)), repr(raydist.Input(uri))]
     for use in uses:

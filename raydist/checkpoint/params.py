@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow.fs
 
+from raydist import paths
 from raydist.errors import CheckpointError
 from raydist.redact import MASK, redacted
 
@@ -41,7 +42,9 @@ def _plain(value: Any, depth: int) -> Any:
             return f"<{value.dtype} array of shape {value.shape}>"
         value = value.tolist()
     if isinstance(value, str | os.PathLike):
-        return redacted(os.fsdecode(value))
+        text = os.fsdecode(value)
+        is_uri = re.match(r"\w+://[^/]*@", text)
+        return paths.shown(text) if is_uri else redacted(text)
     if isinstance(value, int | float | None):
         return value
     if isinstance(value, type) or callable(value):

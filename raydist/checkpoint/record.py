@@ -22,6 +22,7 @@ class Record:
         scored_at: The step of that evaluation.
         inputs: What the model was built on, so that it can be built again without data.
         features: The columns that the model uses, in their order.
+        columns: The columns that were read, with their types before any transform. A label has none.
         classes: By output, the labels in the order of their indices.
         hooks: Each hook's state.
         pins: Steps whose checkpoints must stay, by who needs them.
@@ -42,6 +43,7 @@ class Record:
     scored_at: int | None = None
     inputs: Any = None
     features: tuple[Column, ...] = ()
+    columns: dict[str, str | None] = field(default_factory=dict)
     classes: dict[str, list[Any]] = field(default_factory=dict)
     hooks: dict[str, Any] = field(default_factory=dict)
     pins: dict[str, int] = field(default_factory=dict)

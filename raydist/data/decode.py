@@ -157,9 +157,7 @@ class _ColumnReader:
         try:
             array = array.cast(self._kind.leaf)
         except pa.ArrowException as error:
-            problem = (
-                f"it is read as {self._kind.leaf}, which would change a value here ({error})."
-            )
+            problem = f"it is read as {self._kind.leaf}, which would change a value here ({error})."
             raise self._origin.error(self._name, problem) from None
         if array.null_count:
             array = array.fill_null(pa.scalar(default).cast(array.type))

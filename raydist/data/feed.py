@@ -3,24 +3,35 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from raydist import checks
-from raydist.data import classes, decode, names, roles, transform
+from raydist.data import classes, decode, names, report, roles, transform
 from raydist.data import columns as cols
 from raydist.data.blocks import Blocks
 from raydist.data.columns import Columns
+from raydist.data.csv import Csv
 from raydist.data.deal import Batches, deal
 from raydist.data.input import Input
 from raydist.data.layout import EXAMPLE_ROWS, STRING, Layout, Misfit, Shard
 from raydist.data.order import Cursor, plan_order
 from raydist.data.sharding import Cut, Sharding
-from raydist.data.source import TASK_BYTES, Piece, Reading, Source, bundled, read_blocks
+from raydist.data.source import (
+    TASK_BYTES,
+    Known,
+    Piece,
+    Reading,
+    Source,
+    bundled,
+    cell_fix,
+    read_blocks,
+)
 from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError
+from raydist.log import logger
 from raydist.shipping import Portable
 
 # The rows from which shapes and sizes are learnt.
@@ -28,7 +39,11 @@ SAMPLE_ROWS = 64
 
 
 class Feed:
-    """Making one checks all that the first rows can show. It needs `tasks` only for staged rows."""
+    """Making one checks all that the first rows can show. It needs `tasks` only for staged rows.
+
+    Attributes:
+        types: Of the columns that are read, before any transform.
+    """
 
     def __init__(
         self,
@@ -43,10 +58,13 @@ class Feed:
         self._source = source
         self._make_tasks = tasks
         self._scanned: dict[str, list[Any]] = {}
+        self._reports: dict[tuple[str, ...], tuple[str, list[str]]] = {}
+        self._stated = (input.source.types or ()) if isinstance(input.source, Csv) else ()
         decoder = decode.Decoder(source.kinds, dict(input.defaults or {}))
         self._sample = sample = self._read_sample(decoder)
         described = decode.describe(sample, source.kinds)
         self._decoder = dataclasses.replace(decoder, expected=described)
+        self.types = {name: each.dtype for name, each in described.items()}
         self.row_bytes = self.dealt_row_bytes = cols.row_bytes(sample)
         if self.row_bytes > decode.MAX_ROW_BYTES:
             raise InputError(
@@ -127,6 +145,29 @@ class Feed:
             )
         return dataclasses.replace(layout, features=tuple(found.values()), features_given=True)
 
+    def guessed_numbers(self, among: Iterable[str]) -> list[str]:
+        """Those of the columns that are stored as text, and were taken for numbers."""
+        guessed, types = self._source.guessed, self.types
+        return [name for name in among if name in guessed and types.get(name, STRING) != STRING]
+
+    def has_types(self, known: Known) -> bool:
+        """Whether its guesses give text wherever the job has text."""
+        return not self.guessed_numbers(
+            name for name, each in known.types.items() if each == STRING
+        )
+
+    def report(self, layout: Layout, taken: Collection[str] = ()) -> tuple[str, list[str]]:
+        """A line on the columns, and warnings. `taken` are the model's features, if it is known."""
+        features = [name for name in layout.features if name in taken] or layout.features
+        unused = set() if self.transform else set(self.layout.features) - set(features)
+        key = tuple(features)
+        if key not in self._reports:
+            self._reports[key] = (
+                report.columns(self._source, layout, features),
+                report.doubts(self._source, unused),
+            )
+        return self._reports[key]
+
     def example(self, layout: Layout) -> Shard:
         """The first rows, as one batch."""
         rows = min(EXAMPLE_ROWS, cols.count(self._sample))
@@ -151,15 +192,23 @@ class Feed:
                 self._compute(functools.partial(_distinct, decoder, _whole(each)), each)
                 for each in groups
             ]
-            self._scanned[name] = sorted(set().union(*(result() for result in found)))
+            values = sorted(set().union(*(result() for result in found)))
+            if name not in self._stated and (
+                doubt := report.check_classes(self._source, name, values)
+            ):
+                logger.warning("%s", doubt)
+            self._scanned[name] = values
         return self._scanned[name]
 
     def explain(self, misfit: Misfit) -> InputError:
         origin = decode.Origin(self._source.where[0].upper() + self._source.where[1:])
         if misfit.row_id is not None:
             origin = self._source.locate(misfit.row_id)
-        note = self._source.notes.get(misfit.column)
-        problem = f"{misfit.problem} {note}" if note else misfit.problem
+        problem = misfit.problem
+        if mixed := self._source.mixed.get(misfit.column):
+            problem += f" It is text because of {mixed}. {cell_fix(misfit.column)}"
+        elif misfit.column in self.guessed_numbers(misfit.as_text):
+            problem += f" To read it as text, use {report.as_text(misfit.column)}."
         return origin.error(misfit.column, problem, None if misfit.row_id is None else 0)
 
     def _read_sample(self, decoder: decode.Decoder) -> Columns:

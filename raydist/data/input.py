@@ -20,8 +20,8 @@ class Input:
 
     Attributes:
         source: A path, glob or URI, or a list of them, of Parquet, CSV, JSON Lines or TFRecord
-            files or of a folder of images; a `ray.data.Dataset`; an Arrow table, a DataFrame or a
-            dict of arrays; or an `input_fn` that returns a batched `tf.data.Dataset`.
+            files or of a folder of images; a `Csv`; a `ray.data.Dataset`; an Arrow table, a DataFrame
+            or a dict of arrays; or an `input_fn` that returns a batched `tf.data.Dataset`.
         batch_size: The rows of one step, over all workers.
         label: A column, a list of columns to put side by side, or a dict of those by output name.
         features: The columns that the model gets. By default, all but the labels and weights.

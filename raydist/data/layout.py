@@ -105,7 +105,13 @@ class Shard:
 
 
 class Misfit(InputError):
-    """A fault found where files are not known. The driver adds the file and the row in it."""
+    """A fault found where files are not known. The driver adds the file and the row in it.
+
+    Attributes:
+        as_text: Columns of numbers that the model takes as strings.
+    """
+
+    as_text: tuple[str, ...] = ()
 
     def __init__(self, problem: str, column: str = "", row_id: int | None = None) -> None:
         super().__init__(problem)

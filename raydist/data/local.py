@@ -13,6 +13,7 @@ from raydist.data.source import Source
 from raydist.data.stream import Stream
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.errors import ConfigError
+from raydist.log import logger
 
 _BATCH_SIZE = 1024
 
@@ -27,7 +28,12 @@ def open_feed(input: Input) -> Feed:
 
         connect()
         tasks = RayTasks()
-    return feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
+    feed = feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
+    columns, doubts = feed.report(feed.layout)
+    logger.info("%s", columns)
+    for doubt in doubts:
+        logger.warning("%s", doubt)
+    return feed
 
 
 def feed_of(input: Input, source: Source, tasks: Tasks, seed: int = 0) -> Feed:

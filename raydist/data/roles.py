@@ -48,6 +48,11 @@ def named(input: "Input") -> list[str]:
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
+def has_chosen(input: "Input") -> bool:
+    """Whether only the columns that it names are read."""
+    return bool(input.columns or (input.features and not input.transform))
+
+
 def columns_to_read(
     input: "Input", available: Sequence[str], where: str, advice: str = ""
 ) -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,9 +17,11 @@ from raydist.data import sources
 from raydist.data.feed import Feed
 from raydist.data.input import Input
 from raydist.data.sharding import Cut
+from raydist.data.source import Known
 from raydist.data.stream import Work
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.driver import drift
+from raydist.driver.feeds import Feeds
 from raydist.driver.health import Stragglers
 from raydist.driver.pipelines import PipelineSupply
 from raydist.driver.schedule import Pacer
@@ -46,7 +47,7 @@ class Crew:
         self._fleet: Fleet | None = None
         self._group: Group | None = None
         self._built: Built | None = None
-        self._feeds: weakref.WeakKeyDictionary[Input, Feed] = weakref.WeakKeyDictionary()
+        self._feeds = Feeds()
         self._said: set[str] = set()
         # The sizes of group on which the model has been searched for limits.
         self._probed: set[int] = set()
@@ -83,6 +84,7 @@ class Crew:
             raise
         finally:
             self._in_use, self.most = False, None
+            self._feeds.end_call()
 
     def check(self, input: Input) -> None:
         if not isinstance(input, Input):
@@ -129,28 +131,34 @@ class Crew:
                 self.warn_once,
                 training=training,
             )
-        if input not in self._feeds:
-            tasks = functools.cache(
-                ray_tasks if self.request or sources.is_dataset(input) else ThreadTasks
-            )
-            survey = sources.survey(input, tasks)
-            if sources.is_lazy_dataset(input):
-                self.make_room_for_data(may_release=may_release, then_start=True)
-            elif survey.is_slow:
-                _ = self.group
-            cut = self._cut(self.request.workers if self.request else 1)
-            assert input.batch_size
-            self._feeds[input] = Feed(
-                input,
-                survey.open(),
-                tasks,
-                batch_size=input.batch_size,
-                seed=self.recipe.config.seed,
-                cut=cut,
-            )
-        feed = self._feeds[input]
+        open_feed = functools.partial(self._open_feed, input, may_release)
+        feed = self._feeds.get(input, record, open_feed, training=training)
         feed.recut(self._cut(len(self.group.workers)))
-        return ColumnSupply(feed, record, self.recovery.stall_secs)
+        read_as_text = functools.partial(self._feeds.read_as_text, input)
+        return ColumnSupply(feed, record, self.recovery.stall_secs, read_as_text)
+
+    def _open_feed(
+        self, input: Input, may_release: bool, known: Known
+    ) -> tuple[Feed, sources.Stamp]:
+        tasks = functools.cache(
+            ray_tasks if self.request or sources.is_dataset(input) else ThreadTasks
+        )
+        survey = sources.survey(input, tasks, known=known)
+        if sources.is_lazy_dataset(input):
+            self.make_room_for_data(may_release=may_release, then_start=True)
+        elif survey.is_slow:
+            _ = self.group
+        cut = self._cut(self.request.workers if self.request else 1)
+        assert input.batch_size
+        feed = Feed(
+            input,
+            survey.open(),
+            tasks,
+            batch_size=input.batch_size,
+            seed=self.recipe.config.seed,
+            cut=cut,
+        )
+        return feed, survey.stamp
 
     def free_gpus(self) -> int:
         """For predictors. Returns how many each may take."""
@@ -189,6 +197,12 @@ class Crew:
             self._built, self._can_train = built, training
         elif not isinstance(supply.example, str):
             self.group.call("try_on", supply.example)
+        columns, doubts = supply.report(self._built.features)
+        if columns and columns not in self._said:
+            self._said.add(columns)
+            logger.info("%s", columns)
+        for doubt in doubts:
+            self.warn_once(doubt)
         return self._built
 
     def pacer(self) -> Pacer:
@@ -289,7 +303,7 @@ class Crew:
         if group:
             group.close()
         if cause and cause.of_input:
-            self._drop_feeds()
+            self._feeds.clear()
 
     def try_call(self, method: str, *args: Any) -> None:
         if self._group and self._built:
@@ -301,7 +315,7 @@ class Crew:
             logger.warning("%s", text)
 
     def close(self) -> None:
-        self._drop_feeds()
+        self._feeds.clear()
         self._release()
 
     def _cut(self, workers: int) -> Cut:
@@ -309,11 +323,6 @@ class Crew:
         if self._group and self.request and self.request.accelerator == "TPU":
             devices = self._group.call("devices")[0]
         return Cut(workers, devices, self.recipe.config.accumulate)
-
-    def _drop_feeds(self) -> None:
-        for feed in list(self._feeds.values()):
-            feed.cancel()
-        self._feeds.clear()
 
     def _release(self) -> None:
         self.replace()

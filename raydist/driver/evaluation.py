@@ -1,6 +1,7 @@
 """Evaluation: one pass, and scoring a checkpoint."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from raydist.data.input import Input
 from raydist.driver import schedule
 from raydist.driver.crew import Crew
 from raydist.driver.health import Failures
+from raydist.driver.supply import ReadAgain, Supply
 from raydist.errors import ConfigError, Lost
 from raydist.log import Waiting, logger
 from raydist.messages import Call
@@ -27,7 +29,20 @@ def evaluate(
     check: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """Scores the weights of `state`, or else the live ones, and leaves the workers as they were."""
-    supply = crew.open(input, record, training=False, may_release=state is not None)
+    while True:
+        supply = crew.open(input, record, training=False, may_release=state is not None)
+        with contextlib.suppress(ReadAgain):
+            return _score(crew, supply, record, state, steps, check)
+
+
+def _score(
+    crew: Crew,
+    supply: Supply,
+    record: Record,
+    state: State | None,
+    steps: int | None,
+    check: Callable[[], None],
+) -> dict[str, Any]:
     if supply.is_endless and steps is None:
         raise ConfigError("The input_fn never ends, so say how many batches to score: steps=...")
     with supply.explaining():

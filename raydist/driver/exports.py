@@ -1,10 +1,13 @@
 """Exports a checkpoint or a snapshot, to any place that `pyarrow.fs` can write to."""
 
+import contextlib
 import os
 import pathlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
+
+import pyarrow as pa
 
 from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
@@ -45,7 +48,7 @@ def export(recipe: Recipe, record: Record, state: State, path: str, signatures: 
     from raydist.engine.model import building, rebuild
 
     program = rebuild(recipe, record.inputs, state.for_use())
-    with tempfile.TemporaryDirectory() as folder, root_logger_kept(), building(recipe):
+    with _staging(path) as folder, root_logger_kept(), building(recipe):
         if _is_keras(path):
             writing.write_keras(program, state, local := os.path.join(folder, "model.keras"))
         else:
@@ -61,7 +64,7 @@ def export_per_replica(
     files = crew.group.call(
         "export", crew.recipe, record, state, Sealable(checked_signatures(signatures, path))
     )[0]
-    with tempfile.TemporaryDirectory() as folder:
+    with _staging(path) as folder:
         for name, data in files.items():
             (file := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
@@ -69,14 +72,24 @@ def export_per_replica(
 
 
 def _is_keras(path: str) -> bool:
-    return paths.resolve(path)[1].endswith(".keras")
+    try:
+        return paths.resolve(path)[1].endswith(".keras")
+    except (OSError, pa.ArrowException) as error:
+        raise CheckpointError(f"Can't write the export: {error}") from None
+
+
+@contextlib.contextmanager
+def _staging(path: str) -> Iterator[str]:
+    """A folder in which to write the export first."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            yield folder
+    except OSError as error:
+        raise CheckpointError(f"Can't write the export {paths.resolve(path)[1]}: {error}") from None
 
 
 def _upload(local: str, path: str) -> None:
-    try:
-        if os.path.isdir(local):
-            outputs.upload_folder(local, path, mark=SAVED_MODEL)
-        else:
-            outputs.upload_file(local, path)
-    except OSError as error:
-        raise CheckpointError(f"Can't write the export {paths.resolve(path)[1]}: {error}") from None
+    if os.path.isdir(local):
+        outputs.upload_folder(local, path, mark=SAVED_MODEL)
+    else:
+        outputs.upload_file(local, path)

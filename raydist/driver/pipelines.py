@@ -35,6 +35,7 @@ class PipelineSupply:
         self._group, self._cut, self._warn = group, cut, warn
         self.example = "training" if training else "evaluation"
         self.classes: dict[str, list[object]] = {}
+        self.columns: dict[str, str | None] = {}
         found: list[PipelineInfo] = group.call("open_pipeline", self.example, source)
         self._info = info = found[0]
         for rank, other in enumerate(found):
@@ -54,6 +55,9 @@ class PipelineSupply:
 
     def steps(self, cursor: Cursor, end_epoch: int | None) -> "PipelineSteps":
         return PipelineSteps(self._group, self.example, self._cut, cursor, self._warn)
+
+    def report(self, taken: object) -> tuple[str | None, list[str]]:
+        return None, []
 
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -17,12 +17,13 @@ from raydist import runtime
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
 from raydist.cluster.actors import sealed
-from raydist.data import local, names, sources
+from raydist.data import local, names, report, sources
 from raydist.data.input import Input
 from raydist.data.layout import Misfit
 from raydist.data.source import Source, bundled, pick
 from raydist.data.tasks import ThreadTasks
 from raydist.driver.crew import Crew, ray_tasks
+from raydist.driver.feeds import known_by
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, Sealable
 from raydist.shipping import Sealed
@@ -88,7 +89,9 @@ def _parts(crew: Crew, input: Input, record: Record, keep: Sequence[str]) -> tup
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if sources.is_dataset(input):
         return input.source, rows, (options, None)
-    source = sources.survey(input, functools.cache(ray_tasks), keep).open()
+    source = sources.survey(input, functools.cache(ray_tasks), keep, known_by(record, input)).open()
+    for doubt in report.doubts(source):
+        crew.warn_once(doubt)
     if source.pieces[0].in_driver:
         ((_, table),) = source.pieces[0].read([], None)
         return (

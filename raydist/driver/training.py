@@ -21,7 +21,7 @@ from raydist.driver.keeper import Keeper
 from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
 from raydist.driver.saving import Saver
-from raydist.driver.supply import Supply
+from raydist.driver.supply import ReadAgain, Supply
 from raydist.errors import ConfigError, Lost
 from raydist.hooks.status import Status
 from raydist.log import logger
@@ -112,6 +112,8 @@ class Training:
                             return self._finish()
                 logger.info("%s: the workers are replaced at step %d", change, self.record.step)
                 self._crew.replace()
+            except ReadAgain:
+                continue
             except Lost as lost:
                 self._roll_back(lost)
 
@@ -190,6 +192,7 @@ class Training:
             cursor=stream.cursor,
             inputs=self.record.inputs or built.inputs,
             features=built.features,
+            columns=supply.columns,
             classes={**self.record.classes, **supply.classes},
         )
         if latest is None:

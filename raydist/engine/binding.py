@@ -11,7 +11,7 @@ import tensorflow as tf
 from raydist import checks
 from raydist.data import columns as cols
 from raydist.data import names
-from raydist.data.layout import Layout, Misfit, Shard, Target
+from raydist.data.layout import STRING, Column, Layout, Misfit, Shard, Target
 from raydist.engine import slots
 from raydist.engine.slots import Slot
 from raydist.errors import InputError
@@ -149,6 +149,7 @@ class Binding:
         wanted = [_name(path, spec.name) for path, spec in specs]
         found = names.match(wanted, layout.features, "The Input")
         if len(wanted) == 1 and (layout.features_given or not found):
+            _check_text([(column, specs[0][1]) for column in features])
             return keras.tree.pack_sequence_as(declared, [slots.for_input(features, specs[0][1])])
         for name in wanted:
             if name not in found:
@@ -163,10 +164,12 @@ class Binding:
                 f"features lists {checks.listed(unused)}, but the model's inputs are "
                 f"{checks.listed(wanted)}. Add an input of that name, or remove the feature."
             )
-        matched = [
-            slots.for_input([layout.column(found[name])], spec)
+        pairs = [
+            (layout.column(found[name]), spec)
             for name, (_, spec) in zip(wanted, specs, strict=True)
         ]
+        _check_text(pairs)
+        matched = [slots.for_input([column], spec) for column, spec in pairs]
         return keras.tree.pack_sequence_as(declared, matched)
 
     def _match_output(self, model: Any, target: Target) -> _Output:
@@ -228,6 +231,22 @@ class Binding:
         return (
             by_name if self._names is None else keras.tree.map_structure(by_name.get, self._names)
         )
+
+
+def _check_text(pairs: Sequence[tuple[Column, Any]]) -> None:
+    """Text goes to string inputs, and nothing else does."""
+    wrong = [
+        (each, spec) for each, spec in pairs if (each.dtype == STRING) != (spec.dtype == STRING)
+    ]
+    if wrong:
+        column, spec = wrong[0]
+        misfit = Misfit(
+            f"it is {column.dtype}, but the model's input {spec.name!r} takes {spec.dtype}. Set the "
+            "dtype of its keras.Input, or choose columns with features=[...].",
+            column.name,
+        )
+        misfit.as_text = tuple(each.name for each, _ in wrong if each.dtype != STRING)
+        raise misfit
 
 
 def _declared_inputs(model: Any) -> Any:

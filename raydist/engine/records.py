@@ -1,8 +1,9 @@
-"""Parses TFRecord files of `tf.train.Example` with TensorFlow's own kernels."""
+"""Parses TFRecord files with TensorFlow's own kernels."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,32 +11,32 @@ import tensorflow as tf
 
 from raydist.errors import InputError
 
+if TYPE_CHECKING:
+    from raydist.data.sources.examples import Feature
+
 _BATCH_BYTES = 4 << 20
 
 
-def parse(
-    path: str, shown: str, types: Mapping[str, str], record_bytes: int
-) -> Iterator[dict[str, tuple[Any, pa.Array]]]:
-    """Batches that give the offsets of each feature's rows, and its values."""
-    spec = {
-        name: tf.io.RaggedFeature(tf.as_dtype(kind), row_splits_dtype=tf.int64)
-        for name, kind in types.items()
-    }
+@contextlib.contextmanager
+def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Any]]:
+    """Batches of serialized records. An error in reading or parsing them names the file."""
     done = 0
+
+    def batches() -> Iterator[Any]:
+        nonlocal done
+        # There is nothing to tune, and trying to takes a quarter of the time.
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        records = tf.data.TFRecordDataset(path).with_options(options)
+        # TensorFlow reads the next batches while Python takes this one.
+        for batch in records.batch(max(_BATCH_BYTES // max(record_bytes, 64), 1)).prefetch(2):
+            yield batch
+            done += len(batch)
+
     try:
         with tf.device("CPU:0"):
-            # There is nothing to tune, and trying to takes a quarter of the time.
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            options.experimental_optimization.apply_default_optimizations = False
-            records = tf.data.TFRecordDataset(path).with_options(options)
-            # TensorFlow reads the next batches while Python takes this one.
-            for batch in records.batch(max(_BATCH_BYTES // max(record_bytes, 64), 1)).prefetch(2):
-                yield {
-                    name: (each.row_splits.numpy(), _values(each.values))
-                    for name, each in tf.io.parse_example(batch, spec).items()
-                }
-                done += len(batch)
+            yield batches()
     except tf.errors.OpError as error:
         cause = re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.S).strip()
         raise InputError(
@@ -44,10 +45,32 @@ def parse(
         ) from None
 
 
+def joined(batch: Any) -> bytes:
+    return bytes(tf.strings.reduce_join(batch).numpy())
+
+
+def parse(batch: Any, features: Mapping[str, "Feature"]) -> dict[str, pa.Array]:
+    """A list of values for each row, or for a `SequenceExample`'s list, for each step of each row."""
+    context, lists = (
+        {
+            name: tf.io.RaggedFeature(tf.as_dtype(each.dtype), each.name, row_splits_dtype=tf.int64)
+            for name, each in features.items()
+            if each.is_list == is_list
+        }
+        for is_list in (False, True)
+    )
+    found = tf.io.parse_example(batch, context) if context else {}
+    if lists:
+        found |= tf.io.parse_sequence_example(batch, sequence_features=lists)[1]
+    return {name: _values(each) for name, each in found.items()}
+
+
 def _values(tensor: Any) -> pa.Array:
+    if isinstance(tensor, tf.RaggedTensor):
+        return pa.LargeListArray.from_arrays(tensor.row_splits.numpy(), _values(tensor.values))
     if tensor.dtype != tf.string:
         return pa.array(tensor.numpy())
     # Joined, so that Python makes no object for each.
     offsets = np.concatenate([[0], np.cumsum(tf.strings.length(tensor).numpy(), dtype=np.int64)])
-    buffers = map(pa.py_buffer, (offsets, tf.strings.reduce_join(tensor).numpy()))
+    buffers = map(pa.py_buffer, (offsets, joined(tensor)))
     return pa.Array.from_buffers(pa.large_binary(), len(tensor), [None, *buffers])

@@ -158,13 +158,6 @@ def for_input(columns: Sequence[Column], spec: Any) -> Slot:
     """The slot for a `keras.Input`."""
     first, want = columns[0], tuple(spec.shape[1:])
     name, takes = ", ".join(each.name for each in columns), f"the model's input {spec.name!r} takes"
-    for column in columns:
-        if (column.dtype == STRING) != (spec.dtype == STRING):
-            raise Misfit(
-                f"it is {column.dtype}, but {takes} {spec.dtype}. Set the dtype of its keras.Input, "
-                "or choose columns with features=[...].",
-                column.name,
-            )
     slot = plain(columns, spec.dtype)
     options = [(slot.form, slot.shape, slot.length)]
     if len(columns) == 1 and first.is_list:

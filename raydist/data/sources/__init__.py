@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import pyarrow as pa
 
-from raydist.data.input import Input
+from raydist.data import roles
 from raydist.data.csv import Csv
+from raydist.data.input import Input
 from raydist.data.source import Known, Source
 from raydist.data.sources.files import File, find_files
 from raydist.data.tasks import Tasks
@@ -37,7 +38,9 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 def is_in_memory(input: Input) -> bool:
     source = input.source
-    return isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(source, "pandas", "DataFrame")
+    return isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(
+        source, "pandas", "DataFrame"
+    )
 
 
 def is_dataset(input: Input) -> bool:
@@ -66,7 +69,9 @@ def survey(
 
         return Survey(lambda: memory.open_memory(input, keep))
     if files := _files(input):
-        return dataclasses.replace(_survey_files(input, files, tasks, keep, known), stamp=_stamp(files))
+        return dataclasses.replace(
+            _survey_files(input, files, tasks, keep, known), stamp=_stamp(files)
+        )
     hint = (
         " Wrap a tf.data.Dataset in a function that builds it."
         if hasattr(source, "element_spec")
@@ -117,9 +122,15 @@ def _survey_files(
         return Survey(lambda: parquet.open_parquet(input, files, keep, known))
     if kind == formats.IMAGES:
         return Survey(lambda: images.open_images(input, files))
-    reader: staged.Reader = json_lines.Reader() if kind == formats.JSON_LINES else tfrecord.Reader()
-    if kind == formats.CSV:
+    reader: staged.Reader
+    if kind == formats.JSON_LINES:
+        reader = json_lines.Reader()
+    elif kind == formats.TFRECORD:
+        reader = tfrecord.Reader(roles.has_chosen(input))
+    else:
         # The reader goes to every task, and a list of paths may be long.
         options = dataclasses.replace(options, path=files[0].path)
-        reader = delimited.Reader(options, meanings.expectations(input, options.types or {}, known, keep))
+        reader = delimited.Reader(
+            options, meanings.expectations(input, options.types or {}, known, keep)
+        )
     return Survey(staged.survey(input, files, reader, tasks, keep, known), is_slow=True)

@@ -17,7 +17,9 @@ _SIGN = "[-+\u2212]?"
 
 def _number(decimal: str, thousands: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}(({thousands}|{_GROUPS})\d{{3}})+)"
-    return rf"^{_SIGN}({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
+    return (
+        rf"^{_SIGN}({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
+    )
 
 
 _PATTERNS = {

@@ -48,7 +48,9 @@ def split(lines: Iterable[str], syntax: Syntax, first: int = 1) -> Iterator[Iter
         reader, done = _reader(own, syntax), 0
         try:
             for found in reader:
-                record = Record(found, list(itertools.islice(kept, reader.line_num - done)), first + done)
+                record = Record(
+                    found, list(itertools.islice(kept, reader.line_num - done)), first + done
+                )
                 done = reader.line_num
                 if record.lines[1:] or any(cell.strip(BLANK) for cell in found):
                     yield record
@@ -74,7 +76,10 @@ def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper,
 
 @contextlib.contextmanager
 def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[Record]]:
-    with below_header(file, syntax) as (stream, _), split(stream, syntax, syntax.skipped + 1) as rows:
+    with (
+        below_header(file, syntax) as (stream, _),
+        split(stream, syntax, syntax.skipped + 1) as rows,
+    ):
         yield rows
 
 
@@ -112,7 +117,9 @@ def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
     if width == 1 or len(rows) + width < 5 or any(len(row) != width for row in rows):
         return False
     # Prose has commas, but seldom tabs, nor a number in the same place on every line.
-    return delimiter == "\t" or any(all(map(cells.is_number, each)) for each in zip(*rows, strict=True))
+    return delimiter == "\t" or any(
+        all(map(cells.is_number, each)) for each in zip(*rows, strict=True)
+    )
 
 
 def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> Any:

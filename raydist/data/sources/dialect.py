@@ -32,7 +32,9 @@ def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
     """`hints` are names that the user expects."""
     stated = Syntax("", options._quote, options.encoding)
     with csv_records.below_header(file, stated) as (stream, _):
-        lines = list(itertools.islice(iter(lambda: stream.readline(MAX_ROW_CHARS), ""), _HEAD_LINES))
+        lines = list(
+            itertools.islice(iter(lambda: stream.readline(MAX_ROW_CHARS), ""), _HEAD_LINES)
+        )
     if any(len(line) >= MAX_ROW_CHARS for line in lines):
         raise too_long(file)
     if re.search(r"[\x00-\x08]", "".join(lines[:3]).replace(options.delimiter or ",", "")):
@@ -51,7 +53,9 @@ def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
             for row in itertools.islice(whole, len(rows)):
                 csv_records.check_quotes(row, syntax, file.path, is_stated=bool(options.quote))
     if options.names:
-        if [names.key(cell) for cell in rows[0].cells] == [names.key(each) for each in options.names]:
+        if [names.key(cell) for cell in rows[0].cells] == [
+            names.key(each) for each in options.names
+        ]:
             raise InputError(
                 f"{file.path} has a header on line {rows[0].number}, and names is for files that "
                 "have none. Leave names out."
@@ -122,7 +126,10 @@ def _looks_like_row(header: Sequence[str], columns: Sequence[Sequence[str]]) -> 
     for name, column in pairs:
         if cells.is_word(name) and sum(map(cells.is_number, column)) > len(column) / 2:
             return False
-    return bool(numbers) or sum(bool(name) and name in column for name, column in pairs) >= len(pairs) / 2
+    return (
+        bool(numbers)
+        or sum(bool(name) and name in column for name, column in pairs) >= len(pairs) / 2
+    )
 
 
 def _known(row: Sequence[str], keys: set[str]) -> int:

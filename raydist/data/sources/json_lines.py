@@ -49,7 +49,9 @@ class Reader:
         return table
 
 
-def _tables(file: File, wanted: Sequence[str] | None) -> Iterator[tuple[pa.Table, bool, str | None]]:
+def _tables(
+    file: File, wanted: Sequence[str] | None
+) -> Iterator[tuple[pa.Table, bool, str | None]]:
     """Each with whether it is known to be the last, and any warning about the encoding."""
     lines = 0
     with file.reading("JSON Lines"), text.opened(file, None, _ENCODING_FIX) as (stream, decoded):

@@ -8,15 +8,23 @@ from collections.abc import Mapping, Sequence
 
 import pyarrow as pa
 
-from raydist import checks
 from raydist.data import names, roles
 from raydist.data.decode import Origin
 from raydist.data.input import Input
 from raydist.data.layout import STRING
 from raydist.data.source import Known, Mixed, cell_fix
-from raydist.data.sources.cells import BOOLEAN, COMMA, EMPTY, POINT, TEXT, WHOLE, Finding, is_number, type_of
+from raydist.data.sources.cells import (
+    BOOLEAN,
+    COMMA,
+    EMPTY,
+    POINT,
+    TEXT,
+    WHOLE,
+    Finding,
+    is_number,
+    type_of,
+)
 from raydist.data.sources.staged import Parsed, Settled
-from raydist.errors import InputError
 
 # Any type but text.
 NUMBER = "number"
@@ -34,9 +42,15 @@ class Expected:
     is_exact: bool = False
 
 
-def expectations(input: Input, stated: Mapping[str, str], known: Known, keep: Sequence[str]) -> dict[str, Expected]:
+def expectations(
+    input: Input, stated: Mapping[str, str], known: Known, keep: Sequence[str]
+) -> dict[str, Expected]:
     """What the user, the job and the options say of types, in that order of rank."""
-    found = {name: Expected(AS_TYPED, "") for name in keep if name not in roles.named(input)}
+    found = {
+        name: Expected(AS_TYPED, "")
+        for name in keep
+        if roles.has_chosen(input) and name not in roles.named(input)
+    }
     for name, value in (input.defaults or {}).items():
         dtype = STRING if isinstance(value, str | bytes) else NUMBER
         found[name] = Expected(dtype, "its default is a number")
@@ -66,7 +80,9 @@ def settle(parsed: Sequence[Parsed], expected: Mapping[str, Expected]) -> Settle
     for each in parsed:
         delimiters[each.origin.where], findings = each.findings
         for name, finding in findings.items():
-            by_file.setdefault(each.origin.where, {}).setdefault(name, []).append((each.origin, finding))
+            by_file.setdefault(each.origin.where, {}).setdefault(name, []).append(
+                (each.origin, finding)
+            )
             by_name.setdefault(name, []).append((each.origin, finding))
     could_be = {
         path: {name: _common(seen) for name, seen in own.items()} for path, own in by_file.items()
@@ -78,7 +94,9 @@ def settle(parsed: Sequence[Parsed], expected: Mapping[str, Expected]) -> Settle
     }
     # `types` may spell a name otherwise than the other options do.
     stated = [name for name, each in expected.items() if each.is_exact]
-    respelled = {own: expected[name] for name, own in names.match(stated, list(by_name), "The Input").items()}
+    respelled = {
+        own: expected[name] for name, own in names.match(stated, list(by_name), "The Input").items()
+    }
     expected = {**expected, **respelled}
     unsaid = by_name.keys() - expected.keys()
     texts = {
@@ -95,7 +113,9 @@ def settle(parsed: Sequence[Parsed], expected: Mapping[str, Expected]) -> Settle
                 texts.add(name)
     how = {
         path: {
-            name: TEXT if name in texts else _meaning(name, own, by_file[path][name], delimiters[path])
+            name: TEXT
+            if name in texts
+            else _meaning(name, own, by_file[path][name], delimiters[path])
             for name in own
         }
         for path, own in could_be.items()
@@ -133,11 +153,15 @@ def _as_expected(
     if options:
         return options
     if is_bool:
-        raise Origin(seen[0][0].where).error(name, f"{expected.why}, but its cells are not all true or false, nor all 0 or 1.")
+        raise Origin(seen[0][0].where).error(
+            name, f"{expected.why}, but its cells are not all true or false, nor all 0 or 1."
+        )
     for origin, finding in seen:
         if finding.odd:
             row, cell = finding.odd
-            raise origin.error(name, f"{cell!r:.60} is not a number, but {expected.why}. {cell_fix(name)}", row)
+            raise origin.error(
+                name, f"{cell!r:.60} is not a number, but {expected.why}. {cell_fix(name)}", row
+            )
     if not any(finding.marked for _, finding in seen) and "float" in expected.dtype:
         return frozenset([POINT])
     raise Origin(seen[0][0].where).error(name, f"{expected.why}, but {_cause(seen)}.")
@@ -155,7 +179,10 @@ def _meaning(
     if not marked:
         return POINT
     # Every cell is like 1.234 or 1,234. The file's other columns may show which mark is decimal.
-    shown = {next(iter(each)) for each in in_file.values() if each and len(each) == 1} & {POINT, COMMA}
+    shown = {next(iter(each)) for each in in_file.values() if each and len(each) == 1} & {
+        POINT,
+        COMMA,
+    }
     if len(shown) == 1:
         return shown.pop()
     origin, row, cell = marked[0]

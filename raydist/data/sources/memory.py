@@ -41,7 +41,10 @@ def open_memory(input: Input, keep: Sequence[str]) -> Source:
     def read(wanted: Sequence[str], limit: int | None) -> Tables:
         return [(origin, table)]
 
-    piece, left_out = Piece([(origin, rows)], read, in_driver=True), {*available} - {*wanted.values()}
+    piece, left_out = (
+        Piece([(origin, rows)], read, in_driver=True),
+        {*available} - {*wanted.values()},
+    )
     return Source([piece], kinds, f"the {kind}", left_out=sorted(left_out))
 
 

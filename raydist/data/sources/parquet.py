@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
 from raydist.data.input import Input
-from raydist.data.source import PIECE_BYTES, Known, Piece, Source, Tables, bundled, pick, pick_types
 from raydist.data.layout import STRING
+from raydist.data.source import PIECE_BYTES, Known, Piece, Source, Tables, bundled, pick, pick_types
 from raydist.data.sources import seen
 from raydist.data.sources.files import File
 from raydist.data.sources.staged import no_rows

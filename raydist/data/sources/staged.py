@@ -8,10 +8,19 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from raydist.data import names, roles, types
+from raydist.data.csv import Csv
 from raydist.data.decode import Origin
 from raydist.data.input import Input
-from raydist.data.source import PIECE_BYTES, TASK_BYTES, Known, Mixed, Piece, Source, Tables, bundled
-from raydist.data.csv import Csv
+from raydist.data.source import (
+    PIECE_BYTES,
+    TASK_BYTES,
+    Known,
+    Mixed,
+    Piece,
+    Source,
+    Tables,
+    bundled,
+)
 from raydist.data.sources import seen
 from raydist.data.sources.files import File
 from raydist.data.tasks import Handle, Tasks
@@ -107,7 +116,9 @@ def survey(
     available = [name for name in look.names if name not in unused]
     awaited = []
     if look.may_grow and (filled[1:] or not look.is_whole):
-        asked = dict.fromkeys(name for group in (*roles.required(input).values(), keep) for name in group)
+        asked = dict.fromkeys(
+            name for group in (*roles.required(input).values(), keep) for name in group
+        )
         found = names.match(asked, look.names, where)
         awaited = [name for name in asked if name not in found]
         available = (sorted if look.is_sorted else list)([*available, *awaited])
@@ -139,7 +150,9 @@ def _stage_all(
     files: Sequence[File], reader: Reader, tasks: Tasks, read: Sequence[str], hints: Sequence[str]
 ) -> list[tuple[Handle, list[Parsed]]]:
     groups = bundled(files, lambda file: file.size, TASK_BYTES)
-    return list(tasks.produce([functools.partial(_stage, reader, each, read, hints) for each in groups]))
+    return list(
+        tasks.produce([functools.partial(_stage, reader, each, read, hints) for each in groups])
+    )
 
 
 def _source(

@@ -97,7 +97,9 @@ class Decoded(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def opened(file: File, encoding: str | None, fix: str) -> Iterator[tuple[io.TextIOWrapper, Decoded]]:
+def opened(
+    file: File, encoding: str | None, fix: str
+) -> Iterator[tuple[io.TextIOWrapper, Decoded]]:
     """With every kind of line end turned into a newline. `fix` has a `{}` for an encoding."""
     with file.open() as stream:
         decoded = Decoded(stream, file.path, encoding, fix)

@@ -1,130 +1,152 @@
-"""TFRecord files of `tf.train.Example`. TensorFlow parses them, in tasks."""
+"""TFRecord files of `tf.train.Example` or `SequenceExample`. TensorFlow parses them, in tasks."""
 
 import contextlib
+import dataclasses
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.fs
-from google.protobuf.empty_pb2 import Empty
 from google.protobuf.message import DecodeError
-from google.protobuf.unknown_fields import UnknownFieldSet
 
 from raydist.data import names
+from raydist.data.decode import Origin
+from raydist.data.sources import examples
+from raydist.data.sources.examples import Feature
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import Parsed, Settled
+from raydist.data.sources.staged import Look, Parsed, Settled
 from raydist.errors import InputError
 
 _LOOKED_AT = 256
-_TYPES = {1: "string", 2: "float32", 3: "int64"}
 
 
+@dataclasses.dataclass(frozen=True)
 class Reader:
-    counting = " (from 0)"
+    """If the user `has_chosen` columns, records are searched only for those not yet found."""
 
-    def names(self, file: File, hints: Sequence[str]) -> list[str]:
-        return list(_look(file)[0])
+    has_chosen: bool
+
+    def look(self, file: File, hints: Sequence[str]) -> Look:
+        head = _head(file)
+        features = _first_features(file, head)
+        lists = frozenset(name for name, each in features.items() if each.is_list)
+        return Look(sorted(features), True, len(head) < _LOOKED_AT, is_sorted=True, lists=lists)
 
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
-    ) -> Iterator[tuple[pa.Table, Any]]:
+    ) -> Iterator[tuple[pa.Table, Parsed]]:
         from raydist.engine import records
 
-        features, longest_record = _look(file)
-        found = names.match(wanted, list(features), file.path)
-        if features and not found:
-            names.require("The Input", wanted, list(features), file.path)
-        kinds = {own: features[own] for own in found.values()}
-        with _local(file) as path:
-            for batch in records.parse(path, file.path, kinds, longest_record) if kinds else ():
-                columns = {
-                    name: pa.LargeListArray.from_arrays(*batch[own]) for name, own in found.items()
-                }
-                longest = {name: int(np.diff(batch[own][0]).max()) for name, own in found.items()}
-                yield (
-                    pa.table(columns),
-                    {name: (each.type, longest[name]) for name, each in columns.items()},
-                )
+        head, origin = _head(file), Origin(file.path, counting=" (from 0)")
+        features = _first_features(file, head)
+        with (
+            _local(file) as path,
+            records.opened(path, file.path, max(map(len, head), default=0)) as batches,
+        ):
+            for batch in batches:
+                found = names.match(wanted, list(features), file.path)
+                if len(found) < len(wanted) or not self.has_chosen:
+                    # Records are looked at one by one only where something is new.
+                    if _features(file, [records.joined(batch)]).keys() - features.keys():
+                        features = _typed(file, batch.numpy()) | features
+                        found = names.match(wanted, list(features), file.path)
+                parsed = records.parse(batch, {name: features[own] for name, own in found.items()})
+                columns = {name: parsed.get(name, pa.nulls(len(batch))) for name in wanted}
+                findings = {name: (each.type, _is_single(each)) for name, each in parsed.items()}
+                yield pa.table(columns), Parsed(origin, len(batch), list(features), findings)
 
     def settle(self, parsed: Sequence[Parsed]) -> Settled:
-        """Every feature is a list. One that never has two values is taken as a single value."""
-        lists = {
-            name for each in parsed for name, (_, longest) in each.findings.items() if longest > 1
-        }
-        types = {
-            each.path: {
-                name: kind if name in lists else kind.value_type
-                for name, (kind, _) in each.findings.items()
-            }
+        """A feature, or a step of a list, that never has two values is taken as a single value."""
+        several = {
+            name
             for each in parsed
+            for name, (_, is_single) in each.findings.items()
+            if not is_single
         }
-        return Settled(types, dict.fromkeys(types, lists))
+        types: dict[str, dict[str, pa.DataType]] = {}
+        for each in parsed:
+            for name, (kind, _) in each.findings.items():
+                own = kind if name in several else kind.value_type
+                types.setdefault(each.origin.where, {})[name] = own
+        lists = {
+            name: kind
+            for own in types.values()
+            for name, kind in own.items()
+            if pa.types.is_large_list(kind)
+        }
+        return Settled(types, {each.origin.where: (several, lists) for each in parsed})
 
     def finish(self, table: pa.Table, how: Any) -> pa.Table:
-        return pa.table(
-            {
-                name: table[name] if name in how else _single(table[name])
-                for name in table.column_names
-            }
-        )
+        several, lists = how
+
+        def column(name: str) -> Any:
+            if table[name].type == pa.null():
+                # As in a batch in which other records have the feature.
+                return (
+                    pa.repeat(pa.scalar([], lists[name]), len(table))
+                    if name in lists
+                    else table[name]
+                )
+            return table[name] if name in several else _single(table[name].combine_chunks())
+
+        return pa.table({name: column(name) for name in table.column_names})
 
 
-def _look(file: File) -> tuple[dict[str, str], int]:
-    """The type of each feature that the first records have, and the bytes of the longest record.
-
-    This needs no TensorFlow, so a wrong name is found at once. That checks the checksums later.
-    """
-    found: dict[str, str] = {}
-    longest = 0
+def _head(file: File) -> list[bytes]:
+    """The first records. TensorFlow checks their checksums later."""
+    found: list[bytes] = []
     with file.reading("TFRecord"), file.open(buffer_size=1 << 20) as stream:
-        for row in range(_LOOKED_AT):
-            if not (head := stream.read(12)):
-                break
+        while len(found) < _LOOKED_AT and (head := stream.read(12)):
             size = int.from_bytes(head[:8], "little")
             data = stream.read(size + 4) if size < 2**31 else b""
             if len(data) < size + 4:
                 raise InputError(
-                    f"Can't read {file.path} as TFRecord, at row {row}: the record is cut off. "
-                    "Check that the file is whole."
+                    f"Can't read {file.path} as TFRecord, at row {len(found)}: the record is cut "
+                    "off. Check that the file is whole."
                 )
-            try:
-                found, longest = {**_features(data[:size]), **found}, max(longest, size)
-            except (DecodeError, KeyError, TypeError, ValueError):
-                raise InputError(
-                    f"{file.path} has records that are not tf.train.Example."
-                ) from None
-    # Only an empty file ends at row 0.
-    if row and not found:
+            found.append(data[:size])
+    return found
+
+
+def _features(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
+    try:
+        return examples.features(records)
+    except (DecodeError, KeyError):
+        raise InputError(
+            f"{file.path} has records that are neither tf.train.Example nor SequenceExample."
+        ) from None
+
+
+def _typed(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
+    return {name: each for name, each in _features(file, records).items() if each.dtype}
+
+
+def _first_features(file: File, head: Sequence[bytes]) -> dict[str, Feature]:
+    if head and not (features := _typed(file, head)):
         raise InputError(
             f"Can't read {file.path} as TFRecord: its first records have no features. "
             "Check that the file is whole."
         )
-    return dict(sorted(found.items())), longest
+    return features if head else {}
 
 
-def _features(example: bytes) -> dict[str, str]:
-    """An `Example`'s first field is a map, whose entries are a name and one of three lists."""
-
-    def fields(data: bytes) -> list[tuple[int, Any]]:
-        return [(each.field_number, each.data) for each in UnknownFieldSet(Empty.FromString(data))]
-
-    # Examples that were written end to end are one, with the features of all.
-    features = b"".join(data for number, data in fields(example) if number == 1)
-    entries = [dict(fields(entry)) for _, entry in fields(features)]
-    return {
-        str(entry[1], "utf-8"): _TYPES[number]
-        for entry in entries
-        for number, _ in fields(entry.get(2, b""))
-    }
+def _is_single(column: pa.Array) -> bool:
+    """Whether none of the innermost lists has two values."""
+    inner = column.values if pa.types.is_large_list(column.type.value_type) else column
+    return bool(np.diff(inner.offsets.to_numpy()).max(initial=0) < 2)
 
 
-def _single(column: pa.ChunkedArray) -> Any:
+def _single(column: pa.Array) -> pa.Array:
+    """Each innermost list becomes its one value, or a null."""
+    values = column.flatten()
+    if pa.types.is_large_list(values.type):
+        offsets = column.offsets.to_numpy()
+        return pa.LargeListArray.from_arrays(offsets - offsets[0], _single(values))
     present = pc.list_value_length(column).to_numpy() > 0
-    values = pc.list_flatten(column)
     return values if present.all() else values.take(pa.array(np.cumsum(present) - 1, mask=~present))
 
 

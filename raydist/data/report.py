@@ -1,0 +1,84 @@
+"""Says which columns a source gave, and what was guessed about them."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from raydist import checks
+from raydist.data.layout import Layout
+from raydist.data.source import Source, cell_fix
+from raydist.errors import InputError
+
+_MOST_SHOWN = 30
+# A label with more distinct numbers than this, and hardly any other value, is a quantity.
+_MANY_NUMBERS, _FEW_WORDS = 20, 3
+
+
+def columns(source: Source, layout: Layout, features: Sequence[str]) -> str:
+    """`features` are those that the model takes."""
+
+    def typed(names: Sequence[str]) -> str:
+        shown = [
+            f"{name!r} ({layout.column(name).dtype}{'[]' * len(layout.column(name).shape)})"
+            for name in names[:_MOST_SHOWN]
+        ]
+        return ", ".join(shown) + (
+            f" and {len(names) - len(shown)} more" if names[_MOST_SHOWN:] else ""
+        )
+
+    labels = [name for target in layout.targets for name in target.label]
+    used = {*features, *labels, *(target.weight for target in layout.targets)}
+    left_out = [*(each.name for each in layout.columns if each.name not in used), *source.left_out]
+    parts = [
+        f"features: {typed(features)}",
+        labels and f"label: {checks.listed(labels)}",
+        left_out and f"left out: {checks.listed(left_out, _MOST_SHOWN)}",
+    ]
+    return "; ".join(str(each) for each in parts if each)
+
+
+def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
+    """Warnings of guesses that may be wrong."""
+    found = list(source.doubts)
+    mixed = [
+        each
+        for name, each in source.mixed.items()
+        if name not in unused and each.numbers > each.others
+    ]
+    if mixed:
+        others = f" So are {checks.listed(each.name for each in mixed[1:])}." if mixed[1:] else ""
+        found.append(
+            f"{mixed[0]}, so the column is read as text, though it is mostly numbers.{others} If "
+            f"that is right, say so: {as_text(mixed[0].name)}."
+        )
+    if codes := [name for name in source.codes if name not in unused and name in source.kinds]:
+        found.append(
+            f"{checks.listed(codes)} of {source.where} is read as numbers, so "
+            f"{source.codes[codes[0]]!r} loses its leading zeros. A model's string input gets it as "
+            f"it is typed. In a CSV file its type can be given: {as_text(codes[0])}, or 'int64'."
+        )
+    return found
+
+
+def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | None:
+    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
+    words = [each for each in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", each)]
+    is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
+    if mixed := source.mixed.get(name):
+        is_stray = mixed.numbers > mixed.others and mixed.others <= max(mixed.numbers // 20, 1)
+        if is_stray or is_quantity:
+            raise InputError(
+                f"{mixed}, which would turn this label of numbers into {len(values)} classes. "
+                f"{cell_fix(name)} If they are classes, say so: {as_text(name)}."
+            )
+    elif is_quantity:
+        return (
+            f"the label {name!r} of {source.where} is text, so its {len(values)} values are classes, "
+            f"though all but {checks.listed(words)} are numbers. If it is a quantity, store it as "
+            "numbers. Else list the classes: classes=[...]."
+        )
+    return None
+
+
+def as_text(name: str) -> str:
+    return f"Csv(path, types={{{name!r}: 'string'}})"

@@ -1,0 +1,79 @@
+"""The inputs that a Trainer has opened, kept for as long as what was learnt of them holds."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterable
+
+from raydist.checkpoint.record import Record
+from raydist.data import sources
+from raydist.data.feed import Feed
+from raydist.data.input import Input
+from raydist.data.layout import STRING
+from raydist.data.source import Known
+
+
+@dataclasses.dataclass(frozen=True)
+class _Opened:
+    feed: Feed
+    stamp: sources.Stamp
+
+
+class Feeds:
+    def __init__(self) -> None:
+        self._opened: weakref.WeakKeyDictionary[Input, _Opened] = weakref.WeakKeyDictionary()
+        self._texts: weakref.WeakKeyDictionary[Input, set[str]] = weakref.WeakKeyDictionary()
+        self._in_call: dict[tuple[Input, bool], Feed] = {}
+
+    def get(
+        self,
+        input: Input,
+        record: Record,
+        open: Callable[[Known], tuple[Feed, sources.Stamp]],
+        *,
+        training: bool,
+    ) -> Feed:
+        """Training keeps its rows for the whole call, so that a recovery changes nothing."""
+        held = self._in_call.get((input, training))
+        if training and held:
+            return held
+        known = known_by(record, input)
+        known = dataclasses.replace(
+            known, types={**known.types, **dict.fromkeys(self._texts.get(input, ()), STRING)}
+        )
+        opened = self._opened.get(input)
+        # Arrays can be written to at any time, and an evaluation reads them all anyway.
+        may_have_changed = sources.is_in_memory(input) and not (training or self._is_in_call(input))
+        if (
+            opened is None
+            or may_have_changed
+            or not opened.feed.has_types(known)
+            or opened.stamp != sources.stamp(input)
+        ):
+            opened = self._opened[input] = _Opened(*open(known))
+        self._in_call[input, training] = opened.feed
+        return opened.feed
+
+    def read_as_text(self, input: Input, names: Iterable[str]) -> None:
+        """From the next `get` on."""
+        self._texts.setdefault(input, set()).update(names)
+        self._in_call = {key: each for key, each in self._in_call.items() if key[0] is not input}
+
+    def end_call(self) -> None:
+        self._in_call.clear()
+
+    def clear(self) -> None:
+        for feed in {*self._in_call.values(), *(each.feed for each in self._opened.values())}:
+            feed.cancel()
+        self._opened.clear()
+        self._in_call.clear()
+
+    def _is_in_call(self, input: Input) -> bool:
+        return any(each is input for each, _ in self._in_call)
+
+
+def known_by(record: Record, input: Input) -> Known:
+    """The job's features are what a transform returns, so they tell nothing of what it reads."""
+    features = {each.name: each.dtype for each in record.features}
+    if input.transform:
+        return Known({**dict.fromkeys(features), **record.columns}, record.classes)
+    return Known({**dict.fromkeys(record.columns), **features}, record.classes)
