@@ -268,7 +268,7 @@ def test_a_tfrecord_of_zeros_is_not_passed_over(tmp_path):
 def test_limits_are_stated(tmp_path):
     wide = ",".join(f"c{at}" for at in range(roles.MAX_COLUMNS + 1))
     with pytest.raises(raydist.InputError, match="20,001 columns in use, and the limit is 20,000"):
-        read(saved(tmp_path / "wide", {"a.csv": f"{wide}\n{wide}\n"}))
+        read(saved(tmp_path / "wide", {"a.csv": f"{wide}\n{wide.replace('c', '')}\n"}))
     with pytest.raises(raydist.InputError, match="over the limit of 4,194,304 characters"):
         read(saved(tmp_path / "long", {"a.csv": "x\n" + "a" * csv_records.MAX_ROW_CHARS}))
     with pytest.raises(raydist.InputError, match="row 1: the value is over the limit of 64 MiB"):

@@ -160,7 +160,7 @@ class Feed:
         """A line on the columns, and warnings. `taken` are the model's features, if it is known."""
         features = [name for name in layout.features if name in taken] or layout.features
         unused = set() if self.transform else set(self.layout.features) - set(features)
-        key = tuple(features)
+        key = (*features, *(name for target in layout.targets for name in target.label))
         if key not in self._reports:
             self._reports[key] = (
                 report.columns(self._source, layout, features),

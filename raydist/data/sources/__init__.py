@@ -16,6 +16,7 @@ from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
 Stamp = tuple[tuple[str, int, int | None], ...]
+_NEW_JOB = Known()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ def is_lazy_dataset(input: Input) -> bool:
 
 
 def survey(
-    input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = (), known: Known = Known()
+    input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = (), known: Known = _NEW_JOB
 ) -> Survey:
     """The pieces can also be asked for the `keep` columns, whatever their types.
 
@@ -78,8 +79,9 @@ def survey(
         else ""
     )
     raise InputError(
-        "An Input's source must be a path, a glob, a URI or a list of them, a Csv, a ray.data.Dataset, an "
-        f"Arrow table, a DataFrame, a dict of arrays or an input_fn; got a {type(source).__name__}.{hint}"
+        "An Input's source must be a path, a glob, a URI or a list of them, a Csv, a "
+        "ray.data.Dataset, an Arrow table, a DataFrame, a dict of arrays or an input_fn; got a "
+        f"{type(source).__name__}.{hint}"
     )
 
 
@@ -95,7 +97,7 @@ def _stamp(files: Sequence[File]) -> Stamp:
 def _files(input: Input) -> list[File]:
     """Empty for a source of another kind."""
     source = input.source.path if isinstance(input.source, Csv) else input.source
-    locations = source if isinstance(source, list | tuple) else [source]
+    locations: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     are_paths = all(isinstance(each, str | os.PathLike) for each in locations)
     return find_files(locations) if are_paths else []
 

@@ -92,7 +92,7 @@ def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str], known
         rows,
         guessed=frozenset(keys),
         codes={
-            name: each
+            name: str(each)
             for name, kind in keys.items()
             for each in values[name]
             if kind == pa.int64() and name not in known.types and re.match(r"0\d", each or "")

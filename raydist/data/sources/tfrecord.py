@@ -49,11 +49,11 @@ class Reader:
         ):
             for batch in batches:
                 found = names.match(wanted, list(features), file.path)
-                if len(found) < len(wanted) or not self.has_chosen:
-                    # Records are looked at one by one only where something is new.
-                    if _features(file, [records.joined(batch)]).keys() - features.keys():
-                        features = _typed(file, batch.numpy()) | features
-                        found = names.match(wanted, list(features), file.path)
+                is_searching = len(found) < len(wanted) or not self.has_chosen
+                # Records are looked at one by one only where something is new.
+                if is_searching and _features(file, [records.joined(batch)]).keys() - features:
+                    features = _typed(file, batch.numpy()) | features
+                    found = names.match(wanted, list(features), file.path)
                 parsed = records.parse(batch, {name: features[own] for name, own in found.items()})
                 columns = {name: parsed.get(name, pa.nulls(len(batch))) for name in wanted}
                 findings = {name: (each.type, _is_single(each)) for name, each in parsed.items()}
