@@ -127,6 +127,7 @@ def test_kills_change_nothing(tmp_path, unbroken, warnings_logged):
     died = re.findall(r"worker (\d) \(pid \d+ on .*\) died", "\n".join(warnings_logged()))
     assert died == ["1", "0", "1", "0"]
     assert faults.seen == list(range(1, 37))
+    assert raydist.Job(tmp_path / "job").history == unbroken[0].history
     assert [
         step for step, _ in events_in(tmp_path / "job/tensorboard/train", "loss")
     ] == faults.seen

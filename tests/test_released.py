@@ -11,6 +11,7 @@ import pytest
 import released
 import tensorflow as tf
 
+import raydist
 from raydist import cli
 
 RELEASE = Path(__file__).parent / "fixtures" / "97eee84"
@@ -37,6 +38,10 @@ def test_a_released_job_has_a_status(name, capsys):
     assert cli.main(["status", str(RELEASE / "jobs" / name), "--json"]) == 0
     status = json.loads(capsys.readouterr().out)
     assert (status["state"], status["step"]) == ("finished", released.PROGRAMS[name].stop)
+    job = raydist.Job(RELEASE / "jobs" / name)
+    assert (job.status, job.checkpoints[-1]) == ("finished", status["step"])
+    assert (job.params, len(job.history)) == (None, 0)
+    assert len(job.variables()) == len(stored("ends")[name]["weights"])
 
 
 def test_released_exports_serve_and_warm_start(make_trainer):
