@@ -171,7 +171,7 @@ def test_each_guess_can_be_overruled(file, content, options, rows):
 @pytest.mark.parametrize(
     ("content", "types", "message"),
     [
-        ("a\n1.5\n", {"a": "int64"}, r"column 'a'.*'1.5'"),
+        ("a\n1.5\n", {"a": "int64"}, r"column 'a'.*int64.*1\.5"),
         ("a\n300\n", {"a": "int8"}, r"column 'a'.*300"),
         ("a\n2\n", {"a": "bool"}, r"column 'a'.*not all true or false"),
         ("a\n1\n", {"b": "int64"}, r"types names the column 'b'"),

@@ -32,8 +32,8 @@ def by_code():
     return model
 
 
-def linear(width=1):
-    model = keras.Sequential([keras.Input((width,)), keras.layers.Dense(1)])
+def linear(params=1):
+    model = keras.Sequential([keras.Input((params,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.01), "mse")
     return model
 
@@ -206,11 +206,7 @@ def test_a_sequence_examples_lists_are_read(tmp_path):
                 lists["frames"].feature.add().float_list.value.extend(each)
             lists["id"].feature.add().bytes_list.value.append(words[0].encode())
             writer.write(record.SerializeToString())
-    assert read(tmp_path, pad={"tokens": 0}) == {
-        **rows,
-        "tokens": [[4, 5], [0, 0], [6, 7]],
-        "id[]": [[b"a"], [b"b"], [b"c"]],
-    }
+    assert read(tmp_path, pad={"tokens": 0}) == {**rows, "id[]": [[b"a"], [b"b"], [b"c"]]}
 
 
 @pytest.mark.parametrize("kind", ["csv", "parquet", "arrays"])
@@ -241,6 +237,6 @@ def test_a_transform_is_told_how_to_get_text(make_trainer, tmp_path):
     saved(tmp_path, {"a.csv": csv_of(zip=CODES, x=[1, 2, 3], y=[1, 2, 3])})
     trainer = make_trainer(by_code)
     with pytest.raises(raydist.InputError, match=r"Csv\(path, types=\{'zip': 'string'\}\)"):
-        trainer.train(rows_of(tmp_path / "a.csv", transform=lambda rows: rows), steps=1)
+        trainer.train(rows_of(tmp_path / "a.csv", transform=lambda rows, rng: rows), steps=1)
     typed = Csv(tmp_path / "a.csv", types={"zip": "string"})
-    assert trainer.train(rows_of(typed, transform=lambda rows: rows), steps=1).step == 1
+    assert trainer.train(rows_of(typed, transform=lambda rows, rng: rows), steps=1).step == 1

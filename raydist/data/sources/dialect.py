@@ -83,7 +83,8 @@ def _read_as(
         return (), syntax, rows, 0
     # The lines at the end are data, whatever stands above the header.
     widths = collections.Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
-    width, agreeing = widths.most_common(1)[0]
+    width = widths.most_common(1)[0][0]
+    agreeing = sum(len(row.lines) for row in rows if len(row.cells) == width)
     if given:
         return (width == len(given), agreeing * (width > 1), width), syntax, rows, 0
     fullest = max(_filled(row.cells) for row in rows)
