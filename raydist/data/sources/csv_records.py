@@ -44,7 +44,7 @@ def split(lines: Iterable[str], syntax: Syntax, first: int = 1) -> Iterator[Iter
     """The records that are not blank. One that outgrows the limit is the last, with no cells."""
 
     def records() -> Iterator[Record]:
-        own, kept = itertools.tee(lines)
+        own, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
         reader, done = _reader(own, syntax), 0
         try:
             for found in reader:
