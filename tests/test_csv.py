@@ -95,6 +95,15 @@ def test_classes_that_are_partly_numbers_are_classes(file, warnings_logged):
     assert read(path, label="doors")["doors"][:3] == [0, 1, 2]
 
 
+@pytest.mark.parametrize("other", ["Café", "café.", "cafe\u0301"])
+def test_a_class_that_is_spelt_in_two_ways_is_reported(file, warnings_logged, other):
+    path = file(f"x,place\n1,café\n2,bar\n3,{other}\n")
+    assert read(path, label="place", classes=["bar", "café", other])["place"] == [1, 0, 2]
+    assert not warnings_logged()
+    assert len(set(read(path, label="place")["place"])) == 3
+    assert f"{other!a}" in warnings_logged()[0]
+
+
 HEADLESS = {
     "numbers": "5.1,3.5,0\n4.9,3.0,1\n6.2,2.8,1\n",
     "numbers_and_a_class": "5.1,3.5,setosa\n4.9,3.0,setosa\n6.2,2.8,virginica\n",

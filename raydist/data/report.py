@@ -1,6 +1,7 @@
 """Says which columns a source gave, and what was guessed about them."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -61,7 +62,10 @@ def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
 
 
 def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | None:
-    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
+    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text.
+
+    Also warns of one class that is spelt in two ways.
+    """
     words = [each for each in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", each)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
     if mixed := source.mixed.get(name):
@@ -77,6 +81,16 @@ def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | Non
             f"though all but {checks.listed(words)} are numbers. If it is a quantity, store it as "
             "numbers. Else list the classes: classes=[...]."
         )
+    spellings: dict[str, str] = {}
+    for value in values:
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", value).casefold().strip().rstrip("."), value
+        )
+        if first != value:
+            return (
+                f"the label {name!r} of {source.where} has both {first!a} and {value!a}, which become "
+                "two classes. If they are one, spell them alike. Else list the classes: classes=[...]."
+            )
     return None
 
 
