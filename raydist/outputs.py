@@ -52,6 +52,8 @@ def upload_folder(local: str, location: str, *, mark: str) -> None:
         _delete(filesystem, staged)
         for name in names:
             _copy(os.path.join(local, name), filesystem, f"{staged}/{name}")
+        if as_one and os.path.exists(path):
+            shutil.copymode(path, staged)
         if as_one and not os.path.exists(path):
             os.rename(staged, path)
         elif not (as_one and _exchange(staged, path)):
@@ -88,6 +90,9 @@ def _replacing(filesystem: FileSystem, path: str) -> Iterator[str]:
     part = f"{path}.part"
     try:
         yield part
+        if isinstance(filesystem, LocalFileSystem):
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, part)
         filesystem.move(part, path)
     except BaseException:
         with contextlib.suppress(OSError):

@@ -18,4 +18,5 @@ def _redacted(scheme: str, rest: str) -> str:
     has_password = ":" in authority and (scheme == "s3://" or not _HOST_AND_PORT.match(rest))
     if "@" in rest and (has_password or (scheme.startswith("http") and "@" in authority)):
         rest = f"{MASK}@{rest.rpartition('@')[2]}"
-    return _OPTION.sub(rf"\g<1>{MASK}", rest)
+    # An option's value may be a URI too.
+    return redacted(_OPTION.sub(rf"\g<1>{MASK}", rest))

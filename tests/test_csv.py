@@ -45,6 +45,44 @@ def test_two_stray_quotes_do_not_swallow_the_rows_between(file, delimiter):
     assert len(read(Csv(file(content), quote='"'))["n"]) == 250
 
 
+@pytest.mark.parametrize("between", ["ham,plain", "ham,plain\n", ",plain"])
+def test_stray_quotes_are_refused_among_text_labels_and_blank_lines(file, between):
+    lines = ["y,text", 'spam,"big', *[between] * 20, 'ham,disk of 5"', "ham,last"]
+    with pytest.raises(InputError, match="line 2: a quote runs on"):
+        read(file("\n".join(lines)), features=["text"])
+
+
+@pytest.mark.parametrize(
+    "content", ['n,at,y\n0,"Flat 2, Main St\n12, London",1\n', 'n\n"big\nplain\nof 5"\n']
+)
+def test_a_cell_that_could_be_a_few_rows_is_one_with_a_warning(file, warnings_logged, content):
+    assert len(read(Csv(file(content), quote='"'))["n"]) == 1
+    assert not warnings_logged()
+    assert len(read(file(content))["n"]) == 1
+    assert "line 2: a quote runs on" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "rows"),
+    [
+        (
+            "0,5;1,5;0\n2,5;3,5;1\n",
+            {"names": [*"aby"]},
+            {"a": [0.5, 2.5], "b": [1.5, 3.5], "y": [0, 1]},
+        ),
+        ("a, cm;y\n0,5;0\n2,5;1\n", {}, {"a, cm": [0.5, 2.5], "y": [0, 1]}),
+        ("a, b\ty\nc, d\t1\n", {}, {"a, b": ["c, d"], "y": [1]}),
+        ("a,\ty\n1,\t2\n", {}, {"a": [1], "y": [2]}),
+    ],
+)
+def test_a_comma_on_every_line_need_not_be_the_delimiter(file, content, options, rows):
+    assert read(Csv(file(content), **options)) == rows
+
+
+def test_the_header_of_a_pandas_series_is_no_title(file):
+    assert read(file(",a\n0,5\n1,6\n"))["a"] == [5, 6]
+
+
 CELLS = st.text('ab ,;"\n\té', min_size=1).map(lambda each: f"x{each}y")
 
 
@@ -104,6 +142,19 @@ def test_a_class_that_is_spelt_in_two_ways_is_reported(file, warnings_logged, ot
     assert f"{other!a}" in warnings_logged()[0]
 
 
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [
+        (["True", "False", "?"], "'?' beside true and false"),
+        ([f"${at}.50" for at in range(30)], "such as '$0.50'"),
+        ([f"{at}%" for at in range(30)], "such as '0%'"),
+    ],
+)
+def test_a_label_that_seems_not_meant_as_classes_is_reported(file, warnings_logged, labels, shown):
+    read(file("x,y\n" + "".join(f"1,{each}\n" for each in labels)), label="y")
+    assert shown in warnings_logged()[0]
+
+
 HEADLESS = {
     "numbers": "5.1,3.5,0\n4.9,3.0,1\n6.2,2.8,1\n",
     "numbers_and_a_class": "5.1,3.5,setosa\n4.9,3.0,setosa\n6.2,2.8,virginica\n",
@@ -138,6 +189,12 @@ def test_headers_with_numbers_in_them_are_headers(file, warnings_logged, header,
     rows = read(file(f"{header}\n{first},8,9\n{first},5,6\n"), **options)
     assert {name: len(each) for name, each in rows.items()} == dict.fromkeys(header.split(","), 2)
     assert not warnings_logged()
+
+
+@pytest.mark.parametrize("header", ["0,1", "2019,2020"])
+def test_years_and_pandas_numbers_are_a_header_with_a_warning(file, warnings_logged, header):
+    assert list(read(file(f"{header}\n7,8\n"))) == header.split(",")
+    assert "It is taken as the header" in warnings_logged()[0]
 
 
 def test_names_do_not_make_a_row_of_a_header(file):
@@ -238,6 +295,12 @@ def test_the_usual_encodings_read_unaided(file, warnings_logged, encoding, plain
         assert read(file(towns(names).encode(encoding)))["town"] == names
     guessed = [each for each in warnings_logged() if "encoding='cp1252'" in each]
     assert len(guessed) == (8 if encoding == "latin-1" else 0)
+
+
+@pytest.mark.parametrize("cell", ["één", "½", "©", "£", "¼", "Ñ", "ÅÄÖ", "20°", "£ ½ © ¼ µ"])
+def test_a_few_latin_1_signs_are_not_taken_for_another_script(file, cell):
+    for names in ([cell], [cell] * 200):
+        assert read(file(towns(names).encode("latin-1")))["town"] == names
 
 
 @pytest.mark.parametrize("shift", range(3))

@@ -4,6 +4,7 @@ import functools
 import random
 
 import keras
+import keras_data
 import numpy as np
 import probes
 import pytest
@@ -18,6 +19,7 @@ from raydist.messages import InputFn
 ROWS = 40
 Dataset = tf.data.Dataset
 OUTER_RNG, OUTER_PYTHON = np.random.default_rng(1), random.Random(1)
+OUTER_TF, OUTER_KERAS = tf.random.Generator.from_seed(1), keras.random.SeedGenerator(1)
 
 
 def ids():
@@ -55,6 +57,31 @@ def by_tf_generator():
     return ids().map(lambda _: generator.normal([]))
 
 
+def keras_noise(row):
+    return keras.random.randint([], 0, 1000)
+
+
+traced_keras_noise = tf.function(keras_noise)
+
+
+def beside_a_cache():
+    rows = ids().shuffle(ROWS)
+    return [rows.take(30), rows.skip(30).cache()][0]
+
+
+def peeked_at():
+    rows = ids().shuffle(ROWS)
+    next(iter(rows))
+    return rows
+
+
+def by_spawning():
+    rng = np.random.default_rng(0)
+    return ids().map(
+        lambda _: tf.numpy_function(lambda: rng.spawn(1)[0].integers(99), [], tf.int64)
+    )
+
+
 def seeding_itself(make):
     def input_fn():
         keras.utils.set_random_seed(5)
@@ -79,6 +106,14 @@ FIXED = {
     "keras_random": lambda: slices(keras.random.shuffle(tf.range(ROWS))),
     "seeded_filter": lambda: ids().filter(lambda _: tf.random.uniform([], seed=1) < 0.5),
     "random_dataset": lambda: Dataset.random().take(ROWS),
+    "cached_seeded_shuffle": lambda: ids().shuffle(ROWS, 3).cache(),
+    "shuffle_read_inside": lambda: slices(list(ids().shuffle(ROWS, 3).as_numpy_iterator())),
+    "split_dataset": lambda: keras.utils.split_dataset(ids().shuffle(ROWS), 0.5)[0],
+    "from_a_module": lambda: slices(keras_data.order(ROWS)),
+    "from_a_class": lambda: slices(keras_data.Splitter().order(ROWS)),
+    "spawned_from_outside": lambda: slices(OUTER_RNG.spawn(1)[0].permutation(ROWS)),
+    "tf_from_outside": lambda: slices(OUTER_TF.uniform([ROWS], 0, 99, tf.int64)),
+    "keras_from_outside": lambda: slices(keras.random.shuffle(tf.range(ROWS), seed=OUTER_KERAS)),
     "cached_generator": lambda: by_generator(np.random.default_rng(0)).cache(),
 }
 FRESH = {
@@ -98,6 +133,12 @@ FRESH = {
     "numpy_unseeded_generator": lambda: by_generator(np.random.default_rng()),
     "numpy_random_state": lambda: by_generator(np.random.RandomState(0)),
     "python_generator": by_python,
+    "keras_noise": lambda: ids().map(keras_noise),
+    "traced_keras_noise": lambda: ids().map(traced_keras_noise),
+    "tf_from_outside": lambda: ids().map(lambda _: OUTER_TF.normal([])),
+    "beside_a_cache": beside_a_cache,
+    "peeked_at": peeked_at,
+    "spawned": by_spawning,
 }
 
 
@@ -112,16 +153,30 @@ def passes(input_fn, *epochs, seed=0):
 
 @pytest.mark.parametrize("name", FIXED)
 def test_what_one_process_draws_once_is_the_same_in_each_epoch(name):
-    first, *others = passes(FIXED[name], 0, 1, 2) + passes(FIXED[name], 0, 2)
+    first, *others = passes(FIXED[name], 0, 1, 2) + passes(FIXED[name], 2, 0)
     assert others == [first] * 4
     assert first != list(range(ROWS))
 
 
 @pytest.mark.parametrize("name", FRESH)
 def test_what_one_process_draws_anew_differs_by_epoch_and_can_be_had_again(name):
-    epochs = passes(FRESH[name], 0, 1, 2)
+    tf.random.set_seed(None)
+    OUTER_TF.reset_from_seed(1)
+    epochs = passes(FRESH[name], 0, 1, 2, 0)
     assert len(set(map(tuple, epochs))) == 3
-    assert passes(FRESH[name], 0, 2) == [epochs[0], epochs[2]]
+    OUTER_TF.reset_from_seed(1)
+    assert passes(FRESH[name], 2, 0) == [epochs[2], epochs[0]]
+
+
+@pytest.mark.parametrize("global_seed", [None, 5])
+def test_a_scripts_seed_fixes_a_random_filter_as_it_does_in_one_process(global_seed):
+    def half():
+        return ids().filter(lambda _: tf.random.uniform([]) < 0.5)
+
+    tf.random.set_seed(global_seed)
+    plain = half()
+    one, other = passes(half, 0, 1)
+    assert (one == other) == (list(plain) == list(plain)) == (global_seed is not None)
 
 
 @pytest.mark.parametrize("global_seed", [None, 0, 7])

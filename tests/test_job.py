@@ -77,6 +77,11 @@ def test_running_failed_stopped_and_finished_are_told_apart(make_trainer, tmp_pa
     trainer.train(CASE.input(), epochs=2)
     assert status_of(folder, capsys)["state"] == "finished"
 
+    with pytest.raises(raydist.InputError):
+        trainer.train(raydist.Input(tmp_path / "mistyped.csv", label="y", batch_size=1), epochs=3)
+    trainer.train(CASE.input(), epochs=2)
+    assert [status_of(folder, capsys)[key] for key in ("state", "error")] == ["finished", None]
+
 
 def test_a_job_that_fails_before_its_first_step_says_why(make_trainer, tmp_path, capsys):
     def model_fn(params):

@@ -41,6 +41,7 @@ def test_a_failed_export_leaves_the_old_one(make_trainer, tmp_path, monkeypatch,
     trainer, out = make_trainer(models.regressor), tmp_path / "out"
     trainer.train(CASE.input(), steps=1)
     trainer.export(out / name)
+    (out / name).chmod(0o700)
     before, copy = contents(out), outputs._copy
     trainer.train(CASE.input(), steps=1)
 
@@ -57,6 +58,7 @@ def test_a_failed_export_leaves_the_old_one(make_trainer, tmp_path, monkeypatch,
     trainer.export(out / name)
     assert contents(out).keys() == before.keys()
     assert contents(out) != before
+    assert (out / name).stat().st_mode & 0o777 == 0o700
 
 
 KILLED_AT_EACH_LINE = """
@@ -119,6 +121,13 @@ def test_other_files_in_an_exports_folder_stay(tmp_path, monkeypatch, failing_mo
     assert contents(tmp_path / "out") == {"notes": b"mine", "a": age, "mark": age}
 
 
+def test_a_csv_logger_on_a_full_disk_costs_one_warning(make_trainer, warnings_logged):
+    hook = hooks.KerasCallbacks([models.keras.callbacks.CSVLogger("/dev/full")])
+    assert make_trainer(models.regressor).train(CASE.input(), epochs=3, hooks=[hook]).step == 15
+    (warning,) = warnings_logged()
+    assert warning.startswith("CSVLogger is failing")
+
+
 def test_tensorboard_on_a_full_disk_costs_one_warning(
     make_trainer, tmp_path, monkeypatch, warnings_logged
 ):
@@ -168,6 +177,10 @@ def test_a_logger_that_comes_back_is_used_again(warnings_logged):
         ("at 'https://me:hunter2@host:80/a'.", "at 'https://***@host:80/a'."),
         ("https://hunter2@host/a", "https://***@host/a"),
         ("abfs://box/a?sv=1&sig=hunter2&x=2", "abfs://box/a?sv=1&sig=***&x=2"),
+        (
+            "s3://b/a?endpoint_override=http://u:hunter2@h&x=1",
+            "s3://b/a?endpoint_override=http://***@h&x=1",
+        ),
         ("gs://anonymous@bucket/a", "gs://anonymous@bucket/a"),
         ("hdfs://host:8020/me@home/a", "hdfs://host:8020/me@home/a"),
     ],

@@ -131,11 +131,11 @@ def test_the_embedded_ray_listens_on_loopback_only(tmp_path):
     from raydist import runtime
     from ray._common.usage import usage_lib
     runtime.connect()
-    ray.get(ray.remote(lambda: 1).remote())
+    is_reporting = ray.get(ray.remote(lambda: usage_lib.usage_stats_enabled()).remote())
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     sockets = [each for process in family for each in process.net_connections()]
     addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
-    print(sorted(addresses), usage_lib.usage_stats_enabled())
+    print(sorted(addresses), is_reporting)
     print("reporter", any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in family))
     """
     # A network of our own with an address and a route that lead nowhere, which Ray would pick.

@@ -132,6 +132,26 @@ def test_a_replica_that_drifts_is_named_and_its_steps_are_taken_again(
     oracle.assert_weights(trainer.variables(), unbroken())
 
 
+@pytest.mark.parametrize(("at", "name"), [(0, "kernel'"), (4, "moving_mean'")])
+def test_a_frozen_layer_that_drifts_is_never_saved(make_trainer, at, name):
+    def model_fn():
+        layers = [keras.layers.Dense(3, trainable=False), keras.layers.BatchNormalization()]
+        model = keras.Sequential([keras.Input((3,)), *layers, keras.layers.Dense(1)])
+        layers[1].trainable = False
+        model.compile("sgd", "mse")
+
+        class Fault(raydist.Hook):
+            def after_run(self, context):
+                if model.distribute_strategy.cluster_resolver.task_id:
+                    model.weights[at]._value.values[0].assign_add(tf.ones(model.weights[at].shape))
+
+        return raydist.ModelSpec(model, hooks=[Fault()])
+
+    trainer = make_trainer(model_fn, 2, recovery=raydist.Recovery(max_failures=0))
+    with pytest.raises(raydist.WorkerError, match=rf"worker 1 .*another value of '.*{name}"):
+        trainer.train(rows(), epochs=1)
+
+
 def test_a_state_that_keeps_drifting_is_never_saved(make_trainer, tmp_path):
     trainer = make_trainer(
         lambda: drifting(tmp_path / "mark", False, lambda value: value * np.nan, once=False),

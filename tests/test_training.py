@@ -128,7 +128,8 @@ def test_a_log_gets_plain_lines(make_trainer, caplog):
     result = make_trainer(CASE.model_fn).train(
         CASE.input(), epochs=2, hooks=[raydist.hooks.Log(every_steps=4)]
     )
-    assert [line.split(", loss")[0] for line in caplog.messages] == [
+    assert caplog.messages[0].startswith("features: 'x'")
+    assert [line.split(", loss")[0] for line in caplog.messages[1:]] == [
         "step 4/10, epoch 1",
         "step 8/10, epoch 2",
         "step 10/10, epoch 2",
@@ -147,7 +148,7 @@ def test_a_terminal_gets_one_bar(make_trainer, monkeypatch, caplog):
     assert terminal.getvalue().count("\n") == 1
     last = terminal.getvalue().split("\r")[-1]
     assert all(each in last for each in ("100%", "step 10/10", "epoch 2", "loss", "rows/s", "left"))
-    assert caplog.messages == []
+    assert [line.partition(":")[0] for line in caplog.messages] == ["features"]
 
 
 def trainer_with(model_fn=CASE.model_fn, **options):

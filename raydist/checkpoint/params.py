@@ -16,7 +16,7 @@ from raydist.redact import MASK, redacted
 
 FILE = "params.json"
 _SECRET = re.compile(
-    r"(?i)secret|password|credential|(api|access)_?key|(auth|access|api|hf)_?token"
+    r"(?i)secret|password|credential|(api|access)_?key|(^|auth_?|access_?|api_?|hf_?)token$"
 )
 _MOST_ITEMS, _MOST_DEPTH = 100_000, 8
 

@@ -45,7 +45,7 @@ class Csv:
             _check_character("delimiter", self.delimiter, r"';' or '\t'")
         if not isinstance(self.quote, bool | None):
             _check_character("quote", self.quote, """'"', or False for none""")
-        if self.delimiter is not None and self.delimiter == self._quote:
+        if self.delimiter is not None and self.delimiter == quote_of(self):
             raise ConfigError(f"delimiter and quote must differ; both are {self.delimiter!r}.")
         checks.one_of("decimal", self.decimal, (None, ".", ","))
         if self.encoding is not None:
@@ -67,9 +67,9 @@ class Csv:
         is_list = isinstance(self.path, list | tuple) and self.path
         return list(self.path) if is_list else [self.path]  # type: ignore[arg-type]
 
-    @property
-    def _quote(self) -> str | None:
-        return '"' if self.quote in (None, True) else str(self.quote) if self.quote else None
+
+def quote_of(options: Csv) -> str | None:
+    return '"' if options.quote in (None, True) else str(options.quote) if options.quote else None
 
 
 def _check_character(name: str, value: object, examples: str) -> None:

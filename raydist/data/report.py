@@ -13,6 +13,7 @@ from raydist.errors import InputError
 _MOST_SHOWN = 30
 # A label with more distinct numbers than this, and hardly any other value, is a quantity.
 _MANY_NUMBERS, _FEW_WORDS = 20, 3
+_AMOUNT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+\s?[$€£¥%]")
 
 
 def columns(source: Source, layout: Layout, features: Sequence[str]) -> str:
@@ -62,10 +63,7 @@ def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
 
 
 def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | None:
-    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text.
-
-    Also warns of one class that is spelt in two ways.
-    """
+    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
     words = [each for each in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", each)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
     if mixed := source.mixed.get(name):
@@ -81,16 +79,32 @@ def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | Non
             f"though all but {checks.listed(words)} are numbers. If it is a quantity, store it as "
             "numbers. Else list the classes: classes=[...]."
         )
+    return _odd_classes(f"the label {name!r} of {source.where}", values)
+
+
+def _odd_classes(label: str, values: Sequence[str]) -> str | None:
+    """Warns of classes that seem not to be meant as such."""
+    fix = "Else list the classes: classes=[...]."
     spellings: dict[str, str] = {}
     for value in values:
-        first = spellings.setdefault(
-            unicodedata.normalize("NFKC", value).casefold().strip().rstrip("."), value
-        )
-        if first != value:
+        key = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
+        if (first := spellings.setdefault(key, value)) != value:
             return (
-                f"the label {name!r} of {source.where} has both {first!a} and {value!a}, which become "
-                "two classes. If they are one, spell them alike. Else list the classes: classes=[...]."
+                f"{label} has both {first!a} and {value!a}, which become two classes. If they are "
+                f"one, spell them alike. {fix}"
             )
+    others = [value for key, value in spellings.items() if key not in ("true", "false")]
+    if others and len(values) - len(others) == 2:
+        return (
+            f"{label} has {checks.listed(others)} beside true and false, so it has {len(values)} "
+            f"classes. If it should have two, correct those cells. {fix}"
+        )
+    amounts = [each for each in values if _AMOUNT.fullmatch(each)]
+    if len(amounts) > max(_MANY_NUMBERS, len(values) / 2):
+        return (
+            f"{label} has values such as {amounts[0]!r}, which are text, so they become "
+            f"{len(values)} classes. If it is a quantity, store it as plain numbers. {fix}"
+        )
     return None
 
 

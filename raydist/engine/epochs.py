@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -21,10 +22,12 @@ from raydist.messages import InputFn
 
 _MAX_SEED = 2**31 - 1
 _ROWS_COMPARED = 256
+# What Keras and TensorFlow call a generator's variable.
+_KERAS_STATE, _TF_STATE = "seed_generator_state", "StateVar"
 
 
 class Epochs:
-    """Ask for epoch 0 first: it shows which draws a `cache` would keep.
+    """The datasets of one `input_fn`, for any epoch in any order.
 
     Attributes:
         is_unsteady: Whether a call has given other source rows than the call before.
@@ -34,8 +37,9 @@ class Epochs:
         self._source = source
         # A generator from outside the function would move on with each call.
         outside = generators.held_by([source.fn, source.params])
-        self._outside = [(each, generators.get_state(each)) for each in outside]
-        self._cached: set[int] = set()
+        self._outside = {id(each): (each, generators.get_state(each)) for each in outside}
+        # The stages that run only once, by their place among those made. A call shows which.
+        self._once: set[int] = set()
         self._checksums: dict[int, int] = {}
         self.is_unsteady = False
 
@@ -46,40 +50,60 @@ class Epochs:
             with generators.seeded(seed), tf_private.seeded(seed), tf.device("CPU:0"):
                 return _call(source.fn, source.params, context)
         first, own = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
-        with (
-            self._rewinding(),
-            generators.seeded(first),
-            generators.seeded_entropy(first),
-            keras_private.fresh_globals(),
-            keras_private.using_global_seed_generator(None),
-            tf_private.seeded(first),
-            tf_private.choosing_seeds(self._chooser(first, own), (first, own)) as made,
-            tf.device("CPU:0"),
-        ):
-            dataset = _call(source.fn, source.params, context)
-        cached = {id(each) for each in tf_private.cached_stages(made)}
-        self._cached = {at for at, each in enumerate(made) if id(each) in cached}
-        for stage in made:
-            if id(stage) not in cached:
-                _move_on(stage, own if epoch else 0)
+        dataset, made, varied = self._build(first, own, context)
+        if varied & self._once:
+            dataset, made, _ = self._build(first, own, context)
+        running = [each for at, each in enumerate(made) if at not in self._once]
+        for generator in _drawn_from(running):
+            if id(generator) in self._outside:
+                generators.set_state(*self._outside[id(generator)])
+            # A Keras layer's counter starts afresh even if the search did not find the layer.
+            if epoch or _KERAS_STATE in getattr(generator, "name", ""):
+                generators.branch(generator, own if epoch else 0)
         checksum = _checksum(made)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
         self._checksums[context.input_pipeline_id] = checksum
         return dataset
 
-    def _chooser(self, first: int, own: int) -> Callable[[tf_private.Draw], tuple[Any, Any]]:
+    def _build(self, first: int, own: int, context: Any) -> tuple[Any, list[Any], set[int]]:
+        """The dataset, all stages made, and the places of those that got the epoch's own seed."""
+        varied: set[int] = set()
+        # Made here, since a `tf.function` that is traced again may make no variable.
+        with tf.device("CPU:0"):
+            generator = keras.random.SeedGenerator(first, name="seed_generator")
+        with (
+            self._rewinding(),
+            generators.seeded(first),
+            generators.seeded_entropy(first),
+            keras_private.fresh_globals(),
+            keras_private.using_global_seed_generator(generator),
+            tf_private.seeded(first),
+            tf_private.choosing_seeds(self._chooser(first, own, varied)) as stages,
+            tf.device("CPU:0"),
+        ):
+            dataset = _call(self._source.fn, self._source.params, context)
+            # `set_random_seed` replaces it.
+            tf_private.keep_alive(dataset, generator, keras_private.global_seed_generator())
+        self._once = _run_once(dataset, stages)
+        return dataset, stages.made, varied
+
+    def _chooser(
+        self, first: int, own: int, varied: set[int]
+    ) -> Callable[[tf_private.Draw], tuple[Any, Any]]:
         op_seeds, global_seed = random.Random(own), self._source.global_seed
+        is_seeded_outside = global_seed not in (None, tf_private.NO_GLOBAL_SEED)
 
         def choose(draw: tf_private.Draw) -> tuple[Any, Any]:
             outer, inner = draw.seeds
             is_seeded_inside = tf_private.global_seed() != first
             # An op in a function starts again with each pass, so any seed of the user's fixes it.
-            is_unseeded = not (draw.has_seed or is_seeded_inside)
+            is_unseeded = not (draw.has_seed or is_seeded_inside or is_seeded_outside)
             varies = is_unseeded if draw.in_function else draw.reshuffles
             fresh = (
                 inner if draw.has_seed or tf.inside_function() else op_seeds.randint(0, _MAX_SEED)
             )
-            if varies and draw.stage not in self._cached:
+            if varies and draw.stage not in self._once:
+                varied.add(draw.stage)
                 return own, fresh
             if draw.has_seed and not is_seeded_inside and global_seed is not None:
                 # TensorFlow takes two zeros for no seed at all.
@@ -92,31 +116,37 @@ class Epochs:
 
     @contextlib.contextmanager
     def _rewinding(self) -> Iterator[None]:
-        def rewind() -> None:
-            for generator, state in self._outside:
-                generators.set_state(generator, state)
-
-        rewind()
+        """Afterwards they stand where they stood, since another input may be drawing from them."""
+        before = [(each, generators.get_state(each)) for each, _ in self._outside.values()]
+        for generator, state in self._outside.values():
+            generators.set_state(generator, state)
         try:
             yield
         finally:
-            rewind()
+            for generator, state in before:
+                generators.set_state(generator, state)
 
 
 def _seed_of(seed: int, epoch: int) -> int:
     return int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0] >> 1)
 
 
-def _move_on(stage: Any, key: int) -> None:
-    """Gives the generators that a stage draws from while it runs a stream for this epoch."""
-    variables, functions = tf_private.used_by(stage)
-    for state in variables:
-        is_kerass, is_tfs = (name in state.name for name in ("seed_generator_state", "StateVar"))
-        if is_kerass or (is_tfs and key):
-            # The other words hold the user's seed, by which two layers may be meant to agree.
-            state[1].assign(key)
-    for generator in generators.held_by(functions) if key else ():
-        generators.branch(generator, key)
+def _run_once(dataset: Any, stages: tf_private.Stages) -> set[int]:
+    """The places of the stages before a cache, and of those that only the function itself read."""
+    returned = tf_private.upstream([dataset])
+    cached = tf_private.upstream(filter(tf_private.is_cache, returned.values()))
+    aside = tf_private.upstream([*filter(tf_private.is_cache, stages.made), *stages.consumed])
+    once = cached.keys() | (aside.keys() - returned.keys())
+    return {at for at, each in enumerate(stages.made) if id(each) in once}
+
+
+def _drawn_from(stages: list[Any]) -> list[Any]:
+    """The generators that these stages draw from while they run."""
+    found = []
+    for variables, functions in map(tf_private.used_by, stages):
+        found += [each for each in variables if _KERAS_STATE in each.name or _TF_STATE in each.name]
+        found += generators.held_by(functions)
+    return list({id(each): each for each in found}.values())
 
 
 def _checksum(stages: list[Any]) -> int:

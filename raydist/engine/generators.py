@@ -1,15 +1,19 @@
-"""The Python and NumPy random generators that users' code makes or holds."""
+"""The random generators that users' code makes or holds."""
 
 import collections
 import contextlib
+import copy
 import gc
 import random
+import sys
 import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
+import tensorflow as tf
 
 _KINDS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _LIBRARIES = ("tensorflow", "keras", "numpy", "raydist")
@@ -53,14 +57,21 @@ def seeded_entropy(seed: int) -> Iterator[None]:
 
 
 def held_by(roots: Iterable[Any]) -> list[Any]:
-    """The generators that these functions and objects can reach, but for the global ones."""
+    """The generators that these functions and objects can reach, but for the global ones.
+
+    One of TensorFlow or Keras is given as the variable that has its state.
+    """
     queue, found = collections.deque(roots), []
     globally = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"]]
     seen = {id(each): each for each in globally}
     while queue and len(seen) < _MOST_OBJECTS:
         if id(value := queue.popleft()) not in seen:
             seen[id(value)] = value
-            if not issubclass(type(value), _KINDS):
+            if issubclass(type(value), keras.random.SeedGenerator):
+                found.append(value.state.value)
+            elif issubclass(type(value), tf.random.Generator):
+                found.append(value.state)
+            elif not issubclass(type(value), _KINDS):
                 queue.extend(_referents(value))
             elif not isinstance(value, random.SystemRandom):
                 found.append(value)
@@ -69,14 +80,38 @@ def held_by(roots: Iterable[Any]) -> list[Any]:
 
 def _referents(value: Any) -> list[Any]:
     if type(value) is types.FunctionType:
-        is_users = not (value.__module__ or "").startswith(_LIBRARIES)
-        names = _names_in(value.__code__) if is_users else []
-        used = [value.__globals__[name] for name in names if name in value.__globals__]
-        return [value.__closure__, value.__defaults__, value.__kwdefaults__, *used]
-    if issubclass(type(value), type | types.ModuleType | types.FrameType):
+        return _used_by(value)
+    if issubclass(type(value), type):
+        is_users = _is_users(sys.modules.get(value.__module__))
+        return [*vars(value).values(), *value.__bases__] if is_users else []
+    if issubclass(type(value), types.ModuleType | types.FrameType):
         return []
     inside = gc.get_referents(value)
     return inside if len(inside) <= _MOST_ITEMS else []
+
+
+def _used_by(function: types.FunctionType) -> list[Any]:
+    """What it closes over, and what it names among its globals and in the user's modules."""
+    package = (function.__module__ or "").partition(".")[0]
+    names = [] if package in _LIBRARIES else _names_in(function.__code__)
+    cells = [each for cell in function.__closure__ or () for each in gc.get_referents(cell)]
+    used = [*cells, *(function.__globals__.get(name, sys.modules.get(name)) for name in names)]
+    entered = set()
+    for each in used:
+        if type(each) is types.ModuleType and each not in entered:
+            entered.add(each)
+            if _is_users(each) or each.__name__.partition(".")[0] == package:
+                used += [vars(each)[name] for name in names if name in vars(each)]
+    return [function.__defaults__, function.__kwdefaults__, *used]
+
+
+def _is_users(module: types.ModuleType | None) -> bool:
+    """A library's generators are its own affair, and the search would drown in it."""
+    if module is None:
+        return True
+    package, file = module.__name__.partition(".")[0], vars(module).get("__file__") or ""
+    is_library = package in _LIBRARIES or package in sys.stdlib_module_names or "-packages" in file
+    return package == "__main__" or not is_library
 
 
 def _names_in(code: types.CodeType) -> list[str]:
@@ -85,25 +120,27 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 def get_state(generator: Any) -> Any:
-    if isinstance(generator, random.Random):
-        return generator.getstate()
-    return generator.get_state(False) if hasattr(generator, "get_state") else generator.state
+    if isinstance(generator, tf.Variable):
+        return generator.numpy()
+    # NumPy's includes the count of generators spawned, which is changed in place.
+    return copy.deepcopy(generator.__getstate__())
 
 
 def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, random.Random):
-        generator.setstate(state)
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
+    if isinstance(generator, tf.Variable):
+        generator.assign(state)
     else:
-        generator.state = state
+        generator.__setstate__(copy.deepcopy(state))
 
 
 def branch(generator: Any, key: int) -> None:
     """Moves a generator to a stream that depends on where it stands, and on `key`."""
-    if isinstance(generator, random.Random):
+    if isinstance(generator, tf.Variable):
+        # The other words hold the user's seed, by which two layers may be meant to agree.
+        generator[1].assign(key)
+    elif isinstance(generator, random.Random):
         generator.seed(f"{generator.getrandbits(64)} {key}")
     elif isinstance(generator, np.random.RandomState):
         generator.seed([generator.randint(2**31), key])
     else:
-        generator.state = type(generator)([generator.random_raw(), key]).state
+        set_state(generator, get_state(type(generator)([generator.random_raw(), key])))

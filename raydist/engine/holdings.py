@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from raydist import checks
 from raydist.checkpoint import warm
 from raydist.checkpoint.state import Arrays, Copies, State
-from raydist.engine import optimizers, variables, writes
+from raydist.engine import keras_private, optimizers, variables, writes
 from raydist.engine.network import Network
 from raydist.engine.replicas import aggregation, backing
 from raydist.errors import ConfigError
@@ -50,6 +51,11 @@ class Holdings:
         """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
         own = self._own
         kept = set(map(id, [*self._net.trained, *own.groups["optimizer"].values()]))
+        for layer in self._net.program.layers:
+            is_norm = isinstance(layer, keras.layers.BatchNormalization)
+            kept.update(
+                map(id, layer.weights if is_norm else keras_private.own_learnable_weights(layer))
+            )
         alike: dict[str, tuple[int, ...]] = {}
         loose: dict[str, tuple[int, ...]] = {}
         for key, variable in own.by_key.items():

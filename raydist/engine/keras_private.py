@@ -201,6 +201,11 @@ def own_seed_generators(layer: Any) -> list[Any]:
     return list(layer._seed_generators)
 
 
+def own_learnable_weights(layer: Any) -> list[Any]:
+    """Those made to be trained, whether or not they are frozen."""
+    return list(layer._trainable_variables)
+
+
 def own_metrics(layer: Any) -> list[Any]:
     return list(layer._metrics)
 

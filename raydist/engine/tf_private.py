@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import random
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -100,10 +100,13 @@ class OwnSettings:
         (config.enable_op_determinism if is_deterministic else config.disable_op_determinism)()
 
 
+NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
+
+
 def global_seed() -> int:
     """What TensorFlow pairs an op's own seed with, in this process."""
     seed = context.global_seed()
-    return int(random_seed.DEFAULT_GRAPH_SEED if seed is None else seed % (2**31 - 1))
+    return int(NO_GLOBAL_SEED if seed is None else seed % (2**31 - 1))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,13 +128,23 @@ class Draw:
     stage: int
 
 
-@contextlib.contextmanager
-def choosing_seeds(choose: Callable[[Draw], Any], key: Hashable) -> Iterator[list[Any]]:
-    """`choose` gives each random op its seeds. Yields a list that gathers the datasets made.
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """The datasets that were made, in order, and those that were passed over meanwhile."""
 
-    A `tf.function` keeps the seeds that it was traced with, so it is traced anew for each `key`.
+    made: list[Any]
+    consumed: list[Any]
+
+
+@contextlib.contextmanager
+def choosing_seeds(choose: Callable[[Draw], Any]) -> Iterator[Stages]:
+    """`choose` gives each random op its seeds.
+
+    A `tf.function` keeps the seeds that it was traced with, so it is traced anew in each block.
     """
     made: list[Any] = []
+    consumed: list[Any] = []
+    key = object()
     reshuffles: bool | None = None
     in_function = has_cleared = False
 
@@ -173,6 +186,11 @@ def choosing_seeds(choose: Callable[[Draw], Any], key: Hashable) -> Iterator[lis
         if not tf.inside_function():
             made.append(dataset)
 
+    def consume(original: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if not in_function:
+            consumed.append(dataset)
+        return original(dataset, *args, **kwargs)
+
     def keyed(original: Any, *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
         inner = found.context._replace(xla_context_id=(found.context.xla_context_id, key))
@@ -183,10 +201,13 @@ def choosing_seeds(choose: Callable[[Draw], Any], key: Hashable) -> Iterator[lis
         _wrapped(shuffle_op, "_shuffle", noting("reshuffle_each_iteration")),
         _wrapped(random_op, "_random", noting("rerandomize_each_iteration")),
         _wrapped(dataset_ops.DatasetV2, "__init__", init),
+        _wrapped(dataset_ops.DatasetV2, "__iter__", consume),
+        _wrapped(dataset_ops.DatasetV2, "reduce", consume),
+        _wrapped(dataset_ops.DatasetV2, "get_single_element", consume),
         _wrapped(structured_function.StructuredFunctionWrapper, "__init__", trace),
         _wrapped(function_context, "make_function_context", keyed),
     ):
-        yield made
+        yield Stages(made, consumed)
 
 
 @contextlib.contextmanager
@@ -206,15 +227,23 @@ def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[Non
         setattr(owner, name, original)
 
 
-def cached_stages(datasets: Sequence[Any]) -> list[Any]:
-    """Those that run only once, since a `cache` or a `snapshot` keeps what they gave."""
-    kinds = cache_op.CacheDataset, snapshot_op._SnapshotDataset
-    found, pending = {}, [each for each in datasets if isinstance(each, kinds)]
+def is_cache(dataset: Any) -> bool:
+    return isinstance(dataset, cache_op.CacheDataset | snapshot_op._SnapshotDataset)
+
+
+def upstream(datasets: Iterable[Any]) -> dict[int, Any]:
+    """These and all that they read from, by id."""
+    found, pending = {}, list(datasets)
     while pending:
         if id(dataset := pending.pop()) not in found:
             found[id(dataset)] = dataset
             pending += dataset._inputs()
-    return list(found.values())
+    return found
+
+
+def keep_alive(dataset: Any, *owners: Any) -> None:
+    """A dataset's functions hold the variables that they use only weakly."""
+    vars(dataset).setdefault("_raydist_kept", []).extend(owners)
 
 
 def used_by(dataset: Any) -> tuple[list[Any], list[Any]]:

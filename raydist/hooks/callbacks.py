@@ -9,6 +9,8 @@ import numpy as np
 from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.base import DriverHook
+from raydist.hooks.outbox import FAILING
+from raydist.log import logger
 
 _BATCH_EVENTS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 # These drive `fit` itself, or its evaluation batches.
@@ -28,6 +30,7 @@ class KerasCallbacks(DriverHook):
     """
 
     _has_last_work = True
+    _has_warned = False
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         keras = sys.modules.get("keras")
@@ -93,7 +96,7 @@ class KerasCallbacks(DriverHook):
         if not self._has_ended:
             for callback in self._callbacks:
                 if type(callback).__name__ == "CSVLogger":
-                    callback.on_train_end()
+                    self._call(callback, "on_train_end")
         self._state["own"], self._fresh = self.get_state()["own"], None
 
     def get_state(self) -> Any:
@@ -135,10 +138,21 @@ class KerasCallbacks(DriverHook):
         if callbacks:
             with context._shadowing(self._shadow):
                 for callback in callbacks:
-                    getattr(callback, event)(*args)
+                    self._call(callback, event, *args)
             if self._shadow.model.stop_training:
                 self._state["stopped"] = True
                 context.stop()
+
+    def _call(self, callback: Any, event: str, *args: Any) -> None:
+        try:
+            getattr(callback, event)(*args)
+        except OSError as error:
+            # A log that can't be opened is a wrong path, and no work is lost by saying so.
+            if type(callback).__name__ != "CSVLogger" or event == "on_train_begin":
+                raise
+            if not self._has_warned:
+                logger.warning(FAILING, "CSVLogger", f"{type(error).__name__}: {error}")
+            self._has_warned = True
 
     def _wants_batches(self, callback: Any) -> bool:
         """Each event costs a copy of the weights."""

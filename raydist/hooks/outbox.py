@@ -10,6 +10,7 @@ from raydist.log import logger
 # How long one call may take before the logger counts as failing.
 PATIENCE_SECS = 10.0
 _MOST_WAITING = 10_000
+FAILING = "%s is failing, and may miss figures; the job goes on: %s"
 
 
 class Outbox:
@@ -78,6 +79,4 @@ class Outbox:
     def _warn(self, cause: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            logger.warning(
-                "%s is failing, and may miss figures; the job goes on: %s", self._name, cause
-            )
+            logger.warning(FAILING, self._name, cause)

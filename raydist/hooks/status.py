@@ -84,9 +84,15 @@ class Status(DriverHook):
             self._outbox.close()
 
     def mend(self, context: Any) -> None:
-        """For a call with nothing to do: the last one may have been killed after its last save."""
-        if context._is_finished and (found := read(context._model_dir)).get("state") == "running":
-            found |= {"state": "finished", "step": context.step, "epoch": context.epoch}
+        """For a call with nothing to do: the last may have failed, or died after its last save."""
+        found = read(context._model_dir)
+        if context._is_finished and found.get("state") in ("running", "failed"):
+            found |= {
+                "state": "finished",
+                "error": None,
+                "step": context.step,
+                "epoch": context.epoch,
+            }
             with contextlib.suppress(OSError):
                 outputs.write(paths.join(context._model_dir, FILE), json.dumps(found).encode())
 

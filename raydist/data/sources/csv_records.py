@@ -17,6 +17,7 @@ from raydist.errors import InputError
 MAX_ROW_CHARS = 4 << 20
 ENCODING_FIX = "To settle it, use Csv(path, encoding='{}'), or save the file as UTF-8."
 BLANK = ' \t"\x1a'
+_MANY_LINES = 12
 _limit_lock = threading.RLock()
 
 
@@ -90,36 +91,43 @@ def line_of(file: File, syntax: Syntax, row: int) -> int | None:
     return None
 
 
-def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) -> None:
-    """Refuses a quote that swallows rows. With `is_stated`, the user vouches for balanced ones."""
+def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) -> str | None:
+    """Refuses a quote that swallows rows, and returns a warning of one that may.
+
+    With `is_stated`, the user vouches for balanced ones.
+    """
     if not syntax.quote or not (record.lines[1:] or "\n" in "".join(record.cells[-1:])):
-        return
+        return None
     start = f"{path}, line {record.number}: a quote"
     shown = f"{record.lines[0].strip()!r:.80}"
     fix = "Close it, or if quotes are plain text in this file, use Csv(path, quote=False)."
-    spaced = rf"(?<={re.escape(syntax.quote)}) +(?={re.escape(syntax.delimiter)}|$)"
+    blanks = " \t".replace(syntax.delimiter, "")
+    spaced = rf"(?<={re.escape(syntax.quote)})[{blanks}]+(?={re.escape(syntax.delimiter)}|$)"
     try:
         next(_reader([re.sub(spaced, "", line) for line in record.lines], syntax, strict=True))
     except csv.Error:
         raise InputError(
             f"{start} is not closed, so it would swallow the rows below: {shown}. {fix}"
         ) from None
-    if not is_stated and _are_rows(record.lines, syntax.delimiter, len(record.cells)):
-        raise InputError(
-            f"{start} runs on to line {record.number + len(record.lines) - 1}, over what look like "
-            f"rows of their own: {shown}. {fix} If they are one cell, say so with "
-            f"Csv(path, quote={syntax.quote!r})."
-        )
-
-
-def _are_rows(lines: list[str], delimiter: str, width: int) -> bool:
-    rows = [line.split(delimiter) for line in lines]
-    if width == 1 or len(rows) + width < 5 or any(len(row) != width for row in rows):
-        return False
-    # Prose has commas, but seldom tabs, nor a number in the same place on every line.
-    return delimiter == "\t" or any(
-        all(map(cells.is_number, each)) for each in zip(*rows, strict=True)
+    rows = [line.split(syntax.delimiter) for line in record.lines if line.strip()]
+    if is_stated or len(rows) < 2 or any(len(row) != len(record.cells) for row in rows):
+        return None
+    doubt = (
+        f"{start} runs on to line {record.number + len(record.lines) - 1}, over what look like "
+        f"rows of their own: {shown}. {fix} If they are one cell, say so with "
+        f"Csv(path, quote={syntax.quote!r})."
     )
+    if _are_a_table(rows, syntax.delimiter):
+        raise InputError(doubt)
+    return doubt
+
+
+def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
+    """Prose has commas, but seldom tabs, a number in one place, or as many on line after line."""
+    if len(rows[0]) == 1 or len(rows) < 3:
+        return False
+    has_numbers = any(all(map(cells.is_number, each)) for each in zip(*rows, strict=True))
+    return delimiter == "\t" or has_numbers or len(rows) >= _MANY_LINES
 
 
 def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> Any:

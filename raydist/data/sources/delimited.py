@@ -68,8 +68,8 @@ class Reader:
     def _batches(
         self, file: File, syntax: Syntax, width: int
     ) -> Iterator[tuple[pa.RecordBatch, str | None]]:
-        """Each with a warning about the encoding, if there is one so far."""
-        columns, is_checked = [str(at) for at in range(width)], False
+        """Each with a warning about the quotes or the encoding, if there is one so far."""
+        columns, is_checked, doubt = [str(at) for at in range(width)], False, None
         with csv_records.below_header(file, syntax) as (stream, decoded):
             try:
                 for batch in pyarrow.csv.open_csv(
@@ -92,8 +92,8 @@ class Reader:
                     # Only a cell with a line break can have swallowed rows.
                     if not is_checked and any(map(_has_line_break, batch.columns)):
                         is_checked = True
-                        self._check_rows(file, syntax, width)
-                    yield batch, decoded.doubt
+                        doubt = self._check_rows(file, syntax, width)
+                    yield batch, " ".join(filter(None, [doubt, decoded.doubt])) or None
             except pa.ArrowInvalid as error:
                 if "Empty CSV" in str(error):
                     return
@@ -102,10 +102,12 @@ class Reader:
                     raise dialect.too_long(file) from None
                 raise
 
-    def _check_rows(self, file: File, syntax: Syntax, width: int) -> None:
+    def _check_rows(self, file: File, syntax: Syntax, width: int) -> str | None:
+        doubt, is_stated = None, bool(self.options.quote)
         with csv_records.rows_of(file, syntax) as rows:
             for at, row in enumerate(rows):
-                csv_records.check_quotes(row, syntax, file.path, is_stated=bool(self.options.quote))
+                own = csv_records.check_quotes(row, syntax, file.path, is_stated=is_stated)
+                doubt = doubt or own
                 if not row.cells:
                     raise dialect.too_long(file)
                 if len(row.cells) != width:
@@ -116,6 +118,7 @@ class Reader:
                         f"the table or a stray quote. If {syntax.delimiter!r} is not what stands "
                         "between cells, use Csv(path, delimiter=...)."
                     ) from None
+        return doubt
 
 
 class _Utf8(io.RawIOBase):

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raydist.data import names
-from raydist.data.csv import Csv
+from raydist.data.csv import Csv, quote_of
 from raydist.data.sources import cells, csv_records
 from raydist.data.sources.csv_records import MAX_ROW_CHARS, Record, Syntax
 from raydist.data.sources.files import File
@@ -30,7 +30,7 @@ class Dialect:
 
 def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
     """`hints` are names that the user expects."""
-    stated = Syntax("", options._quote, options.encoding)
+    stated = Syntax("", quote_of(options), options.encoding)
     with csv_records.below_header(file, stated) as (stream, _):
         lines = list(
             itertools.islice(iter(lambda: stream.readline(MAX_ROW_CHARS), ""), _HEAD_LINES)
@@ -85,37 +85,45 @@ def _read_as(
     widths = collections.Counter(len(row.cells) for row in reversed(rows[len(rows) // 2 :]))
     width = widths.most_common(1)[0][0]
     agreeing = sum(len(row.lines) for row in rows if len(row.cells) == width)
+    # Commas may also stand in the cells of every line, as in 0,5;1,5.
+    last = [cell for row in rows[-5:] for cell in row.cells]
+    fit = agreeing * (width > 1), sum(map(cells.is_number, last)) / max(len(last), 1), width
     if given:
-        return (width == len(given), agreeing * (width > 1), width), syntax, rows, 0
+        return (width == len(given), *fit), syntax, rows, 0
     fullest = max(_filled(row.cells) for row in rows)
 
     def score(row: Sequence[str]) -> tuple[int, bool]:
         # A title fills one cell or two, though a spreadsheet pads it to the table's width.
-        return _known(row, keys), len(row) == width and _filled(row) > min(fullest, width) / 2
+        # pandas leaves its index's name empty.
+        is_full = _filled(row) > min(fullest, width) / 2 or 0 < _filled(row[1:]) == width - 1
+        return _known(row, keys), len(row) == width and is_full
 
     at = max(range(len(rows)), key=lambda each: score(rows[each].cells))
     header = rows[at].cells
     is_whole = len(header) > 1 and len(header) == width
-    return (_known(header, keys), is_whole, agreeing * (width > 1), width), syntax, rows, at
+    return (_known(header, keys), is_whole, *fit), syntax, rows, at
 
 
 def _check_header(header: Record, below: Sequence[Record], keys: set[str], path: str) -> str | None:
-    """Refuses a header that looks like a row, or warns of it if the user has named a column of it."""
+    """Refuses a header that looks like a row, or warns of it if something speaks for it."""
     own = [cell.strip() for cell in header.cells]
     rows = [row.cells for row in below if len(row.cells) == len(own)]
     columns = [[cell.strip() for cell in each] for each in zip(*rows, strict=True)]
     if not _looks_like_row(own, columns or [[] for _ in own]):
         return None
     what = f"{path}, line {header.number} looks like data, not a header: {header.lines[0].strip()!r:.80}."
-    if not _known(own, keys):
-        raise InputError(
-            f"{what} {HEADER_FIX} If it is the header, name one of its columns: "
-            f"Csv(path, types={{{own[-1]!r}: ...}})."
-        )
     # Years and the like rise from column to column, as data seldom does.
     whole = [int(cell) for cell in own if re.fullmatch(r"[0-9]{1,9}", cell)]
     is_series = len(whole) == sum(map(cells.is_number, own)) > 1 and whole == sorted(set(whole))
-    return None if is_series else f"{what} It is taken as the header. {HEADER_FIX}"
+    is_known = _known(own, keys) > 0
+    if is_series and is_known:
+        return None
+    if is_known or own == ["0", "1"] or (is_series and whole[0] >= 1900 and whole[-1] <= 2100):
+        return f"{what} It is taken as the header. {HEADER_FIX}"
+    raise InputError(
+        f"{what} {HEADER_FIX} If it is the header, name one of its columns: "
+        f"Csv(path, types={{{own[-1]!r}: ...}})."
+    )
 
 
 def _looks_like_row(header: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -17,6 +18,8 @@ _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CODE_PAGES = [f"cp{page}" for page in (874, 932, 949, 1250, 1251, 1252, 1253, 1254, 1255, 1256)]
 # Tables have little prose, so all scores are low. Latin-1 text trails the best by less than this.
 _CLEAR_LEAD = 0.02
+# Scores mean nothing for a few kinds of lone signs, such as £ and ½.
+_ENOUGH_SIGNS, _FOREIGN_WORD = 8, re.compile(rb"[\x80-\xff]{4}")
 
 
 def encoding_of(sample: bytes) -> str | None:
@@ -32,7 +35,9 @@ def encoding_of(sample: bytes) -> str | None:
     )
     best, scores = found[0]["encoding"], {each["encoding"]: each["confidence"] for each in found}
     is_close = _LATIN_1 in scores and scores[best] - scores[_LATIN_1] < _CLEAR_LEAD
-    return _LATIN_1 if is_close and best not in _UNICODE else best
+    is_scant = sum(each > 127 for each in set(sample)) < _ENOUGH_SIGNS
+    is_unsure = is_close or (is_scant and not _FOREIGN_WORD.search(sample))
+    return _LATIN_1 if is_unsure and best not in (*_UNICODE, None) else best
 
 
 class Decoded(io.RawIOBase):
