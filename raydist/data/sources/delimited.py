@@ -31,7 +31,7 @@ class Reader:
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Parsed]]:
-        own = dialect.find(file, self.options, [*hints, *wanted])
+        own = dialect.find(file, self.options, hints, wanted)
         syntax, header = own.syntax, own.header
         if not header:
             return
@@ -41,7 +41,7 @@ class Reader:
         places = {name: at for at, name in enumerate(header)}
         line = functools.partial(csv_records.line_of, file, syntax)
         origin = Origin(file.path, counting=" (from 0, below the header)", line=line)
-        for batch, doubt in self._batches(file, syntax, len(header)):
+        for batch, doubts in self._batches(file, syntax, len(header)):
             table = pa.table(
                 {name: _cleaned(batch.column(places[own])) for name, own in found.items()}
             )
@@ -50,7 +50,7 @@ class Reader:
                 filled = [_cleaned(column).is_valid() for column in batch.columns]
                 table = table.filter(functools.reduce(pc.or_, filled))
             findings = {name: cells.inspect(table[name], self.options.decimal) for name in found}
-            doubts = {"encoding": doubt, "header": own.doubt}
+            doubts["header"] = own.doubt
             yield table, Parsed(origin, len(table), header, (syntax.delimiter, findings), doubts)
 
     def settle(self, parsed: Sequence[Parsed]) -> Settled:
@@ -67,8 +67,8 @@ class Reader:
 
     def _batches(
         self, file: File, syntax: Syntax, width: int
-    ) -> Iterator[tuple[pa.RecordBatch, str | None]]:
-        """Each with a warning about the quotes or the encoding, if there is one so far."""
+    ) -> Iterator[tuple[pa.RecordBatch, dict[str, str | None]]]:
+        """Each with the warnings so far, by topic."""
         columns, is_checked, doubt = [str(at) for at in range(width)], False, None
         with csv_records.below_header(file, syntax) as (stream, decoded):
             try:
@@ -93,7 +93,7 @@ class Reader:
                     if not is_checked and any(map(_has_line_break, batch.columns)):
                         is_checked = True
                         doubt = self._check_rows(file, syntax, width)
-                    yield batch, " ".join(filter(None, [doubt, decoded.doubt])) or None
+                    yield batch, {"quotes": doubt, "encoding": decoded.doubt}
             except pa.ArrowInvalid as error:
                 if "Empty CSV" in str(error):
                     return

@@ -28,8 +28,8 @@ class Dialect:
     doubt: str | None = None
 
 
-def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
-    """`hints` are names that the user expects."""
+def find(file: File, options: Csv, hints: Sequence[str], wanted: Sequence[str] = ()) -> Dialect:
+    """`hints` are names that the user expects. `wanted` may come from a header, so prove nothing."""
     stated = Syntax("", quote_of(options), options.encoding)
     with csv_records.below_header(file, stated) as (stream, _):
         lines = list(
@@ -40,8 +40,9 @@ def find(file: File, options: Csv, hints: Sequence[str]) -> Dialect:
     if re.search(r"[\x00-\x08]", "".join(lines[:3]).replace(options.delimiter or ",", "")):
         raise InputError(f"{file.path} is not a text file. If it is a spreadsheet, save it as CSV.")
     keys = {names.key(hint) for hint in hints}
+    sought = keys | set(map(names.key, wanted))
     tried = (
-        _read_as(lines, dataclasses.replace(stated, delimiter=each), keys, options.names)
+        _read_as(lines, dataclasses.replace(stated, delimiter=each), sought, options.names)
         for each in options.delimiter or _DELIMITERS
         if each != stated.quote
     )
