@@ -114,8 +114,8 @@ def test_plain_batch_norm_keeps_one_set_of_statistics(
     with make_trainer(plain_batch_norm, workers, devices=devices) as trainer:
         trainer.train(case.input(), epochs=2)
         mean, variance = list(trainer.variables().values())[2:4]
-        copies = [loose for _, loose in trainer._crew.holdings("checksums")]
-    assert len(copies[0]) == 2
+        copies = [alike for alike, _ in trainer._crew.holdings("checksums")]
+    assert sum("/moving_" in name for name in copies[0]) == 2
     for name in copies[0]:
         assert len({copy for each in copies for copy in each[name]}) == 1
     # The first layer sees the data itself, so its moving mean doesn't depend on the cut.
