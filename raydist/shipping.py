@@ -113,9 +113,10 @@ def _is_installed(file: str) -> bool:
 
 def _local_modules() -> dict[str, str]:
     # Asking a lazy module for an attribute would load it, and it is no user's.
+    # Only `copy` is atomic: other threads may be importing.
     files = {
         name: vars(module).get("__file__")
-        for name, module in list(sys.modules.items())
+        for name, module in sys.modules.copy().items()
         if type(module) is types.ModuleType and name != "__main__"
     }
     return {

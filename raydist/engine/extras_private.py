@@ -74,7 +74,7 @@ def put_off() -> Iterator[None]:
 
 def _unload_wrappers() -> None:
     """They derive from scikit-learn's classes, so they have to be made anew."""
-    for name in [each for each in sys.modules if each.startswith(_WRAPPERS)]:
+    for name in [each for each in sys.modules.copy() if each.startswith(_WRAPPERS)]:
         del sys.modules[name]
     for public in {"keras.wrappers", "keras._tf_keras.keras.wrappers"} & set(sys.modules):
         names = vars(sys.modules[public])
