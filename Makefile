@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # A command to run Python through, such as a sandbox. Set-up is not run through it.
 WRAP ?=
 
-.PHONY: setup train test test-slow test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
+.PHONY: setup train test test-slow test-exhaustive test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
 
 setup: $(VENV)/.ready
 
@@ -21,10 +21,13 @@ train: setup
 	$(WRAP) $(BIN)/python jobs/digits.py $(ARGS)
 
 test: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or oldest or hardware or hub)' $(ARGS)
+	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or exhaustive or oldest or hardware or hub)' $(ARGS)
 
 test-slow: setup
 	$(WRAP) $(BIN)/python -m pytest -m slow $(ARGS)
+
+test-exhaustive: setup
+	$(WRAP) $(BIN)/python -m pytest -m exhaustive $(ARGS)
 
 test-hardware: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt 'tensorflow[and-cuda]'

@@ -9,13 +9,32 @@ from models import CASES, STEPS
 
 import raydist
 
-# (workers, devices on each)
-LAYOUTS = [
-    pytest.param(1, 1, id="1_worker", marks=pytest.mark.slow),
-    pytest.param(2, 1, id="2_workers", marks=pytest.mark.oldest),
-    pytest.param(3, 1, id="3_workers"),
-    pytest.param(2, 2, id="2_workers_2_devices", marks=pytest.mark.slow),
-]
+# One of each kind. Every model on every layout would take CI ten minutes more.
+VARIED = {
+    "global_clipnorm",
+    "accumulate",
+    "regularizers",
+    "masked_weighted",
+    "two_heads_named",
+    "sparse_uneven",
+    "sync_batch_norm",
+    "worker_without_rows",
+}
+assert set(CASES) >= VARIED
+
+
+def on_each_layout():
+    layouts = {
+        "1_worker": (1, 1, None),
+        "2_workers": (2, 1, pytest.mark.oldest),
+        "3_workers": (3, 1, ()),
+        "2_workers_2_devices": (2, 2, None),
+    }
+    for layout, (workers, devices, marks) in layouts.items():
+        for name in CASES:
+            later = pytest.mark.slow if name in VARIED else pytest.mark.exhaustive
+            tier = later if marks is None else marks
+            yield pytest.param(name, workers, devices, id=f"{layout}-{name}", marks=tier)
 
 
 def close(figures):
@@ -56,8 +75,7 @@ def check(make_trainer, name, workers, devices=1, **config):
     assert scores == close({**expected.scores, "step": STEPS, "rows": case.rows})
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(("workers", "devices"), LAYOUTS)
+@pytest.mark.parametrize(("name", "workers", "devices"), list(on_each_layout()))
 def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     check(make_trainer, name, workers, devices)
     assert warnings_logged() == []
@@ -70,9 +88,14 @@ def test_the_mode_without_ray_matches_keras(make_trainer, name):
     check(make_trainer, name, 0)
 
 
-@pytest.mark.parametrize("name", ["accumulate_masked_short", "worker_without_rows"])
 @pytest.mark.parametrize(
-    ("workers", "devices"), [(0, 1), pytest.param(2, 2, marks=pytest.mark.slow)]
+    ("name", "workers", "devices"),
+    [
+        ("accumulate_masked_short", 0, 1),
+        ("worker_without_rows", 0, 1),
+        pytest.param("accumulate_masked_short", 2, 2, marks=pytest.mark.exhaustive),
+        pytest.param("worker_without_rows", 2, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_eager_matches_keras(make_trainer, name, workers, devices):
     check(make_trainer, name, workers, devices, eager=True)
