@@ -22,19 +22,18 @@ VARIED = {
 }
 assert set(CASES) >= VARIED
 
-
-def on_each_layout():
-    layouts = {
-        "1_worker": (1, 1, None),
-        "2_workers": (2, 1, pytest.mark.oldest),
-        "3_workers": (3, 1, ()),
-        "2_workers_2_devices": (2, 2, None),
-    }
-    for layout, (workers, devices, marks) in layouts.items():
-        for name in CASES:
-            later = pytest.mark.slow if name in VARIED else pytest.mark.exhaustive
-            tier = later if marks is None else marks
-            yield pytest.param(name, workers, devices, id=f"{layout}-{name}", marks=tier)
+# (workers, devices on each, the mark of the varied models, that of the rest)
+LAYOUTS = {
+    "1_worker": (1, 1, pytest.mark.slow, pytest.mark.exhaustive),
+    "2_workers": (2, 1, pytest.mark.oldest, pytest.mark.oldest),
+    "3_workers": (3, 1, (), ()),
+    "2_workers_2_devices": (2, 2, pytest.mark.slow, pytest.mark.exhaustive),
+}
+GRID = [
+    pytest.param(name, *shape, id=f"{layout}-{name}", marks=varied if name in VARIED else rest)
+    for layout, (*shape, varied, rest) in LAYOUTS.items()
+    for name in CASES
+]
 
 
 def close(figures):
@@ -75,7 +74,7 @@ def check(make_trainer, name, workers, devices=1, **config):
     assert scores == close({**expected.scores, "step": STEPS, "rows": case.rows})
 
 
-@pytest.mark.parametrize(("name", "workers", "devices"), list(on_each_layout()))
+@pytest.mark.parametrize(("name", "workers", "devices"), GRID)
 def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     check(make_trainer, name, workers, devices)
     assert warnings_logged() == []
