@@ -22,7 +22,7 @@ from ray.train import ScalingConfig
 from with_raydist import model_fn
 
 import raydist
-from raydist import ray_private, runtime
+from raydist import ray_compat, runtime
 from raydist.data.blocks import Blocks
 
 COPIES = 3
@@ -65,8 +65,8 @@ def rows_of(path, batch_size=work.BATCH, **options):
 
 
 def size(data, job, name, epochs):
-    with ray_private.private_node():
-        cpus = ray_private.cores() + runtime.SPARE_CPUS
+    with ray_compat.private_node():
+        cpus = ray_compat.cores() + runtime.SPARE_CPUS
         ray.init("local", num_cpus=cpus, object_store_memory=STORE_BYTES, include_dashboard=False)
     meter = Meter()
     trainer_in(job).train(rows_of(data / name), epochs=int(epochs), hooks=[meter])

@@ -21,12 +21,12 @@ from raydist import runtime
 from raydist.checkpoint.state import State
 from raydist.cluster import versions
 from raydist.cluster.actor import Host
-from raydist.cluster.actors import ActorGroup
+from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.stalls import Status
-from raydist.cluster.worker import Piece
 from raydist.data import order
-from raydist.driver import crew, schedule
-from raydist.messages import Built, Report
+from raydist.driver import executor, schedule
+from raydist.messages import ModelInfo, RunResult
+from raydist.worker.worker import WorkerSnapshot
 
 ROWS, ROW_BYTES, BATCH, STEPS_PER_RUN, RUNS = 320_000, 784, 4096, 4, 38
 RUN_SECS = 0.1
@@ -51,12 +51,12 @@ class StandIns:
                     self._fetched[key, rank] = rows, size or len(cloudpickle.dumps(handle.get()))
             time.sleep(RUN_SECS * (rank == self._last))
             values = {} if rank else {"loss": np.ones(run.steps)}
-            return Report(values, np.zeros(run.steps, bool), {}, seconds=RUN_SECS)
+            return RunResult(values, np.zeros(run.steps, bool), {}, seconds=RUN_SECS)
         state = State({"model": {}, "state": {}, "optimizer": {}, "metrics": {}}, {})
         answers = {
             "build": {},
-            "rehearse": Built(STEPS_PER_RUN, (), None, ()),
-            "snapshot": Piece(None if rank else state, [], [], {}),
+            "dry_run": ModelInfo(STEPS_PER_RUN, (), None, ()),
+            "snapshot": WorkerSnapshot(None if rank else state, [], [], {}),
         }
         return answers.get(method)
 
@@ -64,7 +64,7 @@ class StandIns:
         return list(self._fetched.values())
 
 
-class Fleet:
+class WorkerPool:
     """Counts what the driver sends and gets for each run."""
 
     def __init__(self, ranks):
@@ -77,7 +77,7 @@ class Fleet:
             ray.get_runtime_context().get_node_id(), "127.0.0.1", 0, 0, 1, 0, versions.installed()
         )
         actors = [self._actor(rank) for rank in range(self._ranks)]
-        request = crew.Request(self._ranks, {})
+        request = executor.Request(self._ranks, {})
         return ActorGroup(request, actors, [ray.put(host) for _ in actors], [], None, lambda: None)
 
     def _actor(self, rank):
@@ -99,8 +99,8 @@ class Fleet:
 
 
 def measure(ranks, data):
-    fleet, marks = Fleet(ranks), []
-    crew.start_fleet = lambda *_: fleet
+    fleet, marks = WorkerPool(ranks), []
+    executor.start_pool = lambda *_: fleet
     ActorGroup.close = lambda self: None
     hooks = [
         raydist.hooks.Every(lambda _: marks.append(time.process_time())),

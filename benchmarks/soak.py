@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 from ray.cluster_utils import Cluster
 
-from raydist import ray_private
+from raydist import ray_compat
 
 TESTS = str(Path(__file__).parent.parent / "tests")
 sys.path.append(TESTS)
@@ -73,7 +73,7 @@ class Soak:
     def resize(self, rng):
         leaving = self._nodes.pop(rng.randrange(2)) if len(self._nodes) == 2 else None
         if leaving:
-            ray_private.drain(self.cluster.address, leaving.node_id, time.time() + 600)
+            ray_compat.drain(self.cluster.address, leaving.node_id, time.time() + 600)
         else:
             self._nodes.append(self._add_node())
         while len(self.job.workers) != len(self._nodes):

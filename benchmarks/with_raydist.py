@@ -17,7 +17,7 @@ def model_fn(params):
 
     name, variant = params
     if variant == "limit":
-        from raydist.engine import gradients
+        from raydist.engine.comm import gradients
 
         gradients.sum_over_replicas = lambda replicas, values, sent_as=None: list(values)
     optimizer = work.optimizer(keras.optimizers, name)

@@ -6,7 +6,6 @@ The names in `__all__` here and in `raydist.hooks` are the public API. The rest 
 from raydist import hooks
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.csv import Csv
-from raydist.data.input import Input
 from raydist.driver.result import Result
 from raydist.errors import (
     CheckpointError,
@@ -19,6 +18,7 @@ from raydist.errors import (
     WorkerError,
 )
 from raydist.hooks import Hook
+from raydist.input import Input
 from raydist.job import Job
 from raydist.spec import ModelSpec, Scaffold
 from raydist.steps import apply_gradients

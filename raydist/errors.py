@@ -47,7 +47,7 @@ class WorkerError(RaydistError):
     rank: int
 
 
-class Lost(WorkerError):
+class WorkerLostError(WorkerError):
     """A death or a stall that is not the fault of users' code, so that trying again may help."""
 
     def __init__(self, text: str, rank: int = -1, *, of_input: bool = False) -> None:

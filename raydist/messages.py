@@ -19,7 +19,7 @@ Metrics = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ModelFactory:
     """All it takes to build the same model in any process."""
 
     model_fn: Callable[[], Any]
@@ -30,7 +30,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerConfig:
     """One worker's place in its group.
 
     Attributes:
@@ -53,7 +53,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Built:
+class ModelInfo:
     """What the driver needs to know about a model that it never sees.
 
     Attributes:
@@ -72,7 +72,7 @@ class Built:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunRequest:
     """An order to take `steps` steps on a shard, from the shard's step `offset`."""
 
     training: bool
@@ -84,7 +84,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Report:
+class RunResult:
     """What a run gave. The chief's first three are reduced over all replicas; the rest is a worker's own.
 
     Attributes:
@@ -181,7 +181,7 @@ class HookInfo:
 
 
 @dataclass(frozen=True)
-class Call:
+class HookCall:
     """An order to call a hook, or with `hook=None` a function of the scaffold.
 
     Attributes:
@@ -198,7 +198,7 @@ class Call:
 
 
 @dataclass
-class Reply:
+class HookReply:
     """What users' code on a worker asked for, and wrote."""
 
     stop: bool = False
@@ -207,7 +207,7 @@ class Reply:
 
 
 @dataclass(frozen=True)
-class Sealable:
+class UserCode:
     """Users' code that is neither `model_fn` nor an `input_fn`."""
 
     value: Any

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import ray
 
-from raydist import ray_private
+from raydist import ray_compat
 from raydist.log import logger, quiet_start
 
 # Logical CPUs beyond the real ones, on which Ray Data can run while workers hold the rest.
@@ -30,7 +30,7 @@ def connect() -> None:
 
 
 def _start() -> None:
-    address = ray_private.existing_address()
+    address = ray_compat.existing_address()
     # A `ray start` that was killed leaves its address behind.
     if address and (os.environ.get("RAY_ADDRESS") or reaches(address)):
         ray.init(logging_level=logging.WARNING)
@@ -38,10 +38,10 @@ def _start() -> None:
     logger.info("starting Ray on this machine")
     # Ray's child processes read these.
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with _environment(settings), ray_private.private_node(), quiet_start():
+    with _environment(settings), ray_compat.private_node(), quiet_start():
         ray.init(
             address="local",
-            num_cpus=ray_private.cores() + SPARE_CPUS,
+            num_cpus=ray_compat.cores() + SPARE_CPUS,
             include_dashboard=False,
             logging_level=logging.WARNING,
         )

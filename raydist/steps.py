@@ -9,6 +9,6 @@ def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[An
 
     Call it in a `train_step`, with the gradients of this replica's term of the loss.
     """
-    from raydist.engine import custom
+    from raydist.engine.step import custom
 
     custom.apply_gradients(optimizer, list(grads), list(variables))

@@ -14,9 +14,8 @@ from raydist import checks, paths
 from raydist.checkpoint.store import Saved, Store
 from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
-from raydist.data.input import Input
 from raydist.driver import evaluation, exports, following
-from raydist.driver.crew import Crew
+from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet
 from raydist.driver.judging import Validation
 from raydist.driver.result import Result
@@ -24,14 +23,15 @@ from raydist.driver.schedule import Goal, Trigger
 from raydist.driver.training import Plan, Training
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
+from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import checked_hooks
-from raydist.hooks.board import Events
 from raydist.hooks.exporters import Exporter
-from raydist.hooks.outbox import Outbox
 from raydist.hooks.progress import with_display
 from raydist.hooks.status import RayMetrics, Status
+from raydist.hooks.tensorboard import Events
+from raydist.input import Input
 from raydist.log import logger
-from raydist.messages import Recipe
+from raydist.messages import ModelFactory
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
@@ -83,15 +83,15 @@ class Trainer:
             logger.warning(
                 "TF_CONFIG is set, and is ignored: `scaling` decides what workers there are"
             )
-        self._recipe = Recipe(_with_params(model_fn, params), config, **_keras_settings())
+        self._factory = ModelFactory(_with_params(model_fn, params), config, **_keras_settings())
         self._has_unused_params = params is not None and not _takes_params(model_fn)
         self._params, self._policy = params, checkpoints
         self._warm_start = (
             warm_start if isinstance(warm_start, WarmStart | None) else WarmStart(warm_start)
         )
         self._store = Store(checks.path("model_dir", model_dir), checkpoints)
-        self._crew = Crew(
-            self._recipe, None if scaling is None else from_scaling(scaling), params, recovery
+        self._executor = Executor(
+            self._factory, None if scaling is None else from_scaling(scaling), params, recovery
         )
 
     def train(
@@ -143,7 +143,7 @@ class Trainer:
         """
         every_steps = checks.optional_whole("every_steps", every_steps)
         checks.optional_seconds("every_secs", every_secs)
-        self._crew.check(valid)
+        self._executor.check(valid)
         trigger = (
             Trigger([every_steps], every_secs, time.monotonic())
             if every_steps or every_secs
@@ -191,7 +191,7 @@ class Trainer:
         """
         steps, name = _checked_scoring(steps, name)
         checks.optional_seconds("timeout_secs", timeout_secs)
-        self._crew.check(input)
+        self._executor.check(input)
         return (
             self._score(input, steps, name, saved)
             for saved in following.checkpoints(self._store, timeout_secs)
@@ -209,9 +209,9 @@ class Trainer:
         names = checks.each_a(
             "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"
         )
-        with self._crew.in_use():
-            self._crew.check(input)
-            return prediction.predict(self._crew, self._store.find(checkpoint), input, names)
+        with self._executor.in_use():
+            self._executor.check(input)
+            return prediction.predict(self._executor, self._store.find(checkpoint), input, names)
 
     def export(
         self,
@@ -236,19 +236,19 @@ class Trainer:
         arguments = saved.record, saved.state, path, signatures
         if per_replica:
             evaluation.with_recovery(
-                self._crew,
+                self._executor,
                 saved.record.step,
-                lambda: exports.export_per_replica(self._crew, *arguments),
+                lambda: exports.export_per_replica(self._executor, *arguments),
             )
         else:
-            exports.export(self._recipe, *arguments)
+            exports.export(self._factory, *arguments)
 
     def load_model(self, *, checkpoint: "Which" = None) -> Any:
         """A plain Keras model in this process, from `model_fn` and a checkpoint's weights."""
         saved = self._store.find(checkpoint)
-        from raydist.engine.model import rebuild
+        from raydist.engine.model.build import rebuild
 
-        model = rebuild(self._recipe, saved.record.inputs, saved.state.for_use()).model
+        model = rebuild(self._factory, saved.record.inputs, saved.state.for_use()).model
         if model is None:
             raise ConfigError(
                 "The ModelSpec has no model to load. Read its state with variables()."
@@ -264,7 +264,7 @@ class Trainer:
 
     def close(self) -> None:
         """Ends the workers and frees their resources. A later call starts new ones."""
-        self._crew.close()
+        self._executor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -295,18 +295,18 @@ class Trainer:
                 *with_display(own),
                 *exporters,
                 Status(),
-                *([RayMetrics()] if self._crew.request else []),
+                *([RayMetrics()] if self._executor.request else []),
             ],
             checks.each_a("listeners", listeners, SaveListener, "raydist.hooks.SaveListener"),
         )
         if delay_secs is not None:
             checks.number("delay_secs", delay_secs, least=0)
-        self._crew.check(input)
+        self._executor.check(input)
         if self._has_unused_params and not _takes_params(input.source):
             raise ConfigError(
                 "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
             )
-        with self._crew.in_use(), self._store.claimed():
+        with self._executor.in_use(), self._store.claimed():
             saved = self._store.newest()
             self._store.begin(saved, self._params)
             end_step = None if steps is None else steps + (saved.record.step if saved else 0)
@@ -319,7 +319,7 @@ class Trainer:
                 self._warm_start,
                 delay_secs,
             )
-            training = Training(self._crew, self._store, saved, plan)
+            training = Training(self._executor, self._store, saved, plan)
             del saved  # Its arrays may be large, and the first snapshot takes their place.
             return training.run()
 
@@ -327,15 +327,15 @@ class Trainer:
         self, input: Input, steps: int | None, name: str | None, saved: Saved
     ) -> dict[str, Any]:
         work = functools.partial(
-            evaluation.evaluate, self._crew, input, saved.record, saved.state, steps
+            evaluation.evaluate, self._executor, input, saved.record, saved.state, steps
         )
-        scores = evaluation.with_recovery(self._crew, saved.record.step, work)
+        scores = evaluation.with_recovery(self._executor, saved.record.step, work)
         if name:
-            outbox = Outbox("TensorBoard")
-            events = Events(paths.join(self._store.location, f"tensorboard/{name}"), outbox)
+            writer = BackgroundWriter("TensorBoard")
+            events = Events(paths.join(self._store.location, f"tensorboard/{name}"), writer)
             events.add(saved.record.step, scores)
             events.close()
-            outbox.close()
+            writer.close()
         return scores
 
 

@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from raydist.cluster.group import WorkerGroup
+from raydist.worker.worker import Worker
+
 # Workers import the tests' models by name.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
@@ -33,7 +36,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path in sharing)
 
 
-class SharedGroup:
+class SharedGroup(WorkerGroup):
     """Outlives the Trainers that use it, unless a failed call leaves replicas out of step."""
 
     def __init__(self, fleet, replicas):
@@ -42,22 +45,22 @@ class SharedGroup:
         self.workers = self.real.workers
         self.broken = False
 
-    def _guarded(self, method, *args):
-        # These take part in no collective, so workers stay in step even if one fails.
-        alone = args[0] in ("open_pipeline", "pull", "build", "holdings", "export")
-        self.broken = self.replicas > 1 and not alone
-        result = method(*args)
+    def call_on(self, ranks, method, /, *args, **kwargs):
+        # Only these take part in collectives, so workers stay in step if another fails.
+        together = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
+        self.broken = self.replicas > 1 and method in together
+        result = self.real.call_on(ranks, method, *args, **kwargs)
         self.broken = False
         return result
 
-    def call(self, *args):
-        return self._guarded(self.real.call, *args)
+    def run(self, request, rows):
+        self.broken = self.replicas > 1
+        result = self.real.run(request, rows)
+        self.broken = False
+        return result
 
-    def call_each(self, *args):
-        return self._guarded(self.real.call_each, *args)
-
-    def try_call(self, *args):
-        self.real.try_call(*args)
+    def end_hooks(self, call):
+        self.real.end_hooks(call)
 
     def close(self):
         if self.broken:
@@ -72,13 +75,13 @@ class Pool:
 
     def get(self, request):
         from raydist import Recovery
-        from raydist.cluster.fleet import ActorFleet
+        from raydist.cluster.pool import ActorPool
 
         key = request.workers, request.devices, request.accelerator
         if key not in self._groups or self._groups[key].broken:
             tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
             replicas = request.workers * request.devices
-            self._groups[key] = SharedGroup(ActorFleet(tiny, Recovery()), replicas)
+            self._groups[key] = SharedGroup(ActorPool(tiny, Recovery()), replicas)
         return self._groups[key]
 
     def close(self):
@@ -111,13 +114,13 @@ def make_trainer(pool, tmp_path, monkeypatch):
 
     import raydist
     from raydist import trainer
-    from raydist.driver import crew
+    from raydist.driver import executor
 
-    start_fleet, from_scaling = crew.start_fleet, trainer.from_scaling
+    start_pool, from_scaling = executor.start_pool, trainer.from_scaling
     monkeypatch.setattr(
-        crew,
-        "start_fleet",
-        lambda each, recovery: SharedFleet(pool, each) if each else start_fleet(None, recovery),
+        executor,
+        "start_pool",
+        lambda each, recovery: SharedFleet(pool, each) if each else start_pool(None, recovery),
     )
 
     def make(model_fn, workers=0, *, devices=1, name="job", **options):

@@ -4,6 +4,8 @@ import keras
 import numpy as np
 from keras import layers, ops
 
+from raydist.worker.worker import Worker
+
 
 class Total(keras.losses.Loss):
     def call(self, y_true, y_pred):
@@ -30,3 +32,17 @@ def counts(trainer):
 def steps_seen(result):
     digits = (f"{round(loss):o}"[::-1] for loss in result.history["loss"].to_pylist())
     return [[row for row, times in enumerate(each) for _ in range(int(times))] for each in digits]
+
+
+def checksums_by_worker(trainer):
+    return trainer._executor.group.call(Worker.checksums)
+
+
+def arrays_by_worker(trainer, group):
+    """Each worker's own values of a group of variables, such as "model", on its first replica."""
+    workers = trainer._executor.group
+    keys = [
+        f"{group}:{name}" for name in workers.call(Worker.snapshot, False)[0].state.groups[group]
+    ]
+    found = workers.call(Worker.state_dict, keys)
+    return [{each.name: each.values[0] for each in own} for own in found]

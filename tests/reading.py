@@ -7,7 +7,7 @@ import tensorflow as tf
 import raydist
 from raydist.data import columns as cols
 from raydist.data import local
-from raydist.data.layout import Misfit
+from raydist.data.schema import SchemaError
 
 
 def read(source, **options):
@@ -15,7 +15,7 @@ def read(source, **options):
     feed = local.open_feed(raydist.Input(source, **options))
     try:
         shards = list(local.shards(feed, feed.layout_for({})))
-    except Misfit as misfit:
+    except SchemaError as misfit:
         raise feed.explain(misfit) from None
     columns = cols.concat([shard.columns for shard in shards])
     return {

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import raydist
-from raydist import ray_private
+from raydist import ray_compat
 from raydist.cluster import spot
 
 ROOT = Path(__file__).parent.parent
@@ -63,8 +63,8 @@ def test_googles_notice_becomes_a_drain(monkeypatch):
             self.wfile.write(text.encode())
 
     monkeypatch.setattr(spot, "POLL_SECS", 0.01)
-    monkeypatch.setattr(ray_private, "own_node", lambda address: "node")
-    monkeypatch.setattr(ray_private, "drain", lambda *args: not drained.append(args))
+    monkeypatch.setattr(ray_compat, "own_node", lambda address: "node")
+    monkeypatch.setattr(ray_compat, "drain", lambda *args: not drained.append(args))
     with http.server.HTTPServer(("127.0.0.1", 0), Mock) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         spot.watch("gcp", "head", f"http://127.0.0.1:{server.server_port}")

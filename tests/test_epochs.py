@@ -12,8 +12,8 @@ import tensorflow as tf
 
 import raydist
 from raydist.driver import starting
-from raydist.engine import tf_private
-from raydist.engine.epochs import Epochs
+from raydist.engine.compat import tf_compat
+from raydist.engine.inputs.epochs import Epochs
 from raydist.messages import InputFn
 
 ROWS = 40
@@ -144,7 +144,7 @@ FRESH = {
 
 def passes(input_fn, *epochs, seed=0):
     """Each epoch's values, as a new worker would get them."""
-    own = Epochs(InputFn(input_fn, None, "auto", seed, False, tf_private.global_seed()))
+    own = Epochs(InputFn(input_fn, None, "auto", seed, False, tf_compat.global_seed()))
     return [
         list(own.dataset(epoch, tf.distribute.InputContext()).as_numpy_iterator())
         for epoch in epochs
@@ -187,7 +187,7 @@ def test_a_seeded_split_is_the_one_that_the_users_own_process_makes(global_seed,
 
     tf.random.set_seed(global_seed)
     assert passes(split, 0, 1, seed=3) == [list(split().as_numpy_iterator())] * 2
-    assert global_seed is not None or tf_private.global_seed() == starting.DEFAULT_GLOBAL_SEED
+    assert global_seed is not None or tf_compat.global_seed() == starting.DEFAULT_GLOBAL_SEED
 
 
 def batches(rows):

@@ -7,20 +7,20 @@ from raydist.cluster import stalls, versions
 from raydist.cluster.stalls import Status
 from raydist.driver import schedule, times
 from raydist.driver.health import Failures, Stragglers
-from raydist.errors import Lost
+from raydist.errors import WorkerLostError
 from raydist.messages import COLD_SECS
 
 
 def test_only_failures_without_progress_count():
     failures = Failures(2)
     for step in (0, 0, 5, 5, 9, 9):
-        failures.add(Lost(f"at {step}"), step)
+        failures.add(WorkerLostError(f"at {step}"), step)
     with pytest.raises(raydist.WorkerError, match=r"3 times.*step 9.*\n1. at 9\n2. at 9\n3. last"):
-        failures.add(Lost("last"), 9)
+        failures.add(WorkerLostError("last"), 9)
 
 
 def test_patience_adapts_to_runs_and_allows_for_compiling():
-    patience = stalls.Patience(None)
+    patience = stalls.Timeouts(None)
     assert patience.limit("run") == COLD_SECS
     patience.observe("run", 0.5)
     assert patience.limit("run") == stalls.LEAST_SECS
@@ -30,8 +30,8 @@ def test_patience_adapts_to_runs_and_allows_for_compiling():
     assert patience.limit("run") == 600
     patience.expect(5, training=False)
     assert patience.limit("run") == COLD_SECS
-    assert stalls.Patience(7).limit("run") == 7
-    assert stalls.Patience(7).limit("run", {1: "compiling"}) == COLD_SECS
+    assert stalls.Timeouts(7).limit("run") == 7
+    assert stalls.Timeouts(7).limit("run", {1: "compiling"}) == COLD_SECS
 
 
 @pytest.mark.parametrize(

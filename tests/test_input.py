@@ -13,7 +13,7 @@ from keras import layers
 
 import raydist
 from raydist.data import order
-from raydist.driver import crew
+from raydist.driver import executor
 
 CASE = models.CASES["adam"]
 COLUMNS = {name: CASE.columns()[name] for name in ("x", "value")}
@@ -177,7 +177,7 @@ def truncated(folder):
 def test_bad_input_is_reported_before_any_worker_starts(
     make_trainer, tmp_path, monkeypatch, source, options, message
 ):
-    monkeypatch.setattr(crew, "start_fleet", lambda *_: pytest.fail("workers were started"))
+    monkeypatch.setattr(executor, "start_pool", lambda *_: pytest.fail("workers were started"))
     data = raydist.Input(
         source(tmp_path / "data"), **{"label": "value", "batch_size": 12, **options}
     )

@@ -11,8 +11,8 @@ import tensorflow as tf
 from test_files import saved
 
 import raydist
-from raydist.engine import joining, replicas
-from raydist.messages import Seat
+from raydist.engine.comm import joining, replicas
+from raydist.messages import WorkerConfig
 
 PAIRS = [[0, 1], [2, 3], [4, 5], [6, 7]]
 
@@ -210,7 +210,7 @@ def test_pipelines_that_differ_between_workers(make_trainer):
 
 def test_duplicate_devices():
     with pytest.raises(ValueError, match="would share a device"):
-        joining.join(Seat(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
+        joining.join(WorkerConfig(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
 
 
 def test_options_for_columns_are_refused():

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 import raydist
 from raydist.data import order as orders
+from raydist.data.dataset import ColumnDataset
 from raydist.data.decode import Origin
-from raydist.data.feed import Feed
+from raydist.data.iterator import ColumnIterator
 from raydist.data.order import Order
-from raydist.data.sharding import Cut
+from raydist.data.sharding import Topology
 from raydist.data.source import Piece, Source
 from raydist.data.spread import spread
-from raydist.data.stream import Stream
 from raydist.data.tasks import ThreadTasks
 from raydist.data.types import Kind
 
@@ -32,7 +32,7 @@ any_order = st.builds(
     st.integers(1, 4),
     st.integers(1, 4),
 )
-any_cut = st.builds(Cut, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
+any_cut = st.builds(Topology, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
 
 
 @given(any_order, st.integers(0, 3), st.data())
@@ -82,11 +82,11 @@ def feed_of(pieces, batch_size, cut, *, reads=None, memory=1 << 30, **options):
         orders, WINDOW_BYTES=8 * 16, CHUNKS_IN_WINDOW=4, STRETCHES_IN_REGION=2
     ):
         input = raydist.Input(None, **options)
-        return Feed(input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=cut)
+        return ColumnDataset(input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=cut)
 
 
 def stream_of(feed, cursor=None, end_epoch=2):
-    return Stream(feed, feed.layout, cursor or feed.start, end_epoch)
+    return ColumnIterator(feed, feed.layout, cursor or feed.start, end_epoch)
 
 
 def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
@@ -97,7 +97,7 @@ def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
         for step, total in enumerate(work.sizes, work.offset):
             rows = []
             for shard in shards:
-                starts, sizes = shard.cuts.starts[step].ravel(), shard.cuts.sizes[step].ravel()
+                starts, sizes = shard.slices.starts[step].ravel(), shard.slices.sizes[step].ravel()
                 ids = shard.columns["id"].tolist()
                 assert starts.max() < len(ids), "an empty part needs a stand-in row"
                 rows.append(
@@ -107,7 +107,7 @@ def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
                         for row in ids[at : at + size]
                     ]
                 )
-            assert sum(map(len, rows)) == total == shards[0].cuts.totals[step]
+            assert sum(map(len, rows)) == total == shards[0].slices.totals[step]
             yield rows
 
 
@@ -118,7 +118,7 @@ def batches(stream, workers, *args):
 
 any_pieces = st.lists(st.integers(1, 30), min_size=1, max_size=5)
 any_memory = st.sampled_from([0, 1 << 30])
-ONE, TWO = Cut(1, 1, 1), Cut(2, 1, 1)
+ONE, TWO = Topology(1, 1, 1), Topology(2, 1, 1)
 
 
 @given(any_pieces, st.integers(1, 25), any_cut, st.booleans(), st.integers(1, 5), any_memory)
@@ -225,7 +225,7 @@ def test_by_file_each_worker_gets_all_rows_of_its_own_files(files, size, cut, sh
 
 def test_fewer_files_than_workers_gives_both_counts():
     with pytest.raises(raydist.InputError, match="file count is 2 and the worker count 3"):
-        feed_of([4, 4], 6, Cut(3, 1, 1), shard="file")
+        feed_of([4, 4], 6, Topology(3, 1, 1), shard="file")
 
 
 def test_data_that_fits_is_read_once_and_only_when_needed():
@@ -259,13 +259,13 @@ def test_every_pulled_row_is_in_exactly_one_step(shard, cut, batch_size, data):
     pulled = pulled[:1] * cut.workers if shard == "data" else pulled
     steps = spread(shard, cut, batch_size, pulled)
     used = []
-    for rank, cuts in enumerate(steps.cuts):
+    for rank, slices in enumerate(steps.slices):
         lengths = [1, *pulled[rank]]
-        for at in np.ndindex(cuts.sizes.shape):
-            element, start = cuts.elements[at[:2]], cuts.starts[at]
+        for at in np.ndindex(slices.sizes.shape):
+            element, start = slices.elements[at[:2]], slices.starts[at]
             assert start < lengths[element]
             owner = 0 if shard == "data" else rank
-            used += [(owner, element - 1, row) for row in range(start, start + cuts.sizes[at])]
+            used += [(owner, element - 1, row) for row in range(start, start + slices.sizes[at])]
     owners = enumerate(pulled[:1] if shard == "data" else pulled)
     assert sorted(used) == [
         (rank, at, row)
@@ -273,4 +273,4 @@ def test_every_pulled_row_is_in_exactly_one_step(shard, cut, batch_size, data):
         for at, rows in enumerate(own)
         for row in range(rows)
     ]
-    assert steps.cuts[0].totals.min() > 0
+    assert steps.slices[0].totals.min() > 0

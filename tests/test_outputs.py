@@ -15,7 +15,7 @@ import pytest
 
 import raydist
 from raydist import cli, hooks, outputs
-from raydist.hooks import outbox
+from raydist.hooks import background
 from raydist.redact import redacted
 
 CASE = models.Case(models.regressor)
@@ -150,7 +150,7 @@ def test_a_failing_mlflow_server_costs_one_warning(
 ):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    monkeypatch.setattr(outbox, "PATIENCE_SECS", 1)
+    monkeypatch.setattr(background, "PATIENCE_SECS", 1)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if fault == "silent":
@@ -163,7 +163,7 @@ def test_a_failing_mlflow_server_costs_one_warning(
 
 
 def test_a_logger_that_comes_back_is_used_again(warnings_logged):
-    box, sent = outbox.Outbox("It"), []
+    box, sent = background.BackgroundWriter("It"), []
     for call in (lambda: 1 / 0, lambda: time.sleep(0.01), lambda: [][0], lambda: sent.append(1)):
         box.send(call)
     box.close()

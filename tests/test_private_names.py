@@ -49,7 +49,7 @@ OWN_NAMES = {
 
 def test_private_names_stay_in_their_modules():
     for path in PACKAGE.rglob("*.py"):
-        if not path.stem.endswith("_private"):
+        if not path.stem.endswith(("_compat", "lazy_imports")):
             assert not [name for name in imports(path) if PRIVATE_MODULE.match(name)], path
             assert private_attributes(path) <= OWN_NAMES | {"_current_frames"}, path
 
@@ -104,9 +104,9 @@ def ray_owners():
 @pytest.mark.parametrize(
     ("module", "owners"),
     [
-        ("engine.keras_private", keras_owners),
-        ("engine.tf_private", tf_owners),
-        ("ray_private", ray_owners),
+        ("engine.compat.keras_compat", keras_owners),
+        ("engine.compat.tf_compat", tf_owners),
+        ("ray_compat", ray_owners),
     ],
 )
 def test_private_names_still_exist(module, owners):
@@ -120,11 +120,11 @@ def test_private_names_still_exist(module, owners):
 def test_keras_loads_its_extras_only_when_they_are_used():
     code = """if True:
     import sys
-    from raydist.engine import extras_private
+    from raydist.engine.compat import lazy_imports
     import keras
     assert not {"IPython", "matplotlib", "sklearn", "pandas"} & set(sys.modules)
     assert not {"scipy.signal", "scipy.io", "scipy.linalg", "scipy.stats"} & set(sys.modules)
-    for owner, names in extras_private.EXTRAS.items():
+    for owner, names in lazy_imports.EXTRAS.items():
         for name, library in names.items():
             assert getattr(sys.modules[owner], name)._name == library
     keras.visualization.plot_image_gallery(keras.ops.zeros((1, 4, 4, 3)), show=True)

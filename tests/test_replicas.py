@@ -6,6 +6,7 @@ import keras
 import models
 import numpy as np
 import oracle
+import probes
 import pytest
 from keras import layers, ops
 from probes import Total
@@ -114,7 +115,7 @@ def test_plain_batch_norm_keeps_one_set_of_statistics(
     with make_trainer(plain_batch_norm, workers, devices=devices) as trainer:
         trainer.train(case.input(), epochs=2)
         mean, variance = list(trainer.variables().values())[2:4]
-        copies = [alike for alike, _ in trainer._crew.holdings("checksums")]
+        copies = [alike for alike, _ in probes.checksums_by_worker(trainer)]
     assert sum("/moving_" in name for name in copies[0]) == 2
     for name in copies[0]:
         assert len({copy for each in copies for copy in each[name]}) == 1
@@ -183,10 +184,10 @@ def test_overflow_on_one_worker_skips_the_step_on_all(make_trainer, workers, dev
             oracle.assert_same_bits(
                 trainer.variables(checkpoint=2), trainer.variables(checkpoint=3)
             )
-        chief, other = trainer._crew.holdings("snapshot")
-    for group in ("model", "optimizer"):
-        oracle.assert_same_bits(chief.groups[group], other.groups[group])
-    assert chief.groups["optimizer"]["loss_scale_optimizer/dynamic_scale"] == 128
+        held = {group: probes.arrays_by_worker(trainer, group) for group in ("model", "optimizer")}
+    for chief, other in held.values():
+        oracle.assert_same_bits(chief, other)
+    assert held["optimizer"][0]["loss_scale_optimizer/dynamic_scale"] == 128
 
 
 def needs_mixed_policy():

@@ -7,8 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from raydist.engine.ring import Ring
-from raydist.messages import RING_BROKEN, Seat
+from raydist.engine.comm.ring import Ring
+from raydist.messages import RING_BROKEN, WorkerConfig
 
 
 def on_each(count, shared, fn, before=lambda addresses: None):
@@ -17,8 +17,10 @@ def on_each(count, shared, fn, before=lambda addresses: None):
     before(addresses)
 
     def work(rank):
-        seat = Seat(rank, (), 1, 1, ring=addresses, secret=b"0123456789abcdef", on_one_node=shared)
-        return fn(rank, Ring(seat, listeners[rank]))
+        config = WorkerConfig(
+            rank, (), 1, 1, ring=addresses, secret=b"0123456789abcdef", on_one_node=shared
+        )
+        return fn(rank, Ring(config, listeners[rank]))
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(work, range(count)))

@@ -5,7 +5,7 @@ import pickle
 import sys
 import types
 
-from raydist import shipping
+from raydist import serialization
 
 
 def test_code_is_sealed_while_modules_are_being_imported():
@@ -20,7 +20,7 @@ def test_code_is_sealed_while_modules_are_being_imported():
         add()
     gc.callbacks.append(add)
     try:
-        sealed = shipping.seal([1, 2], "A list")
+        sealed = serialization.serialize([1, 2], "A list")
     finally:
         gc.callbacks.remove(add)
         for name in added:

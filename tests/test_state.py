@@ -7,6 +7,7 @@ import keras
 import models
 import numpy as np
 import oracle
+import probes
 import pytest
 import tensorflow as tf
 
@@ -175,7 +176,7 @@ def test_differences_of_rounding_are_evened_out(make_trainer, tmp_path, warnings
     trainer.train(rows(), epochs=1)
     (warning,) = warnings_logged()
     assert "no more than rounding" in warning
-    first, second = trainer._crew.holdings("checksums")
+    first, second = probes.checksums_by_worker(trainer)
     assert first == second
 
 

@@ -30,7 +30,7 @@ def make_static(make_trainer):
 
     def make(model_fn, *_, devices=1, **options):
         made = make_trainer(model_fn, 1, devices=devices, **options)
-        made._crew.request = dataclasses.replace(made._crew.request, accelerator="STATIC")
+        made._executor.request = dataclasses.replace(made._executor.request, accelerator="STATIC")
         return made
 
     return make

@@ -198,9 +198,9 @@ def test_accelerators_are_placed_and_never_fall_back_to_the_cpu(head):
     if shutil.which("nvidia-smi"):
         pytest.skip("this machine has a real GPU")
     body = """
-    from raydist.cluster import actors
-    seat = actors.Seat
-    actors.Seat = lambda *args: print("seat", args[3:6]) or seat(*args)
+    from raydist.cluster import actor_group
+    seat = actor_group.WorkerConfig
+    actor_group.WorkerConfig = lambda *args: print("seat", args[3:6]) or seat(*args)
     gpus = {"use_gpu": True, "num_workers": 2, "resources_per_worker": {"GPU": 2}}
     for options in (gpus, {"use_tpu": True}):
         try:

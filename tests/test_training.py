@@ -10,7 +10,7 @@ import pytest
 from ray.train import Checkpoint, ScalingConfig
 
 import raydist
-from raydist.driver import crew
+from raydist.driver import executor
 
 CASE = models.Case(models.regressor)
 
@@ -56,7 +56,7 @@ def test_limits_are_totals_except_steps(make_trainer, monkeypatch):
     assert isinstance(results[0].checkpoint, Checkpoint)
 
     monkeypatch.setattr(
-        crew, "start_fleet", lambda *_: pytest.fail("a finished job started workers")
+        executor, "start_pool", lambda *_: pytest.fail("a finished job started workers")
     )
     again = make_trainer(CASE.model_fn, 2).train(data, epochs=2)
     assert (again.step, again.metrics, len(again.history)) == (12, results[-1].metrics, 0)

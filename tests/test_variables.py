@@ -6,6 +6,7 @@ import os
 import keras
 import models
 import numpy as np
+import probes
 import pytest
 import tensorflow as tf
 
@@ -36,7 +37,7 @@ def on_read(value, how):
 
 def on_every_replica(trainer):
     """Each worker's own view, since a checkpoint would hide a difference."""
-    return [each.groups["state"] for each in trainer._crew.holdings("snapshot")]
+    return probes.arrays_by_worker(trainer, "state")
 
 
 def writing():
@@ -242,7 +243,7 @@ def test_unseeded_initial_values_become_the_chiefs(make_trainer):
 
     trainer = make_trainer(model_fn, 2)
     trainer.train(rows(), steps=1)
-    assert on_every_replica(trainer) == [{"own": trainer._crew.group.workers[0].pid}] * 2
+    assert on_every_replica(trainer) == [{"own": trainer._executor.group.workers[0].pid}] * 2
 
 
 def test_changing_trainable_points_to_warm_start(make_trainer):

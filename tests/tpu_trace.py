@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 import raydist
-from raydist.engine import replicas, static
+from raydist.engine.comm import replicas
+from raydist.engine.step import tpu
 
 DEVICE = "/job:localhost/replica:0/task:0/device:{}:{}"
 
@@ -28,7 +29,7 @@ def posing_cores():
     strategy.extended._tpu_devices = np.array(
         [[DEVICE.format("CPU", each)] for each in range(2)], object
     )
-    return static.Cores(strategy)
+    return tpu.Cores(strategy)
 
 
 def count_sums(loop, *_):
@@ -41,11 +42,11 @@ def count_sums(loop, *_):
 if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    replicas.Replicas, static.StaticLoop.run = posing_cores, count_sums
+    replicas.Replicas, tpu.StaticLoop.run = posing_cores, count_sums
     for name in sys.argv[2:]:
         case = models.CASES[name]
         trainer = raydist.Trainer(case.model_fn, f"{sys.argv[1]}/{name}")
-        trainer._crew._cut = lambda workers: raydist.data.sharding.Cut(workers, 2, 1)
+        trainer._executor._topology = lambda workers: raydist.data.sharding.Topology(workers, 2, 1)
         try:
             trainer.train(case.input(), steps=1)
         except Traced as traced:

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from raydist import outputs
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.data.layout import Column
 from raydist.data.order import Cursor, Order
+from raydist.data.schema import Column
 from raydist.errors import CheckpointError
 
 VERSION = 1

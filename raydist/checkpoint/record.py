@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from raydist.data.layout import Column
 from raydist.data.order import Cursor
+from raydist.data.schema import Column
 from raydist.messages import Metrics
 
 

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
+Checksums = dict[str, tuple[int, ...]]
+"""By variable, one for each of a worker's replicas."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Copies:
+class ReplicaValues:
     """One worker's copies of a replica-local variable, along a first axis."""
 
     group: str
@@ -58,10 +60,10 @@ class Copies:
         return f"{self.group}:{self.name}"
 
 
-def joined(by_worker: Sequence[Sequence[Copies]]) -> list[Copies]:
+def joined(by_worker: Sequence[Sequence[ReplicaValues]]) -> list[ReplicaValues]:
     """All replicas' copies of each variable."""
     return [
-        Copies(
+        ReplicaValues(
             each[0].group,
             each[0].name,
             each[0].aggregation,
@@ -71,7 +73,7 @@ def joined(by_worker: Sequence[Sequence[Copies]]) -> list[Copies]:
     ]
 
 
-def aggregate(copies: Copies) -> NDArray[Any]:
+def aggregate(copies: ReplicaValues) -> NDArray[Any]:
     values = copies.values
     if copies.aggregation == "sum":
         return np.asarray(values.sum(axis=0, dtype=values.dtype))
@@ -80,7 +82,7 @@ def aggregate(copies: Copies) -> NDArray[Any]:
     return np.asarray(values[0])
 
 
-def with_copies(chiefs: State, copies: Sequence[Copies]) -> State:
+def with_copies(chiefs: State, copies: Sequence[ReplicaValues]) -> State:
     """The chief's state, with the aggregate in place of its own copy of each local variable."""
     groups = {group: dict(arrays) for group, arrays in chiefs.groups.items()}
     for each in copies:

@@ -14,6 +14,7 @@ from raydist.errors import CheckpointError
 class Wanted:
     """A variable's shape, and its `aliases` in Keras's files."""
 
+    key: str
     shape: tuple[int, ...]
     aliases: Sequence[str] = ()
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import ray
 
-from raydist import ray_private, runtime
+from raydist import ray_compat, runtime
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.stalls import Status
-from raydist.cluster.worker import Worker
-from raydist.messages import Seat
-from raydist.shipping import Sealed
+from raydist.messages import WorkerConfig
+from raydist.serialization import Serialized
+from raydist.worker.worker import Worker
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class WorkerActor:
 
     def __init__(self, environment: dict[str, str]) -> None:
         settings.apply(environment)
-        self._seat: Seat | None = None
+        self._config: WorkerConfig | None = None
         self._has_joined = False
         self._worker = Worker()
         self._reserved = socket.socket()
@@ -50,7 +50,7 @@ class WorkerActor:
             ray.util.get_node_ip_address(),
             self._reserved.getsockname()[1],
             os.getpid(),
-            ray_private.cores(),
+            ray_compat.cores(),
             self._listener.getsockname()[1],
             versions.installed(),
         )
@@ -60,24 +60,26 @@ class WorkerActor:
 
         gc.freeze()
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Returns a `Failure` in place of raising, so that Ray neither wraps nor logs it."""
         try:
             if method == "join":
-                self._seat = args[0]
+                self._config = args[0]
                 self.load()
                 self._reserved.close()
                 args = (*args, self._listener)
-            opened = [each.open() if isinstance(each, Sealed) else each for each in args]
-            result = getattr(self._worker, method)(*opened)
+            opened = [each.open() if isinstance(each, Serialized) else each for each in args]
+            result = getattr(self._worker, method)(*opened, **kwargs)
             self._has_joined = True
             return result
         except Exception as error:
-            return failure.capture(self._seat.rank if self._seat else 0, error)
+            return failure.capture(self._config.rank if self._config else 0, error)
 
     def probe(self) -> Status:
         """Ray calls this in a thread of its own."""
-        seat = self._seat if self._has_joined else None
+        config = self._config if self._has_joined else None
         return probe.look(
-            self._worker.phase, seat.rank if seat else 0, seat.addresses if seat else ()
+            self._worker.phase,
+            config.rank if config else 0,
+            config.addresses if config else (),
         )

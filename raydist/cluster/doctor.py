@@ -8,10 +8,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydist import runtime
 from raydist.cluster import versions
-from raydist.cluster.fleet import ActorFleet
+from raydist.cluster.pool import ActorPool
 from raydist.cluster.request import Request
 from raydist.config import Recovery
 from raydist.errors import RaydistError
+from raydist.worker.worker import Worker
 
 _ANSWER_SECS = 120
 _SUM_BYTES = 16 << 20
@@ -94,13 +95,13 @@ def _time_sum(nodes: Sequence[Any], say: Callable[[str], None]) -> None:
     """With a worker on each node. They reserve so little that a busy cluster has it."""
     count = len(nodes)
     strategy = "STRICT_SPREAD" if count > 1 else "PACK"
-    fleet = ActorFleet(Request(max(count, 2), {"memory": 1 << 20}, strategy, cpus=1), Recovery())
+    pool = ActorPool(Request(max(count, 2), {"memory": 1 << 20}, strategy, cpus=1), Recovery())
     try:
-        group = fleet.start(None)
-        seconds = max(group.call("time_sum", _SUM_BYTES, 4))
+        group = pool.start(None)
+        seconds = max(group.call(Worker.time_sum, _SUM_BYTES, 4))
         where = ", ".join(each.node for each in group.workers)
         say(
             f"all-reduce of {_SUM_BYTES >> 20} MiB among {where}: {_SUM_BYTES / seconds / 1e6:,.0f} MB/s"
         )
     finally:
-        fleet.close()
+        pool.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raydist.errors import Lost, RaydistError, WorkerError
+from raydist.errors import RaydistError, WorkerError, WorkerLostError
 from raydist.messages import RING_BROKEN
 from raydist.redact import redacted
 
@@ -35,7 +35,7 @@ class Failure:
     def to_error(self) -> WorkerError:
         # An echo with no cause beside it is the network's doing.
         if self.is_lost or self.is_echo:
-            return Lost(self.text, self.rank, of_input=self.of_input)
+            return WorkerLostError(self.text, self.rank, of_input=self.of_input)
         original = None
         with contextlib.suppress(Exception):
             original = cloudpickle.loads(self.pickled) if self.pickled else None
@@ -46,7 +46,7 @@ class Failure:
 
 
 def capture(rank: int, error: Exception) -> Failure:
-    if isinstance(error, Lost):
+    if isinstance(error, WorkerLostError):
         return Failure(rank, f"worker {rank}: {error}", is_lost=True, of_input=error.of_input)
     from_tensorflow = type(error).__module__.startswith("tensorflow")
     pickled = None

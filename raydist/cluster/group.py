@@ -1,76 +1,92 @@
 """What the driver sees of its workers, and the group that needs no Ray."""
 
+import abc
 import os
 import socket
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from raydist.cluster.worker import Worker
-from raydist.messages import WorkerInfo
+from raydist.messages import HookCall, RunRequest, RunResult, WorkerInfo
+from raydist.worker.worker import RunRows, Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method = Callable[Concatenate[Worker, P], T]
 
 
-class Group(Protocol):
-    """After any error from a call, the group must be closed."""
+class WorkerGroup(abc.ABC):
+    """Workers that take steps together. After any error from a call, close the group."""
 
-    workers: Sequence[WorkerInfo]
-    has_run: bool
+    workers: Sequence[WorkerInfo] = ()
+    has_run = False
 
-    def call(self, method: str, *args: Any) -> list[Any]:
-        """Calls a `Worker` method on all workers at once."""
+    def call(self, method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
+        """Calls a method of `Worker` on all workers at once, and returns the results by rank."""
+        return self.call_on(range(len(self.workers)), method, *args, **kwargs)
 
-    def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        """Calls a `Worker` method on the given ranks, each with its own arguments."""
+    @abc.abstractmethod
+    def call_on(
+        self, ranks: Sequence[int], method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]: ...
 
-    def try_call(self, method: str, *args: Any) -> None:
-        """After an error: calls those workers that still answer, and doesn't wait long."""
+    @abc.abstractmethod
+    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+        """Has each worker take a run of steps on its own `rows`."""
 
+    @abc.abstractmethod
+    def end_hooks(self, call: HookCall) -> None:
+        """After an error: reaches those workers that still answer, and doesn't wait long."""
+
+    @abc.abstractmethod
     def close(self) -> None: ...
 
 
-class Fleet(Protocol):
+class WorkerPool(Protocol):
     """The resources that one group after another runs on."""
 
-    def start(self, most: int | None) -> Group:
+    def start(self, most: int | None) -> WorkerGroup:
         """A group on as much as is there, with at most so many workers."""
 
-    def tend(self, group: Group, most: int | None) -> str | None:
+    def tend(self, group: WorkerGroup, most: int | None) -> str | None:
         """Call it between runs. Returns why the group should be replaced, if it should."""
 
     def close(self) -> None: ...
 
 
-class LocalGroup:
+class LocalGroup(WorkerGroup):
     """One worker in this process. Exceptions and breakpoints work as in any other code."""
 
-    has_run = False
-
     def __init__(self) -> None:
-        self.workers: Sequence[WorkerInfo] = (WorkerInfo(0, os.getpid(), socket.gethostname()),)
+        from raydist.engine.compat import tf_compat
+
+        self.workers = (WorkerInfo(0, os.getpid(), socket.gethostname()),)
         self._worker = Worker()
         self._worker.join(None)
-        from raydist.engine import tf_private
+        self._settings = tf_compat.OwnSettings()
 
-        self._settings = tf_private.OwnSettings()
-
-    def call(self, method: str, *args: Any) -> list[Any]:
+    def call_on(
+        self, ranks: Sequence[int], method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
         with self._settings:
-            return [getattr(self._worker, method)(*args)]
+            return [method(self._worker, *args, **kwargs) for _ in ranks]
 
-    def call_each(self, method: str, args: Mapping[int, tuple[Any, ...]]) -> list[Any]:
-        return [self.call(method, *each)[0] for each in args.values()]
+    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+        return self.call(Worker.run, request, rows[0])
 
-    def try_call(self, method: str, *args: Any) -> None:
-        self.call(method, *args)
+    def end_hooks(self, call: HookCall) -> None:
+        self.call(Worker.end_hooks, call)
 
     def close(self) -> None:
         self._worker = Worker()
 
 
-class LocalFleet:
-    def start(self, most: int | None) -> Group:
+class LocalPool:
+    """The `WorkerPool` of a Trainer with no workers."""
+
+    def start(self, most: int | None) -> WorkerGroup:
         return LocalGroup()
 
-    def tend(self, group: Group, most: int | None) -> str | None:
+    def tend(self, group: WorkerGroup, most: int | None) -> str | None:
         return None
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from raydist import ray_private, runtime
+from raydist import ray_compat, runtime
 from raydist.cluster import request as requests
 from raydist.cluster.request import Request
 from raydist.errors import ClusterError, ConfigError
@@ -16,7 +16,7 @@ from raydist.log import Waiting
 
 
 @dataclasses.dataclass(frozen=True)
-class Berth:
+class Bundle:
     """One worker's bundle, and the node that it is on now. In a lent bundle, which `place` in it."""
 
     group: Any
@@ -25,7 +25,7 @@ class Berth:
     place: int = 0
 
 
-class Berths:
+class Reservation:
     """A fixed group is placed all at once. An elastic one has a placement group for each worker.
 
     Those that are pending are what Ray's autoscaler sees as demand.
@@ -38,7 +38,7 @@ class Berths:
             workers=request.least,
             labels=request.labels and request.labels[: request.least],
         )
-        self._can_grow = not runtime.is_embedded() and ray_private.has_autoscaler()
+        self._can_grow = not runtime.is_embedded() and ray_compat.has_autoscaler()
         self._is_fixed = request.least == request.workers
         if self._is_fixed and not self._can_grow and not _fits_now(request):
             raise _shortage(request, "it has no autoscaler")
@@ -48,11 +48,11 @@ class Berths:
         self._ranks = [list(ranks)] if self._is_fixed else [[rank] for rank in ranks]
         self._groups = [self._reserve(each) for each in self._ranks]
 
-    def ready(self) -> list[Berth]:
+    def ready(self) -> list[Bundle]:
         """Those that a worker may start on now."""
         return self._look()[0]
 
-    def wait(self) -> list[Berth]:
+    def wait(self) -> list[Bundle]:
         """Until there are enough. Call it with no worker running: it gives up draining nodes."""
         waiting, count = Waiting(first_secs=5), -1
         while True:
@@ -67,7 +67,7 @@ class Berths:
             if (
                 self._can_grow
                 and not _fits_now(self._least)
-                and ray_private.autoscaler_gave_up(self._groups[0])
+                and ray_compat.autoscaler_gave_up(self._groups[0])
             ):
                 raise _shortage(self._least, "its autoscaler may not start nodes that would do")
             waiting.tick(lambda: f"room for {self._least}; free now: {_free(self._request)}")
@@ -79,9 +79,9 @@ class Berths:
         while self._groups:
             remove_placement_group(self._groups.pop())
 
-    def _look(self) -> tuple[list[Berth], list[int]]:
+    def _look(self) -> tuple[list[Bundle], list[int]]:
         """The berths that are ready, and which placement groups are on a draining node."""
-        draining, alive = ray_private.draining_nodes(), {node["NodeID"] for node in _nodes()}
+        draining, alive = ray_compat.draining_nodes(), {node["NodeID"] for node in _nodes()}
         ready, leaving = [], []
         for at, group in enumerate(self._groups):
             table = ray.util.placement_group_table(group)
@@ -89,7 +89,7 @@ class Berths:
             if draining & set(nodes):
                 leaving.append(at)
             elif table["state"] == "CREATED" and alive >= set(nodes):
-                ready += [Berth(group, index, node) for index, node in enumerate(nodes)]
+                ready += [Bundle(group, index, node) for index, node in enumerate(nodes)]
         return ready, leaving
 
     def _reserve(self, ranks: list[int]) -> Any:
@@ -100,7 +100,7 @@ class Berths:
         )
 
 
-class LentBerths:
+class BorrowedReservation:
     """Room in the placement group that the driver runs in, such as a Tune trial's.
 
     Trials that each held a little and waited for more would deadlock, so nothing more is asked for.
@@ -126,15 +126,15 @@ class LentBerths:
                 f"tune.PlacementGroupFactory([{{}}] + [{dict(request.resources)}] * {request.workers}))."
             )
 
-    def ready(self) -> list[Berth]:
+    def ready(self) -> list[Bundle]:
         table = ray.util.placement_group_table(self._group)
         nodes = table["bundles_to_node_id"]
         is_whole = table["state"] == "CREATED"
         return [
-            Berth(self._group, index, nodes[index], at) for index, at in self._places if is_whole
+            Bundle(self._group, index, nodes[index], at) for index, at in self._places if is_whole
         ]
 
-    def wait(self) -> list[Berth]:
+    def wait(self) -> list[Bundle]:
         waiting = Waiting(first_secs=5)
         while not (ready := self.ready()):
             waiting.tick(lambda: f"the placement group of {self._group.bundle_specs} to be whole")
@@ -145,9 +145,9 @@ class LentBerths:
         """The group is its owner's to remove."""
 
 
-def reserve(request: Request) -> Berths | LentBerths:
+def reserve(request: Request) -> Reservation | BorrowedReservation:
     group = ray.util.get_current_placement_group()
-    return LentBerths(request, group) if group else Berths(request)
+    return BorrowedReservation(request, group) if group else Reservation(request)
 
 
 def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS) -> bool:
@@ -162,7 +162,7 @@ def _adapted(request: Request) -> Request:
         return _with_whole_host(request)
     if request.cpus is not None or "CPU" not in request.resources or not runtime.is_embedded():
         return request
-    share = math.floor(min(ray_private.cores() / request.workers, 1) * 1000) / 1000
+    share = math.floor(min(ray_compat.cores() / request.workers, 1) * 1000) / 1000
     return dataclasses.replace(request, resources={**request.resources, "CPU": share})
 
 
@@ -186,7 +186,7 @@ def _fits_now(request: Request) -> bool:
     nodes = _nodes()
     if runtime.is_embedded():
         nodes = [
-            {**node, "Resources": {**node["Resources"], "CPU": ray_private.cores()}}
+            {**node, "Resources": {**node["Resources"], "CPU": ray_compat.cores()}}
             for node in nodes
         ]
     selectors = list(request.labels or ())
@@ -211,7 +211,7 @@ def _shortage(request: Request, why: str) -> ClusterError:
     for node in _nodes():
         has = {name: node["Resources"].get(name, 0) for name in request.resources}
         if runtime.is_embedded() and "CPU" in has:
-            has["CPU"] = ray_private.cores()
+            has["CPU"] = ray_compat.cores()
         labels = "".join(f", {key}={node['Labels'].get(key)}" for key in sorted(keys))
         lines.append(f"  {node['NodeManagerAddress']}: {requests.describe(has)}{labels}")
     return ClusterError(

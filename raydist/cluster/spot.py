@@ -6,7 +6,7 @@ import time
 import urllib.error
 import urllib.request
 
-from raydist import ray_private
+from raydist import ray_compat
 from raydist.errors import ClusterError
 from raydist.log import logger
 
@@ -18,7 +18,7 @@ _GCP_NOTICE_SECS = 30
 def watch(cloud: str, address: str, url: str | None) -> None:
     """Returns once the node is draining."""
     read, url, trouble = _aws if cloud == "aws" else _gcp, url or _URLS[cloud], ""
-    node_id = ray_private.own_node(address)
+    node_id = ray_compat.own_node(address)
     logger.info("watching %s for a notice to this machine", url)
     while True:
         try:
@@ -29,7 +29,7 @@ def watch(cloud: str, address: str, url: str | None) -> None:
                 logger.warning("%s gave no answer, and is asked again: %s", url, error)
             trouble = str(error)
         time.sleep(POLL_SECS)
-    if not ray_private.drain(address, node_id, deadline):
+    if not ray_compat.drain(address, node_id, deadline):
         raise ClusterError(f"Ray refused to drain the node {node_id}.")
     logger.info("this machine ends in %.0f s, and its node is draining", deadline - time.time())
 

@@ -9,7 +9,11 @@ from raydist.messages import COLD_SECS
 LEAST_SECS = 30.0
 # Calls whose length is known or is the user's to bound. Others may build, compile or copy a model.
 _STEADY = ("run", "pull", "call_hook")
-_COPYING = ("snapshot", "holdings", "end_evaluation")
+_COPYING = (
+    *("snapshot", "restore", "state_dict", "load_state_dict", "load_weights", "checksums"),
+    *("get_variable", "set_variable", "learning_rates", "restart_optimizers", "repeat_writes"),
+    *("warm_start_targets", "begin_evaluation", "end_evaluation"),
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class Status:
     unreachable: tuple[int, ...] = ()
 
 
-class Patience:
+class Timeouts:
     """How long a call may take: as the user said, or ten times what the last runs suggest."""
 
     def __init__(self, stall_secs: float | None) -> None:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.columns import Columns, Ragged
-from raydist.data.layout import STRING, Layout, Misfit, Target
+from raydist.data.schema import STRING, Schema, SchemaError, Target
 from raydist.errors import InputError
 
 Classes = Mapping[str, Sequence[Any]]
 """By output name, with "" for a model's only label."""
 
 
-def assign(layout: Layout, known: Classes, scan: Callable[[str], Sequence[Any]]) -> Layout:
+def assign(layout: Schema, known: Classes, scan: Callable[[str], Sequence[Any]]) -> Schema:
     """Gives each label its classes: those that the job `known`, or were given, or are in the data."""
     targets, columns = [], {column.name: column for column in layout.columns}
     for target in layout.targets:
@@ -49,7 +49,7 @@ def assign(layout: Layout, known: Classes, scan: Callable[[str], Sequence[Any]])
     return dataclasses.replace(layout, columns=tuple(columns.values()), targets=tuple(targets))
 
 
-def of(layout: Layout) -> dict[str, list[Any]]:
+def of(layout: Schema) -> dict[str, list[Any]]:
     return {
         target.output or "": list(target.classes) for target in layout.targets if target.classes
     }
@@ -73,12 +73,12 @@ def as_text(values: NDArray[Any], name: str) -> pa.Array:
     try:
         return pa.array(values.ravel()).cast(pa.large_string())
     except pa.ArrowInvalid:
-        raise Misfit(
+        raise SchemaError(
             "it holds bytes that are not UTF-8 text, so they can't be classes.", name
         ) from None
 
 
-def to_indices(layout: Layout, columns: Columns, ids: NDArray[Any]) -> Columns:
+def to_indices(layout: Schema, columns: Columns, ids: NDArray[Any]) -> Columns:
     import pyarrow.compute as pc
 
     result: Columns = {}
@@ -92,7 +92,7 @@ def to_indices(layout: Layout, columns: Columns, ids: NDArray[Any]) -> Columns:
         found = pc.index_in(array, value_set=pa.array(target.classes)).fill_null(-1)
         indices = found.to_numpy().astype(np.int64).reshape(values.shape)
         if (indices < 0).any():
-            raise Misfit(
+            raise SchemaError(
                 f"the label {values[indices < 0][:1].tolist()[0]!r} is not one of the classes "
                 f"{checks.listed(target.classes)}. Fix it, or list all classes in classes=[...] "
                 "when the job starts.",

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from raydist import checks, paths
-from raydist.data.layout import STRING
+from raydist.data.schema import STRING
 from raydist.errors import ConfigError
 
 Location = str | os.PathLike[str]

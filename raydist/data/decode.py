@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from raydist.data import columns as cols
 from raydist.data import types
 from raydist.data.columns import Columns, Ragged, Values
-from raydist.data.layout import STRING, Column
+from raydist.data.schema import STRING, Column
 from raydist.errors import InputError
 
 MAX_ROW_BYTES = 64 << 20

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from raydist.data import classes, roles, sources
-from raydist.data.feed import Feed
-from raydist.data.input import Input
-from raydist.data.layout import Layout, Misfit, Shard
-from raydist.data.sharding import Cut
+from raydist.data.dataset import ColumnDataset
+from raydist.data.iterator import ColumnIterator
+from raydist.data.options import InputOptions
+from raydist.data.schema import Schema, SchemaError, Shard
+from raydist.data.sharding import Topology
 from raydist.data.source import Source
-from raydist.data.stream import Stream
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.errors import ConfigError
 from raydist.log import logger
@@ -18,7 +18,7 @@ from raydist.log import logger
 _BATCH_SIZE = 1024
 
 
-def open_feed(input: Input) -> Feed:
+def open_feed(input: InputOptions) -> ColumnDataset:
     """Every row once, in the source's order."""
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
     tasks: Tasks = ThreadTasks()
@@ -36,24 +36,24 @@ def open_feed(input: Input) -> Feed:
     return feed
 
 
-def feed_of(input: Input, source: Source, tasks: Tasks, seed: int = 0) -> Feed:
-    return Feed(
+def feed_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
+    return ColumnDataset(
         input,
         source,
         lambda: tasks,
         batch_size=input.batch_size or _BATCH_SIZE,
         seed=seed,
-        cut=Cut(1, 1, 1),
+        cut=Topology(1, 1, 1),
     )
 
 
-def shards(feed: Feed, layout: Layout) -> Iterator[Shard]:
-    stream = Stream(feed, layout, feed.start, end_epoch=1)
+def shards(feed: ColumnDataset, layout: Schema) -> Iterator[Shard]:
+    stream = ColumnIterator(feed, layout, feed.start, end_epoch=1)
     while stream.cursor.epoch == 0:
         yield next(iter(stream.take(2**31).rows(0).values())).get()
 
 
-def class_names(input: Input) -> list[Any] | dict[str, list[Any]]:
+def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
     if input.label is None:
         raise ConfigError("class_names needs a label. Name its column: Input(..., label=...).")
     targets = roles.targets(input)
@@ -62,7 +62,7 @@ def class_names(input: Input) -> list[Any] | dict[str, list[Any]]:
         feed = open_feed(input)
         try:
             found = classes.of(feed.layout_for({}))
-        except Misfit as misfit:
+        except SchemaError as misfit:
             raise feed.explain(misfit) from None
     if not found:
         raise ConfigError(

@@ -14,7 +14,7 @@ import numpy as np
 import ray
 
 from raydist.data.tasks import Compute, Handle, Produce
-from raydist.errors import InputError, Lost, RaydistError
+from raydist.errors import InputError, RaydistError, WorkerLostError
 from raydist.log import Waiting
 
 # Ray hands a result of up to 100 KiB to the task's owner, which is the driver.
@@ -58,7 +58,7 @@ def _plain_errors() -> Iterator[None]:
         while isinstance(cause, ray.exceptions.RayTaskError):
             cause = cause.cause
         if isinstance(cause, ray.exceptions.RayError):
-            raise Lost(f"rows were lost: {str(cause).strip()}", of_input=True) from None
+            raise WorkerLostError(f"rows were lost: {str(cause).strip()}", of_input=True) from None
         known = isinstance(cause, RaydistError)
         raise (cause if known else InputError(f"Reading the input failed: {error}")) from None
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from raydist import checks
-from raydist.data.layout import Layout
+from raydist.data.schema import Schema
 from raydist.data.source import Source, cell_fix
 from raydist.errors import InputError
 
@@ -16,7 +16,7 @@ _MANY_NUMBERS, _FEW_WORDS = 20, 3
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+\s?[$€£¥%]")
 
 
-def columns(source: Source, layout: Layout, features: Sequence[str]) -> str:
+def columns(source: Source, layout: Schema, features: Sequence[str]) -> str:
     """`features` are those that the model takes."""
 
     def typed(names: Sequence[str]) -> str:

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raydist.data import names
-from raydist.data.layout import STRING, Column, Layout, Target
+from raydist.data.schema import STRING, Column, Schema, Target
 from raydist.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from raydist.data.input import Input
+    from raydist.data.options import InputOptions
 
 MAX_COLUMNS = 20_000
 
 
-def check(input: "Input") -> None:
+def check(input: "InputOptions") -> None:
     targets(input)
     mentioned(input)
 
 
-def mentioned(input: "Input") -> dict[str, tuple[str, ...]]:
+def mentioned(input: "InputOptions") -> dict[str, tuple[str, ...]]:
     """By option, the names that the rows which reach the model must have."""
     found = targets(input)
     return {
@@ -33,7 +33,7 @@ def mentioned(input: "Input") -> dict[str, tuple[str, ...]]:
     }
 
 
-def required(input: "Input") -> dict[str, tuple[str, ...]]:
+def required(input: "InputOptions") -> dict[str, tuple[str, ...]]:
     """By option, the names that the source must have."""
     own = {
         "columns": _optional_names("columns", input.columns),
@@ -42,19 +42,19 @@ def required(input: "Input") -> dict[str, tuple[str, ...]]:
     return own if input.transform else {**mentioned(input), **own}
 
 
-def named(input: "Input") -> list[str]:
+def named(input: "InputOptions") -> list[str]:
     """Every name that the user spelled, which may or may not be in the source."""
     groups = [*mentioned(input).values(), *required(input).values()]
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
-def has_chosen(input: "Input") -> bool:
+def has_chosen(input: "InputOptions") -> bool:
     """Whether only the columns that it names are read."""
     return bool(input.columns or (input.features and not input.transform))
 
 
 def columns_to_read(
-    input: "Input", available: Sequence[str], where: str, advice: str = ""
+    input: "InputOptions", available: Sequence[str], where: str, advice: str = ""
 ) -> list[str]:
     """The columns in use, spelled as the user did, or else as the source does.
 
@@ -91,7 +91,7 @@ def columns_to_read(
     return read
 
 
-def build_layout(input: "Input", columns: Sequence[Column], where: str) -> Layout:
+def build_layout(input: "InputOptions", columns: Sequence[Column], where: str) -> Schema:
     by_name = {column.name: column for column in columns}
     wanted = mentioned(input)
     for role, group in wanted.items():
@@ -111,13 +111,13 @@ def build_layout(input: "Input", columns: Sequence[Column], where: str) -> Layou
     used = [
         by_name[name] for name in dict.fromkeys([*features, *wanted["label"], *wanted["weight"]])
     ]
-    layout = Layout(_padded(used, input.pad), features, bool(wanted["features"]), targets(input))
+    layout = Schema(_padded(used, input.pad), features, bool(wanted["features"]), targets(input))
     for target in layout.targets:
         _check_target(target, layout)
     return layout
 
 
-def _check_target(target: Target, layout: Layout) -> None:
+def _check_target(target: Target, layout: Schema) -> None:
     if target.weight and layout.column(target.weight).dtype == STRING:
         raise InputError(f"Column {target.weight!r} holds text, but weights must be numbers.")
     has_text = any(layout.column(name).dtype == STRING for name in target.label)
@@ -166,7 +166,7 @@ def _holds(dtype: str, value: Any) -> bool:
     return np.dtype(dtype).kind == "f" or bool(np.array(value).astype(dtype) == value)
 
 
-def targets(input: "Input") -> tuple[Target, ...]:
+def targets(input: "InputOptions") -> tuple[Target, ...]:
     labels: dict[Any, Any] = (
         dict(input.label) if isinstance(input.label, Mapping) else {None: input.label}
     )

@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydist.data.columns import ranges
-from raydist.data.layout import Cuts
 from raydist.data.order import Cursor, Order
+from raydist.data.schema import Slices
 from raydist.errors import ConfigError, InputError
 
 Span = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class Topology:
     """How a global batch is divided: among workers, their replicas, and each replica's parts."""
 
     workers: int
@@ -30,7 +30,9 @@ def split(totals: Any, ways: int) -> NDArray[Any]:
     return np.asarray((np.asarray(totals)[..., None] + np.arange(ways - 1, -1, -1)) // ways)
 
 
-def build_cuts(elements: Any, starts: NDArray[Any], held: NDArray[Any], parts: int) -> list[Cuts]:
+def build_slices(
+    elements: Any, starts: NDArray[Any], held: NDArray[Any], parts: int
+) -> list[Slices]:
     """Each worker's cuts, from arrays by step, worker and replica.
 
     An empty part points at its replica's start, where the caller has seen to a stand-in row.
@@ -41,7 +43,7 @@ def build_cuts(elements: Any, starts: NDArray[Any], held: NDArray[Any], parts: i
     elements, firsts, sizes = (each.astype(np.int32) for each in (elements, firsts, sizes))
     totals, short = held.sum(axis=(1, 2)).astype(np.int32), (sizes == 0).any(axis=(1, 2, 3))
     return [
-        Cuts(elements[:, worker], firsts[:, worker], sizes[:, worker], totals, short)
+        Slices(elements[:, worker], firsts[:, worker], sizes[:, worker], totals, short)
         for worker in range(held.shape[1])
     ]
 
@@ -89,7 +91,7 @@ class Sharding:
         files: The rows in each file, for "file".
     """
 
-    cut: Cut
+    cut: Topology
     drop_remainder: bool
     files: Sequence[int] = ()
 

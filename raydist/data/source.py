@@ -43,7 +43,7 @@ class Piece:
 
 
 @dataclasses.dataclass(frozen=True)
-class Known:
+class KnownSchema:
     """What a job has settled, which a source that has to guess follows. Empty for a new job.
 
     Attributes:

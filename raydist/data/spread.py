@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from raydist.data.layout import Cuts
-from raydist.data.sharding import Cut, build_cuts, split
+from raydist.data.schema import Slices
+from raydist.data.sharding import Topology, build_slices, split
 from raydist.messages import CONTEXT
 
 
@@ -21,17 +21,17 @@ class Spread:
         places: Each step's place among all, empty ones included, and then the number of those.
     """
 
-    cuts: list[Cuts]
+    slices: list[Slices]
     places: NDArray[Any]
 
 
-def pace(shard: str, cut: Cut) -> tuple[int, int]:
+def pace(shard: str, cut: Topology) -> tuple[int, int]:
     """So many batches of each worker make so many steps."""
     return (cut.devices, 1) if shard == CONTEXT else (1, 1) if shard == "data" else (1, cut.workers)
 
 
 def spread(
-    shard: str, cut: Cut, batch_size: int, pulled: Sequence[NDArray[Any]], skip: int = 0
+    shard: str, cut: Topology, batch_size: int, pulled: Sequence[NDArray[Any]], skip: int = 0
 ) -> Spread:
     """`pulled` gives the rows of each batch, by worker. The first `skip` places are left out."""
     together = pace(shard, cut)[0]
@@ -52,7 +52,7 @@ def spread(
         starts = firsts[..., None] + np.cumsum(held, axis=-1) - held
     used = np.flatnonzero(held.any(axis=(1, 2)) & (np.arange(len(held)) >= skip))
     elements, starts = (np.where(held > 0, each, 0)[used] for each in (elements, starts))
-    return Spread(build_cuts(elements, starts, held[used], cut.parts), np.append(used, len(held)))
+    return Spread(build_slices(elements, starts, held[used], cut.parts), np.append(used, len(held)))
 
 
 def _over_steps(rows: NDArray[Any], batch_size: int) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -8,7 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from raydist.errors import Lost
+from raydist.errors import WorkerLostError
 from raydist.log import Waiting
 
 Compute = Callable[..., Sequence[Any]]
@@ -48,7 +48,9 @@ def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
     waiting, deadline = Waiting(), time.monotonic() + most_secs
     while not handle.wait(0.25):
         if time.monotonic() > deadline - 0.25:
-            raise Lost(f"the input is starved: no rows came for {most_secs:g} s", of_input=True)
+            raise WorkerLostError(
+                f"the input is starved: no rows came for {most_secs:g} s", of_input=True
+            )
         waiting.tick(lambda: what)
 
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from raydist.data import columns as cols
 from raydist.data import decode, types
 from raydist.data.columns import Columns, Values
-from raydist.data.layout import Column
 from raydist.data.order import Cursor
+from raydist.data.schema import Column
 from raydist.errors import InputError
 
 WHERE = "what transform returns"

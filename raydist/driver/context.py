@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.driver import exports
 from raydist.messages import WorkerInfo
+from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
     from raydist.driver.training import Training
@@ -46,14 +47,14 @@ class DriverContext:
         keeper.save_wanted = True
         keeper.is_changed |= self.step == 0 and keeper.folder is None
 
-    def evaluate(self, input: Input) -> dict[str, Any]:
+    def evaluate(self, input: InputOptions) -> dict[str, Any]:
         return self._training.evaluate(input)
 
     def get(self, name: str) -> Any:
         return self._training.workers("read a variable").get(name)
 
     def set(self, name: str, value: Any) -> None:
-        self._training.workers("set a variable").holdings("set", name, value)
+        self._training.workers("set a variable").group.call(Worker.set_variable, name, value)
         self._training.keeper.is_changed = True
 
     @property
@@ -112,12 +113,12 @@ class DriverContext:
         return {**groups["model"], **groups["state"]}
 
     def _on_workers(self, method: str) -> list[Any]:
-        return self._training.workers(method).group.call(method)
+        return self._training.workers(method).group.call(getattr(Worker, method))
 
     def _call_on_workers(self, hook: int, event: str, *, chief_only: bool) -> None:
         training = self._training
-        with training.risking("call a hook") as crew:
-            replies = crew.call_users(training.call(hook, event), chief_only=chief_only)
+        with training.risking("call a hook") as executor:
+            replies = executor.call_users(training.call(hook, event), chief_only=chief_only)
         if any(reply.stop for reply in replies):
             self.stop()
         if any(reply.save for reply in replies):
@@ -140,30 +141,32 @@ class DriverContext:
         training = self._training
         step = training.record.pins.get(name, self.step)
         if step != self.step:
-            training.workers("load weights").holdings(
-                "load_weights", training.store.find(step).state, True
+            training.workers("load weights").group.call(
+                Worker.load_weights, training.store.find(step).state, "averages"
             )
             training.keeper.is_changed = True
 
     def _export(self, path: str, signatures: Any) -> None:
-        crew = self._training.workers("export")
-        exports.export(crew.recipe, self._training.record, crew.snapshot()[0], path, signatures)
+        executor = self._training.workers("export")
+        exports.export(
+            executor.factory, self._training.record, executor.snapshot()[0], path, signatures
+        )
 
     def _shadow(self) -> Any:
-        from raydist.engine.shadow import Shadow
+        from raydist.engine.callback_model import CallbackModel
 
-        crew = self._training.workers("copy the model")
-        return Shadow(crew.recipe, crew.built, crew.snapshot()[0])
+        executor = self._training.workers("copy the model")
+        return CallbackModel(executor.factory, executor.built, executor.snapshot()[0])
 
     @contextlib.contextmanager
     def _shadowing(self, shadow: Any) -> Iterator[None]:
         """The shadow holds the live state in here, and what is changed in it reaches the workers."""
-        crew = self._training.workers("copy the model")
-        shadow.load(crew.snapshot()[0], crew.holdings("rates")[0])
+        executor = self._training.workers("copy the model")
+        shadow.load(executor.snapshot()[0], executor.group.call(Worker.learning_rates)[0])
         yield
         weights, rates = shadow.changes()
         if weights:
-            crew.holdings("load_weights", weights)
+            executor.group.call(Worker.load_weights, weights, "none")
             self._training.keeper.is_changed = True
         for name, rate in rates.items():
             self.set(name, rate)

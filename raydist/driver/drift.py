@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from raydist import checks
-from raydist.cluster.group import Group
-from raydist.errors import Lost
+from raydist.cluster.group import WorkerGroup
+from raydist.errors import WorkerLostError
+from raydist.worker.worker import Worker
 
 # Unlike processors round differently, and a GPU adds up sparse updates in no fixed order.
 _ROUNDING = 1e-5
@@ -21,14 +22,14 @@ def differing(by_worker: Sequence[Checksums]) -> list[str]:
     return [key for key in by_worker[0] if len({c for each in by_worker for c in each[key]}) > 1]
 
 
-def check(group: Group, by_worker: Sequence[Checksums], warn: Callable[[str], None]) -> None:
+def check(group: WorkerGroup, by_worker: Sequence[Checksums], warn: Callable[[str], None]) -> None:
     """Evens out differences of rounding, to the chief's value. Any other is a lost worker."""
     for key in differing(by_worker):
         copies = [(rank, each) for rank, own in enumerate(by_worker) for each in own[key]]
         usual = collections.Counter(each for _, each in copies).most_common(1)[0][0]
         odd = sorted({rank for rank, each in copies if each != usual})
         ranks = sorted({0, next(rank for rank, each in copies if each == usual), *odd})
-        values = group.call_each("holdings", dict.fromkeys(ranks, ("values", key)))
+        values = [each[0].values for each in group.call_on(ranks, Worker.state_dict, [key])]
         chiefs = values[0][0]
         gap = max(_gap(chiefs, copy) for own in values for copy in own)
         worker, name = group.workers[odd[0]], key.partition(":")[2]
@@ -40,13 +41,13 @@ def check(group: Group, by_worker: Sequence[Checksums], warn: Callable[[str], No
             f"{name!r} than {rest}{more}"
         )
         if gap > max(_ROUNDING, 2**-7 if chiefs.dtype.itemsize == 2 else 0):
-            raise Lost(
+            raise WorkerLostError(
                 f"{text}, by {gap:.2g} of its size. That state is not saved. Check the device, and "
                 "that no hook or step assigns to the variable on some replicas only.",
                 worker.rank,
             )
         warn(f"{text}, by no more than rounding. All replicas go on with the chief's")
-        group.call("holdings", "assign_key", key, chiefs)
+        group.call(Worker.load_state_dict, {key: chiefs})
 
 
 def _gap(one: Any, other: Any) -> float:

@@ -12,11 +12,12 @@ import pyarrow as pa
 from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.driver.crew import Crew
+from raydist.driver.executor import Executor
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.exporters import SAVED_MODEL
 from raydist.log import root_logger_kept
-from raydist.messages import Recipe, Sealable
+from raydist.messages import ModelFactory, UserCode
+from raydist.worker.worker import Worker
 
 
 def checked_signatures(signatures: Any, path: str) -> Mapping[str, Any] | None:
@@ -42,13 +43,13 @@ def checked_signatures(signatures: Any, path: str) -> Mapping[str, Any] | None:
     return dict(signatures) if signatures else None
 
 
-def export(recipe: Recipe, record: Record, state: State, path: str, signatures: Any) -> None:
+def export(factory: ModelFactory, record: Record, state: State, path: str, signatures: Any) -> None:
     signatures = checked_signatures(signatures, checks.path("path", path))
     from raydist.engine import export as writing
-    from raydist.engine.model import building, rebuild
+    from raydist.engine.model.build import building, rebuild
 
-    program = rebuild(recipe, record.inputs, state.for_use())
-    with _staging(path) as folder, root_logger_kept(), building(recipe):
+    program = rebuild(factory, record.inputs, state.for_use())
+    with _staging(path) as folder, root_logger_kept(), building(factory):
         if _is_keras(path):
             writing.write_keras(program, state, local := os.path.join(folder, "model.keras"))
         else:
@@ -57,12 +58,16 @@ def export(recipe: Recipe, record: Record, state: State, path: str, signatures: 
 
 
 def export_per_replica(
-    crew: Crew, record: Record, state: State, path: str, signatures: Any
+    executor: Executor, record: Record, state: State, path: str, signatures: Any
 ) -> None:
-    if _is_keras(path) or crew.request is None:
+    if _is_keras(path) or executor.request is None:
         raise ConfigError("per_replica=True needs a SavedModel's path, and a Trainer with workers.")
-    files = crew.group.call(
-        "export", crew.recipe, record, state, Sealable(checked_signatures(signatures, path))
+    files = executor.group.call(
+        Worker.export,
+        executor.factory,
+        record,
+        state,
+        UserCode(checked_signatures(signatures, path)),
     )[0]
     with _staging(path) as folder:
         for name, data in files.items():

@@ -6,32 +6,32 @@ from collections.abc import Callable, Iterable
 
 from raydist.checkpoint.record import Record
 from raydist.data import sources
-from raydist.data.feed import Feed
-from raydist.data.input import Input
-from raydist.data.layout import STRING
-from raydist.data.source import Known
+from raydist.data.dataset import ColumnDataset
+from raydist.data.options import InputOptions
+from raydist.data.schema import STRING
+from raydist.data.source import KnownSchema
 
 
 @dataclasses.dataclass(frozen=True)
 class _Opened:
-    feed: Feed
+    feed: ColumnDataset
     stamp: sources.Stamp
 
 
 class Feeds:
     def __init__(self) -> None:
-        self._opened: weakref.WeakKeyDictionary[Input, _Opened] = weakref.WeakKeyDictionary()
-        self._texts: weakref.WeakKeyDictionary[Input, set[str]] = weakref.WeakKeyDictionary()
-        self._in_call: dict[tuple[Input, bool], Feed] = {}
+        self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
+        self._texts: weakref.WeakKeyDictionary[InputOptions, set[str]] = weakref.WeakKeyDictionary()
+        self._in_call: dict[tuple[InputOptions, bool], ColumnDataset] = {}
 
     def get(
         self,
-        input: Input,
+        input: InputOptions,
         record: Record,
-        open: Callable[[Known], tuple[Feed, sources.Stamp]],
+        open: Callable[[KnownSchema], tuple[ColumnDataset, sources.Stamp]],
         *,
         training: bool,
-    ) -> Feed:
+    ) -> ColumnDataset:
         """Training keeps its rows for the whole call, so that a recovery changes nothing."""
         held = self._in_call.get((input, training))
         if training and held:
@@ -53,7 +53,7 @@ class Feeds:
         self._in_call[input, training] = opened.feed
         return opened.feed
 
-    def read_as_text(self, input: Input, names: Iterable[str]) -> None:
+    def read_as_text(self, input: InputOptions, names: Iterable[str]) -> None:
         """From the next `get` on."""
         self._texts.setdefault(input, set()).update(names)
         self._in_call = {key: each for key, each in self._in_call.items() if key[0] is not input}
@@ -67,13 +67,13 @@ class Feeds:
         self._opened.clear()
         self._in_call.clear()
 
-    def _is_in_call(self, input: Input) -> bool:
+    def _is_in_call(self, input: InputOptions) -> bool:
         return any(each is input for each, _ in self._in_call)
 
 
-def known_by(record: Record, input: Input) -> Known:
+def known_by(record: Record, input: InputOptions) -> KnownSchema:
     """The job's features are what a transform returns, so they tell nothing of what it reads."""
     features = {each.name: each.dtype for each in record.features}
     if input.transform:
-        return Known({**dict.fromkeys(features), **record.columns}, record.classes)
-    return Known({**dict.fromkeys(record.columns), **features}, record.classes)
+        return KnownSchema({**dict.fromkeys(features), **record.columns}, record.classes)
+    return KnownSchema({**dict.fromkeys(record.columns), **features}, record.classes)

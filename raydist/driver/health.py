@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from raydist.errors import Lost, WorkerError
+from raydist.errors import WorkerError, WorkerLostError
 
 # A worker is slow if its own work takes this many times as long as the others' for this long.
 SLOW_RATIO = 1.5
@@ -18,7 +18,7 @@ class Failures:
         self._furthest = -1
         self.recent: list[str] = []
 
-    def add(self, lost: Lost, safe_step: int) -> None:
+    def add(self, lost: WorkerLostError, safe_step: int) -> None:
         """`safe_step` is where the job can go on from. Raises if that was one failure too many."""
         if safe_step > self._furthest:
             self._furthest, self.recent = safe_step, []

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING
 
 from raydist.config import Checkpoints
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.driver import schedule
 from raydist.hooks import watching
 from raydist.hooks.exporters import Exporter
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Validation:
     """With no `trigger` it is due at the end of each epoch."""
 
-    input: Input
+    input: InputOptions
     trigger: schedule.Trigger | None
     steps: int | None
 

@@ -12,7 +12,7 @@ from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints
 from raydist.driver import schedule
-from raydist.driver.crew import Crew
+from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet
 from raydist.driver.result import History
 from raydist.driver.times import Times
@@ -38,7 +38,7 @@ class Keeper:
 
     def __init__(
         self,
-        crew: Crew,
+        executor: Executor,
         store: Store,
         saved: Saved | None,
         policy: Checkpoints,
@@ -47,7 +47,7 @@ class Keeper:
         times: Times,
     ) -> None:
         self._history, self._times = history, times
-        self._crew, self._store, self._hooks = crew, store, hooks
+        self._executor, self._store, self._hooks = executor, store, hooks
         self._pacer = schedule.SnapshotPacer()
         self._lock = threading.Lock()
         self._saved = saved.record if saved else Record()
@@ -74,7 +74,7 @@ class Keeper:
     def snapshot(self, record: Record, *, to_save: bool = False) -> None:
         started = time.monotonic()
         with self._times.spending("checkpoints"):
-            state, on_workers = self._crew.snapshot()
+            state, on_workers = self._executor.snapshot()
         hooks, arrays = self._hooks.states(on_workers)
         state = dataclasses.replace(state, groups={**state.groups, "hooks": arrays})
         self.latest = Snapshot(dataclasses.replace(record, hooks=hooks), state, self._rows())

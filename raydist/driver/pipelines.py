@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from raydist.cluster.group import Group
+from raydist.cluster.group import WorkerGroup
 from raydist.data import spread
+from raydist.data.iterator import RunInput
 from raydist.data.order import Cursor, Order
-from raydist.data.sharding import Cut
-from raydist.data.stream import Work
+from raydist.data.sharding import Topology
 from raydist.errors import InputError
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+from raydist.worker.worker import Worker
 
 # What a worker pulls at once, at most. It holds two such lots.
 PULL_BYTES = 32 << 20
@@ -26,8 +27,8 @@ class PipelineSupply:
     def __init__(
         self,
         source: InputFn,
-        group: Group,
-        cut: Cut,
+        group: WorkerGroup,
+        cut: Topology,
         warn: Callable[[str], None],
         *,
         training: bool,
@@ -36,7 +37,7 @@ class PipelineSupply:
         self.example = "training" if training else "evaluation"
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
-        found: list[PipelineInfo] = group.call("open_pipeline", self.example, source)
+        found: list[PipelineInfo] = group.call(Worker.open_pipeline, self.example, source)
         self._info = info = found[0]
         for rank, other in enumerate(found):
             if other != info:
@@ -67,7 +68,12 @@ class PipelineSteps:
     """An epoch ends when no worker has a batch left. Until then, those without one add nothing."""
 
     def __init__(
-        self, group: Group, name: str, cut: Cut, cursor: Cursor, warn: Callable[[str], None]
+        self,
+        group: WorkerGroup,
+        name: str,
+        cut: Topology,
+        cursor: Cursor,
+        warn: Callable[[str], None],
     ) -> None:
         self._group, self._name, self._cut, self._warn = group, name, cut, warn
         self.cursor = cursor
@@ -80,22 +86,22 @@ class PipelineSteps:
     def steps_left(self, end_epoch: int) -> int | None:
         return None
 
-    def take(self, most_steps: int) -> Work:
+    def take(self, most_steps: int) -> RunInput:
         if self._lot is None:
             self._begin()
         if self._lot is None:
             raise InputError(f"The input_fn yields no rows for epoch {self.cursor.epoch}.")
         lot, offset = self._lot, self._offset
-        sizes = lot.cuts[0].totals[offset : offset + most_steps]
+        sizes = lot.slices[0].totals[offset : offset + most_steps]
         self._offset += len(sizes)
         position = (self._first + int(lot.places[self._offset])) * self.cursor.batch_size
         self.cursor = dataclasses.replace(self.cursor, position=position)
-        return Work(
-            offset, sizes, lambda rank: (self._name, lot.cuts[rank]), self.cursor.batch_size
+        return RunInput(
+            offset, sizes, lambda rank: (self._name, lot.slices[rank]), self.cursor.batch_size
         )
 
     def settle(self) -> None:
-        if self._lot and self._offset == len(self._lot.cuts[0].totals):
+        if self._lot and self._offset == len(self._lot.slices[0].totals):
             self._first += int(self._lot.places[-1])
             self._pull(skip=0)
 
@@ -103,7 +109,7 @@ class PipelineSteps:
         rounds, skip = divmod(self.cursor.position // self.cursor.batch_size, self._places)
         self._first = rounds * self._places
         self._group.call(
-            "start_pipeline",
+            Worker.start_pipeline,
             self._name,
             self.cursor.epoch,
             rounds * self._batches,
@@ -113,7 +119,9 @@ class PipelineSteps:
 
     def _pull(self, skip: int) -> None:
         """Takes the lot that the workers have pulled meanwhile, and has them pull the next."""
-        pulled: list[Pulled] = self._group.call("pull", self._name, self._count * self._batches)
+        pulled: list[Pulled] = self._group.call(
+            Worker.pull, self._name, self._count * self._batches
+        )
         rows = [each.rows for each in pulled]
         if any(each.is_unsteady for each in pulled):
             self._warn(

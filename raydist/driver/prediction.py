@@ -16,23 +16,23 @@ from ray.data.extensions import ArrowTensorArray
 from raydist import runtime
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
-from raydist.cluster.actors import sealed
+from raydist.cluster.actor_group import serialized
 from raydist.data import local, names, report, sources
-from raydist.data.input import Input
-from raydist.data.layout import Misfit
+from raydist.data.options import InputOptions
+from raydist.data.schema import SchemaError
 from raydist.data.source import Source, bundled, pick
 from raydist.data.tasks import ThreadTasks
-from raydist.driver.crew import Crew, ray_tasks
+from raydist.driver.executor import Executor, ray_tasks
 from raydist.driver.feeds import known_by
 from raydist.errors import ConfigError
-from raydist.messages import InputFn, Sealable
-from raydist.shipping import Sealed
+from raydist.messages import InputFn, UserCode
+from raydist.serialization import Serialized
 
 # What one call of a predictor takes, so that several can share even a small input.
 _BATCHES_IN_PART = 64
 
 
-def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
+def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequence[str]) -> Any:
     for name in ("shuffle", "drop_remainder"):
         if getattr(input, name):
             raise ConfigError(f"predict gives every row, in the input's order. Leave out {name}.")
@@ -41,18 +41,23 @@ def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
             f"predict gives every row once, so it can't honour shard={input.shard!r}."
         )
     runtime.connect()
-    parts, rows_in_call, job = _parts(crew, _for_prediction(input, saved), saved.record, keep)
+    parts, rows_in_call, job = _parts(executor, _for_prediction(input, saved), saved.record, keep)
     # Idle workers would hold what the predictors need.
-    crew.make_room_for_data(may_release=True, then_start=False)
-    gpus = crew.free_gpus()
+    executor.make_room_for_data(may_release=True, then_start=False)
+    gpus = executor.free_gpus()
     checkpoint = ray.put((saved.record, saved.state.for_use()))
     dataset = parts.map_batches(
         _Predictor,
-        fn_constructor_args=(sealed(crew.recipe), [checkpoint], sealed(Sealable(job)), keep),
+        fn_constructor_args=(
+            serialized(executor.factory),
+            [checkpoint],
+            serialized(UserCode(job)),
+            keep,
+        ),
         batch_size=rows_in_call,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(
-            min_size=1, max_size=crew.request.workers if crew.request else 1
+            min_size=1, max_size=executor.request.workers if executor.request else 1
         ),
         # With none, workers that start later can't starve them.
         num_cpus=0,
@@ -69,7 +74,7 @@ def predict(crew: Crew, saved: Saved, input: Input, keep: Sequence[str]) -> Any:
     return dataset
 
 
-def _for_prediction(input: Input, saved: Saved) -> Input:
+def _for_prediction(input: InputOptions, saved: Saved) -> InputOptions:
     """Only the features are read, by default those that the job was trained on."""
     if callable(input.source):
         return input
@@ -81,17 +86,19 @@ def _for_prediction(input: Input, saved: Saved) -> Input:
     return dataclasses.replace(input, features=features, **unused)
 
 
-def _parts(crew: Crew, input: Input, record: Record, keep: Sequence[str]) -> tuple[Any, int, Any]:
+def _parts(
+    executor: Executor, input: InputOptions, record: Record, keep: Sequence[str]
+) -> tuple[Any, int, Any]:
     """A Dataset, how many of its rows make one part, and what a predictor needs to read a part."""
     if callable(input.source):
-        return ray.data.range(1), 1, crew.input_fn(input, record, training=False)
+        return ray.data.range(1), 1, executor.input_fn(input, record, training=False)
     options = dataclasses.replace(input, source=None)
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if sources.is_dataset(input):
         return input.source, rows, (options, None)
     source = sources.survey(input, functools.cache(ray_tasks), keep, known_by(record, input)).open()
     for doubt in report.doubts(source):
-        crew.warn_once(doubt)
+        executor.warn_once(doubt)
     if source.pieces[0].in_driver:
         ((_, table),) = source.pieces[0].read([], None)
         return (
@@ -108,17 +115,17 @@ def _parts(crew: Crew, input: Input, record: Record, keep: Sequence[str]) -> tup
 
 class _Predictor:
     def __init__(
-        self, recipe: Sealed, checkpoint: Sequence[Any], job: Sealed, keep: Sequence[str]
+        self, factory: Serialized, checkpoint: Sequence[Any], job: Serialized, keep: Sequence[str]
     ) -> None:
-        from raydist.engine.model import rebuild
-        from raydist.engine.serving import Server
+        from raydist.engine.model.build import rebuild
+        from raydist.engine.serving import Predictor
 
-        self._recipe, self._job, self._keep = recipe.open(), job.open().value, keep
+        self._factory, self._job, self._keep = factory.open(), job.open().value, keep
         record, state = ray.get(checkpoint[0])
-        self._server = Server(
-            rebuild(self._recipe, record.inputs, state),
+        self._server = Predictor(
+            rebuild(self._factory, record.inputs, state),
             record.step,
-            eager=self._recipe.config.eager,
+            eager=self._factory.config.eager,
         )
         self._parts = (
             None
@@ -138,7 +145,7 @@ class _Predictor:
                 dataclasses.replace(input, source=table), ThreadTasks, self._keep
             ).open()
         kept, done = self._kept(source), 0
-        feed = local.feed_of(input, source, ThreadTasks(), self._recipe.config.seed)
+        feed = local.feed_of(input, source, ThreadTasks(), self._factory.config.seed)
         try:
             for shard in local.shards(feed, dataclasses.replace(feed.layout, targets=())):
                 for predictions in _merged(self._server.predict(shard)):
@@ -151,7 +158,7 @@ class _Predictor:
                         result = result.append_column(name, kept[name].slice(done, len(result)))
                     done += len(result)
                     yield result
-        except Misfit as misfit:
+        except SchemaError as misfit:
             raise feed.explain(misfit) from None
 
     def _kept(self, source: Source) -> Any:

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from raydist.checkpoint.record import Record
-from raydist.data.stream import Steps
+from raydist.data.iterator import BatchIterator
 from raydist.driver import schedule
-from raydist.driver.crew import Crew
+from raydist.driver.executor import Executor
 from raydist.driver.result import History
 from raydist.driver.times import Times
 from raydist.errors import NonFiniteError
-from raydist.messages import Metrics, Report, is_loss
+from raydist.messages import Metrics, RunResult, is_loss
 
 # So many skipped steps in a row are no bad batch, but a job that is going nowhere.
 MOST_SKIPS = 100
@@ -29,8 +29,8 @@ class Runner:
         counted: What each of its steps gave, and their rows, without those that were skipped.
     """
 
-    def __init__(self, crew: Crew, history: History, times: Times) -> None:
-        self._crew, self._times = crew, times
+    def __init__(self, executor: Executor, history: History, times: Times) -> None:
+        self._executor, self._times = executor, times
         self._skips = 0
         self.history = history
         self.metrics: Metrics = {}
@@ -38,9 +38,9 @@ class Runner:
         self.counted: tuple[dict[str, NDArray[Any]], NDArray[Any]] = {}, np.empty(0)
         self.rows = 0
 
-    def connect(self, stream: Steps) -> None:
+    def connect(self, stream: BatchIterator) -> None:
         self._stream = stream
-        self._pacer = self._crew.pacer()
+        self._pacer = self._executor.pacer()
 
     def run(self, record: Record, landings: Sequence[int | None]) -> Record:
         """One run from `record`, which ends at the first of `landings` or sooner."""
@@ -49,7 +49,9 @@ class Runner:
             work = stream.take(schedule.run_length(record.step, self._pacer.steps, landings))
         new_epoch, started = cursor.position == 0, time.monotonic()
         with times.spending("compute"):
-            report = self._crew.run(work, training=True, step=record.step, reset_metrics=new_epoch)
+            report = self._executor.run(
+                work, training=True, step=record.step, reset_metrics=new_epoch
+            )
             seconds = time.monotonic() - started
             if report.compiled:
                 times.move("start", seconds)
@@ -89,7 +91,7 @@ class Runner:
             finished=False,
         )
 
-    def _check_finite(self, report: Report, first_step: int) -> None:
+    def _check_finite(self, report: RunResult, first_step: int) -> None:
         bad = np.flatnonzero(report.nonfinite)
         good = np.flatnonzero(~report.nonfinite)
         self._skips = (
@@ -110,7 +112,7 @@ class Runner:
         advice = (
             "Check that the labels fit the loss, or lower the learning rate, or clip the gradients."
         )
-        if self._crew.recipe.config.nonfinite == "stop":
+        if self._executor.factory.config.nonfinite == "stop":
             raise NonFiniteError(
                 f"{what}, and nothing from then on is saved. {advice} "
                 'To skip such steps, use Config(nonfinite="skip").'
@@ -119,4 +121,4 @@ class Runner:
             raise NonFiniteError(
                 f"{what}, and the last {self._skips} steps were all skipped. {advice}"
             )
-        self._crew.warn_once(f"{what}; {len(bad)} of this run's steps changed nothing")
+        self._executor.warn_once(f"{what}; {len(bad)} of this run's steps changed nothing")

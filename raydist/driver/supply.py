@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 from raydist.checkpoint.record import Record
 from raydist.data import classes
-from raydist.data.feed import Feed
-from raydist.data.layout import Column, Misfit
+from raydist.data.dataset import ColumnDataset
+from raydist.data.iterator import BatchIterator, ColumnIterator
 from raydist.data.order import Cursor
-from raydist.data.stream import Steps, Stream
+from raydist.data.schema import Column, SchemaError
 from raydist.messages import COLD_SECS
 
 
@@ -24,7 +24,7 @@ class Supply(Protocol):
     @property
     def example(self) -> Any: ...
 
-    def steps(self, cursor: Cursor, end_epoch: int | None) -> Steps: ...
+    def steps(self, cursor: Cursor, end_epoch: int | None) -> BatchIterator: ...
 
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         """An error about a row that is raised in here gets the row's file."""
@@ -42,7 +42,7 @@ class ColumnSupply:
 
     def __init__(
         self,
-        feed: Feed,
+        feed: ColumnDataset,
         record: Record,
         stall_secs: float | None,
         read_as_text: Callable[[list[str]], None],
@@ -61,14 +61,14 @@ class ColumnSupply:
     def report(self, taken: Sequence[Column]) -> tuple[str | None, list[str]]:
         return self._feed.report(self._layout, {each.name for each in taken})
 
-    def steps(self, cursor: Cursor, end_epoch: int | None) -> Steps:
-        return Stream(self._feed, self._layout, cursor, end_epoch, self._stall_secs)
+    def steps(self, cursor: Cursor, end_epoch: int | None) -> BatchIterator:
+        return ColumnIterator(self._feed, self._layout, cursor, end_epoch, self._stall_secs)
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
         try:
             yield
-        except Misfit as misfit:
+        except SchemaError as misfit:
             if not self._feed.transform and (names := self._feed.guessed_numbers(misfit.as_text)):
                 self._feed.cancel()
                 self._read_as_text(names)

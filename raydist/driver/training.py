@@ -9,10 +9,10 @@ from typing import Any
 from raydist.checkpoint.state import Arrays
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.driver import evaluation, schedule, starting, times
 from raydist.driver.context import DriverContext
-from raydist.driver.crew import Crew
+from raydist.driver.executor import Executor
 from raydist.driver.health import Failures
 from raydist.driver.hookset import HookSet
 from raydist.driver.interrupts import Interrupts
@@ -22,17 +22,18 @@ from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
 from raydist.driver.saving import Saver
 from raydist.driver.supply import ReadAgain, Supply
-from raydist.errors import ConfigError, Lost
+from raydist.errors import ConfigError, WorkerLostError
 from raydist.hooks.status import Status
 from raydist.log import logger
-from raydist.messages import Call
+from raydist.messages import HookCall
+from raydist.worker.worker import Worker
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """What one call of `train` was asked to do."""
 
-    input: Input
+    input: InputOptions
     goal: schedule.Goal
     hooks: HookSet
     policy: Checkpoints
@@ -49,18 +50,18 @@ class Training:
         failed: The step and the cause of each failure.
     """
 
-    def __init__(self, crew: Crew, store: Store, saved: Saved | None, plan: Plan) -> None:
-        self._crew, self._plan, self.hooks = crew, plan, plan.hooks
+    def __init__(self, executor: Executor, store: Store, saved: Saved | None, plan: Plan) -> None:
+        self._executor, self._plan, self.hooks = executor, plan, plan.hooks
         self.store, self.goal, self.validation = store, plan.goal, plan.validation
         self.record = self._first_record = saved.record if saved else starting.first_record()
         self.times = times.Times()
         history = History(self.record.step, store.tail.rows)
-        self.keeper = Keeper(crew, store, saved, plan.policy, plan.hooks, history, self.times)
-        self.runner = Runner(crew, history, self.times)
+        self.keeper = Keeper(executor, store, saved, plan.policy, plan.hooks, history, self.times)
+        self.runner = Runner(executor, history, self.times)
         self.context = DriverContext(self)
         self._judge, self.saver = Judge(self, plan.policy), Saver(self, plan.policy)
         self._interrupts = Interrupts(self.keeper.save_latest)
-        self._failures = Failures(crew.recovery.max_failures)
+        self._failures = Failures(executor.recovery.max_failures)
         self._called = time.monotonic()
         self._first_step = self.record.step
         self._warm: Arrays = {}
@@ -96,7 +97,7 @@ class Training:
             self.saver.maybe_save()
             self.store.flush()
             self._interrupts.check()
-        self._crew.holds = None if self.keeper.is_changed else self.keeper.folder
+        self._executor.holds = None if self.keeper.is_changed else self.keeper.folder
         self.hooks.after_job(self.context)
         return self._result(self._stop_reason() or "hook")
 
@@ -111,10 +112,10 @@ class Training:
                         if change is None:
                             return self._finish()
                 logger.info("%s: the workers are replaced at step %d", change, self.record.step)
-                self._crew.replace()
+                self._executor.replace()
             except ReadAgain:
                 continue
-            except Lost as lost:
+            except WorkerLostError as lost:
                 self._roll_back(lost)
 
     def _take_runs(self) -> str | None:
@@ -122,7 +123,7 @@ class Training:
         hooks, keeper, context = self.hooks, self.keeper, self.context
         while not self._stop_reason():
             joins_at = self._stagger()
-            if change := self._crew.change_wanted():
+            if change := self._executor.change_wanted():
                 # The wait for other nodes may be long, so the step is also stored.
                 self.saver.save()
                 keeper.snapshot(self.record)
@@ -172,7 +173,7 @@ class Training:
     def _open(self) -> Supply:
         self._interrupts.deferred = False
         self._stagger()
-        supply = self._crew.open(self._plan.input, self.record, training=True)
+        supply = self._executor.open(self._plan.input, self.record, training=True)
         self._interrupts.listen()
         if supply.is_endless and self.goal.epochs is not None and self.goal.last_step is None:
             raise ConfigError("The input_fn never ends, so epochs can't be reached. Use max_steps.")
@@ -180,14 +181,14 @@ class Training:
 
     def _connect(self, supply: Supply) -> None:
         """Starts the reading, and meanwhile brings the workers to the job's state."""
-        crew, latest, context = self._crew, self.keeper.latest, self.context
+        executor, latest, context = self._executor, self.keeper.latest, self.context
         cursor, news = schedule.resume(self.record.cursor, supply.start)
         stream = supply.steps(cursor, self.goal.epochs)
         if latest is None:
-            crew.forget_model()
-        built = crew.build(supply, training=True)
+            executor.forget_model()
+        built = executor.build(supply, training=True)
         self.runner.connect(stream)
-        context.workers = tuple(crew.group.workers)
+        context.workers = tuple(executor.group.workers)
         self.update(
             cursor=stream.cursor,
             inputs=self.record.inputs or built.inputs,
@@ -197,15 +198,15 @@ class Training:
         )
         if latest is None:
             self._as_built = starting.start_afresh(
-                crew, self._plan.warm_start, self._warm, self.call(None, "init_fn")
+                executor, self._plan.warm_start, self._warm, self.call(None, "init_fn")
             )
-        elif self.has_begun or crew.holds != self.keeper.folder:
+        elif self.has_begun or executor.holds != self.keeper.folder:
             logger.info("resuming from step %d", latest.record.step)
-            starting.restore(crew, latest)
-        crew.holds = None
-        crew.set_up(self.call(None, ""))
+            starting.restore(executor, latest)
+        executor.holds = None
+        executor.set_up(self.call(None, ""))
         if news:
-            crew.warn_once(news)
+            executor.warn_once(news)
         left = None if self.goal.epochs is None else stream.steps_left(self.goal.epochs)
         ends = [self.goal.last_step, None if left is None else self.record.step + left]
         context._last_step = min((each for each in ends if each is not None), default=None)
@@ -227,13 +228,13 @@ class Training:
             time.sleep(left)
         self.hooks.begin(self.context)
         if self.keeper.latest is None:
-            self._crew.holdings("restart_optimizers", self._as_built)
+            self._executor.group.call(Worker.restart_optimizers, self._as_built)
         self.keeper.snapshot(self.record)
         self.has_begun, self._warm = True, {}
 
-    def _roll_back(self, lost: Lost) -> None:
+    def _roll_back(self, lost: WorkerLostError) -> None:
         self._in_step = False
-        self._crew.replace(lost)
+        self._executor.replace(lost)
         self._interrupts.check()
         latest, failed_at = self.keeper.latest, self.record.step
         self.record = latest.record if latest else self._first_record
@@ -253,7 +254,7 @@ class Training:
         except BaseException:
             if self.hooks.has_some_on_workers and not self._interrupts.insists:
                 with contextlib.suppress(Exception):
-                    self._crew.try_call("end_hooks", self.call(None, "end"))
+                    self._executor.end_hooks(self.call(None, "end"))
             raise
 
     def _advise(self) -> None:
@@ -263,11 +264,11 @@ class Training:
 
     def _stagger(self) -> int | None:
         """Sets how many workers there should be by now, and returns the step at which that changes."""
-        config, request = self._crew.recipe.config, self._crew.request
+        config, request = self._executor.factory.config, self._executor.request
         is_over = config.stagger == "time" and self._first_step > 0
         if not (config.stagger and request) or self._plan.delay_secs is not None or is_over:
             return None
-        self._crew.most, joins_at = schedule.staggered(
+        self._executor.most, joins_at = schedule.staggered(
             config, request.workers, self.record.step, time.monotonic() - self._called
         )
         return joins_at
@@ -276,18 +277,18 @@ class Training:
         if latest := self.keeper.latest:
             self.hooks.set_states(latest.record.hooks, latest.state.groups["hooks"])
 
-    def evaluate(self, input: Input, steps: int | None = None) -> dict[str, Any]:
-        with self.risking("evaluate") as crew, self.times.spending("evaluation"):
+    def evaluate(self, input: InputOptions, steps: int | None = None) -> dict[str, Any]:
+        with self.risking("evaluate") as executor, self.times.spending("evaluation"):
             return evaluation.evaluate(
-                crew, input, self.record, None, steps, self._interrupts.check
+                executor, input, self.record, None, steps, self._interrupts.check
             )
 
     def update(self, **fields: Any) -> None:
         self.record = dataclasses.replace(self.record, **fields)
 
-    def call(self, hook: int | None, event: str) -> Call:
+    def call(self, hook: int | None, event: str) -> HookCall:
         context = self.context
-        return Call(
+        return HookCall(
             hook,
             event,
             context.step,
@@ -297,16 +298,16 @@ class Training:
             {},
         )
 
-    def workers(self, action: str) -> Crew:
+    def workers(self, action: str) -> Executor:
         if not self._in_step:
             raise ConfigError(f"Can't {action} after an error: the workers' state is not known.")
-        return self._crew
+        return self._executor
 
     @contextlib.contextmanager
-    def risking(self, action: str) -> Iterator[Crew]:
+    def risking(self, action: str) -> Iterator[Executor]:
         """If this fails, the workers may be left anywhere in it."""
-        crew, self._in_step = self.workers(action), False
-        yield crew
+        executor, self._in_step = self.workers(action), False
+        yield executor
         self._in_step = True
 
     def _stop_reason(self) -> str | None:

@@ -3,7 +3,7 @@
 import gc
 import os
 
-from raydist.engine import extras_private
+from raydist.engine.compat import lazy_imports
 from raydist.log import quiet_start
 
 # These are read when TensorFlow loads. A user's own setting wins.
@@ -16,7 +16,7 @@ os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    with quiet_start(), extras_private.put_off():
+    with quiet_start(), lazy_imports.put_off():
         import keras  # noqa: F401
         import tensorflow  # noqa: F401
 finally:

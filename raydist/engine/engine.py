@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from raydist.data.layout import Cuts, Shard
-from raydist.data.sharding import build_cuts
-from raydist.engine import limits, metrics, pipeline, rehearsal, variables, writes
-from raydist.engine import model as models
-from raydist.engine.holdings import Holdings
-from raydist.engine.loop import Loop
-from raydist.engine.network import Network
-from raydist.engine.parts import Parts, Reader, Rows
-from raydist.engine.replicas import Replicas
-from raydist.engine.static import StaticLoop
-from raydist.messages import Built, Recipe, Report, Run, Write
+from raydist.data.schema import Shard, Slices
+from raydist.data.sharding import build_slices
+from raydist.engine import dry_run, exactness
+from raydist.engine.comm import writes
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.inputs import pipeline
+from raydist.engine.model import build as models
+from raydist.engine.model import metrics, variables
+from raydist.engine.model.built import BuiltModel
+from raydist.engine.state.model_state import ModelState
+from raydist.engine.step.loop import Loop
+from raydist.engine.step.microbatches import Parts, Reader, Rows
+from raydist.engine.step.tpu import StaticLoop
+from raydist.messages import ModelFactory, ModelInfo, RunRequest, RunResult, Write
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Staged:
     key: Any
     reader: Reader
     rows: Rows
-    cuts: Cuts
+    slices: Slices
     notes: frozenset[str] = frozenset()
 
 
@@ -42,26 +45,26 @@ class Engine:
 
     def __init__(
         self,
-        recipe: Recipe,
+        factory: ModelFactory,
         replicas: Replicas,
         example: Shard | pipeline.Pipeline,
         *,
         training: bool,
     ) -> None:
-        if recipe.config.deterministic:
+        if factory.config.deterministic:
             tf.config.experimental.enable_op_determinism()
-        self._recipe, self._replicas, self._example, self._training = (
-            recipe,
+        self._factory, self._replicas, self._example, self._training = (
+            factory,
             replicas,
             example,
             training,
         )
-        self.net = Network(recipe, replicas, example, training=training)
+        self.net = BuiltModel(factory, replicas, example, training=training)
         self._loops: dict[tuple[Any, ...], Loop | StaticLoop] = {}
         # Each replica starts with the initial value, which a sum would count several times.
         for variable in self.net.variables.local.values():
             replicas.set_total(variable, replicas.read([variable])[0])
-        self.holdings = Holdings(self.net)
+        self.holdings = ModelState(self.net)
         self.is_compiling = False
 
     def blueprint(self) -> dict[str, str]:
@@ -81,21 +84,21 @@ class Engine:
             "the hooks": str([type(each).__name__ for each in self.net.program.spec.hooks]),
         }
 
-    def rehearse(self, *, find_limits: bool) -> Built:
+    def rehearse(self, *, find_limits: bool) -> ModelInfo:
         net, example = self.net, self._example
         if net.program.is_custom:
             staged = self._stage_example()
-            rehearsal.rehearse(
-                self._recipe, net, staged.reader, staged.rows, training=self._training
+            dry_run.rehearse(
+                self._factory, net, staged.reader, staged.rows, training=self._training
             )
             if self._training and any(not each.variables for each in net.program.spec.metrics):
-                rehearsal.rehearse(self._recipe, net, staged.reader, staged.rows, training=False)
-            self.holdings = Holdings(net)
+                dry_run.rehearse(self._factory, net, staged.reader, staged.rows, training=False)
+            self.holdings = ModelState(net)
         per_execution = getattr(net.model, "steps_per_execution", None) or 1
-        return Built(
+        return ModelInfo(
             steps_per_run=net.config.steps_per_run
             or (per_execution if per_execution > 1 else None),
-            limits=limits.find(net, net.example) if find_limits else (),
+            limits=exactness.find(net, net.example) if find_limits else (),
             inputs=models.describe_inputs(net.example[0]),
             batch=models.describe_inputs(net.example),
             features=net.bind(example.layout).columns if isinstance(example, Shard) else (),
@@ -110,29 +113,29 @@ class Engine:
         return Staged(
             shard.layout,
             binding,
-            _rows(packed, shard.cuts),
-            shard.cuts,
+            _rows(packed, shard.slices),
+            shard.slices,
             frozenset(notes),
         )
 
-    def stage_pulled(self, source: pipeline.Pipeline, packed: list[Any], cuts: Cuts) -> Staged:
+    def stage_pulled(self, source: pipeline.Pipeline, packed: list[Any], slices: Slices) -> Staged:
         if not isinstance(source.sample, tuple) or len(source.sample) < 2:
             self.net.refuse_unlabelled("Have the input_fn yield (features, labels).")
-        return Staged(source.info.spec, source.elements, _rows(packed, cuts), cuts)
+        return Staged(source.info.spec, source.elements, _rows(packed, slices), slices)
 
     def try_on(self, example: Shard) -> None:
         self.net.bind(example.layout).try_on(example)
 
-    def run(self, order: Run, staged: Staged) -> Report:
+    def run(self, order: RunRequest, staged: Staged) -> RunResult:
         if order.reset_metrics:
             self.net.metrics.reset()
-        waited, short, rows_each = self.net.update.waited, staged.cuts.short, 0
+        waited, short, rows_each = self.net.update.waited, staged.slices.short, 0
         if self._replicas.is_static:
             # A short last batch is padded to the size that was compiled already.
             rows_each = max(
-                -(-order.batch_size // self._replicas.count), int(staged.cuts.sizes.max())
+                -(-order.batch_size // self._replicas.count), int(staged.slices.sizes.max())
             )
-            short = staged.cuts.sizes.min(axis=(1, 2)) < rows_each
+            short = staged.slices.sizes.min(axis=(1, 2)) < rows_each
         tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
         for guarded, group in itertools.groupby(
             short[order.offset : order.offset + order.steps].tolist()
@@ -150,7 +153,7 @@ class Engine:
             notes |= loop.notes
             done += steps
         *values, bad = np.concatenate(tables).T
-        return Report(
+        return RunResult(
             dict(zip(loop.names or (), values, strict=True)),
             bad > 0,
             metrics.plain(results),
@@ -198,16 +201,16 @@ class Engine:
             else int(pipeline.rows_in(example.sample))
         )
         held = np.full((1, 1, local), rows)
-        (cuts,) = build_cuts(0, np.zeros_like(held), held, self.net.parts)
+        (slices,) = build_slices(0, np.zeros_like(held), held, self.net.parts)
         if isinstance(example, Shard):
             return self.stage(
-                Shard(example.layout, example.columns, cuts, example.ids, example.widths)
+                Shard(example.layout, example.columns, slices, example.ids, example.widths)
             )
-        return self.stage_pulled(example, example.stand_in(), cuts)
+        return self.stage_pulled(example, example.stand_in(), slices)
 
 
-def _rows(packed: list[Any], cuts: Cuts) -> Rows:
+def _rows(packed: list[Any], slices: Slices) -> Rows:
     with tf.device("CPU:0"):
         return Rows(
-            packed, *map(tf.constant, (cuts.elements, cuts.starts, cuts.sizes, cuts.totals))
+            packed, *map(tf.constant, (slices.elements, slices.starts, slices.sizes, slices.totals))
         )

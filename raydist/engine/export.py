@@ -11,20 +11,20 @@ import tensorflow as tf
 from raydist import checks
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.engine import keras_private, tf_private
-from raydist.engine import model as models
-from raydist.engine.program import Program
-from raydist.engine.replicas import Replicas, aggregation, backing, is_local
-from raydist.engine.serving import Server
-from raydist.engine.variables import Variables
+from raydist.engine.comm.replicas import Replicas, aggregation, backing, is_local
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model import build as models
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.variables import Variables
+from raydist.engine.serving import Predictor
 from raydist.errors import ConfigError, ModelError
 from raydist.log import logger
-from raydist.messages import Recipe
+from raydist.messages import ModelFactory
 
 DEFAULT = "serving_default"
 
 
-def write_keras(program: Program, state: State, path: str) -> None:
+def write_keras(program: ResolvedSpec, state: State, path: str) -> None:
     model = program.model
     if model is None:
         raise ModelError(
@@ -38,7 +38,7 @@ def write_keras(program: Program, state: State, path: str) -> None:
     model.save(path)
 
 
-def _takes_optimizer(program: Program, state: State) -> bool:
+def _takes_optimizer(program: ResolvedSpec, state: State) -> bool:
     """Gives the model's own optimizer the job's state, if that is what the job has trained with."""
     optimizer, stored = program.model.optimizer, state.groups["optimizer"]
     if list(program.optimizers.values()) != [optimizer]:
@@ -55,7 +55,7 @@ def _takes_optimizer(program: Program, state: State) -> bool:
 
 
 def write_saved_model(
-    program: Program,
+    program: ResolvedSpec,
     record: Record,
     folder: str,
     signatures: Mapping[str, Any] | None,
@@ -85,7 +85,7 @@ def write_saved_model(
         if all(isinstance(each, tf.TensorSpec) for each in keras.tree.flatten(specs)):
             archive.add_endpoint(
                 "serve",
-                lambda inputs: keras_private.call(program.model, inputs, training=False),
+                lambda inputs: keras_compat.call(program.model, inputs, training=False),
                 [specs],
             )
     policy = "expand_distributed_variables" if per_replica else None
@@ -98,9 +98,9 @@ def _spec(tensor: Any) -> Any:
     return None if tensor.ragged or tensor.sparse else tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
-def _function(program: Program, record: Record, name: str, make: Any) -> Any:
+def _function(program: ResolvedSpec, record: Record, name: str, make: Any) -> Any:
     if make is None:
-        server = Server(program, record.step, eager=False)
+        server = Predictor(program, record.step, eager=False)
         return (
             server.on_columns(record.features)
             if record.features
@@ -115,7 +115,7 @@ def _function(program: Program, record: Record, name: str, make: Any) -> Any:
 
 
 def _check_reads_only(name: str, function: Any, own: Variables) -> None:
-    written = set(map(id, tf_private.written_variables(function.get_concrete_function())))
+    written = set(map(id, tf_compat.written_variables(function.get_concrete_function())))
     shared = [
         path
         for path, each in own.weights.items()
@@ -131,14 +131,14 @@ def _check_reads_only(name: str, function: Any, own: Variables) -> None:
 
 
 def per_replica(
-    recipe: Recipe,
+    factory: ModelFactory,
     record: Record,
     state: State,
     signatures: Mapping[str, Any] | None,
     replicas: Replicas,
 ) -> dict[str, bytes]:
     """On each worker, in the strategy. The chief returns the files."""
-    program = models.rebuild(recipe, record.inputs, state.for_use(), replicas)
+    program = models.rebuild(factory, record.inputs, state.for_use(), replicas)
     for key, variable in Variables(program).local.items():
         values = state.groups["replicas"].get(key, ())
         for index in range(replicas.local if len(values) == replicas.count else 0):

@@ -9,22 +9,23 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from raydist.data.layout import Column, Layout, Shard
-from raydist.engine import keras_private, pipeline, slots
-from raydist.engine.batch import Batch
-from raydist.engine.binding import Binding, output_names
-from raydist.engine.epochs import Epochs
-from raydist.engine.parts import Reader
-from raydist.engine.program import Program, as_python, overrides
-from raydist.engine.replicas import Replicas
+from raydist.data.schema import Column, Schema, Shard
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import keras_compat
+from raydist.engine.inputs import converters, pipeline
+from raydist.engine.inputs.binding import Binding, output_names
+from raydist.engine.inputs.epochs import Epochs
+from raydist.engine.model.resolved import ResolvedSpec, as_python, overrides
+from raydist.engine.step.batch import Batch
+from raydist.engine.step.microbatches import Reader
 from raydist.errors import ModelError
 from raydist.messages import InputFn
 
 Predictions = dict[str, NDArray[Any]]
 
 
-class Server:
-    def __init__(self, program: Program, step: int, *, eager: bool) -> None:
+class Predictor:
+    def __init__(self, program: ResolvedSpec, step: int, *, eager: bool) -> None:
         model, own = program.model, program.spec.predict_step
         if own is None and (model is None or overrides(model, "predict_step")):
             lack = (
@@ -36,7 +37,7 @@ class Server:
                 f"{lack}. Say what to predict with raydist.ModelSpec(predict_step=...)."
             )
         self._program, self._step, self._eager = program, step, eager
-        self._functions: dict[Layout, tuple[Binding, Any]] = {}
+        self._functions: dict[Schema, tuple[Binding, Any]] = {}
 
     def predict(self, shard: Shard) -> Iterator[Predictions]:
         """For each batch of the shard."""
@@ -55,7 +56,7 @@ class Server:
         binding, function = self._functions[shard.layout]
         (packed,) = Replicas().place(binding.pack(shard, set()), to_device=True)
         for element, (start, size) in enumerate(
-            zip(shard.cuts.starts.ravel(), shard.cuts.totals, strict=True)
+            zip(shard.slices.starts.ravel(), shard.slices.totals, strict=True)
         ):
             yield _as_arrays(function(packed, *map(tf.constant, (element, start, size))), size)
 
@@ -80,7 +81,7 @@ class Server:
 
     def on_columns(self, columns: Sequence[Column]) -> Any:
         """A `tf.function` that takes a tensor for each column, as the rows of the input had them."""
-        layout = Layout(tuple(columns), tuple(each.name for each in columns), True, ())
+        layout = Schema(tuple(columns), tuple(each.name for each in columns), True, ())
         binding = Binding(self._program.model, layout, custom=self._program.is_custom)
         own = binding.feature_slots
         signature = [
@@ -91,7 +92,7 @@ class Server:
         def serve(*tensors: Any) -> Any:
             features = {
                 name: tf.RaggedTensor.from_tensor(each, padding=slot.padding())
-                if slot.form == slots.RAGGED
+                if slot.form == converters.RAGGED
                 else each
                 for (name, slot), each in zip(own.items(), tensors, strict=True)
             }
@@ -126,7 +127,7 @@ class Server:
             if not isinstance(result, Mapping):
                 raise ModelError(f"predict_step must return a dict of columns; got {result!r:.80}.")
             return dict(result)
-        outputs = keras_private.call(model, batch.inputs, training=False)
+        outputs = keras_compat.call(model, batch.inputs, training=False)
         if not keras.tree.is_nested(outputs):
             return {"prediction": outputs}
         paths = keras.tree.flatten_with_path(outputs)

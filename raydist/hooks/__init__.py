@@ -1,12 +1,12 @@
 """Code that is called between runs of steps."""
 
 from raydist.hooks.base import Context, Hook, SaveListener
-from raydist.hooks.board import TensorBoard
 from raydist.hooks.callbacks import KerasCallbacks
 from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
 from raydist.hooks.progress import Log, Progress
 from raydist.hooks.reporters import MLflow, Tune
 from raydist.hooks.simple import Every, Profile, StopAt, WaitForStep
+from raydist.hooks.tensorboard import TensorBoard
 from raydist.hooks.watching import ReduceOnPlateau, StopOnMetric
 
 __all__ = [

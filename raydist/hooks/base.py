@@ -7,7 +7,7 @@ from raydist import checks
 from raydist.errors import ConfigError
 
 if TYPE_CHECKING:
-    from raydist.data.input import Input
+    from raydist.data.options import InputOptions
 
 
 class _Worker(Protocol):
@@ -53,7 +53,7 @@ class Context(Protocol):
     def set(self, name: str, value: Any) -> None:
         """Sets it, on all replicas."""
 
-    def evaluate(self, input: "Input") -> dict[str, Any]:
+    def evaluate(self, input: "InputOptions") -> dict[str, Any]:
         """Evaluates the weights as they are now. Training goes on as if nothing had happened."""
 
 

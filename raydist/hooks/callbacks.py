@@ -8,8 +8,8 @@ import numpy as np
 
 from raydist import checks
 from raydist.errors import ConfigError
+from raydist.hooks.background import FAILING
 from raydist.hooks.base import DriverHook
-from raydist.hooks.outbox import FAILING
 from raydist.log import logger
 
 _BATCH_EVENTS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

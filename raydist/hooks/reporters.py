@@ -5,8 +5,8 @@ from typing import Any
 
 from raydist import checks, paths
 from raydist.errors import ConfigError
+from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import DriverHook
-from raydist.hooks.outbox import Outbox
 
 
 class Reporter(DriverHook):
@@ -93,10 +93,10 @@ class MLflow(Reporter):
         if not self._is_own:
             self._run_id = active.info.run_id
         self._model_dir, self._is_open = paths.resolve(context._model_dir)[1], False
-        self._outbox = Outbox("MLflow")
-        self._outbox.send(self._open)
+        self._background = BackgroundWriter("MLflow")
+        self._background.send(self._open)
         # So that the first checkpoint has the run's id.
-        self._outbox.wait()
+        self._background.wait()
 
     def _open(self) -> None:
         """Called before each use, since a server that was down may have come back."""
@@ -129,7 +129,7 @@ class MLflow(Reporter):
             self._open()
             self._client.log_batch(self._run_id, metrics)
 
-        self._outbox.send(log)
+        self._background.send(log)
 
     def end(self, context: Any) -> None:
         status = "FINISHED" if context._is_finished else "FAILED"
@@ -138,8 +138,8 @@ class MLflow(Reporter):
             if self._is_own and self._is_open:
                 self._client.set_terminated(self._run_id, status)
 
-        self._outbox.send(terminate)
-        self._outbox.close()
+        self._background.send(terminate)
+        self._background.close()
 
     def get_state(self) -> Any:
         return self._run_id

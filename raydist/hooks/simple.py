@@ -9,8 +9,8 @@ from typing import Any
 from raydist import checks, outputs, paths
 from raydist.checkpoint.store import Store
 from raydist.errors import ConfigError
+from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Context, DriverHook, Hook
-from raydist.hooks.outbox import Outbox
 from raydist.log import Waiting
 
 
@@ -99,11 +99,11 @@ class Profile(DriverHook):
         if self._workers is context.workers:
             self._workers = None
             log_dir = self._log_dir or paths.join(context._model_dir, "tensorboard/profile")
-            outbox = Outbox("Profile")
+            writer = BackgroundWriter("Profile")
             for rank, data in enumerate(context._on_workers("stop_profile")):
                 name = f"plugins/profile/step-{self._start}/worker-{rank}.xplane.pb"
-                outbox.send(functools.partial(outputs.write, paths.join(log_dir, name), data))
-            outbox.close()
+                writer.send(functools.partial(outputs.write, paths.join(log_dir, name), data))
+            writer.close()
 
     def _next_step(self, step: int) -> int | None:
         return next((each for each in (self._start, self._stop) if each > step), None)

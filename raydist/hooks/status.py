@@ -12,8 +12,8 @@ from raydist import outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Store
 from raydist.errors import CheckpointError
+from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import DriverHook
-from raydist.hooks.outbox import Outbox
 from raydist.redact import redacted
 
 FILE = "raydist-status.json"
@@ -65,7 +65,7 @@ class Status(DriverHook):
         before = read(context._model_dir)
         self._curve = [each for each in before.get("curve", []) if each[0] <= context.step]
         self._failures = before.get("failures", [])
-        self._outbox = Outbox("the status file")
+        self._background = BackgroundWriter("the status file")
         # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
         self._ends: list[tuple[float, int]] = []
         self._rate: float | None = None
@@ -81,7 +81,7 @@ class Status(DriverHook):
             self._write(
                 context, "failed" if error else "finished" if is_finished else "stopped", error
             )
-            self._outbox.close()
+            self._background.close()
 
     def mend(self, context: Any) -> None:
         """For a call with nothing to do: the last may have failed, or died after its last save."""
@@ -108,7 +108,7 @@ class Status(DriverHook):
         if math.isfinite(loss):
             curve.append([context.step, loss])
         self._ends[1:] = [(time.monotonic(), context._rows)]
-        if time.monotonic() - self._written >= WRITE_SECS and self._outbox.is_idle:
+        if time.monotonic() - self._written >= WRITE_SECS and self._background.is_idle:
             self._write(context, "running")
 
     def _write(self, context: Any, state: str, error: str | None = None) -> None:
@@ -133,7 +133,9 @@ class Status(DriverHook):
             "curve": self._curve,
         }
         location = paths.join(context._model_dir, FILE)
-        self._outbox.send(functools.partial(outputs.write, location, json.dumps(status).encode()))
+        self._background.send(
+            functools.partial(outputs.write, location, json.dumps(status).encode())
+        )
 
 
 def _thinned(curve: list[list[float]]) -> list[list[float]]:

@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from raydist.data import roles
 from raydist.data.csv import Csv
-from raydist.data.input import Input
-from raydist.data.source import Known, Source
+from raydist.data.options import InputOptions
+from raydist.data.source import KnownSchema, Source
 from raydist.data.sources.files import File, find_files
 from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
 Stamp = tuple[tuple[str, int, int | None], ...]
-_NEW_JOB = Known()
+_NEW_JOB = KnownSchema()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,24 +38,27 @@ def _is_a(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def is_in_memory(input: Input) -> bool:
+def is_in_memory(input: InputOptions) -> bool:
     source = input.source
     return isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(
         source, "pandas", "DataFrame"
     )
 
 
-def is_dataset(input: Input) -> bool:
+def is_dataset(input: InputOptions) -> bool:
     return _is_a(input.source, "ray.data", "Dataset")
 
 
-def is_lazy_dataset(input: Input) -> bool:
+def is_lazy_dataset(input: InputOptions) -> bool:
     """Whether opening it runs Ray Data tasks, which need free CPUs."""
     return is_dataset(input) and not _is_a(input.source, "ray.data.dataset", "MaterializedDataset")
 
 
 def survey(
-    input: Input, tasks: Callable[[], Tasks], keep: Sequence[str] = (), known: Known = _NEW_JOB
+    input: InputOptions,
+    tasks: Callable[[], Tasks],
+    keep: Sequence[str] = (),
+    known: KnownSchema = _NEW_JOB,
 ) -> Survey:
     """The pieces can also be asked for the `keep` columns, whatever their types.
 
@@ -86,7 +89,7 @@ def survey(
     )
 
 
-def stamp(input: Input) -> Stamp:
+def stamp(input: InputOptions) -> Stamp:
     """It changes when a file of the source is replaced, added or removed."""
     return _stamp(_files(input))
 
@@ -95,7 +98,7 @@ def _stamp(files: Sequence[File]) -> Stamp:
     return tuple((file.path, file.size, file.modified) for file in files)
 
 
-def _files(input: Input) -> list[File]:
+def _files(input: InputOptions) -> list[File]:
     """Empty for a source of another kind."""
     source = input.source.path if isinstance(input.source, Csv) else input.source
     locations: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
@@ -104,7 +107,11 @@ def _files(input: Input) -> list[File]:
 
 
 def _survey_files(
-    input: Input, files: list[File], tasks: Callable[[], Tasks], keep: Sequence[str], known: Known
+    input: InputOptions,
+    files: list[File],
+    tasks: Callable[[], Tasks],
+    keep: Sequence[str],
+    known: KnownSchema,
 ) -> Survey:
     from raydist.data.sources import (
         delimited,

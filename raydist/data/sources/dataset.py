@@ -9,10 +9,10 @@ from typing import Any
 import pyarrow as pa
 from ray.data.block import BlockAccessor
 
-from raydist import ray_private
+from raydist import ray_compat
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.data.ray_tasks import Stored
 from raydist.data.source import Piece, Source, Tables, pick, pick_types
 from raydist.data.sources import seen
@@ -23,7 +23,7 @@ _WHERE = "the Dataset"
 _BLOCKS_IN_TASK = 8
 
 
-def survey(input: Input, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
+def survey(input: InputOptions, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
     """Where the schema is known without running the Dataset, only the columns in use are read."""
     dataset, unread = input.source, []
     if schema := dataset.schema(fetch_if_missing=False):
@@ -34,11 +34,13 @@ def survey(input: Input, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
     return functools.partial(_open, input, dataset, tasks, unread)
 
 
-def _open(input: Input, dataset: Any, tasks: Callable[[], Tasks], unread: Sequence[str]) -> Source:
+def _open(
+    input: InputOptions, dataset: Any, tasks: Callable[[], Tasks], unread: Sequence[str]
+) -> Source:
     run = tasks()
     with _ordered_and_quiet(dataset.context):
         blocks = [
-            (Stored(ref), rows) for ref, rows in ray_private.blocks(dataset.materialize()) if rows
+            (Stored(ref), rows) for ref, rows in ray_compat.blocks(dataset.materialize()) if rows
         ]
     if not blocks:
         raise InputError("The Dataset has no rows.")

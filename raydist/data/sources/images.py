@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.data.source import PIECE_BYTES, Piece, Source, Tables, bundled
 from raydist.data.sources.files import File
 
@@ -15,7 +15,7 @@ _TYPES = {"image": pa.large_binary(), "path": pa.string(), "label": pa.string()}
 _MAGIC = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*")
 
 
-def open_images(input: Input, files: Sequence[File]) -> Source:
+def open_images(input: InputOptions, files: Sequence[File]) -> Source:
     where = files[0].folder or files[0].path
     available = [name for name in _TYPES if name != "label" or any(file.below for file in files)]
     wanted = names.match(roles.columns_to_read(input, available, where), available, where)

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from raydist.data import names, roles
 from raydist.data.decode import Origin
-from raydist.data.input import Input
-from raydist.data.layout import STRING
-from raydist.data.source import Known, Mixed, cell_fix
+from raydist.data.options import InputOptions
+from raydist.data.schema import STRING
+from raydist.data.source import KnownSchema, Mixed, cell_fix
 from raydist.data.sources.cells import (
     BOOLEAN,
     COMMA,
@@ -43,7 +43,7 @@ class Expected:
 
 
 def expectations(
-    input: Input, stated: Mapping[str, str], known: Known, keep: Sequence[str]
+    input: InputOptions, stated: Mapping[str, str], known: KnownSchema, keep: Sequence[str]
 ) -> dict[str, Expected]:
     """What the user, the job and the options say of types, in that order of rank."""
     found = {

@@ -6,12 +6,12 @@ from typing import Any
 import pyarrow as pa
 
 from raydist.data import decode, names, roles, types
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.data.source import Piece, Source, Tables
 from raydist.errors import InputError
 
 
-def open_memory(input: Input, keep: Sequence[str]) -> Source:
+def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
     given = input.source
     is_arrow = isinstance(given, pa.Table | pa.RecordBatch)
     kind = "dict of arrays" if isinstance(given, Mapping) else "table" if is_arrow else "DataFrame"

@@ -19,9 +19,18 @@ import pyarrow.parquet as pq
 
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
-from raydist.data.input import Input
-from raydist.data.layout import STRING
-from raydist.data.source import PIECE_BYTES, Known, Piece, Source, Tables, bundled, pick, pick_types
+from raydist.data.options import InputOptions
+from raydist.data.schema import STRING
+from raydist.data.source import (
+    PIECE_BYTES,
+    KnownSchema,
+    Piece,
+    Source,
+    Tables,
+    bundled,
+    pick,
+    pick_types,
+)
 from raydist.data.sources import seen
 from raydist.data.sources.files import File
 from raydist.data.sources.staged import no_rows
@@ -39,7 +48,9 @@ class _RowGroup:
     size: int
 
 
-def open_parquet(input: Input, files: Sequence[File], keep: Sequence[str], known: Known) -> Source:
+def open_parquet(
+    input: InputOptions, files: Sequence[File], keep: Sequence[str], known: KnownSchema
+) -> Source:
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(_footer, files))
     filled = [

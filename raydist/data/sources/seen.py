@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from raydist import checks
 from raydist.data import names, roles
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.data.source import Source
 from raydist.errors import InputError
 
 
-def accounted(source: Source, input: Input, places: Iterable[tuple[str, Sequence[str]]]) -> Source:
+def accounted(
+    source: Source, input: InputOptions, places: Iterable[tuple[str, Sequence[str]]]
+) -> Source:
     """`source`, with the columns that it leaves out, and a warning of those that turn up late.
 
     Each place is a name and its columns. The first is the one by which columns were chosen.

@@ -10,11 +10,11 @@ import pyarrow as pa
 from raydist.data import names, roles, types
 from raydist.data.csv import Csv
 from raydist.data.decode import Origin
-from raydist.data.input import Input
+from raydist.data.options import InputOptions
 from raydist.data.source import (
     PIECE_BYTES,
     TASK_BYTES,
-    Known,
+    KnownSchema,
     Mixed,
     Piece,
     Source,
@@ -96,12 +96,12 @@ class Reader(Protocol):
 
 
 def survey(
-    input: Input,
+    input: InputOptions,
     files: Sequence[File],
     reader: Reader,
     tasks: Callable[[], Tasks],
     keep: Sequence[str],
-    known: Known,
+    known: KnownSchema,
 ) -> Callable[[], Source]:
     """Checks the first file's names now, and returns the way to read all files."""
     typed = list(input.source.types or ()) if isinstance(input.source, Csv) else []
@@ -156,7 +156,7 @@ def _stage_all(
 
 
 def _source(
-    input: Input,
+    input: InputOptions,
     files: Sequence[File],
     reader: Reader,
     blocks: Sequence[tuple[Handle, Sequence[Parsed]]],

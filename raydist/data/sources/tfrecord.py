@@ -39,7 +39,7 @@ class Reader:
     def parse(
         self, file: File, wanted: Sequence[str], hints: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Parsed]]:
-        from raydist.engine import records
+        from raydist.engine.inputs import records
 
         head, origin = _head(file), Origin(file.path, counting=" (from 0)")
         features = _first_features(file, head)

@@ -1,0 +1,200 @@
+"""A group of workers that are Ray actors."""
+
+import collections
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+from raydist import serialization
+from raydist.cluster import request as requests
+from raydist.cluster import stalls, versions
+from raydist.cluster.actor import Host
+from raydist.cluster.failure import OUT_OF_MEMORY, Failure
+from raydist.cluster.group import Method, P, T, WorkerGroup
+from raydist.cluster.request import Request
+from raydist.cluster.watchdog import POLL_SECS, Watchdog
+from raydist.errors import WorkerLostError
+from raydist.log import Waiting, logger
+from raydist.messages import (
+    HookCall,
+    InputFn,
+    ModelFactory,
+    RunRequest,
+    RunResult,
+    UserCode,
+    WorkerConfig,
+    WorkerInfo,
+)
+from raydist.worker.worker import RunRows, Worker
+
+# A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
+ECHO_SECS = 5.0
+
+
+class ActorGroup(WorkerGroup):
+    """A `WorkerGroup` of Ray actors.
+
+    Making one returns while the workers still import TensorFlow. The first call waits for that.
+
+    Args:
+        hosts: For each actor, the future of its `describe`.
+        gpus: For each actor, the future of its GPUs' ids, if workers have GPUs.
+        check: Called while a call lasts. It raises if the group has lost a node.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        actors: Sequence[Any],
+        hosts: Sequence[Any],
+        gpus: Sequence[Any],
+        stall_secs: float | None,
+        check: Callable[[], None],
+    ) -> None:
+        self._actors, self._check = list(actors), check
+        self._timeouts = stalls.Timeouts(stall_secs)
+        self._joining: dict[int, Any] = {}
+        try:
+            self._join(
+                request, *(self._gather("start", dict(enumerate(each))) for each in (hosts, gpus))
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    def _join(self, request: Request, hosts: Sequence[Host], gpus: Sequence[Any]) -> None:
+        for note in versions.compare(versions.installed(), [(h.ip, h.versions) for h in hosts]):
+            logger.warning("%s", note)
+        self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
+        addresses = tuple(
+            f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
+        )
+        neighbours = collections.Counter(host.node_id for host in hosts)
+        declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
+        has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
+        ring = tuple((host.ip, host.ring_port) for host in hosts if has_ring)
+        secret = secrets.token_bytes(16)
+        for rank, host in enumerate(hosts):
+            cores = min(host.cores, int(declared[host.node_id]))
+            threads = requests.threads(request.cpus, cores, neighbours[host.node_id])
+            config = WorkerConfig(
+                rank,
+                addresses,
+                threads,
+                request.devices,
+                request.accelerator,
+                tuple(gpus[rank]) if gpus else (),
+                ring,
+                secret,
+                len(neighbours) == 1,
+            )
+            self._joining[rank] = self._actors[rank].call.remote("join", config)
+
+    def call_on(
+        self, ranks: Sequence[int], method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[T]:
+        shared = [_shared(each) for each in args]
+        named = {name: _shared(each) for name, each in kwargs.items()}
+        self._await_join()
+        name = method.__name__
+        return self._gather(
+            name, {rank: self._actors[rank].call.remote(name, *shared, **named) for rank in ranks}
+        )
+
+    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+        self._await_join()
+        self.has_run = True
+        self._timeouts.expect(request.steps, training=request.training)
+        calls = zip(self._actors, rows, strict=True)
+        return self._gather(
+            "run", dict(enumerate(actor.call.remote("run", request, own) for actor, own in calls))
+        )
+
+    def end_hooks(self, call: HookCall) -> None:
+        # The probe's thread is free even where the usual one waits in a collective.
+        refs = [
+            actor.call.options(concurrency_group="probe").remote(Worker.end_hooks.__name__, call)
+            for actor in self._actors
+        ]
+        ray.wait(refs, num_returns=len(refs), timeout=ECHO_SECS)
+
+    def _await_join(self) -> None:
+        joining, self._joining = self._joining, {}
+        self._gather("join", joining)
+
+    def close(self) -> None:
+        while self._actors and ray.is_initialized():
+            ray.kill(self._actors.pop())
+
+    def _gather(self, method: str, refs: Mapping[int, Any]) -> list[Any]:
+        """The results by rank. The first real failure is raised, since its peers may wait forever."""
+        pending = {ref: rank for rank, ref in refs.items()}
+        results: dict[int, Any] = {}
+        waiting, watch = Waiting(), Watchdog(self._actors, self._timeouts, method)
+        echo, deadline = None, float("inf")
+        while pending and time.monotonic() < deadline:
+            # Each wait costs as much as there are workers, so a large group is waited for as a whole.
+            wanted = len(pending) if len(pending) > 4 else 1
+            ready, _ = ray.wait(list(pending), num_returns=wanted, timeout=POLL_SECS)
+            if not ready:
+                waiting.tick(lambda: f"workers {sorted(pending.values())} to finish {method!r}")
+                self._check()
+                if stall := watch.stall(list(pending.values())):
+                    raise WorkerLostError(
+                        f"{self._named(stall[0])} {stall[1]}",
+                        stall[0],
+                        of_input="starved" in stall[1],
+                    )
+            for ref in ready:
+                rank = pending.pop(ref)
+                results[rank] = result = self._result(rank, ref)
+                if isinstance(result, Failure) and not result.is_echo:
+                    raise result.to_error()
+                if isinstance(result, Failure) and echo is None:
+                    echo, deadline = result, time.monotonic() + ECHO_SECS
+        if echo:
+            raise echo.to_error()
+        watch.done()
+        return [results[rank] for rank in refs]
+
+    def _result(self, rank: int, ref: Any) -> Any:
+        try:
+            return ray.get(ref)
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.RayTaskError):
+                raise
+            is_memory = isinstance(
+                error, ray.exceptions.OutOfMemoryError
+            ) or "running low on memory" in str(error)
+            cause = OUT_OF_MEMORY if is_memory else f"died: {_cause(error)}"
+            return Failure(rank, f"{self._named(rank)} {cause}", is_lost=True)
+
+    def _named(self, rank: int) -> str:
+        return f"worker {rank}" + "".join(
+            f" (pid {w.pid} on {w.node})" for w in self.workers if w.rank == rank
+        )
+
+
+def _cause(error: Exception) -> str:
+    """Ray's message without the actor's ids, and without its list of guesses."""
+    lines = [each for each in str(error).splitlines() if not each.startswith("\t")]
+    return (
+        (lines[-1] if lines else type(error).__name__)
+        .partition(" Some common causes")[0]
+        .partition(" There are some potential")[0]
+    )
+
+
+def _shared(value: object) -> object:
+    """Put once, a large argument such as a checkpoint reaches each node once."""
+    return value if isinstance(value, str | int | None) else ray.put(serialized(value))
+
+
+def serialized(value: Any) -> Any:
+    if not isinstance(value, ModelFactory | InputFn | UserCode):
+        return value
+    names = {ModelFactory: "model_fn or params", InputFn: "The input_fn or params"}
+    return serialization.serialize(value, names.get(type(value), "A transform or a signature"))

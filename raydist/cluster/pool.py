@@ -1,0 +1,154 @@
+"""Starts worker processes on reserved resources, and keeps spares ready there."""
+
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raydist import ray_compat, runtime
+from raydist.cluster import placement, settings
+from raydist.cluster.actor import WorkerActor
+from raydist.cluster.actor_group import ActorGroup
+from raydist.cluster.group import WorkerGroup
+from raydist.cluster.placement import Bundle
+from raydist.cluster.request import Request
+from raydist.config import Recovery
+from raydist.errors import WorkerLostError
+from raydist.log import logger
+
+_LOOK_SECS = 1.0
+
+
+@dataclass(frozen=True)
+class _Process:
+    actor: Any
+    bundle: Bundle
+    host: Any
+
+
+class ActorPool:
+    """Actors ask for nothing themselves: their berth holds the resources, so a spare takes none."""
+
+    def __init__(self, request: Request, recovery: Recovery) -> None:
+        runtime.connect()
+        self._request, self._recovery = request, recovery
+        self._reservation = placement.reserve(request)
+        self._spares: list[_Process] = []
+        self._in_use: list[Bundle] = []
+        self._looked = time.monotonic()
+        context = ray.get_runtime_context()
+        self._release = weakref.finalize(
+            self,
+            _release,
+            (context.get_job_id(), context.get_node_id()),
+            self._reservation,
+            self._spares,
+        )
+
+    def start(self, most: int | None) -> WorkerGroup:
+        self._in_use = bundles = self._reservation.wait()[:most]
+        self._drop_lost_spares()
+        logger.info("starting %d worker%s", len(bundles), "s" * (len(bundles) > 1))
+        processes = [self._take(bundle) for bundle in bundles]
+        self._looked = time.monotonic()
+        actors, hosts = [each.actor for each in processes], [each.host for each in processes]
+        gpus = [self._gpus(bundle) for bundle in bundles if self._request.accelerator == "GPU"]
+        return ActorGroup(
+            self._request, actors, hosts, gpus, self._recovery.stall_secs, self._check
+        )
+
+    def tend(self, group: WorkerGroup, most: int | None) -> str | None:
+        wanted = min(most or self._request.workers, self._request.workers)
+        is_fixed = self._request.least == self._request.workers
+        if not self._is_time() and not (is_fixed and wanted > len(self._in_use)):
+            return None
+        ready = self._reservation.ready()
+        if any(bundle not in ready for bundle in self._in_use):
+            return "a node is being drained"
+        if len(ready[:wanted]) > len(self._in_use):
+            return f"the group grows to {len(ready[:wanted])} workers"
+        self._drop_lost_spares()
+        # Not before the first run, which their start would slow down.
+        while group.has_run and len(self._spares) < self._recovery.spares:
+            bundle = min(ready, key=[each.bundle for each in self._spares].count)
+            self._spares.append(self._spawn(bundle))
+        return None
+
+    def close(self) -> None:
+        self._release()
+
+    def _is_time(self) -> bool:
+        if time.monotonic() - self._looked < _LOOK_SECS:
+            return False
+        self._looked = time.monotonic()
+        return True
+
+    def _check(self) -> None:
+        """An actor on a lost node that had not started yet would be waited for, and never fail."""
+        if self._is_time():
+            alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+            for rank, bundle in enumerate(self._in_use):
+                if bundle.node_id not in alive:
+                    raise WorkerLostError(f"the node of worker {rank} died", rank)
+
+    def _take(self, bundle: Bundle) -> _Process:
+        for spare in self._spares:
+            if spare.bundle.node_id == bundle.node_id and spare.bundle in self._in_use:
+                self._spares.remove(spare)
+                return spare
+        return self._spawn(bundle)
+
+    def _gpus(self, bundle: Bundle) -> Any:
+        """Ray tells which GPUs a bundle has only to a task that takes them."""
+        count = self._request.devices
+        own = slice(bundle.place * count, (bundle.place + 1) * count)
+        if (
+            ray.get_gpu_ids()
+            and bundle.index == 0
+            and bundle.group == ray.util.get_current_placement_group()
+        ):
+            return ray.put([str(each) for each in ray.get_gpu_ids()][own])
+        return _gpu_ids.options(
+            num_gpus=bundle.group.bundle_specs[bundle.index]["GPU"],
+            scheduling_strategy=PlacementGroupSchedulingStrategy(bundle.group, bundle.index),
+        ).remote(own)
+
+    def _spawn(self, bundle: Bundle) -> _Process:
+        # Ray gives an actor a process that has run no task, so TensorFlow has not started there.
+        options: dict[str, Any] = {
+            "num_cpus": 0,
+            "concurrency_groups": {"probe": 1},
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(bundle.group, bundle.index),
+        }
+        actor: Any = ray.remote(**options)(WorkerActor).remote(settings.chosen())
+        host = actor.describe.remote()
+        actor.load.remote()
+        return _Process(actor, bundle, host)
+
+    def _drop_lost_spares(self) -> None:
+        if self._spares:
+            ready = self._reservation.ready()
+            self._spares[:] = [
+                each
+                for each in self._spares
+                if each.bundle in ready and not ray_compat.is_dead(each.actor)
+            ]
+
+
+@ray.remote(num_cpus=0)
+def _gpu_ids(own: slice) -> list[str]:
+    return sorted(map(str, ray.get_gpu_ids()))[own]
+
+
+def _release(job: Sequence[str], bundles: Any, spares: list[_Process]) -> None:
+    """Ray does the same if the driver dies."""
+    if ray.is_initialized():
+        context = ray.get_runtime_context()
+        if (context.get_job_id(), context.get_node_id()) == job:
+            while spares:
+                ray.kill(spares.pop().actor)
+            bundles.close()

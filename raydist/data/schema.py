@@ -1,0 +1,118 @@
+"""What a worker is told about its rows."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from raydist.data.columns import Columns
+from raydist.errors import InputError
+
+STRING = "string"
+# The rows that a model is built on.
+EXAMPLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's name, its NumPy type (or `STRING`) and the shape of one row.
+
+    Attributes:
+        shape: It starts with `None` for a list, whose length may vary.
+        length: A list's length, if it is the same in all the first rows and `pad` is not given.
+        pad: What a short list is padded with, if not zero or the empty string.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+    length: int | None = None
+    pad: Any = None
+
+    @property
+    def is_list(self) -> bool:
+        return self.shape[:1] == (None,)
+
+
+@dataclass(frozen=True)
+class Target:
+    """The label and weights for one output, or with `output=None` for the model as a whole.
+
+    With `classes`, the label is dealt as an index into them.
+    """
+
+    output: str | None
+    label: tuple[str, ...]
+    weight: str | None
+    class_weight: tuple[tuple[Any, float], ...] | None
+    classes: tuple[Any, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns in use and the part that each plays."""
+
+    columns: tuple[Column, ...]
+    features: tuple[str, ...]
+    features_given: bool
+    targets: tuple[Target, ...]
+
+    def column(self, name: str) -> Column:
+        return self._by_name[name]
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Where one worker finds the parts of consecutive steps.
+
+    A part of size 0 points at a stand-in row, which the step computes and then discards: models
+    can't be trusted with an empty tensor.
+
+    Attributes:
+        elements: By step and local replica, which stored batch the starts refer to.
+        starts: By step, local replica and part.
+        sizes: Likewise.
+        totals: By step, the rows over all workers.
+        short: By step, whether any part on any worker is empty.
+    """
+
+    elements: NDArray[Any]
+    starts: NDArray[Any]
+    sizes: NDArray[Any]
+    totals: NDArray[Any]
+    short: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One worker's rows for consecutive steps.
+
+    Attributes:
+        ids: Each row's number in the source, for error messages.
+        widths: For each list column, by step, the longest list of the global batch.
+    """
+
+    layout: Schema
+    columns: Columns
+    slices: Slices
+    ids: NDArray[Any]
+    widths: dict[str, NDArray[Any]]
+
+
+class SchemaError(InputError):
+    """A fault found where files are not known. The driver adds the file and the row in it.
+
+    Attributes:
+        as_text: Columns of numbers that the model takes as strings.
+    """
+
+    as_text: tuple[str, ...] = ()
+
+    def __init__(self, problem: str, column: str = "", row_id: int | None = None) -> None:
+        super().__init__(problem)
+        self.problem, self.column, self.row_id = problem, column, row_id

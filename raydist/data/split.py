@@ -1,0 +1,74 @@
+"""Deals the rows of consecutive steps to workers. Nothing here knows about Ray."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydist.data import classes, sharding
+from raydist.data import columns as cols
+from raydist.data.columns import Columns
+from raydist.data.order import Cursor
+from raydist.data.schema import Schema, Shard
+from raydist.data.sharding import Sharding, Topology
+from raydist.data.transform import Transform
+
+
+@dataclasses.dataclass(frozen=True)
+class Batches:
+    """Consecutive global batches from `cursor`. `owned` is their rows by step and worker."""
+
+    cursor: Cursor
+    owned: NDArray[Any]
+    ids: NDArray[Any]
+    columns: Columns
+
+
+def collect(
+    plan: Sharding, cursor: Cursor, steps: Sequence[int], firsts: Sequence[int], *blocks: Columns
+) -> list[Batches]:
+    """Puts the rows of a window in order, as several `Batches` of so many `steps` each.
+
+    `blocks` hold every row needed, and `firsts` are their first rows, in rising order.
+    """
+    ids, owned = plan.row_ids(cursor, sum(steps)), plan.owned(cursor, sum(steps))
+    columns = cols.gather(ids, firsts, blocks)
+    result, done, row = [], 0, 0
+    for count in steps:
+        own = owned[done : done + count]
+        rows = slice(row, row + int(own.sum()))
+        start = dataclasses.replace(cursor, position=cursor.position + done * cursor.batch_size)
+        result.append(Batches(start, own, ids[rows], cols.select(columns, rows)))
+        done, row = done + count, rows.stop
+    return result
+
+
+def deal(
+    layout: Schema, cut: Topology, transform: Transform | None, batches: Batches
+) -> list[Shard]:
+    """Each worker's shard."""
+    owned, totals = batches.owned, batches.owned.sum(axis=1)
+    columns = cols.unpacked(batches.columns)
+    if transform:
+        columns = transform.apply(columns, totals, batches.cursor)
+    columns = {column.name: columns[column.name] for column in layout.columns}
+    columns |= classes.to_indices(layout, columns, batches.ids)
+    places = (np.cumsum(owned) - owned.ravel()).reshape(owned.shape)
+    widths = {
+        column.name: np.maximum.reduceat(cols.as_ragged(columns[column.name]).lengths, places[:, 0])
+        for column in layout.columns
+        if column.is_list
+    }
+    # A worker with no row in a batch holds the batch's first row as a stand-in.
+    kept = np.maximum(owned, 1)
+    sources = np.where(owned > 0, places, places[:, :1])
+    starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, cut.devices)
+    steps = np.arange(len(owned))[:, None, None]
+    shards = []
+    for worker, slices in enumerate(sharding.build_slices(steps, starts, held, cut.parts)):
+        picks = cols.ranges(sources[:, worker], kept[:, worker])
+        own = columns if cut.workers == 1 else cols.select(columns, picks)
+        shards.append(Shard(layout, own, slices, batches.ids[picks], widths))
+    return shards

@@ -1,0 +1,1 @@
+"""Replicas, and the collectives between them."""

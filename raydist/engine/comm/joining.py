@@ -1,0 +1,90 @@
+"""Sets up a worker's devices, and joins it to the others."""
+
+import os
+import socket
+
+import tensorflow as tf
+
+from raydist import checks
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.comm.ring import Ring
+from raydist.engine.compat import tf_compat
+from raydist.engine.step.tpu import TpuReplicas
+from raydist.errors import ClusterError, ConfigError
+from raydist.messages import WorkerConfig
+
+
+def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replicas:
+    """It must come before any other use of TensorFlow in the process."""
+    if len(set(config.addresses)) < len(config.addresses):
+        raise ConfigError(
+            f"Workers would share a device: their addresses are {checks.listed(config.addresses)}. "
+            "Give each node an address of its own, with `ray start --node-ip-address`."
+        )
+    # CUDA reads this when it is first used, which is below.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpus)
+    tf.config.threading.set_intra_op_parallelism_threads(config.threads)
+    tf.config.threading.set_inter_op_parallelism_threads(
+        max(min(config.threads, 2), config.devices)
+    )
+    if listener and not config.ring:
+        listener.close()
+    if config.accelerator == "TPU":
+        return TpuReplicas(_tpu_strategy())
+    for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
+        os.environ.setdefault(name, str(min(config.threads, 8)))
+    (_use_gpus if config.accelerator == "GPU" else _use_cpus)(config)
+    ring = Ring(config, listener) if config.ring and listener else None
+    # A lone worker has no peers, so it opens no port.
+    cluster = {"worker": list(config.addresses)} if len(config.addresses) > 1 else {}
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster),
+        task_type="worker",
+        task_id=config.rank,
+        num_accelerators={"GPU": len(config.gpus)},
+        rpc_layer="grpc",
+    )
+    options = tf.distribute.experimental.CommunicationOptions(
+        implementation="NCCL" if config.gpus else "AUTO"
+    )
+    with tf_compat.tuned_strategy("GPU" if config.gpus else "CPU", config.devices):
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
+    tf_compat.stop_broadcasting(strategy)
+    return (
+        TpuReplicas(strategy)
+        if config.accelerator == "STATIC"
+        else Replicas(strategy, config.rank, ring)
+    )
+
+
+def _use_cpus(config: WorkerConfig) -> None:
+    tf.config.set_visible_devices([], "GPU")
+    if config.devices > 1:
+        logical = [tf.config.LogicalDeviceConfiguration()] * config.devices
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0], logical
+        )
+
+
+def _use_gpus(config: WorkerConfig) -> None:
+    found = tf.config.list_physical_devices("GPU")
+    if len(found) != config.devices:
+        raise ClusterError(
+            f"Ray gave this worker the GPUs {list(config.gpus)}, but TensorFlow sees {len(found)} "
+            f"there. Check the driver with nvidia-smi on {socket.gethostname()}, and install "
+            "TensorFlow's CUDA libraries: pip install 'tensorflow[and-cuda]'."
+        )
+    for gpu in found:
+        tf.config.experimental.set_memory_growth(gpu, True)
+
+
+def _tpu_strategy() -> tf.distribute.Strategy:
+    if not tf.config.list_logical_devices("TPU"):
+        raise ClusterError(
+            f"Ray gave this worker a TPU, but TensorFlow sees none on {socket.gethostname()}. "
+            "Install the build of TensorFlow for TPUs there, and check that no other process "
+            "holds the TPU."
+        )
+    resolver = tf.distribute.cluster_resolver.TPUClusterResolver("local")
+    tf.tpu.experimental.initialize_tpu_system(resolver)
+    return tf.distribute.TPUStrategy(resolver)

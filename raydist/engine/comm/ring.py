@@ -1,0 +1,175 @@
+"""Sums and gathers arrays around a ring of CPU workers, several times faster than gRPC does.
+
+Workers on one node pass them through shared memory, and others through plain TCP. Both add in the
+same order, so where workers are placed doesn't change a bit of the result.
+"""
+
+import contextlib
+import hmac
+import mmap
+import os
+import select
+import socket
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from raydist.messages import RING_BROKEN, WorkerConfig
+
+# Small enough to stay in the processor's cache between being written and being added.
+_PIECE_BYTES = 1 << 20
+_GREETING_SECS = 10
+# TensorFlow takes over an array without copying it only if it is aligned like this.
+_ALIGN = 64
+
+
+class Ring:
+    """Making one waits for both neighbours. All workers must make the same calls in one order.
+
+    Attributes:
+        seconds: The time spent in calls, which includes waiting for slower workers.
+        sent: The bytes passed on.
+    """
+
+    def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
+        self._rank, self._count = config.rank, len(config.ring)
+        self.seconds, self.sent = 0.0, 0
+        self._shared: tuple[NDArray[Any], NDArray[Any]] | None = None
+        self._turn = 0
+        with _breaking():
+            self._out = socket.create_connection(config.ring[(self._rank + 1) % self._count])
+            self._out.sendall(config.secret)
+            self._in = _accept(listener, config.secret)
+            self._out.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if config.on_one_node:
+                self._share_memory(config.secret)
+
+    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+        """Every worker gets the same bits."""
+        own, total = np.ascontiguousarray(array).reshape(-1), _empty(array.size, array.dtype)
+        count, size = self._count, -(-array.size // self._count)
+
+        def chunk(of: NDArray[Any], back: int) -> NDArray[Any]:
+            at = (self._rank - back) % count * size
+            return of[at : at + size]
+
+        with self._timed():
+            if count == 2:
+                # The same bytes as two hops of half each, with half the waiting.
+                self._hop(own, total, own, array.size)
+                return total.reshape(array.shape)
+            for hop in range(count - 1):
+                sent = chunk(total if hop else own, hop)
+                self._hop(sent, chunk(total, hop + 1), chunk(own, hop + 1), size)
+            for hop in range(count - 1):
+                self._hop(chunk(total, hop - 1), chunk(total, hop), None, size)
+        return total.reshape(array.shape)
+
+    def gather(self, own: NDArray[Any]) -> NDArray[Any]:
+        """A row for each worker. Their vectors must be equally long."""
+        rows = _empty(self._count * own.size, own.dtype).reshape(self._count, own.size)
+        rows[self._rank] = own
+        with self._timed():
+            for hop in range(self._count - 1):
+                self._hop(rows[self._rank - hop], rows[self._rank - hop - 1], None, own.size)
+        return rows
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        # An overflow is the step's to find and report.
+        with _breaking(), np.errstate(all="ignore"):
+            yield
+        self.seconds += time.perf_counter() - started
+
+    def _hop(
+        self, sent: NDArray[Any], into: NDArray[Any], plus: NDArray[Any] | None, longest: int
+    ) -> None:
+        """Passes `sent` on, and fills `into` with what comes in, added to `plus`."""
+        self.sent += sent.nbytes
+        if self._shared is None:
+            self._swap(sent.view(np.uint8).data, into.view(np.uint8).data)
+            if plus is not None:
+                into += plus
+            return
+        size = _PIECE_BYTES // sent.itemsize
+        for at in range(0, longest, size):
+            piece, self._turn = slice(at, at + size), (self._turn + 1) % len(self._shared[0])
+            writer, inbox = (each[self._turn].view(sent.dtype) for each in self._shared)
+            writer[: len(sent[piece])] = sent[piece]
+            self._out.sendall(b".")
+            if not self._in.recv(1):
+                raise ConnectionResetError("a neighbour has gone")
+            if plus is None:
+                into[piece] = inbox[: len(into[piece])]
+            else:
+                np.add(inbox[: len(into[piece])], plus[piece], out=into[piece])
+
+    def _swap(self, unsent: memoryview, unfilled: memoryview) -> None:
+        """Both at once, since a full buffer would otherwise block the whole ring."""
+        while len(unsent):
+            with contextlib.suppress(BlockingIOError):
+                unsent = unsent[self._out.send(unsent, socket.MSG_DONTWAIT) :]
+            if len(unsent):
+                ready = select.poll()
+                ready.register(self._out, select.POLLOUT)
+                if len(unfilled):
+                    ready.register(self._in, select.POLLIN)
+                if self._in.fileno() in dict(ready.poll()):
+                    unfilled = self._receive(unfilled)
+        while len(unfilled):
+            unfilled = self._receive(unfilled)
+
+    def _receive(self, unfilled: memoryview) -> memoryview:
+        if not (count := self._in.recv_into(unfilled)):
+            raise ConnectionResetError("a neighbour has gone")
+        return unfilled[count:]
+
+    def _share_memory(self, secret: bytes) -> None:
+        """The memory has no name, so it goes with its processes however they end."""
+        # A worker can't get a whole lap ahead of its neighbour, so no slot is written too soon.
+        size, descriptor, boxes = (self._count + 1) * _PIECE_BYTES, -1, []
+        with contextlib.suppress(OSError, AttributeError):
+            descriptor = os.memfd_create("raydist-ring")
+            os.ftruncate(descriptor, size)
+            os.pwrite(descriptor, secret, 0)
+            boxes.append(mmap.mmap(descriptor, size))
+        pid, theirs = self.gather(np.array([os.getpid(), descriptor]))[self._rank - 1]
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/fd/{theirs}", "rb") as file:
+            if os.pread(file.fileno(), len(secret), 0) == secret:
+                boxes.append(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+        if self.sum(np.array(len(boxes))) == 2 * self._count:
+            writer, inbox = (np.frombuffer(each, np.uint8) for each in boxes)
+            self._shared = writer.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+def _accept(listener: socket.socket, secret: bytes) -> socket.socket:
+    """The first caller that knows the group's secret. The port is closed after that."""
+    with listener:
+        while True:
+            caller = listener.accept()[0]
+            caller.settimeout(_GREETING_SECS)
+            with contextlib.suppress(OSError):
+                if hmac.compare_digest(caller.recv(len(secret), socket.MSG_WAITALL), secret):
+                    caller.settimeout(None)
+                    return caller
+            caller.close()
+
+
+@contextlib.contextmanager
+def _breaking() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConnectionError(f"{RING_BROKEN}: {error}") from None
+
+
+def _empty(size: int, dtype: Any) -> NDArray[Any]:
+    raw = np.empty(size * dtype.itemsize + _ALIGN, np.uint8)
+    start = -raw.ctypes.data % _ALIGN
+    return np.asarray(raw[start : start + size * dtype.itemsize].view(dtype))

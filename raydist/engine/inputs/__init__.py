@@ -1,0 +1,1 @@
+"""Turns rows into the tensors that a model takes."""

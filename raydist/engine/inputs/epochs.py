@@ -1,0 +1,178 @@
+"""Builds an `input_fn`'s dataset as it would be in some epoch of one process.
+
+One process calls the function once, and the dataset's state moves on with each pass. That state
+can't be stored, so here the function is called anew for each epoch, always with the same seeds,
+and only what a new pass would change is then derived from the epoch.
+"""
+
+import contextlib
+import inspect
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model import generators
+from raydist.errors import ConfigError, InputError
+from raydist.messages import InputFn
+
+_MAX_SEED = 2**31 - 1
+_ROWS_COMPARED = 256
+# What Keras and TensorFlow call a generator's variable.
+_KERAS_STATE, _TF_STATE = "seed_generator_state", "StateVar"
+
+
+class Epochs:
+    """The datasets of one `input_fn`, for any epoch in any order.
+
+    Attributes:
+        is_unsteady: Whether a call has given other source rows than the call before.
+    """
+
+    def __init__(self, source: InputFn) -> None:
+        self._source = source
+        # A generator from outside the function would move on with each call.
+        outside = generators.held_by([source.fn, source.params])
+        self._outside = {id(each): (each, generators.get_state(each)) for each in outside}
+        # The stages that run only once, by their place among those made. A call shows which.
+        self._once: set[int] = set()
+        self._checksums: dict[int, int] = {}
+        self.is_unsteady = False
+
+    def dataset(self, epoch: int, context: Any) -> Any:
+        source = self._source
+        if epoch == source.reseeded_epoch:
+            seed = _seed_of(source.seed, epoch)
+            with generators.seeded(seed), tf_compat.seeded(seed), tf.device("CPU:0"):
+                return _call(source.fn, source.params, context)
+        first, own = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
+        dataset, made, varied = self._build(first, own, context)
+        if varied & self._once:
+            dataset, made, _ = self._build(first, own, context)
+        running = [each for at, each in enumerate(made) if at not in self._once]
+        for generator in _drawn_from(running):
+            if id(generator) in self._outside:
+                generators.set_state(*self._outside[id(generator)])
+            # A Keras layer's counter starts afresh even if the search did not find the layer.
+            if epoch or _KERAS_STATE in getattr(generator, "name", ""):
+                generators.branch(generator, own if epoch else 0)
+        checksum = _checksum(made)
+        self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
+        self._checksums[context.input_pipeline_id] = checksum
+        return dataset
+
+    def _build(self, first: int, own: int, context: Any) -> tuple[Any, list[Any], set[int]]:
+        """The dataset, all stages made, and the places of those that got the epoch's own seed."""
+        varied: set[int] = set()
+        # Made here, since a `tf.function` that is traced again may make no variable.
+        with tf.device("CPU:0"):
+            generator = keras.random.SeedGenerator(first, name="seed_generator")
+        with (
+            self._rewinding(),
+            generators.seeded(first),
+            generators.seeded_entropy(first),
+            keras_compat.fresh_globals(),
+            keras_compat.using_global_seed_generator(generator),
+            tf_compat.seeded(first),
+            tf_compat.choosing_seeds(self._chooser(first, own, varied)) as stages,
+            tf.device("CPU:0"),
+        ):
+            dataset = _call(self._source.fn, self._source.params, context)
+            # `set_random_seed` replaces it.
+            tf_compat.keep_alive(dataset, generator, keras_compat.global_seed_generator())
+        self._once = _run_once(dataset, stages)
+        return dataset, stages.made, varied
+
+    def _chooser(
+        self, first: int, own: int, varied: set[int]
+    ) -> Callable[[tf_compat.Draw], tuple[Any, Any]]:
+        op_seeds, global_seed = random.Random(own), self._source.global_seed
+        is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
+
+        def choose(draw: tf_compat.Draw) -> tuple[Any, Any]:
+            outer, inner = draw.seeds
+            is_seeded_inside = tf_compat.global_seed() != first
+            # An op in a function starts again with each pass, so any seed of the user's fixes it.
+            is_unseeded = not (draw.has_seed or is_seeded_inside or is_seeded_outside)
+            varies = is_unseeded if draw.in_function else draw.reshuffles
+            fresh = (
+                inner if draw.has_seed or tf.inside_function() else op_seeds.randint(0, _MAX_SEED)
+            )
+            if varies and draw.stage not in self._once:
+                varied.add(draw.stage)
+                return own, fresh
+            if draw.has_seed and not is_seeded_inside and global_seed is not None:
+                # TensorFlow takes two zeros for no seed at all.
+                return global_seed, inner if global_seed or tf.is_tensor(
+                    inner
+                ) else inner or _MAX_SEED
+            return outer, inner
+
+        return choose
+
+    @contextlib.contextmanager
+    def _rewinding(self) -> Iterator[None]:
+        """Afterwards they stand where they stood, since another input may be drawing from them."""
+        before = [(each, generators.get_state(each)) for each, _ in self._outside.values()]
+        for generator, state in self._outside.values():
+            generators.set_state(generator, state)
+        try:
+            yield
+        finally:
+            for generator, state in before:
+                generators.set_state(generator, state)
+
+
+def _seed_of(seed: int, epoch: int) -> int:
+    return int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0] >> 1)
+
+
+def _run_once(dataset: Any, stages: tf_compat.Stages) -> set[int]:
+    """The places of the stages before a cache, and of those that only the function itself read."""
+    returned = tf_compat.upstream([dataset])
+    cached = tf_compat.upstream(filter(tf_compat.is_cache, returned.values()))
+    aside = tf_compat.upstream([*filter(tf_compat.is_cache, stages.made), *stages.consumed])
+    once = cached.keys() | (aside.keys() - returned.keys())
+    return {at for at, each in enumerate(stages.made) if id(each) in once}
+
+
+def _drawn_from(stages: list[Any]) -> list[Any]:
+    """The generators that these stages draw from while they run."""
+    found = []
+    for variables, functions in map(tf_compat.used_by, stages):
+        found += [each for each in variables if _KERAS_STATE in each.name or _TF_STATE in each.name]
+        found += generators.held_by(functions)
+    return list({id(each): each for each in found}.values())
+
+
+def _checksum(stages: list[Any]) -> int:
+    total = 0
+    for tensor in (each for stage in stages for each in tf_compat.source_tensors(stage)):
+        if tensor.shape.rank and tensor.dtype not in (tf.variant, tf.resource):
+            total = zlib.crc32(tf.io.serialize_tensor(tensor[:_ROWS_COMPARED]).numpy(), total)
+    return total
+
+
+def _call(input_fn: Callable[..., Any], params: Any, context: Any) -> Any:
+    signature = inspect.signature(input_fn)
+    given = {"context": context} | ({} if params is None else {"params": params})
+    passed = {name: value for name, value in given.items() if name in signature.parameters}
+    try:
+        signature.bind(**passed)
+    except TypeError as error:
+        raise ConfigError(
+            f"The input_fn can't be called: {error}. It may take `context`, and `params` if the "
+            "Trainer was given them."
+        ) from None
+    dataset = input_fn(**passed)
+    if not isinstance(dataset, tf.data.Dataset):
+        raise InputError(
+            f"The input_fn must return one tf.data.Dataset, this worker's pipeline; got a "
+            f"{type(dataset).__name__}. raydist distributes it."
+        )
+    return dataset

@@ -1,0 +1,282 @@
+"""A user's `input_fn` on one worker: sharding its dataset, and pulling batches ahead of the step."""
+
+import inspect
+import time
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import tf_compat
+from raydist.engine.inputs.epochs import Epochs
+from raydist.errors import ConfigError, InputError
+from raydist.log import quiet_start
+from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+
+_Policy = tf.data.experimental.AutoShardPolicy
+_BY_POLICY = {_Policy.DATA: "data", _Policy.FILE: "file", _Policy.OFF: "off", _Policy.AUTO: "auto"}
+_FORMS = "features, (features, labels) or (features, labels, weights)"
+
+
+class _Context(tf.distribute.InputContext):  # type: ignore[misc]
+    def get_per_replica_batch_size(self, global_batch_size: int) -> int:
+        replicas: int = self.num_replicas_in_sync
+        if global_batch_size % replicas:
+            raise InputError(
+                f"The input_fn asks to divide a batch of {global_batch_size} among {replicas} "
+                f"replicas. Make it a multiple of {replicas}, or take no context and end in "
+                f".batch({global_batch_size}), which raydist splits unevenly."
+            )
+        return global_batch_size // replicas
+
+
+class Elements:
+    """Batches of any shapes, stored end to end, so that one compiled loop can step through many.
+
+    Stored batch 0 is the stand-in for a replica that has no batch.
+    """
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+        if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
+            raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
+        for leaf in tf.nest.flatten(spec):
+            if not getattr(leaf, "shape", tf.TensorShape([1])).rank:
+                raise InputError(
+                    f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
+                    ".batch(n), and give py_function results a shape with tf.ensure_shape."
+                )
+        self._parts = tf.nest.flatten(spec, expand_composites=True)
+        self.signature = [
+            (
+                tf.TensorSpec((None,), part.dtype),
+                tf.TensorSpec((None,), tf.int64),
+                tf.TensorSpec((None, part.shape.rank), tf.int64),
+            )
+            for part in self._parts
+        ]
+        self.pull = tf.function(self._pull, autograph=False)
+
+    def _pull(self, iterator: Any, count: Any, stand_in: Sequence[Any]) -> tuple[Any, Any]:
+        """Up to `count` batches that fit `signature`, and the rows in each."""
+
+        def written(at: Any, arrays: Any, parts: Sequence[Any]) -> Any:
+            element = tf.nest.pack_sequence_as(self.spec, list(parts), expand_composites=True)
+            values = [
+                *(tf.reshape(each, [-1]) for each in parts),
+                *(tf.shape(each, tf.int64) for each in parts),
+            ]
+            return [
+                array.write(at, each)
+                for array, each in zip(arrays, [*values, rows_in(element)[None]], strict=True)
+            ]
+
+        def body(at: Any, _: Any, arrays: Any) -> Any:
+            found = iterator.get_next_as_optional()
+
+            def parts() -> Any:
+                return tf.nest.flatten(found.get_value(), expand_composites=True)
+
+            return (
+                at + 1,
+                found.has_value(),
+                tf.cond(found.has_value(), lambda: written(at, arrays, parts()), lambda: arrays),
+            )
+
+        kinds = [*(part.dtype for part in self._parts), *[tf.int64] * (len(self._parts) + 1)]
+        arrays = [
+            tf.TensorArray(kind, 0, True, infer_shape=False, element_shape=[None]) for kind in kinds
+        ]
+        start = (tf.constant(1), tf.constant(True), written(0, arrays, stand_in))
+        arrays = tf.while_loop(
+            lambda at, more, _: more & (at <= count), body, start, parallel_iterations=1
+        )[2]
+        *joined, rows = [array.concat() for array in arrays]
+        packed = []
+        for part, values, shapes in zip(
+            self._parts, joined, joined[len(self._parts) :], strict=False
+        ):
+            shapes = tf.reshape(shapes, [tf.size(rows), part.shape.rank])
+            packed.append((values, tf.pad(tf.cumsum(tf.reduce_prod(shapes, 1)), [[1, 0]]), shapes))
+        return packed, rows[1:]
+
+    def batch(
+        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
+    ) -> tuple[Any, Any, Any]:
+        parts = [
+            tf.ensure_shape(
+                tf.reshape(values[offsets[element] : offsets[element + 1]], shapes[element]),
+                part.shape,
+            )
+            for part, (values, offsets, shapes) in zip(self._parts, packed, strict=True)
+        ]
+        return cut(tf.nest.pack_sequence_as(self.spec, parts, expand_composites=True), start, stop)
+
+    def features(self, packed: Sequence[Any], element: Any, start: Any, stop: Any) -> Any:
+        return self.batch(packed, element, start, stop)[0]
+
+    def require_inputs(self) -> None:
+        """A pipeline's features are the inputs."""
+
+
+def rows_in(element: Any) -> Any:
+    first = next(each for each in tf.nest.flatten(element) if each is not None)
+    return tf.cast(
+        first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0], tf.int64
+    )
+
+
+def cut(element: Any, start: Any, stop: Any) -> tuple[Any, Any, Any]:
+    """Some rows of an element, as inputs, labels and weights."""
+
+    def rows(tensor: Any) -> Any:
+        if not isinstance(tensor, tf.SparseTensor):
+            return None if tensor is None else tensor[start:stop]
+        first, size = (tf.cast([each], tf.int64) for each in (start, stop - start))
+        inner = tensor.dense_shape[1:]
+        part = tf.sparse.slice(
+            tensor, tf.concat([first, inner * 0], 0), tf.concat([size, inner], 0)
+        )
+        part.set_shape([None, *tensor.shape[1:]])
+        return part
+
+    some = tf.nest.map_structure(rows, element)
+    inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(
+        some if isinstance(some, tuple) else (some,)
+    )
+    return inputs, labels, weights
+
+
+class Pipeline:
+    """Making one looks at the dataset. `start` begins an epoch, with a new call of the `input_fn`."""
+
+    def __init__(self, source: InputFn, replicas: Replicas) -> None:
+        self._source = source
+        self._epochs = Epochs(source)
+        self._replicas = replicas
+        self._workers = replicas.count // replicas.local
+        self._rank = replicas.first // replicas.local
+        takes_context = "context" in inspect.signature(source.fn).parameters
+        # The first pipeline has rows if any has, so every worker takes its sample from that.
+        dataset = self._dataset(epoch=0, pipeline=0)
+        batch_size = 1 if takes_context else _batch_size(dataset)
+        self.elements = Elements(dataset.element_spec)
+        shard = self._context_shard() if takes_context else self._choose_shard(dataset)
+        self.sample = next(iter(dataset), None)
+        if self.sample is None or not rows_in(self.sample):
+            raise InputError(
+                "The input_fn yields no rows" + (" for pipeline 0." if takes_context else ".")
+            )
+        is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
+        self.info = PipelineInfo(shard, batch_size, repr(dataset.element_spec), is_endless)
+
+    def start(self, epoch: int, skip: int) -> None:
+        dataset = self._dataset(epoch, self._rank)
+        if self.info.shard == "file":
+            dataset = self._by_file(dataset, self._rank)
+        has_rows = tf.autograph.experimental.do_not_convert(lambda *element: rows_in(element) > 0)
+        with tf.device("CPU:0"):
+            self._iterator = iter(dataset.filter(has_rows).skip(skip))
+
+    def pull(self, count: int) -> tuple[list[Any], Pulled]:
+        """Up to `count` more batches, for each local replica, and what the driver needs of them."""
+        started = time.monotonic()
+        with tf.device("CPU:0"):
+            stand_in = tf.nest.flatten(self.sample, expand_composites=True)
+            packed, rows = self.elements.pull(self._iterator, tf.constant(count), stand_in)
+        arrays = [values for values, _, _ in packed]
+        size = sum(
+            int(
+                tf.reduce_sum(tf.cast(tf.strings.length(each), tf.int64))
+                if each.dtype == tf.string
+                else len(each) * each.dtype.size
+            )
+            for each in arrays
+        )
+        seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
+        pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
+        return self._replicas.place(packed, to_device=self._source.prefetch_to_device), pulled
+
+    def stand_in(self) -> list[Any]:
+        """Only the sample, packed as `pull` would."""
+        with tf.device("CPU:0"):
+            iterator = iter(tf.data.Dataset.from_tensors(self.sample))
+            parts = tf.nest.flatten(self.sample, expand_composites=True)
+            packed, _ = Elements(iterator.element_spec).pull(iterator, tf.constant(0), parts)
+        return self._replicas.place(packed, to_device=False)
+
+    def _fingerprint(self, packed: Sequence[Any]) -> int:
+        """Of the labels, which random augmentation leaves alone."""
+        spec = self.elements.spec
+        if (
+            self.info.shard != "data"
+            or self._workers == 1
+            or not isinstance(spec, tuple)
+            or len(spec) < 2
+        ):
+            return 0
+        at = len(tf.nest.flatten(spec[0], expand_composites=True))
+        if at == len(packed):
+            return 0
+        values, offsets, _ = packed[at]
+        labels = values.numpy()[int(offsets[1]) :]
+        return zlib.crc32(b"".join(labels) if labels.dtype == object else labels.tobytes())
+
+    def _dataset(self, epoch: int, pipeline: int) -> Any:
+        return self._epochs.dataset(epoch, _Context(self._workers, pipeline, self._replicas.count))
+
+    def _context_shard(self) -> str:
+        if self._source.shard not in ("auto", "off"):
+            raise ConfigError(
+                f"An input_fn that takes a context shards for itself, so shard={self._source.shard!r} "
+                "would shard its data twice. Leave shard out."
+            )
+        return CONTEXT
+
+    def _choose_shard(self, dataset: Any) -> str:
+        shard = self._source.shard
+        if shard == "auto":
+            policy = dataset.options().experimental_distribute.auto_shard_policy
+            if policy not in _BY_POLICY:
+                raise ConfigError(
+                    f"raydist can't honour {policy}. Take a context, and shard with that."
+                )
+            shard = _BY_POLICY[policy]
+        if shard not in ("auto", "file"):
+            return shard
+        # One worker sees the same batches either way, and "data" may resume on more.
+        if self._workers == 1:
+            return "data"
+        with quiet_start():
+            try:
+                # Only a worker that gets a file checks that there are enough for all.
+                next(iter(self._by_file(dataset, 0)), None)
+                return "file"
+            except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
+                cause = error.message.split("}} ", 1)[-1].partition(". If you")[0]
+        if shard == "auto":
+            return "data"
+        raise InputError(
+            f'shard="file" needs a pipeline that reads at least one file for each of the '
+            f'{self._workers} workers. Use shard="data". TensorFlow says: {cause}'
+        )
+
+    def _by_file(self, dataset: Any, rank: int) -> Any:
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = _Policy.FILE
+        with tf.device("CPU:0"):
+            return tf_compat.auto_shard(dataset.with_options(options), self._workers, rank)
+
+
+def _batch_size(dataset: Any) -> int:
+    size = tf_compat.batch_size(dataset)
+    if size <= 0:
+        raise InputError(
+            "No batch size can be found in the input_fn's pipeline. End it in .batch(n) or "
+            ".padded_batch(n), with n the rows of one step over all workers; or give the input_fn "
+            "a `context` argument, and shard and batch for each replica yourself."
+        )
+    return size

@@ -1,0 +1,1 @@
+"""Calls `model_fn`, checks what it returns and builds it."""

@@ -1,0 +1,151 @@
+"""Calls a user's `model_fn`, and refuses a model that raydist would not train as Keras does."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint.state import State
+from raydist.engine import devices
+from raydist.engine.comm.replicas import Replicas, backing
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model import generators, variables
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.errors import ModelError
+from raydist.messages import ModelFactory
+
+
+@contextlib.contextmanager
+def building(factory: ModelFactory) -> Iterator[None]:
+    """The same seeds, names and settings in every process, leaving the caller's as they were."""
+    if keras.backend.backend() != "tensorflow":
+        raise ModelError(
+            f"Keras was loaded with the {keras.backend.backend()!r} backend. "
+            "Set KERAS_BACKEND=tensorflow before importing it."
+        )
+    floatx, seed = keras.config.floatx(), factory.config.seed
+    try:
+        with keras_compat.fresh_globals(), generators.seeded(seed), tf_compat.seeded(seed):
+            if factory.floatx:
+                keras.config.set_floatx(factory.floatx)
+            if factory.dtype_policy:
+                keras.config.set_dtype_policy(factory.dtype_policy)
+            keras.utils.set_random_seed(seed)
+            yield
+    finally:
+        keras.config.set_floatx(floatx)
+
+
+def uses_xla(program: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
+    """Whether the model was compiled with `jit_compile=True`. On a TPU all is compiled anyway."""
+    model = program.model
+    if model is None or not (model.compiled and model.jit_compile) or replicas.is_static:
+        return False
+    # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
+    if not replicas.is_distributed and tf.config.list_physical_devices("GPU"):
+        return False
+    is_shared = replicas.count > 1 and any(
+        getattr(layer, "synchronized", False) for layer in program.layers
+    )
+    for is_so, what in (
+        (eager, "eager=True"),
+        (program.spec.loss_fn or program.spec.train_step, "a loss_fn or a train_step"),
+        (is_shared, "synchronized batch norm"),
+    ):
+        if is_so:
+            raise ModelError(f"jit_compile=True can't be honoured with {what}. Leave one out.")
+    return True
+
+
+def check_layers(program: ResolvedSpec) -> None:
+    for layer in program.layers:
+        if getattr(layer, "stateful", False):
+            raise ModelError(
+                f"Layer {layer.name!r} is stateful, which ties each row to the row in its place in "
+                "the batch before. Use stateful=False, and pass any initial state as an input."
+            )
+
+
+def check_variables(own: variables.Variables, *, distributed: bool) -> None:
+    for variable in own.by_key.values():
+        name = variables.path(variable)
+        if getattr(variable, "overwrite_with_gradient", False):
+            raise ModelError(
+                f"Variable {name!r} is overwritten by its gradient, as in float8 training, "
+                "and such gradients can't be summed over replicas. Use mixed_bfloat16 instead."
+            )
+        if distributed and not isinstance(backing(variable), tf.distribute.DistributedValues):
+            raise ModelError(
+                f"Variable {name!r} was made outside model_fn, so replicas can't share "
+                "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
+            )
+        if backing(variable).dtype == tf.string or not backing(variable).shape.is_fully_defined():
+            raise ModelError(
+                f"Variable {name!r} can't be saved: it must hold numbers, in a fixed shape."
+            )
+
+
+def is_built(model: Any) -> bool:
+    return model is None or all(layer.built for layer in keras_compat.all_layers(model))
+
+
+def refresh_constants(program: ResolvedSpec) -> bool:
+    """`Normalization` computes from copies of its weights. Returns whether any was out of date."""
+    changed = False
+    for layer in program.layers:
+        if isinstance(layer, keras.layers.Normalization) and layer.weights:
+            before = np.array([layer.mean, layer.variance])
+            layer.finalize_state()
+            changed |= not np.array_equal(before, np.array([layer.mean, layer.variance]))
+    return changed
+
+
+def rebuild(
+    factory: ModelFactory, inputs: Any, state: State, replicas: Replicas | None = None
+) -> ResolvedSpec:
+    """The program in this process, holding the weights of `state`. By default it has no strategy."""
+    devices.accelerators()  # Quietly, before anything else looks for them.
+    replicas = replicas or Replicas()
+    with building(factory), replicas.scope():
+        program = ResolvedSpec(factory.model_fn())
+        if not is_built(program.model) and inputs:
+            program.model(symbolic(inputs))
+    own = variables.Variables(program)
+    for group in ("model", "state"):
+        for variable, value in own.matched(group, state.groups[group]):
+            replicas.set_total(variable, value)
+    variables.check_same_vocabularies(variables.vocabularies(program), state.about)
+    refresh_constants(program)
+    return program
+
+
+def describe_inputs(inputs: Any) -> Any:
+    """As JSON, so that the model can be built again without data."""
+    if inputs is None:
+        return None
+    if isinstance(inputs, Mapping):
+        return {"dict": {name: describe_inputs(each) for name, each in inputs.items()}}
+    if isinstance(inputs, list | tuple):
+        return {"list" if isinstance(inputs, list) else "tuple": list(map(describe_inputs, inputs))}
+    return {
+        "shape": [None, *inputs.shape[1:]],
+        "dtype": inputs.dtype.name,
+        "ragged": isinstance(inputs, tf.RaggedTensor),
+        "sparse": isinstance(inputs, tf.SparseTensor),
+    }
+
+
+def symbolic(described: Any) -> Any:
+    match described:
+        case None:
+            return None
+        case {"dict": members}:
+            return {name: symbolic(each) for name, each in members.items()}
+        case {"list": members}:
+            return list(map(symbolic, members))
+        case {"tuple": members}:
+            return tuple(map(symbolic, members))
+    return keras.KerasTensor(**described)

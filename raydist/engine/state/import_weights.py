@@ -1,0 +1,85 @@
+"""Weights that raydist didn't write: Keras's files and TensorFlow's checkpoints."""
+
+import io
+import re
+import zipfile
+from typing import Any
+
+import h5py
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint.state import Arrays
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.variables import Variables
+
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+READ_ERRORS = (OSError, KeyError, ValueError, zipfile.BadZipFile, tf.errors.OpError)
+
+
+def read_keras(data: bytes) -> Arrays:
+    """By each array's place in the file, and as `layer#index`. The model's code is not loaded."""
+    if zipfile.is_zipfile(io.BytesIO(data)):
+        data = zipfile.ZipFile(io.BytesIO(data)).read("model.weights.h5")
+    arrays: Arrays = {}
+
+    def visit(path: str, node: Any) -> None:
+        if (
+            isinstance(node, h5py.Dataset)
+            and node.dtype.kind in "biufV"
+            and not path.startswith("optimizer")
+        ):
+            array = np.asarray(node)
+            arrays[path] = (
+                array.view(tf.bfloat16.as_numpy_dtype)
+                if node.attrs.get("dtype") == "bfloat16"
+                else array
+            )
+            if layer := node.parent.attrs.get("name"):
+                arrays[f"{layer}#{path.rpartition('/')[2]}"] = arrays[path]
+
+    with h5py.File(io.BytesIO(data)) as file:
+        file.visititems(visit)
+    return arrays
+
+
+def keras_names(program: ResolvedSpec, own: Variables) -> dict[str, list[str]]:
+    """What each weight would be called in `read_keras`'s result, the surest first."""
+    places = {
+        key: place
+        for root in reversed(program.roots)
+        for key, place in keras_compat.h5_places(root).items()
+    }
+    found = {}
+    for name, variable in own.weights.items():
+        if id(variable) in places:
+            group, layer, key = places[id(variable)]
+            # A name from a counter says nothing of which layer it is.
+            found[name] = [
+                *([] if keras_compat.has_default_name(layer) else [f"{layer.name}#{key}"]),
+                f"{group}/{key}",
+            ]
+    return found
+
+
+def read_tensorflow(prefix: str) -> Arrays:
+    """By key. Those of `tf.train.Checkpoint` are also given by the names that their variables had."""
+    reader = tf.train.load_checkpoint(prefix)
+    numeric = [key for key, kind in reader.get_variable_to_dtype_map().items() if kind != tf.string]
+    arrays = {key.removesuffix(_VALUE): np.asarray(reader.get_tensor(key)) for key in numeric}
+    if reader.has_tensor("_CHECKPOINTABLE_OBJECT_GRAPH"):
+        for name, key in tf_compat.variable_names(
+            reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
+        ):
+            if key in numeric:
+                arrays.setdefault(name, arrays[key.removesuffix(_VALUE)])
+    return arrays
+
+
+def newest_prefix(note: bytes) -> str:
+    """From the file named `checkpoint`."""
+    found = re.search(r'^model_checkpoint_path: "(.*)"', note.decode(), re.M)
+    if not found:
+        raise ValueError("its file named checkpoint names none")
+    return found[1].rpartition("/")[2]

@@ -1,0 +1,37 @@
+"""Keeps an optimizer's first state true to the weights that training starts from."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.compat import keras_compat
+from raydist.engine.model.built import BuiltModel
+from raydist.errors import ModelError
+
+
+def first_states(net: BuiltModel, optimizer: Any) -> list[tuple[Any, Any]]:
+    """Each slot of a built optimizer, with the value that building it now would give."""
+    replicas, kind = net.replicas, type(keras_compat.inner_optimizer(optimizer))
+    # Keras's others start from constants, and a twin takes as much memory as the optimizer.
+    is_constant = kind.__module__.startswith("keras.") and "ScheduleFree" not in kind.__name__
+    if is_constant or not optimizer.built:
+        return []
+    values = map(np.asarray, replicas.read(optimizer.variables))
+    with replicas.alone(net.everything, 0), tf.device("CPU:0"):
+        try:
+            twin = type(optimizer).from_config(optimizer.get_config())
+            twin.build(keras_compat.optimized(optimizer))
+            return [
+                (ours, theirs.numpy())
+                for ours, theirs in zip(optimizer.variables, twin.variables, strict=True)
+                if len(ours.shape)
+            ]
+        except (TypeError, ValueError, NotImplementedError) as error:
+            if any(each.size and (each != each.flat[0]).any() for each in values):
+                raise ModelError(
+                    f"The optimizer {optimizer.name!r} seems to start from the weights, which have "
+                    "changed since it was built. Give it a get_config that has all its arguments, "
+                    f"so that it can be built again: {error}"
+                ) from None
+    return []

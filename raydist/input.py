@@ -1,0 +1,51 @@
+"""`Input`: where rows come from, and the part that each column plays."""
+
+import dataclasses
+from typing import Any
+
+from raydist.data.options import InputOptions
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Input(InputOptions):
+    """Rows for training or evaluation. It can be used again, and starts over each time.
+
+    Attributes:
+        source: A path, glob or URI, or a list of them, of Parquet, CSV, JSON Lines or TFRecord
+            files or of a folder of images; a `Csv`; a `ray.data.Dataset`; an Arrow table, a DataFrame
+            or a dict of arrays; or an `input_fn` that returns a batched `tf.data.Dataset`.
+        batch_size: The rows of one step, over all workers.
+        label: A column, a list of columns to put side by side, or a dict of those by output name.
+        features: The columns that the model gets. By default, all but the labels and weights.
+        weight: The column of sample weights, or a dict of columns by output name.
+        class_weight: A weight for each class, or a dict of those by output name.
+        classes: The labels in the order of their indices, or a dict of those by output name.
+            For a text label the default is its values, sorted.
+        shuffle: Give the rows a new, seeded order in each epoch.
+        shard: "data" gives each worker a slice of every batch, "file" gives it its own files and
+            "off" gives it all rows. "auto" is "data", or for an `input_fn` TensorFlow's rule.
+        drop_remainder: Leave out the last batch of each epoch if it is short.
+        transform: `transform(batch, rng)` maps each global batch, a dict of arrays, to another with
+            as many rows. It runs anew in each epoch.
+        columns: The columns to read. By default, those in use, or all for a `transform`.
+        defaults: By column, the value that stands in for a null or a NaN.
+        pad: What short lists are padded with, or a dict of that by column. By default 0 or "".
+    """
+
+    def class_names(self) -> list[Any] | dict[str, list[Any]]:
+        """The labels in the order of their indices. With a dict of labels, a dict of such lists."""
+        from raydist.data import local
+
+        return local.class_names(self)
+
+    def to_tf(self) -> Any:
+        """One pass over the features in this process, as a `tf.data.Dataset` for Keras's `adapt`.
+
+        It yields one tensor if the features are one column or go side by side, and else a dict.
+        """
+        from raydist.data import local
+        from raydist.engine.inputs import to_tf
+
+        if callable(self.source):
+            return to_tf.pipeline_features(self.source)
+        return to_tf.column_features(local.open_feed(self), local.shards)
