@@ -45,7 +45,7 @@ test-hub: setup
 	$(BIN)/uv pip install --quiet --python .venv-hub/bin/python --compile-bytecode \
 		--editable '.[examples,hub,dev]'
 	.venv-hub/bin/python -c 'import huggingface_hub as hub; hub.snapshot_download("timm/resnet18.a1_in1k", allow_patterns=["*.json", "*.safetensors"])'
-	$(WRAP) .venv-hub/bin/python -m pytest -m hub tests/test_jobs.py $(ARGS)
+	$(WRAP) .venv-hub/bin/python -m pytest -m hub tests/long/test_jobs.py $(ARGS)
 
 # The README's example, installed from a wheel and from git, away from this checkout.
 test-install: wheel

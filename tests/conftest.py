@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,10 +15,13 @@ from hypothesis import settings
 from raydist.cluster.group import WorkerGroup
 from raydist.worker.worker import Worker
 
-# Workers import the tests' models by name.
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
-)
+TESTS = Path(__file__).parent
+TIERS = ("unit", "local", "workers", "cluster", "long")
+
+# Workers import the tests' models, and the tests themselves, by name.
+FOLDERS = [str(each) for each in (TESTS, *(TESTS / tier for tier in TIERS))]
+sys.path.extend(each for each in FOLDERS if each not in sys.path)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 # Otherwise tests would join the cluster of a `ray start` here, or wait for one that was killed.
 os.environ.pop("RAY_ADDRESS", None)
 # Not under TMPDIR, which may be too long for the paths of Ray's sockets.

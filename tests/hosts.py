@@ -92,7 +92,7 @@ class Cluster:
         paths = [each for each in outer.pop("PYTHONPATH", "").split(os.pathsep) if each]
         self._environment = outer | {
             "PYTHONPATH": os.pathsep.join(
-                each for each in paths if Path(each) != Path(__file__).parent
+                each for each in paths if not Path(each).is_relative_to(Path(__file__).parent)
             ),
             "HOME": self._home.name,
             "RAY_TMPDIR": self._home.name,

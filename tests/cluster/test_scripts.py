@@ -13,7 +13,7 @@ from test_cluster import eventually, is_gone
 
 from raydist.checkpoint.store import Store
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 PRELUDE = """
 import time, numpy as np, ray, raydist

@@ -13,7 +13,7 @@ import raydist
 from raydist import ray_compat
 from raydist.cluster import spot
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LAUNCHED = ["cluster.yaml", "deploy/gcp-gpu.yaml", "deploy/gcp-tpu.yaml"]
 PINS = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "constraints.txt").read_text(), re.M))
 

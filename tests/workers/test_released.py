@@ -14,7 +14,7 @@ import tensorflow as tf
 import raydist
 from raydist import cli
 
-RELEASE = Path(__file__).parent / "fixtures" / "97eee84"
+RELEASE = Path(__file__).parents[1] / "fixtures" / "97eee84"
 
 
 def stored(name):

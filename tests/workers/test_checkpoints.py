@@ -18,7 +18,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Store
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def shuffled(batch_size=11):
