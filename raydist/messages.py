@@ -168,6 +168,10 @@ class WorkerInfo:
     pid: int
     node: str
 
+    @property
+    def label(self) -> str:
+        return f"worker {self.rank} (pid {self.pid} on {self.node})"
+
 
 @dataclass(frozen=True)
 class HookInfo:
@@ -194,7 +198,7 @@ class HookCall:
     epoch: int
     metrics: Metrics
     workers: tuple[WorkerInfo, ...]
-    totals: dict[str, Any]
+    totals: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

@@ -5,8 +5,8 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import NDArray
 
@@ -14,20 +14,20 @@ from raydist import checks, paths
 from raydist.checkpoint.store import Saved, Store
 from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
-from raydist.driver import evaluation, exports, following
+from raydist.driver import evaluation, exports, following, loaders
 from raydist.driver.executor import Executor
-from raydist.driver.hookset import HookSet
-from raydist.driver.judging import Validation
+from raydist.driver.loop import Plan, TrainingLoop
+from raydist.driver.recovery import with_recovery
 from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
-from raydist.driver.training import Plan, Training
+from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import checked_hooks
+from raydist.hooks.base import Signatures, checked_hooks
 from raydist.hooks.exporters import Exporter
 from raydist.hooks.progress import with_display
-from raydist.hooks.status import RayMetrics, Status
+from raydist.hooks.status import RayMetrics
 from raydist.hooks.tensorboard import Events
 from raydist.input import Input
 from raydist.log import logger
@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
 
     Which = int | str | os.PathLike[str] | Checkpoint | None
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -143,7 +145,7 @@ class Trainer:
         """
         every_steps = checks.optional_whole("every_steps", every_steps)
         checks.optional_seconds("every_secs", every_secs)
-        self._executor.check(valid)
+        loaders.check(self._executor, valid)
         trigger = (
             Trigger([every_steps], every_secs, time.monotonic())
             if every_steps or every_secs
@@ -156,8 +158,6 @@ class Trainer:
             Exporter,
             "raydist.hooks.ExportLatest, ExportBest or ExportFinal",
         )
-        for each in checked:
-            each._check(exports.checked_signatures)
         return self._train(
             train, validation, checked, (epochs, max_steps, steps), hooks, listeners, delay_secs
         )
@@ -191,7 +191,7 @@ class Trainer:
         """
         steps, name = _checked_scoring(steps, name)
         checks.optional_seconds("timeout_secs", timeout_secs)
-        self._executor.check(input)
+        loaders.check(self._executor, input)
         return (
             self._score(input, steps, name, saved)
             for saved in following.checkpoints(self._store, timeout_secs)
@@ -210,14 +210,14 @@ class Trainer:
             "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"
         )
         with self._executor.in_use():
-            self._executor.check(input)
+            loaders.check(self._executor, input)
             return prediction.predict(self._executor, self._store.find(checkpoint), input, names)
 
     def export(
         self,
         path: str | os.PathLike[str],
         *,
-        signatures: str | Mapping[str, Callable[[Any], Any] | None] | None = None,
+        signatures: Signatures = None,
         checkpoint: "Which" = None,
         per_replica: bool = False,
     ) -> None:
@@ -235,11 +235,7 @@ class Trainer:
         checks.flag("per_replica", per_replica)
         arguments = saved.record, saved.state, path, signatures
         if per_replica:
-            evaluation.with_recovery(
-                self._executor,
-                saved.record.step,
-                lambda: exports.export_per_replica(self._executor, *arguments),
-            )
+            self._retrying(saved, lambda: exports.export_per_replica(self._executor, *arguments))
         else:
             exports.export(self._factory, *arguments)
 
@@ -278,8 +274,8 @@ class Trainer:
         validation: Validation | None,
         exporters: Sequence[Hook],
         limits: tuple[int | None, ...],
-        hooks: Any,
-        listeners: Any,
+        hooks: Iterable[Hook],
+        listeners: Iterable[SaveListener],
         delay_secs: float | None,
     ) -> Result:
         names = ("epochs", "max_steps", "steps")
@@ -290,18 +286,18 @@ class Trainer:
         own = checked_hooks("hooks", hooks)
         if any(isinstance(hook, Exporter) for hook in own):
             raise ConfigError("Pass exporters to train_and_evaluate(exporters=...), not as hooks.")
-        called = HookSet(
-            [
-                *with_display(own),
-                *exporters,
-                Status(),
-                *([RayMetrics()] if self._executor.request else []),
-            ],
-            checks.each_a("listeners", listeners, SaveListener, "raydist.hooks.SaveListener"),
+        # Exporters come late, so that they get weights that another hook has put back.
+        called = [
+            *with_display(own),
+            *exporters,
+            *([RayMetrics()] if self._executor.request else []),
+        ]
+        listeners = checks.each_a(
+            "listeners", listeners, SaveListener, "raydist.hooks.SaveListener"
         )
         if delay_secs is not None:
             checks.number("delay_secs", delay_secs, least=0)
-        self._executor.check(input)
+        loaders.check(self._executor, input)
         if self._has_unused_params and not _takes_params(input.source):
             raise ConfigError(
                 "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
@@ -314,14 +310,20 @@ class Trainer:
                 input,
                 Goal(epochs, max_steps, end_step),
                 called,
+                listeners,
                 self._policy,
                 validation,
                 self._warm_start,
                 delay_secs,
             )
-            training = Training(self._executor, self._store, saved, plan)
+            loop = TrainingLoop(self._executor, self._store, saved, plan)
             del saved  # Its arrays may be large, and the first snapshot takes their place.
-            return training.run()
+            return loop.run()
+
+    def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:
+        """For work on a checkpoint, which other workers can simply do again."""
+        with self._executor.in_use():
+            return with_recovery(self._executor, work, lambda _: saved.record.step)
 
     def _score(
         self, input: Input, steps: int | None, name: str | None, saved: Saved
@@ -329,7 +331,7 @@ class Trainer:
         work = functools.partial(
             evaluation.evaluate, self._executor, input, saved.record, saved.state, steps
         )
-        scores = evaluation.with_recovery(self._executor, saved.record.step, work)
+        scores = self._retrying(saved, work)
         if name:
             writer = BackgroundWriter("TensorBoard")
             events = Events(paths.join(self._store.location, f"tensorboard/{name}"), writer)

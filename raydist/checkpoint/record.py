@@ -10,7 +10,7 @@ from raydist.messages import Metrics
 
 @dataclass(frozen=True)
 class Record:
-    """A job that has taken no step has no cursor yet.
+    """A job's progress, as a checkpoint stores it. Before the first step it has no cursor.
 
     Attributes:
         step: The global batches done.
@@ -60,6 +60,10 @@ class Record:
     @property
     def ends_epoch(self) -> bool:
         return bool(self.step and self.cursor and not self.cursor.position)
+
+    @property
+    def is_scored(self) -> bool:
+        return self.scored_at == self.step
 
     @property
     def logs(self) -> Metrics:

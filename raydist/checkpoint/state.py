@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Arrays = dict[str, NDArray[Any]]
+Array = NDArray[Any]
+Arrays = dict[str, Array]
 Checksums = dict[str, tuple[int, ...]]
 """By variable, one for each of a worker's replicas."""
 
@@ -53,7 +54,7 @@ class ReplicaValues:
     group: str
     name: str
     aggregation: str
-    values: NDArray[Any]
+    values: Array
 
     @property
     def key(self) -> str:
@@ -73,7 +74,7 @@ def joined(by_worker: Sequence[Sequence[ReplicaValues]]) -> list[ReplicaValues]:
     ]
 
 
-def aggregate(copies: ReplicaValues) -> NDArray[Any]:
+def aggregate(copies: ReplicaValues) -> Array:
     values = copies.values
     if copies.aggregation == "sum":
         return np.asarray(values.sum(axis=0, dtype=values.dtype))

@@ -8,8 +8,8 @@ from raydist.messages import COLD_SECS
 
 LEAST_SECS = 30.0
 # Calls whose length is known or is the user's to bound. Others may build, compile or copy a model.
-_STEADY = ("run", "pull", "call_hook")
-_COPYING = (
+STEADY = ("run", "pull", "call_hook")
+COPYING = (
     *("snapshot", "restore", "state_dict", "load_state_dict", "load_weights", "checksums"),
     *("get_variable", "set_variable", "learning_rates", "restart_optimizers", "repeat_writes"),
     *("warm_start_targets", "begin_evaluation", "end_evaluation"),
@@ -55,7 +55,7 @@ class Timeouts:
         """`phases` are what the workers have been seen to do during the call."""
         seen = set((phases or {}).values())
         cold = max(COLD_SECS, self._fixed or 0)
-        if method not in _STEADY or "compiling" in seen:
+        if method not in STEADY or "compiling" in seen:
             return cold
         if self._fixed:
             return self._fixed
@@ -66,7 +66,7 @@ class Timeouts:
 
     def silence(self, method: str, limit: float) -> float:
         """How long a worker may give no answer. Loading and tracing can hold Python's lock for long."""
-        if self._fixed and method in _COPYING:
+        if self._fixed and method in COPYING:
             return self._fixed
         return min(limit, max(LEAST_SECS, self._fixed or 2 * LEAST_SECS))
 

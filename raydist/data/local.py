@@ -28,12 +28,12 @@ def open_feed(input: InputOptions) -> ColumnDataset:
 
         connect()
         tasks = RayTasks()
-    feed = feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
-    columns, doubts = feed.report(feed.layout)
+    dataset = feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
+    columns, doubts = dataset.report(dataset.layout)
     logger.info("%s", columns)
     for doubt in doubts:
         logger.warning("%s", doubt)
-    return feed
+    return dataset
 
 
 def feed_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
@@ -47,10 +47,10 @@ def feed_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) ->
     )
 
 
-def shards(feed: ColumnDataset, layout: Schema) -> Iterator[Shard]:
-    stream = ColumnIterator(feed, layout, feed.start, end_epoch=1)
-    while stream.cursor.epoch == 0:
-        yield next(iter(stream.take(2**31).rows(0).values())).get()
+def shards(dataset: ColumnDataset, layout: Schema) -> Iterator[Shard]:
+    batches = ColumnIterator(dataset, layout, dataset.start, end_epoch=1)
+    while batches.get_state().epoch == 0:
+        yield next(iter(batches.take(2**31).rows(0).values())).get()
 
 
 def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
@@ -59,11 +59,11 @@ def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
     targets = roles.targets(input)
     found = {target.output or "": list(target.classes) for target in targets if target.classes}
     if len(found) < len(targets):
-        feed = open_feed(input)
+        dataset = open_feed(input)
         try:
-            found = classes.of(feed.layout_for({}))
-        except SchemaError as misfit:
-            raise feed.explain(misfit) from None
+            found = classes.of(dataset.layout_for({}))
+        except SchemaError as error:
+            raise dataset.explain(error) from None
     if not found:
         raise ConfigError(
             "The label holds numbers, which are used as they are, so it has no class names."

@@ -1,172 +1,187 @@
 """The `context` that hooks on the driver are given."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
+import numpy as np
 
+from raydist import checks, paths
+from raydist.checkpoint import state as states
+from raydist.checkpoint.state import Array, Arrays
 from raydist.data.options import InputOptions
-from raydist.driver import exports
-from raydist.messages import WorkerInfo
+from raydist.driver import evaluation, exports, schedule
+from raydist.driver.checkpointer import Checkpointer
+from raydist.driver.executor import Executor
+from raydist.driver.train_state import TrainState
+from raydist.errors import ConfigError
+from raydist.hooks.base import Context, Signatures
+from raydist.messages import Metrics, WorkerInfo
 from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
-    from raydist.driver.training import Training
+    from raydist.engine.callback_model import CallbackModel
 
 
-class DriverContext:
-    """Implements `hooks.Context`. The names with an underscore are for raydist's own hooks."""
+class DriverContext(Context):
+    """A `hooks.Context`, which documents its members. `check` raises if a signal has come."""
 
-    def __init__(self, training: "Training") -> None:
-        self._training = training
-        self._model_dir = training.store.location
-        self._validates = training.validation is not None
-        self._epochs = training.goal.epochs
-        self._last_step: int | None = None
-        self.workers: Sequence[WorkerInfo] = ()
+    def __init__(
+        self,
+        state: TrainState,
+        executor: Executor,
+        checkpointer: Checkpointer,
+        check: Callable[[], None],
+    ) -> None:
+        self._state, self._executor, self._checkpointer = state, executor, checkpointer
+        self._check = check
+        self._model: CallbackModel | None = None
 
     @property
     def step(self) -> int:
-        return self._training.record.step
+        return self._state.record.step
 
     @property
     def epoch(self) -> int:
-        return self._training.record.epoch
+        return self._state.record.epoch
 
     @property
-    def metrics(self) -> Mapping[str, Any]:
-        training = self._training
-        return {**training.runner.metrics, **(training.record.scores if self._evaluated else {})}
+    def metrics(self) -> Metrics:
+        run = self._state.last_run
+        return {**(run.metrics if run else {}), **(self.scores or {})}
+
+    @property
+    def workers(self) -> Sequence[WorkerInfo]:
+        return self._state.workers
+
+    @property
+    def logs(self) -> Metrics:
+        return self._state.record.logs
+
+    @property
+    def scores(self) -> Metrics | None:
+        return dict(self._state.record.scores) if self._state.record.is_scored else None
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self._state.record.ends_epoch
+
+    @property
+    def step_values(self) -> tuple[Arrays, Array]:
+        return self._state.last_run.counted if self._state.last_run else ({}, np.empty(0))
+
+    @property
+    def learning_rates(self) -> Mapping[str, float]:
+        return self._state.last_run.result.rates if self._state.last_run else {}
+
+    @property
+    def rows(self) -> int:
+        return self._state.rows
+
+    @property
+    def times(self) -> Mapping[str, float]:
+        return self._state.times.seconds()
+
+    @property
+    def failures(self) -> Sequence[tuple[int, str]]:
+        return tuple(self._state.failures)
+
+    @property
+    def model_dir(self) -> str:
+        return self._checkpointer.store.location
+
+    @property
+    def total_epochs(self) -> int | None:
+        return self._state.goal.epochs
+
+    @property
+    def total_steps(self) -> int | None:
+        return self._state.last_step
+
+    @property
+    def has_validation(self) -> bool:
+        return self._state.has_validation
+
+    @property
+    def is_finished(self) -> bool:
+        return self._state.record.finished
 
     def stop(self) -> None:
-        self._training.stop_at = min(self.step, self._training.stop_at or self.step)
+        self._state.stop_at = schedule.first(self.step, self._state.stop_at)
 
     def save(self) -> None:
-        keeper = self._training.keeper
-        keeper.save_wanted = True
-        keeper.is_changed |= self.step == 0 and keeper.folder is None
+        self._checkpointer.request_save()
+        if self.step == 0 and self._checkpointer.folder is None:
+            self._checkpointer.mark_changed()
 
-    def evaluate(self, input: InputOptions) -> dict[str, Any]:
-        return self._training.evaluate(input)
+    def snapshot(self) -> None:
+        self._checkpointer.request_snapshot()
 
-    def get(self, name: str) -> Any:
-        return self._training.workers("read a variable").get(name)
+    def wait_for_saves(self) -> None:
+        self._checkpointer.wait()
 
-    def set(self, name: str, value: Any) -> None:
-        self._training.workers("set a variable").group.call(Worker.set_variable, name, value)
-        self._training.keeper.is_changed = True
-
-    @property
-    def _rows(self) -> int:
-        """The rows that this call of `train` has computed."""
-        return self._training.runner.rows
-
-    @property
-    def _times(self) -> dict[str, float]:
-        return self._training.times.seconds()
-
-    @property
-    def _is_finished(self) -> bool:
-        return self._training.record.finished
-
-    @property
-    def _has_begun(self) -> bool:
-        return self._training.has_begun
-
-    @property
-    def _failures(self) -> list[tuple[int, str]]:
-        return self._training.failed
-
-    @property
-    def _rates(self) -> dict[str, float]:
-        return self._training.runner.rates
-
-    @property
-    def _run_values(self) -> tuple[Mapping[str, NDArray[Any]], NDArray[Any]]:
-        """What each step of the last run gave, and its rows. Skipped steps are left out."""
-        return self._training.runner.counted
-
-    @property
-    def _logs(self) -> Mapping[str, Any]:
-        return self._training.record.logs
-
-    @property
-    def _scores(self) -> Mapping[str, Any]:
-        return self._training.record.scores
-
-    @property
-    def _evaluated(self) -> bool:
-        return self._training.record.scored_at == self.step
-
-    @property
-    def _ends_epoch(self) -> bool:
-        return self._training.record.ends_epoch
-
-    @property
-    def _current_epoch(self) -> int:
-        """The epoch of the last step, counted from 1."""
-        return self.epoch + (not self._ends_epoch)
-
-    def _weights(self) -> Mapping[str, NDArray[Any]]:
-        groups = self._training.workers("read the weights").snapshot()[0].groups
-        return {**groups["model"], **groups["state"]}
-
-    def _on_workers(self, method: str) -> list[Any]:
-        return self._training.workers(method).group.call(getattr(Worker, method))
-
-    def _call_on_workers(self, hook: int, event: str, *, chief_only: bool) -> None:
-        training = self._training
-        with training.risking("call a hook") as executor:
-            replies = executor.call_users(training.call(hook, event), chief_only=chief_only)
-        if any(reply.stop for reply in replies):
-            self.stop()
-        if any(reply.save for reply in replies):
-            self.save()
-        training.keeper.is_changed |= any(reply.writes for reply in replies)
-
-    def _wait_for_saves(self) -> None:
-        self._training.saver.flush()
-
-    def _snapshot_soon(self) -> None:
-        self._training.keeper.snapshot_wanted = True
-
-    def _pin(self, name: str) -> None:
-        """Has this step saved, and kept until the name is pinned to another."""
-        self._training.update(pins={**self._training.record.pins, name: self.step})
-        self._training.keeper.is_changed = True
+    def keep_checkpoint(self, name: str) -> None:
+        checks.instance("name", name, str, "string")
+        self._checkpointer.pins[name] = self.step
+        self._checkpointer.mark_changed()
         self.save()
 
-    def _load_pinned(self, name: str) -> None:
-        training = self._training
-        step = training.record.pins.get(name, self.step)
-        if step != self.step:
-            training.workers("load weights").group.call(
-                Worker.load_weights, training.store.find(step).state, "averages"
+    def load_checkpoint(self, name: str) -> bool:
+        step = self._checkpointer.pins.get(name)
+        if step not in (None, self.step):
+            state = self._checkpointer.store.find(step).state
+            self._executor.require_in_step("load weights").call(
+                Worker.load_weights, state, "averages"
             )
-            training.keeper.is_changed = True
+            self._checkpointer.mark_changed()
+        return step is not None
 
-    def _export(self, path: str, signatures: Any) -> None:
-        executor = self._training.workers("export")
-        exports.export(
-            executor.factory, self._training.record, executor.snapshot()[0], path, signatures
-        )
+    def evaluate(self, input: InputOptions) -> Metrics:
+        return evaluation.evaluate_live(self._executor, input, self._state, None, self._check)
 
-    def _shadow(self) -> Any:
-        from raydist.engine.callback_model import CallbackModel
+    def get(self, name: str) -> Any:
+        found = self._executor.require_in_step("read a variable").call(Worker.get_variable, name)
+        return states.aggregate(states.joined([[values] for values in found])[0])[()]
 
-        executor = self._training.workers("copy the model")
-        return CallbackModel(executor.factory, executor.built, executor.snapshot()[0])
+    def set(self, name: str, value: object) -> None:
+        self._executor.require_in_step("set a variable").call(Worker.set_variable, name, value)
+        self._checkpointer.mark_changed()
+
+    def weights(self) -> Arrays:
+        groups = self._live_state("read the weights").groups
+        return {**groups["model"], **groups["state"]}
+
+    def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
+        path, state = paths.lasting(checks.path("path", path)), self._live_state("export")
+        exports.export(self._executor.factory, self._state.record, state, path, signatures)
 
     @contextlib.contextmanager
-    def _shadowing(self, shadow: Any) -> Iterator[None]:
-        """The shadow holds the live state in here, and what is changed in it reaches the workers."""
-        executor = self._training.workers("copy the model")
-        shadow.load(executor.snapshot()[0], executor.group.call(Worker.learning_rates)[0])
-        yield
-        weights, rates = shadow.changes()
+    def model(self) -> Iterator[Any]:
+        from raydist.engine.callback_model import CallbackModel
+
+        executor, state = self._executor, self._live_state("copy the model")
+        self._model = self._model or CallbackModel(executor.factory, executor.model, state)
+        self._model.load(state, executor.group.call(Worker.learning_rates)[0])
+        yield self._model.model
+        weights, rates = self._model.changes()
         if weights:
             executor.group.call(Worker.load_weights, weights, "none")
-            self._training.keeper.is_changed = True
+            self._checkpointer.mark_changed()
         for name, rate in rates.items():
             self.set(name, rate)
+
+    def start_profile(self) -> Callable[[], list[bytes]]:
+        group = self._executor.require_in_step("profile")
+        group.call(Worker.start_profile)
+
+        def stop() -> list[bytes]:
+            if self._executor.require_in_step("profile") is not group:
+                raise ConfigError("The workers that were being profiled have been replaced.")
+            return group.call(Worker.stop_profile)
+
+        return stop
+
+    def _live_state(self, action: str) -> states.State:
+        self._executor.require_in_step(action)
+        return self._executor.snapshot()[0]

@@ -2,11 +2,11 @@
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from raydist import checks
+from raydist.checkpoint.state import Array, Checksums
 from raydist.cluster.group import WorkerGroup
 from raydist.errors import WorkerLostError
 from raydist.worker.worker import Worker
@@ -14,17 +14,22 @@ from raydist.worker.worker import Worker
 # Unlike processors round differently, and a GPU adds up sparse updates in no fixed order.
 _ROUNDING = 1e-5
 
-Checksums = dict[str, tuple[int, ...]]
-"""By variable, one for each of a worker's replicas."""
 
-
-def differing(by_worker: Sequence[Checksums]) -> list[str]:
+def _differing(by_worker: Sequence[Checksums]) -> list[str]:
     return [key for key in by_worker[0] if len({c for each in by_worker for c in each[key]}) > 1]
 
 
-def check(group: WorkerGroup, by_worker: Sequence[Checksums], warn: Callable[[str], None]) -> None:
-    """Evens out differences of rounding, to the chief's value. Any other is a lost worker."""
-    for key in differing(by_worker):
+def check(
+    group: WorkerGroup,
+    checksums: Sequence[tuple[Checksums, Checksums]],
+    warn: Callable[[str], None],
+) -> None:
+    """Evens out differences of rounding, to the chief's value. Any other is a lost worker.
+
+    Each worker gives `checksums` of the variables that training keeps alike, and of the rest.
+    """
+    by_worker, loose = zip(*checksums, strict=True)
+    for key in _differing(by_worker):
         copies = [(rank, each) for rank, own in enumerate(by_worker) for each in own[key]]
         usual = collections.Counter(each for _, each in copies).most_common(1)[0][0]
         odd = sorted({rank for rank, each in copies if each != usual})
@@ -36,10 +41,7 @@ def check(group: WorkerGroup, by_worker: Sequence[Checksums], warn: Callable[[st
         # Of two, nothing tells which is right.
         rest = "worker 0" if len(group.workers) == 2 and worker.rank else "the other replicas"
         more = f", as do workers {checks.listed(odd[1:])}" if odd[1:] else ""
-        text = (
-            f"worker {worker.rank} (pid {worker.pid} on {worker.node}) holds another value of "
-            f"{name!r} than {rest}{more}"
-        )
+        text = f"{worker.label} holds another value of {name!r} than {rest}{more}"
         if gap > max(_ROUNDING, 2**-7 if chiefs.dtype.itemsize == 2 else 0):
             raise WorkerLostError(
                 f"{text}, by {gap:.2g} of its size. That state is not saved. Check the device, and "
@@ -48,9 +50,15 @@ def check(group: WorkerGroup, by_worker: Sequence[Checksums], warn: Callable[[st
             )
         warn(f"{text}, by no more than rounding. All replicas go on with the chief's")
         group.call(Worker.load_state_dict, {key: chiefs})
+    for key in _differing(loose):
+        warn(
+            f"replicas hold different values of {key.partition(':')[2]!r}, and the first one's "
+            "is saved. Each writes to it from its own rows: give it an aggregation, "
+            "'mean', 'sum' or 'only_first_replica'"
+        )
 
 
-def _gap(one: Any, other: Any) -> float:
+def _gap(one: Array, other: Array) -> float:
     """The largest difference, as a share of the largest value."""
     one, other = one.astype(np.float64), other.astype(np.float64)
     is_same = (one == other) | (np.isnan(one) & np.isnan(other))

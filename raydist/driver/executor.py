@@ -2,81 +2,66 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+import logging
+from collections.abc import Callable, Iterator, Sequence
 
 from raydist import checks
 from raydist.checkpoint import state as states
-from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.cluster.group import LocalPool, WorkerGroup, WorkerPool
 from raydist.cluster.request import Request
 from raydist.config import Recovery
-from raydist.data import sources
-from raydist.data.dataset import ColumnDataset
-from raydist.data.iterator import RunInput
-from raydist.data.options import InputOptions
+from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
-from raydist.data.source import KnownSchema
-from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.driver import drift
-from raydist.driver.feeds import Feeds
+from raydist.driver.dataset_cache import DatasetCache
 from raydist.driver.health import Stragglers
-from raydist.driver.pipelines import PipelineSupply
-from raydist.driver.schedule import Pacer
-from raydist.driver.supply import ColumnSupply, Supply
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
-from raydist.messages import (
-    HookCall,
-    HookReply,
-    InputFn,
-    ModelFactory,
-    ModelInfo,
-    RunRequest,
-    RunResult,
-)
-from raydist.worker.worker import Worker
+from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
+from raydist.worker.worker import RunRows, Worker
 
 
 class Executor:
-    """Starts workers when they are first needed.
+    """The owner of a Trainer's worker group, and of the model and the inputs that it has open.
 
     Attributes:
         holds: The checkpoint whose training state the workers hold, if there is one.
-        most: How many workers the next group may have, if fewer than were asked for.
+        max_workers: How many workers the next group may have, if fewer than were asked for.
+        is_in_step: Whether all workers are known to hold the state of the job's current step.
     """
 
     def __init__(
-        self, factory: ModelFactory, request: Request | None, params: Any, recovery: Recovery
+        self, factory: ModelFactory, request: Request | None, params: object, recovery: Recovery
     ) -> None:
-        self.factory, self.request, self.recovery = factory, request, recovery
-        self._params = params
+        self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
+        self.datasets = DatasetCache()
+        self.holds: str | None = None
+        self.max_workers: int | None = None
         self._pool: WorkerPool | None = None
         self._group: WorkerGroup | None = None
-        self._built: ModelInfo | None = None
-        self._feeds = Feeds()
-        self._said: set[str] = set()
-        # The sizes of group on which the model has been searched for limits.
-        self._probed: set[int] = set()
-        self._dealt: dict[bool, set[str]] = {}
-        self._in_use = self._can_train = self._is_set_up = False
-        self.holds: str | None = None
-        self.most: int | None = None
+        self._model: ModelInfo | None = None
+        self._logged: set[str] = set()
+        # The sizes of group on which the model has been searched for what isn't exact.
+        self._checked_sizes: set[int] = set()
+        self.is_in_step = self._in_use = self._can_train = self._is_set_up = False
 
     @property
     def group(self) -> WorkerGroup:
-        if self._group is None:
-            self._pool = self._pool or start_pool(self.request, self.recovery)
-            self._group = self._pool.start(self.most)
-            self._stragglers = Stragglers()
+        assert self._group is not None
         return self._group
 
     @property
-    def built(self) -> ModelInfo:
-        assert self._built is not None
-        return self._built
+    def model(self) -> ModelInfo:
+        assert self._model is not None
+        return self._model
+
+    def start(self) -> WorkerGroup:
+        """Starts workers, unless there are some."""
+        if self._group is None:
+            self._pool = self._pool or start_pool(self.request, self.recovery)
+            self._group, self._stragglers = self._pool.start(self.max_workers), Stragglers()
+        return self._group
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -85,89 +70,35 @@ class Executor:
             raise ConfigError(
                 "This Trainer is in the middle of another call. From a hook, use context.evaluate."
             )
-        self._in_use = True
+        self._in_use, self.is_in_step = True, False
         try:
             yield
         except BaseException:
             self.close()
             raise
         finally:
-            self._in_use, self.most = False, None
-            self._feeds.end_call()
+            self._in_use, self.max_workers = False, None
+            self.datasets.end_call()
 
-    def check(self, input: InputOptions) -> None:
-        if not isinstance(input, InputOptions):
-            raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
-        if input.batch_size is None and not callable(input.source):
+    def require_in_step(self, action: str) -> WorkerGroup:
+        if not self.is_in_step:
             raise ConfigError(
-                "The Input needs a batch_size: the rows of one step, over all workers."
+                f"Can't {action} before `begin` or after an error: the workers' state is not known."
             )
-        request = self.request
-        varies = (
-            request
-            and request.workers > 1
-            and (request.least < request.workers or self.factory.config.stagger)
-        )
-        if varies and (callable(input.source) or input.shard in ("file", "off")):
-            kind = "an input_fn" if callable(input.source) else f"shard={input.shard!r}"
-            raise ConfigError(
-                f"With {kind} the order of rows depends on the worker count, so the group can't be "
-                "elastic or staggered. Give a fixed num_workers, and no stagger."
-            )
+        return self.group
 
-    def input_fn(self, input: InputOptions, record: Record, *, training: bool) -> InputFn:
-        config = self.factory.config
-        return InputFn(
-            input.source,
-            self._params,
-            input.shard,
-            config.seed,
-            config.prefetch_to_device,
-            record.global_seed,
-            record.reseeded_epoch if training else None,
-        )
+    @contextlib.contextmanager
+    def stepping(self, action: str) -> Iterator[None]:
+        """Around work that may leave the workers anywhere if it fails."""
+        self.require_in_step(action)
+        self.is_in_step = False
+        yield
+        self.is_in_step = True
 
-    def open(
-        self, input: InputOptions, record: Record, *, training: bool, may_release: bool = True
-    ) -> Supply:
-        """Opens `input` and has the workers starting, in the order that fails or finishes soonest."""
-        self.check(input)
-        if callable(input.source):
-            return PipelineSupply(
-                self.input_fn(input, record, training=training),
-                self.group,
-                self._topology(len(self.group.workers)),
-                self.warn_once,
-                training=training,
-            )
-        open_feed = functools.partial(self._open_feed, input, may_release)
-        feed = self._feeds.get(input, record, open_feed, training=training)
-        feed.recut(self._topology(len(self.group.workers)))
-        read_as_text = functools.partial(self._feeds.read_as_text, input)
-        return ColumnSupply(feed, record, self.recovery.stall_secs, read_as_text)
-
-    def _open_feed(
-        self, input: InputOptions, may_release: bool, known: KnownSchema
-    ) -> tuple[ColumnDataset, sources.Stamp]:
-        tasks = functools.cache(
-            ray_tasks if self.request or sources.is_dataset(input) else ThreadTasks
-        )
-        survey = sources.survey(input, tasks, known=known)
-        if sources.is_lazy_dataset(input):
-            self.make_room_for_data(may_release=may_release, then_start=True)
-        elif survey.is_slow:
-            _ = self.group
-        cut = self._topology(self.request.workers if self.request else 1)
-        assert input.batch_size
-        feed = ColumnDataset(
-            input,
-            survey.open(),
-            tasks,
-            batch_size=input.batch_size,
-            seed=self.factory.config.seed,
-            cut=cut,
-        )
-        return feed, survey.stamp
+    def topology(self, *, as_requested: bool = False) -> Topology:
+        if as_requested:
+            return self._topology(self.request.workers if self.request else 1)
+        return self._topology(len(self.group.workers))
 
     def free_gpus(self) -> int:
         """For predictors. Returns how many each may take."""
@@ -184,7 +115,8 @@ class Executor:
 
         runtime.connect()
         if placement.leaves_room_for_data(None if self._pool or not then_start else self.request):
-            _ = then_start and self.group
+            if then_start:
+                self.start()
         elif self._pool and may_release:
             logger.info("the workers hold the CPUs that the Dataset needs, so they give way to it")
             self._release()
@@ -194,133 +126,101 @@ class Executor:
                 "Call its materialize() before training."
             )
 
-    def build(self, supply: Supply, *, training: bool) -> ModelInfo:
-        if self._built is None or (training and not self._can_train):
+    def build(self, example: Shard | str, *, training: bool) -> ModelInfo:
+        """Has each worker call `model_fn`, unless it holds a model that will do."""
+        group, size = self.group, len(self.group.workers)
+        if self._model is None or (training and not self._can_train):
             self.forget_model()
-            _check_alike(self.group.call(Worker.build, self.factory, supply.example, training))
-            size = len(self.group.workers)
-            built: ModelInfo = self.group.call(Worker.dry_run, size not in self._probed)[0]
-            self._probed.add(size)
-            for limit in built.limits:
+            _check_alike(group.call(Worker.build, self.factory, example, training))
+            model = group.call(Worker.dry_run, size not in self._checked_sizes)[0]
+            self._checked_sizes.add(size)
+            for limit in model.limits:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
-            self._built, self._can_train = built, training
-        elif not isinstance(supply.example, str):
-            self.group.call(Worker.check_example, supply.example)
-        columns, doubts = supply.report(self._built.features)
-        if columns and columns not in self._said:
-            self._said.add(columns)
-            logger.info("%s", columns)
-        for doubt in doubts:
-            self.warn_once(doubt)
-        return self._built
-
-    def pacer(self) -> Pacer:
-        return Pacer(self.built.steps_per_run, len(self.group.workers), self.recovery.stall_secs)
+            self._model, self._can_train = model, training
+        elif not isinstance(example, str):
+            group.call(Worker.check_example, example)
+        return self._model
 
     def set_up(self, call: HookCall) -> None:
         """Calls `local_init_fn` on workers that haven't had that yet."""
-        if not self._is_set_up and "local_init_fn" in self.built.scaffold:
-            self.call_users(dataclasses.replace(call, event="local_init_fn"), chief_only=False)
+        if not self._is_set_up and "local_init_fn" in self.model.scaffold:
+            self.call_hook(dataclasses.replace(call, event="local_init_fn"), chief_only=False)
         self._is_set_up = True
 
     def forget_model(self) -> None:
         """The next `build` calls `model_fn` again."""
-        self._built = self.holds = None
-        self._is_set_up = False
-        self._dealt.clear()
+        self._model = self.holds = None
+        self._is_set_up = self.is_in_step = False
 
-    def run(self, work: RunInput, *, training: bool, step: int, reset_metrics: bool) -> RunResult:
-        order = RunRequest(
-            training, work.offset, len(work.sizes), step, reset_metrics, work.batch_size
-        )
-        rows = {worker.rank: work.rows(worker.rank) for worker in self.group.workers}
-        if isinstance(rows[0], dict):
-            # Handing a shard over is most of what a run costs the driver, so it is done once.
-            held, self._dealt[training] = self._dealt.get(training, set()), set(rows[0])
-            rows = {
-                rank: {key: None if key in held else shard for key, shard in own.items()}
-                for rank, own in rows.items()
-            }
-        reports = self.group.run(order, list(rows.values()))
-        for note in sorted({note for report in reports for note in report.notes}):
+    def run(self, request: RunRequest, rows: Callable[[int], RunRows]) -> RunResult:
+        """The chief's result, with the group's times. `rows` are by rank."""
+        workers = self.group.workers
+        results = self.group.run(request, [rows(worker.rank) for worker in workers])
+        for note in sorted({note for result in results for note in result.notes}):
             self.warn_once(note)
-        if training and (
-            slow := self._stragglers.observe([(each.seconds, each.reducing) for each in reports])
-        ):
-            worker = self.group.workers[slow[0]]
+        times = [(result.seconds, result.reducing) for result in results]
+        if request.training and (slow := self._stragglers.observe(times)):
             logger.warning(
-                "worker %d (pid %d on %s) is steadily slower: "
-                "its part of a step takes %.1f times as long as the others'",
-                worker.rank,
-                worker.pid,
-                worker.node,
+                "%s is steadily slower: its part of a step takes %.1f times as long as the others'",
+                workers[slow[0]].label,
                 slow[1],
             )
         return dataclasses.replace(
-            reports[0],
-            waited=max(each.waited for each in reports),
-            seconds=max(each.seconds for each in reports),
-            # The slowest worker waits for nobody, so its time is what the sums themselves take.
-            reducing=min(each.reducing for each in reports),
+            results[0],
+            waited=max(result.waited for result in results),
+            seconds=max(result.seconds for result in results),
+            # The slowest worker waits for nobody, so its time is what the all-reduce itself takes.
+            reducing=min(result.reducing for result in results),
         )
 
-    def get(self, name: str) -> Any:
-        by_worker = [[each] for each in self.group.call(Worker.get_variable, name)]
-        return states.aggregate(states.joined(by_worker)[0])[()]
-
-    def call_users(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
+    def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
         """Calls a hook or the scaffold on workers. What the chief alone writes, the others repeat."""
-        totals = {
-            each.key: states.aggregate(each)
-            for each in states.joined(self.group.call(Worker.state_dict))
-        }
+        group = self.group
+        local = states.joined(group.call(Worker.state_dict))
+        totals = {values.key: states.aggregate(values) for values in local}
         call = dataclasses.replace(call, totals=totals)
         if not chief_only:
-            return self.group.call(Worker.call_hook, call)
-        replies = self.group.call_on([0], Worker.call_hook, call)
+            return group.call(Worker.call_hook, call)
+        replies = group.call_on([0], Worker.call_hook, call)
         if replies[0].writes:
-            others = range(1, len(self.group.workers))
-            self.group.call_on(others, Worker.repeat_writes, replies[0].writes)
+            group.call_on(range(1, len(group.workers)), Worker.repeat_writes, replies[0].writes)
         return replies
 
-    def snapshot(self, *, check: bool = True) -> tuple[State, list[list[Any]]]:
+    def snapshot(self, *, check: bool = True) -> tuple[State, list[list[object]]]:
         """The variables, and each worker hook's state by rank. Replicas that have drifted are lost."""
-        pieces = self.group.call(Worker.snapshot, check)
-        drift.check(self.group, [each.checksums[0] for each in pieces], self.warn_once)
-        for key in drift.differing([each.checksums[1] for each in pieces]):
-            self.warn_once(
-                f"replicas hold different values of {key.partition(':')[2]!r}, and the first one's "
-                "is saved. Each writes to it from its own rows: give it an aggregation, "
-                "'mean', 'sum' or 'only_first_replica'"
-            )
-        assert pieces[0].state
-        state = states.with_copies(pieces[0].state, states.joined([each.copies for each in pieces]))
-        return state, [list(each) for each in zip(*(piece.hooks for piece in pieces), strict=True)]
+        parts = self.group.call(Worker.snapshot, check)
+        drift.check(self.group, [part.checksums for part in parts], self.warn_once)
+        assert parts[0].state
+        state = states.with_copies(parts[0].state, states.joined([part.copies for part in parts]))
+        return state, list(map(list, zip(*(part.hooks for part in parts), strict=True)))
 
     def change_wanted(self) -> str | None:
         """Between runs: why the group should be replaced, if it should."""
-        return self._pool.tend(self.group, self.most) if self._pool else None
+        return self._pool.tend(self.group, self.max_workers) if self._pool else None
 
     def replace(self, cause: WorkerLostError | None = None) -> None:
-        """Ends the group. The next use starts another on the resources that are left."""
+        """Ends the group. `start` starts another on the resources that are left."""
         group, self._group = self._group, None
         self.forget_model()
         if group:
             group.close()
         if cause and cause.of_input:
-            self._feeds.clear()
+            self.datasets.clear()
 
     def end_hooks(self, call: HookCall) -> None:
-        if self._group and self._built:
+        if self._group and self._model:
             self._group.end_hooks(call)
 
+    def log_once(self, text: str, level: int = logging.INFO) -> None:
+        if text not in self._logged:
+            self._logged.add(text)
+            logger.log(level, "%s", text)
+
     def warn_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logger.warning("%s", text)
+        self.log_once(text, logging.WARNING)
 
     def close(self) -> None:
-        self._feeds.clear()
+        self.datasets.clear()
         self._release()
 
     def _topology(self, workers: int) -> Topology:
@@ -344,17 +244,9 @@ def start_pool(request: Request | None, recovery: Recovery) -> WorkerPool:
     return ActorPool(request, recovery)
 
 
-def ray_tasks() -> Tasks:
-    from raydist import runtime
-    from raydist.data.ray_tasks import RayTasks
-
-    runtime.connect()
-    return RayTasks()
-
-
-def _check_alike(blueprints: Sequence[dict[str, str]]) -> None:
-    chiefs = blueprints[0]
-    for rank, own in enumerate(blueprints):
+def _check_alike(signatures: Sequence[dict[str, str]]) -> None:
+    chiefs = signatures[0]
+    for rank, own in enumerate(signatures):
         differences = [
             f"{name} is {own.get(name, 'missing')} there and {chiefs.get(name, 'missing')} on the chief"
             for name in {**chiefs, **own}

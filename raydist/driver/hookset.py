@@ -3,147 +3,176 @@
 import collections
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from raydist.checkpoint import plain
 from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
-from raydist.hooks.base import DriverHook, Hook, SaveListener
-from raydist.messages import HookInfo
+from raydist.driver.executor import Executor
+from raydist.hooks.base import Context, Hook, SaveListener, overrides
+from raydist.messages import HookCall, HookInfo, WorkerInfo
 
 if TYPE_CHECKING:
-    from raydist.driver.context import DriverContext
+    from ray.train import Checkpoint
 
 
-class _OnWorkers(Hook):
-    """Stands for a hook of the `ModelSpec`. Workers are called only for what it overrides."""
+def hook_call(context: Context, hook: int | None = None, event: str = "") -> HookCall:
+    workers = tuple(WorkerInfo(worker.rank, worker.pid, worker.node) for worker in context.workers)
+    return HookCall(hook, event, context.step, context.epoch, dict(context.metrics), workers)
 
-    def __init__(self, index: int, info: HookInfo) -> None:
+
+class _WorkerHook(Hook):
+    """The driver's proxy for a hook of the `ModelSpec`. It sends only the events that one uses."""
+
+    def __init__(
+        self, index: int, info: HookInfo, executor: Executor, on_write: Callable[[], None]
+    ) -> None:
         super().__init__(every_steps=info.every_steps, every_secs=info.every_secs)
-        self._index, self.info = index, info
+        self._index, self.info, self._executor, self._on_write = index, info, executor, on_write
 
-    def begin(self, context: Any) -> None:
-        self._call(context, "begin")
+    def begin(self, context: Context) -> None:
+        self._send(context, "begin")
 
-    def before_run(self, context: Any) -> None:
-        self._call(context, "before_run")
+    def before_run(self, context: Context) -> None:
+        self._send(context, "before_run")
 
-    def after_run(self, context: Any) -> None:
-        self._call(context, "after_run")
+    def after_run(self, context: Context) -> None:
+        self._send(context, "after_run")
 
-    def end(self, context: Any) -> None:
-        self._call(context, "end")
+    def end(self, context: Context) -> None:
+        self._send(context, "end")
 
-    def _call(self, context: Any, event: str) -> None:
+    def _send(self, context: Context, event: str) -> None:
         # A worker has to know that a hook has begun, to end it after an error.
-        if event in self.info.events or (event == "begin" and "end" in self.info.events):
-            context._call_on_workers(self._index, event, chief_only=self.info.chief_only)
+        if event not in self.info.events and not (event == "begin" and "end" in self.info.events):
+            return
+        with self._executor.stepping("call a hook"):
+            call = hook_call(context, self._index, event)
+            replies = self._executor.call_hook(call, chief_only=self.info.chief_only)
+        if any(reply.stop for reply in replies):
+            context.stop()
+        if any(reply.save for reply in replies):
+            context.save()
+        if any(reply.writes for reply in replies):
+            self._on_write()
 
 
 class HookSet:
-    """Hooks on workers come first, so that those on the driver see what they wrote."""
+    """Calls all hooks in order. Those on workers come first, so the others see what they wrote."""
 
     def __init__(self, hooks: Sequence[Hook], listeners: Sequence[SaveListener]) -> None:
-        self._own, self.listeners = list(hooks), list(listeners)
-        self._hosted: list[_OnWorkers] = []
+        self._hooks, self._listeners = hooks, listeners
+        self._on_workers: list[_WorkerHook] = []
         self._triggers: dict[int, schedule.Trigger] = {}
         self._begun: list[Hook | SaveListener] = []
-        for hook in self.of_kind(DriverHook):
-            hook._reset()
 
-    @property
-    def has_some_on_workers(self) -> bool:
-        return bool(self._hosted)
-
-    def of_kind(self, kind: type) -> list[Any]:
-        return [hook for hook in self._own if isinstance(hook, kind)]
-
-    def have_stopped(self) -> bool:
-        return any(hook._has_stopped() for hook in self.of_kind(DriverHook))
+    def have_stopped_job(self) -> bool:
+        return any(hook.has_stopped_job() for hook in self._hooks)
 
     def have_last_work(self) -> bool:
-        return any(hook._has_last_work for hook in self.of_kind(DriverHook))
+        return any(overrides(hook, "before_last_save") for hook in self._hooks)
 
-    def begin_on_workers(self, context: "DriverContext", infos: Sequence[HookInfo]) -> None:
+    def before_job(self, context: Context) -> None:
+        for hook in self._hooks:
+            hook.before_job(context)
+
+    def begin_on_workers(
+        self, context: Context, executor: Executor, on_write: Callable[[], None]
+    ) -> None:
         """For each new group of workers."""
-        self._hosted = self._hosted or [_OnWorkers(index, info) for index, info in enumerate(infos)]
-        for hook in self._hosted:
+        self._on_workers = self._on_workers or [
+            _WorkerHook(index, info, executor, on_write)
+            for index, info in enumerate(executor.model.hooks)
+        ]
+        for hook in self._on_workers:
             hook.begin(context)
 
-    def begin(self, context: "DriverContext") -> None:
+    def begin(self, context: Context) -> None:
         """Once, however often the workers are replaced."""
-        everyone: list[Hook | SaveListener] = [*self._own, *self.listeners]
-        for each in everyone[len(self._begun) :]:
-            each.begin(context)
-            self._begun.append(each)
+        everyone: list[Hook | SaveListener] = [*self._hooks, *self._listeners]
+        for hook in everyone[len(self._begun) :]:
+            hook.begin(context)
+            self._begun.append(hook)
 
-    def landings(self, step: int) -> list[int | None]:
-        own = [hook._next_step(step) for hook in self.of_kind(DriverHook)]
-        return [*own, *(trigger.next_step(step) for _, trigger in self._timed())]
+    def due_steps(self, step: int) -> list[int | None]:
+        asked = [hook.next_due_step(step) for hook in self._hooks]
+        return [*asked, *(trigger.next_step(step) for _, trigger in self._timed())]
 
-    def before_run(self, context: "DriverContext") -> None:
-        for hook in (*self._hosted, *self._own):
+    def before_run(self, context: Context) -> None:
+        for hook in (*self._on_workers, *self._hooks):
             hook.before_run(context)
 
-    def after_run(self, context: "DriverContext", *, evaluated: bool) -> None:
+    def after_evaluation(self, context: Context) -> None:
+        for hook in self._hooks:
+            hook.after_evaluation(context)
+
+    def after_run(self, context: Context) -> None:
+        step = context.step
         for hook, trigger in self._timed():
-            is_due = trigger.fires(context.step, time.monotonic())
-            if isinstance(hook, DriverHook):
-                is_due |= (evaluated and hook._sees_evaluations) or hook._next_step(
-                    context.step - 1
-                ) == context.step
-            if is_due:
+            if trigger.fires(step, time.monotonic()) or hook.next_due_step(step - 1) == step:
                 hook.after_run(context)
 
-    def finish(self, context: "DriverContext") -> None:
-        """Exporters come last, so that they get weights that another hook has put back."""
-        for hook in self.of_kind(DriverHook):
-            hook._finish(context)
+    def before_save(self, context: Context) -> None:
+        for listener in self._listeners:
+            listener.before_save(context)
 
-    def after_job(self, context: "DriverContext") -> None:
-        for hook in self.of_kind(DriverHook):
-            hook._after_job(context)
+    def after_save(self, context: Context, checkpoint: "Checkpoint | None") -> None:
+        for listener in self._listeners:
+            if listener.after_save(context, checkpoint):
+                context.stop()
 
-    def end_on_workers(self, context: "DriverContext") -> None:
-        for hook in reversed(self._hosted):
+    def before_last_save(self, context: Context) -> None:
+        for hook in self._hooks:
+            hook.before_last_save(context)
+
+    def end_on_workers(self, context: Context) -> None:
+        for hook in reversed(self._on_workers):
             hook.end(context)
 
+    def end_on_workers_after_error(self, context: Context, executor: Executor) -> None:
+        if self._on_workers:
+            with contextlib.suppress(Exception):
+                executor.end_hooks(hook_call(context, event="end"))
+
     @contextlib.contextmanager
-    def ending(self, context: "DriverContext") -> Iterator[None]:
+    def ending(self, context: Context) -> Iterator[None]:
+        """Calls `end` of all that have begun, in reverse, whatever any of them raises."""
         try:
             yield
         finally:
             with contextlib.ExitStack() as stack:
-                for each in self._begun:
-                    stack.callback(each.end, context)
+                for hook in self._begun:
+                    stack.callback(hook.end, context)
 
-    def states(self, on_workers: Sequence[Sequence[Any]]) -> tuple[dict[str, Any], Arrays]:
-        named = {name: hook.get_state() for name, hook in self._named().items()}
-        named |= {
-            name: each
-            for name, each in zip(
-                hosted_names([hook.info for hook in self._hosted]), on_workers, strict=False
-            )
-            if any(one is not None for one in each)
-        }
+    def after_job(self, context: Context) -> None:
+        for hook in self._hooks:
+            hook.after_job(context)
+
+    def get_states(
+        self, on_workers: Sequence[Sequence[object]]
+    ) -> tuple[dict[str, object], Arrays]:
+        """`on_workers` has each worker hook's states, by rank."""
+        states = {name: hook.get_state() for name, hook in self._named().items()}
+        names = worker_hook_names([hook.info for hook in self._on_workers])
+        for name, by_rank in zip(names, on_workers, strict=False):
+            if any(state is not None for state in by_rank):
+                states[name] = by_rank
         arrays: Arrays = {}
-        return {
-            name: plain.pack(each, name, arrays) for name, each in named.items() if each is not None
-        }, arrays
+        kept = [name for name in states if states[name] is not None]
+        return {name: plain.pack(states[name], name, arrays) for name in kept}, arrays
 
-    def set_states(self, stored: dict[str, Any], arrays: Arrays) -> None:
+    def set_states(self, stored: dict[str, object], arrays: Arrays) -> None:
         for name, hook in self._named().items():
             if name in stored:
                 hook.set_state(plain.unpack(stored[name], arrays))
 
     def _named(self) -> dict[str, Hook]:
-        return dict(
-            zip(_numbered([type(hook).__name__ for hook in self._own]), self._own, strict=True)
-        )
+        names = _numbered([type(hook).__name__ for hook in self._hooks])
+        return dict(zip(names, self._hooks, strict=True))
 
     def _timed(self) -> Iterator[tuple[Hook, schedule.Trigger]]:
-        for hook in (*self._hosted, *self._own):
+        for hook in (*self._on_workers, *self._hooks):
             if id(hook) not in self._triggers:
                 self._triggers[id(hook)] = schedule.Trigger(
                     [hook.every_steps], hook.every_secs, time.monotonic()
@@ -151,7 +180,7 @@ class HookSet:
             yield hook, self._triggers[id(hook)]
 
 
-def hosted_names(infos: Sequence[HookInfo]) -> list[str]:
+def worker_hook_names(infos: Sequence[HookInfo]) -> list[str]:
     return _numbered([f"worker {info.name}" for info in infos])
 
 

@@ -1,6 +1,5 @@
 """An `input_fn` as the driver sees it. Rows stay on the workers, and only their counts come here."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 
@@ -10,34 +9,36 @@ from raydist.cluster.group import WorkerGroup
 from raydist.data import spread
 from raydist.data.iterator import RunInput
 from raydist.data.order import Cursor, Order
+from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
 from raydist.errors import InputError
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
 from raydist.worker.worker import Worker
 
-# What a worker pulls at once, at most. It holds two such lots.
+# What a worker pulls at once, at most. It holds two such blocks.
 PULL_BYTES = 32 << 20
 PULL_SECS = 1.0
 PULL_BATCHES = 4096
 
 
-class PipelineSupply:
-    """Making one has each worker call the `input_fn`, and compares what they find."""
+class PipelineLoader:
+    """The `Loader` of an `input_fn`. Making one has each worker call it, and compares the results."""
 
     def __init__(
         self,
         source: InputFn,
         group: WorkerGroup,
-        cut: Topology,
+        topology: Topology,
         warn: Callable[[str], None],
         *,
         training: bool,
     ) -> None:
-        self._group, self._cut, self._warn = group, cut, warn
-        self.example = "training" if training else "evaluation"
+        self._group, self._topology, self._warn = group, topology, warn
+        self._name = "training" if training else "evaluation"
+        self.example: Shard | str = self._name
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
-        found: list[PipelineInfo] = group.call(Worker.open_pipeline, self.example, source)
+        found: list[PipelineInfo] = group.call(Worker.open_pipeline, self._name, source)
         self._info = info = found[0]
         for rank, other in enumerate(found):
             if other != info:
@@ -50,36 +51,43 @@ class PipelineSupply:
             Order(0, False, source.seed, 1, 1),
             info.batch_size,
             shard=info.shard,
-            workers=0 if info.shard == "data" else cut.workers,
-            devices=cut.devices if info.shard == CONTEXT else 0,
+            workers=0 if info.shard == "data" else topology.workers,
+            devices=topology.devices if info.shard == CONTEXT else 0,
         )
 
-    def steps(self, cursor: Cursor, end_epoch: int | None) -> "PipelineSteps":
-        return PipelineSteps(self._group, self.example, self._cut, cursor, self._warn)
+    def iterate(self, cursor: Cursor, end_epoch: int | None) -> "PipelineIterator":
+        return PipelineIterator(self._group, self._name, self._topology, cursor, self._warn)
 
-    def report(self, taken: object) -> tuple[str | None, list[str]]:
+    def report(self, used: object) -> tuple[str | None, list[str]]:
         return None, []
 
-    def explaining(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
 
+class PipelineIterator:
+    """The `BatchIterator` of an `input_fn`.
 
-class PipelineSteps:
-    """An epoch ends when no worker has a batch left. Until then, those without one add nothing."""
+    An epoch ends when no worker has a batch left. Until then, those without one add nothing.
+    """
 
     def __init__(
         self,
         group: WorkerGroup,
         name: str,
-        cut: Topology,
+        topology: Topology,
         cursor: Cursor,
         warn: Callable[[str], None],
     ) -> None:
-        self._group, self._name, self._cut, self._warn = group, name, cut, warn
-        self.cursor = cursor
-        self._batches, self._places = spread.pace(cursor.shard, cut)
+        self._group, self._name, self._topology, self._warn = group, name, topology, warn
+        self.set_state(cursor)
+
+    def get_state(self) -> Cursor:
+        self._pull_if_used_up()
+        return self._cursor
+
+    def set_state(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._batches, self._places = spread.pace(cursor.shard, self._topology)
         self._count = 1
-        self._lot: spread.Spread | None = None
+        self._block: spread.Spread | None = None
         if cursor.position:
             self._begin()
 
@@ -87,38 +95,38 @@ class PipelineSteps:
         return None
 
     def take(self, most_steps: int) -> RunInput:
-        if self._lot is None:
+        if self._block is None:
             self._begin()
-        if self._lot is None:
-            raise InputError(f"The input_fn yields no rows for epoch {self.cursor.epoch}.")
-        lot, offset = self._lot, self._offset
-        sizes = lot.slices[0].totals[offset : offset + most_steps]
+        if self._block is None:
+            raise InputError(f"The input_fn yields no rows for epoch {self._cursor.epoch}.")
+        block, offset = self._block, self._offset
+        sizes = block.slices[0].totals[offset : offset + most_steps]
         self._offset += len(sizes)
-        position = (self._first + int(lot.places[self._offset])) * self.cursor.batch_size
-        self.cursor = dataclasses.replace(self.cursor, position=position)
+        position = (self._first + int(block.places[self._offset])) * self._cursor.batch_size
+        self._cursor = dataclasses.replace(self._cursor, position=position)
         return RunInput(
-            offset, sizes, lambda rank: (self._name, lot.slices[rank]), self.cursor.batch_size
+            offset, sizes, lambda rank: (self._name, block.slices[rank]), self._cursor.batch_size
         )
 
-    def settle(self) -> None:
-        if self._lot and self._offset == len(self._lot.slices[0].totals):
-            self._first += int(self._lot.places[-1])
+    def _pull_if_used_up(self) -> None:
+        if self._block and self._offset == len(self._block.slices[0].totals):
+            self._first += int(self._block.places[-1])
             self._pull(skip=0)
 
     def _begin(self) -> None:
-        rounds, skip = divmod(self.cursor.position // self.cursor.batch_size, self._places)
+        rounds, skip = divmod(self._cursor.position // self._cursor.batch_size, self._places)
         self._first = rounds * self._places
         self._group.call(
             Worker.start_pipeline,
             self._name,
-            self.cursor.epoch,
+            self._cursor.epoch,
             rounds * self._batches,
             self._count * self._batches,
         )
         self._pull(skip)
 
     def _pull(self, skip: int) -> None:
-        """Takes the lot that the workers have pulled meanwhile, and has them pull the next."""
+        """Takes the block that the workers have pulled meanwhile, and has them pull the next."""
         pulled: list[Pulled] = self._group.call(
             Worker.pull, self._name, self._count * self._batches
         )
@@ -129,20 +137,22 @@ class PipelineSteps:
                 "so a split that it makes is not kept. If that isn't meant, have it change nothing "
                 "outside itself: shuffle a copy of a list, not the list"
             )
-        if self.cursor.shard == "data":
+        if self._cursor.shard == "data":
             _check_alike(pulled)
         if not any(map(len, rows)):
-            self._lot = None
-            self.cursor = dataclasses.replace(self.cursor, epoch=self.cursor.epoch + 1, position=0)
+            self._block = None
+            self._cursor = dataclasses.replace(
+                self._cursor, epoch=self._cursor.epoch + 1, position=0
+            )
             return
-        self._lot, self._offset = (
-            spread.spread(self.cursor.shard, self._cut, self.cursor.batch_size, rows, skip),
+        self._block, self._offset = (
+            spread.spread(self._cursor.shard, self._topology, self._cursor.batch_size, rows, skip),
             0,
         )
         cost = max(max(each.size / PULL_BYTES, each.seconds / PULL_SECS) for each in pulled)
         fitting = int(max(map(len, rows)) / self._batches / max(cost, 1e-9))
         self._count = max(min(fitting, 8 * self._count, PULL_BATCHES), 1)
-        self.settle()
+        self._pull_if_used_up()
 
 
 def _described(info: PipelineInfo) -> str:

@@ -22,8 +22,9 @@ from raydist.data.options import InputOptions
 from raydist.data.schema import SchemaError
 from raydist.data.source import Source, bundled, pick
 from raydist.data.tasks import ThreadTasks
-from raydist.driver.executor import Executor, ray_tasks
-from raydist.driver.feeds import known_by
+from raydist.driver.dataset_cache import known_by
+from raydist.driver.executor import Executor
+from raydist.driver.loaders import input_fn, ray_tasks
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, UserCode
 from raydist.serialization import Serialized
@@ -91,7 +92,7 @@ def _parts(
 ) -> tuple[Any, int, Any]:
     """A Dataset, how many of its rows make one part, and what a predictor needs to read a part."""
     if callable(input.source):
-        return ray.data.range(1), 1, executor.input_fn(input, record, training=False)
+        return ray.data.range(1), 1, input_fn(executor, input, record, training=False)
     options = dataclasses.replace(input, source=None)
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if sources.is_dataset(input):
@@ -122,7 +123,7 @@ class _Predictor:
 
         self._factory, self._job, self._keep = factory.open(), job.open().value, keep
         record, state = ray.get(checkpoint[0])
-        self._server = Predictor(
+        self._predictor = Predictor(
             rebuild(self._factory, record.inputs, state),
             record.step,
             eager=self._factory.config.eager,
@@ -135,7 +136,7 @@ class _Predictor:
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
         if isinstance(self._job, InputFn):
-            yield from map(_as_table, self._server.predict_pipeline(self._job, self._keep))
+            yield from map(_as_table, self._predictor.predict_pipeline(self._job, self._keep))
             return
         input = self._job[0]
         if self._parts:
@@ -145,10 +146,10 @@ class _Predictor:
                 dataclasses.replace(input, source=table), ThreadTasks, self._keep
             ).open()
         kept, done = self._kept(source), 0
-        feed = local.feed_of(input, source, ThreadTasks(), self._factory.config.seed)
+        dataset = local.feed_of(input, source, ThreadTasks(), self._factory.config.seed)
         try:
-            for shard in local.shards(feed, dataclasses.replace(feed.layout, targets=())):
-                for predictions in _merged(self._server.predict(shard)):
+            for shard in local.shards(dataset, dataclasses.replace(dataset.layout, targets=())):
+                for predictions in _merged(self._predictor.predict(shard)):
                     result = _as_table(predictions)
                     for name in self._keep:
                         if name in predictions:
@@ -158,8 +159,8 @@ class _Predictor:
                         result = result.append_column(name, kept[name].slice(done, len(result)))
                     done += len(result)
                     yield result
-        except SchemaError as misfit:
-            raise feed.explain(misfit) from None
+        except SchemaError as error:
+            raise dataset.explain(error) from None
 
     def _kept(self, source: Source) -> Any:
         if not self._keep:

@@ -1,108 +1,104 @@
-"""Takes runs of training steps, and keeps count of what they gave."""
+"""Has the workers take one run of steps after another, for training and for evaluation."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import Array, Arrays
 from raydist.data.iterator import BatchIterator
+from raydist.data.order import Cursor
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
-from raydist.driver.result import History
-from raydist.driver.times import Times
 from raydist.errors import NonFiniteError
-from raydist.messages import Metrics, RunResult, is_loss
+from raydist.log import logger
+from raydist.messages import Metrics, RunRequest, RunResult, is_loss
 
 # So many skipped steps in a row are no bad batch, but a job that is going nowhere.
 MOST_SKIPS = 100
 
 
-class Runner:
-    """One for each call of `train`.
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run that is done: the input's position before and after it, and each step's rows."""
 
-    Attributes:
-        metrics: What hooks are told of the last run.
-        counted: What each of its steps gave, and their rows, without those that were skipped.
-    """
+    start: Cursor
+    end: Cursor
+    sizes: Array
+    result: RunResult
 
-    def __init__(self, executor: Executor, history: History, times: Times) -> None:
-        self._executor, self._times = executor, times
-        self._skips = 0
-        self.history = history
-        self.metrics: Metrics = {}
-        self.rates: dict[str, float] = {}
-        self.counted: tuple[dict[str, NDArray[Any]], NDArray[Any]] = {}, np.empty(0)
-        self.rows = 0
+    @functools.cached_property
+    def counted(self) -> tuple[Arrays, Array]:
+        """What each step returned, and its rows, without the steps that were skipped."""
+        kept = ~self.result.nonfinite
+        return {name: steps[kept] for name, steps in self.result.values.items()}, self.sizes[kept]
 
-    def connect(self, stream: BatchIterator) -> None:
-        self._stream = stream
-        self._pacer = self._executor.pacer()
-
-    def run(self, record: Record, landings: Sequence[int | None]) -> Record:
-        """One run from `record`, which ends at the first of `landings` or sooner."""
-        stream, cursor, times = self._stream, self._stream.cursor, self._times
-        with times.spending("input"):
-            work = stream.take(schedule.run_length(record.step, self._pacer.steps, landings))
-        new_epoch, started = cursor.position == 0, time.monotonic()
-        with times.spending("compute"):
-            report = self._executor.run(
-                work, training=True, step=record.step, reset_metrics=new_epoch
-            )
-            seconds = time.monotonic() - started
-            if report.compiled:
-                times.move("start", seconds)
-            else:
-                times.move("input", report.waited)
-                times.move("communication", report.reducing)
-                times.move("hooks", max(seconds - report.seconds, 0))
-        self._pacer.observe(len(work.sizes), seconds)
-        self._check_finite(report, record.step)
-        with times.spending("input"):
-            stream.settle()
-        self.rows += int(work.sizes.sum())
-        self.rates = report.rates
-        self.history.add(cursor.epoch, work.sizes, report.values)
-        if stream.cursor.position == 0:
-            self.history.note(report.metrics)
-        values = {name: each[~report.nonfinite] for name, each in report.values.items()}
-        sizes = work.sizes[~report.nonfinite]
-        self.counted, rows = (values, sizes), int(sizes.sum())
-        self.metrics = {
-            name: float(each @ sizes) / rows if rows else np.nan for name, each in values.items()
+    @functools.cached_property
+    def metrics(self) -> Metrics:
+        """What hooks are told of it."""
+        values, sizes = self.counted
+        rows = int(sizes.sum())
+        means = {
+            name: float(steps @ sizes) / rows if rows else np.nan for name, steps in values.items()
         }
         if "loss" in values:
-            self.metrics["last_loss"] = float(report.values["loss"][-1])
-        self.metrics |= report.metrics
-        sums = {} if new_epoch else record.sums
-        return dataclasses.replace(
-            record,
-            step=record.step + len(work.sizes),
-            cursor=stream.cursor,
-            sums={
-                name: schedule.add_up(sums.get(name, 0.0), each * sizes)
-                for name, each in values.items()
-            },
-            rows=rows + (0 if new_epoch else record.rows),
-            metrics=report.metrics,
-            finished=False,
+            means["last_loss"] = float(self.result.values["loss"][-1])
+        return means | self.result.metrics
+
+
+class Runner:
+    """Feeds one group of workers from one iterator, and sizes each run by the time of the last."""
+
+    def __init__(
+        self, executor: Executor, batches: BatchIterator, times: Times, *, training: bool
+    ) -> None:
+        self._executor, self._batches, self._times = executor, batches, times
+        self._training, self._skips = training, 0
+        self._pacer = schedule.Pacer(
+            executor.model.steps_per_run, len(executor.group.workers), executor.recovery.stall_secs
         )
 
-    def _check_finite(self, report: RunResult, first_step: int) -> None:
-        bad = np.flatnonzero(report.nonfinite)
-        good = np.flatnonzero(~report.nonfinite)
+    def run(self, step: int, due_steps: Sequence[int | None]) -> Run:
+        """From `step`, up to the first of `due_steps` at most."""
+        batches, times = self._batches, self._times
+        with times.spending("input"):
+            start = batches.get_state()
+            rows = batches.take(schedule.run_length(step, self._pacer.steps, due_steps))
+        steps, started = len(rows.sizes), time.monotonic()
+        request = RunRequest(
+            self._training, rows.offset, steps, step, start.position == 0, rows.batch_size
+        )
+        with times.spending("compute"):
+            result = self._executor.run(request, rows.rows)
+            seconds = time.monotonic() - started
+            if result.compiled:
+                times.move("start", seconds)
+            else:
+                times.move("input", result.waited)
+                times.move("communication", result.reducing)
+                times.move("hooks", max(seconds - result.seconds, 0))
+        self._pacer.observe(steps, seconds)
+        if self._training:
+            self._check_finite(result, step)
+            if line := times.new_advice():
+                logger.info("%s", line)
+        with times.spending("input"):
+            return Run(start, batches.get_state(), rows.sizes, result)
+
+    def _check_finite(self, result: RunResult, first_step: int) -> None:
+        bad = np.flatnonzero(result.nonfinite)
+        good = np.flatnonzero(~result.nonfinite)
         self._skips = (
-            len(report.nonfinite) - 1 - int(good[-1]) if len(good) else self._skips + len(bad)
+            len(result.nonfinite) - 1 - int(good[-1]) if len(good) else self._skips + len(bad)
         )
         if not len(bad):
             return
         losses = {
-            name: each[bad[0]]
-            for name, each in report.values.items()
-            if is_loss(name) and not np.isfinite(each[bad[0]])
+            name: steps[bad[0]]
+            for name, steps in result.values.items()
+            if is_loss(name) and not np.isfinite(steps[bad[0]])
         }
         what = next(
             (f"The {name} was {value}" for name, value in losses.items()),

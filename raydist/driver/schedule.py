@@ -2,10 +2,11 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from raydist.checkpoint.state import Array, Arrays
 from raydist.config import Config
 from raydist.data.order import Cursor
 from raydist.errors import ConfigError
@@ -24,9 +25,7 @@ class Goal:
 
     @property
     def last_step(self) -> int | None:
-        return min(
-            (each for each in (self.max_steps, self.end_step) if each is not None), default=None
-        )
+        return first(self.max_steps, self.end_step)
 
     def reached(self, step: int, epoch: int) -> str | None:
         """The name of the argument of `train` that is satisfied, if any is."""
@@ -41,7 +40,7 @@ class Goal:
 
 
 class Trigger:
-    """Fires at multiples of some steps, and once some time has passed. With neither, always."""
+    """A schedule that fires at multiples of some steps, and after some time; with neither, always."""
 
     def __init__(self, steps: Iterable[int | None], secs: float | None, now: float) -> None:
         self._steps = [each for each in steps if each]
@@ -65,7 +64,7 @@ def run_secs(workers: int) -> float:
 
 
 class Pacer:
-    """Sizes runs by their time, unless their size is fixed."""
+    """The length of the next run, from the time of the last, unless it is fixed."""
 
     def __init__(
         self, fixed: int | None, workers: int = 1, stall_secs: float | None = None
@@ -82,7 +81,7 @@ class Pacer:
 
 
 class SnapshotPacer:
-    """Snapshots are as frequent as they can be for a hundredth of the time, down to one a second."""
+    """The time of the next snapshot: they take a hundredth of the time, and a second apart at least."""
 
     def __init__(self) -> None:
         self._due = 0.0
@@ -104,9 +103,13 @@ def staggered(config: Config, workers: int, step: int, seconds: float) -> tuple[
     return sum(each <= step for each in joins), next((each for each in joins if each > step), None)
 
 
-def run_length(step: int, most: int, landings: Iterable[int | None]) -> int:
-    """The steps of the next run, cut short to land on the next step at which something is due."""
-    return min([most, *(each - step for each in landings if each is not None)])
+def first(*steps: int | None) -> int | None:
+    return min((step for step in steps if step is not None), default=None)
+
+
+def run_length(step: int, most: int, due_steps: Iterable[int | None]) -> int:
+    """The steps of the next run, cut short to end on the next step at which something is due."""
+    return min([most, *(due - step for due in due_steps if due is not None)])
 
 
 def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
@@ -155,6 +158,9 @@ def _sharded(cursor: Cursor) -> str:
     return f"sharded by {cursor.shard!r}{workers}{devices}"
 
 
-def add_up(total: float, terms: Iterable[float]) -> float:
-    """One by one, so that the sum doesn't depend on the length of runs."""
-    return float(np.cumsum([total, *terms])[-1])
+def add_up(sums: Mapping[str, float], values: Arrays, sizes: Array) -> dict[str, float]:
+    """Adds each step's value times its rows, one by one, so no sum depends on the length of runs."""
+    return {
+        name: float(np.cumsum([sums.get(name, 0.0), *(steps * sizes)])[-1])
+        for name, steps in values.items()
+    }

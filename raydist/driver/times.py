@@ -21,12 +21,13 @@ _ADVICE_SECS = 30.0
 
 
 class Times:
-    """Each second is counted once, for the innermost kind that is `spending` it."""
+    """A job's seconds by kind. Each is counted once, for the innermost kind `spending` it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._seconds = dict.fromkeys(KINDS, 0.0)
         self._kind, self._since = "start", clock()
+        self._has_advised = False
 
     @contextlib.contextmanager
     def spending(self, kind: str) -> Iterator[None]:
@@ -46,6 +47,12 @@ class Times:
     def seconds(self) -> dict[str, float]:
         self._switch(self._kind)
         return dict(self._seconds)
+
+    def new_advice(self) -> str | None:
+        """`advice`, the first time that there is any."""
+        line = None if self._has_advised else advice(self.seconds())
+        self._has_advised |= bool(line)
+        return line
 
     def _switch(self, kind: str) -> str:
         now, before = self._clock(), self._kind

@@ -1,13 +1,23 @@
 """The `Hook` base class, and what a hook is given."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from raydist import checks
+from raydist.data.options import InputOptions
 from raydist.errors import ConfigError
 
-if TYPE_CHECKING:
-    from raydist.data.options import InputOptions
+SignatureFn = Callable[[Any], Any]
+Signatures = str | Mapping[str, SignatureFn | None] | None
+
+_DRIVER_ONLY = (
+    *("before_job", "has_stopped_job", "next_due_step"),
+    *("after_evaluation", "before_last_save", "after_job"),
+)
 
 
 class _Worker(Protocol):
@@ -53,12 +63,93 @@ class Context(Protocol):
     def set(self, name: str, value: Any) -> None:
         """Sets it, on all replicas."""
 
-    def evaluate(self, input: "InputOptions") -> dict[str, Any]:
+    def evaluate(self, input: InputOptions) -> dict[str, Any]:
         """Evaluates the weights as they are now. Training goes on as if nothing had happened."""
+
+    # The rest is only for hooks on the driver.
+
+    @property
+    def logs(self) -> Mapping[str, Any]:
+        """What Keras's `fit` would show: each figure over the epoch, and the last `val_` scores."""
+
+    @property
+    def scores(self) -> Mapping[str, Any] | None:
+        """`val_loss` and so on, if this step has been evaluated."""
+
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether this step is the last of its epoch."""
+
+    @property
+    def step_values(self) -> tuple[Mapping[str, NDArray[Any]], NDArray[Any]]:
+        """By name what each step of the last run gave, and its rows. Skipped steps are left out."""
+
+    @property
+    def learning_rates(self) -> Mapping[str, float]:
+        """As the last run left them. Unlike `get`, this asks no worker."""
+
+    @property
+    def rows(self) -> int:
+        """How many this call of `train` has computed."""
+
+    @property
+    def times(self) -> Mapping[str, float]:
+        """As `Result.times`, so far."""
+
+    @property
+    def failures(self) -> Sequence[tuple[int, str]]:
+        """The step and the cause of each failure in this call."""
+
+    @property
+    def model_dir(self) -> str:
+        """As an absolute path or a URI."""
+
+    @property
+    def total_epochs(self) -> int | None:
+        """The `epochs` that `train` was given."""
+
+    @property
+    def total_steps(self) -> int | None:
+        """The step at which the job reaches its limit, if that can be known."""
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether this is a call of `train_and_evaluate`."""
+
+    @property
+    def is_finished(self) -> bool:
+        """In `end`: whether the job has ended by itself, with no error or signal."""
+
+    def weights(self) -> Mapping[str, NDArray[Any]]:
+        """The live weights by name, and then the `state`."""
+
+    def model(self) -> AbstractContextManager[Any]:
+        """A Keras model on the driver that holds the live state during a `with` block.
+
+        Changes to its weights and its learning rate reach the workers when the block ends.
+        """
+
+    def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
+        """As `Trainer.export`, with the live weights."""
+
+    def snapshot(self) -> None:
+        """Makes this the step that a failure goes back to, once the other hooks have been called."""
+
+    def wait_for_saves(self) -> None:
+        """Returns when the saves that have begun are whole."""
+
+    def keep_checkpoint(self, name: str) -> None:
+        """As `save`. The checkpoint stays until another is kept under this name."""
+
+    def load_checkpoint(self, name: str) -> bool:
+        """Puts back the weights that were kept under this name. Returns whether there are any."""
+
+    def start_profile(self) -> Callable[[], list[bytes]]:
+        """Starts TensorFlow's profiler. The result stops it, and gives each worker's XSpace."""
 
 
 class Hook:
-    """Subclass it, and override the methods that you need.
+    """Code that is called between runs of steps. Override the methods that you need.
 
     Attributes:
         every_steps: Call `after_run` at exactly the multiples of this step, not after every run.
@@ -91,9 +182,31 @@ class Hook:
     def set_state(self, state: Any) -> None:
         """Called with what `get_state` gave, before `begin` and when a failure undoes steps."""
 
+    # The rest is only for hooks on the driver.
+
+    def before_job(self, context: Context) -> None:
+        """Called first in each call of `train`, before `set_state`. There are no workers yet."""
+
+    def has_stopped_job(self) -> bool:
+        """Whether the state from `set_state` says that the job is over, so no worker need start."""
+        return False
+
+    def next_due_step(self, step: int) -> int | None:
+        """A step after `step` at which a run must end and `after_run` be called."""
+        return None
+
+    def after_evaluation(self, context: Context) -> None:
+        """Called after each evaluation of `train_and_evaluate`, before `after_run`."""
+
+    def before_last_save(self, context: Context) -> None:
+        """Called when training ends by itself. A job that is cut off first calls it when rerun."""
+
+    def after_job(self, context: Context) -> None:
+        """Called last, if training has ended with no error and the last save is whole."""
+
 
 class SaveListener:
-    """Subclass it to be told of saves. With one, training waits for each save to be whole."""
+    """Code that is called around each save. With one, training waits for each save to be whole."""
 
     def begin(self, context: Context) -> None:
         """Called once the workers are ready."""
@@ -108,33 +221,11 @@ class SaveListener:
         """Called when training ends, also after an error, if `begin` was."""
 
 
-class DriverHook(Hook):
-    """One of raydist's own hooks, which may ask more of the driver."""
-
-    # Whether `after_run` is also called after each evaluation, whatever the hook's cadence.
-    _sees_evaluations = False
-    # Whether its `_finish` must be made up for, if the job is cut off after its last step.
-    _has_last_work = False
-
-    def _reset(self) -> None:
-        """Forgets its state, since it may have served another job."""
-
-    def _next_step(self, step: int) -> int | None:
-        """A later step at which a run must end."""
-        return None
-
-    def _has_stopped(self) -> bool:
-        """Whether its state says that the job is over."""
-        return False
-
-    def _finish(self, context: Any) -> None:
-        """Called when training ends with no error, before the last save."""
-
-    def _after_job(self, context: Any) -> None:
-        """Called when training ends with no error, after the last save and every hook's `end`."""
+def overrides(hook: Hook, method: str) -> bool:
+    return getattr(type(hook), method) is not getattr(Hook, method)
 
 
-def checked_hooks(name: str, hooks: Any, *, on_workers: bool = False) -> list[Hook]:
+def checked_hooks(name: str, hooks: Iterable[Hook], *, on_workers: bool = False) -> list[Hook]:
     checked = checks.each_a(name, hooks, Hook, "raydist.Hook instance")
     for hook in checked:
         kind = type(hook).__name__
@@ -142,7 +233,7 @@ def checked_hooks(name: str, hooks: Any, *, on_workers: bool = False) -> list[Ho
         checks.optional_seconds(f"{kind}.every_secs", hook.every_secs)
         if hook.every_steps and hook.every_secs:
             raise ConfigError(f"{kind} sets both every_steps and every_secs. Choose one.")
-        if on_workers and isinstance(hook, DriverHook):
+        if on_workers and any(overrides(hook, method) for method in _DRIVER_ONLY):
             raise ConfigError(
                 f"{kind} runs on the driver. Pass it to train(hooks=...), not as {name}."
             )

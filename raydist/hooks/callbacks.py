@@ -9,7 +9,7 @@ import numpy as np
 from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.background import FAILING
-from raydist.hooks.base import DriverHook
+from raydist.hooks.base import Context, Hook
 from raydist.log import logger
 
 _BATCH_EVENTS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -22,14 +22,13 @@ _REPLACED = {
 }
 
 
-class KerasCallbacks(DriverHook):
-    """They run on the driver, with job-wide logs and a copy of the model that is kept in step.
+class KerasCallbacks(Hook):
+    """Runs Keras callbacks on the driver, with job-wide logs and a copy of the model that is kept in step.
 
     Changes to its weights, its learning rate and `stop_training` reach the job. As with Keras's
     `steps_per_execution`, batch events come once a run. Their counters are in each checkpoint.
     """
 
-    _has_last_work = True
     _has_warned = False
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
@@ -42,26 +41,29 @@ class KerasCallbacks(DriverHook):
             if why := _REPLACED.get(type(callback).__name__):
                 raise ConfigError(f"Leave out the {type(callback).__name__} callback: {why}.")
         self._by_batch = [each for each in self._callbacks if self._wants_batches(each)]
-        self._reset()
+        self._forget()
 
-    def _reset(self) -> None:
+    def _forget(self) -> None:
         self._fresh: list[dict[str, Any]] | None = None
         self._state: dict[str, Any] = {"epoch": -1, "batch": 0, "stopped": False, "own": []}
 
-    def begin(self, context: Any) -> None:
-        self._shadow = context._shadow()
-        self._shadow.model.stop_training = False
-        for callback in self._callbacks:
-            callback.set_model(self._shadow.model)
-            callback.set_params({"epochs": context._epochs, "steps": None, "verbose": 0})
-            if context.step and type(callback).__name__ == "CSVLogger":
-                callback.append = True
+    def before_job(self, context: Context) -> None:
+        self._forget()
+
+    def begin(self, context: Context) -> None:
+        with context.model() as self._model:
+            self._model.stop_training = False
+            for callback in self._callbacks:
+                callback.set_model(self._model)
+                callback.set_params({"epochs": context.total_epochs, "steps": None, "verbose": 0})
+                if context.step and type(callback).__name__ == "CSVLogger":
+                    callback.append = True
         self._send(context, self._callbacks, "on_train_begin", {})
-        self._fresh = [_counters(each) for each in self._callbacks]
+        self._fresh = [_counters(callback) for callback in self._callbacks]
         self._put_back()
         self._has_ended = False
 
-    def before_run(self, context: Any) -> None:
+    def before_run(self, context: Context) -> None:
         state = self._state
         if state["epoch"] != context.epoch:
             state.update(epoch=context.epoch, batch=0)
@@ -69,30 +71,28 @@ class KerasCallbacks(DriverHook):
         self._send(context, self._by_batch, "on_train_batch_begin", state["batch"], {})
         self._step = context.step
 
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         state = self._state
         state["batch"] += context.step - self._step
-        logs = {name: each for name, each in context._logs.items() if not name.startswith("val_")}
+        logs = {name: each for name, each in context.logs.items() if not name.startswith("val_")}
         self._send(context, self._by_batch, "on_train_batch_end", state["batch"] - 1, logs)
-        if context._evaluated:
+        if context.scores is not None:
             scores = {
-                name[4:]: each for name, each in context._logs.items() if name.startswith("val_")
+                name[4:]: each for name, each in context.logs.items() if name.startswith("val_")
             }
             for callback in self._callbacks:
                 callback.on_test_begin({})
                 callback.on_test_end(scores)
-        if context._ends_epoch:
-            self._send(
-                context, self._callbacks, "on_epoch_end", state["epoch"], dict(context._logs)
-            )
+        if context.ends_epoch:
+            self._send(context, self._callbacks, "on_epoch_end", state["epoch"], dict(context.logs))
             # So that a failure doesn't have the epoch logged twice.
-            context._snapshot_soon()
+            context.snapshot()
 
-    def _finish(self, context: Any) -> None:
-        self._send(context, self._callbacks, "on_train_end", dict(context._logs))
+    def before_last_save(self, context: Context) -> None:
+        self._send(context, self._callbacks, "on_train_end", dict(context.logs))
         self._has_ended = True
 
-    def end(self, context: Any) -> None:
+    def end(self, context: Context) -> None:
         if not self._has_ended:
             for callback in self._callbacks:
                 if type(callback).__name__ == "CSVLogger":
@@ -120,12 +120,12 @@ class KerasCallbacks(DriverHook):
             self._state = dict(state)
             self._put_back()
 
-    def _has_stopped(self) -> bool:
+    def has_stopped_job(self) -> bool:
         return bool(self._state["stopped"])
 
     def _put_back(self) -> None:
         if self._fresh is not None:
-            self._shadow.model.stop_training = False
+            self._model.stop_training = False
             for callback, fresh, (_, own) in zip(
                 self._callbacks, self._fresh, self._state["own"], strict=False
             ):
@@ -134,12 +134,14 @@ class KerasCallbacks(DriverHook):
                 if counters.get("monitor_op", True) is None and "min_delta" in counters:
                     callback.min_delta = abs(callback.min_delta)
 
-    def _send(self, context: Any, callbacks: list[Any], event: str, *args: Any) -> None:
+    def _send(self, context: Context, callbacks: list[Any], event: str, *args: Any) -> None:
         if callbacks:
-            with context._shadowing(self._shadow):
+            # Another of these hooks may have stopped the job, and they share the model.
+            was_stopped = self._model.stop_training
+            with context.model():
                 for callback in callbacks:
                     self._call(callback, event, *args)
-            if self._shadow.model.stop_training:
+            if self._model.stop_training and not was_stopped:
                 self._state["stopped"] = True
                 context.stop()
 
@@ -155,7 +157,7 @@ class KerasCallbacks(DriverHook):
             self._has_warned = True
 
     def _wants_batches(self, callback: Any) -> bool:
-        """Each event costs a copy of the weights."""
+        """Each event costs a snapshot."""
         own = any(
             getattr(getattr(callback, name), "__func__", None) is not getattr(self._base, name)
             for name in _BATCH_EVENTS

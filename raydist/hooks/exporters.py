@@ -4,65 +4,64 @@ Each writes `path/<step>/`, the layout that TF Serving watches, or one file if `
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import pyarrow as pa
+
 from raydist import checks, outputs, paths
-from raydist.hooks.base import DriverHook
-from raydist.hooks.watching import is_better, reading
+from raydist.errors import CheckpointError, ConfigError
+from raydist.hooks.base import Context, Hook, SignatureFn, Signatures
+from raydist.hooks.best import Best, value_of
 
 SAVED_MODEL = "saved_model.pb"
 
 
-class Exporter(DriverHook):
+class Exporter(Hook):
+    """The base of exporters. It remembers the steps that it has exported, to keep the newest."""
+
     def __init__(
-        self, path: str | os.PathLike[str], signatures: Mapping[str, Any] | None, keep: int | None
+        self, path: str | os.PathLike[str], signatures: Signatures, keep: int | None
     ) -> None:
         self._path = paths.lasting(checks.path("path", path))
-        self._signatures = signatures
-        self._keep = checks.optional_whole("keep", keep)
-        self._reset()
+        self._signatures, self._keep = signatures, checks.optional_whole("keep", keep)
+        self._steps: list[int] = []
 
-    def _reset(self) -> None:
-        self._state: dict[str, Any] = {"steps": [], "best": None, "by": None}
+    def before_job(self, context: Context) -> None:
+        checked_signatures(self._signatures, self._path)
+        self._steps = []
 
     def get_state(self) -> Any:
-        return {"path": paths.resolve(self._path)[1], **self._state}
+        path = paths.resolve(self._path)[1]
+        return {"path": path, "steps": self._steps, "best": None, "by": None}
 
     def set_state(self, state: Any) -> None:
-        if state["path"] == paths.resolve(self._path)[1]:
-            self._state = {name: state[name] for name in self._state}
+        if self._is_own(state):
+            self._steps = state["steps"]
 
-    def _check(self, check_signatures: Callable[[Any, str], Any]) -> None:
-        check_signatures(self._signatures, self._path)
+    def _is_own(self, state: Any) -> bool:
+        return bool(state["path"] == paths.resolve(self._path)[1])
 
-    def _after_evaluation(self, context: Any) -> None:
-        """The scores are in `context.metrics`."""
-
-    def _export(self, context: Any) -> None:
-        if paths.resolve(self._path)[1].endswith(".keras"):
-            context._export(self._path, self._signatures)
+    def _export(self, context: Context) -> None:
+        if is_keras_file(self._path):
+            context.export(self._path, self._signatures)
             return
-        context._export(paths.join(self._path, str(context.step)), self._signatures)
-        steps = sorted({*self._state["steps"], context.step})
+        context.export(paths.join(self._path, str(context.step)), self._signatures)
+        steps = sorted({*self._steps, context.step})
         while self._keep and len(steps) > self._keep:
             outputs.delete_folder(paths.join(self._path, str(steps.pop(0))), mark=SAVED_MODEL)
-        self._state["steps"] = steps
+        self._steps = steps
 
 
 class ExportLatest(Exporter):
     """Exports after each evaluation, and keeps the newest `keep` exports."""
 
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        keep: int = 5,
-        signatures: Mapping[str, Any] | None = None,
+        self, path: str | os.PathLike[str], *, keep: int = 5, signatures: Signatures = None
     ) -> None:
         super().__init__(path, signatures, keep)
 
-    def _after_evaluation(self, context: Any) -> None:
+    def after_evaluation(self, context: Context) -> None:
         self._export(context)
 
 
@@ -76,30 +75,69 @@ class ExportBest(Exporter):
         metric: str = "val_loss",
         mode: str = "min",
         keep: int = 5,
-        signatures: Mapping[str, Any] | None = None,
+        signatures: Signatures = None,
     ) -> None:
         checks.instance("metric", metric, str, "metric's name")
         checks.one_of("mode", mode, ("min", "max"))
         super().__init__(path, signatures, keep)
-        self._metric, self._mode = metric, mode
+        self._best = Best(metric, mode)
 
-    def _after_evaluation(self, context: Any) -> None:
-        value = reading(context.metrics, self._metric)
-        by = [self._metric, self._mode]
-        if is_better(value, self._state["best"] if self._state["by"] == by else None, self._mode):
+    def before_job(self, context: Context) -> None:
+        super().before_job(context)
+        self._best.value = None
+
+    def after_evaluation(self, context: Context) -> None:
+        if self._best.update(value_of(context.metrics, self._best.metric)):
             self._export(context)
-            self._state.update(best=value, by=by)
+
+    def get_state(self) -> Any:
+        best = self._best
+        return super().get_state() | {"best": best.value, "by": [best.metric, best.mode]}
+
+    def set_state(self, state: Any) -> None:
+        super().set_state(state)
+        if self._is_own(state):
+            metric, mode = state["by"] or (None, None)
+            self._best.resume(metric, mode, state["best"])
 
 
 class ExportFinal(Exporter):
     """Exports when training ends."""
 
-    _has_last_work = True
-
-    def __init__(
-        self, path: str | os.PathLike[str], *, signatures: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, signatures: Signatures = None) -> None:
         super().__init__(path, signatures, None)
 
-    def _finish(self, context: Any) -> None:
+    def before_last_save(self, context: Context) -> None:
         self._export(context)
+
+
+def checked_signatures(
+    signatures: Signatures, path: str
+) -> Mapping[str, SignatureFn | None] | None:
+    if signatures is not None and is_keras_file(path):
+        raise ConfigError(
+            "A .keras file has no signatures. Export a SavedModel: give a folder's path."
+        )
+    if isinstance(signatures, str):
+        return {signatures: None}
+    is_valid = (
+        isinstance(signatures, Mapping)
+        and signatures
+        and all(
+            isinstance(name, str) and (make is None or callable(make))
+            for name, make in signatures.items()
+        )
+    )
+    if signatures is not None and not is_valid:
+        raise ConfigError(
+            "signatures must be a name, or a dict by name of None (the default signature) or of "
+            f"functions that take the model and return a tf.function; got {signatures!r:.80}."
+        )
+    return dict(signatures) if signatures else None
+
+
+def is_keras_file(path: str) -> bool:
+    try:
+        return paths.resolve(path)[1].endswith(".keras")
+    except (OSError, pa.ArrowException) as error:
+        raise CheckpointError(f"Can't write the export: {error}") from None

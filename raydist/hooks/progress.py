@@ -3,42 +3,43 @@
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any
 
 from tqdm import tqdm
 
-from raydist.hooks.base import DriverHook, Hook
+from raydist.hooks.base import Context, Hook
 from raydist.log import logger
 
 
-class _Meter(DriverHook):
-    """Works out the rate from the runs after the first, which is mostly compilation."""
+class _Meter(Hook):
+    """A display of progress. Its rates leave out the first run, which is mostly compilation."""
 
-    def begin(self, context: Any) -> None:
-        self._first_step = context.step
+    def before_job(self, context: Context) -> None:
         self._since: tuple[float, int, int] | None = None
 
-    def before_run(self, context: Any) -> None:
-        if self._since is None and context.step > self._first_step:
-            self._since = time.monotonic(), context.step, context._rows
+    def begin(self, context: Context) -> None:
+        self._first_step = context.step
 
-    def _fields(self, context: Any) -> list[str]:
-        last = context._last_step
+    def before_run(self, context: Context) -> None:
+        if self._since is None and context.step > self._first_step:
+            self._since = time.monotonic(), context.step, context.rows
+
+    def _fields(self, context: Context) -> list[str]:
+        last = context.total_steps
         scalars = [
             f"{name} {value:.4g}"
-            for name, value in context._logs.items()
+            for name, value in context.logs.items()
             if isinstance(value, float)
         ]
         first, scalars = scalars[:1], scalars[1:]
         fields = [
             f"step {context.step}" + (f"/{last}" if last else ""),
-            f"epoch {context._current_epoch}",
+            f"epoch {context.epoch + (not context.ends_epoch)}",
             *first,
         ]
         if self._since and context.step > self._since[1]:
             then, step, rows = self._since
             seconds = time.monotonic() - then
-            fields.append(f"{(context._rows - rows) / seconds:,.0f} rows/s")
+            fields.append(f"{(context.rows - rows) / seconds:,.0f} rows/s")
             scalars.append(f"{(context.step - step) / seconds:,.1f} steps/s")
             if last:
                 left = seconds / (context.step - step) * (last - context.step)
@@ -49,24 +50,25 @@ class _Meter(DriverHook):
 class Log(_Meter):
     """Logs a plain line every 10 seconds, or as often as asked, after each evaluation and at the end."""
 
-    _sees_evaluations = True
-
     def __init__(self, *, every_steps: int | None = None, every_secs: float | None = None) -> None:
         if every_steps is None and every_secs is None:
             every_secs = 10
         super().__init__(every_steps=every_steps, every_secs=every_secs)
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         super().begin(context)
         self._logged = context.step
 
-    def after_run(self, context: Any) -> None:
-        self._logged = context.step
-        logger.info("%s", ", ".join(self._fields(context)))
-
-    def end(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         if context.step != self._logged:
-            self.after_run(context)
+            self._logged = context.step
+            logger.info("%s", ", ".join(self._fields(context)))
+
+    def after_evaluation(self, context: Context) -> None:
+        self.after_run(context)
+
+    def end(self, context: Context) -> None:
+        self.after_run(context)
 
 
 class Progress(_Meter):
@@ -75,9 +77,9 @@ class Progress(_Meter):
     def __init__(self) -> None:
         super().__init__()
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         super().begin(context)
-        last = context._last_step
+        last = context.total_steps
         self._bar = tqdm(
             desc="compiling",
             total=last,
@@ -89,11 +91,11 @@ class Progress(_Meter):
             bar_format="{percentage:3.0f}%|{bar:10}| {desc}" if last else "{desc}",
         )
 
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         self._bar.set_description_str(", ".join(self._fields(context)), refresh=False)
         self._bar.update(context.step - self._bar.n)
 
-    def end(self, context: Any) -> None:
+    def end(self, context: Context) -> None:
         self._bar.close()
 
 

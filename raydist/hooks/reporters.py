@@ -6,49 +6,53 @@ from typing import Any
 from raydist import checks, paths
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import DriverHook
+from raydist.hooks.base import Context, Hook
 
 
-class Reporter(DriverHook):
-    """Hands on each step's scalars once, even if a failure has it taken again."""
+class Reporter(Hook):
+    """The base of loggers. It reports each step once, even if a failure has it taken again."""
 
-    _sees_evaluations = True
+    def begin(self, context: Context) -> None:
+        self._last = context.step, context.rows, time.monotonic()
+        self._spent, self._scored = context.times, context.step
 
-    def begin(self, context: Any) -> None:
-        self._last = context.step, context._rows, time.monotonic()
-        self._spent, self._scored = context._times, context.step
-
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         step, rows, then = self._last
-        if context._evaluated and context.step > self._scored:
+        if context.scores is not None and context.step > self._scored:
             self._scored = context.step
             scores = {
-                name: each for name, each in context._scores.items() if isinstance(each, float)
+                name: each for name, each in context.scores.items() if isinstance(each, float)
             }
             self._report(context, scores, are_scores=True)
         if context.step <= step:
             return
-        self._last = context.step, context._rows, time.monotonic()
+        self._last = context.step, context.rows, time.monotonic()
         seconds = self._last[2] - then
         scalars = {
             name: each
             for name, each in context.metrics.items()
-            if isinstance(each, float) and name != "last_loss" and name not in context._scores
+            if isinstance(each, float)
+            and name != "last_loss"
+            and name not in (context.scores or ())
         }
         scalars |= {
             "steps_per_sec": (context.step - step) / seconds,
-            "rows_per_sec": (context._rows - rows) / seconds,
+            "rows_per_sec": (context.rows - rows) / seconds,
         }
-        before, self._spent = self._spent, context._times
+        before, self._spent = self._spent, context.times
         shares = {
             f"time/{kind}": (each - before[kind]) / seconds for kind, each in self._spent.items()
         }
-        self._report(context, scalars | shares | context._rates, are_scores=False)
+        self._report(context, scalars | shares | dict(context.learning_rates), are_scores=False)
 
-    def _finish(self, context: Any) -> None:
+    def after_evaluation(self, context: Context) -> None:
         self.after_run(context)
 
-    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
+    def end(self, context: Context) -> None:
+        if context.is_finished:
+            self.after_run(context)
+
+    def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
         raise NotImplementedError
 
 
@@ -81,18 +85,18 @@ class MLflow(Reporter):
             checks.instance("experiment", experiment, str, "name")
         self._mlflow, self._experiment = mlflow, experiment
         self._client = mlflow.MlflowClient(tracking_uri)
-        self._reset()
-
-    def _reset(self) -> None:
         self._run_id: str | None = None
 
-    def begin(self, context: Any) -> None:
+    def before_job(self, context: Context) -> None:
+        self._run_id = None
+
+    def begin(self, context: Context) -> None:
         super().begin(context)
         active = self._mlflow.active_run()
         self._is_own = active is None or self._experiment is not None
         if not self._is_own:
             self._run_id = active.info.run_id
-        self._model_dir, self._is_open = paths.resolve(context._model_dir)[1], False
+        self._model_dir, self._is_open = paths.resolve(context.model_dir)[1], False
         self._background = BackgroundWriter("MLflow")
         self._background.send(self._open)
         # So that the first checkpoint has the run's id.
@@ -121,7 +125,7 @@ class MLflow(Reporter):
             return False  # The run was deleted, or is on another server.
         return bool(self._run_id)
 
-    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
+    def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
         metrics = [metric(name, each, now, context.step) for name, each in scalars.items()]
 
@@ -131,8 +135,9 @@ class MLflow(Reporter):
 
         self._background.send(log)
 
-    def end(self, context: Any) -> None:
-        status = "FINISHED" if context._is_finished else "FAILED"
+    def end(self, context: Context) -> None:
+        super().end(context)
+        status = "FINISHED" if context.is_finished else "FAILED"
 
         def terminate() -> None:
             if self._is_own and self._is_open:
@@ -148,7 +153,7 @@ class MLflow(Reporter):
         self._run_id = state
 
 
-class Tune(DriverHook):
+class Tune(Hook):
     """Reports `step`, `epoch` and the metrics to the Ray Tune trial that the job runs in.
 
     It reports after each evaluation, or with none at the end of each epoch and of the job. Tune may
@@ -158,30 +163,30 @@ class Tune(DriverHook):
     def __init__(self) -> None:
         super().__init__()
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         from ray import tune
 
         if not tune.get_context().get_trial_id():
             raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
         self._report, self._reported = tune.report, context.step
 
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         if self._is_due(context):
             context.save()
 
-    def before_run(self, context: Any) -> None:
+    def before_run(self, context: Context) -> None:
         if self._is_due(context):
             self._tell(context)
 
-    def _after_job(self, context: Any) -> None:
+    def after_job(self, context: Context) -> None:
         self._tell(context)
 
-    def _is_due(self, context: Any) -> bool:
-        return bool(context._evaluated if context._validates else context._ends_epoch)
+    def _is_due(self, context: Context) -> bool:
+        return context.scores is not None if context.has_validation else context.ends_epoch
 
-    def _tell(self, context: Any) -> None:
+    def _tell(self, context: Context) -> None:
         if context.step > self._reported:
             self._reported = context.step
-            context._wait_for_saves()
+            context.wait_for_saves()
             # If the trial is stopped, this raises SystemExit.
-            self._report({**context._logs, "step": context.step, "epoch": context.epoch})
+            self._report({**context.logs, "step": context.step, "epoch": context.epoch})

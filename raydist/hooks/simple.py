@@ -10,7 +10,7 @@ from raydist import checks, outputs, paths
 from raydist.checkpoint.store import Store
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import Context, DriverHook, Hook
+from raydist.hooks.base import Context, Hook
 from raydist.log import Waiting
 
 
@@ -33,7 +33,7 @@ class Every(Hook):
         self._fn(context)
 
 
-class StopAt(DriverHook):
+class StopAt(Hook):
     """Stops at exactly the job's step `step`, or once this call of `train` has run for `secs`."""
 
     def __init__(self, *, step: int | None = None, secs: float | None = None) -> None:
@@ -51,11 +51,11 @@ class StopAt(DriverHook):
         if is_late or (self._step is not None and context.step >= self._step):
             context.stop()
 
-    def _next_step(self, step: int) -> int | None:
+    def next_due_step(self, step: int) -> int | None:
         return self._step if self._step and self._step > step else None
 
 
-class WaitForStep(DriverHook):
+class WaitForStep(Hook):
     """Holds training until the job in `model_dir` has saved step `step` or a later one."""
 
     def __init__(self, step: int, model_dir: str | os.PathLike[str]) -> None:
@@ -71,7 +71,7 @@ class WaitForStep(DriverHook):
             time.sleep(0.5)
 
 
-class Profile(DriverHook):
+class Profile(Hook):
     """Profiles every worker from step `start` to step `stop`, for TensorBoard's profiler.
 
     The files go to `log_dir`, by default `tensorboard/profile` in the `model_dir`.
@@ -83,27 +83,30 @@ class Profile(DriverHook):
         self._start = checks.whole("start", start, least=0)
         self._stop = checks.whole("stop", stop, least=self._start + 1)
         self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
-        self._workers: Any = None
+        self._workers: object = None
 
-    def before_run(self, context: Any) -> None:
+    def before_run(self, context: Context) -> None:
         # Workers that replace failed ones start profiling anew.
         if self._start <= context.step < self._stop and self._workers is not context.workers:
-            context._on_workers("start_profile")
-            self._workers = context.workers
+            self._workers, self._collect = context.workers, context.start_profile()
 
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         if context.step >= self._stop:
-            self._finish(context)
+            self._write(context)
 
-    def _finish(self, context: Any) -> None:
+    def end(self, context: Context) -> None:
+        if context.is_finished:
+            self._write(context)
+
+    def _write(self, context: Context) -> None:
         if self._workers is context.workers:
             self._workers = None
-            log_dir = self._log_dir or paths.join(context._model_dir, "tensorboard/profile")
+            log_dir = self._log_dir or paths.join(context.model_dir, "tensorboard/profile")
             writer = BackgroundWriter("Profile")
-            for rank, data in enumerate(context._on_workers("stop_profile")):
+            for rank, data in enumerate(self._collect()):
                 name = f"plugins/profile/step-{self._start}/worker-{rank}.xplane.pb"
                 writer.send(functools.partial(outputs.write, paths.join(log_dir, name), data))
             writer.close()
 
-    def _next_step(self, step: int) -> int | None:
+    def next_due_step(self, step: int) -> int | None:
         return next((each for each in (self._start, self._stop) if each > step), None)

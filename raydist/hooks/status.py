@@ -13,7 +13,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Store
 from raydist.errors import CheckpointError
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import DriverHook
+from raydist.hooks.base import Context, Hook
 from raydist.redact import redacted
 
 FILE = "raydist-status.json"
@@ -56,19 +56,20 @@ def current(store: Store) -> dict[str, Any]:
     return found
 
 
-class Status(DriverHook):
-    """It writes in the background. A write that fails costs a warning, and a stale status."""
+class Status(Hook):
+    """The hook that keeps the status file, in the background. A failed write costs a warning."""
 
     @contextlib.contextmanager
-    def recording(self, context: Any) -> Iterator[None]:
+    def recording(self, context: Context) -> Iterator[None]:
         """Around all of a call's work, from before the workers start until the last save is whole."""
-        before = read(context._model_dir)
+        before = read(context.model_dir)
         self._curve = [each for each in before.get("curve", []) if each[0] <= context.step]
         self._failures = before.get("failures", [])
         self._background = BackgroundWriter("the status file")
         # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
         self._ends: list[tuple[float, int]] = []
         self._rate: float | None = None
+        self._has_begun = False
         self._write(context, "running")
         error = None
         try:
@@ -77,16 +78,16 @@ class Status(DriverHook):
             error = redacted(f"{type(raised).__name__}: {raised}")
             raise
         finally:
-            is_finished = context._is_finished and context._has_begun
+            is_finished = context.is_finished and self._has_begun
             self._write(
                 context, "failed" if error else "finished" if is_finished else "stopped", error
             )
             self._background.close()
 
-    def mend(self, context: Any) -> None:
+    def correct(self, context: Context) -> None:
         """For a call with nothing to do: the last may have failed, or died after its last save."""
-        found = read(context._model_dir)
-        if context._is_finished and found.get("state") in ("running", "failed"):
+        found = read(context.model_dir)
+        if context.is_finished and found.get("state") in ("running", "failed"):
             found |= {
                 "state": "finished",
                 "error": None,
@@ -94,12 +95,13 @@ class Status(DriverHook):
                 "epoch": context.epoch,
             }
             with contextlib.suppress(OSError):
-                outputs.write(paths.join(context._model_dir, FILE), json.dumps(found).encode())
+                outputs.write(paths.join(context.model_dir, FILE), json.dumps(found).encode())
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
+        self._has_begun = True
         self._write(context, "running")
 
-    def after_run(self, context: Any) -> None:
+    def after_run(self, context: Context) -> None:
         curve, loss = self._curve, context.metrics.get("loss", math.nan)
         while curve and curve[-1][0] >= context.step:
             curve.pop()
@@ -107,32 +109,32 @@ class Status(DriverHook):
             curve[:] = _thinned(curve)
         if math.isfinite(loss):
             curve.append([context.step, loss])
-        self._ends[1:] = [(time.monotonic(), context._rows)]
+        self._ends[1:] = [(time.monotonic(), context.rows)]
         if time.monotonic() - self._written >= WRITE_SECS and self._background.is_idle:
             self._write(context, "running")
 
-    def _write(self, context: Any, state: str, error: str | None = None) -> None:
+    def _write(self, context: Context, state: str, error: str | None = None) -> None:
         self._written = time.monotonic()
         if self._ends[1:]:
             (then, before), (now, rows) = self._ends
             self._rate = (rows - before) / (now - then)
             del self._ends[0]
-        failures = [{"step": step, "cause": cause} for step, cause in context._failures]
+        failures = [{"step": step, "cause": cause} for step, cause in context.failures]
         status = {
             "state": state,
             "error": error,
             "updated": time.time(),
             "step": context.step,
-            "last_step": context._last_step,
+            "last_step": context.total_steps,
             "epoch": context.epoch,
             "workers": len(context.workers),
             "rows_per_sec": self._rate,
-            "metrics": dict(context._logs),
-            "times": context._times,
+            "metrics": dict(context.logs),
+            "times": context.times,
             "failures": [*self._failures, *failures][-_FAILURES_KEPT:],
             "curve": self._curve,
         }
-        location = paths.join(context._model_dir, FILE)
+        location = paths.join(context.model_dir, FILE)
         self._background.send(
             functools.partial(outputs.write, location, json.dumps(status).encode())
         )
@@ -146,13 +148,13 @@ def _thinned(curve: list[list[float]]) -> list[list[float]]:
     return [[each[-1][0], sum(loss for _, loss in each) / len(each)] for each in spans.values()]
 
 
-class RayMetrics(DriverHook):
+class RayMetrics(Hook):
     """Gauges for Ray's Prometheus endpoint, tagged with the `model_dir`."""
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         from ray.util.metrics import Gauge
 
-        tags = {"model_dir": paths.resolve(context._model_dir)[1]}
+        tags = {"model_dir": paths.resolve(context.model_dir)[1]}
         self._gauges = {
             name: Gauge(f"raydist_{name}", text, tuple(tags)).set_default_tags(tags)
             for name, text in {
@@ -163,16 +165,16 @@ class RayMetrics(DriverHook):
                 "restarts": "How often the workers were replaced after a failure.",
             }.items()
         }
-        self._mark = time.monotonic(), context._rows
+        self._mark = time.monotonic(), context.rows
 
-    def after_run(self, context: Any) -> None:
-        (then, rows), self._mark = self._mark, (time.monotonic(), context._rows)
+    def after_run(self, context: Context) -> None:
+        (then, rows), self._mark = self._mark, (time.monotonic(), context.rows)
         values = {
             "step": context.step,
             "loss": context.metrics.get("loss", math.nan),
-            "rows_per_second": (context._rows - rows) / (self._mark[0] - then),
-            "input_wait_seconds": context._times["input"],
-            "restarts": len(context._failures),
+            "rows_per_second": (context.rows - rows) / (self._mark[0] - then),
+            "input_wait_seconds": context.times["input"],
+            "restarts": len(context.failures),
         }
         for name, value in values.items():
             self._gauges[name].set(value)

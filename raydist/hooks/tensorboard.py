@@ -12,6 +12,7 @@ import pyarrow.fs
 
 from raydist import checks, outputs, paths
 from raydist.hooks.background import BackgroundWriter
+from raydist.hooks.base import Context
 from raydist.hooks.reporters import Reporter
 
 _FLUSH_SECS, _UPLOAD_SECS = 1, 30
@@ -109,18 +110,18 @@ class TensorBoard(Reporter):
         self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
         self._histograms = checks.optional_whole("histograms_every_steps", histograms_every_steps)
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         super().begin(context)
-        root = self._log_dir or paths.join(context._model_dir, "tensorboard")
+        root = self._log_dir or paths.join(context.model_dir, "tensorboard")
         # What a killed job wrote after its last checkpoint is void.
-        names = ("train", "validation") if context._validates else ("train",)
+        names = ("train", "validation") if context.has_validation else ("train",)
         self._background = BackgroundWriter("TensorBoard")
         self._events = {
             name: Events(paths.join(root, name), self._background, context.step + 1)
             for name in names
         }
 
-    def _report(self, context: Any, scalars: dict[str, float], *, are_scores: bool) -> None:
+    def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
         if are_scores:
             self._events["validation"].add(
                 context.step, {name[4:]: each for name, each in scalars.items()}
@@ -129,15 +130,16 @@ class TensorBoard(Reporter):
         is_due = self._histograms and context.step % self._histograms == 0
         histograms = {
             name: finite.astype(float)
-            for name, values in (context._weights() if is_due else {}).items()
+            for name, values in (context.weights() if is_due else {}).items()
             if (finite := values[np.isfinite(values)]).size
         }
         self._events["train"].add(context.step, scalars, histograms)
 
-    def end(self, context: Any) -> None:
+    def end(self, context: Context) -> None:
+        super().end(context)
         for events in self._events.values():
             events.close()
         self._background.close()
 
-    def _next_step(self, step: int) -> int | None:
+    def next_due_step(self, step: int) -> int | None:
         return (step // self._histograms + 1) * self._histograms if self._histograms else None

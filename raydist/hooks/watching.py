@@ -1,103 +1,82 @@
 """Hooks that act on a metric."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from raydist import checks
 from raydist.errors import ConfigError
-from raydist.hooks.base import DriverHook
+from raydist.hooks.base import Context, Hook
+from raydist.hooks.best import Best, require_validation, value_of
 from raydist.log import logger
 
 _CONDITIONS = ("no_decrease", "no_increase", "below", "above")
+_FRESH = {"sum": 0.0, "rows": 0, "best": None, "since": 0, "stopped": False}
 
 
-def reading(metrics: Any, name: str) -> float:
-    if not isinstance(metrics.get(name), float):
-        known = [key for key, value in metrics.items() if isinstance(value, float)]
-        raise ConfigError(
-            f"There is no metric {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
-        )
-    return float(metrics[name])
-
-
-def is_better(value: float, best: float | None, mode: str, margin: float = 0) -> bool:
-    if best is None:
-        return not math.isnan(value)
-    return value < best - margin if mode == "min" else value > best + margin
-
-
-def require_evaluation(context: Any, name: str) -> None:
-    if name.startswith("val_") and not context._validates:
-        raise ConfigError(f"{name} comes from an evaluation. Call train_and_evaluate, not train.")
-
-
-class _Watcher(DriverHook):
-    """Checks a `val_` metric after each evaluation, and another at each epoch's end or `every_steps`.
+class _Watcher(Hook):
+    """A hook that checks a metric: a `val_` one after each evaluation, and another at each epoch's
+    end or `every_steps`.
 
     A loss is its mean since the last check, so no check depends on the length of runs.
     """
 
-    def __init__(self, metric: str, every_steps: int | None, *settings: Any) -> None:
-        checks.instance("metric", metric, str, "metric's name")
-        self._metric = metric
+    _sum: float
+    _rows: int
+
+    def __init__(self, best: Best, every_steps: int | None, *settings: object) -> None:
+        checks.instance("metric", best.metric, str, "metric's name")
+        self._best, self._metric = best, best.metric
         self._period = checks.optional_whole("every_steps", every_steps)
-        if every_steps and metric.startswith("val_"):
+        if every_steps and best.metric.startswith("val_"):
             raise ConfigError(
-                f"{metric} is checked after each evaluation. Give every_steps to train_and_evaluate."
+                f"{best.metric} is checked after each evaluation. Give every_steps to train_and_evaluate."
             )
-        self._settings = [metric, self._period, *settings]
-        self._reset()
+        self._settings = [best.metric, self._period, *settings]
+        self._load(_FRESH)
 
-    def _reset(self) -> None:
-        self._state: dict[str, Any] = {
-            "sum": 0.0,
-            "rows": 0,
-            "best": None,
-            "since": 0,
-            "stopped": False,
-        }
+    def before_job(self, context: Context) -> None:
+        self._load(_FRESH)
 
-    def begin(self, context: Any) -> None:
-        require_evaluation(context, self._metric)
+    def begin(self, context: Context) -> None:
+        require_validation(context, self._metric)
 
-    def after_run(self, context: Any) -> None:
-        state, name = self._state, self._metric
+    def next_due_step(self, step: int) -> int | None:
+        return (step // self._period + 1) * self._period if self._period else None
+
+    def after_run(self, context: Context) -> None:
+        name = self._metric
         if name.startswith("val_"):
-            if context._evaluated:
-                self._check(context, reading(context.metrics, name))
+            if context.scores is not None:
+                self._check(context, value_of(context.metrics, name))
             return
-        values, sizes = context._run_values
+        values, sizes = context.step_values
         if name in values:
-            state["sum"] = float(np.cumsum([state["sum"], *(values[name] * sizes)])[-1])
-            state["rows"] += int(sizes.sum())
-        if context.step % self._period == 0 if self._period else context._ends_epoch:
-            value = (
-                state["sum"] / state["rows"] if state["rows"] else reading(context.metrics, name)
-            )
-            state.update(sum=0.0, rows=0)
+            self._sum = float(np.cumsum([self._sum, *(values[name] * sizes)])[-1])
+            self._rows += int(sizes.sum())
+        if context.step % self._period == 0 if self._period else context.ends_epoch:
+            value = self._sum / self._rows if self._rows else value_of(context.metrics, name)
+            self._sum, self._rows = 0.0, 0
             self._check(context, value)
 
     def get_state(self) -> Any:
-        return {"settings": self._settings, **self._state}
+        values = self._sum, self._rows, self._best.value, self._since, self._stopped
+        return {"settings": self._settings, **dict(zip(_FRESH, values, strict=True))}
 
     def set_state(self, state: Any) -> None:
         """With other settings it is another hook, which starts afresh."""
         if state["settings"] == self._settings:
-            self._state = {name: state[name] for name in self._state}
+            self._load(state)
 
-    def _next_step(self, step: int) -> int | None:
-        return (step // self._period + 1) * self._period if self._period else None
+    def _load(self, state: dict[str, Any]) -> None:
+        self._sum, self._rows, self._best.value = state["sum"], state["rows"], state["best"]
+        self._since, self._stopped = state["since"], state["stopped"]
 
-    def _improves(self, value: float, mode: str, min_delta: float) -> bool:
-        improves = is_better(value, self._state["best"], mode, min_delta)
-        self._state.update(
-            {"best": value, "since": 0} if improves else {"since": self._state["since"] + 1}
-        )
-        return improves
+    def _check(self, context: Context, value: float) -> None:
+        self._since = 0 if self._best.update(value) else self._since + 1
+        self._act(context, value)
 
-    def _check(self, context: Any, value: float) -> None:
+    def _act(self, context: Context, value: float) -> None:
         raise NotImplementedError
 
 
@@ -133,32 +112,29 @@ class StopOnMetric(_Watcher):
             )
         self._threshold = None if threshold is None else checks.number("threshold", threshold)
         self._patience = checks.whole("patience", 3 if patience is None else patience)
-        self._min_delta = checks.number("min_delta", min_delta, least=0)
-        self._mode = "min" if when in ("no_decrease", "below") else "max"
-        self._pin = f"StopOnMetric {metric}" if restore_best else None
-        self._has_last_work = restore_best
-        super().__init__(
-            metric, every_steps, when, self._patience, self._threshold, self._min_delta
-        )
+        min_delta = checks.number("min_delta", min_delta, least=0)
+        self._kept_as = f"StopOnMetric {metric}" if restore_best else None
+        best = Best(metric, "min" if when in ("no_decrease", "below") else "max", min_delta)
+        super().__init__(best, every_steps, when, self._patience, self._threshold, min_delta)
 
-    def _check(self, context: Any, value: float) -> None:
-        if self._improves(value, self._mode, self._min_delta) and self._pin:
-            context._pin(self._pin)
-        if (
-            self._state["since"] >= self._patience
-            if self._threshold is None
-            else is_better(value, self._threshold, self._mode)
-        ):
+    def has_stopped_job(self) -> bool:
+        return bool(self._stopped)
+
+    def before_last_save(self, context: Context) -> None:
+        if self._kept_as:
+            context.load_checkpoint(self._kept_as)
+
+    def _act(self, context: Context, value: float) -> None:
+        if self._kept_as and self._since == 0:
+            context.keep_checkpoint(self._kept_as)
+        if self._threshold is None:
+            stops = self._since >= self._patience
+        else:
+            stops = value < self._threshold if self._best.mode == "min" else value > self._threshold
+        if stops:
             logger.info("stopping at step %d: %s is %.4g", context.step, self._metric, value)
-            self._state["stopped"] = True
+            self._stopped = True
             context.stop()
-
-    def _has_stopped(self) -> bool:
-        return bool(self._state["stopped"])
-
-    def _finish(self, context: Any) -> None:
-        if self._pin:
-            context._load_pinned(self._pin)
 
 
 class ReduceOnPlateau(_Watcher):
@@ -181,21 +157,20 @@ class ReduceOnPlateau(_Watcher):
         checks.one_of("mode", mode, ("min", "max"))
         if not 0 < checks.number("factor", factor) < 1:
             raise ConfigError(f"factor must be between 0 and 1; got {factor!r}.")
-        self._mode, self._factor = mode, factor
+        self._factor = factor
         self._patience = checks.whole("patience", patience)
-        self._min_delta = checks.number("min_delta", min_delta, least=0)
+        min_delta = checks.number("min_delta", min_delta, least=0)
         self._min_rate = checks.number("min_rate", min_rate, least=0)
-        super().__init__(metric, every_steps, mode)
+        super().__init__(Best(metric, mode, min_delta), every_steps, mode)
 
-    def begin(self, context: Any) -> None:
+    def begin(self, context: Context) -> None:
         super().begin(context)
         # A schedule is refused now, and not at the first plateau.
         context.set("learning_rate", context.get("learning_rate"))
 
-    def _check(self, context: Any, value: float) -> None:
-        self._improves(value, self._mode, self._min_delta)
-        if self._state["since"] >= self._patience:
-            self._state["since"] = 0
+    def _act(self, context: Context, value: float) -> None:
+        if self._since >= self._patience:
+            self._since = 0
             old = float(context.get("learning_rate"))
             if (new := max(old * self._factor, self._min_rate)) < old:
                 logger.info("step %d: the learning rate goes from %g to %g", context.step, old, new)

@@ -4,13 +4,15 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from types import FrameType
+from typing import NoReturn, Self
 
 from raydist.log import logger
 
 # `ray job stop` kills 3 s after its SIGTERM. If a run takes longer than this, a snapshot is saved.
 _PATIENCE_SECS = 1.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class _Interrupt(KeyboardInterrupt, SystemExit):
@@ -19,8 +21,10 @@ class _Interrupt(KeyboardInterrupt, SystemExit):
     code = 128 + signal.SIGINT
 
 
-class Interrupts:
-    """A signal raises at once unless `deferred` is set, and a second one always does.
+class Signals:
+    """The handler of SIGINT and SIGTERM during training.
+
+    A signal raises at once unless `deferred` is set, and a second one always does.
 
     Args:
         save_snapshot: Called in another thread, if stopping takes long.
@@ -29,7 +33,7 @@ class Interrupts:
     def __init__(self, save_snapshot: Callable[[], None]) -> None:
         self._timer = threading.Timer(_PATIENCE_SECS, save_snapshot)
         self._timer.daemon = True
-        self._before: dict[int, Any] = {}
+        self._before: dict[int, _Handler] = {}
         self.deferred = self.insists = False
         self.pending: int | None = None
 
@@ -61,15 +65,15 @@ class Interrupts:
         """With the status that the signal would have given. A program's own handler is called."""
         assert self.pending
         handler = self._before.get(self.pending)
-        is_own = callable(handler) and handler is not signal.default_int_handler
-        if handler and is_own and not getattr(handler, "__module__", "ray.").startswith("ray."):
+        is_users = not getattr(handler, "__module__", "ray.").startswith("ray.")
+        if callable(handler) and is_users and handler is not signal.default_int_handler:
             handler(self.pending, None)
         if self.pending != signal.SIGINT:
             raise SystemExit(128 + self.pending)
         is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
         raise KeyboardInterrupt if is_interactive else _Interrupt
 
-    def _handle(self, number: int, _frame: Any) -> None:
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
         self.insists, self.pending = self.pending is not None, number
         if self.insists or not self.deferred:
             self.leave()

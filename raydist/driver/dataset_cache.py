@@ -14,11 +14,13 @@ from raydist.data.source import KnownSchema
 
 @dataclasses.dataclass(frozen=True)
 class _Opened:
-    feed: ColumnDataset
+    dataset: ColumnDataset
     stamp: sources.Stamp
 
 
-class Feeds:
+class DatasetCache:
+    """A Trainer's opened inputs. One is opened again if its files have changed."""
+
     def __init__(self) -> None:
         self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
         self._texts: weakref.WeakKeyDictionary[InputOptions, set[str]] = weakref.WeakKeyDictionary()
@@ -46,12 +48,12 @@ class Feeds:
         if (
             opened is None
             or may_have_changed
-            or not opened.feed.has_types(known)
+            or not opened.dataset.has_types(known)
             or opened.stamp != sources.stamp(input)
         ):
             opened = self._opened[input] = _Opened(*open(known))
-        self._in_call[input, training] = opened.feed
-        return opened.feed
+        self._in_call[input, training] = opened.dataset
+        return opened.dataset
 
     def read_as_text(self, input: InputOptions, names: Iterable[str]) -> None:
         """From the next `get` on."""
@@ -62,8 +64,8 @@ class Feeds:
         self._in_call.clear()
 
     def clear(self) -> None:
-        for feed in {*self._in_call.values(), *(each.feed for each in self._opened.values())}:
-            feed.cancel()
+        for dataset in {*self._in_call.values(), *(each.dataset for each in self._opened.values())}:
+            dataset.cancel()
         self._opened.clear()
         self._in_call.clear()
 

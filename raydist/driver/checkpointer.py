@@ -1,0 +1,172 @@
+"""Keeps a job's state safe: snapshots in this process, and checkpoints in the store."""
+
+import threading
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from raydist.checkpoint.record import Record
+from raydist.checkpoint.state import State
+from raydist.checkpoint.store import Saved, Store
+from raydist.config import Checkpoints
+from raydist.driver import schedule
+from raydist.driver.executor import Executor
+from raydist.driver.hookset import HookSet
+from raydist.driver.result import History
+from raydist.driver.times import Times
+from raydist.errors import CheckpointError
+from raydist.log import logger
+
+if TYPE_CHECKING:
+    from ray.train import Checkpoint
+
+DEFAULT_SAVE_SECS = 600
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A checkpoint in the driver's memory, where it outlives any worker's node."""
+
+    record: Record
+    state: State
+    history: pa.Table
+
+
+class Checkpointer:
+    """Decides when a snapshot or a checkpoint is due, and takes it.
+
+    Attributes:
+        latest: What the job would go on from after a failure.
+        pins: As in `Record`. They go into each snapshot.
+        is_changed: Whether a hook has changed the state since it was last saved.
+    """
+
+    def __init__(
+        self,
+        executor: Executor,
+        store: Store,
+        saved: Saved | None,
+        policy: Checkpoints,
+        hooks: HookSet,
+        history: History,
+        times: Times,
+    ) -> None:
+        self._executor, self._hooks, self._history, self._times = executor, hooks, history, times
+        self._policy, self._pacer, self._lock = policy, schedule.SnapshotPacer(), threading.Lock()
+        self._saved = saved.record if saved else Record()
+        self._first_folder = saved.folder if saved else None
+        self._save_wanted = self._snapshot_wanted = self.is_changed = False
+        self.store, self.pins = store, dict(self._saved.pins)
+        self.latest = Snapshot(saved.record, saved.state, store.tail.rows) if saved else None
+        secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
+        self.trigger = schedule.Trigger(
+            [policy.every_steps, policy.keep_every_steps], secs, time.monotonic()
+        )
+
+    @property
+    def folder(self) -> str | None:
+        """The newest checkpoint that is whole."""
+        return self.store.last_written or self._first_folder
+
+    def checkpoint(self) -> "Checkpoint | None":
+        from ray.train import Checkpoint
+
+        return Checkpoint(self.folder, self.store.filesystem) if self.folder else None
+
+    def request_save(self) -> None:
+        self._save_wanted = True
+
+    def request_snapshot(self) -> None:
+        self._snapshot_wanted = True
+
+    def mark_changed(self) -> None:
+        self.is_changed = True
+
+    def after_run(self, step: int) -> None:
+        """Raises if a save has failed in the background."""
+        self.store.flush(wait=False)
+        self._save_wanted |= self.trigger.fires(step, time.monotonic())
+
+    def take_request(self, record: Record) -> bool:
+        """Whether a save was asked for, and would store anything new."""
+        is_wanted, self._save_wanted = self._save_wanted, False
+        is_saved = (record.step, record.scores) == (self._saved.step, self._saved.scores)
+        return is_wanted and (self.is_changed or not is_saved)
+
+    def maybe_snapshot(self, record: Record) -> None:
+        if self._snapshot_wanted or self._pacer.is_due(time.monotonic()):
+            self.snapshot(record)
+
+    def snapshot(self, record: Record) -> None:
+        started = time.monotonic()
+        self._take(record)
+        self._pacer.observe(started, time.monotonic())
+
+    def save(self, record: Record) -> None:
+        """Takes a snapshot, and starts to write it."""
+        step, every = record.step, self._policy.keep_every_steps
+        if every and step % every == 0:
+            # Pinned, it stays even if the job goes on with another policy.
+            self.pins[f"step {step}"] = step
+        snapshot = self._take(record)
+        with self._lock, self._times.spending("checkpoints"):
+            self._write(snapshot)
+            self.is_changed = False
+
+    def wait(self) -> None:
+        """Until the last save is whole."""
+        with self._times.spending("checkpoints"):
+            self.store.flush()
+
+    def mark_finished(self, record: Record) -> None:
+        """The last step may have been saved before it was known to be the last."""
+        if record.finished and not self._saved.finished and record.step and self.latest:
+            finished = replace(self.latest.record, finished=True)
+            self._write(Snapshot(finished, self.latest.state, self._rows()))
+
+    def save_latest(self) -> None:
+        """For when the workers can't be asked. Another thread may call it."""
+        with self._lock:
+            if (latest := self.latest) and latest.record.step > self._saved.step:
+                self._write(latest)
+                logger.info("saving step %d, the newest snapshot", latest.record.step)
+            self.store.flush()
+
+    def try_to_save_latest(self) -> None:
+        """While another error is on its way to the user."""
+        try:
+            self.save_latest()
+        except CheckpointError as error:
+            logger.warning("%s", error)
+
+    def roll_back(self) -> Record | None:
+        """Forgets what came after the newest snapshot, and returns that one's record."""
+        self._save_wanted = False
+        self.pins = dict(self.latest.record.pins) if self.latest else {}
+        self.restore_hooks()
+        return self.latest.record if self.latest else None
+
+    def restore_hooks(self) -> None:
+        if self.latest:
+            self._hooks.set_states(self.latest.record.hooks, self.latest.state.groups["hooks"])
+
+    def _take(self, record: Record) -> Snapshot:
+        with self._times.spending("checkpoints"):
+            state, on_workers = self._executor.snapshot()
+        hooks, arrays = self._hooks.get_states(on_workers)
+        self._snapshot_wanted = False
+        self.latest = Snapshot(
+            replace(record, hooks=hooks, pins=dict(self.pins)),
+            replace(state, groups={**state.groups, "hooks": arrays}),
+            self._rows(),
+        )
+        return self.latest
+
+    def _write(self, snapshot: Snapshot) -> None:
+        self.store.save(snapshot.record, snapshot.state, snapshot.history)
+        self._saved = snapshot.record
+
+    def _rows(self) -> pa.Table:
+        return self._history.to_store(self.store.tail.after)

@@ -1,0 +1,302 @@
+"""The training loop. It alone changes the job's progress; its helpers return values."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from raydist.checkpoint.state import Checksums
+from raydist.checkpoint.store import Saved, Store
+from raydist.config import Checkpoints, WarmStart
+from raydist.data.options import InputOptions
+from raydist.driver import loaders, schedule, starting
+from raydist.driver.checkpointer import Checkpointer
+from raydist.driver.context import DriverContext
+from raydist.driver.executor import Executor
+from raydist.driver.hookset import HookSet, hook_call
+from raydist.driver.recovery import with_recovery
+from raydist.driver.result import History, Result
+from raydist.driver.runner import Runner
+from raydist.driver.signals import Signals
+from raydist.driver.train_state import TrainState
+from raydist.driver.validation import Validation, new_best
+from raydist.driver.warm_start import WarmStarter
+from raydist.errors import ConfigError, WorkerLostError
+from raydist.hooks import best
+from raydist.hooks.base import Hook, SaveListener
+from raydist.hooks.status import Status
+from raydist.log import logger
+from raydist.worker.worker import Worker
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one call of `train` was asked to do."""
+
+    input: InputOptions
+    goal: schedule.Goal
+    hooks: Sequence[Hook]
+    listeners: Sequence[SaveListener]
+    policy: Checkpoints
+    validation: Validation | None
+    warm_start: WarmStart | None
+    delay_secs: float | None
+
+
+class TrainingLoop:
+    """One call of `train`, from a checkpoint or from nothing, up to a goal."""
+
+    def __init__(self, executor: Executor, store: Store, saved: Saved | None, plan: Plan) -> None:
+        self._executor, self._plan, self._called = executor, plan, time.monotonic()
+        self._first = saved.record if saved else starting.first_record()
+        history = History(self._first.step, store.tail.rows)
+        self._state = state = TrainState(self._first, history, plan.goal, bool(plan.validation))
+        self._status = Status()
+        self._hooks = HookSet([*plan.hooks, self._status], plan.listeners)
+        self._checkpointer = Checkpointer(
+            executor, store, saved, plan.policy, self._hooks, history, state.times
+        )
+        self._signals = Signals(self._checkpointer.save_latest)
+        self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
+        self._warm_start = WarmStarter(plan.warm_start)
+        self._has_begun = False
+
+    def run(self) -> Result:
+        hooks, context, checkpointer = self._hooks, self._context, self._checkpointer
+        hooks.before_job(context)
+        checkpointer.restore_hooks()
+        if hooks.have_stopped_job():
+            context.stop()
+        owes_finish = self._first.step and not self._first.finished and self._has_last_work()
+        if (reason := self._stop_reason()) and not owes_finish:
+            logger.info(
+                "nothing to do: the job is at step %d, and stopped there by %s; allow more to go on",
+                context.step,
+                reason,
+            )
+            self._status.correct(context)
+            return self._result()
+        with self._signals, self._status.recording(context), self._saving_on_error():
+            if not checkpointer.latest:
+                self._warm_start.read()
+            with hooks.ending(context):
+                with_recovery(self._executor, self._train, self._roll_back)
+            self._maybe_save()
+            checkpointer.wait()
+            self._signals.check()
+        self._executor.holds = None if checkpointer.is_changed else checkpointer.folder
+        hooks.after_job(context)
+        return self._result()
+
+    def _train(self) -> None:
+        """From the newest snapshot to the end. After a lost worker it is called again."""
+        state, hooks, context = self._state, self._hooks, self._context
+        while True:
+            with self._open_input() as loader:
+                with state.times.spending("start"):
+                    runner = self._start_workers(loader)
+                while not self._stop_reason() and not (change := self._group_change()):
+                    hooks.before_run(context)
+                    self._maybe_save()
+                    if self._stop_reason():
+                        break
+                    with self._executor.stepping("train"):
+                        state.advance(runner.run(state.record.step, self._due_steps()))
+                    if self._plan.validation and self._plan.validation.is_due(state):
+                        self._validate()
+                    self._keep_if_best()
+                    hooks.after_run(context)
+                    self._checkpointer.after_run(state.record.step)
+                    if not self._stop_reason():
+                        self._maybe_save()
+                        self._checkpointer.maybe_snapshot(state.record)
+                if self._stop_reason():
+                    return self._finish()
+                self._end_group(change)
+
+    def _roll_back(self, error: WorkerLostError) -> int:
+        """Returns the step that the job goes on from."""
+        self._signals.check()
+        state = self._state
+        state.failures.append((state.record.step, str(error)))
+        state.record = self._checkpointer.roll_back() or self._first
+        state.history.forget_after(state.record.step)
+        return state.record.step
+
+    @contextlib.contextmanager
+    def _open_input(self) -> Iterator[loaders.Loader]:
+        self._signals.deferred, goal = False, self._plan.goal
+        self._executor.max_workers = self._stagger()[0]
+        with loaders.opened(
+            self._executor, self._plan.input, self._state.record, training=True
+        ) as loader:
+            self._signals.listen()
+            if loader.is_endless and goal.epochs is not None and goal.last_step is None:
+                raise ConfigError(
+                    "The input_fn never ends, so epochs can't be reached. Use max_steps."
+                )
+            # Whatever isn't counted as something else is the driver's and the hooks' time.
+            with self._state.times.spending("hooks"):
+                yield loader
+
+    def _start_workers(self, loader: loaders.Loader) -> Runner:
+        """Starts the reading, and meanwhile brings the workers to the job's state."""
+        executor, state, context = self._executor, self._state, self._context
+        latest, goal = self._checkpointer.latest, self._plan.goal
+        cursor, warning = schedule.resume(state.record.cursor, loader.start)
+        batches = loader.iterate(cursor, goal.epochs)
+        if latest is None:
+            executor.forget_model()
+        model = loaders.build_model(executor, loader, training=True)
+        state.workers = tuple(executor.group.workers)
+        state.record = replace(
+            state.record,
+            cursor=batches.get_state(),
+            inputs=state.record.inputs or model.inputs,
+            features=model.features,
+            columns=loader.columns,
+            classes={**state.record.classes, **loader.classes},
+        )
+        as_built = None
+        if latest is None:
+            as_built = starting.start_afresh(executor, self._warm_start, hook_call(context))
+        elif self._has_begun or executor.holds != self._checkpointer.folder:
+            logger.info("resuming from step %d", latest.record.step)
+            starting.restore(executor, latest)
+        executor.set_up(hook_call(context))
+        executor.holds, executor.is_in_step = None, True
+        if warning:
+            executor.warn_once(warning)
+        left = None if goal.epochs is None else batches.steps_left(goal.epochs)
+        state.last_step = schedule.first(
+            goal.last_step, None if left is None else context.step + left
+        )
+        self._hooks.begin_on_workers(context, executor, self._checkpointer.mark_changed)
+        if not self._has_begun:
+            self._begin(as_built)
+        self._signals.deferred = True
+        return Runner(executor, batches, state.times, training=True)
+
+    def _begin(self, as_built: Checksums | None) -> None:
+        plan = self._plan
+        if plan.policy.best:
+            best.require_validation(self._context, plan.policy.best)
+        if (left := (plan.delay_secs or 0) - (time.monotonic() - self._called)) > 0:
+            logger.info(
+                "waiting %.1f s more before training, for delay_secs=%g", left, plan.delay_secs
+            )
+            time.sleep(left)
+        self._hooks.begin(self._context)
+        if as_built is not None and self._checkpointer.latest is None:
+            self._executor.group.call(Worker.restart_optimizers, as_built)
+        self._checkpointer.snapshot(self._state.record)
+        self._warm_start.release()
+        self._has_begun = True
+
+    def _due_steps(self) -> list[int | None]:
+        """The coming steps at which a run has to end."""
+        step, validation = self._state.record.step, self._plan.validation
+        return [
+            self._plan.goal.last_step,
+            self._state.stop_at,
+            self._stagger()[1],
+            self._checkpointer.trigger.next_step(step),
+            validation.next_step(step) if validation else None,
+            *self._hooks.due_steps(step),
+        ]
+
+    def _validate(self) -> None:
+        assert self._plan.validation
+        scores = self._plan.validation.score(self._executor, self._state, self._signals.check)
+        self._state.record = replace(
+            self._state.record, scores=scores, scored_at=self._state.record.step
+        )
+        self._state.history.note(scores)
+        self._hooks.after_evaluation(self._context)
+
+    def _keep_if_best(self) -> None:
+        if found := new_best(self._state.record, self._plan.policy):
+            self._state.record = replace(self._state.record, best=found)
+            self._context.keep_checkpoint("best")
+
+    def _maybe_save(self) -> None:
+        if self._checkpointer.take_request(self._state.record):
+            self._hooks.before_save(self._context)
+            self._executor.require_in_step("save")
+            self._checkpointer.save(self._state.record)
+            if self._plan.listeners:
+                self._checkpointer.wait()
+                self._hooks.after_save(self._context, self._checkpointer.checkpoint())
+
+    def _group_change(self) -> str | None:
+        """Why the workers should be replaced, if they should."""
+        self._executor.max_workers = self._stagger()[0]
+        return self._executor.change_wanted()
+
+    def _end_group(self, change: str | None) -> None:
+        # The wait for other nodes may be long, so the step is also stored.
+        self._checkpointer.request_save()
+        self._maybe_save()
+        self._checkpointer.snapshot(self._state.record)
+        self._hooks.end_on_workers(self._context)
+        logger.info("%s: the workers are replaced at step %d", change, self._context.step)
+        self._executor.replace()
+
+    def _finish(self) -> None:
+        state, checkpointer = self._state, self._checkpointer
+        state.history.note(state.record.metrics)
+        if not self._signals.pending:
+            if self._has_last_work():
+                checkpointer.snapshot(state.record)
+            if self._plan.validation and not state.record.is_scored:
+                self._validate()
+                self._keep_if_best()
+            self._hooks.before_last_save(self._context)
+            state.record = replace(state.record, finished=True)
+        elif state.goal_reached() and not self._has_last_work():
+            state.record = replace(state.record, finished=True)
+        checkpointer.request_save()
+        self._maybe_save()
+        checkpointer.mark_finished(state.record)
+        checkpointer.wait()
+        self._hooks.end_on_workers(self._context)
+
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """Saves the newest snapshot and ends hooks on workers, unless told to stop at once."""
+        try:
+            yield
+        except BaseException:
+            if not self._signals.insists:
+                self._signals.settle()
+                self._checkpointer.try_to_save_latest()
+                self._hooks.end_on_workers_after_error(self._context, self._executor)
+            raise
+
+    def _stagger(self) -> tuple[int | None, int | None]:
+        """How many workers there may be by now, and the step at which that changes."""
+        config, request = self._executor.factory.config, self._executor.request
+        is_over = config.stagger == "time" and self._first.step > 0
+        if not (config.stagger and request) or self._plan.delay_secs is not None or is_over:
+            return None, None
+        seconds = time.monotonic() - self._called
+        return schedule.staggered(config, request.workers, self._state.record.step, seconds)
+
+    def _has_last_work(self) -> bool:
+        """Whether more than a save follows the last step. A job that is cut off there owes it."""
+        return bool(self._plan.validation) or self._hooks.have_last_work()
+
+    def _stop_reason(self) -> str | None:
+        is_stopped = self._signals.pending or self._state.is_stopped()
+        return self._state.goal_reached() or ("hook" if is_stopped else None)
+
+    def _result(self) -> Result:
+        state = self._state
+        return Result(
+            step=state.record.step,
+            metrics=state.record.logs,
+            history=state.history.table(),
+            checkpoint=self._checkpointer.checkpoint(),
+            stop_reason=self._stop_reason() or "hook",
+            times=state.times.seconds(),
+        )

@@ -1,0 +1,60 @@
+"""The progress of one call of `train`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from raydist.checkpoint.record import Record
+from raydist.driver import schedule
+from raydist.driver.result import History
+from raydist.driver.runner import Run
+from raydist.driver.times import Times
+from raydist.messages import WorkerInfo
+
+
+@dataclasses.dataclass
+class TrainState:
+    """The progress of one call of `train`. The loop changes it, and hooks read it.
+
+    Attributes:
+        record: The part that checkpoints hold, and that goes back after a failure.
+        rows: How many this call has computed.
+        last_step: Where the goal is reached, if that can be known.
+        stop_at: The step at which a hook asked to stop. It outlasts a failure.
+        failures: The step and the cause of each.
+    """
+
+    record: Record
+    history: History
+    goal: schedule.Goal
+    has_validation: bool
+    times: Times = dataclasses.field(default_factory=Times)
+    workers: Sequence[WorkerInfo] = ()
+    last_run: Run | None = None
+    rows: int = 0
+    last_step: int | None = None
+    stop_at: int | None = None
+    failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)
+
+    def advance(self, run: Run) -> None:
+        record, (values, sizes) = self.record, run.counted
+        self.last_run, self.rows = run, self.rows + int(run.sizes.sum())
+        self.history.add(run.start.epoch, run.sizes, run.result.values)
+        if run.end.position == 0:
+            self.history.note(run.result.metrics)
+        sums, rows = (record.sums, record.rows) if run.start.position else ({}, 0)
+        self.record = dataclasses.replace(
+            record,
+            step=record.step + len(run.sizes),
+            cursor=run.end,
+            sums=schedule.add_up(sums, values, sizes),
+            rows=rows + int(sizes.sum()),
+            metrics=run.result.metrics,
+            scores=record.scores if self.has_validation else {},
+            finished=False,
+        )
+
+    def goal_reached(self) -> str | None:
+        return self.goal.reached(self.record.step, self.record.epoch)
+
+    def is_stopped(self) -> bool:
+        return self.stop_at is not None and self.record.step >= self.stop_at

@@ -1,0 +1,103 @@
+"""Gives a fresh job's model the weights of another."""
+
+import os
+import tempfile
+
+import pyarrow as pa
+import pyarrow.fs
+
+from raydist import checks, paths
+from raydist.checkpoint import format, store, warm
+from raydist.checkpoint.state import Arrays
+from raydist.cluster.group import WorkerGroup
+from raydist.config import WarmStart
+from raydist.errors import CheckpointError
+from raydist.log import logger
+from raydist.worker.worker import Worker
+
+
+class WarmStarter:
+    """A warm start's weights, held from before workers start until the first snapshot has them."""
+
+    def __init__(self, start: WarmStart | None) -> None:
+        self._start = start
+        self._source: Arrays = {}
+
+    def read(self) -> None:
+        self._source = _read(self._start) if self._start else {}
+
+    def release(self) -> None:
+        self._source = {}
+
+    def apply(self, group: WorkerGroup) -> None:
+        if self._start is None:
+            return
+        wanted = group.call_on([0], Worker.warm_start_targets)[0]
+        found = warm.match(self._start, wanted, self._source)
+        loaded = {wanted[name].key: array for name, array in found.values.items()}
+        group.call(Worker.load_state_dict, loaded)
+        logger.info(
+            "warm start loaded %d of %d variables: %s",
+            len(loaded),
+            len(wanted),
+            checks.listed(found.values),
+        )
+        if found.passed_over:
+            reasons = [f"{name} ({why})" for name, why in found.passed_over.items()]
+            is_meant = set(found.passed_over.values()) == {"not included"}
+            say = logger.info if is_meant else logger.warning
+            say("warm start did not load: %s", checks.listed(reasons, 30))
+
+
+def _read(start: WarmStart) -> Arrays:
+    """On the driver, so that no worker needs to reach the source."""
+    source = start.source
+    if hasattr(source, "filesystem"):
+        return store.load(source.filesystem, source.path).state.final_weights()
+    source = paths.lasting(source, may_come_along=True)
+    try:
+        filesystem, path = paths.resolve(source)
+        info, manifest, folder = filesystem.get_file_info(
+            [path, f"{path}/{format.MANIFEST}", f"{path}/checkpoints"]
+            if not path.endswith((".keras", ".h5"))
+            else [path] * 3
+        )
+    except (OSError, pa.ArrowException) as error:
+        raise CheckpointError(f"Can't open the warm start: {error}") from None
+    if not info.is_file and manifest.is_file:
+        return store.load(filesystem, path).state.final_weights()
+    if folder.type == pyarrow.fs.FileType.Directory:
+        return store.Store(source).find(None).state.final_weights()
+    from raydist.engine.state import import_weights
+
+    try:
+        if info.is_file and not path.endswith(".index"):
+            with filesystem.open_input_stream(path) as stream:
+                return import_weights.read_keras(stream.read())
+        return _read_tensorflow(
+            filesystem, path.removesuffix(".index"), info.type == pyarrow.fs.FileType.Directory
+        )
+    except import_weights.READ_ERRORS as error:
+        raise CheckpointError(
+            f"Can't warm start from {path}: {error}\nGive a raydist model_dir or checkpoint, a .keras "
+            "or .weights.h5 file, or a TensorFlow checkpoint."
+        ) from None
+
+
+def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> Arrays:
+    """A folder's own note of its newest checkpoint may hold a path from where it once was."""
+    from raydist.engine.state import import_weights
+
+    if is_folder:
+        with filesystem.open_input_stream(f"{path}/checkpoint") as stream:
+            path = f"{path}/{import_weights.newest_prefix(stream.read())}"
+    if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+        return import_weights.read_tensorflow(path)
+    folder, _, name = path.rpartition("/")
+    with tempfile.TemporaryDirectory() as local:
+        for entry in filesystem.get_file_info(pyarrow.fs.FileSelector(folder)):
+            if entry.base_name.startswith((f"{name}.index", f"{name}.data-")):
+                pyarrow.fs.copy_files(
+                    entry.path, os.path.join(local, entry.base_name), source_filesystem=filesystem
+                )
+        return import_weights.read_tensorflow(os.path.join(local, name))
