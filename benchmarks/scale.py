@@ -1,4 +1,4 @@
-"""Drives the real driver and the real dealing for many ranks, whose workers only sleep.
+"""Drives the real driver and the real splitting for many ranks, whose workers only sleep.
 
 From the driver's measured cost and a model of the ring, it then projects a job's efficiency.
 """
@@ -154,7 +154,7 @@ def main():
         "driver's CPU for a run, ms",
         "its KB",
         "its objects",
-        f"bytes dealt for a row of {ROW_BYTES}",
+        f"bytes sent for a row of {ROW_BYTES}",
     ]
     rows = [measure(ranks, data) for ranks in args.ranks]
     print(report.markdown([head, *rows]), end="\n\n")

@@ -14,6 +14,8 @@ COLD_SECS = 1800.0
 # How a worker words the loss of a neighbour, which is never the first cause of a failure.
 RING_BROKEN = "the ring of workers is broken"
 
+Array = NDArray[Any]
+
 Metrics = dict[str, Any]
 """By name: a float, or a list for a metric with several values."""
 
@@ -73,7 +75,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class RunRequest:
-    """An order to take `steps` steps on a shard, from the shard's step `offset`."""
+    """A request to take `steps` steps on a shard, from the shard's step `offset`."""
 
     training: bool
     offset: int
@@ -98,8 +100,8 @@ class RunResult:
         rates: From the chief, the learning rates after the run.
     """
 
-    values: dict[str, NDArray[Any]]
-    nonfinite: NDArray[Any]
+    values: dict[str, Array]
+    nonfinite: Array
     metrics: Metrics
     notes: frozenset[str] = frozenset()
     waited: float = 0.0
@@ -153,7 +155,7 @@ class PipelineInfo:
 class Pulled:
     """Batches that a worker has taken from its pipeline: the rows of each, and what they cost."""
 
-    rows: NDArray[Any]
+    rows: Array
     size: int
     seconds: float
     fingerprint: int
@@ -186,7 +188,7 @@ class HookInfo:
 
 @dataclass(frozen=True)
 class HookCall:
-    """An order to call a hook, or with `hook=None` a function of the scaffold.
+    """A request to call a hook, or with `hook=None` a function of the scaffold.
 
     Attributes:
         totals: The aggregate of each replica-local variable.

@@ -173,9 +173,7 @@ class ActorGroup(WorkerGroup):
             return Failure(rank, f"{self._named(rank)} {cause}", is_lost=True)
 
     def _named(self, rank: int) -> str:
-        return f"worker {rank}" + "".join(
-            f" (pid {w.pid} on {w.node})" for w in self.workers if w.rank == rank
-        )
+        return self.workers[rank].label if self.workers else f"worker {rank}"
 
 
 def _cause(error: Exception) -> str:

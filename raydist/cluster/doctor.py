@@ -19,6 +19,8 @@ _SUM_BYTES = 16 << 20
 
 
 class _Examiner:
+    """An actor that reports on its node."""
+
     def describe(self) -> tuple[versions.Versions, dict[str, int], str]:
         from raydist.engine import devices
 

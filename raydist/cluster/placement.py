@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from raydist import ray_compat, runtime
 from raydist.cluster import request as requests
@@ -17,18 +17,19 @@ from raydist.log import Waiting
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """One worker's bundle, and the node that it is on now. In a lent bundle, which `place` in it."""
+    """One worker's bundle of a placement group, and its node. A borrowed one has several `place`s."""
 
-    group: Any
+    group: PlacementGroup
     index: int
     node_id: str
     place: int = 0
 
 
 class Reservation:
-    """A fixed group is placed all at once. An elastic one has a placement group for each worker.
+    """The placement groups that hold the workers' resources.
 
-    Those that are pending are what Ray's autoscaler sees as demand.
+    A fixed group is placed all at once. An elastic one has a placement group for each worker, and
+    those that are pending are what Ray's autoscaler sees as demand.
     """
 
     def __init__(self, request: Request) -> None:
@@ -80,7 +81,7 @@ class Reservation:
             remove_placement_group(self._groups.pop())
 
     def _look(self) -> tuple[list[Bundle], list[int]]:
-        """The berths that are ready, and which placement groups are on a draining node."""
+        """The bundles that are ready, and which placement groups are on a draining node."""
         draining, alive = ray_compat.draining_nodes(), {node["NodeID"] for node in _nodes()}
         ready, leaving = [], []
         for at, group in enumerate(self._groups):
@@ -92,12 +93,13 @@ class Reservation:
                 ready += [Bundle(group, index, node) for index, node in enumerate(nodes)]
         return ready, leaving
 
-    def _reserve(self, ranks: list[int]) -> Any:
+    def _reserve(self, ranks: list[int]) -> PlacementGroup:
         request = self._request
         labels: Any = request.labels and [dict(request.labels[rank]) for rank in ranks]
-        return placement_group(
+        group: PlacementGroup = placement_group(
             [dict(request.resources)] * len(ranks), request.strategy, bundle_label_selector=labels
         )
+        return group
 
 
 class BorrowedReservation:
@@ -106,7 +108,7 @@ class BorrowedReservation:
     Trials that each held a little and waited for more would deadlock, so nothing more is asked for.
     """
 
-    def __init__(self, request: Request, group: Any) -> None:
+    def __init__(self, request: Request, group: PlacementGroup) -> None:
         self._group = group
         rooms = [requests.room(request, bundle) for bundle in group.bundle_specs]
         # The driver is in the first bundle, so that one is used last.

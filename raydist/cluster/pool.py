@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydist import ray_compat, runtime
 from raydist.cluster import placement, settings
-from raydist.cluster.actor import WorkerActor
+from raydist.cluster.actor import Host, WorkerActor
 from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.group import WorkerGroup
 from raydist.cluster.placement import Bundle
@@ -25,13 +26,13 @@ _LOOK_SECS = 1.0
 
 @dataclass(frozen=True)
 class _Process:
-    actor: Any
+    actor: "ActorHandle[WorkerActor]"
     bundle: Bundle
-    host: Any
+    host: "ray.ObjectRef[Host]"
 
 
 class ActorPool:
-    """Actors ask for nothing themselves: their berth holds the resources, so a spare takes none."""
+    """The `WorkerPool` of Ray actors. Their bundles hold the resources, so a spare takes none."""
 
     def __init__(self, request: Request, recovery: Recovery) -> None:
         runtime.connect()
@@ -102,7 +103,7 @@ class ActorPool:
                 return spare
         return self._spawn(bundle)
 
-    def _gpus(self, bundle: Bundle) -> Any:
+    def _gpus(self, bundle: Bundle) -> "ray.ObjectRef[list[str]]":
         """Ray tells which GPUs a bundle has only to a task that takes them."""
         count = self._request.devices
         own = slice(bundle.place * count, (bundle.place + 1) * count)
@@ -144,11 +145,15 @@ def _gpu_ids(own: slice) -> list[str]:
     return sorted(map(str, ray.get_gpu_ids()))[own]
 
 
-def _release(job: Sequence[str], bundles: Any, spares: list[_Process]) -> None:
+def _release(
+    job: Sequence[str],
+    reservation: placement.Reservation | placement.BorrowedReservation,
+    spares: list[_Process],
+) -> None:
     """Ray does the same if the driver dies."""
     if ray.is_initialized():
         context = ray.get_runtime_context()
         if (context.get_job_id(), context.get_node_id()) == job:
             while spares:
                 ray.kill(spares.pop().actor)
-            bundles.close()
+            reservation.close()

@@ -24,7 +24,7 @@ _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What workers need.
+    """The resources that a group of workers needs.
 
     Attributes:
         workers: How many there are at most.
@@ -53,6 +53,7 @@ class Request:
 
 
 def from_scaling(scaling: Any) -> Request:
+    """`scaling` has no type here, since Ray's annotations are those of an older class."""
     from ray.train import ScalingConfig
 
     checks.instance("scaling", scaling, ScalingConfig, "ray.train.ScalingConfig or None")

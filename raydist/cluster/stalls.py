@@ -33,7 +33,7 @@ class Status:
 
 
 class Timeouts:
-    """How long a call may take: as the user said, or ten times what the last runs suggest."""
+    """How long a call to workers may take: as the user said, or ten times a recent run."""
 
     def __init__(self, stall_secs: float | None) -> None:
         self._fixed = stall_secs

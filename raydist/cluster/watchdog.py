@@ -12,7 +12,7 @@ POLL_SECS = 0.2
 
 
 class Watchdog:
-    """A quick call costs nothing."""
+    """Watches one call for a stalled worker. It sends no probe during a quick call."""
 
     def __init__(self, actors: Sequence[Any], timeouts: stalls.Timeouts, method: str) -> None:
         self._actors, self._timeouts, self._method = actors, timeouts, method

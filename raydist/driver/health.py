@@ -11,31 +11,31 @@ SLOW_SECS = 10.0
 
 
 class Failures:
-    """Counts failures since the job last got further than it had ever been."""
+    """The failures since the job last got further than it had ever been."""
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._furthest = -1
         self.recent: list[str] = []
 
-    def add(self, lost: WorkerLostError, safe_step: int) -> None:
+    def add(self, error: WorkerLostError, safe_step: int) -> None:
         """`safe_step` is where the job can go on from. Raises if that was one failure too many."""
         if safe_step > self._furthest:
             self._furthest, self.recent = safe_step, []
-        self.recent.append(str(lost))
+        self.recent.append(str(error))
         if len(self.recent) > self._most:
-            error = WorkerError(
+            fatal = WorkerError(
                 f"The job failed {len(self.recent)} time{'s' * (len(self.recent) > 1)} "
                 f"with no progress past step {safe_step}, and max_failures is {self._most}:\n"
                 + "\n".join(f"{number}. {text}" for number, text in enumerate(self.recent, 1))
                 + "\nTraining again in the same model_dir goes on from its newest checkpoint."
             )
-            error.rank = lost.rank
-            raise error from None
+            fatal.rank = error.rank
+            raise fatal from None
 
 
 class Stragglers:
-    """All workers end a run together, so the slow one is that which waits least for the others."""
+    """Finds a steadily slow worker: all end a run together, so it is the one that waits least."""
 
     def __init__(self) -> None:
         self._suspect, self._seconds, self._runs = -1, 0.0, 0

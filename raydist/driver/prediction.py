@@ -115,6 +115,8 @@ def _parts(
 
 
 class _Predictor:
+    """A Ray Data actor that holds the model, and predicts one part of the input in each call."""
+
     def __init__(
         self, factory: Serialized, checkpoint: Sequence[Any], job: Serialized, keep: Sequence[str]
     ) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydist.checkpoint import history as stored
+from raydist.checkpoint.state import Array
 from raydist.messages import Metrics
 
 if TYPE_CHECKING:
@@ -42,15 +42,15 @@ class Result:
 
 
 class History:
-    """Gathers `Result.history`. It is the same however the steps were grouped into runs."""
+    """The rows of `Result.history`, which are the same however steps were grouped into runs."""
 
     def __init__(self, first_step: int, earlier: pa.Table) -> None:
         self._earlier = earlier
         self._first_step = self._step = first_step
-        self._runs: list[dict[str, NDArray[Any]]] = []
+        self._runs: list[dict[str, Array]] = []
         self._figures: dict[int, Metrics] = {}
 
-    def add(self, epoch: int, rows: NDArray[Any], values: Mapping[str, NDArray[Any]]) -> None:
+    def add(self, epoch: int, rows: Array, values: Mapping[str, Array]) -> None:
         self._runs.append(
             {"epoch": np.full(len(rows), epoch), "rows": rows.astype(np.int64), **values}
         )

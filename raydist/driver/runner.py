@@ -12,6 +12,7 @@ from raydist.data.iterator import BatchIterator
 from raydist.data.order import Cursor
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
+from raydist.driver.times import Times
 from raydist.errors import NonFiniteError
 from raydist.log import logger
 from raydist.messages import Metrics, RunRequest, RunResult, is_loss

@@ -14,7 +14,7 @@ FAILING = "%s is failing, and may miss figures; the job goes on: %s"
 
 
 class BackgroundWriter:
-    """Runs calls in order, in a thread that nothing waits long for. Failures cost one warning."""
+    """A thread that runs calls in order. Nothing waits long for it, and failures cost one warning."""
 
     def __init__(self, name: str) -> None:
         self._name = name

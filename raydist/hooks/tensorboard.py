@@ -19,7 +19,7 @@ _FLUSH_SECS, _UPLOAD_SECS = 1, 30
 
 
 class Events:
-    """One folder of events, written by an `BackgroundWriter`. Of a remote one, a local copy is uploaded."""
+    """One folder of events, written in the background. Of a remote one, a copy is uploaded."""
 
     def __init__(
         self, location: str, writer: BackgroundWriter, purge_step: int | None = None
