@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raydist import checks
-from raydist.data import classes, decode, names, report, roles, transform
+from raydist.data import classes, decode, names, options, report, roles, transform
 from raydist.data import columns as cols
 from raydist.data.blocks import Blocks
 from raydist.data.columns import Columns
@@ -74,7 +74,7 @@ class ColumnDataset:
         self.transform: transform.Transform | None = None
         where = source.where
         if input.transform:
-            used = [name for group in roles.mentioned(input).values() for name in group]
+            used = [name for group in options.mentioned(input).values() for name in group]
             learning = transform.Transform(Portable(input.transform, "transform"), described)
             self.transform, self._sample = learning.learn(
                 sample, seed, used if input.features else None
@@ -147,7 +147,7 @@ class ColumnDataset:
 
     def guessed_numbers(self, among: Iterable[str]) -> list[str]:
         """Those of the columns that are stored as text, and were taken for numbers."""
-        guessed, types = self._source.guessed, self.types
+        guessed, types = self._source.guesses.columns, self.types
         return [name for name in among if name in guessed and types.get(name, STRING) != STRING]
 
     def has_types(self, known: KnownSchema) -> bool:
@@ -205,7 +205,7 @@ class ColumnDataset:
         if misfit.row_id is not None:
             origin = self._source.locate(misfit.row_id)
         problem = misfit.problem
-        if mixed := self._source.mixed.get(misfit.column):
+        if mixed := self._source.guesses.mixed.get(misfit.column):
             problem += f" It is text because of {mixed}. {cell_fix(misfit.column)}"
         elif misfit.column in self.guessed_numbers(misfit.as_text):
             problem += f" To read it as text, use {report.as_text(misfit.column)}."

@@ -15,7 +15,9 @@ from raydist.data.columns import Columns, Ragged, Values
 from raydist.data.schema import STRING, Column
 from raydist.errors import InputError
 
-MAX_ROW_BYTES = 64 << 20
+MAX_ROW_MIB = 64
+MAX_ROW_BYTES = MAX_ROW_MIB << 20
+_TOO_LARGE = f"the value is over the limit of {MAX_ROW_MIB} MiB. Split it, or store it smaller."
 
 
 @dataclass(frozen=True)
@@ -184,11 +186,6 @@ class _ColumnReader:
             if self._lengths is not None:
                 row = int(np.searchsorted(np.cumsum(self._lengths), row, "right"))
             raise self._origin.error(self._name, problem, row)
-
-
-_TOO_LARGE = (
-    f"the value is over the limit of {MAX_ROW_BYTES >> 20} MiB. Split it, or store it smaller."
-)
 
 
 def _fix(name: str) -> str:

@@ -41,10 +41,10 @@ def columns(source: Source, layout: Schema, features: Sequence[str]) -> str:
 
 def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
     """Warnings of guesses that may be wrong."""
-    found = list(source.doubts)
+    found = list(source.warnings)
     mixed = [
         each
-        for name, each in source.mixed.items()
+        for name, each in source.guesses.mixed.items()
         if name not in unused and each.numbers > each.others
     ]
     if mixed:
@@ -53,10 +53,12 @@ def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
             f"{mixed[0]}, so the column is read as text, though it is mostly numbers.{others} If "
             f"that is right, say so: {as_text(mixed[0].name)}."
         )
-    if codes := [name for name in source.codes if name not in unused and name in source.kinds]:
+    if codes := [
+        name for name in source.guesses.codes if name not in unused and name in source.kinds
+    ]:
         found.append(
             f"{checks.listed(codes)} of {source.where} is read as numbers, so "
-            f"{source.codes[codes[0]]!r} loses its leading zeros. A model's string input gets it as "
+            f"{source.guesses.codes[codes[0]]!r} loses its leading zeros. A model's string input gets it as "
             f"it is typed. In a CSV file its type can be given: {as_text(codes[0])}, or 'int64'."
         )
     return found
@@ -66,7 +68,7 @@ def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | Non
     """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
     words = [each for each in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", each)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
-    if mixed := source.mixed.get(name):
+    if mixed := source.guesses.mixed.get(name):
         is_stray = mixed.numbers > mixed.others and mixed.others <= max(mixed.numbers // 20, 1)
         if is_stray or is_quantity:
             raise InputError(

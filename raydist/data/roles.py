@@ -1,86 +1,45 @@
-"""Works out from an `Input`'s options which column plays which part."""
+"""Matches an `Input`'s options with a source's columns: which are read, and the role of each."""
 
 import dataclasses
-import math
+import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from raydist.data import names
+from raydist import checks
+from raydist.data import names, options
+from raydist.data.options import InputOptions
+from raydist.data.options import targets as targets
 from raydist.data.schema import STRING, Column, Schema, Target
+from raydist.data.source import Source
 from raydist.errors import ConfigError, InputError
 
-if TYPE_CHECKING:
-    from raydist.data.options import InputOptions
-
 MAX_COLUMNS = 20_000
-
-
-def check(input: "InputOptions") -> None:
-    targets(input)
-    mentioned(input)
-
-
-def mentioned(input: "InputOptions") -> dict[str, tuple[str, ...]]:
-    """By option, the names that the rows which reach the model must have."""
-    found = targets(input)
-    return {
-        "label": tuple(name for target in found for name in target.label),
-        "weight": tuple(target.weight for target in found if target.weight),
-        "features": _optional_names("features", input.features),
-    }
-
-
-def required(input: "InputOptions") -> dict[str, tuple[str, ...]]:
-    """By option, the names that the source must have."""
-    own = {
-        "columns": _optional_names("columns", input.columns),
-        "defaults": tuple(input.defaults or ()),
-    }
-    return own if input.transform else {**mentioned(input), **own}
-
-
-def named(input: "InputOptions") -> list[str]:
-    """Every name that the user spelled, which may or may not be in the source."""
-    groups = [*mentioned(input).values(), *required(input).values()]
-    return list(dict.fromkeys(name for group in groups for name in group))
-
-
-def has_chosen(input: "InputOptions") -> bool:
-    """Whether only the columns that it names are read."""
-    return bool(input.columns or (input.features and not input.transform))
+# pandas saves an unnamed index as a column, which nobody means as a feature.
+_PANDAS_INDEX = "__index_level_"
 
 
 def columns_to_read(
-    input: "InputOptions", available: Sequence[str], where: str, advice: str = ""
+    input: InputOptions, available: Sequence[str], where: str, advice: str = ""
 ) -> list[str]:
     """The columns in use, spelled as the user did, or else as the source does.
 
     `advice` ends the error for a name that is not available.
     """
-    wanted = required(input)
+    wanted = options.required(input)
     spelling: dict[str, str] = {}
     for role, group in wanted.items():
         for name, column in names.require(role, group, available, where, advice).items():
-            if spelling.setdefault(column, name) != name:
-                raise ConfigError(
-                    f"{spelling[column]!r} and {name!r} are one column. Spell it one way."
-                )
-    spelling = {
-        column: name for name, column in names.match(named(input), available, where).items()
-    } | spelling
-    chosen = wanted["columns"] or wanted.get("features")
-    if chosen:
-        read = list(
-            dict.fromkeys([*chosen, *(name for group in wanted.values() for name in group)])
-        )
+            if (other := spelling.setdefault(column, name)) != name:
+                raise ConfigError(f"{other!r} and {name!r} are one column. Spell it one way.")
+    for name, column in reversed(names.match(options.named(input), available, where).items()):
+        spelling.setdefault(column, name)
+    if chosen := wanted["columns"] or wanted.get("features"):
+        read = list(dict.fromkeys(itertools.chain(chosen, *wanted.values())))
     else:
-        # pandas saves an unnamed index as a column, which nobody means as a feature.
-        real = [
-            each for each in available if each.strip() and not each.startswith("__index_level_")
-        ]
+        real = [name for name in available if name.strip() and not name.startswith(_PANDAS_INDEX)]
         read = [spelling.get(column, column.strip()) for column in real]
         names.match(read, available, where)
     if len(read) > MAX_COLUMNS:
@@ -91,9 +50,9 @@ def columns_to_read(
     return read
 
 
-def build_layout(input: "InputOptions", columns: Sequence[Column], where: str) -> Schema:
+def build_layout(input: InputOptions, columns: Sequence[Column], where: str) -> Schema:
     by_name = {column.name: column for column in columns}
-    wanted = mentioned(input)
+    wanted = options.mentioned(input)
     for role, group in wanted.items():
         for name in group:
             if name not in by_name:
@@ -166,102 +125,50 @@ def _holds(dtype: str, value: Any) -> bool:
     return np.dtype(dtype).kind == "f" or bool(np.array(value).astype(dtype) == value)
 
 
-def targets(input: "InputOptions") -> tuple[Target, ...]:
-    labels: dict[Any, Any] = (
-        dict(input.label) if isinstance(input.label, Mapping) else {None: input.label}
-    )
-    if not labels:
-        raise ConfigError("label is an empty dict. Name a column for each output, or leave it out.")
-    nested = isinstance(input.class_weight, Mapping) and any(
-        isinstance(each, Mapping) for each in input.class_weight.values()
-    )
-    weights = _spread("weight", input.weight, isinstance(input.weight, Mapping), labels)
-    class_weights = _spread("class_weight", input.class_weight, nested, labels)
-    classes = _spread("classes", input.classes, isinstance(input.classes, Mapping), labels)
-    for name, value, by_output in (
-        ("class_weight", input.class_weight, nested),
-        ("classes", input.classes, isinstance(input.classes, Mapping)),
-    ):
-        if value is not None and input.label is None:
-            raise ConfigError(f"{name} needs a label. Name its column: label=...")
-        if value is not None and len(labels) > 1 and not by_output:
-            raise ConfigError(
-                f"With several labels, {name} must say which output it is for: "
-                f"{name}={{{next(iter(labels))!r}: ...}}."
-            )
-    for name in weights.values():
-        if not isinstance(name, str | None):
-            raise ConfigError(f"weight must be the name of a column; got a {type(name).__name__}.")
-    return tuple(
-        Target(
-            output,
-            () if input.label is None else _names("label", label),
-            weights.get(output),
-            _class_weight(class_weights.get(output)),
-            _classes(classes.get(output)),
+def note_left_out(
+    source: Source, input: InputOptions, places: Iterable[tuple[str, Sequence[str]]]
+) -> Source:
+    """`source`, with the columns that it leaves out, and a warning of those that turn up late.
+
+    A place is a file's or a block's name and its columns. Columns were chosen by the first.
+    """
+    wheres: dict[tuple[str, ...], str] = {}
+    for where, columns in places:
+        wheres.setdefault(tuple(columns), where)
+    found = {header: names.match(source.kinds, header, where) for header, where in wheres.items()}
+    _check_similar_names(found, wheres)
+    left_out: dict[str, str] = {}
+    for columns, where in wheres.items():
+        read = set(found[columns].values())
+        left_out = {name: where for name in columns if name not in read and name.strip()} | left_out
+    first = set(next(iter(wheres)))
+    late = [name for name in left_out if name not in first and not name.startswith(_PANDAS_INDEX)]
+    warnings = list(source.warnings)
+    if late and not options.has_chosen(input):
+        warnings.append(
+            f"{left_out[late[0]]} has columns that the source's first rows lack, and they are left "
+            f"out: {checks.listed(late)}. To read one, give it a value for the rows without it: "
+            f"defaults={{{late[0]!r}: ...}}."
         )
-        for output, label in labels.items()
-    )
+    unread = [*source.left_out, *sorted(left_out)]
+    return dataclasses.replace(source, left_out=unread, warnings=warnings)
 
 
-def _spread(name: str, value: Any, by_output: bool, labels: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """An option's value for each output."""
-    if not by_output:
-        return dict.fromkeys(labels, value)
-    for output in value:
-        if output not in labels:
-            raise ConfigError(
-                f"{name} has an entry for the output {output!r}, but label does not. "
-                "Give label as a dict by output name too."
-            )
-    return dict(value)
-
-
-def _optional_names(role: str, value: Any) -> tuple[str, ...]:
-    return () if value is None else _names(role, value)
-
-
-def _names(role: str, value: Any) -> tuple[str, ...]:
-    found = (
-        (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else ()
-    )
-    if isinstance(value, set | Mapping) or not (
-        found and all(isinstance(each, str) for each in found)
-    ):
-        raise ConfigError(f"{role} must be a column's name or a list of names; got {value!r:.80}.")
-    return tuple(map(str, found))
-
-
-def _class(value: Any) -> Any:
-    """A class as plain Python, or `None` if it can't be one."""
-    return (
-        str(value)
-        if isinstance(value, str)
-        else int(value)
-        if isinstance(value, numbers.Integral)
-        else None
-    )
-
-
-def _classes(value: Any) -> tuple[Any, ...] | None:
-    if value is None:
-        return None
-    is_list = isinstance(value, Iterable) and not isinstance(value, str | set)
-    found = tuple(map(_class, value)) if is_list else ()
-    if {type(each) for each in found} not in ({str}, {int}) or len(set(found)) < len(found):
-        raise ConfigError(f"classes must list distinct strings or integers; got {value!r:.80}.")
-    return found
-
-
-def _class_weight(value: Any) -> tuple[tuple[Any, float], ...] | None:
-    if value is None:
-        return None
-    is_valid = isinstance(value, Mapping) and all(
-        _class(key) is not None and isinstance(each, numbers.Real) and math.isfinite(each)
-        for key, each in value.items()
-    )
-    if not (is_valid and value):
-        raise ConfigError(
-            f"class_weight must map classes to numbers, like {{0: 1.0, 1: 5.0}}; got {value!r:.80}."
-        )
-    return tuple((_class(key), float(each)) for key, each in value.items())
+def _check_similar_names(
+    found: dict[tuple[str, ...], dict[str, str]], wheres: dict[tuple[str, ...], str]
+) -> None:
+    """Names that stand side by side anywhere are two columns, however alike they are."""
+    loose = {
+        (name, stored): header
+        for header in found
+        for name, stored in found[header].items()
+        if name != stored
+    }
+    for (name, stored), lacking in loose.items():
+        for columns, matched in found.items():
+            if matched.get(name, stored) != stored and stored in columns:
+                raise InputError(
+                    f"{wheres[lacking]} has {stored!r} but no {name!r}, and in {wheres[columns]} they "
+                    f"are two columns. Rename one, or list both in columns=[...] and give "
+                    f"defaults={{{name!r}: ...}}."
+                )

@@ -56,8 +56,8 @@ class KnownSchema:
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixed:
-    """Why a column is text, though some of its cells are numbers, and how many are and are not."""
+class MixedColumn:
+    """A column that is text for some `cause`, with how many cells are numbers and how many not."""
 
     name: str
     origin: Origin
@@ -71,27 +71,36 @@ class Mixed:
 
 
 @dataclasses.dataclass(frozen=True)
+class Guesses:
+    """The `columns` that are stored as text, so that their types had to be guessed.
+
+    Attributes:
+        mixed: Those that were taken for text, though they have numbers.
+        codes: Those that were taken for numbers, with a cell that so loses its leading zeros.
+    """
+
+    columns: frozenset[str] = frozenset()
+    mixed: Mapping[str, MixedColumn] = dataclasses.field(default_factory=dict)
+    codes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
     """An opened source.
 
     Attributes:
         files: The rows in each file, if there are files.
-        guessed: The columns that are stored as text, so that their types are guesses.
-        mixed: Those of them that were taken for text, though they have numbers.
-        codes: Those that were taken for numbers, with a cell that so loses its leading zeros.
         left_out: The columns that are not read.
-        doubts: Warnings about other guesses.
+        warnings: About guesses other than those of types.
     """
 
     pieces: Sequence[Piece]
     kinds: Mapping[str, Kind]
     where: str
     files: Sequence[int] | None = None
-    guessed: frozenset[str] = frozenset()
-    mixed: Mapping[str, Mixed] = dataclasses.field(default_factory=dict)
-    codes: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    guesses: Guesses = dataclasses.field(default_factory=Guesses)
     left_out: Sequence[str] = ()
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
 
     @property
     def rows(self) -> int:

@@ -14,7 +14,7 @@ from reading import read, records, saved
 
 import raydist
 from raydist.data import decode, roles
-from raydist.data.sources import csv_records
+from raydist.data.sources.csv import records as csv_records
 
 ROWS = {
     "size": [1.5, -2.25, 1000.0],

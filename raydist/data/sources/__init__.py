@@ -8,11 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydist.data import roles
 from raydist.data.csv import Csv
 from raydist.data.options import InputOptions
 from raydist.data.source import KnownSchema, Source
+from raydist.data.sources import memory
 from raydist.data.sources.files import File, find_files
+from raydist.data.sources.reader import ReadRequest
 from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
@@ -22,10 +23,9 @@ _NEW_JOB = KnownSchema()
 
 @dataclasses.dataclass(frozen=True)
 class Survey:
-    """A source whose names have been checked. If `is_slow`, `open` has all its rows to read.
+    """A source whose names have been checked, and the `stamp` of its files at that time.
 
-    Attributes:
-        stamp: What `stamp` gave as it was made.
+    If it `is_slow`, `open` has all its rows to read.
     """
 
     open: Callable[[], Source]
@@ -39,10 +39,8 @@ def _is_a(value: object, module: str, name: str) -> bool:
 
 
 def is_in_memory(input: InputOptions) -> bool:
-    source = input.source
-    return isinstance(source, Mapping | pa.Table | pa.RecordBatch) or _is_a(
-        source, "pandas", "DataFrame"
-    )
+    is_frame = _is_a(input.source, "pandas", "DataFrame")
+    return is_frame or isinstance(input.source, Mapping | pa.Table | pa.RecordBatch)
 
 
 def is_dataset(input: InputOptions) -> bool:
@@ -64,28 +62,27 @@ def survey(
 
     Readers are imported as needed, since every task's process imports this package.
     """
-    source = input.source
     if is_dataset(input):
         from raydist.data.sources import dataset
 
-        return Survey(dataset.survey(input, tasks), is_lazy_dataset(input))
+        return Survey(dataset.prepare(input, tasks), is_lazy_dataset(input))
     if is_in_memory(input):
-        from raydist.data.sources import memory
-
         return Survey(lambda: memory.open_memory(input, keep))
     if files := _files(input):
-        return dataclasses.replace(
-            _survey_files(input, files, tasks, keep, known), stamp=_stamp(files)
-        )
-    hint = (
-        " Wrap a tf.data.Dataset in a function that builds it."
-        if hasattr(source, "element_spec")
-        else ""
-    )
+        from raydist.data.sources import formats, sequential
+
+        stated = formats.CSV if isinstance(input.source, Csv) else None
+        format, data_files = formats.classify(files, stated)
+        request, reader = ReadRequest(input, format.name, data_files, keep, known), format.reader
+        if isinstance(reader, type):
+            return Survey(sequential.prepare(request, reader(request), tasks), True, _stamp(files))
+        return Survey(lambda: reader(request), False, _stamp(files))
+    is_tf = hasattr(input.source, "element_spec")
+    hint = " Wrap a tf.data.Dataset in a function that builds it." if is_tf else ""
     raise InputError(
         "An Input's source must be a path, a glob, a URI or a list of them, a Csv, a "
         "ray.data.Dataset, an Arrow table, a DataFrame, a dict of arrays or an input_fn; got a "
-        f"{type(source).__name__}.{hint}"
+        f"{type(input.source).__name__}.{hint}"
     )
 
 
@@ -102,45 +99,5 @@ def _files(input: InputOptions) -> list[File]:
     """Empty for a source of another kind."""
     source = input.source.path if isinstance(input.source, Csv) else input.source
     locations: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
-    are_paths = all(isinstance(each, str | os.PathLike) for each in locations)
+    are_paths = all(isinstance(location, str | os.PathLike) for location in locations)
     return find_files(locations) if are_paths else []
-
-
-def _survey_files(
-    input: InputOptions,
-    files: list[File],
-    tasks: Callable[[], Tasks],
-    keep: Sequence[str],
-    known: KnownSchema,
-) -> Survey:
-    from raydist.data.sources import (
-        delimited,
-        formats,
-        images,
-        json_lines,
-        meanings,
-        parquet,
-        staged,
-        tfrecord,
-    )
-
-    if isinstance(input.source, Csv):
-        options, kind, files = input.source, formats.CSV, formats.without_documents(files)
-    else:
-        options, (kind, files) = Csv(input.source), formats.classify(files)
-    if kind == formats.PARQUET:
-        return Survey(lambda: parquet.open_parquet(input, files, keep, known))
-    if kind == formats.IMAGES:
-        return Survey(lambda: images.open_images(input, files))
-    reader: staged.Reader
-    if kind == formats.JSON_LINES:
-        reader = json_lines.Reader()
-    elif kind == formats.TFRECORD:
-        reader = tfrecord.Reader(roles.has_chosen(input))
-    else:
-        # The reader goes to every task, and a list of paths may be long.
-        options = dataclasses.replace(options, path=files[0].path)
-        reader = delimited.Reader(
-            options, meanings.expectations(input, options.types or {}, known, keep)
-        )
-    return Survey(staged.survey(input, files, reader, tasks, keep, known), is_slow=True)

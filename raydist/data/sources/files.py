@@ -51,10 +51,6 @@ class File:
         """Its bytes, decompressed, whatever its name says."""
         return self.filesystem.open_input_stream(self.path, self.codec(), buffer_size)
 
-    def head(self, size: int) -> bytes:
-        with self.open() as stream:
-            return bytes(stream.read(size))
-
 
 def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
     """Locations in the order given, and the files of a folder or a glob by name."""

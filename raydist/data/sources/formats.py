@@ -1,77 +1,100 @@
-"""Tells what format files have, by their names or else by their first bytes."""
+"""The table of file formats, and how a file's is told: by its name, or else by its first bytes."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from raydist import checks
+from raydist.data.source import Source
 from raydist.data.sources import text
+from raydist.data.sources.csv.reader import CsvReader
 from raydist.data.sources.files import File
+from raydist.data.sources.images import open_images
+from raydist.data.sources.json_lines import JsonLinesReader
+from raydist.data.sources.parquet import open_parquet
+from raydist.data.sources.reader import Reader, ReadRequest
+from raydist.data.sources.tfrecord import TfRecordReader
 from raydist.errors import InputError
 from raydist.log import logger
 
-PARQUET, CSV, JSON_LINES, TFRECORD, IMAGES = "Parquet", "CSV", "JSON Lines", "TFRecord", "images"
 
-_EXTENSIONS = {
-    **dict.fromkeys(["parquet", "parq", "pq"], PARQUET),
-    **dict.fromkeys(["csv", "tsv", "tab"], CSV),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], JSON_LINES),
-    **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], TFRECORD),
-    **dict.fromkeys(["jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff"], IMAGES),
-}
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A file format.
+
+    Attributes:
+        extensions: In lower case, with spaces between them.
+        reader: A `Reader` class. Or, if any rows can be read without those before them, a function
+            that lists the pieces of the files.
+        magic: A regular expression for the first bytes of a file with no known extension.
+    """
+
+    name: str
+    extensions: str
+    reader: type[Reader[Any]] | Callable[[ReadRequest], Source]
+    magic: bytes | None = None
+
+
+# A record starts with its length in 8 bytes. UTF-32 text and ZIP files may have zeros there too.
+_RECORD_LENGTH = rb"(?s)(?!\xff\xfe|\0\0\xfe\xff|PK).{4}\0{4}"
+
+FORMATS = [
+    Format("Parquet", "parquet parq pq", open_parquet, magic=b"PAR1"),
+    CSV := Format("CSV", "csv tsv tab", CsvReader),
+    JSON_LINES := Format("JSON Lines", "jsonl ndjson json", JsonLinesReader),
+    Format("TFRecord", "tfrecord tfrecords tfrec", TfRecordReader, magic=_RECORD_LENGTH),
+    IMAGES := Format("images", "jpg jpeg png gif bmp webp tif tiff", open_images),
+]
+
 _SUFFIXES = re.compile(r"(-\d+-of-\d+)?(\.(gz|gzip|bz2|zst))?$")
-_DOCUMENT = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation)(\.(txt|rst))?|.*\.(md|pdf|html)"
-)
+_DOCUMENT = r"(readme|licen[cs]e|notice|changelog|citation)(\.(txt|rst))?|.*\.(md|pdf|html)"
 
 
-def without_documents(files: Sequence[File]) -> list[File]:
-    kept = [file for file in files if not (file.folder and _DOCUMENT.fullmatch(_name(file)))]
+def classify(files: Sequence[File], stated: Format | None) -> tuple[Format, list[File]]:
+    """The files' one format, unless it is `stated`, and those of them that hold data."""
+    kept = [file for file in files if not (file.folder and re.fullmatch(_DOCUMENT, _name(file)))]
     if not kept:
         raise InputError(f"The folder {files[0].folder} holds no data files.")
-    return kept
-
-
-def classify(files: Sequence[File]) -> tuple[str, list[File]]:
-    """The files' one format, and those of them that hold data."""
-    kept = without_documents(files)
-    kinds = [
-        _EXTENSIONS.get(_SUFFIXES.sub("", _name(file), count=1).rpartition(".")[2]) for file in kept
-    ]
-    if kinds.count(IMAGES) > len(kinds) / 2:
-        others = [file.path for file, kind in zip(kept, kinds, strict=True) if kind != IMAGES]
+    if stated:
+        return stated, kept
+    by_extension = {name: format for format in FORMATS for name in format.extensions.split()}
+    stems = (_SUFFIXES.sub("", _name(file), count=1) for file in kept)
+    named = [by_extension.get(stem.rpartition(".")[2]) for stem in stems]
+    images = [file for file, format in zip(kept, named, strict=True) if format is IMAGES]
+    if len(images) > len(kept) / 2:
+        others = [file.path for file, found in zip(kept, named, strict=True) if found is not IMAGES]
         if others:
-            logger.warning(
-                "these files are not images, and are left out: %s", checks.listed(others, 3)
-            )
-        return IMAGES, [file for file, kind in zip(kept, kinds, strict=True) if kind == IMAGES]
+            shown = checks.listed(others, 3)
+            logger.warning("these files are not images, and are left out: %s", shown)
+        return IMAGES, images
     with ThreadPoolExecutor(16) as pool:
-        found = list(pool.map(lambda file, kind: kind or _sniff(file), kept, kinds))
-    for file, kind in zip(kept, found, strict=True):
-        if kind != found[0]:
+        formats = list(pool.map(lambda file, format: format or _sniff(file), kept, named))
+    for file, format in zip(kept, formats, strict=True):
+        if format is not formats[0]:
             raise InputError(
-                f"{kept[0].path} is {found[0]}, but {file.path} is {kind}. Choose the files of one "
-                "format with a glob, such as folder/*.parquet."
+                f"{kept[0].path} is {formats[0].name}, but {file.path} is {format.name}. Choose the "
+                "files of one format with a glob, such as folder/*.parquet."
             )
-    return found[0], kept
+    return formats[0], kept
 
 
 def _name(file: File) -> str:
     return file.path.rpartition("/")[2].lower()
 
 
-def _sniff(file: File) -> str:
-    with file.reading("data"):
-        head = file.head(4096)
-    if head.startswith(b"PAR1"):
-        return PARQUET
-    # A record starts with its length in 8 bytes.
-    if head[4:8] == bytes(4) and not head.startswith((b"\xff\xfe", b"\0\0\xfe\xff", b"PK")):
-        return TFRECORD
+def _sniff(file: File) -> Format:
+    with file.reading("data"), file.open() as stream:
+        head = bytes(stream.read(4096))
+    for format in FORMATS:
+        if format.magic and re.match(format.magic, head):
+            return format
     start = head.decode(text.encoding_of(head) or "latin-1", "replace").lstrip("\ufeff \t\r\n")
     if re.search(r"[\x00-\x08]", start):
+        known = ", ".join(format.name for format in FORMATS if format is not IMAGES)
         raise InputError(
-            f"{file.path} is not Parquet, CSV, JSON Lines, TFRecord or an image. Convert it, or "
-            "choose the other files with a glob."
+            f"{file.path} is not {known} or an image. Convert it, or choose the other files with a "
+            "glob."
         )
     return JSON_LINES if start.startswith("{") else CSV

@@ -3,78 +3,54 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
-from raydist.data import names, source
-from raydist.data.decode import MAX_ROW_BYTES, Origin
+from raydist.data import names
+from raydist.data.decode import MAX_ROW_BYTES, MAX_ROW_MIB
 from raydist.data.sources import text
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import Look, Parsed, Settled
+from raydist.data.sources.reader import Header, Summary, TableReader, Types
 from raydist.errors import InputError
 
 _BLOCK_CHARS = 4 << 20
 _ENCODING_FIX = "Save the file as UTF-8."
 
 
-class Reader:
-    def look(self, file: File, hints: Sequence[str]) -> Look:
-        table, is_last, _ = next(_tables(file, None), (pa.table({}), True, None))
-        return Look(table.column_names, may_grow=True, is_whole=is_last)
+class JsonLinesReader(TableReader):
+    """The reader of JSON Lines, whose rows each name their own columns."""
 
-    def parse(
-        self, file: File, wanted: Sequence[str], hints: Sequence[str]
-    ) -> Iterator[tuple[pa.Table, Parsed]]:
-        origin = Origin(file.path, counting=" (from 0)")
-        for table, _, doubt in _tables(file, wanted):
-            own = source.pick(table, wanted, file.path)
-            # A key that no line of this block has is a null in each.
-            columns = {
-                name: own[name] if name in own.column_names else pa.nulls(len(table))
-                for name in wanted
-            }
-            types = {name: column.type for name, column in columns.items()}
-            parsed = Parsed(origin, len(table), table.column_names, types, {"encoding": doubt})
-            yield pa.table(columns), parsed
+    def peek(self, file: File) -> Header:
+        table, is_last, _ = next(_tables(file, ()), (pa.table({}), True, None))
+        return Header(table.column_names, may_grow=True, is_whole=is_last)
 
-    def settle(self, parsed: Sequence[Parsed]) -> Settled:
-        def place(origin: Origin) -> str:
-            return origin.where + (f" from row {origin.first_row}" if origin.first_row else "")
-
-        return Settled({place(each.origin): each.findings for each in parsed}, {})
-
-    def finish(self, table: pa.Table, how: Any) -> pa.Table:
-        return table
+    def parse(self, file: File, wanted: Sequence[str]) -> Iterator[tuple[pa.Table, Summary[Types]]]:
+        for table, _, warning in _tables(file, wanted):
+            yield self.select(table, wanted, file, encoding=warning)
 
 
-def _tables(
-    file: File, wanted: Sequence[str] | None
-) -> Iterator[tuple[pa.Table, bool, str | None]]:
+def _tables(file: File, wanted: Sequence[str]) -> Iterator[tuple[pa.Table, bool, str | None]]:
     """Each with whether it is known to be the last, and any warning about the encoding."""
     lines = 0
     with file.reading("JSON Lines"), text.opened(file, None, _ENCODING_FIX) as (stream, decoded):
         while block := stream.read(_BLOCK_CHARS):
             rest = stream.readline(MAX_ROW_BYTES)
             if len(rest) >= MAX_ROW_BYTES:
-                raise InputError(
-                    f"{file.path} has a line over the limit of {MAX_ROW_BYTES >> 20} MiB."
-                )
+                raise InputError(f"{file.path} has a line over the limit of {MAX_ROW_MIB} MiB.")
             block += rest
             if block.strip():
-                yield _parse(block, file, lines, wanted), not rest, decoded.doubt
+                yield _parse(block, file, lines, wanted), not rest, decoded.warning
             lines += block.count("\n")
 
 
-def _parse(block: str, file: File, lines_before: int, wanted: Sequence[str] | None) -> pa.Table:
+def _parse(block: str, file: File, lines_before: int, wanted: Sequence[str]) -> pa.Table:
     data = block.encode()
 
-    def read(**options: Any) -> pa.Table:
+    def read(schema: pa.Schema | None = None) -> pa.Table:
         whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-        return pyarrow.json.read_json(
-            pa.BufferReader(data), whole, pyarrow.json.ParseOptions(**options)
-        )
+        typed = pyarrow.json.ParseOptions(explicit_schema=schema)
+        return pyarrow.json.read_json(pa.BufferReader(data), whole, typed)
 
     try:
         table = read()
@@ -82,11 +58,11 @@ def _parse(block: str, file: File, lines_before: int, wanted: Sequence[str] | No
         return _parse_slowly(block, file, lines_before, wanted, error)
     # Arrow takes text that looks like a date for one.
     dates = {field.name: pa.string() for field in table.schema if pa.types.is_timestamp(field.type)}
-    return read(explicit_schema=pa.schema(dates)).select(table.column_names) if dates else table
+    return read(pa.schema(dates)).select(table.column_names) if dates else table
 
 
 def _parse_slowly(
-    block: str, file: File, lines_before: int, wanted: Sequence[str] | None, error: Exception
+    block: str, file: File, lines_before: int, wanted: Sequence[str], error: Exception
 ) -> pa.Table:
     """Finds the line at fault. Keys that are not in use may change type as they like."""
     rows = []
@@ -104,19 +80,14 @@ def _parse_slowly(
                 "whole {...} object on each line, with no array around them."
             )
     keys = list(dict.fromkeys(key for row in rows for key in row))
-    used = set(names.match(wanted or (), keys, file.path).values())
-    columns = {}
-    for key in keys:
+    used = set(names.match(wanted, keys, file.path).values())
+    columns = dict.fromkeys(keys, pa.nulls(len(rows)))
+    for key in filter(used.__contains__, keys):
         try:
-            columns[key] = (
-                pa.array([row.get(key) for row in rows]) if key in used else pa.nulls(len(rows))
-            )
+            columns[key] = pa.array([row.get(key) for row in rows])
         except (pa.ArrowException, OverflowError):
-            at = re.search(rf"/{re.escape(key)}\b.*(changed from .*) in row (\d+)", str(error))
-            detail = (
-                f"it {at[1]} near line {lines_before + int(at[2]) + 1}"
-                if at
-                else "its values differ in type"
-            )
+            detail = "its values differ in type"
+            if at := re.search(rf"/{re.escape(key)}\b.*(changed from .*) in row (\d+)", str(error)):
+                detail = f"it {at[1]} near line {lines_before + int(at[2]) + 1}"
             raise InputError(f"{file.path}, column {key!r}: {detail}. Give it one type.") from None
     return pa.table(columns)

@@ -17,13 +17,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raydist.data import names, roles, types
+from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
-from raydist.data.options import InputOptions
 from raydist.data.schema import STRING
 from raydist.data.source import (
     PIECE_BYTES,
-    KnownSchema,
+    Guesses,
     Piece,
     Source,
     Tables,
@@ -31,9 +30,8 @@ from raydist.data.source import (
     pick,
     pick_types,
 )
-from raydist.data.sources import seen
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import no_rows
+from raydist.data.sources.reader import ReadRequest
 from raydist.errors import InputError
 
 _RAY_TENSOR = b"ray.data.arrow"
@@ -41,6 +39,8 @@ _RAY_TENSOR = b"ray.data.arrow"
 
 @dataclass(frozen=True)
 class _RowGroup:
+    """A row group that has rows, and its uncompressed `size` in bytes."""
+
     file: File
     index: int
     first_row: int
@@ -48,69 +48,56 @@ class _RowGroup:
     size: int
 
 
-def open_parquet(
-    input: InputOptions, files: Sequence[File], keep: Sequence[str], known: KnownSchema
-) -> Source:
+def open_parquet(request: ReadRequest) -> Source:
+    input, files, known = request.input, request.files, request.known.types
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(_footer, files))
-    filled = [
-        (file, schema) for file, (schema, groups) in zip(files, footers, strict=True) if groups
-    ]
+    filled = [(groups[0].file, schema) for schema, groups in footers if groups]
     if not filled:
-        raise no_rows(files)
+        raise request.no_rows()
     first, schema = filled[0]
     # Folders like `year=2024` are columns too, but only if they are asked for.
     partitions = [name for name in _partitions(first) if name not in schema.names]
-    asked = names.match(roles.named(input), partitions, first.path)
+    asked = names.match(options.named(input), partitions, first.path)
     wanted = roles.columns_to_read(input, [*schema.names, *asked.values()], first.path)
-    names.require("keep", keep, [*schema.names, *partitions], first.path)
-    defaults = input.defaults or {}
-    values = {
-        name: [_partitions(file).get(own) for file, _ in filled] for name, own in asked.items()
-    }
-    keys = {
-        name: pa.string() if known.types.get(name) == STRING else _partition_type(values[name])
-        for name in asked
-        if name in wanted
-    }
-    schemas = [(first.path, keys)]
+    names.require("keep", request.keep, [*schema.names, *partitions], first.path)
+    keys = {}
+    codes: dict[str, str] = {}
+    for name in filter(wanted.__contains__, asked):
+        values = [_partitions(file).get(asked[name]) or "0" for file, _ in filled]
+        is_whole = all(re.fullmatch(r"-?\d{1,18}", value) for value in values)
+        keys[name] = pa.int64() if is_whole and known.get(name) != STRING else pa.string()
+        if is_whole and name not in known:
+            codes.update((name, value) for value in values if re.match(r"0\d", value))
+    schemas, defaults = [(first.path, keys)], input.defaults or {}
     for file, schema in filled:
         found = pick_types(schema, wanted, file.path)
         for name in wanted:
             if name not in found and name not in asked and name not in defaults:
-                raise Origin(file.path).error(
-                    name,
-                    f"the column is missing here. Give a value for it: defaults={{{name!r}: ...}}.",
-                )
+                fix = f"Give a value for it: defaults={{{name!r}: ...}}."
+                raise Origin(file.path).error(name, f"the column is missing here. {fix}")
         schemas.append((file.path, found))
     kinds = types.unify(schemas, defaults)
-    counts = collections.Counter(map(names.key, wanted))
-    twins = [name for name in wanted if counts[names.key(name)] > 1]
-    pieces = [
-        Piece(
-            [(Origin(each.file.path, each.first_row), each.rows) for each in some],
-            functools.partial(_read, some, twins),
-        )
-        for some in bundled(
-            (each for _, groups in footers for each in groups), lambda each: each.size, PIECE_BYTES
-        )
-    ]
-    rows = [sum(each.rows for each in groups) for _, groups in footers]
     source = Source(
-        pieces,
+        _pieces([group for _, groups in footers for group in groups], wanted),
         {name: kinds[name] for name in wanted},
         first.path,
-        rows,
-        guessed=frozenset(keys),
-        codes={
-            name: str(each)
-            for name, kind in keys.items()
-            for each in values[name]
-            if kind == pa.int64() and name not in known.types and re.match(r"0\d", each or "")
-        },
+        [sum(group.rows for group in groups) for _, groups in footers],
+        Guesses(frozenset(keys), codes=codes),
         left_out=[name for name in partitions if name not in asked.values()],
     )
-    return seen.accounted(source, input, [(file.path, schema.names) for file, schema in filled])
+    places = [(file.path, schema.names) for file, schema in filled]
+    return roles.note_left_out(source, input, places)
+
+
+def _pieces(groups: Sequence[_RowGroup], wanted: Sequence[str]) -> list[Piece]:
+    counts = collections.Counter(map(names.key, wanted))
+    similar = [name for name in wanted if counts[names.key(name)] > 1]
+    pieces = []
+    for bundle in bundled(groups, lambda group: group.size, PIECE_BYTES):
+        spans = [(Origin(group.file.path, group.first_row), group.rows) for group in bundle]
+        pieces.append(Piece(spans, functools.partial(_read, bundle, similar)))
+    return pieces
 
 
 @contextlib.contextmanager
@@ -119,11 +106,8 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         if stream.size() != file.size:
             raise _changed(file)
         parquet = pq.ParquetFile(stream, page_checksum_verification=True)
-        extensions = (
-            (field.metadata or {}).get(b"ARROW:extension:name", b"")
-            for field in parquet.schema_arrow
-        )
-        if any(name.startswith(_RAY_TENSOR) for name in extensions):
+        metadata = (field.metadata or {} for field in parquet.schema_arrow)
+        if any(tags.get(b"ARROW:extension:name", b"").startswith(_RAY_TENSOR) for tags in metadata):
             # Arrow knows the shapes of Ray's tensors only once Ray Data has registered their types.
             import ray.data  # noqa: F401
 
@@ -140,62 +124,43 @@ def _footer(file: File) -> tuple[pa.Schema, list[_RowGroup]]:
     with _opened(file) as parquet:
         for index in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(index)
-            if group.num_rows:
-                groups.append(
-                    _RowGroup(file, index, first_row, group.num_rows, group.total_byte_size)
-                )
-                first_row += group.num_rows
+            if rows := group.num_rows:
+                groups.append(_RowGroup(file, index, first_row, rows, group.total_byte_size))
+                first_row += rows
         return parquet.schema_arrow, groups
 
 
 def _partitions(file: File) -> dict[str, str | None]:
-    pairs = (
-        map(urllib.parse.unquote, folder.split("=", 1)) for folder in file.below if "=" in folder
-    )
+    pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in file.below if "=" in name)
     return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
 
-def _partition_type(values: Sequence[str | None]) -> pa.DataType:
-    return (
-        pa.int64()
-        if all(re.fullmatch(r"-?\d{1,18}", each or "0") for each in values)
-        else pa.string()
-    )
-
-
 def _read(
-    groups: Sequence[_RowGroup], twins: Sequence[str], wanted: Sequence[str], limit: int | None
+    groups: Sequence[_RowGroup], similar: Sequence[str], wanted: Sequence[str], limit: int | None
 ) -> Tables:
-    """`twins` are columns in use with like names, of which none may stand in for another."""
+    """`similar` are columns in use with like names, of which none may stand in for another."""
     tables: Tables = []
-    for _, some in itertools.groupby(groups, lambda group: group.file.path):
-        own = list(some)
-        file = own[0].file
+    for _, in_file in itertools.groupby(groups, lambda group: group.file.path):
+        chosen = list(in_file)
+        file, indices = chosen[0].file, [group.index for group in chosen]
         with _opened(file) as parquet:
-            found = names.match([*wanted, *twins], parquet.schema_arrow.names, file.path)
-            indices, columns = [group.index for group in own], list(found.values())
-            stored = [
-                parquet.metadata.row_group(at).num_rows
-                for at in indices
-                if at < parquet.num_row_groups
-            ]
-            if stored != [group.rows for group in own]:
+            found = names.match([*wanted, *similar], parquet.schema_arrow.names, file.path)
+            if indices[-1] >= parquet.num_row_groups or any(
+                parquet.metadata.row_group(group.index).num_rows != group.rows for group in chosen
+            ):
                 raise _changed(file)
+            columns = list(found.values())
             if limit is None:
                 table = parquet.read_row_groups(indices, columns, use_threads=False)
             else:
                 batches = parquet.iter_batches(limit, indices, columns, use_threads=False)
                 table = pa.Table.from_batches([next(batches)])
                 limit -= len(table)
-        table = pick(table, list(found), file.path)
-        partitions = _partitions(file)
-        for name, folder in names.match(
-            set(wanted) - set(found), list(partitions), file.path
-        ).items():
-            table = table.append_column(
-                name, pa.repeat(pa.scalar(partitions[folder], pa.string()), len(table))
-            )
-        tables.append((Origin(file.path, own[0].first_row), table))
+        table, partitions = pick(table, list(found), file.path), _partitions(file)
+        for name, key in names.match(set(wanted) - set(found), list(partitions), file.path).items():
+            value = pa.scalar(partitions[key], pa.string())
+            table = table.append_column(name, pa.repeat(value, len(table)))
+        tables.append((Origin(file.path, chosen[0].first_row), table))
         if limit is not None and limit <= 0:
             break
     return tables

@@ -33,25 +33,24 @@ def encoding_of(sample: bytes) -> str | None:
         compat_names=False,
         prefer_superset=False,
     )
-    best, scores = found[0]["encoding"], {each["encoding"]: each["confidence"] for each in found}
+    best, scores = found[0]["encoding"], {hit["encoding"]: hit["confidence"] for hit in found}
     is_close = _LATIN_1 in scores and scores[best] - scores[_LATIN_1] < _CLEAR_LEAD
-    is_scant = sum(each > 127 for each in set(sample)) < _ENOUGH_SIGNS
+    is_scant = sum(byte > 127 for byte in set(sample)) < _ENOUGH_SIGNS
     is_unsure = is_close or (is_scant and not _FOREIGN_WORD.search(sample))
     return _LATIN_1 if is_unsure and best not in (*_UNICODE, None) else best
 
 
 class Decoded(io.RawIOBase):
-    """A file's text as UTF-8. Its encoding is detected where it first differs from ASCII.
+    """A stream of a file's text as UTF-8, with a `warning` if its encoding was a guess.
 
-    Attributes:
-        doubt: A warning, if the encoding was a guess.
+    The encoding is detected where the file first differs from ASCII.
     """
 
     def __init__(self, stream: pa.NativeFile, path: str, encoding: str | None, fix: str) -> None:
         self._stream, self._path, self._fix = stream, path, fix
         self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
         self._encoding, self._ready = encoding, io.BytesIO()
-        self.doubt: str | None = None
+        self.warning: str | None = None
 
     def readable(self) -> bool:
         return True
@@ -75,14 +74,14 @@ class Decoded(io.RawIOBase):
         if self._encoding in _UNICODE:
             return
         line = b"".join(telling[:1]).decode(self._encoding, "replace").strip()
-        at = max(next((at for at, each in enumerate(line) if not each.isascii()), 0) - 20, 0)
+        at = max(next((at for at, char in enumerate(line) if not char.isascii()), 0) - 20, 0)
         shown = repr(line[at : at + 60])
         if self._encoding != _LATIN_1:
             raise InputError(
                 f"{self._path} is not UTF-8, and its encoding can't be told for sure. It may be "
                 f"{self._encoding}, in which it has {shown}. {self._fix.format(self._encoding)}"
             )
-        self.doubt = (
+        self.warning = (
             f"{self._path} is not UTF-8. It is taken for Latin-1, in which it has {shown}: check "
             f"that this is right. {self._fix.format(_LATIN_1)}"
         )

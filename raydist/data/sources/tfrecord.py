@@ -1,11 +1,10 @@
 """TFRecord files of `tf.train.Example` or `SequenceExample`. TensorFlow parses them, in tasks."""
 
 import contextlib
-import dataclasses
+import functools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import pyarrow as pa
@@ -13,94 +12,84 @@ import pyarrow.compute as pc
 import pyarrow.fs
 from google.protobuf.message import DecodeError
 
-from raydist.data import names
+from raydist.data import names, options
 from raydist.data.decode import Origin
 from raydist.data.sources import examples
 from raydist.data.sources.examples import Feature
 from raydist.data.sources.files import File
-from raydist.data.sources.staged import Look, Parsed, Settled
+from raydist.data.sources.reader import Header, Inferred, Reader, ReadRequest, Summary, Types
 from raydist.errors import InputError
 
-_LOOKED_AT = 256
+_HEAD_RECORDS = 256
+# By column, its type and whether none of its innermost lists has two values.
+_Lists = Mapping[str, tuple[pa.DataType, bool]]
 
 
-@dataclasses.dataclass(frozen=True)
-class Reader:
-    """If the user `has_chosen` columns, records are searched only for those not yet found."""
+class TfRecordReader(Reader[_Lists]):
+    """The reader of TFRecord files, which parses every feature as a list at first."""
 
-    has_chosen: bool
+    def __init__(self, request: ReadRequest) -> None:
+        super().__init__(request)
+        self._has_chosen = options.has_chosen(request.input)
 
-    def look(self, file: File, hints: Sequence[str]) -> Look:
+    def peek(self, file: File) -> Header:
         head = _head(file)
         features = _first_features(file, head)
-        lists = frozenset(name for name, each in features.items() if each.is_list)
-        return Look(sorted(features), True, len(head) < _LOOKED_AT, is_sorted=True, lists=lists)
+        lists = frozenset(name for name, feature in features.items() if feature.is_list)
+        is_whole = len(head) < _HEAD_RECORDS
+        return Header(sorted(features), True, is_whole, is_sorted=True, lists=lists)
 
     def parse(
-        self, file: File, wanted: Sequence[str], hints: Sequence[str]
-    ) -> Iterator[tuple[pa.Table, Parsed]]:
+        self, file: File, wanted: Sequence[str]
+    ) -> Iterator[tuple[pa.Table, Summary[_Lists]]]:
         from raydist.engine.inputs import records
 
         head, origin = _head(file), Origin(file.path, counting=" (from 0)")
-        features = _first_features(file, head)
-        with (
-            _local(file) as path,
-            records.opened(path, file.path, max(map(len, head), default=0)) as batches,
-        ):
+        features, record_bytes = _first_features(file, head), max(map(len, head), default=0)
+        with _local(file) as path, records.opened(path, file.path, record_bytes) as batches:
             for batch in batches:
                 found = names.match(wanted, list(features), file.path)
-                is_searching = len(found) < len(wanted) or not self.has_chosen
-                # Records are looked at one by one only where something is new.
+                # If the user has chosen columns, only those not yet found are searched for.
+                is_searching = len(found) < len(wanted) or not self._has_chosen
+                # Records are examined one by one only where something is new.
                 if is_searching and _features(file, [records.joined(batch)]).keys() - features:
                     features = _typed(file, batch.numpy()) | features
                     found = names.match(wanted, list(features), file.path)
-                parsed = records.parse(batch, {name: features[own] for name, own in found.items()})
+                parsed = records.parse(batch, {name: features[key] for name, key in found.items()})
                 columns = {name: parsed.get(name, pa.nulls(len(batch))) for name in wanted}
-                findings = {name: (each.type, _is_single(each)) for name, each in parsed.items()}
-                yield pa.table(columns), Parsed(origin, len(batch), list(features), findings)
+                details = {name: (array.type, _is_single(array)) for name, array in parsed.items()}
+                yield pa.table(columns), Summary(origin, len(batch), list(features), details)
 
-    def settle(self, parsed: Sequence[Parsed]) -> Settled:
+    def infer(self, summaries: Sequence[Summary[_Lists]]) -> Inferred:
         """A feature, or a step of a list, that never has two values is taken as a single value."""
-        several = {
-            name
-            for each in parsed
-            for name, (_, is_single) in each.findings.items()
-            if not is_single
-        }
+        found = (pair for summary in summaries for pair in summary.details.items())
+        several = {name for name, (_, is_single) in found if not is_single}
         types: dict[str, dict[str, pa.DataType]] = {}
-        for each in parsed:
-            for name, (kind, _) in each.findings.items():
-                own = kind if name in several else kind.value_type
-                types.setdefault(each.origin.where, {})[name] = own
-        lists = {
-            name: kind
-            for own in types.values()
-            for name, kind in own.items()
-            if pa.types.is_large_list(kind)
-        }
-        return Settled(types, {each.origin.where: (several, lists) for each in parsed})
+        for summary in summaries:
+            in_file = types.setdefault(summary.origin.where, {})
+            for name, (kind, _) in summary.details.items():
+                in_file[name] = kind if name in several else kind.value_type
+        columns = (pair for in_file in types.values() for pair in in_file.items())
+        lists = {name: kind for name, kind in columns if pa.types.is_large_list(kind)}
+        return Inferred(types, dict.fromkeys(types, functools.partial(_convert, several, lists)))
 
-    def finish(self, table: pa.Table, how: Any) -> pa.Table:
-        several, lists = how
 
-        def column(name: str) -> Any:
-            if table[name].type == pa.null():
-                # As in a batch in which other records have the feature.
-                return (
-                    pa.repeat(pa.scalar([], lists[name]), len(table))
-                    if name in lists
-                    else table[name]
-                )
-            return table[name] if name in several else _single(table[name].combine_chunks())
-
-        return pa.table({name: column(name) for name in table.column_names})
+def _convert(several: Set[str], lists: Types, table: pa.Table) -> pa.Table:
+    columns = dict(zip(table.column_names, table.columns, strict=True))
+    for name, column in columns.items():
+        if column.type == pa.null() and name in lists:
+            # As in a batch in which other records have the feature.
+            columns[name] = pa.repeat(pa.scalar([], lists[name]), len(table))
+        elif column.type != pa.null() and name not in several:
+            columns[name] = _single(column.combine_chunks())
+    return pa.table(columns)
 
 
 def _head(file: File) -> list[bytes]:
     """The first records. TensorFlow checks their checksums later."""
     found: list[bytes] = []
     with file.reading("TFRecord"), file.open(buffer_size=1 << 20) as stream:
-        while len(found) < _LOOKED_AT and (head := stream.read(12)):
+        while len(found) < _HEAD_RECORDS and (head := stream.read(12)):
             size = int.from_bytes(head[:8], "little")
             data = stream.read(size + 4) if size < 2**31 else b""
             if len(data) < size + 4:
@@ -122,7 +111,7 @@ def _features(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
 
 
 def _typed(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
-    return {name: each for name, each in _features(file, records).items() if each.dtype}
+    return {name: feature for name, feature in _features(file, records).items() if feature.dtype}
 
 
 def _first_features(file: File, head: Sequence[bytes]) -> dict[str, Feature]:

@@ -1,8 +1,8 @@
-"""Tells what the cells of a CSV column could mean, and converts them."""
+"""Tells which cell types (whole numbers, decimals and so on) fit a CSV column, and converts it."""
 
+import contextlib
 import dataclasses
 import re
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -17,9 +17,8 @@ _SIGN = "[-+\u2212]?"
 
 def _number(decimal: str, thousands: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}(({thousands}|{_GROUPS})\d{{3}})+)"
-    return (
-        rf"^{_SIGN}({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?$|^[-+]?(?i:inf|infinity)$"
-    )
+    finite = rf"{_SIGN}({whole}({decimal}\d*)?|{decimal}\d+)([eE][-+]?\d+)?"
+    return rf"^{finite}$|^[-+]?(?i:inf|infinity)$"
 
 
 _PATTERNS = {
@@ -32,10 +31,11 @@ _ANY_NUMBER = re.compile(f"{_PATTERNS[POINT]}|{_PATTERNS[COMMA]}")
 
 
 @dataclasses.dataclass(frozen=True)
-class Finding:
-    """What some cells of a column could be, or `None` if they are all missing.
+class CellStats:
+    """Statistics of some cells of one column.
 
     Attributes:
+        could_be: The cell types that fit them all, or `None` if they are all missing.
         numbers: How many cells are numbers, and `others` how many are neither that nor missing.
         odd: The first cell that is no number, and its row.
         marked: The first number with a point or a comma, and its row.
@@ -61,14 +61,14 @@ def is_word(cell: str) -> bool:
     return any(map(str.isalpha, cell)) and cell.lower() not in _MISSING and not is_number(cell)
 
 
-def inspect(column: Any, decimal: str | None) -> Finding:
+def inspect(column: pa.Array, decimal: str | None) -> CellStats:
     """`decimal` is the decimal mark, if it is known."""
     marks = [COMMA if decimal == "," else POINT] if decimal else [POINT, COMMA]
-    if finding := _inspect_whole(column, marks):
-        return finding
+    if stats := _inspect_whole(column, marks):
+        return stats
     column = _without_missing(column)
-    if finding := _inspect_whole(column, marks):
-        return finding
+    if stats := _inspect_whole(column, marks):
+        return stats
     matches = {
         name: pc.match_substring_regex(column, _PATTERNS[name]) for name in (WHOLE, *marks, BOOLEAN)
     }
@@ -77,7 +77,7 @@ def inspect(column: Any, decimal: str | None) -> Finding:
         could_be = set()  # Ids beyond 64 bits stay exact only as text.
     are_numbers = pc.or_(matches[marks[0]], matches[marks[-1]])
     numbers = pc.sum(are_numbers).as_py()
-    return Finding(
+    return CellStats(
         frozenset(could_be),
         numbers,
         len(column) - column.null_count - numbers,
@@ -87,10 +87,10 @@ def inspect(column: Any, decimal: str | None) -> Finding:
     )
 
 
-def _inspect_whole(column: Any, marks: list[str]) -> Finding | None:
+def _inspect_whole(column: pa.Array, marks: list[str]) -> CellStats | None:
     """The quick way for the commonest kind of column."""
     if column.null_count == len(column):
-        return Finding(None)
+        return CellStats(None)
     if (values := _as_whole(column)) is None:
         return None
     code = _first_code(column)
@@ -99,44 +99,42 @@ def _inspect_whole(column: Any, marks: list[str]) -> Finding | None:
         return None
     is_binary = {*pc.min_max(values).as_py().values()} <= {0, 1}
     numbers = len(column) - column.null_count
-    return Finding(frozenset([WHOLE, *marks]), numbers, code=code, is_binary=is_binary)
+    return CellStats(frozenset([WHOLE, *marks]), numbers, code=code, is_binary=is_binary)
 
 
-def _first_code(column: Any) -> str:
+def _first_code(column: pa.Array) -> str:
     found = _first(column, pc.and_(pc.starts_with(column, "0"), pc.not_equal(column, "0")))
     return found[1] if found else ""
 
 
-def type_of(meaning: str) -> pa.DataType:
-    return _TYPES.get(meaning, pa.float64())
+def type_of(cell_type: str) -> pa.DataType:
+    return _TYPES.get(cell_type, pa.float64())
 
 
-def convert(column: Any, meaning: str) -> Any:
-    if meaning == TEXT:
+def convert(column: pa.Array, cell_type: str) -> pa.Array:
+    if cell_type == TEXT:
         return column
-    if meaning == EMPTY:
+    if cell_type == EMPTY:
         return pa.nulls(len(column))
-    kind = type_of(meaning)
-    if meaning != COMMA:
-        try:
+    kind = type_of(cell_type)
+    if cell_type != COMMA:
+        with contextlib.suppress(pa.ArrowInvalid):
             return column.cast(kind)
-        except pa.ArrowInvalid:
-            pass
-    return _digits(_without_missing(column), meaning).cast(kind)
+    return _digits(_without_missing(column), cell_type).cast(kind)
 
 
-def _without_missing(column: Any) -> Any:
+def _without_missing(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(column), value_set=pa.array(_MISSING)), None, column)
 
 
-def _digits(column: Any, meaning: str) -> Any:
+def _digits(column: pa.Array, cell_type: str) -> pa.Array:
     """The cells as Arrow's casts take them."""
-    thousands = r"\." if meaning == COMMA else ","
+    thousands = r"\." if cell_type == COMMA else ","
     column = pc.replace_substring_regex(column, rf"^\+|{thousands}|{_GROUPS}", "")
     return pc.replace_substring(pc.replace_substring(column, "\u2212", "-"), ",", ".")
 
 
-def _as_whole(column: Any) -> Any:
+def _as_whole(column: pa.Array) -> pa.Array | None:
     """`None` unless all cells are whole numbers."""
     try:
         # Arrow tries every cell before it gives up, so a few are tried first.
@@ -146,6 +144,6 @@ def _as_whole(column: Any) -> Any:
         return None
 
 
-def _first(column: Any, where: Any) -> tuple[int, str] | None:
+def _first(column: pa.Array, where: pa.Array) -> tuple[int, str] | None:
     row = pc.index(where, True).as_py()
     return None if row < 0 else (row, column[row].as_py())

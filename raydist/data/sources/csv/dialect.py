@@ -5,12 +5,11 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from raydist.data import names
 from raydist.data.csv import Csv, quote_of
-from raydist.data.sources import cells, csv_records
-from raydist.data.sources.csv_records import MAX_ROW_CHARS, Record, Syntax
+from raydist.data.sources.csv import cells, records
+from raydist.data.sources.csv.records import MAX_ROW_CHARS, Record, Syntax
 from raydist.data.sources.files import File
 from raydist.errors import InputError
 
@@ -21,20 +20,18 @@ _HEAD_LINES = 60
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
-    """A file's syntax and its columns. `doubt` is a warning about the header."""
+    """A file's syntax and its columns. The `warning` is about the header."""
 
     syntax: Syntax
     header: list[str]
-    doubt: str | None = None
+    warning: str | None = None
 
 
 def find(file: File, options: Csv, hints: Sequence[str], wanted: Sequence[str] = ()) -> Dialect:
     """`hints` are names that the user expects. `wanted` may come from a header, so prove nothing."""
     stated = Syntax("", quote_of(options), options.encoding)
-    with csv_records.below_header(file, stated) as (stream, _):
-        lines = list(
-            itertools.islice(iter(lambda: stream.readline(MAX_ROW_CHARS), ""), _HEAD_LINES)
-        )
+    with records.below_header(file, stated) as (stream, _):
+        lines = [line for _ in range(_HEAD_LINES) if (line := stream.readline(MAX_ROW_CHARS))]
     if any(len(line) >= MAX_ROW_CHARS for line in lines):
         raise too_long(file)
     if re.search(r"[\x00-\x08]", "".join(lines[:3]).replace(options.delimiter or ",", "")):
@@ -42,21 +39,19 @@ def find(file: File, options: Csv, hints: Sequence[str], wanted: Sequence[str] =
     keys = {names.key(hint) for hint in hints}
     sought = keys | set(map(names.key, wanted))
     tried = (
-        _read_as(lines, dataclasses.replace(stated, delimiter=each), sought, options.names)
-        for each in options.delimiter or _DELIMITERS
-        if each != stated.quote
+        _read_as(lines, dataclasses.replace(stated, delimiter=delimiter), sought, options.names)
+        for delimiter in options.delimiter or _DELIMITERS
+        if delimiter != stated.quote
     )
-    _, syntax, rows, at = max(tried, key=lambda each: each[0])
+    _, syntax, rows, at = max(tried, key=lambda attempt: attempt[0])
     if not rows:
         return Dialect(syntax, [])
     if any(row.lines[1:] for row in rows):
-        with csv_records.rows_of(file, syntax) as whole:
+        with records.rows_of(file, syntax) as whole:
             for row in itertools.islice(whole, len(rows)):
-                csv_records.check_quotes(row, syntax, file.path, is_stated=bool(options.quote))
+                records.check_quotes(row, syntax, file.path, is_stated=bool(options.quote))
     if options.names:
-        if [names.key(cell) for cell in rows[0].cells] == [
-            names.key(each) for each in options.names
-        ]:
+        if list(map(names.key, rows[0].cells)) == list(map(names.key, options.names)):
             raise InputError(
                 f"{file.path} has a header on line {rows[0].number}, and names is for files that "
                 "have none. Leave names out."
@@ -76,9 +71,9 @@ def too_long(file: File) -> InputError:
 
 def _read_as(
     lines: Sequence[str], syntax: Syntax, keys: set[str], given: Sequence[str] | None
-) -> tuple[tuple[Any, ...], Syntax, list[Record], int]:
+) -> tuple[tuple[float, ...], Syntax, list[Record], int]:
     """How likely the delimiter is, and if it is right, the records and which one is the header."""
-    with csv_records.split(lines, syntax) as found:
+    with records.split(lines, syntax) as found:
         rows = list(found)
     if not rows:
         return (), syntax, rows, 0
@@ -99,7 +94,7 @@ def _read_as(
         is_full = _filled(row) > min(fullest, width) / 2 or 0 < _filled(row[1:]) == width - 1
         return _known(row, keys), len(row) == width and is_full
 
-    at = max(range(len(rows)), key=lambda each: score(rows[each].cells))
+    at = max(range(len(rows)), key=lambda index: score(rows[index].cells))
     header = rows[at].cells
     is_whole = len(header) > 1 and len(header) == width
     return (_known(header, keys), is_whole, *fit), syntax, rows, at
@@ -107,23 +102,23 @@ def _read_as(
 
 def _check_header(header: Record, below: Sequence[Record], keys: set[str], path: str) -> str | None:
     """Refuses a header that looks like a row, or warns of it if something speaks for it."""
-    own = [cell.strip() for cell in header.cells]
-    rows = [row.cells for row in below if len(row.cells) == len(own)]
-    columns = [[cell.strip() for cell in each] for each in zip(*rows, strict=True)]
-    if not _looks_like_row(own, columns or [[] for _ in own]):
+    titles = [cell.strip() for cell in header.cells]
+    rows = [row.cells for row in below if len(row.cells) == len(titles)]
+    columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+    if not _looks_like_row(titles, columns or [[] for _ in titles]):
         return None
     what = f"{path}, line {header.number} looks like data, not a header: {header.lines[0].strip()!r:.80}."
     # Years and the like rise from column to column, as data seldom does.
-    whole = [int(cell) for cell in own if re.fullmatch(r"[0-9]{1,9}", cell)]
-    is_series = len(whole) == sum(map(cells.is_number, own)) > 1 and whole == sorted(set(whole))
-    is_known = _known(own, keys) > 0
+    whole = [int(cell) for cell in titles if re.fullmatch(r"[0-9]{1,9}", cell)]
+    is_series = len(whole) == sum(map(cells.is_number, titles)) > 1 and whole == sorted(set(whole))
+    is_known = _known(titles, keys) > 0
     if is_series and is_known:
         return None
-    if is_known or own == ["0", "1"] or (is_series and whole[0] >= 1900 and whole[-1] <= 2100):
+    if is_known or titles == ["0", "1"] or (is_series and whole[0] >= 1900 and whole[-1] <= 2100):
         return f"{what} It is taken as the header. {HEADER_FIX}"
     raise InputError(
         f"{what} {HEADER_FIX} If it is the header, name one of its columns: "
-        f"Csv(path, types={{{own[-1]!r}: ...}})."
+        f"Csv(path, types={{{titles[-1]!r}: ...}})."
     )
 
 
@@ -136,10 +131,8 @@ def _looks_like_row(header: Sequence[str], columns: Sequence[Sequence[str]]) -> 
     for name, column in pairs:
         if cells.is_word(name) and sum(map(cells.is_number, column)) > len(column) / 2:
             return False
-    return (
-        bool(numbers)
-        or sum(bool(name) and name in column for name, column in pairs) >= len(pairs) / 2
-    )
+    repeated = sum(bool(name) and name in column for name, column in pairs)
+    return bool(numbers) or repeated >= len(pairs) / 2
 
 
 def _known(row: Sequence[str], keys: set[str]) -> int:

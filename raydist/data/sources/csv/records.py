@@ -1,5 +1,6 @@
 """Walks a CSV file record by record, to find the lines that Arrow's reader can't tell."""
 
+import _csv
 import contextlib
 import csv
 import dataclasses
@@ -8,9 +9,9 @@ import itertools
 import re
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-from raydist.data.sources import cells, text
+from raydist.data.sources import text
+from raydist.data.sources.csv import cells
 from raydist.data.sources.files import File
 from raydist.errors import InputError
 
@@ -23,7 +24,7 @@ _limit_lock = threading.RLock()
 
 @dataclasses.dataclass(frozen=True)
 class Syntax:
-    """How a file is cut into cells. `skipped` is how many lines stand above its first row."""
+    """The rules that split a file into cells. `skipped` lines stand above its first row."""
 
     delimiter: str
     quote: str | None
@@ -45,16 +46,14 @@ def split(lines: Iterable[str], syntax: Syntax, first: int = 1) -> Iterator[Iter
     """The records that are not blank. One that outgrows the limit is the last, with no cells."""
 
     def records() -> Iterator[Record]:
-        own, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
-        reader, done = _reader(own, syntax), 0
+        parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
+        reader, done = _reader(parsed, syntax), 0
         try:
             for found in reader:
-                record = Record(
-                    found, list(itertools.islice(kept, reader.line_num - done)), first + done
-                )
+                taken = list(itertools.islice(kept, reader.line_num - done))
+                if taken[1:] or any(cell.strip(BLANK) for cell in found):
+                    yield Record(found, taken, first + done)
                 done = reader.line_num
-                if record.lines[1:] or any(cell.strip(BLANK) for cell in found):
-                    yield record
         except csv.Error:
             yield Record([], list(itertools.islice(kept, reader.line_num - done)), first + done)
 
@@ -77,17 +76,15 @@ def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper,
 
 @contextlib.contextmanager
 def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[Record]]:
-    with (
-        below_header(file, syntax) as (stream, _),
-        split(stream, syntax, syntax.skipped + 1) as rows,
-    ):
+    first = syntax.skipped + 1
+    with below_header(file, syntax) as (stream, _), split(stream, syntax, first) as rows:
         yield rows
 
 
 def line_of(file: File, syntax: Syntax, row: int) -> int | None:
     """For messages, which must not fail if the file is gone."""
     with contextlib.suppress(InputError), rows_of(file, syntax) as rows:
-        return next((each.number for each in itertools.islice(rows, row, None)), None)
+        return next((record.number for record in itertools.islice(rows, row, None)), None)
     return None
 
 
@@ -112,25 +109,25 @@ def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) 
     rows = [line.split(syntax.delimiter) for line in record.lines if line.strip()]
     if is_stated or len(rows) < 2 or any(len(row) != len(record.cells) for row in rows):
         return None
-    doubt = (
+    warning = (
         f"{start} runs on to line {record.number + len(record.lines) - 1}, over what look like "
         f"rows of their own: {shown}. {fix} If they are one cell, say so with "
         f"Csv(path, quote={syntax.quote!r})."
     )
     if _are_a_table(rows, syntax.delimiter):
-        raise InputError(doubt)
-    return doubt
+        raise InputError(warning)
+    return warning
 
 
 def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
     """Prose has commas, but seldom tabs, a number in one place, or as many on line after line."""
     if len(rows[0]) == 1 or len(rows) < 3:
         return False
-    has_numbers = any(all(map(cells.is_number, each)) for each in zip(*rows, strict=True))
+    has_numbers = any(all(map(cells.is_number, column)) for column in zip(*rows, strict=True))
     return delimiter == "\t" or has_numbers or len(rows) >= _MANY_LINES
 
 
-def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> Any:
+def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> "_csv.Reader":
     return csv.reader(
         lines,
         delimiter=syntax.delimiter,

@@ -1,0 +1,195 @@
+"""Infers the type of each CSV column: whole numbers, decimals, booleans or text.
+
+Nothing is decided until every cell is parsed, so a late `0.5` or `1,5` misreads no early one.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+
+from raydist.data import names, options
+from raydist.data.decode import Origin
+from raydist.data.schema import STRING
+from raydist.data.source import Guesses, MixedColumn, cell_fix
+from raydist.data.sources.csv import cells
+from raydist.data.sources.csv.cells import BOOLEAN, COMMA, EMPTY, POINT, TEXT, WHOLE, CellStats
+from raydist.data.sources.reader import Inferred, ReadRequest, Summary
+
+# Any type but text.
+NUMBER = "number"
+# Text if numbers would lose leading zeros.
+AS_TYPED = "as typed"
+_MIXED_MARKS = "its numbers mix decimal points and decimal commas"
+# One table's delimiter, and its statistics by column.
+TableStats = tuple[str, Mapping[str, CellStats]]
+# One column's statistics, table by table.
+_Chunks = list[tuple[Origin, CellStats]]
+# The cell types that fit a column, or `None` if all its cells are missing.
+_Candidates = frozenset[str] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Expected:
+    """The type that a column must have, and what asks for it. Only `types` asks for an exact one."""
+
+    dtype: str
+    why: str = ""
+    is_exact: bool = False
+
+
+def expectations(request: ReadRequest) -> dict[str, Expected]:
+    """What the user, the job and the options say of types, in that order of rank."""
+    input, known = request.input, request.known
+    only_kept = set(request.keep) - set(options.named(input)) if options.has_chosen(input) else ()
+    found = dict.fromkeys(only_kept, Expected(AS_TYPED))
+    for name, value in (input.defaults or {}).items():
+        dtype = STRING if isinstance(value, str | bytes) else NUMBER
+        found[name] = Expected(dtype, "its default is a number")
+    for target in () if input.transform else options.targets(input):
+        if target.weight:
+            found[target.weight] = Expected(NUMBER, "weights are numbers")
+        classes = target.classes or known.classes.get(target.output or "", ())
+        if classes and target.label and not isinstance(classes[0], str):
+            found[target.label[0]] = Expected(NUMBER, "the classes are numbers")
+        # Under classes such as "cat", a column of numbers holds their indices.
+        elif target.label and any(cells.is_number(str(label)) for label in classes):
+            found[target.label[0]] = Expected(STRING)
+    for name, stored in known.types.items():
+        if stored:
+            dtype = stored if stored == STRING else "float64" if "float" in stored else NUMBER
+            found[name] = Expected(dtype, "this job began with numbers there")
+    for name, dtype in request.stated_types.items():
+        found[name] = Expected(dtype, f"types says {dtype!r}", is_exact=True)
+    return found
+
+
+def infer(summaries: Sequence[Summary[TableStats]], expected: Mapping[str, Expected]) -> Inferred:
+    """Each file may spell numbers its own way, but a column that is text in one is text in all."""
+    by_file: dict[str, dict[str, _Chunks]] = {}
+    by_name: dict[str, _Chunks] = {}
+    delimiters, codes = {}, {}
+    for summary in summaries:
+        path = summary.origin.where
+        delimiters[path], by_column = summary.details
+        for name, stats in by_column.items():
+            by_file.setdefault(path, {}).setdefault(name, []).append((summary.origin, stats))
+            by_name.setdefault(name, []).append((summary.origin, stats))
+    for name, chunks in by_name.items():
+        if code := next((stats.code for _, stats in chunks if stats.code), ""):
+            codes[name] = code
+    # `types` may spell a name otherwise than the other options do.
+    stated = [name for name, want in expected.items() if want.is_exact]
+    respelled = names.match(stated, list(by_name), "The Input")
+    expected = {**expected, **{column: expected[name] for name, column in respelled.items()}}
+    unsaid = by_name.keys() - expected.keys()
+    texts = {
+        name
+        for name, want in expected.items()
+        if want.dtype == STRING or (want.dtype == AS_TYPED and name in codes)
+    }
+    expected = {name: want for name, want in expected.items() if want.dtype != AS_TYPED}
+    could_be: dict[str, dict[str, _Candidates]] = {path: {} for path in by_file}
+    for path, columns in by_file.items():
+        for name, chunks in columns.items():
+            could_be[path][name] = fitting = _common(chunks)
+            if name in expected and name not in texts:
+                could_be[path][name] = _as_expected(name, fitting, chunks, expected[name])
+            elif fitting == frozenset():
+                texts.add(name)
+    types, converters = {}, {}
+    for path, columns in by_file.items():
+        chosen = {
+            name: TEXT if name in texts else _choose(name, could_be[path], chunks, delimiters[path])
+            for name, chunks in columns.items()
+        }
+        types[path] = {name: _arrow_type(chosen[name], expected.get(name)) for name in chosen}
+        converters[path] = functools.partial(_convert, chosen)
+    guesses = Guesses(
+        frozenset(by_name) - {name for name, want in expected.items() if want.is_exact},
+        {name: why for name in sorted(unsaid & texts) if (why := _mixed(name, by_name[name]))},
+        {name: code for name, code in codes.items() if name in unsaid and name not in texts},
+    )
+    return Inferred(types, converters, guesses)
+
+
+def _convert(chosen: Mapping[str, str], table: pa.Table) -> pa.Table:
+    return pa.table({name: cells.convert(table[name], chosen[name]) for name in table.column_names})
+
+
+def _common(chunks: _Chunks) -> _Candidates:
+    candidates = [stats.could_be for _, stats in chunks if stats.could_be is not None]
+    return frozenset.intersection(*candidates) if candidates else None
+
+
+def _as_expected(name: str, fitting: _Candidates, chunks: _Chunks, want: Expected) -> _Candidates:
+    """What a column that must not be text could be."""
+    if fitting is None:
+        return None
+    is_bool, file = want.dtype == "bool", Origin(chunks[0][0].where)
+    if want.is_exact:
+        fitting = fitting & {BOOLEAN, WHOLE} if is_bool else fitting - {BOOLEAN}
+    if is_bool and fitting == {WHOLE} and not all(stats.is_binary for _, stats in chunks):
+        fitting = frozenset()
+    if fitting:
+        return fitting
+    if is_bool:
+        problem = "its cells are not all true or false, nor all 0 or 1"
+        raise file.error(name, f"{want.why}, but {problem}.")
+    if odd := _first_odd(chunks):
+        origin, row, problem = odd
+        raise origin.error(name, f"{problem}, but {want.why}. {cell_fix(name)}", row)
+    if any(stats.marked for _, stats in chunks):
+        raise file.error(name, f"{want.why}, but {_MIXED_MARKS}.")
+    if "float" not in want.dtype:
+        raise file.error(name, f"{want.why}, but its numbers don't fit in 64 bits.")
+    return frozenset([POINT])
+
+
+def _choose(name: str, in_file: Mapping[str, _Candidates], chunks: _Chunks, delimiter: str) -> str:
+    fitting = in_file[name]
+    if fitting is None:
+        return EMPTY
+    if WHOLE in fitting or len(fitting) == 1:
+        return WHOLE if WHOLE in fitting else next(iter(fitting))
+    marked = [(origin, *stats.marked) for origin, stats in chunks if stats.marked]
+    if not marked:
+        return POINT
+    # Every cell is like 1.234 or 1,234. The file's other columns may show which mark is decimal.
+    shown = [mark for mark in (POINT, COMMA) if frozenset([mark]) in in_file.values()]
+    if len(shown) == 1:
+        return shown[0]
+    origin, row, cell = marked[0]
+    if ("," in cell) == (delimiter == ";"):
+        return COMMA if "," in cell else POINT
+    raise origin.error(
+        name,
+        f"{cell!r} could have a decimal mark or a thousands separator, and no other cell tells "
+        "which. Give the decimal mark: Csv(path, decimal='.') or Csv(path, decimal=',').",
+        row,
+    )
+
+
+def _arrow_type(cell_type: str, want: Expected | None) -> pa.DataType:
+    if want and want.dtype not in (NUMBER, STRING):
+        return pa.type_for_alias(want.dtype)
+    return cells.type_of(cell_type)
+
+
+def _mixed(name: str, chunks: _Chunks) -> MixedColumn | None:
+    """Why a column that has numbers is text."""
+    numbers = sum(stats.numbers for _, stats in chunks)
+    others = sum(stats.others for _, stats in chunks)
+    if numbers and (odd := _first_odd(chunks)):
+        return MixedColumn(name, *odd, numbers, others)
+    if numbers and any(stats.marked for _, stats in chunks):
+        return MixedColumn(name, chunks[0][0], None, _MIXED_MARKS, numbers, others)
+    return None  # It has none, or ids beyond 64 bits, which stay exact only as text.
+
+
+def _first_odd(chunks: _Chunks) -> tuple[Origin, int, str] | None:
+    for origin, stats in chunks:
+        if stats.odd:
+            return origin, stats.odd[0], f"{stats.odd[1]!r:.60} is not a number"
+    return None
