@@ -1,6 +1,7 @@
 """Sends users' code to other processes, which may share no disk with this one."""
 
 import importlib.abc
+import importlib.machinery
 import importlib.util
 import io
 import linecache
@@ -35,22 +36,28 @@ class Serialized:
         for file, source in self.sources.items():
             if not os.path.exists(file):
                 linecache.cache[file] = (len(source), None, source.splitlines(True), file)
-        _SHIPPED.modules |= {
-            name: (file, self.sources[file]) for name, file in self.modules.items()
-        }
-        if _SHIPPED not in sys.meta_path:
-            sys.meta_path.append(_SHIPPED)
+        # The process that serialized it has every module, so it never gets the importer.
+        for name, file in self.modules.items():
+            if name not in sys.modules:
+                _IMPORTER.modules[name] = file, self.sources[file]
+        if _IMPORTER.modules and _IMPORTER not in sys.meta_path:
+            sys.meta_path.append(_IMPORTER)
         return pickle.loads(self.pickled)
 
 
-class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """It is asked last, so a module that is installed wins."""
+class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """An importer of users' modules from their sources. It is asked last, so an installed one wins.
+
+    cloudpickle's `register_pickle_by_value` can't replace it. That makes no module importable, which
+    an import inside a function and a `functools.cache` need; it runs none, so Keras's classes are
+    not registered; and it pickles all globals of a module that a function names, even a lock.
+    """
 
     def __init__(self) -> None:
         self.modules: dict[str, tuple[str, str]] = {}
 
-    def find_spec(self, name: str, *_: Any) -> Any:
-        is_parent = any(each.startswith(f"{name}.") for each in self.modules)
+    def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
+        is_parent = any(other.startswith(f"{name}.") for other in self.modules)
         if name not in self.modules and not is_parent:
             return None
         return importlib.util.spec_from_loader(name, self, is_package=is_parent)
@@ -61,54 +68,51 @@ class _Shipped(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             exec(compile(source, module.__file__, "exec"), vars(module))
 
 
-_SHIPPED = _Shipped()
+_IMPORTER = _SourceImporter()
 
 
-def serialize(value: Any, what: str) -> Serialized:
+def serialize(value: object, what: str) -> Serialized:
     from ray import cloudpickle
 
     modules = _local_modules()
     files = set(modules.values())
     pickler: Any = cloudpickle.CloudPickler
 
-    class Noting(pickler):  # type: ignore[misc]
-        def reducer_override(self, each: Any) -> Any:
-            if isinstance(each, types.FunctionType) and not _is_installed(
-                each.__code__.co_filename
-            ):
-                files.add(each.__code__.co_filename)
-            return super().reducer_override(each)
+    class SourceNotingPickler(pickler):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> object:
+            if isinstance(obj, types.FunctionType) and not _is_installed(obj.__code__.co_filename):
+                files.add(obj.__code__.co_filename)
+            return super().reducer_override(obj)
 
     try:
-        Noting(stream := io.BytesIO()).dump(value)
+        SourceNotingPickler(stream := io.BytesIO()).dump(value)
     except Exception as error:
         raise ConfigError(
             f"{what} can't be sent to workers{_culprits(value)}: {error}. Create such objects "
             "inside the function, and pass plain data in params."
         ) from error
-    return Serialized(
-        stream.getvalue(), modules, {file: "".join(linecache.getlines(file)) for file in files}
-    )
+    sources = {file: "".join(linecache.getlines(file)) for file in files}
+    return Serialized(stream.getvalue(), modules, sources)
 
 
-class Portable:
-    """A function that is sealed once, however many tasks it is sent to."""
+class SerializedFn:
+    """A function that is serialized once, however many tasks it is sent to."""
 
-    def __init__(self, fn: Callable[..., Any], what: str) -> None:
+    def __init__(self, fn: Callable[..., object], what: str) -> None:
         self._fn, self._what = fn, what
-        self._sealed: Serialized | None = None
+        self._serialized: Serialized | None = None
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> object:
         return self._fn(*args)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._sealed = self._sealed or serialize(self._fn, self._what)
-        return Serialized.open, (self._sealed,)
+    def __reduce__(self) -> tuple[object, ...]:
+        self._serialized = self._serialized or serialize(self._fn, self._what)
+        return Serialized.open, (self._serialized,)
 
 
 def _is_installed(file: str) -> bool:
     libraries = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
-    return file.startswith(libraries) or any(each in file for each in _INSTALLED)
+    return file.startswith(libraries) or any(folder in file for folder in _INSTALLED)
 
 
 def _local_modules() -> dict[str, str]:
@@ -126,12 +130,9 @@ def _local_modules() -> dict[str, str]:
     }
 
 
-def _culprits(value: Any) -> str:
+def _culprits(value: object) -> str:
     from ray.util import inspect_serializability
 
     found = inspect_serializability(value, depth=6, print_file=io.StringIO())[1]
-    return (
-        f", because of {checks.listed(sorted(str(each.path[-1]) for each in found if each.path))}"
-        if found
-        else ""
-    )
+    culprits = sorted(str(failure.path[-1]) for failure in found if failure.path)
+    return f", because of {checks.listed(culprits)}" if found else ""

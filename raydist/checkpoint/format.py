@@ -4,16 +4,16 @@ import dataclasses
 import hashlib
 import json
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.fs
-from numpy.typing import NDArray
 
 from raydist import outputs
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.data.columns import Array
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
 from raydist.errors import CheckpointError
@@ -22,6 +22,7 @@ VERSION = 1
 MANIFEST = "manifest.json"
 ARRAYS = "arrays.bin"
 _ALIGN = 64
+Stored = TypeVar("Stored", Record, Cursor, Order, Column)
 
 
 class Damaged(CheckpointError):
@@ -75,7 +76,7 @@ def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
     return _record(_read_manifest(filesystem, folder)["record"])
 
 
-def _write_array(stream: pa.NativeFile, name: str, array: NDArray[Any]) -> dict[str, Any]:
+def _write_array(stream: pa.NativeFile, name: str, array: Array) -> dict[str, Any]:
     stream.write(bytes(-stream.tell() % _ALIGN))
     offset = stream.tell()
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
@@ -90,7 +91,7 @@ def _write_array(stream: pa.NativeFile, name: str, array: NDArray[Any]) -> dict[
     }
 
 
-def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDArray[Any]:
+def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> Array:
     if entry["offset"] + entry["bytes"] > file.size():
         raise Damaged(f"{folder} is damaged: {ARRAYS} is cut short.")
     file.seek(entry["offset"])
@@ -104,9 +105,8 @@ def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> NDAr
         # NumPy refuses to view bytes as Python objects, so no file can bring code along.
         return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
     except (TypeError, ValueError):
-        raise Damaged(
-            f"{folder} is damaged: {entry['name']!r} is not an array of numbers."
-        ) from None
+        problem = f"{entry['name']!r} is not an array of numbers"
+        raise Damaged(f"{folder} is damaged: {problem}.") from None
 
 
 def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:
@@ -127,23 +127,21 @@ def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, 
     raise Damaged(f"{folder} is damaged: {MANIFEST} was altered or cut short.")
 
 
-def _digest(version: int, body: Any) -> str:
+def _digest(version: int, body: object) -> str:
     return hashlib.sha256(json.dumps([version, body], sort_keys=True).encode()).hexdigest()
 
 
 def _record(fields: dict[str, Any]) -> Record:
     cursor = fields["cursor"]
     cursor = cursor and _known(Cursor, {**cursor, "order": _known(Order, cursor["order"])})
-    features = tuple(
-        _known(Column, {**each, "shape": tuple(each["shape"])}) for each in fields["features"]
-    )
+    columns = ({**column, "shape": tuple(column["shape"])} for column in fields["features"])
+    features = tuple(_known(Column, column) for column in columns)
     if "global_seed" not in fields and cursor and cursor.position:
         fields = {**fields, "reseeded_epoch": cursor.epoch}
-    record: Record = _known(Record, {**fields, "cursor": cursor, "features": features})
-    return record
+    return _known(Record, {**fields, "cursor": cursor, "features": features})
 
 
-def _known(kind: Any, fields: dict[str, Any]) -> Any:
+def _known(kind: type[Stored], fields: dict[str, Any]) -> Stored:
     """A later release may add fields that are safe to pass over, and keep the version."""
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in names})

@@ -50,11 +50,8 @@ def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: 
         name = f"steps-{first:09d}-{last:09d}-{secrets.token_hex(4)}.parquet"
         _write(filesystem, f"{model_dir}/{FOLDER}/{name}", shared)
         earlier = (*earlier, name)
-    _write(
-        filesystem,
-        f"{folder}/{FILE}",
-        rows.replace_schema_metadata({_EARLIER: json.dumps(earlier)}),
-    )
+    linked = rows.replace_schema_metadata({_EARLIER: json.dumps(earlier)})
+    _write(filesystem, f"{folder}/{FILE}", linked)
     return Tail(rows, earlier)
 
 
@@ -69,7 +66,7 @@ def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
 
 def read(filesystem: pyarrow.fs.FileSystem, model_dir: str, tail: Tail) -> pa.Table:
     earlier = (_read(filesystem, f"{model_dir}/{FOLDER}/{name}") for name in tail.earlier)
-    return joined([*(each for each in earlier if each is not None), tail.rows])
+    return joined([*(table for table in earlier if table is not None), tail.rows])
 
 
 def since(rows: pa.Table, step: int) -> pa.Table:
@@ -78,11 +75,11 @@ def since(rows: pa.Table, step: int) -> pa.Table:
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
     """A metric that has changed from one value to several keeps only its newer rows."""
-    tables = [each for each in tables if len(each)] or [empty()]
-    newest = {f.name: f.type for each in tables for f in each.schema if f.type != pa.null()}
+    tables = [table for table in tables if len(table)] or [empty()]
+    newest = {f.name: f.type for table in tables for f in table.schema if f.type != pa.null()}
     fitting = [
-        each.select([f.name for f in each.schema if f.type == newest.get(f.name)])
-        for each in tables
+        table.select([f.name for f in table.schema if f.type == newest.get(f.name)])
+        for table in tables
     ]
     return pa.concat_tables(fitting, promote_options="default")
 

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow.fs
 
@@ -71,7 +71,7 @@ def is_held(filesystem: pyarrow.fs.FileSystem, folder: str) -> bool:
     return _read(filesystem, path) not in (owner, {})
 
 
-def _lock(file: Any, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
+def _lock(file: TextIO, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
     """False where the file system has no locks."""
     # `is_held` takes the lock for a moment.
     for pause in (0, 0.05, 0.25):
@@ -119,11 +119,8 @@ def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
     first = _read(filesystem, path)
     if not first or _is_gone(first):
         return
-    logger.info(
-        "waiting to see whether process %s on %s still uses the model_dir",
-        first.get("pid"),
-        first.get("host"),
-    )
+    pid, host = first.get("pid"), first.get("host")
+    logger.info("waiting to see whether process %s on %s still uses the model_dir", pid, host)
     for _ in range(4 * MISSED_RENEWALS):
         time.sleep(RENEW_SECS / 4)
         now = _read(filesystem, path)

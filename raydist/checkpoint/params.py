@@ -21,7 +21,7 @@ _SECRET = re.compile(
 _MOST_ITEMS, _MOST_DEPTH = 100_000, 8
 
 
-def encode(params: Any) -> bytes:
+def encode(params: object) -> bytes:
     return json.dumps(_plain(params, 0)).encode()
 
 
@@ -35,7 +35,7 @@ def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> Any:
         raise CheckpointError(f"{folder}/{FILE} is damaged: it is not JSON.") from None
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: object, depth: int) -> object:
     """What JSON can't hold, or only at great length, is described."""
     if isinstance(value, np.ndarray | np.generic):
         if value.size > _MOST_ITEMS:
@@ -50,7 +50,7 @@ def _plain(value: Any, depth: int) -> Any:
     if isinstance(value, type) or callable(value):
         return f"<{getattr(value, '__name__', type(value).__name__)}>"
     if dataclasses.is_dataclass(value):
-        value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif type(value).__name__ in ("Namespace", "SimpleNamespace"):
         value = vars(value)
     if not isinstance(value, Mapping | list | tuple):
@@ -58,10 +58,10 @@ def _plain(value: Any, depth: int) -> Any:
     if depth >= _MOST_DEPTH or len(value) > _MOST_ITEMS:
         return f"<{type(value).__name__} of {len(value)} items>"
     if not isinstance(value, Mapping):
-        return [_plain(each, depth + 1) for each in value]
+        return [_plain(item, depth + 1) for item in value]
     return {
         redacted(str(key)): MASK
-        if isinstance(each, str) and _SECRET.search(str(key))
-        else _plain(each, depth + 1)
-        for key, each in value.items()
+        if isinstance(item, str) and _SECRET.search(str(key))
+        else _plain(item, depth + 1)
+        for key, item in value.items()
     }

@@ -37,6 +37,8 @@ RETRY_SECS = (1.0, 4.0, 15.0)
 
 @dataclass(frozen=True)
 class Saved:
+    """A checkpoint that was read, and its folder."""
+
     filesystem: pyarrow.fs.FileSystem
     folder: str
     record: Record
@@ -44,7 +46,9 @@ class Saved:
 
 
 class Store:
-    """Saves run in the background, one at a time. A failed save is raised by the next call.
+    """A `model_dir`'s checkpoints. Saves run one at a time in the background.
+
+    A failed save is raised by the next call.
 
     Attributes:
         tail: The newest part of the history, as the last save or `begin` found it.
@@ -91,14 +95,14 @@ class Store:
     def is_claimed(self) -> bool:
         return lease.is_held(self.filesystem, self._root)
 
-    def begin(self, saved: Saved | None, own_params: Any) -> None:
+    def begin(self, saved: Saved | None, job_params: object) -> None:
         """For the job that has claimed it: saves go on from `saved`, and hold these params."""
-        self._params = params.encode(own_params)
+        self._params = params.encode(job_params)
         try:
-            self.tail = (
-                history.read_tail(self.filesystem, saved.folder) if saved else history.Tail()
-            )
-            if not saved:
+            if saved:
+                self.tail = history.read_tail(self.filesystem, saved.folder)
+            else:
+                self.tail = history.Tail()
                 outputs.write_to(self.filesystem, f"{self.model_dir}/{params.FILE}", self._params)
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
@@ -120,7 +124,7 @@ class Store:
 
     def steps(self, *, undamaged: bool = False) -> list[int]:
         found = self._folders().items()
-        return sorted({step for each, step in found if not (undamaged and each in self._damaged)})
+        return sorted({step for path, step in found if not (undamaged and path in self._damaged)})
 
     def history(self) -> pa.Table:
         tail = self._beside_newest(history.read_tail) or [history.Tail()]
@@ -234,7 +238,9 @@ class Store:
         self._damaged |= {f"{self._root}/{name}" for name, file in pairs if file == _DAMAGED}
         names = finished if whole else {name for name, _ in pairs} - finished
         found = sorted(
-            (int(each[1]), int(each[2]), each[0]) for each in map(_NAME.fullmatch, names) if each
+            (int(match[1]), int(match[2]), match[0])
+            for match in map(_NAME.fullmatch, names)
+            if match
         )
         return {f"{self._root}/{name}": step for step, _, name in found}
 
@@ -242,7 +248,7 @@ class Store:
         for pause in (*RETRY_SECS, None):
             folder = None
             try:
-                same_step = [each for each, step in self._folders().items() if step == record.step]
+                same_step = [path for path, step in self._folders().items() if step == record.step]
                 count = int(same_step[-1].split("-")[-2]) + 1 if same_step else 0
                 folder = f"{self._root}/step-{record.step:09d}-{count}-{secrets.token_hex(4)}"
                 outputs.write_to(self.filesystem, f"{folder}/{params.FILE}", self._params)
@@ -270,7 +276,7 @@ class Store:
         return folder
 
     def _prune(self, written: str, record: Record) -> None:
-        whole = {each: step for each, step in self._folders().items() if each not in self._damaged}
+        whole = {path: step for path, step in self._folders().items() if path not in self._damaged}
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:

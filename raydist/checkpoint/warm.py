@@ -32,34 +32,27 @@ def match(start: WarmStart, wanted: Mapping[str, Wanted], source: Arrays) -> Mat
         raise CheckpointError(
             f"rename has {checks.listed(unknown)}, but the model's variables are {checks.listed(wanted)}."
         )
-    result = Match()
+    result, rename = Match(), start.rename or {}
     by_tail: dict[str, list[str]] = {}
     for name in source:
         by_tail.setdefault(_tail(name), []).append(name)
-    own_tails = [_tail(name) for name in wanted]
+    model_tails = [_tail(name) for name in wanted]
     for name, want in wanted.items():
-        renamed = (
-            start.rename(name) if callable(start.rename) else (start.rename or {}).get(name, name)
-        )
+        renamed = rename(name) if callable(rename) else rename.get(name, name)
         tail = _tail(renamed)
         # A model's own name is a prefix in some paths and not in others.
-        is_unique = len(by_tail.get(tail, ())) == 1 and own_tails.count(tail) <= 1
-        options = [
-            renamed,
-            *(want.aliases if renamed == name else ()),
-            *(by_tail[tail] if is_unique else ()),
-        ]
-        found = next((each for each in options if each in source), None)
+        is_unique = len(by_tail.get(tail, ())) == 1 and model_tails.count(tail) <= 1
+        aliases = want.aliases if renamed == name else ()
+        options = [renamed, *aliases, *(by_tail[tail] if is_unique else ())]
+        found = next((option for option in options if option in source), None)
         if not re.search(start.include, name):
             result.passed_over[name] = "not included"
         elif found is not None and source[found].shape == want.shape:
             result.values[name] = source[found]
         else:
-            why = (
-                "not in the source"
-                if found is None
-                else f"{source[found].shape} there, {want.shape} here"
-            )
+            why = "not in the source"
+            if found is not None:
+                why = f"{source[found].shape} there, {want.shape} here"
             if isinstance(start.rename, Mapping) and name in start.rename:
                 raise CheckpointError(
                     f"rename maps {name!r} to {renamed!r}, which is {why}.{checks.suggest(renamed, source)}"

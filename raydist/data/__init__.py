@@ -1,1 +1,1 @@
-"""Reading rows, putting them in one global order and dealing them to workers."""
+"""Reading rows, putting them in one global order and splitting them among workers."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from raydist.data.decode import Decoder
 from raydist.data.sharding import Span
-from raydist.data.source import TASK_BYTES, Reading, Source, bundled, read_blocks
+from raydist.data.source import TASK_BYTES, PieceRead, Source, bundled, read_blocks
 from raydist.data.tasks import Handle, Tasks
 
 # Data up to this share of the object store is read once and kept. Larger data streams.
@@ -16,7 +16,10 @@ KEEP_SHARE = 0.3
 
 
 class Blocks:
-    """A block is no larger than a chunk of the order, so a window fetches only what it uses."""
+    """A cache of decoded blocks.
+
+    A block is no larger than a chunk of the order, so a window fetches only what it uses.
+    """
 
     def __init__(
         self, source: Source, decoder: Decoder, tasks: Tasks, *, row_bytes: int, block_rows: int
@@ -39,30 +42,22 @@ class Blocks:
         wanted = None if self.keeps else self._covering(soon)
         if wanted is not None:
             self._held = {first: block for first, block in self._held.items() if first in wanted}
-        missing = {
-            bisect.bisect_right(self._piece_firsts, first) - 1
-            for first in needed
-            if first not in self._held
-        }
-        for indices in bundled(
-            sorted(missing), lambda index: self._pieces[index].rows, self._task_rows
-        ):
+        missing = set(needed) - self._held.keys()
+        pieces = sorted({bisect.bisect_right(self._piece_firsts, first) - 1 for first in missing})
+        for indices in bundled(pieces, lambda index: self._pieces[index].rows, self._task_rows):
             self._read(indices, wanted)
         return needed, [self._held[first] for first in needed]
 
     def _covering(self, spans: Sequence[Span]) -> set[int]:
-        firsts = self._firsts
-        return {
-            first
-            for start, stop in spans
-            for first in firsts[
-                bisect.bisect_right(firsts, start) - 1 : bisect.bisect_left(firsts, stop)
-            ]
-        }
+        firsts, found = self._firsts, set[int]()
+        for start, stop in spans:
+            low, high = bisect.bisect_right(firsts, start) - 1, bisect.bisect_left(firsts, stop)
+            found.update(firsts[low:high])
+        return found
 
     def _read(self, indices: Sequence[int], wanted: set[int] | None) -> None:
         pieces = [self._pieces[index] for index in indices]
-        readings, firsts = [], []
+        reads, firsts = [], []
         for index, piece in zip(indices, pieces, strict=True):
             start, stop = self._piece_firsts[index : index + 2]
             bounds = [*sorted(self._covering([(start, stop)])), stop]
@@ -71,12 +66,12 @@ class Blocks:
                 for low, high in itertools.pairwise(bounds)
                 if low not in self._held and (wanted is None or low in wanted)
             ]
-            readings.append(Reading(piece.read, len(piece.inputs), ranges))
+            reads.append(PieceRead(piece.read, len(piece.inputs), ranges))
             firsts += [start + low for low, _ in ranges]
-        read = functools.partial(read_blocks, self._decoder, readings)
+        read = functools.partial(read_blocks, self._decoder, reads)
         if pieces[0].in_driver:
             handles = [self._tasks.put(block) for block in read()]
         else:
-            inputs = [each for piece in pieces for each in piece.inputs]
+            inputs = [handle for piece in pieces for handle in piece.inputs]
             handles = self._tasks.submit(read, inputs, returns=len(firsts), queued=True)
         self._held.update(zip(firsts, handles, strict=True))

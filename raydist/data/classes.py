@@ -6,83 +6,73 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydist import checks
 from raydist.data import columns as cols
-from raydist.data.columns import Columns, Ragged
-from raydist.data.schema import STRING, Schema, SchemaError, Target
+from raydist.data.columns import Array, Columns, Ragged
+from raydist.data.schema import STRING, Label, Schema, SchemaError, Target
 from raydist.errors import InputError
 
-Classes = Mapping[str, Sequence[Any]]
+Classes = Mapping[str, Sequence[Label]]
 """By output name, with "" for a model's only label."""
 
 
-def assign(layout: Schema, known: Classes, scan: Callable[[str], Sequence[Any]]) -> Schema:
-    """Gives each label its classes: those that the job `known`, or were given, or are in the data."""
-    targets, columns = [], {column.name: column for column in layout.columns}
-    for target in layout.targets:
+def assign(schema: Schema, known: Classes, scan: Callable[[str], Sequence[Label]]) -> Schema:
+    """Gives each label its classes: those that were given, or are `known`, or are in the data."""
+    targets, columns = [], {column.name: column for column in schema.columns}
+    for target in schema.targets:
         name = target.label[0] if target.label else ""
-        is_text = bool(name) and columns[name].dtype == STRING
-        stored = known.get(target.output or "")
+        dtype = schema.column(name).dtype if name else None
+        is_text, stored = dtype == STRING, known.get(target.output or "")
         if stored and target.classes and tuple(stored) != target.classes:
             raise InputError(
                 f"classes is {checks.listed(target.classes)}, but this job was trained with "
                 f"{checks.listed(stored)}. Leave classes out to use those, or use a new model_dir."
             )
         # Numbers are indices already, unless the job's classes are numbers too.
-        applies = bool(name and stored) and is_text == isinstance((stored or [0])[0], str)
+        applies = name and stored and is_text == isinstance(stored[0], str)
         classes = target.classes or (stored if applies else scan(name) if is_text else None)
         if classes is not None:
             if is_text != isinstance(classes[0], str):
-                raise InputError(
-                    f"classes is {checks.listed(classes)}, but {name!r} holds {columns[name].dtype}."
-                )
-            target = dataclasses.replace(
-                target, classes=tuple(classes), class_weight=_by_index(target, classes)
-            )
-        targets.append(target)
-    for target in targets:
-        if target.classes:
-            name = target.label[0]
+                shown = checks.listed(classes)
+                raise InputError(f"classes is {shown}, but {name!r} holds {dtype}.")
+            weights = _by_index(target, classes)
+            target = dataclasses.replace(target, classes=tuple(classes), class_weight=weights)
             columns[name] = dataclasses.replace(columns[name], dtype="int64", pad=None)
-    return dataclasses.replace(layout, columns=tuple(columns.values()), targets=tuple(targets))
+        targets.append(target)
+    return dataclasses.replace(schema, columns=tuple(columns.values()), targets=tuple(targets))
 
 
-def of(layout: Schema) -> dict[str, list[Any]]:
-    return {
-        target.output or "": list(target.classes) for target in layout.targets if target.classes
-    }
+def of(schema: Schema) -> dict[str, list[Any]]:
+    return {t.output or "": list(t.classes) for t in schema.targets if t.classes}
 
 
-def _by_index(target: Target, classes: Sequence[Any]) -> tuple[tuple[int, float], ...] | None:
+def _by_index(target: Target, classes: Sequence[Label]) -> tuple[tuple[int, float], ...] | None:
     if target.class_weight is None:
         return None
-    index = {each: at for at, each in enumerate(classes)}
+    index = {label: at for at, label in enumerate(classes)}
     if isinstance(classes[0], str):
         index |= {at: at for at in range(len(classes))}
     for key, _ in target.class_weight:
         if key not in index:
-            raise InputError(
-                f"class_weight has {key!r}, but the classes are {checks.listed(classes)}."
-            )
+            shown = checks.listed(classes)
+            raise InputError(f"class_weight has {key!r}, but the classes are {shown}.")
     return tuple((index[key], weight) for key, weight in target.class_weight)
 
 
-def as_text(values: NDArray[Any], name: str) -> pa.Array:
+def as_text(values: Array, name: str) -> pa.Array:
     try:
         return pa.array(values.ravel()).cast(pa.large_string())
     except pa.ArrowInvalid:
-        raise SchemaError(
-            "it holds bytes that are not UTF-8 text, so they can't be classes.", name
-        ) from None
+        problem = "it holds bytes that are not UTF-8 text, so they can't be classes."
+        raise SchemaError(problem, name) from None
 
 
-def to_indices(layout: Schema, columns: Columns, ids: NDArray[Any]) -> Columns:
+def to_indices(schema: Schema, columns: Columns, ids: Array) -> Columns:
     import pyarrow.compute as pc
 
     result: Columns = {}
-    for target in layout.targets:
+    for target in schema.targets:
         if not target.classes:
             continue
         name = target.label[0]

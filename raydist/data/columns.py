@@ -1,5 +1,6 @@
 """Rows in memory, by column, and the few things that are done with them."""
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -10,37 +11,37 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class Ragged:
     """Lists of different lengths: row `i` is `values[offsets[i] : offsets[i + 1]]`."""
 
-    values: NDArray[Any]
-    offsets: NDArray[Any]
+    values: Array
+    offsets: Array
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     @property
-    def lengths(self) -> NDArray[Any]:
+    def lengths(self) -> Array:
         return np.diff(self.offsets)
 
 
-Values = NDArray[Any] | Ragged
+Values = Array | Ragged
 """A column. Text is an object array of `str` or `bytes`. Lists of one length are a plain array."""
 
 Columns = dict[str, Values]
-"""Between reading and dealing, text is an Arrow array, which moves without an object for each row."""
+"""Until it is split among workers, text is an Arrow array, which needs no object for each row."""
 
 
 def unpacked(columns: Columns) -> Columns:
-    return {
-        name: column.to_numpy(zero_copy_only=False) if isinstance(column, pa.Array) else column
-        for name, column in columns.items()
-    }
+    packed = {name: column for name, column in columns.items() if isinstance(column, pa.Array)}
+    return columns | {name: text.to_numpy(zero_copy_only=False) for name, text in packed.items()}
 
 
-def from_lengths(values: NDArray[Any], lengths: NDArray[Any]) -> Values:
+def from_lengths(values: Array, lengths: Array) -> Values:
     if len(lengths) and (lengths == lengths[0]).all():
         return values.reshape(len(lengths), lengths[0], *values.shape[1:])
     return Ragged(values, np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64))
@@ -53,38 +54,34 @@ def as_ragged(column: Values) -> Ragged:
     return Ragged(column.reshape(rows * length, *inner), np.arange(rows + 1) * length)
 
 
-def flat(column: Values) -> NDArray[Any]:
+def flat(column: Values) -> Array:
     return column.values if isinstance(column, Ragged) else column
 
 
-def row_of(column: Values, bad: NDArray[Any]) -> int:
+def row_of(column: Values, bad: Array) -> int:
     """The first row with a value that `bad`, shaped like `flat(column)`, marks."""
     at = int(np.argmax(bad.reshape(len(bad), -1).any(axis=1)))
-    return (
-        int(np.searchsorted(column.offsets, at, "right")) - 1 if isinstance(column, Ragged) else at
-    )
+    return bisect.bisect_right(column.offsets, at) - 1 if isinstance(column, Ragged) else at
 
 
-def ranges(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[Any]:
+def ranges(starts: Array, lengths: Array) -> Array:
     """`range(start, start + length)` for each pair, end to end."""
-    return np.asarray(
-        np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
-    )
+    shifts = starts - (np.cumsum(lengths) - lengths)
+    return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
-def take(column: Values, rows: NDArray[Any] | slice) -> Values:
+def take(column: Values, rows: Array | slice) -> Values:
     if isinstance(column, pa.Array):
         # A mere slice would be pickled with all the rows that it leaves out.
-        return _arrow(
-            pa.concat_arrays([column[rows]]) if isinstance(rows, slice) else column.take(rows)
-        )
+        taken = pa.concat_arrays([column[rows]]) if isinstance(rows, slice) else column.take(rows)
+        return cast(Values, taken)
     if not isinstance(column, Ragged):
         return column[rows]
     starts, stops = column.offsets[:-1][rows], column.offsets[1:][rows]
     return from_lengths(column.values[ranges(starts, stops - starts)], stops - starts)
 
 
-def select(columns: Columns, rows: NDArray[Any] | slice) -> Columns:
+def select(columns: Columns, rows: Array | slice) -> Columns:
     return {name: take(column, rows) for name, column in columns.items()}
 
 
@@ -96,17 +93,13 @@ def concat(parts: Sequence[Columns]) -> Columns:
 
 def _concat(parts: Sequence[Values]) -> Values:
     if isinstance(parts[0], pa.Array):
-        return _arrow(pa.concat_arrays(parts))
+        return cast(Values, pa.concat_arrays(parts))
     if _are_alike(parts):
         return np.concatenate([flat(part) for part in parts])
     lists = [as_ragged(part) for part in parts]
     # Empty lists can't show the shape of their items.
-    values = [each.values for each in lists if len(each.values)] or [lists[0].values]
-    return from_lengths(np.concatenate(values), np.concatenate([each.lengths for each in lists]))
-
-
-def _arrow(array: pa.Array) -> Values:
-    return cast(Values, array)
+    values = [part.values for part in lists if len(part.values)] or [lists[0].values]
+    return from_lengths(np.concatenate(values), np.concatenate([part.lengths for part in lists]))
 
 
 def _are_alike(parts: Sequence[Values]) -> bool:
@@ -114,7 +107,7 @@ def _are_alike(parts: Sequence[Values]) -> bool:
     return len(shapes) == 1 and None not in shapes
 
 
-def gather(ids: NDArray[Any], firsts: Sequence[int], blocks: Sequence[Columns]) -> Columns:
+def gather(ids: Array, firsts: Sequence[int], blocks: Sequence[Columns]) -> Columns:
     """The rows `ids`, from blocks that begin at the rising rows `firsts`."""
     by_id = np.argsort(ids)
     bounds = [*np.searchsorted(ids[by_id], firsts), len(ids)]
@@ -149,14 +142,8 @@ def count(columns: Columns) -> int:
     return len(next(iter(columns.values())))
 
 
-def nbytes(columns: Columns) -> int:
-    """About how much memory the rows take."""
-    arrays = [flat(column) for column in columns.values()]
-    return sum(
-        each.nbytes + (sum(map(len, each.ravel())) if each.dtype == object else 0)
-        for each in arrays
-    )
-
-
 def row_bytes(sample: Columns) -> int:
-    return max(math.ceil(nbytes(sample) / count(sample)), 1)
+    """About how much memory a row takes."""
+    arrays = [flat(column) for column in sample.values()]
+    text = sum(len(value) for array in arrays if array.dtype == object for value in array.ravel())
+    return max(math.ceil((sum(array.nbytes for array in arrays) + text) / count(sample)), 1)

@@ -1,4 +1,4 @@
-"""`Csv`: a source that states what would else be guessed."""
+"""`Csv`: a source that states what would otherwise be guessed."""
 
 import dataclasses
 import os
@@ -39,8 +39,8 @@ class Csv:
     types: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for each in self._locations:
-            checks.path("path", each)
+        for location in self._locations:
+            checks.path("path", location)
         if self.delimiter is not None:
             _check_character("delimiter", self.delimiter, r"';' or '\t'")
         if not isinstance(self.quote, bool | None):
@@ -54,11 +54,11 @@ class Csv:
             object.__setattr__(self, "names", _checked_names(self.names))
         if self.types is not None:
             checks.instance("types", self.types, Mapping, "dict of types by column")
-            types = {name: _checked_type(name, each) for name, each in self.types.items()}
+            types = {name: _checked_type(name, kind) for name, kind in self.types.items()}
             object.__setattr__(self, "types", types)
 
     def __repr__(self) -> str:
-        shown = [paths.shown(os.fspath(each)) for each in self._locations]
+        shown = [paths.shown(os.fspath(location)) for location in self._locations]
         given = [f"{k}={v!r}" for k, v in vars(self).items() if k != "path" and v is not None]
         return f"Csv({', '.join([repr(shown if shown[1:] else shown[0]), *given])})"
 
@@ -81,20 +81,19 @@ def _check_encoding(encoding: str) -> None:
     try:
         "".encode(encoding)
     except (LookupError, TypeError, ValueError):
-        raise ConfigError(
-            f"encoding must be one that Python knows, such as 'cp1250'; got {encoding!r}."
-        ) from None
+        rule = "encoding must be one that Python knows, such as 'cp1250'"
+        raise ConfigError(f"{rule}; got {encoding!r}.") from None
 
 
 def _checked_names(names: Any) -> tuple[str, ...]:
     found = () if isinstance(names, str | set | Mapping) or not np.iterable(names) else tuple(names)
-    is_text = all(isinstance(each, str) and each.strip() for each in found)
+    is_text = all(isinstance(name, str) and name.strip() for name in found)
     if not (found and is_text) or len(set(found)) < len(found):
         raise ConfigError(f"names must list a name of its own for each column; got {names!r:.80}.")
     return tuple(map(str, found))
 
 
-def _checked_type(name: Any, value: Any) -> str:
+def _checked_type(name: object, value: Any) -> str:
     """Takes Python's, NumPy's and TensorFlow's types, and their names."""
     spelled = getattr(value, "name", value)
     try:

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydist.data import columns as cols
 from raydist.data import types
-from raydist.data.columns import Columns, Ragged, Values
+from raydist.data.columns import Array, Columns, Ragged, Values
 from raydist.data.schema import STRING, Column
 from raydist.errors import InputError
 
@@ -22,7 +21,7 @@ _TOO_LARGE = f"the value is over the limit of {MAX_ROW_MIB} MiB. Split it, or st
 
 @dataclass(frozen=True)
 class Origin:
-    """Where some rows came from, for error messages. Rows are counted from 0.
+    """The place that some rows came from, for error messages. Rows are counted from 0.
 
     Attributes:
         line: Finds the line that a row is on, which may take a pass over the file.
@@ -46,7 +45,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Decoder:
-    """Gives every table of a source the same types. With `expected`, also the same shapes.
+    """A converter of a source's tables to columns of one type, and with `expected` of one shape.
 
     With `packs_text`, a column of single strings or bytes stays an Arrow array.
     """
@@ -60,43 +59,37 @@ class Decoder:
         return cols.concat([self._table(table, origin) for origin, table in tables])
 
     def _table(self, table: pa.Table, origin: Origin) -> Columns:
-        present = set(table.column_names)
-        result = {}
-        for name in self.kinds:
+        present, result = set(table.column_names), {}
+        for name, kind in self.kinds.items():
             if name not in present and name not in self.defaults:
                 raise origin.error(name, f"the column is missing here. {_fix(name)}")
-            result[name] = self.column(
-                table[name] if name in present else pa.nulls(len(table)), name, origin
-            )
+            array = table[name] if name in present else pa.nulls(len(table))
+            if isinstance(array, pa.ChunkedArray):
+                array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+            reader = _ColumnReader(name, origin, kind, self.defaults.get(name))
+            want = self.expected[name] if self.expected else None
+            if self.packs_text and want and (want.dtype, want.shape) == (STRING, ()):
+                result[name] = reader.filled(_plain(array))
+            else:
+                values = reader.read(array)
+                result[name] = _conform(values, want, origin) if want else values
         return result
-
-    def column(self, array: Any, name: str, origin: Origin) -> Values:
-        if isinstance(array, pa.ChunkedArray):
-            array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        reader = _ColumnReader(name, origin, self.kinds[name], self.defaults)
-        want = self.expected[name] if self.expected else None
-        if self.packs_text and want and (want.dtype, want.shape) == (STRING, ()):
-            return reader.read_text(array)
-        values = reader.read(array)
-        return conform(values, want, origin) if want else values
 
 
 class _ColumnReader:
-    """Peels a column's lists off one by one, keeping track of the row that each item is in."""
+    """The decoder of one column. It peels lists off one by one, and tracks each item's row."""
 
-    def __init__(
-        self, name: str, origin: Origin, kind: types.Kind, defaults: Mapping[str, Any]
-    ) -> None:
-        self._name, self._origin, self._kind = name, origin, kind
-        self._default: Any = defaults.get(name)
-        self._lengths: NDArray[Any] | None = None
+    def __init__(self, name: str, origin: Origin, kind: types.Kind, default: Any) -> None:
+        self._name, self._origin, self._kind, self._default = name, origin, kind, default
+        self._leaf_default = default if default is not None and np.ndim(default) == 0 else None
+        self._lengths: Array | None = None
         self._inner: list[int] = []
 
     def read(self, array: pa.Array) -> Values:
         shape, varying = types.tensor_shape(array.type), types.is_varying_tensor(array.type)
         items = self._item_shape(array.storage) if varying else None
         array = self._fill_rows(array.storage.field("data") if varying else _plain(array))
-        while types.is_open_list(array.type) or pa.types.is_fixed_size_list(array.type):
+        while types.is_any_list(array.type):
             self._refuse(_nulls(array), "a list is null. Fill it in, or drop the row.")
             lengths = array.value_lengths().to_numpy()
             if self._lengths is None:
@@ -117,17 +110,12 @@ class _ColumnReader:
         column = cols.from_lengths(values, self._lengths)
         return column if shape is None else cols.flat(column).reshape(len(column), *shape)
 
-    def read_text(self, array: pa.Array) -> Values:
-        return cast(Values, self._filled(_plain(array)))
-
     def _item_shape(self, storage: pa.StructArray) -> list[int]:
         self._refuse(_nulls(storage), "a value is null. Fill it in, or drop the row.")
         shapes = storage.field("shape").flatten().to_numpy().reshape(len(storage), -1)[:, 1:]
-        self._refuse(
-            (shapes != shapes[0]).any(axis=1),
-            "only the first axis of a tensor may vary. Resize it in the Dataset.",
-        )
-        return [int(each) for each in shapes[0]]
+        odd = (shapes != shapes[0]).any(axis=1)
+        self._refuse(odd, "only the first axis of a tensor may vary. Resize it in the Dataset.")
+        return [int(size) for size in shapes[0]]
 
     def _fill_rows(self, array: pa.Array) -> pa.Array:
         """Puts the default in place of each null list: a list as it is, and else an empty one."""
@@ -143,16 +131,11 @@ class _ColumnReader:
         try:
             filled = pa.concat_arrays([array.cast(kind), pa.array([value], kind)])
         except (pa.ArrowException, TypeError):
-            raise self._origin.error(
-                self._name, f"the default {value!r:.80} doesn't fit {kind}."
-            ) from None
+            problem = f"the default {value!r:.80} doesn't fit {kind}."
+            raise self._origin.error(self._name, problem) from None
         return filled.take(np.where(_nulls(array), len(array), np.arange(len(array))))
 
-    @property
-    def _leaf_default(self) -> Any:
-        return self._default if np.ndim(self._default) == 0 else None
-
-    def _filled(self, array: pa.Array) -> pa.Array:
+    def filled(self, array: pa.Array) -> pa.Array:
         default = self._leaf_default
         if array.null_count and default is None:
             self._refuse(_nulls(array), f"a value is null. {_fix(self._name)}")
@@ -164,15 +147,13 @@ class _ColumnReader:
         if array.null_count:
             array = array.fill_null(pa.scalar(default).cast(array.type))
         if array.type in (pa.large_string(), pa.large_binary()) and array.nbytes > MAX_ROW_BYTES:
-            sizes = np.diff(
-                np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array) + 1]
-            )
-            self._refuse(sizes > MAX_ROW_BYTES, _TOO_LARGE)
+            offsets = np.frombuffer(array.buffers()[1], np.int64)[array.offset :][: len(array) + 1]
+            self._refuse(np.diff(offsets) > MAX_ROW_BYTES, _TOO_LARGE)
         return array
 
-    def _leaves(self, array: pa.Array) -> NDArray[Any]:
+    def _leaves(self, array: pa.Array) -> Array:
         default = self._leaf_default
-        values: NDArray[Any] = self._filled(array).to_numpy(zero_copy_only=False)
+        values: Array = self.filled(array).to_numpy(zero_copy_only=False)
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             self._refuse(np.isinf(values), "a value is infinite. Clip it, or drop the row.")
             if default is None:
@@ -180,7 +161,7 @@ class _ColumnReader:
             values = np.where(np.isnan(values), np.array(default, values.dtype), values)
         return values
 
-    def _refuse(self, bad: NDArray[Any], problem: str) -> None:
+    def _refuse(self, bad: Array, problem: str) -> None:
         if bad.any():
             row = int(np.argmax(bad)) // math.prod(self._inner)
             if self._lengths is not None:
@@ -192,7 +173,7 @@ def _fix(name: str) -> str:
     return f"Fix the data, or give a value for it: defaults={{{name!r}: ...}}."
 
 
-def _nulls(array: pa.Array) -> NDArray[Any]:
+def _nulls(array: pa.Array) -> Array:
     if not array.null_count:
         return np.zeros(0, bool)
     return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
@@ -212,27 +193,23 @@ def to_arrow(values: Any, name: str, origin: Origin, *, as_lists: bool = False) 
         if not isinstance(values, list | tuple):
             values = np.asarray(values)
             if values.ndim == 0:
-                raise origin.error(
-                    name, f"it must have a value for each row; got {values.item()!r:.80}."
-                )
+                shown = f"{values.item()!r:.80}"
+                raise origin.error(name, f"it must have a value for each row; got {shown}.")
             if values.ndim > 1:
                 lengths = np.full(len(values), values.shape[1])
                 rows = _nested(values.reshape(lengths.sum(), *values.shape[2:]))
                 return _lists(rows, lengths) if as_lists else _nested(values)
         if len(values) and isinstance(values[0], np.ndarray) and values[0].ndim > 1:
-            return _lists(
-                _nested(np.concatenate(list(values))), np.array([len(each) for each in values])
-            )
+            return _lists(_nested(np.concatenate(list(values))), np.array(list(map(len, values))))
         return _nested(values) if isinstance(values, np.ndarray) else pa.array(values)
     except InputError:
         raise
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise origin.error(
-            name, f"the values are not all numbers or all text of one shape ({error})."
-        ) from None
+        problem = f"the values are not all numbers or all text of one shape ({error})."
+        raise origin.error(name, problem) from None
 
 
-def _nested(array: NDArray[Any]) -> pa.Array:
+def _nested(array: Array) -> pa.Array:
     # Arrow would cut NumPy's fixed-width bytes at the first zero.
     result = pa.array(array.ravel().astype(object) if array.dtype.kind == "S" else array.ravel())
     for size in reversed(array.shape[1:]):
@@ -240,7 +217,7 @@ def _nested(array: NDArray[Any]) -> pa.Array:
     return result
 
 
-def _lists(items: pa.Array, lengths: NDArray[Any]) -> pa.Array:
+def _lists(items: pa.Array, lengths: Array) -> pa.Array:
     return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(lengths)]), items)
 
 
@@ -258,19 +235,14 @@ def describe(sample: Columns, kinds: Mapping[str, types.Kind]) -> dict[str, Colu
     return columns
 
 
-def conform(values: Values, want: Column, origin: Origin) -> Values:
+def _conform(values: Values, want: Column, origin: Origin) -> Values:
     """Refuses rows whose shape is not that of the source's first rows."""
     array = cols.flat(values)
     have = (None, *array.shape[1:]) if isinstance(values, Ragged) else array.shape[1:]
     if want.is_list and have and not array.size:
-        return Ragged(
-            array.reshape(0, *map(int, filter(None, want.shape))),
-            np.zeros(len(values) + 1, np.int64),
-        )
+        nothing = array.reshape(0, *map(int, filter(None, want.shape)))
+        return Ragged(nothing, np.zeros(len(values) + 1, np.int64))
     if have != want.shape and not (want.is_list and have and have[1:] == want.shape[1:]):
-        raise origin.error(
-            want.name,
-            f"rows have shape {have} here, but {want.shape} at first. Give all one shape.",
-            0,
-        )
+        problem = f"rows have shape {have} here, but {want.shape} at first. Give all one shape."
+        raise origin.error(want.name, problem, 0)
     return values

@@ -29,11 +29,11 @@ def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[s
         by_key.setdefault(key(name), []).append(name)
     found = {}
     for name in wanted:
-        candidates = [
-            each
-            for each in by_key.get(key(name), [])
-            if (each == name if name in exact else each not in taken and _is_alike(name, each))
-        ]
+        similar = by_key.get(key(name), [])
+        if name in exact:
+            candidates = [column for column in similar if column == name]
+        else:
+            candidates = [like for like in similar if like not in taken and _is_alike(name, like)]
         if len(candidates) > 1:
             raise InputError(
                 f"{where} has several columns that could be {name!r}: {checks.listed(candidates)}. "

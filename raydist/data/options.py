@@ -1,13 +1,13 @@
-"""An `Input` as plain options, which is all that the code that reads it needs."""
+"""An `Input`'s options, checked, and the column names and targets that they spell."""
 
 import dataclasses
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from raydist import checks
-from raydist.data.schema import Target
+from raydist.data.schema import Label, Target
 from raydist.errors import ConfigError
 
 Names = str | Sequence[str]
@@ -34,7 +34,7 @@ class InputOptions:
     transform: Callable[[dict[str, Any], Any], Mapping[str, Any]] | None = None
     columns: Names | None = None
     defaults: Mapping[str, Any] | None = None
-    pad: Any = None
+    pad: str | float | Mapping[str, str | float] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "batch_size", checks.optional_whole("batch_size", self.batch_size))
@@ -51,10 +51,8 @@ class InputOptions:
 
     def _check_input_fn(self) -> None:
         for field in dataclasses.fields(self):
-            if (
-                field.name not in ("source", "shard")
-                and getattr(self, field.name) is not field.default
-            ):
+            is_given = getattr(self, field.name) is not field.default
+            if is_given and field.name not in ("source", "shard"):
                 raise ConfigError(
                     f"{field.name} can't be used with an input_fn, which batches, shuffles and "
                     "labels its own rows. Do that in its tf.data pipeline."
@@ -67,17 +65,17 @@ def mentioned(input: InputOptions) -> dict[str, tuple[str, ...]]:
     return {
         "label": tuple(name for target in found for name in target.label),
         "weight": tuple(target.weight for target in found if target.weight),
-        "features": _optional_names("features", input.features),
+        "features": () if input.features is None else _names("features", input.features),
     }
 
 
 def required(input: InputOptions) -> dict[str, tuple[str, ...]]:
     """By option, the names that the source must have."""
-    own = {
-        "columns": _optional_names("columns", input.columns),
+    to_read = {
+        "columns": () if input.columns is None else _names("columns", input.columns),
         "defaults": tuple(input.defaults or ()),
     }
-    return own if input.transform else {**mentioned(input), **own}
+    return to_read if input.transform else {**mentioned(input), **to_read}
 
 
 def named(input: InputOptions) -> list[str]:
@@ -92,101 +90,82 @@ def has_chosen(input: InputOptions) -> bool:
 
 
 def targets(input: InputOptions) -> tuple[Target, ...]:
-    labels: dict[Any, Any] = (
-        dict(input.label) if isinstance(input.label, Mapping) else {None: input.label}
-    )
+    label, weight, class_weight = input.label, input.weight, input.class_weight
+    labels: Mapping[Any, object] = label if isinstance(label, Mapping) else {None: label}
     if not labels:
         raise ConfigError("label is an empty dict. Name a column for each output, or leave it out.")
-    nested = isinstance(input.class_weight, Mapping) and any(
-        isinstance(each, Mapping) for each in input.class_weight.values()
-    )
-    weights = _spread("weight", input.weight, isinstance(input.weight, Mapping), labels)
-    class_weights = _spread("class_weight", input.class_weight, nested, labels)
-    classes = _spread("classes", input.classes, isinstance(input.classes, Mapping), labels)
-    for name, value, by_output in (
-        ("class_weight", input.class_weight, nested),
-        ("classes", input.classes, isinstance(input.classes, Mapping)),
-    ):
-        if value is not None and input.label is None:
-            raise ConfigError(f"{name} needs a label. Name its column: label=...")
-        if value is not None and len(labels) > 1 and not by_output:
-            raise ConfigError(
-                f"With several labels, {name} must say which output it is for: "
-                f"{name}={{{next(iter(labels))!r}: ...}}."
-            )
+
+    def by_output(name: str, value: Any, is_by_output: bool) -> Mapping[str | None, Any]:
+        for output in value if is_by_output else ():
+            if output not in labels:
+                raise ConfigError(
+                    f"{name} has an entry for the output {output!r}, but label does not. "
+                    "Give label as a dict by output name too."
+                )
+        if value is not None and name != "weight":
+            if label is None:
+                raise ConfigError(f"{name} needs a label. Name its column: label=...")
+            if len(labels) > 1 and not is_by_output:
+                raise ConfigError(
+                    f"With several labels, {name} must say which output it is for: "
+                    f"{name}={{{next(iter(labels))!r}: ...}}."
+                )
+        return dict(value) if is_by_output else dict.fromkeys(labels, value)
+
+    entries = class_weight.values() if isinstance(class_weight, Mapping) else ()
+    is_nested = any(isinstance(entry, Mapping) for entry in entries)
+    weights = by_output("weight", weight, isinstance(weight, Mapping))
+    class_weights = by_output("class_weight", class_weight, is_nested)
+    classes = by_output("classes", input.classes, isinstance(input.classes, Mapping))
     for name in weights.values():
         if not isinstance(name, str | None):
             raise ConfigError(f"weight must be the name of a column; got a {type(name).__name__}.")
     return tuple(
         Target(
             output,
-            () if input.label is None else _names("label", label),
+            () if label is None else _names("label", columns),
             weights.get(output),
             _class_weight(class_weights.get(output)),
             _classes(classes.get(output)),
         )
-        for output, label in labels.items()
+        for output, columns in labels.items()
     )
 
 
-def _spread(name: str, value: Any, by_output: bool, labels: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """An option's value for each output."""
-    if not by_output:
-        return dict.fromkeys(labels, value)
-    for output in value:
-        if output not in labels:
-            raise ConfigError(
-                f"{name} has an entry for the output {output!r}, but label does not. "
-                "Give label as a dict by output name too."
-            )
-    return dict(value)
-
-
-def _optional_names(role: str, value: Any) -> tuple[str, ...]:
-    return () if value is None else _names(role, value)
-
-
-def _names(role: str, value: Any) -> tuple[str, ...]:
-    found = (
-        (value,) if isinstance(value, str) else tuple(value) if isinstance(value, Iterable) else ()
-    )
-    if isinstance(value, set | Mapping) or not (
-        found and all(isinstance(each, str) for each in found)
-    ):
+def _names(role: str, value: object) -> tuple[str, ...]:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | set | Mapping)
+    found = tuple(cast(Iterable[object], value)) if is_list else (value,)
+    if not (found and all(isinstance(name, str) for name in found)):
         raise ConfigError(f"{role} must be a column's name or a list of names; got {value!r:.80}.")
     return tuple(map(str, found))
 
 
-def _class(value: Any) -> Any:
-    """A class as plain Python, or `None` if it can't be one."""
-    return (
-        str(value)
-        if isinstance(value, str)
-        else int(value)
-        if isinstance(value, numbers.Integral)
-        else None
-    )
+def _class(value: object) -> Any:
+    """A class as a plain `str` or `int`, or `None` if it can't be one."""
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return str(value) if isinstance(value, str) else None
 
 
-def _classes(value: Any) -> tuple[Any, ...] | None:
+def _classes(value: Any) -> tuple[Label, ...] | None:
     if value is None:
         return None
     is_list = isinstance(value, Iterable) and not isinstance(value, str | set)
     found = tuple(map(_class, value)) if is_list else ()
-    if {type(each) for each in found} not in ({str}, {int}) or len(set(found)) < len(found):
+    if {type(label) for label in found} not in ({str}, {int}) or len(set(found)) < len(found):
         raise ConfigError(f"classes must list distinct strings or integers; got {value!r:.80}.")
     return found
 
 
-def _class_weight(value: Any) -> tuple[tuple[Any, float], ...] | None:
+def _class_weight(value: Any) -> tuple[tuple[Label, float], ...] | None:
     if value is None:
         return None
     is_valid = isinstance(value, Mapping) and all(
-        _class(key) is not None and isinstance(each, numbers.Real) and math.isfinite(each)
-        for key, each in value.items()
+        _class(key) is not None and isinstance(weight, numbers.Real) and math.isfinite(weight)
+        for key, weight in value.items()
     )
     if not (is_valid and value):
         raise ConfigError(
             f"class_weight must map classes to numbers, like {{0: 1.0, 1: 5.0}}; got {value!r:.80}."
         )
-    return tuple((_class(key), float(each)) for key, each in value.items())
+    return tuple((_class(key), float(weight)) for key, weight in value.items())

@@ -6,10 +6,10 @@ an `Order` and a position in it, so what these functions return must never chang
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from raydist.data.columns import Array
 
 WINDOW_BYTES = 64 << 20
 WINDOW_ROWS = 1 << 20
@@ -25,7 +25,7 @@ class Order:
 
     Stretches of `stretch_chunks` chunks are permuted, and taken `region_stretches` at a time as
     regions. The chunks of each region are permuted. Then the rows of each window are. So a window
-    draws on a whole region, and only a region has to be at hand, however large the data is.
+    draws on a whole region, and only a region has to be in memory, however large the data is.
     """
 
     rows: int
@@ -47,15 +47,15 @@ class Order:
         ends = _chunks(self, epoch)[2]
         return int(ends[np.searchsorted(ends, self.window_end(position))])
 
-    def row_ids(self, epoch: int, start: int, stop: int) -> NDArray[Any]:
+    def row_ids(self, epoch: int, start: int, stop: int) -> Array:
         """The rows at positions `start` to `stop` of an epoch."""
         if not self.shuffle or start >= stop:
             return np.arange(start, stop)
-        first = start // self.window_rows * self.window_rows
+        size = self.window_rows
+        first = start // size * size
         shuffled = [
-            at
-            + _permutation(self.window_end(at) - at, self.seed, epoch, 2 + at // self.window_rows)
-            for at in range(first, stop, self.window_rows)
+            at + _permutation(self.window_end(at) - at, self.seed, epoch, 2 + at // size)
+            for at in range(first, stop, size)
         ]
         places = np.concatenate(shuffled)[start - first : stop - first]
         sources, bounds, _ = _chunks(self, epoch)
@@ -104,13 +104,12 @@ def plan_order(rows: int, row_bytes: int, batch_size: int, *, shuffle: bool, see
     windows = -(-rows // most)
     window_rows = -(-rows // (windows * batch_size)) * batch_size
     chunk_rows = max(most // CHUNKS_IN_WINDOW, 1)
-    return Order(
-        rows, shuffle, seed, chunk_rows, window_rows, CHUNKS_IN_WINDOW, STRETCHES_IN_REGION
-    )
+    sizes = chunk_rows, window_rows, CHUNKS_IN_WINDOW, STRETCHES_IN_REGION
+    return Order(rows, shuffle, seed, *sizes)
 
 
 @functools.lru_cache(maxsize=4)
-def _chunks(order: Order, epoch: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+def _chunks(order: Order, epoch: int) -> tuple[Array, Array, Array]:
     """Each chunk's first row, in this epoch's order; the places between chunks; regions' ends."""
     # One window mixes all rows by itself, and then the chunk size makes no difference.
     size = order.rows if order.window_rows >= order.rows else order.chunk_rows
@@ -124,7 +123,7 @@ def _chunks(order: Order, epoch: int) -> tuple[NDArray[Any], NDArray[Any], NDArr
     return sources, bounds, bounds[np.cumsum(np.bincount(region))]
 
 
-def _permutation(count: int, seed: int, epoch: int, stream: int) -> NDArray[Any]:
+def _permutation(count: int, seed: int, epoch: int, stream: int) -> Array:
     # NumPy keeps a bit generator's raw output stable across versions, but not its shuffles.
     keys = np.random.PCG64([seed, epoch, stream]).random_raw(count)
     return np.argsort(keys, kind="stable")

@@ -1,4 +1,4 @@
-"""Runs reading and dealing as stateless Ray tasks."""
+"""Runs reading and splitting as stateless Ray tasks."""
 
 import collections
 import contextlib
@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 import ray
 
+from raydist.data.columns import Array
 from raydist.data.tasks import Compute, Handle, Produce
 from raydist.errors import InputError, RaydistError, WorkerLostError
 from raydist.log import Waiting
 
-# Ray hands a result of up to 100 KiB to the task's owner, which is the driver.
+# Ray sends a result of up to 100 KiB to the task's owner, which is the driver.
 _INLINE_BYTES = 102 << 10
 
 
@@ -28,7 +29,7 @@ class Stored:
     ref: Any
     token: Any = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # Each reference that another process borrows costs the driver messages.
         return Stored, (self.ref,)
 
@@ -64,27 +65,27 @@ def _plain_errors() -> Iterator[None]:
 
 
 class _Packed:
-    """Unpickles as its value, and is always large enough to stay in the object store.
+    """A wrapper that unpickles as its value, and is always large enough to stay in the store.
 
     Plain pickling also keeps Ray from loading all of Ray Data to serialize an Arrow table.
     """
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._buffers: list[pickle.PickleBuffer] = []
         self._head = pickle.dumps(value, 5, buffer_callback=self._buffers.append)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        raw = [memoryview(self._head), *(each.raw() for each in self._buffers)]
-        head, *buffers = (np.frombuffer(each, np.uint8) for each in raw)
-        size = sum(each.nbytes for each in raw)
+    def __reduce__(self) -> tuple[object, ...]:
+        raw = [memoryview(self._head), *(buffer.raw() for buffer in self._buffers)]
+        head, *buffers = (np.frombuffer(buffer, np.uint8) for buffer in raw)
+        size = sum(buffer.nbytes for buffer in raw)
         return _unpack, (head, buffers, np.zeros(max(_INLINE_BYTES - size, 0), np.uint8))
 
 
-def _unpack(head: Any, buffers: Sequence[Any], _ballast: Any) -> Any:
-    return pickle.loads(head, buffers=buffers)
+def _unpack(head: Array, buffers: Sequence[Array], _ballast: Array) -> object:
+    return pickle.loads(head.data, buffers=buffers)
 
 
-def _run(fn: Compute, returns: int, _after: Any, *inputs: Any) -> tuple[Any, ...]:
+def _run(fn: Compute, returns: int, _after: object, *inputs: object) -> tuple[Any, ...]:
     """An error is returned, since Ray would log a raised one for each result that nobody fetches."""
     try:
         return (None, *map(_Packed, fn(*map(_checked, inputs))))
@@ -96,13 +97,13 @@ def _run(fn: Compute, returns: int, _after: Any, *inputs: Any) -> tuple[Any, ...
         return (InputError(f"Reading the input failed:\n{traceback.format_exc()}"),) * (1 + returns)
 
 
-def _checked(result: Any) -> Any:
+def _checked(result: object) -> object:
     if isinstance(result, RaydistError):
         raise result
     return result
 
 
-def _produce(producer: Produce) -> Iterator[Any]:
+def _produce(producer: Produce) -> Iterator[object]:
     # TensorFlow, which parses TFRecords, would complain of each GPU that it doesn't find.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     for value, summary in producer():
@@ -111,9 +112,9 @@ def _produce(producer: Produce) -> Iterator[Any]:
 
 
 class RayTasks:
-    """Tasks ask for no CPU and stay out of placement groups, so workers can never starve them.
+    """`Tasks` on Ray. They take no CPU and join no placement group, so workers never starve them.
 
-    Ray starts any number of such tasks at once. Queued ones are therefore chained into lanes.
+    Ray starts any number of such tasks at once, so each queued one waits for an earlier one.
     """
 
     def __init__(self) -> None:
@@ -123,7 +124,7 @@ class RayTasks:
         resources = ray.cluster_resources()
         self.lanes = min(max(int(resources.get("CPU", 0)) // 3, 1), 64)
         self.memory = int(resources.get("object_store_memory", 0))
-        self._last_in_lane: collections.deque[Any] = collections.deque([None] * self.lanes)
+        self._last_queued: collections.deque[Any] = collections.deque([None] * self.lanes)
         self._recent: collections.deque[Any] = collections.deque(maxlen=256)
 
     def cancel(self) -> None:
@@ -131,22 +132,22 @@ class RayTasks:
             for token in ray.wait(list(self._recent), num_returns=len(self._recent), timeout=0)[1]:
                 ray.cancel(token, force=True)
 
-    def put(self, value: Any) -> Handle:
+    def put(self, value: object) -> Handle:
         return Stored(ray.put(value))
 
     def submit(
         self, fn: Compute, inputs: Sequence[Any], *, returns: int, queued: bool = False
     ) -> list[Handle]:
-        after = self._last_in_lane.popleft() if queued else None
+        after = self._last_queued.popleft() if queued else None
         task = self._run.options(num_returns=1 + returns)
-        token, *refs = task.remote(fn, returns, after, *(each.ref for each in inputs))
+        token, *refs = task.remote(fn, returns, after, *(handle.ref for handle in inputs))
         self._recent.append(token)
         if queued:
-            self._last_in_lane.append(token)
+            self._last_queued.append(token)
         return [Stored(ref, token) for ref in refs]
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
-        starting = (self._produce.remote(each) for each in producers)
+        starting = (self._produce.remote(producer) for producer in producers)
         running: collections.deque[Any] = collections.deque(itertools.islice(starting, self.lanes))
         waiting = Waiting()
         for done in range(len(producers)):

@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from raydist import checks
 from raydist.data.schema import Schema
@@ -16,39 +15,29 @@ _MANY_NUMBERS, _FEW_WORDS = 20, 3
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+\s?[$€£¥%]")
 
 
-def columns(source: Source, layout: Schema, features: Sequence[str]) -> str:
+def columns(source: Source, schema: Schema, features: Sequence[str]) -> str:
     """`features` are those that the model takes."""
-
-    def typed(names: Sequence[str]) -> str:
-        shown = [
-            f"{name!r} ({layout.column(name).dtype}{'[]' * len(layout.column(name).shape)})"
-            for name in names[:_MOST_SHOWN]
-        ]
-        return ", ".join(shown) + (
-            f" and {len(names) - len(shown)} more" if names[_MOST_SHOWN:] else ""
-        )
-
-    labels = [name for target in layout.targets for name in target.label]
-    used = {*features, *labels, *(target.weight for target in layout.targets)}
-    left_out = [*(each.name for each in layout.columns if each.name not in used), *source.left_out]
-    parts = [
-        f"features: {typed(features)}",
-        labels and f"label: {checks.listed(labels)}",
-        left_out and f"left out: {checks.listed(left_out, _MOST_SHOWN)}",
-    ]
-    return "; ".join(str(each) for each in parts if each)
+    shown = map(schema.column, features[:_MOST_SHOWN])
+    typed = (f"{column.name!r} ({column.dtype}{'[]' * len(column.shape)})" for column in shown)
+    line = f"features: {', '.join(typed)}"
+    if more := features[_MOST_SHOWN:]:
+        line += f" and {len(more)} more"
+    if labels := [name for target in schema.targets for name in target.label]:
+        line += f"; label: {checks.listed(labels)}"
+    used = {*features, *labels, *(target.weight for target in schema.targets)}
+    unused = [column.name for column in schema.columns if column.name not in used]
+    if left_out := [*unused, *source.left_out]:
+        line += f"; left out: {checks.listed(left_out, _MOST_SHOWN)}"
+    return line
 
 
 def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
     """Warnings of guesses that may be wrong."""
     found = list(source.warnings)
-    mixed = [
-        each
-        for name, each in source.guesses.mixed.items()
-        if name not in unused and each.numbers > each.others
-    ]
-    if mixed:
-        others = f" So are {checks.listed(each.name for each in mixed[1:])}." if mixed[1:] else ""
+    used = [column for name, column in source.guesses.mixed.items() if name not in unused]
+    if mixed := [column for column in used if column.numbers > column.others]:
+        more = [column.name for column in mixed[1:]]
+        others = f" So are {checks.listed(more)}." if more else ""
         found.append(
             f"{mixed[0]}, so the column is read as text, though it is mostly numbers.{others} If "
             f"that is right, say so: {as_text(mixed[0].name)}."
@@ -64,9 +53,9 @@ def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
     return found
 
 
-def check_classes(source: Source, name: str, values: Sequence[Any]) -> str | None:
+def check_classes(source: Source, name: str, values: Sequence[str]) -> str | None:
     """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
-    words = [each for each in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", each)]
+    words = [text for text in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", text)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
     if mixed := source.guesses.mixed.get(name):
         is_stray = mixed.numbers > mixed.others and mixed.others <= max(mixed.numbers // 20, 1)
@@ -101,7 +90,7 @@ def _odd_classes(label: str, values: Sequence[str]) -> str | None:
             f"{label} has {checks.listed(others)} beside true and false, so it has {len(values)} "
             f"classes. If it should have two, correct those cells. {fix}"
         )
-    amounts = [each for each in values if _AMOUNT.fullmatch(each)]
+    amounts = [value for value in values if _AMOUNT.fullmatch(value)]
     if len(amounts) > max(_MANY_NUMBERS, len(values) / 2):
         return (
             f"{label} has values such as {amounts[0]!r}, which are text, so they become "

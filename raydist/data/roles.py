@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -50,68 +49,63 @@ def columns_to_read(
     return read
 
 
-def build_layout(input: InputOptions, columns: Sequence[Column], where: str) -> Schema:
+def build_schema(input: InputOptions, columns: Sequence[Column], where: str) -> Schema:
     by_name = {column.name: column for column in columns}
     wanted = options.mentioned(input)
     for role, group in wanted.items():
         for name in group:
             if name not in by_name:
                 names.require(role, [name], list(by_name), where)
-                raise InputError(
-                    f"{role} names {name!r}, but {where} spells that column otherwise."
-                )
-    taken = {*wanted["label"], *wanted["weight"]}
+                problem = f"{role} names {name!r}, but {where} spells that column otherwise."
+                raise InputError(problem)
+    taken = dict.fromkeys([*wanted["label"], *wanted["weight"]])
     features = wanted["features"] or tuple(name for name in by_name if name not in taken)
     if not features:
         raise InputError(
             f"No column of {where} is left as a feature. To use a label as a feature too, list it "
             "in features=[...]."
         )
-    used = [
-        by_name[name] for name in dict.fromkeys([*features, *wanted["label"], *wanted["weight"]])
-    ]
-    layout = Schema(_padded(used, input.pad), features, bool(wanted["features"]), targets(input))
-    for target in layout.targets:
-        _check_target(target, layout)
-    return layout
+    used = [by_name[name] for name in dict.fromkeys([*features, *taken])]
+    schema = Schema(_padded(used, input.pad), features, bool(wanted["features"]), targets(input))
+    for target in schema.targets:
+        _check_target(target, schema)
+    return schema
 
 
-def _check_target(target: Target, layout: Schema) -> None:
-    if target.weight and layout.column(target.weight).dtype == STRING:
+def _check_target(target: Target, schema: Schema) -> None:
+    if target.weight and schema.column(target.weight).dtype == STRING:
         raise InputError(f"Column {target.weight!r} holds text, but weights must be numbers.")
-    has_text = any(layout.column(name).dtype == STRING for name in target.label)
+    has_text = any(schema.column(name).dtype == STRING for name in target.label)
     if has_text or target.classes:
-        if len(target.label) > 1 or target.label[0] in layout.features:
+        if len(target.label) > 1 or target.label[0] in schema.features:
             raise InputError(
                 f"The label {target.label[0]!r} stands for classes, so it must be one column that "
                 "is not a feature too. For several outputs, give label as a dict by output name."
             )
     elif target.class_weight and not all(isinstance(key, int) for key, _ in target.class_weight):
         raise InputError(f"class_weight has names as keys, but {target.label[0]!r} holds numbers.")
-    if target.class_weight and len(layout.column(target.label[0]).shape) > 1:
+    if target.class_weight and len(schema.column(target.label[0]).shape) > 1:
         raise InputError(
             f"class_weight needs one class for each row, but {target.label[0]!r} has shape "
-            f"{layout.column(target.label[0]).shape}. Use a column of weights: weight=..."
+            f"{schema.column(target.label[0]).shape}. Use a column of weights: weight=..."
         )
 
 
-def _padded(columns: Sequence[Column], pad: Any) -> tuple[Column, ...]:
+def _padded(columns: Sequence[Column], pad: object) -> tuple[Column, ...]:
     lists = {column.name: column for column in columns if column.is_list}
     if isinstance(pad, Mapping):
         values = dict(pad)
     else:
-        fitting = [
-            name for name, each in lists.items() if (each.dtype == STRING) == isinstance(pad, str)
-        ]
+        fitting = [name for name in lists if (lists[name].dtype == STRING) == isinstance(pad, str)]
         values = {} if pad is None else dict.fromkeys(fitting, pad)
         if pad is not None and not values:
             raise InputError(f"pad is {pad!r}, but no column in use is a list of such values.")
     for name, value in values.items():
         if name not in lists:
             raise InputError(f"pad names {name!r}, which is not a list column in use.")
-        if not _holds(lists[name].dtype, value):
+        if not _holds(dtype := lists[name].dtype, value):
             raise InputError(
-                f"Column {name!r} holds {lists[name].dtype}, so it can't be padded with {value!r}."
+                f"Column {name!r} holds {dtype}, so it can't be padded with {value!r}."
             )
         # Naming a column says that its lengths vary, whatever its first rows suggest.
         length = None if isinstance(pad, Mapping) else lists[name].length
@@ -119,7 +113,7 @@ def _padded(columns: Sequence[Column], pad: Any) -> tuple[Column, ...]:
     return tuple(lists.get(column.name, column) for column in columns)
 
 
-def _holds(dtype: str, value: Any) -> bool:
+def _holds(dtype: str, value: object) -> bool:
     if dtype == STRING or not isinstance(value, numbers.Real):
         return dtype == STRING and isinstance(value, str)
     return np.dtype(dtype).kind == "f" or bool(np.array(value).astype(dtype) == value)

@@ -1,17 +1,16 @@
-"""What a worker is told about its rows."""
+"""What a worker is told about its rows: their schema, and its shard of them."""
 
 import functools
 from dataclasses import dataclass
 from typing import Any
 
-from numpy.typing import NDArray
-
-from raydist.data.columns import Columns
+from raydist.data.columns import Array, Columns
 from raydist.errors import InputError
 
 STRING = "string"
 # The rows that a model is built on.
 EXAMPLE_ROWS = 8
+Label = str | int
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Column:
     dtype: str
     shape: tuple[int | None, ...]
     length: int | None = None
-    pad: Any = None
+    pad: str | float | None = None
 
     @property
     def is_list(self) -> bool:
@@ -39,19 +38,19 @@ class Column:
 class Target:
     """The label and weights for one output, or with `output=None` for the model as a whole.
 
-    With `classes`, the label is dealt as an index into them.
+    With `classes`, the label is given as an index into them.
     """
 
     output: str | None
     label: tuple[str, ...]
     weight: str | None
     class_weight: tuple[tuple[Any, float], ...] | None
-    classes: tuple[Any, ...] | None = None
+    classes: tuple[Label, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns in use and the part that each plays."""
+    """The columns in use and the role of each."""
 
     columns: tuple[Column, ...]
     features: tuple[str, ...]
@@ -68,24 +67,24 @@ class Schema:
 
 @dataclass(frozen=True)
 class Slices:
-    """Where one worker finds the parts of consecutive steps.
+    """The places of one worker's micro-batches in its rows, for consecutive steps.
 
-    A part of size 0 points at a stand-in row, which the step computes and then discards: models
-    can't be trusted with an empty tensor.
+    One of size 0 points at a stand-in row, which the step computes and then discards: models can't
+    be trusted with an empty tensor.
 
     Attributes:
         elements: By step and local replica, which stored batch the starts refer to.
-        starts: By step, local replica and part.
+        starts: By step, local replica and micro-batch.
         sizes: Likewise.
         totals: By step, the rows over all workers.
-        short: By step, whether any part on any worker is empty.
+        short: By step, whether any micro-batch on any worker is empty.
     """
 
-    elements: NDArray[Any]
-    starts: NDArray[Any]
-    sizes: NDArray[Any]
-    totals: NDArray[Any]
-    short: NDArray[Any]
+    elements: Array
+    starts: Array
+    sizes: Array
+    totals: Array
+    short: Array
 
 
 @dataclass(frozen=True)
@@ -100,12 +99,12 @@ class Shard:
     layout: Schema
     columns: Columns
     slices: Slices
-    ids: NDArray[Any]
-    widths: dict[str, NDArray[Any]]
+    ids: Array
+    widths: dict[str, Array]
 
 
 class SchemaError(InputError):
-    """A fault found where files are not known. The driver adds the file and the row in it.
+    """A value or column that doesn't fit the model. The driver adds the file and the row in it.
 
     Attributes:
         as_text: Columns of numbers that the model takes as strings.

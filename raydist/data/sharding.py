@@ -3,12 +3,10 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from raydist.data.columns import ranges
+from raydist.data.columns import Array, ranges
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Slices
 from raydist.errors import ConfigError, InputError
@@ -18,29 +16,27 @@ Span = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """How a global batch is divided: among workers, their replicas, and each replica's parts."""
+    """The division of a global batch: among workers, their replicas, and micro-batches (`parts`)."""
 
     workers: int
     devices: int
     parts: int
 
 
-def split(totals: Any, ways: int) -> NDArray[Any]:
+def split(totals: Array | int, ways: int) -> Array:
     """Divides each total as evenly as can be, along a new last axis."""
     return np.asarray((np.asarray(totals)[..., None] + np.arange(ways - 1, -1, -1)) // ways)
 
 
-def build_slices(
-    elements: Any, starts: NDArray[Any], held: NDArray[Any], parts: int
-) -> list[Slices]:
-    """Each worker's cuts, from arrays by step, worker and replica.
+def build_slices(elements: Array | int, starts: Array, held: Array, parts: int) -> list[Slices]:
+    """Each worker's slices, from arrays by step, worker and replica.
 
-    An empty part points at its replica's start, where the caller has seen to a stand-in row.
+    An empty micro-batch points at its replica's start, where the caller has seen to a stand-in row.
     """
     sizes = split(held, parts)
     firsts = starts[..., None] + np.where(sizes > 0, np.cumsum(sizes, axis=-1) - sizes, 0)
     elements = np.broadcast_to(elements, held.shape)
-    elements, firsts, sizes = (each.astype(np.int32) for each in (elements, firsts, sizes))
+    elements, firsts, sizes = (array.astype(np.int32) for array in (elements, firsts, sizes))
     totals, short = held.sum(axis=(1, 2)).astype(np.int32), (sizes == 0).any(axis=(1, 2, 3))
     return [
         Slices(elements[:, worker], firsts[:, worker], sizes[:, worker], totals, short)
@@ -48,23 +44,21 @@ def build_slices(
     ]
 
 
-def replica_rows(
-    starts: NDArray[Any], owned: NDArray[Any], devices: int
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def replica_rows(starts: Array, owned: Array, devices: int) -> tuple[Array, Array]:
     """Each replica's start and rows, from each worker's. An empty one starts where its worker does."""
     held = split(owned, devices)
     return starts[..., None] + np.where(held > 0, np.cumsum(held, axis=-1) - held, 0), held
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lane:
+class _Stream:
     """A sequence of rows, of which each step takes `batch`. `spans` are its rows in the source."""
 
     order: Order
     batch: int
     spans: Sequence[Span]
 
-    def rows(self, ids: NDArray[Any]) -> NDArray[Any]:
+    def rows(self, ids: Array) -> Array:
         starts, firsts = self._bounds()
         at = np.searchsorted(firsts, ids, side="right") - 1
         return np.asarray(starts[at] + ids - firsts[at])
@@ -72,23 +66,21 @@ class _Lane:
     def source_spans(self, spans: Sequence[Span]) -> Iterator[Span]:
         starts, firsts = self._bounds()
         for low, high in spans:
-            for at in range(
-                np.searchsorted(firsts, low, "right") - 1, np.searchsorted(firsts, high)
-            ):
+            first, stop = np.searchsorted(firsts, low, "right") - 1, np.searchsorted(firsts, high)
+            for at in range(first, stop):
                 shift = int(starts[at] - firsts[at])
                 yield max(low, int(firsts[at])) + shift, min(high, int(firsts[at + 1])) + shift
 
-    def _bounds(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _bounds(self) -> tuple[Array, Array]:
         spans = np.array(self.spans).reshape(-1, 2)
         return spans[:, 0], np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
 
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
-    """With "data" one lane is split among workers, "off" copies one to all, and "file" gives each one.
+    """The assignment of rows to workers. `files` has the rows in each file, for "file".
 
-    Attributes:
-        files: The rows in each file, for "file".
+    "data" splits one stream among workers, "off" copies one to all, and "file" gives each its own.
     """
 
     cut: Topology
@@ -110,75 +102,68 @@ class Sharding:
 
     def steps_left(self, cursor: Cursor) -> int:
         """In the cursor's epoch."""
-        return max(-(-(stop - start) // lane.batch) for lane, start, stop in self._left(cursor))
+        return max(-(-(stop - start) // stream.batch) for stream, start, stop in self._left(cursor))
 
     def steps_in_window(self, cursor: Cursor) -> int:
-        size = cursor.order.window_rows
-        return min(
-            -(-(size - cursor.position % size) // cursor.batch_size), self.steps_left(cursor)
-        )
+        rows = cursor.order.window_rows - cursor.position % cursor.order.window_rows
+        return min(-(-rows // cursor.batch_size), self.steps_left(cursor))
 
-    def owned(self, cursor: Cursor, steps: int) -> NDArray[Any]:
+    def owned(self, cursor: Cursor, steps: int) -> Array:
         """How many rows each worker has, by step and worker."""
         sizes = [
-            np.clip(stop - start - lane.batch * np.arange(steps), 0, lane.batch)
-            for lane, start, stop in self._left(cursor)
+            np.clip(stop - start - stream.batch * np.arange(steps), 0, stream.batch)
+            for stream, start, stop in self._left(cursor)
         ]
         if cursor.shard == "data":
             return split(sizes[0], self.cut.workers)
         return np.stack(sizes * (self.cut.workers // len(sizes)), axis=1)
 
-    def row_ids(self, cursor: Cursor, steps: int) -> NDArray[Any]:
+    def row_ids(self, cursor: Cursor, steps: int) -> Array:
         """The rows of the next steps: step by step, and within a step worker by worker."""
-        ids = [
-            lane.rows(
-                lane.order.row_ids(cursor.epoch, start, min(stop, start + steps * lane.batch))
-            )
-            for lane, start, stop in self._left(cursor)
-        ]
+        ids = []
+        for stream, start, stop in self._left(cursor):
+            stop = min(stop, start + steps * stream.batch)
+            ids.append(stream.rows(stream.order.row_ids(cursor.epoch, start, stop)))
         if cursor.shard == "data":
             return ids[0]
         owned = self.owned(cursor, steps)
-        lane_firsts = np.cumsum([0, *map(len, ids[:-1])])
-        starts = lane_firsts + np.cumsum(owned, axis=0) - owned
+        stream_firsts = np.cumsum([0, *map(len, ids[:-1])])
+        starts = stream_firsts + np.cumsum(owned, axis=0) - owned
         return np.asarray(np.concatenate(ids)[ranges(starts.ravel(), owned.ravel())])
 
     def spans(self, cursor: Cursor, steps: int, *, to_region_end: bool = False) -> list[Span]:
         """Ranges of the source that hold the next steps' rows, or all that are needed soon."""
         found: list[Span] = []
-        for lane, start, stop in self._left(cursor):
-            stop = min(stop, start + steps * lane.batch)
+        for stream, start, stop in self._left(cursor):
+            stop = min(stop, start + steps * stream.batch)
             if to_region_end and start < stop:
-                stop = lane.order.region_end(cursor.epoch, stop - 1)
-            found += lane.source_spans(lane.order.spans(cursor.epoch, start, stop))
+                stop = stream.order.region_end(cursor.epoch, stop - 1)
+            found += stream.source_spans(stream.order.spans(cursor.epoch, start, stop))
         return found
 
-    def _left(self, cursor: Cursor) -> Iterator[tuple[_Lane, int, int]]:
-        """Each lane, with the positions in it that the epoch has left."""
-        for lane in self._lanes(cursor):
-            start = min(cursor.position * lane.batch // cursor.batch_size, lane.order.rows)
-            spare = (lane.order.rows - start) % lane.batch if self.drop_remainder else 0
-            yield lane, start, lane.order.rows - spare
+    def _left(self, cursor: Cursor) -> Iterator[tuple[_Stream, int, int]]:
+        """Each stream, with the positions in it that the epoch has left."""
+        for stream in self._streams(cursor):
+            start = min(cursor.position * stream.batch // cursor.batch_size, stream.order.rows)
+            spare = (stream.order.rows - start) % stream.batch if self.drop_remainder else 0
+            yield stream, start, stream.order.rows - spare
 
-    def _lanes(self, cursor: Cursor) -> list[_Lane]:
+    def _streams(self, cursor: Cursor) -> list[_Stream]:
         order, workers = cursor.order, self.cut.workers
         if cursor.shard == "data":
-            return [_Lane(order, cursor.batch_size, [(0, order.rows)])]
-        bounds = np.cumsum([0, *self.files]).tolist()
-        files = list(itertools.pairwise(bounds))
-        shares = (
-            [files[worker::workers] for worker in range(workers)] if files else [[(0, order.rows)]]
-        )
-        lanes = []
+            return [_Stream(order, cursor.batch_size, [(0, order.rows)])]
+        files = list(itertools.pairwise(np.cumsum([0, *self.files]).tolist()))
+        shares = [files[rank::workers] for rank in range(workers)] if files else [[(0, order.rows)]]
+        streams = []
         for index, spans in enumerate(shares):
             batch = int(split(cursor.batch_size, workers)[index])
             window = order.window_rows // cursor.batch_size * batch
-            own = dataclasses.replace(
+            shard_order = dataclasses.replace(
                 order,
                 rows=sum(stop - start for start, stop in spans),
                 seed=order.seed + (index << 32),
                 chunk_rows=max(window // order.stretch_chunks, 1),
                 window_rows=window,
             )
-            lanes.append(_Lane(own, batch, [span for span in spans if span[0] < span[1]]))
-        return lanes
+            streams.append(_Stream(shard_order, batch, [(a, b) for a, b in spans if a < b]))
+        return streams

@@ -1,8 +1,9 @@
 """What every kind of source comes down to: counted pieces of rows that can be read one by one."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -10,6 +11,7 @@ from raydist.data import columns as cols
 from raydist.data import names
 from raydist.data.columns import Columns
 from raydist.data.decode import Decoder, Origin
+from raydist.data.schema import Label
 from raydist.data.tasks import Handle
 from raydist.data.types import Kind
 
@@ -24,7 +26,7 @@ TASK_BYTES = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """Consecutive rows. `in_driver` rows need no task.
+    """Consecutive rows that can be read by themselves. `in_driver` rows need no task.
 
     Attributes:
         spans: Where its rows come from, and how many come from there.
@@ -44,7 +46,7 @@ class Piece:
 
 @dataclasses.dataclass(frozen=True)
 class KnownSchema:
-    """What a job has settled, which a source that has to guess follows. Empty for a new job.
+    """A job's columns and classes, which a source that has to guess follows. Empty for a new job.
 
     Attributes:
         types: The job's columns, with their types where those are known.
@@ -52,7 +54,7 @@ class KnownSchema:
     """
 
     types: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
-    classes: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    classes: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,8 +118,8 @@ class Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
-    """The ranges of a piece's rows that a task is to return."""
+class PieceRead:
+    """A task's share of a piece: the `ranges` of rows to return, from so many `inputs`."""
 
     read: Callable[..., Tables]
     inputs: int
@@ -125,16 +127,13 @@ class Reading:
     limit: int | None = None
 
 
-def read_blocks(decoder: Decoder, readings: Sequence[Reading], *inputs: Any) -> list[Columns]:
+def read_blocks(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> list[Columns]:
     """A block for each range. `inputs` are those of all the pieces, end to end."""
-    blocks = []
-    pending = iter(inputs)
-    for reading in readings:
-        own = [next(pending) for _ in range(reading.inputs)]
-        columns = decoder(
-            _head(reading.read(list(decoder.kinds), reading.limit, *own), reading.limit)
-        )
-        blocks += [cols.select(columns, slice(*each)) for each in reading.ranges]
+    blocks, pending = [], iter(inputs)
+    for piece in reads:
+        given = itertools.islice(pending, piece.inputs)
+        columns = decoder(_head(piece.read(list(decoder.kinds), piece.limit, *given), piece.limit))
+        blocks += [cols.select(columns, slice(*rows)) for rows in piece.ranges]
     return blocks
 
 
@@ -156,10 +155,8 @@ def pick(table: pa.Table, wanted: Sequence[str], where: str) -> pa.Table:
 
 
 def pick_types(schema: pa.Schema, wanted: Sequence[str], where: str) -> dict[str, pa.DataType]:
-    return {
-        name: schema.field(own).type
-        for name, own in names.match(wanted, schema.names, where).items()
-    }
+    found = names.match(wanted, schema.names, where)
+    return {name: schema.field(stored).type for name, stored in found.items()}
 
 
 def bundled(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:

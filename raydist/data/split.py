@@ -1,15 +1,13 @@
-"""Deals the rows of consecutive steps to workers. Nothing here knows about Ray."""
+"""Splits the rows of consecutive steps among workers. Nothing here knows about Ray."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from raydist.data import classes, sharding
 from raydist.data import columns as cols
-from raydist.data.columns import Columns
+from raydist.data.columns import Array, Columns
 from raydist.data.order import Cursor
 from raydist.data.schema import Schema, Shard
 from raydist.data.sharding import Sharding, Topology
@@ -21,8 +19,8 @@ class Batches:
     """Consecutive global batches from `cursor`. `owned` is their rows by step and worker."""
 
     cursor: Cursor
-    owned: NDArray[Any]
-    ids: NDArray[Any]
+    owned: Array
+    ids: Array
     columns: Columns
 
 
@@ -37,38 +35,38 @@ def collect(
     columns = cols.gather(ids, firsts, blocks)
     result, done, row = [], 0, 0
     for count in steps:
-        own = owned[done : done + count]
-        rows = slice(row, row + int(own.sum()))
+        sizes = owned[done : done + count]
+        rows = slice(row, row + int(sizes.sum()))
         start = dataclasses.replace(cursor, position=cursor.position + done * cursor.batch_size)
-        result.append(Batches(start, own, ids[rows], cols.select(columns, rows)))
+        result.append(Batches(start, sizes, ids[rows], cols.select(columns, rows)))
         done, row = done + count, rows.stop
     return result
 
 
 def deal(
-    layout: Schema, cut: Topology, transform: Transform | None, batches: Batches
+    schema: Schema, topology: Topology, transform: Transform | None, batches: Batches
 ) -> list[Shard]:
     """Each worker's shard."""
     owned, totals = batches.owned, batches.owned.sum(axis=1)
     columns = cols.unpacked(batches.columns)
     if transform:
         columns = transform.apply(columns, totals, batches.cursor)
-    columns = {column.name: columns[column.name] for column in layout.columns}
-    columns |= classes.to_indices(layout, columns, batches.ids)
+    columns = {column.name: columns[column.name] for column in schema.columns}
+    columns |= classes.to_indices(schema, columns, batches.ids)
     places = (np.cumsum(owned) - owned.ravel()).reshape(owned.shape)
     widths = {
         column.name: np.maximum.reduceat(cols.as_ragged(columns[column.name]).lengths, places[:, 0])
-        for column in layout.columns
+        for column in schema.columns
         if column.is_list
     }
     # A worker with no row in a batch holds the batch's first row as a stand-in.
     kept = np.maximum(owned, 1)
     sources = np.where(owned > 0, places, places[:, :1])
-    starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, cut.devices)
+    starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, topology.devices)
     steps = np.arange(len(owned))[:, None, None]
     shards = []
-    for worker, slices in enumerate(sharding.build_slices(steps, starts, held, cut.parts)):
+    for worker, slices in enumerate(sharding.build_slices(steps, starts, held, topology.parts)):
         picks = cols.ranges(sources[:, worker], kept[:, worker])
-        own = columns if cut.workers == 1 else cols.select(columns, picks)
-        shards.append(Shard(layout, own, slices, batches.ids[picks], widths))
+        rows = columns if topology.workers == 1 else cols.select(columns, picks)
+        shards.append(Shard(schema, rows, slices, batches.ids[picks], widths))
     return shards

@@ -1,4 +1,4 @@
-"""Where reading and dealing run: in a thread of this process, or as Ray tasks."""
+"""Where reading and splitting run: in a thread of this process, or as Ray tasks."""
 
 import math
 import os
@@ -25,12 +25,12 @@ class Handle(Protocol):
 
 
 class Tasks(Protocol):
-    """`lanes` is how many tasks may usefully run at once, and `memory` the bytes for their values."""
+    """A runner of tasks: `lanes` of them at once, with `memory` bytes for their values."""
 
     lanes: int
     memory: int
 
-    def put(self, value: Any) -> Handle: ...
+    def put(self, value: object) -> Handle: ...
 
     def submit(
         self, fn: Compute, inputs: Sequence[Handle], *, returns: int, queued: bool = False
@@ -48,9 +48,8 @@ def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
     waiting, deadline = Waiting(), time.monotonic() + most_secs
     while not handle.wait(0.25):
         if time.monotonic() > deadline - 0.25:
-            raise WorkerLostError(
-                f"the input is starved: no rows came for {most_secs:g} s", of_input=True
-            )
+            problem = f"the input is starved: no rows came for {most_secs:g} s"
+            raise WorkerLostError(problem, of_input=True)
         waiting.tick(lambda: what)
 
 
@@ -61,6 +60,8 @@ def result_of(handle: Handle, what: str) -> Any:
 
 @dataclass(frozen=True)
 class _Local:
+    """A `Handle` of one result of a task in this process."""
+
     future: futures.Future[Sequence[Any]]
     index: int
 
@@ -75,7 +76,7 @@ class _Local:
 
 
 class ThreadTasks:
-    """One thread runs tasks in order, so a task's inputs are ready when it starts."""
+    """`Tasks` in one thread. They run in order, so a task's inputs are ready when it starts."""
 
     lanes = 1
 
@@ -87,7 +88,7 @@ class ThreadTasks:
     def cancel(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def put(self, value: Any) -> Handle:
+    def put(self, value: object) -> Handle:
         future: futures.Future[Sequence[Any]] = futures.Future()
         future.set_result([value])
         return _Local(future, 0)
@@ -95,10 +96,9 @@ class ThreadTasks:
     def submit(
         self, fn: Compute, inputs: Sequence[Handle], *, returns: int, queued: bool = False
     ) -> list[Handle]:
-        future = self._pool.submit(lambda: fn(*(each.get() for each in inputs)))
+        future = self._pool.submit(lambda: fn(*(handle.get() for handle in inputs)))
         return [_Local(future, index) for index in range(returns)]
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
-        return (
-            (self.put(value), summary) for producer in producers for value, summary in producer()
-        )
+        for producer in producers:
+            yield from ((self.put(value), summary) for value, summary in producer())

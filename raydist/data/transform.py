@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from raydist.data import columns as cols
 from raydist.data import decode, types
-from raydist.data.columns import Columns, Values
+from raydist.data.columns import Array, Columns, Values
 from raydist.data.order import Cursor
 from raydist.data.schema import Column
 from raydist.errors import InputError
@@ -22,7 +20,7 @@ WHERE = "what transform returns"
 class Transform:
     """A transform, with the columns that it is given and the decoder for those that it returns."""
 
-    fn: Callable[..., Any]
+    fn: Callable[..., object]
     given: Mapping[str, Column]
     decoder: decode.Decoder | None = None
 
@@ -38,35 +36,33 @@ class Transform:
         decoder = dataclasses.replace(decoder, expected=decode.describe(result, decoder.kinds))
         return dataclasses.replace(self, decoder=decoder), result
 
-    def apply(self, columns: Columns, totals: NDArray[Any], cursor: Cursor) -> Columns:
+    def apply(self, columns: Columns, totals: Array, cursor: Cursor) -> Columns:
         assert self.decoder is not None
         tables, row = [], 0
         for step, rows in enumerate(totals.tolist()):
             position = cursor.position + step * cursor.batch_size
             rng = np.random.default_rng([cursor.order.seed, cursor.epoch, position])
-            origin = decode.Origin(
-                f"In {WHERE} for the batch at position {position} of epoch {cursor.epoch + 1}"
-            )
+            place = f"the batch at position {position} of epoch {cursor.epoch + 1}"
+            origin = decode.Origin(f"In {WHERE} for {place}")
             batch = cols.select(columns, slice(row, row + rows))
             tables.append((origin, self._call(batch, rng, origin, list(self.decoder.kinds))))
             row += rows
         return self.decoder(tables)
 
     def _call(
-        self, batch: Columns, rng: Any, origin: decode.Origin, keep: Sequence[str] | None
+        self,
+        batch: Columns,
+        rng: np.random.Generator,
+        origin: decode.Origin,
+        keep: Sequence[str] | None,
     ) -> pa.Table:
-        result = self.fn(
-            {name: _for_user(values, self.given[name]) for name, values in batch.items()}, rng
-        )
+        result = self.fn({name: _for_user(batch[name], self.given[name]) for name in batch}, rng)
         if not isinstance(result, Mapping) or not all(isinstance(name, str) for name in result):
-            raise InputError(
-                f"transform must return a dict of arrays by column; got {result!r:.80}."
-            )
+            shown = f"{result!r:.80}"
+            raise InputError(f"transform must return a dict of arrays by column; got {shown}.")
         # If a name is missing, all are kept so that the error can list them.
         wanted = keep if keep and all(name in result for name in keep) else list(result)
-        arrays = {
-            name: decode.to_arrow(result[name], name, origin, as_lists=True) for name in wanted
-        }
+        arrays = {key: decode.to_arrow(result[key], key, origin, as_lists=True) for key in wanted}
         for name, array in arrays.items():
             if len(array) != cols.count(batch):
                 raise origin.error(
@@ -77,7 +73,7 @@ class Transform:
         return pa.table(arrays)
 
 
-def _for_user(values: Values, column: Column) -> NDArray[Any]:
+def _for_user(values: Values, column: Column) -> Array:
     """A copy, since kept rows must not change. Lists that vary come as an array of arrays."""
     if isinstance(values, np.ndarray) and not (column.is_list and column.length is None):
         return values.copy()

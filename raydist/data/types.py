@@ -1,8 +1,8 @@
 """The Arrow types that a model can take, and how types that differ between files are widened."""
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
@@ -18,13 +18,12 @@ class Kind:
 
 
 def is_open_list(kind: pa.DataType) -> bool:
-    tests = (
-        pa.types.is_list,
-        pa.types.is_large_list,
-        pa.types.is_list_view,
-        pa.types.is_large_list_view,
-    )
-    return any(test(kind) for test in tests)
+    views = pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or views)
+
+
+def is_any_list(kind: pa.DataType) -> bool:
+    return is_open_list(kind) or isinstance(kind, pa.FixedSizeListType)
 
 
 def is_varying_tensor(kind: pa.DataType) -> bool:
@@ -50,17 +49,14 @@ def kind_of(kind: pa.DataType) -> Kind | None:
             kind = kind.storage_type.field("data").type
         elif isinstance(kind, pa.BaseExtensionType):
             kind = kind.storage_type
-        elif (
-            is_open_list(kind) or pa.types.is_fixed_size_list(kind) or pa.types.is_dictionary(kind)
-        ):
+        elif is_any_list(kind) or pa.types.is_dictionary(kind):
             kind = kind.value_type
         else:
             break
     if kind in (pa.string(), pa.large_string(), pa.string_view()):
         return Kind(pa.large_string(), is_list)
-    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or pa.types.is_fixed_size_binary(
-        kind
-    ):
+    is_binary = kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+    if is_binary or pa.types.is_fixed_size_binary(kind):
         return Kind(pa.large_binary(), is_list)
     if pa.types.is_decimal(kind):
         return Kind(pa.float64(), is_list)
@@ -69,15 +65,15 @@ def kind_of(kind: pa.DataType) -> Kind | None:
 
 
 def unify(
-    schemas: Iterable[tuple[str, Mapping[str, pa.DataType]]], defaults: Mapping[str, Any]
+    schemas: Iterable[tuple[str, Mapping[str, pa.DataType]]], defaults: Mapping[str, object]
 ) -> dict[str, Kind]:
     """One kind for each column, from the types that it has in each place."""
     kinds: dict[str, Kind] = {}
-    first_seen: dict[str, dict[pa.DataType, str]] = {}
+    first_places: dict[str, dict[pa.DataType, str]] = {}
     for where, schema in schemas:
         for name, kind in schema.items():
-            first_seen.setdefault(name, {}).setdefault(kind, where)
-    for name, places in first_seen.items():
+            first_places.setdefault(name, {}).setdefault(kind, where)
+    for name, places in first_places.items():
         kinds[name], since = Kind(pa.null()), ""
         for kind, where in places.items():
             found = kind_of(kind)
@@ -88,9 +84,8 @@ def unify(
                 )
             widened = _widen(kinds[name], found)
             if widened is None:
-                raise InputError(
-                    f"{where}, column {name!r}: it is {kind} here, but {since}. Give it one type."
-                )
+                problem = f"it is {kind} here, but {since}. Give it one type."
+                raise InputError(f"{where}, column {name!r}: {problem}")
             if widened != kinds[name]:
                 kinds[name], since = widened, f"{kind} in {where}"
         if name in defaults:
@@ -100,32 +95,27 @@ def unify(
 
 def _widen(one: Kind, other: Kind) -> Kind | None:
     try:
-        schemas = [pa.schema({"": each.leaf}) for each in (one, other)]
+        schemas = [pa.schema({"": kind.leaf}) for kind in (one, other)]
         leaf = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return None
     return Kind(leaf, one.is_list or other.is_list)
 
 
-def _with_default(kind: Kind, name: str, default: Any) -> Kind:
+def _with_default(kind: Kind, name: str, default: object) -> Kind:
     """A default that the column's own type can hold leaves that type as it is."""
     try:
         value = pa.array([default], from_pandas=True)
-        own = kind_of(value.type) if not value.null_count else None
+        given = kind_of(value.type) if not value.null_count else None
     except (pa.ArrowException, TypeError):
-        own = None
+        given = None
     text = (pa.large_string(), pa.large_binary())
-    if own and kind.leaf != pa.null() and (own.leaf in text) == (kind.leaf in text):
-        try:
+    if given and kind.leaf != pa.null() and (given.leaf in text) == (kind.leaf in text):
+        with contextlib.suppress(pa.ArrowException):
             while is_open_list(value.type):
                 value = value.flatten()
             value.cast(kind.leaf)
             return kind
-        except pa.ArrowException:
-            pass
-    widened = own and _widen(kind, own)
-    if not widened:
-        raise InputError(
-            f"defaults has {default!r} for the column {name!r}, which holds {kind.leaf}."
-        )
-    return widened
+    if given and (widened := _widen(kind, given)):
+        return widened
+    raise InputError(f"defaults has {default!r} for the column {name!r}, which holds {kind.leaf}.")

@@ -24,7 +24,7 @@ message_type {
     field { name: "value" number: 2 type: TYPE_BYTES }
   }
 }
-message_type { name: "Steps" field { name: "each" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "Steps" field { name: "step" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
 """
 _MESSAGES: Any = message_factory.GetMessages(
     [text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto())]
@@ -33,7 +33,7 @@ _MESSAGES: Any = message_factory.GetMessages(
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """`dtype` is `None` while no record has given it a value. A list has a value for each step."""
+    """A feature, with no `dtype` while no record gives it a value. A list has one for each step."""
 
     name: str
     is_list: bool
@@ -48,15 +48,10 @@ def features(records: Iterable[bytes]) -> dict[str, Feature]:
         for is_list, named in ((False, example.context.named), (True, example.lists.named)):
             for name in named:
                 if not found.get((is_list, name)):
-                    steps = (
-                        _MESSAGES["Steps"].FromString(named[name]).each
-                        if is_list
-                        else [named[name]]
-                    )
+                    value = named[name]
+                    steps = _MESSAGES["Steps"].FromString(value).step if is_list else [value]
                     # A value's first byte holds the number of the one field that it has.
-                    found[is_list, name] = next(
-                        (_TYPES[each[0] >> 3] for each in steps if each), None
-                    )
+                    found[is_list, name] = next((_TYPES[v[0] >> 3] for v in steps if v), None)
     return {
         f"{name}[]" if is_list and (False, name) in found else name: Feature(name, is_list, dtype)
         for (is_list, name), dtype in found.items()

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.fs
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
 from raydist import paths
 from raydist.errors import InputError
 
-_MAGIC = re.compile(r"[*?[]")
+_WILDCARD = re.compile(r"[*?[]")
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
@@ -21,7 +21,7 @@ _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 class File:
     """A file, and the `folder` under which it was found, or `None` if it was named by itself."""
 
-    filesystem: pyarrow.fs.FileSystem
+    filesystem: FileSystem
     path: str
     size: int
     folder: str | None = None
@@ -55,7 +55,7 @@ class File:
 def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
     """Locations in the order given, and the files of a folder or a glob by name."""
     found: dict[str, File] = {}
-    for location in (os.fspath(each) for each in locations):
+    for location in (os.fspath(given) for given in locations):
         try:
             files = _find(location)
         except (OSError, pa.ArrowException) as error:
@@ -72,33 +72,25 @@ def _find(location: str) -> list[File]:
     if info.is_file:
         return [File(filesystem, path, info.size, None, info.mtime_ns)]
     pattern: list[str] = []
-    if info.type == pyarrow.fs.FileType.NotFound:
-        if not _MAGIC.search(path):
+    if info.type == FileType.NotFound:
+        if not _WILDCARD.search(path):
             raise InputError(f"There is no file or folder at {path}.")
         # The folders that exist are taken as they are spelled, even with a bracket in a name.
-        while (
-            path.strip("/") and filesystem.get_file_info(path).type == pyarrow.fs.FileType.NotFound
-        ):
+        while path.strip("/") and filesystem.get_file_info(path).type == FileType.NotFound:
             path, _, name = path.rpartition("/")
             pattern.insert(0, name)
     found = sorted(_walk(filesystem, path, pattern), key=lambda entry: entry.path)
+    if not found and pattern:
+        raise InputError(f"No file matches {paths.shown(location)}.")
     if not found:
-        raise InputError(
-            f"No file matches {paths.shown(location)}."
-            if pattern
-            else f"The folder {path} holds no data files."
-        )
+        raise InputError(f"The folder {path} holds no data files.")
     return [File(filesystem, entry.path, entry.size, path, entry.mtime_ns) for entry in found]
 
 
-def _walk(
-    filesystem: pyarrow.fs.FileSystem, folder: str, pattern: Sequence[str]
-) -> Iterator[pyarrow.fs.FileInfo]:
+def _walk(filesystem: FileSystem, folder: str, pattern: Sequence[str]) -> Iterator[FileInfo]:
     """The files that match `pattern` below `folder`, or that are in a folder which does."""
     is_deep = not pattern or pattern[0] == "**"
-    for entry in filesystem.get_file_info(
-        pyarrow.fs.FileSelector(folder or "/", recursive=is_deep)
-    ):
+    for entry in filesystem.get_file_info(FileSelector(folder or "/", recursive=is_deep)):
         parts = entry.path[len(folder) :].strip("/").split("/")
         if any(map(_is_hidden, parts)):
             continue
@@ -123,8 +115,5 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 def _is_hidden(name: str) -> bool:
     """Writers, desktops and editors leave markers, checksums and locks beside the data."""
     is_marker = name.startswith((".", "_", "~$")) and "=" not in name
-    return (
-        is_marker
-        or name.endswith(("~", "_$folder$"))
-        or name.lower() in ("thumbs.db", "desktop.ini")
-    )
+    is_desktop = name.lower() in ("thumbs.db", "desktop.ini")
+    return is_marker or is_desktop or name.endswith(("~", "_$folder$"))

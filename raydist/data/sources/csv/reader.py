@@ -115,7 +115,7 @@ def _as_text(stream: io.TextIOWrapper, syntax: Syntax, width: int) -> pa.RecordB
 
 
 class _Utf8(io.RawIOBase):
-    """What is left of a text stream, as bytes for Arrow's reader."""
+    """A byte stream of what is left of a text stream, for Arrow's reader."""
 
     def __init__(self, stream: io.TextIOWrapper) -> None:
         self._stream, self._end = stream, b""
