@@ -41,7 +41,7 @@ class Meter(raydist.Hook):
         self.first = None
 
     def after_run(self, context):
-        self.last = np.array([time.monotonic(), context._rows, context._times["input"]])
+        self.last = np.array([time.monotonic(), context.rows, context.times["input"]])
         self.first = self.last if self.first is None else self.first
         for role, processes in self._processes.items():
             # Pages of the object store count as shared, and its size is fixed.

@@ -1,8 +1,11 @@
 """Writes small files, and reads them in this process with no model."""
 
+import struct
+import zlib
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import tensorflow as tf
 
 import raydist
 from raydist.data import columns as cols
@@ -12,20 +15,20 @@ from raydist.data.schema import SchemaError
 
 def read(source, **options):
     """All rows as lists, by column."""
-    feed = local.open_feed(raydist.Input(source, **options))
+    dataset = local.open_feed(raydist.Input(source, **options))
     try:
-        shards = list(local.shards(feed, feed.layout_for({})))
-    except SchemaError as misfit:
-        raise feed.explain(misfit) from None
+        shards = list(local.shards(dataset, dataset.layout_for({})))
+    except SchemaError as error:
+        raise dataset.explain(error) from None
     columns = cols.concat([shard.columns for shard in shards])
     return {
         name: [
-            cols.take(each, slice(row, row + 1))[0].tolist()
-            if cols.flat(each).ndim > 1 or isinstance(each, cols.Ragged)
-            else each[row]
-            for row in range(len(each))
+            cols.take(column, slice(row, row + 1))[0].tolist()
+            if cols.flat(column).ndim > 1 or isinstance(column, cols.Ragged)
+            else column[row]
+            for row in range(len(column))
         ]
-        for name, each in columns.items()
+        for name, column in columns.items()
     }
 
 
@@ -40,7 +43,31 @@ def saved(folder, files):
     return folder
 
 
+def csv_of(**columns):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return "".join(",".join(map(str, row)) + "\n" for row in rows)
+
+
+def png(value):
+    """One grey pixel."""
+    header = struct.pack(">IIB4x", 1, 1, 8)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(bytes([0, value])), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+
+
+def pixels_as_ids(batch, rng):
+    """A transform that decodes `png`. Tasks import it from here without loading TensorFlow."""
+    streams = (image.partition(b"IDAT")[2] for image in batch["image"])
+    ids = [zlib.decompressobj().decompress(stream)[1] for stream in streams]
+    return {"id": np.array(ids, "uint8"), "label": batch["label"]}
+
+
 def records(tmp_path, rows, compression=""):
+    import tensorflow as tf
+
     def feature(value):
         values = value if isinstance(value, list) else [value]
         if isinstance(values[0], str):

@@ -1,4 +1,4 @@
-"""The global order and the dealing, as properties. No Ray and no TensorFlow."""
+"""The global order and its split among workers, as properties. No Ray and no TensorFlow."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ any_order = st.builds(
     st.integers(1, 4),
     st.integers(1, 4),
 )
-any_cut = st.builds(Topology, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
+any_topology = st.builds(Topology, st.integers(1, 5), st.integers(1, 3), st.integers(1, 3))
 
 
 @given(any_order, st.integers(0, 3), st.data())
@@ -62,7 +62,7 @@ def test_order_never_changes():
     assert " ".join(map(str, Order(8, True, 0, 1, 8).row_ids(0, 0, 8))) == "5 1 7 0 6 4 2 3"
 
 
-def feed_of(pieces, batch_size, cut, *, reads=None, memory=1 << 30, **options):
+def dataset_of(pieces, batch_size, topology, *, reads=None, memory=1 << 30, **options):
     """Row numbers, in pieces that are a file each. A window holds 16 rows or 4 batches."""
 
     def piece(index, first, rows):
@@ -82,24 +82,26 @@ def feed_of(pieces, batch_size, cut, *, reads=None, memory=1 << 30, **options):
         orders, WINDOW_BYTES=8 * 16, CHUNKS_IN_WINDOW=4, STRETCHES_IN_REGION=2
     ):
         input = raydist.Input(None, **options)
-        return ColumnDataset(input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=cut)
+        return ColumnDataset(
+            input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=topology
+        )
 
 
-def stream_of(feed, cursor=None, end_epoch=2):
-    return ColumnIterator(feed, feed.layout, cursor or feed.start, end_epoch)
+def iterator_of(dataset, cursor=None, end_epoch=2):
+    return ColumnIterator(dataset, dataset.layout, cursor or dataset.start, end_epoch)
 
 
-def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
-    """For each step, each worker's rows, put together from what each of its parts was dealt."""
-    while stream.cursor.epoch < end_epoch:
-        work = stream.take(steps_per_run)
+def by_worker(iterator, workers, end_epoch=2, steps_per_run=3):
+    """For each step, each worker's rows, put together from its micro-batches."""
+    while iterator.cursor.epoch < end_epoch:
+        work = iterator.take(steps_per_run)
         shards = [next(iter(work.rows(rank).values())).get() for rank in range(workers)]
         for step, total in enumerate(work.sizes, work.offset):
             rows = []
             for shard in shards:
                 starts, sizes = shard.slices.starts[step].ravel(), shard.slices.sizes[step].ravel()
                 ids = shard.columns["id"].tolist()
-                assert starts.max() < len(ids), "an empty part needs a stand-in row"
+                assert starts.max() < len(ids), "an empty micro-batch needs a stand-in row"
                 rows.append(
                     [
                         row
@@ -111,8 +113,8 @@ def by_worker(stream, workers, end_epoch=2, steps_per_run=3):
             yield rows
 
 
-def batches(stream, workers, *args):
-    for rows in by_worker(stream, workers, *args):
+def batches(iterator, workers, *args):
+    for rows in by_worker(iterator, workers, *args):
         yield [row for own in rows for row in own]
 
 
@@ -121,18 +123,18 @@ any_memory = st.sampled_from([0, 1 << 30])
 ONE, TWO = Topology(1, 1, 1), Topology(2, 1, 1)
 
 
-@given(any_pieces, st.integers(1, 25), any_cut, st.booleans(), st.integers(1, 5), any_memory)
+@given(any_pieces, st.integers(1, 25), any_topology, st.booleans(), st.integers(1, 5), any_memory)
 def test_batches_depend_on_neither_workers_nor_blocks_nor_runs_nor_memory(
-    pieces, size, cut, shuffle, per_run, memory
+    pieces, size, topology, shuffle, per_run, memory
 ):
-    def epochs(pieces, cut, per_run, memory):
-        stream = stream_of(feed_of(pieces, size, cut, shuffle=shuffle, memory=memory))
-        assert stream.steps_left(2) == 2 * -(-sum(pieces) // size)
-        return list(batches(stream, cut.workers, 2, per_run))
+    def epochs(pieces, topology, per_run, memory):
+        iterator = iterator_of(dataset_of(pieces, size, topology, shuffle=shuffle, memory=memory))
+        assert iterator.steps_left(2) == 2 * -(-sum(pieces) // size)
+        return list(batches(iterator, topology.workers, 2, per_run))
 
-    dealt = epochs(pieces, cut, per_run, memory)
-    assert dealt == epochs([sum(pieces)], ONE, 100, 1 << 30)
-    rows = [row for batch in dealt for row in batch]
+    found = epochs(pieces, topology, per_run, memory)
+    assert found == epochs([sum(pieces)], ONE, 100, 1 << 30)
+    rows = [row for batch in found for row in batch]
     for epoch in (rows[: sum(pieces)], rows[sum(pieces) :]):
         assert (sorted(epoch) if shuffle else epoch) == list(range(sum(pieces)))
 
@@ -141,55 +143,63 @@ def jitter(batch, rng):
     return {"id": batch["id"] + 1000 * rng.integers(1000, size=len(batch["id"]))}
 
 
-@given(any_pieces, st.integers(1, 9), any_cut, st.integers(1, 6))
-def test_a_transforms_noise_is_new_each_epoch_and_the_same_on_any_cluster(pieces, size, cut, cpus):
-    feed = feed_of([10, *pieces], size, cut, transform=jitter)
-    feed.tasks.lanes = cpus
-    dealt = list(batches(stream_of(feed), cut.workers))
-    assert dealt == list(
-        batches(stream_of(feed_of([10 + sum(pieces)], size, ONE, transform=jitter)), 1)
+@given(any_pieces, st.integers(1, 9), any_topology, st.integers(1, 6))
+def test_a_transforms_noise_is_new_each_epoch_and_the_same_on_any_cluster(
+    pieces, size, topology, cpus
+):
+    dataset = dataset_of([10, *pieces], size, topology, transform=jitter)
+    dataset.tasks.lanes = cpus
+    found = list(batches(iterator_of(dataset), topology.workers))
+    assert found == list(
+        batches(iterator_of(dataset_of([10 + sum(pieces)], size, ONE, transform=jitter)), 1)
     )
-    first, second = np.concatenate(dealt).reshape(2, -1)
+    first, second = np.concatenate(found).reshape(2, -1)
     assert list(first % 1000) == list(second % 1000) == list(range(10 + sum(pieces)))
     assert (first != second).mean() > 0.8
 
 
 @settings(max_examples=30)
 @given(
-    any_pieces, st.integers(1, 4), any_cut, st.booleans(), st.sampled_from(["data", "file", "off"])
+    any_pieces,
+    st.integers(1, 4),
+    any_topology,
+    st.booleans(),
+    st.sampled_from(["data", "file", "off"]),
 )
-def test_resuming_from_every_position(pieces, half, cut, drop_remainder, shard):
-    def feed(cut):
+def test_resuming_from_every_position(pieces, half, topology, drop_remainder, shard):
+    def dataset(topology):
         options = {
             "shuffle": True,
             "drop_remainder": drop_remainder,
             "shard": shard,
             "transform": jitter,
         }
-        return feed_of([8, 5, *pieces], 2 * half, cut, **options)
+        return dataset_of([8, 5, *pieces], 2 * half, topology, **options)
 
-    stream = stream_of(feed(TWO))
-    whole, cursors = [], [stream.cursor]
-    for batch in batches(stream, 2, 2, 1):
+    iterator = iterator_of(dataset(TWO))
+    whole, cursors = [], [iterator.cursor]
+    for batch in batches(iterator, 2, 2, 1):
         whole.append(batch)
-        cursors.append(stream.cursor)
-    cut = cut if shard == "data" else dataclasses.replace(cut, workers=2)
+        cursors.append(iterator.cursor)
+    topology = topology if shard == "data" else dataclasses.replace(topology, workers=2)
     if drop_remainder and shard != "file":
         assert {len(batch) for batch in whole} == {2 * half}
-    again = feed(cut)
+    again = dataset(topology)
     for done, cursor in enumerate(cursors):
-        resumed = stream_of(again, cursor)
+        resumed = iterator_of(again, cursor)
         assert resumed.steps_left(2) == len(whole) - done
-        assert list(itertools.islice(batches(resumed, cut.workers), 6)) == whole[done : done + 6]
+        assert (
+            list(itertools.islice(batches(resumed, topology.workers), 6)) == whole[done : done + 6]
+        )
 
 
 @given(any_pieces, st.integers(1, 9), st.integers(1, 9))
 def test_a_new_batch_size_mid_epoch_still_gives_every_row_once(pieces, old, new):
-    before, after = (feed_of([10, *pieces], size, TWO, shuffle=True) for size in (old, new))
-    stream = stream_of(before, end_epoch=1)
-    rows = next(batches(stream, 2, 1, 1))
-    stream = stream_of(after, dataclasses.replace(stream.cursor, batch_size=new), 1)
-    rows += [row for batch in batches(stream, 2, 1) for row in batch]
+    before, after = (dataset_of([10, *pieces], size, TWO, shuffle=True) for size in (old, new))
+    iterator = iterator_of(before, end_epoch=1)
+    rows = next(batches(iterator, 2, 1, 1))
+    iterator = iterator_of(after, dataclasses.replace(iterator.cursor, batch_size=new), 1)
+    rows += [row for batch in batches(iterator, 2, 1) for row in batch]
     assert sorted(rows) == list(range(10 + sum(pieces)))
 
 
@@ -203,21 +213,23 @@ def test_a_new_batch_size_mid_epoch_still_gives_every_row_once(pieces, old, new)
     ],
 )
 def test_the_ways_to_shard(shard, steps):
-    stream = stream_of(feed_of([4, 4], 2, TWO, shard=shard))
-    assert list(batches(stream, 2)) == steps + steps
+    iterator = iterator_of(dataset_of([4, 4], 2, TWO, shard=shard))
+    assert list(batches(iterator, 2)) == steps + steps
 
 
 @given(
     st.lists(st.integers(1, 100), min_size=5, max_size=7),
     st.integers(5, 12),
-    any_cut,
+    any_topology,
     st.booleans(),
 )
-def test_by_file_each_worker_gets_all_rows_of_its_own_files(files, size, cut, shuffle):
-    stream = stream_of(feed_of(files, size, cut, shard="file", shuffle=shuffle), end_epoch=1)
-    steps = list(by_worker(stream, cut.workers, 1))
-    owner = np.repeat(np.arange(len(files)) % cut.workers, files)
-    for rank in range(cut.workers):
+def test_by_file_each_worker_gets_all_rows_of_its_own_files(files, size, topology, shuffle):
+    iterator = iterator_of(
+        dataset_of(files, size, topology, shard="file", shuffle=shuffle), end_epoch=1
+    )
+    steps = list(by_worker(iterator, topology.workers, 1))
+    owner = np.repeat(np.arange(len(files)) % topology.workers, files)
+    for rank in range(topology.workers):
         assert sorted(row for step in steps for row in step[rank]) == list(
             np.flatnonzero(owner == rank)
         )
@@ -225,24 +237,24 @@ def test_by_file_each_worker_gets_all_rows_of_its_own_files(files, size, cut, sh
 
 def test_fewer_files_than_workers_gives_both_counts():
     with pytest.raises(raydist.InputError, match="file count is 2 and the worker count 3"):
-        feed_of([4, 4], 6, Topology(3, 1, 1), shard="file")
+        dataset_of([4, 4], 6, Topology(3, 1, 1), shard="file")
 
 
 def test_data_that_fits_is_read_once_and_only_when_needed():
     reads = []
-    feed = feed_of([16] * 10, 4, TWO, reads=reads)
-    stream = stream_of(feed, dataclasses.replace(feed.start, position=128), 3)
-    list(batches(stream, 2, 1))
+    dataset = dataset_of([16] * 10, 4, TWO, reads=reads)
+    iterator = iterator_of(dataset, dataclasses.replace(dataset.start, position=128), 3)
+    list(batches(iterator, 2, 1))
     assert set(reads) <= {8, 9, 0, 1}
-    list(batches(stream, 2, 3))
+    list(batches(iterator, 2, 3))
     assert sorted(reads) == list(range(10))
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_larger_data_is_read_once_an_epoch_and_only_a_little_ahead(shuffle):
     reads = []
-    stream = stream_of(feed_of([16] * 50, 4, TWO, reads=reads, memory=0, shuffle=shuffle))
-    for done, _ in enumerate(batches(stream, 2, 2, 1)):
+    iterator = iterator_of(dataset_of([16] * 50, 4, TWO, reads=reads, memory=0, shuffle=shuffle))
+    for done, _ in enumerate(batches(iterator, 2, 2, 1)):
         assert len(reads) <= done // 4 + 5
     assert sorted(reads) == sorted([*range(50)] * 2)
 
@@ -250,14 +262,14 @@ def test_larger_data_is_read_once_an_epoch_and_only_a_little_ahead(shuffle):
 pulled_rows = st.lists(st.integers(1, 9), max_size=5).map(lambda rows: np.array(rows, int))
 
 
-@given(st.sampled_from(["data", "file", "context"]), any_cut, st.integers(1, 9), st.data())
-def test_every_pulled_row_is_in_exactly_one_step(shard, cut, batch_size, data):
+@given(st.sampled_from(["data", "file", "context"]), any_topology, st.integers(1, 9), st.data())
+def test_every_pulled_row_is_in_exactly_one_step(shard, topology, batch_size, data):
     pulled = [
         np.append(data.draw(pulled_rows), 3),
-        *(data.draw(pulled_rows) for _ in range(cut.workers - 1)),
+        *(data.draw(pulled_rows) for _ in range(topology.workers - 1)),
     ]
-    pulled = pulled[:1] * cut.workers if shard == "data" else pulled
-    steps = spread(shard, cut, batch_size, pulled)
+    pulled = pulled[:1] * topology.workers if shard == "data" else pulled
+    steps = spread(shard, topology, batch_size, pulled)
     used = []
     for rank, slices in enumerate(steps.slices):
         lengths = [1, *pulled[rank]]

@@ -9,9 +9,9 @@ import oracle
 import probes
 import pyarrow as pa
 import pytest
-import tensorflow as tf
 from keras import layers, ops
-from test_files import png, saved
+from reading import pixels_as_ids, png, saved
+from test_column_inputs import loss_of, row_sums
 
 import raydist
 
@@ -52,35 +52,6 @@ def test_lists_are_padded_to_the_global_batch_and_padding_weighs_nothing(make_tr
     oracle.assert_weights(trainer.variables(), model.get_weights())
 
 
-class Apply(layers.Layer):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-        self.unused = self.add_weight(shape=(), initializer="zeros")
-
-    def call(self, x):
-        return tf.cast(tf.reshape(self.fn(x), [-1, 1]), tf.float32) + self.unused
-
-    def compute_output_spec(self, x):
-        return keras.KerasTensor((None, 1))
-
-
-def loss_of(make_trainer, column, fn, *, workers=0, options=None, **spec):
-    def model_fn():
-        x = keras.Input(**spec)
-        model = keras.Model(x, Apply(fn)(x))
-        model.compile("sgd", probes.Total(reduction="sum"))
-        return model
-
-    columns = {"x": column, "y": np.zeros(len(column))}
-    data = raydist.Input(columns, label="y", batch_size=len(column), **(options or {}))
-    return make_trainer(model_fn, workers).train(data, steps=1).metrics["loss"]
-
-
-def row_sums(x):
-    return tf.reduce_sum(x, axis=1)
-
-
 def test_a_ragged_input_gets_no_padding(make_trainer):
     total = loss_of(
         make_trainer,
@@ -93,12 +64,6 @@ def test_a_ragged_input_gets_no_padding(make_trainer):
     assert total == 3
 
 
-def test_a_fixed_input_is_padded_only_if_asked(make_trainer):
-    with pytest.raises(raydist.InputError, match=r"column 'x', row 1: the list has 1 values.*pad="):
-        loss_of(make_trainer, [[1, 2, 3], [4]], row_sums, shape=(3,))
-    assert loss_of(make_trainer, [[1, 2], [4]], row_sums, options={"pad": 100}, shape=(3,)) == 307
-
-
 def test_ids_stay_exact_or_are_refused(make_trainer):
     ids = [2**62 + 1, 2**62 + 2]
     with pytest.raises(raydist.InputError, match=r"row 0: 4611686018427387905 doesn't fit.*int32"):
@@ -106,25 +71,6 @@ def test_ids_stay_exact_or_are_refused(make_trainer):
     assert (
         loss_of(make_trainer, ids, lambda x: x - 2**62, workers=2, shape=(1,), dtype="int64") == 3
     )
-
-
-def test_classes_are_stored_with_the_job(make_trainer):
-    x = models.table(6)["x"]
-    names = ["owl", "cat", "dog", "owl", "cat", "dog"]
-
-    def rows(labels, **options):
-        return raydist.Input(
-            {"x": x[: len(labels)], "y": labels}, label="y", batch_size=3, **options
-        )
-
-    make_trainer(models.classifier).train(rows(names), epochs=1)
-    trainer = make_trainer(models.classifier)
-    # By themselves these two would be numbered 1 and 0.
-    assert trainer.evaluate(rows(["owl", "dog"])) == trainer.evaluate(rows([2, 1]))
-    with pytest.raises(raydist.InputError, match="row 1: the label 'ape' is not one of"):
-        trainer.evaluate(rows(["owl", "ape"]))
-    with pytest.raises(raydist.InputError, match="was trained with 'cat', 'dog', 'owl'"):
-        trainer.evaluate(rows(names, classes=["owl", "cat", "dog"]))
 
 
 def test_an_index_outside_the_output_is_named_from_a_worker(make_trainer, tmp_path):
@@ -141,28 +87,10 @@ def test_an_index_outside_the_output_is_named_from_a_worker(make_trainer, tmp_pa
         )
 
 
-def test_columns_side_by_side_keep_the_order_that_was_trained_on(make_trainer):
-    columns = dict(zip("abcdefy", models.table(9)["tags"].T, strict=True))
-    trainer = make_trainer(models.regressor)
-    trainer.train(raydist.Input(columns, label="y", batch_size=3), epochs=1)
-    scores = [
-        trainer.evaluate(raydist.Input(each, label="y", batch_size=3))
-        for each in (columns, dict(reversed(columns.items())))
-    ]
-    assert scores[0] == scores[1]
-
-
-def decoded(batch, rng):
-    return {
-        "id": np.array([tf.io.decode_png(each)[0, 0, 0] for each in batch["image"]]),
-        "label": batch["label"],
-    }
-
-
 def test_images_through_a_transform_on_the_cluster(make_trainer, tmp_path):
     saved(tmp_path / "data", {f"{'ab'[at % 2]}/{at}.png": png(at) for at in range(8)})
     data = raydist.Input(
-        tmp_path / "data", label="label", batch_size=3, shuffle=True, transform=decoded
+        tmp_path / "data", label="label", batch_size=3, shuffle=True, transform=pixels_as_ids
     )
     trainer = make_trainer(probes.counter, 2)
     trainer.train(data, epochs=2)

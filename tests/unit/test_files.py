@@ -7,14 +7,16 @@ import json
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-import tensorflow as tf
-from reading import read, records, saved
+from reading import png, read, saved
 
 import raydist
 from raydist.data import decode, roles
+from raydist.data.sources import formats
 from raydist.data.sources.csv import records as csv_records
+from raydist.data.sources.reader import TableReader
 
 ROWS = {
     "size": [1.5, -2.25, 1000.0],
@@ -71,33 +73,6 @@ def test_sources_in_memory(make):
     assert read(make(ROWS)) == ROWS
 
 
-@pytest.mark.parametrize("compression", ["", "GZIP"])
-def test_tfrecord(tmp_path, compression):
-    rows = [{"id": 2**53 + 1, "x": [0.5, 1.5], "text": "é"}, {"id": None, "x": [2.5], "text": "b"}]
-    folder = saved(tmp_path, {"train-00000-of-00001": records(tmp_path, rows, compression)})
-    assert read(folder, defaults={"id": -1}) == {
-        "id": [2**53 + 1, -1],
-        "text": ["é".encode(), b"b"],
-        "x": [[0.5, 1.5], [2.5]],
-    }
-
-
-def test_examples_written_end_to_end_are_one_row(tmp_path):
-    def example(name, value):
-        feature = tf.train.Feature(int64_list=tf.train.Int64List(value=[value]))
-        features = tf.train.Features(feature={name: feature})
-        return tf.train.Example(features=features).SerializeToString()
-
-    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
-        for row in range(2):
-            writer.write(example("x", row) + example("y", row + 10))
-    assert read(tmp_path) == {"x": [0, 1], "y": [10, 11]}
-
-
-def png(value):
-    return tf.io.encode_png(np.full((2, 2, 1), value, "uint8")).numpy()
-
-
 def test_a_folder_of_images(tmp_path):
     saved(tmp_path, {"dog/1.png": png(1), "cat/2.PNG": png(2), "cat/.DS_Store": b"x"})
     assert read(tmp_path, label="label") == {"image": [png(2), png(1)], "label": [0, 1]}
@@ -106,6 +81,32 @@ def test_a_folder_of_images(tmp_path):
         f"{tmp_path}/dog/1.png",
     ]
     assert raydist.Input(tmp_path, label="label").class_names() == ["cat", "dog"]
+
+
+class FeatherReader(TableReader):
+    def read(self, file):
+        with file.filesystem.open_input_file(file.path) as stream:
+            batches = pa.ipc.open_file(stream)
+            for index in range(batches.num_record_batches):
+                yield pa.table(batches.get_batch(index))
+
+
+def test_a_new_format_is_one_class_and_one_entry(tmp_path, monkeypatch):
+    def feather(columns):
+        pyarrow.feather.write_feather(pa.table(columns), stream := io.BytesIO(), chunksize=2)
+        return stream.getvalue()
+
+    added = formats.Format("Feather", "feather arrow", FeatherReader, magic=b"ARROW1")
+    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, added])
+    assert read(saved(tmp_path / "one", {"a.feather": feather(ROWS)})) == ROWS
+    files = {"a.arrow": feather({"X": [1, 2, 3], "y": [*"bab"]}), "b": feather({"x": [0.5]})}
+    folder = saved(tmp_path / "two", files)
+    found = read(folder, features="x", label="y", defaults={"y": "c"})
+    assert found == {"x": [1, 2, 3, 0.5], "y": [1, 0, 1, 2]}
+    with pytest.raises(raydist.InputError, match=r"two/b, column 'y', row 0 .*null"):
+        read(folder)
+    with pytest.raises(raydist.InputError, match=r"Can't read .*c.arrow as Feather"):
+        read(saved(folder, {"c.arrow": feather(ROWS)[:-9]}))
 
 
 @pytest.mark.parametrize(
@@ -153,21 +154,6 @@ def test_only_the_columns_in_use_are_read(tmp_path):
         read(tmp_path)
 
 
-def test_tensor_columns_keep_their_shape(tmp_path):
-    from ray.data.extensions import ArrowTensorArray
-
-    cube = np.arange(12).reshape(2, 2, 3)
-    table = pa.table(
-        {
-            "rays": ArrowTensorArray.from_numpy(cube),
-            "arrows": pa.FixedShapeTensorArray.from_numpy_ndarray(cube),
-        }
-    )
-    assert read(saved(tmp_path, {"a.parquet": table})) == dict.fromkeys(
-        ["rays", "arrows"], cube.tolist()
-    )
-
-
 BAD = {
     r"a.csv, column 'y', row 1 .*: a value is null.*defaults": {"a.csv": "x,y\n1,2\n3,\n"},
     r"a.csv, column 'y', row 0 .*: a value is null": {"a.csv": "x,y\n1,NaN\n3,4\n"},
@@ -205,19 +191,6 @@ def test_bad_files_are_named_with_column_and_row(tmp_path, message):
         read(saved(tmp_path, BAD[message]))
 
 
-@pytest.mark.parametrize("compression", ["", "GZIP"])
-def test_a_truncated_tfrecord_is_named(tmp_path, compression):
-    data = records(tmp_path, [{"x": 1}] * 9, compression)
-    with pytest.raises(raydist.InputError, match=r"Can't read .*a.tfrecord as TFRecord"):
-        read(saved(tmp_path, {"a.tfrecord": data[:-10]}))
-
-
-def test_a_tfrecord_of_zeros_is_not_passed_over(tmp_path):
-    files = {"a.tfrecord": records(tmp_path, [{"x": 1}], ""), "b.tfrecord": bytes(4096)}
-    with pytest.raises(raydist.InputError, match=r"Can't read .*b.tfrecord as TFRecord"):
-        read(saved(tmp_path, files))
-
-
 def test_limits_are_stated(tmp_path):
     wide = ",".join(f"c{at}" for at in range(roles.MAX_COLUMNS + 1))
     with pytest.raises(raydist.InputError, match="20,001 columns in use, and the limit is 20,000"):
@@ -249,15 +222,3 @@ def test_a_label_outside_the_classes(tmp_path):
 def test_a_bad_transform_is_explained(transform, message):
     with pytest.raises(raydist.InputError, match=message):
         read(ROWS, transform=transform)
-
-
-def test_to_tf_feeds_adapt(tmp_path):
-    import keras
-
-    saved(tmp_path, {"a.csv": "x,y,town\n1,10,b\n3,30,a\n8,20,b\n"})
-    norm, lookup = keras.layers.Normalization(), keras.layers.StringLookup()
-    norm.adapt(raydist.Input(tmp_path, features=["x", "y"], batch_size=2).to_tf())
-    lookup.adapt(raydist.Input(tmp_path, features="town").to_tf())
-    np.testing.assert_allclose(norm.mean, [[4, 20]])
-    assert lookup.get_vocabulary() == ["[UNK]", "b", "a"]
-    assert set(raydist.Input(tmp_path).to_tf().element_spec) == {"x", "y", "town"}
