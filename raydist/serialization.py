@@ -79,6 +79,8 @@ def serialize(value: object, what: str) -> Serialized:
     pickler: Any = cloudpickle.CloudPickler
 
     class SourceNotingPickler(pickler):  # type: ignore[misc]
+        """A pickler that notes the files of the users' functions that it meets."""
+
         def reducer_override(self, obj: object) -> object:
             if isinstance(obj, types.FunctionType) and not _is_installed(obj.__code__.co_filename):
                 files.add(obj.__code__.co_filename)

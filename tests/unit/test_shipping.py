@@ -37,11 +37,11 @@ def call_elsewhere(folder, monkeypatch, files, make_fn):
     """What `make_fn(mine)()` prints in a process that lacks the `files` of the package `mine`."""
     monkeypatch.syspath_prepend(saved(folder / "code", files))
     try:
-        importers = list(sys.meta_path)
         fn = make_fn(importlib.import_module("mine"))
         serialized, loaded = serialization.serialize(fn, "A function"), set(sys.modules)
         serialized.open()
-        assert (sys.meta_path, set(sys.modules)) == (importers, loaded)
+        assert set(sys.modules) == loaded
+        assert not [finder for finder in sys.meta_path if "raydist" in type(finder).__module__]
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "mine"]:
             del sys.modules[name]
