@@ -67,6 +67,10 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             module.__file__, source = self.modules[module.__name__]
             exec(compile(source, module.__file__, "exec"), vars(module))
 
+    def get_source(self, name: str) -> str:
+        """AutoGraph drops `linecache`'s copy of a module's source, which then asks here."""
+        return self.modules[name][1]
+
 
 _IMPORTER = _SourceImporter()
 
