@@ -3,8 +3,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 # A command to run Python through, such as a sandbox. Set-up is not run through it.
 WRAP ?=
+# Tests start many processes, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train test test-slow test-exhaustive test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
+.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
 
 setup: $(VENV)/.ready
 
@@ -20,14 +22,15 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 train: setup
 	$(WRAP) $(BIN)/python jobs/digits.py $(ARGS)
 
+# tests/conftest.py describes the tiers, and which tests each target takes.
+test-unit: setup
+	$(WRAP) $(BIN)/python -m pytest -m 'not slow' $(ARGS) --tiers unit
+
 test: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not (slow or exhaustive or oldest or hardware or hub)' $(ARGS)
+	$(WRAP) $(BIN)/python tests/run.py -m 'not (slow or oldest or hardware or hub)' $(ARGS)
 
 test-slow: setup
-	$(WRAP) $(BIN)/python -m pytest -m slow $(ARGS)
-
-test-exhaustive: setup
-	$(WRAP) $(BIN)/python -m pytest -m exhaustive $(ARGS)
+	$(WRAP) $(BIN)/python tests/run.py -m slow $(ARGS)
 
 test-hardware: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt 'tensorflow[and-cuda]'
@@ -37,7 +40,7 @@ test-hardware: setup
 test-oldest: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 		--target $(VENV)/oldest/site-packages keras==3.15.0
-	PYTHONPATH=$(CURDIR)/$(VENV)/oldest/site-packages $(WRAP) $(BIN)/python -m pytest -m oldest $(ARGS)
+	PYTHONPATH=$(CURDIR)/$(VENV)/oldest/site-packages $(WRAP) $(BIN)/python -m pytest -m oldest tests/workers/test_same_answer.py $(ARGS)
 
 # KerasHub needs an older Keras, so it gets an environment of its own.
 test-hub: setup

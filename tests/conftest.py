@@ -1,7 +1,19 @@
-"""Tests share one embedded Ray, and reuse worker groups, since starting one costs seconds."""
+"""Sorts the tests into tiers, holds each to its tier, and lends them warm workers.
+
+A test's folder says what it needs:
+
+    unit      neither TensorFlow nor a running Ray
+    local     TensorFlow in this process, and no Ray
+    workers   the shared workers, which `make_trainer` gives
+    cluster   workers, processes, hosts or servers of its own
+    long      a long time
+
+`make test` runs the first two but for tests marked `slow`, and of the others those marked `core`.
+`make test-slow` runs the rest.
+"""
 
 import atexit
-import dataclasses
+import gc
 import logging
 import os
 import shutil
@@ -12,11 +24,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from raydist.cluster.group import WorkerGroup
-from raydist.worker.worker import Worker
-
 TESTS = Path(__file__).parent
-TIERS = ("unit", "local", "workers", "cluster", "long")
+WITHOUT_RAY = ("unit", "local")
+TIERS = (*WITHOUT_RAY, "cluster", "long", "workers")
 
 # Workers import the tests' models, and the tests themselves, by name.
 FOLDERS = [str(each) for each in (TESTS, *(TESTS / tier for tier in TIERS))]
@@ -27,85 +37,76 @@ os.environ.pop("RAY_ADDRESS", None)
 # Not under TMPDIR, which may be too long for the paths of Ray's sockets.
 os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="ray", dir="/tmp")
 atexit.register(shutil.rmtree, os.environ["RAY_TMPDIR"], ignore_errors=True)
+# What doesn't fit goes to the disk, as it would on a small machine.
+os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(1 << 30))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
 
+def tier_of(path):
+    return path.relative_to(TESTS).parts[0]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiers", nargs="+", choices=TIERS, default=TIERS, help="run only these")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent == TESTS and collection_path.is_dir():
+        return collection_path.name not in config.option.tiers or None
+    return None
+
+
+def pytest_itemcollected(item):
+    """Marks as `slow` what needs Ray, unless it is `core` or has a make target of its own."""
+    marks = {each.name for each in item.iter_markers()}
+    if tier_of(item.path) not in WITHOUT_RAY and not marks & {"core", "oldest", "hardware", "hub"}:
+        item.add_marker("slow")
+
+
+def group_shape(item):
+    """(workers, devices on each), for a test that needs other groups than those of 2 and 3 workers."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    mark = item.get_closest_marker("group")
+    workers, devices = mark.args if mark else (params.get("workers", 0), 1)
+    shape = workers, params.get("devices", devices)
+    return shape if shape[0] == 1 or shape[1] > 1 else ()
+
+
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """Files that use the shared workers go last, since even idle ones take CPU and memory."""
-    sharing = {item.path for item in items if "pool" in item.fixturenames}
-    items.sort(key=lambda item: item.path in sharing)
+def pytest_collection_modifyitems(config, items):
+    """Idle workers take CPU and memory, so each shared group starts late, and is used in one go."""
+    chosen = [item for item in items if tier_of(item.path) in config.option.tiers]
+    sharing = {item.path for item in chosen if "pool" in item.fixturenames}
+
+    def place(item):
+        tier = tier_of(item.path)
+        shares = tier not in WITHOUT_RAY and item.path in sharing
+        return shares, group_shape(item) if shares else (), TIERS.index(tier)
+
+    items[:] = sorted(chosen, key=place)
+    # The collector would else walk all of TensorFlow's objects many times in each trace.
+    gc.freeze()
 
 
-class SharedGroup(WorkerGroup):
-    """Outlives the Trainers that use it, unless a failed call leaves replicas out of step."""
-
-    def __init__(self, fleet, replicas):
-        self.fleet, self.replicas = fleet, replicas
-        self.real = fleet.start(None)
-        self.workers = self.real.workers
-        self.broken = False
-
-    def call_on(self, ranks, method, /, *args, **kwargs):
-        # Only these take part in collectives, so workers stay in step if another fails.
-        together = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
-        self.broken = self.replicas > 1 and method in together
-        result = self.real.call_on(ranks, method, *args, **kwargs)
-        self.broken = False
-        return result
-
-    def run(self, request, rows):
-        self.broken = self.replicas > 1
-        result = self.real.run(request, rows)
-        self.broken = False
-        return result
-
-    def end_hooks(self, call):
-        self.real.end_hooks(call)
-
-    def close(self):
-        if self.broken:
-            self.fleet.close()
-
-
-class Pool:
-    """Holds a group of each shape. Their CPU requests are tiny, so that all fit at once."""
-
-    def __init__(self):
-        self._groups = {}
-
-    def get(self, request):
-        from raydist import Recovery
-        from raydist.cluster.pool import ActorPool
-
-        key = request.workers, request.devices, request.accelerator
-        if key not in self._groups or self._groups[key].broken:
-            tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
-            replicas = request.workers * request.devices
-            self._groups[key] = SharedGroup(ActorPool(tiny, Recovery()), replicas)
-        return self._groups[key]
-
-    def close(self):
-        while self._groups:
-            self._groups.popitem()[1].fleet.close()
-
-
-class SharedFleet:
-    def __init__(self, pool, request):
-        self.start = lambda most: pool.get(request)
-
-    def tend(self, group, most):
-        return None
-
-    def close(self):
-        pass
+@pytest.fixture(autouse=True)
+def held_to_its_tier(request):
+    tier, had_tensorflow = tier_of(request.path), "tensorflow" in sys.modules
+    yield
+    if tier in WITHOUT_RAY and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        sys.modules["ray"].shutdown()
+        pytest.fail(f"A test in {tier}/ has started Ray. Move it to workers/.")
+    # Beside other tiers, TensorFlow is loaded anyway. The make targets run this one alone.
+    if tier == "unit" and "tensorflow" in sys.modules and not had_tensorflow:
+        pytest.fail("A test in unit/ has loaded TensorFlow. Move it to local/.")
 
 
 @pytest.fixture(scope="session")
 def pool():
+    from shared_workers import Pool
+
     pool = Pool()
     yield pool
     pool.close()
@@ -113,30 +114,27 @@ def pool():
 
 @pytest.fixture
 def make_trainer(pool, tmp_path, monkeypatch):
-    """`make_trainer(model_fn, workers)`: a Trainer on shared workers, or in this process with 0."""
-    from ray.train import ScalingConfig
+    """`make_trainer(model_fn, workers)`: a Trainer on shared workers, or in this process with 0.
 
+    While the test lasts, any other Trainer gets shared workers too.
+    """
     import raydist
-    from raydist import trainer
-    from raydist.driver import executor
 
-    start_pool, from_scaling = executor.start_pool, trainer.from_scaling
-    monkeypatch.setattr(
-        executor,
-        "start_pool",
-        lambda each, recovery: SharedFleet(pool, each) if each else start_pool(None, recovery),
-    )
+    pool.lend(monkeypatch)
 
     def make(model_fn, workers=0, *, devices=1, name="job", **options):
-        monkeypatch.setattr(
-            trainer,
-            "from_scaling",
-            lambda each: dataclasses.replace(from_scaling(each), devices=devices),
-        )
-        scaling = ScalingConfig(num_workers=workers) if workers else None
-        return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling, **options)
+        pool.devices = devices
+        return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling_of(workers), **options)
 
     return make
+
+
+def scaling_of(workers):
+    if not workers:
+        return None
+    from ray.train import ScalingConfig
+
+    return ScalingConfig(num_workers=workers)
 
 
 @pytest.fixture
@@ -146,3 +144,18 @@ def warnings_logged(caplog):
         return [each.getMessage() for each in records if each.levelno >= logging.WARNING]
 
     return logged
+
+
+@pytest.fixture
+def leaves_nothing():
+    """The test must end all the workers that it starts, and give back what it reserves."""
+    import ray
+    from processes import actors, eventually
+
+    def reservations():
+        table = ray.util.placement_group_table() if ray.is_initialized() else {}
+        return {key for key, each in table.items() if each["state"] != "REMOVED"}
+
+    reserved, pids = reservations(), actors()
+    yield
+    eventually(lambda: reservations() == reserved and actors() <= pids)

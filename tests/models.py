@@ -1,4 +1,4 @@
-"""Small models and data. Each case is one thing that distribution could get wrong."""
+"""Small models and data. The cases are made of things that distribution could get wrong."""
 
 import dataclasses
 import functools
@@ -7,6 +7,8 @@ from collections.abc import Callable
 import keras
 import numpy as np
 from keras import layers, losses, ops, optimizers
+
+import raydist
 
 STEPS = 20
 
@@ -44,12 +46,12 @@ def regressor(
     return model
 
 
-def classifier():
+def classifier(optimizer=sgd):
     model = keras.Sequential(
         [keras.Input((6,)), layers.Dense(8, "tanh"), layers.Dense(3, "softmax")]
     )
     model.compile(
-        sgd(),
+        optimizer(),
         "sparse_categorical_crossentropy",
         metrics=["accuracy"],
         weighted_metrics=["accuracy"],
@@ -57,27 +59,68 @@ def classifier():
     return model
 
 
-def detector():
+def detector(optimizer=sgd):
     model = keras.Sequential(
         [keras.Input((6,)), layers.Dense(8, "tanh"), layers.Dense(1, "sigmoid")]
     )
     metrics = [keras.metrics.AUC(name="auc"), keras.metrics.Precision(name="precision"), "accuracy"]
-    model.compile(sgd(), "binary_crossentropy", metrics=metrics)
+    model.compile(optimizer(), "binary_crossentropy", metrics=metrics)
     return model
 
 
-def tagger(reduction="sum_over_batch_size", recurrent=False):
-    middle = layers.GRU(4, return_sequences=True) if recurrent else layers.Dense(4, "tanh")
+def tagger(reduction="sum_over_batch_size"):
     model = keras.Sequential(
         [
             keras.Input((7,), dtype="int32"),
             layers.Embedding(9, 4, mask_zero=True),
-            middle,
+            layers.Dense(4, "tanh"),
             layers.Dense(3),
         ]
     )
     loss = losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
-    model.compile(optimizers.SGD(0.01 if reduction == "sum" else 0.3), loss, metrics=["accuracy"])
+    model.compile(optimizers.SGD(0.3), loss, metrics=["accuracy"])
+    return model
+
+
+MASKED = ("sum_over_batch_size", "mean_with_sample_weight", "sum")
+
+
+def masked_heads():
+    """A head for each way to reduce a masked loss. The first is behind a recurrent layer."""
+    tokens = keras.Input((7,), dtype="int32")
+    embedded = layers.Embedding(9, 4, mask_zero=True)(tokens)
+    middles = layers.GRU(4, return_sequences=True), layers.Dense(4, "tanh"), layers.Dense(4, "tanh")
+    heads = {
+        name: layers.Dense(3, name=name)(middle(embedded))
+        for name, middle in zip(MASKED, middles, strict=True)
+    }
+    model = keras.Model(tokens, heads)
+    model.compile(
+        optimizers.SGD(0.3),
+        {name: losses.SparseCategoricalCrossentropy(True, reduction=name) for name in MASKED},
+        loss_weights=dict.fromkeys(MASKED, 1.0) | {"sum": 0.03},
+        metrics={name: ["accuracy"] for name in MASKED},
+    )
+    return model
+
+
+REDUCTIONS = {str(each): each for each in (*MASKED, "mean", None)}
+
+
+def reducing_heads():
+    """Inputs and outputs go by name. There is a head for each way to reduce a loss, and one more."""
+    inputs = {"x": keras.Input((6,), name="x"), "extra": keras.Input((2,), name="extra")}
+    dense, norm = normed()
+    hidden = layers.Activation("tanh")(norm(dense(layers.Concatenate()(list(inputs.values())))))
+    heads = {name: layers.Dense(1, name=name)(hidden) for name in REDUCTIONS}
+    model = keras.Model(inputs, heads | {"kind": layers.Dense(3, "softmax", name="kind")(hidden)})
+    squared = {name: losses.MeanSquaredError(each) for name, each in REDUCTIONS.items()}
+    model.compile(
+        optimizers.SGD(0.01, use_ema=True, ema_momentum=0.8, ema_overwrite_frequency=3),
+        squared | {"kind": "sparse_categorical_crossentropy"},
+        loss_weights=dict.fromkeys(heads, 0.5) | {"sum": 0.05, "None": 0.05, "kind": 2.0},
+        metrics={"mean": ["mae"], "kind": ["accuracy"]},
+    )
     return model
 
 
@@ -94,20 +137,23 @@ def embedder(optimizer):
     return model
 
 
-def two_heads(as_dict=False):
+def with_words(words):
+    lookup = layers.StringLookup(vocabulary=words)
+    model = keras.Sequential([keras.Input((1,), dtype="string"), lookup, layers.Embedding(3, 1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+def two_heads(optimizer=sgd):
     inputs = {"x": keras.Input((6,), name="x"), "extra": keras.Input((2,), name="extra")}
     hidden = layers.Dense(8, "tanh")(layers.Concatenate()(list(inputs.values())))
     outputs = {
         "value": layers.Dense(1, name="value")(hidden),
         "kind": layers.Dense(3, "softmax", name="kind")(hidden),
     }
-    model = (
-        keras.Model(inputs, outputs)
-        if as_dict
-        else keras.Model([*inputs.values()], [*outputs.values()])
-    )
+    model = keras.Model([*inputs.values()], [*outputs.values()])
     model.compile(
-        sgd(),
+        optimizer(),
         {
             "value": losses.MeanSquaredError("mean_with_sample_weight"),
             "kind": "sparse_categorical_crossentropy",
@@ -163,9 +209,9 @@ class OwnLoss(Subclassed):
         return 0.01 * quartic + 0.05 * self.summed(y, y_pred) + 0.1 * penalty
 
 
-def subclassed(kind=Subclassed, loss="mse"):
+def subclassed(kind=Subclassed, loss="mse", optimizer=sgd):
     model = kind()
-    model.compile(sgd(), loss)
+    model.compile(optimizer(), loss)
     return model
 
 
@@ -222,7 +268,6 @@ class Case:
         return {name: values[order] for name, values in columns.items()}
 
     def input(self):
-        import raydist
 
         return raydist.Input(
             self.columns(),
@@ -254,61 +299,86 @@ def _adam(**options):
     return lambda: optimizers.Adam(0.01, **options)
 
 
-_BOTH = ("x", "extra")
-_HEADS = {"value": "value", "kind": "kind"}
-_REDUCTIONS = ("sum_over_batch_size", "mean", "mean_with_sample_weight", "sum", None)
-_fragile = _with(hidden=lambda: [*normed(), Fragile()])
+def _mixed_layers():
+    return [*regularized(), *constrained(), Penalized(8, "tanh"), *frozen()]
 
-CASES = {
-    "momentum": Case(_with(optimizer=lambda: sgd(momentum=0.9))),
-    "nesterov": Case(_with(optimizer=lambda: sgd(momentum=np.float64(0.9), nesterov=True))),
-    "adam": Case(_with(optimizer=_adam())),
-    "adamw": Case(_with(optimizer=lambda: optimizers.AdamW(0.01, weight_decay=0.5))),
-    "schedule": Case(
-        _with(optimizer=lambda: optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 5, 0.5)))
+
+def _adamw():
+    return optimizers.AdamW(0.01, weight_decay=0.5, clipnorm=0.3, use_ema=True, ema_momentum=0.8)
+
+
+_BOTH = ("x", "extra")
+
+# Each runs on every layout of workers. Tracing is most of the cost, so a case holds several things.
+# Adam and clipping would hide a gradient of the wrong scale, so what decides the scale gets plain SGD.
+GRID = {
+    "layers_momentum_uneven": Case(
+        _with(optimizer=lambda: sgd(momentum=0.9), hidden=_mixed_layers), rows=53, batch_size=11
     ),
-    "ema": Case(_with(optimizer=_adam(use_ema=True, ema_momentum=0.8))),
-    "ema_overwrite": Case(
-        _with(optimizer=lambda: sgd(use_ema=True, ema_momentum=0.8, ema_overwrite_frequency=3))
-    ),
-    "clipnorm": Case(_with(optimizer=lambda: sgd(clipnorm=0.3))),
-    "clipvalue": Case(_with(optimizer=lambda: sgd(clipvalue=0.1))),
-    "global_clipnorm": Case(_with(optimizer=lambda: sgd(global_clipnorm=0.5))),
-    "gradient_accumulation_steps": Case(_with(optimizer=_adam(gradient_accumulation_steps=3))),
-    "accumulate": Case(
+    "accumulate_global_clipnorm": Case(
         _with(optimizer=lambda: sgd(global_clipnorm=0.5), hidden=regularized), accumulate=3
     ),
     "accumulate_masked_short": _tagging(accumulate=2, rows=50),
-    "regularizers": Case(_with(hidden=regularized)),
-    "add_loss": Case(_with(hidden=lambda: [Penalized(8, "tanh")]), rows=55, batch_size=11),
-    "constraints": Case(_with(hidden=constrained)),
-    "frozen": Case(_with(hidden=frozen)),
-    "sample_weights": Case(classifier, label="kind", weight="w"),
-    "class_weights": Case(classifier, label="kind", class_weight={0: 0.2, 1: 1.0, 2: 4.0}),
-    **{
-        f"reduction_{name}": Case(_reduction(name), weight="w", rows=55, batch_size=11)
-        for name in _REDUCTIONS
-    },
-    "masked_recurrent": _tagging("sum_over_batch_size", True),
-    "masked_weighted": _tagging("mean_with_sample_weight", weight="token_w"),
-    "masked_sum": _tagging("sum"),
-    "two_heads_listed": Case(two_heads, _BOTH, _HEADS, weight="w", rows=51, eager_oracle=True),
-    "two_heads_named": Case(
-        functools.partial(two_heads, True), _BOTH, _HEADS, weight={"value": "w"}
+    "sample_weights_nesterov": Case(
+        functools.partial(classifier, lambda: sgd(momentum=np.float64(0.9), nesterov=True)),
+        label="kind",
+        weight="w",
     ),
-    "subclassed": Case(subclassed, _BOTH),
+    "class_weights_schedule": Case(
+        functools.partial(
+            classifier, lambda: optimizers.SGD(optimizers.schedules.ExponentialDecay(0.1, 5, 0.5))
+        ),
+        label="kind",
+        class_weight={0: 0.2, 1: 1.0, 2: 4.0},
+    ),
+    "reductions_batch_norm_ema_overwrite": Case(
+        reducing_heads,
+        _BOTH,
+        dict.fromkeys(REDUCTIONS, "value") | {"kind": "kind"},
+        weight=dict.fromkeys(REDUCTIONS, "w"),
+        rows=55,
+        batch_size=11,
+    ),
+    "masked_heads": Case(
+        masked_heads,
+        ("tokens",),
+        dict.fromkeys(MASKED, "tags"),
+        weight={"mean_with_sample_weight": "token_w"},
+    ),
+    "heads_listed_clipvalue": Case(
+        functools.partial(two_heads, lambda: sgd(clipvalue=0.1)),
+        _BOTH,
+        {"value": "value", "kind": "kind"},
+        weight="w",
+        rows=51,
+        eager_oracle=True,
+    ),
+    "subclassed_adamw_clipnorm_ema": Case(functools.partial(subclassed, optimizer=_adamw), _BOTH),
     "compute_loss": Case(
         functools.partial(subclassed, OwnLoss, None), _BOTH, rows=53, batch_size=11
     ),
-    "sparse_adam": _embedding(_adam()),
     "sparse_momentum_short": _embedding(lambda: sgd(momentum=0.9, clipnorm=0.5), rows=49),
     "sparse_uneven": _embedding(_adam(), rows=53),
-    "sync_batch_norm": Case(_with(hidden=normed), rows=55, batch_size=11),
-    "undivided_batch": Case(regressor, rows=35, batch_size=7),
-    "short_last_batch": Case(regressor, rows=53),
-    "worker_without_rows": Case(_fragile, rows=50),
+    "worker_without_rows": Case(_with(hidden=lambda: [*normed(), Fragile()]), rows=50),
     "batch_of_one": Case(
         _with(hidden=lambda: [layers.Dense(8, "tanh"), Fragile()]), rows=5, batch_size=1
     ),
+    "sorted_labels_gradient_accumulation": Case(
+        functools.partial(detector, _adam(gradient_accumulation_steps=3)),
+        label="flag",
+        sort_by="flag",
+        rows=150,
+        batch_size=30,
+    ),
+}
+
+# With simpler ones, for tests of something else.
+CASES = GRID | {
+    "adam": Case(_with(optimizer=_adam())),
+    "ema": Case(_with(optimizer=_adam(use_ema=True, ema_momentum=0.8))),
+    "reduction_mean": Case(_reduction("mean"), weight="w", rows=55, batch_size=11),
+    "reduction_sum": Case(_reduction("sum"), weight="w", rows=55, batch_size=11),
+    "masked_weighted": _tagging("mean_with_sample_weight", weight="token_w"),
     "sorted_labels": Case(detector, label="flag", sort_by="flag", rows=150, batch_size=30),
+    "sparse_adam": _embedding(_adam()),
 }

@@ -2,10 +2,14 @@
 
 import dataclasses
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import keras
 import numpy as np
+import pytest
 from models import CASES, STEPS
+
+import raydist
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,13 +29,15 @@ def arrays(case, model):
     """What a Keras user would pass as `x`, `y` and `sample_weight`."""
     columns = case.columns()
     x = {name: columns[name] for name in case.features}
-    if len(x) == 1:
-        return x[case.features[0]], columns[case.label], columns.get(case.weight)
+    x = x if len(x) > 1 else x[case.features[0]]
     if not isinstance(case.label, dict):
-        return x, columns[case.label], None
+        return x, columns[case.label], columns.get(case.weight)
     y = {output: columns[name] for output, name in case.label.items()}
     names = case.weight if isinstance(case.weight, dict) else dict.fromkeys(y, case.weight)
-    w = {output: columns.get(names.get(output), np.ones(case.rows, "float32")) for output in y}
+    w = {
+        output: columns.get(names.get(output), np.ones(labels.shape, "float32"))
+        for output, labels in y.items()
+    }
     if isinstance(model.output, list):
         return list(x.values()), list(y.values()), list(w.values())
     return x, y, w
@@ -73,3 +79,42 @@ def assert_weights(actual, wanted, atol=1e-5):
 def assert_same_bits(one, other):
     assert list(one) == list(other)
     assert_weights(one, list(other.values()), atol=0)
+
+
+def close(figures):
+    """To 1e-5, and for a figure above 1 to as many digits: Keras adds them up in float32."""
+    return pytest.approx(figures, abs=1e-5, rel=1e-6)
+
+
+def epoch_figures(history):
+    rows = history.to_pylist()
+    for epoch in sorted({row["epoch"] for row in rows}):
+        steps = [row for row in rows if row["epoch"] == epoch]
+        loss = np.average([row["loss"] for row in steps], weights=[row["rows"] for row in steps])
+        others = {
+            name: value
+            for name, value in steps[-1].items()
+            if name not in ("step", "epoch", "rows")
+        }
+        yield {**others, "loss": loss}
+
+
+def assert_matches_keras(make_trainer, name, workers, devices=1, **config):
+    """Trains and evaluates a case, and compares the weights and every figure."""
+    case = CASES[name]
+    config = raydist.Config(accumulate=case.accumulate, **config)
+    with (
+        ThreadPoolExecutor() as beside,
+        make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer,
+    ):
+        # Keras trains while the workers do. Without workers, both would share Keras's seed.
+        reference = beside.submit(expected, name)
+        if not workers:
+            reference.result()
+        result = trainer.train(case.input(), max_steps=STEPS)
+        weights, scores = trainer.variables(), trainer.evaluate(case.input())
+    wanted = reference.result()
+    assert_weights(weights, wanted.weights)
+    assert result.metrics == close(wanted.epochs[-1])
+    assert list(epoch_figures(result.history)) == [close(each) for each in wanted.epochs]
+    assert scores == close({**wanted.scores, "step": STEPS, "rows": case.rows})

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers, ops
 
 from raydist.worker.worker import Worker
@@ -46,3 +47,24 @@ def arrays_by_worker(trainer, group):
     ]
     found = workers.call(Worker.state_dict, keys)
     return [{each.name: each.values[0] for each in own} for own in found]
+
+
+def events_in(folder, tag):
+    """What TensorBoard shows: a restart voids what came after its step."""
+    found = []
+    for path in sorted(folder.iterdir()):
+        for event in tf.compat.v1.train.summary_iterator(str(path)):
+            if event.HasField("session_log"):
+                found = [each for each in found if each[0] < event.step]
+            found += [
+                (event.step, each.simple_value) for each in event.summary.value if each.tag == tag
+            ]
+    return found
+
+
+def labelled(ids):
+    return tf.reshape(ids, [-1, 1]), ids
+
+
+def eight():
+    return tf.data.Dataset.range(8)

@@ -1,8 +1,6 @@
 """Errors from workers, placement, and what is left behind. These start workers of their own."""
 
-import contextlib
 import os
-import time
 
 import keras
 import models
@@ -10,6 +8,7 @@ import psutil
 import pytest
 import ray
 import tensorflow as tf
+from processes import eventually, is_gone
 from ray.train import ScalingConfig
 
 import raydist
@@ -22,47 +21,9 @@ def own_trainer(model_fn, folder, **scaling):
     return raydist.Trainer(model_fn, folder, scaling=ScalingConfig(**{"num_workers": 2, **scaling}))
 
 
-def live_groups():
-    if not ray.is_initialized():
-        return set()
-    return {
-        key for key, each in ray.util.placement_group_table().items() if each["state"] != "REMOVED"
-    }
-
-
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 class Pids(raydist.Hook):
     def begin(self, context):
         self.pids = [worker.pid for worker in context.workers]
-
-
-def actors():
-    found = psutil.Process().children(recursive=True)
-    pids = set()
-    for each in found:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            pids |= {each.pid} if "WorkerActor" in "".join(each.cmdline()) else set()
-    return pids
-
-
-@pytest.fixture
-def leaves_nothing():
-    groups, pids = live_groups(), actors()
-    yield
-    eventually(lambda: live_groups() == groups and actors() <= pids)
 
 
 class TooShallow(Exception):
@@ -96,26 +57,26 @@ class Picky(keras.layers.Layer):
         return x
 
 
-def test_an_error_in_a_step_names_its_worker_and_not_the_waiting_one(tmp_path, leaves_nothing):
-    columns = models.table(60)
-    columns["x"][35] = 99
-    trainer = own_trainer(lambda: models.regressor(hidden=lambda: [Picky()]), tmp_path)
-    with pytest.raises(
-        raydist.WorkerError, match=r"(?s)worker 1 raised.*in call.*a value is too large"
-    ) as caught:
-        trainer.train(raydist.Input(columns, features="x", label="value", batch_size=12), epochs=1)
-    assert caught.value.rank == 1
-
-
-def test_workers_live_until_close_and_killed_ones_are_replaced(tmp_path, leaves_nothing):
+def test_workers_live_until_one_is_killed_or_raises_an_error(tmp_path, leaves_nothing):
+    """Killed ones are replaced. An error names the worker that raised it, not the one that waits."""
     first, second, third = Pids(), Pids(), Pids()
-    with own_trainer(models.regressor, tmp_path) as trainer:
+    with own_trainer(lambda: models.regressor(hidden=lambda: [Picky()]), tmp_path) as trainer:
         trainer.train(CASE.input(), steps=2, hooks=[first])
         trainer.evaluate(CASE.input())
         trainer.train(CASE.input(), steps=1, hooks=[second])
         psutil.Process(second.pids[1]).kill()
         assert trainer.train(CASE.input(), steps=1, hooks=[third]).step == 4
-    assert first.pids == second.pids != third.pids
+        assert first.pids == second.pids != third.pids
+
+        columns = models.table(60)
+        columns["x"][35] = 99
+        data = raydist.Input(columns, features="x", label="value", batch_size=12)
+        with pytest.raises(
+            raydist.WorkerError, match=r"(?s)worker 1 raised.*in call.*a value is too large"
+        ) as caught:
+            trainer.train(data, epochs=2)
+        assert caught.value.rank == 1
+        eventually(lambda: all(map(is_gone, third.pids)))
 
 
 @pytest.mark.parametrize(
@@ -127,19 +88,12 @@ def test_workers_live_until_close_and_killed_ones_are_replaced(tmp_path, leaves_
         ({"label_selector": {"zone": "moon"}}, r"'zone': 'moon'.*\n.*zone=None"),
     ],
 )
+@pytest.mark.core
 def test_a_request_that_can_never_fit_says_what_there_is(
     tmp_path, leaves_nothing, scaling, message
 ):
     with pytest.raises(raydist.ClusterError, match=message):
         own_trainer(models.regressor, tmp_path, **scaling).train(CASE.input(), steps=1)
-
-
-def test_a_model_fn_that_cannot_be_pickled_is_explained(make_trainer):
-    import threading
-
-    lock = threading.Lock()
-    with pytest.raises(raydist.ConfigError, match=r"can't be sent to workers, because of 'lock'"):
-        make_trainer(lambda: lock and models.regressor(), 1).train(CASE.input(), steps=1)
 
 
 def test_a_worker_gets_a_process_that_has_run_no_task():

@@ -10,7 +10,13 @@ import raydist
 from raydist import runtime
 
 pytestmark = [pytest.mark.hardware, pytest.mark.timeout(600)]
-NAMES = ["adam", "global_clipnorm", "short_last_batch", "masked_weighted", "sparse_uneven"]
+NAMES = [
+    "adam",
+    "accumulate_global_clipnorm",
+    "layers_momentum_uneven",
+    "masked_weighted",
+    "sparse_uneven",
+]
 
 
 def exact(params):

@@ -10,11 +10,10 @@ import hosts
 import oracle
 import pytest
 import stepped
-from test_cluster import eventually
+from processes import eventually
 
 pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.timeout(300),
+    pytest.mark.timeout(400),
     pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces"),
 ]
 
@@ -47,6 +46,18 @@ def advance_to(job, *wanted):
     raise AssertionError(job.log.read_text())
 
 
+def assert_another_keras_is_named_at_start_up(cluster, usual, tmp_path):
+    record = tmp_path / "keras-3.1.0.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: keras\nVersion: 3.1.0\n")
+    odd = cluster.add(path=str(tmp_path))
+    job = stepped.Job(cluster.head.popen, tmp_path / "odd", model_dir="odd", workers=2)
+    assert job.process.wait() == 1
+    said = job.log.read_text().splitlines()[-1]
+    assert f"ode {odd.ip} has " in said and f"ode {usual.ip} has " in said
+    assert re.search(r"has keras .*3\.1\.0.* Install the same version|keras 3\.1\.0, but", said)
+
+
 NOTICE = """
 import datetime, http.server, json, os
 class Mock(http.server.BaseHTTPRequestHandler):
@@ -64,7 +75,7 @@ http.server.HTTPServer(("127.0.0.1", 8000), Mock).serve_forever()
 """
 
 
-def test_an_elastic_job_through_joins_a_loss_a_partition_and_a_drain(cluster, tmp_path):
+def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster, tmp_path):
     job = stepped.Job(
         cluster.head.popen, tmp_path / "log", model_dir="job", workers=[1, 2], stall_secs=6
     )
@@ -100,6 +111,8 @@ def test_an_elastic_job_through_joins_a_loss_a_partition_and_a_drain(cluster, tm
     job.advance(3)
     assert_matches_keras(job.finish(), job.steps[-1])
 
+    assert_another_keras_is_named_at_start_up(cluster, fourth, tmp_path)
+
 
 def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path):
     one, other = (cluster.add("--num-cpus=2") for _ in range(2))
@@ -128,15 +141,3 @@ def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path
     one.run("ip", "route", "add", "blackhole", other.ip)
     with pytest.raises(AssertionError, match=f"problem: {one.ip} can't reach {other.ip}"):
         cluster.head.run(hosts.BIN / "raydist", "doctor")
-
-
-def test_a_host_with_another_keras_is_named_at_start_up(cluster, tmp_path):
-    record = tmp_path / "keras-3.1.0.dist-info"
-    record.mkdir()
-    (record / "METADATA").write_text("Metadata-Version: 2.1\nName: keras\nVersion: 3.1.0\n")
-    usual, odd = cluster.add(), cluster.add(path=str(tmp_path))
-    job = stepped.Job(cluster.head.popen, tmp_path / "log", model_dir="job", workers=2)
-    assert job.process.wait() == 1
-    said = job.log.read_text().splitlines()[-1]
-    assert f"ode {odd.ip} has " in said and f"ode {usual.ip} has " in said
-    assert re.search(r"has keras .*3\.1\.0.* Install the same version|keras 3\.1\.0, but", said)

@@ -6,65 +6,11 @@ import signal
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
-from test_cluster import eventually, is_gone
+from processes import PRELUDE, ROOT, command, eventually, is_gone, run
 
 from raydist.checkpoint.store import Store
-
-ROOT = Path(__file__).parents[2]
-
-PRELUDE = """
-import time, numpy as np, ray, raydist
-from ray.train import ScalingConfig
-
-def model_fn():
-    import keras
-    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    return model
-
-rows = {"x": np.linspace(0, 1, 40), "y": np.linspace(1, 0, 40)}
-data = raydist.Input(rows, label="y", batch_size=8)
-"""
-
-
-def command(tmp_path, body):
-    script = tmp_path / "script.py"
-    script.write_text(PRELUDE + textwrap.dedent(body))
-    return [sys.executable, str(script)]
-
-
-def run(arguments, tmp_path, **environment):
-    clean = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("TF_", "RAY_ENABLE"))
-    }
-    out, err = tmp_path / "stdout.log", tmp_path / "stderr.log"
-    try:
-        with out.open("w") as stdout, err.open("w") as stderr:
-            done = subprocess.run(
-                arguments,
-                cwd=tmp_path,
-                env={**clean, **environment},
-                stdout=stdout,
-                stderr=stderr,
-                timeout=400,
-            )
-        assert done.returncode == 0
-    except BaseException as error:
-        # Also when the test's time is up, which is when the output is needed most.
-        error.add_note(out.read_text() + err.read_text())
-        raise
-    done.stdout, done.stderr = out.read_text(), err.read_text()
-    return done
-
-
-def test_importing_raydist_loads_neither_tensorflow_nor_ray(tmp_path):
-    code = "import sys, raydist; print(*{'ray', 'tensorflow', 'keras'} & set(sys.modules))"
-    assert run([sys.executable, "-c", code], tmp_path).stdout.strip() == ""
 
 
 def test_digits_reaches_95_percent_with_no_noise(tmp_path):
@@ -79,7 +25,6 @@ def test_digits_reaches_95_percent_with_no_noise(tmp_path):
 ON_TWO_CPUS = 'ray.init(address="local", num_cpus=2, include_dashboard=False)'
 
 
-@pytest.mark.slow
 def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
     body = f"""
     {ON_TWO_CPUS}
@@ -94,7 +39,6 @@ def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
     assert re.search(r"steps 10\n(.*\n)*rows 21\n", run(command(tmp_path, body), tmp_path).stdout)
 
 
-@pytest.mark.slow
 def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
     body = """
     import signal
@@ -117,7 +61,6 @@ def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
     eventually(lambda: is_gone(pid))
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_short_soak(tmp_path):
     """A kill, a freeze, a resize, and a `kill -9` of the driver, which must leave no worker."""
@@ -161,3 +104,33 @@ def test_the_embedded_ray_listens_on_loopback_only(tmp_path):
         run(arguments, tmp_path, RAY_USAGE_STATS_ENABLED="1").stdout
         == "['127.0.0.1'] False\nreporter False\n"
     )
+
+
+def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
+    from jupyter_client.manager import run_kernel
+
+    cell = """
+    def spec_fn():
+        def train_step(batch):
+            loss = 0.0
+            if batch.step > 4:  # AutoGraph needs the cell's source for this.
+                loss = 1.0
+            return loss
+        return raydist.ModelSpec(train_step=train_step)
+
+    with raydist.Trainer(spec_fn, "job", scaling=ScalingConfig()) as trainer:
+        print("sum", sum(trainer.train(data, epochs=2).history["loss"].to_pylist()))
+    """
+    said = []
+    with run_kernel(cwd=tmp_path) as client:
+        client.execute_interactive(PRELUDE, timeout=60)
+        reply = client.execute_interactive(
+            textwrap.dedent(cell),
+            timeout=120,
+            output_hook=lambda each: said.append(each["content"]),
+        )
+    assert reply["content"]["status"] == "ok", reply["content"]
+    output = "".join(each["text"] for each in said if each.get("name") == "stdout")
+    assert "\r100%|" in output
+    assert "step 10/10" in output
+    assert "sum 5.0" in output

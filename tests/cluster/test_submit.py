@@ -15,11 +15,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from test_cluster import eventually
-from test_scripts import PRELUDE, ROOT
-from test_store import free_ports
+from processes import PRELUDE, ROOT, eventually, free_ports
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.timeout(200)]
 
 # Ray's real autoscaler, whose provider starts nodes as local processes.
 HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"

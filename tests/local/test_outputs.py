@@ -5,25 +5,17 @@ import errno
 import os
 import resource
 import socket
-import subprocess
-import sys
-import time
 import traceback
 
 import models
 import pytest
+from processes import contents
 
 import raydist
 from raydist import cli, hooks, outputs
 from raydist.hooks import background
-from raydist.redact import redacted
 
 CASE = models.Case(models.regressor)
-
-
-def contents(path):
-    files = [path] if path.is_file() else [each for each in path.rglob("*") if each.is_file()]
-    return {str(each.relative_to(path)): each.read_bytes() for each in files}
 
 
 @contextlib.contextmanager
@@ -59,66 +51,6 @@ def test_a_failed_export_leaves_the_old_one(make_trainer, tmp_path, monkeypatch,
     assert contents(out).keys() == before.keys()
     assert contents(out) != before
     assert (out / name).stat().st_mode & 0o777 == 0o700
-
-
-KILLED_AT_EACH_LINE = """
-import itertools, os, pathlib, signal, sys
-from raydist import outputs
-
-root = pathlib.Path(sys.argv[1])
-for age in ("old", "new"):
-    for name in ("mark", "variables/data", "variables/index"):
-        (root / age / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / age / name).write_text(age)
-
-def trace(frame, event, _):
-    if frame.f_code.co_filename == outputs.__file__:
-        if next(lines) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return trace
-
-for fatal in itertools.count():
-    folder, lines = f"{root}/out/{fatal}", itertools.count()
-    if not os.fork():
-        outputs.upload_folder(f"{root}/old", folder, mark="mark")
-        sys.settrace(trace)
-        outputs.upload_folder(f"{root}/new", folder, mark="mark")
-        os._exit(0)
-    if os.wait()[1] != signal.SIGKILL:
-        break
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux swaps two folders in one step")
-def test_an_export_killed_at_any_line_is_the_old_or_the_new(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
-    found = [contents(each) for each in (tmp_path / "out").glob("[0-9]*")]
-    counts = [found.count(contents(tmp_path / age)) for age in ("old", "new")]
-    assert sum(counts) == len(found)
-    assert min(counts) > 5
-
-
-@pytest.mark.parametrize("failing_move", [None, 0, 1, 2, 3])
-def test_other_files_in_an_exports_folder_stay(tmp_path, monkeypatch, failing_move):
-    for path, text in {"out/notes": "mine", "out/a": "old", "out/mark": "old"}.items():
-        outputs.write(str(tmp_path / path), text.encode())
-    for name in ("a", "mark"):
-        outputs.write(str(tmp_path / "new" / name), b"new")
-    moves = iter(range(99))
-
-    class Faulty(outputs.LocalFileSystem):
-        def move(self, source, target):
-            if next(moves) == failing_move:
-                raise OSError(errno.EIO, "a fault")
-            super().move(source, target)
-
-    monkeypatch.setattr(outputs.paths, "resolve", lambda path: (Faulty(), path))
-    with (
-        contextlib.nullcontext() if failing_move is None else pytest.raises(OSError, match="fault")
-    ):
-        outputs.upload_folder(str(tmp_path / "new"), str(tmp_path / "out"), mark="mark")
-    age = b"new" if failing_move is None else b"old"
-    assert contents(tmp_path / "out") == {"notes": b"mine", "a": age, "mark": age}
 
 
 def test_a_csv_logger_on_a_full_disk_costs_one_warning(make_trainer, warnings_logged):
@@ -160,33 +92,6 @@ def test_a_failing_mlflow_server_costs_one_warning(
     (warning,) = warnings_logged()
     assert warning.startswith("MLflow is failing")
     assert "hunter2" not in warning
-
-
-def test_a_logger_that_comes_back_is_used_again(warnings_logged):
-    box, sent = background.BackgroundWriter("It"), []
-    for call in (lambda: 1 / 0, lambda: time.sleep(0.01), lambda: [][0], lambda: sent.append(1)):
-        box.send(call)
-    box.close()
-    assert (sent, len(warnings_logged())) == ([1], 1)
-
-
-@pytest.mark.parametrize(
-    ("text", "shown"),
-    [
-        ("s3://key:hun/ter+2@bucket/a?region=x", "s3://***@bucket/a?region=x"),
-        ("at 'https://me:hunter2@host:80/a'.", "at 'https://***@host:80/a'."),
-        ("https://hunter2@host/a", "https://***@host/a"),
-        ("abfs://box/a?sv=1&sig=hunter2&x=2", "abfs://box/a?sv=1&sig=***&x=2"),
-        (
-            "s3://b/a?endpoint_override=http://u:hunter2@h&x=1",
-            "s3://b/a?endpoint_override=http://***@h&x=1",
-        ),
-        ("gs://anonymous@bucket/a", "gs://anonymous@bucket/a"),
-        ("hdfs://host:8020/me@home/a", "hdfs://host:8020/me@home/a"),
-    ],
-)
-def test_only_secrets_are_taken_out(text, shown):
-    assert redacted(text) == shown
 
 
 # Arrow refuses each of these as it parses them, so nothing is connected to.

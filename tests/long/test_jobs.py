@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from test_scripts import ROOT, run
+from processes import ROOT, run
 
 import raydist
 from raydist.checkpoint.store import Store
@@ -64,14 +64,12 @@ def test_the_threshold_equals_numpys(make_trainer, workers, eager):
     )
 
 
-@pytest.mark.slow
 def test_anomalies_are_flagged(job):
     anomalies, normal = map(float, re.findall(r"([\d.]+)%", job("anomaly_threshold.py")))
     assert anomalies > 50
     assert normal < 5
 
 
-@pytest.mark.slow
 def test_the_gan_learns_how_pixels_vary(job):
     mean, spread = map(float, re.findall(r"off by ([\d.]+)", job("gan.py")))
     # Untrained, they are 0.3 and 0.15.
@@ -96,7 +94,6 @@ def test_wide_and_deep_exports_a_model_that_takes_raw_rows(job, tmp_path):
     assert list(np.argmax(scores["prediction"], axis=1)) == [0, 1, 2]
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 @needs_fashion
 def test_fashion_mnist_learns_in_one_epoch(job):
@@ -104,7 +101,6 @@ def test_fashion_mnist_learns_in_one_epoch(job):
     assert float(re.search(r"([\d.]+)%", job("fashion_mnist.py", "--epochs", "1"))[1]) >= 80
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_tune_stops_a_trial_and_frees_its_workers(tmp_path):
     """The cluster holds one trial at a time, so each starts only if the last one's workers are gone."""

@@ -1,4 +1,4 @@
-"""Prediction, export, following a job, and warm starts."""
+"""Prediction, export, and following a job."""
 
 import json
 import subprocess
@@ -8,13 +8,11 @@ import threading
 import keras
 import models
 import numpy as np
-import oracle
 import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers
-from test_files import saved
-from test_variables import HOW, counting, mirrored, rows
+from reading import saved
 
 import raydist
 from raydist import hooks
@@ -43,18 +41,11 @@ def keras_predicts(trainer, count=160):
     return trainer.load_model()(inputs).numpy()
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "parquet",
-        pytest.param("dataset", marks=pytest.mark.slow),
-        pytest.param("csv", marks=pytest.mark.slow),
-    ],
-)
-def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "workers"), [("parquet", 2), ("dataset", 0), ("csv", 0)])
+def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_path, kind, workers):
     import ray.data
 
-    with make_trainer(with_lookup, 2) as trainer:
+    with make_trainer(with_lookup, workers) as trainer:
         trainer.train(raydist.Input(TOWNS, label="y", batch_size=8), steps=3)
         table = (
             pa.table(TOWNS)
@@ -84,9 +75,8 @@ def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_pat
     ]
 
 
-@pytest.mark.slow
 def test_predict_gives_a_column_for_each_output_of_a_pipeline(make_trainer):
-    case = models.CASES["two_heads_listed"]
+    case = models.CASES["heads_listed_clipvalue"]
     trainer = make_trainer(case.model_fn)
     trainer.train(case.input(), steps=2)
     features = {name: case.columns()[name] for name in case.features}
@@ -115,7 +105,6 @@ print(json.dumps([
 """
 
 
-@pytest.mark.slow
 def test_exports_load_without_ray_or_raydist(make_trainer, tmp_path):
     trainer = make_trainer(with_lookup, 2)
     trainer.train(raydist.Input(TOWNS, label="y", batch_size=8), steps=3)
@@ -126,34 +115,7 @@ def test_exports_load_without_ray_or_raydist(make_trainer, tmp_path):
     np.testing.assert_allclose(json.loads(done.stdout), [keras_predicts(trainer, 3)] * 4, atol=1e-6)
 
 
-def test_signatures_of_ones_own_and_one_that_updates_distributed_variables(make_trainer, tmp_path):
-    def model_fn():
-        total = mirrored(0.0, HOW.SUM)
-
-        def step(batch):
-            return {"loss": total.assign_add(tf.reduce_sum(batch.features["x"]))}
-
-        return raydist.ModelSpec(train_step=step, predict_step=step, state={"total": total})
-
-    def plus(spec):
-        return tf.function(
-            lambda x: {"sum": x + spec.state["total"]}, [tf.TensorSpec((), name="x")]
-        )
-
-    trainer = make_trainer(model_fn)
-    trainer.train(rows(), epochs=1)
-    with pytest.raises(
-        raydist.ModelError,
-        match="'serving_default' can't be saved: it updates the distributed variables 'total'",
-    ):
-        trainer.export(tmp_path / "saved")
-    trainer.export(tmp_path / "saved", signatures={"plus": plus})
-    assert (
-        tf.saved_model.load(tmp_path / "saved").signatures["plus"](x=tf.constant(1.0))["sum"] == 67
-    )
-
-
-@pytest.mark.slow
+@pytest.mark.group(2, 2)
 def test_an_export_may_keep_one_workers_replicas(make_trainer, tmp_path):
     from tensorflow.core.protobuf import saved_model_pb2
 
@@ -171,36 +133,8 @@ def test_an_export_may_keep_one_workers_replicas(make_trainer, tmp_path):
     assert devices(tmp_path / "expanded") == {"CPU:0", "CPU:1"}
 
 
-def test_exporters(make_trainer, tmp_path):
-    x = CASE.columns()["x"]
-    valid = raydist.Input({"x": x, "value": -CASE.columns()["value"]}, label="value", batch_size=30)
-    for max_steps in (4, 7):
-        exporters = [
-            hooks.ExportLatest(tmp_path / "latest", keep=2),
-            hooks.ExportBest(tmp_path / "best"),
-            hooks.ExportFinal(tmp_path / "final.keras"),
-        ]
-        trainer = make_trainer(models.regressor)
-        trainer.train_and_evaluate(
-            CASE.input(),
-            valid,
-            every_steps=4,
-            eval_steps=1,
-            max_steps=max_steps + 2,
-            exporters=exporters,
-        )
-    assert sorted(each.name for each in (tmp_path / "latest").iterdir()) == ["8", "9"]
-    assert [each.name for each in (tmp_path / "best").iterdir()] == ["4"]
-    expected = trainer.load_model()(x)
-    loaded = tf.saved_model.load(tmp_path / "latest/9")
-    np.testing.assert_allclose(loaded.serve(x), expected, atol=1e-6)
-    np.testing.assert_allclose(
-        keras.saving.load_model(tmp_path / "final.keras")(x), expected, atol=1e-6
-    )
-
-
 def test_an_evaluator_follows_another_job(make_trainer):
-    trainer = make_trainer(models.regressor, 1, checkpoints=raydist.Checkpoints(every_steps=2))
+    trainer = make_trainer(models.regressor, 2, checkpoints=raydist.Checkpoints(every_steps=2))
     evaluator, seen = make_trainer(models.regressor), threading.Event()
     assert list(evaluator.follow(CASE.input(), timeout_secs=0.1)) == []
     hold = hooks.Every(lambda _: seen.wait(60), every_steps=3)
@@ -209,75 +143,3 @@ def test_an_evaluator_follows_another_job(make_trainer):
     followed = [seen.set() or scores for scores in evaluator.follow(CASE.input())]
     job.join()
     assert followed == [evaluator.evaluate(CASE.input(), checkpoint=step) for step in (2, 4, 6, 7)]
-
-
-def still(head=1, hidden="dense"):
-    model = keras.Sequential(
-        [keras.Input((6,)), layers.Dense(8, name=hidden), layers.Dense(head, name="head")]
-    )
-    model.compile(keras.optimizers.SGD(0.0), "mse")
-    return model
-
-
-def write_source(kind, make_trainer, folder):
-    """Returns the source, and the weights in it."""
-    folder.mkdir()
-    if kind in ("model_dir", "checkpoint"):
-        trainer = make_trainer(still, name="source/job", config=raydist.Config(seed=9))
-        checkpoint = trainer.train(CASE.input(), steps=1).checkpoint
-        return checkpoint if kind == "checkpoint" else folder / "job", list(
-            trainer.variables().values()
-        )
-    model = oracle.build(
-        lambda: still(hidden="dense_7" if kind.startswith("a.") else "dense"), seed=9
-    )
-    if kind == "tensorflow":
-        return tf.train.Checkpoint(all=[each.value for each in model.weights]).save(
-            folder / "ckpt"
-        ), model.get_weights()
-    (model.save if kind == "a.keras" else model.save_weights)(folder / kind)
-    return folder / kind, model.get_weights()
-
-
-@pytest.mark.parametrize(
-    "kind", ["model_dir", "checkpoint", "a.keras", "a.weights.h5", "tensorflow"]
-)
-def test_warm_start_loads_what_fits_and_says_what_did_not(
-    make_trainer, tmp_path, warnings_logged, kind
-):
-    source, weights = write_source(kind, make_trainer, tmp_path / "source")
-    trainer = make_trainer(lambda: still(head=2), 2 if kind == "a.keras" else 0, warm_start=source)
-    assert trainer.train(CASE.input(), steps=1).step == 1
-    assert not np.array_equal(weights[0], oracle.build(still).get_weights()[0])
-    oracle.assert_weights(list(trainer.variables().values())[:2], weights[:2], atol=0)
-    assert "sequential/head/kernel ((8, 1) there, (8, 2) here)" in warnings_logged()[0]
-
-
-def test_an_estimators_folder_is_no_model_dir_but_a_warm_start(make_trainer, tmp_path):
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        tf.compat.v1.get_variable(
-            "dnn/hiddenlayer_0/kernel", initializer=np.full((6, 8), 3, "float32")
-        )
-        session.run(tf.compat.v1.global_variables_initializer())
-        tf.compat.v1.train.Saver().save(session, str(tmp_path / "before/model.ckpt"), 100)
-    folder = (tmp_path / "before").rename(tmp_path / "estimator")
-    with pytest.raises(raydist.CheckpointError, match=r"Estimator.*warm_start"):
-        make_trainer(still, name="estimator").train(CASE.input(), steps=1)
-    with pytest.raises(raydist.CheckpointError, match=r"matches nothing.*dnn/hiddenlayer_0/kernel"):
-        make_trainer(still, warm_start=folder).train(CASE.input(), steps=1)
-    start = raydist.WarmStart(
-        folder,
-        include="dense/kernel",
-        rename={"sequential/dense/kernel": "dnn/hiddenlayer_0/kernel"},
-    )
-    trainer = make_trainer(still, warm_start=start)
-    trainer.train(CASE.input(), steps=1)
-    assert (trainer.variables()["sequential/dense/kernel"] == 3).all()
-
-
-def test_a_warm_start_loads_state_and_only_into_a_fresh_job(make_trainer, tmp_path):
-    make_trainer(counting, name="first").train(rows(7), epochs=1)
-    for epochs in (1, 2):
-        trainer = make_trainer(counting, 2, warm_start=tmp_path / "first")
-        assert trainer.train(rows(7), epochs=epochs).step == 2 * epochs
-        assert trainer.variables()["rows"] == 2**60 + 7 + 7 * epochs

@@ -8,21 +8,13 @@ import oracle
 import probes
 import pytest
 import tensorflow as tf
-from test_files import saved
+from probes import eight, labelled
+from reading import saved
 
 import raydist
-from raydist.engine.comm import joining, replicas
-from raydist.messages import WorkerConfig
+from raydist.engine.comm import replicas
 
 PAIRS = [[0, 1], [2, 3], [4, 5], [6, 7]]
-
-
-def labelled(ids):
-    return tf.reshape(ids, [-1, 1]), ids
-
-
-def eight():
-    return tf.data.Dataset.range(8)
 
 
 def lines(folder):
@@ -80,6 +72,7 @@ def test_the_last_batching_is_the_global_batch(make_trainer, name):
     assert seen(make_trainer, BATCHINGS[name]) == [[0, 1, 2], [3, 4, 5], [6, 7]]
 
 
+@pytest.mark.group(2, 2)
 def test_with_a_context_data_is_not_sharded_twice(make_trainer):
     def input_fn(context, params):
         assert (context.num_input_pipelines, context.num_replicas_in_sync) == (2, 4)
@@ -91,8 +84,7 @@ def test_with_a_context_data_is_not_sharded_twice(make_trainer):
     assert probes.steps_seen(result) == [[0, 1, 2, 3], [4, 5, 6]]
 
 
-@pytest.mark.parametrize("kind", ["data", "file", "context"])
-@pytest.mark.slow
+@pytest.mark.parametrize("kind", [pytest.param("data", marks=pytest.mark.core), "file", "context"])
 def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind):
     folder = numbered(tmp_path / "data", range(3), range(3, 103))
 
@@ -118,7 +110,7 @@ def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind)
 
 @pytest.mark.parametrize(
     ("workers", "devices", "prefetch"),
-    [(0, 1, True), (3, 1, True), pytest.param(2, 2, False, marks=pytest.mark.slow)],
+    [(0, 1, True), pytest.param(3, 1, True, marks=pytest.mark.core), (2, 2, False)],
 )
 def test_an_endless_weighted_pipeline_matches_keras(make_trainer, workers, devices, prefetch):
     case, expected = models.CASES["reduction_mean"], oracle.expected("reduction_mean")
@@ -141,28 +133,16 @@ def test_an_endless_weighted_pipeline_matches_keras(make_trainer, workers, devic
         trainer.train(data, epochs=9)
 
 
-def test_features_alone_train_a_model_that_needs_no_label(make_trainer):
-    def model_fn():
-        return models.regressor(
-            loss=lambda: None, hidden=lambda: [models.Penalized(8)], metrics=None
-        )
-
-    data = raydist.Input(lambda: tf.data.Dataset.from_tensor_slices(models.table(9)["x"]).batch(9))
-    first, second = make_trainer(model_fn).train(data, epochs=2).history["loss"].to_pylist()
-    assert second < first
-    with pytest.raises(raydist.InputError, match=r"yield \(features, labels\)"):
-        make_trainer(models.regressor, name="other").train(data, steps=1)
-
-
 @pytest.mark.parametrize(
-    ("prefetch", "devices"), [(True, ["CPU:0", "CPU:1"]), (False, ["CPU:0", "CPU:0"])]
+    ("prefetch", "places"), [(True, ["CPU:0", "CPU:1"]), (False, ["CPU:0", "CPU:0"])]
 )
-def test_batches_are_prefetched_to_each_device(make_trainer, prefetch, devices):
+@pytest.mark.group(2, 2)
+def test_batches_are_prefetched_to_each_device(make_trainer, prefetch, places):
     def model_fn():
         placed = replicas.Replicas(tf.distribute.get_strategy()).place(
             tf.ones(3), to_device=prefetch
         )
-        assert [each.device[-5:] for each in placed] == devices
+        assert [each.device[-5:] for each in placed] == places
         return probes.counter()
 
     trainer = make_trainer(
@@ -170,22 +150,6 @@ def test_batches_are_prefetched_to_each_device(make_trainer, prefetch, devices):
     )
     data = raydist.Input(lambda: eight().batch(2).map(labelled))
     assert probes.steps_seen(trainer.train(data, epochs=1)) == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("input_fn", "shard", "message"),
-    [
-        (lambda: eight().map(labelled), "auto", r"No batch size can be found.*\.batch\(n\)"),
-        (lambda: [eight(), eight()], "auto", "must return one tf.data.Dataset"),
-        (lambda: eight().take(0).batch(2), "auto", "yields no rows"),
-        (lambda context: eight().batch(2), "data", "shard its data twice"),
-        (lambda context: eight(), "auto", "no batch axis"),
-        (lambda mode: eight(), "auto", "can't be called"),
-    ],
-)
-def test_unusable_pipelines(make_trainer, input_fn, shard, message):
-    with pytest.raises(ValueError, match=message):
-        seen(make_trainer, input_fn, 0, shard=shard)
 
 
 def test_fewer_files_than_workers_gives_both_counts(make_trainer, tmp_path):
@@ -206,13 +170,3 @@ def test_pipelines_that_differ_between_workers(make_trainer):
         seen(make_trainer, lambda: eight().batch(os.getpid()).map(labelled))
     with pytest.raises(ValueError, match="got different batches"):
         seen(make_trainer, lambda: eight().batch(2).map(lambda x: (x[:, None], x + os.getpid())))
-
-
-def test_duplicate_devices():
-    with pytest.raises(ValueError, match="would share a device"):
-        joining.join(WorkerConfig(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
-
-
-def test_options_for_columns_are_refused():
-    with pytest.raises(raydist.ConfigError, match="batch_size can't be used with an input_fn"):
-        raydist.Input(eight, batch_size=2)

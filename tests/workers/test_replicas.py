@@ -206,6 +206,7 @@ def test_the_drivers_dtype_policy_reaches_workers(make_trainer):
     assert keras.config.dtype_policy().name == "float32"
 
 
+@pytest.mark.core
 def test_evaluate_counts_each_of_101_rows_once_on_3_workers(make_trainer):
     def model_fn():
         model = keras.Sequential([keras.Input((6,)), models.Fragile(), layers.Dense(1, "sigmoid")])
@@ -223,31 +224,3 @@ def test_evaluate_counts_each_of_101_rows_once_on_3_workers(make_trainer):
     )
     assert scores == pytest.approx({**expected, "seen": 101, "rows": 101, "step": 3}, abs=1e-5)
     assert (first["seen"], first["rows"]) == (20, 20)
-
-
-class BytesSent(raydist.Hook):
-    def __init__(self, path):
-        self.path = path
-
-    def begin(self, context):
-        self.before = context._engine.net.replicas.ring.sent
-
-    def end(self, context):
-        self.path.write_text(str(context._engine.net.replicas.ring.sent - self.before))
-
-
-def test_bytes_sent_grow_with_the_rows_touched_and_not_with_the_table(make_trainer, tmp_path):
-    def sent(table, batch_size):
-        def model_fn():
-            model = keras.Sequential([keras.Input((), dtype="int64"), layers.Embedding(table, 64)])
-            model.compile("sgd", "mse")
-            return raydist.ModelSpec(model, chief_hooks=[BytesSent(tmp_path / "sent")])
-
-        rows = {"id": np.arange(batch_size), "y": np.ones((batch_size, 64), "float32")}
-        trainer = make_trainer(model_fn, 2, name=f"{table}-{batch_size}")
-        trainer.train(raydist.Input(rows, label="y", batch_size=batch_size), steps=1)
-        return int((tmp_path / "sent").read_text())
-
-    small = sent(1000, 100)
-    assert sent(100_000, 100) == small
-    assert sent(1000, 1000) == pytest.approx(10 * small, rel=0.02)

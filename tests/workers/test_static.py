@@ -1,27 +1,17 @@
 """The static-shape step that TPUs take, on CPUs: compiled by XLA, and on several logical devices."""
 
 import dataclasses
-import sys
 
 import models
 import oracle
 import pytest
-import test_steps
-from ray.train import ScalingConfig
-from test_same_answer import check
-from test_scripts import ROOT, run
+import specs
 
 import raydist
-from raydist import trainer
 
-pytestmark = pytest.mark.slow
-ON_ONE_CORE = ["class_weights", "reduction_sum", "sorted_labels", "ema"]
-ON_FOUR = [
-    "reduction_mean_with_sample_weight",
-    "masked_weighted",
-    "sparse_uneven",
-    "two_heads_listed",
-]
+pytestmark = pytest.mark.group(1, 1)
+ON_ONE_CORE = ["class_weights_schedule", "reduction_sum", "sorted_labels", "ema"]
+ON_FOUR = ["masked_weighted", "sparse_uneven", "heads_listed_clipvalue"]
 
 
 @pytest.fixture
@@ -36,14 +26,16 @@ def make_static(make_trainer):
     return make
 
 
-@pytest.mark.parametrize("name", ON_ONE_CORE + ON_FOUR)
-def test_padded_batches_match_keras(make_static, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "devices"), [*((name, 1) for name in ON_ONE_CORE), *((name, 4) for name in ON_FOUR)]
+)
+def test_padded_batches_match_keras(make_static, monkeypatch, name, devices):
     # The last batch of each epoch has two rows.
     case = models.CASES[name]
     monkeypatch.setitem(
         models.CASES, f"{name}, padded", dataclasses.replace(case, rows=4 * case.batch_size + 2)
     )
-    check(make_static, f"{name}, padded", 1, 4 if name in ON_FOUR else 1)
+    oracle.assert_matches_keras(make_static, f"{name}, padded", 1, devices)
 
 
 def test_a_run_longer_than_one_launch_with_an_add_loss_and_no_padding(make_static):
@@ -57,11 +49,12 @@ def test_a_run_longer_than_one_launch_with_an_add_loss_and_no_padding(make_stati
     oracle.assert_weights(made.variables(), model.get_weights())
 
 
+@pytest.mark.group(1, 4)
 def test_a_custom_step_masks_by_its_weights(make_static):
-    made = make_static(test_steps.taking_turns, devices=4)
+    made = make_static(specs.taking_turns, devices=4)
     history = made.train(models.Case(None, rows=50).input(), max_steps=5).history
     assert history["seen"].to_pylist() == [12, 12, 12, 12, 2]
-    test_steps.assert_took_turns(made, 5)
+    specs.assert_took_turns(made, 5)
 
 
 class OnlyInTraining(models.layers.Layer):
@@ -87,18 +80,3 @@ def test_models_that_padding_would_change_are_told_to_drop_the_remainder(
         make_static(lambda: models.regressor(**options)).train(
             models.Case(None, rows=50).input(), epochs=1
         )
-
-
-def test_a_slice_of_several_hosts_is_refused_by_name():
-    scaling = ScalingConfig(
-        use_tpu=True, num_workers=2, topology="2x2x2", accelerator_type="TPU-V4"
-    )
-    with pytest.raises(raydist.ConfigError, match=r"TPU-V4 2x2x2 .* takes 2 hosts"):
-        trainer.from_scaling(scaling)
-
-
-def test_steps_trace_under_the_real_tpu_strategy(tmp_path):
-    """One fused sum, and further ones for a masked loss's divisor and for sparse rows."""
-    names = ["adam", "masked_weighted", "sparse_adam"]
-    done = run([sys.executable, ROOT / "tests/tpu_trace.py", tmp_path, *names], tmp_path)
-    assert done.stdout.split() == ["1", "4", "3"]

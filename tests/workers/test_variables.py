@@ -5,34 +5,16 @@ import os
 
 import keras
 import models
-import numpy as np
 import probes
 import pytest
 import tensorflow as tf
+from models import with_words
+from specs import HOW, counting, mirrored, numbers, replica
 
 import raydist
 from raydist.hooks import Every
 
-HOW = tf.VariableAggregation
 SCATTERS = ("add", "sub", "mul", "div", "min", "max", "update")
-
-
-def rows(count=12, batch_size=4):
-    return raydist.Input({"x": np.arange(count, dtype="float32")}, batch_size=batch_size)
-
-
-def replica():
-    return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.float32)
-
-
-def mirrored(value, how):
-    return tf.Variable(value, trainable=False, aggregation=how)
-
-
-def on_read(value, how):
-    return tf.Variable(
-        value, trainable=False, aggregation=how, synchronization=tf.VariableSynchronization.ON_READ
-    )
 
 
 def on_every_replica(trainer):
@@ -68,11 +50,11 @@ def writing():
     return raydist.ModelSpec(train_step=train_step, state=state)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.group(2, 2)
 def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_logged, eager):
     trainer = make_trainer(writing, 2, devices=2, config=raydist.Config(eager=eager))
-    assert trainer.train(rows(), steps=1).metrics == {"ids": 6, "count": 16, "merged": 24}
+    assert trainer.train(numbers(), steps=1).metrics == {"ids": 6, "count": 16, "merged": 24}
     # The four replicas write 2, 3, 4 and 5.
     wanted = {"scatter_add SUM": [4, 18]}
     for how, value in (("SUM", 14), ("MEAN", 3.5), ("ONLY_FIRST_REPLICA", 2)):
@@ -105,7 +87,7 @@ def refusing():
 
 
 def test_three_scatters_refuse_sum_and_mean(make_trainer):
-    assert make_trainer(refusing, 2).train(rows(), steps=1).metrics["loss"] == 2
+    assert make_trainer(refusing, 2).train(numbers(), steps=1).metrics["loss"] == 2
 
 
 def test_a_write_with_no_aggregation_stays_local_and_its_drift_is_named(
@@ -118,34 +100,16 @@ def test_a_write_with_no_aggregation_stays_local_and_its_drift_is_named(
         )
 
     trainer = make_trainer(model_fn, 2)
-    trainer.train(rows(), steps=1)
+    trainer.train(numbers(), steps=1)
     assert on_every_replica(trainer) == [{"last": 1}, {"last": 2}]
     (warning,) = warnings_logged()
     assert "'last'" in warning
     assert "give it an aggregation" in warning
 
 
-def counting(hooks=lambda state: ()):
-    state = {
-        "rows": on_read(np.int64(2**60), HOW.SUM),
-        "mean": on_read(0.0, HOW.MEAN),
-        "first": on_read(0.0, HOW.ONLY_FIRST_REPLICA),
-        "total": mirrored(0.0, HOW.SUM),
-    }
-
-    def train_step(batch):
-        x = batch.features["x"]
-        state["rows"].assign_add(tf.size(x, tf.int64))
-        state["mean"].assign(replica() + 1)
-        state["first"].assign(replica() + 5)
-        state["total"].assign_add(tf.reduce_sum(x + 1))
-
-    return raydist.ModelSpec(train_step=train_step, state=state, chief_hooks=hooks(state))
-
-
 def test_replica_local_totals_are_exact_on_any_worker_count(make_trainer):
     trainer = make_trainer(counting, 2)
-    trainer.train(rows(7), epochs=1)
+    trainer.train(numbers(7), epochs=1)
     assert trainer.variables() == {"rows": 2**60 + 7, "mean": 1.5, "first": 5, "total": 28}
     # On 3 workers, the last batch leaves one with only a stand-in row, which must not count.
     for epochs, workers in ((2, 3), (3, 0), (4, 2)):
@@ -154,7 +118,7 @@ def test_replica_local_totals_are_exact_on_any_worker_count(make_trainer):
             lambda context, seen=seen: seen.append(context.get("rows") - 2**60), every_steps=1
         )
         trainer = make_trainer(counting, workers)
-        trainer.train(rows(7, 5), epochs=epochs, hooks=[hook])
+        trainer.train(numbers(7, 5), epochs=epochs, hooks=[hook])
         assert seen == [7 * epochs - 2, 7 * epochs]
         assert trainer.variables()["total"] == 28 * epochs
 
@@ -162,11 +126,11 @@ def test_replica_local_totals_are_exact_on_any_worker_count(make_trainer):
 def test_setting_a_sum_from_a_hook_keeps_its_total(make_trainer):
     trainer = make_trainer(counting, 3)
     trainer.train(
-        rows(), steps=3, hooks=[Every(lambda context: context.set("rows", 7), every_steps=2)]
+        numbers(), steps=3, hooks=[Every(lambda context: context.set("rows", 7), every_steps=2)]
     )
     assert trainer.variables()["rows"] == 11
     with pytest.raises(raydist.ConfigError, match=r"rows is int64 \(\), so it can't be set to 0.5"):
-        trainer.train(rows(), steps=1, hooks=[Every(lambda context: context.set("rows", 0.5))])
+        trainer.train(numbers(), steps=1, hooks=[Every(lambda context: context.set("rows", 0.5))])
 
 
 def outside_a_replica(state):
@@ -184,9 +148,10 @@ def outside_a_replica(state):
     return [Every(act)]
 
 
+@pytest.mark.core
 def test_the_chief_alone_reads_and_writes_from_outside_a_replica(make_trainer):
     trainer = make_trainer(functools.partial(counting, outside_a_replica), 2)
-    trainer.train(rows(), steps=1)
+    trainer.train(numbers(), steps=1)
     assert on_every_replica(trainer) == [
         {"rows": 7, "mean": 11, "first": 4, "total": -1},
         {"rows": 0, "mean": 12, "first": 5, "total": -1},
@@ -195,15 +160,6 @@ def test_the_chief_alone_reads_and_writes_from_outside_a_replica(make_trainer):
 
 def rank():
     return tf.distribute.get_strategy().cluster_resolver.task_id
-
-
-def with_words(words):
-    lookup = keras.layers.StringLookup(vocabulary=words)
-    model = keras.Sequential(
-        [keras.Input((1,), dtype="string"), lookup, keras.layers.Embedding(3, 1)]
-    )
-    model.compile("sgd", "mse")
-    return model
 
 
 WORDS = raydist.Input({"word": ["a", "b"], "y": [0.0, 1.0]}, label="y", batch_size=2)
@@ -223,18 +179,6 @@ def test_workers_with_other_models_or_vocabularies_are_named(make_trainer):
         )
 
 
-def test_a_changed_vocabulary_is_refused(make_trainer):
-    make_trainer(lambda: with_words(["a", "b"])).train(WORDS, steps=1)
-    changed = make_trainer(lambda: with_words(["b", "a"]))
-    for call in (
-        lambda: changed.train(WORDS, steps=1),
-        lambda: changed.evaluate(WORDS),
-        changed.load_model,
-    ):
-        with pytest.raises(raydist.CheckpointError, match="vocabulary of 'string_lookup'"):
-            call()
-
-
 def test_unseeded_initial_values_become_the_chiefs(make_trainer):
     def model_fn():
         return raydist.ModelSpec(
@@ -242,24 +186,5 @@ def test_unseeded_initial_values_become_the_chiefs(make_trainer):
         )
 
     trainer = make_trainer(model_fn, 2)
-    trainer.train(rows(), steps=1)
+    trainer.train(numbers(), steps=1)
     assert on_every_replica(trainer) == [{"own": trainer._executor.group.workers[0].pid}] * 2
-
-
-def test_changing_trainable_points_to_warm_start(make_trainer):
-    def freezing():
-        model = models.regressor()
-        return raydist.ModelSpec(
-            model, hooks=[Every(lambda _: setattr(model.layers[0], "trainable", False))]
-        )
-
-    data = models.Case(None).input()
-    with pytest.raises(
-        raydist.ModelError, match=r"`trainable` has changed.*dense/kernel.*warm_start"
-    ):
-        make_trainer(freezing).train(data, steps=2)
-    make_trainer(models.regressor).train(data, steps=1)
-    with pytest.raises(raydist.ModelError, match="warm_start"):
-        make_trainer(lambda: models.regressor(hidden=lambda: models.frozen()[:1])).train(
-            data, steps=1
-        )

@@ -79,29 +79,6 @@ def test_hooks_fire_in_order_and_at_their_steps(make_trainer):
     assert [each["last_loss"] for each in every_run.metrics] == [losses[b - 1] for _, b in runs]
 
 
-def test_a_hook_stops_and_saves(make_trainer):
-    def act(context):
-        context.save() if context.step == 2 else context.stop()
-        assert [worker.rank for worker in context.workers] == [0, 1]
-        assert len({worker.pid for worker in context.workers}) == 2
-
-    trainer = make_trainer(CASE.model_fn, 2)
-    result = trainer.train(CASE.input(), hooks=[Recorder(act, every_steps=2)])
-    assert (result.step, result.stop_reason) == (4, "hook")
-    assert trainer.evaluate(CASE.input(), checkpoint=2)["step"] == 2
-
-
-def test_evaluating_from_a_hook_changes_nothing(make_trainer):
-    case, scores = models.CASES["ema"], []
-    hook = Recorder(lambda context: scores.append(context.evaluate(case.input())), every_steps=4)
-    trainer = make_trainer(case.model_fn, 2)
-    result = trainer.train(case.input(), max_steps=models.STEPS, hooks=[hook])
-    expected = oracle.expected("ema")
-    oracle.assert_weights(trainer.variables(), expected.weights)
-    assert result.metrics == pytest.approx(expected.epochs[-1], abs=1e-5)
-    assert scores[-1] == pytest.approx({**expected.scores, "step": 20, "rows": 60}, abs=1e-5)
-
-
 def test_end_runs_after_an_error_and_training_goes_on_from_the_checkpoint(make_trainer):
     def fail(context):
         raise KeyError("from the hook")

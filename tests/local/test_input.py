@@ -1,79 +1,15 @@
-"""Sources, how columns reach a model, and bad input."""
+"""How columns reach a model, and bad input."""
 
 import functools
 
 import keras
-import models
 import numpy as np
-import oracle
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from keras import layers
+from tables import CASE, COLUMNS, arrow, parquet
 
 import raydist
-from raydist.data import order
 from raydist.driver import executor
-
-CASE = models.CASES["adam"]
-COLUMNS = {name: CASE.columns()[name] for name in ("x", "value")}
-
-
-def arrow(columns):
-    return pa.table({name: list(values) for name, values in columns.items()})
-
-
-def parquet(folder, table, files=3, **options):
-    folder.mkdir()
-    for index, rows in enumerate(np.array_split(np.arange(len(table)), files)):
-        pq.write_table(table.take(rows), folder / f"part-{index}.parquet", **options)
-    (folder / "_SUCCESS").touch()
-    return folder
-
-
-def dataset():
-    import ray.data
-
-    from raydist import runtime
-
-    runtime.connect()
-    return ray.data.range(60, override_num_blocks=7).map_batches(
-        lambda batch, columns=COLUMNS: {
-            name: values[batch["id"]] for name, values in columns.items()
-        }
-    )
-
-
-@pytest.mark.parametrize(
-    ("kind", "workers"), [("parquet", 0), ("parquet", 2), ("list", 2), ("dataset", 2)]
-)
-def test_each_source_matches_keras(make_trainer, tmp_path, monkeypatch, kind, workers):
-    # Windows of two batches, so that an epoch takes several.
-    monkeypatch.setattr(order, "WINDOW_BYTES", 28 * 24)
-    monkeypatch.setattr(order, "CHUNKS_IN_WINDOW", 4)
-    folder = parquet(tmp_path / "it's [here]", arrow(COLUMNS), row_group_size=7)
-    source = {
-        "parquet": lambda: folder,
-        "list": lambda: sorted(folder.glob("part*")),
-        "dataset": dataset,
-    }[kind]()
-    trainer = make_trainer(CASE.model_fn, workers)
-    trainer.train(raydist.Input(source, label="value", batch_size=12), max_steps=models.STEPS)
-    oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
-
-
-def test_a_shuffled_parquet_source_has_the_order_of_the_same_arrays(make_trainer, tmp_path):
-    trainers = [
-        make_trainer(CASE.model_fn, 3, name="files"),
-        make_trainer(CASE.model_fn, name="arrays"),
-    ]
-    for trainer, source in zip(
-        trainers, (parquet(tmp_path / "data", arrow(COLUMNS)), COLUMNS), strict=True
-    ):
-        trainer.train(raydist.Input(source, label="value", batch_size=12, shuffle=True), epochs=4)
-    oracle.assert_weights(trainers[0].variables(), list(trainers[1].variables().values()))
-    with pytest.raises(AssertionError):
-        oracle.assert_weights(trainers[0].variables(), oracle.expected("adam").weights)
 
 
 def summing(*inputs, body=lambda x: x):
@@ -183,20 +119,6 @@ def test_bad_input_is_reported_before_any_worker_starts(
     )
     with pytest.raises(raydist.InputError, match=message):
         make_trainer(CASE.model_fn, 2).train(data, steps=1)
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_bad_value_is_reported_with_file_column_and_row(make_trainer, tmp_path, workers):
-    values = COLUMNS["x"].tolist()
-    values[53][2] = None
-    table = arrow(COLUMNS).set_column(0, "x", pa.array(values))
-    data = raydist.Input(
-        parquet(tmp_path / "data", table, row_group_size=7), label="value", batch_size=12
-    )
-    with pytest.raises(
-        raydist.InputError, match=r"part-2.parquet, column 'x', row 13: a value is null"
-    ):
-        make_trainer(CASE.model_fn, workers).train(data, epochs=1)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import models
 import numpy as np
 import pyarrow as pa
 import pytest
-from test_scripts import command
+from processes import command
 
 import raydist
 from raydist import cli, hooks
@@ -94,6 +94,7 @@ def test_a_job_that_fails_before_its_first_step_says_why(make_trainer, tmp_path,
     assert (job.params, job.checkpoints, len(job.history)) == ([1], [], 0)
 
 
+@pytest.mark.slow
 def test_a_killed_job_is_dead_and_its_history_ends_at_its_checkpoint(tmp_path, capsys):
     body = """
     def wait(context):
@@ -117,6 +118,7 @@ def test_a_killed_job_is_dead_and_its_history_ends_at_its_checkpoint(tmp_path, c
 
 
 @pytest.mark.parametrize("shared_rows", [4, 4096])
+@pytest.mark.slow
 def test_the_history_of_several_calls_is_that_of_one(
     make_trainer, tmp_path, monkeypatch, shared_rows
 ):

@@ -1,15 +1,13 @@
-"""`raydist status`, MLflow, notebooks, and code that has to travel."""
+"""`raydist status`, MLflow and Tune."""
 
 import json
 import subprocess
 import sys
-import textwrap
 import time
 from unittest.mock import Mock
 
 import models
 import pytest
-from test_scripts import PRELUDE
 
 import raydist
 from raydist import cli, hooks
@@ -50,6 +48,7 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
     assert "holds no raydist job" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_slow_hooks_are_named_once_in_the_log_and_by_status(
     make_trainer, tmp_path, monkeypatch, caplog, capsys
 ):
@@ -64,6 +63,7 @@ def test_slow_hooks_are_named_once_in_the_log_and_by_status(
     assert advice in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_resumed_job_is_one_mlflow_run(make_trainer, tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.chdir(tmp_path)
@@ -119,7 +119,7 @@ def test_tune_does_not_hear_of_an_evaluation_that_was_rolled_back(monkeypatch):
     enter_trial(monkeypatch, lambda metrics: heard.append(metrics["step"]))
 
     def at(step, evaluated):
-        return Mock(step=step, _validates=True, _evaluated=evaluated, _logs={})
+        return Mock(step=step, has_validation=True, scores={} if evaluated else None, logs={})
 
     hook.begin(at(0, False))
     hook.after_run(at(3, True))
@@ -128,34 +128,3 @@ def test_tune_does_not_hear_of_an_evaluation_that_was_rolled_back(monkeypatch):
         hook.after_run(context)
         hook.before_run(context)
     assert heard == [4]
-
-
-@pytest.mark.slow
-def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
-    from jupyter_client.manager import run_kernel
-
-    cell = """
-    def spec_fn():
-        def train_step(batch):
-            loss = 0.0
-            if batch.step > 4:  # AutoGraph needs the cell's source for this.
-                loss = 1.0
-            return loss
-        return raydist.ModelSpec(train_step=train_step)
-
-    with raydist.Trainer(spec_fn, "job", scaling=ScalingConfig(num_workers=2)) as trainer:
-        print("sum", sum(trainer.train(data, epochs=2).history["loss"].to_pylist()))
-    """
-    said = []
-    with run_kernel(cwd=tmp_path) as client:
-        client.execute_interactive(PRELUDE, timeout=60)
-        reply = client.execute_interactive(
-            textwrap.dedent(cell),
-            timeout=120,
-            output_hook=lambda each: said.append(each["content"]),
-        )
-    assert reply["content"]["status"] == "ok", reply["content"]
-    output = "".join(each["text"] for each in said if each.get("name") == "stdout")
-    assert "\r100%|" in output
-    assert "step 10/10" in output
-    assert "sum 10.0" in output

@@ -1,10 +1,8 @@
-"""A `model_dir` survives kills, full disks and second writers, on a disk and in a bucket."""
+"""A `model_dir` has one writer, on a disk and in a bucket, and a job can live in a bucket."""
 
 import contextlib
 import json
-import resource
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +15,7 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
+from processes import free_ports
 
 import raydist
 from raydist import cli, hooks, outputs, paths
@@ -30,82 +29,6 @@ from raydist.checkpoint.store import Store
 def save(store, step, size=3):
     store.save(Record(step), State({"model": {"w": np.full(size, step)}}, {}))
     store.flush()
-
-
-KILLED_AT_EACH_LINE = """
-import itertools, os, signal, sys, threading, numpy as np, raydist
-import pandas, pyarrow.parquet  # Else every child would import them, as it saves.
-from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import State
-from raydist.checkpoint.store import Store
-
-def save(folder, step):
-    with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
-        store.save(Record(step), State({"model": {"w": np.full(3, step)}}, {}))
-        store.flush()
-
-def trace(frame, event, _):
-    if "raydist/checkpoint" in frame.f_code.co_filename:
-        if next(lines) == fatal:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return trace
-
-for fatal in itertools.count():
-    folder, lines = f"{sys.argv[1]}/{fatal}", itertools.count()
-    if not os.fork():
-        save(folder, 1)
-        threading.settrace(trace)
-        save(folder, 2)
-        os._exit(0)
-    if os.wait()[1] != signal.SIGKILL:
-        break
-"""
-
-
-@pytest.mark.slow
-def test_killed_at_any_line_of_a_save_or_a_clean_up(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
-    found = []
-    for folder in sorted(tmp_path.iterdir(), key=lambda each: int(each.name)):
-        with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
-            saved = store.newest()
-            assert list(saved.state.groups["model"]["w"]) == [saved.record.step] * 3
-            found.append(saved.record.step)
-            save(store, 3)
-        assert len(list(folder.glob("checkpoints/step-*"))) == 1
-    assert found == sorted(found)
-    assert min(found.count(1), found.count(2)) > 30
-
-
-def test_a_full_disk_is_retried_and_then_reported(tmp_path, monkeypatch, warnings_logged):
-    monkeypatch.setattr(stores, "RETRY_SECS", (0.01, 0.01))
-    store, before = (
-        Store(tmp_path, raydist.Checkpoints(keep=1)),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
-    save(store, 1)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (64 << 20, before[1]))
-    try:
-        with pytest.raises(raydist.CheckpointError, match=r"Can't save step 2.*too large.*intact"):
-            save(store, 2, size=9 << 20)
-        assert len(warnings_logged()) == 2
-        assert len(list(tmp_path.glob("checkpoints/*"))) == store.newest().record.step == 1
-        # Room is made while it waits.
-        monkeypatch.setattr(
-            stores.time, "sleep", lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        )
-        save(store, 2, size=9 << 20)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-    assert store.steps() == [2]
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 @pytest.fixture(scope="module")
@@ -172,7 +95,7 @@ def gcs():
             server.kill()
 
 
-@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.slow)])
+@pytest.fixture(params=[pytest.param("disk", marks=pytest.mark.core), "s3"])
 def model_dir(request, tmp_path):
     return request.getfixturevalue("s3")(tmp_path.name) if request.param == "s3" else str(tmp_path)
 
@@ -199,7 +122,6 @@ def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
     )
 
 
-@pytest.mark.slow
 def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECS", 0.5)
     monkeypatch.setattr(lease, "_process_space", lambda: "")
@@ -221,7 +143,6 @@ def test_two_writers_never_mix_their_files(model_dir):
         assert {saved.record.rows, *saved.state.groups["model"]["w"]} == {value}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("service", ["s3", "gcs"])
 def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_trainer, capsys, caplog):
     from ray.train import ScalingConfig

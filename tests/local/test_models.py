@@ -98,6 +98,7 @@ class Summing(layers.Layer):
         ({"loss": keras.losses.Dice}, "couples the rows"),
     ],
 )
+@pytest.mark.slow
 def test_a_limit_is_told_once_and_only_where_it_applies(
     make_trainer, warnings_logged, options, said
 ):
@@ -139,14 +140,6 @@ def test_unusable_models_are_refused(make_trainer, model_fn, message):
         make_trainer(model_fn).train(PLAIN.input(), steps=1)
 
 
-def test_a_model_made_outside_model_fn_is_refused_on_workers(make_trainer):
-    outside = keras.optimizers.SGD()
-    with pytest.raises(raydist.ModelError, match="outside model_fn"):
-        make_trainer(functools.partial(models.regressor, lambda: outside), 1).train(
-            PLAIN.input(), steps=1
-        )
-
-
 class HalvingRate(keras.optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
         import tensorflow as tf
@@ -184,15 +177,21 @@ def test_python_runs_for_each_step_only_if_eager(make_trainer, eager, least, mos
     assert least <= len(calls) <= most
 
 
-@pytest.mark.parametrize("case", ["subclassed", "ema", "two_heads_named"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "subclassed_adamw_clipnorm_ema",
+        pytest.param("reductions_batch_norm_ema_overwrite", marks=pytest.mark.slow),
+    ],
+)
 def test_load_model_gives_a_plain_keras_model(make_trainer, case):
     case, expected = models.CASES[case], oracle.expected(case)
     make_trainer(case.model_fn).train(case.input(), max_steps=models.STEPS)
     model = make_trainer(case.model_fn).load_model()
     oracle.assert_weights(model.get_weights(), expected.weights)
     x, y, w = oracle.arrays(case, model)
-    loss = model.evaluate(x, y, sample_weight=w, batch_size=12, verbose=0, return_dict=True)["loss"]
-    assert loss == pytest.approx(expected.scores["loss"], abs=1e-5)
+    scores = model.evaluate(x, y, case.batch_size, verbose=0, sample_weight=w, return_dict=True)
+    assert scores["loss"] == pytest.approx(expected.scores["loss"], abs=1e-5)
 
 
 def test_params_reach_model_fn_and_variables_have_keras_paths(make_trainer):

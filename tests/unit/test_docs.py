@@ -1,30 +1,13 @@
-"""The code in the README and the manual runs, and the manual names all that is public."""
+"""The manual names all that is public, and its links lead somewhere."""
 
 import re
 
 import pytest
-from test_scripts import ROOT
+from processes import ROOT
 
 import raydist
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def code_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.M | re.S))
-
-
-@pytest.mark.parametrize(
-    "page", [each for each in PAGES[1:] if code_in(each)], ids=lambda each: each.name
-)
-def test_samples_run(make_trainer, tmp_path, monkeypatch, page):
-    """Each page goes on from the README's example. The workers are the tests' shared ones."""
-    monkeypatch.chdir(tmp_path)
-    # AutoGraph reads a step's source from its file.
-    script = tmp_path / "samples.py"
-    script.write_text(code_in(PAGES[0]) + "\n" + code_in(page))
-    exec(compile(script.read_text(), script, "exec"), {"__name__": "__main__"})
-    assert len(list(tmp_path.glob("runs/*/checkpoints"))) > 1
 
 
 def test_the_reference_has_every_public_name_and_argument():

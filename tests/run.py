@@ -1,0 +1,33 @@
+"""Runs the tiers side by side, in three pytest processes that all get the arguments given.
+
+Only one of them starts Ray. It reports as it goes, and each of the others when it ends.
+"""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+NO_TESTS = 5
+
+
+def pytest(*tiers, quiet):
+    command = [sys.executable, "-m", "pytest", *sys.argv[1:], "--tiers", *tiers]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if quiet else {}
+    done = subprocess.run(command, text=True, errors="replace", **pipes)
+    if quiet and done.returncode != NO_TESTS:
+        print(f"\n\n{' and '.join(tiers)}:\n{done.stdout}", flush=True)
+    return done.returncode
+
+
+def main():
+    with ThreadPoolExecutor(2) as threads:
+        beside = {tier: threads.submit(pytest, tier, quiet=True) for tier in ("unit", "local")}
+        codes = {"workers, cluster, long": pytest("workers", "cluster", "long", quiet=False)}
+    codes |= {tier: future.result() for tier, future in beside.items()}
+    for tiers, code in codes.items():
+        print(f"{tiers}: { {0: 'passed', NO_TESTS: 'no tests'}.get(code, 'FAILED') }")
+    return set(codes.values()) - {NO_TESTS} != {0}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,101 @@
+"""Worker groups that outlive the Trainers that use them, since starting one costs seconds."""
+
+import dataclasses
+
+from raydist import Recovery, trainer
+from raydist.cluster.group import WorkerGroup
+from raydist.driver import executor
+from raydist.worker.worker import Worker
+
+# Each takes over half a gigabyte. The groups of 1, 2 and 3 workers fit together.
+MOST_WORKERS = 6
+
+
+class SharedGroup(WorkerGroup):
+    """Stays open, unless a failed call leaves its replicas out of step."""
+
+    def __init__(self, actors, replicas):
+        self.actors, self.replicas = actors, replicas
+        self.real = actors.start(None)
+        self.workers = self.real.workers
+        self.broken = False
+
+    def call_on(self, ranks, method, /, *args, **kwargs):
+        # Only these take part in collectives, so workers stay in step if another fails.
+        together = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
+        self.broken = self.replicas > 1 and method in together
+        result = self.real.call_on(ranks, method, *args, **kwargs)
+        self.broken = False
+        return result
+
+    def run(self, request, rows):
+        self.broken = self.replicas > 1
+        result = self.real.run(request, rows)
+        self.broken = False
+        return result
+
+    def end_hooks(self, call):
+        self.real.end_hooks(call)
+
+    def close(self):
+        if self.broken:
+            self.actors.close()
+
+
+class Loan:
+    """The `WorkerPool` that a Trainer gets."""
+
+    def __init__(self, pool, request):
+        self.start = lambda most: pool.get(request)
+
+    def tend(self, group, most):
+        return None
+
+    def close(self):
+        pass
+
+
+class Pool:
+    """Holds the groups that were used last. Their CPU requests are tiny, so that all fit at once.
+
+    Attributes:
+        devices: How many logical devices each worker of the next Trainer has.
+    """
+
+    def __init__(self):
+        self.devices = 1
+        self._groups = {}
+
+    def lend(self, monkeypatch):
+        """Trainers get shared workers until `monkeypatch` is undone."""
+        start_pool, from_scaling = executor.start_pool, trainer.from_scaling
+        self.devices = 1
+        monkeypatch.setattr(
+            executor,
+            "start_pool",
+            lambda request, recovery: (
+                Loan(self, request) if request else start_pool(None, recovery)
+            ),
+        )
+        monkeypatch.setattr(
+            trainer,
+            "from_scaling",
+            lambda scaling: dataclasses.replace(from_scaling(scaling), devices=self.devices),
+        )
+
+    def get(self, request):
+        from raydist.cluster.pool import ActorPool
+
+        key = request.workers, request.devices, request.accelerator
+        group = self._groups.pop(key, None)
+        if group is None or group.broken:
+            while sum(workers for workers, *_ in self._groups) + request.workers > MOST_WORKERS:
+                self._groups.pop(next(iter(self._groups))).actors.close()
+            tiny = dataclasses.replace(request, resources={"CPU": 0.001}, cpus=1)
+            group = SharedGroup(ActorPool(tiny, Recovery()), request.workers * request.devices)
+        self._groups[key] = group
+        return group
+
+    def close(self):
+        while self._groups:
+            self._groups.popitem()[1].actors.close()
