@@ -93,14 +93,15 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def held_to_its_tier(request):
-    tier, had_tensorflow = tier_of(request.path), "tensorflow" in sys.modules
+    tier = tier_of(request.path)
     yield
     if tier in WITHOUT_RAY and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         sys.modules["ray"].shutdown()
         pytest.fail(f"A test in {tier}/ has started Ray. Move it to workers/.")
     # Beside other tiers, TensorFlow is loaded anyway. The make targets run this one alone.
-    if tier == "unit" and "tensorflow" in sys.modules and not had_tensorflow:
-        pytest.fail("A test in unit/ has loaded TensorFlow. Move it to local/.")
+    if list(request.config.option.tiers) == ["unit"] and "tensorflow" in sys.modules:
+        request.session.shouldfail = "TensorFlow is loaded"
+        pytest.fail("This test, or a module in unit/, has loaded TensorFlow. Move it to local/.")
 
 
 @pytest.fixture(scope="session")
