@@ -19,7 +19,7 @@ def model_fn(params):
     if variant == "limit":
         from raydist.engine.comm import gradients
 
-        gradients.sum_over_replicas = lambda replicas, values, sent_as=None: list(values)
+        gradients.all_reduce = lambda comm, values, gradient_dtype=None: list(values)
     optimizer = work.optimizer(keras.optimizers, name)
     return work.compile_model(
         keras, work.build(keras, name), optimizer, jit_compile=variant == "xla"

@@ -8,20 +8,20 @@ from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.base import Hook, checked_hooks
 
-Step = Callable[[Any], Any]
+StepFn = Callable[[Any], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaffold:
-    """Set-up that follows `model_fn`. Both functions take no argument.
+    """The set-up that follows `model_fn`. Both functions take no argument.
 
     Attributes:
         init_fn: Called on the chief, for a fresh job only. What it assigns reaches all workers.
         local_init_fn: Called on each worker whenever it starts, once it holds the job's state.
     """
 
-    init_fn: Callable[[], Any] | None = None
-    local_init_fn: Callable[[], Any] | None = None
+    init_fn: Callable[[], object] | None = None
+    local_init_fn: Callable[[], object] | None = None
 
     def __post_init__(self) -> None:
         _check_functions(self, "init_fn", "local_init_fn")
@@ -49,10 +49,10 @@ class ModelSpec:
     model: Any = None
     _: KW_ONLY
     optimizer: Any = None
-    loss_fn: Step | None = None
-    train_step: Step | None = None
-    eval_step: Step | None = None
-    predict_step: Step | None = None
+    loss_fn: StepFn | None = None
+    train_step: StepFn | None = None
+    eval_step: StepFn | None = None
+    predict_step: StepFn | None = None
     metrics: Sequence[Any] = ()
     state: Mapping[str, Any] | None = None
     hooks: Sequence[Hook] = ()

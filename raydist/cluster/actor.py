@@ -13,7 +13,7 @@ from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.stalls import Status
 from raydist.messages import WorkerConfig
 from raydist.serialization import Serialized
-from raydist.worker.worker import Worker
+from raydist.worker.worker import Worker, load_engine
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,7 @@ class WorkerActor:
         )
 
     def load(self) -> None:
-        import raydist.engine.engine  # noqa: F401
-
+        load_engine()
         gc.freeze()
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,9 @@
-"""All the TensorFlow and Keras code, and no Ray. Other packages load it only when they need it."""
+"""All the TensorFlow and Keras code, and no Ray. Other packages load it only when they need it.
 
+Imports point one way: `state` and `step`, then `model`, `inputs`, `comm` and `compat`.
+"""
+
+import contextlib
 import gc
 import os
 
@@ -11,12 +15,14 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise a driver or an input task would take all the memory of a GPU that a worker needs.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+# `worker.load_engine` sets it, in a process that is raydist's and not the user's.
+_is_lazy = os.environ.pop("RAYDIST_LAZY_IMPORTS", None)
 
 # The import makes a million objects that all stay. Looking for garbage among them adds a second.
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    with quiet_start(), lazy_imports.put_off():
+    with quiet_start(), lazy_imports.deferred() if _is_lazy else contextlib.nullcontext():
         import keras  # noqa: F401
         import tensorflow  # noqa: F401
 finally:

@@ -9,7 +9,7 @@ from raydist.log import quiet_start
 
 
 class Profiler:
-    """Making one starts it."""
+    """A profile that is being taken. Making one starts it."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()

@@ -17,17 +17,12 @@ _EVENTS = ("begin", "before_run", "after_run", "end")
 
 
 class WorkerContext:
-    """Implements `hooks.Context`, with `rank` added. Requests go back to the driver."""
+    """The `hooks.Context` of a hook on a worker, with `rank` added. Requests go back to the driver."""
 
     def __init__(self, engine: "Engine", rank: int, call: HookCall, reply: HookReply) -> None:
         self._engine, self._reply = engine, reply
-        self.rank = rank
-        self.step, self.epoch, self.metrics, self.workers = (
-            call.step,
-            call.epoch,
-            call.metrics,
-            call.workers,
-        )
+        self.rank, self.workers = rank, call.workers
+        self.step, self.epoch, self.metrics = call.step, call.epoch, call.metrics
 
     def stop(self) -> None:
         self._reply.stop = True
@@ -36,45 +31,39 @@ class WorkerContext:
         self._reply.save = True
 
     def get(self, name: str) -> Any:
-        holdings = self._engine.holdings
-        if name in self._engine.net.variables.rates:
-            return holdings.get(name).values[0]
-        return np.asarray(holdings.named(name).numpy())[()]
+        state = self._engine.state
+        if name in self._engine.built.variables.rates:
+            return state.get(name).values[0]
+        return np.asarray(state.named(name).numpy())[()]
 
-    def set(self, name: str, value: Any) -> None:
-        variable, array = self._engine.holdings.checked(name, value)
+    def set(self, name: str, value: object) -> None:
+        variable, array = self._engine.state.checked(name, value)
         variable.assign(array)
 
-    def evaluate(self, input: Any) -> dict[str, Any]:
+    def evaluate(self, input: object) -> dict[str, Any]:
         raise ConfigError("Only a hook on the driver can evaluate. Pass it to train(hooks=...).")
 
 
 class WorkerHooks:
+    """One worker's hooks and scaffold, which the driver calls between runs."""
+
     def __init__(self, engine: "Engine", rank: int) -> None:
         self._engine, self._rank = engine, rank
-        self._spec = spec = engine.net.program.spec
+        self._spec = spec = engine.built.resolved.spec
         self._hooks = [*spec.hooks, *spec.chief_hooks]
         self._begun: set[int] = set()
 
     def describe(self) -> tuple[tuple[HookInfo, ...], tuple[str, ...]]:
         """The hooks, and the names of the scaffold's functions."""
-        hooks = tuple(
-            HookInfo(
-                type(hook).__name__,
-                index >= len(self._spec.hooks),
-                hook.every_steps,
-                hook.every_secs,
-                tuple(
-                    name for name in _EVENTS if getattr(type(hook), name) is not getattr(Hook, name)
-                ),
+        hooks = []
+        for index, hook in enumerate(self._hooks):
+            kind, chief_only = type(hook), index >= len(self._spec.hooks)
+            events = tuple(e for e in _EVENTS if getattr(kind, e) is not getattr(Hook, e))
+            hooks.append(
+                HookInfo(kind.__name__, chief_only, hook.every_steps, hook.every_secs, events)
             )
-            for index, hook in enumerate(self._hooks)
-        )
-        return hooks, tuple(
-            name
-            for name in ("init_fn", "local_init_fn")
-            if getattr(self._spec.scaffold, name, None)
-        )
+        names = "init_fn", "local_init_fn"
+        return tuple(hooks), tuple(n for n in names if getattr(self._spec.scaffold, n, None))
 
     def call(self, call: HookCall) -> HookReply:
         reply = HookReply()
@@ -84,27 +73,24 @@ class WorkerHooks:
             else:
                 if call.event == "end":
                     self._begun.discard(call.hook)
-                getattr(self._hooks[call.hook], call.event)(
-                    WorkerContext(self._engine, self._rank, call, reply)
-                )
+                context = WorkerContext(self._engine, self._rank, call, reply)
+                getattr(self._hooks[call.hook], call.event)(context)
                 if call.event == "begin":
                     self._begun.add(call.hook)
         return reply
 
     def end_after_error(self, call: HookCall) -> None:
         """No aggregate can be had now, so a replica-local variable reads as this worker's copy."""
-        totals = {each.key: each.values[0] for each in self._engine.holdings.state_dict()}
+        totals = {copy.key: copy.values[0] for copy in self._engine.state.state_dict()}
         for hook in sorted(self._begun, reverse=True):
             self.call(dataclasses.replace(call, hook=hook, totals=totals))
 
-    def states(self) -> list[Any]:
+    def states(self) -> list[object]:
         return [hook.get_state() for hook in self._hooks]
 
-    def set_states(self, by_hook: Sequence[Sequence[Any]]) -> None:
+    def set_states(self, by_hook: Sequence[Sequence[object]]) -> None:
         """A worker that the saved job didn't have takes the chief's state."""
         for hook, by_rank in zip(self._hooks, by_hook, strict=True):
-            if (
-                by_rank
-                and (state := by_rank[self._rank if self._rank < len(by_rank) else 0]) is not None
-            ):
+            state = by_rank[self._rank if self._rank < len(by_rank) else 0] if by_rank else None
+            if state is not None:
                 hook.set_state(state)

@@ -1,19 +1,18 @@
-"""A worker: it hosts an engine, and stages the next shard while this one is computed."""
+"""`Worker`: an engine, its input and its hooks, behind the calls that the driver makes."""
 
 import contextlib
 import dataclasses
+import functools
+import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from raydist.checkpoint import warm
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
-from raydist.data.schema import Shard, Slices
-from raydist.data.tasks import Handle
+from raydist.data.schema import Shard
 from raydist.messages import (
     HookCall,
     HookReply,
@@ -29,15 +28,21 @@ from raydist.messages import (
     Write,
 )
 from raydist.worker.hooks import WorkerHooks
+from raydist.worker.inputs import Prefetcher
+from raydist.worker.inputs import RunRows as RunRows
 
 if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
-    from raydist.engine.engine import Engine, Staged
-    from raydist.engine.inputs.pipeline import Pipeline
+    from raydist.engine.engine import Engine
     from raydist.engine.state.model_state import ModelState
 
-RunRows = dict[str, Handle | None] | tuple[str, Slices]
-"""Shards by key, or a pipeline's name and how to slice what was last pulled from it."""
+
+def load_engine() -> None:
+    """Imports the engine into a process of raydist's own, without what Keras needs only for plots."""
+    os.environ["RAYDIST_LAZY_IMPORTS"] = "1"
+    import raydist.engine.engine  # noqa: F401
+
+    os.environ.pop("RAYDIST_LAZY_IMPORTS", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,27 +51,21 @@ class WorkerSnapshot:
 
     state: State | None
     copies: list[ReplicaValues]
-    hooks: list[Any]
+    hooks: list[object]
     checksums: tuple[Checksums, Checksums]
 
 
 class Worker:
-    """The same in a Ray actor as in the driver's process. TensorFlow loads on `join`."""
+    """What the driver calls, in a Ray actor or in its own process. TensorFlow loads on `join`."""
 
     _replicas: "Replicas"
     _engine: "Engine"
 
     def __init__(self) -> None:
-        self._awaits_rows = False
-        self._stager = ThreadPoolExecutor(1, "raydist-stage")
-        # Apart for training and evaluation, so that evaluating doesn't evict the training rows.
-        self._staged: dict[bool, dict[str, Future[Staged]]] = {True: {}, False: {}}
-        self._pipelines: dict[str, Pipeline] = {}
-        self._pulling: dict[str, Future[tuple[Any, Pulled]]] = {}
-        self._pulled: dict[str, Any] = {}
+        self._inputs = Prefetcher()
 
     def join(self, config: WorkerConfig | None, listener: socket.socket | None = None) -> None:
-        """With no seat there is no strategy."""
+        """With no `config` there is no strategy."""
         from raydist.engine.comm import joining, replicas
 
         self._rank = config.rank if config else 0
@@ -76,160 +75,123 @@ class Worker:
         return self._replicas.local
 
     def time_sum(self, size: int, times: int) -> float:
-        """The seconds that summing so many bytes over all workers takes."""
+        """The seconds that an all-reduce of so many bytes takes."""
         from raydist.engine.comm import gradients
 
-        return gradients.time_sum(self._replicas, size, times)
+        return gradients.time_all_reduce(self._replicas, size, times)
 
     def build(self, factory: ModelFactory, example: Shard | str, training: bool) -> dict[str, str]:
         """`example` is some rows, or the name of a pipeline. Returns what must match the others'."""
         from raydist.engine.engine import Engine
 
-        rows = self._pipelines[example] if isinstance(example, str) else example
-        self._staged = {True: {}, False: {}}
-        self._engine = Engine(factory, self._replicas, rows, training=training)
-        self._hosted = WorkerHooks(self._engine, self._rank)
-        return self._engine.blueprint()
+        self._inputs.staged.clear()
+        find_example = functools.partial(self._inputs.example, example)
+        self._engine = Engine(factory, self._replicas, find_example, training)
+        self._hooks = WorkerHooks(self._engine, self._rank)
+        return self._engine.fingerprint()
 
-    def dry_run(self, find_limits: bool) -> ModelInfo:
-        hooks, scaffold = self._hosted.describe()
-        built = self._engine.rehearse(find_limits=find_limits)
-        return dataclasses.replace(built, hooks=hooks, scaffold=scaffold)
+    def dry_run(self, check_exactness: bool) -> ModelInfo:
+        hooks, scaffold = self._hooks.describe()
+        info = self._engine.dry_run(check_exactness=check_exactness)
+        return dataclasses.replace(info, hooks=hooks, scaffold=scaffold)
 
     def check_example(self, example: Shard) -> None:
-        self._engine.try_on(example)
+        self._engine.built.stager.bind(example.layout).check(example)
 
     @property
     def phase(self) -> str:
         """What a long call is busy with. Another thread may ask."""
         is_compiling = hasattr(self, "_engine") and self._engine.is_compiling
-        return "compiling" if is_compiling else "input" if self._awaits_rows else "working"
+        return "compiling" if is_compiling else "input" if self._inputs.is_waiting else "working"
 
     def open_pipeline(self, name: str, source: InputFn) -> PipelineInfo:
         from raydist.engine.inputs.pipeline import Pipeline
 
-        self._pipelines[name] = Pipeline(source, self._replicas)
-        return self._pipelines[name].info
+        self._inputs.pipelines[name] = Pipeline(source, self._replicas)
+        return self._inputs.pipelines[name].info
 
     def start_pipeline(self, name: str, epoch: int, skip: int, count: int) -> None:
         """Begins an epoch, and pulls its first `count` batches."""
-        pipeline = self._pipelines[name]
-        if name in self._pulling:
-            futures.wait([self._pulling[name]])
-        pipeline.start(epoch, skip)
-        # In this thread, so that it is never traced at the same time as a step.
-        self._pulling[name] = Future()
-        self._pulling[name].set_result(pipeline.pull(count))
+        self._inputs.start(name, epoch, skip, count)
 
     def pull(self, name: str, next_count: int) -> Pulled:
         """Takes the batches that were pulled meanwhile into use, and starts on the next."""
-        with self._awaiting_rows():
-            self._pulled[name], pulled = self._pulling[name].result()
-        self._pulling[name] = self._stager.submit(self._pipelines[name].pull, next_count)
-        return pulled
+        return self._inputs.pull(name, next_count)
 
-    def run(self, order: RunRequest, rows: RunRows) -> RunResult:
+    def run(self, request: RunRequest, rows: RunRows) -> RunResult:
         started = time.monotonic()
-        if isinstance(rows, dict):
-            staged = self._stage(order.training, rows)
-        else:
-            staged = self._engine.stage_pulled(
-                self._pipelines[rows[0]], self._pulled[rows[0]], rows[1]
-            )
+        staged = self._inputs.stage(rows, self._engine.built.stager, request.training)
         waited = time.monotonic() - started
-        report = self._engine.run(order, staged)
+        result = self._engine.run(request, staged)
         if self._rank:
-            report = dataclasses.replace(report, values={}, metrics={})
-        return dataclasses.replace(report, waited=waited, seconds=time.monotonic() - started)
-
-    def _stage(self, training: bool, shards: dict[str, Handle | None]) -> "Staged":
-        """The first of `shards`. The others are staged meanwhile. One that came before is `None`."""
-        before = self._staged[training]
-
-        def stage(handle: Handle | None) -> "Staged":
-            assert handle is not None
-            return self._engine.stage(handle.get())
-
-        self._staged[training] = staged = {
-            key: before.get(key) or self._stager.submit(stage, handle)
-            for key, handle in shards.items()
-        }
-        del before
-        with self._awaiting_rows():
-            return next(iter(staged.values())).result()
+            result = dataclasses.replace(result, values={}, metrics={})
+        return dataclasses.replace(result, waited=waited, seconds=time.monotonic() - started)
 
     def snapshot(self, check: bool) -> WorkerSnapshot:
-        holdings = self._engine.holdings
-        state = holdings.snapshot() if self._rank == 0 else None
-        return WorkerSnapshot(
-            state,
-            holdings.state_dict(),
-            self._hosted.states(),
-            holdings.checksums() if check and self._replicas.count > 1 else ({}, {}),
-        )
+        state = self._engine.state
+        mirrored = state.snapshot() if self._rank == 0 else None
+        checksums = state.checksums() if check and self._replicas.count > 1 else ({}, {})
+        return WorkerSnapshot(mirrored, state.state_dict(), self._hooks.states(), checksums)
 
     def restore(self, state: State, hook_states: Sequence[Sequence[object]]) -> list[str]:
         """Returns what the user should know about changes to `model_fn`."""
-        with self._assigning() as own:
-            notes = own.restore(state)
-        self._hosted.set_states(hook_states)
+        with self._assigning() as model_state:
+            notes = model_state.restore(state)
+        self._hooks.set_states(hook_states)
         return notes
 
     def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
         """Each local replica's value of these variables, by default of the replica-local ones."""
-        return self._engine.holdings.state_dict(keys)
+        return self._engine.state.state_dict(keys)
 
     def load_state_dict(self, values: Arrays) -> None:
-        with self._assigning() as own:
-            own.load_state_dict(values)
+        with self._assigning() as model_state:
+            model_state.load_state_dict(values)
 
     def load_weights(self, state: State, slots: Literal["none", "averages", "all"]) -> None:
         """The weights of `state`, and some of its optimizers' `slots`."""
-        with self._assigning() as own:
-            if slots == "all":
-                own.load_chiefs(state)
-            else:
-                own.load_weights(state, slots == "averages")
+        with self._assigning() as model_state:
+            model_state.load_weights(state, slots)
 
     def get_variable(self, name: str) -> ReplicaValues:
         """By the name that hooks use."""
-        return self._engine.holdings.get(name)
+        return self._engine.state.get(name)
 
     def set_variable(self, name: str, value: object) -> None:
-        with self._assigning() as own:
-            own.set(name, value)
+        with self._assigning() as model_state:
+            model_state.set(name, value)
 
     def learning_rates(self) -> dict[str, float]:
-        return self._engine.holdings.rates()
+        return self._engine.state.learning_rates()
 
     def checksums(self) -> tuple[Checksums, Checksums]:
-        return self._engine.holdings.checksums()
+        return self._engine.state.checksums()
 
     def restart_optimizers(self, before: Checksums) -> None:
-        with self._assigning() as own:
-            own.restart_optimizers(before)
+        with self._assigning() as model_state:
+            model_state.restart_optimizers(before)
 
     def warm_start_targets(self) -> dict[str, warm.Wanted]:
-        return self._engine.holdings.wanted()
+        return self._engine.state.warm_start_targets()
 
     def repeat_writes(self, writes: Sequence[Write]) -> None:
-        with self._assigning() as own:
-            own.repeat(writes)
+        with self._assigning() as model_state:
+            model_state.repeat(writes)
 
     def begin_evaluation(self, state: State | None) -> None:
-        with self._assigning() as own:
-            own.begin_evaluation(state)
+        with self._assigning() as model_state:
+            model_state.begin_evaluation(state)
 
     def end_evaluation(self) -> None:
-        self._staged[False] = {}
-        with self._assigning() as own:
-            own.end_evaluation()
+        self._inputs.staged.pop(False, None)
+        with self._assigning() as model_state:
+            model_state.end_evaluation()
 
     def call_hook(self, call: HookCall) -> HookReply:
-        return self._hosted.call(call)
+        return self._hooks.call(call)
 
     def end_hooks(self, call: HookCall) -> None:
-        self._hosted.end_after_error(call)
+        self._hooks.end_after_error(call)
 
     def start_profile(self) -> None:
         from raydist.engine.profiler import Profiler
@@ -249,13 +211,5 @@ class Worker:
 
     @contextlib.contextmanager
     def _assigning(self) -> Iterator["ModelState"]:
-        yield self._engine.holdings
+        yield self._engine.state
         self._engine.refresh()
-
-    @contextlib.contextmanager
-    def _awaiting_rows(self) -> Iterator[None]:
-        self._awaits_rows = True
-        try:
-            yield
-        finally:
-            self._awaits_rows = False

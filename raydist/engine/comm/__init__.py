@@ -1,1 +1,1 @@
-"""Replicas, and the collectives between them."""
+"""Replicas, their copies of variables, and the collectives between them."""

@@ -6,10 +6,11 @@ import socket
 import tensorflow as tf
 
 from raydist import checks
-from raydist.engine.comm.replicas import Replicas
+from raydist.engine.comm import communicator
+from raydist.engine.comm.replicas import Replicas, TpuReplicas
 from raydist.engine.comm.ring import Ring
 from raydist.engine.compat import tf_compat
-from raydist.engine.step.tpu import TpuReplicas
+from raydist.engine.types import Strategy
 from raydist.errors import ClusterError, ConfigError
 from raydist.messages import WorkerConfig
 
@@ -30,7 +31,7 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
     if listener and not config.ring:
         listener.close()
     if config.accelerator == "TPU":
-        return TpuReplicas(_tpu_strategy())
+        return build_replicas(_tpu_strategy(), is_tpu=True)
     for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
         os.environ.setdefault(name, str(min(config.threads, 8)))
     (_use_gpus if config.accelerator == "GPU" else _use_cpus)(config)
@@ -50,11 +51,20 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
     with tf_compat.tuned_strategy("GPU" if config.gpus else "CPU", config.devices):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     tf_compat.stop_broadcasting(strategy)
-    return (
-        TpuReplicas(strategy)
-        if config.accelerator == "STATIC"
-        else Replicas(strategy, config.rank, ring)
-    )
+    return build_replicas(strategy, config.rank, ring, is_tpu=config.accelerator == "STATIC")
+
+
+def build_replicas(
+    strategy: Strategy, rank: int = 0, ring: Ring | None = None, *, is_tpu: bool = False
+) -> Replicas:
+    """The one place where a communicator is chosen."""
+    if is_tpu:
+        return TpuReplicas(strategy, 0, communicator.TpuCommunicator(strategy))
+    if strategy.num_replicas_in_sync == 1:
+        return Replicas(strategy, rank, communicator.SingleCommunicator())
+    if ring:
+        return Replicas(strategy, rank, communicator.RingCommunicator(strategy, ring))
+    return Replicas(strategy, rank, communicator.TensorFlowCommunicator(strategy))
 
 
 def _use_cpus(config: WorkerConfig) -> None:
@@ -78,7 +88,7 @@ def _use_gpus(config: WorkerConfig) -> None:
         tf.config.experimental.set_memory_growth(gpu, True)
 
 
-def _tpu_strategy() -> tf.distribute.Strategy:
+def _tpu_strategy() -> Strategy:
     if not tf.config.list_logical_devices("TPU"):
         raise ClusterError(
             f"Ray gave this worker a TPU, but TensorFlow sees none on {socket.gethostname()}. "

@@ -15,8 +15,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from raydist.engine.types import (
+    Array,
+)
 from raydist.messages import RING_BROKEN, WorkerConfig
 
 # Small enough to stay in the processor's cache between being written and being added.
@@ -27,7 +29,9 @@ _ALIGN = 64
 
 
 class Ring:
-    """Making one waits for both neighbours. All workers must make the same calls in one order.
+    """One worker's links to its two neighbours, for which making it waits.
+
+    All workers must make the same calls in one order.
 
     Attributes:
         seconds: The time spent in calls, which includes waiting for slower workers.
@@ -37,7 +41,7 @@ class Ring:
     def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
         self._rank, self._count = config.rank, len(config.ring)
         self.seconds, self.sent = 0.0, 0
-        self._shared: tuple[NDArray[Any], NDArray[Any]] | None = None
+        self._shared: tuple[Array, Array] | None = None
         self._turn = 0
         with _breaking():
             self._out = socket.create_connection(config.ring[(self._rank + 1) % self._count])
@@ -47,34 +51,34 @@ class Ring:
             if config.on_one_node:
                 self._share_memory(config.secret)
 
-    def sum(self, array: NDArray[Any]) -> NDArray[Any]:
+    def sum(self, array: Array) -> Array:
         """Every worker gets the same bits."""
-        own, total = np.ascontiguousarray(array).reshape(-1), _empty(array.size, array.dtype)
+        local, total = np.ascontiguousarray(array).reshape(-1), _empty(array.size, array.dtype)
         count, size = self._count, -(-array.size // self._count)
 
-        def chunk(of: NDArray[Any], back: int) -> NDArray[Any]:
+        def chunk(of: Array, back: int) -> Array:
             at = (self._rank - back) % count * size
             return of[at : at + size]
 
         with self._timed():
             if count == 2:
                 # The same bytes as two hops of half each, with half the waiting.
-                self._hop(own, total, own, array.size)
+                self._hop(local, total, local, array.size)
                 return total.reshape(array.shape)
             for hop in range(count - 1):
-                sent = chunk(total if hop else own, hop)
-                self._hop(sent, chunk(total, hop + 1), chunk(own, hop + 1), size)
+                sent = chunk(total if hop else local, hop)
+                self._hop(sent, chunk(total, hop + 1), chunk(local, hop + 1), size)
             for hop in range(count - 1):
                 self._hop(chunk(total, hop - 1), chunk(total, hop), None, size)
         return total.reshape(array.shape)
 
-    def gather(self, own: NDArray[Any]) -> NDArray[Any]:
+    def gather(self, local: Array) -> Array:
         """A row for each worker. Their vectors must be equally long."""
-        rows = _empty(self._count * own.size, own.dtype).reshape(self._count, own.size)
-        rows[self._rank] = own
+        rows = _empty(self._count * local.size, local.dtype).reshape(self._count, local.size)
+        rows[self._rank] = local
         with self._timed():
             for hop in range(self._count - 1):
-                self._hop(rows[self._rank - hop], rows[self._rank - hop - 1], None, own.size)
+                self._hop(rows[self._rank - hop], rows[self._rank - hop - 1], None, local.size)
         return rows
 
     @contextlib.contextmanager
@@ -85,9 +89,7 @@ class Ring:
             yield
         self.seconds += time.perf_counter() - started
 
-    def _hop(
-        self, sent: NDArray[Any], into: NDArray[Any], plus: NDArray[Any] | None, longest: int
-    ) -> None:
+    def _hop(self, sent: Array, into: Array, plus: Array | None, longest: int) -> None:
         """Passes `sent` on, and fills `into` with what comes in, added to `plus`."""
         self.sent += sent.nbytes
         if self._shared is None:
@@ -98,7 +100,7 @@ class Ring:
         size = _PIECE_BYTES // sent.itemsize
         for at in range(0, longest, size):
             piece, self._turn = slice(at, at + size), (self._turn + 1) % len(self._shared[0])
-            writer, inbox = (each[self._turn].view(sent.dtype) for each in self._shared)
+            writer, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
             writer[: len(sent[piece])] = sent[piece]
             self._out.sendall(b".")
             if not self._in.recv(1):
@@ -130,7 +132,7 @@ class Ring:
 
     def _share_memory(self, secret: bytes) -> None:
         """The memory has no name, so it goes with its processes however they end."""
-        # A worker can't get a whole lap ahead of its neighbour, so no slot is written too soon.
+        # A worker can't get a whole lap ahead of its neighbour, so no piece is written too soon.
         size, descriptor, boxes = (self._count + 1) * _PIECE_BYTES, -1, []
         with contextlib.suppress(OSError, AttributeError):
             descriptor = os.memfd_create("raydist-ring")
@@ -142,7 +144,7 @@ class Ring:
             if os.pread(file.fileno(), len(secret), 0) == secret:
                 boxes.append(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
         if self.sum(np.array(len(boxes))) == 2 * self._count:
-            writer, inbox = (np.frombuffer(each, np.uint8) for each in boxes)
+            writer, inbox = (np.frombuffer(box, np.uint8) for box in boxes)
             self._shared = writer.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
         if descriptor >= 0:
             os.close(descriptor)
@@ -169,7 +171,7 @@ def _breaking() -> Iterator[None]:
         raise ConnectionError(f"{RING_BROKEN}: {error}") from None
 
 
-def _empty(size: int, dtype: Any) -> NDArray[Any]:
+def _empty(size: int, dtype: np.dtype[Any]) -> Array:
     raw = np.empty(size * dtype.itemsize + _ALIGN, np.uint8)
     start = -raw.ctypes.data % _ALIGN
     return np.asarray(raw[start : start + size * dtype.itemsize].view(dtype))

@@ -1,11 +1,12 @@
-"""Every use of a private Keras name."""
+"""Every private name and patch of Keras."""
 
 import collections
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -17,42 +18,98 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils, trainer
 from keras.src.utils import naming, rng_utils
 
+from raydist.engine.compat.patching import patch, patched
+from raydist.engine.types import (
+    Function,
+    KerasModel,
+    Layer,
+    Metric,
+    Nest,
+    Optimizer,
+    Tensor,
+    Variable,
+)
+
 apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
 
 
-def wrap_loss_reduction(wrapper: Callable[..., Any], is_active: Callable[[], bool]) -> None:
-    """While `is_active()`, every `Loss` is reduced by `wrapper(original, ...)`.
+def patch_loss_reduction(reduce: Function, is_active: Callable[[], object]) -> None:
+    """While `is_active()`, every `Loss` is reduced by `reduce`: Keras has no hook for its divisor.
 
     Keras's own scaling by the replica count is then off.
     """
 
-    def divert(name: str, replacement: Callable[..., Any]) -> None:
-        original = getattr(loss_module, name)
+    def if_active(wrapper: Function) -> Function:
+        return lambda fn, *a, **k: wrapper(fn, *a, **k) if is_active() else fn(*a, **k)
 
-        def diverted(*args: Any, **kwargs: Any) -> Any:
-            if is_active():
-                return replacement(original, *args, **kwargs)
-            return original(*args, **kwargs)
+    patch(loss_module, "reduce_weighted_values", if_active(reduce))
+    patch(loss_module, "scale_loss_for_distribution", if_active(lambda _, value: value))
+    patch(loss_module, "unscale_loss_for_distribution", if_active(lambda _, value: value))
 
-        setattr(loss_module, name, diverted)
 
-    divert("reduce_weighted_values", wrapper)
-    divert("scale_loss_for_distribution", lambda _, value: value)
-    divert("unscale_loss_for_distribution", lambda _, value: value)
+def patch_metric_updates(compiled: Function, mean: Function) -> None:
+    """Keras gives row weights only to `weighted_metrics`, and counts each call of a `Mean` as 1."""
+    patch(compile_utils.MetricsList, "update_state", compiled)
+    patch(keras.metrics.Mean, "update_state", mean)
+
+
+def patch_output_loss_trackers(model: KerasModel, update: Function) -> None:
+    """Keras gives every batch the same weight in the loss that it reports for each output."""
+    for tracker in model._compile_loss.metrics if has_compiled_loss(model) else ():
+        if "update_state" not in vars(tracker):
+            patch(tracker, "update_state", update)
+
+
+def patch_embedding_call(call: Function) -> None:
+    """Keras reads the whole table before it gathers."""
+    patch(keras.layers.Embedding, "call", call)
+
+
+def patched_update_step(optimizer: Optimizer, update: Function) -> AbstractContextManager[None]:
+    """Only a subclass could otherwise change how one variable is updated."""
+    return patched(optimizer, "update_step", update)
 
 
 @contextlib.contextmanager
-def fresh_globals() -> Iterator[None]:
+def recording_masks(layers: Sequence[Layer]) -> Iterator[set[str]]:
+    """The names of the layers that are called with a mask in here, of which Keras keeps no record."""
+    masked: set[str] = set()
+
+    def call(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Nest:
+        if kwargs.get("mask") is not None:
+            masked.add(name)
+        return original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(patched(layer, "call", functools.partial(call, layer.name)))
+        yield masked
+
+
+def allowing_xla() -> AbstractContextManager[None]:
+    """Keras 3.16 drops `jit_compile=True` on several replicas, since its own step would fail there."""
+    if keras.version().startswith("3.15."):
+        return contextlib.nullcontext()
+    return patched(trainer, "_uses_multi_replica_tf_distribute", lambda *_: False)
+
+
+def fresh_globals() -> AbstractContextManager[None]:
     """Layers are named as in a new process, and the caller's own Keras settings come back after."""
-    names = (
-        "object_name_uids",
-        "dtype_policy",
-        seed_generator.GLOBAL_SEED_GENERATOR,
-        rng_utils.GLOBAL_RANDOM_SEED,
-    )
-    before = {name: global_state.get_global_attribute(name) for name in names}
-    global_state.set_global_attribute("object_name_uids", collections.defaultdict(int))
+    kept = ("dtype_policy", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
+    return _with_globals({"object_name_uids": collections.defaultdict(int)}, kept)
+
+
+def using_global_seed_generator(generator: object) -> AbstractContextManager[None]:
+    """Keras keeps one for each thread, and each replica is traced in a new thread."""
+    return _with_globals({seed_generator.GLOBAL_SEED_GENERATOR: generator})
+
+
+@contextlib.contextmanager
+def _with_globals(values: dict[str, object], kept: Sequence[str] = ()) -> Iterator[None]:
+    before = {name: global_state.get_global_attribute(name) for name in (*values, *kept)}
+    for name, value in values.items():
+        global_state.set_global_attribute(name, value)
     try:
         yield
     finally:
@@ -61,37 +118,9 @@ def fresh_globals() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def allowing_xla() -> Iterator[None]:
-    """Keras 3.16 drops `jit_compile=True` on several replicas, since its own step would fail there."""
-    name = "_uses_multi_replica_tf_distribute"
-    with mock.patch.object(trainer, name, lambda model: False, create=True):
-        yield
-
-
-@contextlib.contextmanager
-def using_global_seed_generator(generator: Any) -> Iterator[None]:
-    """Keras keeps one for each thread, and each replica is traced in a new thread."""
-    name = seed_generator.GLOBAL_SEED_GENERATOR
-    before = global_state.get_global_attribute(name)
-    global_state.set_global_attribute(name, generator)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute(name, before)
-
-
-def wrap_metric_updates(weigh: Callable[[Any, Any], Any]) -> None:
-    """Each compiled metric, weighted or not, is updated with `weigh(predictions, its weights)`."""
-    original = compile_utils.MetricsList.update_state
-
-    def update_state(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return original(self, y_true, y_pred, weigh(y_pred, sample_weight))
-
-    compile_utils.MetricsList.update_state = update_state
-
-
-@contextlib.contextmanager
-def backed_by(variables: Sequence[Any], backing: Callable[[Any], Any]) -> Iterator[None]:
+def backed_by(
+    variables: Sequence[Variable], backing: Callable[[Variable], Variable]
+) -> Iterator[None]:
     """In here each Keras variable reads and writes `backing(its TensorFlow variable)`."""
     variables = [each for each in variables if isinstance(each, keras.Variable)]
     before = [variable._value for variable in variables]
@@ -104,28 +133,31 @@ def backed_by(variables: Sequence[Any], backing: Callable[[Any], Any]) -> Iterat
             variable._value = value
 
 
-def leave_strategy(optimizer: Any, default_strategy: Any) -> None:
+def leave_strategy(optimizer: Optimizer) -> None:
     """Makes a built optimizer update the variables it is shown as in one process."""
-    for each in (optimizer, inner_optimizer(optimizer)):
-        each._distribution_strategy = default_strategy
+    for part in (optimizer, inner_optimizer(optimizer)):
+        part._distribution_strategy = tf.distribute.get_strategy()
 
 
-def inner_optimizer(optimizer: Any) -> Any:
-    scales = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-    return optimizer.inner_optimizer if scales else optimizer
+def inner_optimizer(optimizer: Optimizer) -> Optimizer:
+    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
 
 
-def learning_rate_source(optimizer: Any) -> Any:
+def scales_loss(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+
+
+def learning_rate_source(optimizer: Optimizer) -> object:
     """The variable, schedule or function behind `learning_rate`."""
     return inner_optimizer(optimizer)._learning_rate
 
 
-def optimized(optimizer: Any) -> list[Any]:
+def optimized(optimizer: Optimizer) -> list[Variable]:
     """The weights that it was built on."""
     return list(inner_optimizer(optimizer)._trainable_variables)
 
 
-def slots(optimizer: Any, variable: Any) -> list[Any]:
+def slots(optimizer: Optimizer, variable: Variable) -> list[Variable]:
     """What Adam or SGD keeps for a variable."""
     index = optimizer._get_variable_index(variable)
     if isinstance(optimizer, keras.optimizers.SGD):
@@ -133,7 +165,7 @@ def slots(optimizer: Any, variable: Any) -> list[Any]:
     return [optimizer._momentums[index], optimizer._velocities[index]]
 
 
-def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
+def moving_averages(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
     """Each weight that the optimizer averages, with the variable that holds the average."""
     inner = inner_optimizer(optimizer)
     if not (inner.use_ema and inner.built):
@@ -141,7 +173,7 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     return list(zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True))
 
 
-def build(model: Any, inputs: Any, labels: Any, weights: Any) -> None:
+def build(model: KerasModel, inputs: Nest, labels: Nest, weights: Nest) -> None:
     """Creates the variables of the model, its losses, its metrics and its optimizer."""
     if not all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(inputs)):
         # Keras's own way would show the model ragged and sparse tensors as dense ones.
@@ -152,42 +184,38 @@ def build(model: Any, inputs: Any, labels: Any, weights: Any) -> None:
     model._symbolic_build(data_batch=(inputs, labels, weights))
 
 
-def call(model: Any, inputs: Any, *, training: bool) -> Any:
+def call(model: KerasModel, inputs: Nest, *, training: bool) -> Nest:
     return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
 
 
-def compute_loss(model: Any, *args: Any, training: bool) -> Any:
+def compute_loss(model: KerasModel, *args: Any, training: bool) -> Tensor:
     """Also takes an override that has no `training` argument."""
     return model._compute_loss(*args, training=training)
 
 
-def has_compiled_loss(model: Any) -> bool:
+def has_compiled_loss(model: KerasModel) -> bool:
     return model._compile_loss is not None
 
 
-def output_loss_trackers(model: Any) -> list[Any]:
-    return list(model._compile_loss.metrics) if has_compiled_loss(model) else []
-
-
-def compiled_metrics(model: Any) -> list[Any]:
+def compiled_metrics(model: KerasModel) -> list[Metric]:
     return list(model._compile_metrics.metrics) if model._compile_metrics else []
 
 
-def honours_row_weights(metric: Any) -> bool:
+def honours_row_weights(metric: Metric) -> bool:
     """Known only of Keras's own. Its IoU metrics take a weight for each value."""
     code = [type(metric).update_state, getattr(metric, "_fn", None) or type(metric)]
-    is_own = all(
+    is_known = all(
         getattr(each, "__module__", "").startswith(("keras.", "raydist.")) for each in code
     )
-    return is_own and not isinstance(metric, keras.metrics.IoU)
+    return is_known and not isinstance(metric, keras.metrics.IoU)
 
 
-def all_layers(model: Any) -> list[Any]:
+def all_layers(model: KerasModel) -> list[Layer]:
     return list(model._flatten_layers())
 
 
 @contextlib.contextmanager
-def keeping_added_losses(layers: Sequence[Any]) -> Iterator[None]:
+def keeping_added_losses(layers: Sequence[Layer]) -> Iterator[None]:
     """Undoes what other replicas do meanwhile to the `add_loss` terms, which layers hold."""
     before = [(layer, layer._losses[:]) for layer in layers]
     try:
@@ -197,30 +225,24 @@ def keeping_added_losses(layers: Sequence[Any]) -> Iterator[None]:
             layer._losses[:] = losses
 
 
-def own_seed_generators(layer: Any) -> list[Any]:
+def own_seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return list(layer._seed_generators)
 
 
-def own_learnable_weights(layer: Any) -> list[Any]:
+def own_learnable_weights(layer: Layer) -> list[Variable]:
     """Those made to be trained, whether or not they are frozen."""
     return list(layer._trainable_variables)
 
 
-def own_metrics(layer: Any) -> list[Any]:
+def own_metrics(layer: Layer) -> list[Metric]:
     return list(layer._metrics)
 
 
-def uncompiled_build(model: Any, inputs: Any) -> None:
-    """Creates a model's weights without changing any."""
-    with keras.StatelessScope():
-        call(model, inputs, training=False)
-
-
-def h5_places(model: Any) -> dict[int, tuple[str, Any, str]]:
+def h5_places(model: KerasModel) -> dict[int, tuple[str, Layer, str]]:
     """By a variable's id, where Keras would save it: the group, its owner and the key."""
-    places: dict[int, tuple[str, Any, str]] = {}
+    places: dict[int, tuple[str, Layer, str]] = {}
 
-    def walk(saveable: Any, path: str) -> None:
+    def walk(saveable: object, path: str) -> None:
         if id(saveable) in seen:
             return
         seen.add(id(saveable))
@@ -236,7 +258,7 @@ def h5_places(model: Any) -> dict[int, tuple[str, Any, str]]:
                     walk(each, f"{path}{saving_lib._get_unique_name(kind, used)}/")
             return
         if isinstance(saveable, keras.Layer):
-            store: dict[str, Any] = {}
+            store: dict[str, Variable] = {}
             saveable.save_own_variables(store)
             places.update({id(each): (f"{path}vars", saveable, key) for key, each in store.items()})
         for name, child in saving_lib._walk_saveable(saveable):
@@ -248,5 +270,5 @@ def h5_places(model: Any) -> dict[int, tuple[str, Any, str]]:
     return places
 
 
-def has_default_name(layer: Any) -> bool:
+def has_default_name(layer: Layer) -> bool:
     return bool(re.fullmatch(rf"{naming.to_snake_case(type(layer).__name__)}(_\d+)?", layer.name))

@@ -1,16 +1,18 @@
 """Puts off the libraries that Keras imports only for plots, audio and scikit-learn's wrappers.
 
 Where they are installed, they take a third of a worker's start and a tenth of its memory. This
-names private modules of Keras, and is apart from `keras_private` because it runs before Keras loads.
+edits `sys.modules`, so it is for workers only. It is apart from `keras_compat`, which loads Keras.
 """
 
+import builtins
 import contextlib
 import importlib
 import importlib.util
-import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from raydist.engine.compat.patching import patched
 
 # By the module of Keras that imports them: its name for each library.
 EXTRAS = {
@@ -26,22 +28,20 @@ _WRAPPERS = "keras.src.wrappers"
 _LIBRARIES = ("IPython", "matplotlib", "scipy", "sklearn")
 
 
-class _Refusal:
-    """Tells those modules, and no others, that the libraries are missing."""
-
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name in _LIBRARIES:
-            frame = inspect.currentframe()
-            while frame and (
-                frame.f_globals is globals() or "importlib" in frame.f_code.co_filename
-            ):
-                frame = frame.f_back
-            importer = frame.f_globals.get("__name__", "") if frame else ""
-            if importer in EXTRAS or importer.startswith(_WRAPPERS):
-                raise ModuleNotFoundError(name)
+def _refuse(
+    original: Callable[..., object], name: str, globals: Any = None, *args: Any, **kwargs: Any
+) -> object:
+    """`__import__`, but it tells those modules, and no others, that the libraries are missing."""
+    if name.partition(".")[0] in _LIBRARIES:
+        importer = (globals or {}).get("__name__", "")
+        if importer in EXTRAS or importer.startswith(_WRAPPERS):
+            raise ModuleNotFoundError(name)
+    return original(name, globals, *args, **kwargs)
 
 
-class _Later:
+class _LazyModule:
+    """A stand-in for a module, which imports it when it is first used."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -52,32 +52,23 @@ class _Later:
 
 
 @contextlib.contextmanager
-def put_off() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """Import Keras in here. All of it still works, and loads a library when it first needs it."""
     if "keras" in sys.modules:
         yield
         return
-    refusal: Any = _Refusal()
-    sys.meta_path.insert(0, refusal)
-    try:
+    with patched(builtins, "__import__", _refuse):
         yield
-    finally:
-        sys.meta_path.remove(refusal)
     for owner, names in EXTRAS.items():
         for name, library in names.items():
             is_missed = getattr(sys.modules.get(owner), name, True) is None
             if is_missed and importlib.util.find_spec(library.partition(".")[0]):
-                setattr(sys.modules[owner], name, _Later(library))
-    if "sklearn" not in sys.modules:
-        _unload_wrappers()
-
-
-def _unload_wrappers() -> None:
-    """They derive from scikit-learn's classes, so they have to be made anew."""
-    for name in [each for each in sys.modules.copy() if each.startswith(_WRAPPERS)]:
+                setattr(sys.modules[owner], name, _LazyModule(library))
+    # The wrappers derive from scikit-learn's classes, so they have to be made anew.
+    for name in [name for name in sys.modules.copy() if name.startswith(_WRAPPERS)]:
         del sys.modules[name]
     for public in {"keras.wrappers", "keras._tf_keras.keras.wrappers"} & set(sys.modules):
-        names = vars(sys.modules[public])
-        for name in [each for each in names if not each.startswith("_")]:
-            del names[name]
-        names["__getattr__"] = _Later(_WRAPPERS).__getattr__
+        members = vars(sys.modules[public])
+        for name in [name for name in members if not name.startswith("_")]:
+            del members[name]
+        members["__getattr__"] = _LazyModule(_WRAPPERS).__getattr__

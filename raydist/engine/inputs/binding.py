@@ -1,9 +1,8 @@
-"""Matches a layout's columns to a model's inputs, labels and sample weights."""
+"""Matches a schema's columns to a model's inputs, labels and sample weights."""
 
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -13,7 +12,14 @@ from raydist.data import columns as cols
 from raydist.data import names
 from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard, Target
 from raydist.engine.inputs import converters
+from raydist.engine.inputs.batches import BatchReader, Span
 from raydist.engine.inputs.converters import FeatureConverter
+from raydist.engine.types import (
+    KerasBatch,
+    KerasModel,
+    Nest,
+    Tensor,
+)
 from raydist.errors import InputError
 
 _SPARSE = "sparse_categorical_crossentropy"
@@ -21,7 +27,7 @@ _SPARSE = "sparse_categorical_crossentropy"
 
 @dataclasses.dataclass(frozen=True)
 class _Output:
-    """The slots of one target. If the loss takes class indices, `classes` is how many it has."""
+    """The converters of one target. If the loss takes class indices, `classes` is how many it has."""
 
     target: Target
     label: FeatureConverter | None
@@ -30,49 +36,46 @@ class _Output:
     ignored: int | None
 
 
-class Binding:
-    """How one layout's columns reach one model. A mismatch is an `InputError`.
+class Binding(BatchReader):
+    """The reader that gives one schema's columns to one model. A mismatch is an `InputError`.
 
     A `custom` step may use the columns in its own way, so for that a mismatch with the model's
-    inputs is raised only if it asks for them.
+    inputs is raised only if it asks for them. With `side_by_side`, a model that declares no inputs
+    gets one tensor if the columns allow it.
     """
 
-    def __init__(self, model: Any, layout: Schema, *, custom: bool) -> None:
-        self._layout = layout
-        self._custom = custom
+    def __init__(
+        self, model: KerasModel | None, schema: Schema, *, custom: bool, side_by_side: bool = False
+    ) -> None:
+        self._schema, self._custom, self._side_by_side = schema, custom, side_by_side
         self._mismatch: InputError | None = None
         self._names = output_names(model)
         self._inputs = None
         with self._tolerating():
             self._inputs = self._match_inputs(model)
-        self._outputs = [self._match_output(model, target) for target in layout.targets]
-        self._list_slots()
+        self._outputs = [self._match_output(model, target) for target in schema.targets]
+        self._list_converters()
 
-    def _list_slots(self) -> None:
-        inputs = [each for each in keras.tree.flatten(self._inputs) if each]
-        lists = {slot.columns[0].name: slot for slot in inputs if slot.form != converters.DENSE}
-        used = (
-            self._layout.features
-            if self._custom
-            else [each.name for slot in inputs for each in slot.columns]
-        )
-        self.columns = tuple(map(self._layout.column, dict.fromkeys(used)))
+    def _list_converters(self) -> None:
+        inputs = list(filter(None, keras.tree.flatten(self._inputs)))
+        lists = {c.columns[0].name: c for c in inputs if c.form != converters.DENSE}
+        dtypes = [(column.name, c.dtype) for c in inputs for column in c.columns]
+        used = self._schema.features if self._custom else dict(dtypes)
+        self.columns = tuple(map(self._schema.column, dict.fromkeys(used)))
         # An export must take 0.5 for a float input, even if training saw only whole numbers.
-        floats = {
-            each.name: slot.dtype
-            for slot in inputs
-            for each in slot.columns
-            if "float" in slot.dtype and not self._custom
+        floats = {name: dtype for name, dtype in dtypes if "float" in dtype and not self._custom}
+        self.feature_converters = {
+            column.name: lists.get(column.name)
+            or converters.plain([column], floats.get(column.name))
+            for column in self.columns
         }
-        self.feature_slots = {
-            each.name: lists.get(each.name) or converters.plain([each], floats.get(each.name))
-            for each in self.columns
-        }
-        features = list(self.feature_slots.values()) if self._custom else []
-        targets = [slot for each in self._outputs for slot in (each.label, each.weight) if slot]
-        # A slot that serves twice, as an autoencoder's does, is packed once.
-        self._slots: list[FeatureConverter] = list(dict.fromkeys([*inputs, *features, *targets]))
-        self.signature = [slot.signature() for slot in self._slots]
+        features = list(self.feature_converters.values()) if self._custom else []
+        targets = [c for output in self._outputs for c in (output.label, output.weight) if c]
+        # A converter that serves twice, as an autoencoder's does, is packed once.
+        self._converters: list[FeatureConverter] = list(
+            dict.fromkeys([*inputs, *features, *targets])
+        )
+        self.signature = [converter.signature() for converter in self._converters]
 
     @contextlib.contextmanager
     def _tolerating(self) -> Iterator[None]:
@@ -83,72 +86,66 @@ class Binding:
                 raise
             self._mismatch, self._inputs = error, None
 
-    def try_on(self, example: Shard) -> None:
+    def check(self, example: Shard) -> None:
         """The length of a list shows only in its rows."""
         with self._tolerating():
-            for slot in filter(None, keras.tree.flatten(self._inputs)):
-                slot.pack(example, set())
-        self._list_slots()
+            for converter in filter(None, keras.tree.flatten(self._inputs)):
+                converter.pack(example, set())
+        self._list_converters()
 
     def require_inputs(self) -> None:
         if self._mismatch:
             raise self._mismatch
 
-    def features(
-        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
-    ) -> dict[str, Any]:
-        by_slot = dict(zip(self._slots, packed, strict=True))
+    def features(self, packed: Nest, span: Span) -> dict[str, Tensor]:
+        arrays = dict(zip(self._converters, packed, strict=True))
         return {
-            name: slot.cut(by_slot[slot], element, start, stop)
-            for name, slot in self.feature_slots.items()
+            name: converter.cut(arrays[converter], span)
+            for name, converter in self.feature_converters.items()
         }
 
-    def inputs_from(self, features: dict[str, Any]) -> Any:
+    def inputs_from(self, features: dict[str, Tensor]) -> Nest:
         """The model's inputs, from a tensor for each column."""
-        return keras.tree.map_structure(lambda slot: slot and slot.join(features), self._inputs)
+        return keras.tree.map_structure(lambda c: c and c.join(features), self._inputs)
 
-    def pack(self, shard: Shard, notes: set[str]) -> list[Any]:
+    def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
         """Arrays that fit `signature`."""
-        packed = [slot.pack(shard, notes) for slot in self._slots]
+        packed = [converter.pack(shard, notes) for converter in self._converters]
         for output in self._outputs:
             _check_indices(output, shard)
         return packed
 
-    def batch(
-        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
-    ) -> tuple[Any, Any, Any]:
-        by_slot = dict(zip(self._slots, packed, strict=True))
+    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+        arrays = dict(zip(self._converters, packed, strict=True))
 
-        def cut(slot: FeatureConverter | None) -> Any:
-            return None if slot is None else slot.cut(by_slot[slot], element, start, stop)
+        def cut(converter: FeatureConverter | None) -> Tensor:
+            return None if converter is None else converter.cut(arrays[converter], span)
 
         labels, weights = [cut(each.label) for each in self._outputs], []
         for output, label in zip(self._outputs, labels, strict=True):
             factors = [cut(output.weight)]
             if output.label and output.label.form == converters.PADDED:
-                factors.append(output.label.real(by_slot[output.label], element, start, stop))
+                factors.append(output.label.real(arrays[output.label], span))
             if output.target.class_weight:
                 factors.append(_class_weights(label, output.target.class_weight))
             weights.append(_product([each for each in factors if each is not None]))
-        return (
-            keras.tree.map_structure(cut, self._inputs),
-            self._by_output(labels),
-            self._by_output(weights),
-        )
+        inputs = keras.tree.map_structure(cut, self._inputs)
+        return inputs, self._by_output(labels), self._by_output(weights)
 
-    def _match_inputs(self, model: Any) -> Any:
-        """A slot for each input, in the structure that the model takes."""
-        layout, declared = self._layout, _declared_inputs(model)
-        features = [layout.column(name) for name in layout.features]
+    def _match_inputs(self, model: KerasModel) -> Nest:
+        """A converter for each input, in the structure that the model takes."""
+        schema, declared = self._schema, _declared_inputs(model)
+        features = [schema.column(name) for name in schema.features]
         if declared is None:
             # A Sequential model has one input, even before it knows the shape.
-            if isinstance(model, keras.Sequential) or len(features) == 1:
+            can_stack = self._side_by_side and not converters.find_unstackable(features)
+            if isinstance(model, keras.Sequential) or len(features) == 1 or can_stack:
                 return converters.plain(features)
             return {column.name: converters.plain([column]) for column in features}
         specs = keras.tree.flatten_with_path(declared)
         wanted = [_name(path, spec.name) for path, spec in specs]
-        found = names.match(wanted, layout.features, "The Input")
-        if len(wanted) == 1 and (layout.features_given or not found):
+        found = names.match(wanted, schema.features, "The Input")
+        if len(wanted) == 1 and (schema.features_given or not found):
             _check_text([(column, specs[0][1]) for column in features])
             return keras.tree.pack_sequence_as(
                 declared, [converters.for_input(features, specs[0][1])]
@@ -157,24 +154,22 @@ class Binding:
             if name not in found:
                 raise InputError(
                     f"The model's input {name!r} has no column. The features are "
-                    f"{checks.listed(layout.features)}.{checks.suggest(name, layout.features)} Name "
+                    f"{checks.listed(schema.features)}.{checks.suggest(name, schema.features)} Name "
                     "each input after its column: keras.Input(..., name=...)."
                 )
-        unused = [name for name in layout.features if name not in found.values()]
-        if unused and layout.features_given and not self._custom:
+        unused = [name for name in schema.features if name not in found.values()]
+        if unused and schema.features_given and not self._custom:
             raise InputError(
                 f"features lists {checks.listed(unused)}, but the model's inputs are "
                 f"{checks.listed(wanted)}. Add an input of that name, or remove the feature."
             )
-        pairs = [
-            (layout.column(found[name]), spec)
-            for name, (_, spec) in zip(wanted, specs, strict=True)
-        ]
+        columns = [schema.column(found[name]) for name in wanted]
+        pairs = list(zip(columns, keras.tree.flatten(declared), strict=True))
         _check_text(pairs)
         matched = [converters.for_input([column], spec) for column, spec in pairs]
         return keras.tree.pack_sequence_as(declared, matched)
 
-    def _match_output(self, model: Any, target: Target) -> _Output:
+    def _match_output(self, model: KerasModel, target: Target) -> _Output:
         known = keras.tree.flatten(self._names) if self._names else []
         if self._custom and (self._mismatch or target.output not in (None, *known)):
             model, known, self._names = None, [], None
@@ -184,19 +179,14 @@ class Binding:
                 f"{checks.listed(known)}.{checks.suggest(target.output, known)}"
             )
         outputs = model.outputs if _declared_inputs(model) is not None else []
-        at = (
-            known.index(target.output)
-            if target.output in known
-            else 0
-            if len(outputs) == 1
-            else None
-        )
+        only = 0 if len(outputs) == 1 else None
+        at = known.index(target.output) if target.output in known else only
         shape = None if at is None else tuple(outputs[at].shape[1:])
-        columns = [self._layout.column(name) for name in target.label]
+        columns = [self._schema.column(name) for name in target.label]
         label = converters.for_target(columns, shape) if columns else None
         weight = None
         if target.weight:
-            column = dataclasses.replace(self._layout.column(target.weight), pad=None)
+            column = dataclasses.replace(self._schema.column(target.weight), pad=None)
             weight = converters.for_target([column], shape, keras.config.floatx())
             if column.is_list and label and label.form == converters.PADDED:
                 weight = dataclasses.replace(
@@ -214,44 +204,37 @@ class Binding:
                 f"model's output has {classes} units. Give the output one for each class.",
                 target.label[0],
             )
-        ignored = (
-            loss.get_config().get("ignore_class")
-            if classes and isinstance(loss, keras.Loss)
-            else None
-        )
-        return _Output(target, label, weight, classes, ignored)
+        config = loss.get_config() if classes and isinstance(loss, keras.Loss) else {}
+        return _Output(target, label, weight, classes, config.get("ignore_class"))
 
-    def _by_output(self, values: Sequence[Any]) -> Any:
+    def _by_output(self, values: Sequence[Tensor]) -> Nest:
         """One value for each output, in the structure of the model's outputs."""
-        by_name = {
-            each.target.output: value for each, value in zip(self._outputs, values, strict=True)
-        }
+        keys = [output.target.output for output in self._outputs]
+        by_name = dict(zip(keys, values, strict=True))
         if all(value is None for value in values):
             return None
         if None in by_name:
             return by_name[None]
-        return (
-            by_name if self._names is None else keras.tree.map_structure(by_name.get, self._names)
-        )
+        if self._names is None:
+            return by_name
+        return keras.tree.map_structure(by_name.get, self._names)
 
 
-def _check_text(pairs: Sequence[tuple[Column, Any]]) -> None:
+def _check_text(pairs: Sequence[tuple[Column, keras.KerasTensor]]) -> None:
     """Text goes to string inputs, and nothing else does."""
-    wrong = [
-        (each, spec) for each, spec in pairs if (each.dtype == STRING) != (spec.dtype == STRING)
-    ]
+    wrong = [(col, spec) for col, spec in pairs if (col.dtype == STRING) != (spec.dtype == STRING)]
     if wrong:
         column, spec = wrong[0]
-        misfit = SchemaError(
+        error = SchemaError(
             f"it is {column.dtype}, but the model's input {spec.name!r} takes {spec.dtype}. Set the "
             "dtype of its keras.Input, or choose columns with features=[...].",
             column.name,
         )
-        misfit.as_text = tuple(each.name for each, _ in wrong if each.dtype != STRING)
-        raise misfit
+        error.as_text = tuple(col.name for col, _ in wrong if col.dtype != STRING)
+        raise error
 
 
-def _declared_inputs(model: Any) -> Any:
+def _declared_inputs(model: KerasModel) -> Nest:
     """The model's `keras.Input`s in their structure, or `None` if it has none."""
     if isinstance(model, keras.Sequential):
         inputs = getattr(model, "inputs", None)
@@ -259,11 +242,11 @@ def _declared_inputs(model: Any) -> Any:
     return model.input if isinstance(model, keras.Function) else None
 
 
-def _name(path: Sequence[Any], otherwise: str) -> str:
+def _name(path: Sequence[str | int], otherwise: str) -> str:
     return path[-1] if path and isinstance(path[-1], str) else otherwise
 
 
-def output_names(model: Any) -> Any:
+def output_names(model: KerasModel) -> Nest:
     """The names of the model's outputs in their structure, or `None` if only a call can tell."""
     if not isinstance(model, keras.Function):
         return None
@@ -271,7 +254,7 @@ def output_names(model: Any) -> Any:
     return keras.tree.pack_sequence_as(model.output, list(map(_name, paths, model.output_names)))
 
 
-def _loss_of(model: Any, name: str | None, at: int | None) -> Any:
+def _loss_of(model: KerasModel, name: str | None, at: int | None) -> object:
     loss = getattr(model, "loss", None)
     if isinstance(loss, dict):
         return loss.get(name)
@@ -280,7 +263,7 @@ def _loss_of(model: Any, name: str | None, at: int | None) -> Any:
     return loss
 
 
-def _takes_indices(loss: Any) -> bool:
+def _takes_indices(loss: object) -> bool:
     if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
         return bool(loss.get_config().get("axis", -1) == -1)
     return bool(getattr(loss, "__name__", loss) == _SPARSE)
@@ -302,18 +285,18 @@ def _check_indices(output: _Output, shard: Shard) -> None:
         )
 
 
-def _product(factors: Sequence[Any]) -> Any:
+def _product(factors: Sequence[Tensor]) -> Tensor:
     """Weights for rows and for positions in them, lined up by row."""
     if len(factors) < 2:
         return factors[0] if factors else None
-    low, *others = sorted(factors, key=lambda each: each.shape.rank)
+    low, *others = sorted(factors, key=lambda factor: factor.shape.rank)
     rest = _product(others)
     return rest * (
         low if low.shape.rank > 1 else tf.reshape(low, [-1] + [1] * (rest.shape.rank - 1))
     )
 
 
-def _class_weights(label: Any, weights: Sequence[tuple[int, float]]) -> Any:
+def _class_weights(label: Tensor, weights: Sequence[tuple[int, float]]) -> Tensor:
     """Keras's rule: a label with several values is one-hot, and an unlisted class weighs 1."""
     if label.shape.rank == 2 and label.shape[1] > 1:
         classes = tf.argmax(label, axis=1)

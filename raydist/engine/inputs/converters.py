@@ -3,16 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.schema import STRING, Column, SchemaError, Shard
+from raydist.engine.inputs.batches import Span
+from raydist.engine.types import (
+    Array,
+    Nest,
+    Tensor,
+)
 from raydist.errors import InputError
 
 DENSE, PADDED, RAGGED = "dense", "padded", "ragged"
@@ -21,12 +25,12 @@ Shape = tuple[int | None, ...]
 
 @dataclasses.dataclass(frozen=True)
 class FeatureConverter:
-    """One input, label or weight.
+    """What makes one input, label or weight out of columns.
 
     Attributes:
         shape: Of one row, as the model gets it. If it is padded, it starts with the fixed width, or
             with `None` for the longest list of the global batch.
-        length: The length that each list of a dense slot must have.
+        length: The length that each list of a dense converter must have.
         why: What asks for that length or width.
     """
 
@@ -39,16 +43,16 @@ class FeatureConverter:
 
     @property
     def stored(self) -> str:
-        """A lone column keeps its own type until it is in the graph, which keeps images small."""
+        """A lone column keeps its splits type until it is in the graph, which keeps images small."""
         return self.columns[0].dtype if len(self.columns) == 1 else self.dtype
 
-    def signature(self) -> Any:
+    def signature(self) -> Nest:
         if self.form == DENSE:
             return tf.TensorSpec((None, *self.shape), self.stored)
         indices = tf.TensorSpec((None,), tf.int64)
         return tf.TensorSpec((None, *self.shape[1:]), self.stored), indices, indices
 
-    def pack(self, shard: Shard, notes: set[str]) -> Any:
+    def pack(self, shard: Shard, notes: set[str]) -> Nest:
         for column in self.columns:
             self._check_values(column, shard, notes)
         first = self.columns[0]
@@ -59,68 +63,58 @@ class FeatureConverter:
                 self._refuse_lengths(
                     first, shard, lists.lengths > self.shape[0], f"at most {self.shape[0]}"
                 )
-            return (
-                lists.values.reshape(-1, *map(int, filter(None, self.shape[1:]))),
-                lists.offsets,
-                widths,
-            )
+            values = lists.values.reshape(-1, *map(int, filter(None, self.shape[1:])))
+            return values, lists.offsets, widths
         arrays = [self._dense(column, shard) for column in self.columns]
         if len(arrays) > 1:
             kind = object if self.stored == STRING else tf.as_dtype(self.stored).as_numpy_dtype
-            arrays = [
-                np.stack([each.reshape(-1) for each in arrays], 1, dtype=kind, casting="unsafe")
-            ]
+            flat = [array.reshape(-1) for array in arrays]
+            arrays = [np.stack(flat, 1, dtype=kind, casting="unsafe")]
         return arrays[0].reshape(len(shard.ids), *map(int, filter(None, self.shape)))
 
-    def cut(self, packed: Any, element: Any, start: Any, stop: Any) -> Any:
+    def cut(self, packed: Nest, span: Span) -> Tensor:
         if self.form == DENSE:
-            return tf.cast(packed[start:stop], self.dtype)
+            return tf.cast(packed[span.start : span.stop], self.dtype)
         values, offsets, widths = packed
-        own = offsets[start : stop + 1]
-        values = tf.cast(values[own[0] : own[-1]], self.dtype)
-        lists = tf.RaggedTensor.from_row_splits(values, own - own[0], validate=False)
+        splits = offsets[span.start : span.stop + 1]
+        values = tf.cast(values[splits[0] : splits[-1]], self.dtype)
+        lists = tf.RaggedTensor.from_row_splits(values, splits - splits[0], validate=False)
         if self.form == RAGGED:
             return lists
-        dense = lists.to_tensor(
-            self.padding(),
-            shape=tf.stack([-1, self.shape[0] or widths[element], *self.shape[1:]]),
-        )
-        return tf.ensure_shape(dense, (None, *self.shape))
+        shape = tf.stack([-1, self.shape[0] or widths[span.element], *self.shape[1:]])
+        return tf.ensure_shape(lists.to_tensor(self.padding(), shape=shape), (None, *self.shape))
 
-    def padding(self) -> Any:
+    def padding(self) -> Tensor:
         pad = self.columns[0].pad
-        return (
-            tf.zeros((), self.dtype)
-            if pad is None
-            else tf.cast(tf.constant(pad, self.stored), self.dtype)
-        )
+        if pad is None:
+            return tf.zeros((), self.dtype)
+        return tf.cast(tf.constant(pad, self.stored), self.dtype)
 
-    def join(self, features: Mapping[str, Any]) -> Any:
-        """From the tensors that `plain` slots give for its columns, or for a list its own."""
+    def join(self, features: Mapping[str, Tensor]) -> Tensor:
+        """From the tensors that `plain` converters give for its columns, or for a list its splits."""
         values = [tf.cast(features[column.name], self.dtype) for column in self.columns]
         if self.form != DENSE:
             return values[0]
-        joined = (
-            values[0]
-            if len(values) == 1
-            else tf.stack([tf.reshape(each, [-1]) for each in values], 1)
-        )
-        return tf.reshape(joined, [-1, *self.shape])
+        if len(values) > 1:
+            values = [tf.stack([tf.reshape(value, [-1]) for value in values], 1)]
+        return tf.reshape(values[0], [-1, *self.shape])
 
-    def real(self, packed: Any, element: Any, start: Any, stop: Any) -> Any:
-        """Which positions of a padded slot are not padding."""
+    def real(self, packed: Nest, span: Span) -> Tensor:
+        """Which positions of a padded converter are not padding."""
         _, offsets, widths = packed
-        lengths = offsets[start + 1 : stop + 1] - offsets[start:stop]
-        return tf.sequence_mask(lengths, self.shape[0] or widths[element], keras.config.floatx())
+        lengths = offsets[span.start + 1 : span.stop + 1] - offsets[span.start : span.stop]
+        return tf.sequence_mask(
+            lengths, self.shape[0] or widths[span.element], keras.config.floatx()
+        )
 
-    def _dense(self, column: Column, shard: Shard) -> NDArray[Any]:
+    def _dense(self, column: Column, shard: Shard) -> Array:
         values = shard.columns[column.name]
         if column.is_list:
             lengths = cols.as_ragged(values).lengths
             self._refuse_lengths(column, shard, lengths != self.length, str(self.length))
         return cols.flat(values)
 
-    def _refuse_lengths(self, column: Column, shard: Shard, bad: NDArray[Any], wanted: str) -> None:
+    def _refuse_lengths(self, column: Column, shard: Shard, bad: Array, wanted: str) -> None:
         if bad.any():
             row = int(np.argmax(bad))
             length = cols.as_ragged(shard.columns[column.name]).lengths[row]
@@ -154,12 +148,12 @@ class FeatureConverter:
             )
 
 
-def for_input(columns: Sequence[Column], spec: Any) -> FeatureConverter:
-    """The slot for a `keras.Input`."""
+def for_input(columns: Sequence[Column], spec: keras.KerasTensor) -> FeatureConverter:
+    """The converter for a `keras.Input`."""
     first, want = columns[0], tuple(spec.shape[1:])
     name, takes = ", ".join(each.name for each in columns), f"the model's input {spec.name!r} takes"
-    slot = plain(columns, spec.dtype)
-    options = [(slot.form, slot.shape, slot.length)]
+    converter = plain(columns, spec.dtype)
+    options = [(converter.form, converter.shape, converter.length)]
     if len(columns) == 1 and first.is_list:
         inner, size = first.shape[1:], _size(first.shape[1:])
         if want[:1] == (None,):
@@ -171,9 +165,9 @@ def for_input(columns: Sequence[Column], spec: Any) -> FeatureConverter:
             options = [(DENSE, (length, *inner), length) for length in lengths]
     for form, have, length in options:
         if (shape := _fitted(have, want, may_reshape=form == DENSE)) is not None:
-            return dataclasses.replace(slot, form=form, shape=shape, length=length, why=takes)
+            return dataclasses.replace(converter, form=form, shape=shape, length=length, why=takes)
     raise SchemaError(
-        f"its rows have shape {slot.shape}, but {takes} {want}. Change the shape of its keras.Input, "
+        f"its rows have shape {converter.shape}, but {takes} {want}. Change the shape of its keras.Input, "
         "or choose columns with features=[...].",
         name,
     )
@@ -182,26 +176,26 @@ def for_input(columns: Sequence[Column], spec: Any) -> FeatureConverter:
 def for_target(
     columns: Sequence[Column], output: Shape | None, dtype: str | None = None
 ) -> FeatureConverter:
-    """The slot for a label or weight. A list runs along the output's first axis, if that may vary."""
-    slot, first = plain(columns, dtype), columns[0]
+    """The converter for a label or weight. A list runs along the output's first axis, if that may vary."""
+    converter, first = plain(columns, dtype), columns[0]
     if len(columns) == 1 and first.is_list and output:
         if output[0] is None:
-            return dataclasses.replace(slot, form=PADDED, shape=first.shape, length=None)
-        if slot.form == PADDED or first.pad is not None:
+            return dataclasses.replace(converter, form=PADDED, shape=first.shape, length=None)
+        if converter.form == PADDED or first.pad is not None:
             shape, why = (output[0], *first.shape[1:]), "the model's output takes"
-            return dataclasses.replace(slot, form=PADDED, shape=shape, length=None, why=why)
-    return slot
+            return dataclasses.replace(converter, form=PADDED, shape=shape, length=None, why=why)
+    return converter
 
 
 def plain(columns: Sequence[Column], dtype: str | None = None) -> FeatureConverter:
-    """The slot that the columns suggest by themselves."""
+    """The converter that the columns suggest by themselves."""
     first, kinds = columns[0], {column.dtype for column in columns}
     if dtype is None and any(kind.startswith("float") for kind in kinds):
         dtype = keras.config.floatx()
     dtype = dtype or (first.dtype if len(kinds) == 1 else "int64")
     why = "the first rows have"
     if len(columns) > 1:
-        if (odd := odd_one(columns)) is not None:
+        if (odd := find_unstackable(columns)) is not None:
             raise InputError(
                 f"Columns {checks.listed(each.name for each in columns)} go side by side, so they must "
                 f"be all single numbers or all single strings, but {odd.name!r} is {odd.dtype} of shape "
@@ -214,17 +208,13 @@ def plain(columns: Sequence[Column], dtype: str | None = None) -> FeatureConvert
     return FeatureConverter((first,), dtype, DENSE, _usual_shape(first), first.length, why)
 
 
-def odd_one(columns: Sequence[Column]) -> Column | None:
+def find_unstackable(columns: Sequence[Column]) -> Column | None:
     """A column that keeps these from going side by side."""
     is_text = sum(column.dtype == STRING for column in columns) > len(columns) / 2
-    return next(
-        (
-            each
-            for each in columns
-            if _size(_usual_shape(each)) != 1 or (each.dtype == STRING) != is_text
-        ),
-        None,
-    )
+    for column in columns:
+        if _size(_usual_shape(column)) != 1 or (column.dtype == STRING) != is_text:
+            return column
+    return None
 
 
 def _usual_shape(column: Column) -> Shape:

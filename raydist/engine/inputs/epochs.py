@@ -10,14 +10,18 @@ import inspect
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.model import generators
+from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
+from raydist.engine.compat.tf_data_compat import Draw, Seeds, Stages
+from raydist.engine.inputs import generators
+from raydist.engine.types import (
+    Dataset,
+    Function,
+)
 from raydist.errors import ConfigError, InputError
 from raydist.messages import InputFn
 
@@ -44,29 +48,31 @@ class Epochs:
         self._checksums: dict[int, int] = {}
         self.is_unsteady = False
 
-    def dataset(self, epoch: int, context: Any) -> Any:
+    def dataset(self, epoch: int, context: tf.distribute.InputContext) -> Dataset:
         source = self._source
         if epoch == source.reseeded_epoch:
             seed = _seed_of(source.seed, epoch)
             with generators.seeded(seed), tf_compat.seeded(seed), tf.device("CPU:0"):
                 return _call(source.fn, source.params, context)
-        first, own = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
-        dataset, made, varied = self._build(first, own, context)
+        first, current = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
+        dataset, made, varied = self._build(first, current, context)
         if varied & self._once:
-            dataset, made, _ = self._build(first, own, context)
+            dataset, made, _ = self._build(first, current, context)
         running = [each for at, each in enumerate(made) if at not in self._once]
         for generator in _drawn_from(running):
             if id(generator) in self._outside:
                 generators.set_state(*self._outside[id(generator)])
             # A Keras layer's counter starts afresh even if the search did not find the layer.
             if epoch or _KERAS_STATE in getattr(generator, "name", ""):
-                generators.branch(generator, own if epoch else 0)
+                generators.branch(generator, current if epoch else 0)
         checksum = _checksum(made)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
         self._checksums[context.input_pipeline_id] = checksum
         return dataset
 
-    def _build(self, first: int, own: int, context: Any) -> tuple[Any, list[Any], set[int]]:
+    def _build(
+        self, first: int, current: int, context: tf.distribute.InputContext
+    ) -> tuple[Dataset, list[Dataset], set[int]]:
         """The dataset, all stages made, and the places of those that got the epoch's own seed."""
         varied: set[int] = set()
         # Made here, since a `tf.function` that is traced again may make no variable.
@@ -75,26 +81,24 @@ class Epochs:
         with (
             self._rewinding(),
             generators.seeded(first),
-            generators.seeded_entropy(first),
+            random_compat.seeded_entropy(first),
             keras_compat.fresh_globals(),
             keras_compat.using_global_seed_generator(generator),
             tf_compat.seeded(first),
-            tf_compat.choosing_seeds(self._chooser(first, own, varied)) as stages,
+            tf_data_compat.choosing_seeds(self._chooser(first, current, varied)) as stages,
             tf.device("CPU:0"),
         ):
             dataset = _call(self._source.fn, self._source.params, context)
             # `set_random_seed` replaces it.
-            tf_compat.keep_alive(dataset, generator, keras_compat.global_seed_generator())
+            tf_data_compat.keep_alive(dataset, generator, keras_compat.global_seed_generator())
         self._once = _run_once(dataset, stages)
         return dataset, stages.made, varied
 
-    def _chooser(
-        self, first: int, own: int, varied: set[int]
-    ) -> Callable[[tf_compat.Draw], tuple[Any, Any]]:
-        op_seeds, global_seed = random.Random(own), self._source.global_seed
+    def _chooser(self, first: int, current: int, varied: set[int]) -> Callable[[Draw], Seeds]:
+        op_seeds, global_seed = random.Random(current), self._source.global_seed
         is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
 
-        def choose(draw: tf_compat.Draw) -> tuple[Any, Any]:
+        def choose(draw: Draw) -> Seeds:
             outer, inner = draw.seeds
             is_seeded_inside = tf_compat.global_seed() != first
             # An op in a function starts again with each pass, so any seed of the user's fixes it.
@@ -105,12 +109,11 @@ class Epochs:
             )
             if varies and draw.stage not in self._once:
                 varied.add(draw.stage)
-                return own, fresh
+                return current, fresh
             if draw.has_seed and not is_seeded_inside and global_seed is not None:
                 # TensorFlow takes two zeros for no seed at all.
-                return global_seed, inner if global_seed or tf.is_tensor(
-                    inner
-                ) else inner or _MAX_SEED
+                is_seed = global_seed or tf.is_tensor(inner) or inner
+                return global_seed, inner if is_seed else _MAX_SEED
             return outer, inner
 
         return choose
@@ -128,37 +131,44 @@ class Epochs:
                 generators.set_state(generator, state)
 
 
+def first_epoch(source: InputFn) -> Dataset:
+    """As one process would see it."""
+    return Epochs(source).dataset(0, tf.distribute.InputContext())
+
+
 def _seed_of(seed: int, epoch: int) -> int:
     return int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0] >> 1)
 
 
-def _run_once(dataset: Any, stages: tf_compat.Stages) -> set[int]:
+def _run_once(dataset: Dataset, stages: Stages) -> set[int]:
     """The places of the stages before a cache, and of those that only the function itself read."""
-    returned = tf_compat.upstream([dataset])
-    cached = tf_compat.upstream(filter(tf_compat.is_cache, returned.values()))
-    aside = tf_compat.upstream([*filter(tf_compat.is_cache, stages.made), *stages.consumed])
+    returned = tf_data_compat.upstream([dataset])
+    cached = tf_data_compat.upstream(filter(tf_data_compat.is_cache, returned.values()))
+    aside = tf_data_compat.upstream(
+        [*filter(tf_data_compat.is_cache, stages.made), *stages.consumed]
+    )
     once = cached.keys() | (aside.keys() - returned.keys())
     return {at for at, each in enumerate(stages.made) if id(each) in once}
 
 
-def _drawn_from(stages: list[Any]) -> list[Any]:
+def _drawn_from(stages: list[Dataset]) -> list[generators.Generator]:
     """The generators that these stages draw from while they run."""
     found = []
-    for variables, functions in map(tf_compat.used_by, stages):
+    for variables, functions in map(tf_data_compat.used_by, stages):
         found += [each for each in variables if _KERAS_STATE in each.name or _TF_STATE in each.name]
         found += generators.held_by(functions)
     return list({id(each): each for each in found}.values())
 
 
-def _checksum(stages: list[Any]) -> int:
+def _checksum(stages: list[Dataset]) -> int:
     total = 0
-    for tensor in (each for stage in stages for each in tf_compat.source_tensors(stage)):
+    for tensor in (each for stage in stages for each in tf_data_compat.source_tensors(stage)):
         if tensor.shape.rank and tensor.dtype not in (tf.variant, tf.resource):
             total = zlib.crc32(tf.io.serialize_tensor(tensor[:_ROWS_COMPARED]).numpy(), total)
     return total
 
 
-def _call(input_fn: Callable[..., Any], params: Any, context: Any) -> Any:
+def _call(input_fn: Function, params: object, context: tf.distribute.InputContext) -> Dataset:
     signature = inspect.signature(input_fn)
     given = {"context": context} | ({} if params is None else {"params": params})
     passed = {name: value for name, value in given.items() if name in signature.parameters}

@@ -4,14 +4,19 @@ import inspect
 import time
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
-import keras
 import tensorflow as tf
 
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import tf_compat
+from raydist.engine.compat import tf_data_compat
+from raydist.engine.inputs.batches import BatchReader, Span, cut, rows_in
 from raydist.engine.inputs.epochs import Epochs
+from raydist.engine.types import (
+    Dataset,
+    KerasBatch,
+    Nest,
+    Tensor,
+)
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
@@ -22,6 +27,8 @@ _FORMS = "features, (features, labels) or (features, labels, weights)"
 
 
 class _Context(tf.distribute.InputContext):  # type: ignore[misc]
+    """TensorFlow's context, with an error that gives the fix."""
+
     def get_per_replica_batch_size(self, global_batch_size: int) -> int:
         replicas: int = self.num_replicas_in_sync
         if global_batch_size % replicas:
@@ -33,13 +40,13 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
         return global_batch_size // replicas
 
 
-class Elements:
-    """Batches of any shapes, stored end to end, so that one compiled loop can step through many.
+class Elements(BatchReader):
+    """The reader of batches of any shapes, stored end to end so that one loop steps through many.
 
     Stored batch 0 is the stand-in for a replica that has no batch.
     """
 
-    def __init__(self, spec: Any) -> None:
+    def __init__(self, spec: Nest) -> None:
         self.spec = spec
         if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
             raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
@@ -49,44 +56,48 @@ class Elements:
                     f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
                     ".batch(n), and give py_function results a shape with tf.ensure_shape."
                 )
-        self._parts = tf.nest.flatten(spec, expand_composites=True)
+        self._components = tf.nest.flatten(spec, expand_composites=True)
         self.signature = [
             (
-                tf.TensorSpec((None,), part.dtype),
+                tf.TensorSpec((None,), component.dtype),
                 tf.TensorSpec((None,), tf.int64),
-                tf.TensorSpec((None, part.shape.rank), tf.int64),
+                tf.TensorSpec((None, component.shape.rank), tf.int64),
             )
-            for part in self._parts
+            for component in self._components
         ]
         self.pull = tf.function(self._pull, autograph=False)
 
-    def _pull(self, iterator: Any, count: Any, stand_in: Sequence[Any]) -> tuple[Any, Any]:
+    def _pull(
+        self, iterator: tf.data.Iterator, count: Tensor, stand_in: Sequence[Nest]
+    ) -> tuple[list[Nest], Tensor]:
         """Up to `count` batches that fit `signature`, and the rows in each."""
 
-        def written(at: Any, arrays: Any, parts: Sequence[Any]) -> Any:
-            element = tf.nest.pack_sequence_as(self.spec, list(parts), expand_composites=True)
-            values = [
-                *(tf.reshape(each, [-1]) for each in parts),
-                *(tf.shape(each, tf.int64) for each in parts),
+        def written(at: Tensor, arrays: Nest, components: Sequence[Nest]) -> Nest:
+            element = tf.nest.pack_sequence_as(self.spec, list(components), expand_composites=True)
+            values = [tf.reshape(component, [-1]) for component in components]
+            values += [
+                *(tf.shape(component, tf.int64) for component in components),
+                rows_in(element)[None],
             ]
-            return [
-                array.write(at, each)
-                for array, each in zip(arrays, [*values, rows_in(element)[None]], strict=True)
-            ]
+            return [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
 
-        def body(at: Any, _: Any, arrays: Any) -> Any:
+        def body(at: Tensor, _: Tensor, arrays: Nest) -> Nest:
             found = iterator.get_next_as_optional()
 
-            def parts() -> Any:
+            def components() -> Nest:
                 return tf.nest.flatten(found.get_value(), expand_composites=True)
 
+            more = found.has_value()
             return (
                 at + 1,
-                found.has_value(),
-                tf.cond(found.has_value(), lambda: written(at, arrays, parts()), lambda: arrays),
+                more,
+                tf.cond(more, lambda: written(at, arrays, components()), lambda: arrays),
             )
 
-        kinds = [*(part.dtype for part in self._parts), *[tf.int64] * (len(self._parts) + 1)]
+        kinds = [
+            *(component.dtype for component in self._components),
+            *[tf.int64] * (len(self._components) + 1),
+        ]
         arrays = [
             tf.TensorArray(kind, 0, True, infer_shape=False, element_shape=[None]) for kind in kinds
         ]
@@ -96,69 +107,34 @@ class Elements:
         )[2]
         *joined, rows = [array.concat() for array in arrays]
         packed = []
-        for part, values, shapes in zip(
-            self._parts, joined, joined[len(self._parts) :], strict=False
+        for component, values, shapes in zip(
+            self._components, joined, joined[len(self._components) :], strict=False
         ):
-            shapes = tf.reshape(shapes, [tf.size(rows), part.shape.rank])
+            shapes = tf.reshape(shapes, [tf.size(rows), component.shape.rank])
             packed.append((values, tf.pad(tf.cumsum(tf.reduce_prod(shapes, 1)), [[1, 0]]), shapes))
         return packed, rows[1:]
 
-    def batch(
-        self, packed: Sequence[Any], element: Any, start: Any, stop: Any
-    ) -> tuple[Any, Any, Any]:
-        parts = [
+    def batch(self, packed: Sequence[Nest], span: Span) -> KerasBatch:
+        element, start, stop = span
+        components = [
             tf.ensure_shape(
                 tf.reshape(values[offsets[element] : offsets[element + 1]], shapes[element]),
-                part.shape,
+                component.shape,
             )
-            for part, (values, offsets, shapes) in zip(self._parts, packed, strict=True)
+            for component, (values, offsets, shapes) in zip(self._components, packed, strict=True)
         ]
-        return cut(tf.nest.pack_sequence_as(self.spec, parts, expand_composites=True), start, stop)
-
-    def features(self, packed: Sequence[Any], element: Any, start: Any, stop: Any) -> Any:
-        return self.batch(packed, element, start, stop)[0]
-
-    def require_inputs(self) -> None:
-        """A pipeline's features are the inputs."""
-
-
-def rows_in(element: Any) -> Any:
-    first = next(each for each in tf.nest.flatten(element) if each is not None)
-    return tf.cast(
-        first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0], tf.int64
-    )
-
-
-def cut(element: Any, start: Any, stop: Any) -> tuple[Any, Any, Any]:
-    """Some rows of an element, as inputs, labels and weights."""
-
-    def rows(tensor: Any) -> Any:
-        if not isinstance(tensor, tf.SparseTensor):
-            return None if tensor is None else tensor[start:stop]
-        first, size = (tf.cast([each], tf.int64) for each in (start, stop - start))
-        inner = tensor.dense_shape[1:]
-        part = tf.sparse.slice(
-            tensor, tf.concat([first, inner * 0], 0), tf.concat([size, inner], 0)
+        return cut(
+            tf.nest.pack_sequence_as(self.spec, components, expand_composites=True), start, stop
         )
-        part.set_shape([None, *tensor.shape[1:]])
-        return part
-
-    some = tf.nest.map_structure(rows, element)
-    inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(
-        some if isinstance(some, tuple) else (some,)
-    )
-    return inputs, labels, weights
 
 
 class Pipeline:
-    """Making one looks at the dataset. `start` begins an epoch, with a new call of the `input_fn`."""
+    """One worker's share of an `input_fn`'s dataset. Each epoch begins with a new call of that."""
 
     def __init__(self, source: InputFn, replicas: Replicas) -> None:
-        self._source = source
+        self._source, self._replicas = source, replicas
         self._epochs = Epochs(source)
-        self._replicas = replicas
-        self._workers = replicas.count // replicas.local
-        self._rank = replicas.first // replicas.local
+        self._workers, self._rank = replicas.count // replicas.local, replicas.rank
         takes_context = "context" in inspect.signature(source.fn).parameters
         # The first pipeline has rows if any has, so every worker takes its sample from that.
         dataset = self._dataset(epoch=0, pipeline=0)
@@ -181,42 +157,30 @@ class Pipeline:
         with tf.device("CPU:0"):
             self._iterator = iter(dataset.filter(has_rows).skip(skip))
 
-    def pull(self, count: int) -> tuple[list[Any], Pulled]:
+    def pull(self, count: int) -> tuple[list[Nest], Pulled]:
         """Up to `count` more batches, for each local replica, and what the driver needs of them."""
         started = time.monotonic()
         with tf.device("CPU:0"):
             stand_in = tf.nest.flatten(self.sample, expand_composites=True)
             packed, rows = self.elements.pull(self._iterator, tf.constant(count), stand_in)
-        arrays = [values for values, _, _ in packed]
-        size = sum(
-            int(
-                tf.reduce_sum(tf.cast(tf.strings.length(each), tf.int64))
-                if each.dtype == tf.string
-                else len(each) * each.dtype.size
-            )
-            for each in arrays
-        )
+        size = sum(_bytes_in(values) for values, _, _ in packed)
         seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
         pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
         return self._replicas.place(packed, to_device=self._source.prefetch_to_device), pulled
 
-    def stand_in(self) -> list[Any]:
+    def stand_in(self) -> list[Nest]:
         """Only the sample, packed as `pull` would."""
         with tf.device("CPU:0"):
             iterator = iter(tf.data.Dataset.from_tensors(self.sample))
-            parts = tf.nest.flatten(self.sample, expand_composites=True)
-            packed, _ = Elements(iterator.element_spec).pull(iterator, tf.constant(0), parts)
+            components = tf.nest.flatten(self.sample, expand_composites=True)
+            packed, _ = Elements(iterator.element_spec).pull(iterator, tf.constant(0), components)
         return self._replicas.place(packed, to_device=False)
 
-    def _fingerprint(self, packed: Sequence[Any]) -> int:
+    def _fingerprint(self, packed: Sequence[Nest]) -> int:
         """Of the labels, which random augmentation leaves alone."""
         spec = self.elements.spec
-        if (
-            self.info.shard != "data"
-            or self._workers == 1
-            or not isinstance(spec, tuple)
-            or len(spec) < 2
-        ):
+        has_labels = isinstance(spec, tuple) and len(spec) > 1
+        if self.info.shard != "data" or self._workers == 1 or not has_labels:
             return 0
         at = len(tf.nest.flatten(spec[0], expand_composites=True))
         if at == len(packed):
@@ -225,7 +189,7 @@ class Pipeline:
         labels = values.numpy()[int(offsets[1]) :]
         return zlib.crc32(b"".join(labels) if labels.dtype == object else labels.tobytes())
 
-    def _dataset(self, epoch: int, pipeline: int) -> Any:
+    def _dataset(self, epoch: int, pipeline: int) -> Dataset:
         return self._epochs.dataset(epoch, _Context(self._workers, pipeline, self._replicas.count))
 
     def _context_shard(self) -> str:
@@ -236,7 +200,7 @@ class Pipeline:
             )
         return CONTEXT
 
-    def _choose_shard(self, dataset: Any) -> str:
+    def _choose_shard(self, dataset: Dataset) -> str:
         shard = self._source.shard
         if shard == "auto":
             policy = dataset.options().experimental_distribute.auto_shard_policy
@@ -264,15 +228,21 @@ class Pipeline:
             f'{self._workers} workers. Use shard="data". TensorFlow says: {cause}'
         )
 
-    def _by_file(self, dataset: Any, rank: int) -> Any:
+    def _by_file(self, dataset: Dataset, rank: int) -> Dataset:
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = _Policy.FILE
         with tf.device("CPU:0"):
-            return tf_compat.auto_shard(dataset.with_options(options), self._workers, rank)
+            return tf_data_compat.auto_shard(dataset.with_options(options), self._workers, rank)
 
 
-def _batch_size(dataset: Any) -> int:
-    size = tf_compat.batch_size(dataset)
+def _bytes_in(values: Tensor) -> int:
+    if values.dtype == tf.string:
+        return int(tf.reduce_sum(tf.cast(tf.strings.length(values), tf.int64)))
+    return int(len(values) * values.dtype.size)
+
+
+def _batch_size(dataset: Dataset) -> int:
+    size = tf_data_compat.batch_size(dataset)
     if size <= 0:
         raise InputError(
             "No batch size can be found in the input_fn's pipeline. End it in .batch(n) or "

@@ -3,12 +3,15 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from raydist.engine.types import (
+    Tensor,
+)
 from raydist.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,11 +21,11 @@ _BATCH_BYTES = 4 << 20
 
 
 @contextlib.contextmanager
-def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Any]]:
+def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Tensor]]:
     """Batches of serialized records. An error in reading or parsing them names the file."""
     done = 0
 
-    def batches() -> Iterator[Any]:
+    def batches() -> Iterator[Tensor]:
         nonlocal done
         # There is nothing to tune, and trying to takes a quarter of the time.
         options = tf.data.Options()
@@ -45,17 +48,17 @@ def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Any]]:
         ) from None
 
 
-def joined(batch: Any) -> bytes:
+def joined(batch: Tensor) -> bytes:
     return bytes(tf.strings.reduce_join(batch).numpy())
 
 
-def parse(batch: Any, features: Mapping[str, "Feature"]) -> dict[str, pa.Array]:
+def parse(batch: Tensor, features: Mapping[str, "Feature"]) -> dict[str, pa.Array]:
     """A list of values for each row, or for a `SequenceExample`'s list, for each step of each row."""
     context, lists = (
         {
-            name: tf.io.RaggedFeature(tf.as_dtype(each.dtype), each.name, row_splits_dtype=tf.int64)
-            for name, each in features.items()
-            if each.is_list == is_list
+            name: tf.io.RaggedFeature(tf.as_dtype(spec.dtype), spec.name, row_splits_dtype=tf.int64)
+            for name, spec in features.items()
+            if spec.is_list == is_list
         }
         for is_list in (False, True)
     )
@@ -65,7 +68,7 @@ def parse(batch: Any, features: Mapping[str, "Feature"]) -> dict[str, pa.Array]:
     return {name: _values(each) for name, each in found.items()}
 
 
-def _values(tensor: Any) -> pa.Array:
+def _values(tensor: Tensor) -> pa.Array:
     if isinstance(tensor, tf.RaggedTensor):
         return pa.LargeListArray.from_arrays(tensor.row_splits.numpy(), _values(tensor.values))
     if tensor.dtype != tf.string:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -10,10 +9,17 @@ import tensorflow as tf
 
 from raydist.checkpoint.state import State
 from raydist.engine import devices
-from raydist.engine.comm.replicas import Replicas, backing
+from raydist.engine.comm import copies
+from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.model import generators, variables
+from raydist.engine.inputs import generators
+from raydist.engine.model import variables
 from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.types import (
+    Json,
+    KerasModel,
+    Nest,
+)
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
 
@@ -39,20 +45,19 @@ def building(factory: ModelFactory) -> Iterator[None]:
         keras.config.set_floatx(floatx)
 
 
-def uses_xla(program: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
+def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
     """Whether the model was compiled with `jit_compile=True`. On a TPU all is compiled anyway."""
-    model = program.model
-    if model is None or not (model.compiled and model.jit_compile) or replicas.is_static:
+    if not (resolved.is_compiled and resolved.model.jit_compile) or replicas.comm.fixed_shapes:
         return False
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
-    if not replicas.is_distributed and tf.config.list_physical_devices("GPU"):
+    if not replicas.strategy and tf.config.list_physical_devices("GPU"):
         return False
     is_shared = replicas.count > 1 and any(
-        getattr(layer, "synchronized", False) for layer in program.layers
+        getattr(layer, "synchronized", False) for layer in resolved.layers
     )
     for is_so, what in (
         (eager, "eager=True"),
-        (program.spec.loss_fn or program.spec.train_step, "a loss_fn or a train_step"),
+        (resolved.spec.loss_fn or resolved.spec.train_step, "a loss_fn or a train_step"),
         (is_shared, "synchronized batch norm"),
     ):
         if is_so:
@@ -60,8 +65,8 @@ def uses_xla(program: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
     return True
 
 
-def check_layers(program: ResolvedSpec) -> None:
-    for layer in program.layers:
+def check_layers(resolved: ResolvedSpec) -> None:
+    for layer in resolved.layers:
         if getattr(layer, "stateful", False):
             raise ModelError(
                 f"Layer {layer.name!r} is stateful, which ties each row to the row in its place in "
@@ -69,33 +74,33 @@ def check_layers(program: ResolvedSpec) -> None:
             )
 
 
-def check_variables(own: variables.Variables, *, distributed: bool) -> None:
-    for variable in own.by_key.values():
-        name = variables.path(variable)
+def check_variables(found: variables.Variables, *, distributed: bool) -> None:
+    for variable in found.by_key.values():
+        name, backing = variables.path(variable), copies.backing(variable)
         if getattr(variable, "overwrite_with_gradient", False):
             raise ModelError(
                 f"Variable {name!r} is overwritten by its gradient, as in float8 training, "
                 "and such gradients can't be summed over replicas. Use mixed_bfloat16 instead."
             )
-        if distributed and not isinstance(backing(variable), tf.distribute.DistributedValues):
+        if distributed and not isinstance(backing, tf.distribute.DistributedValues):
             raise ModelError(
                 f"Variable {name!r} was made outside model_fn, so replicas can't share "
                 "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
             )
-        if backing(variable).dtype == tf.string or not backing(variable).shape.is_fully_defined():
+        if backing.dtype == tf.string or not backing.shape.is_fully_defined():
             raise ModelError(
                 f"Variable {name!r} can't be saved: it must hold numbers, in a fixed shape."
             )
 
 
-def is_built(model: Any) -> bool:
+def is_built(model: KerasModel) -> bool:
     return model is None or all(layer.built for layer in keras_compat.all_layers(model))
 
 
-def refresh_constants(program: ResolvedSpec) -> bool:
+def refresh_constants(resolved: ResolvedSpec) -> bool:
     """`Normalization` computes from copies of its weights. Returns whether any was out of date."""
     changed = False
-    for layer in program.layers:
+    for layer in resolved.layers:
         if isinstance(layer, keras.layers.Normalization) and layer.weights:
             before = np.array([layer.mean, layer.variance])
             layer.finalize_state()
@@ -104,25 +109,23 @@ def refresh_constants(program: ResolvedSpec) -> bool:
 
 
 def rebuild(
-    factory: ModelFactory, inputs: Any, state: State, replicas: Replicas | None = None
+    factory: ModelFactory, inputs: Json, state: State, replicas: Replicas | None = None
 ) -> ResolvedSpec:
-    """The program in this process, holding the weights of `state`. By default it has no strategy."""
+    """The model in this process, holding the weights of `state`. By default it has no strategy."""
     devices.accelerators()  # Quietly, before anything else looks for them.
     replicas = replicas or Replicas()
     with building(factory), replicas.scope():
-        program = ResolvedSpec(factory.model_fn())
-        if not is_built(program.model) and inputs:
-            program.model(symbolic(inputs))
-    own = variables.Variables(program)
-    for group in ("model", "state"):
-        for variable, value in own.matched(group, state.groups[group]):
-            replicas.set_total(variable, value)
-    variables.check_same_vocabularies(variables.vocabularies(program), state.about)
-    refresh_constants(program)
-    return program
+        resolved = ResolvedSpec(factory.model_fn())
+        if not is_built(resolved.model) and inputs:
+            resolved.model(symbolic(inputs))
+    found = variables.Variables(resolved, replicas.rank)
+    found.load_state_dict(found.matched(state, *variables.WEIGHTS))
+    variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
+    refresh_constants(resolved)
+    return resolved
 
 
-def describe_inputs(inputs: Any) -> Any:
+def describe_inputs(inputs: Nest) -> Json:
     """As JSON, so that the model can be built again without data."""
     if inputs is None:
         return None
@@ -138,7 +141,7 @@ def describe_inputs(inputs: Any) -> Any:
     }
 
 
-def symbolic(described: Any) -> Any:
+def symbolic(described: Json) -> Nest:
     match described:
         case None:
             return None

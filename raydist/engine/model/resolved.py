@@ -1,13 +1,21 @@
-"""What `model_fn` returned, checked and in one form."""
+"""`ResolvedSpec`: what `model_fn` returned, checked and in one form."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import keras
 
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.errors import ModelError
-from raydist.spec import ModelSpec, Step
+from raydist.engine.types import (
+    KerasModel,
+    Layer,
+    Metric,
+    Optimizer,
+)
+from raydist.errors import InputError, ModelError
+from raydist.spec import ModelSpec, StepFn
+
+T = TypeVar("T")
 
 _STEP_ADVICE = (
     "raydist runs its own step, which keeps the result the same on any number of workers. Put a "
@@ -17,7 +25,7 @@ _STEP_ADVICE = (
 
 
 class ResolvedSpec:
-    """A compiled model is a `ModelSpec` with nothing else in it.
+    """What `model_fn` returned, as a checked `ModelSpec`. A compiled model is one with nothing else.
 
     Attributes:
         state: The members of the spec's `state`, by their names, sorted.
@@ -25,7 +33,7 @@ class ResolvedSpec:
         optimizers: By name. The first is the one that a loss is minimized with.
     """
 
-    def __init__(self, returned: Any) -> None:
+    def __init__(self, returned: object) -> None:
         self.returned = returned
         self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         self.model = model = spec.model
@@ -39,10 +47,10 @@ class ResolvedSpec:
         self.is_custom = bool(
             spec.loss_fn or spec.train_step or spec.eval_step or spec.predict_step
         )
-        self.state = dict(sorted(_members("", spec.state or {}), key=lambda each: each[0]))
-        self.roots = [
-            each for each in (model, *self.state.values()) if isinstance(each, keras.Layer)
-        ]
+        self.is_compiled = model is not None and model.compiled
+        self.state = dict(sorted(_members("", spec.state or {}), key=lambda pair: pair[0]))
+        members = model, *self.state.values()
+        self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.optimizers = self._find_optimizers()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):
@@ -56,26 +64,30 @@ class ResolvedSpec:
                 )
 
     @property
-    def layers(self) -> list[Any]:
-        found = [layer for root in self.roots for layer in keras_compat.all_layers(root)]
-        return list({id(layer): layer for layer in found}.values())
+    def layers(self) -> list[Layer]:
+        return unique(layer for root in self.roots for layer in keras_compat.all_layers(root))
 
     @property
-    def optimizer(self) -> Any:
+    def batch_norms(self) -> list[Layer]:
+        """Those that are not frozen, and so use the statistics of a batch."""
+        kind = keras.layers.BatchNormalization
+        return [layer for layer in self.layers if isinstance(layer, kind) and layer.trainable]
+
+    @property
+    def optimizer(self) -> Optimizer:
         return next(iter(self.optimizers.values()), None)
 
-    def custom_step(self, *, training: bool) -> Step | None:
+    def custom_step(self, *, training: bool) -> StepFn | None:
         return self.spec.train_step if training else self.spec.eval_step
 
     def uses_compiled_loss(self, *, training: bool) -> bool:
-        is_compiled = self.model is not None and self.model.compiled
-        return is_compiled and not (self.spec.loss_fn or self.custom_step(training=training))
+        return self.is_compiled and not (self.spec.loss_fn or self.custom_step(training=training))
 
-    def metrics(self, *, compiled: bool) -> list[Any]:
+    def metrics(self, *, compiled: bool) -> list[Metric]:
         """The spec's and the layers' metrics, and with `compiled` those from `model.compile`."""
         found = [*(self.model.metrics if compiled else ()), *self.spec.metrics]
         found += [each for layer in self.layers for each in keras_compat.own_metrics(layer)]
-        return list({id(metric): metric for metric in found}.values())
+        return unique(found)
 
     def check_step(self, *, training: bool) -> None:
         """Refuses a step that is missing, or a model whose own step would be passed over."""
@@ -98,47 +110,52 @@ class ResolvedSpec:
                 else "The model has no optimizer. Pass one to model.compile, or to ModelSpec."
             )
 
-    def _find_optimizers(self) -> dict[str, Any]:
+    def refuse_unlabelled(self, fix: str) -> None:
+        model, is_used = self.model, self.uses_compiled_loss(training=True)
+        if (
+            is_used
+            and keras_compat.has_compiled_loss(model)
+            and not overrides(model, "compute_loss")
+        ):
+            raise InputError(
+                f"The model was compiled with a loss, but the Input has no label. {fix}"
+            )
+
+    def _find_optimizers(self) -> dict[str, Optimizer]:
         spec, model = self.spec, self.model
         given = {} if spec.optimizer is None else dict(_members("", spec.optimizer))
         compiled = getattr(model, "optimizer", None)
         if not given and compiled is not None:
             given = {"": compiled}
-        for name, each in given.items():
-            if not isinstance(each, keras.Optimizer):
+        is_narrow = model is not None and model.dtype_policy.name == "mixed_float16"
+        for name, optimizer in given.items():
+            if not isinstance(optimizer, keras.Optimizer):
                 raise ModelError(
-                    f"optimizer must be a keras.optimizers.Optimizer; got {each!r:.80}."
+                    f"optimizer must be a keras.optimizers.Optimizer; got {optimizer!r:.80}."
                 )
             # As `compile` does, so that small gradients survive 16 bits.
-            needs_scale = model is not None and model.dtype_policy.name == "mixed_float16"
-            if (
-                needs_scale
-                and not spec.train_step
-                and each is not compiled
-                and not scales_loss(each)
-            ):
-                given[name] = keras.optimizers.LossScaleOptimizer(each)
-        given |= {
-            name: each for name, each in self.state.items() if isinstance(each, keras.Optimizer)
-        }
-        return dict({id(each): (name, each) for name, each in given.items()}.values())
+            is_settled = optimizer is compiled or keras_compat.scales_loss(optimizer)
+            if is_narrow and not spec.train_step and not is_settled:
+                given[name] = keras.optimizers.LossScaleOptimizer(optimizer)
+        given |= {name: x for name, x in self.state.items() if isinstance(x, keras.Optimizer)}
+        return dict({id(value): (name, value) for name, value in given.items()}.values())
 
 
-def scales_loss(optimizer: Any) -> bool:
-    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+def unique(items: Iterable[T]) -> list[T]:
+    return list({id(item): item for item in items}.values())
 
 
-def overrides(model: Any, method: str) -> bool:
+def overrides(model: KerasModel, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def as_python(step: Step, *, eager: bool) -> Step:
+def as_python(step: StepFn, *, eager: bool) -> StepFn:
     """A step as `tf.function` would run it: its `if` and `while` work on tensors."""
     step = getattr(step, "python_function", step)
     return step if eager else tf_compat.with_autograph(step)
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
         for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(f"{name}/{key}" if name else str(key), each)

@@ -1,21 +1,32 @@
-"""A program's variables: listing and naming them, and matching them to a checkpoint's arrays."""
+"""A model's variables as named tensors, and how they are matched to a checkpoint's arrays."""
 
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from raydist import checks
-from raydist.checkpoint.state import Arrays
-from raydist.engine.comm.replicas import backing, is_local
-from raydist.engine.compat import keras_compat
-from raydist.engine.model.resolved import ResolvedSpec
+from raydist.checkpoint.state import Arrays, State
+from raydist.engine.comm import copies
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model.resolved import ResolvedSpec, unique
+from raydist.engine.types import (
+    Array,
+    Json,
+    Optimizer,
+    Tensor,
+    Variable,
+)
 from raydist.errors import CheckpointError, ModelError
 
-Named = dict[str, Any]
+Named = dict[str, Variable]
+StateDict = dict[str, Tensor]
+"""Tensors or arrays, by the keys of `Variables.by_key`."""
+
+WEIGHTS = ("model", "state")
 _NEW_PHASE = (
     "Use the model_fn that wrote it, or start a new phase: "
     "a new model_dir, with warm_start= set to this one."
@@ -33,80 +44,100 @@ class Variables:
         rates: Each optimizer, by the name that hooks use for its learning rate.
     """
 
-    def __init__(self, program: ResolvedSpec) -> None:
-        model, optimizers = program.model, list(program.optimizers.values())
-        compiled = model is not None and model.compiled
-        own = _named(model.weights if model is not None else ())
-        taken = {id(each) for each in own.values()}
-        state = [pair for name, each in program.state.items() for pair in _of_member(name, each)]
+    def __init__(self, resolved: ResolvedSpec, rank: int = 0) -> None:
+        self._rank = rank
+        optimizers = list(resolved.optimizers.values())
+        metrics = resolved.metrics(compiled=resolved.is_compiled)
+        model = _named(resolved.model.weights if resolved.model is not None else ())
+        taken = set(map(id, model.values()))
+        state = [pair for member in resolved.state.items() for pair in _of_member(*member)]
         self.groups: dict[str, Named] = {
-            "model": own,
-            "state": dict(
-                {id(each): (name, each) for name, each in state if id(each) not in taken}.values()
-            ),
-            "optimizer": _named(each for optimizer in optimizers for each in optimizer.variables),
-            "metrics": _named(
-                each for metric in program.metrics(compiled=compiled) for each in metric.variables
-            ),
+            "model": model,
+            "state": dict({id(v): (name, v) for name, v in state if id(v) not in taken}.values()),
+            "optimizer": _named(v for optimizer in optimizers for v in optimizer.variables),
+            "metrics": _named(v for metric in metrics for v in metric.variables),
         }
-        self.weights = {**own, **self.groups["state"]}
+        self.weights = {**model, **self.groups["state"]}
         self.aliases = dict(state)
         self.by_key = {
-            f"{group}:{name}": each
+            f"{group}:{name}": variable
             for group, named in self.groups.items()
-            for name, each in named.items()
+            for name, variable in named.items()
         }
         self.local = {
-            key: each
-            for key, each in self.by_key.items()
-            if key.startswith("metrics:") or is_local(each)
+            key: variable
+            for key, variable in self.by_key.items()
+            if key.startswith("metrics:") or copies.is_local(variable)
         }
-        self.averages = [pair for each in optimizers for pair in keras_compat.moving_averages(each)]
+        self._averages = [pair for o in optimizers for pair in keras_compat.moving_averages(o)]
         self.rates = {
-            f"{name}/learning_rate" if len(optimizers) > 1 else "learning_rate": each
-            for name, each in program.optimizers.items()
+            f"{name}/learning_rate" if len(optimizers) > 1 else "learning_rate": optimizer
+            for name, optimizer in resolved.optimizers.items()
         }
 
-    def average_names(self) -> dict[str, str]:
-        weights = {id(each): name for name, each in self.weights.items()}
-        averages = {id(each): name for name, each in self.groups["optimizer"].items()}
-        return {weights[id(weight)]: averages[id(average)] for weight, average in self.averages}
+    def keys(self, *groups: str) -> list[str]:
+        return [f"{group}:{name}" for group in groups for name in self.groups[group]]
 
-    def matched(self, group: str, arrays: Arrays) -> list[tuple[Any, NDArray[Any]]]:
-        """Pairs a group's variables with a checkpoint's arrays, or says how they differ."""
-        if difference := self.differs(group, arrays):
-            raise CheckpointError(
-                f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
-            )
-        return list(zip(self.groups[group].values(), arrays.values(), strict=True))
+    def state_dict(self, keys: Iterable[str], index: int = 0) -> StateDict:
+        """One local replica's values."""
+        return {key: copies.of(self.by_key[key], index).read_value() for key in keys}
+
+    def load_state_dict(self, values: StateDict, index: int | None = None) -> None:
+        """Sets the job's value of each variable, or with `index` only that local replica's copy."""
+        for key, value in values.items():
+            variable = self.by_key[key]
+            if not tf.is_tensor(value):
+                value = np.asarray(value, copies.backing(variable).dtype.as_numpy_dtype)
+            if index is None:
+                copies.set_total(variable, value, self._rank)
+            else:
+                copies.of(variable, index).assign(value)
+
+    def load_copies(self, stored: Iterable[tuple[str, Array]], replicas: Replicas) -> None:
+        """On as many replicas as before, each gets its own value back, and so the same bits follow."""
+        for key, values in stored:
+            if values.shape == (replicas.count, *self.by_key[key].shape):
+                for index in range(replicas.local):
+                    self.load_state_dict({key: values[replicas.first + index]}, index)
+
+    def averages(self) -> dict[str, str]:
+        """By the key of each weight that has a moving average, the key of that."""
+        keys = {id(self.by_key[key]): key for key in self.keys(*WEIGHTS, "optimizer")}
+        return {keys[id(weight)]: keys[id(average)] for weight, average in self._averages}
+
+    def matched(self, state: State, *groups: str) -> StateDict:
+        """A checkpoint's arrays by the keys of these groups' variables, unless they differ."""
+        for group in groups:
+            if difference := self.differs(group, state.groups[group]):
+                raise CheckpointError(
+                    f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
+                )
+        arrays = [array for group in groups for array in state.groups[group].values()]
+        return dict(zip(self.keys(*groups), arrays, strict=True))
 
     def differs(self, group: str, arrays: Arrays) -> str | None:
-        own = self.groups[group]
-        for (our_name, variable), (name, array) in zip(own.items(), arrays.items(), strict=False):
+        named = self.groups[group]
+        for (our_name, variable), (name, array) in zip(named.items(), arrays.items(), strict=False):
             ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
             is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]
             if ours != theirs or is_renamed:
                 return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
-        if len(own) != len(arrays):
-            return f"it has {len(arrays)} variables, and model_fn's has {len(own)}"
+        if len(named) != len(arrays):
+            return f"it has {len(arrays)} variables, and model_fn's has {len(named)}"
         return None
 
 
-def described(variable: Any) -> str:
-    return f"{backing(variable).dtype.name} {tuple(variable.shape)}"
+def described(variable: Variable) -> str:
+    return f"{copies.backing(variable).dtype.name} {tuple(variable.shape)}"
 
 
-def unique(variables: Iterable[Any]) -> list[Any]:
-    return list({id(variable): variable for variable in variables}.values())
-
-
-def path(variable: Any) -> str:
+def path(variable: Variable) -> str:
     return str(
         variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
     )
 
 
-def _named(variables: Iterable[Any], prefix: str = "") -> Named:
+def _named(variables: Iterable[Variable], prefix: str = "") -> Named:
     """By Keras's paths, with a suffix where several variables share one."""
     seen: dict[str, int] = {}
     result = {}
@@ -117,22 +148,18 @@ def _named(variables: Iterable[Any], prefix: str = "") -> Named:
     return result
 
 
-def _of_member(name: str, member: Any) -> Iterable[tuple[str, Any]]:
+def _of_member(name: str, member: object) -> Iterable[tuple[str, Variable]]:
     if isinstance(member, keras.Variable | tf.Variable):
         return [(name, member)]
     if isinstance(member, keras.Optimizer):
         return []
     if isinstance(member, keras.Layer | keras.Metric):
-        return _named(
-            member.weights if isinstance(member, keras.Layer) else member.variables, f"{name}/"
-        ).items()
+        found = member.weights if isinstance(member, keras.Layer) else member.variables
+        return _named(found, f"{name}/").items()
     found = []
-    if isinstance(member, tf.__internal__.tracking.Trackable):
-        found = [
-            each
-            for each in tf.train.TrackableView(member).descendants()
-            if isinstance(each, tf.Variable)
-        ]
+    if isinstance(member, tf_compat.Trackable):
+        descendants = tf.train.TrackableView(member).descendants()
+        found = [node for node in descendants if isinstance(node, tf.Variable)]
     if not found and not isinstance(member, keras.random.SeedGenerator):
         raise ModelError(
             f"state[{name!r}] must be a variable, or a layer or trackable that has some; got {member!r:.80}."
@@ -140,23 +167,21 @@ def _of_member(name: str, member: Any) -> Iterable[tuple[str, Any]]:
     return _named(found, f"{name}/").items()
 
 
-def rate_variable(optimizer: Any) -> Any:
+def rate_variable(optimizer: Optimizer) -> Variable | None:
     """`None` for a schedule."""
     rate = keras_compat.learning_rate_source(optimizer)
     return rate if isinstance(rate, keras.Variable) else None
 
 
-def about(program: ResolvedSpec, variables: Variables) -> dict[str, Any]:
+def about(resolved: ResolvedSpec, variables: Variables) -> dict[str, Json]:
     """What `model_fn` decided that the variables' shapes don't show, as JSON."""
-    rates = [rate_variable(each) for each in program.optimizers.values()]
+    optimizers = resolved.optimizers.values()
+    rates = map(rate_variable, optimizers)
     return {
-        "optimizers": [
-            type(keras_compat.inner_optimizer(each)).__name__
-            for each in program.optimizers.values()
-        ],
+        "optimizers": [type(keras_compat.inner_optimizer(o)).__name__ for o in optimizers],
         "learning_rates": [None if rate is None else float(rate.numpy()) for rate in rates],
         "trainable": trainable(variables),
-        "vocabularies": vocabularies(program),
+        "vocabularies": vocabularies(resolved),
     }
 
 
@@ -164,16 +189,16 @@ def trainable(variables: Variables) -> list[bool]:
     return [bool(weight.trainable) for weight in variables.weights.values()]
 
 
-def vocabularies(program: ResolvedSpec) -> dict[str, int]:
+def vocabularies(resolved: ResolvedSpec) -> dict[str, int]:
     """A checksum for each lookup layer."""
     return {
         layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
-        for layer in program.layers
+        for layer in resolved.layers
         if hasattr(layer, "get_vocabulary")
     }
 
 
-def check_same_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, Any]) -> None:
+def check_same_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, Json]) -> None:
     pairs = zip(ours.items(), theirs["vocabularies"].values(), strict=False)
     if changed := [name for (name, new), old in pairs if new != old]:
         raise CheckpointError(
@@ -192,7 +217,7 @@ def check_same_trainable(variables: Variables, before: list[bool]) -> None:
         )
 
 
-def check_same_optimizers(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> None:
+def check_same_optimizers(ours: Mapping[str, Json], theirs: Mapping[str, Json]) -> None:
     if ours["optimizers"] != theirs["optimizers"]:
         raise CheckpointError(
             f"The checkpoint was written for another optimizer: {checks.listed(theirs['optimizers'])}, "

@@ -3,7 +3,6 @@
 import io
 import re
 import zipfile
-from typing import Any
 
 import h5py
 import numpy as np
@@ -15,6 +14,7 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 READ_ERRORS = (OSError, KeyError, ValueError, zipfile.BadZipFile, tf.errors.OpError)
 
 
@@ -24,18 +24,12 @@ def read_keras(data: bytes) -> Arrays:
         data = zipfile.ZipFile(io.BytesIO(data)).read("model.weights.h5")
     arrays: Arrays = {}
 
-    def visit(path: str, node: Any) -> None:
-        if (
-            isinstance(node, h5py.Dataset)
-            and node.dtype.kind in "biufV"
-            and not path.startswith("optimizer")
-        ):
-            array = np.asarray(node)
-            arrays[path] = (
-                array.view(tf.bfloat16.as_numpy_dtype)
-                if node.attrs.get("dtype") == "bfloat16"
-                else array
-            )
+    def visit(path: str, node: h5py.HLObject) -> None:
+        is_numeric = isinstance(node, h5py.Dataset) and node.dtype.kind in "biufV"
+        if is_numeric and not path.startswith("optimizer"):
+            arrays[path] = np.asarray(node)
+            if node.attrs.get("dtype") == "bfloat16":
+                arrays[path] = arrays[path].view(tf.bfloat16.as_numpy_dtype)
             if layer := node.parent.attrs.get("name"):
                 arrays[f"{layer}#{path.rpartition('/')[2]}"] = arrays[path]
 
@@ -44,22 +38,18 @@ def read_keras(data: bytes) -> Arrays:
     return arrays
 
 
-def keras_names(program: ResolvedSpec, own: Variables) -> dict[str, list[str]]:
+def keras_names(resolved: ResolvedSpec, variables: Variables) -> dict[str, list[str]]:
     """What each weight would be called in `read_keras`'s result, the surest first."""
-    places = {
-        key: place
-        for root in reversed(program.roots)
-        for key, place in keras_compat.h5_places(root).items()
-    }
+    places = {}
+    for root in reversed(resolved.roots):
+        places.update(keras_compat.h5_places(root))
     found = {}
-    for name, variable in own.weights.items():
+    for name, variable in variables.weights.items():
         if id(variable) in places:
             group, layer, key = places[id(variable)]
             # A name from a counter says nothing of which layer it is.
-            found[name] = [
-                *([] if keras_compat.has_default_name(layer) else [f"{layer.name}#{key}"]),
-                f"{group}/{key}",
-            ]
+            named = [] if keras_compat.has_default_name(layer) else [f"{layer.name}#{key}"]
+            found[name] = [*named, f"{group}/{key}"]
     return found
 
 
@@ -68,10 +58,8 @@ def read_tensorflow(prefix: str) -> Arrays:
     reader = tf.train.load_checkpoint(prefix)
     numeric = [key for key, kind in reader.get_variable_to_dtype_map().items() if kind != tf.string]
     arrays = {key.removesuffix(_VALUE): np.asarray(reader.get_tensor(key)) for key in numeric}
-    if reader.has_tensor("_CHECKPOINTABLE_OBJECT_GRAPH"):
-        for name, key in tf_compat.variable_names(
-            reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")
-        ):
+    if reader.has_tensor(_GRAPH):
+        for name, key in tf_compat.variable_names(reader.get_tensor(_GRAPH)):
             if key in numeric:
                 arrays.setdefault(name, arrays[key.removesuffix(_VALUE)])
     return arrays

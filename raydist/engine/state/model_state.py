@@ -1,245 +1,217 @@
 """The values that one worker's variables hold: taking them out, and putting them back."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Literal
 
 import keras
 import numpy as np
 
 from raydist import checks
 from raydist.checkpoint import warm
-from raydist.checkpoint.state import Arrays, ReplicaValues, State
-from raydist.engine.comm import writes
-from raydist.engine.comm.replicas import aggregation, backing
+from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
+from raydist.engine.comm import copies, writes
 from raydist.engine.compat import keras_compat
 from raydist.engine.model import variables
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.state import optimizers
+from raydist.engine.types import Array, Tensor, Variable
 from raydist.errors import ConfigError
 from raydist.messages import Write
 
 
 class ModelState:
-    """Nothing here is a collective, so any worker may be asked alone."""
+    """The state of one worker's model, by way of `Variables.state_dict` and `load_state_dict`.
 
-    def __init__(self, network: BuiltModel) -> None:
-        self._net = network
-        self._replicas = network.replicas
-        self._own = network.variables
-        self._set_aside: list[tuple[Any, list[Any]]] = []
-        self.about = variables.about(network.program, self._own)
+    Nothing here is a collective, so any worker may be asked alone.
+    """
 
-    def snapshot(self) -> State:
-        """With the first local replica's copy of every variable."""
-        groups = {
-            group: dict(
-                zip(named, map(np.asarray, self._replicas.read(named.values())), strict=True)
-            )
-            for group, named in self._own.groups.items()
-        }
-        return State(groups, self._own.average_names(), self.about)
+    def __init__(self, built: BuiltModel) -> None:
+        self._built, self._replicas, self._variables = built, built.replicas, built.variables
+        self._set_aside: list[StateDict] = []
+        self.load_state_dict = built.variables.load_state_dict
+        self.about = variables.about(built.resolved, built.variables)
 
     def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
         """Each local replica's value of these variables, by default of the replica-local ones."""
-        own = self._own
+        found = self._variables
         return [
-            ReplicaValues(
-                key.partition(":")[0],
-                key.partition(":")[2],
-                aggregation(own.local[key]) if key in own.local else "none",
-                np.stack(self._each_copy(own.by_key[key])),
+            _replica_values(
+                key.partition(":")[0], _name(key), found.by_key[key], key in found.local
             )
-            for key in (own.local if keys is None else keys)
+            for key in (found.local if keys is None else keys)
         ]
 
-    def load_state_dict(self, values: Arrays) -> None:
-        own = self._own.by_key
-        self.assign(
-            (own[key], np.asarray(each).astype(backing(own[key]).dtype.as_numpy_dtype))
-            for key, each in values.items()
-        )
+    def snapshot(self) -> State:
+        """With the first local replica's copy of every variable."""
+        found = self._variables
+        groups: dict[str, Arrays] = {group: {} for group in found.groups}
+        for key, value in found.state_dict(found.by_key).items():
+            groups[key.partition(":")[0]][_name(key)] = np.asarray(value)
+        averages = {_name(key): _name(average) for key, average in found.averages().items()}
+        return State(groups, averages, self.about)
 
-    def checksums(self) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-        """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
-        own = self._own
-        kept = set(map(id, [*self._net.trained, *own.groups["optimizer"].values()]))
-        for layer in self._net.program.layers:
-            is_norm = isinstance(layer, keras.layers.BatchNormalization)
-            kept.update(
-                map(id, layer.weights if is_norm else keras_compat.own_learnable_weights(layer))
+    def restore(self, state: State) -> list[str]:
+        """Returns what the user should know about changes to `model_fn` that are honoured."""
+        found, notes = self._variables, []
+        self.load_weights(state)
+        variables.check_same_trainable(found, state.about["trainable"])
+        variables.check_same_optimizers(self.about, state.about)
+        self.load_state_dict(found.matched(state, "optimizer"))
+        rates = state.about["learning_rates"], self.about["learning_rates"]
+        for name, old, new in zip(found.rates, *rates, strict=True):
+            if None not in (old, new) and old != new:
+                self.set(name, new)
+                notes.append(
+                    f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
+                )
+        if found.differs("metrics", state.groups["metrics"]):
+            self._built.metrics.reset()
+            return [*notes, "the model's metrics have changed, so they start again from here"]
+        self.load_state_dict(found.matched(state, "metrics"))
+        stored = zip(found.local, state.groups["replicas"].values(), strict=False)
+        found.load_copies(stored, self._replicas)
+        return notes
+
+    def load_weights(
+        self, state: State, slots: Literal["none", "averages", "all"] = "none"
+    ) -> None:
+        found = self._variables
+        self.load_state_dict(self._weights_of(state))
+        if slots == "all":
+            self.load_state_dict(found.matched(state, "optimizer"))
+        elif slots == "averages":
+            stored = dict(
+                zip(found.keys("optimizer"), state.groups["optimizer"].values(), strict=True)
             )
-        alike: dict[str, tuple[int, ...]] = {}
-        loose: dict[str, tuple[int, ...]] = {}
-        for key, variable in own.by_key.items():
-            if key not in own.local:
-                sums = tuple(map(_checksum, self._each_copy(variable)))
+            self.load_state_dict({key: stored[key] for key in found.averages().values()})
+
+    def begin_evaluation(self, state: State | None) -> None:
+        """Swaps in the weights of `state`, or else the moving averages of the live ones."""
+        found = self._variables
+        if state:
+            weights = self._weights_of(state)
+        else:
+            weights = {
+                key: found.state_dict([mean])[mean] for key, mean in found.averages().items()
+            }
+        # A step may write to a variable even when it isn't training.
+        loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
+        keys = dict.fromkeys([*weights, *loose, *found.local])
+        self._set_aside = [found.state_dict(keys, index) for index in range(self._replicas.local)]
+        self.load_state_dict(weights)
+
+    def end_evaluation(self) -> None:
+        """Puts back all that training had."""
+        for index, values in enumerate(self._set_aside):
+            self.load_state_dict(values, index)
+        self._set_aside = []
+
+    def checksums(self) -> tuple[Checksums, Checksums]:
+        """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
+        found = self._variables
+        kept = set(map(id, [*self._built.trained, *found.groups["optimizer"].values()]))
+        for layer in self._built.resolved.layers:
+            is_norm = isinstance(layer, keras.layers.BatchNormalization)
+            weights = layer.weights if is_norm else keras_compat.own_learnable_weights(layer)
+            kept.update(map(id, weights))
+        alike: Checksums = {}
+        loose: Checksums = {}
+        for key, variable in found.by_key.items():
+            if key not in found.local:
+                sums = tuple(map(_checksum, copies.read(copies.all_of(variable))))
                 (alike if id(variable) in kept else loose)[key] = sums
         return alike, loose
 
-    def restart_optimizers(self, before: dict[str, tuple[int, ...]]) -> None:
+    def restart_optimizers(self, before: Checksums) -> None:
         """If a fresh job's weights have changed since the checksums `before`, as by a warm start.
 
         A slot that has changed too was set by the user, and stays.
         """
-        now, by_key = self.checksums()[0], self._own.by_key
+        now, by_key = self.checksums()[0], self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
-        for optimizer in self._net.program.optimizers.values() if changed else ():
-            found = optimizers.first_states(self._net, optimizer)
-            self.assign((slot, value) for slot, value in found if id(slot) not in changed)
+        for optimizer in self._built.resolved.optimizers.values() if changed else ():
+            for slot, value in optimizers.initial_slots(self._built, optimizer):
+                if id(slot) not in changed:
+                    copies.set_total(slot, value, self._replicas.rank)
 
-    def restore(self, state: State) -> list[str]:
-        """Returns what the user should know about changes to `model_fn` that are honoured."""
-        own, notes = self._own, []
-        self.assign(self._weights_of(state))
-        variables.check_same_trainable(own, state.about["trainable"])
-        variables.check_same_optimizers(self.about, state.about)
-        self.assign(own.matched("optimizer", state.groups["optimizer"]))
-        rates = zip(
-            own.rates.values(),
-            state.about["learning_rates"],
-            self.about["learning_rates"],
-            strict=True,
-        )
-        for optimizer, old, new in rates:
-            if None not in (old, new) and old != new:
-                self.assign([(variables.rate_variable(optimizer), new)])
-                notes.append(
-                    f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
-                )
-        if own.differs("metrics", state.groups["metrics"]):
-            self._net.metrics.reset()
-            return [*notes, "the model's metrics have changed, so they start again from here"]
-        self.assign(own.matched("metrics", state.groups["metrics"]))
-        self.restore_copies(state)
-        return notes
+    def repeat(self, written: Sequence[Write]) -> None:
+        for write in written:
+            writes.repeat(self._variables.by_key[write.key], write, self._replicas.rank)
 
-    def restore_copies(self, state: State) -> None:
-        """On as many replicas as before, each gets its own value back, and so the same bits follow."""
-        replicas, stored = self._replicas, state.groups["replicas"].values()
-        for variable, values in zip(self._own.local.values(), stored, strict=False):
-            if values.shape == (replicas.count, *variable.shape):
-                for index in range(replicas.local):
-                    replicas.copy(variable, index).assign(values[replicas.first + index])
-
-    def begin_evaluation(self, state: State | None) -> None:
-        """Swaps in the weights of `state`, or else the moving averages of the live ones."""
-        own = self._own
-        pairs = (
-            self._weights_of(state)
-            if state
-            else [(weight, self._replicas.read([average])[0]) for weight, average in own.averages]
-        )
-        # A step may write to a variable even when it isn't training.
-        loose = [
-            each for each in own.weights.values() if not each.trainable or not hasattr(each, "path")
-        ]
-        touched = variables.unique([*(each for each, _ in pairs), *loose, *own.local.values()])
-        self._set_aside = [(each, self._each_copy(each)) for each in touched]
-        self.assign(pairs)
-
-    def end_evaluation(self) -> None:
-        """Puts back all that training had."""
-        for variable, values in self._set_aside:
-            for index, value in enumerate(values):
-                self._replicas.copy(variable, index).assign(value)
-        self._set_aside = []
-
-    def assign(self, pairs: Iterable[tuple[Any, Any]]) -> None:
-        for variable, value in pairs:
-            self._replicas.set_total(variable, value)
-
-    def load_weights(self, state: State, with_averages: bool = False) -> None:
-        self.assign(self._weights_of(state))
-        if with_averages:
-            stored = dict(
-                zip(
-                    map(id, self._own.groups["optimizer"].values()),
-                    state.groups["optimizer"].values(),
-                    strict=True,
-                )
-            )
-            self.assign((average, stored[id(average)]) for _, average in self._own.averages)
-
-    def load_chiefs(self, state: State) -> None:
-        self.load_weights(state)
-        self.assign(self._own.matched("optimizer", state.groups["optimizer"]))
-
-    def repeat(self, some: Sequence[Write]) -> None:
-        for write in some:
-            writes.repeat(self._replicas, self._own.by_key[write.key], write)
-
-    def set(self, name: str, value: Any) -> None:
-        self.assign([self.checked(name, value)])
-
-    def rates(self) -> dict[str, float]:
-        return {name: float(self.get(name).values[0]) for name in self._own.rates}
-
-    def wanted(self) -> dict[str, warm.Wanted]:
+    def warm_start_targets(self) -> dict[str, warm.Wanted]:
         """What a warm start has to know of the weights."""
         from raydist.engine.state import import_weights
 
-        aliases = import_weights.keras_names(self._net.program, self._own)
+        aliases = import_weights.keras_names(self._built.resolved, self._variables)
         return {
-            name: warm.Wanted(f"{group}:{name}", tuple(each.shape), aliases.get(name, ()))
-            for group in ("model", "state")
-            for name, each in self._own.groups[group].items()
+            name: warm.Wanted(f"{group}:{name}", tuple(weight.shape), aliases.get(name, ()))
+            for group in WEIGHTS
+            for name, weight in self._variables.groups[group].items()
         }
 
-    def get(self, name: str) -> ReplicaValues:
-        if name in self._own.rates:
-            with self._replicas.alone(self._net.everything, 0):
-                return ReplicaValues(
-                    "", name, "none", np.asarray(self._own.rates[name].learning_rate)[None]
-                )
-        variable = self.named(name)
-        how = (
-            aggregation(variable)
-            if any(variable is each for each in self._own.local.values())
-            else "none"
-        )
-        return ReplicaValues("", name, how, np.stack(self._each_copy(variable)))
+    def learning_rates(self) -> dict[str, float]:
+        return {name: float(self.get(name).values[0]) for name in self._variables.rates}
 
-    def named(self, name: str) -> Any:
+    def get(self, name: str) -> ReplicaValues:
+        if name in self._variables.rates:
+            with copies.alone(self._built.all_variables, 0):
+                rate = np.asarray(self._variables.rates[name].learning_rate)
+            return ReplicaValues("", name, "none", rate[None])
+        variable = self.named(name)
+        is_local = id(variable) in map(id, self._variables.local.values())
+        return _replica_values("", name, variable, is_local)
+
+    def set(self, name: str, value: object) -> None:
+        copies.set_total(*self.checked(name, value), self._replicas.rank)
+
+    def named(self, name: str) -> Variable:
         """The variable that a hook means."""
-        own = self._own
-        if name in own.rates:
-            if (variable := variables.rate_variable(own.rates[name])) is None:
+        rates, aliases = self._variables.rates, self._variables.aliases
+        if name in rates:
+            if (variable := variables.rate_variable(rates[name])) is None:
                 raise ConfigError(
                     f"{name} follows a schedule, so it can't be set. Give the optimizer a number."
                 )
             return variable
-        if name not in own.aliases:
-            known = [*own.rates, *own.aliases]
+        if name not in aliases:
+            known = [*rates, *aliases]
             raise ConfigError(
                 f"There is no variable {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
             )
-        return own.aliases[name]
+        return aliases[name]
 
-    def checked(self, name: str, value: Any) -> tuple[Any, Any]:
+    def checked(self, name: str, value: object) -> tuple[Variable, Array]:
         variable = self.named(name)
-        array, kind = np.asarray(value), backing(variable).dtype
-        is_exact = kind.is_floating or (
-            array.dtype.kind in "biuf" and (array == array.astype(kind.as_numpy_dtype)).all()
-        )
-        if array.dtype.kind not in "biuf" or array.shape != tuple(variable.shape) or not is_exact:
+        array, dtype = np.asarray(value), copies.backing(variable).dtype
+        fits = array.dtype.kind in "biuf" and array.shape == tuple(variable.shape)
+        if not (
+            fits and (dtype.is_floating or (array == array.astype(dtype.as_numpy_dtype)).all())
+        ):
             raise ConfigError(
                 f"{name} is {variables.described(variable)}, so it can't be set to {value!r:.80}."
             )
-        return variable, array.astype(kind.as_numpy_dtype)
+        return variable, array.astype(dtype.as_numpy_dtype)
 
-    def _weights_of(self, state: State) -> list[tuple[Any, Any]]:
+    def _weights_of(self, state: State) -> StateDict:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
-        return [
-            pair
-            for group in ("model", "state")
-            for pair in self._own.matched(group, state.groups[group])
-        ]
-
-    def _each_copy(self, variable: Any) -> list[Any]:
-        return [self._replicas.read([variable], index)[0] for index in range(self._replicas.local)]
+        return self._variables.matched(state, *WEIGHTS)
 
 
-def _checksum(tensor: Any) -> int:
+def _replica_values(group: str, name: str, variable: Variable, is_local: bool) -> ReplicaValues:
+    how = copies.aggregation(variable) if is_local else "none"
+    return ReplicaValues(group, name, how, np.stack(copies.read(copies.all_of(variable))))
+
+
+def _name(key: str) -> str:
+    return key.partition(":")[2]
+
+
+def _is_trained(weight: Variable) -> bool:
+    return isinstance(weight, keras.Variable) and weight.trainable
+
+
+def _checksum(tensor: Tensor) -> int:
     """A sum of its words, which runs at the speed of memory and changes with any one bit."""
     data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
     words, rest = np.split(data, [len(data) // 8 * 8])

@@ -1,24 +1,24 @@
 """Keeps an optimizer's first state true to the weights that training starts from."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.types import Array, Optimizer, Variable
 from raydist.errors import ModelError
 
 
-def first_states(net: BuiltModel, optimizer: Any) -> list[tuple[Any, Any]]:
+def initial_slots(built: BuiltModel, optimizer: Optimizer) -> list[tuple[Variable, Array]]:
     """Each slot of a built optimizer, with the value that building it now would give."""
-    replicas, kind = net.replicas, type(keras_compat.inner_optimizer(optimizer))
+    kind = type(keras_compat.inner_optimizer(optimizer))
     # Keras's others start from constants, and a twin takes as much memory as the optimizer.
     is_constant = kind.__module__.startswith("keras.") and "ScheduleFree" not in kind.__name__
     if is_constant or not optimizer.built:
         return []
-    values = map(np.asarray, replicas.read(optimizer.variables))
-    with replicas.alone(net.everything, 0), tf.device("CPU:0"):
+    values = map(np.asarray, copies.read(optimizer.variables))
+    with copies.alone(built.all_variables, 0), tf.device("CPU:0"):
         try:
             twin = type(optimizer).from_config(optimizer.get_config())
             twin.build(keras_compat.optimized(optimizer))

@@ -1,14 +1,11 @@
 """The `batch` that users' steps are given."""
 
-from typing import TYPE_CHECKING, Any
-
 import keras
 import tensorflow as tf
 
-from raydist.engine.step.loss import by_row
-
-if TYPE_CHECKING:
-    from raydist.engine.step.microbatches import Reader
+from raydist.engine.inputs.batches import BatchReader, Span
+from raydist.engine.model.loss import by_row
+from raydist.engine.types import Nest, Tensor
 
 
 class Batch:
@@ -19,46 +16,45 @@ class Batch:
         global_size: The real rows over all replicas, as a float to divide by.
         step: The steps done before this one. In an evaluation, its batches done.
         training: Whether this is a step of training.
-        parts: The inputs, labels and weights as Keras's own step takes them.
+        tensors: The inputs, labels and weights as Keras's own step takes them.
     """
 
     def __init__(
         self,
-        reader: "Reader",
-        where: tuple[Any, ...],
-        size: Any,
-        total: Any,
-        step: Any,
-        *,
+        reader: BatchReader,
+        packed: Nest,
+        span: Span,
+        size: Tensor,
+        total: Tensor,
+        step: Tensor,
         training: bool,
     ) -> None:
-        self._reader, self._where, self._size = reader, where, size
-        self.parts = reader.batch(*where)
-        self.labels = self.parts[1]
+        self._reader, self._packed, self._span, self._size = reader, packed, span, size
+        self.tensors = reader.batch(packed, span)
+        self.labels = self.tensors[1]
         self.global_size = tf.cast(total, keras.config.floatx())
-        self.step = step
-        self.training = training
+        self.step, self.training = step, training
         self.weights_were_read = False
 
     @property
-    def features(self) -> Any:
+    def features(self) -> Nest:
         """A dict by column. From an `input_fn`, the features as it yields them."""
-        return self._reader.features(*self._where)
+        return self._reader.features(self._packed, self._span)
 
     @property
-    def inputs(self) -> Any:
+    def inputs(self) -> Nest:
         """As the model takes them."""
         self._reader.require_inputs()
-        return self.parts[0]
+        return self.tensors[0]
 
     @property
-    def weights(self) -> Any:
+    def weights(self) -> Nest:
         """Never `None`, and 0 on padding. If outputs have weights of their own, one for each."""
         self.weights_were_read = True
-        floatx, (*_, start, stop) = keras.config.floatx(), self._where
+        floatx, (_, start, stop) = keras.config.floatx(), self._span
         is_real = tf.cast(tf.range(stop - start) < self._size, floatx)
 
-        def filled(weights: Any) -> Any:
+        def filled(weights: Tensor | None) -> Tensor:
             return is_real if weights is None else by_row(is_real, tf.cast(weights, floatx))
 
-        return tf.nest.map_structure(filled, self.parts[2])
+        return tf.nest.map_structure(filled, self.tensors[2])

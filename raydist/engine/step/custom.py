@@ -1,115 +1,61 @@
-"""Users' own steps: `loss_fn`, `train_step`, `eval_step`, and `apply_gradients` within them."""
+"""Users' own steps: `train_step`, `eval_step`, and `apply_gradients` within them."""
 
-import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-import keras
 import tensorflow as tf
 
 from raydist import checks
 from raydist.engine.comm import gradients
-from raydist.engine.comm.replicas import zero_unless
-from raydist.engine.model import variables
-from raydist.engine.model.built import BuiltModel
-from raydist.engine.model.resolved import ResolvedSpec, as_python
-from raydist.engine.step import loss
-from raydist.engine.step.batch import Batch
-from raydist.engine.step.microbatches import Parts, Rows
+from raydist.engine.inputs.batches import Rows
+from raydist.engine.model import loss
+from raydist.engine.model.resolved import as_python
+from raydist.engine.step.microbatches import Microbatches
+from raydist.engine.step.update import MovingStatistics, Updater
+from raydist.engine.types import Gradient, Graph, Nest, Optimizer, Tensor, Variable
 from raydist.errors import ModelError
-from raydist.spec import Step
+from raydist.spec import StepFn
 
 _RESERVED = ("step", "epoch", "rows", "last_loss")
 _current = threading.local()
 
 
-def mean_loss(program: ResolvedSpec, loss_fn: Step, share: loss.Microbatch, batch: Batch) -> Any:
-    """A `loss_fn`'s loss on one part, before that is weighed by the part's share."""
-    with loss.computing(share):
-        returned = loss_fn(batch)
-    losses, counts = returned if isinstance(returned, tuple) else (returned, None)
-    if losses is None or tf.convert_to_tensor(losses).shape.rank == 0:
-        raise ModelError(
-            "loss_fn must return a loss for each row, or (losses, counts), so that the parts of a "
-            f"batch add up; got {'None' if losses is None else 'one number'}. Leave out the mean, "
-            "or give a Keras loss reduction=None."
-        )
-    losses = tf.convert_to_tensor(losses)
-    losses = losses if losses.dtype.size >= 4 else tf.cast(losses, tf.float32)
-    losses *= _row_weights(batch, losses)
-    if counts is None:
-        value = tf.reduce_mean(loss.unpadded(share, losses))
-    else:
-        if share.real is not None:
-            losses, counts = (loss.by_row(share.real, each) for each in (losses, counts))
-        count = zero_unless(
-            share.rows > 0, tf.stop_gradient(tf.reduce_sum(tf.cast(counts, tf.float64)))
-        )
-        value = tf.math.divide_no_nan(
-            tf.reduce_sum(losses), tf.cast(share.total(count) * share.share, losses.dtype)
-        )
-    return value + sum(
-        tf.cast(tf.reduce_sum(each), value.dtype)
-        for root in variables.unique(program.roots)
-        for each in root.losses
-    )
-
-
-def _row_weights(batch: Batch, losses: Any) -> Any:
-    weights = batch.parts[2]
-    if weights is None:
-        return 1
-    if tf.is_tensor(weights):
-        weights = weights[:, 0] if weights.shape[1:] == [1] else weights
-        if weights.shape.rank <= losses.shape.rank:
-            extra = (None,) * (losses.shape.rank - weights.shape.rank)
-            return tf.cast(weights, losses.dtype)[(..., *extra)]
-    if not batch.weights_were_read:
-        raise ModelError(
-            "The input has weights for each position or each output, which can't be applied to "
-            "loss_fn's losses. Return a loss for each position, or apply batch.weights in loss_fn."
-        )
-    return 1
-
-
 class CustomStep:
-    """A `train_step` or an `eval_step`, run on each replica."""
+    """The `Step` that runs a `ModelSpec`'s `train_step` or `eval_step` on each replica."""
 
-    def __init__(self, parts: Parts, step: Step, *, traced: bool) -> None:
-        self._parts = parts
-        self._step = as_python(step, eager=not traced)
+    def __init__(
+        self, microbatches: Microbatches, updater: Updater, step_fn: StepFn, *, traced: bool
+    ) -> None:
+        self._microbatches, self._updater = microbatches, updater
+        self._replicas = microbatches.built.replicas
+        self._step_fn = as_python(step_fn, eager=not traced)
         self.unreported: set[str] = set()
 
-    def __call__(self, rows: Rows, step: Any) -> list[dict[str, Any]]:
-        return self._parts.net.replicas.each(lambda _: self._on_replica(rows, step))
+    def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
+        return self._replicas.run(lambda _: self._on_replica(rows, step))
 
-    def _on_replica(self, rows: Rows, step: Any) -> dict[str, Any]:
-        parts = self._parts
-        before = parts.statistics_before()
-        with parts.one(rows, step, 0, parts.net.replicas.sum) as (share, batch):
-            active = share.rows > 0 if parts.guarded else None
-            with loss.computing(dataclasses.replace(share, as_term=True)), _stepping(parts, active):
-                values = _scalars(self._step(batch))
-        if before:
-            parts.reduce_with_statistics(rows, [], before)
-        return {
-            name: each if active is None else zero_unless(active, each)
-            for name, each in values.items()
-        }
-
-
-@contextlib.contextmanager
-def _stepping(parts: Parts, active: Any) -> Iterator[None]:
-    _current.step = (parts.net, active, _function()) if parts.training else None
-    try:
-        yield
-    finally:
-        _current.step = None
+    def _on_replica(self, rows: Rows, step: Tensor) -> dict[str, Tensor]:
+        microbatches = self._microbatches
+        statistics = MovingStatistics(microbatches.built, microbatches.training)
+        with microbatches.cut(rows, step, 0, self._replicas.comm.all_reduce) as (microbatch, batch):
+            active = microbatch.rows > 0 if microbatches.guarded else None
+            _current.step = (self._updater, active, _function()) if microbatches.training else None
+            try:
+                with loss.computing(dataclasses.replace(microbatch, as_term=True)):
+                    values = _scalars(self._step_fn(batch))
+            finally:
+                _current.step = None
+        if statistics.variables:
+            statistics.apply(self._updater.all_reduce(statistics.changes(rows)))
+        return {name: _muted(active, value) for name, value in values.items()}
 
 
-def _function() -> Any:
+def _muted(active: Tensor | None, value: Gradient) -> Gradient:
+    return value if active is None else gradients.zero_unless(active, value)
+
+
+def _function() -> Graph | None:
     """The function that is being traced, looking through `if` and `while`."""
     graph = tf.compat.v1.get_default_graph() if tf.inside_function() else None
     while getattr(graph, "is_control_flow_graph", False):
@@ -117,16 +63,11 @@ def _function() -> Any:
     return graph
 
 
-def _scalars(returned: Any) -> dict[str, Any]:
-    named = (
-        returned
-        if isinstance(returned, Mapping)
-        else {}
-        if returned is None
-        else {"loss": returned}
-    )
+def _scalars(returned: Nest) -> dict[str, Tensor]:
+    if not isinstance(returned, Mapping):
+        returned = {} if returned is None else {"loss": returned}
     result = {}
-    for name, value in named.items():
+    for name, value in returned.items():
         if not isinstance(name, str) or name in _RESERVED:
             raise ModelError(
                 f"A step can't name a result {name!r}. Use a string other than {checks.listed(_RESERVED)}."
@@ -142,37 +83,35 @@ def _scalars(returned: Any) -> dict[str, Any]:
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-def apply_gradients(optimizer: Any, grads: Sequence[Any], weights: list[Any]) -> None:
+def apply_gradients(
+    optimizer: Optimizer, grads: Sequence[Gradient], weights: list[Variable]
+) -> None:
     if getattr(_current, "step", None) is None:
         raise ModelError(
             "raydist.apply_gradients can be called only inside a ModelSpec's train_step."
         )
-    net: BuiltModel
-    net, active, function = _current.step
+    updater: Updater
+    updater, active, function = _current.step
     if _function() is not function:
         raise ModelError(
             "raydist.apply_gradients can't be called inside a tf.function. The step is compiled already."
         )
-    if not any(optimizer is each for each in net.program.optimizers.values()):
+    if not any(optimizer is known for known in updater.built.resolved.optimizers.values()):
         raise ModelError(
             f"The optimizer {getattr(optimizer, 'name', optimizer)!r} would be left out of checkpoints. "
             "List it in the ModelSpec: optimizer=[...]."
         )
-    if len(grads) != len(weights) or not all(
-        isinstance(each, keras.Variable | tf.Variable) for each in weights
-    ):
+    if len(grads) != len(weights) or not all(isinstance(v, Variable) for v in weights):
         raise ModelError(
             "apply_gradients takes an optimizer, a list of gradients and a list of as many variables."
         )
-    if net.rehearsed is not None:
-        net.rehearsed.append((optimizer, weights))
+    if updater.recorded is not None:
+        updater.recorded.append((optimizer, weights))
         return
     if not optimizer.built:
         raise ModelError(
             f"The optimizer {optimizer.name!r} is not built. Call its build(variables) in model_fn."
         )
     local = map(gradients.with_static_shape, grads, weights)
-    muted = [
-        each if each is None or active is None else zero_unless(active, each) for each in local
-    ]
-    net.update.apply(optimizer, net.update.reduce(muted), weights)
+    summed = updater.all_reduce([_muted(active, gradient) for gradient in local])
+    updater.apply(optimizer, summed, weights)

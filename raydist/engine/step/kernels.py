@@ -6,17 +6,22 @@ Those compute Keras's formulas, and need no compiling, which takes XLA seconds f
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat
+from raydist.engine.types import (
+    Function,
+    Gradient,
+    Optimizer,
+    Tensor,
+    Variable,
+)
 
 
-def exist_for(optimizer: Any) -> bool:
+def exist_for(optimizer: Optimizer) -> bool:
     if "update_step" in vars(optimizer):
         return False
     if type(optimizer) is keras.optimizers.SGD:
@@ -31,65 +36,56 @@ def exist_for(optimizer: Any) -> bool:
     )
 
 
-def do_all_of(optimizer: Any) -> bool:
+def do_all_of(optimizer: Optimizer) -> bool:
     """Whether an update makes no other pass over the values, which XLA could fuse."""
     others = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema")
     return exist_for(optimizer) and not any(getattr(optimizer, name) for name in others)
 
 
-def _scalar(value: Any) -> Any:
+def _scalar(value: Tensor) -> Tensor:
     return tf.reshape(tf.cast(value, tf.float32), [])
 
 
-def _drift(beta: float, step: Any) -> Any:
+def _drift(beta: float, step: Tensor) -> Tensor:
     """The kernel's average over Keras's, because it rounds beta before it takes it from 1."""
-    rounded, exact = (tf.constant(each, tf.float64) for each in (float(np.float32(beta)), beta))
+    rounded, exact = (tf.constant(x, tf.float64) for x in (float(np.float32(beta)), beta))
     return (1 - rounded**step) / (1 - exact**step)
 
 
-@contextlib.contextmanager
-def used_by(optimizer: Any) -> Iterator[None]:
+def used_by(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     """For one update. The optimizer must see plain variables."""
-    original = optimizer.update_step
 
     @functools.cache
-    def scalars() -> dict[str, Any]:
+    def scalars() -> dict[str, Tensor]:
         if isinstance(optimizer, keras.optimizers.SGD):
-            return {"momentum": _scalar(optimizer.momentum)}
+            return {"momentum": _scalar(optimizer.momentum), "use_nesterov": optimizer.nesterov}
         step = tf.cast(optimizer.iterations + 1, tf.float32)
         betas = {"beta1": _scalar(optimizer.beta_1), "beta2": _scalar(optimizer.beta_2)}
         powers = {f"{name}_power": tf.pow(beta, step) for name, beta in betas.items()}
         return {**betas, **powers, "epsilon": _scalar(optimizer.epsilon)}
 
     @functools.cache
-    def correction() -> Any:
+    def correction() -> Tensor:
         step = tf.cast(optimizer.iterations + 1, tf.float64)
         return _scalar(tf.sqrt(_drift(optimizer.beta_2, step)) / _drift(optimizer.beta_1, step))
 
-    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(
+        original: Function, gradient: Gradient, variable: Variable, learning_rate: Tensor
+    ) -> None:
         if not isinstance(gradient, tf.Tensor) or {gradient.dtype, variable.dtype} != {tf.float32}:
             original(gradient, variable, learning_rate)
             return
-        own, rate = variable.handle, _scalar(learning_rate)
+        var, rate = variable.handle, _scalar(learning_rate)
         slots = [each.value.handle for each in keras_compat.slots(optimizer, variable)]
         if len(slots) == 2:
             tf.raw_ops.ResourceApplyAdam(
-                var=own, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()
+                var=var, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()
             )
         elif slots:
             tf.raw_ops.ResourceApplyKerasMomentum(
-                var=own,
-                accum=slots[0],
-                lr=rate,
-                grad=gradient,
-                use_nesterov=optimizer.nesterov,
-                **scalars(),
+                var=var, accum=slots[0], lr=rate, grad=gradient, **scalars()
             )
         else:
-            tf.raw_ops.ResourceApplyGradientDescent(var=own, alpha=rate, delta=gradient)
+            tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=rate, delta=gradient)
 
-    vars(optimizer)["update_step"] = update_step
-    try:
-        yield
-    finally:
-        del vars(optimizer)["update_step"]
+    return keras_compat.patched_update_step(optimizer, update_step)

@@ -1,108 +1,67 @@
-"""The compiled loop around a step."""
+"""`Loop`, the choice of one, and the loop that CPUs and GPUs take."""
 
-from typing import Any
+from typing import Protocol
 
 import tensorflow as tf
 
 from raydist import checks
-from raydist.engine.compat import tf_compat
-from raydist.engine.model import seeds, variables
-from raydist.engine.step.custom import CustomStep
-from raydist.engine.step.default import DefaultStep
-from raydist.engine.step.microbatches import Parts, Rows, repeat
+from raydist.engine.inputs.batches import Rows
+from raydist.engine.model.metrics import Results
+from raydist.engine.step.microbatches import Microbatches, repeat
+from raydist.engine.step.step import CheckedStep
+from raydist.engine.step.tpu import TpuLoop
+from raydist.engine.step.update import Updater
+from raydist.engine.types import Nest, Tensor
 from raydist.errors import ModelError
-from raydist.messages import is_loss
 
 
-class Loop:
-    """Takes several steps of training or evaluation in one call.
+class Loop(Protocol):
+    """Several steps of training or evaluation in one call.
 
-    Coping with parts that have no rows costs a little, and only a very short batch needs it. So a
-    guarded loop is a separate function, which is traced when it is first used.
-
-    Attributes:
-        run: Returns a row for each step, and the metrics' results. A row has the step's results
-            in the order of `names`, and then a number that is above 0 if something wasn't finite.
+    Coping with micro-batches that have no rows costs a little, and only a very short batch needs
+    it. So a guarded loop is a separate one, which is built when it is first used.
     """
 
-    def __init__(self, parts: Parts, *, traced: bool, compiled: bool = True) -> None:
-        """Unless it is `compiled`, the caller traces `one` into a loop of its own."""
-        self._parts = parts
-        self._net = net = parts.net
-        own = net.program.custom_step(training=parts.training)
-        self._step = CustomStep(parts, own, traced=traced) if own else DefaultStep(parts)
-        self.names: list[str] | None = None
-        self.notes: set[str] = set()
-        self.run: Any = self._run
-        if traced and compiled:
-            scalars = [tf.TensorSpec((), kind) for kind in (tf.int32, tf.int32, tf.int64)]
-            self.run = tf.function(self._run, autograph=False).get_concrete_function(
-                parts.signature, *scalars
-            )
-        if traced and compiled and parts.training and net.rehearsed is None:
-            self.check(self.run)
+    body: CheckedStep
 
-    def _run(self, shard: Rows, offset: Any, steps: Any, step: Any) -> Any:
-        def body(done: Any, table: Any) -> tuple[Any, Any]:
-            rows = Rows(shard.packed, *(each[offset + done] for each in shard[1:]))
-            return done + 1, table.write(done, self.one(rows, step + tf.cast(done, tf.int64)))
+    def run(self, rows: Rows, offset: int, steps: int, step: int) -> tuple[Tensor, Results]:
+        """What `body` gave in each step, summed over replicas, and the metrics' results."""
 
-        net = self._net
-        table = repeat(0, steps, body, tf.TensorArray(tf.float64, size=steps)).stack()
-        if self._step.unreported:
+
+def build_loop(
+    microbatches: Microbatches, updater: Updater, padded_rows: int, *, traced: bool
+) -> Loop:
+    """`padded_rows` is what each replica's rows are padded to, if shapes must be fixed."""
+    if microbatches.built.replicas.comm.fixed_shapes:
+        return TpuLoop(microbatches, updater, padded_rows)
+    return DefaultLoop(microbatches, updater, traced=traced)
+
+
+class DefaultLoop:
+    """A `Loop` for any shapes: one graph for all local replicas, or eager unless it is `traced`."""
+
+    def __init__(self, microbatches: Microbatches, updater: Updater, *, traced: bool) -> None:
+        self._built, self._training = microbatches.built, microbatches.training
+        self._updater = updater
+        self.body = CheckedStep(microbatches, updater, traced=traced)
+        self._run = self.body.trace(self._loop, microbatches.signature) if traced else self._loop
+
+    def run(self, rows: Rows, offset: int, steps: int, step: int) -> Nest:
+        return self._run(rows, tf.constant(offset), tf.constant(steps), tf.constant(step, tf.int64))
+
+    def _loop(self, shard: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Nest:
+        def take_step(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:
+            rows = Rows(shard.packed, *(by_step[offset + done] for by_step in shard[1:]))
+            return table.write(done, self.body(rows, step + tf.cast(done, tf.int64)))
+
+        table = repeat(0, steps, take_step, tf.TensorArray(tf.float64, size=steps)).stack()
+        if unreported := sorted(self.body.step.unreported):
             raise ModelError(
-                f"compute_metrics returns {checks.listed(sorted(self._step.unreported))}, but no metric of "
+                f"compute_metrics returns {checks.listed(unreported)}, but no metric of "
                 "the model has that name, so it can't be reduced over workers. Keep each value in a "
                 "keras.metrics.Metric of that name, as an attribute of the model."
             )
-        if net.rehearsed is not None:
+        if self._updater.recorded is not None:
             return table
-        return net.replicas.each(
-            lambda i: net.metrics.reduce(i, table[:, i], training=self._parts.training)
-        )[0]
-
-    def one(self, rows: Rows, step: Any) -> Any:
-        net, replicas = self._net, self._net.replicas
-        skips = self._parts.training and net.config.nonfinite == "skip"
-        saved = list(net.variables.by_key.values()) if skips else []
-        before = [replicas.read(saved, index) for index in range(replicas.local)]
-        results = self._step(rows, step)
-        if self.names is None:
-            self.names = list(results[0])
-        if any(set(each) != set(self.names) for each in results):
-            raise ModelError("A step must return the same names every time, and on every replica.")
-
-        def row(index: int) -> Any:
-            values = results[index]
-            losses = [each for name, each in values.items() if is_loss(name)]
-            bad = net.update.take_nonfinite() + sum(
-                tf.cast(~tf.math.is_finite(each), tf.float64) for each in losses
-            )
-            if skips:
-                is_good = replicas.sum(bad) == 0
-                for variable, old in zip(saved, before[index], strict=True):
-                    copy = replicas.copy(variable, index)
-                    copy.assign(tf.where(is_good, copy, old))
-            return tf.stack([*(values[name] for name in self.names or ()), bad])
-
-        return tf.stack(replicas.each(row))
-
-    def check(self, function: Any) -> None:
-        """Looks for state that a traced training loop would keep out of checkpoints."""
-        self.notes.update(seeds.unsaved_noise(function.graph))
-        net = self._net
-        known = {
-            id(net.replicas.copy(each, index))
-            for each in (*net.everything, *net.update.own)
-            for index in range(net.replicas.local)
-        }
-        known.update(map(id, net.replicas.tokens))
-        if lost := [
-            variables.path(each)
-            for each in tf_compat.written_variables(function)
-            if id(each) not in known
-        ]:
-            raise ModelError(
-                f"The step writes to {checks.listed(lost, 3)}, which no checkpoint would hold. List "
-                "the variable, or the layer that has it, in raydist.ModelSpec(state={...})."
-            )
+        replicas, metrics = self._built.replicas, self._built.metrics
+        return replicas.run(lambda i: metrics.reduce(i, table[:, i], training=self._training))[0]

@@ -1,121 +1,101 @@
-"""Cuts the parts of a step out of a worker's rows, and keeps a stand-in row from leaving a trace."""
+"""Cuts a step's micro-batches out of a worker's rows, and keeps a stand-in row from leaving a trace."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat
+from raydist.engine.comm import copies, gradients
+from raydist.engine.comm.communicator import current
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.inputs.batches import BatchReader, Rows, Span
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.step import loss
+from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.step.batch import Batch
+from raydist.engine.types import Function, Nest, Tensor, Variable
 
 
-class Reader(Protocol):
-    """Cuts batches out of rows that were packed to fit `signature`."""
+@dataclasses.dataclass
+class Microbatches:
+    """Where a step gets its batches. If `guarded`, it also copes with those that have no rows."""
 
-    signature: Any
-
-    def batch(self, packed: Any, element: Any, start: Any, stop: Any) -> tuple[Any, Any, Any]:
-        """Inputs, labels and weights."""
-
-    def features(self, packed: Any, element: Any, start: Any, stop: Any) -> Any: ...
-
-    def require_inputs(self) -> None:
-        """Says why there are no inputs, if there are none."""
-
-
-class Rows(NamedTuple):
-    """Each local replica's packed rows, and `Slices`. Within a step, those have lost their first axis."""
-
-    packed: list[Any]
-    elements: Any
-    starts: Any
-    sizes: Any
-    totals: Any
-
-
-class Parts:
-    """If `guarded`, it also copes with parts that have no rows."""
-
-    def __init__(
-        self, network: BuiltModel, reader: Reader, *, training: bool, guarded: bool
-    ) -> None:
-        self.net = network
-        self.reader = reader
-        self.training = training
-        self.guarded = guarded
+    built: BuiltModel
+    reader: BatchReader
+    training: bool
+    guarded: bool
 
     @property
     def signature(self) -> Rows:
         """With the number of rows and steps left open, one trace serves every shard."""
-        local = self.net.replicas.local
-        parts = tf.TensorSpec((None, local, self.net.parts), tf.int32)
+        local = self.built.replicas.local
+        bounds = tf.TensorSpec((None, local, self.built.num_microbatches), tf.int32)
         elements, totals = tf.TensorSpec((None, local), tf.int32), tf.TensorSpec((None,), tf.int32)
-        return Rows([self.reader.signature] * local, elements, parts, parts, totals)
+        return Rows([self.reader.signature] * local, elements, bounds, bounds, totals)
 
     @contextlib.contextmanager
-    def one(
-        self, rows: Rows, step: Any, part: Any, total: Callable[[Any], Any]
-    ) -> Iterator[tuple[loss.Microbatch, Batch]]:
-        """Inside `Replicas.each`: one part's share and batch, with its noise seeded."""
-        net, replicas, index = self.net, self.net.replicas, self.net.replicas.index
-        start, size = rows.starts[index, part], rows.sizes[index, part]
+    def cut(
+        self, rows: Rows, step: Tensor, number: Tensor, total: Total
+    ) -> Iterator[tuple[Microbatch, Batch]]:
+        """Inside `Replicas.run`: one of this replica's micro-batches, with its noise seeded."""
+        built, index = self.built, current.index
+        start, size = rows.starts[index, number], rows.sizes[index, number]
         stop = start + (tf.maximum(size, 1) if self.guarded else size)
-        where = rows.packed[index], rows.elements[index], start, stop
-        batch = Batch(self.reader, where, size, rows.totals, step, training=self.training)
-        share = loss.Microbatch(size, size / rows.totals, total)
-        net.seeds.reset(index, step, part)
-        with (
-            keras_compat.using_global_seed_generator(net.seeds.generator),
-            replicas.taking_turns(net.program.layers),
-        ):
-            if not self.guarded:
-                yield share, batch
-                return
-            with (
-                self.undone_unless(size > 0, [*net.statistics, *net.variables.local.values()]),
-                replicas.muted_unless(size > 0),
-            ):
-                yield share, batch
-
-    @contextlib.contextmanager
-    def undone_unless(self, active: Any, variables: list[Any]) -> Iterator[None]:
-        replicas = self.net.replicas
-        before = replicas.read(variables, replicas.index)
-        yield
-        for variable, old in zip(variables, before, strict=True):
-            copy = replicas.copy(variable, replicas.index)
-            copy.assign(tf.where(active, copy, old))
-
-    def statistics_before(self) -> list[Any]:
-        """Batch norm's moving statistics, if replicas have to agree on them after the step."""
-        net = self.net
-        return (
-            net.replicas.read(net.statistics, net.replicas.index)
-            if self.training and net.replicas.count > 1
-            else []
-        )
-
-    def reduce_with_statistics(self, rows: Rows, values: list[Any], before: list[Any]) -> list[Any]:
-        """Sums `values` over replicas. The changes to moving statistics go along, and are applied."""
-        replicas, index = self.net.replicas, self.net.replicas.index
-        statistics = self.net.statistics if before else []
-        share = tf.reduce_sum(rows.sizes[index]) / rows.totals
-        changes = [
-            (new - old) * tf.cast(share, old.dtype)
-            for new, old in zip(replicas.read(statistics, index), before, strict=True)
-        ]
-        summed = self.net.update.reduce([*values, *changes])
-        for variable, old, change in zip(statistics, before, summed[len(values) :], strict=True):
-            replicas.copy(variable, index).assign(old + change)
-        return summed[: len(values)]
+        packed, span = rows.packed[index], Span(rows.elements[index], start, stop)
+        batch = Batch(self.reader, packed, span, size, rows.totals, step, self.training)
+        microbatch = Microbatch(size, size / rows.totals, total)
+        with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
+            if built.replicas.local > 1:
+                stack.enter_context(_taking_turns(built))
+            if self.guarded:
+                written = [*built.statistics, *built.variables.local.values()]
+                stack.enter_context(undone_unless(size > 0, written))
+            if self.guarded and built.replicas.count > 1:
+                stack.enter_context(_muted_unless(size > 0))
+            yield microbatch, batch
 
 
-def repeat(start: int, stop: Any, body: Callable[[Any, Any], tuple[Any, Any]], carried: Any) -> Any:
+@contextlib.contextmanager
+def undone_unless(active: Tensor, variables: list[Variable]) -> Iterator[None]:
+    before = copies.read(variables)
+    yield
+    copies.restore_unless(active, variables, before)
+
+
+def _taking_turns(built: BuiltModel) -> contextlib.AbstractContextManager[None]:
+    """Local replicas share one model, and swap turns at every `merge_call`."""
+    layers = built.resolved.layers
+
+    def merge_call(original: Function, /, *args: Any, **kwargs: Any) -> Nest:
+        with keras_compat.keeping_added_losses(layers):
+            return original(*args, **kwargs)
+
+    return tf_compat.patched_replica_context("merge_call", merge_call)
+
+
+@contextlib.contextmanager
+def _muted_unless(active: Tensor) -> Iterator[None]:
+    """Unless `active`, this replica gives zeros to the model's own all-reduces."""
+
+    def all_reduce(original: Function, reduce_op: str, value: Nest, options: object = None) -> Nest:
+        muted = tf.nest.map_structure(lambda leaf: gradients.zero_unless(active, leaf), value)
+        return original(reduce_op, muted, options)
+
+    current.active = active
+    try:
+        with tf_compat.patched_replica_context("all_reduce", all_reduce):
+            yield
+    finally:
+        del current.active
+
+
+def repeat(start: int, stop: Tensor, body: Callable[[Tensor, Nest], Nest], carried: Nest) -> Nest:
+    """`carried = body(i, carried)` in the graph."""
     # One iteration at a time: they share collective keys, and overlap would undo the memory saved.
-    loop = tf.while_loop(
-        lambda i, _: i < stop, body, (tf.constant(start), carried), parallel_iterations=1
-    )
-    return loop[1]
+    return tf.while_loop(
+        lambda i, _: i < stop,
+        lambda i, carried: (i + 1, body(i, carried)),
+        (tf.constant(start), carried),
+        parallel_iterations=1,
+    )[1]

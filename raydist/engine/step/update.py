@@ -1,132 +1,144 @@
-"""Reduces gradients, and applies them on one replica exactly as Keras does in one process."""
+"""Where gradients are all-reduced, and then applied exactly as Keras does in one process."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from raydist.config import Config
-from raydist.engine.comm import gradients
-from raydist.engine.comm.replicas import Replicas
+from raydist.engine.comm import copies, gradients
+from raydist.engine.comm.communicator import current
 from raydist.engine.compat import keras_compat
-from raydist.engine.model.resolved import scales_loss
+from raydist.engine.inputs.batches import Rows
+from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import kernels
+from raydist.engine.types import (
+    Gradient,
+    Optimizer,
+    Tensor,
+    Variable,
+)
 
 
-class Update:
-    """An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
+class Updater:
+    """The second half of every training step, on each replica: `all_reduce`, then `apply`.
 
-    What it notes goes into variables, since a step may call it inside an `if`.
+    An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
+    What is noted here goes into variables, since a step may call it inside an `if`.
+
+    Attributes:
+        recorded: In a dry run, each optimizer and the weights that `apply_gradients` was given.
     """
 
-    def __init__(self, variables: Sequence[Any], replicas: Replicas, config: Config) -> None:
-        self._variables = variables
-        self._replicas = replicas
-        self._sent_as = config.gradient_dtype
+    def __init__(self, built: BuiltModel) -> None:
+        self.built, replicas = built, built.replicas
+        self._comm = comm = replicas.comm
+        self.recorded: list[tuple[Optimizer, list[Variable]]] | None = None
         # The ring times itself, and TensorFlow's deterministic mode has no clock.
-        self._timed = replicas.count > replicas.local and not (
-            replicas.ring or config.deterministic
-        )
+        self._timed = comm.size > replicas.local and not (comm.ring or built.config.deterministic)
         with replicas.scope():
             self._nonfinite = tf.Variable(0.0, trainable=False)
         with tf.device("CPU:0"):
             self._waited = tf.Variable(0, dtype=tf.float64, trainable=False)
-        self.own = [self._nonfinite, self._waited]
+        self.variables = [self._nonfinite, self._waited, *comm.tokens]
 
     @property
     def waited(self) -> float:
-        """The seconds that this worker has spent in reducing, or in waiting for others to."""
-        return self._replicas.ring.seconds if self._replicas.ring else float(self._waited)
+        """The seconds that this worker has spent in all-reduces, or in waiting for others to."""
+        return self._comm.ring.seconds if self._comm.ring else float(self._waited)
 
-    def reduce(self, values: Sequence[Any]) -> list[Any]:
-        if not self._timed or self._replicas.index:
-            return gradients.sum_over_replicas(self._replicas, values, self._sent_as)
-        started = _time_after(values)
-        summed = gradients.sum_over_replicas(self._replicas, values, self._sent_as)
-        self._waited.assign_add(_time_after(summed) - started, read_value=False)
+    def all_reduce(self, grads: Sequence[Gradient]) -> list[Gradient]:
+        """Sums gradients over all replicas of all workers."""
+        started = _time_after(grads) if self._timed and not current.index else None
+        summed = gradients.all_reduce(self._comm, grads, self.built.config.gradient_dtype)
+        if started is not None:
+            self._waited.assign_add(_time_after(summed) - started, read_value=False)
         return summed
 
-    def apply(self, optimizer: Any, summed: Sequence[Any], weights: Sequence[Any]) -> None:
-        index = self._replicas.index
-        shown = [
-            each if isinstance(each, keras.Variable) else self._replicas.copy(each, index)
-            for each in weights
-        ]
-
-        may_compile = not (tf.executing_eagerly() or self._replicas.is_static)
-        is_on_cpu = "CPU" in self._replicas.devices[index]
+    def apply(
+        self, optimizer: Optimizer, summed: Sequence[Gradient], weights: Sequence[Variable]
+    ) -> None:
+        shown = [v if isinstance(v, keras.Variable) else copies.of(v) for v in weights]
+        on_tpu = self._comm.fixed_shapes
+        on_cpu = not on_tpu and "CPU" in self.built.replicas.devices[current.index]
         compiles = (
-            may_compile
+            not (tf.executing_eagerly() or on_tpu)
             and _suits_xla(optimizer, summed, weights)
-            and not (is_on_cpu and kernels.do_all_of(optimizer))
+            and not (on_cpu and kernels.do_all_of(optimizer))
         )
-        has_kernels = (
-            not (compiles or self._replicas.is_static)
-            and is_on_cpu
-            and kernels.exist_for(optimizer)
-        )
+        has_kernels = on_cpu and not compiles and kernels.exist_for(optimizer)
 
-        def apply(summed: Sequence[Any]) -> Any:
+        def apply(summed: Sequence[Gradient]) -> Tensor:
             with (
-                self._replicas.alone(self._variables, index),
+                copies.alone(self.built.all_variables),
                 kernels.used_by(optimizer) if has_kernels else contextlib.nullcontext(),
             ):
-                keras_compat.leave_strategy(optimizer, tf.distribute.get_strategy())
+                keras_compat.leave_strategy(optimizer)
                 is_bad = ~_are_finite(summed)
                 # An overflow is part of loss scaling, until there is no scale left to lower.
-                if scales_loss(optimizer):
+                if keras_compat.scales_loss(optimizer):
                     is_bad &= optimizer.dynamic_scale <= 1
                 optimizer.apply(summed, shown)
             return tf.cast(is_bad, tf.float32)
 
         if compiles:
             apply = tf.function(apply, jit_compile=True, autograph=False)
-        self._replicas.copy(self._nonfinite, index).assign_add(
-            apply(list(summed)), read_value=False
-        )
+        copies.of(self._nonfinite).assign_add(apply(list(summed)), read_value=False)
 
-    def take_nonfinite(self) -> Any:
+    def take_nonfinite(self) -> Tensor:
         """How many updates had a gradient that is not finite, since this was last asked."""
-        counter = self._replicas.copy(self._nonfinite, self._replicas.index)
+        counter = copies.of(self._nonfinite)
         count = counter.read_value()
         counter.assign(0.0, read_value=False)
         return tf.cast(count, tf.float64)
 
 
-def _dense(values: Sequence[Any]) -> list[Any]:
-    return [
-        each.values if isinstance(each, tf.IndexedSlices) else each
-        for each in values
-        if each is not None
-    ]
+class MovingStatistics:
+    """One replica's batch norm statistics before a step, if replicas have to agree on them after."""
+
+    def __init__(self, built: BuiltModel, training: bool) -> None:
+        self.variables = built.statistics if training and built.replicas.count > 1 else []
+        self._before = copies.read(self.variables)
+
+    def changes(self, rows: Rows) -> list[Tensor]:
+        """This replica's terms of the change since then, to be all-reduced."""
+        share = tf.reduce_sum(rows.sizes[current.index]) / rows.totals
+        pairs = zip(copies.read(self.variables), self._before, strict=True)
+        return [(new - old) * tf.cast(share, old.dtype) for new, old in pairs]
+
+    def apply(self, summed: Sequence[Tensor]) -> None:
+        for variable, old, change in zip(self.variables, self._before, summed, strict=True):
+            copies.of(variable).assign(old + change)
 
 
-def _time_after(values: Sequence[Any]) -> Any:
+def _dense(values: Sequence[Gradient]) -> list[Tensor]:
+    return [x.values if isinstance(x, tf.IndexedSlices) else x for x in values if x is not None]
+
+
+def _time_after(values: Sequence[Gradient]) -> Tensor:
     with tf.control_dependencies(_dense(values)), tf.device("CPU:0"):
         return tf.timestamp()
 
 
-def _are_finite(values: Sequence[Any]) -> Any:
+def _are_finite(values: Sequence[Gradient]) -> Tensor:
     """One NaN or infinity spoils a sum, which is the cheapest pass over the values."""
-    sums = [
-        tf.reduce_sum(each if each.dtype.size >= 4 else tf.cast(each, tf.float32))
-        for each in _dense(values)
-    ]
-    return tf.reduce_all([tf.math.is_finite(each) for each in sums] or [True])
+    wide = (x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in _dense(values))
+    sums = list(map(tf.reduce_sum, wide))
+    return tf.reduce_all(list(map(tf.math.is_finite, sums)) or [True])
 
 
-def _suits_xla(optimizer: Any, summed: Sequence[Any], weights: Sequence[Any]) -> bool:
+def _suits_xla(
+    optimizer: Optimizer, summed: Sequence[Gradient], weights: Sequence[Variable]
+) -> bool:
     """XLA fuses an update's many passes over memory into one, but it can't compile all code.
 
     So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
     """
-    parts = [
+    objects = [
         optimizer,
         keras_compat.inner_optimizer(optimizer),
         keras_compat.learning_rate_source(optimizer),
         *(weight.constraint for weight in weights if weight.constraint is not None),
     ]
-    own = all(type(part).__module__.startswith(f"{keras.__name__}.") for part in parts)
-    return own and not any(isinstance(each, tf.IndexedSlices) for each in summed)
+    is_keras = all(type(x).__module__.startswith(f"{keras.__name__}.") for x in objects)
+    return is_keras and not any(isinstance(each, tf.IndexedSlices) for each in summed)

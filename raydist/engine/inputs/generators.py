@@ -6,7 +6,6 @@ import copy
 import gc
 import random
 import sys
-import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,6 +13,11 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+
+from raydist.engine.compat import random_compat
+
+Generator = Any
+"""Python's or NumPy's, or the variable that has the state of TensorFlow's or Keras's."""
 
 _KINDS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _LIBRARIES = ("tensorflow", "keras", "numpy", "raydist")
@@ -34,36 +38,11 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-@contextlib.contextmanager
-def seeded_entropy(seed: int) -> Iterator[None]:
-    """`default_rng()` and `random.Random()` in this thread start from `seed`, not from the system."""
-    for_python, for_numpy = random.Random(f"python {seed}"), random.Random(f"numpy {seed}")
-    module: Any = np.random.bit_generator
-    kind: Any = random.Random
-    thread, randbits, reseed = threading.get_ident(), module.randbits, kind.seed
-
-    def bits(count: int) -> Any:
-        return for_numpy.getrandbits(count) if threading.get_ident() == thread else randbits(count)
-
-    def seed_python(self: Any, a: Any = None, version: int = 2) -> None:
-        is_ours = a is None and threading.get_ident() == thread
-        reseed(self, for_python.getrandbits(128) if is_ours else a, version)
-
-    module.randbits, kind.seed = bits, seed_python
-    try:
-        yield
-    finally:
-        module.randbits, kind.seed = randbits, reseed
-
-
-def held_by(roots: Iterable[Any]) -> list[Any]:
-    """The generators that these functions and objects can reach, but for the global ones.
-
-    One of TensorFlow or Keras is given as the variable that has its state.
-    """
-    queue, found = collections.deque(roots), []
-    globally = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"]]
-    seen = {id(each): each for each in globally}
+def held_by(roots: Iterable[object]) -> list[Generator]:
+    """The generators that these functions and objects can reach, but for the global ones."""
+    queue: collections.deque[Any] = collections.deque(roots)
+    found = []
+    seen = {id(generator): generator for generator in random_compat.global_generators()}
     while queue and len(seen) < _MOST_OBJECTS:
         if id(value := queue.popleft()) not in seen:
             seen[id(value)] = value
@@ -78,7 +57,7 @@ def held_by(roots: Iterable[Any]) -> list[Any]:
     return found
 
 
-def _referents(value: Any) -> list[Any]:
+def _referents(value: Any) -> list[object]:
     if type(value) is types.FunctionType:
         return _used_by(value)
     if issubclass(type(value), type):
@@ -119,21 +98,21 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: Generator) -> object:
     if isinstance(generator, tf.Variable):
         return generator.numpy()
     # NumPy's includes the count of generators spawned, which is changed in place.
     return copy.deepcopy(generator.__getstate__())
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Generator, state: object) -> None:
     if isinstance(generator, tf.Variable):
         generator.assign(state)
     else:
         generator.__setstate__(copy.deepcopy(state))
 
 
-def branch(generator: Any, key: int) -> None:
+def branch(generator: Generator, key: int) -> None:
     """Moves a generator to a stream that depends on where it stands, and on `key`."""
     if isinstance(generator, tf.Variable):
         # The other words hold the user's seed, by which two layers may be meant to agree.

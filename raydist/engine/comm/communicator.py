@@ -1,0 +1,191 @@
+"""`Communicator`: the collectives between replicas, and the ways to carry them."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.comm.ring import Ring
+from raydist.engine.compat import tf_compat
+from raydist.engine.types import Array, Graph, Strategy, Tensor, Variable
+
+# A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
+BUCKET_BYTES = 32 << 20
+# A small ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
+RING_BYTES_FOR_WORKER = 2 << 20
+# Far from the keys that the strategy counts up from 1.
+_GATHER_GROUP = 1 << 20
+_GATHER_SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
+
+
+class Communicator(Protocol):
+    """The collectives between a job's replicas. All call them in one order, inside `Replicas.run`.
+
+    Attributes:
+        size: The replicas of all workers.
+        bucket_bytes: The most that is worth packing into one all-reduce.
+        fixed_shapes: Whether all shapes must be known when a step is compiled.
+        tokens: The variables that it writes to in order to keep its calls in order.
+        ring: The ring that carries the calls, if any. It counts their time and bytes.
+    """
+
+    size: int
+    bucket_bytes: int = BUCKET_BYTES
+    fixed_shapes: bool = False
+    tokens: Sequence[Variable] = ()
+    ring: Ring | None = None
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        """The sum over all replicas. In a loop, its shape must stay the same."""
+
+    def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
+        """A row for each replica, which starts with its `value`.
+
+        Unless shapes are fixed, that is a float32 vector, and `longest` is the greatest length.
+        """
+
+
+class _CurrentReplica(threading.local):
+    """The replica whose code this thread runs.
+
+    Attributes:
+        index: Its place among this worker's replicas.
+        id: Its place among the job's. On a TPU core that is a tensor.
+        graph: The graph in which it was started.
+        active: Whether it has rows, and so a say in what is aggregated.
+    """
+
+    index: int = 0
+    id: int | Tensor = 0
+    comm: Communicator | None = None
+    graph: Graph | None = None
+    active: bool | Tensor = True
+    on_tpu_core = False
+
+
+current = _CurrentReplica()
+
+
+class SingleCommunicator(Communicator):
+    """The collectives of a job with one replica."""
+
+    size = 1
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        return value
+
+    def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
+        return value[None]
+
+
+class RingCommunicator(Communicator):
+    """Collectives around raydist's own ring, between CPU workers with one replica each."""
+
+    ring: Ring
+
+    def __init__(self, strategy: Strategy, ring: Ring) -> None:
+        self.ring, self.size, self.tokens = ring, strategy.num_replicas_in_sync, _tokens(strategy)
+        self.bucket_bytes = min(RING_BYTES_FOR_WORKER * self.size, BUCKET_BYTES)
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        return self._call(self.ring.sum, value, value.shape)
+
+    def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
+        padded = tf.pad(value, [[0, longest - tf.size(value)]])
+        return self._call(self.ring.gather, padded, (self.size, None))
+
+    def _call(self, fn: Callable[[Array], Array], value: Tensor, shape: object) -> Tensor:
+        if tf.executing_eagerly():
+            return tf.constant(fn(np.asarray(value)))
+        # Writing to the token before and after keeps the calls in the same order on all workers.
+        (token,) = self.tokens
+        with tf.control_dependencies([token.assign(0, read_value=False)]):
+            result = tf.numpy_function(fn, [tf.stop_gradient(value)], value.dtype)
+        with tf.control_dependencies([result]):
+            token.assign(0, read_value=False)
+        result.set_shape(shape)
+        return result
+
+
+class TensorFlowCommunicator(Communicator):
+    """TensorFlow's collectives: NCCL between GPUs, and gRPC between CPUs."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy, self.size = strategy, strategy.num_replicas_in_sync
+        # With one each, a replica's gathers are ordered among themselves and not after another's.
+        self.tokens = _tokens(strategy)
+        self._gathers = [0] * len(self.tokens)
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        with self._side_by_side():
+            return tf_compat.all_reduce(self._strategy, value)
+
+    def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
+        # TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
+        # gather has one key for a whole loop. So sizes are rounded up, and each has its own key.
+        assert longest is not None
+        self._gathers[current.index] += 1
+        grade = tf.searchsorted(_GATHER_SIZES, [longest + 1])[0]
+        row = tf.concat([[float(current.id)], value], 0)
+        row = tf.pad(row, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(row)]])[None]
+        if tf.executing_eagerly():
+            # Local replicas take turns then, so none may block in an op.
+            return tf.distribute.get_replica_context().all_gather(row, 0)[:, 1:]
+        with self._side_by_side():
+            gathered = tf.raw_ops.CollectiveGatherV2(
+                input=row,
+                group_size=self.size,
+                group_key=_GATHER_GROUP,
+                instance_key=self._gathers[current.index] % 1024 * len(_GATHER_SIZES) + grade,
+                ordering_token=[self.tokens[current.index].handle],
+                communication_hint="ring",
+            )
+        return tf.gather(gathered, tf.argsort(gathered[:, 0]))[:, 1:]
+
+    @contextlib.contextmanager
+    def _side_by_side(self) -> Iterator[None]:
+        """Local replicas trace a collective side by side, unless it is inside an `if`.
+
+        Stateful ops run in the order of tracing. One replica's that follow the collective must not
+        come before another's that lead up to it.
+        """
+        is_top_level = current.graph is tf.compat.v1.get_default_graph()
+        can_meet = len(self.tokens) > 1 and not tf.executing_eagerly() and is_top_level
+        meet = tf.distribute.get_replica_context().merge_call if can_meet else lambda _: None
+        meet(lambda _: None)
+        yield
+        meet(lambda _: None)
+
+
+class TpuCommunicator(Communicator):
+    """Collectives between one host's TPU cores, or between CPUs that stand in for them."""
+
+    fixed_shapes = True
+
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy, self.size = strategy, strategy.num_replicas_in_sync
+
+    def all_reduce(self, value: Tensor) -> Tensor:
+        if self.size == 1:
+            return value
+        if not isinstance(self._strategy, tf.distribute.TPUStrategy):
+            # Every collective is inside a core's loop, where replicas can't meet.
+            return tf_compat.all_reduce(self._strategy, value)
+        narrow = {tf.float64: tf.float32, tf.int64: tf.int32}.get(value.dtype, value.dtype)
+        context = tf.distribute.get_replica_context()
+        return tf.cast(context.all_reduce("SUM", tf.cast(value, narrow)), value.dtype)
+
+    def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
+        is_mine = tf.reshape(tf.range(self.size) == current.id, [-1] + [1] * value.shape.rank)
+        return self.all_reduce(tf.where(is_mine, value[None], tf.zeros_like(value[None])))
+
+
+def _tokens(strategy: Strategy) -> list[Variable]:
+    tokens = []
+    for device in strategy.extended.worker_devices:
+        with tf.device(device):
+            tokens.append(tf.Variable(0.0, trainable=False))
+    return tokens

@@ -1,0 +1,70 @@
+"""Each local replica's copy of a variable. Nothing here is a collective."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import keras
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import current
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.types import Array, Tensor, Variable
+
+
+def backing(variable: Variable) -> tf.Variable:
+    """The TensorFlow variable that a variable of either library comes down to."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_local(variable: Variable) -> bool:
+    """Whether each replica has a value of its own."""
+    return bool(backing(variable).synchronization == tf.VariableSynchronization.ON_READ)
+
+
+def aggregation(variable: Variable) -> str:
+    return str(backing(variable).aggregation.name.lower())
+
+
+def all_of(variable: Variable) -> Sequence[tf.Variable]:
+    """The plain variables that hold its copies, by local replica, or the one that all share."""
+    value = backing(variable)
+    if not isinstance(value, tf.distribute.DistributedValues):
+        return [value]
+    strategy = value.distribute_strategy
+    if current.on_tpu_core and isinstance(strategy, tf.distribute.TPUStrategy):
+        return [value]
+    return list(strategy.experimental_local_results(value))
+
+
+def of(variable: Variable, index: int | None = None) -> tf.Variable:
+    """One local replica's copy, by default the current one's."""
+    found = all_of(variable)
+    return found[0] if len(found) == 1 else found[current.index if index is None else index]
+
+
+def read(variables: Iterable[Variable], index: int | None = None) -> list[Tensor]:
+    return [of(variable, index).read_value() for variable in variables]
+
+
+def set_total(variable: Variable, value: Tensor | Array | float, rank: int) -> None:
+    """Makes a variable read as `value`. Of a replica-local sum, the first replica holds it all."""
+    is_split = is_local(variable) and aggregation(variable) == "sum"
+    for index, copy in enumerate(all_of(variable)):
+        copy.assign(tf.zeros_like(copy) if is_split and (rank or index) else value)
+
+
+def restore_unless(keep: Tensor, variables: Iterable[Variable], before: Iterable[Tensor]) -> None:
+    """On the current replica."""
+    for variable, old in zip(variables, before, strict=True):
+        copy = of(variable)
+        copy.assign(tf.where(keep, copy, old))
+
+
+@contextlib.contextmanager
+def alone(variables: Sequence[Variable], index: int | None = None) -> Iterator[None]:
+    """Shows Keras one replica's copies as plain variables, with no strategy in sight.
+
+    What Keras does in here is what it does in one process. No collective may run in here.
+    """
+    with keras_compat.backed_by(variables, lambda value: of(value, index)), tf_compat.no_strategy():
+        yield

@@ -1,0 +1,189 @@
+"""Every private name and patch of `tf.data`."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import cache_op, random_op, shuffle_op, snapshot_op
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
+from tensorflow.python.distribute import input_ops
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import function_context
+from tensorflow.python.framework import random_seed
+from tensorflow.python.ops import script_ops
+
+from raydist.engine.compat.patching import patched
+from raydist.engine.compat.tf_compat import op_nodes
+from raydist.engine.types import (
+    Dataset,
+    Function,
+    Tensor,
+    Variable,
+)
+
+Seeds = tuple[int | Tensor | None, int | Tensor | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A random op or dataset that is being made.
+
+    Attributes:
+        seeds: The two that TensorFlow would give it.
+        has_seed: Whether the user gave it one.
+        reshuffles: Whether it is a dataset that draws anew for each pass.
+        in_function: Whether it is in a dataset's function, such as a `map`'s.
+        stage: How many datasets were made before the one that it belongs to.
+    """
+
+    seeds: Seeds
+    has_seed: bool
+    reshuffles: bool
+    in_function: bool
+    stage: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """The datasets that were made, in order, and those that were passed over meanwhile."""
+
+    made: list[Dataset]
+    consumed: list[Dataset]
+
+
+@contextlib.contextmanager
+def choosing_seeds(choose: Callable[[Draw], Seeds]) -> Iterator[Stages]:
+    """`choose` gives each random op its seeds, which TensorFlow would derive from one counter.
+
+    A `tf.function` keeps the seeds that it was traced with, so it is traced anew in each block.
+    """
+    made: list[Dataset] = []
+    consumed: list[Dataset] = []
+    key = object()
+    reshuffles: bool | None = None
+    in_function = has_cleared = False
+
+    def get_seed(original: Function, seed: int | Tensor | None) -> Seeds:
+        nonlocal has_cleared
+        if reshuffles is None and not (in_function or has_cleared):
+            # An op that runs now would get the last call's kernel, which has moved on.
+            context.context().clear_kernel_cache()
+            has_cleared = True
+        return choose(
+            Draw(original(seed), seed is not None, bool(reshuffles), in_function, len(made))
+        )
+
+    def noting(flag: str) -> Function:
+        def make(original: Function, *args: Any, **kwargs: Any) -> Dataset:
+            nonlocal reshuffles
+            given = inspect.signature(original).bind(*args, **kwargs)
+            given.apply_defaults()
+            # `shuffle` takes None for True, and `random` takes it for False.
+            value = given.arguments[flag]
+            reshuffles = "reshuffle" in flag if value is None else bool(value)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                reshuffles = None
+
+        return make
+
+    def trace(original: Function, *args: Any, **kwargs: Any) -> None:
+        nonlocal in_function
+        before, in_function = in_function, True
+        try:
+            original(*args, **kwargs)
+        finally:
+            in_function = before
+
+    def init(original: Function, dataset: Dataset, *args: Any, **kwargs: Any) -> None:
+        original(dataset, *args, **kwargs)
+        if not tf.inside_function():
+            made.append(dataset)
+
+    def consume(original: Function, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
+        if not in_function:
+            consumed.append(dataset)
+        return original(dataset, *args, **kwargs)
+
+    def keyed(original: Function, *args: Any, **kwargs: Any) -> Any:
+        found = original(*args, **kwargs)
+        inner = found.context._replace(xla_context_id=(found.context.xla_context_id, key))
+        return found._replace(context=inner)
+
+    wrap = functools.partial(patched, this_thread=True)
+    with (
+        wrap(random_seed, "get_seed", get_seed),
+        wrap(shuffle_op, "_shuffle", noting("reshuffle_each_iteration")),
+        wrap(random_op, "_random", noting("rerandomize_each_iteration")),
+        wrap(tf.data.Dataset, "__init__", init),
+        wrap(tf.data.Dataset, "__iter__", consume),
+        wrap(tf.data.Dataset, "reduce", consume),
+        wrap(tf.data.Dataset, "get_single_element", consume),
+        wrap(StructuredFunctionWrapper, "__init__", trace),
+        wrap(function_context, "make_function_context", keyed),
+    ):
+        yield Stages(made, consumed)
+
+
+def is_cache(dataset: Dataset) -> bool:
+    return isinstance(dataset, cache_op.CacheDataset | snapshot_op._SnapshotDataset)
+
+
+def upstream(datasets: Iterable[Dataset]) -> dict[int, Dataset]:
+    """These and all that they read from, by id."""
+    found, pending = {}, list(datasets)
+    while pending:
+        if id(dataset := pending.pop()) not in found:
+            found[id(dataset)] = dataset
+            pending += dataset._inputs()
+    return found
+
+
+def keep_alive(dataset: Dataset, *owners: object) -> None:
+    """A dataset's functions hold the variables that they use only weakly."""
+    vars(dataset).setdefault("_raydist_kept", []).extend(owners)
+
+
+def used_by(dataset: Dataset) -> tuple[list[Variable], list[Function]]:
+    """The variables that a dataset's own functions use, and the Python functions that they call."""
+    variables, functions = [], []
+    for graph in (wrapper.function.graph for wrapper in dataset._functions()):
+        tokens = [node.attr["token"].s for node in op_nodes(graph) if "PyFunc" in node.op]
+        variables += graph.variables
+        functions += [script_ops._py_funcs._funcs.get(token.decode()) for token in tokens]
+    return variables, functions
+
+
+def source_tensors(dataset: Dataset) -> list[Tensor]:
+    """What `from_tensor_slices` was given, if that made this dataset."""
+    return list(dataset._tensors) if type(dataset).__name__ == "_TensorSliceDataset" else []
+
+
+def auto_shard(dataset: Dataset, workers: int, rank: int) -> Dataset:
+    """One worker's part of a dataset, by the policy in its options."""
+    return input_ops.auto_shard_dataset(dataset, workers, rank)
+
+
+def batch_size(dataset: Dataset) -> int:
+    """The size of a dataset's last batching, or -1. TensorFlow's own op gives up at a `map`."""
+    for name in ("_batch_size", "_batch_size_t"):
+        if hasattr(dataset, name):
+            return int(getattr(dataset, name))
+    kind = type(dataset).__name__
+    if "Unbatch" in kind:
+        return -1
+    if "Rebatch" in kind:
+        return int(tf.reduce_max(dataset._batch_sizes))
+    if "FlatMap" in kind or "Interleave" in kind:
+        ops = dataset._functions()[0].function.graph.get_operations()
+        batchings = [op for op in ops if "Dataset" in op.type and "batch" in op.type.lower()]
+        if not batchings or not batchings[-1].type.startswith(("Batch", "Padded", "ParallelBatch")):
+            return -1
+        return int(tf.get_static_value(batchings[-1].inputs[1]) or -1)
+    sizes = set(map(batch_size, dataset._inputs()))
+    return sizes.pop() if len(sizes) == 1 else -1

@@ -1,0 +1,96 @@
+"""How a batch is cut, in the graph, out of rows that were packed on the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import keras
+import tensorflow as tf
+
+from raydist.data.schema import Slices
+from raydist.engine.types import Array, KerasBatch, Nest, Tensor
+
+
+class Span(NamedTuple):
+    """Where a batch lies in packed rows: which stored batch, and which of the rows."""
+
+    element: Tensor
+    start: Tensor
+    stop: Tensor
+
+
+class Rows(NamedTuple):
+    """Each local replica's packed rows, and `Slices`. Within a step, those have lost their first axis."""
+
+    packed: list[Nest]
+    elements: Tensor
+    starts: Tensor
+    sizes: Tensor
+    totals: Tensor
+
+
+class BatchReader(Protocol):
+    """What cuts batches out of rows that were packed to fit `signature`."""
+
+    signature: Nest = None
+
+    def batch(self, packed: Nest, span: Span) -> KerasBatch: ...
+
+    def features(self, packed: Nest, span: Span) -> Nest:
+        """What a custom step sees as `batch.features`."""
+        return self.batch(packed, span)[0]
+
+    def require_inputs(self) -> None:
+        """Says why there are no inputs, if there are none."""
+        return
+
+
+class ReadyBatch(BatchReader):
+    """A reader of a batch that is cut already: `packed` is the batch and its features."""
+
+    def __init__(self, source: BatchReader | None = None) -> None:
+        self._source = source
+
+    def batch(self, packed: tuple[KerasBatch, Nest], span: Span) -> KerasBatch:
+        return packed[0]
+
+    def features(self, packed: tuple[KerasBatch, Nest], span: Span) -> Nest:
+        return packed[1]
+
+    def require_inputs(self) -> None:
+        if self._source:
+            self._source.require_inputs()
+
+
+def whole_batches(slices: Slices) -> tuple[Array, Array, Array]:
+    """The fields of each step's `Span`, where one replica takes all of its rows at once."""
+    starts = slices.starts.ravel()
+    return slices.elements.ravel(), starts, starts + slices.totals
+
+
+def rows_in(element: Nest) -> Tensor:
+    first = next(leaf for leaf in tf.nest.flatten(element) if leaf is not None)
+    rows = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
+    return tf.cast(rows, tf.int64)
+
+
+def map_present(fn: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
+    """Labels and weights may be `None`, and stay so."""
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else fn(leaf), nest)
+
+
+def cut(element: Nest, start: Tensor, stop: Tensor) -> KerasBatch:
+    """Some rows of a dataset's element."""
+
+    def rows(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, tf.SparseTensor):
+            return tensor[start:stop]
+        first, size = (tf.cast([bound], tf.int64) for bound in (start, stop - start))
+        inner = tensor.dense_shape[1:]
+        corner, shape = tf.concat([first, inner * 0], 0), tf.concat([size, inner], 0)
+        sliced = tf.sparse.slice(tensor, corner, shape)
+        sliced.set_shape([None, *tensor.shape[1:]])
+        return sliced
+
+    some = map_present(rows, element if isinstance(element, tuple) else (element,))
+    inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(some)
+    return inputs, labels, weights
