@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import raydist
-from raydist.engine.comm import replicas
+from raydist.engine.comm import joining, replicas
 from raydist.engine.step import tpu
 
 DEVICE = "/job:localhost/replica:0/task:0/device:{}:{}"
@@ -29,7 +29,7 @@ def posing_cores():
     strategy.extended._tpu_devices = np.array(
         [[DEVICE.format("CPU", each)] for each in range(2)], object
     )
-    return tpu.Cores(strategy)
+    return joining.build_replicas(strategy, is_tpu=True)
 
 
 def count_sums(loop, *_):
@@ -42,7 +42,7 @@ def count_sums(loop, *_):
 if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    replicas.Replicas, tpu.StaticLoop.run = posing_cores, count_sums
+    replicas.Replicas, tpu.TpuLoop.run = posing_cores, count_sums
     for name in sys.argv[2:]:
         case = models.CASES[name]
         trainer = raydist.Trainer(case.model_fn, f"{sys.argv[1]}/{name}")

@@ -19,7 +19,7 @@ def test_a_worker_takes_its_own_gpus_with_memory_growth_and_nccl(monkeypatch):
     monkeypatch.setattr(tf, "config", config)
     monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", strategy)
     monkeypatch.setattr(joining.tf_compat, "stop_broadcasting", Mock())
-    monkeypatch.setattr(joining, "Replicas", Mock())
+    monkeypatch.setattr(joining, "build_replicas", Mock())
 
     joining.join(WorkerConfig(1, ("127.0.0.1:1", "127.0.0.1:2"), 1, 2, "GPU", gpus=("2", "3")))
 

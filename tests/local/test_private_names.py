@@ -1,31 +1,63 @@
-"""Private names of TensorFlow, Keras and Ray stay in one module each, and still exist."""
+"""The private names of TensorFlow, Keras and Ray that raydist uses or patches still exist."""
 
 import ast
 import importlib
+import inspect
 import os
+import pkgutil
 import re
 import subprocess
 import sys
 import types
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import models
 import pytest
 
-import raydist
+from raydist.engine.compat import patching
 
-PACKAGE = Path(raydist.__file__).parent
-PRIVATE_MODULE = re.compile(
-    r"(keras\.src|tensorflow\.python|ray\.experimental|ray\.core)\b|.*\._[a-z]"
-)
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{each.name}" for each in node.names)
+COMPAT = Path(patching.__file__).parent
+KERAS_LOSS, DATA = "keras.src.losses.loss", "tensorflow.python.data.ops"
+VALUES = "tensorflow.python.distribute.values"
+EXTENDED = "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
+# Each function that raydist patches, and the first arguments, which its wrapper relies on.
+PATCHED = [
+    (KERAS_LOSS, "reduce_weighted_values", "values sample_weight mask reduction dtype"),
+    (KERAS_LOSS, "scale_loss_for_distribution", "value"),
+    (KERAS_LOSS, "unscale_loss_for_distribution", "value"),
+    (
+        "keras.src.trainers.compile_utils:MetricsList",
+        "update_state",
+        "self y_true y_pred sample_weight",
+    ),
+    ("keras.metrics:Mean", "update_state", "self values sample_weight"),
+    ("keras.layers:Embedding", "call", "self inputs"),
+    ("keras.layers:BatchNormalization", "call", "self inputs training mask"),
+    ("keras.optimizers:Adam", "update_step", "self gradient variable learning_rate"),
+    ("keras.optimizers:SGD", "update_step", "self gradient variable learning_rate"),
+    ("keras.src.trainers.trainer", "_uses_multi_replica_tf_distribute", "model"),
+    (EXTENDED, "_initialize_local_devices", "self cluster_resolver worker_device"),
+    (EXTENDED, "_update_config_proto", "self config_proto"),
+    (VALUES, "_on_write_update_replica", "var update_fn value"),
+    (f"{VALUES}:SyncOnReadVariable", "_get_cross_replica", "self"),
+    (f"{VALUES}:SyncOnReadVariable", "assign_add", "self value"),
+    (f"{VALUES}:MirroredVariable", "scatter_update", "self"),
+    ("tensorflow:distribute.ReplicaContext", "all_reduce", "self reduce_op value options"),
+    ("tensorflow:distribute.ReplicaContext", "merge_call", "self merge_fn"),
+    ("tensorflow.python.framework.random_seed", "get_seed", "op_seed"),
+    (f"{DATA}.shuffle_op", "_shuffle", "input_dataset buffer_size seed reshuffle_each_iteration"),
+    (f"{DATA}.random_op", "_random", "seed rerandomize_each_iteration"),
+    (f"{DATA}.structured_function:StructuredFunctionWrapper", "__init__", "self func"),
+    *(
+        ("tensorflow:data.Dataset", name, "self")
+        for name in ("__init__", "__iter__", "reduce", "get_single_element")
+    ),
+    ("tensorflow.python.eager.polymorphic_function.function_context", "make_function_context", ""),
+    ("numpy.random.bit_generator", "randbits", "k"),
+    ("random:Random", "seed", "self a version"),
+    ("builtins", "__import__", "name globals"),
+]
 
 
 def private_attributes(path):
@@ -39,19 +71,39 @@ def private_attributes(path):
     }
 
 
-# raydist's own hooks and their context share some that are not part of its API.
-OWN_NAMES = {
-    name
-    for path in (*(PACKAGE / "hooks").glob("*.py"), PACKAGE / "driver/context.py")
-    for name in re.findall(r"(?:def |self\.|^    )(_[a-z]\w*)", path.read_text(), re.M)
-}
+@pytest.mark.parametrize(("owner", "name", "arguments"), PATCHED)
+def test_a_patched_function_still_takes_what_its_wrapper_passes(owner, name, arguments):
+    found = inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters
+    assert list(found)[: len(arguments.split())] == arguments.split()
 
 
-def test_private_names_stay_in_their_modules():
-    for path in PACKAGE.rglob("*.py"):
-        if not path.stem.endswith(("_compat", "lazy_imports")):
-            assert not [name for name in imports(path) if PRIVATE_MODULE.match(name)], path
-            assert private_attributes(path) <= OWN_NAMES | {"_current_frames"}, path
+def test_every_patch_is_listed():
+    source = "".join(path.read_text() for path in COMPAT.glob("*.py"))
+    names = set(re.findall(r'\b(?:patch|patched|wrap)\(\s*[\w.]+, "(\w+)"', source))
+    assert len(names) > 15
+    assert names <= {name for _, name, _ in PATCHED}
+
+
+def test_a_patch_is_undone_and_a_missing_name_is_an_error():
+    class Base:
+        def double(self, x):
+            return 2 * x
+
+    class Derived(Base):
+        pass
+
+    instance = Derived()
+    for owner in (Base, Derived, instance):
+        before = dict(vars(owner))
+        with patching.patched(
+            owner, "double", lambda original, *args: original(*args) + 1, this_thread=True
+        ):
+            assert instance.double(2) == 5
+            with ThreadPoolExecutor(1) as other:
+                assert other.submit(instance.double, 2).result() == 4
+        assert vars(owner) == before
+    with pytest.raises(AttributeError):
+        patching.patch(Base, "triple", print)
 
 
 def keras_owners():
@@ -106,6 +158,7 @@ def ray_owners():
     [
         ("engine.compat.keras_compat", keras_owners),
         ("engine.compat.tf_compat", tf_owners),
+        ("engine.compat.tf_data_compat", tf_owners),
         ("ray_compat", ray_owners),
     ],
 )
@@ -117,9 +170,11 @@ def test_private_names_still_exist(module, owners):
     assert names <= known
 
 
-def test_keras_loads_its_extras_only_when_they_are_used():
+def test_a_worker_loads_the_extras_of_keras_only_when_they_are_used():
     code = """if True:
     import sys
+    from raydist.worker.worker import load_engine
+    load_engine()
     from raydist.engine.compat import lazy_imports
     import keras
     assert not {"IPython", "matplotlib", "sklearn", "pandas"} & set(sys.modules)
@@ -135,3 +190,17 @@ def test_keras_loads_its_extras_only_when_they_are_used():
     subprocess.run(
         [sys.executable, "-c", code], env={**os.environ, "MPLBACKEND": "agg"}, check=True
     )
+
+
+def test_the_users_process_gets_keras_as_it_is():
+    code = """if True:
+    import builtins, sys
+    before = builtins.__import__
+    import raydist.engine.engine
+    import keras
+    assert builtins.__import__ is before
+    assert "SKLearnRegressor" in vars(keras.wrappers)
+    assert sys.modules["keras.src.visualization.plot_image_gallery"].plt is\
+        sys.modules["matplotlib.pyplot"]
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
