@@ -10,10 +10,7 @@ from raydist.checkpoint.state import State
 from raydist.engine.compat import keras_compat
 from raydist.engine.inputs.batches import map_present
 from raydist.engine.model import build, variables
-from raydist.engine.types import (
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Tensor, Variable
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory, ModelInfo
 
@@ -53,10 +50,8 @@ class CallbackModel:
         variables.check_same_trainable(self._variables, self._trainable)
         groups, is_same = {}, True
         for group in variables.WEIGHTS:
-            old, now = (
-                self._loaded.groups[group],
-                self._variables.state_dict(self._variables.keys(group)),
-            )
+            old, keys = self._loaded.groups[group], self._variables.keys(group)
+            now = self._variables.state_dict(keys)
             groups[group] = new = dict(zip(old, map(np.asarray, now.values()), strict=True))
             is_same &= all(np.array_equal(new[name], old[name], equal_nan=True) for name in old)
         rates = {name: rate for name, rate in self.rates().items() if rate != self._rates[name]}

@@ -89,9 +89,8 @@ class Engine:
         for guarded, group in itertools.groupby(short[request.offset :][: request.steps].tolist()):
             steps = len(list(group))
             loop = self._loop(staged, padded_rows, request.training, guarded)
-            table, metrics = loop.run(
-                staged.rows, request.offset + done, steps, request.step + done
-            )
+            offset, step = request.offset + done, request.step + done
+            table, metrics = loop.run(staged.rows, offset, steps, step)
             tables.append(table.numpy())
             self.is_compiling = False
             notes |= loop.body.notes
@@ -128,7 +127,6 @@ class Engine:
             self.is_compiling = True
             self.built.resolved.check_step(training=training)
             microbatches = Microbatches(self.built, staged.reader, training, guarded)
-            self._loops[key] = build_loop(
-                microbatches, self._updater, padded_rows, traced=not self.built.eager
-            )
+            traced = not self.built.eager
+            self._loops[key] = build_loop(microbatches, self._updater, padded_rows, traced=traced)
         return self._loops[key]

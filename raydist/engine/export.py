@@ -17,16 +17,13 @@ from raydist.engine.model import build
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
 from raydist.engine.serving import Predictor
-from raydist.engine.types import (
-    Function,
-    Tensor,
-    TfFunction,
-)
+from raydist.engine.types import Function, Tensor, TfFunction
 from raydist.errors import ConfigError, ModelError
 from raydist.log import logger
 from raydist.messages import ModelFactory
 
 DEFAULT = "serving_default"
+Signatures = Mapping[str, Function | None] | None
 
 
 def write_keras(resolved: ResolvedSpec, state: State, path: str) -> None:
@@ -62,14 +59,11 @@ def write_saved_model(
     resolved: ResolvedSpec,
     record: Record,
     folder: str,
-    signatures: Mapping[str, Function | None] | None,
-    *,
-    per_replica: bool = False,
+    signatures: Signatures,
+    policy: str | None = None,
 ) -> None:
-    functions = {
-        name: _function(resolved, record, name, make)
-        for name, make in (signatures or {DEFAULT: None}).items()
-    }
+    makers = signatures or {DEFAULT: None}
+    functions = {name: _function(resolved, record, name, make) for name, make in makers.items()}
     variables = Variables(resolved)
     for name, function in functions.items():
         _check_reads_only(name, function, variables)
@@ -82,15 +76,13 @@ def write_saved_model(
     is_plain = resolved.model is not None and not resolved.is_custom
     if is_plain and record.inputs and "serve" not in functions:
         specs = keras.tree.map_structure(_spec, build.symbolic(record.inputs))
-        if all(isinstance(each, tf.TensorSpec) for each in keras.tree.flatten(specs)):
+        if all(isinstance(spec, tf.TensorSpec) for spec in keras.tree.flatten(specs)):
             model = resolved.model
             archive.add_endpoint(
                 "serve", lambda inputs: keras_compat.call(model, inputs, training=False), [specs]
             )
-    policy = "expand_distributed_variables" if per_replica else None
-    archive.write_out(
-        folder, tf.saved_model.SaveOptions(experimental_variable_policy=policy), verbose=False
-    )
+    options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
+    archive.write_out(folder, options, verbose=False)
 
 
 def _spec(tensor: Tensor) -> tf.TensorSpec | None:
@@ -130,17 +122,13 @@ def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> 
 
 
 def per_replica(
-    factory: ModelFactory,
-    record: Record,
-    state: State,
-    signatures: Mapping[str, Function | None] | None,
-    replicas: Replicas,
+    factory: ModelFactory, record: Record, state: State, signatures: Signatures, replicas: Replicas
 ) -> dict[str, bytes]:
     """On each worker, in the strategy. The chief returns the files."""
     resolved = build.rebuild(factory, record.inputs, state.for_use(), replicas)
     variables, stored = Variables(resolved), state.groups["replicas"]
     variables.load_copies([(k, stored[k]) for k in variables.local if k in stored], replicas)
     with tempfile.TemporaryDirectory() as folder:
-        write_saved_model(resolved, record, folder, signatures, per_replica=True)
+        write_saved_model(resolved, record, folder, signatures, "expand_distributed_variables")
         paths = () if replicas.rank else filter(Path.is_file, Path(folder).rglob("*"))
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}

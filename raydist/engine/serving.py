@@ -17,13 +17,7 @@ from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model.resolved import ResolvedSpec, as_python, overrides
 from raydist.engine.step.batch import Batch
-from raydist.engine.types import (
-    Array,
-    Function,
-    Nest,
-    Tensor,
-    TfFunction,
-)
+from raydist.engine.types import Array, Function, Nest, Tensor, TfFunction
 from raydist.errors import ModelError
 from raydist.messages import InputFn
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from raydist.messages import Array as Array
+
 ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 Dataset: TypeAlias = tf.data.Dataset
 TfFunction: TypeAlias = tf.types.experimental.PolymorphicFunction

@@ -8,7 +8,7 @@ import numpy as np
 
 from raydist.errors import ConfigError
 from raydist.hooks.base import Hook
-from raydist.messages import HookCall, HookInfo, HookReply
+from raydist.messages import HookCall, HookInfo, HookReply, Metrics
 
 if TYPE_CHECKING:
     from raydist.engine.engine import Engine
@@ -40,7 +40,7 @@ class WorkerContext:
         variable, array = self._engine.state.checked(name, value)
         variable.assign(array)
 
-    def evaluate(self, input: object) -> dict[str, Any]:
+    def evaluate(self, input: object) -> Metrics:
         raise ConfigError("Only a hook on the driver can evaluate. Pass it to train(hooks=...).")
 
 
@@ -59,9 +59,8 @@ class WorkerHooks:
         for index, hook in enumerate(self._hooks):
             kind, chief_only = type(hook), index >= len(self._spec.hooks)
             events = tuple(e for e in _EVENTS if getattr(kind, e) is not getattr(Hook, e))
-            hooks.append(
-                HookInfo(kind.__name__, chief_only, hook.every_steps, hook.every_secs, events)
-            )
+            every = hook.every_steps, hook.every_secs
+            hooks.append(HookInfo(kind.__name__, chief_only, *every, events))
         names = "init_fn", "local_init_fn"
         return tuple(hooks), tuple(n for n in names if getattr(self._spec.scaffold, n, None))
 

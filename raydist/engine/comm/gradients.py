@@ -7,11 +7,7 @@ import tensorflow as tf
 
 from raydist.engine.comm.communicator import Communicator, current
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.types import (
-    Gradient,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Gradient, Tensor, Variable
 
 # Counts are sent as two digits of this base, which float32 holds exactly.
 _DIGIT = 1 << 16
@@ -58,16 +54,15 @@ def all_reduce(
             result[i] = value
         return result
     dense = [i for i, value in enumerate(values) if isinstance(value, tf.Tensor)]
-    sizes = [
-        (values[i].dtype, values[i].shape.num_elements() * values[i].dtype.size) for i in dense
-    ]
+    lengths = {i: values[i].shape.num_elements() for i in dense}
+    sizes = [(values[i].dtype, lengths[i] * values[i].dtype.size) for i in dense]
     # The last layers' gradients are ready first, and can travel while the others are computed.
     for bucket in reversed(plan_buckets(sizes, comm.bucket_bytes)):
         members = [dense[i] for i in bucket]
         packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
         narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
         summed = tf.cast(comm.all_reduce(tf.cast(packed, narrow)), packed.dtype)
-        pieces = tf.split(summed, [values[i].shape.num_elements() for i in members])
+        pieces = tf.split(summed, [lengths[i] for i in members])
         for i, piece in zip(members, pieces, strict=True):
             result[i] = tf.reshape(piece, values[i].shape)
     return result
@@ -123,9 +118,8 @@ def _gather_unequal(
         wide = sparse.values if sparse.dtype.size >= 4 else tf.cast(sparse.values, tf.float32)
         width = sparse.values.shape[1:].num_elements() * wide.dtype.size // 4
         ids = tf.bitcast(tf.cast(sparse.indices, tf.int32), tf.float32)
-        tables.append(
-            tf.concat([ids[:, None], tf.reshape(tf.bitcast(wide, tf.float32), [-1, width])], 1)
-        )
+        bits = tf.reshape(tf.bitcast(wide, tf.float32), [-1, width])
+        tables.append(tf.concat([ids[:, None], bits], 1))
     sizes = counts * [table.shape[1] for table in tables]
     ends = tf.cumsum(sizes, axis=1)
     words = tf.concat([tf.reshape(table, [-1]) for table in tables], 0)
@@ -136,9 +130,8 @@ def _gather_unequal(
         rows = tf.reshape(tf.concat(pieces, 0), [-1, table.shape[1]])
         values = rows[:, 1:]
         if sparse.dtype.size >= 4:
-            values = tf.bitcast(
-                tf.reshape(values, [-1, 2] if sparse.dtype.size == 8 else [-1]), sparse.dtype
-            )
+            shape = [-1, 2] if sparse.dtype.size == 8 else [-1]
+            values = tf.bitcast(tf.reshape(values, shape), sparse.dtype)
         values = tf.reshape(tf.cast(values, sparse.dtype), [-1, *sparse.values.shape[1:]])
         ids = tf.cast(tf.bitcast(rows[:, 0], tf.int32), sparse.indices.dtype)
         result.append(tf.IndexedSlices(values, ids, sparse.dense_shape))

@@ -25,9 +25,8 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
     # CUDA reads this when it is first used, which is below.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpus)
     tf.config.threading.set_intra_op_parallelism_threads(config.threads)
-    tf.config.threading.set_inter_op_parallelism_threads(
-        max(min(config.threads, 2), config.devices)
-    )
+    inter_op = max(min(config.threads, 2), config.devices)
+    tf.config.threading.set_inter_op_parallelism_threads(inter_op)
     if listener and not config.ring:
         listener.close()
     if config.accelerator == "TPU":
@@ -45,9 +44,8 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
         num_accelerators={"GPU": len(config.gpus)},
         rpc_layer="grpc",
     )
-    options = tf.distribute.experimental.CommunicationOptions(
-        implementation="NCCL" if config.gpus else "AUTO"
-    )
+    implementation = "NCCL" if config.gpus else "AUTO"
+    options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     with tf_compat.tuned_strategy("GPU" if config.gpus else "CPU", config.devices):
         strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver, options)
     tf_compat.stop_broadcasting(strategy)
@@ -71,9 +69,8 @@ def _use_cpus(config: WorkerConfig) -> None:
     tf.config.set_visible_devices([], "GPU")
     if config.devices > 1:
         logical = [tf.config.LogicalDeviceConfiguration()] * config.devices
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0], logical
-        )
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, logical)
 
 
 def _use_gpus(config: WorkerConfig) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import tensorflow as tf
@@ -56,17 +57,16 @@ class Replicas:
         """For each local replica, a structure of arrays as tensors. Text always stays on the host."""
 
         def on_host(array: Nest) -> Tensor:
-            return tf.convert_to_tensor(array, tf.string if array.dtype == object else None)
+            is_text = not tf.is_tensor(array) and array.dtype == object
+            return tf.convert_to_tensor(array, tf.string if is_text else None)
 
-        def copied(device: str) -> Nest:
+        def copied(device: str, tensor: Tensor) -> Tensor:
             with tf.device(device):
-                return tf.nest.map_structure(
-                    lambda x: x if x.dtype == tf.string else tf.identity(x), host
-                )
+                return tf.identity(tensor) if to_device and tensor.dtype != tf.string else tensor
 
         with tf.device("CPU:0"):
-            host = tf.nest.map_structure(lambda x: x if tf.is_tensor(x) else on_host(x), arrays)
-        return [copied(device) if to_device else host for device in self.devices]
+            host = tf.nest.map_structure(on_host, arrays)
+        return [tf.nest.map_structure(partial(copied, device), host) for device in self.devices]
 
 
 class TpuReplicas(Replicas):

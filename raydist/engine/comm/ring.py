@@ -16,10 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from raydist.engine.types import (
-    Array,
-)
-from raydist.messages import RING_BROKEN, WorkerConfig
+from raydist.messages import RING_BROKEN, Array, WorkerConfig
 
 # Small enough to stay in the processor's cache between being written and being added.
 _PIECE_BYTES = 1 << 20

@@ -122,7 +122,7 @@ def backed_by(
     variables: Sequence[Variable], backing: Callable[[Variable], Variable]
 ) -> Iterator[None]:
     """In here each Keras variable reads and writes `backing(its TensorFlow variable)`."""
-    variables = [each for each in variables if isinstance(each, keras.Variable)]
+    variables = [v for v in variables if isinstance(v, keras.Variable)]
     before = [variable._value for variable in variables]
     for variable, value in zip(variables, before, strict=True):
         variable._value = backing(value)
@@ -175,7 +175,7 @@ def moving_averages(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
 
 def build(model: KerasModel, inputs: Nest, labels: Nest, weights: Nest) -> None:
     """Creates the variables of the model, its losses, its metrics and its optimizer."""
-    if not all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(inputs)):
+    if not all(isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(inputs)):
         # Keras's own way would show the model ragged and sparse tensors as dense ones.
         with keras.StatelessScope():
             predictions = call(model, inputs, training=False)
@@ -204,9 +204,8 @@ def compiled_metrics(model: KerasModel) -> list[Metric]:
 def honours_row_weights(metric: Metric) -> bool:
     """Known only of Keras's own. Its IoU metrics take a weight for each value."""
     code = [type(metric).update_state, getattr(metric, "_fn", None) or type(metric)]
-    is_known = all(
-        getattr(each, "__module__", "").startswith(("keras.", "raydist.")) for each in code
-    )
+    modules = [getattr(fn, "__module__", "") for fn in code]
+    is_known = all(module.startswith(("keras.", "raydist.")) for module in modules)
     return is_known and not isinstance(metric, keras.metrics.IoU)
 
 
@@ -248,19 +247,16 @@ def h5_places(model: KerasModel) -> dict[int, tuple[str, Layer, str]]:
         seen.add(id(saveable))
         if isinstance(saveable, list | tuple | dict):
             used: dict[str, int] = {}
-            for each in saveable.values() if isinstance(saveable, dict) else saveable:
-                if isinstance(each, KerasSaveable | list | tuple | dict):
-                    kind = (
-                        naming.to_snake_case(type(each).__name__)
-                        if isinstance(each, KerasSaveable)
-                        else "container"
-                    )
-                    walk(each, f"{path}{saving_lib._get_unique_name(kind, used)}/")
+            for child in saveable.values() if isinstance(saveable, dict) else saveable:
+                if isinstance(child, KerasSaveable | list | tuple | dict):
+                    kind = type(child).__name__ if isinstance(child, KerasSaveable) else "container"
+                    name = saving_lib._get_unique_name(naming.to_snake_case(kind), used)
+                    walk(child, f"{path}{name}/")
             return
         if isinstance(saveable, keras.Layer):
             store: dict[str, Variable] = {}
             saveable.save_own_variables(store)
-            places.update({id(each): (f"{path}vars", saveable, key) for key, each in store.items()})
+            places.update({id(v): (f"{path}vars", saveable, key) for key, v in store.items()})
         for name, child in saving_lib._walk_saveable(saveable):
             if isinstance(child, KerasSaveable | list | tuple | dict):
                 walk(child, f"{path}{name}/")

@@ -15,14 +15,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, config, random_seed
 
 from raydist.engine.compat.patching import patch, patched
-from raydist.engine.types import (
-    ConcreteFunction,
-    Function,
-    Graph,
-    Strategy,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import ConcreteFunction, Function, Graph, Strategy, Tensor, Variable
 
 NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Trackable = tf.__internal__.tracking.Trackable
@@ -69,35 +62,35 @@ def tuned_strategy(kind: str, replicas: int) -> Iterator[None]:
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """`tf.random.set_seed` for a while. That one would also throw away all compiled functions."""
-    current = context.context()
-    before = current._seed, getattr(current, "_rng", None)
-    current._seed, current._rng = seed, random.Random(seed)
+    before = _get_seed()
+    _set_seed(seed, random.Random(seed))
     try:
         yield
     finally:
-        current._seed, current._rng = before
+        _set_seed(*before)
 
 
 class OwnSettings:
     """A global seed and determinism that hold only in `with` blocks, and last from one to the next."""
 
     def __init__(self) -> None:
-        self._other = self._current()
+        self._other = _get_seed(), config.is_op_determinism_enabled()
 
-    def __enter__(self) -> None:
-        self._swap()
-
-    def __exit__(self, *_: object) -> None:
-        self._swap()
-
-    def _current(self) -> tuple[int | None, random.Random | None, bool]:
-        current = context.context()
-        return current._seed, getattr(current, "_rng", None), config.is_op_determinism_enabled()
-
-    def _swap(self) -> None:
-        current, other, self._other = context.context(), self._other, self._current()
-        current._seed, current._rng, is_deterministic = other
+    def _swap(self, *_: object) -> None:
+        seed, is_deterministic = self._other
+        self._other = _get_seed(), config.is_op_determinism_enabled()
+        _set_seed(*seed)
         (config.enable_op_determinism if is_deterministic else config.disable_op_determinism)()
+
+    __enter__ = __exit__ = _swap
+
+
+def _get_seed() -> tuple[int | None, random.Random | None]:
+    return context.context()._seed, getattr(context.context(), "_rng", None)
+
+
+def _set_seed(seed: int | None, generator: random.Random | None) -> None:
+    context.context()._seed, context.context()._rng = seed, generator
 
 
 def global_seed() -> int:
@@ -172,13 +165,11 @@ def written_variables(function: ConcreteFunction) -> list[Variable]:
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     unchanged = {id(graph.inputs[at]) for at in read_only}
     written = {id(outer) for outer, inner in graph.captures if id(inner) not in unchanged}
-    plain = [
-        each for variable in graph.variables for each in getattr(variable, "values", [variable])
-    ]
-    return [each for each in plain if id(each.handle) in written]
+    plain = [copy for v in graph.variables for copy in getattr(v, "values", [v])]
+    return [copy for copy in plain if id(copy.handle) in written]
 
 
 def variable_names(object_graph: bytes) -> list[tuple[str, str]]:
     """The name that each variable of a checkpoint had, and its key."""
     nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(object_graph).nodes
-    return [(each.full_name, each.checkpoint_key) for node in nodes for each in node.attributes]
+    return [(attr.full_name, attr.checkpoint_key) for node in nodes for attr in node.attributes]

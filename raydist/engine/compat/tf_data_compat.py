@@ -18,12 +18,7 @@ from tensorflow.python.ops import script_ops
 
 from raydist.engine.compat.patching import patched
 from raydist.engine.compat.tf_compat import op_nodes
-from raydist.engine.types import (
-    Dataset,
-    Function,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Dataset, Function, Tensor, Variable
 
 Seeds = tuple[int | Tensor | None, int | Tensor | None]
 
@@ -73,9 +68,8 @@ def choosing_seeds(choose: Callable[[Draw], Seeds]) -> Iterator[Stages]:
             # An op that runs now would get the last call's kernel, which has moved on.
             context.context().clear_kernel_cache()
             has_cleared = True
-        return choose(
-            Draw(original(seed), seed is not None, bool(reshuffles), in_function, len(made))
-        )
+        seeds = original(seed)
+        return choose(Draw(seeds, seed is not None, bool(reshuffles), in_function, len(made)))
 
     def noting(flag: str) -> Function:
         def make(original: Function, *args: Any, **kwargs: Any) -> Dataset:

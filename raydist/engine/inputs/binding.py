@@ -14,12 +14,7 @@ from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard, Targ
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchReader, Span
 from raydist.engine.inputs.converters import FeatureConverter
-from raydist.engine.types import (
-    KerasBatch,
-    KerasModel,
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import KerasBatch, KerasModel, Nest, Tensor
 from raydist.errors import InputError
 
 _SPARSE = "sparse_categorical_crossentropy"
@@ -72,9 +67,7 @@ class Binding(BatchReader):
         features = list(self.feature_converters.values()) if self._custom else []
         targets = [c for output in self._outputs for c in (output.label, output.weight) if c]
         # A converter that serves twice, as an autoencoder's does, is packed once.
-        self._converters: list[FeatureConverter] = list(
-            dict.fromkeys([*inputs, *features, *targets])
-        )
+        self._converters = list(dict.fromkeys([*inputs, *features, *targets]))
         self.signature = [converter.signature() for converter in self._converters]
 
     @contextlib.contextmanager
@@ -99,10 +92,7 @@ class Binding(BatchReader):
 
     def features(self, packed: Nest, span: Span) -> dict[str, Tensor]:
         arrays = dict(zip(self._converters, packed, strict=True))
-        return {
-            name: converter.cut(arrays[converter], span)
-            for name, converter in self.feature_converters.items()
-        }
+        return {name: c.cut(arrays[c], span) for name, c in self.feature_converters.items()}
 
     def inputs_from(self, features: dict[str, Tensor]) -> Nest:
         """The model's inputs, from a tensor for each column."""
@@ -121,14 +111,14 @@ class Binding(BatchReader):
         def cut(converter: FeatureConverter | None) -> Tensor:
             return None if converter is None else converter.cut(arrays[converter], span)
 
-        labels, weights = [cut(each.label) for each in self._outputs], []
+        labels, weights = [cut(output.label) for output in self._outputs], []
         for output, label in zip(self._outputs, labels, strict=True):
             factors = [cut(output.weight)]
             if output.label and output.label.form == converters.PADDED:
                 factors.append(output.label.real(arrays[output.label], span))
             if output.target.class_weight:
                 factors.append(_class_weights(label, output.target.class_weight))
-            weights.append(_product([each for each in factors if each is not None]))
+            weights.append(_product([factor for factor in factors if factor is not None]))
         inputs = keras.tree.map_structure(cut, self._inputs)
         return inputs, self._by_output(labels), self._by_output(weights)
 
@@ -146,10 +136,9 @@ class Binding(BatchReader):
         wanted = [_name(path, spec.name) for path, spec in specs]
         found = names.match(wanted, schema.features, "The Input")
         if len(wanted) == 1 and (schema.features_given or not found):
-            _check_text([(column, specs[0][1]) for column in features])
-            return keras.tree.pack_sequence_as(
-                declared, [converters.for_input(features, specs[0][1])]
-            )
+            ((_, spec),) = specs
+            _check_text([(column, spec) for column in features])
+            return keras.tree.pack_sequence_as(declared, [converters.for_input(features, spec)])
         for name in wanted:
             if name not in found:
                 raise InputError(
@@ -291,9 +280,8 @@ def _product(factors: Sequence[Tensor]) -> Tensor:
         return factors[0] if factors else None
     low, *others = sorted(factors, key=lambda factor: factor.shape.rank)
     rest = _product(others)
-    return rest * (
-        low if low.shape.rank > 1 else tf.reshape(low, [-1] + [1] * (rest.shape.rank - 1))
-    )
+    shape = [-1] + [1] * (rest.shape.rank - 1)
+    return rest * (low if low.shape.rank > 1 else tf.reshape(low, shape))
 
 
 def _class_weights(label: Tensor, weights: Sequence[tuple[int, float]]) -> Tensor:

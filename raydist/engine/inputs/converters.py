@@ -12,11 +12,7 @@ from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.schema import STRING, Column, SchemaError, Shard
 from raydist.engine.inputs.batches import Span
-from raydist.engine.types import (
-    Array,
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import Array, Nest, Tensor
 from raydist.errors import InputError
 
 DENSE, PADDED, RAGGED = "dense", "padded", "ragged"
@@ -60,9 +56,8 @@ class FeatureConverter:
             lists = cols.as_ragged(shard.columns[first.name])
             widths = np.maximum(shard.widths[first.name], 1)
             if self.shape[0] is not None:
-                self._refuse_lengths(
-                    first, shard, lists.lengths > self.shape[0], f"at most {self.shape[0]}"
-                )
+                too_long = lists.lengths > self.shape[0]
+                self._refuse_lengths(first, shard, too_long, f"at most {self.shape[0]}")
             values = lists.values.reshape(-1, *map(int, filter(None, self.shape[1:])))
             return values, lists.offsets, widths
         arrays = [self._dense(column, shard) for column in self.columns]
@@ -103,9 +98,8 @@ class FeatureConverter:
         """Which positions of a padded converter are not padding."""
         _, offsets, widths = packed
         lengths = offsets[span.start + 1 : span.stop + 1] - offsets[span.start : span.stop]
-        return tf.sequence_mask(
-            lengths, self.shape[0] or widths[span.element], keras.config.floatx()
-        )
+        width = self.shape[0] or widths[span.element]
+        return tf.sequence_mask(lengths, width, keras.config.floatx())
 
     def _dense(self, column: Column, shard: Shard) -> Array:
         values = shard.columns[column.name]
@@ -151,7 +145,7 @@ class FeatureConverter:
 def for_input(columns: Sequence[Column], spec: keras.KerasTensor) -> FeatureConverter:
     """The converter for a `keras.Input`."""
     first, want = columns[0], tuple(spec.shape[1:])
-    name, takes = ", ".join(each.name for each in columns), f"the model's input {spec.name!r} takes"
+    name, takes = ", ".join(col.name for col in columns), f"the model's input {spec.name!r} takes"
     converter = plain(columns, spec.dtype)
     options = [(converter.form, converter.shape, converter.length)]
     if len(columns) == 1 and first.is_list:
@@ -197,7 +191,7 @@ def plain(columns: Sequence[Column], dtype: str | None = None) -> FeatureConvert
     if len(columns) > 1:
         if (odd := find_unstackable(columns)) is not None:
             raise InputError(
-                f"Columns {checks.listed(each.name for each in columns)} go side by side, so they must "
+                f"Columns {checks.listed(col.name for col in columns)} go side by side, so they must "
                 f"be all single numbers or all single strings, but {odd.name!r} is {odd.dtype} of shape "
                 f"{odd.shape}. Choose columns with features=[...], or give the model one named input "
                 "for each column."
@@ -228,9 +222,8 @@ def _size(shape: Shape) -> int:
 def _fitted(have: Shape, want: Shape, *, may_reshape: bool) -> Shape | None:
     """The shape in which a row of shape `have` fits `want`."""
     for shape in (have, (*have, 1)):
-        if len(shape) == len(want) and all(
-            w in (None, s) for s, w in zip(shape, want, strict=True)
-        ):
+        pairs = zip(shape, want, strict=False)
+        if len(shape) == len(want) and all(wanted in (None, size) for size, wanted in pairs):
             return shape
     # Files often hold an image or a matrix as one flat list. Other reshapes would scramble it.
     is_flat = min(len(have), len(want)) <= 1

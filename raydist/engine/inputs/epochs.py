@@ -18,10 +18,7 @@ import tensorflow as tf
 from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
 from raydist.engine.compat.tf_data_compat import Draw, Seeds, Stages
 from raydist.engine.inputs import generators
-from raydist.engine.types import (
-    Dataset,
-    Function,
-)
+from raydist.engine.types import Dataset, Function
 from raydist.errors import ConfigError, InputError
 from raydist.messages import InputFn
 
@@ -42,7 +39,7 @@ class Epochs:
         self._source = source
         # A generator from outside the function would move on with each call.
         outside = generators.held_by([source.fn, source.params])
-        self._outside = {id(each): (each, generators.get_state(each)) for each in outside}
+        self._outside = {id(rng): (rng, generators.get_state(rng)) for rng in outside}
         # The stages that run only once, by their place among those made. A call shows which.
         self._once: set[int] = set()
         self._checksums: dict[int, int] = {}
@@ -54,24 +51,24 @@ class Epochs:
             seed = _seed_of(source.seed, epoch)
             with generators.seeded(seed), tf_compat.seeded(seed), tf.device("CPU:0"):
                 return _call(source.fn, source.params, context)
-        first, current = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
-        dataset, made, varied = self._build(first, current, context)
+        first, this_epoch = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
+        dataset, made, varied = self._build(first, this_epoch, context)
         if varied & self._once:
-            dataset, made, _ = self._build(first, current, context)
-        running = [each for at, each in enumerate(made) if at not in self._once]
+            dataset, made, _ = self._build(first, this_epoch, context)
+        running = [stage for at, stage in enumerate(made) if at not in self._once]
         for generator in _drawn_from(running):
             if id(generator) in self._outside:
                 generators.set_state(*self._outside[id(generator)])
             # A Keras layer's counter starts afresh even if the search did not find the layer.
             if epoch or _KERAS_STATE in getattr(generator, "name", ""):
-                generators.branch(generator, current if epoch else 0)
+                generators.branch(generator, this_epoch if epoch else 0)
         checksum = _checksum(made)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
         self._checksums[context.input_pipeline_id] = checksum
         return dataset
 
     def _build(
-        self, first: int, current: int, context: tf.distribute.InputContext
+        self, first: int, this_epoch: int, context: tf.distribute.InputContext
     ) -> tuple[Dataset, list[Dataset], set[int]]:
         """The dataset, all stages made, and the places of those that got the epoch's own seed."""
         varied: set[int] = set()
@@ -85,7 +82,7 @@ class Epochs:
             keras_compat.fresh_globals(),
             keras_compat.using_global_seed_generator(generator),
             tf_compat.seeded(first),
-            tf_data_compat.choosing_seeds(self._chooser(first, current, varied)) as stages,
+            tf_data_compat.choosing_seeds(self._chooser(first, this_epoch, varied)) as stages,
             tf.device("CPU:0"),
         ):
             dataset = _call(self._source.fn, self._source.params, context)
@@ -94,8 +91,8 @@ class Epochs:
         self._once = _run_once(dataset, stages)
         return dataset, stages.made, varied
 
-    def _chooser(self, first: int, current: int, varied: set[int]) -> Callable[[Draw], Seeds]:
-        op_seeds, global_seed = random.Random(current), self._source.global_seed
+    def _chooser(self, first: int, this_epoch: int, varied: set[int]) -> Callable[[Draw], Seeds]:
+        op_seeds, global_seed = random.Random(this_epoch), self._source.global_seed
         is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
 
         def choose(draw: Draw) -> Seeds:
@@ -104,12 +101,11 @@ class Epochs:
             # An op in a function starts again with each pass, so any seed of the user's fixes it.
             is_unseeded = not (draw.has_seed or is_seeded_inside or is_seeded_outside)
             varies = is_unseeded if draw.in_function else draw.reshuffles
-            fresh = (
-                inner if draw.has_seed or tf.inside_function() else op_seeds.randint(0, _MAX_SEED)
-            )
+            keeps_seed = draw.has_seed or tf.inside_function()
+            fresh = inner if keeps_seed else op_seeds.randint(0, _MAX_SEED)
             if varies and draw.stage not in self._once:
                 varied.add(draw.stage)
-                return current, fresh
+                return this_epoch, fresh
             if draw.has_seed and not is_seeded_inside and global_seed is not None:
                 # TensorFlow takes two zeros for no seed at all.
                 is_seed = global_seed or tf.is_tensor(inner) or inner
@@ -121,7 +117,7 @@ class Epochs:
     @contextlib.contextmanager
     def _rewinding(self) -> Iterator[None]:
         """Afterwards they stand where they stood, since another input may be drawing from them."""
-        before = [(each, generators.get_state(each)) for each, _ in self._outside.values()]
+        before = [(rng, generators.get_state(rng)) for rng, _ in self._outside.values()]
         for generator, state in self._outside.values():
             generators.set_state(generator, state)
         try:
@@ -144,25 +140,24 @@ def _run_once(dataset: Dataset, stages: Stages) -> set[int]:
     """The places of the stages before a cache, and of those that only the function itself read."""
     returned = tf_data_compat.upstream([dataset])
     cached = tf_data_compat.upstream(filter(tf_data_compat.is_cache, returned.values()))
-    aside = tf_data_compat.upstream(
-        [*filter(tf_data_compat.is_cache, stages.made), *stages.consumed]
-    )
+    caches = filter(tf_data_compat.is_cache, stages.made)
+    aside = tf_data_compat.upstream([*caches, *stages.consumed])
     once = cached.keys() | (aside.keys() - returned.keys())
-    return {at for at, each in enumerate(stages.made) if id(each) in once}
+    return {at for at, stage in enumerate(stages.made) if id(stage) in once}
 
 
 def _drawn_from(stages: list[Dataset]) -> list[generators.Generator]:
     """The generators that these stages draw from while they run."""
     found = []
     for variables, functions in map(tf_data_compat.used_by, stages):
-        found += [each for each in variables if _KERAS_STATE in each.name or _TF_STATE in each.name]
+        found += [v for v in variables if _KERAS_STATE in v.name or _TF_STATE in v.name]
         found += generators.held_by(functions)
-    return list({id(each): each for each in found}.values())
+    return list({id(rng): rng for rng in found}.values())
 
 
 def _checksum(stages: list[Dataset]) -> int:
     total = 0
-    for tensor in (each for stage in stages for each in tf_data_compat.source_tensors(stage)):
+    for tensor in (t for stage in stages for t in tf_data_compat.source_tensors(stage)):
         if tensor.shape.rank and tensor.dtype not in (tf.variant, tf.resource):
             total = zlib.crc32(tf.io.serialize_tensor(tensor[:_ROWS_COMPARED]).numpy(), total)
     return total

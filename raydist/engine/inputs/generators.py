@@ -73,14 +73,14 @@ def _used_by(function: types.FunctionType) -> list[Any]:
     """What it closes over, and what it names among its globals and in the user's modules."""
     package = (function.__module__ or "").partition(".")[0]
     names = [] if package in _LIBRARIES else _names_in(function.__code__)
-    cells = [each for cell in function.__closure__ or () for each in gc.get_referents(cell)]
+    cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
     used = [*cells, *(function.__globals__.get(name, sys.modules.get(name)) for name in names)]
     entered = set()
-    for each in used:
-        if type(each) is types.ModuleType and each not in entered:
-            entered.add(each)
-            if _is_users(each) or each.__name__.partition(".")[0] == package:
-                used += [vars(each)[name] for name in names if name in vars(each)]
+    for value in used:
+        if type(value) is types.ModuleType and value not in entered:
+            entered.add(value)
+            if _is_users(value) or value.__name__.partition(".")[0] == package:
+                used += [vars(value)[name] for name in names if name in vars(value)]
     return [function.__defaults__, function.__kwdefaults__, *used]
 
 
@@ -94,8 +94,8 @@ def _is_users(module: types.ModuleType | None) -> bool:
 
 
 def _names_in(code: types.CodeType) -> list[str]:
-    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return [*code.co_names, *(name for const in inner for name in _names_in(const))]
 
 
 def get_state(generator: Generator) -> object:

@@ -11,12 +11,7 @@ from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_data_compat
 from raydist.engine.inputs.batches import BatchReader, Span, cut, rows_in
 from raydist.engine.inputs.epochs import Epochs
-from raydist.engine.types import (
-    Dataset,
-    KerasBatch,
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import Dataset, KerasBatch, Nest, Tensor
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
@@ -56,50 +51,39 @@ class Elements(BatchReader):
                     f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
                     ".batch(n), and give py_function results a shape with tf.ensure_shape."
                 )
-        self._components = tf.nest.flatten(spec, expand_composites=True)
+        self._leaves = _leaves(spec)
+        offsets = tf.TensorSpec((None,), tf.int64)
         self.signature = [
             (
-                tf.TensorSpec((None,), component.dtype),
-                tf.TensorSpec((None,), tf.int64),
-                tf.TensorSpec((None, component.shape.rank), tf.int64),
+                tf.TensorSpec((None,), x.dtype),
+                offsets,
+                tf.TensorSpec((None, x.shape.rank), tf.int64),
             )
-            for component in self._components
+            for x in self._leaves
         ]
         self.pull = tf.function(self._pull, autograph=False)
 
-    def _pull(
-        self, iterator: tf.data.Iterator, count: Tensor, stand_in: Sequence[Nest]
-    ) -> tuple[list[Nest], Tensor]:
+    def _pull(self, iterator: tf.data.Iterator, count: Tensor, stand_in: list[Tensor]) -> Nest:
         """Up to `count` batches that fit `signature`, and the rows in each."""
 
-        def written(at: Tensor, arrays: Nest, components: Sequence[Nest]) -> Nest:
-            element = tf.nest.pack_sequence_as(self.spec, list(components), expand_composites=True)
-            values = [tf.reshape(component, [-1]) for component in components]
-            values += [
-                *(tf.shape(component, tf.int64) for component in components),
-                rows_in(element)[None],
-            ]
+        def written(at: Tensor, arrays: Nest, leaves: list[Tensor]) -> Nest:
+            values = [tf.reshape(leaf, [-1]) for leaf in leaves]
+            values += [tf.shape(leaf, tf.int64) for leaf in leaves]
+            values.append(rows_in(self._element(leaves))[None])
             return [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
 
         def body(at: Tensor, _: Tensor, arrays: Nest) -> Nest:
             found = iterator.get_next_as_optional()
 
-            def components() -> Nest:
-                return tf.nest.flatten(found.get_value(), expand_composites=True)
+            def with_next() -> Nest:
+                return written(at, arrays, _leaves(found.get_value()))
 
-            more = found.has_value()
-            return (
-                at + 1,
-                more,
-                tf.cond(more, lambda: written(at, arrays, components()), lambda: arrays),
-            )
+            return at + 1, found.has_value(), tf.cond(found.has_value(), with_next, lambda: arrays)
 
-        kinds = [
-            *(component.dtype for component in self._components),
-            *[tf.int64] * (len(self._components) + 1),
-        ]
+        width = len(self._leaves)
+        dtypes = [leaf.dtype for leaf in self._leaves] + [tf.int64] * (width + 1)
         arrays = [
-            tf.TensorArray(kind, 0, True, infer_shape=False, element_shape=[None]) for kind in kinds
+            tf.TensorArray(t, 0, True, infer_shape=False, element_shape=[None]) for t in dtypes
         ]
         start = (tf.constant(1), tf.constant(True), written(0, arrays, stand_in))
         arrays = tf.while_loop(
@@ -107,25 +91,20 @@ class Elements(BatchReader):
         )[2]
         *joined, rows = [array.concat() for array in arrays]
         packed = []
-        for component, values, shapes in zip(
-            self._components, joined, joined[len(self._components) :], strict=False
-        ):
-            shapes = tf.reshape(shapes, [tf.size(rows), component.shape.rank])
+        for leaf, values, shapes in zip(self._leaves, joined, joined[width:], strict=False):
+            shapes = tf.reshape(shapes, [tf.size(rows), leaf.shape.rank])
             packed.append((values, tf.pad(tf.cumsum(tf.reduce_prod(shapes, 1)), [[1, 0]]), shapes))
         return packed, rows[1:]
 
-    def batch(self, packed: Sequence[Nest], span: Span) -> KerasBatch:
-        element, start, stop = span
-        components = [
-            tf.ensure_shape(
-                tf.reshape(values[offsets[element] : offsets[element + 1]], shapes[element]),
-                component.shape,
-            )
-            for component, (values, offsets, shapes) in zip(self._components, packed, strict=True)
-        ]
-        return cut(
-            tf.nest.pack_sequence_as(self.spec, components, expand_composites=True), start, stop
-        )
+    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+        at, leaves = span.element, []
+        for leaf, (values, offsets, shapes) in zip(self._leaves, packed, strict=True):
+            stored = tf.reshape(values[offsets[at] : offsets[at + 1]], shapes[at])
+            leaves.append(tf.ensure_shape(stored, leaf.shape))
+        return cut(self._element(leaves), span.start, span.stop)
+
+    def _element(self, leaves: list[Tensor]) -> Nest:
+        return tf.nest.pack_sequence_as(self.spec, list(leaves), expand_composites=True)
 
 
 class Pipeline:
@@ -146,6 +125,7 @@ class Pipeline:
             raise InputError(
                 "The input_fn yields no rows" + (" for pipeline 0." if takes_context else ".")
             )
+        self._stand_in = _leaves(self.sample)
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self.info = PipelineInfo(shard, batch_size, repr(dataset.element_spec), is_endless)
 
@@ -161,8 +141,7 @@ class Pipeline:
         """Up to `count` more batches, for each local replica, and what the driver needs of them."""
         started = time.monotonic()
         with tf.device("CPU:0"):
-            stand_in = tf.nest.flatten(self.sample, expand_composites=True)
-            packed, rows = self.elements.pull(self._iterator, tf.constant(count), stand_in)
+            packed, rows = self.elements.pull(self._iterator, tf.constant(count), self._stand_in)
         size = sum(_bytes_in(values) for values, _, _ in packed)
         seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
         pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
@@ -172,8 +151,8 @@ class Pipeline:
         """Only the sample, packed as `pull` would."""
         with tf.device("CPU:0"):
             iterator = iter(tf.data.Dataset.from_tensors(self.sample))
-            components = tf.nest.flatten(self.sample, expand_composites=True)
-            packed, _ = Elements(iterator.element_spec).pull(iterator, tf.constant(0), components)
+            pull = Elements(iterator.element_spec).pull
+            packed, _ = pull(iterator, tf.constant(0), self._stand_in)
         return self._replicas.place(packed, to_device=False)
 
     def _fingerprint(self, packed: Sequence[Nest]) -> int:
@@ -182,7 +161,7 @@ class Pipeline:
         has_labels = isinstance(spec, tuple) and len(spec) > 1
         if self.info.shard != "data" or self._workers == 1 or not has_labels:
             return 0
-        at = len(tf.nest.flatten(spec[0], expand_composites=True))
+        at = len(_leaves(spec[0]))
         if at == len(packed):
             return 0
         values, offsets, _ = packed[at]
@@ -233,6 +212,11 @@ class Pipeline:
         options.experimental_distribute.auto_shard_policy = _Policy.FILE
         with tf.device("CPU:0"):
             return tf_data_compat.auto_shard(dataset.with_options(options), self._workers, rank)
+
+
+def _leaves(element: Nest) -> list[Tensor]:
+    """Dense tensors, or their specs, of which a ragged or sparse one has several."""
+    return list(tf.nest.flatten(element, expand_composites=True))
 
 
 def _bytes_in(values: Tensor) -> int:

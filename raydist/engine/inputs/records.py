@@ -9,9 +9,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from raydist.engine.types import (
-    Tensor,
-)
+from raydist.engine.types import Tensor
 from raydist.errors import InputError
 
 if TYPE_CHECKING:
@@ -65,7 +63,7 @@ def parse(batch: Tensor, features: Mapping[str, "Feature"]) -> dict[str, pa.Arra
     found = tf.io.parse_example(batch, context) if context else {}
     if lists:
         found |= tf.io.parse_sequence_example(batch, sequence_features=lists)[1]
-    return {name: _values(each) for name, each in found.items()}
+    return {name: _values(tensor) for name, tensor in found.items()}
 
 
 def _values(tensor: Tensor) -> pa.Array:

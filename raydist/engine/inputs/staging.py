@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import tensorflow as tf
 
+from raydist.config import Config
 from raydist.data.schema import EXAMPLE_ROWS, Column, Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
@@ -58,8 +59,7 @@ class Stager:
     model: KerasModel | None
     replicas: Replicas
     custom: bool
-    to_device: bool = True
-    num_microbatches: int = 1
+    config: Config = dataclasses.field(default_factory=Config)
     refuse_unlabelled: Callable[[str], None] = lambda fix: None
     _bindings: dict[Schema, Binding] = dataclasses.field(default_factory=dict)
 
@@ -73,7 +73,8 @@ class Stager:
     def stage_shard(self, shard: Shard) -> Staged:
         """Safe to call from another thread while a run computes."""
         binding, notes = self.bind(shard.layout), set[str]()
-        packed = self.replicas.place(binding.pack(shard, notes), to_device=self.to_device)
+        to_device = self.config.prefetch_to_device
+        packed = self.replicas.place(binding.pack(shard, notes), to_device=to_device)
         staged = Staged(shard.layout, binding, packed, shard.slices)
         staged.notes |= notes
         return staged
@@ -95,14 +96,14 @@ class Stager:
         batch = batches.cut(pipeline.sample, 0, EXAMPLE_ROWS)
         if batch[1] is None:
             self.refuse_unlabelled(_YIELD_LABELS)
-        step = self._one_step(int(batches.rows_in(pipeline.sample)))
+        reader, step = pipeline.elements, self._one_step(int(batches.rows_in(pipeline.sample)))
         return Example(
-            batch, pipeline.elements, lambda: self.stage_pulled(pipeline, pipeline.stand_in(), step)
+            batch, reader, lambda: self.stage_pulled(pipeline, pipeline.stand_in(), step)
         )
 
     def _one_step(self, rows: int) -> Slices:
         held = np.full((1, 1, self.replicas.local), rows)
-        return build_slices(0, np.zeros_like(held), held, self.num_microbatches)[0]
+        return build_slices(0, np.zeros_like(held), held, self.config.accumulate)[0]
 
 
 FindExample = Callable[[Stager], Example]

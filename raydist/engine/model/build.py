@@ -15,11 +15,7 @@ from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs import generators
 from raydist.engine.model import variables
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.types import (
-    Json,
-    KerasModel,
-    Nest,
-)
+from raydist.engine.types import Json, KerasModel, Nest
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
 
@@ -52,13 +48,11 @@ def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
     if not replicas.strategy and tf.config.list_physical_devices("GPU"):
         return False
-    is_shared = replicas.count > 1 and any(
-        getattr(layer, "synchronized", False) for layer in resolved.layers
-    )
+    is_synchronized = any(getattr(layer, "synchronized", False) for layer in resolved.layers)
     for is_so, what in (
         (eager, "eager=True"),
         (resolved.spec.loss_fn or resolved.spec.train_step, "a loss_fn or a train_step"),
-        (is_shared, "synchronized batch norm"),
+        (is_synchronized and replicas.count > 1, "synchronized batch norm"),
     ):
         if is_so:
             raise ModelError(f"jit_compile=True can't be honoured with {what}. Leave one out.")
@@ -130,7 +124,7 @@ def describe_inputs(inputs: Nest) -> Json:
     if inputs is None:
         return None
     if isinstance(inputs, Mapping):
-        return {"dict": {name: describe_inputs(each) for name, each in inputs.items()}}
+        return {"dict": {name: describe_inputs(member) for name, member in inputs.items()}}
     if isinstance(inputs, list | tuple):
         return {"list" if isinstance(inputs, list) else "tuple": list(map(describe_inputs, inputs))}
     return {
@@ -146,7 +140,7 @@ def symbolic(described: Json) -> Nest:
         case None:
             return None
         case {"dict": members}:
-            return {name: symbolic(each) for name, each in members.items()}
+            return {name: symbolic(member) for name, member in members.items()}
         case {"list": members}:
             return list(map(symbolic, members))
         case {"tuple": members}:

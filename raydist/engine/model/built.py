@@ -42,14 +42,8 @@ class BuiltModel:
             self.model = resolved.model
             resolved.check_step(training=training)
             build.check_layers(resolved)
-            self.stager = Stager(
-                self.model,
-                replicas,
-                resolved.is_custom,
-                config.prefetch_to_device,
-                self.num_microbatches,
-                resolved.refuse_unlabelled,
-            )
+            refuse = resolved.refuse_unlabelled
+            self.stager = Stager(self.model, replicas, resolved.is_custom, config, refuse)
             self.example = find_example(self.stager)
             self._build()
             self.seeds = Seeds(resolved, config.seed)

@@ -79,7 +79,7 @@ def changed_by_padding(built: BuiltModel, *, training: bool) -> list[str]:
             with built.stateless():
                 inputs = tf.nest.map_structure(lambda x: x[rows], batch[0])  # noqa: B023
                 keras_compat.call(model, inputs, training=training)
-                added.append(sum(float(tf.reduce_sum(each)) for each in model.losses))
+                added.append(sum(float(tf.reduce_sum(term)) for term in model.losses))
         if added[0] != added[1]:
             found.append("an add_loss term or an activity regularizer")
         if resolved.uses_compiled_loss(training=training):
@@ -99,7 +99,7 @@ def _draws_noise(layer: Layer) -> bool:
 
 def _probe_loss(model: KerasModel, batch: KerasBatch) -> list[str]:
     """Compares the loss of a batch with what two unequal micro-batches add up to."""
-    if any(isinstance(each, tf.SparseTensor) for each in tf.nest.flatten(batch)):
+    if any(isinstance(leaf, tf.SparseTensor) for leaf in tf.nest.flatten(batch)):
         return []
     doubled = map_present(lambda x: tf.concat([x, x], 0), batch)
     rows = int(rows_in(batch))
@@ -157,11 +157,11 @@ def _terms(
         _, value = loss.forward(model, microbatch, batch, training=False)
         terms = [
             float(tf.reduce_mean(value)),
-            sum(float(tf.reduce_sum(each)) for each in model.losses),
-            sum(float(tf.reduce_mean(each)) for each in microbatch.reduced),
+            sum(float(tf.reduce_sum(term)) for term in model.losses),
+            sum(float(tf.reduce_mean(term)) for term in microbatch.reduced),
         ]
         sums = [done + term * share for done, term in zip(sums, terms, strict=True)]
         couples_rows |= microbatch.couples_rows
     if divisors[0] and len(batches) > 1:
-        return _terms(model, batches, [sum(each) for each in zip(*divisors, strict=True)])
+        return _terms(model, batches, [sum(terms) for terms in zip(*divisors, strict=True)])
     return _Terms(sums[0], sums[1], sums[2], couples_rows, value.shape.rank > 0)

@@ -16,13 +16,7 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat
-from raydist.engine.types import (
-    Function,
-    KerasBatch,
-    KerasModel,
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import Function, KerasBatch, KerasModel, Nest, Tensor
 
 Total = Callable[[Tensor], Tensor]
 
@@ -75,9 +69,8 @@ def unpadded(microbatch: Microbatch, values: Tensor) -> Tensor:
     if microbatch.real is None:
         return values
     rows = tf.cast(tf.maximum(microbatch.rows, 1), values.dtype)
-    return by_row(microbatch.real, values) * (
-        tf.cast(tf.size(microbatch.real), values.dtype) / rows
-    )
+    real = microbatch.real
+    return by_row(real, values) * (tf.cast(tf.size(real), values.dtype) / rows)
 
 
 def objective(loss: Tensor, microbatch: Microbatch) -> Tensor:

@@ -6,12 +6,7 @@ from typing import Any, TypeVar
 import keras
 
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.types import (
-    KerasModel,
-    Layer,
-    Metric,
-    Optimizer,
-)
+from raydist.engine.types import KerasModel, Layer, Metric, Optimizer
 from raydist.errors import InputError, ModelError
 from raydist.spec import ModelSpec, StepFn
 
@@ -44,9 +39,7 @@ class ResolvedSpec:
                 f"model_fn must return a compiled Keras 3 model, "
                 f"or a raydist.ModelSpec of a Keras 3 model, but got {got}"
             )
-        self.is_custom = bool(
-            spec.loss_fn or spec.train_step or spec.eval_step or spec.predict_step
-        )
+        self.is_custom = any((spec.loss_fn, spec.train_step, spec.eval_step, spec.predict_step))
         self.is_compiled = model is not None and model.compiled
         self.state = dict(sorted(_members("", spec.state or {}), key=lambda pair: pair[0]))
         members = model, *self.state.values()
@@ -57,8 +50,8 @@ class ResolvedSpec:
                 raise ModelError(
                     f"Each of metrics must be a keras.metrics.Metric; got {metric!r:.80}."
                 )
-        for name, each in self.state.items():
-            if isinstance(each, keras.Layer) and not each.built and each is not model:
+        for name, member in self.state.items():
+            if isinstance(member, keras.Layer) and not member.built and member is not model:
                 raise ModelError(
                     f"state[{name!r}] is not built. Give it a keras.Input, or call its build(shape)."
                 )
@@ -86,7 +79,7 @@ class ResolvedSpec:
     def metrics(self, *, compiled: bool) -> list[Metric]:
         """The spec's and the layers' metrics, and with `compiled` those from `model.compile`."""
         found = [*(self.model.metrics if compiled else ()), *self.spec.metrics]
-        found += [each for layer in self.layers for each in keras_compat.own_metrics(layer)]
+        found += [metric for layer in self.layers for metric in keras_compat.own_metrics(layer)]
         return unique(found)
 
     def check_step(self, *, training: bool) -> None:
@@ -111,12 +104,9 @@ class ResolvedSpec:
             )
 
     def refuse_unlabelled(self, fix: str) -> None:
-        model, is_used = self.model, self.uses_compiled_loss(training=True)
-        if (
-            is_used
-            and keras_compat.has_compiled_loss(model)
-            and not overrides(model, "compute_loss")
-        ):
+        model = self.model
+        has_loss = self.uses_compiled_loss(training=True) and keras_compat.has_compiled_loss(model)
+        if has_loss and not overrides(model, "compute_loss"):
             raise InputError(
                 f"The model was compiled with a loss, but the Input has no label. {fix}"
             )
@@ -157,7 +147,7 @@ def as_python(step: StepFn, *, eager: bool) -> StepFn:
 
 def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
-        for key, each in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _members(f"{name}/{key}" if name else str(key), each)
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _members(f"{name}/{key}" if name else str(key), member)
     else:
         yield name, value

@@ -9,10 +9,7 @@ from raydist.engine.comm import copies
 from raydist.engine.comm.communicator import current
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model.resolved import ResolvedSpec, unique
-from raydist.engine.types import (
-    Graph,
-    Tensor,
-)
+from raydist.engine.types import Graph, Tensor
 
 _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
 

@@ -13,13 +13,7 @@ from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model.resolved import ResolvedSpec, unique
-from raydist.engine.types import (
-    Array,
-    Json,
-    Optimizer,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Array, Json, Optimizer, Tensor, Variable
 from raydist.errors import CheckpointError, ModelError
 
 Named = dict[str, Variable]
@@ -132,9 +126,8 @@ def described(variable: Variable) -> str:
 
 
 def path(variable: Variable) -> str:
-    return str(
-        variable.path if isinstance(variable, keras.Variable) else variable.name.removesuffix(":0")
-    )
+    is_keras = isinstance(variable, keras.Variable)
+    return str(variable.path if is_keras else variable.name.removesuffix(":0"))
 
 
 def _named(variables: Iterable[Variable], prefix: str = "") -> Named:

@@ -35,12 +35,8 @@ class ModelState:
     def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
         """Each local replica's value of these variables, by default of the replica-local ones."""
         found = self._variables
-        return [
-            _replica_values(
-                key.partition(":")[0], _name(key), found.by_key[key], key in found.local
-            )
-            for key in (found.local if keys is None else keys)
-        ]
+        wanted = found.local if keys is None else keys
+        return [_replica_values(key, found.by_key[key], key in found.local) for key in wanted]
 
     def snapshot(self) -> State:
         """With the first local replica's copy of every variable."""
@@ -81,10 +77,9 @@ class ModelState:
         if slots == "all":
             self.load_state_dict(found.matched(state, "optimizer"))
         elif slots == "averages":
-            stored = dict(
-                zip(found.keys("optimizer"), state.groups["optimizer"].values(), strict=True)
-            )
-            self.load_state_dict({key: stored[key] for key in found.averages().values()})
+            stored = zip(found.keys("optimizer"), state.groups["optimizer"].values(), strict=True)
+            averages = set(found.averages().values())
+            self.load_state_dict({key: array for key, array in stored if key in averages})
 
     def begin_evaluation(self, state: State | None) -> None:
         """Swaps in the weights of `state`, or else the moving averages of the live ones."""
@@ -92,9 +87,8 @@ class ModelState:
         if state:
             weights = self._weights_of(state)
         else:
-            weights = {
-                key: found.state_dict([mean])[mean] for key, mean in found.averages().items()
-            }
+            averages = found.averages()
+            weights = dict(zip(averages, found.state_dict(averages.values()).values(), strict=True))
         # A step may write to a variable even when it isn't training.
         loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
         keys = dict.fromkeys([*weights, *loose, *found.local])
@@ -160,7 +154,7 @@ class ModelState:
             return ReplicaValues("", name, "none", rate[None])
         variable = self.named(name)
         is_local = id(variable) in map(id, self._variables.local.values())
-        return _replica_values("", name, variable, is_local)
+        return _replica_values(f":{name}", variable, is_local)
 
     def set(self, name: str, value: object) -> None:
         copies.set_total(*self.checked(name, value), self._replicas.rank)
@@ -184,21 +178,22 @@ class ModelState:
     def checked(self, name: str, value: object) -> tuple[Variable, Array]:
         variable = self.named(name)
         array, dtype = np.asarray(value), copies.backing(variable).dtype
+        kind = dtype.as_numpy_dtype
         fits = array.dtype.kind in "biuf" and array.shape == tuple(variable.shape)
-        if not (
-            fits and (dtype.is_floating or (array == array.astype(dtype.as_numpy_dtype)).all())
-        ):
+        is_exact = fits and (dtype.is_floating or (array == array.astype(kind)).all())
+        if not is_exact:
             raise ConfigError(
                 f"{name} is {variables.described(variable)}, so it can't be set to {value!r:.80}."
             )
-        return variable, array.astype(dtype.as_numpy_dtype)
+        return variable, array.astype(kind)
 
     def _weights_of(self, state: State) -> StateDict:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
         return self._variables.matched(state, *WEIGHTS)
 
 
-def _replica_values(group: str, name: str, variable: Variable, is_local: bool) -> ReplicaValues:
+def _replica_values(key: str, variable: Variable, is_local: bool) -> ReplicaValues:
+    group, _, name = key.partition(":")
     how = copies.aggregation(variable) if is_local else "none"
     return ReplicaValues(group, name, how, np.stack(copies.read(copies.all_of(variable))))
 

@@ -28,7 +28,7 @@ def initial_slots(built: BuiltModel, optimizer: Optimizer) -> list[tuple[Variabl
                 if len(ours.shape)
             ]
         except (TypeError, ValueError, NotImplementedError) as error:
-            if any(each.size and (each != each.flat[0]).any() for each in values):
+            if any(slot.size and (slot != slot.flat[0]).any() for slot in values):
                 raise ModelError(
                     f"The optimizer {optimizer.name!r} seems to start from the weights, which have "
                     "changed since it was built. Give it a get_config that has all its arguments, "

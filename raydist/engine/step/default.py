@@ -13,10 +13,7 @@ from raydist.engine.model.resolved import ResolvedSpec, as_python, unique
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.microbatches import Microbatches, repeat, undone_unless
 from raydist.engine.step.update import MovingStatistics, Updater
-from raydist.engine.types import (
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import Nest, Tensor
 from raydist.errors import ModelError
 from raydist.spec import StepFn
 
@@ -98,9 +95,8 @@ class DefaultStep:
         with tf.GradientTape(watch_accessed_variables=self._training) as tape:
             predictions, value = self._forward(microbatch, batch)
             if self._weights:
-                scaled = self._built.resolved.optimizer.scale_loss(
-                    loss.objective(value, microbatch)
-                )
+                objective = loss.objective(value, microbatch)
+                scaled = self._built.resolved.optimizer.scale_loss(objective)
         grads = tape.gradient(scaled, self._weights) if self._weights else []
         self._measure(microbatch, batch, predictions)
         return value, grads

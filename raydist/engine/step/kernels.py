@@ -12,13 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat
-from raydist.engine.types import (
-    Function,
-    Gradient,
-    Optimizer,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
 
 def exist_for(optimizer: Optimizer) -> bool:
@@ -76,7 +70,7 @@ def used_by(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
             original(gradient, variable, learning_rate)
             return
         var, rate = variable.handle, _scalar(learning_rate)
-        slots = [each.value.handle for each in keras_compat.slots(optimizer, variable)]
+        slots = [slot.value.handle for slot in keras_compat.slots(optimizer, variable)]
         if len(slots) == 2:
             tf.raw_ops.ResourceApplyAdam(
                 var=var, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()

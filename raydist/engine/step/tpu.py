@@ -21,10 +21,7 @@ from raydist.engine.step.batch import Batch
 from raydist.engine.step.microbatches import Microbatches, repeat
 from raydist.engine.step.step import CheckedStep
 from raydist.engine.step.update import Updater
-from raydist.engine.types import (
-    Nest,
-    Tensor,
-)
+from raydist.engine.types import Nest, Tensor
 from raydist.errors import ConfigError, InputError
 
 # What one launch on the cores takes, unless `steps_per_run` says otherwise.

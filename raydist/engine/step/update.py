@@ -12,12 +12,7 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import kernels
-from raydist.engine.types import (
-    Gradient,
-    Optimizer,
-    Tensor,
-    Variable,
-)
+from raydist.engine.types import Gradient, Optimizer, Tensor, Variable
 
 
 class Updater:
@@ -141,4 +136,4 @@ def _suits_xla(
         *(weight.constraint for weight in weights if weight.constraint is not None),
     ]
     is_keras = all(type(x).__module__.startswith(f"{keras.__name__}.") for x in objects)
-    return is_keras and not any(isinstance(each, tf.IndexedSlices) for each in summed)
+    return is_keras and not any(isinstance(grad, tf.IndexedSlices) for grad in summed)
