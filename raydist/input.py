@@ -48,4 +48,4 @@ class Input(InputOptions):
 
         if callable(self.source):
             return to_tf.pipeline_features(self.source)
-        return to_tf.column_features(local.open_feed(self))
+        return to_tf.column_features(local.open_feed(self), local.shards)

@@ -1,19 +1,21 @@
 """`Input.to_tf`: the features as a `tf.data.Dataset` in this process."""
 
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from raydist.config import Config
-from raydist.data import local
-from raydist.data.dataset import ColumnDataset
-from raydist.data.schema import Schema, SchemaError
+from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import Span, whole_batches
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.types import Dataset, Nest, Tensor
 from raydist.messages import InputFn
+
+if TYPE_CHECKING:
+    from raydist.data.dataset import ColumnDataset
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -23,13 +25,13 @@ def pipeline_features(input_fn: Callable[..., Dataset]) -> Dataset:
     return first_epoch(source).map(_as_written(lambda *element: element[0]))
 
 
-def column_features(source: ColumnDataset) -> Dataset:
+def column_features(source: "ColumnDataset", read: Callable[..., Iterator[Shard]]) -> Dataset:
     features = source.layout.features
     schema = Schema(tuple(map(source.layout.column, features)), features, True, ())
     binding = Binding(None, schema, custom=False, side_by_side=True)
 
     def shards() -> Iterator[Nest]:
-        for shard in local.shards(source, schema):
+        for shard in read(source, schema):
             try:
                 yield tuple(binding.pack(shard, set())), whole_batches(shard.slices)
             except SchemaError as error:
