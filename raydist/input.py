@@ -1,6 +1,7 @@
 """`Input`: where rows come from, and the part that each column plays."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from raydist.data.options import InputOptions
@@ -48,4 +49,7 @@ class Input(InputOptions):
 
         if callable(self.source):
             return to_tf.pipeline_features(self.source)
-        return to_tf.column_features(local.open_feed(self), local.shards)
+        dataset = local.open_feed(self)
+        read = functools.partial(local.shards, dataset)
+        steps = dataset.sharding.steps_left(dataset.start)
+        return to_tf.column_features(dataset.layout, read, dataset.explain, steps)

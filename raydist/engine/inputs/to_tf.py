@@ -1,7 +1,6 @@
 """`Input.to_tf`: the features as a `tf.data.Dataset` in this process."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
@@ -14,9 +13,6 @@ from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.types import Dataset, Nest, Tensor
 from raydist.messages import InputFn
 
-if TYPE_CHECKING:
-    from raydist.data.dataset import ColumnDataset
-
 _as_written = tf.autograph.experimental.do_not_convert
 
 
@@ -25,17 +21,21 @@ def pipeline_features(input_fn: Callable[..., Dataset]) -> Dataset:
     return first_epoch(source).map(_as_written(lambda *element: element[0]))
 
 
-def column_features(source: "ColumnDataset", read: Callable[..., Iterator[Shard]]) -> Dataset:
-    features = source.layout.features
-    schema = Schema(tuple(map(source.layout.column, features)), features, True, ())
+def column_features(
+    schema: Schema,
+    read: Callable[[Schema], Iterator[Shard]],
+    explain: Callable[[SchemaError], Exception],
+    steps: int,
+) -> Dataset:
+    schema = Schema(tuple(map(schema.column, schema.features)), schema.features, True, ())
     binding = Binding(None, schema, custom=False, side_by_side=True)
 
     def shards() -> Iterator[Nest]:
-        for shard in read(source, schema):
+        for shard in read(schema):
             try:
                 yield tuple(binding.pack(shard, set())), whole_batches(shard.slices)
             except SchemaError as error:
-                raise source.explain(error) from None
+                raise explain(error) from None
 
     def batches(packed: Nest, spans: tuple[Tensor, ...]) -> Dataset:
         inputs = _as_written(lambda *span: binding.batch(packed, Span(*span))[0])
@@ -43,5 +43,5 @@ def column_features(source: "ColumnDataset", read: Callable[..., Iterator[Shard]
 
     signature = tuple(binding.signature), (tf.TensorSpec((None,), tf.int32),) * 3
     dataset = tf.data.Dataset.from_generator(shards, output_signature=signature)
-    counted = tf.data.experimental.assert_cardinality(source.sharding.steps_left(source.start))
-    return dataset.flat_map(_as_written(batches)).apply(counted)
+    dataset = dataset.flat_map(_as_written(batches))
+    return dataset.apply(tf.data.experimental.assert_cardinality(steps))
