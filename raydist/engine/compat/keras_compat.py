@@ -89,7 +89,7 @@ def recording_masks(layers: Sequence[Layer]) -> Iterator[set[str]]:
 
 def allowing_xla() -> AbstractContextManager[None]:
     """Keras 3.16 drops `jit_compile=True` on several replicas, since its own step would fail there."""
-    if keras.version().startswith("3.15."):
+    if tuple(map(int, keras.version().split(".")[:2])) < (3, 16):
         return contextlib.nullcontext()
     return patched(trainer, "_uses_multi_replica_tf_distribute", lambda *_: False)
 
