@@ -22,7 +22,7 @@ from raydist.checkpoint.state import State
 from raydist.cluster import versions
 from raydist.cluster.actor import Host
 from raydist.cluster.actor_group import ActorGroup
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.cluster.stalls import Status
 from raydist.data import order
 from raydist.driver import executor, schedule
@@ -78,7 +78,7 @@ class WorkerPool:
             ray.get_runtime_context().get_node_id(), "127.0.0.1", 0, 0, 1, 0, versions.installed()
         )
         actors = [self._actor(rank) for rank in range(self._ranks)]
-        request = Request(self._ranks, {})
+        request = ResourceRequest(self._ranks, {})
         return ActorGroup(request, actors, [ray.put(host) for _ in actors], [], None, lambda: None)
 
     def _actor(self, rank):

@@ -33,6 +33,8 @@ class Input(InputOptions):
         pad: What short lists are padded with, or a dict of that by column. By default 0 or "".
     """
 
+    source: Any = dataclasses.field(repr=False)
+
     def class_names(self) -> list[Any] | dict[str, list[Any]]:
         """The labels in the order of their indices. With a dict of labels, a dict of such lists."""
         from raydist.data import local
@@ -49,7 +51,7 @@ class Input(InputOptions):
 
         if callable(self.source):
             return to_tf.pipeline_features(self.source)
-        dataset = local.open_feed(self)
+        dataset = local.open_dataset(self)
         read = functools.partial(local.shards, dataset)
         steps = dataset.sharding.steps_left(dataset.start)
-        return to_tf.column_features(dataset.layout, read, dataset.explain, steps)
+        return to_tf.column_features(dataset.schema, read, dataset.explain, steps)

@@ -65,7 +65,7 @@ class ModelInfo:
     """
 
     steps_per_run: int | None
-    limits: tuple[str, ...]
+    inexact: tuple[str, ...]
     inputs: Any
     features: tuple[Any, ...]
     hooks: tuple["HookInfo", ...] = ()

@@ -15,9 +15,9 @@ from raydist.data.schema import SchemaError
 
 def read(source, **options):
     """All rows as lists, by column."""
-    dataset = local.open_feed(raydist.Input(source, **options))
+    dataset = local.open_dataset(raydist.Input(source, **options))
     try:
-        shards = list(local.shards(dataset, dataset.layout_for({})))
+        shards = list(local.shards(dataset, dataset.schema_for({})))
     except SchemaError as error:
         raise dataset.explain(error) from None
     columns = cols.concat([shard.columns for shard in shards])

@@ -14,7 +14,7 @@ from raydist.cluster import stalls, versions
 from raydist.cluster.actor import Host
 from raydist.cluster.failure import OUT_OF_MEMORY, Failure
 from raydist.cluster.group import Method, P, T, WorkerGroup
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
 from raydist.errors import WorkerLostError
 from raydist.log import Waiting, logger
@@ -47,7 +47,7 @@ class ActorGroup(WorkerGroup):
 
     def __init__(
         self,
-        request: Request,
+        request: ResourceRequest,
         actors: Sequence[Any],
         hosts: Sequence[Any],
         gpus: Sequence[Any],
@@ -65,7 +65,7 @@ class ActorGroup(WorkerGroup):
             self.close()
             raise
 
-    def _join(self, request: Request, hosts: Sequence[Host], gpus: Sequence[Any]) -> None:
+    def _join(self, request: ResourceRequest, hosts: Sequence[Host], gpus: Sequence[Any]) -> None:
         for note in versions.compare(versions.installed(), [(h.ip, h.versions) for h in hosts]):
             logger.warning("%s", note)
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))

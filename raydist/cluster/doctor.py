@@ -9,7 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raydist import runtime
 from raydist.cluster import versions
 from raydist.cluster.pool import ActorPool
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.errors import RaydistError
 from raydist.worker.worker import Worker
@@ -97,10 +97,12 @@ def _time_sum(nodes: Sequence[Any], say: Callable[[str], None]) -> None:
     """With a worker on each node. They reserve so little that a busy cluster has it."""
     count = len(nodes)
     strategy = "STRICT_SPREAD" if count > 1 else "PACK"
-    pool = ActorPool(Request(max(count, 2), {"memory": 1 << 20}, strategy, cpus=1), Recovery())
+    pool = ActorPool(
+        ResourceRequest(max(count, 2), {"memory": 1 << 20}, strategy, cpus=1), Recovery()
+    )
     try:
         group = pool.start(None)
-        seconds = max(group.call(Worker.time_sum, _SUM_BYTES, 4))
+        seconds = max(group.call(Worker.time_all_reduce, _SUM_BYTES, 4))
         where = ", ".join(each.node for each in group.workers)
         say(
             f"all-reduce of {_SUM_BYTES >> 20} MiB among {where}: {_SUM_BYTES / seconds / 1e6:,.0f} MB/s"

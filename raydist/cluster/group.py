@@ -62,7 +62,7 @@ class LocalGroup(WorkerGroup):
         self.workers = (WorkerInfo(0, os.getpid(), socket.gethostname()),)
         self._worker = Worker()
         self._worker.join(None)
-        self._settings = tf_compat.OwnSettings()
+        self._settings = tf_compat.IsolatedSettings()
 
     def call_on(
         self, ranks: Sequence[int], method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs

@@ -10,7 +10,7 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 
 from raydist import ray_compat, runtime
 from raydist.cluster import request as requests
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.errors import ClusterError, ConfigError
 from raydist.log import Waiting
 
@@ -32,7 +32,7 @@ class Reservation:
     those that are pending are what Ray's autoscaler sees as demand.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: ResourceRequest) -> None:
         self._request = request = _adapted(request)
         self._least = dataclasses.replace(
             request,
@@ -108,7 +108,7 @@ class BorrowedReservation:
     Trials that each held a little and waited for more would deadlock, so nothing more is asked for.
     """
 
-    def __init__(self, request: Request, group: PlacementGroup) -> None:
+    def __init__(self, request: ResourceRequest, group: PlacementGroup) -> None:
         self._group = group
         rooms = [requests.room(request, bundle) for bundle in group.bundle_specs]
         # The driver is in the first bundle, so that one is used last.
@@ -147,18 +147,18 @@ class BorrowedReservation:
         """The group is its owner's to remove."""
 
 
-def reserve(request: Request) -> Reservation | BorrowedReservation:
+def reserve(request: ResourceRequest) -> Reservation | BorrowedReservation:
     group = ray.util.get_current_placement_group()
     return BorrowedReservation(request, group) if group else Reservation(request)
 
 
-def leaves_room_for_data(request: Request | None, cpus: int = runtime.SPARE_CPUS) -> bool:
+def leaves_room_for_data(request: ResourceRequest | None, cpus: int = runtime.SPARE_CPUS) -> bool:
     """Whether Ray Data would still get CPUs once `request`, if there is one, has been placed."""
     needed = 0 if request is None else request.workers * _adapted(request).resources.get("CPU", 0)
     return bool(ray.available_resources().get("CPU", 0) - needed >= cpus)
 
 
-def _adapted(request: Request) -> Request:
+def _adapted(request: ResourceRequest) -> ResourceRequest:
     """On an embedded Ray, more workers than cores share them, unless the user set their CPUs."""
     if request.accelerator == "TPU":
         return _with_whole_host(request)
@@ -168,7 +168,7 @@ def _adapted(request: Request) -> Request:
     return dataclasses.replace(request, resources={**request.resources, "CPU": share})
 
 
-def _with_whole_host(request: Request) -> Request:
+def _with_whole_host(request: ResourceRequest) -> ResourceRequest:
     """The worker uses all its host's chips, so no other job may be given one."""
     counts = [node["Resources"]["TPU"] for node in _nodes() if node["Resources"].get("TPU")]
     chips = min((each for each in counts if each >= request.resources["TPU"]), default=None)
@@ -183,7 +183,7 @@ def _nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _fits_now(request: Request) -> bool:
+def _fits_now(request: ResourceRequest) -> bool:
     """Workers with the same labels are checked together, and so are all of them."""
     nodes = _nodes()
     if runtime.is_embedded():
@@ -202,12 +202,12 @@ def _fits_now(request: Request) -> bool:
     return True
 
 
-def _free(request: Request) -> str:
+def _free(request: ResourceRequest) -> str:
     free = ray.available_resources()
     return requests.describe({name: free.get(name, 0) for name in request.resources})
 
 
-def _shortage(request: Request, why: str) -> ClusterError:
+def _shortage(request: ResourceRequest, why: str) -> ClusterError:
     keys = {key for selector in request.labels or () for key in selector}
     lines = []
     for node in _nodes():

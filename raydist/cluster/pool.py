@@ -16,7 +16,7 @@ from raydist.cluster.actor import Host, WorkerActor
 from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.group import WorkerGroup
 from raydist.cluster.placement import Bundle
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.errors import WorkerLostError
 from raydist.log import logger
@@ -34,7 +34,7 @@ class _Process:
 class ActorPool:
     """The `WorkerPool` of Ray actors. Their bundles hold the resources, so a spare takes none."""
 
-    def __init__(self, request: Request, recovery: Recovery) -> None:
+    def __init__(self, request: ResourceRequest, recovery: Recovery) -> None:
         runtime.connect()
         self._request, self._recovery = request, recovery
         self._reservation = placement.reserve(request)

@@ -23,7 +23,7 @@ _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     """The resources that a group of workers needs.
 
     Attributes:
@@ -52,7 +52,7 @@ class Request:
         return f"{workers} with {describe(self.resources)} each ({self.strategy}{labels})"
 
 
-def from_scaling(scaling: Any) -> Request:
+def from_scaling(scaling: Any) -> ResourceRequest:
     """`scaling` has no type here, since Ray's annotations are those of an older class."""
     from ray.train import ScalingConfig
 
@@ -99,7 +99,7 @@ def from_scaling(scaling: Any) -> Request:
         raise ConfigError(f"resources_per_worker must ask for more than nothing; got {given!r}.")
     labels = getattr(scaling, "label_selector", None)
     labels = [labels] * workers if isinstance(labels, Mapping) else labels
-    return Request(
+    return ResourceRequest(
         workers,
         resources,
         scaling.placement_strategy,
@@ -127,12 +127,12 @@ def _check_one_host(scaling: Any, workers: int) -> None:
         )
 
 
-def room(request: Request, has: Resources) -> int:
+def room(request: ResourceRequest, has: Resources) -> int:
     """For how many workers."""
     return min(int(has.get(name, 0) / amount + 1e-6) for name, amount in request.resources.items())
 
 
-def fits(request: Request, nodes: Sequence[Resources]) -> bool:
+def fits(request: ResourceRequest, nodes: Sequence[Resources]) -> bool:
     """Whether idle nodes with these totals could hold the workers."""
     rooms = [room(request, node) for node in nodes]
     if request.strategy == "STRICT_PACK":

@@ -29,7 +29,7 @@ from raydist.data.source import (
     cell_fix,
     read_blocks,
 )
-from raydist.data.split import Batches, deal
+from raydist.data.split import Batches, split_for_workers
 from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError
 from raydist.log import logger
@@ -54,7 +54,7 @@ class ColumnDataset:
         *,
         batch_size: int,
         seed: int,
-        cut: Topology,
+        topology: Topology,
     ) -> None:
         self._source = source
         self._make_tasks = tasks
@@ -66,7 +66,7 @@ class ColumnDataset:
         described = decode.describe(sample, source.kinds)
         self._decoder = dataclasses.replace(decoder, expected=described)
         self.types = {name: column.dtype for name, column in described.items()}
-        self.row_bytes = self.dealt_row_bytes = cols.row_bytes(sample)
+        self.row_bytes = self.output_row_bytes = cols.row_bytes(sample)
         if self.row_bytes > decode.MAX_ROW_BYTES:
             raise InputError(
                 f"Rows of {source.where} take {self.row_bytes >> 20} MiB, and the limit is "
@@ -81,9 +81,11 @@ class ColumnDataset:
             self.transform, self._sample = learning.learn(sample, seed, keep)
             assert self.transform.decoder and self.transform.decoder.expected
             described, where = dict(self.transform.decoder.expected), transform.WHERE
-            self.dealt_row_bytes = cols.row_bytes(self._sample)
-        self.layout = roles.build_schema(input, list(described.values()), where)
-        self.sharding, self.start = self._plan(input, batch_size, seed, cut, _fingerprint(sample))
+            self.output_row_bytes = cols.row_bytes(self._sample)
+        self.schema = roles.build_schema(input, list(described.values()), where)
+        self.sharding, self.start = self._plan(
+            input, batch_size, seed, topology, _fingerprint(sample)
+        )
 
     def _plan(
         self, input: InputOptions, batch_size: int, seed: int, topology: Topology, fingerprint: int
@@ -122,13 +124,13 @@ class ColumnDataset:
         if "tasks" in vars(self):
             self.tasks.cancel()
 
-    def recut(self, cut: Topology) -> None:
+    def set_topology(self, topology: Topology) -> None:
         """For iterators that are made from here on."""
-        self.sharding = dataclasses.replace(self.sharding, cut=cut)
+        self.sharding = dataclasses.replace(self.sharding, topology=topology)
 
-    def layout_for(self, known: classes.Classes, features: Sequence[str] = ()) -> Schema:
+    def schema_for(self, known: classes.Classes, features: Sequence[str] = ()) -> Schema:
         """The schema for a job that has `known` classes, and was trained on these features."""
-        schema = classes.assign(self.layout, known, self.scan)
+        schema = classes.assign(self.schema, known, self.scan)
         if not features or schema.features_given or len(features) == len(schema.features) == 1:
             return schema
         found = names.match(features, schema.features, self._source.where)
@@ -152,11 +154,11 @@ class ColumnDataset:
     def report(self, schema: Schema, taken: Collection[str] = ()) -> tuple[str, list[str]]:
         """A line on the columns, and warnings. `taken` are the model's features, if it is known."""
         features = [name for name in schema.features if name in taken] or schema.features
-        unused = set() if self.transform else set(self.layout.features) - set(features)
+        unused = set() if self.transform else set(self.schema.features) - set(features)
         key = (*features, *(name for target in schema.targets for name in target.label))
         if key not in self._reports:
             line = report.columns(self._source, schema, features)
-            self._reports[key] = line, report.doubts(self._source, unused)
+            self._reports[key] = line, report.warnings(self._source, unused)
         return self._reports[key]
 
     def example(self, schema: Schema) -> Shard:
@@ -164,7 +166,7 @@ class ColumnDataset:
         rows = min(EXAMPLE_ROWS, cols.count(self._sample))
         columns = cols.select(self._sample, slice(rows))
         first = Batches(self.start, np.array([[rows]]), np.arange(rows), columns)
-        return deal(schema, Topology(1, 1, 1), None, first)[0]
+        return split_for_workers(schema, Topology(1, 1, 1), None, first)[0]
 
     def scan(self, name: str) -> list[str]:
         """The distinct values of a text column, sorted. Only that column is read."""

@@ -77,7 +77,9 @@ class ColumnIterator:
     ) -> None:
         self._dataset, self._end_epoch = dataset, end_epoch
         self._stall_secs, self._sends_once = stall_secs, sends_once
-        self._split = functools.partial(split.deal, schema, dataset.sharding.cut, dataset.transform)
+        self._split = functools.partial(
+            split.split_for_workers, schema, dataset.sharding.topology, dataset.transform
+        )
         self.set_state(cursor)
 
     def get_state(self) -> Cursor:
@@ -88,7 +90,7 @@ class ColumnIterator:
         self._sent: set[str] = set()
         self._coming = self._spans(self.cursor, self._end_epoch)
         # The span in use, the next, which workers stage meanwhile, and any being transformed.
-        ahead = 2 + (self._dataset.tasks.lanes - 1 if self._dataset.transform else 0)
+        ahead = 2 + (self._dataset.tasks.parallelism - 1 if self._dataset.transform else 0)
         self._ready = collections.deque(itertools.islice(self._coming, ahead))
 
     def steps_left(self, end_epoch: int) -> int:
@@ -143,7 +145,7 @@ class ColumnIterator:
             del blocks
             for span in spans:
                 fn, inputs = tasks.pop(0)
-                shards = dataset.tasks.submit(fn, inputs, returns=plan.cut.workers)
+                shards = dataset.tasks.submit(fn, inputs, returns=plan.topology.workers)
                 del inputs  # A paused generator would keep these rows in the store.
                 yield _Span(uuid.uuid4().hex, span, shards)
             cursor = self._moved(cursor, steps)
@@ -152,8 +154,8 @@ class ColumnIterator:
         dataset = self._dataset
         if not dataset.transform:
             return steps
-        fitting = TRANSFORM_BYTES // (dataset.dealt_row_bytes * batch_size)
-        return max(min(fitting, max(-(-steps // dataset.tasks.lanes), 8)), 1)
+        fitting = TRANSFORM_BYTES // (dataset.output_row_bytes * batch_size)
+        return max(min(fitting, max(-(-steps // dataset.tasks.parallelism), 8)), 1)
 
 
 def _collect_and_split(collect: Callable[..., Any], split: Callable[..., Any], *blocks: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from raydist.data import classes, roles, sources
+from raydist.data import classes, options, sources
 from raydist.data.dataset import ColumnDataset
 from raydist.data.iterator import ColumnIterator
 from raydist.data.options import InputOptions
@@ -18,7 +18,7 @@ from raydist.log import logger
 _BATCH_SIZE = 1024
 
 
-def open_feed(input: InputOptions) -> ColumnDataset:
+def open_dataset(input: InputOptions) -> ColumnDataset:
     """Every row once, in the source's order."""
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
     tasks: Tasks = ThreadTasks()
@@ -28,27 +28,27 @@ def open_feed(input: InputOptions) -> ColumnDataset:
 
         connect()
         tasks = RayTasks()
-    dataset = feed_of(input, sources.survey(input, lambda: tasks).open(), tasks)
-    columns, doubts = dataset.report(dataset.layout)
+    dataset = dataset_of(input, sources.prepare(input, lambda: tasks).open(), tasks)
+    columns, warnings = dataset.report(dataset.schema)
     logger.info("%s", columns)
-    for doubt in doubts:
-        logger.warning("%s", doubt)
+    for warning in warnings:
+        logger.warning("%s", warning)
     return dataset
 
 
-def feed_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
+def dataset_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
     return ColumnDataset(
         input,
         source,
         lambda: tasks,
         batch_size=input.batch_size or _BATCH_SIZE,
         seed=seed,
-        cut=Topology(1, 1, 1),
+        topology=Topology(1, 1, 1),
     )
 
 
-def shards(dataset: ColumnDataset, layout: Schema) -> Iterator[Shard]:
-    batches = ColumnIterator(dataset, layout, dataset.start, end_epoch=1)
+def shards(dataset: ColumnDataset, schema: Schema) -> Iterator[Shard]:
+    batches = ColumnIterator(dataset, schema, dataset.start, end_epoch=1)
     while batches.get_state().epoch == 0:
         yield next(iter(batches.take(2**31).rows(0).values())).get()
 
@@ -56,12 +56,12 @@ def shards(dataset: ColumnDataset, layout: Schema) -> Iterator[Shard]:
 def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
     if input.label is None:
         raise ConfigError("class_names needs a label. Name its column: Input(..., label=...).")
-    targets = roles.targets(input)
+    targets = options.targets(input)
     found = {target.output or "": list(target.classes) for target in targets if target.classes}
     if len(found) < len(targets):
-        dataset = open_feed(input)
+        dataset = open_dataset(input)
         try:
-            found = classes.of(dataset.layout_for({}))
+            found = classes.of(dataset.schema_for({}))
         except SchemaError as error:
             raise dataset.explain(error) from None
     if not found:

@@ -122,9 +122,9 @@ class RayTasks:
         self._run = ray.remote(**options)(_run)
         self._produce = ray.remote(**options)(_produce)
         resources = ray.cluster_resources()
-        self.lanes = min(max(int(resources.get("CPU", 0)) // 3, 1), 64)
+        self.parallelism = min(max(int(resources.get("CPU", 0)) // 3, 1), 64)
         self.memory = int(resources.get("object_store_memory", 0))
-        self._last_queued: collections.deque[Any] = collections.deque([None] * self.lanes)
+        self._last_queued: collections.deque[Any] = collections.deque([None] * self.parallelism)
         self._recent: collections.deque[Any] = collections.deque(maxlen=256)
 
     def cancel(self) -> None:
@@ -148,7 +148,9 @@ class RayTasks:
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
         starting = (self._produce.remote(producer) for producer in producers)
-        running: collections.deque[Any] = collections.deque(itertools.islice(starting, self.lanes))
+        running: collections.deque[Any] = collections.deque(
+            itertools.islice(starting, self.parallelism)
+        )
         waiting = Waiting()
         for done in range(len(producers)):
             generator = running.popleft()

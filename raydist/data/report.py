@@ -31,7 +31,7 @@ def columns(source: Source, schema: Schema, features: Sequence[str]) -> str:
     return line
 
 
-def doubts(source: Source, unused: Collection[str] = ()) -> list[str]:
+def warnings(source: Source, unused: Collection[str] = ()) -> list[str]:
     """Warnings of guesses that may be wrong."""
     found = list(source.warnings)
     used = [column for name, column in source.guesses.mixed.items() if name not in unused]

@@ -9,8 +9,7 @@ import numpy as np
 
 from raydist import checks
 from raydist.data import names, options
-from raydist.data.options import InputOptions
-from raydist.data.options import targets as targets
+from raydist.data.options import InputOptions, targets
 from raydist.data.schema import STRING, Column, Schema, Target
 from raydist.data.source import Source
 from raydist.errors import ConfigError, InputError

@@ -96,7 +96,7 @@ class Shard:
         widths: For each list column, by step, the longest list of the global batch.
     """
 
-    layout: Schema
+    schema: Schema
     columns: Columns
     slices: Slices
     ids: Array

@@ -20,7 +20,7 @@ class Topology:
 
     workers: int
     devices: int
-    parts: int
+    num_microbatches: int
 
 
 def split(totals: Array | int, ways: int) -> Array:
@@ -28,12 +28,14 @@ def split(totals: Array | int, ways: int) -> Array:
     return np.asarray((np.asarray(totals)[..., None] + np.arange(ways - 1, -1, -1)) // ways)
 
 
-def build_slices(elements: Array | int, starts: Array, held: Array, parts: int) -> list[Slices]:
+def build_slices(
+    elements: Array | int, starts: Array, held: Array, num_microbatches: int
+) -> list[Slices]:
     """Each worker's slices, from arrays by step, worker and replica.
 
     An empty micro-batch points at its replica's start, where the caller has seen to a stand-in row.
     """
-    sizes = split(held, parts)
+    sizes = split(held, num_microbatches)
     firsts = starts[..., None] + np.where(sizes > 0, np.cumsum(sizes, axis=-1) - sizes, 0)
     elements = np.broadcast_to(elements, held.shape)
     elements, firsts, sizes = (array.astype(np.int32) for array in (elements, firsts, sizes))
@@ -83,12 +85,12 @@ class Sharding:
     "data" splits one stream among workers, "off" copies one to all, and "file" gives each its own.
     """
 
-    cut: Topology
+    topology: Topology
     drop_remainder: bool
     files: Sequence[int] = ()
 
     def check(self, shard: str, batch_size: int) -> None:
-        workers = self.cut.workers
+        workers = self.topology.workers
         if shard == "file" and len(self.files) < workers:
             raise InputError(
                 f'shard="file" needs a file for each worker, but the file count is {len(self.files)} '
@@ -115,8 +117,8 @@ class Sharding:
             for stream, start, stop in self._left(cursor)
         ]
         if cursor.shard == "data":
-            return split(sizes[0], self.cut.workers)
-        return np.stack(sizes * (self.cut.workers // len(sizes)), axis=1)
+            return split(sizes[0], self.topology.workers)
+        return np.stack(sizes * (self.topology.workers // len(sizes)), axis=1)
 
     def row_ids(self, cursor: Cursor, steps: int) -> Array:
         """The rows of the next steps: step by step, and within a step worker by worker."""
@@ -149,7 +151,7 @@ class Sharding:
             yield stream, start, stream.order.rows - spare
 
     def _streams(self, cursor: Cursor) -> list[_Stream]:
-        order, workers = cursor.order, self.cut.workers
+        order, workers = cursor.order, self.topology.workers
         if cursor.shard == "data":
             return [_Stream(order, cursor.batch_size, [(0, order.rows)])]
         files = list(itertools.pairwise(np.cumsum([0, *self.files]).tolist()))

@@ -43,7 +43,7 @@ def collect(
     return result
 
 
-def deal(
+def split_for_workers(
     schema: Schema, topology: Topology, transform: Transform | None, batches: Batches
 ) -> list[Shard]:
     """Each worker's shard."""
@@ -65,7 +65,9 @@ def deal(
     starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, topology.devices)
     steps = np.arange(len(owned))[:, None, None]
     shards = []
-    for worker, slices in enumerate(sharding.build_slices(steps, starts, held, topology.parts)):
+    for worker, slices in enumerate(
+        sharding.build_slices(steps, starts, held, topology.num_microbatches)
+    ):
         picks = cols.ranges(sources[:, worker], kept[:, worker])
         rows = columns if topology.workers == 1 else cols.select(columns, picks)
         shards.append(Shard(schema, rows, slices, batches.ids[picks], widths))

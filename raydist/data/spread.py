@@ -17,7 +17,7 @@ class Spread:
     """Steps, of which none is empty.
 
     Attributes:
-        cuts: By worker. Element 0 is the stand-in, and pulled batches count from 1.
+        slices: By worker. Element 0 is the stand-in, and pulled batches count from 1.
         places: Each step's place among all, empty ones included, and then the number of those.
     """
 
@@ -25,34 +25,43 @@ class Spread:
     places: NDArray[Any]
 
 
-def pace(shard: str, cut: Topology) -> tuple[int, int]:
+def pace(shard: str, topology: Topology) -> tuple[int, int]:
     """So many batches of each worker make so many steps."""
-    return (cut.devices, 1) if shard == CONTEXT else (1, 1) if shard == "data" else (1, cut.workers)
+    return (
+        (topology.devices, 1)
+        if shard == CONTEXT
+        else (1, 1)
+        if shard == "data"
+        else (1, topology.workers)
+    )
 
 
 def spread(
-    shard: str, cut: Topology, batch_size: int, pulled: Sequence[NDArray[Any]], skip: int = 0
+    shard: str, topology: Topology, batch_size: int, pulled: Sequence[NDArray[Any]], skip: int = 0
 ) -> Spread:
     """`pulled` gives the rows of each batch, by worker. The first `skip` places are left out."""
-    together = pace(shard, cut)[0]
+    together = pace(shard, topology)[0]
     count = -(-max(map(len, pulled)) // together) * together
     rows = np.stack([np.pad(each, (0, count - len(each))) for each in pulled], axis=1)
     numbers = np.arange(1, count + 1)[:, None, None]
     if shard == CONTEXT:
-        held = rows.reshape(-1, cut.devices, cut.workers).transpose(0, 2, 1)
-        elements, starts = numbers.reshape(-1, 1, cut.devices), np.zeros_like(held)
+        held = rows.reshape(-1, topology.devices, topology.workers).transpose(0, 2, 1)
+        elements, starts = numbers.reshape(-1, 1, topology.devices), np.zeros_like(held)
     elif shard == "data":
-        held = split(split(rows[:, 0], cut.workers), cut.devices)
-        ends = np.cumsum(held.reshape(count, cut.workers * cut.devices), axis=1)
+        held = split(split(rows[:, 0], topology.workers), topology.devices)
+        ends = np.cumsum(held.reshape(count, topology.workers * topology.devices), axis=1)
         elements, starts = numbers, ends.reshape(held.shape) - held
     else:
         owned, firsts = _over_steps(rows, batch_size)
-        held = split(owned, cut.devices)
-        elements = np.repeat(numbers, cut.workers, axis=0)
+        held = split(owned, topology.devices)
+        elements = np.repeat(numbers, topology.workers, axis=0)
         starts = firsts[..., None] + np.cumsum(held, axis=-1) - held
     used = np.flatnonzero(held.any(axis=(1, 2)) & (np.arange(len(held)) >= skip))
     elements, starts = (np.where(held > 0, each, 0)[used] for each in (elements, starts))
-    return Spread(build_slices(elements, starts, held[used], cut.parts), np.append(used, len(held)))
+    return Spread(
+        build_slices(elements, starts, held[used], topology.num_microbatches),
+        np.append(used, len(held)),
+    )
 
 
 def _over_steps(rows: NDArray[Any], batch_size: int) -> tuple[NDArray[Any], NDArray[Any]]:

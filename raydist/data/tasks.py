@@ -25,9 +25,9 @@ class Handle(Protocol):
 
 
 class Tasks(Protocol):
-    """A runner of tasks: `lanes` of them at once, with `memory` bytes for their values."""
+    """A runner of tasks: `parallelism` of them at once, with `memory` bytes for their values."""
 
-    lanes: int
+    parallelism: int
     memory: int
 
     def put(self, value: object) -> Handle: ...
@@ -78,7 +78,7 @@ class _Local:
 class ThreadTasks:
     """`Tasks` in one thread. They run in order, so a task's inputs are ready when it starts."""
 
-    lanes = 1
+    parallelism = 1
 
     def __init__(self) -> None:
         self._pool = futures.ThreadPoolExecutor(1, "raydist-input")

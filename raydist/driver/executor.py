@@ -9,7 +9,7 @@ from raydist import checks
 from raydist.checkpoint import state as states
 from raydist.checkpoint.state import State
 from raydist.cluster.group import LocalPool, WorkerGroup, WorkerPool
-from raydist.cluster.request import Request
+from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
@@ -32,7 +32,11 @@ class Executor:
     """
 
     def __init__(
-        self, factory: ModelFactory, request: Request | None, params: object, recovery: Recovery
+        self,
+        factory: ModelFactory,
+        request: ResourceRequest | None,
+        params: object,
+        recovery: Recovery,
     ) -> None:
         self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
         self.datasets = DatasetCache()
@@ -134,7 +138,7 @@ class Executor:
             _check_alike(group.call(Worker.build, self.factory, example, training))
             model = group.call(Worker.dry_run, size not in self._checked_sizes)[0]
             self._checked_sizes.add(size)
-            for limit in model.limits:
+            for limit in model.inexact:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
             self._model, self._can_train = model, training
         elif not isinstance(example, str):
@@ -236,7 +240,7 @@ class Executor:
             pool.close()
 
 
-def start_pool(request: Request | None, recovery: Recovery) -> WorkerPool:
+def start_pool(request: ResourceRequest | None, recovery: Recovery) -> WorkerPool:
     if request is None:
         return LocalPool()
     from raydist.cluster.pool import ActorPool

@@ -52,7 +52,7 @@ class ColumnLoader:
     def __init__(self, dataset: ColumnDataset, record: Record, stall_secs: float | None) -> None:
         self._dataset, self._stall_secs, self.start = dataset, stall_secs, dataset.start
         features = [column.name for column in record.features]
-        self._schema = dataset.layout_for(record.classes, features)
+        self._schema = dataset.schema_for(record.classes, features)
         self.example: Shard | str = dataset.example(self._schema)
         self.classes = classes.of(self._schema)
         # A label may be names in one input and indices in another.
@@ -97,7 +97,7 @@ def opened(
     while loader is None:
         dataset = executor.datasets.get(input, record, open_dataset, training=training)
         executor.start()
-        dataset.recut(executor.topology())
+        dataset.set_topology(executor.topology())
         with _explaining(executor, input, dataset):
             loader = ColumnLoader(dataset, record, executor.recovery.stall_secs)
     with _explaining(executor, input, dataset):
@@ -163,21 +163,21 @@ def _open_dataset(
     """Workers start meanwhile, unless a mistake in the input would show sooner without them."""
     uses_ray = executor.request or sources.is_dataset(input)
     tasks = functools.cache(ray_tasks if uses_ray else ThreadTasks)
-    survey = sources.survey(input, tasks, known=known)
+    prepared = sources.prepare(input, tasks, known=known)
     if sources.is_lazy_dataset(input):
         executor.make_room_for_data(may_release=may_release, then_start=True)
-    elif survey.is_slow:
+    elif prepared.is_slow:
         executor.start()
     assert input.batch_size
     dataset = ColumnDataset(
         input,
-        survey.open(),
+        prepared.open(),
         tasks,
         batch_size=input.batch_size,
         seed=executor.factory.config.seed,
-        cut=executor.topology(as_requested=True),
+        topology=executor.topology(as_requested=True),
     )
-    return dataset, survey.stamp
+    return dataset, prepared.stamp
 
 
 def ray_tasks() -> Tasks:

@@ -9,7 +9,7 @@ from raydist.checkpoint.state import Checksums
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
-from raydist.driver import loaders, schedule, starting
+from raydist.driver import loaders, restore, schedule
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.context import DriverContext
 from raydist.driver.executor import Executor
@@ -48,7 +48,7 @@ class TrainingLoop:
 
     def __init__(self, executor: Executor, store: Store, saved: Saved | None, plan: Plan) -> None:
         self._executor, self._plan, self._called = executor, plan, time.monotonic()
-        self._first = saved.record if saved else starting.first_record()
+        self._first = saved.record if saved else restore.first_record()
         history = History(self._first.step, store.tail.rows)
         self._state = state = TrainState(self._first, history, plan.goal, bool(plan.validation))
         self._status = Status()
@@ -159,10 +159,10 @@ class TrainingLoop:
         )
         as_built = None
         if latest is None:
-            as_built = starting.start_afresh(executor, self._warm_start, hook_call(context))
+            as_built = restore.start_afresh(executor, self._warm_start, hook_call(context))
         elif self._has_begun or executor.holds != self._checkpointer.folder:
             logger.info("resuming from step %d", latest.record.step)
-            starting.restore(executor, latest)
+            restore.restore(executor, latest)
         executor.set_up(hook_call(context))
         executor.holds, executor.is_in_step = None, True
         if warning:

@@ -28,6 +28,7 @@ from raydist.driver.loaders import input_fn, ray_tasks
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, UserCode
 from raydist.serialization import Serialized
+from raydist.worker.worker import load_engine
 
 # What one call of a predictor takes, so that several can share even a small input.
 _BATCHES_IN_PART = 64
@@ -97,9 +98,11 @@ def _parts(
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if sources.is_dataset(input):
         return input.source, rows, (options, None)
-    source = sources.survey(input, functools.cache(ray_tasks), keep, known_by(record, input)).open()
-    for doubt in report.doubts(source):
-        executor.warn_once(doubt)
+    source = sources.prepare(
+        input, functools.cache(ray_tasks), keep, known_by(record, input)
+    ).open()
+    for warning in report.warnings(source):
+        executor.warn_once(warning)
     if source.pieces[0].in_driver:
         ((_, table),) = source.pieces[0].read([], None)
         return (
@@ -120,6 +123,7 @@ class _Predictor:
     def __init__(
         self, factory: Serialized, checkpoint: Sequence[Any], job: Serialized, keep: Sequence[str]
     ) -> None:
+        load_engine()
         from raydist.engine.model.build import rebuild
         from raydist.engine.serving import Predictor
 
@@ -144,13 +148,13 @@ class _Predictor:
         if self._parts:
             source = self._parts[table["id"][0].as_py()]
         else:
-            source = sources.survey(
+            source = sources.prepare(
                 dataclasses.replace(input, source=table), ThreadTasks, self._keep
             ).open()
         kept, done = self._kept(source), 0
-        dataset = local.feed_of(input, source, ThreadTasks(), self._factory.config.seed)
+        dataset = local.dataset_of(input, source, ThreadTasks(), self._factory.config.seed)
         try:
-            for shard in local.shards(dataset, dataclasses.replace(dataset.layout, targets=())):
+            for shard in local.shards(dataset, dataclasses.replace(dataset.schema, targets=())):
                 for predictions in _merged(self._predictor.predict(shard)):
                     result = _as_table(predictions)
                     for name in self._keep:

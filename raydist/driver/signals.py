@@ -70,7 +70,8 @@ class Signals:
             handler(self.pending, None)
         if self.pending != signal.SIGINT:
             raise SystemExit(128 + self.pending)
-        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+        ipython = sys.modules.get("IPython")
+        is_interactive = hasattr(sys, "ps1") or (ipython and ipython.get_ipython())
         raise KeyboardInterrupt if is_interactive else _Interrupt
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:

@@ -70,7 +70,7 @@ class Engine:
         steps = getattr(built.model, "steps_per_execution", None) or 1
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
-            limits=exactness.find(built) if check_exactness else (),
+            inexact=exactness.find(built) if check_exactness else (),
             inputs=build.describe_inputs(example.batch[0]),
             batch=build.describe_inputs(example.batch),
             features=example.columns,

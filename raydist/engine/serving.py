@@ -42,14 +42,14 @@ class Predictor:
 
     def predict(self, shard: Shard) -> Iterator[Predictions]:
         """For each batch of the shard."""
-        if shard.layout not in self._functions:
-            binding = self._stager.bind(shard.layout)
+        if shard.schema not in self._functions:
+            binding = self._stager.bind(shard.schema)
             binding.check(shard)
-            self._functions[shard.layout] = self._compiled(
+            self._functions[shard.schema] = self._compiled(
                 lambda packed, *span: self._columns(binding, packed, Span(*span)),
                 input_signature=[binding.signature, *[tf.TensorSpec((), tf.int32)] * 3],
             )
-        function = self._functions[shard.layout]
+        function = self._functions[shard.schema]
         (packed,) = self._stager.stage_shard(shard).rows.packed
         for span in map(Span, *whole_batches(shard.slices)):
             yield _as_arrays(function(packed, *map(tf.constant, span)), span.stop - span.start)

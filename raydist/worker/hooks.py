@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from raydist.errors import ConfigError
-from raydist.hooks.base import Hook
+from raydist.hooks.base import Context, overrides
 from raydist.messages import HookCall, HookInfo, HookReply, Metrics
 
 if TYPE_CHECKING:
@@ -43,6 +43,10 @@ class WorkerContext:
     def evaluate(self, input: object) -> Metrics:
         raise ConfigError("Only a hook on the driver can evaluate. Pass it to train(hooks=...).")
 
+    def __getattr__(self, name: str) -> NoReturn:
+        fix = " Pass the hook to train(hooks=...)." if name in vars(Context) else ""
+        raise AttributeError(f"The context of a hook on a worker has no {name!r}.{fix}")
+
 
 class WorkerHooks:
     """One worker's hooks and scaffold, which the driver calls between runs."""
@@ -58,7 +62,7 @@ class WorkerHooks:
         hooks = []
         for index, hook in enumerate(self._hooks):
             kind, chief_only = type(hook), index >= len(self._spec.hooks)
-            events = tuple(e for e in _EVENTS if getattr(kind, e) is not getattr(Hook, e))
+            events = tuple(e for e in _EVENTS if overrides(hook, e))
             every = hook.every_steps, hook.every_secs
             hooks.append(HookInfo(kind.__name__, chief_only, *every, events))
         names = "init_fn", "local_init_fn"

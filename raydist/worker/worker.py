@@ -74,7 +74,7 @@ class Worker:
     def devices(self) -> int:
         return self._replicas.local
 
-    def time_sum(self, size: int, times: int) -> float:
+    def time_all_reduce(self, size: int, times: int) -> float:
         """The seconds that an all-reduce of so many bytes takes."""
         from raydist.engine.comm import gradients
 
@@ -96,7 +96,7 @@ class Worker:
         return dataclasses.replace(info, hooks=hooks, scaffold=scaffold)
 
     def check_example(self, example: Shard) -> None:
-        self._engine.built.stager.bind(example.layout).check(example)
+        self._engine.built.stager.bind(example.schema).check(example)
 
     @property
     def phase(self) -> str:

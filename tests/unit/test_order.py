@@ -83,12 +83,12 @@ def dataset_of(pieces, batch_size, topology, *, reads=None, memory=1 << 30, **op
     ):
         input = raydist.Input(None, **options)
         return ColumnDataset(
-            input, source, lambda: tasks, batch_size=batch_size, seed=0, cut=topology
+            input, source, lambda: tasks, batch_size=batch_size, seed=0, topology=topology
         )
 
 
 def iterator_of(dataset, cursor=None, end_epoch=2):
-    return ColumnIterator(dataset, dataset.layout, cursor or dataset.start, end_epoch)
+    return ColumnIterator(dataset, dataset.schema, cursor or dataset.start, end_epoch)
 
 
 def by_worker(iterator, workers, end_epoch=2, steps_per_run=3):
@@ -148,7 +148,7 @@ def test_a_transforms_noise_is_new_each_epoch_and_the_same_on_any_cluster(
     pieces, size, topology, cpus
 ):
     dataset = dataset_of([10, *pieces], size, topology, transform=jitter)
-    dataset.tasks.lanes = cpus
+    dataset.tasks.parallelism = cpus
     found = list(batches(iterator_of(dataset), topology.workers))
     assert found == list(
         batches(iterator_of(dataset_of([10 + sum(pieces)], size, ONE, transform=jitter)), 1)

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import raydist
-from raydist.driver import starting
+from raydist.driver import restore
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.epochs import Epochs
 from raydist.messages import InputFn
@@ -187,7 +187,7 @@ def test_a_seeded_split_is_the_one_that_the_users_own_process_makes(global_seed,
 
     tf.random.set_seed(global_seed)
     assert passes(split, 0, 1, seed=3) == [list(split().as_numpy_iterator())] * 2
-    assert global_seed is not None or tf_compat.global_seed() == starting.DEFAULT_GLOBAL_SEED
+    assert global_seed is not None or tf_compat.global_seed() == restore.DEFAULT_GLOBAL_SEED
 
 
 def batches(rows):

@@ -22,7 +22,7 @@ _NEW_JOB = KnownSchema()
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class PreparedSource:
     """A source whose names have been checked, and the `stamp` of its files at that time.
 
     If it `is_slow`, `open` has all its rows to read.
@@ -52,12 +52,12 @@ def is_lazy_dataset(input: InputOptions) -> bool:
     return is_dataset(input) and not _is_a(input.source, "ray.data.dataset", "MaterializedDataset")
 
 
-def survey(
+def prepare(
     input: InputOptions,
     tasks: Callable[[], Tasks],
     keep: Sequence[str] = (),
     known: KnownSchema = _NEW_JOB,
-) -> Survey:
+) -> PreparedSource:
     """The pieces can also be asked for the `keep` columns, whatever their types.
 
     Readers are imported as needed, since every task's process imports this package.
@@ -65,9 +65,9 @@ def survey(
     if is_dataset(input):
         from raydist.data.sources import dataset
 
-        return Survey(dataset.prepare(input, tasks), is_lazy_dataset(input))
+        return PreparedSource(dataset.prepare(input, tasks), is_lazy_dataset(input))
     if is_in_memory(input):
-        return Survey(lambda: memory.open_memory(input, keep))
+        return PreparedSource(lambda: memory.open_memory(input, keep))
     if files := _files(input):
         from raydist.data.sources import formats, sequential
 
@@ -75,8 +75,10 @@ def survey(
         format, data_files = formats.classify(files, stated)
         request, reader = ReadRequest(input, format.name, data_files, keep, known), format.reader
         if isinstance(reader, type):
-            return Survey(sequential.prepare(request, reader(request), tasks), True, _stamp(files))
-        return Survey(lambda: reader(request), False, _stamp(files))
+            return PreparedSource(
+                sequential.prepare(request, reader(request), tasks), True, _stamp(files)
+            )
+        return PreparedSource(lambda: reader(request), False, _stamp(files))
     is_tf = hasattr(input.source, "element_spec")
     hint = " Wrap a tf.data.Dataset in a function that builds it." if is_tf else ""
     raise InputError(

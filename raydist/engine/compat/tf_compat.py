@@ -70,7 +70,7 @@ def seeded(seed: int) -> Iterator[None]:
         _set_seed(*before)
 
 
-class OwnSettings:
+class IsolatedSettings:
     """A global seed and determinism that hold only in `with` blocks, and last from one to the next."""
 
     def __init__(self) -> None:

@@ -72,10 +72,10 @@ class Stager:
 
     def stage_shard(self, shard: Shard) -> Staged:
         """Safe to call from another thread while a run computes."""
-        binding, notes = self.bind(shard.layout), set[str]()
+        binding, notes = self.bind(shard.schema), set[str]()
         to_device = self.config.prefetch_to_device
         packed = self.replicas.place(binding.pack(shard, notes), to_device=to_device)
-        staged = Staged(shard.layout, binding, packed, shard.slices)
+        staged = Staged(shard.schema, binding, packed, shard.slices)
         staged.notes |= notes
         return staged
 
@@ -85,7 +85,7 @@ class Stager:
         return Staged(pipeline.info.spec, pipeline.elements, packed, slices)
 
     def shard_example(self, shard: Shard) -> Example:
-        binding, rows = self.bind(shard.layout), len(shard.ids)
+        binding, rows = self.bind(shard.schema), len(shard.ids)
         binding.check(shard)
         packed = self.replicas.place(binding.pack(shard, set()), to_device=False)[0]
         batch = binding.batch(packed, Span(0, 0, rows))
