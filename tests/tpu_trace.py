@@ -46,7 +46,7 @@ if __name__ == "__main__":
     for name in sys.argv[2:]:
         case = models.CASES[name]
         trainer = raydist.Trainer(case.model_fn, f"{sys.argv[1]}/{name}")
-        trainer._executor._topology = lambda workers: raydist.data.sharding.Topology(workers, 2, 1)
+        trainer._executor.topology = lambda: raydist.data.sharding.Topology(1, 2, 1)
         try:
             trainer.train(case.input(), steps=1)
         except Traced as traced:

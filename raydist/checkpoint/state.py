@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from raydist.messages import Array as Array
+
 Arrays = dict[str, Array]
 Checksums = dict[str, tuple[int, ...]]
 """By variable, one for each of a worker's replicas."""

@@ -9,14 +9,12 @@ import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
-from numpy.typing import NDArray
-
 from raydist.data import split
 from raydist.data.dataset import ColumnDataset
 from raydist.data.order import Cursor
 from raydist.data.schema import Schema
 from raydist.data.tasks import Handle, wait_for
-from raydist.messages import COLD_SECS
+from raydist.messages import COLD_SECS, Array
 
 # What one task transforms, at most, so that several can work on one window.
 TRANSFORM_BYTES = 16 << 20
@@ -27,7 +25,7 @@ class RunInput:
     """The rows for one run: `len(sizes)` steps, from step `offset` of what `rows(rank)` names."""
 
     offset: int
-    sizes: NDArray[Any]
+    sizes: Array
     rows: Callable[[int], Any]
     batch_size: int
 
@@ -53,7 +51,7 @@ class _Span:
     """Consecutive steps, split into a shard for each worker."""
 
     key: str
-    sizes: NDArray[Any]
+    sizes: Array
     shards: Sequence[Handle]
 
 

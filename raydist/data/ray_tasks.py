@@ -106,6 +106,8 @@ def _checked(result: object) -> object:
 def _produce(producer: Produce) -> Iterator[object]:
     # TensorFlow, which parses TFRecords, would complain of each GPU that it doesn't find.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Nor need Keras, which comes with it, load what it only plots with.
+    os.environ["RAYDIST_LAZY_IMPORTS"] = "1"
     for value, summary in producer():
         yield _Packed(value)
         yield summary

@@ -16,7 +16,7 @@ Span = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """The division of a global batch: among workers, their replicas, and micro-batches (`parts`)."""
+    """The division of a global batch: among workers, their replicas, and micro-batches."""
 
     workers: int
     devices: int

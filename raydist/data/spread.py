@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from raydist.data.schema import Slices
 from raydist.data.sharding import Topology, build_slices, split
-from raydist.messages import CONTEXT
+from raydist.messages import CONTEXT, Array
 
 
 @dataclass(frozen=True)
@@ -22,7 +20,7 @@ class Spread:
     """
 
     slices: list[Slices]
-    places: NDArray[Any]
+    places: Array
 
 
 def pace(shard: str, topology: Topology) -> tuple[int, int]:
@@ -37,7 +35,7 @@ def pace(shard: str, topology: Topology) -> tuple[int, int]:
 
 
 def spread(
-    shard: str, topology: Topology, batch_size: int, pulled: Sequence[NDArray[Any]], skip: int = 0
+    shard: str, topology: Topology, batch_size: int, pulled: Sequence[Array], skip: int = 0
 ) -> Spread:
     """`pulled` gives the rows of each batch, by worker. The first `skip` places are left out."""
     together = pace(shard, topology)[0]
@@ -64,7 +62,7 @@ def spread(
     )
 
 
-def _over_steps(rows: NDArray[Any], batch_size: int) -> tuple[NDArray[Any], NDArray[Any]]:
+def _over_steps(rows: Array, batch_size: int) -> tuple[Array, Array]:
     """TensorFlow's rule: a worker's batch lasts as many steps as there are workers.
 
     Workers take the larger shares in turns, so that each step has `batch_size` rows in all.

@@ -99,10 +99,15 @@ class Executor:
         yield
         self.is_in_step = True
 
-    def topology(self, *, as_requested: bool = False) -> Topology:
-        if as_requested:
-            return self._topology(self.request.workers if self.request else 1)
-        return self._topology(len(self.group.workers))
+    def topology(self) -> Topology:
+        """That of the group, or before it starts that of the request."""
+        request = self.request or ResourceRequest(1, {})
+        workers, devices = request.workers, request.devices
+        if self._group:
+            workers = len(self._group.workers)
+        if self._group and request.accelerator == "TPU":
+            devices = self._group.call(Worker.devices)[0]
+        return Topology(workers, devices, self.factory.config.accumulate)
 
     def free_gpus(self) -> int:
         """For predictors. Returns how many each may take."""
@@ -226,12 +231,6 @@ class Executor:
     def close(self) -> None:
         self.datasets.clear()
         self._release()
-
-    def _topology(self, workers: int) -> Topology:
-        devices = self.request.devices if self.request else 1
-        if self._group and self.request and self.request.accelerator == "TPU":
-            devices = self._group.call(Worker.devices)[0]
-        return Topology(workers, devices, self.factory.config.accumulate)
 
     def _release(self) -> None:
         self.replace()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -31,18 +32,6 @@ class _WorkerHook(Hook):
         super().__init__(every_steps=info.every_steps, every_secs=info.every_secs)
         self._index, self.info, self._executor, self._on_write = index, info, executor, on_write
 
-    def begin(self, context: Context) -> None:
-        self._send(context, "begin")
-
-    def before_run(self, context: Context) -> None:
-        self._send(context, "before_run")
-
-    def after_run(self, context: Context) -> None:
-        self._send(context, "after_run")
-
-    def end(self, context: Context) -> None:
-        self._send(context, "end")
-
     def _send(self, context: Context, event: str) -> None:
         # A worker has to know that a hook has begun, to end it after an error.
         if event not in self.info.events and not (event == "begin" and "end" in self.info.events):
@@ -56,6 +45,11 @@ class _WorkerHook(Hook):
             context.save()
         if any(reply.writes for reply in replies):
             self._on_write()
+
+    begin = functools.partialmethod(_send, event="begin")
+    before_run = functools.partialmethod(_send, event="before_run")
+    after_run = functools.partialmethod(_send, event="after_run")
+    end = functools.partialmethod(_send, event="end")
 
 
 class HookSet:

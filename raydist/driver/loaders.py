@@ -175,7 +175,7 @@ def _open_dataset(
         tasks,
         batch_size=input.batch_size,
         seed=executor.factory.config.seed,
-        topology=executor.topology(as_requested=True),
+        topology=executor.topology(),
     )
     return dataset, prepared.stamp
 

@@ -39,7 +39,7 @@ class PipelineLoader:
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
         found: list[PipelineInfo] = group.call(Worker.open_pipeline, self._name, source)
-        self._info = info = found[0]
+        info = found[0]
         for rank, other in enumerate(found):
             if other != info:
                 raise InputError(

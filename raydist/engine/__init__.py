@@ -15,7 +15,7 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Otherwise a driver or an input task would take all the memory of a GPU that a worker needs.
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-# `worker.load_engine` sets it, in a process that is raydist's and not the user's.
+# It is set only in processes that Ray starts for raydist, never in the user's.
 _is_lazy = os.environ.pop("RAYDIST_LAZY_IMPORTS", None)
 
 # The import makes a million objects that all stay. Looking for garbage among them adds a second.
