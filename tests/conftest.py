@@ -16,6 +16,7 @@ import atexit
 import gc
 import logging
 import os
+import runpy
 import shutil
 import sys
 import tempfile
@@ -160,3 +161,15 @@ def leaves_nothing():
     reserved, pids = reservations(), actors()
     yield
     eventually(lambda: reservations() == reserved and actors() <= pids)
+
+
+@pytest.fixture
+def job(make_trainer, monkeypatch, capsys, tmp_path):
+    """Runs an example's `main` here, on the shared workers, and returns what it printed."""
+
+    def call(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, "--model-dir", str(tmp_path), *flags])
+        runpy.run_path(str(TESTS.parent / "jobs" / name))["main"]()
+        return capsys.readouterr().out
+
+    return call

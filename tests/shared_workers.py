@@ -46,10 +46,17 @@ class Loan:
     """The `WorkerPool` that a Trainer gets."""
 
     def __init__(self, pool, request):
-        self.start = lambda most: pool.get(request)
+        self._pool, self._request = pool, request
+
+    def start(self, most):
+        workers = self._wanted(most)
+        return self._pool.get(dataclasses.replace(self._request, workers=workers))
 
     def tend(self, group, most):
-        return None
+        return "the group grows" if self._wanted(most) > len(group.workers) else None
+
+    def _wanted(self, most):
+        return min(most or self._request.workers, self._request.workers)
 
     def close(self):
         pass

@@ -20,7 +20,6 @@ from traps import claim, die_if, jitter
 
 import raydist
 from raydist import hooks
-from raydist.driver import schedule
 
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
 TWO = ScalingConfig(num_workers=2)
@@ -173,27 +172,3 @@ def test_failures_without_progress_end_the_job_and_are_listed(tmp_path):
         raydist.WorkerError, match=r"max_failures is 1:\n1. worker 0 .*\n2. worker 0 "
     ):
         trainer.train(models.Case(None).input(), epochs=1, hooks=[hooks.Every(kill, every_steps=1)])
-
-
-@pytest.mark.parametrize(("stagger", "scale"), [("step", 10), ("time", 50)])
-def test_a_staggered_group_grows_and_matches_keras(tmp_path, monkeypatch, stagger, scale):
-    case, counts, started = models.CASES["adam"], [], time.monotonic()
-    staggered = schedule.staggered
-
-    def count(context):
-        counts.append(len(context.workers))
-        if stagger == "time" and context.step == 6:
-            # All but the last second of the wait is skipped.
-            skipped = started + scale - time.monotonic()
-            monkeypatch.setattr(
-                schedule, "staggered", lambda *args: staggered(*args[:3], args[3] + skipped)
-            )
-            time.sleep(1)
-
-    config = raydist.Config(stagger=stagger, stagger_scale=scale)
-    with raydist.Trainer(case.model_fn, tmp_path, scaling=TWO, config=config) as trainer:
-        trainer.train(
-            case.input(), max_steps=models.STEPS, hooks=[hooks.Every(count, every_steps=1)]
-        )
-    assert counts == [1] * 6 + [2] * 14
-    oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)

@@ -21,43 +21,37 @@ def test_digits_reaches_95_percent_with_no_noise(tmp_path):
     assert lines[-1].startswith("raydist: step 660/660, epoch 30, loss ")
 
 
-# Started first, Ray has no spare CPUs, and the workers take both.
-ON_TWO_CPUS = 'ray.init(address="local", num_cpus=2, include_dashboard=False)'
-
-
-def test_lazy_datasets_run_on_a_cluster_that_the_workers_fill(tmp_path):
-    body = f"""
-    {ON_TWO_CPUS}
-    def lazy(rows):
-        dataset = ray.data.range(rows).map_batches(lambda b: {{"x": b["id"] / rows, "y": b["id"] / rows}})
-        return raydist.Input(dataset, label="y", batch_size=8)
-
-    with raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)) as trainer:
-        print("steps", trainer.train(lazy(40), epochs=2).step)
-        print("rows", trainer.evaluate(lazy(21))["rows"])
-    """
-    assert re.search(r"steps 10\n(.*\n)*rows 21\n", run(command(tmp_path, body), tmp_path).stdout)
-
-
-def test_ctrl_c_saves_the_job_and_ends_it_as_usual(tmp_path):
+def test_lazy_datasets_run_on_a_full_cluster_and_ctrl_c_saves_the_job(tmp_path):
     body = """
     import signal
     # As in a terminal. Tests that a shell runs in the background inherit an ignored SIGINT.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    hook = raydist.hooks.Every(lambda context: print(context.step, context.workers[0].pid, flush=True))
-    raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2)).train(data, hooks=[hook])
+    # Started first, Ray has no spare CPUs, and the workers take both.
+    ray.init(address="local", num_cpus=2, include_dashboard=False)
+
+    def lazy(rows):
+        dataset = ray.data.range(rows).map_batches(lambda b: {"x": b["id"] / rows, "y": b["id"] / rows})
+        return raydist.Input(dataset, label="y", batch_size=8)
+
+    trainer = raydist.Trainer(model_fn, "job", scaling=ScalingConfig(num_workers=2))
+    print("@", trainer.train(lazy(40), epochs=2).step, trainer.evaluate(lazy(21))["rows"])
+    hook = raydist.hooks.Every(lambda context: print("@", context.step, context.workers[0].pid, flush=True))
+    trainer.train(data, hooks=[hook])
     """
     options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command(tmp_path, body), **options) as driver:
         try:
-            lines = [driver.stdout.readline() for _ in range(20)]
+            said = (line.split()[1:] for line in driver.stdout if line.startswith("@ "))
+            lines = [next(said) for _ in range(20)]
             # A terminal sends Ctrl-C to the whole group of processes.
             os.killpg(driver.pid, signal.SIGINT)
-            lines += driver.communicate(timeout=60)[0].splitlines()
+            lines += said
+            driver.wait(60)
         finally:
             driver.kill()
-    step, pid = map(int, lines[-1].split())
-    assert (driver.returncode, Store(tmp_path / "job").steps()) == (130, [step])
+    assert lines[0] == ["10", "21"]
+    step, pid = map(int, lines[-1])
+    assert (driver.returncode, Store(tmp_path / "job").steps()) == (130, [10, step])
     eventually(lambda: is_gone(pid))
 
 

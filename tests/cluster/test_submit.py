@@ -17,6 +17,8 @@ import psutil
 import pytest
 from processes import PRELUDE, ROOT, eventually, free_ports
 
+import raydist
+
 pytestmark = [pytest.mark.timeout(200)]
 
 # Ray's real autoscaler, whose provider starts nodes as local processes.
@@ -147,8 +149,13 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
 
     def status():
-        output = head.shell("raydist status --json ~/raydist/runs/digits").communicate()[0]
-        return json.loads(output) if output.startswith("{") else {"step": 0}
+        return json.loads(
+            head.shell("raydist status --json ~/raydist/runs/digits").communicate()[0]
+        )
+
+    def has_begun():
+        """Asking `raydist status` again and again would take a core from the job."""
+        return raydist.hooks.status.read(str(head.home / "raydist/runs/digits")).get("step")
 
     def exported():
         url = f"http://127.0.0.1:{head.ports['metrics-export-port']}"
@@ -158,7 +165,8 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
 
     first = head.shell(line, tmp_path)
     name = read_until(first, r"raysubmit_\w+")[0]
-    eventually(lambda: status()["step"] > 0, 90)
+    eventually(has_begun, 90)
+    assert status()["step"] > 0
     wanted = {"step", "loss", "rows_per_second", "input_wait_seconds", "restarts"}
     eventually(lambda: exported() == wanted)
     assert head.shell(f"ray job stop {name}").wait() == 0

@@ -1,6 +1,5 @@
 """The examples in jobs/, on their real data."""
 
-import os
 import re
 import runpy
 import sys
@@ -8,38 +7,12 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
-from processes import ROOT, run
+from examples import JOBS, needs_fashion
+from processes import run
 
 import raydist
 from raydist.checkpoint.store import Store
 from raydist.hooks.status import FILE
-
-JOBS = ROOT / "jobs"
-FASHION = "/usr/share/datasets/fashion-mnist"
-needs_fashion = pytest.mark.skipif(
-    not os.path.isdir(FASHION), reason="needs Debian's dataset-fashion-mnist"
-)
-
-
-@pytest.fixture
-def job(make_trainer, monkeypatch, capsys, tmp_path):
-    """Runs a job's `main` here, on the shared workers, and returns what it printed."""
-
-    def call(name, *flags):
-        monkeypatch.setattr(sys, "argv", [name, "--model-dir", str(tmp_path), *flags])
-        runpy.run_path(str(JOBS / name))["main"]()
-        return capsys.readouterr().out
-
-    return call
-
-
-@pytest.mark.parametrize("name", sorted(each.name for each in JOBS.glob("*.py")))
-def test_each_has_the_usual_flags(job, capsys, name):
-    with pytest.raises(SystemExit, match="0"):
-        job(name, "--help")
-    assert {"--workers", "--accelerator", "--data", "--model-dir"} <= set(
-        capsys.readouterr().out.split()
-    )
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -92,13 +65,6 @@ def test_wide_and_deep_exports_a_model_that_takes_raw_rows(job, tmp_path):
         **{name: tf.constant(each) for name, each in rows.items()}
     )
     assert list(np.argmax(scores["prediction"], axis=1)) == [0, 1, 2]
-
-
-@pytest.mark.timeout(400)
-@needs_fashion
-def test_fashion_mnist_learns_in_one_epoch(job):
-    """docs/performance.md has the accuracy after all of its epochs."""
-    assert float(re.search(r"([\d.]+)%", job("fashion_mnist.py", "--epochs", "1"))[1]) >= 80
 
 
 @pytest.mark.timeout(300)

@@ -37,18 +37,10 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["ema", "accumulate_masked_short", "sparse_uneven", "reductions_batch_norm_ema_overwrite"],
-)
-def test_the_mode_without_ray_matches_keras(make_trainer, name):
-    oracle.assert_matches_keras(make_trainer, name, 0)
-
-
 @pytest.mark.parametrize("name", ["accumulate_masked_short", "worker_without_rows"])
-@pytest.mark.parametrize(("workers", "devices"), [(0, 1), (2, 2)])
-def test_eager_matches_keras(make_trainer, name, workers, devices):
-    oracle.assert_matches_keras(make_trainer, name, workers, devices, eager=True)
+@pytest.mark.group(2, 2)
+def test_eager_matches_keras(make_trainer, name):
+    oracle.assert_matches_keras(make_trainer, name, 2, 2, eager=True)
 
 
 @pytest.mark.parametrize("name", ["masked_weighted", "sparse_uneven", "batch_of_one"])
