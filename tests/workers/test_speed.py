@@ -35,10 +35,10 @@ class BytesSent(raydist.Hook):
         self.path = path
 
     def begin(self, context):
-        self.before = context._engine.net.replicas.ring.sent
+        self.before = context._engine.built.replicas.comm.ring.sent
 
     def end(self, context):
-        self.path.write_text(str(context._engine.net.replicas.ring.sent - self.before))
+        self.path.write_text(str(context._engine.built.replicas.comm.ring.sent - self.before))
 
 
 @pytest.mark.core
