@@ -97,8 +97,8 @@ class Ring:
         size = _PIECE_BYTES // sent.itemsize
         for at in range(0, longest, size):
             piece, self._turn = slice(at, at + size), (self._turn + 1) % len(self._shared[0])
-            writer, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
-            writer[: len(sent[piece])] = sent[piece]
+            outbox, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
+            outbox[: len(sent[piece])] = sent[piece]
             self._out.sendall(b".")
             if not self._in.recv(1):
                 raise ConnectionResetError("a neighbour has gone")
@@ -141,8 +141,8 @@ class Ring:
             if os.pread(file.fileno(), len(secret), 0) == secret:
                 boxes.append(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
         if self.sum(np.array(len(boxes))) == 2 * self._count:
-            writer, inbox = (np.frombuffer(box, np.uint8) for box in boxes)
-            self._shared = writer.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
+            outbox, inbox = (np.frombuffer(box, np.uint8) for box in boxes)
+            self._shared = outbox.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
         if descriptor >= 0:
             os.close(descriptor)
 

@@ -39,7 +39,7 @@ class FeatureConverter:
 
     @property
     def stored(self) -> str:
-        """A lone column keeps its splits type until it is in the graph, which keeps images small."""
+        """A lone column keeps its own type until it is in the graph, which keeps images small."""
         return self.columns[0].dtype if len(self.columns) == 1 else self.dtype
 
     def signature(self) -> Nest:
@@ -86,7 +86,7 @@ class FeatureConverter:
         return tf.cast(tf.constant(pad, self.stored), self.dtype)
 
     def join(self, features: Mapping[str, Tensor]) -> Tensor:
-        """From the tensors that `plain` converters give for its columns, or for a list its splits."""
+        """From the tensors that `plain` converters give for its columns, or for a list its own."""
         values = [tf.cast(features[column.name], self.dtype) for column in self.columns]
         if self.form != DENSE:
             return values[0]
