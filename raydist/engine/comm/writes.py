@@ -1,7 +1,6 @@
 """Where TensorFlow's distributed variables would not keep their meaning across workers."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,12 +14,7 @@ from raydist.engine.types import Array, Function, Tensor, Variable
 from raydist.messages import Write
 
 
-@functools.cache
-def install() -> None:
-    tf_compat.patch_mirrored_writes(_write_in_replica)
-
-
-def _write_in_replica(
+def write_in_replica(
     original: Function, variable: Variable, update: Function, value: Tensor, **options: Any
 ) -> Variable:
     """ONLY_FIRST_REPLICA is the job's first replica, and a replica with no rows has no say."""

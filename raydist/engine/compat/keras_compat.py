@@ -1,4 +1,4 @@
-"""Every private name and patch of Keras."""
+"""Every private name and patch of Keras. A lasting patch is cached, so it is made once."""
 
 import collections
 import contextlib
@@ -34,6 +34,7 @@ apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
 
 
+@functools.cache
 def patch_loss_reduction(reduce: Function, is_active: Callable[[], object]) -> None:
     """While `is_active()`, every `Loss` is reduced by `reduce`: Keras has no hook for its divisor.
 
@@ -48,6 +49,7 @@ def patch_loss_reduction(reduce: Function, is_active: Callable[[], object]) -> N
     patch(loss_module, "unscale_loss_for_distribution", if_active(lambda _, value: value))
 
 
+@functools.cache
 def patch_metric_updates(compiled: Function, mean: Function) -> None:
     """Keras gives row weights only to `weighted_metrics`, and counts each call of a `Mean` as 1."""
     patch(compile_utils.MetricsList, "update_state", compiled)
@@ -61,6 +63,7 @@ def patch_output_loss_trackers(model: KerasModel, update: Function) -> None:
             patch(tracker, "update_state", update)
 
 
+@functools.cache
 def patch_embedding_call(call: Function) -> None:
     """Keras reads the whole table before it gathers."""
     patch(keras.layers.Embedding, "call", call)

@@ -1,6 +1,7 @@
 """Every private name and patch of TensorFlow, but for those of `tf.data`."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -111,6 +112,7 @@ def all_reduce(strategy: Strategy, value: Tensor) -> Tensor:
     return strategy.extended._replica_ctx_all_reduce(tf.distribute.ReduceOp.SUM, value)
 
 
+@functools.cache
 def patch_mirrored_writes(write: Function) -> None:
     """TensorFlow aggregates a write in a replica over one worker's replicas, rows or no rows."""
     patch(values, "_on_write_update_replica", write)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.staging import FindExample, Stager
 from raydist.engine.model import build, lookups
 from raydist.engine.model.metrics import MetricSet
@@ -35,8 +35,8 @@ class BuiltModel:
         self.factory, self.replicas = factory, replicas
         self.config = config = factory.config
         self.num_microbatches = config.accumulate
-        writes.install()
-        lookups.install()
+        tf_compat.patch_mirrored_writes(writes.write_in_replica)
+        keras_compat.patch_embedding_call(lookups.look_up)
         with build.building(factory), replicas.scope(), keras_compat.allowing_xla():
             self.resolved = resolved = ResolvedSpec(factory.model_fn())
             self.model = resolved.model

@@ -4,24 +4,16 @@ Keras reads the whole table before it gathers. Once a variable has had a sparse 
 makes each such read a copy.
 """
 
-import functools
-
 import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies
 from raydist.engine.comm.communicator import current
-from raydist.engine.compat import keras_compat
 from raydist.engine.model import loss
 from raydist.engine.types import Function, Layer, Tensor
 
 
-@functools.cache
-def install() -> None:
-    keras_compat.patch_embedding_call(_look_up)
-
-
-def _look_up(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
+def look_up(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
     in_step = loss.current_microbatch() and isinstance(inputs, tf.Tensor)
     table = layer.embeddings if in_step else None
     if not (isinstance(table, keras.Variable) and isinstance(table.value, tf.Variable)):

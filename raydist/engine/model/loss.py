@@ -7,7 +7,6 @@ it is so too. The model's `compute_loss` therefore runs as written, overridden o
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -85,7 +84,7 @@ def reported(loss: Tensor, microbatch: Microbatch) -> Tensor:
 
 @contextlib.contextmanager
 def computing(microbatch: Microbatch) -> Iterator[None]:
-    _install()
+    keras_compat.patch_loss_reduction(_reduce, current_microbatch)
     _current.microbatch = microbatch
     try:
         yield
@@ -111,11 +110,6 @@ def replayer(totals: Sequence[Tensor]) -> Total:
 
 def current_microbatch() -> Microbatch | None:
     return getattr(_current, "microbatch", None)
-
-
-@functools.cache
-def _install() -> None:
-    keras_compat.patch_loss_reduction(_reduce, current_microbatch)
 
 
 def _reduce(

@@ -1,6 +1,5 @@
 """A model's metrics. Each replica updates its own copy, and a run ends by reducing them."""
 
-import functools
 from collections.abc import Sequence
 
 import keras
@@ -23,7 +22,7 @@ class MetricSet:
         self, resolved: ResolvedSpec, variables: Sequence[Variable], replicas: Replicas
     ) -> None:
         self._resolved, self._variables, self._replicas = resolved, variables, replicas
-        _install()
+        keras_compat.patch_metric_updates(_update_unpadded, _update_by_share)
         if resolved.is_compiled:
             keras_compat.patch_output_loss_trackers(resolved.model, _update_by_rows)
 
@@ -85,11 +84,6 @@ class MetricSet:
         if variable.aggregation == "mean":
             return value / self._replicas.count
         return value if self._replicas.first + index == 0 else tf.zeros_like(value)
-
-
-@functools.cache
-def _install() -> None:
-    keras_compat.patch_metric_updates(_update_unpadded, _update_by_share)
 
 
 def _update_by_rows(update: Function, values: Tensor, sample_weight: Tensor = None) -> object:
