@@ -1,10 +1,8 @@
 """A worker's input, and the one place that tells shards of columns from an `input_fn`'s pipeline."""
 
-import contextlib
-from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from raydist.data.schema import Shard, Slices
 from raydist.data.tasks import Handle
@@ -14,6 +12,8 @@ if TYPE_CHECKING:
     from raydist.engine.inputs.pipeline import Pipeline
     from raydist.engine.inputs.staging import Example, Staged, Stager
     from raydist.engine.types import Nest
+
+T = TypeVar("T")
 
 RunRows = dict[str, Handle | None] | tuple[str, Slices]
 """Shards by key, or a pipeline's name and how to slice what was last pulled from it."""
@@ -53,8 +53,7 @@ class Prefetcher:
             key: self.staged.get(training, {}).get(key) or self._thread.submit(fetch, handle)
             for key, handle in rows.items()
         }
-        with self._waiting():
-            return next(iter(staged.values())).result()
+        return self._result(next(iter(staged.values())))
 
     def start(self, name: str, epoch: int, skip: int, count: int) -> None:
         if name in self._pulling:
@@ -65,15 +64,13 @@ class Prefetcher:
         self._pulling[name].set_result(self.pipelines[name].pull(count))
 
     def pull(self, name: str, next_count: int) -> Pulled:
-        with self._waiting():
-            self._pulled[name], pulled = self._pulling[name].result()
+        self._pulled[name], pulled = self._result(self._pulling[name])
         self._pulling[name] = self._thread.submit(self.pipelines[name].pull, next_count)
         return pulled
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
+    def _result(self, future: Future[T]) -> T:
         self.is_waiting = True
         try:
-            yield
+            return future.result()
         finally:
             self.is_waiting = False

@@ -1,12 +1,11 @@
 """`Worker`: an engine, its input and its hooks, behind the calls that the driver makes."""
 
-import contextlib
 import dataclasses
 import functools
 import os
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from raydist.checkpoint import warm
@@ -34,7 +33,6 @@ from raydist.worker.inputs import RunRows as RunRows
 if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
     from raydist.engine.engine import Engine
-    from raydist.engine.state.model_state import ModelState
 
 
 def load_engine() -> None:
@@ -135,8 +133,8 @@ class Worker:
 
     def restore(self, state: State, hook_states: Sequence[Sequence[object]]) -> list[str]:
         """Returns what the user should know about changes to `model_fn`."""
-        with self._assigning() as model_state:
-            notes = model_state.restore(state)
+        notes = self._engine.state.restore(state)
+        self._engine.refresh()
         self._hooks.set_states(hook_states)
         return notes
 
@@ -145,21 +143,21 @@ class Worker:
         return self._engine.state.state_dict(keys)
 
     def load_state_dict(self, values: Arrays) -> None:
-        with self._assigning() as model_state:
-            model_state.load_state_dict(values)
+        self._engine.state.load_state_dict(values)
+        self._engine.refresh()
 
     def load_weights(self, state: State, slots: Literal["none", "averages", "all"]) -> None:
         """The weights of `state`, and some of its optimizers' `slots`."""
-        with self._assigning() as model_state:
-            model_state.load_weights(state, slots)
+        self._engine.state.load_weights(state, slots)
+        self._engine.refresh()
 
     def get_variable(self, name: str) -> ReplicaValues:
         """By the name that hooks use."""
         return self._engine.state.get(name)
 
     def set_variable(self, name: str, value: object) -> None:
-        with self._assigning() as model_state:
-            model_state.set(name, value)
+        self._engine.state.set(name, value)
+        self._engine.refresh()
 
     def learning_rates(self) -> dict[str, float]:
         return self._engine.state.learning_rates()
@@ -168,24 +166,24 @@ class Worker:
         return self._engine.state.checksums()
 
     def restart_optimizers(self, before: Checksums) -> None:
-        with self._assigning() as model_state:
-            model_state.restart_optimizers(before)
+        self._engine.state.restart_optimizers(before)
+        self._engine.refresh()
 
     def warm_start_targets(self) -> dict[str, warm.Wanted]:
         return self._engine.state.warm_start_targets()
 
     def repeat_writes(self, writes: Sequence[Write]) -> None:
-        with self._assigning() as model_state:
-            model_state.repeat(writes)
+        self._engine.state.repeat(writes)
+        self._engine.refresh()
 
     def begin_evaluation(self, state: State | None) -> None:
-        with self._assigning() as model_state:
-            model_state.begin_evaluation(state)
+        self._engine.state.begin_evaluation(state)
+        self._engine.refresh()
 
     def end_evaluation(self) -> None:
         self._inputs.staged.pop(False, None)
-        with self._assigning() as model_state:
-            model_state.end_evaluation()
+        self._engine.state.end_evaluation()
+        self._engine.refresh()
 
     def call_hook(self, call: HookCall) -> HookReply:
         return self._hooks.call(call)
@@ -208,8 +206,3 @@ class Worker:
         from raydist.engine import export
 
         return export.per_replica(factory, record, state, signatures.value, self._replicas)
-
-    @contextlib.contextmanager
-    def _assigning(self) -> Iterator["ModelState"]:
-        yield self._engine.state
-        self._engine.refresh()
