@@ -1,7 +1,7 @@
 """A job's state as plain data, free of TensorFlow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,13 +31,9 @@ class State:
 
     def for_use(self) -> "State":
         """Only what it takes to evaluate or predict: weights are averaged, as after Keras's `fit`."""
+        averaged = {name: self.groups["optimizer"][slot] for name, slot in self.averages.items()}
         groups = {
-            group: {
-                name: self.groups["optimizer"][self.averages[name]]
-                if name in self.averages
-                else raw
-                for name, raw in self.groups[group].items()
-            }
+            group: {name: averaged.get(name, raw) for name, raw in self.groups[group].items()}
             for group in ("model", "state")
         }
         return State(groups, {}, self.about)
@@ -64,12 +60,7 @@ class ReplicaValues:
 def joined(by_worker: Sequence[Sequence[ReplicaValues]]) -> list[ReplicaValues]:
     """All replicas' copies of each variable."""
     return [
-        ReplicaValues(
-            each[0].group,
-            each[0].name,
-            each[0].aggregation,
-            np.concatenate([one.values for one in each]),
-        )
+        replace(each[0], values=np.concatenate([one.values for one in each]))
         for each in zip(*by_worker, strict=True)
     ]
 

@@ -5,13 +5,12 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from raydist.messages import Array as Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -35,8 +35,7 @@ def build_slices(
 
     An empty micro-batch points at its replica's start, where the caller has seen to a stand-in row.
     """
-    sizes = split(held, num_microbatches)
-    firsts = starts[..., None] + np.where(sizes > 0, np.cumsum(sizes, axis=-1) - sizes, 0)
+    firsts, sizes = subdivide(starts, held, num_microbatches)
     elements = np.broadcast_to(elements, held.shape)
     elements, firsts, sizes = (array.astype(np.int32) for array in (elements, firsts, sizes))
     totals, short = held.sum(axis=(1, 2)).astype(np.int32), (sizes == 0).any(axis=(1, 2, 3))
@@ -46,10 +45,10 @@ def build_slices(
     ]
 
 
-def replica_rows(starts: Array, owned: Array, devices: int) -> tuple[Array, Array]:
-    """Each replica's start and rows, from each worker's. An empty one starts where its worker does."""
-    held = split(owned, devices)
-    return starts[..., None] + np.where(held > 0, np.cumsum(held, axis=-1) - held, 0), held
+def subdivide(starts: Array, rows: Array, ways: int) -> tuple[Array, Array]:
+    """Each part's start and rows, from each whole's. An empty part starts where its whole does."""
+    sizes = split(rows, ways)
+    return starts[..., None] + np.where(sizes > 0, np.cumsum(sizes, axis=-1) - sizes, 0), sizes
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,7 @@ def split_for_workers(
     # A worker with no row in a batch holds the batch's first row as a stand-in.
     kept = np.maximum(owned, 1)
     sources = np.where(owned > 0, places, places[:, :1])
-    starts, held = sharding.replica_rows(np.cumsum(kept, axis=0) - kept, owned, topology.devices)
+    starts, held = sharding.subdivide(np.cumsum(kept, axis=0) - kept, owned, topology.devices)
     steps = np.arange(len(owned))[:, None, None]
     shards = []
     for worker, slices in enumerate(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from raydist.data.schema import Slices
-from raydist.data.sharding import Topology, build_slices, split
+from raydist.data.sharding import Topology, build_slices, split, subdivide
 from raydist.messages import CONTEXT, Array
 
 
@@ -25,13 +25,9 @@ class Spread:
 
 def pace(shard: str, topology: Topology) -> tuple[int, int]:
     """So many batches of each worker make so many steps."""
-    return (
-        (topology.devices, 1)
-        if shard == CONTEXT
-        else (1, 1)
-        if shard == "data"
-        else (1, topology.workers)
-    )
+    if shard == CONTEXT:
+        return topology.devices, 1
+    return (1, 1) if shard == "data" else (1, topology.workers)
 
 
 def spread(
@@ -51,9 +47,8 @@ def spread(
         elements, starts = numbers, ends.reshape(held.shape) - held
     else:
         owned, firsts = _over_steps(rows, batch_size)
-        held = split(owned, topology.devices)
+        starts, held = subdivide(firsts, owned, topology.devices)
         elements = np.repeat(numbers, topology.workers, axis=0)
-        starts = firsts[..., None] + np.cumsum(held, axis=-1) - held
     used = np.flatnonzero(held.any(axis=(1, 2)) & (np.arange(len(held)) >= skip))
     elements, starts = (np.where(held > 0, each, 0)[used] for each in (elements, starts))
     return Spread(
