@@ -17,7 +17,7 @@ from raydist.engine.model import build
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
 from raydist.engine.serving import Predictor
-from raydist.engine.types import Function, Tensor, TfFunction
+from raydist.engine.types import Function, TfFunction
 from raydist.errors import ConfigError, ModelError
 from raydist.log import logger
 from raydist.messages import ModelFactory
@@ -75,18 +75,14 @@ def write_saved_model(
     # Keras's own name for calling the model on its inputs, which `TFSMLayer` looks for.
     is_plain = resolved.model is not None and not resolved.is_custom
     if is_plain and record.inputs and "serve" not in functions:
-        specs = keras.tree.map_structure(_spec, build.symbolic(record.inputs))
-        if all(isinstance(spec, tf.TensorSpec) for spec in keras.tree.flatten(specs)):
-            model = resolved.model
+        model, given = resolved.model, build.symbolic(record.inputs)
+        if not any(x.ragged or x.sparse for x in keras.tree.flatten(given)):
+            specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
             archive.add_endpoint(
                 "serve", lambda inputs: keras_compat.call(model, inputs, training=False), [specs]
             )
     options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
     archive.write_out(folder, options, verbose=False)
-
-
-def _spec(tensor: Tensor) -> tf.TensorSpec | None:
-    return None if tensor.ragged or tensor.sparse else tf.TensorSpec(tensor.shape, tensor.dtype)
 
 
 def _function(

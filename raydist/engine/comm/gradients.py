@@ -1,6 +1,6 @@
 """The fused all-reduce of gradients, the dense ones in a few buffers, and sums of gradients."""
 
-import time
+import timeit
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -144,9 +144,5 @@ def time_all_reduce(replicas: Replicas, size: int, times: int) -> float:
     def total(_: int) -> Tensor:
         return all_reduce(replicas.comm, [tf.ones(size // 4)])[0][0]
 
-    compiled, seconds = tf.function(lambda: replicas.run(total), autograph=False), []
-    for _ in range(times):
-        started = time.perf_counter()
-        compiled()[0].numpy()
-        seconds.append(time.perf_counter() - started)
-    return min(seconds)
+    compiled = tf.function(lambda: replicas.run(total), autograph=False)
+    return min(timeit.repeat(lambda: compiled()[0].numpy(), repeat=times, number=1))

@@ -45,7 +45,6 @@ class Binding(BatchReader):
         self._schema, self._custom, self._side_by_side = schema, custom, side_by_side
         self._mismatch: InputError | None = None
         self._names = output_names(model)
-        self._inputs = None
         with self._tolerating():
             self._inputs = self._match_inputs(model)
         self._outputs = [self._match_output(model, target) for target in schema.targets]

@@ -117,14 +117,11 @@ class Epochs:
     @contextlib.contextmanager
     def _rewinding(self) -> Iterator[None]:
         """Afterwards they stand where they stood, since another input may be drawing from them."""
-        before = [(rng, generators.get_state(rng)) for rng, _ in self._outside.values()]
-        for generator, state in self._outside.values():
-            generators.set_state(generator, state)
-        try:
-            yield
-        finally:
-            for generator, state in before:
+        with contextlib.ExitStack() as stack:
+            for generator, state in self._outside.values():
+                stack.callback(generators.set_state, generator, generators.get_state(generator))
                 generators.set_state(generator, state)
+            yield
 
 
 def first_epoch(source: InputFn) -> Dataset:

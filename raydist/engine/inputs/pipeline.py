@@ -119,7 +119,12 @@ class Pipeline:
         dataset = self._dataset(epoch=0, pipeline=0)
         batch_size = 1 if takes_context else _batch_size(dataset)
         self.elements = Elements(dataset.element_spec)
-        shard = self._context_shard() if takes_context else self._choose_shard(dataset)
+        if takes_context and source.shard not in ("auto", "off"):
+            raise ConfigError(
+                f"An input_fn that takes a context shards for itself, so shard={source.shard!r} "
+                "would shard its data twice. Leave shard out."
+            )
+        shard = CONTEXT if takes_context else self._choose_shard(dataset)
         self.sample = next(iter(dataset), None)
         if self.sample is None or not rows_in(self.sample):
             raise InputError(
@@ -158,11 +163,8 @@ class Pipeline:
     def _fingerprint(self, packed: Sequence[Nest]) -> int:
         """Of the labels, which random augmentation leaves alone."""
         spec = self.elements.spec
-        has_labels = isinstance(spec, tuple) and len(spec) > 1
-        if self.info.shard != "data" or self._workers == 1 or not has_labels:
-            return 0
-        at = len(_leaves(spec[0]))
-        if at == len(packed):
+        at = len(_leaves(spec[0])) if isinstance(spec, tuple) else len(packed)
+        if self.info.shard != "data" or self._workers == 1 or at == len(packed):
             return 0
         values, offsets, _ = packed[at]
         labels = values.numpy()[int(offsets[1]) :]
@@ -170,14 +172,6 @@ class Pipeline:
 
     def _dataset(self, epoch: int, pipeline: int) -> Dataset:
         return self._epochs.dataset(epoch, _Context(self._workers, pipeline, self._replicas.count))
-
-    def _context_shard(self) -> str:
-        if self._source.shard not in ("auto", "off"):
-            raise ConfigError(
-                f"An input_fn that takes a context shards for itself, so shard={self._source.shard!r} "
-                "would shard its data twice. Leave shard out."
-            )
-        return CONTEXT
 
     def _choose_shard(self, dataset: Dataset) -> str:
         shard = self._source.shard
