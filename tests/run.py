@@ -3,6 +3,7 @@
 Only one of them starts Ray. It reports as it goes, and each of the others when it ends.
 """
 
+import contextlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -30,4 +31,6 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.exit(main())
+    sys.exit(130)

@@ -38,7 +38,7 @@ def seen(make_trainer, input_fn, workers=2, *, shard="auto", **options):
 @pytest.mark.parametrize(
     ("shard", "files", "steps"),
     [
-        ("data", 2, PAIRS),
+        pytest.param("data", 2, PAIRS, marks=pytest.mark.core),
         ("off", 2, [[row, row] for row in range(8)]),
         ("file", 2, [[0, 4], [1, 5], [2, 6], [3, 7]]),
         ("auto", 2, [[0, 4], [1, 5], [2, 6], [3, 7]]),
@@ -84,7 +84,7 @@ def test_with_a_context_data_is_not_sharded_twice(make_trainer):
     assert probes.steps_seen(result) == [[0, 1, 2, 3], [4, 5, 6]]
 
 
-@pytest.mark.parametrize("kind", [pytest.param("data", marks=pytest.mark.core), "file", "context"])
+@pytest.mark.parametrize("kind", ["data", "file", "context"])
 def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind):
     folder = numbered(tmp_path / "data", range(3), range(3, 103))
 
