@@ -26,6 +26,7 @@ class Record:
         classes: By output, the labels in the order of their indices.
         hooks: Each hook's state.
         pins: Steps whose checkpoints must stay, by who needs them.
+        new_pins: The names that were pinned to this very save. A step may be saved again.
         best: The metric, mode and value of the step that is pinned as "best".
         finished: Whether `train` ended here, by itself.
         global_seed: TensorFlow's in the process that began the job. With it, an `input_fn`'s
@@ -47,6 +48,7 @@ class Record:
     classes: dict[str, list[Any]] = field(default_factory=dict)
     hooks: dict[str, Any] = field(default_factory=dict)
     pins: dict[str, int] = field(default_factory=dict)
+    new_pins: list[str] = field(default_factory=list)
     best: dict[str, Any] = field(default_factory=dict)
     finished: bool = False
     global_seed: int | None = None

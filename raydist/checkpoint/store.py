@@ -147,16 +147,18 @@ class Store:
         return self._newest(lambda folder: format.read_record(self.filesystem, folder), None)
 
     def find(self, checkpoint: Any) -> Saved:
-        """The checkpoint that a user named by step, path, `Checkpoint` or "best", or the newest."""
+        """The checkpoint that a user named by step, path, `Checkpoint` or pin, or the newest."""
         self.flush()
         if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
             return load(checkpoint.filesystem, checkpoint.path)
+        if isinstance(checkpoint, str) and "/" not in checkpoint:
+            is_path = checkpoint != "best" and os.path.exists(checkpoint)
+            if not is_path and checkpoint in (pins := (self.newest_record() or Record()).pins):
+                return self.pinned(checkpoint, pins[checkpoint])
         if checkpoint == "best":
-            checkpoint = (self.newest_record() or Record()).pins.get("best")
-            if checkpoint is None:
-                raise CheckpointError(
-                    f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
-                )
+            raise CheckpointError(
+                f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
+            )
         if isinstance(checkpoint, str | os.PathLike):
             return load(*paths.resolve(paths.lasting(checkpoint, may_come_along=True)))
         try:
@@ -174,6 +176,19 @@ class Store:
         raise CheckpointError(
             f"{self.model_dir} has no checkpoint. Train first, or check the path."
         )
+
+    def pinned(self, name: str, step: int) -> Saved:
+        """The save that took this name. A later one of the same step may have other weights."""
+        self.flush()
+        for folder, its_step in reversed(self._folders().items()):
+            # What is wrong with one that can't be read is for `find` to report.
+            with contextlib.suppress(OSError, format.Damaged):
+                if (
+                    its_step == step
+                    and name in format.read_record(self.filesystem, folder).new_pins
+                ):
+                    return load(self.filesystem, folder)
+        return self.find(step)
 
     def _beside_newest(self, read: Callable[[pyarrow.fs.FileSystem, str], T]) -> list[T] | None:
         """Reads a file of the newest checkpoint that is not known to be damaged."""

@@ -67,8 +67,8 @@ class WorkerActor:
                 self.load()
                 self._reserved.close()
                 args = (*args, self._listener)
-            opened = [each.open() if isinstance(each, Serialized) else each for each in args]
-            result = getattr(self._worker, method)(*opened, **kwargs)
+            named = {name: _opened(value) for name, value in kwargs.items()}
+            result = getattr(self._worker, method)(*map(_opened, args), **named)
             self._has_joined = True
             return result
         except Exception as error:
@@ -82,3 +82,7 @@ class WorkerActor:
             config.rank if config else 0,
             config.addresses if config else (),
         )
+
+
+def _opened(argument: object) -> object:
+    return argument.open() if isinstance(argument, Serialized) else argument

@@ -4,7 +4,7 @@ import abc
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from raydist.messages import HookCall, RunRequest, RunResult, WorkerInfo
 from raydist.worker.worker import RunRows, Worker
@@ -41,18 +41,6 @@ class WorkerGroup(abc.ABC):
     def close(self) -> None: ...
 
 
-class WorkerPool(Protocol):
-    """The resources that one group after another runs on."""
-
-    def start(self, most: int | None) -> WorkerGroup:
-        """A group on as much as is there, with at most so many workers."""
-
-    def tend(self, group: WorkerGroup, most: int | None) -> str | None:
-        """Call it between runs. Returns why the group should be replaced, if it should."""
-
-    def close(self) -> None: ...
-
-
 class LocalGroup(WorkerGroup):
     """One worker in this process. Exceptions and breakpoints work as in any other code."""
 
@@ -78,16 +66,3 @@ class LocalGroup(WorkerGroup):
 
     def close(self) -> None:
         self._worker = Worker()
-
-
-class LocalPool:
-    """The `WorkerPool` of a Trainer with no workers."""
-
-    def start(self, most: int | None) -> WorkerGroup:
-        return LocalGroup()
-
-    def tend(self, group: WorkerGroup, most: int | None) -> str | None:
-        return None
-
-    def close(self) -> None:
-        """It holds nothing."""

@@ -32,7 +32,7 @@ class _Process:
 
 
 class ActorPool:
-    """The `WorkerPool` of Ray actors. Their bundles hold the resources, so a spare takes none."""
+    """The resources that one group after another runs on. Bundles hold them, so a spare takes none."""
 
     def __init__(self, request: ResourceRequest, recovery: Recovery) -> None:
         runtime.connect()
@@ -51,6 +51,7 @@ class ActorPool:
         )
 
     def start(self, most: int | None) -> WorkerGroup:
+        """A group on as much as is there, with at most so many workers."""
         self._in_use = bundles = self._reservation.wait()[:most]
         self._drop_lost_spares()
         logger.info("starting %d worker%s", len(bundles), "s" * (len(bundles) > 1))
@@ -63,6 +64,7 @@ class ActorPool:
         )
 
     def tend(self, group: WorkerGroup, most: int | None) -> str | None:
+        """Between runs: refills the spares, and returns why the group should be replaced, if so."""
         wanted = min(most or self._request.workers, self._request.workers)
         is_fixed = self._request.least == self._request.workers
         if not self._is_time() and not (is_fixed and wanted > len(self._in_use)):

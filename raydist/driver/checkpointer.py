@@ -39,7 +39,7 @@ class Checkpointer:
 
     Attributes:
         latest: What the job would go on from after a failure.
-        pins: As in `Record`. They go into each snapshot.
+        pins: As in `Record`, and so are `new_pins`, which wait for the next save.
         is_changed: Whether a hook has changed the state since it was last saved.
     """
 
@@ -59,6 +59,7 @@ class Checkpointer:
         self._first_folder = saved.folder if saved else None
         self._save_wanted = self._snapshot_wanted = self.is_changed = False
         self.store, self.pins = store, dict(self._saved.pins)
+        self.new_pins: list[str] = []
         self.latest = Snapshot(saved.record, saved.state, store.tail.rows) if saved else None
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         self.trigger = schedule.Trigger(
@@ -83,6 +84,11 @@ class Checkpointer:
 
     def mark_changed(self) -> None:
         self.is_changed = True
+
+    def pin(self, name: str, step: int) -> None:
+        self.pins[name] = step
+        self.new_pins.append(name)
+        self._save_wanted = self.is_changed = True
 
     def after_run(self, step: int) -> None:
         """Raises if a save has failed in the background."""
@@ -113,7 +119,7 @@ class Checkpointer:
         snapshot = self._take(record)
         with self._lock, self._times.spending("checkpoints"):
             self._write(snapshot)
-            self.is_changed = False
+            self.is_changed, self.new_pins = False, []
 
     def wait(self) -> None:
         """Until the last save is whole."""
@@ -143,8 +149,10 @@ class Checkpointer:
 
     def roll_back(self) -> Record | None:
         """Forgets what came after the newest snapshot, and returns that one's record."""
-        self._save_wanted = False
-        self.pins = dict(self.latest.record.pins) if self.latest else {}
+        record = self.latest.record if self.latest else self._saved
+        self.pins = dict(record.pins)
+        self.new_pins = [] if record is self._saved else list(record.new_pins)
+        self._save_wanted = bool(self.new_pins)
         self.restore_hooks()
         return self.latest.record if self.latest else None
 
@@ -158,7 +166,7 @@ class Checkpointer:
         hooks, arrays = self._hooks.get_states(on_workers)
         self._snapshot_wanted = False
         self.latest = Snapshot(
-            replace(record, hooks=hooks, pins=dict(self.pins)),
+            replace(record, hooks=hooks, pins=dict(self.pins), new_pins=list(self.new_pins)),
             replace(state, groups={**state.groups, "hooks": arrays}),
             self._rows(),
         )

@@ -35,7 +35,7 @@ class DriverContext(Context):
         check: Callable[[], None],
     ) -> None:
         self._state, self._executor, self._checkpointer = state, executor, checkpointer
-        self._check = check
+        self._check, self._is_lent = check, False
         self._model: CallbackModel | None = None
 
     @property
@@ -73,7 +73,7 @@ class DriverContext(Context):
 
     @property
     def learning_rates(self) -> Mapping[str, float]:
-        return self._state.last_run.result.rates if self._state.last_run else {}
+        return dict(self._state.last_run.result.rates) if self._state.last_run else {}
 
     @property
     def rows(self) -> int:
@@ -105,7 +105,7 @@ class DriverContext(Context):
 
     @property
     def is_finished(self) -> bool:
-        return self._state.record.finished
+        return self._state.is_finished
 
     def stop(self) -> None:
         self._state.stop_at = schedule.first(self.step, self._state.stop_at)
@@ -123,14 +123,12 @@ class DriverContext(Context):
 
     def keep_checkpoint(self, name: str) -> None:
         checks.instance("name", name, str, "string")
-        self._checkpointer.pins[name] = self.step
-        self._checkpointer.mark_changed()
-        self.save()
+        self._checkpointer.pin(name, self.step)
 
     def load_checkpoint(self, name: str) -> bool:
         step = self._checkpointer.pins.get(name)
-        if step not in (None, self.step):
-            state = self._checkpointer.store.find(step).state
+        if step is not None and name not in self._checkpointer.new_pins:
+            state = self._checkpointer.store.pinned(name, step).state
             self._executor.require_in_step("load weights").call(
                 Worker.load_weights, state, "averages"
             )
@@ -160,10 +158,16 @@ class DriverContext(Context):
     def model(self) -> Iterator[Any]:
         from raydist.engine.callback_model import CallbackModel
 
+        if self._is_lent:
+            raise ConfigError("context.model() is in use already. Use the model of that block.")
         executor, state = self._executor, self._live_state("copy the model")
         self._model = self._model or CallbackModel(executor.factory, executor.model, state)
         self._model.load(state, executor.group.call(Worker.learning_rates)[0])
-        yield self._model.model
+        self._is_lent = True
+        try:
+            yield self._model.model
+        finally:
+            self._is_lent = False
         weights, rates = self._model.changes()
         if weights:
             executor.group.call(Worker.load_weights, weights, "none")

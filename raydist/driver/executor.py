@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from raydist import checks
 from raydist.checkpoint import state as states
 from raydist.checkpoint.state import State
-from raydist.cluster.group import LocalPool, WorkerGroup, WorkerPool
+from raydist.cluster.group import LocalGroup, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.schema import Shard
@@ -20,6 +21,9 @@ from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
 from raydist.worker.worker import RunRows, Worker
+
+if TYPE_CHECKING:
+    from raydist.cluster.pool import ActorPool
 
 
 class Executor:
@@ -42,7 +46,7 @@ class Executor:
         self.datasets = DatasetCache()
         self.holds: str | None = None
         self.max_workers: int | None = None
-        self._pool: WorkerPool | None = None
+        self._pool: ActorPool | None = None
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
         self._logged: set[str] = set()
@@ -64,7 +68,8 @@ class Executor:
         """Starts workers, unless there are some."""
         if self._group is None:
             self._pool = self._pool or start_pool(self.request, self.recovery)
-            self._group, self._stragglers = self._pool.start(self.max_workers), Stragglers()
+            self._group = self._pool.start(self.max_workers) if self._pool else LocalGroup()
+            self._stragglers = Stragglers()
         return self._group
 
     @contextlib.contextmanager
@@ -239,9 +244,9 @@ class Executor:
             pool.close()
 
 
-def start_pool(request: ResourceRequest | None, recovery: Recovery) -> WorkerPool:
+def start_pool(request: ResourceRequest | None, recovery: Recovery) -> "ActorPool | None":
     if request is None:
-        return LocalPool()
+        return None
     from raydist.cluster.pool import ActorPool
 
     return ActorPool(request, recovery)

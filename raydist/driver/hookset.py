@@ -11,7 +11,7 @@ from raydist.checkpoint import plain
 from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
-from raydist.hooks.base import Context, Hook, SaveListener, overrides
+from raydist.hooks.base import Context, Hook, SaveListener
 from raydist.messages import HookCall, HookInfo, WorkerInfo
 
 if TYPE_CHECKING:
@@ -65,11 +65,12 @@ class HookSet:
         return any(hook.has_stopped_job() for hook in self._hooks)
 
     def have_last_work(self) -> bool:
-        return any(overrides(hook, "before_last_save") for hook in self._hooks)
+        return any(hook.has_last_work() for hook in self._hooks)
 
-    def before_job(self, context: Context) -> None:
+    def call(self, event: Callable[[Hook, Context], None], context: Context) -> None:
+        """For an event that only hooks on the driver get."""
         for hook in self._hooks:
-            hook.before_job(context)
+            getattr(hook, event.__name__)(context)
 
     def begin_on_workers(
         self, context: Context, executor: Executor, on_write: Callable[[], None]
@@ -91,15 +92,14 @@ class HookSet:
 
     def due_steps(self, step: int) -> list[int | None]:
         asked = [hook.next_due_step(step) for hook in self._hooks]
-        return [*asked, *(trigger.next_step(step) for _, trigger in self._timed())]
+        return [
+            *(due for due in asked if due and due > step),
+            *(trigger.next_step(step) for _, trigger in self._timed()),
+        ]
 
     def before_run(self, context: Context) -> None:
         for hook in (*self._on_workers, *self._hooks):
             hook.before_run(context)
-
-    def after_evaluation(self, context: Context) -> None:
-        for hook in self._hooks:
-            hook.after_evaluation(context)
 
     def after_run(self, context: Context) -> None:
         step = context.step
@@ -115,10 +115,6 @@ class HookSet:
         for listener in self._listeners:
             if listener.after_save(context, checkpoint):
                 context.stop()
-
-    def before_last_save(self, context: Context) -> None:
-        for hook in self._hooks:
-            hook.before_last_save(context)
 
     def end_on_workers(self, context: Context) -> None:
         for hook in reversed(self._on_workers):
@@ -138,10 +134,6 @@ class HookSet:
             with contextlib.ExitStack() as stack:
                 for hook in self._begun:
                     stack.callback(hook.end, context)
-
-    def after_job(self, context: Context) -> None:
-        for hook in self._hooks:
-            hook.after_job(context)
 
     def get_states(
         self, on_workers: Sequence[Sequence[object]]

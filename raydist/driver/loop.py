@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from raydist.checkpoint.state import Checksums
+from raydist.checkpoint.state import Arrays, Checksums
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
-from raydist.driver import loaders, restore, schedule
+from raydist.driver import loaders, restore, schedule, warm_start
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.context import DriverContext
 from raydist.driver.executor import Executor
@@ -20,7 +20,6 @@ from raydist.driver.runner import Runner
 from raydist.driver.signals import Signals
 from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation, new_best
-from raydist.driver.warm_start import WarmStarter
 from raydist.errors import ConfigError, WorkerLostError
 from raydist.hooks import best
 from raydist.hooks.base import Hook, SaveListener
@@ -58,15 +57,16 @@ class TrainingLoop:
         )
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
-        self._warm_start = WarmStarter(plan.warm_start)
+        self._warm_weights: Arrays = {}
         self._has_begun = False
 
     def run(self) -> Result:
         hooks, context, checkpointer = self._hooks, self._context, self._checkpointer
-        hooks.before_job(context)
+        hooks.call(Hook.before_job, context)
         checkpointer.restore_hooks()
         if hooks.have_stopped_job():
             context.stop()
+        # A job that was cut off after its last step still has its last evaluation or export to do.
         owes_finish = self._first.step and not self._first.finished and self._has_last_work()
         if (reason := self._stop_reason()) and not owes_finish:
             logger.info(
@@ -74,31 +74,34 @@ class TrainingLoop:
                 context.step,
                 reason,
             )
+            self._state.is_finished = self._first.finished
             self._status.correct(context)
             return self._result()
         with self._signals, self._status.recording(context), self._saving_on_error():
-            if not checkpointer.latest:
-                self._warm_start.read()
+            if self._plan.warm_start and not checkpointer.latest:
+                self._warm_weights = warm_start.read(self._plan.warm_start)
             with hooks.ending(context):
                 with_recovery(self._executor, self._train, self._roll_back)
             self._maybe_save()
             checkpointer.wait()
             self._signals.check()
+        hooks.call(Hook.after_job, context)
+        self._maybe_save()
+        checkpointer.wait()
         self._executor.holds = None if checkpointer.is_changed else checkpointer.folder
-        hooks.after_job(context)
         return self._result()
 
     def _train(self) -> None:
         """From the newest snapshot to the end. After a lost worker it is called again."""
         state, hooks, context = self._state, self._hooks, self._context
-        while True:
+        while True:  # Again for a resized group, or to read a column as text.
             with self._open_input() as loader:
                 with state.times.spending("start"):
                     runner = self._start_workers(loader)
                 while not self._stop_reason() and not (change := self._group_change()):
                     hooks.before_run(context)
                     self._maybe_save()
-                    if self._stop_reason():
+                    if self._stop_reason():  # A hook may have asked for either.
                         break
                     with self._executor.stepping("train"):
                         state.advance(runner.run(state.record.step, self._due_steps()))
@@ -107,7 +110,7 @@ class TrainingLoop:
                     self._keep_if_best()
                     hooks.after_run(context)
                     self._checkpointer.after_run(state.record.step)
-                    if not self._stop_reason():
+                    if not self._stop_reason():  # The last save is `_finish`'s.
                         self._maybe_save()
                         self._checkpointer.maybe_snapshot(state.record)
                 if self._stop_reason():
@@ -159,7 +162,11 @@ class TrainingLoop:
         )
         as_built = None
         if latest is None:
-            as_built = restore.start_afresh(executor, self._warm_start, hook_call(context))
+            as_built = restore.agree_on_first_state(executor)
+            if self._plan.warm_start:
+                warm_start.apply(self._plan.warm_start, self._warm_weights, executor.group)
+            if "init_fn" in model.scaffold:
+                executor.call_hook(hook_call(context, event="init_fn"), chief_only=True)
         elif self._has_begun or executor.holds != self._checkpointer.folder:
             logger.info("resuming from step %d", latest.record.step)
             restore.restore(executor, latest)
@@ -190,8 +197,7 @@ class TrainingLoop:
         if as_built is not None and self._checkpointer.latest is None:
             self._executor.group.call(Worker.restart_optimizers, as_built)
         self._checkpointer.snapshot(self._state.record)
-        self._warm_start.release()
-        self._has_begun = True
+        self._has_begun, self._warm_weights = True, {}
 
     def _due_steps(self) -> list[int | None]:
         """The coming steps at which a run has to end."""
@@ -212,12 +218,16 @@ class TrainingLoop:
             self._state.record, scores=scores, scored_at=self._state.record.step
         )
         self._state.history.note(scores)
-        self._hooks.after_evaluation(self._context)
+        self._hooks.call(Hook.after_evaluation, self._context)
 
     def _keep_if_best(self) -> None:
         if found := new_best(self._state.record, self._plan.policy):
             self._state.record = replace(self._state.record, best=found)
             self._context.keep_checkpoint("best")
+
+    def _save(self) -> None:
+        self._checkpointer.request_save()
+        self._maybe_save()
 
     def _maybe_save(self) -> None:
         if self._checkpointer.take_request(self._state.record):
@@ -235,8 +245,7 @@ class TrainingLoop:
 
     def _end_group(self, change: str | None) -> None:
         # The wait for other nodes may be long, so the step is also stored.
-        self._checkpointer.request_save()
-        self._maybe_save()
+        self._save()
         self._checkpointer.snapshot(self._state.record)
         self._hooks.end_on_workers(self._context)
         logger.info("%s: the workers are replaced at step %d", change, self._context.step)
@@ -247,19 +256,26 @@ class TrainingLoop:
         state.history.note(state.record.metrics)
         if not self._signals.pending:
             if self._has_last_work():
+                self._save_pinned()
                 checkpointer.snapshot(state.record)
             if self._plan.validation and not state.record.is_scored:
                 self._validate()
                 self._keep_if_best()
-            self._hooks.before_last_save(self._context)
+                self._save_pinned()
+            self._hooks.call(Hook.before_last_save, self._context)
             state.record = replace(state.record, finished=True)
-        elif state.goal_reached() and not self._has_last_work():
+        elif state.goal_reached() and not self._has_last_work():  # The signal cut nothing short.
             state.record = replace(state.record, finished=True)
-        checkpointer.request_save()
-        self._maybe_save()
+        self._save()
         checkpointer.mark_finished(state.record)
         checkpointer.wait()
         self._hooks.end_on_workers(self._context)
+        state.is_finished = state.record.finished
+
+    def _save_pinned(self) -> None:
+        """A step that is to be kept is saved as it is, before a hook can put other weights back."""
+        if self._checkpointer.new_pins and self._hooks.have_last_work():
+            self._maybe_save()
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:

@@ -1,6 +1,5 @@
 """Gives new workers their first state: a fresh job's, or a snapshot's."""
 
-import dataclasses
 import sys
 
 from raydist.checkpoint import plain
@@ -9,8 +8,6 @@ from raydist.checkpoint.state import Checksums
 from raydist.driver import hookset
 from raydist.driver.checkpointer import Snapshot
 from raydist.driver.executor import Executor
-from raydist.driver.warm_start import WarmStarter
-from raydist.messages import HookCall
 from raydist.worker.worker import Worker
 
 # What TensorFlow takes for the global seed if none is set.
@@ -33,7 +30,7 @@ def restore(executor: Executor, snapshot: Snapshot) -> None:
         executor.warn_once(note)
 
 
-def start_afresh(executor: Executor, warm_start: WarmStarter, call: HookCall) -> Checksums:
+def agree_on_first_state(executor: Executor) -> Checksums:
     """Returns the chief's checksums as `model_fn` left them, for `restart_optimizers`."""
     group = executor.group
     chiefs, *others = group.call(Worker.checksums)
@@ -43,7 +40,4 @@ def start_afresh(executor: Executor, warm_start: WarmStarter, call: HookCall) ->
     )
     if has_local or any(checksums != chiefs for checksums in others):
         group.call(Worker.load_weights, executor.snapshot(check=False)[0], "all")
-    warm_start.apply(group)
-    if "init_fn" in executor.model.scaffold:
-        executor.call_hook(dataclasses.replace(call, event="init_fn"), chief_only=True)
     return chiefs[0]

@@ -20,6 +20,7 @@ class TrainState:
         rows: How many this call has computed.
         last_step: Where the goal is reached, if that can be known.
         stop_at: The step at which a hook asked to stop. It outlasts a failure.
+        is_finished: Whether the record is finished, and its save is whole.
         failures: The step and the cause of each.
     """
 
@@ -33,6 +34,7 @@ class TrainState:
     rows: int = 0
     last_step: int | None = None
     stop_at: int | None = None
+    is_finished: bool = False
     failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
     def advance(self, run: Run) -> None:

@@ -16,40 +16,25 @@ from raydist.log import logger
 from raydist.worker.worker import Worker
 
 
-class WarmStarter:
-    """A warm start's weights, held from before workers start until the first snapshot has them."""
-
-    def __init__(self, start: WarmStart | None) -> None:
-        self._start = start
-        self._source: Arrays = {}
-
-    def read(self) -> None:
-        self._source = _read(self._start) if self._start else {}
-
-    def release(self) -> None:
-        self._source = {}
-
-    def apply(self, group: WorkerGroup) -> None:
-        if self._start is None:
-            return
-        wanted = group.call_on([0], Worker.warm_start_targets)[0]
-        found = warm.match(self._start, wanted, self._source)
-        loaded = {wanted[name].key: array for name, array in found.values.items()}
-        group.call(Worker.load_state_dict, loaded)
-        logger.info(
-            "warm start loaded %d of %d variables: %s",
-            len(loaded),
-            len(wanted),
-            checks.listed(found.values),
-        )
-        if found.passed_over:
-            reasons = [f"{name} ({why})" for name, why in found.passed_over.items()]
-            is_meant = set(found.passed_over.values()) == {"not included"}
-            say = logger.info if is_meant else logger.warning
-            say("warm start did not load: %s", checks.listed(reasons, 30))
+def apply(start: WarmStart, source: Arrays, group: WorkerGroup) -> None:
+    wanted = group.call_on([0], Worker.warm_start_targets)[0]
+    found = warm.match(start, wanted, source)
+    loaded = {wanted[name].key: array for name, array in found.values.items()}
+    group.call(Worker.load_state_dict, loaded)
+    logger.info(
+        "warm start loaded %d of %d variables: %s",
+        len(loaded),
+        len(wanted),
+        checks.listed(found.values),
+    )
+    if found.passed_over:
+        reasons = [f"{name} ({why})" for name, why in found.passed_over.items()]
+        is_meant = set(found.passed_over.values()) == {"not included"}
+        say = logger.info if is_meant else logger.warning
+        say("warm start did not load: %s", checks.listed(reasons, 30))
 
 
-def _read(start: WarmStart) -> Arrays:
+def read(start: WarmStart) -> Arrays:
     """On the driver, so that no worker needs to reach the source."""
     source = start.source
     if hasattr(source, "filesystem"):

@@ -36,7 +36,6 @@ class Engine:
         if factory.config.deterministic:
             tf.config.experimental.enable_op_determinism()
         self.built = built = BuiltModel(factory, replicas, find_example, training)
-        self.net = built
         self._training = training
         self._updater = Updater(built)
         self._loops: dict[Hashable, Loop] = {}

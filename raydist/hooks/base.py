@@ -133,7 +133,7 @@ class Context(Protocol):
         """As `Trainer.export`, with the live weights."""
 
     def snapshot(self) -> None:
-        """Makes this the step that a failure goes back to, once the other hooks have been called."""
+        """In `after_run`: makes this the step that a failure goes back to."""
 
     def wait_for_saves(self) -> None:
         """Returns when the saves that have begun are whole."""
@@ -177,7 +177,7 @@ class Hook:
         """Called when training ends, also after an error, if `begin` was."""
 
     def get_state(self) -> Any:
-        """What checkpoints hold for this hook: numbers, text, NumPy arrays, lists and dicts."""
+        """What checkpoints hold for this hook: numbers, text, NumPy arrays, lists, dicts by text."""
 
     def set_state(self, state: Any) -> None:
         """Called with what `get_state` gave, before `begin` and when a failure undoes steps."""
@@ -192,7 +192,7 @@ class Hook:
         return False
 
     def next_due_step(self, step: int) -> int | None:
-        """A step after `step` at which a run must end and `after_run` be called."""
+        """A step after `step` at which a run must end and `after_run` be called. It only answers."""
         return None
 
     def after_evaluation(self, context: Context) -> None:
@@ -200,6 +200,10 @@ class Hook:
 
     def before_last_save(self, context: Context) -> None:
         """Called when training ends by itself. A job that is cut off first calls it when rerun."""
+
+    def has_last_work(self) -> bool:
+        """Whether `before_last_save` is worth starting workers for, in such a job."""
+        return overrides(self, "before_last_save")
 
     def after_job(self, context: Context) -> None:
         """Called last, if training has ended with no error and the last save is whole."""
@@ -219,6 +223,24 @@ class SaveListener:
 
     def end(self, context: Context) -> None:
         """Called when training ends, also after an error, if `begin` was."""
+
+
+class Logger(Hook):
+    """A hook whose `after_run` is also due after each evaluation, whatever its cadence."""
+
+    _evaluated_at = 0
+
+    def before_job(self, context: Context) -> None:
+        self._evaluated_at = 0
+
+    def after_evaluation(self, context: Context) -> None:
+        self._evaluated_at = context.step
+
+    def next_due_step(self, step: int) -> int | None:
+        return self._evaluated_at if self._evaluated_at == step + 1 else None
+
+    def has_last_work(self) -> bool:
+        return False
 
 
 def overrides(hook: Hook, method: str) -> bool:

@@ -83,12 +83,14 @@ class KerasCallbacks(Hook):
             for callback in self._callbacks:
                 callback.on_test_begin({})
                 callback.on_test_end(scores)
+            self._note_stop(context)
         if context.ends_epoch:
             self._send(context, self._callbacks, "on_epoch_end", state["epoch"], dict(context.logs))
             # So that a failure doesn't have the epoch logged twice.
             context.snapshot()
 
     def before_last_save(self, context: Context) -> None:
+        self._model.stop_training = self._state["stopped"]
         self._send(context, self._callbacks, "on_train_end", dict(context.logs))
         self._has_ended = True
 
@@ -125,7 +127,6 @@ class KerasCallbacks(Hook):
 
     def _put_back(self) -> None:
         if self._fresh is not None:
-            self._model.stop_training = False
             for callback, fresh, (_, own) in zip(
                 self._callbacks, self._fresh, self._state["own"], strict=False
             ):
@@ -136,14 +137,16 @@ class KerasCallbacks(Hook):
 
     def _send(self, context: Context, callbacks: list[Any], event: str, *args: Any) -> None:
         if callbacks:
-            # Another of these hooks may have stopped the job, and they share the model.
-            was_stopped = self._model.stop_training
             with context.model():
                 for callback in callbacks:
                     self._call(callback, event, *args)
-            if self._model.stop_training and not was_stopped:
-                self._state["stopped"] = True
-                context.stop()
+            self._note_stop(context)
+
+    def _note_stop(self, context: Context) -> None:
+        """The flag is cleared, since all hooks share the model."""
+        if self._model.stop_training:
+            self._model.stop_training, self._state["stopped"] = False, True
+            context.stop()
 
     def _call(self, callback: Any, event: str, *args: Any) -> None:
         try:

@@ -26,9 +26,10 @@ class Exporter(Hook):
         self._path = paths.lasting(checks.path("path", path))
         self._signatures, self._keep = signatures, checks.optional_whole("keep", keep)
         self._steps: list[int] = []
+        if signatures is not None:
+            checked_signatures(signatures, self._path)
 
     def before_job(self, context: Context) -> None:
-        checked_signatures(self._signatures, self._path)
         self._steps = []
 
     def get_state(self) -> Any:

@@ -6,18 +6,16 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from raydist.hooks.base import Context, Hook
+from raydist.hooks.base import Context, Hook, Logger
 from raydist.log import logger
 
 
-class _Meter(Hook):
+class _Meter(Logger):
     """A display of progress. Its rates leave out the first run, which is mostly compilation."""
-
-    def before_job(self, context: Context) -> None:
-        self._since: tuple[float, int, int] | None = None
 
     def begin(self, context: Context) -> None:
         self._first_step = context.step
+        self._since: tuple[float, int, int] | None = None
 
     def before_run(self, context: Context) -> None:
         if self._since is None and context.step > self._first_step:
@@ -60,15 +58,12 @@ class Log(_Meter):
         self._logged = context.step
 
     def after_run(self, context: Context) -> None:
-        if context.step != self._logged:
-            self._logged = context.step
-            logger.info("%s", ", ".join(self._fields(context)))
-
-    def after_evaluation(self, context: Context) -> None:
-        self.after_run(context)
+        self._logged = context.step
+        logger.info("%s", ", ".join(self._fields(context)))
 
     def end(self, context: Context) -> None:
-        self.after_run(context)
+        if context.step != self._logged:
+            self.after_run(context)
 
 
 class Progress(_Meter):

@@ -6,10 +6,10 @@ from typing import Any
 from raydist import checks, paths
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import Context, Hook
+from raydist.hooks.base import Context, Hook, Logger
 
 
-class Reporter(Hook):
+class Reporter(Logger):
     """The base of loggers. It reports each step once, even if a failure has it taken again."""
 
     def begin(self, context: Context) -> None:
@@ -45,12 +45,8 @@ class Reporter(Hook):
         }
         self._report(context, scalars | shares | dict(context.learning_rates), are_scores=False)
 
-    def after_evaluation(self, context: Context) -> None:
+    def before_last_save(self, context: Context) -> None:
         self.after_run(context)
-
-    def end(self, context: Context) -> None:
-        if context.is_finished:
-            self.after_run(context)
 
     def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
         raise NotImplementedError
@@ -88,6 +84,7 @@ class MLflow(Reporter):
         self._run_id: str | None = None
 
     def before_job(self, context: Context) -> None:
+        super().before_job(context)
         self._run_id = None
 
     def begin(self, context: Context) -> None:
@@ -136,7 +133,6 @@ class MLflow(Reporter):
         self._background.send(log)
 
     def end(self, context: Context) -> None:
-        super().end(context)
         status = "FINISHED" if context.is_finished else "FAILED"
 
         def terminate() -> None:

@@ -62,6 +62,9 @@ class WaitForStep(Hook):
         self._step = checks.whole("step", step, least=0)
         self._store = Store(checks.path("model_dir", model_dir))
 
+    def before_job(self, context: Context) -> None:
+        """It waits on the driver: on a worker, the wait would be taken for a stall."""
+
     def begin(self, context: Context) -> None:
         waiting = Waiting(first_secs=0)
         while (reached := max(self._store.steps(), default=0)) < self._step:
@@ -92,13 +95,12 @@ class Profile(Hook):
 
     def after_run(self, context: Context) -> None:
         if context.step >= self._stop:
-            self._write(context)
+            self.before_last_save(context)
 
-    def end(self, context: Context) -> None:
-        if context.is_finished:
-            self._write(context)
+    def has_last_work(self) -> bool:
+        return False
 
-    def _write(self, context: Context) -> None:
+    def before_last_save(self, context: Context) -> None:
         if self._workers is context.workers:
             self._workers = None
             log_dir = self._log_dir or paths.join(context.model_dir, "tensorboard/profile")

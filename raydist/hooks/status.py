@@ -69,7 +69,6 @@ class Status(Hook):
         # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
         self._ends: list[tuple[float, int]] = []
         self._rate: float | None = None
-        self._has_begun = False
         self._write(context, "running")
         error = None
         try:
@@ -78,9 +77,10 @@ class Status(Hook):
             error = redacted(f"{type(raised).__name__}: {raised}")
             raise
         finally:
-            is_finished = context.is_finished and self._has_begun
             self._write(
-                context, "failed" if error else "finished" if is_finished else "stopped", error
+                context,
+                "failed" if error else "finished" if context.is_finished else "stopped",
+                error,
             )
             self._background.close()
 
@@ -98,7 +98,6 @@ class Status(Hook):
                 outputs.write(paths.join(context.model_dir, FILE), json.dumps(found).encode())
 
     def begin(self, context: Context) -> None:
-        self._has_begun = True
         self._write(context, "running")
 
     def after_run(self, context: Context) -> None:

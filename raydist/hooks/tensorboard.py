@@ -136,10 +136,10 @@ class TensorBoard(Reporter):
         self._events["train"].add(context.step, scalars, histograms)
 
     def end(self, context: Context) -> None:
-        super().end(context)
         for events in self._events.values():
             events.close()
         self._background.close()
 
     def next_due_step(self, step: int) -> int | None:
-        return (step // self._histograms + 1) * self._histograms if self._histograms else None
+        every = self._histograms
+        return super().next_due_step(step) or ((step // every + 1) * every if every else None)

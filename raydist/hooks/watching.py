@@ -120,6 +120,9 @@ class StopOnMetric(_Watcher):
     def has_stopped_job(self) -> bool:
         return bool(self._stopped)
 
+    def has_last_work(self) -> bool:
+        return bool(self._kept_as)
+
     def before_last_save(self, context: Context) -> None:
         if self._kept_as:
             context.load_checkpoint(self._kept_as)

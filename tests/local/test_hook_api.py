@@ -124,3 +124,49 @@ def test_an_iterator_goes_on_from_every_position(input):
         for at, (state, _) in enumerate(whole):
             batches.set_state(state)
             assert rest(batches) == whole[at:]
+
+
+def test_a_kept_checkpoint_keeps_its_weights_when_its_step_is_saved_again(tmp_path):
+    """The loss falls to the last step, and the other hook puts back its first, the highest."""
+    policy, data = raydist.Checkpoints(best="val_loss", keep=1), CASE.input()
+    worst = raydist.hooks.StopOnMetric("val_loss", when="no_increase", restore_best=True)
+    trainer = raydist.Trainer(
+        models.regressor, tmp_path, config=Config(eager=True), checkpoints=policy
+    )
+    history = trainer.train_and_evaluate(data, data, epochs=2, hooks=[worst]).history
+    first, last = history["val_loss"].drop_null().to_pylist()
+    assert last < first
+    found = [trainer.evaluate(data, checkpoint=name) for name in ("best", "StopOnMetric val_loss")]
+    assert [(scores["step"], scores["loss"]) for scores in found] == [(10, last), (5, first)]
+    assert trainer.evaluate(data)["loss"] == first
+
+
+def test_ready_hooks_keep_their_ways_with_subclasses_callbacks_and_errors(tmp_path):
+    logged, ends = [], []
+
+    class Counting(raydist.hooks.Log):
+        def after_run(self, context):
+            logged.append(context.step)
+            super().after_run(context)
+
+        def end(self, context):
+            ends.append(context.is_finished)
+            super().end(context)
+
+    class Stopping(keras.callbacks.Callback):
+        def on_test_end(self, logs=None):
+            self.model.stop_training = True
+
+    trainer, data = trainer_in(tmp_path), CASE.input()
+    hooks = [Counting(every_steps=2), raydist.hooks.KerasCallbacks([Stopping()])]
+    assert trainer.train_and_evaluate(data, data, epochs=3, hooks=hooks).step == 5
+    assert logged == [2, 4, 5]
+
+    class Nesting(raydist.Hook):
+        def before_run(self, context):
+            with context.model(), context.model():
+                pass
+
+    with pytest.raises(raydist.ConfigError, match="in use already"):
+        trainer.train(data, steps=1, hooks=[Counting(), Nesting()])
+    assert ends == [True, False]

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
 from raydist import paths
-from raydist.errors import InputError
+from raydist.errors import InputError, RaydistError
 
 _WILDCARD = re.compile(r"[*?[]")
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -33,10 +33,12 @@ class File:
         return self.path[len(self.folder) :].strip("/").split("/")[:-1] if self.folder else []
 
     @contextlib.contextmanager
-    def reading(self, kind: str) -> Iterator[None]:
+    def reading(self, kind: str, also: type[Exception] = OSError) -> Iterator[None]:
         try:
             yield
-        except (OSError, pa.ArrowException, UnicodeError) as error:
+        except RaydistError:
+            raise
+        except (OSError, pa.ArrowException, UnicodeError, also) as error:
             raise InputError(
                 f"Can't read {self.path} as {kind}: {error}\nCheck that the file is whole, and that "
                 "every node of the cluster can reach it."

@@ -118,11 +118,11 @@ class TableReader(Reader[Types]):
         raise NotImplementedError
 
     def peek(self, file: File) -> Header:
-        with file.reading(self.format):
+        with file.reading(self.format, Exception):
             return Header(next((table.column_names for table in self.read(file)), []))
 
     def parse(self, file: File, wanted: Sequence[str]) -> Iterator[tuple[pa.Table, Summary[Types]]]:
-        with file.reading(self.format):
+        with file.reading(self.format, Exception):
             yield from (self.select(table, wanted, file) for table in self.read(file))
 
     def select(

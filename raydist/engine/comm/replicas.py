@@ -27,7 +27,6 @@ class Replicas:
     ) -> None:
         self.strategy: Strategy = strategy
         self.comm = comm or SingleCommunicator()
-        self.ring = self.comm.ring
         self.devices = strategy.extended.worker_devices if strategy else [_default_device()]
         self.rank, self.count, self.local = rank, self.comm.size, len(self.devices)
         self.first = rank * self.local
