@@ -170,6 +170,7 @@ def test_private_names_still_exist(module, owners):
     assert names <= known
 
 
+@pytest.mark.slow
 def test_a_worker_loads_the_extras_of_keras_only_when_they_are_used():
     code = """if True:
     import sys
@@ -192,6 +193,7 @@ def test_a_worker_loads_the_extras_of_keras_only_when_they_are_used():
     )
 
 
+@pytest.mark.slow
 def test_the_users_process_gets_keras_as_it_is():
     code = """if True:
     import builtins, sys

@@ -1,5 +1,6 @@
 """Users' Keras code in a process that doesn't have its files."""
 
+import pytest
 from test_shipping import call_elsewhere
 
 MODULE = """
@@ -16,5 +17,6 @@ def run():
 """
 
 
+@pytest.mark.slow
 def test_objects_are_registered_and_autograph_finds_their_source(tmp_path, monkeypatch):
     assert call_elsewhere(tmp_path, monkeypatch, {"mine.py": MODULE}, lambda mine: mine.run) == "0"

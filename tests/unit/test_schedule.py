@@ -6,7 +6,7 @@ import pytest
 
 import raydist
 from raydist.checkpoint.keep import expendable
-from raydist.cluster.request import Request, fits, matches, threads
+from raydist.cluster.request import ResourceRequest, fits, matches, threads
 from raydist.data.order import Cursor, Order
 from raydist.driver import schedule
 from raydist.log import Waiting
@@ -93,7 +93,8 @@ def test_what_to_keep(policy, gone):
 )
 def test_fits(workers, resources, strategy, expected):
     assert (
-        fits(Request(workers, resources, strategy), [{"CPU": 4}, {"CPU": 3, "disk": 1}]) == expected
+        fits(ResourceRequest(workers, resources, strategy), [{"CPU": 4}, {"CPU": 3, "disk": 1}])
+        == expected
     )
 
 
