@@ -57,7 +57,9 @@ class StandIns:
         answers = {
             "build": {},
             "dry_run": ModelInfo(STEPS_PER_RUN, (), None, ()),
-            "snapshot": WorkerSnapshot(None if rank else state, [], [], {}),
+            "snapshot": WorkerSnapshot(None if rank else state, [], [], ({}, {})),
+            "checksums": ({}, {}),
+            "state_dict": [],
         }
         return answers.get(method)
 

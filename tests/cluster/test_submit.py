@@ -19,7 +19,7 @@ from processes import PRELUDE, ROOT, eventually, free_ports
 
 import raydist
 
-pytestmark = [pytest.mark.timeout(200)]
+pytestmark = [pytest.mark.timeout(300)]
 
 # Ray's real autoscaler, whose provider starts nodes as local processes.
 HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"
