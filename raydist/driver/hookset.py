@@ -12,14 +12,14 @@ from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.hooks.base import Context, Hook, SaveListener
-from raydist.messages import HookCall, HookInfo, WorkerInfo
+from raydist.messages import HookCall, HookInfo
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint
 
 
 def hook_call(context: Context, hook: int | None = None, event: str = "") -> HookCall:
-    workers = tuple(WorkerInfo(worker.rank, worker.pid, worker.node) for worker in context.workers)
+    workers = tuple(context.workers)
     return HookCall(hook, event, context.step, context.epoch, dict(context.metrics), workers)
 
 

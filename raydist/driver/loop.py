@@ -194,7 +194,7 @@ class TrainingLoop:
             )
             time.sleep(left)
         self._hooks.begin(self._context)
-        if as_built is not None and self._checkpointer.latest is None:
+        if as_built is not None:
             self._executor.group.call(Worker.restart_optimizers, as_built)
         self._checkpointer.snapshot(self._state.record)
         self._has_begun, self._warm_weights = True, {}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from raydist import checks
 from raydist.data.options import InputOptions
 from raydist.errors import ConfigError
+from raydist.messages import WorkerInfo
 
 SignatureFn = Callable[[Any], Any]
 Signatures = str | Mapping[str, SignatureFn | None] | None
@@ -18,15 +19,6 @@ _DRIVER_ONLY = (
     *("before_job", "has_stopped_job", "next_due_step"),
     *("after_evaluation", "before_last_save", "after_job"),
 )
-
-
-class _Worker(Protocol):
-    @property
-    def rank(self) -> int: ...
-    @property
-    def pid(self) -> int: ...
-    @property
-    def node(self) -> str: ...
 
 
 class Context(Protocol):
@@ -48,7 +40,7 @@ class Context(Protocol):
         """
 
     @property
-    def workers(self) -> Sequence[_Worker]:
+    def workers(self) -> Sequence[WorkerInfo]:
         """Each worker's `rank`, `pid` and `node`."""
 
     def stop(self) -> None:

@@ -26,8 +26,7 @@ class Exporter(Hook):
         self._path = paths.lasting(checks.path("path", path))
         self._signatures, self._keep = signatures, checks.optional_whole("keep", keep)
         self._steps: list[int] = []
-        if signatures is not None:
-            checked_signatures(signatures, self._path)
+        checked_signatures(signatures, self._path)
 
     def before_job(self, context: Context) -> None:
         self._steps = []
