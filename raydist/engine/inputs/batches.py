@@ -35,6 +35,10 @@ class BatchReader(Protocol):
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch: ...
 
+    def element(self, packed: Nest, span: Span) -> Nest:
+        """The batch in the form that a model's own step gets as `data`."""
+        return keras.utils.pack_x_y_sample_weight(*self.batch(packed, span))
+
     def features(self, packed: Nest, span: Span) -> Nest:
         """What a custom step sees as `batch.features`."""
         return self.batch(packed, span)[0]
@@ -78,7 +82,7 @@ def map_present(fn: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else fn(leaf), nest)
 
 
-def cut(element: Nest, start: Tensor, stop: Tensor) -> KerasBatch:
+def rows_of(element: Nest, start: Tensor, stop: Tensor) -> Nest:
     """Some rows of a dataset's element."""
 
     def rows(tensor: Tensor) -> Tensor:
@@ -91,6 +95,16 @@ def cut(element: Nest, start: Tensor, stop: Tensor) -> KerasBatch:
         sliced.set_shape([None, *tensor.shape[1:]])
         return sliced
 
-    some = map_present(rows, element if isinstance(element, tuple) else (element,))
-    inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(some)
+    return map_present(rows, element)
+
+
+def unpacked(element: Nest) -> KerasBatch:
+    """A longer tuple is for a model's own step, and counts as inputs."""
+    if not isinstance(element, tuple) or len(element) > 3:
+        return element, None, None
+    inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(element)
     return inputs, labels, weights
+
+
+def cut(element: Nest, start: Tensor, stop: Tensor) -> KerasBatch:
+    return unpacked(rows_of(element, start, stop))

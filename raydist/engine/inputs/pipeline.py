@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_data_compat
-from raydist.engine.inputs.batches import BatchReader, Span, cut, rows_in
+from raydist.engine.inputs.batches import rows_in
+from raydist.engine.inputs.elements import Elements, leaves_of
 from raydist.engine.inputs.epochs import Epochs
-from raydist.engine.types import Dataset, KerasBatch, Nest, Tensor
+from raydist.engine.types import Dataset, Nest, Tensor
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
@@ -35,32 +36,19 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
         return global_batch_size // replicas
 
 
-class Elements(BatchReader):
-    """The reader of batches of any shapes, stored end to end so that one loop steps through many.
-
-    Stored batch 0 is the stand-in for a replica that has no batch.
-    """
+class _PulledElements(Elements):
+    """`Elements` that are pulled from a dataset in one graph."""
 
     def __init__(self, spec: Nest) -> None:
-        self.spec = spec
-        if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
-            raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
         for leaf in tf.nest.flatten(spec):
             if not getattr(leaf, "shape", tf.TensorShape([1])).rank:
                 raise InputError(
                     f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
                     ".batch(n), and give py_function results a shape with tf.ensure_shape."
                 )
-        self._leaves = _leaves(spec)
-        offsets = tf.TensorSpec((None,), tf.int64)
-        self.signature = [
-            (
-                tf.TensorSpec((None,), x.dtype),
-                offsets,
-                tf.TensorSpec((None, x.shape.rank), tf.int64),
-            )
-            for x in self._leaves
-        ]
+        if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
+            raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
+        super().__init__(spec)
         self.pull = tf.function(self._pull, autograph=False)
 
     def _pull(self, iterator: tf.data.Iterator, count: Tensor, stand_in: list[Tensor]) -> Nest:
@@ -69,19 +57,19 @@ class Elements(BatchReader):
         def written(at: Tensor, arrays: Nest, leaves: list[Tensor]) -> Nest:
             values = [tf.reshape(leaf, [-1]) for leaf in leaves]
             values += [tf.shape(leaf, tf.int64) for leaf in leaves]
-            values.append(rows_in(self._element(leaves))[None])
+            values.append(rows_in(self.assembled(leaves))[None])
             return [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
 
         def body(at: Tensor, _: Tensor, arrays: Nest) -> Nest:
             found = iterator.get_next_as_optional()
 
             def with_next() -> Nest:
-                return written(at, arrays, _leaves(found.get_value()))
+                return written(at, arrays, leaves_of(found.get_value()))
 
             return at + 1, found.has_value(), tf.cond(found.has_value(), with_next, lambda: arrays)
 
-        width = len(self._leaves)
-        dtypes = [leaf.dtype for leaf in self._leaves] + [tf.int64] * (width + 1)
+        width = len(self.leaves)
+        dtypes = [leaf.dtype for leaf in self.leaves] + [tf.int64] * (width + 1)
         arrays = [
             tf.TensorArray(t, 0, True, infer_shape=False, element_shape=[None]) for t in dtypes
         ]
@@ -91,20 +79,10 @@ class Elements(BatchReader):
         )[2]
         *joined, rows = [array.concat() for array in arrays]
         packed = []
-        for leaf, values, shapes in zip(self._leaves, joined, joined[width:], strict=False):
+        for leaf, values, shapes in zip(self.leaves, joined, joined[width:], strict=False):
             shapes = tf.reshape(shapes, [tf.size(rows), leaf.shape.rank])
             packed.append((values, tf.pad(tf.cumsum(tf.reduce_prod(shapes, 1)), [[1, 0]]), shapes))
         return packed, rows[1:]
-
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
-        at, leaves = span.element, []
-        for leaf, (values, offsets, shapes) in zip(self._leaves, packed, strict=True):
-            stored = tf.reshape(values[offsets[at] : offsets[at + 1]], shapes[at])
-            leaves.append(tf.ensure_shape(stored, leaf.shape))
-        return cut(self._element(leaves), span.start, span.stop)
-
-    def _element(self, leaves: list[Tensor]) -> Nest:
-        return tf.nest.pack_sequence_as(self.spec, list(leaves), expand_composites=True)
 
 
 class Pipeline:
@@ -118,7 +96,7 @@ class Pipeline:
         # The first pipeline has rows if any has, so every worker takes its sample from that.
         dataset = self._dataset(epoch=0, pipeline=0)
         batch_size = 1 if takes_context else _batch_size(dataset)
-        self.elements = Elements(dataset.element_spec)
+        self.elements = _PulledElements(dataset.element_spec)
         if takes_context and source.shard not in ("auto", "off"):
             raise ConfigError(
                 f"An input_fn that takes a context shards for itself, so shard={source.shard!r} "
@@ -130,7 +108,7 @@ class Pipeline:
             raise InputError(
                 "The input_fn yields no rows" + (" for pipeline 0." if takes_context else ".")
             )
-        self._stand_in = _leaves(self.sample)
+        self._stand_in = leaves_of(self.sample)
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self.info = PipelineInfo(shard, batch_size, repr(dataset.element_spec), is_endless)
 
@@ -156,14 +134,14 @@ class Pipeline:
         """Only the sample, packed as `pull` would."""
         with tf.device("CPU:0"):
             iterator = iter(tf.data.Dataset.from_tensors(self.sample))
-            pull = Elements(iterator.element_spec).pull
+            pull = _PulledElements(iterator.element_spec).pull
             packed, _ = pull(iterator, tf.constant(0), self._stand_in)
         return self._replicas.place(packed, to_device=False)
 
     def _fingerprint(self, packed: Sequence[Nest]) -> int:
         """Of the labels, which random augmentation leaves alone."""
         spec = self.elements.spec
-        at = len(_leaves(spec[0])) if isinstance(spec, tuple) else len(packed)
+        at = len(leaves_of(spec[0])) if isinstance(spec, tuple) else len(packed)
         if self.info.shard != "data" or self._workers == 1 or at == len(packed):
             return 0
         values, offsets, _ = packed[at]
@@ -206,11 +184,6 @@ class Pipeline:
         options.experimental_distribute.auto_shard_policy = _Policy.FILE
         with tf.device("CPU:0"):
             return tf_data_compat.auto_shard(dataset.with_options(options), self._workers, rank)
-
-
-def _leaves(element: Nest) -> list[Tensor]:
-    """Dense tensors, or their specs, of which a ragged or sparse one has several."""
-    return list(tf.nest.flatten(element, expand_composites=True))
 
 
 def _bytes_in(values: Tensor) -> int:
