@@ -17,6 +17,7 @@ from raydist.errors import (
     RaydistError,
     WorkerError,
 )
+from raydist.fitting.fit import fit
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.job import Job
@@ -48,5 +49,6 @@ __all__ = [
     "WarmStart",
     "WorkerError",
     "apply_gradients",
+    "fit",
     "hooks",
 ]

@@ -26,7 +26,8 @@ class Config:
             Without it they stay in host memory until their step.
         gradient_dtype: Send dense gradients as "bfloat16" or "float16", which halves the bytes and
             rounds the result.
-        nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, or "skip" the step.
+        nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, "skip" the step, or
+            "continue" as Keras does.
         stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
             step int(8000 ln(k + 1)) ("step").
         stagger_scale: Takes the place of the 5 or the 8000.
@@ -53,7 +54,7 @@ class Config:
         for name in ("eager", "deterministic", "prefetch_to_device"):
             checks.flag(name, getattr(self, name))
         checks.one_of("gradient_dtype", self.gradient_dtype, (None, "bfloat16", "float16"))
-        checks.one_of("nonfinite", self.nonfinite, ("stop", "skip"))
+        checks.one_of("nonfinite", self.nonfinite, ("stop", "skip", "continue"))
         checks.one_of("stagger", self.stagger, (None, "time", "step"))
         checks.optional_seconds("stagger_scale", self.stagger_scale)
         if self.stagger_scale and not self.stagger:

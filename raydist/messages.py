@@ -29,6 +29,8 @@ class ModelFactory:
     # Keras settings made in the driver's process, which a worker would not otherwise see.
     dtype_policy: str | None = None
     floatx: str | None = None
+    # Whether `model_fn` gives the caller's own model, and in other processes a copy of that.
+    is_live: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,8 @@ class ModelInfo:
         inputs: The structure, types and shapes of what the model was built on, as JSON.
         batch: Likewise, with the labels and weights.
         features: The columns that it uses, in their order.
+        notes: What the user should be warned of.
+        keys: Of all its variables. Each replica has its own value of the `local_keys`.
     """
 
     steps_per_run: int | None
@@ -71,6 +75,9 @@ class ModelInfo:
     hooks: tuple["HookInfo", ...] = ()
     scaffold: tuple[str, ...] = ()
     batch: Any = None
+    notes: tuple[str, ...] = ()
+    keys: tuple[str, ...] = ()
+    local_keys: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -122,6 +129,17 @@ class Write:
     key: str
     method: str
     value: Any
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What was written to the driver's model: variables by key, and plain attributes by path."""
+
+    values: dict[str, Array] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.values or self.attributes)
 
 
 CONTEXT = "context"

@@ -29,6 +29,14 @@ def connect() -> None:
             random.setstate(state)
 
 
+def current_job() -> tuple[str, str] | None:
+    """What tells this connection to Ray from one that was shut down."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_job_id(), context.get_node_id()
+
+
 def _start() -> None:
     address = ray_compat.existing_address()
     # A `ray start` that was killed leaves its address behind.

@@ -75,7 +75,10 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 _IMPORTER = _SourceImporter()
 
 
-def serialize(value: object, what: str) -> Serialized:
+def serialize(
+    value: object, what: str, reduce: Callable[[object], Any] | None = None
+) -> Serialized:
+    """`reduce` is asked first how to pickle each object."""
     from ray import cloudpickle
 
     modules = _local_modules()
@@ -88,13 +91,15 @@ def serialize(value: object, what: str) -> Serialized:
         def reducer_override(self, obj: object) -> object:
             if isinstance(obj, types.FunctionType) and not _is_installed(obj.__code__.co_filename):
                 files.add(obj.__code__.co_filename)
-            return super().reducer_override(obj)
+            reduced = reduce(obj) if reduce else NotImplemented
+            return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
     try:
         SourceNotingPickler(stream := io.BytesIO()).dump(value)
     except Exception as error:
+        culprits = "" if reduce else _culprits(value)
         raise ConfigError(
-            f"{what} can't be sent to workers{_culprits(value)}: {error}. Create such objects "
+            f"{what} can't be sent to workers{culprits}: {error}. Create such objects "
             "inside the function, and pass plain data in params."
         ) from error
     sources = {file: "".join(linecache.getlines(file)) for file in files}
@@ -114,6 +119,12 @@ class SerializedFn:
     def __reduce__(self) -> tuple[object, ...]:
         self._serialized = self._serialized or serialize(self._fn, self._what)
         return Serialized.open, (self._serialized,)
+
+
+def module_times() -> dict[str, float]:
+    """When each of the user's modules was last edited."""
+    files = _local_modules().items()
+    return {name: os.path.getmtime(file) for name, file in files if os.path.exists(file)}
 
 
 def _is_installed(file: str) -> bool:

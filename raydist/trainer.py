@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import NDArray
@@ -126,7 +126,7 @@ class Trainer:
     def train_and_evaluate(
         self,
         train: Input,
-        valid: Input,
+        valid: Input | Mapping[str, Input],
         *,
         every_steps: int | None = None,
         every_secs: float | None = None,
@@ -141,17 +141,20 @@ class Trainer:
     ) -> Result:
         """As `train`. It also scores `valid` after each epoch, or as often as asked, and at the end.
 
-        The scores are `val_loss` and so on. `eval_steps` limits each evaluation to so many batches.
+        The scores are `val_loss` and so on, or for a dict of inputs `val_<name>_loss`.
+        `eval_steps` limits each evaluation to so many batches.
         """
         every_steps = checks.optional_whole("every_steps", every_steps)
         checks.optional_seconds("every_secs", every_secs)
-        loaders.check(self._executor, valid)
+        inputs = _by_prefix(valid)
+        for each in inputs.values():
+            loaders.check(self._executor, each)
         trigger = (
             Trigger([every_steps], every_secs, time.monotonic())
             if every_steps or every_secs
             else None
         )
-        validation = Validation(valid, trigger, checks.optional_whole("eval_steps", eval_steps))
+        validation = Validation(inputs, trigger, checks.optional_whole("eval_steps", eval_steps))
         checked = checks.each_a(
             "exporters",
             exporters,
@@ -328,8 +331,9 @@ class Trainer:
     def _score(
         self, input: Input, steps: int | None, name: str | None, saved: Saved
     ) -> dict[str, Any]:
+        options = evaluation.Options(steps)
         work = functools.partial(
-            evaluation.evaluate, self._executor, input, saved.record, saved.state, steps
+            evaluation.evaluate, self._executor, input, saved.record, saved.state, options
         )
         scores = self._retrying(saved, work)
         if name:
@@ -339,6 +343,14 @@ class Trainer:
             events.close()
             writer.close()
         return scores
+
+
+def _by_prefix(valid: Input | Mapping[str, Input]) -> dict[str, Input]:
+    if not isinstance(valid, Mapping):
+        return {"val_": valid}
+    if not (valid and all(name and isinstance(name, str) for name in valid)):
+        raise ConfigError(f"valid must be an Input, or a dict of them by name; got {valid!r:.80}.")
+    return {f"val_{name}_": input for name, input in valid.items()}
 
 
 def _checked_scoring(steps: Any, name: Any) -> tuple[int | None, str | None]:

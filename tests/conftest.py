@@ -121,6 +121,7 @@ def make_trainer(pool, tmp_path, monkeypatch):
     While the test lasts, any other Trainer gets shared workers too.
     """
     import raydist
+    from raydist.driver import idle
 
     pool.lend(monkeypatch)
 
@@ -128,7 +129,8 @@ def make_trainer(pool, tmp_path, monkeypatch):
         pool.devices = devices
         return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling_of(workers), **options)
 
-    return make
+    yield make
+    idle.close()
 
 
 def scaling_of(workers):

@@ -21,6 +21,7 @@ class State:
         groups: The arrays of "model", "state", "optimizer" and "metrics". They are matched to
             variables by position, since Keras makes up names from a counter in the process.
             "replicas" has each replica's copy of the replica-local ones, and "hooks" their arrays.
+            "extra", if it is there, has other variables that the model reaches, by name.
         averages: For each weight with a moving average, the optimizer's array that holds it.
         about: What `model_fn` decided that the arrays' shapes don't show.
     """
@@ -36,7 +37,7 @@ class State:
             group: {name: averaged.get(name, raw) for name, raw in self.groups[group].items()}
             for group in ("model", "state")
         }
-        return State(groups, {}, self.about)
+        return State({**groups, "extra": self.groups.get("extra", {})}, {}, self.about)
 
     def final_weights(self) -> Arrays:
         groups = self.for_use().groups

@@ -2,7 +2,6 @@
 
 import time
 import weakref
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,11 +40,10 @@ class ActorPool:
         self._spares: list[_Process] = []
         self._in_use: list[Bundle] = []
         self._looked = time.monotonic()
-        context = ray.get_runtime_context()
         self._release = weakref.finalize(
             self,
             _release,
-            (context.get_job_id(), context.get_node_id()),
+            runtime.current_job(),
             self._reservation,
             self._spares,
         )
@@ -148,14 +146,12 @@ def _gpu_ids(own: slice) -> list[str]:
 
 
 def _release(
-    job: Sequence[str],
+    job: object,
     reservation: placement.Reservation | placement.BorrowedReservation,
     spares: list[_Process],
 ) -> None:
     """Ray does the same if the driver dies."""
-    if ray.is_initialized():
-        context = ray.get_runtime_context()
-        if (context.get_job_id(), context.get_node_id()) == job:
-            while spares:
-                ray.kill(spares.pop().actor)
-            reservation.close()
+    if runtime.current_job() == job:
+        while spares:
+            ray.kill(spares.pop().actor)
+        reservation.close()

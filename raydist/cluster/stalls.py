@@ -11,7 +11,7 @@ LEAST_SECS = 30.0
 STEADY = ("run", "pull", "call_hook")
 COPYING = (
     *("snapshot", "restore", "state_dict", "load_state_dict", "load_weights", "checksums"),
-    *("get_variable", "set_variable", "learning_rates", "restart_optimizers", "repeat_writes"),
+    *("get_variable", "set_variable", "apply_changes", "restart_optimizers", "repeat_writes"),
     *("warm_start_targets", "begin_evaluation", "end_evaluation"),
 )
 

@@ -18,7 +18,7 @@ from raydist.log import logger
 _BATCH_SIZE = 1024
 
 
-def open_dataset(input: InputOptions) -> ColumnDataset:
+def open_dataset(input: InputOptions, *, quiet: bool = False) -> ColumnDataset:
     """Every row once, in the source's order."""
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
     tasks: Tasks = ThreadTasks()
@@ -29,6 +29,8 @@ def open_dataset(input: InputOptions) -> ColumnDataset:
         connect()
         tasks = RayTasks()
     dataset = dataset_of(input, sources.prepare(input, lambda: tasks).open(), tasks)
+    if quiet:
+        return dataset
     columns, warnings = dataset.report(dataset.schema)
     logger.info("%s", columns)
     for warning in warnings:

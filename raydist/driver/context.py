@@ -1,9 +1,9 @@
 """The `context` that hooks on the driver are given."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +14,12 @@ from raydist.data.options import InputOptions
 from raydist.driver import evaluation, exports, schedule
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.executor import Executor
+from raydist.driver.lending import Lender
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
-from raydist.hooks.base import Context, Signatures
+from raydist.hooks.base import Context, Signatures, T
 from raydist.messages import Metrics, WorkerInfo
 from raydist.worker.worker import Worker
-
-if TYPE_CHECKING:
-    from raydist.engine.callback_model import CallbackModel
 
 
 class DriverContext(Context):
@@ -35,8 +33,7 @@ class DriverContext(Context):
         check: Callable[[], None],
     ) -> None:
         self._state, self._executor, self._checkpointer = state, executor, checkpointer
-        self._check, self._is_lent = check, False
-        self._model: CallbackModel | None = None
+        self._check, self.lender = check, Lender(executor, checkpointer)
 
     @property
     def step(self) -> int:
@@ -100,6 +97,10 @@ class DriverContext(Context):
         return self._state.last_step
 
     @property
+    def steps_per_epoch(self) -> int | None:
+        return self._state.steps_per_epoch
+
+    @property
     def has_validation(self) -> bool:
         return self._state.has_validation
 
@@ -132,11 +133,12 @@ class DriverContext(Context):
             self._executor.require_in_step("load weights").call(
                 Worker.load_weights, state, "averages"
             )
-            self._checkpointer.mark_changed()
+            self.mark_written()
         return step is not None
 
     def evaluate(self, input: InputOptions) -> Metrics:
-        return evaluation.evaluate_live(self._executor, input, self._state, None, self._check)
+        options = evaluation.Options(check=self._check)
+        return evaluation.evaluate_live(self._executor, input, self._state, options)
 
     def get(self, name: str) -> Any:
         found = self._executor.require_in_step("read a variable").call(Worker.get_variable, name)
@@ -144,6 +146,10 @@ class DriverContext(Context):
 
     def set(self, name: str, value: object) -> None:
         self._executor.require_in_step("set a variable").call(Worker.set_variable, name, value)
+        self.mark_written()
+
+    def mark_written(self) -> None:
+        self._executor.version += 1
         self._checkpointer.mark_changed()
 
     def weights(self) -> Arrays:
@@ -152,28 +158,21 @@ class DriverContext(Context):
 
     def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
         path, state = paths.lasting(checks.path("path", path)), self._live_state("export")
-        exports.export(self._executor.factory, self._state.record, state, path, signatures)
+        arguments = self._executor.factory, self._state.record, state, path, signatures
+        if not self._executor.factory.is_live:
+            return exports.export(*arguments)
+        with self.model() as model:  # The export loads its weights into this very model.
+            weights = model.get_weights()
+            try:
+                return exports.export(*arguments)
+            finally:
+                model.set_weights(weights)
 
-    @contextlib.contextmanager
-    def model(self) -> Iterator[Any]:
-        from raydist.engine.callback_model import CallbackModel
+    def model(self, *, read_only: bool = False) -> AbstractContextManager[Any]:
+        return self.lender.model(self.step, read_only=read_only)
 
-        if self._is_lent:
-            raise ConfigError("context.model() is in use already. Use the model of that block.")
-        executor, state = self._executor, self._live_state("copy the model")
-        self._model = self._model or CallbackModel(executor.factory, executor.model, state)
-        self._model.load(state, executor.group.call(Worker.learning_rates)[0])
-        self._is_lent = True
-        try:
-            yield self._model.model
-        finally:
-            self._is_lent = False
-        weights, rates = self._model.changes()
-        if weights:
-            executor.group.call(Worker.load_weights, weights, "none")
-            self._checkpointer.mark_changed()
-        for name, rate in rates.items():
-            self.set(name, rate)
+    def once(self, key: Hashable, fn: Callable[[Any], T]) -> T:
+        return self.lender.once(self.step, key, fn)
 
     def start_profile(self) -> Callable[[], list[bytes]]:
         group = self._executor.require_in_step("profile")

@@ -1,9 +1,12 @@
 """Evaluation: one pass over an input, with a checkpoint's weights or with the live ones."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+from collections.abc import Callable, Sequence
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions
 from raydist.driver import loaders, schedule
 from raydist.driver.executor import Executor
@@ -11,54 +14,83 @@ from raydist.driver.runner import Runner
 from raydist.driver.times import Times
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
+from raydist.hooks.base import EvaluationHook
 from raydist.log import Waiting
 from raydist.messages import HookCall, Metrics
 from raydist.worker.worker import Worker
 
 
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """How to evaluate.
+
+    Attributes:
+        steps: The most batches.
+        check: Is called between runs, and may raise.
+        restores: Whether the workers are left as they were.
+    """
+
+    steps: int | None = None
+    check: Callable[[], None] = lambda: None
+    hooks: Sequence[EvaluationHook] = ()
+    restores: bool = True
+
+
 def evaluate_live(
-    executor: Executor,
-    input: InputOptions,
-    state: TrainState,
-    steps: int | None,
-    check: Callable[[], None],
+    executor: Executor, input: InputOptions, state: TrainState, options: Options
 ) -> Metrics:
-    """During training, which goes on as if nothing had happened."""
-    with executor.stepping("evaluate"), state.times.spending("evaluation"):
-        return evaluate(executor, input, state.record, None, steps, check)
+    """During training."""
+    executor.require_in_step("evaluate")
+    try:
+        with state.times.spending("evaluation"):
+            return evaluate(executor, input, state.record, None, options)
+    except BaseException:
+        executor.is_in_step &= not options.restores
+        raise
 
 
 def evaluate(
-    executor: Executor,
-    input: InputOptions,
-    record: Record,
-    weights: State | None,
-    steps: int | None,
-    check: Callable[[], None] = lambda: None,
+    executor: Executor, input: InputOptions, record: Record, weights: State | None, options: Options
 ) -> Metrics:
-    """Leaves the workers as they were. `check` is called between runs, and may raise."""
     while True:
         with loaders.opened(
             executor, input, record, training=False, may_release=weights is not None
         ) as loader:
-            if loader.is_endless and steps is None:
+            if loader.is_endless and options.steps is None:
                 raise ConfigError(
                     "The input_fn never ends, so say how many batches to score: steps=..."
                 )
-            batches = loader.iterate(loader.start, end_epoch=1)
+            batches = loader.iterate(loader.start, end_epoch=loader.start.epoch + 1)
             loaders.build_model(executor, loader, training=False)
             group = executor.group
-            group.call(Worker.begin_evaluation, weights and weights.for_use())
+            if options.restores:
+                uses_averages = all(hook.uses_averages for hook in options.hooks)
+                group.call(Worker.begin_evaluation, weights and weights.for_use(), uses_averages)
             executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
-            runner, waiting = Runner(executor, batches, Times(), training=False), Waiting()
-            done = rows = 0
-            sums: dict[str, float] = {}
-            while batches.get_state().epoch == 0 and done != steps:
-                check()
-                run = runner.run(done, [steps])
-                done, rows = done + len(run.sizes), rows + int(run.sizes.sum())
-                sums = schedule.add_up(sums, run.result.values, run.sizes)
-                waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
-            group.call(Worker.end_evaluation)
-            means = {name: total / rows for name, total in sums.items()}
-            return {**means, **run.result.metrics, "step": record.step, "rows": rows}
+            executor.version += 1
+            scores, rows = _run(executor, batches, options, is_live=weights is None)
+            if options.restores:
+                group.call(Worker.end_evaluation)
+                executor.version += 1
+            return {**scores, "step": record.step, "rows": rows}
+
+
+def _run(
+    executor: Executor, batches: BatchIterator, options: Options, *, is_live: bool
+) -> tuple[Metrics, int]:
+    runner, waiting = Runner(executor, batches, Times(), training=False), Waiting()
+    trigger = schedule.Trigger([hook.every_steps for hook in options.hooks], None, 0)
+    done, rows, epoch, is_stopped = 0, 0, batches.get_state().epoch, False
+    sums: dict[str, float] = {}
+    while batches.get_state().epoch == epoch and done != options.steps and not is_stopped:
+        options.check()
+        for hook in options.hooks:
+            hook.before_run(done)
+        with executor.stepping("evaluate") if is_live else contextlib.nullcontext():
+            run = runner.run(done, [options.steps, trigger.next_step(done)])
+        done, rows = done + len(run.sizes), rows + int(run.sizes.sum())
+        sums = schedule.add_up(sums, run.result.values, run.sizes)
+        scores = {name: total / rows for name, total in sums.items()} | run.result.metrics
+        is_stopped = any([hook.after_run(done, scores) for hook in options.hooks])
+        waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
+    return scores, rows

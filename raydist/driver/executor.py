@@ -14,13 +14,13 @@ from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
-from raydist.driver import drift
+from raydist.driver import drift, idle
 from raydist.driver.dataset_cache import DatasetCache
 from raydist.driver.health import Stragglers
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
-from raydist.worker.worker import RunRows, Worker
+from raydist.worker.worker import ExampleRows, RunRows, Worker
 
 if TYPE_CHECKING:
     from raydist.cluster.pool import ActorPool
@@ -33,6 +33,7 @@ class Executor:
         holds: The checkpoint whose training state the workers hold, if there is one.
         max_workers: How many workers the next group may have, if fewer than were asked for.
         is_in_step: Whether all workers are known to hold the state of the job's current step.
+        version: Goes up whenever the workers' variables may have changed.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Executor:
         self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
         self.datasets = DatasetCache()
         self.holds: str | None = None
+        self.version = 0
         self.max_workers: int | None = None
         self._pool: ActorPool | None = None
         self._group: WorkerGroup | None = None
@@ -67,10 +69,27 @@ class Executor:
     def start(self) -> WorkerGroup:
         """Starts workers, unless there are some."""
         if self._group is None:
+            idle.close()
             self._pool = self._pool or start_pool(self.request, self.recovery)
             self._group = self._pool.start(self.max_workers) if self._pool else LocalGroup()
             self._stragglers = Stragglers()
         return self._group
+
+    def adopt_idle(self) -> None:
+        """Takes the workers that `leave_idle` has left, if they will do."""
+        if self.request and (found := idle.take(self._kind())):
+            (self._pool, self._group), self._stragglers = found, Stragglers()
+
+    def leave_idle(self) -> None:
+        """As `close`, but the workers stay for a while."""
+        if self._pool and self._group:
+            idle.keep(self._kind(), self._pool, self._group)
+            self._pool = self._group = None
+        self.close()
+
+    def _kind(self) -> object:
+        # TensorFlow's determinism can't be switched off again.
+        return self.request, self.recovery, self.factory.config.deterministic
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -100,7 +119,7 @@ class Executor:
     def stepping(self, action: str) -> Iterator[None]:
         """Around work that may leave the workers anywhere if it fails."""
         self.require_in_step(action)
-        self.is_in_step = False
+        self.is_in_step, self.version = False, self.version + 1
         yield
         self.is_in_step = True
 
@@ -128,6 +147,7 @@ class Executor:
         from raydist.cluster import placement
 
         runtime.connect()
+        idle.close()
         if placement.leaves_room_for_data(None if self._pool or not then_start else self.request):
             if then_start:
                 self.start()
@@ -140,7 +160,7 @@ class Executor:
                 "Call its materialize() before training."
             )
 
-    def build(self, example: Shard | str, *, training: bool) -> ModelInfo:
+    def build(self, example: ExampleRows, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
         group, size = self.group, len(self.group.workers)
         if self._model is None or (training and not self._can_train):
@@ -150,8 +170,10 @@ class Executor:
             self._checked_sizes.add(size)
             for limit in model.inexact:
                 self.warn_once(f"the result depends on how batches are cut: {limit}")
+            for note in model.notes:
+                self.warn_once(note)
             self._model, self._can_train = model, training
-        elif not isinstance(example, str):
+        elif isinstance(example, Shard):
             group.call(Worker.check_example, example)
         return self._model
 
@@ -164,6 +186,7 @@ class Executor:
     def forget_model(self) -> None:
         """The next `build` calls `model_fn` again."""
         self._model = self.holds = None
+        self.version += 1
         self._is_set_up = self.is_in_step = False
 
     def run(self, request: RunRequest, rows: Callable[[int], RunRows]) -> RunResult:

@@ -11,7 +11,7 @@ from raydist.checkpoint import plain
 from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
-from raydist.hooks.base import Context, Hook, SaveListener
+from raydist.hooks.base import Context, EvaluationHook, Hook, SaveListener
 from raydist.messages import HookCall, HookInfo
 
 if TYPE_CHECKING:
@@ -106,6 +106,9 @@ class HookSet:
         for hook, trigger in self._timed():
             if trigger.fires(step, time.monotonic()) or hook.next_due_step(step - 1) == step:
                 hook.after_run(context)
+
+    def before_evaluation(self, context: Context) -> list[EvaluationHook]:
+        return list(filter(None, (hook.before_evaluation(context) for hook in self._hooks)))
 
     def before_save(self, context: Context) -> None:
         for listener in self._listeners:

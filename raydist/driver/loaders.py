@@ -1,6 +1,7 @@
 """Opens an `Input` for one job and one group of workers.
 
-Only here are columns, which tasks read, told from an `input_fn`, which each worker calls.
+Only here are columns, which tasks read, told from an `input_fn`, which each worker calls, and from
+a feed, which the driver reads.
 """
 
 import contextlib
@@ -14,13 +15,15 @@ from raydist.data.dataset import ColumnDataset
 from raydist.data.iterator import BatchIterator, ColumnIterator
 from raydist.data.options import InputOptions
 from raydist.data.order import Cursor
-from raydist.data.schema import Column, SchemaError, Shard
+from raydist.data.schema import Column, SchemaError
 from raydist.data.source import KnownSchema
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.driver.executor import Executor
+from raydist.driver.feed import Feed, FeedLoader
 from raydist.driver.pipelines import PipelineLoader
 from raydist.errors import ConfigError
 from raydist.messages import COLD_SECS, InputFn, ModelInfo
+from raydist.worker.worker import ExampleRows
 
 
 class Loader(Protocol):
@@ -28,13 +31,12 @@ class Loader(Protocol):
 
     Attributes:
         start: The position of its first step.
-        example: What a worker builds its model on: some rows, or the name of a pipeline.
         classes: As in `Record`, and so are `columns`.
     """
 
     start: Cursor
     is_endless: bool
-    example: Shard | str
+    example: ExampleRows
     classes: dict[str, list[object]]
     columns: dict[str, str | None]
 
@@ -43,8 +45,12 @@ class Loader(Protocol):
     def report(self, used: Sequence[Column]) -> tuple[str | None, list[str]]:
         """What to log of the columns, once the model has `used` some, and what to warn of."""
 
+    def release(self, cursor: Cursor | None) -> bool:
+        """No failure goes back before `cursor`. Returns whether it keeps too many rows for one."""
+        return False
 
-class ColumnLoader:
+
+class ColumnLoader(Loader):
     """The `Loader` of files, arrays and Ray Datasets."""
 
     is_endless = False
@@ -53,7 +59,7 @@ class ColumnLoader:
         self._dataset, self._stall_secs, self.start = dataset, stall_secs, dataset.start
         features = [column.name for column in record.features]
         self._schema = dataset.schema_for(record.classes, features)
-        self.example: Shard | str = dataset.example(self._schema)
+        self.example: ExampleRows = dataset.example(self._schema)
         self.classes = classes.of(self._schema)
         # A label may be names in one input and indices in another.
         labels = {name for target in self._schema.targets for name in target.label}
@@ -86,6 +92,13 @@ def opened(
     error, and the next call reads text.
     """
     check(executor, input)
+    if isinstance(input.source, Feed):
+        executor.start()
+        tasks = ray_tasks() if executor.request else ThreadTasks()
+        yield FeedLoader(
+            input.source, record.cursor, executor.topology(), tasks, executor.warn_once
+        )
+        return
     if callable(input.source):
         source, group = input_fn(executor, input, record, training=training), executor.start()
         yield PipelineLoader(
@@ -128,7 +141,7 @@ def build_model(executor: Executor, loader: Loader, *, training: bool) -> ModelI
 def check(executor: Executor, input: InputOptions) -> None:
     if not isinstance(input, InputOptions):
         raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
-    if input.batch_size is None and not callable(input.source):
+    if input.batch_size is None and not (callable(input.source) or isinstance(input.source, Feed)):
         raise ConfigError("The Input needs a batch_size: the rows of one step, over all workers.")
     request = executor.request
     varies = (

@@ -1,6 +1,7 @@
 """The training loop. It alone changes the job's progress; its helpers return values."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -61,6 +62,10 @@ class TrainingLoop:
         self._has_begun = False
 
     def run(self) -> Result:
+        with contextlib.closing(self._context.lender):
+            return self._run()
+
+    def _run(self) -> Result:
         hooks, context, checkpointer = self._hooks, self._context, self._checkpointer
         hooks.call(Hook.before_job, context)
         checkpointer.restore_hooks()
@@ -112,7 +117,7 @@ class TrainingLoop:
                     self._checkpointer.after_run(state.record.step)
                     if not self._stop_reason():  # The last save is `_finish`'s.
                         self._maybe_save()
-                        self._checkpointer.maybe_snapshot(state.record)
+                        self._maybe_snapshot(loader)
                 if self._stop_reason():
                     return self._finish()
                 self._end_group(change)
@@ -178,6 +183,8 @@ class TrainingLoop:
         state.last_step = schedule.first(
             goal.last_step, None if left is None else context.step + left
         )
+        this, with_next = (batches.steps_left(context.epoch + more) for more in (1, 2))
+        state.steps_per_epoch = None if this is None or with_next is None else with_next - this
         self._hooks.begin_on_workers(context, executor, self._checkpointer.mark_changed)
         if not self._has_begun:
             self._begin(as_built)
@@ -196,6 +203,7 @@ class TrainingLoop:
         self._hooks.begin(self._context)
         if as_built is not None:
             self._executor.group.call(Worker.restart_optimizers, as_built)
+            self._executor.version += 1
         self._checkpointer.snapshot(self._state.record)
         self._has_begun, self._warm_weights = True, {}
 
@@ -213,7 +221,10 @@ class TrainingLoop:
 
     def _validate(self) -> None:
         assert self._plan.validation
-        scores = self._plan.validation.score(self._executor, self._state, self._signals.check)
+        hooks = functools.partial(self._hooks.before_evaluation, self._context)
+        scores = self._plan.validation.score(
+            self._executor, self._state, self._signals.check, hooks
+        )
         self._state.record = replace(
             self._state.record, scores=scores, scored_at=self._state.record.step
         )
@@ -238,6 +249,12 @@ class TrainingLoop:
                 self._checkpointer.wait()
                 self._hooks.after_save(self._context, self._checkpointer.checkpoint())
 
+    def _maybe_snapshot(self, loader: loaders.Loader) -> None:
+        assert self._checkpointer.latest
+        if loader.release(self._checkpointer.latest.record.cursor):
+            self._checkpointer.request_snapshot()
+        self._checkpointer.maybe_snapshot(self._state.record)
+
     def _group_change(self) -> str | None:
         """Why the workers should be replaced, if they should."""
         self._executor.max_workers = self._stagger()[0]
@@ -258,7 +275,7 @@ class TrainingLoop:
             if self._has_last_work():
                 self._save_pinned()
                 checkpointer.snapshot(state.record)
-            if self._plan.validation and not state.record.is_scored:
+            if self._plan.validation and self._plan.validation.is_owed(state.record):
                 self._validate()
                 self._keep_if_best()
                 self._save_pinned()

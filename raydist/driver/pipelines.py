@@ -9,11 +9,10 @@ from raydist.cluster.group import WorkerGroup
 from raydist.data import spread
 from raydist.data.iterator import RunInput
 from raydist.data.order import Cursor, Order
-from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
 from raydist.errors import InputError
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
-from raydist.worker.worker import Worker
+from raydist.worker.worker import ExampleRows, Worker
 
 # What a worker pulls at once, at most. It holds two such blocks.
 PULL_BYTES = 32 << 20
@@ -35,7 +34,7 @@ class PipelineLoader:
     ) -> None:
         self._group, self._topology, self._warn = group, topology, warn
         self._name = "training" if training else "evaluation"
-        self.example: Shard | str = self._name
+        self.example: ExampleRows = self._name
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
         found: list[PipelineInfo] = group.call(Worker.open_pipeline, self._name, source)
@@ -60,6 +59,9 @@ class PipelineLoader:
 
     def report(self, used: object) -> tuple[str | None, list[str]]:
         return None, []
+
+    def release(self, cursor: Cursor | None) -> bool:
+        return False
 
 
 class PipelineIterator:

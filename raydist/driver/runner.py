@@ -83,6 +83,8 @@ class Runner:
         self._pacer.observe(steps, seconds)
         if self._training:
             self._check_finite(result, step)
+            if self._executor.factory.config.nonfinite == "continue":
+                result = dataclasses.replace(result, nonfinite=np.zeros(steps, bool))
             if line := times.new_advice():
                 logger.info("%s", line)
         with times.spending("input"):
@@ -105,6 +107,12 @@ class Runner:
             (f"The {name} was {value}" for name, value in losses.items()),
             "A gradient was not finite",
         )
+        if self._executor.factory.config.nonfinite == "continue":
+            self._executor.warn_once(
+                "a loss or a gradient is not finite, and training goes on as in Keras. To stop or "
+                'to skip such steps, use Config(nonfinite="stop") or "skip"'
+            )
+            return
         what += f" at step {first_step + bad[0] + 1}"
         advice = (
             "Check that the labels fit the loss, or lower the learning rate, or clip the gradients."

@@ -33,6 +33,7 @@ class TrainState:
     last_run: Run | None = None
     rows: int = 0
     last_step: int | None = None
+    steps_per_epoch: int | None = None
     stop_at: int | None = None
     is_finished: bool = False
     failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)

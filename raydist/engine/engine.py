@@ -1,7 +1,6 @@
 """`Engine`: one worker's model, and the runs that it takes."""
 
 import contextlib
-import itertools
 from collections.abc import Hashable, Iterator, Mapping
 
 import numpy as np
@@ -13,6 +12,7 @@ from raydist.engine.inputs.staging import FindExample, Staged
 from raydist.engine.model import build, exactness, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.state.model_state import ModelState
+from raydist.engine.step import trial
 from raydist.engine.step.dry_run import dry_run
 from raydist.engine.step.loop import Loop, build_loop
 from raydist.engine.step.microbatches import Microbatches
@@ -42,7 +42,7 @@ class Engine:
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
         self.state = ModelState(built)
-        self.is_compiling = False
+        self.is_compiling = self._needs_static_rows = False
 
     def fingerprint(self) -> dict[str, str]:
         """What must be the same on all workers before any of them takes a step."""
@@ -69,11 +69,24 @@ class Engine:
         steps = getattr(built.model, "steps_per_execution", None) or 1
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
+            notes=tuple(self._try_own_steps()),
+            keys=tuple(built.variables.by_key),
+            local_keys=frozenset(built.variables.local),
             inexact=exactness.find(built) if check_exactness else (),
             inputs=build.describe_inputs(example.batch[0]),
-            batch=build.describe_inputs(example.batch),
+            batch=build.describe_inputs(example.element),
             features=example.columns,
         )
+
+    def _try_own_steps(self) -> Iterator[str]:
+        built = self.built
+        for training in (True, False) if self._training else (False,):
+            if built.resolved.has_own_step(training=training) and built.replicas.count > 1:
+                found = trial.run(built, training=training)
+                built.sums[training] = found.sums
+                yield from found.notes
+        if built.resolved.has_own_step(training=True) and built.model.jit_compile:
+            yield "jit_compile=True is left out, since XLA can't reduce the gradients inside train_step"
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
         replicas, slices = self.built.replicas, staged.slices
@@ -85,20 +98,27 @@ class Engine:
             padded_rows = max(-(-request.batch_size // replicas.count), int(slices.sizes.max()))
             short = slices.sizes.min(axis=(1, 2)) < padded_rows
         tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
-        for guarded, group in itertools.groupby(short[request.offset :][: request.steps].tolist()):
-            steps = len(list(group))
-            loop = self._loop(staged, padded_rows, request.training, guarded)
+        while done < request.steps:
             offset, step = request.offset + done, request.step + done
+            loop = self._loop(staged, offset, padded_rows, request.training, bool(short[offset]))
+            # All workers must end a loop at the same step, so only what all know may decide.
+            kinds = slices.totals if self._needs_static_rows else short
+            differs = kinds[offset : request.offset + request.steps] != kinds[offset]
+            steps = int(np.argmax(np.append(differs, True)))
             table, metrics = loop.run(staged.rows, offset, steps, step)
             tables.append(table.numpy())
             self.is_compiling = False
             notes |= loop.body.notes
             done += steps
         *values, bad = np.concatenate(tables).T
+        by_name = dict(zip(loop.body.names or (), values, strict=True))
+        # Keras reports what a model's own step returned last, and no mean of it.
+        is_own = self.built.resolved.has_own_step(training=request.training)
+        lasts = {name: float(steps[-1]) for name, steps in by_name.items() if is_own}
         return RunResult(
-            dict(zip(loop.body.names or (), values, strict=True)),
+            by_name,
             bad > 0,
-            {name: value.numpy().tolist() for name, value in metrics.items()},
+            lasts | {name: value.numpy().tolist() for name, value in metrics.items()},
             frozenset(notes),
             compiled=len(self._loops) > known,
             reducing=self._updater.waited - waited,
@@ -120,12 +140,26 @@ class Engine:
         variables.check_same_trainable(built.variables, self.state.about["trainable"])
         self.refresh()
 
-    def _loop(self, staged: Staged, padded_rows: int, training: bool, guarded: bool) -> Loop:
-        key = (staged.key, training, guarded, padded_rows)
-        if key not in self._loops:
-            self.is_compiling = True
-            self.built.resolved.check_step(training=training)
-            microbatches = Microbatches(self.built, staged.reader, training, guarded)
-            traced = not self.built.eager
-            self._loops[key] = build_loop(microbatches, self._updater, padded_rows, traced=traced)
-        return self._loops[key]
+    def _loop(
+        self, staged: Staged, offset: int, padded_rows: int, training: bool, guarded: bool
+    ) -> Loop:
+        built = self.built
+        rows = max(int(staged.slices.sizes[offset].max()), 1) if self._needs_static_rows else 0
+        key = (staged.key, training, guarded, padded_rows, rows)
+        if key in self._loops:
+            return self._loops[key]
+        self.is_compiling = True
+        built.resolved.check_step(training=training)
+        microbatches = Microbatches(built, staged.reader, training, guarded, rows)
+        try:
+            loop = build_loop(microbatches, self._updater, padded_rows, traced=not built.eager)
+        except (TypeError, ValueError):
+            # Keras's first trace knows the number of rows, and code such as `x.shape[0]` needs it.
+            has_one_size = built.replicas.local * built.num_microbatches == 1
+            if rows or padded_rows or not (built.resolved.keeps_seeds and has_one_size):
+                raise
+        else:
+            self._loops[key] = loop
+            return loop
+        self._needs_static_rows = True
+        return self._loop(staged, offset, padded_rows, training, guarded)

@@ -10,12 +10,13 @@ import tensorflow as tf
 from raydist.data.schema import Column, Schema, Shard
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat
+from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchReader, ReadyBatch, Span, rows_in, whole_batches
 from raydist.engine.inputs.binding import output_names
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.inputs.staging import Stager
-from raydist.engine.model.resolved import ResolvedSpec, as_python, overrides
+from raydist.engine.model.resolved import ResolvedSpec, as_python
 from raydist.engine.step.batch import Batch
 from raydist.engine.types import Array, Function, Nest, Tensor, TfFunction
 from raydist.errors import ModelError
@@ -30,11 +31,9 @@ class Predictor:
 
     def __init__(self, resolved: ResolvedSpec, step: int, *, eager: bool) -> None:
         self._model, self._step_fn = model, step_fn = resolved.model, resolved.spec.predict_step
-        if step_fn is None and (model is None or overrides(model, "predict_step")):
-            overridden = f"{type(model).__name__} overrides predict_step"
-            lack = "There is no model" if model is None else overridden
+        if step_fn is None and model is None:
             raise ModelError(
-                f"{lack}. Say what to predict with raydist.ModelSpec(predict_step=...)."
+                "There is no model. Say what to predict with raydist.ModelSpec(predict_step=...)."
             )
         self._stager = Stager(model, Replicas(), resolved.is_custom)
         self._step, self._eager = step, eager
@@ -113,10 +112,14 @@ class Predictor:
             if not isinstance(result, Mapping):
                 raise ModelError(f"predict_step must return a dict of columns; got {result!r:.80}.")
             return dict(result)
-        outputs = keras_compat.call(self._model, batch.inputs, training=False)
+        if is_own := overrides(self._model, "predict_step"):
+            predict_step = as_python(self._model.predict_step, eager=tf.executing_eagerly())
+            outputs = predict_step(keras.utils.pack_x_y_sample_weight(batch.inputs))
+        else:
+            outputs = keras_compat.call(self._model, batch.inputs, training=False)
         if not keras.tree.is_nested(outputs):
             return {"prediction": outputs}
-        names = output_names(self._model) or [
+        names = (not is_own and output_names(self._model)) or [
             "_".join(map(str, path if isinstance(path[0], str) else ("prediction", *path)))
             for path, _ in keras.tree.flatten_with_path(outputs)
         ]

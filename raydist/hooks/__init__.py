@@ -1,6 +1,6 @@
 """Code that is called between runs of steps."""
 
-from raydist.hooks.base import Context, Hook, SaveListener
+from raydist.hooks.base import Context, EvaluationHook, Hook, SaveListener
 from raydist.hooks.callbacks import KerasCallbacks
 from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
 from raydist.hooks.progress import Log, Progress
@@ -11,6 +11,7 @@ from raydist.hooks.watching import ReduceOnPlateau, StopOnMetric
 
 __all__ = [
     "Context",
+    "EvaluationHook",
     "Every",
     "ExportBest",
     "ExportFinal",

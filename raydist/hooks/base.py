@@ -1,9 +1,9 @@
 """The `Hook` base class, and what a hook is given."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -12,12 +12,13 @@ from raydist.data.options import InputOptions
 from raydist.errors import ConfigError
 from raydist.messages import WorkerInfo
 
+T = TypeVar("T")
 SignatureFn = Callable[[Any], Any]
 Signatures = str | Mapping[str, SignatureFn | None] | None
 
 _DRIVER_ONLY = (
     *("before_job", "has_stopped_job", "next_due_step"),
-    *("after_evaluation", "before_last_save", "after_job"),
+    *("before_evaluation", "after_evaluation", "before_last_save", "after_job"),
 )
 
 
@@ -105,6 +106,10 @@ class Context(Protocol):
         """The step at which the job reaches its limit, if that can be known."""
 
     @property
+    def steps_per_epoch(self) -> int | None:
+        """If that can be known."""
+
+    @property
     def has_validation(self) -> bool:
         """Whether this is a call of `train_and_evaluate`."""
 
@@ -115,10 +120,16 @@ class Context(Protocol):
     def weights(self) -> Mapping[str, NDArray[Any]]:
         """The live weights by name, and then the `state`."""
 
-    def model(self) -> AbstractContextManager[Any]:
-        """A Keras model on the driver that holds the live state during a `with` block.
+    def model(self, *, read_only: bool = False) -> AbstractContextManager[Any]:
+        """A Keras model on the driver that has the live state during a `with` block.
 
-        Changes to its weights and its learning rate reach the workers when the block ends.
+        A variable is fetched when it is used. Changes reach the workers when the block ends.
+        """
+
+    def once(self, key: Hashable, fn: Callable[[Any], T]) -> T:
+        """`fn(model)` in such a block, once for this step and key.
+
+        When a failure has the step taken again, only its changes are made again.
         """
 
     def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
@@ -140,16 +151,39 @@ class Context(Protocol):
         """Starts TensorFlow's profiler. The result stops it, and gives each worker's XSpace."""
 
 
+class EvaluationHook:
+    """Code that is called within one evaluation. `Hook.before_evaluation` returns one.
+
+    Attributes:
+        every_steps: End a run at each multiple of so many batches.
+        uses_averages: Whether an optimizer's moving averages take the place of the weights.
+    """
+
+    every_steps: int | None = None
+    uses_averages = True
+
+    def before_run(self, done: int) -> None:
+        """Called with the number of batches done."""
+
+    def after_run(self, done: int, scores: Mapping[str, Any]) -> bool | None:
+        """Called with the scores so far. Return True to end the evaluation."""
+
+    def end(self, scores: Mapping[str, Any]) -> None:
+        """Called with the final scores."""
+
+
 class Hook:
     """Code that is called between runs of steps. Override the methods that you need.
 
     Attributes:
         every_steps: Call `after_run` at exactly the multiples of this step, not after every run.
         every_secs: Call `after_run` once this long has passed, not after every run.
+        shows_progress: Whether it takes the place of the progress bar that `train` would add.
     """
 
     every_steps: int | None = None
     every_secs: float | None = None
+    shows_progress = False
 
     def __init__(self, *, every_steps: int | None = None, every_secs: float | None = None) -> None:
         # A subclass may have set either as a class attribute.
@@ -186,6 +220,9 @@ class Hook:
     def next_due_step(self, step: int) -> int | None:
         """A step after `step` at which a run must end and `after_run` be called. It only answers."""
         return None
+
+    def before_evaluation(self, context: Context) -> EvaluationHook | None:
+        """Called before `train_and_evaluate` scores each of its inputs."""
 
     def after_evaluation(self, context: Context) -> None:
         """Called after each evaluation of `train_and_evaluate`, before `after_run`."""

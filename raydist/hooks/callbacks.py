@@ -1,187 +1,295 @@
 """Runs ordinary Keras callbacks."""
 
+import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from raydist import checks
-from raydist.errors import ConfigError
 from raydist.hooks.background import FAILING
-from raydist.hooks.base import Context, Hook
+from raydist.hooks.base import Context, EvaluationHook, Hook
 from raydist.log import logger
 
-_BATCH_EVENTS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
-# These drive `fit` itself, or its evaluation batches.
-_REPLACED = {
-    "BackupAndRestore": "raydist resumes from its own checkpoints",
-    "ProgbarLogger": "raydist shows progress itself",
-    "SwapEMAWeights": "raydist evaluates and exports the averages itself",
-    "TensorBoard": "use raydist.hooks.TensorBoard",
+Logs = dict[str, Any]
+
+_FIRST_STATE = {
+    # The epoch that was last begun, its batches done, and what Keras would call the first epoch.
+    "epoch": -1,
+    "batch": 0,
+    "first": 0,
+    # `model.stop_training`, whether that has taken effect, and whether `on_train_end` was sent.
+    "flag": False,
+    "stopped": False,
+    "ended": False,
+    # The step at which `on_train_batch_begin` was last sent, and each callback's attributes.
+    "announced": -1,
+    "own": [],
 }
 
 
 class KerasCallbacks(Hook):
-    """Runs Keras callbacks on the driver, with job-wide logs and a copy of the model that is kept in step.
+    """Runs Keras callbacks on the driver, with the calls, order and logs of Keras's `fit`.
 
-    Changes to its weights, its learning rate and `stop_training` reach the job. As with Keras's
-    `steps_per_execution`, batch events come once a run. Their counters are in each checkpoint.
+    Each call comes once, whatever fails, and what it writes takes effect at the same step as there.
+    Attributes that are plain data are in each checkpoint.
     """
 
-    _has_warned = False
+    _has_warned = _has_started = False
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         keras = sys.modules.get("keras")
-        self._base: Any = keras.callbacks.Callback if keras else type(None)
+        base = keras.callbacks.Callback if keras else type(None)
         self._callbacks: list[Any] = checks.each_a(
-            "callbacks", callbacks, self._base, "keras.callbacks.Callback"
+            "callbacks", callbacks, base, "keras.callbacks.Callback"
         )
-        for callback in self._callbacks:
-            if why := _REPLACED.get(type(callback).__name__):
-                raise ConfigError(f"Leave out the {type(callback).__name__} callback: {why}.")
-        self._by_batch = [each for each in self._callbacks if self._wants_batches(each)]
-        self._forget()
+        from raydist.engine import callbacks as known
 
-    def _forget(self) -> None:
-        self._fresh: list[dict[str, Any]] | None = None
-        self._state: dict[str, Any] = {"epoch": -1, "batch": 0, "stopped": False, "own": []}
+        self._keras = known
+        self._bars = [each for each in self._callbacks if known.is_a(each, "ProgbarLogger")]
+        self._by_batch, self._by_test_batch = (
+            [each for each in self._callbacks if known.acts_on_batches(each, training=training)]
+            for training in (True, False)
+        )
+        self.shows_progress = bool(self._bars)
+        self._state: dict[str, Any] = dict(_FIRST_STATE)
 
     def before_job(self, context: Context) -> None:
-        self._forget()
+        self._state, self._has_started = dict(_FIRST_STATE), False
 
     def begin(self, context: Context) -> None:
-        with context.model() as self._model:
-            self._model.stop_training = False
-            for callback in self._callbacks:
-                callback.set_model(self._model)
-                callback.set_params({"epochs": context.total_epochs, "steps": None, "verbose": 0})
-                if context.step and type(callback).__name__ == "CSVLogger":
-                    callback.append = True
-        self._send(context, self._callbacks, "on_train_begin", {})
-        self._fresh = [_counters(callback) for callback in self._callbacks]
-        self._put_back()
-        self._has_ended = False
+        # A job that goes on has had what `on_train_begin` writes.
+        goes_on = self._state["epoch"] >= 0 and not self._state["ended"]
+        with context.model(read_only=goes_on) as model:
+            if not self._has_started:
+                params = {"epochs": context.total_epochs, "steps": context.steps_per_epoch}
+                for callback in self._callbacks:
+                    callback.set_model(model)
+                    is_bar = callback in self._bars
+                    epochs = {"epochs": context.total_epochs or 1} if is_bar else {}
+                    callback.set_params({"verbose": int(self.shows_progress), **params, **epochs})
+                self._start(model, context.step, context.total_epochs)
 
     def before_run(self, context: Context) -> None:
         state = self._state
+        if state["first"] and self._epochs and state["first"] + context.epoch >= self._epochs:
+            context.stop()
+            return
         if state["epoch"] != context.epoch:
             state.update(epoch=context.epoch, batch=0)
-            self._send(context, self._callbacks, "on_epoch_begin", context.epoch, {})
-        self._send(context, self._by_batch, "on_train_batch_begin", state["batch"], {})
+            self._send(context, self._callbacks, "on_epoch_begin", state["first"] + context.epoch)
+            self._begin_data(context)
+        if state["batch"] % self._stride == 0 and state["announced"] != context.step:
+            self._send(context, self._by_batch, "on_train_batch_begin", state["batch"])
+            state["announced"] = context.step
         self._step = context.step
 
+    def next_due_step(self, step: int) -> int | None:
+        # Keras looks at `stop_training` only after a batch.
+        if not (self._by_batch or self._state["flag"]):
+            return None
+        return int(step + self._stride - (self._state["batch"] + step - self._step) % self._stride)
+
+    def before_evaluation(self, context: Context) -> EvaluationHook:
+        self._end_run(context)
+        # So that several inputs at one step are told apart.
+        self._scored = context.step, self._scored[1] + 1 if self._scored[0] == context.step else 0
+        swaps = any(self._keras.is_a(each, "SwapEMAWeights") for each in self._callbacks)
+        send = functools.partial(self._send_test, context, self._scored[1])
+        stride = self._stride if self._by_test_batch else None
+        return _TestEvents(send, stride, not swaps, self._has_validation_overrun)
+
     def after_run(self, context: Context) -> None:
+        self._end_run(context)
         state = self._state
-        state["batch"] += context.step - self._step
-        logs = {name: each for name, each in context.logs.items() if not name.startswith("val_")}
-        self._send(context, self._by_batch, "on_train_batch_end", state["batch"] - 1, logs)
-        if context.scores is not None:
-            scores = {
-                name[4:]: each for name, each in context.logs.items() if name.startswith("val_")
-            }
-            for callback in self._callbacks:
-                callback.on_test_begin({})
-                callback.on_test_end(scores)
-            self._note_stop(context)
         if context.ends_epoch:
-            self._send(context, self._callbacks, "on_epoch_end", state["epoch"], dict(context.logs))
-            # So that a failure doesn't have the epoch logged twice.
-            context.snapshot()
+            self._end_epoch(context)
+        if state["flag"] and (context.ends_epoch or state["batch"] % self._stride == 0):
+            state["stopped"] = True
+            context.stop()
 
     def before_last_save(self, context: Context) -> None:
-        self._model.stop_training = self._state["stopped"]
-        self._send(context, self._callbacks, "on_train_end", dict(context.logs))
-        self._has_ended = True
+        if self._state["stopped"] and self._state["epoch"] == context.epoch:
+            self._end_epoch(context)
+            if not self._state["flag"]:
+                logger.warning("stop_training has ended the job, though a callback then cleared it")
+        self._finalize(context)
+        self._send(context, self._callbacks, "on_train_end", logs=self._epoch_logs(context))
+        self._state["ended"] = True
 
     def end(self, context: Context) -> None:
-        if not self._has_ended:
+        if not self._state["ended"]:
             for callback in self._callbacks:
-                if type(callback).__name__ == "CSVLogger":
+                if self._keras.is_a(callback, "CSVLogger"):
                     self._call(callback, "on_train_end")
-        self._state["own"], self._fresh = self.get_state()["own"], None
 
     def get_state(self) -> Any:
-        if self._fresh is None:
+        if not self._has_started:
             return self._state
-        own = [
-            [
-                type(callback).__name__,
-                {
-                    name: each
-                    for name, each in _counters(callback).items()
-                    if isinstance(each, list) or name not in fresh or each != fresh[name]
-                },
-            ]
-            for callback, fresh in zip(self._callbacks, self._fresh, strict=True)
-        ]
+        own = []
+        for callback, fresh in zip(self._callbacks, self._fresh, strict=True):
+            now = self._keras.fingerprints(callback)
+            changed = [name for name in now if now[name] != fresh.get(name)]
+            own.append([type(callback).__name__, self._keras.get_attributes(callback, changed)])
         return {**self._state, "own": own}
 
     def set_state(self, state: Any) -> None:
+        """After a failure the callbacks keep their attributes, since no call comes again."""
         if [kind for kind, _ in state["own"]] == [type(each).__name__ for each in self._callbacks]:
-            self._state = dict(state)
-            self._put_back()
+            self._set_position(state)
 
     def has_stopped_job(self) -> bool:
         return bool(self._state["stopped"])
 
+    def _set_position(self, state: Mapping[str, Any]) -> None:
+        self._state, self._scored, self._step = {**_FIRST_STATE, **state}, (-1, 0), -1
+
+    def _start(self, model: Any, step: int, epochs: int | None) -> None:
+        self._model, self._epochs, self._stride = model, epochs, model.steps_per_execution
+        self._step, self._shown, self._scored = -1, step, (-1, 0)
+        model.stop_training, self._state["ended"] = False, False
+        for callback in self._callbacks:
+            if step and self._keras.is_a(callback, "CSVLogger"):
+                callback.append = True
+        logs: Logs = {}
+        for callback in self._callbacks:
+            self._call(callback, "on_train_begin", logs)
+        self._state["flag"] |= bool(model.stop_training)
+        if not step:
+            self._state["first"] = self._keras.backed_up_epochs(model) or self._state["first"]
+        self._fresh = list(map(self._keras.fingerprints, self._callbacks))
+        self._put_back()
+        self._has_started = True
+
     def _put_back(self) -> None:
-        if self._fresh is not None:
-            for callback, fresh, (_, own) in zip(
-                self._callbacks, self._fresh, self._state["own"], strict=False
-            ):
-                vars(callback).update(counters := fresh | own)
-                # Keras gives min_delta its sign when it picks a monitor_op, and will pick again.
-                if counters.get("monitor_op", True) is None and "min_delta" in counters:
-                    callback.min_delta = abs(callback.min_delta)
+        stored = list(self._state["own"])
+        for callback in self._callbacks:
+            if found := next((each for each in stored if each[0] == type(callback).__name__), None):
+                stored = [each for each in stored if each is not found]
+                self._keras.set_attributes(callback, found[1])
 
-    def _send(self, context: Context, callbacks: list[Any], event: str, *args: Any) -> None:
-        if callbacks:
-            with context.model():
-                for callback in callbacks:
-                    self._call(callback, event, *args)
-            self._note_stop(context)
+    def _end_run(self, context: Context) -> None:
+        """What comes before a validation."""
+        state = self._state
+        if self._step in (-1, context.step):
+            return
+        state["batch"] += context.step - self._step
+        self._step, logs = context.step, self._train_logs(context)
+        if self._keras.has_own_step(self._model, training=True):
+            logs |= {
+                name: float(each[-1]) for name, each in context.step_values[0].items() if len(each)
+            }
+        rest = -state["batch"] % self._stride
+        if not rest or context.ends_epoch:
+            self._send(
+                context, self._by_batch, "on_train_batch_end", state["batch"] + rest - 1, logs=logs
+            )
+        for bar in self._bars if context.step > self._shown else ():
+            if bar not in self._by_batch:
+                bar.on_train_batch_end(state["batch"] - 1, logs)
+        self._shown = max(self._shown, context.step)
+        if context.ends_epoch and not state["flag"]:
+            self._end_data(context)
 
-    def _note_stop(self, context: Context) -> None:
-        """The flag is cleared, since all hooks share the model."""
-        if self._model.stop_training:
-            self._model.stop_training, self._state["stopped"] = False, True
-            context.stop()
+    def _end_epoch(self, context: Context) -> None:
+        epoch = self._state["first"] + self._state["epoch"]
+        self._send(context, self._callbacks, "on_epoch_end", epoch, logs=self._epoch_logs(context))
+        # So that a job that is started again after an error doesn't log the epoch twice.
+        if not all(self._keras.is_a(each, "History", "ProgbarLogger") for each in self._callbacks):
+            context.snapshot()
 
-    def _call(self, callback: Any, event: str, *args: Any) -> None:
+    def _train_logs(self, context: Context) -> Logs:
+        figures = {name: each for name, each in context.logs.items() if not name.startswith("val_")}
+        return self._keras.as_logs(self._model, figures, training=True)
+
+    def _epoch_logs(self, context: Context) -> Logs:
+        scores = {name[4:]: each for name, each in (context.scores or {}).items()}
+        logs = self._keras.as_logs(self._model, scores, training=False)
+        logs = self._train_logs(context) | {f"val_{name}": each for name, each in logs.items()}
+        return dict(sorted(logs.items()))
+
+    def _send_test(
+        self, context: Context, tag: int, event: str, *args: int, scores: Mapping[str, Any]
+    ) -> bool:
+        callbacks = self._by_test_batch if args else self._callbacks
+        logs = self._keras.as_logs(self._model, scores, training=False)
+        return self._send(context, callbacks, event, *args, logs=logs, tag=tag)
+
+    def _send(
+        self,
+        context: Context,
+        callbacks: list[Any],
+        event: str,
+        *args: int,
+        logs: Logs | None = None,
+        tag: Hashable = None,
+    ) -> bool:
+        """Returns whether a callback has asked to stop evaluating."""
+        shared, stops = dict(logs or {}), False
+
+        def call(callback: Any, model: Any) -> tuple[Logs, bool, bool]:
+            vars(model).update(stop_training=self._state["flag"], stop_evaluating=stops)
+            if "batch" in event:
+                self._call(callback, event, *args, logs=shared)
+            else:
+                self._call(callback, event, *args, shared)
+            return shared, bool(model.stop_training), bool(model.stop_evaluating)
+
+        for index, callback in enumerate(callbacks):
+            key = id(self), event, args, tag, index
+            shared, self._state["flag"], stops = context.once(
+                key, functools.partial(call, callback)
+            )
+        return stops
+
+    def _call(self, callback: Any, event: str, *args: Any, **kwargs: Any) -> None:
         try:
-            getattr(callback, event)(*args)
+            getattr(callback, event)(*args, **kwargs)
         except OSError as error:
             # A log that can't be opened is a wrong path, and no work is lost by saying so.
-            if type(callback).__name__ != "CSVLogger" or event == "on_train_begin":
+            if not self._keras.is_a(callback, "CSVLogger") or event == "on_train_begin":
                 raise
             if not self._has_warned:
                 logger.warning(FAILING, "CSVLogger", f"{type(error).__name__}: {error}")
             self._has_warned = True
 
-    def _wants_batches(self, callback: Any) -> bool:
-        """Each event costs a snapshot."""
-        own = any(
-            getattr(getattr(callback, name), "__func__", None) is not getattr(self._base, name)
-            for name in _BATCH_EVENTS
-        )
-        return own and getattr(callback, "save_freq", None) != "epoch"
+    # `fit` fills these in.
+
+    def _begin_data(self, context: Context) -> None:
+        pass
+
+    def _end_data(self, context: Context) -> None:
+        pass
+
+    def _finalize(self, context: Context) -> None:
+        pass
+
+    def _has_validation_overrun(self) -> bool:
+        return False
 
 
-def _counters(callback: Any) -> dict[str, Any]:
-    """The attributes that are numbers, or lists of arrays such as `best_weights`."""
+class _TestEvents(EvaluationHook):
+    """The callbacks' events of one evaluation. With `every_steps` there are some for its batches."""
 
-    def is_plain(value: Any) -> bool:
-        is_weights = (
-            isinstance(value, list)
-            and bool(value)
-            and all(isinstance(each, np.ndarray) for each in value)
-        )
-        return is_weights or isinstance(value, int | float | np.number | None)
+    def __init__(
+        self, send: Any, every_steps: int | None, uses_averages: bool, overran: Any
+    ) -> None:
+        self._send, self._overran, self._done = send, overran, 0
+        self.every_steps, self.uses_averages = every_steps, uses_averages
+        send("on_test_begin", scores={})
 
-    # A CSVLogger's writer goes with its open file, and starts as `None`.
-    return (
-        {}
-        if type(callback).__name__ == "CSVLogger"
-        else {name: each for name, each in vars(callback).items() if is_plain(each)}
-    )
+    def before_run(self, done: int) -> None:
+        if self.every_steps and done % self.every_steps == 0:
+            self._stops = self._send("on_test_batch_begin", done, scores={})
+
+    def after_run(self, done: int, scores: Mapping[str, Any]) -> bool:
+        self._done = done
+        if not self.every_steps or done % self.every_steps:
+            return False
+        return bool(self._send("on_test_batch_end", done - 1, scores=scores) or self._stops)
+
+    def end(self, scores: Mapping[str, Any]) -> None:
+        if self.every_steps and (rest := -self._done % self.every_steps):
+            self._send("on_test_batch_end", self._done + rest - 1, scores=scores)
+        if self.every_steps and self._overran():
+            self._send("on_test_batch_begin", self._done + rest, scores={})
+        self._send("on_test_end", scores=scores)

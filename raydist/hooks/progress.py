@@ -13,6 +13,8 @@ from raydist.log import logger
 class _Meter(Logger):
     """A display of progress. Its rates leave out the first run, which is mostly compilation."""
 
+    shows_progress = True
+
     def begin(self, context: Context) -> None:
         self._first_step = context.step
         self._since: tuple[float, int, int] | None = None
@@ -100,6 +102,6 @@ def _in_notebook() -> bool:
 
 def with_display(hooks: Sequence[Hook]) -> list[Hook]:
     """A bar for a terminal or a notebook, and plain lines for a log."""
-    if any(isinstance(hook, _Meter) for hook in hooks):
+    if any(hook.shows_progress for hook in hooks):
         return list(hooks)
     return [Progress() if sys.stderr.isatty() or _in_notebook() else Log(), *hooks]

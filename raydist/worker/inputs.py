@@ -1,9 +1,10 @@
-"""A worker's input, and the one place that tells shards of columns from an `input_fn`'s pipeline."""
+"""A worker's input, and the one place that tells shards and dealt batches from an `input_fn`'s pipeline."""
 
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
+from raydist.data.dealt import Dealt
 from raydist.data.schema import Shard, Slices
 from raydist.data.tasks import Handle
 from raydist.messages import Pulled
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from raydist.engine.types import Nest
 
 T = TypeVar("T")
+
+ExampleRows = Shard | Dealt | str
+"""What a model is built on: some rows, or the name of a pipeline."""
 
 RunRows = dict[str, Handle | None] | tuple[str, Slices]
 """Shards by key, or a pipeline's name and how to slice what was last pulled from it."""
@@ -34,7 +38,9 @@ class Prefetcher:
         self._pulling: dict[str, Future[tuple[Nest, Pulled]]] = {}
         self._pulled: dict[str, Nest] = {}
 
-    def example(self, rows: Shard | str, stager: "Stager") -> "Example":
+    def example(self, rows: ExampleRows, stager: "Stager") -> "Example":
+        if isinstance(rows, Dealt):
+            return stager.dealt_example(rows)
         if isinstance(rows, str):
             return stager.pipeline_example(self.pipelines[rows])
         return stager.shard_example(rows)
@@ -47,7 +53,8 @@ class Prefetcher:
 
         def fetch(handle: Handle | None) -> "Staged":
             assert handle is not None
-            return stager.stage_shard(handle.get())
+            got = handle.get()
+            return stager.stage_dealt(got) if isinstance(got, Dealt) else stager.stage_shard(got)
 
         self.staged[training] = staged = {
             key: self.staged.get(training, {}).get(key) or self._thread.submit(fetch, handle)

@@ -13,6 +13,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
 from raydist.data.schema import Shard
 from raydist.messages import (
+    Changes,
     HookCall,
     HookReply,
     InputFn,
@@ -27,6 +28,7 @@ from raydist.messages import (
     Write,
 )
 from raydist.worker.hooks import WorkerHooks
+from raydist.worker.inputs import ExampleRows as ExampleRows
 from raydist.worker.inputs import Prefetcher
 from raydist.worker.inputs import RunRows as RunRows
 
@@ -78,8 +80,8 @@ class Worker:
 
         return gradients.time_all_reduce(self._replicas, size, times)
 
-    def build(self, factory: ModelFactory, example: Shard | str, training: bool) -> dict[str, str]:
-        """`example` is some rows, or the name of a pipeline. Returns what must match the others'."""
+    def build(self, factory: ModelFactory, example: ExampleRows, training: bool) -> dict[str, str]:
+        """Returns what must match the others'."""
         from raydist.engine.engine import Engine
 
         self._inputs.staged.clear()
@@ -146,6 +148,14 @@ class Worker:
         self._engine.state.load_state_dict(values)
         self._engine.refresh()
 
+    def apply_changes(self, changes: Changes) -> None:
+        self._engine.state.set_attributes(changes.attributes)
+        self.load_state_dict(changes.values)
+
+    def attributes(self) -> dict[str, object]:
+        """The model's plain attributes that have changed."""
+        return dict(self._engine.state.attributes())
+
     def load_weights(self, state: State, slots: Literal["none", "averages", "all"]) -> None:
         """The weights of `state`, and some of its optimizers' `slots`."""
         self._engine.state.load_weights(state, slots)
@@ -158,9 +168,6 @@ class Worker:
     def set_variable(self, name: str, value: object) -> None:
         self._engine.state.set(name, value)
         self._engine.refresh()
-
-    def learning_rates(self) -> dict[str, float]:
-        return self._engine.state.learning_rates()
 
     def checksums(self) -> tuple[Checksums, Checksums]:
         return self._engine.state.checksums()
@@ -176,8 +183,8 @@ class Worker:
         self._engine.state.repeat(writes)
         self._engine.refresh()
 
-    def begin_evaluation(self, state: State | None) -> None:
-        self._engine.state.begin_evaluation(state)
+    def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
+        self._engine.state.begin_evaluation(state, uses_averages)
         self._engine.refresh()
 
     def end_evaluation(self) -> None:

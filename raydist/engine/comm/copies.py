@@ -16,6 +16,10 @@ def backing(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
+def is_distributed(variable: Variable) -> bool:
+    return isinstance(backing(variable), tf.distribute.DistributedValues)
+
+
 def is_local(variable: Variable) -> bool:
     """Whether each replica has a value of its own."""
     return bool(backing(variable).synchronization == tf.VariableSynchronization.ON_READ)
@@ -51,6 +55,18 @@ def set_total(variable: Variable, value: Tensor | Array | float, rank: int) -> N
     is_split = is_local(variable) and aggregation(variable) == "sum"
     for index, copy in enumerate(all_of(variable)):
         copy.assign(tf.zeros_like(copy) if is_split and (rank or index) else value)
+
+
+@contextlib.contextmanager
+def restoring(variables: Sequence[Variable]) -> Iterator[None]:
+    """Undoes what is written to them in here."""
+    written = [copy for variable in variables for copy in all_of(variable)]
+    before = read(written)
+    try:
+        yield
+    finally:
+        for copy, value in zip(written, before, strict=True):
+            copy.assign(value)
 
 
 def restore_unless(keep: Tensor, variables: Iterable[Variable], before: Iterable[Tensor]) -> None:

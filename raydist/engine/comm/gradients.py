@@ -28,18 +28,23 @@ def plan_buckets(tensors: Sequence[tuple[tf.DType, int]], limit: float) -> list[
 
 
 def all_reduce(
-    comm: Communicator, values: Sequence[Tensor], gradient_dtype: str | None = None
+    comm: Communicator,
+    values: Sequence[Tensor],
+    gradient_dtype: str | None = None,
+    weight: Tensor | None = None,
 ) -> list[Tensor]:
     """Each value's sum over replicas. Dense values need static shapes, and `None` stays `None`.
 
     Sparse values are joined, not merged: Keras's Adam squares repeated ids one by one, so merging
-    them would change the answer. Dense float32 values travel as `gradient_dtype`.
+    them would change the answer. Dense float32 values travel as `gradient_dtype`. This replica's
+    values are multiplied by its `weight`, once they are packed.
     """
     result = list(values)
     if comm.size == 1:
         return result
     sparse = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
     if sparse:
+        values = [scaled(value, weight) for value in values]
         slices = [values[i] for i in sparse]
         others = [None if i in sparse else value for i, value in enumerate(values)]
         if comm.fixed_shapes:
@@ -59,7 +64,7 @@ def all_reduce(
     # The last layers' gradients are ready first, and can travel while the others are computed.
     for bucket in reversed(plan_buckets(sizes, comm.bucket_bytes)):
         members = [dense[i] for i in bucket]
-        packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
+        packed = scaled(tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0), weight)
         narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
         summed = tf.cast(comm.all_reduce(tf.cast(packed, narrow)), packed.dtype)
         pieces = tf.split(summed, [lengths[i] for i in members])
@@ -73,6 +78,12 @@ def zero_unless(active: Tensor, value: Gradient) -> Gradient:
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(zero_unless(active, value.values), value.indices, value.dense_shape)
     return None if value is None else tf.where(active, value, tf.zeros_like(value))
+
+
+def scaled(value: Gradient, factor: Tensor | None) -> Gradient:
+    if isinstance(value, tf.IndexedSlices):
+        return tf.IndexedSlices(scaled(value.values, factor), value.indices, value.dense_shape)
+    return value if value is None or factor is None else value * tf.cast(factor, value.dtype)
 
 
 def with_static_shape(gradient: Gradient, variable: Variable) -> Gradient:

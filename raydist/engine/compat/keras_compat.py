@@ -32,6 +32,8 @@ from raydist.engine.types import (
 
 apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
+Saveable = KerasSaveable
+_OF_ONE_FIT = ("history", "train_function", "test_function", "predict_function")
 
 
 @functools.cache
@@ -50,8 +52,9 @@ def patch_loss_reduction(reduce: Function, is_active: Callable[[], object]) -> N
 
 
 @functools.cache
-def patch_metric_updates(compiled: Function, mean: Function) -> None:
-    """Keras gives row weights only to `weighted_metrics`, and counts each call of a `Mean` as 1."""
+def patch_metric_updates(compiled: Function, mean: Function, total: Function) -> None:
+    """Keras gives row weights only to `weighted_metrics`, and takes each call for a whole batch."""
+    patch(keras.metrics.Sum, "update_state", total)
     patch(compile_utils.MetricsList, "update_state", compiled)
     patch(keras.metrics.Mean, "update_state", mean)
 
@@ -72,6 +75,15 @@ def patch_embedding_call(call: Function) -> None:
 def patched_update_step(optimizer: Optimizer, update: Function) -> AbstractContextManager[None]:
     """Only a subclass could otherwise change how one variable is updated."""
     return patched(optimizer, "update_step", update)
+
+
+@contextlib.contextmanager
+def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> Iterator[None]:
+    """A model's own step calls its optimizers and metrics itself. `wrapper` gets the owner first."""
+    with contextlib.ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(patched(owner, name, functools.partial(wrapper, owner)))
+        yield
 
 
 @contextlib.contextmanager
@@ -106,6 +118,15 @@ def fresh_globals() -> AbstractContextManager[None]:
 def using_global_seed_generator(generator: object) -> AbstractContextManager[None]:
     """Keras keeps one for each thread, and each replica is traced in a new thread."""
     return _with_globals({seed_generator.GLOBAL_SEED_GENERATOR: generator})
+
+
+def existing_seed_generator() -> keras.random.SeedGenerator | None:
+    """The global one. To make it would draw from Python's generator."""
+    return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+
+
+def set_seed_generator(generator: keras.random.SeedGenerator) -> None:
+    global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 @contextlib.contextmanager
@@ -200,6 +221,38 @@ def has_compiled_loss(model: KerasModel) -> bool:
     return model._compile_loss is not None
 
 
+def has_unbuilt_scoring(model: KerasModel) -> bool:
+    """Whether its compiled loss or metrics have yet to make their variables."""
+    parts = model._compile_loss, model._compile_metrics
+    return any(part is not None and not part.built for part in parts)
+
+
+def loss_tracker(model: KerasModel) -> Metric:
+    return model._loss_tracker
+
+
+def overrides(model: KerasModel, method: str) -> bool:
+    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:
+    return board.update_freq == "epoch" and not board._should_trace
+
+
+def backed_up_epochs(model: KerasModel) -> int:
+    """What `BackupAndRestore` has found to be done."""
+    return int(model._initial_epoch or 0)
+
+
+def should_validate(model: KerasModel, epoch: int, validation_freq: object) -> bool:
+    return bool(model._should_eval(epoch, validation_freq))
+
+
+def stored(variable: Variable) -> tf.Variable | None:
+    """What holds its value, in any of Keras's scopes. `None` until it is initialized."""
+    return variable._value if isinstance(variable, keras.Variable) else variable
+
+
 def compiled_metrics(model: KerasModel) -> list[Metric]:
     return list(model._compile_metrics.metrics) if model._compile_metrics else []
 
@@ -210,6 +263,13 @@ def honours_row_weights(metric: Metric) -> bool:
     modules = [getattr(fn, "__module__", "") for fn in code]
     is_known = all(module.startswith(("keras.", "raydist.")) for module in modules)
     return is_known and not isinstance(metric, keras.metrics.IoU)
+
+
+def is_transient(owner: object, name: str) -> bool:
+    """Whether an attribute leads to other models, or to what only this process has a use for."""
+    if name in _OF_ONE_FIT:
+        return isinstance(owner, keras.Model)
+    return name == "_outbound_nodes" or name.startswith("_self_")
 
 
 def all_layers(model: KerasModel) -> list[Layer]:

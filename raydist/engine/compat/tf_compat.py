@@ -3,24 +3,40 @@
 import contextlib
 import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
-from tensorflow.python.eager import context
-from tensorflow.python.framework import auto_control_deps_utils, config, random_seed
+from tensorflow.python.eager import context, record
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import auto_control_deps_utils, config, random_seed, tensor_util
+from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
 from raydist.engine.compat.patching import patch, patched
-from raydist.engine.types import ConcreteFunction, Function, Graph, Strategy, Tensor, Variable
+from raydist.engine.types import (
+    Array,
+    ConcreteFunction,
+    Function,
+    Graph,
+    Strategy,
+    Tensor,
+    Variable,
+)
 
 NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Trackable = tf.__internal__.tracking.Trackable
+TfFunctionType = polymorphic_function.Function
+is_deterministic = config.is_op_determinism_enabled
+is_tape_recording = record.could_possibly_record
+static_shape_from = tensor_util.constant_value_as_shape
 
+_DRAWS = ("uniform", "normal", "uniform_int")
 _ASSIGNS = ("assign", "assign_add", "assign_sub")
 _SCATTERS = tuple(f"scatter_{op}" for op in ("add", "sub", "mul", "div", "min", "max", "update"))
 
@@ -139,6 +155,97 @@ def patched_variable_access(
         yield
 
 
+@contextlib.contextmanager
+def patched_gradients(gradient: Function, jacobian: Function) -> Iterator[None]:
+    """A model's own step asks TensorFlow for its gradients, with no hook.
+
+    `gradient` gets a function that computes them, the target and the sources.
+    """
+
+    def of_tape(
+        original: Function, tape: object, target: Any, sources: Any, *a: Any, **k: Any
+    ) -> Any:
+        return gradient(lambda: original(tape, target, sources, *a, **k), target, sources)
+
+    def of_graph(original: Function, ys: Any, xs: Any, *a: Any, **k: Any) -> Any:
+        return gradient(lambda: original(ys, xs, *a, **k), ys, tf.nest.flatten(xs))
+
+    with (
+        patched(tf.GradientTape, "gradient", of_tape),
+        patched(tf, "gradients", of_graph),
+        patched(tf.GradientTape, "jacobian", jacobian),
+        patched(tf.GradientTape, "batch_jacobian", jacobian),
+    ):
+        yield
+
+
+def patched_function_calls(call: Function) -> AbstractContextManager[None]:
+    """A `tf.function` keeps its first trace, with whatever that captured."""
+    return patched(polymorphic_function.Function, "__call__", call)
+
+
+@contextlib.contextmanager
+def patched_draws(counted: Function, other: Function, stateful: Function) -> Iterator[None]:
+    """TensorFlow's random ops: those whose counter says where they start, and the rest."""
+    others = ("truncated_normal", "categorical", "gamma", "binomial")
+    with contextlib.ExitStack() as stack:
+        for owner, form, names, wrapper in (
+            (gen_stateless_random_ops_v2, "stateless_random_{}_v2", _DRAWS, counted),
+            (tf.random, "stateless_{}", others, other),
+            (gen_random_ops, "random_{}", ("uniform", "standard_normal", "uniform_int"), stateful),
+        ):
+            for name in names:
+                stack.enter_context(patched(owner, form.format(name), wrapper))
+        yield
+
+
+@contextlib.contextmanager
+def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) -> Iterator[None]:
+    """`on_use(its index)` comes before any read or write of a variable.
+
+    Each takes the variable's handle, but for a compiled function, which has captured it.
+    """
+    places = {id(variable.handle): index for index, variable in enumerate(variables)}
+
+    def use(handle: Tensor) -> Tensor:
+        if id(handle) in places:
+            on_use(places[id(handle)])
+        return handle
+
+    def call_flat(
+        original: Function, function: object, tensor_inputs: Any, captured_inputs: Any
+    ) -> Any:
+        for handle in captured_inputs:
+            use(handle)
+        return original(function, tensor_inputs, captured_inputs)
+
+    @functools.cache
+    def watched(kind: type) -> type:
+        handle = property(lambda variable: use(vars(variable)["_handle"]))
+        return type(kind)(kind.__name__, (kind,), {"_handle": handle})
+
+    kinds = list(map(type, variables))
+    for variable, kind in zip(variables, kinds, strict=True):
+        variable.__class__ = watched(kind)
+    try:
+        with patched(concrete_function.ConcreteFunction, "_call_flat", call_flat):
+            yield
+    finally:
+        for variable, kind in zip(variables, kinds, strict=True):
+            variable.__class__ = kind
+
+
+def touch(variables: Sequence[tf.Variable]) -> None:
+    """Counts as a use of each, for `watching`."""
+    for variable in variables:
+        variable.handle  # noqa: B018
+
+
+def view(tensor: Tensor) -> Array:
+    """`numpy()` would copy it."""
+    return np.asarray(tensor._numpy())
+
+
 def op_nodes(graph: Graph) -> list[tf.compat.v1.NodeDef]:
     """Those of a graph, and of all the functions that it calls."""
     definition = graph.as_graph_def()
@@ -150,9 +257,9 @@ def with_autograph(fn: Function) -> Function:
     """An exception keeps its class, where AutoGraph would swap it for one of its own."""
     converted = autograph.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
 
-    def call(*args: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            return converted(*args)
+            return converted(*args, **kwargs)
         except autograph.StagingError as error:
             original = error.__context__ or error
             original.add_note(str(error).rpartition("\n\n")[0])

@@ -65,6 +65,24 @@ class ReadyBatch(BatchReader):
             self._source.require_inputs()
 
 
+class StaticRows(BatchReader):
+    """A reader whose batches all have `rows` rows, and say so in their shapes."""
+
+    def __init__(self, source: BatchReader, rows: int) -> None:
+        self._source, self._rows = source, rows
+
+    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+        inputs, labels, weights = map_present(self._static, self._source.batch(packed, span))
+        return inputs, labels, weights
+
+    def element(self, packed: Nest, span: Span) -> Nest:
+        return map_present(self._static, self._source.element(packed, span))
+
+    def _static(self, leaf: Tensor) -> Tensor:
+        is_dense = isinstance(leaf, tf.Tensor)
+        return tf.ensure_shape(leaf, [self._rows, *leaf.shape[1:]]) if is_dense else leaf
+
+
 def whole_batches(slices: Slices) -> tuple[Array, Array, Array]:
     """The fields of each step's `Span`, where one replica takes all of its rows at once."""
     starts = slices.starts.ravel()

@@ -61,7 +61,7 @@ def _referents(value: Any) -> list[object]:
     if type(value) is types.FunctionType:
         return _used_by(value)
     if issubclass(type(value), type):
-        is_users = _is_users(sys.modules.get(value.__module__))
+        is_users = is_users(sys.modules.get(value.__module__))
         return [*vars(value).values(), *value.__bases__] if is_users else []
     if issubclass(type(value), types.ModuleType | types.FrameType):
         return []
@@ -72,19 +72,19 @@ def _referents(value: Any) -> list[object]:
 def _used_by(function: types.FunctionType) -> list[Any]:
     """What it closes over, and what it names among its globals and in the user's modules."""
     package = (function.__module__ or "").partition(".")[0]
-    names = [] if package in _LIBRARIES else _names_in(function.__code__)
+    names = [] if package in _LIBRARIES else names_in(function.__code__)
     cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
     used = [*cells, *(function.__globals__.get(name, sys.modules.get(name)) for name in names)]
     entered = set()
     for value in used:
         if type(value) is types.ModuleType and value not in entered:
             entered.add(value)
-            if _is_users(value) or value.__name__.partition(".")[0] == package:
+            if is_users(value) or value.__name__.partition(".")[0] == package:
                 used += [vars(value)[name] for name in names if name in vars(value)]
     return [function.__defaults__, function.__kwdefaults__, *used]
 
 
-def _is_users(module: types.ModuleType | None) -> bool:
+def is_users(module: types.ModuleType | None) -> bool:
     """A library's generators are its own affair, and the search would drown in it."""
     if module is None:
         return True
@@ -93,9 +93,9 @@ def _is_users(module: types.ModuleType | None) -> bool:
     return package == "__main__" or not is_library
 
 
-def _names_in(code: types.CodeType) -> list[str]:
+def names_in(code: types.CodeType) -> list[str]:
     inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
-    return [*code.co_names, *(name for const in inner for name in _names_in(const))]
+    return [*code.co_names, *(name for const in inner for name in names_in(const))]
 
 
 def get_state(generator: Generator) -> object:

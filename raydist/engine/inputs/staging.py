@@ -7,12 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.config import Config
+from raydist.data.dealt import Dealt
 from raydist.data.schema import EXAMPLE_ROWS, Column, Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs import batches
 from raydist.engine.inputs.batches import BatchReader, Rows, Span
 from raydist.engine.inputs.binding import Binding
+from raydist.engine.inputs.elements import Elements
 from raydist.engine.inputs.pipeline import Pipeline
 from raydist.engine.types import KerasBatch, KerasModel, Nest
 
@@ -41,10 +43,14 @@ class Example:
         columns: The features that the model uses, if they come from columns.
     """
 
-    batch: KerasBatch
+    element: Nest
     reader: BatchReader
     stage: Callable[[], Staged]
     columns: tuple[Column, ...] = ()
+
+    @property
+    def batch(self) -> KerasBatch:
+        return batches.unpacked(self.element)
 
 
 @dataclasses.dataclass
@@ -79,6 +85,15 @@ class Stager:
         staged.notes |= notes
         return staged
 
+    def stage_dealt(self, dealt: Dealt) -> Staged:
+        packed = self.replicas.place(dealt.packed, to_device=self.config.prefetch_to_device)
+        return Staged(repr(dealt.spec), Elements(dealt.spec), packed, dealt.slices)
+
+    def dealt_example(self, dealt: Dealt) -> Example:
+        staged, rows = self.stage_dealt(dealt), int(dealt.slices.totals[0])
+        element = staged.reader.element(staged.rows.packed[0], Span(1, 0, rows))
+        return Example(element, staged.reader, lambda: staged)
+
     def stage_pulled(self, pipeline: Pipeline, packed: list[Nest], slices: Slices) -> Staged:
         if not isinstance(pipeline.sample, tuple) or len(pipeline.sample) < 2:
             self.refuse_unlabelled(_YIELD_LABELS)
@@ -88,17 +103,17 @@ class Stager:
         binding, rows = self.bind(shard.schema), len(shard.ids)
         binding.check(shard)
         packed = self.replicas.place(binding.pack(shard, set()), to_device=False)[0]
-        batch = binding.batch(packed, Span(0, 0, rows))
+        element = binding.element(packed, Span(0, 0, rows))
         step = dataclasses.replace(shard, slices=self._one_step(rows))
-        return Example(batch, binding, lambda: self.stage_shard(step), binding.columns)
+        return Example(element, binding, lambda: self.stage_shard(step), binding.columns)
 
     def pipeline_example(self, pipeline: Pipeline) -> Example:
-        batch = batches.cut(pipeline.sample, 0, EXAMPLE_ROWS)
-        if batch[1] is None:
+        element = batches.rows_of(pipeline.sample, 0, EXAMPLE_ROWS)
+        if batches.unpacked(element)[1] is None:
             self.refuse_unlabelled(_YIELD_LABELS)
         reader, step = pipeline.elements, self._one_step(int(batches.rows_in(pipeline.sample)))
         return Example(
-            batch, reader, lambda: self.stage_pulled(pipeline, pipeline.stand_in(), step)
+            element, reader, lambda: self.stage_pulled(pipeline, pipeline.stand_in(), step)
         )
 
     def _one_step(self, rows: int) -> Slices:

@@ -13,9 +13,10 @@ from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs import generators
-from raydist.engine.model import variables
+from raydist.engine.inputs.batches import map_present
+from raydist.engine.model import first_step, variables
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.types import Json, KerasModel, Nest
+from raydist.engine.types import Json, KerasModel, Nest, Tensor
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
 
@@ -23,22 +24,35 @@ from raydist.messages import ModelFactory
 @contextlib.contextmanager
 def building(factory: ModelFactory) -> Iterator[None]:
     """The same seeds, names and settings in every process, leaving the caller's as they were."""
+    check_backend()
+    floatx, seed = keras.config.floatx(), factory.config.seed
+    try:
+        with keras_compat.fresh_globals(), contextlib.ExitStack() as stack:
+            if factory.floatx:
+                keras.config.set_floatx(factory.floatx)
+            if factory.dtype_policy:
+                keras.config.set_dtype_policy(factory.dtype_policy)
+            # A live model draws nothing here, and the caller's data may be drawing meanwhile.
+            if not factory.is_live:
+                stack.enter_context(generators.seeded(seed))
+                stack.enter_context(tf_compat.seeded(seed))
+                keras.utils.set_random_seed(seed)
+            yield
+    finally:
+        keras.config.set_floatx(floatx)
+
+
+def check_backend() -> None:
     if keras.backend.backend() != "tensorflow":
         raise ModelError(
             f"Keras was loaded with the {keras.backend.backend()!r} backend. "
             "Set KERAS_BACKEND=tensorflow before importing it."
         )
-    floatx, seed = keras.config.floatx(), factory.config.seed
-    try:
-        with keras_compat.fresh_globals(), generators.seeded(seed), tf_compat.seeded(seed):
-            if factory.floatx:
-                keras.config.set_floatx(factory.floatx)
-            if factory.dtype_policy:
-                keras.config.set_dtype_policy(factory.dtype_policy)
-            keras.utils.set_random_seed(seed)
-            yield
-    finally:
-        keras.config.set_floatx(floatx)
+
+
+def resolve(factory: ModelFactory) -> ResolvedSpec:
+    """Calls `model_fn`. Do it while `building`."""
+    return ResolvedSpec(factory.model_fn(), is_live=factory.is_live)
 
 
 def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
@@ -47,6 +61,8 @@ def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool
         return False
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
     if not replicas.strategy and tf.config.list_physical_devices("GPU"):
+        return False
+    if resolved.has_own_step(training=True):
         return False
     is_synchronized = any(getattr(layer, "synchronized", False) for layer in resolved.layers)
     for is_so, what in (
@@ -69,14 +85,15 @@ def check_layers(resolved: ResolvedSpec) -> None:
 
 
 def check_variables(found: variables.Variables, *, distributed: bool) -> None:
-    for variable in found.by_key.values():
+    for key, variable in found.by_key.items():
         name, backing = variables.path(variable), copies.backing(variable)
         if getattr(variable, "overwrite_with_gradient", False):
             raise ModelError(
                 f"Variable {name!r} is overwritten by its gradient, as in float8 training, "
                 "and such gradients can't be summed over replicas. Use mixed_bfloat16 instead."
             )
-        if distributed and not isinstance(backing, tf.distribute.DistributedValues):
+        # Each worker may have its own copy of a variable that no step writes to.
+        if distributed and not (copies.is_distributed(variable) or key.startswith("extra:")):
             raise ModelError(
                 f"Variable {name!r} was made outside model_fn, so replicas can't share "
                 "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
@@ -89,6 +106,18 @@ def check_variables(found: variables.Variables, *, distributed: bool) -> None:
 
 def is_built(model: KerasModel) -> bool:
     return model is None or all(layer.built for layer in keras_compat.all_layers(model))
+
+
+def build_own_steps(resolved: ResolvedSpec, element: Nest) -> None:
+    """Makes the variables of a model that has its own `train_step`, and may have no `call`."""
+    if element is None:
+        return
+    first_step.build(resolved.model, resolved.model.train_step, element)
+    if keras_compat.has_unbuilt_scoring(resolved.model):
+        # The job may never evaluate. If it does, the error comes again.
+        with contextlib.suppress(Exception):
+            first_step.build(resolved.model, resolved.model.test_step, element)
+    resolved.search()
 
 
 def refresh_constants(resolved: ResolvedSpec) -> bool:
@@ -109,11 +138,14 @@ def rebuild(
     devices.accelerators()  # Quietly, before anything else looks for them.
     replicas = replicas or Replicas()
     with building(factory), replicas.scope():
-        resolved = ResolvedSpec(factory.model_fn())
-        if not is_built(resolved.model) and inputs:
+        resolved = resolve(factory)
+        if not resolved.is_live and resolved.has_own_step(training=True):
+            build_own_steps(resolved, zeros(state.about.get("element")))
+        elif not (resolved.is_live or is_built(resolved.model)) and inputs:
             resolved.model(symbolic(inputs))
+            resolved.search()
     found = variables.Variables(resolved, replicas.rank)
-    found.load_state_dict(found.matched(state, *variables.WEIGHTS))
+    found.load_state_dict(found.matched(state, *variables.WEIGHTS) | found.matched_extras(state))
     variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
     refresh_constants(resolved)
     return resolved
@@ -146,3 +178,15 @@ def symbolic(described: Json) -> Nest:
         case {"tuple": members}:
             return tuple(map(symbolic, members))
     return keras.KerasTensor(**described)
+
+
+def zeros(described: Json) -> Nest:
+    """A batch of one row."""
+
+    def of(spec: keras.KerasTensor) -> Tensor:
+        zeros = tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+        if spec.ragged:
+            return tf.RaggedTensor.from_tensor(zeros)
+        return tf.sparse.from_dense(zeros) if spec.sparse else zeros
+
+    return map_present(of, symbolic(described))

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -12,7 +13,7 @@ from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.staging import FindExample, Stager
 from raydist.engine.model import build, lookups
 from raydist.engine.model.metrics import MetricSet
-from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.resolved import unique
 from raydist.engine.model.seeds import Seeds
 from raydist.engine.model.variables import Variables
 from raydist.engine.types import Variable
@@ -27,6 +28,7 @@ class BuiltModel:
         all_variables: All that a step may write to.
         trained: The variables that an optimizer updates.
         statistics: What batch norm writes in the forward pass, on each replica for itself.
+        sums: For the model's own training and evaluation step, which of its numbers are sums.
     """
 
     def __init__(
@@ -38,16 +40,18 @@ class BuiltModel:
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
         keras_compat.patch_embedding_call(lookups.look_up)
         with build.building(factory), replicas.scope(), keras_compat.allowing_xla():
-            self.resolved = resolved = ResolvedSpec(factory.model_fn())
+            self.resolved = resolved = build.resolve(factory)
             self.model = resolved.model
             resolved.check_step(training=training)
             build.check_layers(resolved)
             refuse = resolved.refuse_unlabelled
             self.stager = Stager(self.model, replicas, resolved.is_custom, config, refuse)
             self.example = find_example(self.stager)
-            self._build()
+            if not resolved.is_live:
+                self._build()
             self.seeds = Seeds(resolved, config.seed)
-        if resolved.spec.train_step and self.num_microbatches > 1:
+        has_own_step = resolved.has_own_step(training=True)
+        if (resolved.spec.train_step or has_own_step) and self.num_microbatches > 1:
             raise ConfigError(
                 "accumulate can't be honoured with a train_step, which applies its own gradients."
             )
@@ -55,6 +59,7 @@ class BuiltModel:
         self.uses_xla = build.uses_xla(resolved, replicas, eager=self.eager)
         self.trained = [] if resolved.spec.train_step else self.trainable
         self.statistics = [v for norm in resolved.batch_norms for v in norm.non_trainable_weights]
+        self.sums: dict[bool, dict[Any, bool]] = {}
         self.collect_variables()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
         tf.random.set_seed(config.seed + replicas.first)
@@ -63,7 +68,7 @@ class BuiltModel:
         """Lists the variables, of which a dry run may have made more."""
         self.variables = Variables(self.resolved, self.replicas.rank)
         build.check_variables(self.variables, distributed=self.replicas.strategy is not None)
-        self.all_variables = [*self.variables.by_key.values(), *self.seeds.states]
+        self.all_variables = unique([*self.variables.by_key.values(), *self.seeds.states])
         metrics = list(self.variables.groups["metrics"].values())
         self.metrics = MetricSet(self.resolved, metrics, self.replicas)
 
@@ -84,15 +89,22 @@ class BuiltModel:
 
     def _build(self) -> None:
         resolved, (inputs, labels, _) = self.resolved, self.example.batch
+        if resolved.has_own_step(training=True):
+            self.example.reader.require_inputs()
+            build.build_own_steps(resolved, self.example.element)
+            return
         for_training = resolved.uses_compiled_loss(training=True)
         for_evaluation = resolved.uses_compiled_loss(training=False)
-        if for_training or not build.is_built(self.model):
+        was_built = build.is_built(self.model)
+        if for_training or not was_built:
             self.example.reader.require_inputs()
         if for_training or (for_evaluation and inputs is not None and labels is not None):
             keras_compat.build(self.model, *self.example.batch)
-        elif not build.is_built(self.model):
+        elif not was_built:
             with keras.StatelessScope():  # It creates the weights without changing any.
                 keras_compat.call(self.model, inputs, training=False)
+        if not was_built:
+            resolved.search()
         optimizer = resolved.optimizer
         if optimizer is not None and not optimizer.built and not resolved.spec.train_step:
             optimizer.build(self.trainable)

@@ -10,10 +10,10 @@ import tensorflow as tf
 from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat
+from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.inputs.batches import cut, map_present, rows_in
 from raydist.engine.model import loss
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.model.resolved import overrides
 from raydist.engine.types import KerasBatch, KerasModel, Layer, Tensor
 from raydist.errors import ModelError
 
@@ -49,7 +49,7 @@ def find(built: BuiltModel) -> tuple[str, ...]:
         fix = "" if accumulates or masked else "; synchronized=True makes it exact"
         kind = "masked batch norm" if masked else "batch norm"
         found.append(f"{kind} in {checks.listed(local, 3)} sees only its part of a batch{fix}")
-    if noisy:
+    if noisy and not built.resolved.keeps_seeds:
         found.append(f"each part of a batch draws its own noise in {checks.listed(noisy, 3)}")
     return (*found, *in_loss)
 
@@ -70,6 +70,8 @@ def changed_by_padding(built: BuiltModel, *, training: bool) -> list[str]:
             for metric in keras_compat.compiled_metrics(model)
             if not keras_compat.honours_row_weights(metric)
         ]
+    if resolved.has_own_step(training=training):
+        return [*found, "the means in the model's own step"]
     if model is None or batch[0] is None:
         return found
     # Outside any replica, synchronized batch norm sums nothing.

@@ -32,6 +32,7 @@ class Microbatch:
         total: Given a loss's divisor here, returns its sum over all micro-batches.
         as_term: Have each Keras `Loss` give its term of the global loss: times `share`.
         real: If some of its rows are padding, which ones are not.
+        as_mean: Given a metric and the number that it is fed, returns that as a mean over rows.
         reduced: Filled in with the value of each Keras `Loss` that was called.
         couples_rows: Set if a loss gave one value for the batch, and none for each row.
     """
@@ -41,6 +42,7 @@ class Microbatch:
     total: Total
     as_term: bool = False
     real: Tensor = None
+    as_mean: Callable[[object, Tensor], Tensor] | None = None
     reduced: list[Tensor] = field(default_factory=list)
     couples_rows: bool = False
 

@@ -13,16 +13,24 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Function, Metric, Tensor, Variable
 
 Results = dict[str, Tensor]
+Source = tuple[Metric, str | None]
+"""A metric, and the key in its result if that is a dict."""
 
 
 class MetricSet:
-    """All metrics of a model and its spec, and the variables that they keep."""
+    """All metrics of a model and its spec, and the variables that they keep.
+
+    Attributes:
+        returned: For training and for evaluation, the names that the model's own step returns,
+            each with its source if it is a metric's result.
+    """
 
     def __init__(
         self, resolved: ResolvedSpec, variables: Sequence[Variable], replicas: Replicas
     ) -> None:
         self._resolved, self._variables, self._replicas = resolved, variables, replicas
-        keras_compat.patch_metric_updates(_update_unpadded, _update_by_share)
+        self.returned: dict[bool, dict[str, Source | None]] = {}
+        keras_compat.patch_metric_updates(_update_unpadded, _update_by_share, _add_term)
         if resolved.is_compiled:
             keras_compat.patch_output_loss_trackers(resolved.model, _update_by_rows)
 
@@ -31,8 +39,10 @@ class MetricSet:
             with copies.alone(self._variables, index):
                 if self._resolved.is_compiled:
                     self._resolved.model.reset_metrics()
-                for metric in self._resolved.metrics(compiled=False):
-                    metric.reset_state()
+                # Keras resets only what the model lists, and a step may count on that.
+                if not self._resolved.has_own_step(training=True):
+                    for metric in self._resolved.metrics(compiled=False):
+                        metric.reset_state()
 
     def reduce(self, index: int, values: Tensor, *, training: bool) -> tuple[Tensor, Results]:
         """Inside `Replicas.run`: the sums of `values` over replicas, and the metrics' results."""
@@ -65,16 +75,34 @@ class MetricSet:
             (variable, tf.cast(tf.reshape(total, variable.shape), variable.dtype))
             for variable, total in zip(self._variables, flat, strict=True)
         ]
-        resolved = self._resolved
-        compiled = resolved.uses_compiled_loss(training=training)
+        is_own = self._resolved.has_own_step(training=training)
         with keras.StatelessScope(totals):
-            results = dict(resolved.model.get_metrics_result()) if compiled else {}
-            # The driver averages the loss itself, from the loss of each step.
-            results.pop("loss", None)
-            for metric in resolved.spec.metrics if compiled else resolved.metrics(compiled=False):
-                result = metric.result()
-                results.update(result if isinstance(result, dict) else {metric.name: result})
+            results = (self._of_own_step if is_own else self._of_all)(training)
             return {name: tf.convert_to_tensor(value) for name, value in results.items()}
+
+    def _of_all(self, training: bool) -> Results:
+        resolved, results = self._resolved, {}
+        if compiled := resolved.uses_compiled_loss(training=training):
+            results = dict(resolved.model.get_metrics_result())
+            # The driver averages the loss itself, unless the model keeps a tracker of its own.
+            named = [metric for metric in resolved.model.metrics if metric.name == "loss"]
+            if named[-1:] == [keras_compat.loss_tracker(resolved.model)]:
+                del results["loss"]
+        for metric in resolved.spec.metrics if compiled else resolved.metrics(compiled=False):
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        return results
+
+    def _of_own_step(self, training: bool) -> Results:
+        """Keras reports the model's metrics in place of a step's results that have their names."""
+        returned, results = self.returned[training], self._resolved.model.get_metrics_result()
+        if set(returned) == set(results):
+            return dict(results)
+        sources = {name: source for name, source in returned.items() if source}
+        return {
+            name: metric.result() if key is None else metric.result()[key]
+            for name, (metric, key) in sources.items()
+        }
 
     def _term(self, variable: Variable, index: int) -> Tensor:
         """This replica's term of the sum that gives the variable's aggregate."""
@@ -108,6 +136,17 @@ def _update_by_share(
 ) -> object:
     """Within a step, a `Mean` fed one number for each batch weighs each micro-batch by its share."""
     microbatch = loss.current_microbatch()
-    if microbatch and sample_weight is None and tf.convert_to_tensor(values).shape.rank == 0:
-        sample_weight = microbatch.share
+    if microbatch and tf.convert_to_tensor(values).shape.rank == 0:
+        values = microbatch.as_mean(mean, values) if microbatch.as_mean else values
+        sample_weight = microbatch.share if sample_weight is None else sample_weight
     return update(mean, values, sample_weight)
+
+
+def _add_term(
+    update: Function, total: Metric, values: Tensor, sample_weight: Tensor = None
+) -> object:
+    """Likewise for a `Sum` in a model's own step."""
+    microbatch = loss.current_microbatch()
+    if microbatch and microbatch.as_mean and tf.convert_to_tensor(values).shape.rank == 0:
+        values = microbatch.as_mean(total, values) * microbatch.share
+    return update(total, values, sample_weight)

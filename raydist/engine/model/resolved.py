@@ -6,17 +6,13 @@ from typing import Any, TypeVar
 import keras
 
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.types import KerasModel, Layer, Metric, Optimizer
+from raydist.engine.compat.keras_compat import overrides
+from raydist.engine.model import reachable
+from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
 from raydist.spec import ModelSpec, StepFn
 
 T = TypeVar("T")
-
-_STEP_ADVICE = (
-    "raydist runs its own step, which keeps the result the same on any number of workers. Put a "
-    "custom loss in compute_loss or add_loss and remove the override, or write the step as "
-    "raydist.ModelSpec(model, train_step=..., eval_step=...)."
-)
 
 
 class ResolvedSpec:
@@ -26,10 +22,13 @@ class ResolvedSpec:
         state: The members of the spec's `state`, by their names, sorted.
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
+        is_live: Whether it is the caller's own model, or a copy of that, and so built already.
+        keeps_seeds: Whether seed generators are state that moves on as in Keras. Otherwise they
+            are derived anew for each step.
     """
 
-    def __init__(self, returned: object) -> None:
-        self.returned = returned
+    def __init__(self, returned: object, *, is_live: bool = False) -> None:
+        self.returned, self.is_live = returned, is_live
         self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         self.model = model = spec.model
         if not isinstance(model, keras.Model) and (model is not None or spec is not returned):
@@ -44,7 +43,9 @@ class ResolvedSpec:
         self.state = dict(sorted(_members("", spec.state or {}), key=lambda pair: pair[0]))
         members = model, *self.state.values()
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
-        self.optimizers = self._find_optimizers()
+        self.keeps_seeds = is_live or self.has_own_step(training=True)
+        self.optimizers: dict[str, Optimizer] = {}
+        self.search()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):
                 raise ModelError(
@@ -55,6 +56,17 @@ class ResolvedSpec:
                 raise ModelError(
                     f"state[{name!r}] is not built. Give it a keras.Input, or call its build(shape)."
                 )
+
+    def search(self) -> None:
+        """Finds what the model reaches. Call it again when that has been built."""
+        generator = keras_compat.existing_seed_generator() if self.keeps_seeds else None
+        self.reached = reachable.find({"model": self.model, "seed_generator": generator})
+        self.optimizers = self.optimizers or self._find_optimizers()
+
+    @property
+    def untracked(self) -> dict[str, Variable]:
+        """What the model reaches. It includes the weights."""
+        return self.reached.variables | (self.reached.seeds if self.keeps_seeds else {})
 
     @property
     def layers(self) -> list[Layer]:
@@ -73,30 +85,47 @@ class ResolvedSpec:
     def custom_step(self, *, training: bool) -> StepFn | None:
         return self.spec.train_step if training else self.spec.eval_step
 
+    def has_own_step(self, *, training: bool) -> bool:
+        """Whether the step is the model's own `train_step` or `test_step`."""
+        method = "train_step" if training else "test_step"
+        return self._is_models_step(training) and overrides(self.model, method)
+
     def uses_compiled_loss(self, *, training: bool) -> bool:
+        return self._is_models_step(training) and not self.has_own_step(training=training)
+
+    def _is_models_step(self, training: bool) -> bool:
         return self.is_compiled and not (self.spec.loss_fn or self.custom_step(training=training))
 
     def metrics(self, *, compiled: bool) -> list[Metric]:
         """The spec's and the layers' metrics, and with `compiled` those from `model.compile`."""
         found = [*(self.model.metrics if compiled else ()), *self.spec.metrics]
         found += [metric for layer in self.layers for metric in keras_compat.own_metrics(layer)]
+        if self.has_own_step(training=True) or self.has_own_step(training=False):
+            found += self.reached.metrics.values()
         return unique(found)
 
     def check_step(self, *, training: bool) -> None:
-        """Refuses a step that is missing, or a model whose own step would be passed over."""
+        """Refuses a step that is missing, or code of the model's that would be passed over."""
         model, name = self.model, "train_step" if training else "eval_step"
         if self.custom_step(training=training):
             return
-        if not (self.spec.loss_fn or self.uses_compiled_loss(training=training)):
+        if not (self.spec.loss_fn or self.is_compiled):
             raise ModelError(
                 "The model is not compiled. Call model.compile(...) in model_fn, or return a "
                 f"raydist.ModelSpec with a loss_fn or a{'' if training else 'n'} {name}."
             )
         kind = "train" if training else "test"
-        for method in (f"{kind}_step", f"make_{kind}_function") if model is not None else ():
-            if overrides(model, method):
-                raise ModelError(f"{type(model).__name__} overrides {method}. {_STEP_ADVICE}")
-        if training and len(self.optimizers) != 1:
+        if model is not None and overrides(model, f"make_{kind}_function"):
+            raise ModelError(
+                f"{type(model).__name__} overrides make_{kind}_function, but raydist compiles the "
+                f"steps itself. Move that code into {kind}_step."
+            )
+        if self.spec.loss_fn and model is not None and overrides(model, f"{kind}_step"):
+            raise ModelError(
+                f"{type(model).__name__} overrides {kind}_step, which the loss_fn would replace. "
+                "Leave one out."
+            )
+        if training and len(self.optimizers) != 1 and not self.has_own_step(training=True):
             raise ModelError(
                 "Several optimizers need a train_step that says what each does."
                 if self.optimizers
@@ -128,15 +157,14 @@ class ResolvedSpec:
             if is_narrow and not spec.train_step and not is_settled:
                 given[name] = keras.optimizers.LossScaleOptimizer(optimizer)
         given |= {name: x for name, x in self.state.items() if isinstance(x, keras.Optimizer)}
+        if self.has_own_step(training=True):
+            found = self.reached.optimizers.items()
+            given |= {path.removeprefix("model."): each for path, each in found}
         return dict({id(value): (name, value) for name, value in given.items()}.values())
 
 
 def unique(items: Iterable[T]) -> list[T]:
     return list({id(item): item for item in items}.values())
-
-
-def overrides(model: KerasModel, method: str) -> bool:
-    return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
 def as_python(step: StepFn, *, eager: bool) -> StepFn:

@@ -1,4 +1,4 @@
-"""Random state, derived anew for each step so that no checkpoint has to hold it."""
+"""Random state that is derived anew for each step, so that no checkpoint has to hold it."""
 
 from contextlib import AbstractContextManager
 
@@ -31,7 +31,7 @@ class Seeds:
     """
 
     def __init__(self, resolved: ResolvedSpec, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._are_derived = seed, not resolved.keeps_seeds
         self.generator = keras_compat.global_seed_generator()
         found = [g for layer in resolved.layers for g in keras_compat.own_seed_generators(layer)]
         found += [g for g in resolved.state.values() if isinstance(g, keras.random.SeedGenerator)]
@@ -41,6 +41,8 @@ class Seeds:
 
     def seeded(self, step: Tensor, microbatch: Tensor) -> AbstractContextManager[None]:
         """In here the current replica draws the noise of one micro-batch of one step."""
+        if not self._are_derived:
+            return keras_compat.using_global_seed_generator(self.generator)
         replica = tf.cast(current.id, tf.int64)
         # Keras cuts a state down to 31 bits, so each word is hashed instead of counted up.
         key = tf.stack([step, tf.cast(microbatch, tf.int64) * 2**32 + replica])

@@ -30,6 +30,8 @@ _NEW_PHASE = (
 class Variables:
     """Keras's and TensorFlow's variables, by group and name. Each is listed once.
 
+    The group "extra" has what the model reaches besides, such as a variable of its loss.
+
     Attributes:
         weights: The groups "model" and "state" together.
         by_key: All groups' variables, as "group:name".
@@ -51,6 +53,8 @@ class Variables:
             "optimizer": _named(v for optimizer in optimizers for v in optimizer.variables),
             "metrics": _named(v for metric in metrics for v in metric.variables),
         }
+        listed = {id(variable) for named in self.groups.values() for variable in named.values()}
+        self.groups["extra"] = {n: v for n, v in resolved.untracked.items() if id(v) not in listed}
         self.weights = {**model, **self.groups["state"]}
         self.aliases = dict(state)
         self.by_key = {
@@ -108,6 +112,15 @@ class Variables:
                 )
         arrays = [array for group in groups for array in state.groups[group].values()]
         return dict(zip(self.keys(*groups), arrays, strict=True))
+
+    def matched_extras(self, state: State) -> StateDict:
+        """By name. A checkpoint need not have them all."""
+        stored = state.groups.get("extra", {})
+        return {
+            f"extra:{name}": stored[name]
+            for name, variable in self.groups["extra"].items()
+            if name in stored and stored[name].shape == tuple(variable.shape)
+        }
 
     def differs(self, group: str, arrays: Arrays) -> str | None:
         named = self.groups[group]
@@ -206,7 +219,7 @@ def check_same_trainable(variables: Variables, before: list[bool]) -> None:
     if changed := [name for name, new, old in flags if new != old]:
         raise ModelError(
             f"`trainable` has changed mid-job for {checks.listed(changed, 3)}. Start a new phase for "
-            "that: a new model_dir, with warm_start= set to this one."
+            "that: another call of fit, or a new model_dir with warm_start= set to this one."
         )
 
 

@@ -11,7 +11,7 @@ from raydist.checkpoint import warm
 from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
 from raydist.engine.comm import copies, writes
 from raydist.engine.compat import keras_compat
-from raydist.engine.model import variables
+from raydist.engine.model import build, reachable, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.state import optimizers
@@ -30,7 +30,15 @@ class ModelState:
         self._built, self._replicas, self._variables = built, built.replicas, built.variables
         self._set_aside: list[StateDict] = []
         self.load_state_dict = built.variables.load_state_dict
-        self.about = variables.about(built.resolved, built.variables)
+        resolved = built.resolved
+        self.about = variables.about(resolved, built.variables)
+        if resolved.has_own_step(training=True):
+            self.about["element"] = build.describe_inputs(built.example.element)
+        # Until they change, `model_fn` decides these, and checkpoints leave them out.
+        extras = [] if resolved.keeps_seeds else built.variables.keys("extra")
+        self._first_extras = built.variables.state_dict(extras)
+        self._first_attributes = resolved.reached.attributes()
+        self._set_attributes: reachable.Attributes = {}
 
     def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
         """Each local replica's value of these variables, by default of the replica-local ones."""
@@ -43,9 +51,24 @@ class ModelState:
         found = self._variables
         groups: dict[str, Arrays] = {group: {} for group in found.groups}
         for key, value in found.state_dict(found.by_key).items():
-            groups[key.partition(":")[0]][_name(key)] = np.asarray(value)
+            if key not in self._first_extras or not np.array_equal(self._first_extras[key], value):
+                groups[key.partition(":")[0]][_name(key)] = np.asarray(value)
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
-        return State(groups, averages, self.about)
+        attributes = self.attributes()
+        return State(
+            groups, averages, self.about | ({"attributes": attributes} if attributes else {})
+        )
+
+    def attributes(self) -> reachable.Attributes:
+        """The plain attributes that callbacks have changed, or a step that runs as Python."""
+        resolved = self._built.resolved
+        if self._built.eager and resolved.keeps_seeds:
+            return reachable.changed(self._first_attributes, resolved.reached.attributes())
+        return dict(self._set_attributes)
+
+    def set_attributes(self, attributes: reachable.Attributes) -> None:
+        self._set_attributes |= attributes
+        self._built.resolved.reached.set_attributes(attributes)
 
     def restore(self, state: State) -> list[str]:
         """Returns what the user should know about changes to `model_fn` that are honoured."""
@@ -54,9 +77,11 @@ class ModelState:
         variables.check_same_trainable(found, state.about["trainable"])
         variables.check_same_optimizers(self.about, state.about)
         self.load_state_dict(found.matched(state, "optimizer"))
+        self.set_attributes(state.about.get("attributes", {}))
         rates = state.about["learning_rates"], self.about["learning_rates"]
         for name, old, new in zip(found.rates, *rates, strict=True):
-            if None not in (old, new) and old != new:
+            # A live model's rate is no setting: callbacks may have changed it already.
+            if None not in (old, new) and old != new and not self._built.resolved.is_live:
                 self.set(name, new)
                 notes.append(
                     f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
@@ -81,16 +106,17 @@ class ModelState:
             averages = set(found.averages().values())
             self.load_state_dict({key: array for key, array in stored if key in averages})
 
-    def begin_evaluation(self, state: State | None) -> None:
-        """Swaps in the weights of `state`, or else the moving averages of the live ones."""
+    def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
+        """Swaps in the weights of `state`, or else maybe the moving averages of the live ones."""
         found = self._variables
         if state:
             weights = self._weights_of(state)
         else:
-            averages = found.averages()
+            averages = found.averages() if uses_averages else {}
             weights = dict(zip(averages, found.state_dict(averages.values()).values(), strict=True))
         # A step may write to a variable even when it isn't training.
         loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
+        loose += found.keys("extra")
         keys = dict.fromkeys([*weights, *loose, *found.local])
         self._set_aside = [found.state_dict(keys, index) for index in range(self._replicas.local)]
         self.load_state_dict(weights)
@@ -189,7 +215,8 @@ class ModelState:
 
     def _weights_of(self, state: State) -> StateDict:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
-        return self._variables.matched(state, *WEIGHTS)
+        extras = self._first_extras | self._variables.matched_extras(state)
+        return self._variables.matched(state, *WEIGHTS) | extras
 
 
 def _replica_values(key: str, variable: Variable, is_local: bool) -> ReplicaValues:

@@ -1,5 +1,7 @@
 """The `batch` that users' steps are given."""
 
+import functools
+
 import keras
 import tensorflow as tf
 
@@ -40,6 +42,12 @@ class Batch:
     def features(self) -> Nest:
         """A dict by column. From an `input_fn`, the features as it yields them."""
         return self._reader.features(self._packed, self._span)
+
+    @functools.cached_property
+    def element(self) -> Nest:
+        """What a model's own step gets as its `data`."""
+        self._reader.require_inputs()
+        return self._reader.element(self._packed, self._span)
 
     @property
     def inputs(self) -> Nest:

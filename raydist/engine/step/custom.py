@@ -43,15 +43,15 @@ class CustomStep:
             _current.step = (self._updater, active, _function()) if microbatches.training else None
             try:
                 with loss.computing(dataclasses.replace(microbatch, as_term=True)):
-                    values = _scalars(self._step_fn(batch))
+                    values = scalars(self._step_fn(batch))
             finally:
                 _current.step = None
         if statistics.variables:
             statistics.apply(self._updater.all_reduce(statistics.changes(rows)))
-        return {name: _muted(active, value) for name, value in values.items()}
+        return {name: muted(active, value) for name, value in values.items()}
 
 
-def _muted(active: Tensor | None, value: Gradient) -> Gradient:
+def muted(active: Tensor | None, value: Gradient) -> Gradient:
     return value if active is None else gradients.zero_unless(active, value)
 
 
@@ -63,7 +63,7 @@ def _function() -> Graph | None:
     return graph
 
 
-def _scalars(returned: Nest) -> dict[str, Tensor]:
+def scalars(returned: Nest) -> dict[str, Tensor]:
     if not isinstance(returned, Mapping):
         returned = {} if returned is None else {"loss": returned}
     result = {}
@@ -113,5 +113,5 @@ def apply_gradients(
             f"The optimizer {optimizer.name!r} is not built. Call its build(variables) in model_fn."
         )
     local = map(gradients.with_static_shape, grads, weights)
-    summed = updater.all_reduce([_muted(active, gradient) for gradient in local])
+    summed = updater.all_reduce([muted(active, gradient) for gradient in local])
     updater.apply(optimizer, summed, weights)

@@ -18,11 +18,8 @@ def dry_run(built: BuiltModel, updater: Updater, staged: Staged, *, training: bo
     microbatches = Microbatches(built, staged.reader, training, guarded=False)
     updater.recorded = []
     if built.eager:
-        written = [copy for variable in built.all_variables for copy in copies.all_of(variable)]
-        before = copies.read(written)
-        DefaultLoop(microbatches, updater, traced=False).run(staged.rows, 0, 1, 0)
-        for copy, value in zip(written, before, strict=True):
-            copy.assign(value)
+        with copies.restoring(built.all_variables):
+            DefaultLoop(microbatches, updater, traced=False).run(staged.rows, 0, 1, 0)
     used = [optimizer for optimizer, _ in updater.recorded]
     is_missed = any(not optimizer.built and optimizer not in used for optimizer in optimizers)
     # Tracing also reaches the branches that a first step doesn't take.

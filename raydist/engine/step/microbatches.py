@@ -10,7 +10,8 @@ import tensorflow as tf
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.inputs.batches import BatchReader, Rows, Span
+from raydist.engine.inputs.batches import BatchReader, Rows, Span, StaticRows
+from raydist.engine.model import noise
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.step.batch import Batch
@@ -19,12 +20,19 @@ from raydist.engine.types import Function, Nest, Tensor, Variable
 
 @dataclasses.dataclass
 class Microbatches:
-    """Where a step gets its batches. If `guarded`, it also copes with those that have no rows."""
+    """Where a step gets its batches. If `guarded`, it also copes with those that have no rows.
+
+    Attributes:
+        static_rows: The rows of every micro-batch, if the graph's shapes are to have that number.
+        notes: Filled in with what the user should be warned of.
+    """
 
     built: BuiltModel
     reader: BatchReader
     training: bool
     guarded: bool
+    static_rows: int = 0
+    notes: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def signature(self) -> Rows:
@@ -43,9 +51,18 @@ class Microbatches:
         start, size = rows.starts[index, number], rows.sizes[index, number]
         stop = start + (tf.maximum(size, 1) if self.guarded else size)
         packed, span = rows.packed[index], Span(rows.elements[index], start, stop)
-        batch = Batch(self.reader, packed, span, size, rows.totals, step, self.training)
+        reader = StaticRows(self.reader, self.static_rows) if self.static_rows else self.reader
+        batch = Batch(reader, packed, span, size, rows.totals, step, self.training)
         microbatch = Microbatch(size, size / rows.totals, total)
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
+            if built.resolved.keeps_seeds and built.replicas.count * built.num_microbatches > 1:
+                first_row = self._first_row(rows.totals) + start - rows.starts[index, 0]
+                count = int(stop - start) if built.eager else self.static_rows or stop - start
+                stack.enter_context(noise.drawing(noise.Part(first_row, count, self.notes)))
+            if built.resolved.keeps_seeds and built.num_microbatches > 1:
+                # All micro-batches take their part of the same draws.
+                is_last = tf.equal(number, built.num_microbatches - 1)
+                stack.enter_context(undone_unless(is_last, built.seeds.states))
             if built.replicas.local > 1:
                 stack.enter_context(_taking_turns(built))
             if self.guarded:
@@ -54,6 +71,15 @@ class Microbatches:
             if self.guarded and built.replicas.count > 1:
                 stack.enter_context(_muted_unless(size > 0))
             yield microbatch, batch
+
+    def _first_row(self, total: Tensor) -> Tensor:
+        """Of this replica, in a batch that is split among workers and then among their replicas."""
+        replicas, first = self.built.replicas, 0
+        workers = replicas.count // replicas.local
+        for place, ways in ((replicas.rank, workers), (current.index, replicas.local)):
+            first += place * (total // ways) + tf.minimum(place, total % ways)
+            total = total // ways + tf.cast(place < total % ways, total.dtype)
+        return first
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`Step`, the choice of one, and the checks that go around any."""
 
+import contextlib
 from typing import Protocol
 
 import tensorflow as tf
@@ -8,10 +9,11 @@ from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import Rows
-from raydist.engine.model import seeds, variables
+from raydist.engine.model import noise, seeds, variables
 from raydist.engine.step.custom import CustomStep
 from raydist.engine.step.default import DefaultStep
 from raydist.engine.step.microbatches import Microbatches
+from raydist.engine.step.own import OwnStep
 from raydist.engine.step.update import Updater
 from raydist.engine.types import ConcreteFunction, Function, Tensor
 from raydist.errors import ModelError
@@ -38,6 +40,8 @@ def build_step(microbatches: Microbatches, updater: Updater, *, traced: bool) ->
     """The one place where a step is chosen."""
     if step_fn := microbatches.built.resolved.custom_step(training=microbatches.training):
         return CustomStep(microbatches, updater, step_fn, traced=traced)
+    if microbatches.built.resolved.has_own_step(training=microbatches.training):
+        return OwnStep(microbatches, updater)
     return DefaultStep(microbatches, updater)
 
 
@@ -54,7 +58,7 @@ class CheckedStep:
         self._updater = updater
         self.step = build_step(microbatches, updater, traced=traced)
         self.names: list[str] | None = None
-        self.notes: set[str] = set()
+        self.notes = microbatches.notes
 
     def __call__(self, rows: Rows, step: Tensor) -> Tensor:
         """By local replica: the results, then a number that is above 0 if something wasn't finite."""
@@ -62,7 +66,8 @@ class CheckedStep:
         skips = self._training and built.config.nonfinite == "skip"
         saved = list(built.variables.by_key.values()) if skips else []
         before = [copies.read(saved, index) for index in range(replicas.local)]
-        results = self.step(rows, step)
+        with noise.patched() if built.resolved.keeps_seeds else contextlib.nullcontext():
+            results = self.step(rows, step)
         names = self.names = list(results[0]) if self.names is None else self.names
         if any(set(result) != set(names) for result in results):
             raise ModelError("A step must return the same names every time, and on every replica.")
@@ -84,7 +89,12 @@ class CheckedStep:
         if not self._training or self._updater.recorded is not None:
             return function
         self.notes.update(seeds.unsaved_noise(function.graph))
-        known = *self._built.all_variables, *self._updater.variables
+        built = self._built
+        shared = [v for v in built.all_variables if copies.is_distributed(v)]
+        known = (
+            *(shared if built.replicas.strategy else built.all_variables),
+            *self._updater.variables,
+        )
         ids = {id(copy) for variable in known for copy in copies.all_of(variable)}
         if lost := [v for v in tf_compat.written_variables(function) if id(v) not in ids]:
             names = checks.listed(list(map(variables.path, lost)), 3)

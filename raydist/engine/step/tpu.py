@@ -13,7 +13,7 @@ from raydist import checks
 from raydist.engine.comm.communicator import current
 from raydist.engine.comm.replicas import TpuReplicas
 from raydist.engine.inputs.batches import ReadyBatch, Rows, Span, map_present
-from raydist.engine.model import exactness
+from raydist.engine.model import exactness, noise
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.model.metrics import Results
@@ -32,16 +32,15 @@ _STEPS = 32
 class _PaddedMicrobatches(Microbatches):
     """Micro-batches that the host has cut and padded. If `guarded`, some rows are padding."""
 
-    padded_rows: int
-
     @contextlib.contextmanager
     def cut(
         self, rows: Rows, step: Tensor, number: Tensor, total: Total
     ) -> Iterator[tuple[Microbatch, Batch]]:
-        size, span = rows.sizes[current.index, 0], Span(0, 0, self.padded_rows)
-        real = tf.range(self.padded_rows) < size if self.guarded else None
+        size, span = rows.sizes[current.index, 0], Span(0, 0, self.static_rows)
+        real = tf.range(self.static_rows) < size if self.guarded else None
         batch = Batch(self.reader, rows.packed, span, size, rows.totals, step, self.training)
-        with self.built.seeds.seeded(step, number):
+        part = noise.Part(current.id * self.static_rows, self.static_rows, self.notes)
+        with self.built.seeds.seeded(step, number), noise.drawing(part):
             yield Microbatch(size, size / rows.totals, total, real=real), batch
 
 

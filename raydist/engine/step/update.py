@@ -42,10 +42,10 @@ class Updater:
         """The seconds that this worker has spent in all-reduces, or in waiting for others to."""
         return self._comm.ring.seconds if self._comm.ring else float(self._waited)
 
-    def all_reduce(self, grads: Sequence[Gradient]) -> list[Gradient]:
-        """Sums gradients over all replicas of all workers."""
+    def all_reduce(self, grads: Sequence[Gradient], weight: Tensor = None) -> list[Gradient]:
+        """Sums gradients over all replicas of all workers, each times its replica's `weight`."""
         started = _time_after(grads) if self._timed and not current.index else None
-        summed = gradients.all_reduce(self._comm, grads, self.built.config.gradient_dtype)
+        summed = gradients.all_reduce(self._comm, grads, self.built.config.gradient_dtype, weight)
         if started is not None:
             self._waited.assign_add(_time_after(summed) - started, read_value=False)
         return summed

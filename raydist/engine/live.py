@@ -1,0 +1,160 @@
+"""The caller's own model, as a `model_fn`."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint.state import State
+from raydist.data.schema import Shard
+from raydist.engine.comm import copies
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import keras_compat, pickling, tf_compat
+from raydist.engine.inputs import epochs
+from raydist.engine.inputs.staging import Stager
+from raydist.engine.model import build, first_step, reachable, variables
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.types import KerasModel, Nest
+from raydist.errors import ConfigError, ModelError
+from raydist.messages import InputFn
+
+# The globals of an imported module that are sent along. A worker's own import has the rest.
+_SENT = (
+    *(bool, int, float, str, np.ndarray, np.generic, tf.Tensor, tf.Variable, keras.Variable),
+    *(keras.random.SeedGenerator, keras_compat.Saveable),
+)
+
+
+def check(model: object) -> None:
+    build.check_backend()
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise ModelError(f"model must be a compiled Keras 3 model; got a {kind}.")
+    if not model.compiled:
+        raise ModelError(f"The model {model.name!r} is not compiled. Call its compile(...) first.")
+    if tf.distribute.has_strategy() or any(map(copies.is_distributed, model.variables)):
+        raise ModelError(
+            f"The model {model.name!r} belongs to a tf.distribute strategy. Leave out the strategy's "
+            "scope: `scaling` says which devices train it."
+        )
+    with keras_compat.fresh_globals():
+        resolved = ResolvedSpec(model, is_live=True)
+    resolved.check_step(training=True)
+    build.check_layers(resolved)
+
+
+def check_validation_freq(model: KerasModel, validation_freq: object) -> Callable[[int], bool]:
+    """Returns whether an epoch, counted from 0, ends in a validation."""
+    keras_compat.should_validate(model, 0, validation_freq)
+    return lambda epoch: keras_compat.should_validate(model, epoch, validation_freq)
+
+
+def most_epochs(wanted: int) -> int:
+    """Keras has a switch that cuts all training short, for debugging."""
+    return min(wanted, keras.config.max_epochs() or wanted)
+
+
+def first_batch(model: KerasModel, rows: Shard | InputFn) -> Nest:
+    """Of an `Input`."""
+    if isinstance(rows, InputFn):
+        return next(iter(epochs.first_epoch(rows)))
+    return Stager(model, Replicas(), custom=False).shard_example(rows).element
+
+
+def is_deterministic() -> bool:
+    return bool(tf_compat.is_deterministic())
+
+
+def holds_gpus() -> bool:
+    """Whether TensorFlow takes all memory of the GPUs in this process."""
+    gpus = tf.config.get_visible_devices("GPU")
+    return not all(map(tf.config.experimental.get_memory_growth, gpus))
+
+
+class LiveModel:
+    """A `model_fn` that returns the model itself, once that is built."""
+
+    def __init__(self, model: KerasModel) -> None:
+        self._model = model
+        self._pickled: Callable[[], Any] | None = None
+
+    def build(self, element: Nest, *, validates: bool) -> None:
+        """Makes the variables that Keras would make in its first step, which has this batch."""
+        model = self._model
+        draws = first_step.build(model, model.train_step, element)
+        if validates and keras_compat.has_unbuilt_scoring(model):
+            first_step.build(model, model.test_step, element)
+        # The data may be drawing from the global one, so a step that doesn't gets another.
+        generator = keras_compat.existing_seed_generator()
+        self._generator = generator if draws else keras.random.SeedGenerator(0, "unused")
+
+    def __call__(self) -> KerasModel:
+        return _enter(self._model, self._generator)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        assert self._pickled
+        return functools.partial, (self._pickled,)
+
+    def freeze(self, serialize: Callable[..., Callable[[], Any]]) -> None:
+        """In other processes it is from now on a copy of the model as it is now.
+
+        `serialize` takes a value and a reducer, and gives a function that unpickles the value.
+        """
+        reached, reducer = reachable.find({"model": self._model}), pickling.Reducer()
+        sent = {key: value for key, value in reached.globals.items() if _is_sent(value)}
+        met = ["the model"]
+
+        def reduce(obj: object) -> Any:
+            if id(obj) in reached.paths:
+                met[0] = f"{reached.paths[id(obj)][0]}, a {type(obj).__name__},"
+            return reducer(obj)
+
+        settings = keras.config.epsilon(), keras.config.image_data_format()
+        try:
+            unpickle = serialize(reducer.whole((self._model, self._generator, sent)), reduce)
+        except ConfigError as error:
+            raise ModelError(
+                f"{met[0]} can't be sent to workers: {error.__cause__}. Keep it out of the model and "
+                "of what its code names. A callback may hold it: those stay in this process."
+            ) from None
+        self._pickled = functools.partial(_thaw, unpickle, *settings)
+
+    def load(self, state: State) -> None:
+        with keras_compat.fresh_globals():
+            resolved = ResolvedSpec(self(), is_live=True)
+        found = variables.Variables(resolved)
+        variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
+        found.load_state_dict(
+            found.matched(state, "model", "optimizer") | found.matched_extras(state)
+        )
+        resolved.reached.set_attributes(state.about.get("attributes", {}))
+        build.refresh_constants(resolved)
+
+
+def _is_sent(value: object, depth: int = 3) -> bool:
+    is_bag = isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace"
+    if depth and (is_bag or isinstance(value, dict | list | tuple)):
+        members = vars(value) if is_bag else value
+        inside: Any = members.values() if isinstance(members, dict) else members
+        return all(each is None or _is_sent(each, depth - 1) for each in inside)
+    return isinstance(value, _SENT)
+
+
+def _enter(model: KerasModel, generator: keras.random.SeedGenerator) -> KerasModel:
+    keras_compat.set_seed_generator(generator)
+    return model
+
+
+def _thaw(unpickle: Callable[[], Any], epsilon: float, image_data_format: str) -> KerasModel:
+    keras.config.set_epsilon(epsilon)
+    keras.config.set_image_data_format(image_data_format)
+    model, generator, sent = unpickle()
+    for (module, name), value in sent.items():
+        if module != "__main__" and module in sys.modules:
+            vars(sys.modules[module]).update({name: value})
+    return _enter(model, generator)

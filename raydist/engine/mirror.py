@@ -1,0 +1,161 @@
+"""The job's model in the driver, for Keras callbacks to read and to change."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint.state import Arrays
+from raydist.engine.comm import copies
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.inputs.batches import unpacked
+from raydist.engine.model import build, reachable, variables
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.types import Variable
+from raydist.errors import ModelError
+from raydist.messages import Changes, ModelFactory, ModelInfo
+
+
+class Mirror:
+    """A model whose variables are fetched from the workers when they are used, and not before.
+
+    Args:
+        fetch: Returns the job's values of variables, by their keys on the workers.
+    """
+
+    def __init__(
+        self, factory: ModelFactory, info: ModelInfo, fetch: Callable[[Sequence[str]], Arrays]
+    ) -> None:
+        self._resolved = resolved = _resolve(factory, info)
+        self.model, self._optimizer, self._fetch = resolved.model, resolved.model.optimizer, fetch
+        self.is_eager = resolved.keeps_seeds and (factory.config.eager or self.model.run_eagerly)
+        self._variables = variables.Variables(resolved)
+        self._trainable = variables.trainable(self._variables)
+        self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}
+        self._keys = list(self._by_key)
+        # `Normalization` computes from copies of its weights.
+        self._constants = [
+            key
+            for layer in resolved.layers
+            if isinstance(layer, keras.layers.Normalization)
+            for key, variable in self._by_key.items()
+            if any(variable is weight.value for weight in layer.weights)
+        ]
+        # What was fetched and is still the job's; what is being used; what the data reads.
+        self._fetched: Arrays = {}
+        self._used: set[str] | None = None
+        self._wanted: set[str] = set()
+        self._misses, self._is_busy, self._lock = 0, False, threading.RLock()
+        self._load(self._constants)
+        build.refresh_constants(resolved)
+        self._watching = contextlib.ExitStack()
+        self._watching.enter_context(tf_compat.watching(list(self._by_key.values()), self._on_use))
+
+    def forget(self) -> None:
+        """The workers' state has moved on."""
+        self._fetched, self._misses = {}, 0
+
+    def set_attributes(self, attributes: reachable.Attributes) -> None:
+        self._resolved.reached.set_attributes(attributes)
+
+    @contextlib.contextmanager
+    def lent(self, *, with_attributes: bool) -> Iterator[Changes]:
+        """What is yielded is filled in as the block ends."""
+        changes, reached = Changes(), self._resolved.reached
+        attributes = reached.attributes() if with_attributes else {}
+        self._load([key for key in self._wanted.copy() if key not in self._fetched])
+        self._used = used = set()
+        try:
+            yield changes
+        finally:
+            self._used = None
+        variables.check_same_trainable(self._variables, self._trainable)
+        if self.model.optimizer is not self._optimizer:
+            raise ModelError("A callback has compiled the model anew. Call fit again for that.")
+        with self._busy():
+            for key in sorted(used):
+                value = np.asarray(self._by_key[key].numpy())
+                if value.tobytes() != self._fetched[key].tobytes():
+                    changes.values[key] = self._fetched[key] = value
+        if with_attributes:
+            changes.attributes.update(reachable.changed(attributes, reached.attributes()))
+
+    def fetch_all(self) -> None:
+        self._load([key for key in self._keys if key not in self._fetched])
+
+    def close(self) -> None:
+        """From here on it is a model like any other."""
+        self._watching.close()
+
+    def _on_use(self, index: int) -> None:
+        key = self._keys[index]
+        with self._lock:
+            if self._is_busy:
+                return
+            if self._used is None:
+                # Data that draws from one of the model's generators must not have it set back.
+                self._wanted.update([] if "seed_generator" in key else [key])
+                return
+            if key not in self._fetched:
+                self._load([key, *self._likely_after(index)])
+            self._used.add(key)
+
+    def _likely_after(self, index: int) -> list[str]:
+        """Code that uses several variables tends to go on, so each fetch takes twice as many."""
+        self._misses += 1
+        group = self._keys[index].partition(":")[0]
+        stale = [
+            k for k in self._keys[index + 1 :] if k.startswith(group) and k not in self._fetched
+        ]
+        return stale[: 2**self._misses // 8]
+
+    def _load(self, keys: Sequence[str]) -> None:
+        if keys:
+            with self._busy(), tf.init_scope():
+                for key, value in self._fetch(keys).items():
+                    self._by_key[key].assign(value)
+                    self._fetched[key] = value
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        with self._lock:
+            self._is_busy = True
+            try:
+                yield
+            finally:
+                self._is_busy = False
+
+
+def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:
+    """The caller's own model, or one from `model_fn`. That stays off any GPU, which a worker may need."""
+    with tf.device("CPU:0"), build.building(factory):
+        resolved = build.resolve(factory)
+        model, element = resolved.model, build.zeros(info.batch)
+        if model is None:
+            raise ModelError("Keras callbacks need a model, and the ModelSpec has none.")
+        if resolved.is_live:
+            pass
+        elif resolved.has_own_step(training=True):
+            build.build_own_steps(resolved, element)
+        elif resolved.uses_compiled_loss(training=True):
+            keras_compat.build(model, *unpacked(element))
+        elif not build.is_built(model):
+            model(build.symbolic(info.inputs))
+        resolved.search()
+    if getattr(model, "optimizer", None) is None:
+        model.optimizer = resolved.optimizer
+    return resolved
+
+
+def _paired(found: variables.Variables, info: ModelInfo) -> dict[str, Variable]:
+    """By the workers' keys. Names may come from a counter, so a whole group pairs by position."""
+    paired = {}
+    for group in found.groups:
+        ours, theirs = found.keys(group), [key for key in info.keys if key.startswith(f"{group}:")]
+        if len(ours) != len(theirs) or group == "extra":
+            ours = theirs = [key for key in ours if key in theirs]
+        paired |= {key: found.by_key[own] for key, own in zip(theirs, ours, strict=True)}
+    return paired

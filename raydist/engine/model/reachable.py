@@ -1,0 +1,174 @@
+"""Finds what a model reaches that Keras doesn't track: through losses, closures and globals."""
+
+import collections
+import dataclasses
+import functools
+import gc
+import sys
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.inputs import generators
+from raydist.engine.types import Metric, Optimizer, Variable
+
+Plain = bool | int | float | str | None
+Attributes = dict[str, Plain]
+"""By the path of their owner, a slash and their name."""
+
+_ATOMS = (bool, int, float, str, bytes, type(None), np.generic)
+_CLOSED = {"tensorflow", "numpy", "pandas", "scipy", "pyarrow", "ray", "raydist"}
+# What Keras itself sets as it goes.
+_KERAS_FLAGS = ("built", "stop_training", "stop_evaluating", "stop_predicting")
+
+
+@dataclasses.dataclass
+class Reached:
+    """What was found, by the shortest path of attributes to it.
+
+    Attributes:
+        variables: Without those of optimizers, metrics and seed generators.
+        owners: The objects whose plain attributes a step may read.
+        globals: Each module, name and value that a user's function names.
+        paths: Of all that was met, by id.
+    """
+
+    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    seeds: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    optimizers: dict[str, Optimizer] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Metric] = dataclasses.field(default_factory=dict)
+    owners: dict[str, object] = dataclasses.field(default_factory=dict)
+    globals: dict[tuple[str, str], object] = dataclasses.field(default_factory=dict)
+    paths: dict[int, tuple[str, object]] = dataclasses.field(default_factory=dict)
+
+    def all_variables(self) -> list[Variable]:
+        holders = *self.optimizers.values(), *self.metrics.values()
+        held = [variable for holder in holders for variable in holder.variables]
+        found = [*self.variables.values(), *self.seeds.values(), *held]
+        return list({id(variable): variable for variable in found}.values())
+
+    def attributes(self) -> Attributes:
+        return {
+            f"{path}/{name}": value.item() if isinstance(value, np.generic) else value
+            for path, owner in self.owners.items()
+            for name, value in vars(owner).items()
+            if isinstance(value, Plain | np.number) and name[0] != "_" and name not in _KERAS_FLAGS
+        }
+
+    def set_attributes(self, attributes: Attributes) -> None:
+        for key, value in attributes.items():
+            path, _, name = key.rpartition("/")
+            if path in self.owners:
+                vars(self.owners[path]).update({name: value})
+
+
+def changed(before: Attributes, now: Attributes) -> Attributes:
+    return {key: value for key, value in now.items() if repr(before.get(key, ...)) != repr(value)}
+
+
+def find(roots: Mapping[str, object]) -> Reached:
+    """The same paths come out in every process that has the same model."""
+    found, queue = Reached(), collections.deque[tuple[str, Any]](roots.items())
+    held: set[int] = set()
+    while queue:
+        path, value = queue.popleft()
+        if isinstance(value, _ATOMS) or id(value) in found.paths:
+            continue
+        found.paths[id(value)] = path, value
+        if isinstance(value, keras.Variable | tf.Variable):
+            if _holds_numbers(value):
+                found.variables[path] = value
+            continue
+        if isinstance(value, keras.random.SeedGenerator):
+            found.seeds[path] = value.state
+            held.add(id(value.state))
+        elif isinstance(value, keras.Optimizer | keras.Metric):
+            if id(value) not in held:
+                kept = found.optimizers if isinstance(value, keras.Optimizer) else found.metrics
+                kept[path] = value
+            held.update(map(id, [*value.variables, getattr(value, "inner_optimizer", value)]))
+        if isinstance(value, keras_compat.Saveable) or _is_users_object(value):
+            found.owners[path] = value
+        queue.extend((f"{path}.{name}", member) for name, member in _members(value, found))
+    # A Keras variable may wrap one of TensorFlow's that the model holds too.
+    wrappers = [v for v in found.variables.values() if isinstance(v, keras.Variable)]
+    held.update(id(keras_compat.stored(variable)) for variable in wrappers)
+    found.variables = {path: v for path, v in found.variables.items() if id(v) not in held}
+    return found
+
+
+def _holds_numbers(variable: Variable) -> bool:
+    return bool(variable.dtype != "string" and variable.shape.is_fully_defined())
+
+
+def _package(value: Any) -> str:
+    return str(value.__module__).partition(".")[0]
+
+
+def _is_users(value: Any) -> bool:
+    return generators.is_users(sys.modules.get(value.__module__))
+
+
+def _is_users_object(value: object) -> bool:
+    is_bag = _package(type(value)) in ("types", "argparse") and "Namespace" in type(value).__name__
+    return is_bag or (hasattr(value, "__dict__") and _is_users(type(value)))
+
+
+def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
+    if isinstance(value, dict):
+        named = value.items()
+        yield from ((k if isinstance(k, str) else at, x) for at, (k, x) in enumerate(named))
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+    elif isinstance(value, types.FunctionType):
+        yield from _named_by(value, found)
+    elif isinstance(value, types.MethodType):
+        yield from (("self", value.__self__), ("function", value.__func__))
+    elif isinstance(value, functools.partial):
+        yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
+    elif isinstance(value, tf_compat.TfFunctionType):
+        yield "function", value.python_function
+    elif isinstance(value, property | staticmethod | classmethod):
+        yield "function", value.fget if isinstance(value, property) else value.__func__
+    elif isinstance(value, type):
+        if _is_users(value):
+            yield from sorted(vars(value).items())
+            yield "bases", value.__bases__
+    elif _is_open(value):
+        names = sorted(name for name in vars(value) if not keras_compat.is_transient(value, name))
+        # Public names first, so that they are the ones in paths.
+        yield from ((name, vars(value)[name]) for name in sorted(names, key=lambda n: n[0] == "_"))
+        yield "class", type(value)
+
+
+def _is_open(value: object) -> bool:
+    if not hasattr(value, "__dict__") or isinstance(value, keras.KerasTensor):
+        return False
+    package = _package(type(value))
+    is_closed = package in _CLOSED or package in sys.stdlib_module_names
+    return not is_closed or isinstance(value, tf.Module) or _is_users_object(value)
+
+
+def _named_by(function: types.FunctionType, found: Reached) -> Iterator[tuple[object, object]]:
+    if _package(function) in ("keras", *_CLOSED):
+        return
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield from ((name, value) for value in gc.get_referents(cell))
+    yield from (("defaults", function.__defaults__), ("keywords", function.__kwdefaults__))
+    if not _is_users(function):
+        return
+    names = sorted(set(generators.names_in(function.__code__)))
+    spaces = [function.__globals__]
+    for space in spaces:
+        for name in filter(space.__contains__, names):
+            value = space[name]
+            if not isinstance(value, types.ModuleType):
+                found.globals[space.get("__name__", ""), name] = value
+                yield name, value
+            elif generators.is_users(value) and all(vars(value) is not s for s in spaces):
+                spaces.append(vars(value))

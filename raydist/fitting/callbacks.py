@@ -1,0 +1,85 @@
+"""The hook that runs the callbacks of one call of `fit`."""
+
+import types
+from collections.abc import Mapping
+from typing import Any, cast
+
+from raydist.driver.feed import Feed
+from raydist.hooks.base import Context
+from raydist.hooks.callbacks import KerasCallbacks
+
+
+class FitCallbacks(KerasCallbacks):
+    """Callbacks that are set up already, and that begin before the model is sent to the workers.
+
+    Keras compiles its step after the first batch has begun, with all that callbacks did until then.
+    """
+
+    def __init__(self, callbacks: list[Any], feed: Feed | None, validation: Feed | None) -> None:
+        super().__init__(callbacks)
+        self._feed, self._validation, self.shows_progress = feed, validation, True
+
+    @property
+    def first_epoch(self) -> int:
+        return int(self._state["first"])
+
+    def prepare(self, state: Mapping[str, Any] | None, initial_epoch: int, earlier: int) -> None:
+        """`state` is that of a stored job, and `earlier` the steps of the script's calls before."""
+        self._set_position(state or {"first": initial_epoch, "earlier": earlier})
+        kinds = [type(each).__name__ for each in self._callbacks]
+        # Without the callback that has stopped it, a job goes on.
+        if any(kind not in kinds and own for kind, own in self._state["own"]):
+            self._state.update(flag=False, stopped=False)
+
+    def recall(self, model: Any) -> None:
+        """In place of a call that was finished in an earlier run of the script."""
+        self._put_back()
+        model.stop_training = self._state["stopped"]
+
+    def begin_training(self, model: Any, step: int, epochs: int) -> None:
+        self._start(model, step, epochs)
+
+    def begin_first_batch(self) -> None:
+        self.before_run(self._without_workers())
+
+    def end_without_training(self) -> None:
+        self._send(self._without_workers(), self._callbacks, "on_train_end")
+
+    def before_job(self, context: Context) -> None:
+        pass
+
+    def set_state(self, state: Any) -> None:
+        if self._has_begun:
+            self._set_position(state)
+
+    _has_begun = False
+
+    def begin(self, context: Context) -> None:
+        super().begin(context)
+        self._has_begun = True
+
+    def before_run(self, context: Context) -> None:
+        # The data may read the model, which is brought up to date as it is lent.
+        context.once((id(self), "run"), lambda _: None)
+        super().before_run(context)
+
+    def _without_workers(self) -> Context:
+        direct = types.SimpleNamespace(step=0, epoch=0, once=lambda _, fn: fn(self._model))
+        return cast(Context, direct)
+
+    def _begin_data(self, context: Context) -> None:
+        if feed := self._feed:
+            context.once((id(self), "begin data"), lambda _: feed.begin(context.epoch))
+
+    def _end_data(self, context: Context) -> None:
+        if feed := self._feed:
+            if feed.overran:
+                batch = self._state["batch"] + -self._state["batch"] % self._stride
+                self._send(context, self._by_batch, "on_train_batch_begin", batch)
+            context.once((id(self), "end data"), lambda _: feed.end(context.epoch - 1))
+
+    def _finalize(self, context: Context) -> None:
+        context.once((id(self), "finalize"), self._keras.finalize)
+
+    def _has_validation_overrun(self) -> bool:
+        return bool(self._validation and self._validation.overran)

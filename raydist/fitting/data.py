@@ -1,0 +1,66 @@
+"""Makes an input of each kind of data that `fit` takes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from raydist.data import local
+from raydist.data.schema import SchemaError
+from raydist.driver import restore
+from raydist.driver.feed import Feed
+from raydist.errors import ConfigError
+from raydist.input import Input
+from raydist.messages import InputFn
+
+
+def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: Any) -> Input:
+    """The arguments are Keras's. `pass_of` is for validation data, as in `Feed`."""
+    if isinstance(x, Input):
+        if given := [
+            name for name in arguments if name != "shuffle" and arguments[name] is not None
+        ]:
+            raise ConfigError(
+                f"{given[0]} can't be used with an Input, which batches and labels its own rows, "
+                "and whose epoch is all of them. Leave it out."
+            )
+        return x
+    from raydist.engine.inputs.keras_data import KerasData
+
+    return Input(Feed(KerasData(training=pass_of is None, x=x, **arguments), pass_of))
+
+
+def feed_of(input: Input | None) -> Feed | None:
+    return input.source if input and isinstance(input.source, Feed) else None
+
+
+@dataclasses.dataclass
+class Start:
+    """What has to be known of the training data before there are workers."""
+
+    steps: int | None
+    first_batch: Callable[[], Any]
+
+
+def start_of(input: Input, model: Any, seed: int) -> Start:
+    from raydist.engine import live
+
+    if feed := feed_of(input):
+        return Start(feed.steps, lambda: feed.first_block().first_batch())
+    if callable(input.source):
+        source = InputFn(
+            input.source, None, "auto", seed, False, restore.first_record().global_seed
+        )
+        return Start(None, lambda: live.first_batch(model, source))
+    dataset = local.open_dataset(input, quiet=True)
+
+    def first_batch() -> Any:
+        try:
+            return live.first_batch(model, dataset.example(dataset.schema_for({})))
+        except SchemaError as error:
+            raise dataset.explain(error) from None
+        finally:
+            dataset.cancel()
+
+    rows, size = dataset.start.order.rows, dataset.start.batch_size
+    steps = rows // size if input.drop_remainder else -(-rows // size)
+    return Start(steps if input.shard in ("auto", "data") else None, first_batch)

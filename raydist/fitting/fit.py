@@ -1,0 +1,133 @@
+"""`fit`: Keras's, on any number of workers."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from raydist import checks
+from raydist.config import Checkpoints, Config, Recovery
+from raydist.driver.validation import Validation
+from raydist.errors import ConfigError
+from raydist.fitting import data, folders
+from raydist.fitting.callbacks import FitCallbacks
+from raydist.fitting.job import FitJob
+from raydist.hooks.base import Hook, checked_hooks
+from raydist.input import Input
+
+if TYPE_CHECKING:
+    from ray.train import ScalingConfig
+
+
+def fit(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: str | int = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool | str = True,
+    class_weight: Any = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    *,
+    model_dir: str | os.PathLike[str] | None = None,
+    scaling: "ScalingConfig | None" = None,
+    config: Config = Config(nonfinite="continue"),
+    checkpoints: Checkpoints = Checkpoints(),
+    recovery: Recovery = Recovery(),
+    hooks: Iterable[Hook] = (),
+) -> Any:
+    """`model.fit(x, y, ...)` on workers. It returns the `History`, and leaves `model` trained.
+
+    The arguments up to `validation_freq` are Keras's. `x` and `validation_data` may also be an `Input`.
+
+    Args:
+        model_dir: Where checkpoints go, so that the script, run again, goes on where it stopped.
+        scaling: Ray Train's `ScalingConfig`. With `None`, all runs in this process.
+        config: How steps are computed.
+        checkpoints: When to save, and what to keep.
+        recovery: What happens when a worker dies or stalls.
+        hooks: Called in this process, between runs, after the callbacks.
+    """
+    from raydist.engine import callbacks as keras_callbacks
+    from raydist.engine import live
+    from raydist.engine.inputs import keras_data
+
+    live.check(model)
+    epochs = live.most_epochs(checks.whole("epochs", epochs, least=0))
+    initial_epoch = checks.whole("initial_epoch", initial_epoch, least=0)
+    hooks = checked_hooks("hooks", hooks)
+    checks.instance("config", config, Config, "raydist.Config")
+    if model_dir is None and checkpoints != Checkpoints():
+        raise ConfigError("checkpoints needs a place for them. Give model_dir=...")
+    if validation_split and validation_data is None:
+        if isinstance(x, Input):
+            raise ConfigError(
+                "validation_split can't cut an Input. Give validation_data=Input(...)."
+            )
+        arrays, validation_data = keras_data.split_validation(
+            (x, y, sample_weight), validation_split
+        )
+        x, y, sample_weight = arrays
+    config = dataclasses.replace(
+        config, deterministic=config.deterministic or live.is_deterministic()
+    )
+    options = {"config": config, "checkpoints": checkpoints, "recovery": recovery}
+
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(folders.for_call(model_dir))
+        job = stack.enter_context(FitJob(model, folder, scaling, **options))
+        # A Ray Dataset may need the CPUs that workers would take.
+        if not isinstance(x, Input):
+            job.start_workers()
+        input = data.as_input(
+            x,
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            steps_per_epoch=steps_per_epoch,
+            shuffle=shuffle,
+            class_weight=class_weight,
+        )
+        job.check(input)
+        validation = valid = None
+        if validation_data is not None:
+            should_validate = live.check_validation_freq(model, validation_freq)
+
+            def in_epoch(epoch: int) -> bool:
+                return should_validate(hook.first_epoch + epoch)
+
+            valid_x, valid_y, weights = keras_data.unpack(validation_data)
+            is_input = isinstance(valid_x, Input)
+            valid = data.as_input(
+                valid_x,
+                lambda epochs: sum(map(in_epoch, range(epochs))),
+                y=valid_y,
+                sample_weight=weights,
+                batch_size=validation_batch_size or (None if is_input else batch_size),
+                steps_per_epoch=None if is_input else validation_steps,
+                shuffle=False,
+            )
+            job.check(valid)
+            steps = (
+                checks.optional_whole("validation_steps", validation_steps) if is_input else None
+            )
+            validation = Validation({"val_": valid}, None, steps, in_epoch)
+        feeds = data.feed_of(input), data.feed_of(valid)
+        for feed in filter(None, feeds):
+            stack.callback(feed.close)
+        start = data.start_of(input, model, config.seed)
+        params = {"verbose": verbose, "epochs": epochs, "steps": start.steps}
+        hook = FitCallbacks(keras_callbacks.listed(callbacks, model, **params), *feeds)
+        job.prepare(hook, initial_epoch)
+        job.fit(input, start.first_batch, validation, hook, hooks, epochs)
+    return model.history

@@ -1,0 +1,52 @@
+"""Runs a Keras program as it is, and with its calls of `fit` given to raydist."""
+
+import contextlib
+import functools
+import re
+import runpy
+import tempfile
+from pathlib import Path
+
+import keras
+import numpy as np
+
+PROGRAMS = Path(__file__).parent / "programs"
+NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
+
+
+def outcome(name, fit=None):
+    """`fit(model, ...)` takes the place of each `model.fit(...)`."""
+    source = (PROGRAMS / f"{name}.py").read_text()
+    if fit:
+        source, count = re.subn(r"\b(\w+)\.fit\(", r"changed_fit(\1, ", source)
+        assert count
+    keras.backend.clear_session(free_memory=False)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        script = Path(folder, f"{name}.py")
+        script.write_text(source)
+        found = runpy.run_path(str(script), {"changed_fit": fit}, "__main__")
+    model, history = found["model"], found["history"]
+    return {
+        "variables": [variable.numpy() for variable in model.variables],
+        "optimizer": [variable.numpy() for variable in model.optimizer.variables],
+        "history": [history.epoch, history.params, list(history.history), history.history],
+        "observed": found.get("observed", {}),
+    }
+
+
+in_keras = functools.cache(outcome)
+
+
+def assert_same(ours, theirs, tolerance=1e-5, path="outcome"):
+    if isinstance(theirs, dict):
+        assert set(ours) == set(theirs), path
+        for key in theirs:
+            assert_same(ours[key], theirs[key], tolerance, f"{path}[{key!r}]")
+    elif isinstance(theirs, list | tuple):
+        assert len(ours) == len(theirs), f"{path}: {ours} != {theirs}"
+        for at, pair in enumerate(zip(ours, theirs, strict=True)):
+            assert_same(*pair, tolerance, f"{path}[{at}]")
+    elif np.asarray(theirs).dtype.kind == "f":
+        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=path)
+    else:
+        np.testing.assert_array_equal(ours, theirs, err_msg=path)
