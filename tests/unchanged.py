@@ -9,6 +9,9 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from conftest import scaling_of
+
+import raydist
 
 PROGRAMS = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
@@ -25,16 +28,33 @@ def outcome(name, fit=None):
         script = Path(folder, f"{name}.py")
         script.write_text(source)
         found = runpy.run_path(str(script), {"changed_fit": fit}, "__main__")
-    model, history = found["model"], found["history"]
+    return outcome_of(found["model"], found["history"], found.get("observed", {}))
+
+
+def outcome_of(model, history, observed=()):
     return {
         "variables": [variable.numpy() for variable in model.variables],
         "optimizer": [variable.numpy() for variable in model.optimizer.variables],
         "history": [history.epoch, history.params, list(history.history), history.history],
-        "observed": found.get("observed", {}),
+        "observed": observed,
     }
 
 
 in_keras = functools.cache(outcome)
+
+
+def compare(program, workers, **options):
+    """`program(fit)` returns its model, its history and what else it observes. Returns raydist's."""
+    ends = []
+    for fit in (
+        keras.Model.fit,
+        functools.partial(raydist.fit, scaling=scaling_of(workers), **options),
+    ):
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(3)
+        ends.append(outcome_of(*program(fit)))
+    assert_same(ends[1], ends[0])
+    return ends[1]
 
 
 def assert_same(ours, theirs, tolerance=1e-5, path="outcome"):

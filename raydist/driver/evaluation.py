@@ -91,6 +91,7 @@ def _run(
         done, rows = done + len(run.sizes), rows + int(run.sizes.sum())
         sums = schedule.add_up(sums, run.result.values, run.sizes)
         scores = {name: total / rows for name, total in sums.items()} | run.result.metrics
-        is_stopped = any([hook.after_run(done, scores) for hook in options.hooks])
+        for hook in options.hooks:
+            is_stopped |= bool(hook.after_run(done, scores))
         waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
     return scores, rows

@@ -156,7 +156,7 @@ class Engine:
         except (TypeError, ValueError):
             # Keras's first trace knows the number of rows, and code such as `x.shape[0]` needs it.
             has_one_size = built.replicas.local * built.num_microbatches == 1
-            if rows or padded_rows or not (built.resolved.keeps_seeds and has_one_size):
+            if rows or padded_rows or not (built.resolved.follows_keras and has_one_size):
                 raise
         else:
             self._loops[key] = loop

@@ -31,7 +31,7 @@ class Mirror:
     ) -> None:
         self._resolved = resolved = _resolve(factory, info)
         self.model, self._optimizer, self._fetch = resolved.model, resolved.model.optimizer, fetch
-        self.is_eager = resolved.keeps_seeds and (factory.config.eager or self.model.run_eagerly)
+        self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
         self._variables = variables.Variables(resolved)
         self._trainable = variables.trainable(self._variables)
         self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}

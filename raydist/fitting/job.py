@@ -71,12 +71,14 @@ class FitJob(Trainer):
             if saved.record.finished and is_over:
                 logger.info("this call of fit was finished at step %d", saved.record.step)
                 self._pass_over(input, validation, done + (not saved.record.ends_epoch))
-                return callbacks.recall(model)
+                callbacks.recall(model)
+                return
             callbacks.begin_training(model, saved.record.step, epochs)
         else:
             callbacks.begin_training(model, 0, epochs)
             if callbacks.first_epoch >= epochs:
-                return callbacks.end_without_training()
+                callbacks.end_without_training()
+                return
             callbacks.begin_first_batch()
             live.build(first_batch(), validates=bool(validation))
         self._saved = saved = None  # Its arrays may be large.

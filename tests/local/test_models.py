@@ -50,18 +50,14 @@ def of(kind):
     return functools.partial(models.subclassed, kind)
 
 
-def test_train_step_is_refused_with_the_way_to_write_it(make_trainer):
-    with pytest.raises(
-        raydist.ModelError, match=r"OwnTrainStep overrides train_step.*compute_loss"
-    ):
-        make_trainer(of(OwnTrainStep)).train(CASE.input(), steps=1)
+@pytest.mark.parametrize("kind", [OwnTrainStep, OwnTestStep])
+def test_a_loss_fn_never_takes_the_place_of_a_models_own_step(make_trainer, kind):
+    def spec_fn():
+        model = models.subclassed(kind)
+        return raydist.ModelSpec(model, loss_fn=lambda batch: model(batch.inputs)[:, 0])
 
-
-def test_test_step_is_refused_only_for_evaluation(make_trainer):
-    trainer = make_trainer(of(OwnTestStep))
-    trainer.train(CASE.input(), steps=1)
-    with pytest.raises(raydist.ModelError, match="overrides test_step"):
-        trainer.evaluate(CASE.input())
+    with pytest.raises(raydist.ModelError, match=r"overrides t\w+_step, which the loss_fn"):
+        make_trainer(spec_fn).train_and_evaluate(CASE.input(), CASE.input(), steps=1)
 
 
 def test_a_summed_compute_loss_is_refused_only_where_it_would_be_wrong(make_trainer):

@@ -8,9 +8,18 @@ from conftest import scaling_of
 
 import raydist
 
+CORE = {("gan", 2), ("cached_pipeline", 2)}
+RUNS = [
+    *((name, 2) for name in unchanged.NAMES),
+    *((name, 3) for name in ("gan", "imbalanced_classes", "cnn_dropout", "vae")),
+    *((name, 0) for name in ("gan", "py_dataset")),
+]
 
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("name", unchanged.NAMES)
+
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [pytest.param(*run, marks=[pytest.mark.core] * (run in CORE)) for run in RUNS],
+)
 def test_a_program_ends_as_in_keras(make_trainer, name, workers):
     fit = functools.partial(raydist.fit, scaling=scaling_of(workers))
     unchanged.assert_same(unchanged.outcome(name, fit), unchanged.in_keras(name))

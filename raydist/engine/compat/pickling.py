@@ -65,7 +65,7 @@ class Reducer:
             return _vocabulary_table, (*obj._table.export(), obj._num_oov_buckets)
         if isinstance(obj, tf.lookup.StaticHashTable | tf.lookup.experimental.MutableHashTable):
             is_static = isinstance(obj, tf.lookup.StaticHashTable)
-            is_empty = is_static and isinstance(obj._initializer, index_lookup.NullInitializer)
+            is_empty = is_static and type(obj._initializer).__name__ == "NullInitializer"
             items = None if is_empty else obj.export()
             return _table, (is_static, obj.key_dtype, obj.value_dtype, obj._default_value, items)
         # What a step that was traced here has left in an attribute.
@@ -162,7 +162,7 @@ def _table(
     is_static: bool, key: tf.DType, value: tf.DType, default: Tensor, items: Sequence[Tensor] | None
 ) -> object:
     if items is None:
-        return tf.lookup.StaticHashTable(index_lookup.NullInitializer(key, value), default)
+        return tf.lookup.StaticHashTable(index_lookup.get_null_initializer(key, value), default)
     if is_static:
         return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(*items), default)
     table = tf.lookup.experimental.MutableHashTable(key, value, default)

@@ -61,8 +61,8 @@ def _referents(value: Any) -> list[object]:
     if type(value) is types.FunctionType:
         return _used_by(value)
     if issubclass(type(value), type):
-        is_users = is_users(sys.modules.get(value.__module__))
-        return [*vars(value).values(), *value.__bases__] if is_users else []
+        is_open = is_users(sys.modules.get(value.__module__))
+        return [*vars(value).values(), *value.__bases__] if is_open else []
     if issubclass(type(value), types.ModuleType | types.FrameType):
         return []
     inside = gc.get_referents(value)

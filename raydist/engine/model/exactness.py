@@ -49,7 +49,7 @@ def find(built: BuiltModel) -> tuple[str, ...]:
         fix = "" if accumulates or masked else "; synchronized=True makes it exact"
         kind = "masked batch norm" if masked else "batch norm"
         found.append(f"{kind} in {checks.listed(local, 3)} sees only its part of a batch{fix}")
-    if noisy and not built.resolved.keeps_seeds:
+    if noisy and not built.resolved.follows_keras:
         found.append(f"each part of a batch draws its own noise in {checks.listed(noisy, 3)}")
     return (*found, *in_loss)
 

@@ -31,7 +31,7 @@ class MetricSet:
         self._resolved, self._variables, self._replicas = resolved, variables, replicas
         self.returned: dict[bool, dict[str, Source | None]] = {}
         keras_compat.patch_metric_updates(_update_unpadded, _update_by_share, _add_term)
-        if resolved.is_compiled:
+        if resolved.is_compiled and not resolved.follows_keras:
             keras_compat.patch_output_loss_trackers(resolved.model, _update_by_rows)
 
     def reset(self) -> None:

@@ -23,8 +23,8 @@ class ResolvedSpec:
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
         is_live: Whether it is the caller's own model, or a copy of that, and so built already.
-        keeps_seeds: Whether seed generators are state that moves on as in Keras. Otherwise they
-            are derived anew for each step.
+        follows_keras: Whether seed generators, other untracked state and the loss reported for
+            each output are exactly Keras's. Other jobs keep the results that they have always had.
     """
 
     def __init__(self, returned: object, *, is_live: bool = False) -> None:
@@ -43,7 +43,7 @@ class ResolvedSpec:
         self.state = dict(sorted(_members("", spec.state or {}), key=lambda pair: pair[0]))
         members = model, *self.state.values()
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
-        self.keeps_seeds = is_live or self.has_own_step(training=True)
+        self.follows_keras = is_live or self.has_own_step(training=True)
         self.optimizers: dict[str, Optimizer] = {}
         self.search()
         for metric in spec.metrics:
@@ -59,14 +59,14 @@ class ResolvedSpec:
 
     def search(self) -> None:
         """Finds what the model reaches. Call it again when that has been built."""
-        generator = keras_compat.existing_seed_generator() if self.keeps_seeds else None
+        generator = keras_compat.existing_seed_generator() if self.follows_keras else None
         self.reached = reachable.find({"model": self.model, "seed_generator": generator})
         self.optimizers = self.optimizers or self._find_optimizers()
 
     @property
     def untracked(self) -> dict[str, Variable]:
         """What the model reaches. It includes the weights."""
-        return self.reached.variables | (self.reached.seeds if self.keeps_seeds else {})
+        return self.reached.variables | (self.reached.seeds if self.follows_keras else {})
 
     @property
     def layers(self) -> list[Layer]:

@@ -31,7 +31,7 @@ class Seeds:
     """
 
     def __init__(self, resolved: ResolvedSpec, seed: int) -> None:
-        self._seed, self._are_derived = seed, not resolved.keeps_seeds
+        self._seed, self._are_derived = seed, not resolved.follows_keras
         self.generator = keras_compat.global_seed_generator()
         found = [g for layer in resolved.layers for g in keras_compat.own_seed_generators(layer)]
         found += [g for g in resolved.state.values() if isinstance(g, keras.random.SeedGenerator)]

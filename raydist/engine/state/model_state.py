@@ -35,7 +35,7 @@ class ModelState:
         if resolved.has_own_step(training=True):
             self.about["element"] = build.describe_inputs(built.example.element)
         # Until they change, `model_fn` decides these, and checkpoints leave them out.
-        extras = [] if resolved.keeps_seeds else built.variables.keys("extra")
+        extras = [] if resolved.follows_keras else built.variables.keys("extra")
         self._first_extras = built.variables.state_dict(extras)
         self._first_attributes = resolved.reached.attributes()
         self._set_attributes: reachable.Attributes = {}
@@ -62,7 +62,7 @@ class ModelState:
     def attributes(self) -> reachable.Attributes:
         """The plain attributes that callbacks have changed, or a step that runs as Python."""
         resolved = self._built.resolved
-        if self._built.eager and resolved.keeps_seeds:
+        if self._built.eager and resolved.follows_keras:
             return reachable.changed(self._first_attributes, resolved.reached.attributes())
         return dict(self._set_attributes)
 

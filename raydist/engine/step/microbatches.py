@@ -55,11 +55,11 @@ class Microbatches:
         batch = Batch(reader, packed, span, size, rows.totals, step, self.training)
         microbatch = Microbatch(size, size / rows.totals, total)
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
-            if built.resolved.keeps_seeds and built.replicas.count * built.num_microbatches > 1:
+            if built.resolved.follows_keras and built.replicas.count * built.num_microbatches > 1:
                 first_row = self._first_row(rows.totals) + start - rows.starts[index, 0]
                 count = int(stop - start) if built.eager else self.static_rows or stop - start
                 stack.enter_context(noise.drawing(noise.Part(first_row, count, self.notes)))
-            if built.resolved.keeps_seeds and built.num_microbatches > 1:
+            if built.resolved.follows_keras and built.num_microbatches > 1:
                 # All micro-batches take their part of the same draws.
                 is_last = tf.equal(number, built.num_microbatches - 1)
                 stack.enter_context(undone_unless(is_last, built.seeds.states))

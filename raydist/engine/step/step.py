@@ -66,7 +66,7 @@ class CheckedStep:
         skips = self._training and built.config.nonfinite == "skip"
         saved = list(built.variables.by_key.values()) if skips else []
         before = [copies.read(saved, index) for index in range(replicas.local)]
-        with noise.patched() if built.resolved.keeps_seeds else contextlib.nullcontext():
+        with noise.patched() if built.resolved.follows_keras else contextlib.nullcontext():
             results = self.step(rows, step)
         names = self.names = list(results[0]) if self.names is None else self.names
         if any(set(result) != set(names) for result in results):

@@ -1,0 +1,169 @@
+"""`fit` with no workers, what it refuses, and the copy of a model that workers would get."""
+
+import pickle
+import tempfile
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import unchanged
+from fit_parts import Crash, Recorder, X, Y, network
+
+import raydist
+from raydist import serialization
+from raydist.engine.live import LiveModel
+from raydist.fitting import folders
+
+ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
+
+
+def test_backup_and_restore_goes_on_after_a_crash_and_nothing_is_left(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+    def program(fit):
+        backup = keras.callbacks.BackupAndRestore(tmp_path / "backup")
+        with pytest.raises(ZeroDivisionError):
+            fit(network(), X, Y, 12, 3, 0, [backup, Crash(3)])
+        model = network()
+        return model, fit(model, X, Y, 12, 3, 0, [backup])
+
+    assert unchanged.compare(program, 0)["history"][0] == [1, 2]
+    assert [
+        path
+        for path in tmp_path.iterdir()
+        if "autograph" not in path.name and "pycache" not in path.name
+    ] == []
+
+
+def test_terminate_on_nan_ends_the_epoch_as_in_keras():
+    def program(fit):
+        model, recorder, labels = (
+            network(),
+            Recorder(),
+            np.where(np.arange(23)[:, None] == 7, np.nan, Y),
+        )
+        callbacks = [keras.callbacks.TerminateOnNaN(), recorder]
+        history = fit(model, X, labels, 5, 3, 0, callbacks, validation_split=0.2, shuffle=False)
+        return model, history, [recorder.events, model.stop_training]
+
+    assert unchanged.compare(program, 0)["observed"][1] is True
+
+
+def test_no_epochs_are_only_a_beginning_and_an_end():
+    def program(fit):
+        model, recorder = network(), Recorder()
+        return (
+            model,
+            fit(model, X, Y, epochs=2, initial_epoch=2, callbacks=[recorder]),
+            recorder.events,
+        )
+
+    unchanged.compare(program, 0)
+
+
+def test_one_progress_bar(capsys):
+    raydist.fit(network(), X, Y, 5, epochs=2, verbose=2)
+    out, err = capsys.readouterr()
+    assert [line.split(" - ")[0] for line in out.splitlines()] == [
+        "Epoch 1/2",
+        "5/5",
+        "Epoch 2/2",
+        "5/5",
+    ]
+    assert "step" not in err
+
+
+def test_unseeded_data_that_is_resumed_is_warned_of(tmp_path, monkeypatch, warnings_logged):
+    def script(seed, crash_at):
+        monkeypatch.setattr(folders, "_finished", {})
+        data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(23, seed).batch(5)
+        model, saving = network(), raydist.Checkpoints(every_steps=1)
+        raydist.fit(
+            model,
+            data,
+            verbose=0,
+            callbacks=[Crash(crash_at)],
+            model_dir=tmp_path,
+            checkpoints=saving,
+        )
+        return int(model.optimizer.iterations)
+
+    with pytest.raises(ZeroDivisionError):
+        script(1, 3)
+    assert script(2, None) == 5
+    assert ["set_random_seed" in each for each in warnings_logged()] == [True]
+
+
+def test_a_trainer_scores_each_of_several_inputs(tmp_path):
+    valid = {"same": ROWS, "turned": raydist.Input({"x": X, "y": -Y}, label="y", batch_size=9)}
+    trainer = raydist.Trainer(network, tmp_path)
+    metrics = trainer.train_and_evaluate(ROWS, valid, epochs=1).metrics
+    model = trainer.load_model()
+    for name, y in (("same", Y), ("turned", -Y)):
+        scores = [metrics[f"val_{name}_loss"], metrics[f"val_{name}_mae"]]
+        assert scores == pytest.approx(model.evaluate(X, y, verbose=0), abs=1e-5)
+    with pytest.raises(raydist.CheckpointError, match="job of a Trainer"):
+        raydist.fit(network(), X, Y, model_dir=tmp_path)
+
+
+def mirrored():
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        return network()
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "arguments", "message"),
+    [
+        (lambda: network, {}, "compiled Keras 3 model; got a builtins.function"),
+        (keras.Sequential, {}, "is not compiled"),
+        (mirrored, {}, "Leave out the strategy's scope"),
+        (network, {"checkpoints": raydist.Checkpoints(keep=1)}, "Give model_dir"),
+        (network, {"x": ROWS}, "y can't be used with an Input"),
+        (network, {"x": ROWS, "y": None, "validation_split": 0.1}, "validation_data=Input"),
+        (network, {"x": tf.data.Dataset.from_tensors((X, Y[:2])), "y": None}, "first axis"),
+    ],
+)
+def test_refusals(model_fn, arguments, message):
+    with pytest.raises(raydist.RaydistError, match=message):
+        raydist.fit(model_fn(), **{"x": X, "y": Y, "verbose": 0, **arguments})
+
+
+def test_another_back_end_is_refused(monkeypatch):
+    model = network()
+    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    with pytest.raises(raydist.ModelError, match="KERAS_BACKEND=tensorflow"):
+        raydist.fit(model, X, Y)
+
+
+def copy_of(model, batch):
+    live = LiveModel(model)
+    live.build(batch, validates=False)
+    live.freeze(lambda value, reduce: serialization.serialize(value, "", reduce).open)
+    return pickle.loads(pickle.dumps(live))()
+
+
+def test_what_cannot_be_sent_is_named():
+    model = network()
+    model.layers[1].guard = threading.Lock()
+    with pytest.raises(
+        raydist.ModelError, match=r"model\._layers\.2\.guard, a lock, can't be sent"
+    ):
+        copy_of(model, (X, Y))
+
+
+def test_a_copy_of_a_deep_model_shares_what_the_model_shares():
+    outputs = inputs = keras.Input((3,))
+    for _ in range(300):
+        outputs = keras.layers.Identity()(outputs)
+    model = keras.Model(inputs, keras.layers.Dense(1)(outputs))
+    bias = model.layers[-1].bias
+    optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5)
+    optimizer.exclude_from_weight_decay([model.layers[-1].kernel])
+    model.compile(optimizer, lambda y, predicted: (y - predicted - 2 * bias) ** 2, run_eagerly=True)
+    copy = copy_of(model, (X, Y))
+    assert copy.layers[-1].bias is not bias
+    for each in (model, copy):
+        each.train_on_batch(X, Y)
+    unchanged.assert_same(copy.get_weights(), model.get_weights(), tolerance=0)
