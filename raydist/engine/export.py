@@ -69,6 +69,8 @@ def write_saved_model(
         _check_reads_only(name, function, variables)
     archive = keras.export.ExportArchive()
     for root in resolved.roots:
+        # A model with its own steps may never be called, which is what marks it so.
+        root.built |= resolved.has_own_step(training=True)
         archive.track(root)
     for name, function in functions.items():
         archive.add_endpoint(name, function)

@@ -48,7 +48,8 @@ class Mixed(keras.Model):
     def call(self, inputs):
         assert inputs["absent"] is None
         words = tf.reduce_sum(tf.ragged.map_flat_values(self.words, inputs["words"]), axis=1)
-        return self.head(tf.concat([words, tf.sparse.to_dense(inputs["counts"])], 1))
+        joined = tf.concat([words, tf.sparse.to_dense(inputs["counts"])], 1)
+        return self.head(tf.reshape(joined, [-1, 5]))
 
 
 def test_ragged_sparse_and_absent_inputs(make_trainer):

@@ -98,7 +98,7 @@ class Eager(Small):
         x, y = data
         self.calls += 1
         with tf.GradientTape() as tape:
-            loss = self.scale / self.calls * ops.mean((self(layers.Identity()(x.numpy())) - y) ** 2)
+            loss = self.scale / self.calls * ops.mean((self(x.numpy()) - y) ** 2)
         self.descend(tape, loss)
         return {"error": float(loss)}
 

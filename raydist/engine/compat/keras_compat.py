@@ -16,7 +16,7 @@ from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils, trainer
-from keras.src.utils import naming, rng_utils
+from keras.src.utils import naming, python_utils, rng_utils
 
 from raydist.engine.compat.patching import patch, patched
 from raydist.engine.types import (
@@ -100,6 +100,25 @@ def recording_masks(layers: Sequence[Layer]) -> Iterator[set[str]]:
         for layer in layers:
             stack.enter_context(patched(layer, "call", functools.partial(call, layer.name)))
         yield masked
+
+
+@contextlib.contextmanager
+def recording_draws() -> Iterator[list[keras.random.SeedGenerator]]:
+    """The seed generators that this thread draws from in here."""
+    drawn = []
+
+    def draw(original: Function, generator: object, *args: Any, **kwargs: Any) -> Tensor:
+        drawn.append(generator)
+        return original(generator, *args, **kwargs)
+
+    with patched(keras.random.SeedGenerator, "next", draw, this_thread=True):
+        yield drawn
+
+
+def will_build(owner: object) -> bool:
+    """Whether it is a layer with a `build` of its own that has yet to be called."""
+    is_unbuilt = isinstance(owner, keras.Layer) and not owner.built
+    return is_unbuilt and not python_utils.is_default(type(owner).build)  # type: ignore[attr-defined]
 
 
 def allowing_xla() -> AbstractContextManager[None]:

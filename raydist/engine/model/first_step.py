@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -17,17 +17,17 @@ from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Tensor, 
 
 def build(model: KerasModel, step: Function, element: Nest) -> bool:
     """Tries `step` on one batch. Returns whether it draws from Keras's global seed generator."""
-    reached, thread = reachable.find({"model": model}), threading.get_ident()
-    existing = [v for v in reached.all_variables() if keras_compat.stored(v) is not None]
+    generator, thread = keras_compat.existing_seed_generator(), threading.get_ident()
+    reached = reachable.find({"model": model, "seed_generator": generator})
     applied: dict[Optimizer, list[Variable]] = {}
+
+    def is_active() -> bool:
+        return threading.get_ident() == thread
 
     def apply(
         optimizer: Optimizer, _: Function, grads: object, trainable_variables: Sequence[Any] = ()
     ) -> None:
         applied.setdefault(optimizer, list(trainable_variables or ()))
-
-    def is_active() -> bool:
-        return threading.get_ident() == thread
 
     def gradient(compute: Function, target: Nest, sources: Nest) -> Nest:
         return tf.nest.map_structure(_ones_like, sources) if is_active() else compute()
@@ -35,30 +35,44 @@ def build(model: KerasModel, step: Function, element: Nest) -> bool:
     def run(element: Nest) -> None:
         as_python(step, eager=model.run_eagerly)(element)
 
-    counters = {key: value for key, value in reached.attributes().items() if type(value) is int}
-    # Keras's scope keeps its own variables from changing, and makes the new ones as it ends.
-    unguarded = [v for v in existing if isinstance(v, tf.Variable)]
     with (
-        copies.restoring(unguarded) if model.run_eagerly else contextlib.nullcontext(),
-        keras.StatelessScope(collect_losses=True) as scope,
-        keras.SymbolicScope(),
-        copies.alone(existing, 0),
         keras_compat.patched_methods(list(reached.optimizers.values()), "apply", apply),
         tf_compat.patched_gradients(gradient, lambda original, *a, **k: original(*a, **k)),
+        keras_compat.recording_draws() as drawn,
         inlining.inlined(is_active),
     ):
         if model.run_eagerly:
-            run(element)
-            reached.set_attributes(counters)
+            with _undone(reached):
+                run(element)
         else:
             tf.function(run, autograph=False).get_concrete_function(element)
-        generator = keras_compat.existing_seed_generator()
-        draws = generator is not None and scope.get_current_value(generator.state) is not None
     for optimizer, weights in applied.items():
         if weights and not optimizer.built:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(weights)
-    return draws
+    return keras_compat.existing_seed_generator() in drawn
+
+
+@contextlib.contextmanager
+def _undone(reached: reachable.Reached) -> Iterator[None]:
+    """For a step that really runs. Its counters go back, but not what a layer's `build` sets."""
+    settled = {path for path, owner in reached.owners.items() if not keras_compat.will_build(owner)}
+    counters = {
+        key: value
+        for key, value in reached.attributes().items()
+        if type(value) is int and key.rpartition("/")[0] in settled
+    }
+    with contextlib.ExitStack() as stack:
+
+        def create(create_next: Function, **options: Any) -> tf.Variable:
+            variable = create_next(**options)
+            stack.enter_context(copies.restoring([variable]))
+            return variable
+
+        stack.enter_context(copies.restoring(reached.all_variables()))
+        with tf.variable_creator_scope(create):
+            yield
+    reached.set_attributes(counters)
 
 
 def _ones_like(source: Any) -> Tensor:

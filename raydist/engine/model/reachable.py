@@ -56,7 +56,7 @@ class Reached:
         return {
             f"{path}/{name}": value.item() if isinstance(value, np.generic) else value
             for path, owner in self.owners.items()
-            for name, value in vars(owner).items()
+            for name, value in _with_class_attributes(owner).items()
             if isinstance(value, Plain | np.number) and name[0] != "_" and name not in _KERAS_FLAGS
         }
 
@@ -100,6 +100,11 @@ def find(roots: Mapping[str, object]) -> Reached:
     held.update(id(keras_compat.stored(variable)) for variable in wrappers)
     found.variables = {path: v for path, v in found.variables.items() if id(v) not in held}
     return found
+
+
+def _with_class_attributes(owner: object) -> dict[str, Any]:
+    kinds = filter(_is_users, reversed(type(owner).__mro__))
+    return {name: value for kind in kinds for name, value in vars(kind).items()} | vars(owner)
 
 
 def _holds_numbers(variable: Variable) -> bool:
