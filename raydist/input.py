@@ -17,9 +17,11 @@ class Input(InputOptions):
             or a dict of arrays; or an `input_fn` that returns a batched `tf.data.Dataset`.
         batch_size: The rows of one step, over all workers.
         label: A column, a list of columns to put side by side, or a dict of those by output name.
+            If a compiled model has losses on several outputs, a list has a column for each, in order.
         features: The columns that the model gets. By default, all but the labels and weights.
         weight: The column of sample weights, or a dict of columns by output name.
-        class_weight: A weight for each class, or a dict of those by output name.
+        class_weight: A weight for each class, or a dict of those by output name. It weighs each
+            row, or each position of a mask or a sequence.
         classes: The labels in the order of their indices, or a dict of those by output name.
             For a text label the default is its values, sorted.
         shuffle: Give the rows a new, seeded order in each epoch.

@@ -83,11 +83,6 @@ def _check_target(target: Target, schema: Schema) -> None:
             )
     elif target.class_weight and not all(isinstance(key, int) for key, _ in target.class_weight):
         raise InputError(f"class_weight has names as keys, but {target.label[0]!r} holds numbers.")
-    if target.class_weight and len(schema.column(target.label[0]).shape) > 1:
-        raise InputError(
-            f"class_weight needs one class for each row, but {target.label[0]!r} has shape "
-            f"{schema.column(target.label[0]).shape}. Use a column of weights: weight=..."
-        )
 
 
 def _padded(columns: Sequence[Column], pad: object) -> tuple[Column, ...]:
