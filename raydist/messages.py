@@ -148,7 +148,12 @@ CONTEXT = "context"
 
 @dataclass(frozen=True)
 class InputFn:
-    """All it takes to build a user's pipeline on a worker. `Record` explains the last two."""
+    """All it takes to build a user's pipeline on a worker.
+
+    Attributes:
+        global_seed: As in `Record`, and so is `reseeded_epoch`.
+        key: Names the Trainer's call and the `Input`. While it is the same, caches are kept.
+    """
 
     fn: Callable[..., Any]
     params: Any
@@ -157,14 +162,19 @@ class InputFn:
     prefetch_to_device: bool
     global_seed: int | None
     reseeded_epoch: int | None = None
+    key: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class PipelineInfo:
-    """What a worker found out about its pipeline. All workers must find the same."""
+    """What a worker found out about its pipeline. All workers must find the same.
+
+    Attributes:
+        batch_size: That of the global batch, if the pipeline shows one.
+    """
 
     shard: str
-    batch_size: int
+    batch_size: int | None
     spec: str
     is_endless: bool
 

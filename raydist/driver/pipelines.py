@@ -48,7 +48,7 @@ class PipelineLoader:
         self.is_endless = info.is_endless
         self.start = Cursor(
             Order(0, False, source.seed, 1, 1),
-            info.batch_size,
+            info.batch_size or 1,  # With no one size, the position counts steps.
             shard=info.shard,
             workers=0 if info.shard == "data" else topology.workers,
             devices=topology.devices if info.shard == CONTEXT else 0,
@@ -158,7 +158,8 @@ class PipelineIterator:
 
 
 def _described(info: PipelineInfo) -> str:
-    return f"{info.spec} in batches of {info.batch_size}, sharded by {info.shard}"
+    batches = f" in batches of {info.batch_size}" if info.batch_size else ""
+    return f"{info.spec}{batches}, sharded by {info.shard}"
 
 
 def _check_alike(pulled: Sequence[Pulled]) -> None:

@@ -107,8 +107,13 @@ class Worker:
     def open_pipeline(self, name: str, source: InputFn) -> PipelineInfo:
         from raydist.engine.inputs.pipeline import Pipeline
 
-        self._inputs.pipelines[name] = Pipeline(source, self._replicas)
-        return self._inputs.pipelines[name].info
+        pipelines = self._inputs.pipelines
+        if name not in pipelines or not pipelines[name].has_cached(source):
+            for other in list(pipelines):
+                if other == name or not pipelines[other].is_of_call(source):
+                    pipelines.pop(other).close()
+            pipelines[name] = Pipeline(source, self._replicas)
+        return pipelines[name].info
 
     def start_pipeline(self, name: str, epoch: int, skip: int, count: int) -> None:
         """Begins an epoch, and pulls its first `count` batches."""

@@ -27,7 +27,9 @@ def test_features_alone_train_a_model_that_needs_no_label(make_trainer):
 @pytest.mark.parametrize(
     ("input_fn", "shard", "message"),
     [
-        (lambda: eight().map(labelled), "auto", r"No batch size can be found.*\.batch\(n\)"),
+        (lambda: eight().map(labelled), "auto", r"no batch axis.*\.batch\(n\)"),
+        (lambda: eight().map(lambda x: ([x, x], [x])), "auto", r"share no batch axis.*batch\(n\)"),
+        (lambda: eight().window(2), "auto", "no batch axis"),
         (lambda: [eight(), eight()], "auto", "must return one tf.data.Dataset"),
         (lambda: eight().take(0).batch(2), "auto", "yields no rows"),
         (lambda context: eight().batch(2), "data", "shard its data twice"),

@@ -53,6 +53,8 @@ PATCHED = [
         ("tensorflow:data.Dataset", name, "self")
         for name in ("__init__", "__iter__", "reduce", "get_single_element")
     ),
+    ("tensorflow:data.Dataset", "cache", "self filename name"),
+    ("tensorflow.python.ops.gen_dataset_ops", "dummy_memory_cache", ""),
     ("tensorflow.python.eager.polymorphic_function.function_context", "make_function_context", ""),
     ("numpy.random.bit_generator", "randbits", "k"),
     ("random:Random", "seed", "self a version"),

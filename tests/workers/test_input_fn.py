@@ -72,6 +72,54 @@ def test_the_last_batching_is_the_global_batch(make_trainer, name):
     assert seen(make_trainer, BATCHINGS[name]) == [[0, 1, 2], [3, 4, 5], [6, 7]]
 
 
+def by_thirds(rows):
+    """Batches of the ids that leave the same remainder, of at most 3, 1 and 2 rows."""
+    return rows.group_by_window(
+        lambda row: row % 3,
+        lambda _, alike: alike.batch(9),
+        window_size_func=lambda key: tf.gather(tf.constant([3, 1, 2], tf.int64), key),
+    ).map(labelled)
+
+
+def test_batches_of_no_one_size_are_steps_on_any_worker_count(make_trainer, tmp_path):
+    folder = numbered(tmp_path / "data", range(4), range(4, 8))
+    data, steps = raydist.Input(lambda: by_thirds(lines(folder))), []
+    for workers, limit in ((2, {"steps": 2}), (0, {"steps": 1}), (2, {"epochs": 1})):
+        with make_trainer(probes.counter, workers) as trainer:
+            steps += probes.steps_seen(trainer.train(data, **limit))
+    assert steps == [ids.numpy().tolist() for _, ids in data.source()]
+    assert trainer.evaluate(data)["rows"] == 8
+    twice = seen(make_trainer, data.source, shard="off", name="off")
+    assert sorted(row for step in twice for row in step) == sorted([*range(8)] * 2)
+    with pytest.raises(ValueError, match='Use shard="data"'):
+        seen(make_trainer, data.source, shard="file", name="file")
+
+
+@pytest.mark.parametrize(
+    ("shard", "in_file"), [("data", True), ("auto", True), ("auto", False), ("context", True)]
+)
+def test_each_worker_caches_its_own_rows(make_trainer, tmp_path, shard, in_file):
+    folder = numbered(tmp_path / "data", range(3), range(3, 8))
+    path, log = str(tmp_path / "cache") if in_file else "", tmp_path / "decoded"
+
+    def decode(row):
+        with log.open("a") as file:
+            file.write(f"{row}\n")
+        return row
+
+    def batches(rows):
+        rows = rows.map(lambda row: tf.reshape(tf.numpy_function(decode, [row], tf.int64), []))
+        return rows.cache(path).shuffle(8).batch(2).map(labelled)
+
+    data = raydist.Input(lambda context: batches(eight().shard(2, context.input_pipeline_id)))
+    if shard != "context":
+        data = raydist.Input(lambda: batches(lines(folder)), shard=shard)
+    trainer = make_trainer(probes.counter, 2)
+    trainer.train(data, epochs=6)
+    assert probes.counts(trainer) == [6] * 8
+    assert len(log.read_text().split()) < 3 * 8
+
+
 @pytest.mark.group(2, 2)
 def test_with_a_context_data_is_not_sharded_twice(make_trainer):
     def input_fn(context, params):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from tensorflow.python.distribute import input_ops
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import script_ops
+from tensorflow.python.ops import gen_dataset_ops, script_ops
 
 from raydist.engine.compat.patching import patched
 from raydist.engine.compat.tf_compat import op_nodes
@@ -126,6 +127,35 @@ def choosing_seeds(choose: Callable[[Draw], Seeds]) -> Iterator[Stages]:
 
 def is_cache(dataset: Dataset) -> bool:
     return isinstance(dataset, cache_op.CacheDataset | snapshot_op._SnapshotDataset)
+
+
+def making_caches(
+    choose: Callable[[Function, Dataset, str | Tensor], Dataset],
+) -> contextlib.AbstractContextManager[None]:
+    """`rows.cache(filename)` is `choose(make, rows, filename)`, where `make` takes a file name."""
+
+    def cache(original: Function, rows: Dataset, filename: Any = "", name: Any = None) -> Dataset:
+        known = tf.get_static_value(filename) if tf.is_tensor(filename) else filename
+        given = filename if known is None else os.fsdecode(known)
+        return choose(lambda chosen: original(rows, chosen, name), rows, given)
+
+    return patched(tf.data.Dataset, "cache", cache, this_thread=True)
+
+
+def new_memory() -> Tensor:
+    """Room for a cache's rows, which lasts as long as this handle or a dataset that uses it."""
+    return gen_dataset_ops.anonymous_memory_cache().handle
+
+
+def caching_in(memory: Tensor) -> contextlib.AbstractContextManager[None]:
+    """A cache that is made in here fills `memory`, or reads it if another has filled it."""
+    return patched(gen_dataset_ops, "dummy_memory_cache", lambda _: memory, this_thread=True)
+
+
+def bypassed(cache: Dataset) -> Dataset:
+    """It still counts as a cache among the stages, but its rows pass straight through."""
+    cache._variant_tensor_attr = cache._inputs()[0]._variant_tensor
+    return cache
 
 
 def upstream(datasets: Iterable[Dataset]) -> dict[int, Dataset]:

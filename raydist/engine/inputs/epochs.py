@@ -18,6 +18,7 @@ import tensorflow as tf
 from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
 from raydist.engine.compat.tf_data_compat import Draw, Seeds, Stages
 from raydist.engine.inputs import generators
+from raydist.engine.inputs.caches import Caches
 from raydist.engine.types import Dataset, Function
 from raydist.errors import ConfigError, InputError
 from raydist.messages import InputFn
@@ -45,18 +46,35 @@ class Epochs:
         self._checksums: dict[int, int] = {}
         self.is_unsteady = False
 
-    def dataset(self, epoch: int, context: tf.distribute.InputContext) -> Dataset:
-        source = self._source
+    def dataset(
+        self, epoch: int, context: tf.distribute.InputContext, caches: Caches | None = None
+    ) -> Dataset:
+        """With `caches`, its cache stages hold what those of earlier calls were filled with."""
+        source, attached = self._source, caches.attached if caches else _unattached
         if epoch == source.reseeded_epoch:
             seed = _seed_of(source.seed, epoch)
-            with generators.seeded(seed), tf_compat.seeded(seed), tf.device("CPU:0"):
+            with (
+                generators.seeded(seed),
+                tf_compat.seeded(seed),
+                attached(in_memory=False),
+                tf.device("CPU:0"),
+            ):
                 return _call(source.fn, source.params, context)
         first, this_epoch = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
-        dataset, made, varied = self._build(first, this_epoch, context)
+        with attached():
+            dataset, made, varied = self._build(first, this_epoch, context)
         if varied & self._once:
-            dataset, made, _ = self._build(first, this_epoch, context)
-        running = [stage for at, stage in enumerate(made) if at not in self._once]
-        for generator in _drawn_from(running):
+            if caches:
+                caches.forget_memory()
+            with attached():
+                dataset, made, _ = self._build(first, this_epoch, context)
+        drawing = _drawn_from([stage for at, stage in enumerate(made) if at not in self._once])
+        if caches and drawing:
+            before = _drawn_from([made[at] for at in self._once])
+            # Its later draws would depend on whether the cache is full, which after a restart it isn't.
+            if set(map(id, before)) & set(map(id, drawing)):
+                caches.forget_memory()
+        for generator in drawing:
             if id(generator) in self._outside:
                 generators.set_state(*self._outside[id(generator)])
             # A Keras layer's counter starts afresh even if the search did not find the layer.
@@ -127,6 +145,10 @@ class Epochs:
 def first_epoch(source: InputFn) -> Dataset:
     """As one process would see it."""
     return Epochs(source).dataset(0, tf.distribute.InputContext())
+
+
+def _unattached(*, in_memory: bool = True) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def _seed_of(seed: int, epoch: int) -> int:

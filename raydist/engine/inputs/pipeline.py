@@ -1,15 +1,18 @@
 """A user's `input_fn` on one worker: sharding its dataset, and pulling batches ahead of the step."""
 
 import inspect
+import threading
 import time
 import zlib
 from collections.abc import Sequence
 
 import tensorflow as tf
 
+from raydist import checks
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_data_compat
 from raydist.engine.inputs.batches import rows_in
+from raydist.engine.inputs.caches import Caches, ProbeCaches
 from raydist.engine.inputs.elements import Elements, leaves_of
 from raydist.engine.inputs.epochs import Epochs
 from raydist.engine.types import Dataset, Nest, Tensor
@@ -41,7 +44,8 @@ class _PulledElements(Elements):
 
     def __init__(self, spec: Nest) -> None:
         for leaf in tf.nest.flatten(spec):
-            if not getattr(leaf, "shape", tf.TensorShape([1])).rank:
+            shape = getattr(leaf, "shape", tf.TensorShape([1]))
+            if isinstance(leaf, tf.data.DatasetSpec) or not shape.rank:
                 raise InputError(
                     f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
                     ".batch(n), and give py_function results a shape with tf.ensure_shape."
@@ -92,38 +96,64 @@ class Pipeline:
         self._source, self._replicas = source, replicas
         self._epochs = Epochs(source)
         self._workers, self._rank = replicas.count // replicas.local, replicas.rank
+        self._iterator: tf.data.Iterator | None = None
+        self._pulling = threading.Lock()
         takes_context = "context" in inspect.signature(source.fn).parameters
-        # The first pipeline has rows if any has, so every worker takes its sample from that.
-        dataset = self._dataset(epoch=0, pipeline=0)
-        batch_size = 1 if takes_context else _batch_size(dataset)
-        self.elements = _PulledElements(dataset.element_spec)
         if takes_context and source.shard not in ("auto", "off"):
             raise ConfigError(
                 f"An input_fn that takes a context shards for itself, so shard={source.shard!r} "
                 "would shard its data twice. Leave shard out."
             )
-        shard = CONTEXT if takes_context else self._choose_shard(dataset)
-        self.sample = next(iter(dataset), None)
-        if self.sample is None or not rows_in(self.sample):
+        # The first pipeline has rows if any has, so every worker takes its sample from that.
+        probe = ProbeCaches()
+        dataset = self._dataset(0, 0, probe)
+        self.elements = _PulledElements(dataset.element_spec)
+        batch_size = None if takes_context else _batch_size(dataset)
+        shard, first = (CONTEXT, None) if takes_context else self._choose_shard(dataset, batch_size)
+        is_whole = shard in ("data", "off")
+        self._caches = Caches(self._rank, 1 if is_whole else self._workers)
+        if probe.are_used and (is_whole or (takes_context and not self._rank)):
+            # A shuffle reads far ahead for the sample, which may well fill the cache.
+            dataset = self._dataset(0, 0, self._caches)
+        self.sample = _first_batch(dataset) if first is None else first
+        if self.sample is None:
             raise InputError(
                 "The input_fn yields no rows" + (" for pipeline 0." if takes_context else ".")
             )
+        if not (takes_context or batch_size):
+            _check_batched(self.sample)
         self._stand_in = leaves_of(self.sample)
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self.info = PipelineInfo(shard, batch_size, repr(dataset.element_spec), is_endless)
 
+    def has_cached(self, source: InputFn) -> bool:
+        """Whether it has caches that are still good for `source`."""
+        return source.key is not None and source.key == self._source.key and self._caches.are_used
+
+    def is_of_call(self, source: InputFn) -> bool:
+        """Whether the same call of the Trainer has opened it."""
+        own = self._source.key
+        return own is None or source.key is None or own[0] == source.key[0]
+
+    def close(self) -> None:
+        """Frees its caches. The sample stays, since the model may have been built on it."""
+        with self._pulling:
+            self._iterator = None
+            self._caches.close()
+
     def start(self, epoch: int, skip: int) -> None:
-        dataset = self._dataset(epoch, self._rank)
+        self._iterator = None  # It may be writing a file cache.
+        dataset = self._dataset(epoch, self._rank, self._caches)
         if self.info.shard == "file":
             dataset = self._by_file(dataset, self._rank)
-        has_rows = tf.autograph.experimental.do_not_convert(lambda *element: rows_in(element) > 0)
         with tf.device("CPU:0"):
-            self._iterator = iter(dataset.filter(has_rows).skip(skip))
+            self._iterator = iter(_with_rows(dataset).skip(skip))
 
     def pull(self, count: int) -> tuple[list[Nest], Pulled]:
         """Up to `count` more batches, for each local replica, and what the driver needs of them."""
         started = time.monotonic()
-        with tf.device("CPU:0"):
+        with self._pulling, tf.device("CPU:0"):
+            assert self._iterator is not None
             packed, rows = self.elements.pull(self._iterator, tf.constant(count), self._stand_in)
         size = sum(_bytes_in(values) for values, _, _ in packed)
         seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
@@ -148,10 +178,12 @@ class Pipeline:
         labels = values.numpy()[int(offsets[1]) :]
         return zlib.crc32(b"".join(labels) if labels.dtype == object else labels.tobytes())
 
-    def _dataset(self, epoch: int, pipeline: int) -> Dataset:
-        return self._epochs.dataset(epoch, _Context(self._workers, pipeline, self._replicas.count))
+    def _dataset(self, epoch: int, pipeline: int, caches: Caches) -> Dataset:
+        context = _Context(self._workers, pipeline, self._replicas.count)
+        return self._epochs.dataset(epoch, context, caches)
 
-    def _choose_shard(self, dataset: Dataset) -> str:
+    def _choose_shard(self, dataset: Dataset, batch_size: int | None) -> tuple[str, Nest]:
+        """The way to shard, and a batch if it took one to find out."""
         shard = self._source.shard
         if shard == "auto":
             policy = dataset.options().experimental_distribute.auto_shard_policy
@@ -161,19 +193,21 @@ class Pipeline:
                 )
             shard = _BY_POLICY[policy]
         if shard not in ("auto", "file"):
-            return shard
+            return shard, None
         # One worker sees the same batches either way, and "data" may resume on more.
         if self._workers == 1:
-            return "data"
+            return "data", None
+        # By file a step is made of parts of several batches, which is the same only at one size.
+        if shard == "auto" and batch_size is None:
+            return "data", None
         with quiet_start():
             try:
                 # Only a worker that gets a file checks that there are enough for all.
-                next(iter(self._by_file(dataset, 0)), None)
-                return "file"
+                return "file", _first_batch(self._by_file(dataset, 0))
             except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
                 cause = error.message.split("}} ", 1)[-1].partition(". If you")[0]
         if shard == "auto":
-            return "data"
+            return "data", None
         raise InputError(
             f'shard="file" needs a pipeline that reads at least one file for each of the '
             f'{self._workers} workers. Use shard="data". TensorFlow says: {cause}'
@@ -192,12 +226,27 @@ def _bytes_in(values: Tensor) -> int:
     return int(len(values) * values.dtype.size)
 
 
-def _batch_size(dataset: Dataset) -> int:
+def _with_rows(dataset: Dataset) -> Dataset:
+    has_rows = tf.autograph.experimental.do_not_convert(lambda *element: rows_in(element) > 0)
+    with tf.device("CPU:0"):
+        return dataset.filter(has_rows)
+
+
+def _first_batch(dataset: Dataset) -> Nest:
+    return next(iter(_with_rows(dataset)), None)
+
+
+def _batch_size(dataset: Dataset) -> int | None:
     size = tf_data_compat.batch_size(dataset)
-    if size <= 0:
+    return size if size > 0 else None
+
+
+def _check_batched(sample: Nest) -> None:
+    """Where no stage shows the batching, a single row gives itself away by its first axes."""
+    parts = [part for part in tf.nest.flatten(sample) if part is not None]
+    if len({int(rows_in(part)) for part in parts}) > 1:
         raise InputError(
-            "No batch size can be found in the input_fn's pipeline. End it in .batch(n) or "
-            ".padded_batch(n), with n the rows of one step over all workers; or give the input_fn "
-            "a `context` argument, and shard and batch for each replica yourself."
+            f"The input_fn yields the shapes {checks.listed(tuple(part.shape) for part in parts)}, "
+            "which share no batch axis. End the pipeline in .batch(n), with n the rows of one step "
+            "over all workers."
         )
-    return size
