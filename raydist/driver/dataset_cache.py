@@ -1,6 +1,7 @@
 """The inputs that a Trainer has opened, kept for as long as what was learnt of them holds."""
 
 import dataclasses
+import uuid
 import weakref
 from collections.abc import Callable, Iterable
 
@@ -25,6 +26,8 @@ class DatasetCache:
         self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
         self._texts: weakref.WeakKeyDictionary[InputOptions, set[str]] = weakref.WeakKeyDictionary()
         self._in_call: dict[tuple[InputOptions, bool], ColumnDataset] = {}
+        self._call = uuid.uuid4().hex
+        self._keys: weakref.WeakKeyDictionary[InputOptions, str] = weakref.WeakKeyDictionary()
 
     def get(
         self,
@@ -60,8 +63,13 @@ class DatasetCache:
         self._texts.setdefault(input, set()).update(names)
         self._in_call = {key: each for key, each in self._in_call.items() if key[0] is not input}
 
+    def key_of(self, input: InputOptions) -> tuple[str, str]:
+        """For an `InputFn`. By the next call its data may have changed, so that has other keys."""
+        return self._call, self._keys.setdefault(input, uuid.uuid4().hex)
+
     def end_call(self) -> None:
         self._in_call.clear()
+        self._call = uuid.uuid4().hex
 
     def clear(self) -> None:
         for dataset in {*self._in_call.values(), *(each.dataset for each in self._opened.values())}:

@@ -167,6 +167,7 @@ def input_fn(executor: Executor, input: InputOptions, record: Record, *, trainin
         config.prefetch_to_device,
         record.global_seed,
         record.reseeded_epoch if training else None,
+        executor.datasets.key_of(input),
     )
 
 
