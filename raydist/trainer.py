@@ -385,7 +385,7 @@ def _takes_params(fn: Any) -> bool:
     return callable(fn) and "params" in inspect.signature(fn).parameters
 
 
-def _keras_settings() -> dict[str, str]:
+def _keras_settings() -> dict[str, Any]:
     """Mixed precision is often switched on at the top of a script, which workers don't run."""
     keras = sys.modules.get("keras")
     if keras is None:

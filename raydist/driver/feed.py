@@ -98,9 +98,9 @@ class Feed:
         self.begin(epoch)
         while not self._is_read:
             self._read_ahead()
-            held = self._collect()
-            if held and position < held.stop:
-                return held
+            self._collect()
+            if position < self._read:
+                return self._held[-1]
             self._held.pop()
         raise InputError(
             f"The data has no batch {position + 1} in its pass {epoch + 1}. If it has run out, have it "
@@ -156,16 +156,15 @@ class Feed:
                 self.shares(held)
         return held
 
-    def _collect(self) -> _Held | None:
+    def _collect(self) -> None:
         if self._ahead is None:
-            return None
+            return
         waiting = Waiting()
         while not futures.wait([self._ahead], 0.25).done:
             waiting.tick(lambda: "the data's next batches")
         held, self._ahead = self._ahead.result(), None
         self._held.append(held)
         self._read, self._is_read = held.stop, held.block.is_last
-        return held
 
 
 class FeedLoader:

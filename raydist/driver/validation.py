@@ -52,7 +52,7 @@ class Validation:
         check: Callable[[], None],
         begin_hooks: Callable[[], list[EvaluationHook]],
     ) -> Metrics:
-        scores = {}
+        scores: Metrics = {}
         for prefix, input in self.inputs.items():
             hooks = begin_hooks()
             options = evaluation.Options(self.steps, check, hooks, restores=not self.in_epoch)

@@ -1,7 +1,7 @@
 """What has to be known of Keras's callbacks to run them as its `fit` does."""
 
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
@@ -10,7 +10,7 @@ import tensorflow as tf
 from raydist.engine.compat import keras_compat
 from raydist.engine.types import KerasModel
 
-Callback = keras.callbacks.Callback
+Callback: TypeAlias = keras.callbacks.Callback
 backed_up_epochs = keras_compat.backed_up_epochs
 
 _TRAIN = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")

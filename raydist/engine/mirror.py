@@ -67,7 +67,7 @@ class Mirror:
         changes, reached = Changes(), self._resolved.reached
         attributes = reached.attributes() if with_attributes else {}
         self._load([key for key in self._wanted.copy() if key not in self._fetched])
-        self._used = used = set()
+        self._used = used = set[str]()
         try:
             yield changes
         finally:
@@ -152,7 +152,7 @@ def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:
 
 def _paired(found: variables.Variables, info: ModelInfo) -> dict[str, Variable]:
     """By the workers' keys. Names may come from a counter, so a whole group pairs by position."""
-    paired = {}
+    paired: dict[str, Variable] = {}
     for group in found.groups:
         ours, theirs = found.keys(group), [key for key in info.keys if key.startswith(f"{group}:")]
         if len(ours) != len(theirs) or group == "extra":

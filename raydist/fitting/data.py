@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raydist.data import local
+from raydist.data.options import InputOptions
 from raydist.data.schema import SchemaError
 from raydist.driver import restore
 from raydist.driver.feed import Feed
@@ -29,7 +30,7 @@ def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: A
     return Input(Feed(KerasData(training=pass_of is None, x=x, **arguments), pass_of))
 
 
-def feed_of(input: Input | None) -> Feed | None:
+def feed_of(input: InputOptions | None) -> Feed | None:
     return input.source if input and isinstance(input.source, Feed) else None
 
 

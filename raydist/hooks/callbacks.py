@@ -35,6 +35,8 @@ class KerasCallbacks(Hook):
     """
 
     _has_warned = _has_started = False
+    # The step that was last evaluated, and how many inputs were before the last one.
+    _scored = (-1, 0)
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
         keras = sys.modules.get("keras")

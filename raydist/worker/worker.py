@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from raydist.checkpoint import warm
 from raydist.checkpoint.record import Record
@@ -157,7 +157,7 @@ class Worker:
         self._engine.state.set_attributes(changes.attributes)
         self.load_state_dict(changes.values)
 
-    def attributes(self) -> dict[str, object]:
+    def attributes(self) -> dict[str, Any]:
         """The model's plain attributes that have changed."""
         return dict(self._engine.state.attributes())
 

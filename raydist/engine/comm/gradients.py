@@ -64,7 +64,8 @@ def all_reduce(
     # The last layers' gradients are ready first, and can travel while the others are computed.
     for bucket in reversed(plan_buckets(sizes, comm.bucket_bytes)):
         members = [dense[i] for i in bucket]
-        packed = scaled(tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0), weight)
+        packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
+        packed = packed if weight is None else packed * tf.cast(weight, packed.dtype)
         narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
         summed = tf.cast(comm.all_reduce(tf.cast(packed, narrow)), packed.dtype)
         pieces = tf.split(summed, [lengths[i] for i in members])

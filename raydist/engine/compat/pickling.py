@@ -123,7 +123,7 @@ def _finish(
     value: object, fillings: Sequence[_Filling], variables: Sequence[tuple[str, tf.Variable]]
 ) -> object:
     for obj, attributes, items in fillings:
-        vars(obj).update(attributes)
+        obj.__dict__.update(attributes)
         if items:
             _base(type(obj)).__init__(obj, items)
     # Keras knows a tracked object by its id, and an optimizer its variables by theirs.

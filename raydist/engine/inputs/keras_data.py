@@ -88,7 +88,7 @@ class KerasData:
         with tf.device("CPU:0"):
             self._reader = reader = keras_data_compat.EpochReader(**arguments)
         self.steps, self.end = reader.steps, reader.end
-        self._training, self._specs = training, list[Any]()
+        self._training, self._specs, self._shapes = training, list[Any](), list[Any]()
         stages = tf_data_compat.upstream([reader.dataset]).values()
         used = [tf_data_compat.used_by(stage) for stage in stages]
         self._variables = [variable for variables, _ in used for variable in variables]
@@ -138,7 +138,7 @@ class KerasData:
     def _note_shapes(self, element: Nest, leaves: Leaves) -> None:
         """As in Keras, an axis has a static size until a batch comes with another."""
         shapes = [None if leaf is None else leaf.shape[1:] for leaf in leaves]
-        if self._specs and shapes == self._shapes:
+        if shapes == self._shapes:
             return
         specs = list(map(_spec_of, tf.nest.flatten(element)))
         joined = [

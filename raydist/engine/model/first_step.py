@@ -57,7 +57,7 @@ def build(model: KerasModel, step: Function, element: Nest) -> bool:
 def _undone(reached: reachable.Reached) -> Iterator[None]:
     """For a step that really runs. Its counters go back, but not what a layer's `build` sets."""
     settled = {path for path, owner in reached.owners.items() if not keras_compat.will_build(owner)}
-    counters = {
+    counters: reachable.Attributes = {
         key: value
         for key, value in reached.attributes().items()
         if type(value) is int and key.rpartition("/")[0] in settled
