@@ -56,8 +56,13 @@ class WorkerActor:
         )
 
     def load(self) -> None:
-        load_engine()
-        gc.freeze()
+        """What the import makes stays for good, so the collector never has to look at it."""
+        gc.disable()
+        try:
+            load_engine()
+            gc.freeze()
+        finally:
+            gc.enable()
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Returns a `Failure` in place of raising, so that Ray neither wraps nor logs it."""

@@ -12,7 +12,7 @@ from raydist.cluster.pool import ActorPool
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.errors import RaydistError
-from raydist.worker.worker import Worker
+from raydist.worker.worker import Worker, load_engine
 
 _ANSWER_SECS = 120
 _SUM_BYTES = 16 << 20
@@ -22,6 +22,7 @@ class _Examiner:
     """An actor that reports on its node."""
 
     def describe(self) -> tuple[versions.Versions, dict[str, int], str]:
+        load_engine()
         from raydist.engine import devices
 
         self._listener = runtime.listen()
