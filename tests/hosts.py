@@ -71,6 +71,7 @@ class Host:
             f"--node-ip-address={self.ip}",
             "--object-store-memory=600000000",
             "--disable-usage-stats",
+            "--include-log-monitor=false",
         ]
         paths = os.pathsep.join(filter(None, [path, self._environment["PYTHONPATH"]]))
         self.run(f"PYTHONPATH={paths}", BIN / "ray", "start", *own, *flags)
