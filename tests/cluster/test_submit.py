@@ -174,7 +174,8 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
     stopped = status()
     assert (stopped["state"], stopped["checkpoints"]) == ("stopped", [stopped["step"]])
 
-    second = head.shell(line, tmp_path)
+    # The README's many epochs give time to stop the job. At 22 steps each, a few more will do now.
+    second = head.shell(f"{line} --epochs {stopped['step'] // 22 + 30}", tmp_path)
     logs = second.communicate()[0]
     assert second.returncode == 0, logs
     assert f"resuming from step {stopped['step']}\n" in logs
