@@ -6,14 +6,14 @@ WRAP ?=
 # Tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
+.PHONY: setup train test-unit test test-slow test-all test-hardware test-oldest test-hub test-install wheel lint horovod benchmark
 
 setup: $(VENV)/.ready
 
 # Compiled bytecode halves the time that each worker takes to import TensorFlow.
 $(VENV)/.ready: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit("raydist needs Python 3.11 or newer: make PYTHON=..." if sys.version_info < (3, 11) else 0)'
-	$(PYTHON) -m venv $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--constraint constraints.txt --editable '.[examples,mlflow,benchmarks,dev]'
@@ -24,13 +24,17 @@ train: setup
 
 # tests/conftest.py describes the tiers, and which tests each target takes.
 test-unit: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not slow' $(ARGS) --tiers unit
+	$(WRAP) $(BIN)/python -m pytest -m 'not slow' --hypothesis-profile brief $(ARGS) --tiers unit
 
 test: setup
 	$(WRAP) $(BIN)/python tests/run.py -m 'not (slow or oldest or hardware or hub)' $(ARGS)
 
 test-slow: setup
 	$(WRAP) $(BIN)/python tests/run.py -m slow $(ARGS)
+
+# Quicker than the two in turn, since they share workers and the oracle's results.
+test-all: setup
+	$(WRAP) $(BIN)/python tests/run.py -m 'not (oldest or hardware or hub)' $(ARGS)
 
 test-hardware: setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt 'tensorflow[and-cuda]'

@@ -9,7 +9,10 @@ A test's folder says what it needs:
     long      a long time
 
 `make test` runs the first two but for tests marked `slow`, and of the others those marked `core`.
-`make test-slow` runs the rest.
+`make test-slow` runs the rest, and `make test-all` both.
+
+A case that needs no Ray, among others that do, may be marked `local`. It then runs with that tier,
+on the CPU that the tests with Ray leave idle.
 """
 
 import atexit
@@ -43,27 +46,49 @@ os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(1 << 30))
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.register_profile("brief", settings.get_profile("seeded"), max_examples=10)
 settings.load_profile("seeded")
 
 
-def tier_of(path):
-    return path.relative_to(TESTS).parts[0]
+def folder_of(item):
+    return item.path.relative_to(TESTS).parts[0]
+
+
+def tier_of(item):
+    return "local" if item.get_closest_marker("local") else folder_of(item)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "local: needs no Ray, and runs with that tier")
 
 
 def pytest_addoption(parser):
     parser.addoption("--tiers", nargs="+", choices=TIERS, default=TIERS, help="run only these")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The collector would else walk all of TensorFlow's objects, as they are made and in each trace."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_ignore_collect(collection_path, config):
     if collection_path.parent == TESTS and collection_path.is_dir():
-        return collection_path.name not in config.option.tiers or None
+        tiers = set(config.option.tiers)
+        folders = tiers | (set(TIERS) - {"unit"} if "local" in tiers else set())
+        return collection_path.name not in folders or None
     return None
 
 
 def pytest_itemcollected(item):
     """Marks as `slow` what needs Ray, unless it is `core` or has a make target of its own."""
     marks = {each.name for each in item.iter_markers()}
-    if tier_of(item.path) not in WITHOUT_RAY and not marks & {"core", "oldest", "hardware", "hub"}:
+    if folder_of(item) not in WITHOUT_RAY and not marks & {"core", "oldest", "hardware", "hub"}:
         item.add_marker("slow")
 
 
@@ -78,27 +103,29 @@ def group_shape(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Idle workers take CPU and memory, so each shared group starts late, and is used in one go."""
-    chosen = [item for item in items if tier_of(item.path) in config.option.tiers]
+    """Idle workers take CPU and memory, so each shared group starts late, and is used in one go.
+
+    Groups of one worker come first. They leave a core free for the oracle, whose results are kept.
+    """
+    chosen = [item for item in items if tier_of(item) in config.option.tiers]
     sharing = {item.path for item in chosen if "pool" in item.fixturenames}
 
     def place(item):
-        tier = tier_of(item.path)
+        tier = tier_of(item)
         shares = tier not in WITHOUT_RAY and item.path in sharing
-        return shares, group_shape(item) if shares else (), TIERS.index(tier)
+        shape = group_shape(item) if shares else ()
+        return shares, shape[:1] != (1,), shape, TIERS.index(tier)
 
     items[:] = sorted(chosen, key=place)
-    # The collector would else walk all of TensorFlow's objects many times in each trace.
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
 def held_to_its_tier(request):
-    tier = tier_of(request.path)
+    tier = tier_of(request.node)
     yield
     if tier in WITHOUT_RAY and "ray" in sys.modules and sys.modules["ray"].is_initialized():
         sys.modules["ray"].shutdown()
-        pytest.fail(f"A test in {tier}/ has started Ray. Move it to workers/.")
+        pytest.fail(f"A {tier} test has started Ray. It belongs in workers/, with no `local` mark.")
     # Beside other tiers, TensorFlow is loaded anyway. The make targets run this one alone.
     if list(request.config.option.tiers) == ["unit"] and "tensorflow" in sys.modules:
         request.session.shouldfail = "TensorFlow is loaded"

@@ -32,10 +32,11 @@ def save(store, step, size=3):
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    """Gives the URI of a name in a bucket, on a real S3 server."""
+def weed(tmp_path_factory):
+    """Starts a real S3 server, if there is one. It holds up writes for its first 15 seconds."""
     if not shutil.which("weed"):
-        pytest.skip("SeaweedFS is not installed")
+        yield None
+        return
     folder = tmp_path_factory.mktemp("s3")
     names = [
         f"{each}.port{kind}"
@@ -72,14 +73,22 @@ def s3(tmp_path_factory):
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
-            for _ in range(120):
-                with contextlib.suppress(OSError):
-                    outputs.write(f"s3://key:secret@bucket/ready?{options}", b"x")
-                    break
-                time.sleep(0.5)
             yield lambda name: f"s3://key:secret@bucket/{name}?{options}"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def s3(weed):
+    """Gives the URI of a name in a bucket on that server."""
+    if not weed:
+        pytest.skip("SeaweedFS is not installed")
+    for _ in range(120):
+        with contextlib.suppress(OSError):
+            outputs.write(weed("ready"), b"x")
+            break
+        time.sleep(0.5)
+    return weed
 
 
 @pytest.fixture
@@ -109,6 +118,7 @@ with Store(sys.argv[1]).claimed():
 """
 
 
+@pytest.mark.local
 def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", OWNER, model_dir], **pipes) as owner:
@@ -122,6 +132,7 @@ def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
     )
 
 
+@pytest.mark.local
 def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECS", 0.5)
     monkeypatch.setattr(lease, "_process_space", lambda: "")
@@ -133,6 +144,7 @@ def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     assert store.steps() == [1]
 
 
+@pytest.mark.local
 def test_two_writers_never_mix_their_files(model_dir):
     writers = [Store(model_dir) for _ in range(2)]
     for value, store in enumerate(writers):
@@ -143,7 +155,9 @@ def test_two_writers_never_mix_their_files(model_dir):
         assert {saved.record.rows, *saved.state.groups["model"]["w"]} == {value}
 
 
-@pytest.mark.parametrize("service", ["s3", "gcs"])
+# The S3 server warms up while the mock is in use.
+@pytest.mark.usefixtures("weed")
+@pytest.mark.parametrize("service", ["gcs", "s3"])
 def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_trainer, capsys, caplog):
     from ray.train import ScalingConfig
 

@@ -16,7 +16,7 @@ from raydist.hooks.status import FILE
 
 
 @pytest.mark.parametrize("eager", [False, True])
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 3])
 def test_the_threshold_equals_numpys(make_trainer, workers, eager):
     module = runpy.run_path(str(JOBS / "anomaly_threshold.py"))
     rows, is_normal = module["load"](None)

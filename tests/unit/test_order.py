@@ -158,7 +158,7 @@ def test_a_transforms_noise_is_new_each_epoch_and_the_same_on_any_cluster(
     assert (first != second).mean() > 0.8
 
 
-@settings(max_examples=30)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     any_pieces,
     st.integers(1, 4),

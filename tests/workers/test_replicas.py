@@ -39,8 +39,12 @@ def mask_counter(noise):
 @pytest.mark.parametrize("noise", [functools.partial(layers.Dropout, 0.5, seed=7), Unseeded])
 @pytest.mark.parametrize(
     ("workers", "devices", "accumulate", "steps"),
-    [(2, 1, 1, 1), (2, 2, 1, 1), (0, 1, 2, 1), (0, 1, 1, 2)],
-    ids=["workers", "devices", "parts", "steps"],
+    [
+        pytest.param(2, 1, 1, 1, id="workers"),
+        pytest.param(2, 2, 1, 1, id="devices"),
+        pytest.param(0, 1, 2, 1, id="parts", marks=pytest.mark.local),
+        pytest.param(0, 1, 1, 2, id="steps", marks=pytest.mark.local),
+    ],
 )
 def test_masks_are_independent(make_trainer, noise, workers, devices, accumulate, steps):
     rows = max(workers, 1) * devices * accumulate

@@ -23,8 +23,8 @@ from specs import (
 import raydist
 
 MODES = [
-    pytest.param(0, 1, False, id="local", marks=pytest.mark.core),
-    pytest.param(0, 1, True, id="local_eager"),
+    pytest.param(0, 1, False, id="local", marks=[pytest.mark.core, pytest.mark.local]),
+    pytest.param(0, 1, True, id="local_eager", marks=pytest.mark.local),
     pytest.param(3, 1, False, id="3_workers"),
     pytest.param(2, 2, False, id="2_by_2"),
     pytest.param(2, 1, True, id="2_workers_eager", marks=pytest.mark.core),
@@ -85,7 +85,7 @@ def token_mean():
     return raydist.ModelSpec(model, loss_fn=loss_fn)
 
 
-@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 3])
 def test_a_mean_over_tokens_matches_keras_masking(make_trainer, workers):
     case = models.CASES["accumulate_masked_short"]
     trainer = make_trainer(token_mean, workers, config=raydist.Config(accumulate=2))
@@ -106,7 +106,7 @@ def test_two_optimizers_match_a_plain_loop_across_a_resume(make_trainer, workers
     )
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 2])
 def test_a_skipped_step_changes_nothing(make_trainer, warnings_logged, workers):
     columns = with_zeros_in(35)
     trainer = make_trainer(rooted, workers, config=raydist.Config(nonfinite="skip"))
