@@ -108,6 +108,7 @@ def pytest_collection_modifyitems(config, items):
     Groups of one worker come first. They leave a core free for the oracle, whose results are kept.
     """
     chosen = [item for item in items if tier_of(item) in config.option.tiers]
+    config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     sharing = {item.path for item in chosen if "pool" in item.fixturenames}
 
     def place(item):
