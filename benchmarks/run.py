@@ -15,13 +15,15 @@ import report
 import work
 
 PEERS = ("ray_train", "bare", "horovod", "keras")
-DEFAULT = ("raydist", "limit", "one", *PEERS)
+FITS = ("fit", "own_step")
+DEFAULT = ("raydist", "limit", "one", *FITS, *PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
 # So that five rounds take under an hour.
 ONLY_ON = {
     "ray_train": ["mlp"],
     "limit": ["mlp", "wide", "cnn"],
     "one": ["mlp", "wide"],
+    **{name: ["mlp", "wide"] for name in FITS},
     "keras": ["mlp", "wide"],
 }
 
@@ -38,7 +40,8 @@ ENVIRONMENT = {
 
 
 def command(contender, horovod):
-    script = Path(__file__).with_name(f"with_{contender if contender in PEERS else 'raydist'}.py")
+    kind = contender if contender in PEERS else "fit" if contender in FITS else "raydist"
+    script = Path(__file__).with_name(f"with_{kind}.py")
     if contender == "horovod":
         hosts = ["-np", "2", "-H", "127.0.0.1:2", "--network-interface", "lo"]
         return [horovod / "bin/horovodrun", "--gloo", *hosts, horovod / "bin/python", script]

@@ -58,10 +58,6 @@ def tier_of(item):
     return "local" if item.get_closest_marker("local") else folder_of(item)
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "local: needs no Ray, and runs with that tier")
-
-
 def pytest_addoption(parser):
     parser.addoption("--tiers", nargs="+", choices=TIERS, default=TIERS, help="run only these")
 

@@ -100,7 +100,7 @@ def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> Arra
     if hashlib.sha256(data.data).hexdigest() != entry["sha256"]:
         raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
     if entry["dtype"] not in np.sctypeDict:
-        import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and takes most of a second.)
+        import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and is slow to load.)
     try:
         # NumPy refuses to view bytes as Python objects, so no file can bring code along.
         return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])

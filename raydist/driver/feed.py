@@ -254,5 +254,5 @@ class FeedLoader:
             offset,
             sizes,
             lambda rank: {key: each and each[rank] for key, each in shares.items()},
-            int(held.block.rows.max()),
+            int(feed.first_block().rows[0]),
         )

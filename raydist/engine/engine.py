@@ -100,7 +100,7 @@ class Engine:
         tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
         while done < request.steps:
             offset, step = request.offset + done, request.step + done
-            loop = self._loop(staged, offset, padded_rows, request.training, bool(short[offset]))
+            loop = self._loop(request, staged, offset, padded_rows, bool(short[offset]))
             # All workers must end a loop at the same step, so only what all know may decide.
             kinds = slices.totals if self._needs_static_rows else short
             differs = kinds[offset : request.offset + request.steps] != kinds[offset]
@@ -141,16 +141,17 @@ class Engine:
         self.refresh()
 
     def _loop(
-        self, staged: Staged, offset: int, padded_rows: int, training: bool, guarded: bool
+        self, request: RunRequest, staged: Staged, offset: int, padded_rows: int, guarded: bool
     ) -> Loop:
-        built = self.built
+        built, training = self.built, request.training
+        first_rows = request.batch_size if built.resolved.is_live else 0
         rows = max(int(staged.slices.sizes[offset].max()), 1) if self._needs_static_rows else 0
-        key = (staged.key, training, guarded, padded_rows, rows)
+        key = (staged.key, training, guarded, padded_rows, rows, first_rows)
         if key in self._loops:
             return self._loops[key]
         self.is_compiling = True
         built.resolved.check_step(training=training)
-        microbatches = Microbatches(built, staged.reader, training, guarded, rows)
+        microbatches = Microbatches(built, staged.reader, training, guarded, rows, first_rows)
         try:
             loop = build_loop(microbatches, self._updater, padded_rows, traced=not built.eager)
         except (TypeError, ValueError):
@@ -162,4 +163,4 @@ class Engine:
             self._loops[key] = loop
             return loop
         self._needs_static_rows = True
-        return self._loop(staged, offset, padded_rows, training, guarded)
+        return self._loop(request, staged, offset, padded_rows, guarded)

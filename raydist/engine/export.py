@@ -76,6 +76,7 @@ def write_saved_model(
         archive.add_endpoint(name, function)
     # Keras's own name for calling the model on its inputs, which `TFSMLayer` looks for.
     is_plain = resolved.model is not None and not resolved.is_custom
+    is_plain = is_plain and keras_compat.overrides(resolved.model, "call")
     if is_plain and record.inputs and "serve" not in functions:
         model, given = resolved.model, build.symbolic(record.inputs)
         if not any(x.ragged or x.sparse for x in keras.tree.flatten(given)):

@@ -16,9 +16,12 @@ RUNS = [
 ]
 
 
+def marks_of(name, workers):
+    return [pytest.mark.core] * ((name, workers) in CORE) + [pytest.mark.local] * (not workers)
+
+
 @pytest.mark.parametrize(
-    ("name", "workers"),
-    [pytest.param(*run, marks=[pytest.mark.core] * (run in CORE)) for run in RUNS],
+    ("name", "workers"), [pytest.param(*run, marks=marks_of(*run)) for run in RUNS]
 )
 def test_a_program_ends_as_in_keras(make_trainer, name, workers):
     fit = functools.partial(raydist.fit, scaling=scaling_of(workers))

@@ -33,6 +33,7 @@ from raydist.engine.types import (
 apply_mask = loss_module.apply_mask
 global_seed_generator = seed_generator.global_seed_generator
 Saveable = KerasSaveable
+_VERSION = tuple(map(int, keras.version().split(".")[:2]))
 _OF_ONE_FIT = ("history", "train_function", "test_function", "predict_function")
 
 
@@ -60,10 +61,19 @@ def patch_metric_updates(compiled: Function, mean: Function, total: Function) ->
 
 
 def patch_output_loss_trackers(model: KerasModel, update: Function) -> None:
-    """Keras gives every batch the same weight in the loss that it reports for each output."""
+    """Keras weighs a batch by its static size in the loss that it reports for each output."""
     for tracker in model._compile_loss.metrics if has_compiled_loss(model) else ():
         if "update_state" not in vars(tracker):
             patch(tracker, "update_state", update)
+
+
+def weight_in_output_loss(model: KerasModel, rows: Tensor, first_rows: int) -> Tensor:
+    """That of a batch in Keras's `fit`: 1, unless its rows are known when its step is traced."""
+    rows = tf.cast(rows, tf.float64)
+    if model.run_eagerly:
+        return rows
+    is_static = _VERSION >= (3, 16) and model.steps_per_execution == 1
+    return tf.where(tf.equal(rows, first_rows if is_static else 0), rows, tf.ones_like(rows))
 
 
 @functools.cache
@@ -123,7 +133,7 @@ def will_build(owner: object) -> bool:
 
 def allowing_xla() -> AbstractContextManager[None]:
     """Keras 3.16 drops `jit_compile=True` on several replicas, since its own step would fail there."""
-    if tuple(map(int, keras.version().split(".")[:2])) < (3, 16):
+    if _VERSION < (3, 16):
         return contextlib.nullcontext()
     return patched(trainer, "_uses_multi_replica_tf_distribute", lambda *_: False)
 

@@ -33,6 +33,7 @@ class Microbatch:
         as_term: Have each Keras `Loss` give its term of the global loss: times `share`.
         real: If some of its rows are padding, which ones are not.
         as_mean: Given a metric and the number that it is fed, returns that as a mean over rows.
+        output_weight: Its weight in the loss that is reported for each output, if not `rows`.
         reduced: Filled in with the value of each Keras `Loss` that was called.
         couples_rows: Set if a loss gave one value for the batch, and none for each row.
     """
@@ -43,6 +44,7 @@ class Microbatch:
     as_term: bool = False
     real: Tensor = None
     as_mean: Callable[[object, Tensor], Tensor] | None = None
+    output_weight: Tensor = None
     reduced: list[Tensor] = field(default_factory=list)
     couples_rows: bool = False
 

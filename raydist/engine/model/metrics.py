@@ -31,7 +31,7 @@ class MetricSet:
         self._resolved, self._variables, self._replicas = resolved, variables, replicas
         self.returned: dict[bool, dict[str, Source | None]] = {}
         keras_compat.patch_metric_updates(_update_unpadded, _update_by_share, _add_term)
-        if resolved.is_compiled and not resolved.follows_keras:
+        if resolved.is_compiled:
             keras_compat.patch_output_loss_trackers(resolved.model, _update_by_rows)
 
     def reset(self) -> None:
@@ -116,7 +116,8 @@ class MetricSet:
 
 def _update_by_rows(update: Function, values: Tensor, sample_weight: Tensor = None) -> object:
     if microbatch := loss.current_microbatch():
-        sample_weight = tf.cast(microbatch.rows, tf.float64)
+        weight = microbatch.output_weight
+        sample_weight = tf.cast(microbatch.rows, tf.float64) if weight is None else weight
     return update(values, sample_weight)
 
 

@@ -23,8 +23,8 @@ class ResolvedSpec:
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
         is_live: Whether it is the caller's own model, or a copy of that, and so built already.
-        follows_keras: Whether seed generators, other untracked state and the loss reported for
-            each output are exactly Keras's. Other jobs keep the results that they have always had.
+        follows_keras: Whether seed generators are state that moves on as in Keras, so that the
+            noise is that of one process. Otherwise they are derived anew for each step.
     """
 
     def __init__(self, returned: object, *, is_live: bool = False) -> None:

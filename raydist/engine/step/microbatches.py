@@ -24,6 +24,7 @@ class Microbatches:
 
     Attributes:
         static_rows: The rows of every micro-batch, if the graph's shapes are to have that number.
+        first_rows: Those of the input's first batch.
         notes: Filled in with what the user should be warned of.
     """
 
@@ -32,6 +33,7 @@ class Microbatches:
     training: bool
     guarded: bool
     static_rows: int = 0
+    first_rows: int = 0
     notes: set[str] = dataclasses.field(default_factory=set)
 
     @property
@@ -54,6 +56,9 @@ class Microbatches:
         reader = StaticRows(self.reader, self.static_rows) if self.static_rows else self.reader
         batch = Batch(reader, packed, span, size, rows.totals, step, self.training)
         microbatch = Microbatch(size, size / rows.totals, total)
+        if built.resolved.is_live:
+            weight = keras_compat.weight_in_output_loss(built.model, rows.totals, self.first_rows)
+            microbatch.output_weight = weight * microbatch.share
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
             if built.resolved.follows_keras and built.replicas.count * built.num_microbatches > 1:
                 first_row = self._first_row(rows.totals) + start - rows.starts[index, 0]
