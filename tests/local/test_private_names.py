@@ -19,6 +19,7 @@ from raydist.engine.compat import patching
 
 COMPAT = Path(patching.__file__).parent
 KERAS_LOSS, DATA = "keras.src.losses.loss", "tensorflow.python.data.ops"
+FUNCTIONS = "tensorflow.python.eager.polymorphic_function"
 VALUES = "tensorflow.python.distribute.values"
 EXTENDED = "tensorflow.python.distribute.collective_all_reduce_strategy:CollectiveAllReduceExtended"
 # Each function that raydist patches, and the first arguments, which its wrapper relies on.
@@ -32,6 +33,26 @@ PATCHED = [
         "self y_true y_pred sample_weight",
     ),
     ("keras.metrics:Mean", "update_state", "self values sample_weight"),
+    ("keras.metrics:Sum", "update_state", "self values sample_weight"),
+    ("keras.random:SeedGenerator", "next", "self"),
+    ("keras.optimizers:Adam", "apply", "self grads trainable_variables"),
+    ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
+    ("tensorflow:GradientTape", "gradient", "self target sources"),
+    ("tensorflow", "gradients", "ys xs"),
+    (
+        f"{FUNCTIONS}.concrete_function:ConcreteFunction",
+        "_call_flat",
+        "self tensor_inputs captured_inputs",
+    ),
+    (f"{FUNCTIONS}.polymorphic_function:Function", "__call__", "self"),
+    *(
+        (
+            "tensorflow.python.ops.gen_stateless_random_ops_v2",
+            f"stateless_random_{kind}_v2",
+            "shape key counter",
+        )
+        for kind in ("uniform", "normal", "uniform_int")
+    ),
     ("keras.layers:Embedding", "call", "self inputs"),
     ("keras.layers:BatchNormalization", "call", "self inputs training mask"),
     ("keras.optimizers:Adam", "update_step", "self gradient variable learning_rate"),

@@ -4,12 +4,15 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import keras
+import numpy as np
 import tensorflow as tf
-from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
+from keras.src.trainers.epoch_iterator import EpochIterator
 
 from raydist.engine.compat.patching import patch
-from raydist.engine.types import Dataset, Function, Nest
+from raydist.engine.types import Array, Dataset, Function, Nest
 
 train_validation_split = array_slicing.train_validation_split
 
@@ -18,19 +21,22 @@ class EpochReader:
     """Keras's own iterator over epochs, so that all data gives the batches that it gives `fit`.
 
     Attributes:
+        arrays: The data, if it is dense arrays of numbers. Each batch is then the indices of its rows.
+        dataset: What gives the batches of any other data.
         overran: Whether Keras would have asked for a batch after the last one of this epoch.
     """
 
     def __init__(self, **arguments: Any) -> None:
-        self._epochs = TFEpochIterator(
-            distribute_strategy=tf.distribute.get_strategy(), **arguments
-        )
+        self._epochs = EpochIterator(**arguments)
+        adapter = self._epochs.data_adapter
+        self.arrays = _dense_arrays(adapter)
+        self.dataset: Dataset | None = adapter.get_tf_dataset() if self.arrays is None else None
+        source = self.dataset if self.arrays is None else _Indices(adapter)
+        patch(self._epochs, "_get_iterator", lambda _: source)
         self._ends: list[Function] = []
-        patch(self._epochs.data_adapter, "on_epoch_end", self._ends.append)
-        self.overran = False
+        patch(adapter, "on_epoch_end", self._ends.append)
         self.steps: int | None = self._epochs.num_batches
-        self.dataset: Dataset = self._epochs._distributed_dataset
-        self._skips = False
+        self.overran = self._skips = False
 
     def reset(self) -> None:
         self._epochs.reset()
@@ -64,3 +70,42 @@ class EpochReader:
                     raise StopIteration
                 yield batch
                 yield from itertools.islice(iterator, last - first)
+
+
+def _dense_arrays(adapter: Any) -> Nest:
+    """A copy, as Keras would make. `None` unless NumPy can gather the rows."""
+    if type(adapter) is not ArrayDataAdapter or adapter._shuffle == "batch":
+        return None
+    arrays = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
+    leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
+    is_dense = all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves)
+    # A sparse array has become a tuple of dense ones.
+    if not is_dense or len(leaves) != sum(
+        x is not None for x in keras.tree.flatten(adapter._inputs)
+    ):
+        return None
+    if any(np.asarray(leaf[:1]).dtype.kind not in "biuf" for leaf in leaves):
+        return None
+    arrays = keras.tree.lists_to_tuples(arrays)
+    return keras.tree.map_structure(lambda x: None if x is None else np.array(x, order="C"), arrays)
+
+
+class _Indices:
+    """The rows of each batch of arrays, in Keras's order. Its pipeline costs more than a small step."""
+
+    def __init__(self, adapter: ArrayDataAdapter) -> None:
+        self._rows, self._batch_size = np.arange(adapter._num_samples), adapter._batch_size
+        whole = ArrayDataAdapter(self._rows, batch_size=len(self._rows), shuffle=adapter._shuffle)
+        self._orders = whole.get_tf_dataset() if adapter._shuffle else [self._rows]
+        self._next: Array | None = None
+
+    def __iter__(self) -> Iterator[Array]:
+        order, self._next = self._order() if self._next is None else self._next, None
+        for start in range(0, len(order), self._batch_size):
+            # The last batch is read well ahead, whereas the workers wait for the first.
+            if start + self._batch_size >= len(order):
+                self._next = self._order()
+            yield order[start : start + self._batch_size]
+
+    def _order(self) -> Array:
+        return np.asarray(next(iter(self._orders)))

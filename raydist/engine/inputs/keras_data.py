@@ -25,6 +25,7 @@ BLOCK_BYTES = 32 << 20
 BLOCK_BATCHES = 4096
 # Shapes that vary mostly show in so many batches, which saves tracing the step twice.
 _FIRST_BATCHES = 4
+_GATHERED_BYTES_A_SECOND = 500 << 20
 
 Leaves = list[Any]
 """A batch, flat: arrays, ragged and sparse tensors, and `None`."""
@@ -62,7 +63,7 @@ class Block:
         return first.deal(Topology(1, 1, 1))[0]
 
     def first_batch(self) -> Nest:
-        flat = zip(self.batches[0], tf.nest.flatten(self.spec), strict=True)
+        flat = zip(self._first(), tf.nest.flatten(self.spec), strict=True)
         tensors = [
             tf.constant(x, spec.dtype) if isinstance(x, np.ndarray) else x for x, spec in flat
         ]
@@ -71,10 +72,37 @@ class Block:
     def checksum(self) -> int:
         """Of the first batch."""
         total = 0
-        for array in _components(self.batches[0], 0, int(self.rows[0])):
+        for array in _components(self._first(), 0, int(self.rows[0])):
             data = b"".join(array.ravel()) if array.dtype == object else array.tobytes()
             total = zlib.crc32(data, total)
         return total
+
+    def _first(self) -> Leaves:
+        return self.batches[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ArrayBlock(Block):
+    """A block of `arrays`, whose `batches` hold only the indices of their rows."""
+
+    arrays: Leaves
+
+    def deal(self, topology: Topology) -> list[Dealt]:
+        bounds, slices = dealt.deal(self.rows, topology)
+        shares = []
+        for rank, own in enumerate(slices):
+            spans = zip(self.batches, bounds[:, rank : rank + 2].tolist(), strict=True)
+            parts = [self.batches[0][0][:1], *(ids[start:stop] for (ids,), (start, stop) in spans)]
+            indices, rows = np.concatenate(parts), np.array(list(map(len, parts)))
+            packed = []
+            for array in (array for array in self.arrays if array is not None):
+                shapes = np.column_stack([rows, np.tile(array.shape[1:], (len(rows), 1))])
+                packed.append(_joined(array.take(indices, 0, mode="clip").ravel(), shapes))
+            shares.append(Dealt(self.spec, packed, own))
+        return shares
+
+    def _first(self) -> Leaves:
+        return [None if array is None else array[self.batches[0][0]] for array in self.arrays]
 
 
 class KerasData:
@@ -89,7 +117,9 @@ class KerasData:
             self._reader = reader = keras_data_compat.EpochReader(**arguments)
         self.steps, self.end = reader.steps, reader.end
         self._training, self._specs, self._shapes = training, list[Any](), list[Any]()
-        stages = tf_data_compat.upstream([reader.dataset]).values()
+        stages = tf_data_compat.upstream(
+            [] if reader.dataset is None else [reader.dataset]
+        ).values()
         used = [tf_data_compat.used_by(stage) for stage in stages]
         self._variables = [variable for variables, _ in used for variable in variables]
         has_state = self._variables or any(functions for _, functions in used)
@@ -114,6 +144,8 @@ class KerasData:
 
     def pull(self, seconds: float) -> Block:
         """For about so long. Another thread may call it."""
+        if self._reader.arrays is not None:
+            return self._pull_indices(min(seconds * _GATHERED_BYTES_A_SECOND, BLOCK_BYTES))
         deadline, size, batches, rows = time.monotonic() + seconds, 0, list[Leaves](), []
         least = 1 if self._specs else _FIRST_BATCHES
         # The driver keeps a model's variables up to date only if it sees them used.
@@ -134,6 +166,23 @@ class KerasData:
                 self._next = []
         spec = tf.nest.pack_sequence_as(self._structure, self._specs) if batches else None
         return Block(spec, batches, np.array(rows), size, not self._next, self._reader.overran)
+
+    def _pull_indices(self, most_bytes: float) -> Block:
+        arrays = tf.nest.flatten(self._reader.arrays)
+        with tf.device("CPU:0"):
+            batches = self._next or list(itertools.islice(self._batches, 1))
+            batch_bytes = sum(x[:1].nbytes for x in arrays if x is not None) * sum(
+                map(len, batches)
+            )
+            count = max(min(int(most_bytes / max(batch_bytes, 1)), BLOCK_BATCHES), 1)
+            batches += itertools.islice(self._batches, count)
+        batches, self._next = batches[:count], batches[count:]
+        specs = [
+            None if x is None else tf.TensorSpec((None, *x.shape[1:]), x.dtype) for x in arrays
+        ]
+        spec, rows = tf.nest.pack_sequence_as(self._reader.arrays, specs), list(map(len, batches))
+        indices, is_last = [[batch] for batch in batches], not self._next
+        return _ArrayBlock(spec, indices, np.array(rows), 8 * sum(rows), is_last, False, arrays)
 
     def _note_shapes(self, element: Nest, leaves: Leaves) -> None:
         """As in Keras, an axis has a static size until a batch comes with another."""
@@ -202,6 +251,10 @@ def _components(leaves: Leaves, start: int, stop: int) -> list[Array]:
 
 
 def _packed(arrays: Sequence[Array]) -> tuple[Array, Array, Array]:
-    shapes = np.array([array.shape for array in arrays], np.int64)
-    offsets = np.concatenate([[0], np.cumsum(shapes.prod(axis=1))])
-    return np.concatenate([array.ravel() for array in arrays]), offsets, shapes
+    values = np.concatenate([array.ravel() for array in arrays])
+    return _joined(values, np.array([array.shape for array in arrays]))
+
+
+def _joined(values: Array, shapes: Array) -> tuple[Array, Array, Array]:
+    shapes = shapes.astype(np.int64)
+    return values, np.concatenate([[0], np.cumsum(shapes.prod(axis=1))]), shapes
