@@ -114,6 +114,20 @@ def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
 
     with raydist.Trainer(spec_fn, "job", scaling=ScalingConfig()) as trainer:
         print("sum", sum(trainer.train(data, epochs=2).history["loss"].to_pylist()))
+
+    import keras
+
+    class Counting(keras.Sequential):
+        def train_step(self, data):
+            is_late = 0.0
+            if self.optimizer.iterations > 2:
+                is_late = 1.0
+            return {**super().train_step(data), "is_late": is_late}
+
+    model = Counting([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    history = raydist.fit(model, rows["x"][:, None], rows["y"], epochs=2, scaling=ScalingConfig())
+    print("late", history.history["is_late"])
     """
     said = []
     with run_kernel(cwd=tmp_path) as client:
@@ -128,3 +142,5 @@ def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
     assert "\r100%|" in output
     assert "step 10/10" in output
     assert "sum 5.0" in output
+    assert output.count("Epoch 2/2") == 1
+    assert "late [0.0, 1.0]" in output

@@ -183,13 +183,20 @@ def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
     assert status()["state"] == "finished"
 
 
-def test_a_failed_job_ends_with_its_cause(head, tmp_path):
+def test_fit_runs_and_a_failed_job_ends_with_its_cause(head, tmp_path):
     (tmp_path / "network.py").write_text("def model_fn():\n    raise KeyError('no such layer')\n")
-    body = "import network\nraydist.Trainer(network.model_fn, 'job', scaling=ScalingConfig()).train(data)"
-    (tmp_path / "job.py").write_text(PRELUDE + body)
+    body = """
+    import network
+    model = model_fn()
+    raydist.fit(model, rows["x"], rows["y"], scaling=ScalingConfig())
+    print("steps:", int(model.optimizer.iterations))
+    raydist.Trainer(network.model_fn, 'job', scaling=ScalingConfig()).train(data)
+    """
+    (tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(body))
     job = head.shell("ray job submit --working-dir . -- python job.py", tmp_path)
     logs = job.communicate()[0]
     assert job.returncode == 1
+    assert "steps: 2\n" in logs
     assert logs.strip().splitlines()[-1] == "KeyError: 'no such layer'", logs
 
 

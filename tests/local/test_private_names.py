@@ -38,6 +38,8 @@ PATCHED = [
     ("keras.optimizers:Adam", "apply", "self grads trainable_variables"),
     ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
     ("tensorflow:GradientTape", "gradient", "self target sources"),
+    *(("tensorflow:GradientTape", name, "self") for name in ("jacobian", "batch_jacobian")),
+    ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
     ("tensorflow", "gradients", "ys xs"),
     (
         f"{FUNCTIONS}.concrete_function:ConcreteFunction",
@@ -143,7 +145,16 @@ def keras_owners():
         model.optimizer,
         model.weights[0],
         models.keras.metrics.MeanAbsoluteError(),
+        models.keras.callbacks.TensorBoard(),
     ]
+
+
+def keras_data_owners():
+    import numpy as np
+    from keras.src.trainers.epoch_iterator import EpochIterator
+
+    epochs = EpochIterator(np.ones(2))
+    return [epochs, epochs.data_adapter]
 
 
 def tf_owners():
@@ -157,6 +168,13 @@ def tf_owners():
     tf.random.set_seed(0)
     return [
         context.context(),
+        tf.constant(0),
+        tf.Variable(0),
+        tf.function(print),
+        tf.lookup.StaticVocabularyTable(
+            tf.lookup.KeyValueTensorInitializer(["a"], tf.zeros(1, "int64")), 1
+        ),
+        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0], [0]), 0),
         tf.data.Dataset.range(1).batch(1).rebatch(1),
         tf.data.Dataset.from_tensor_slices([1]),
         function_context.make_function_context(),
@@ -182,6 +200,8 @@ def ray_owners():
         ("engine.compat.keras_compat", keras_owners),
         ("engine.compat.tf_compat", tf_owners),
         ("engine.compat.tf_data_compat", tf_owners),
+        ("engine.compat.keras_data_compat", keras_data_owners),
+        ("engine.compat.pickling", tf_owners),
         ("ray_compat", ray_owners),
     ],
 )
