@@ -14,8 +14,9 @@ from raydist import checks, paths
 from raydist.checkpoint.store import Saved, Store
 from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
-from raydist.driver import evaluation, exports, following, loaders
+from raydist.driver import evaluation, exports, following
 from raydist.driver.executor import Executor
+from raydist.driver.inputs import loaders
 from raydist.driver.loop import Plan, TrainingLoop
 from raydist.driver.recovery import with_recovery
 from raydist.driver.result import Result

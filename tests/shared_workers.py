@@ -9,6 +9,8 @@ from raydist.worker.worker import Worker
 
 # Each takes over half a gigabyte. The groups of 1, 2 and 3 workers fit together.
 MOST_WORKERS = 6
+# Only these take part in collectives, so workers stay in step if another fails.
+TOGETHER = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
 
 
 class SharedGroup(WorkerGroup):
@@ -21,9 +23,7 @@ class SharedGroup(WorkerGroup):
         self.broken = False
 
     def call_on(self, ranks, method, /, *args, **kwargs):
-        # Only these take part in collectives, so workers stay in step if another fails.
-        together = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
-        self.broken = self.replicas > 1 and method in together
+        self.broken = self.replicas > 1 and method in TOGETHER
         result = self.real.call_on(ranks, method, *args, **kwargs)
         self.broken = False
         return result

@@ -15,8 +15,8 @@ from raydist.config import Recovery
 from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
 from raydist.driver import drift, idle
-from raydist.driver.dataset_cache import DatasetCache
 from raydist.driver.health import Stragglers
+from raydist.driver.inputs.dataset_cache import DatasetCache
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult

@@ -10,11 +10,12 @@ from raydist.checkpoint.state import Arrays, Checksums
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
-from raydist.driver import loaders, restore, schedule, warm_start
+from raydist.driver import restore, schedule, warm_start
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.context import DriverContext
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
+from raydist.driver.inputs import loaders
 from raydist.driver.recovery import with_recovery
 from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner

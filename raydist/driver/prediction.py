@@ -22,9 +22,9 @@ from raydist.data.options import InputOptions
 from raydist.data.schema import SchemaError
 from raydist.data.source import Source, bundled, pick
 from raydist.data.tasks import ThreadTasks
-from raydist.driver.dataset_cache import known_by
 from raydist.driver.executor import Executor
-from raydist.driver.loaders import input_fn, ray_tasks
+from raydist.driver.inputs.dataset_cache import known_by
+from raydist.driver.inputs.loaders import input_fn, ray_tasks
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, UserCode
 from raydist.serialization import Serialized

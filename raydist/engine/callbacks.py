@@ -17,6 +17,8 @@ _TRAIN = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_ba
 _TEST = ("on_test_batch_begin", "on_test_batch_end")
 # A larger array is data or weights. It is told from another by its id.
 _COMPARED = 10_000
+# JSON has no numbers as keys.
+_ITEMS = "raydist.items"
 
 
 def listed(callbacks: Any, model: KerasModel, **params: Any) -> list[Callback]:
@@ -85,7 +87,7 @@ def get_attributes(callback: Callback, names: Iterable[str]) -> dict[str, Any]:
 
 def set_attributes(callback: Callback, attributes: Mapping[str, Any]) -> None:
     """In place where that can be, since the program may hold the same list."""
-    for name, value in attributes.items():
+    for name, value in _keyed(dict(attributes)).items():
         old = vars(callback).get(name)
         if isinstance(old, keras.Variable | tf.Variable):
             old.assign(value)
@@ -101,9 +103,18 @@ def set_attributes(callback: Callback, attributes: Mapping[str, Any]) -> None:
         callback.min_delta = abs(callback.min_delta)
 
 
+def _keyed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _keyed(item) for key, item in value.get(_ITEMS, value.items())}
+    return list(map(_keyed, value)) if isinstance(value, list) else value
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        items = {key: _plain(item) for key, item in value.items()}
+        return (
+            items if all(isinstance(key, str) for key in items) else {_ITEMS: list(items.items())}
+        )
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return (
@@ -118,7 +129,7 @@ def _fingerprint(value: Any) -> Hashable:
             return id(value) if "float" in str(value.dtype) else None
         array = np.asarray(value)
         return array.tobytes() if array.dtype.kind in "biuf" else None
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
         value = list(value.items())
     if isinstance(value, list | tuple):
         found = tuple(map(_fingerprint, value))

@@ -146,7 +146,9 @@ class Engine:
         built, training = self.built, request.training
         first_rows = request.batch_size if built.resolved.is_live else 0
         rows = max(int(staged.slices.sizes[offset].max()), 1) if self._needs_static_rows else 0
-        key = (staged.key, training, guarded, padded_rows, rows, first_rows)
+        # All workers must trace together, since that numbers TensorFlow's collectives.
+        total = rows and int(staged.slices.totals[offset])
+        key = (staged.key, training, guarded, padded_rows, rows, total, first_rows)
         if key in self._loops:
             return self._loops[key]
         self.is_compiling = True

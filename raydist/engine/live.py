@@ -116,13 +116,24 @@ class LiveModel:
 
         settings = keras.config.epsilon(), keras.config.image_data_format()
         try:
-            unpickle = serialize(reducer.whole((self._model, self._generator, sent)), reduce)
+            unpickle = serialize(
+                reducer.whole((self._model, self._generator, sent, reached.attributes())), reduce
+            )
         except ConfigError as error:
             raise ModelError(
                 f"{met[0]} can't be sent to workers: {error.__cause__}. Keep it out of the model and "
                 "of what its code names. A callback may hold it: those stay in this process."
             ) from None
         self._pickled = functools.partial(_thaw, unpickle, *settings)
+
+    def attributes(self) -> reachable.Attributes:
+        return reachable.find({"model": self._model}).attributes()
+
+    def changed_since(self, before: reachable.Attributes) -> reachable.Attributes:
+        return reachable.changed(before, self.attributes())
+
+    def set_attributes(self, attributes: reachable.Attributes) -> None:
+        reachable.find({"model": self._model}).set_attributes(attributes)
 
     def load(self, state: State) -> None:
         with keras_compat.fresh_globals():
@@ -153,8 +164,10 @@ def _enter(model: KerasModel, generator: keras.random.SeedGenerator) -> KerasMod
 def _thaw(unpickle: Callable[[], Any], epsilon: float, image_data_format: str) -> KerasModel:
     keras.config.set_epsilon(epsilon)
     keras.config.set_image_data_format(image_data_format)
-    model, generator, sent = unpickle()
+    model, generator, sent, attributes = unpickle()
     for (module, name), value in sent.items():
         if module != "__main__" and module in sys.modules:
             vars(sys.modules[module]).update({name: value})
+    # What an imported module holds is as the import left it, and not as the script has set it.
+    reachable.find({"model": model}).set_attributes(attributes)
     return _enter(model, generator)

@@ -36,6 +36,7 @@ class Mirror:
         self._trainable = variables.trainable(self._variables)
         self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}
         self._keys = list(self._by_key)
+        self._seeds = {f"extra:{path}" for path in resolved.reached.seeds}
         # `Normalization` computes from copies of its weights.
         self._constants = [
             key
@@ -67,11 +68,13 @@ class Mirror:
         changes, reached = Changes(), self._resolved.reached
         attributes = reached.attributes() if with_attributes else {}
         self._load([key for key in self._wanted.copy() if key not in self._fetched])
+        self._thread = threading.get_ident()
         self._used = used = set[str]()
         try:
             yield changes
         finally:
-            self._used = None
+            with self._lock:
+                self._used = None
         variables.check_same_trainable(self._variables, self._trainable)
         if self.model.optimizer is not self._optimizer:
             raise ModelError("A callback has compiled the model anew. Call fit again for that.")
@@ -95,9 +98,11 @@ class Mirror:
         with self._lock:
             if self._is_busy:
                 return
+            # Data that draws from one of the model's generators must not have it set back.
+            if key in self._seeds and (self._used is None or threading.get_ident() != self._thread):
+                return
             if self._used is None:
-                # Data that draws from one of the model's generators must not have it set back.
-                self._wanted.update([] if "seed_generator" in key else [key])
+                self._wanted.add(key)
                 return
             if key not in self._fetched:
                 self._load([key, *self._likely_after(index)])

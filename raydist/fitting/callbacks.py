@@ -4,7 +4,7 @@ import types
 from collections.abc import Mapping
 from typing import Any, cast
 
-from raydist.driver.feed import Feed
+from raydist.driver.inputs.feed import Feed
 from raydist.hooks.base import Context
 from raydist.hooks.callbacks import KerasCallbacks
 
@@ -23,6 +23,15 @@ class FitCallbacks(KerasCallbacks):
     def first_epoch(self) -> int:
         return int(self._state["first"])
 
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The model's plain attributes that callbacks have set before the step was compiled."""
+        return dict(self._state.get("attributes", {}))
+
+    @attributes.setter
+    def attributes(self, attributes: dict[str, Any]) -> None:
+        self._state["attributes"] = attributes
+
     def prepare(self, state: Mapping[str, Any] | None, initial_epoch: int, earlier: int) -> None:
         """`state` is that of a stored job, and `earlier` the steps of the script's calls before."""
         self._set_position(state or {"first": initial_epoch, "earlier": earlier})
@@ -38,6 +47,9 @@ class FitCallbacks(KerasCallbacks):
 
     def begin_training(self, model: Any, step: int, epochs: int) -> None:
         self._start(model, step, epochs)
+
+    def resume_epoch(self, epoch: int) -> None:
+        self._resume_epoch(epoch)
 
     def begin_first_batch(self) -> None:
         self.before_run(self._without_workers())
@@ -80,6 +92,9 @@ class FitCallbacks(KerasCallbacks):
 
     def _finalize(self, context: Context) -> None:
         context.once((id(self), "finalize"), self._keras.finalize)
+
+    def _scores(self, context: Context) -> Mapping[str, Any]:
+        return context.scores or {}
 
     def _has_validation_overrun(self) -> bool:
         return bool(self._validation and self._validation.overran)

@@ -8,7 +8,7 @@ from raydist.data import local
 from raydist.data.options import InputOptions
 from raydist.data.schema import SchemaError
 from raydist.driver import restore
-from raydist.driver.feed import Feed
+from raydist.driver.inputs.feed import Feed
 from raydist.errors import ConfigError
 from raydist.input import Input
 from raydist.messages import InputFn

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raydist import serialization
 from raydist.checkpoint import plain
 from raydist.checkpoint.store import Saved
-from raydist.driver import loaders
+from raydist.driver.inputs import loaders
 from raydist.driver.validation import Validation
 from raydist.errors import CheckpointError, WorkerLostError
 from raydist.fitting import data
@@ -65,6 +65,7 @@ class FitJob(Trainer):
         model, live, saved = self._model, self._live, self._saved
         if saved:
             live.build(first_batch(), validates=bool(validation))
+            live.set_attributes(callbacks.attributes)
             live.load(saved.state)
             self._folder.steps, done = saved.record.step, saved.record.epoch
             is_over = callbacks.has_stopped_job() or callbacks.first_epoch + done >= epochs
@@ -73,13 +74,19 @@ class FitJob(Trainer):
                 self._pass_over(input, validation, done + (not saved.record.ends_epoch))
                 callbacks.recall(model)
                 return
+            # The job has had what these write. Its variables are restored on the workers.
+            attributes = live.attributes()
             callbacks.begin_training(model, saved.record.step, epochs)
+            callbacks.resume_epoch(done)
+            live.set_attributes(attributes)
         else:
+            attributes = live.attributes()
             callbacks.begin_training(model, 0, epochs)
             if callbacks.first_epoch >= epochs:
                 callbacks.end_without_training()
                 return
             callbacks.begin_first_batch()
+            callbacks.attributes = live.changed_since(attributes)
             live.build(first_batch(), validates=bool(validation))
         self._saved = saved = None  # Its arrays may be large.
         if self._executor.request:

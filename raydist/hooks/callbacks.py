@@ -1,11 +1,13 @@
 """Runs ordinary Keras callbacks."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from raydist import checks
+from raydist.errors import WorkerLostError
 from raydist.hooks.background import FAILING
 from raydist.hooks.base import Context, EvaluationHook, Hook
 from raydist.log import logger
@@ -62,7 +64,7 @@ class KerasCallbacks(Hook):
         # A job that goes on has had what `on_train_begin` writes.
         goes_on = self._state["epoch"] >= 0 and not self._state["ended"]
         with context.model(read_only=goes_on) as model:
-            if not self._has_started:
+            if not (has_started := self._has_started):
                 params = {"epochs": context.total_epochs, "steps": context.steps_per_epoch}
                 for callback in self._callbacks:
                     callback.set_model(model)
@@ -70,6 +72,9 @@ class KerasCallbacks(Hook):
                     epochs = {"epochs": context.total_epochs or 1} if is_bar else {}
                     callback.set_params({"verbose": int(self.shows_progress), **params, **epochs})
                 self._start(model, context.step, context.total_epochs)
+        if not has_started:
+            with context.model(read_only=True):
+                self._resume_epoch(context.epoch)
 
     def before_run(self, context: Context) -> None:
         state = self._state
@@ -162,6 +167,14 @@ class KerasCallbacks(Hook):
         self._put_back()
         self._has_started = True
 
+    def _resume_epoch(self, epoch: int) -> None:
+        """In the middle of one, callbacks make again what no checkpoint holds, such as a timer."""
+        if self._state["epoch"] == epoch and not self._state["stopped"]:
+            logs: Logs = {}
+            for callback in self._callbacks:
+                self._call(callback, "on_epoch_begin", self._state["first"] + epoch, logs)
+            self._put_back()
+
     def _put_back(self) -> None:
         stored = list(self._state["own"])
         for callback in self._callbacks:
@@ -176,10 +189,11 @@ class KerasCallbacks(Hook):
             return
         state["batch"] += context.step - self._step
         self._step, logs = context.step, self._train_logs(context)
-        if self._keras.has_own_step(self._model, training=True):
-            logs |= {
-                name: float(each[-1]) for name, each in context.step_values[0].items() if len(each)
-            }
+        # What a model's own step returns is logged as it is, and Keras's loss as a mean so far.
+        is_own = self._keras.has_own_step(self._model, training=True)
+        for name, values in context.step_values[0].items():
+            if name in logs and len(values) and (is_own or name != "loss"):
+                logs[name] = float(values[-1])
         rest = -state["batch"] % self._stride
         if not rest or context.ends_epoch:
             self._send(
@@ -204,7 +218,7 @@ class KerasCallbacks(Hook):
         return self._keras.as_logs(self._model, figures, training=True)
 
     def _epoch_logs(self, context: Context) -> Logs:
-        scores = {name[4:]: each for name, each in (context.scores or {}).items()}
+        scores = {name[4:]: each for name, each in self._scores(context).items()}
         logs = self._keras.as_logs(self._model, scores, training=False)
         logs = self._train_logs(context) | {f"val_{name}": each for name, each in logs.items()}
         return dict(sorted(logs.items()))
@@ -230,10 +244,11 @@ class KerasCallbacks(Hook):
 
         def call(callback: Any, model: Any) -> tuple[Logs, bool, bool]:
             vars(model).update(stop_training=self._state["flag"], stop_evaluating=stops)
-            if "batch" in event:
-                self._call(callback, event, *args, logs=shared)
-            else:
-                self._call(callback, event, *args, shared)
+            with _undone_if_lost(callback):
+                if "batch" in event:
+                    self._call(callback, event, *args, logs=shared)
+                else:
+                    self._call(callback, event, *args, shared)
             return shared, bool(model.stop_training), bool(model.stop_evaluating)
 
         for index, callback in enumerate(callbacks):
@@ -265,8 +280,26 @@ class KerasCallbacks(Hook):
     def _finalize(self, context: Context) -> None:
         pass
 
+    def _scores(self, context: Context) -> Mapping[str, Any]:
+        """The last ones, since evaluations need not come at the ends of epochs."""
+        return {name: each for name, each in context.logs.items() if name.startswith("val_")}
+
     def _has_validation_overrun(self) -> bool:
         return False
+
+
+@contextlib.contextmanager
+def _undone_if_lost(callback: Any) -> Iterator[None]:
+    """A worker may be lost as a callback reads a variable, and then that one call comes again."""
+    before = dict(vars(callback))
+    lists = [(each, len(each)) for each in before.values() if isinstance(each, list)]
+    try:
+        yield
+    except WorkerLostError:
+        vars(callback).update(before)
+        for each, length in lists:
+            del each[length:]
+        raise
 
 
 class _TestEvents(EvaluationHook):

@@ -1,5 +1,6 @@
 """`fit` with no workers, what it refuses, and the copy of a model that workers would get."""
 
+import functools
 import pickle
 import tempfile
 import threading
@@ -94,6 +95,50 @@ def test_unseeded_data_that_is_resumed_is_warned_of(tmp_path, monkeypatch, warni
         script(1, 3)
     assert script(2, None) == 5
     assert ["set_random_seed" in each for each in warnings_logged()] == [True]
+
+
+class Scaled(keras.layers.Dense):
+    factor = 1.0
+
+    def call(self, x):
+        return self.factor * super().call(x)
+
+
+class Timed(keras.callbacks.Callback):
+    """It makes what no checkpoint holds, and sets what only the first trace sees."""
+
+    def on_train_begin(self, logs=None):
+        self.batches = {}
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.seen, self.model.layers[0].factor = set(), 0.25 + epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.seen.add(batch)
+        self.batches[batch] = self.batches.get(batch, 0) + 1
+
+
+def test_a_script_that_goes_on_mid_epoch_has_what_its_callbacks_made(tmp_path, monkeypatch):
+    def program(fit, crash_at=None):
+        monkeypatch.setattr(folders, "_finished", {})
+        keras.utils.set_random_seed(3)
+        model, timed = keras.Sequential([Scaled(1)]), Timed()
+        model.compile("sgd", "mse")
+        return model, fit(model, X[:20], Y[:20], 5, 2, 0, [Crash(crash_at), timed]), timed.batches
+
+    options = {"model_dir": tmp_path, "checkpoints": raydist.Checkpoints(every_steps=1)}
+    with pytest.raises(ZeroDivisionError):
+        program(functools.partial(raydist.fit, **options), crash_at=7)
+    unchanged.compare(program, 0, **options)
+
+
+def test_a_trainers_callbacks_get_the_last_scores_at_an_epochs_end(tmp_path):
+    history = keras.callbacks.History()
+    hooks = [raydist.hooks.KerasCallbacks([history])]
+    raydist.Trainer(network, tmp_path).train_and_evaluate(
+        ROWS, ROWS, every_steps=3, epochs=2, hooks=hooks
+    )
+    assert len(history.history["val_loss"]) == 2
 
 
 def test_a_trainer_scores_each_of_several_inputs(tmp_path):

@@ -10,8 +10,8 @@ import tensorflow as tf
 import raydist
 from raydist.checkpoint.record import Record
 from raydist.config import Config, Recovery
-from raydist.driver import loaders
 from raydist.driver.executor import Executor
+from raydist.driver.inputs import loaders
 from raydist.messages import ModelFactory
 
 CASE = models.Case(models.regressor)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import shared_workers
 import tensorflow as tf
 import unchanged
 from conftest import scaling_of
@@ -39,13 +40,15 @@ class Sums(Small):
         with tf.GradientTape() as tape:
             predicted = self(x)
             total = tf.reduce_sum((predicted - y) ** 2) / BATCH
+        self.optimizer.learning_rate.assign(0.9 * self.optimizer.learning_rate)
         self.descend(tape, total)
         with tf.GradientTape() as tape:
             by_row = 0.1 * keras.losses.binary_crossentropy(y, self(x))
         self.descend(tape, by_row)
         for metric in self.metrics:
             metric.update_state(*[total] if metric.name == "loss" else [y, predicted])
-        return {**self.get_metrics_result(), "total": total, "count": tf.shape(x)[0]}
+        late = tf.shape(x)[0] * tf.cast(self.optimizer.iterations > 2, tf.int32)
+        return {**self.get_metrics_result(), "total": total, "count": tf.shape(x)[0], "late": late}
 
 
 class SecondOrder(Small):
@@ -103,15 +106,39 @@ class Eager(Small):
         return {"error": float(loss)}
 
 
+class Settings:
+    """The script sets this, and a worker's own import would not."""
+
+    power = 1
+
+
+class OwnLoss(Small):
+    """Keras's step, around a loss that is a sum and a result that no metric holds."""
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return ops.sum(ops.abs(y - y_pred) ** Settings.power)
+
+    def compute_metrics(self, x, y, y_pred, sample_weight=None):
+        return {**super().compute_metrics(x, y, y_pred), "level": ops.mean(y_pred)}
+
+
 @pytest.mark.parametrize(
     ("kind", "workers", "devices"),
-    [(Sums, 3, 1), (SecondOrder, 3, 1), (OldHabits, 2, 1), (Eager, 2, 1), (Sums, 2, 2)],
+    [
+        (Sums, 3, 1),
+        (SecondOrder, 3, 1),
+        (OldHabits, 2, 1),
+        (Eager, 2, 1),
+        (OwnLoss, 2, 1),
+        (Sums, 2, 2),
+    ],
 )
 def test_a_step_ends_as_in_keras(make_trainer, pool, warnings_logged, kind, workers, devices):
     pool.devices = devices
 
     def program(fit):
         SEEN.reset_state()
+        Settings.power = 2
         model, rows = kind(), 14 if kind is OldHabits else 15
         model(X[:1])
         metrics = [keras.metrics.AUC(name="auc")] if kind is Sums else None
@@ -124,7 +151,7 @@ def test_a_step_ends_as_in_keras(make_trainer, pool, warnings_logged, kind, work
         return model, history, [float(SEEN.result()), *map(float, counters)]
 
     unchanged.compare(program, workers)
-    assert warnings_logged() == []
+    assert ["inside an `if`" in each for each in warnings_logged()] == [True] * (kind is OldHabits)
 
 
 class MaskedMean(Small):
@@ -144,6 +171,28 @@ def test_a_loss_that_is_neither_a_mean_nor_a_sum_is_named(make_trainer, warnings
     (warning,) = warnings_logged()
     assert "MaskedMean.train_step" in warning
     assert "mean_with_sample_weight" in warning
+
+
+class ByRow(Small):
+    def train_step(self, data):
+        def of_row(x):
+            with tf.GradientTape() as tape:
+                loss = ops.sum(self(x[None]))
+            return tf.clip_by_norm(tape.gradient(loss, self.head.bias), 0.1)
+
+        self.optimizer.apply([ops.mean(tf.map_fn(of_row, data[0]), axis=0)], [self.head.bias])
+        return {}
+
+
+def test_a_gradient_for_each_row_is_refused(make_trainer, monkeypatch):
+    monkeypatch.setattr(shared_workers, "TOGETHER", ())
+    model = ByRow()
+    model(X)
+    model.compile("sgd")
+    with pytest.raises(
+        raydist.ModelError, match=r"ByRow\.train_step takes gradients.* for each row"
+    ):
+        raydist.fit(model, X, Y, verbose=0, scaling=scaling_of(2))
 
 
 class Pair(keras.Model):

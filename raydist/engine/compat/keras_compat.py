@@ -18,7 +18,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import compile_utils, trainer
 from keras.src.utils import naming, python_utils, rng_utils
 
-from raydist.engine.compat.patching import patch, patched
+from raydist.engine.compat.patching import patch, patched, put
 from raydist.engine.types import (
     Function,
     KerasModel,
@@ -123,6 +123,11 @@ def recording_draws() -> Iterator[list[keras.random.SeedGenerator]]:
 
     with patched(keras.random.SeedGenerator, "next", draw, this_thread=True):
         yield drawn
+
+
+def set_untracked(owner: object, name: str, value: object) -> None:
+    """An attribute of an object or a class, without what Keras's `__setattr__` would add."""
+    put(owner, name, value)
 
 
 def will_build(owner: object) -> bool:

@@ -15,7 +15,7 @@ def patch(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    _put(owner, name, replacement)
+    put(owner, name, replacement)
 
 
 @contextlib.contextmanager
@@ -37,9 +37,9 @@ def patched(
         if before is None:
             delattr(owner, name) if isinstance(owner, type) else vars(owner).pop(name)
         else:
-            _put(owner, name, before)
+            put(owner, name, before)
 
 
-def _put(owner: object, name: str, value: object) -> None:
+def put(owner: object, name: str, value: object) -> None:
     # Not through an instance's `__setattr__`, with which Keras tracks state.
     setattr(owner, name, value) if isinstance(owner, type) else vars(owner).update({name: value})

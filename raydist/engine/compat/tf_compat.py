@@ -170,11 +170,16 @@ def patched_gradients(gradient: Function, jacobian: Function) -> Iterator[None]:
     def of_graph(original: Function, ys: Any, xs: Any, *a: Any, **k: Any) -> Any:
         return gradient(lambda: original(ys, xs, *a, **k), ys, tf.nest.flatten(xs))
 
+    def of_rows(
+        original: Function, tape: object, target: Any, source: Any, *a: Any, **k: Any
+    ) -> Any:
+        return jacobian(original, tape, target, source, *a, **k)
+
     with (
         patched(tf.GradientTape, "gradient", of_tape),
         patched(tf, "gradients", of_graph),
         patched(tf.GradientTape, "jacobian", jacobian),
-        patched(tf.GradientTape, "batch_jacobian", jacobian),
+        patched(tf.GradientTape, "batch_jacobian", of_rows),
     ):
         yield
 

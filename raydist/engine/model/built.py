@@ -53,7 +53,8 @@ class BuiltModel:
         has_own_step = resolved.has_own_step(training=True)
         if (resolved.spec.train_step or has_own_step) and self.num_microbatches > 1:
             raise ConfigError(
-                "accumulate can't be honoured with a train_step, which applies its own gradients."
+                "accumulate can't be honoured with a train_step, which applies its own gradients. "
+                "Give the optimizer gradient_accumulation_steps."
             )
         self.eager: bool = config.eager or bool(getattr(self.model, "run_eagerly", False))
         self.uses_xla = build.uses_xla(resolved, replicas, eager=self.eager)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import functools
 import gc
 import sys
@@ -21,6 +22,7 @@ Plain = bool | int | float | str | None
 Attributes = dict[str, Plain]
 """By the path of their owner, a slash and their name."""
 
+_MOST_SETTINGS = 200
 _ATOMS = (bool, int, float, str, bytes, type(None), np.generic)
 _CLOSED = {"tensorflow", "numpy", "pandas", "scipy", "pyarrow", "ray", "raydist"}
 # What Keras itself sets as it goes.
@@ -33,7 +35,8 @@ class Reached:
 
     Attributes:
         variables: Without those of optimizers, metrics and seed generators.
-        owners: The objects whose plain attributes a step may read.
+        owners: What has plain values that a step may read: objects, classes and dicts, and
+            functions with their globals.
         globals: Each module, name and value that a user's function names.
         paths: Of all that was met, by id.
     """
@@ -56,15 +59,18 @@ class Reached:
         return {
             f"{path}/{name}": value.item() if isinstance(value, np.generic) else value
             for path, owner in self.owners.items()
-            for name, value in _with_class_attributes(owner).items()
+            for name, value in _values_of(owner).items()
             if isinstance(value, Plain | np.number) and name[0] != "_" and name not in _KERAS_FLAGS
         }
 
     def set_attributes(self, attributes: Attributes) -> None:
-        for key, value in attributes.items():
+        for key, value in changed(self.attributes(), attributes).items() if attributes else ():
             path, _, name = key.rpartition("/")
-            if path in self.owners:
-                vars(self.owners[path]).update({name: value})
+            owner = self.owners.get(path)
+            if isinstance(owner, types.FunctionType | dict):
+                getattr(owner, "__globals__", owner)[name] = value
+            elif owner is not None:
+                keras_compat.set_untracked(owner, name, value)
 
 
 def changed(before: Attributes, now: Attributes) -> Attributes:
@@ -92,7 +98,8 @@ def find(roots: Mapping[str, object]) -> Reached:
                 kept = found.optimizers if isinstance(value, keras.Optimizer) else found.metrics
                 kept[path] = value
             held.update(map(id, [*value.variables, getattr(value, "inner_optimizer", value)]))
-        if isinstance(value, keras_compat.Saveable) or _is_users_object(value):
+        is_kerases = isinstance(value, dict) and "._" in path[path.rfind(".") :]
+        if isinstance(value, keras_compat.Saveable) or (_has_settings(value) and not is_kerases):
             found.owners[path] = value
         queue.extend((f"{path}.{name}", member) for name, member in _members(value, found))
     # A Keras variable may wrap one of TensorFlow's that the model holds too.
@@ -102,7 +109,25 @@ def find(roots: Mapping[str, object]) -> Reached:
     return found
 
 
-def _with_class_attributes(owner: object) -> dict[str, Any]:
+def _has_settings(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_named = all(isinstance(key, str) and key.isidentifier() for key in value)
+        return len(value) <= _MOST_SETTINGS and is_named
+    if isinstance(value, type) and issubclass(value, enum.Enum):
+        return False
+    return (
+        _is_users(value)
+        if isinstance(value, type | types.FunctionType)
+        else _is_users_object(value)
+    )
+
+
+def _values_of(owner: Any) -> Mapping[str, Any]:
+    if isinstance(owner, types.FunctionType):
+        names = filter(owner.__globals__.__contains__, generators.names_in(owner.__code__))
+        return {name: owner.__globals__[name] for name in names}
+    if isinstance(owner, dict | type):
+        return owner if isinstance(owner, dict) else vars(owner)
     kinds = filter(_is_users, reversed(type(owner).__mro__))
     return {name: value for kind in kinds for name, value in vars(kind).items()} | vars(owner)
 

@@ -86,9 +86,14 @@ class ResolvedSpec:
         return self.spec.train_step if training else self.spec.eval_step
 
     def has_own_step(self, *, training: bool) -> bool:
-        """Whether the step is the model's own `train_step` or `test_step`."""
-        method = "train_step" if training else "test_step"
-        return self._is_models_step(training) and overrides(self.model, method)
+        """Whether the model's `train_step` or `test_step` runs as written."""
+        if not self._is_models_step(training):
+            return False
+        methods = ["train_step" if training else "test_step"]
+        # Keras's step around them can then sum, or return whatever it likes.
+        if self.is_live and not self.model.jit_compile:
+            methods += ["compute_loss", "compute_metrics"]
+        return any(overrides(self.model, method) for method in methods)
 
     def uses_compiled_loss(self, *, training: bool) -> bool:
         return self._is_models_step(training) and not self.has_own_step(training=training)

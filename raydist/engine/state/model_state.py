@@ -63,7 +63,9 @@ class ModelState:
         """The plain attributes that callbacks have changed, or a step that runs as Python."""
         resolved = self._built.resolved
         if self._built.eager and resolved.follows_keras:
-            return reachable.changed(self._first_attributes, resolved.reached.attributes())
+            now = resolved.reached.attributes()
+            kept = {key: now[key] for key in self._set_attributes if key in now}
+            return kept | reachable.changed(self._first_attributes, now)
         return dict(self._set_attributes)
 
     def set_attributes(self, attributes: reachable.Attributes) -> None:

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from raydist.engine.comm import gradients
+from raydist.engine.comm.communicator import current
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.loss import Microbatch
@@ -35,7 +36,8 @@ class OwnStep:
         statistics = MovingStatistics(built, training)
         with microbatches.cut(rows, step, 0, built.replicas.comm.all_reduce) as (microbatch, batch):
             active = microbatch.rows > 0 if microbatches.guarded else None
-            call = _ReplicaCall(microbatch, self._updater, active, built.sums.get(training, {}))
+            sums = built.sums.get(training, {})
+            call = _ReplicaCall(microbatch, self._updater, active, sums, microbatches.notes)
             step_fn = built.model.train_step if training else built.model.test_step
             terms, built.metrics.returned[training] = call.run(step_fn, batch.element)
         if statistics.variables:
@@ -47,10 +49,23 @@ class _ReplicaCall(own_code.Call):
     """A call on one replica's rows. Unless it is `active`, they are only a stand-in."""
 
     def __init__(
-        self, microbatch: Microbatch, updater: Updater, active: Tensor, sums: dict[Site, bool]
+        self,
+        microbatch: Microbatch,
+        updater: Updater,
+        active: Tensor,
+        sums: dict[Site, bool],
+        notes: set[str],
     ) -> None:
         super().__init__(microbatch)
         self._updater, self._active, self._sums = updater, active, sums
+        self._notes = notes
+
+    def check_jacobian(self) -> None:
+        if self._updater.built.replicas.count > 1:
+            raise ModelError(
+                "The model's step takes a jacobian by variables, which can't be reduced over "
+                "workers. Take a gradient of the whole batch's loss: tape.gradient(...)."
+            )
 
     def is_sum(self, site: Site, value: Tensor) -> bool | None:
         return self._sums.get(site)
@@ -58,6 +73,11 @@ class _ReplicaCall(own_code.Call):
     def all_reduce(self, site: Site, grads: list[Gradient], weight: Tensor) -> list[Gradient]:
         if self._updater.built.replicas.count == 1:
             return grads
+        if grads and tf.compat.v1.get_default_graph() is not current.graph:
+            self._notes.add(
+                "the model's step takes gradients inside an `if` or a loop on tensors. All workers "
+                "must go the same way there: let it depend on a counter, never on the rows"
+            )
 
         def summed(terms: list[Gradient]) -> list[Gradient]:
             terms = [custom.muted(self._active, term) for term in terms]

@@ -50,6 +50,9 @@ class Call:
     def apply(self, optimizer: Optimizer, grads: list[Gradient], weights: list[Variable]) -> None:
         raise NotImplementedError
 
+    def check_jacobian(self) -> None:
+        """Is called for one by variables."""
+
     def run(
         self, step: Function, element: Nest
     ) -> tuple[dict[str, Tensor], dict[str, Source | None]]:
@@ -65,9 +68,11 @@ class Call:
         for name, value in _flat(returned):
             sources[name] = self._results[id(value)][1] if id(value) in self._results else None
             if sources[name] is None:
-                mean = tf.reduce_mean(tf.cast(value, tf.float64))
+                mean = tf.reduce_mean(tf.cast(value := tf.convert_to_tensor(value), tf.float64))
+                is_count = value.dtype.is_integer and not value.shape.rank
                 terms[name] = (
-                    self._as_mean(f"the result {name!r}", name, mean) * self.microbatch.share
+                    self._as_mean(f"the result {name!r}", name, mean, is_count)
+                    * self.microbatch.share
                 )
         return terms, sources
 
@@ -98,10 +103,17 @@ class Call:
         return is_variable or (self._has_open_rows and source.shape.is_fully_defined())
 
     def _fed(self, metric: Any, value: Tensor) -> Tensor:
-        return self._as_mean(f"what {metric.name!r} is fed", id(metric), tf.cast(value, tf.float64))
+        return self._as_mean(
+            f"what {metric.name!r} is fed",
+            id(metric),
+            tf.cast(value, tf.float64),
+            isinstance(metric, keras.metrics.Sum),
+        )
 
-    def _as_mean(self, what: str, taker: Hashable, value: Tensor) -> Tensor:
-        is_sum = self.is_sum(self._site(what, taker), value)
+    def _as_mean(self, what: str, taker: Hashable, value: Tensor, seems_sum: bool) -> Tensor:
+        """A number that was 0 in the trial is taken for what it seems."""
+        if (is_sum := self.is_sum(self._site(what, taker), value)) is None:
+            is_sum = seems_sum
         return tf.math.divide_no_nan(value, self.microbatch.share) if is_sum else value
 
     def _site(self, what: str, taker: Hashable) -> Site:
@@ -113,7 +125,7 @@ class Call:
 def intercepting(resolved: ResolvedSpec) -> Iterator[None]:
     """Around all replicas' calls."""
     with (
-        tf_compat.patched_gradients(_gradient, _passed_over),
+        tf_compat.patched_gradients(_gradient, _jacobian),
         keras_compat.patched_methods(list(resolved.optimizers.values()), "apply", _apply),
         keras_compat.patched_methods(resolved.metrics(compiled=True), "result", _result),
         inlining.inlined(_call),
@@ -142,6 +154,15 @@ def _passed_over(original: Function, /, *args: Any, **kwargs: Any) -> Nest:
 def _gradient(compute: Function, target: Nest, sources: Nest) -> Nest:
     call, grads = _call(), _passed_over(compute)
     return _passed_over(call.gradient, grads, target, sources) if call else grads
+
+
+def _jacobian(
+    original: Function, tape: object, target: Nest, sources: Nest, *args: Any, **options: Any
+) -> Nest:
+    call = _call()
+    if call and any(map(_identity, tf.nest.flatten(sources))):
+        call.check_jacobian()
+    return _passed_over(original, tape, target, sources, *args, **options)
 
 
 def _apply(

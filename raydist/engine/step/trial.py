@@ -15,6 +15,7 @@ from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import own_code
 from raydist.engine.step.own_code import GRADIENT, Site
 from raydist.engine.types import Gradient, Nest, Optimizer, Tensor, Variable
+from raydist.errors import ModelError
 
 _ROWS = 6
 # Twice the rows give twice a sum. A penalty on weights that is added to it takes a little from that.
@@ -38,6 +39,7 @@ class _TrialCall(own_code.Call):
         super().__init__(microbatch)
         self.values: dict[Site, float] = {}
         self.grads: dict[Site, list[Gradient]] = {}
+        self.reduced: list[Site] = []
         self._sums, self._whole = sums, whole
 
     def is_sum(self, site: Site, value: Tensor) -> bool | None:
@@ -48,6 +50,7 @@ class _TrialCall(own_code.Call):
         return self._sums.get(site)
 
     def all_reduce(self, site: Site, grads: list[Gradient], weight: Tensor) -> list[Gradient]:
+        self.reduced += [site] if grads else []
         return (self._whole or self).grads.setdefault(site, grads)
 
     def apply(self, optimizer: Optimizer, grads: list[Gradient], weights: list[Variable]) -> None:
@@ -64,6 +67,8 @@ def run(built: BuiltModel, *, training: bool) -> Findings:
     step = f"{type(built.model).__name__}.{name}"
     try:
         inexact, unknown = _compare(built, name, found.sums)
+    except ModelError:
+        raise
     except Exception as error:
         # If the step is wrong, tracing it says so. It may only be unfit for so few rows.
         inexact, unknown = [], [f"it fails on {_ROWS} rows: {str(error).strip()[:120]}"]
@@ -101,6 +106,12 @@ def _compare(built: BuiltModel, name: str, sums: dict[Site, bool]) -> tuple[list
     inexact = []
     for parts in cuts:
         calls = [call(part, loss.replayer(divisors), whole) for part in parts]
+        if any(set(each.reduced) != set(whole.reduced) for each in calls):
+            raise ModelError(
+                f"{type(built.model).__name__}.{name} takes gradients by variables for each row, or "
+                "only for some batches. Workers have other rows, and would not take them together. "
+                "Take them of the whole batch, and put a condition into the loss: tf.where(...)."
+            )
         for site, value in whole.values.items():
             added = 2 * sum(each.term(site) for each in calls)
             is_close = math.isclose(value, added, rel_tol=0.02 if narrow else 1e-4, abs_tol=1e-5)
@@ -113,7 +124,8 @@ def _compare(built: BuiltModel, name: str, sums: dict[Site, bool]) -> tuple[list
 def _try(built: BuiltModel, name: str, trial: _TrialCall, element: Nest) -> None:
     reached = built.resolved.reached
     attributes = reached.attributes()
-    slots = set(map(id, built.variables.groups["optimizer"].values()))
+    # No update is applied, and the slots are as large as the model.
+    slots = {id(slot) for slot in built.variables.groups["optimizer"].values() if slot.shape.rank}
     try:
         with (
             copies.restoring([v for v in built.all_variables if id(v) not in slots]),

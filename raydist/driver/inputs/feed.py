@@ -59,6 +59,7 @@ class Feed:
         self._epoch, self._read, self._seconds, self._is_read = -1, 0, FIRST_SECS, True
         self._dealer: tuple[Topology, Tasks] | None = None
         self._first: Block | None = None
+        self._in_use: _Held | None = None
         self.checksums: dict[int, int] = {}
         self.overran = False
 
@@ -125,6 +126,12 @@ class Feed:
             held.dealt = topology, list(map(tasks.put, held.block.deal(topology)))
         return held.dealt[1]
 
+    def note_use(self, held: _Held) -> None:
+        """The shares of the block before it leave Ray's store. A failure would deal them again."""
+        if self._in_use and self._in_use is not held:
+            self._in_use.dealt = None
+        self._in_use = held
+
     def release(self, cursor: Cursor | None) -> bool:
         """Lets go of what lies before the cursor. Returns whether too much is left."""
         place = (cursor.epoch, cursor.position) if cursor else (0, 0)
@@ -185,7 +192,6 @@ class FeedLoader:
         warn: Callable[[str], None],
     ) -> None:
         self._feed, self._warn = feed, warn
-        self._last: _Held | None = None
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
         self.start = Cursor(Order(0, False, 0, 1, 1), 1)
@@ -237,9 +243,7 @@ class FeedLoader:
             each.key: None if each.key in self._sent else feed.shares(each) for each in blocks
         }
         self._sent, position = set(shares), cursor.position + len(sizes)
-        if self._last and self._last is not held:
-            self._last.dealt = None
-        self._last = held
+        feed.note_use(held)
         if position == held.stop and held.block.is_last:
             self._cursor = dataclasses.replace(cursor, epoch=cursor.epoch + 1, position=0)
             feed.overran = held.block.overran

@@ -19,8 +19,8 @@ from raydist.data.schema import Column, SchemaError
 from raydist.data.source import KnownSchema
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.driver.executor import Executor
-from raydist.driver.feed import Feed, FeedLoader
-from raydist.driver.pipelines import PipelineLoader
+from raydist.driver.inputs.feed import Feed, FeedLoader
+from raydist.driver.inputs.pipelines import PipelineLoader
 from raydist.errors import ConfigError
 from raydist.messages import COLD_SECS, InputFn, ModelInfo
 from raydist.worker.worker import ExampleRows

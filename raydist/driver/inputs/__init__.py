@@ -1,0 +1,1 @@
+"""Opens each kind of input for a job."""
