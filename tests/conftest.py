@@ -144,6 +144,8 @@ def make_trainer(pool, tmp_path, monkeypatch):
 
     While the test lasts, any other Trainer gets shared workers too.
     """
+    from shared_workers import scaling_of
+
     import raydist
     from raydist.driver import idle
 
@@ -155,14 +157,6 @@ def make_trainer(pool, tmp_path, monkeypatch):
 
     yield make
     idle.close()
-
-
-def scaling_of(workers):
-    if not workers:
-        return None
-    from ray.train import ScalingConfig
-
-    return ScalingConfig(num_workers=workers)
 
 
 @pytest.fixture

@@ -13,6 +13,14 @@ MOST_WORKERS = 6
 TOGETHER = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
 
 
+def scaling_of(workers):
+    if not workers:
+        return None
+    from ray.train import ScalingConfig
+
+    return ScalingConfig(num_workers=workers)
+
+
 class SharedGroup(WorkerGroup):
     """Stays open, unless a failed call leaves its replicas out of step."""
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from conftest import scaling_of
+from shared_workers import scaling_of
 
 import raydist
+from raydist import runtime
 
 PROGRAMS = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
@@ -23,6 +24,9 @@ def outcome(name, fit=None):
     if fit:
         source, count = re.subn(r"\b(\w+)\.fit\(", r"changed_fit(\1, ", source)
         assert count
+        # Workers inherit Ray's working directory, which must outlast this program's.
+        if fit.keywords["scaling"]:
+            runtime.connect()
     keras.backend.clear_session(free_memory=False)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         script = Path(folder, f"{name}.py")

@@ -64,8 +64,8 @@ class FitJob(Trainer):
     ) -> None:
         model, live, saved = self._model, self._live, self._saved
         if saved:
-            live.build(first_batch(), validates=bool(validation))
             live.set_attributes(callbacks.attributes)
+            live.build(first_batch(), validates=bool(validation))
             live.load(saved.state)
             self._folder.steps, done = saved.record.step, saved.record.epoch
             is_over = callbacks.has_stopped_job() or callbacks.first_epoch + done >= epochs

@@ -7,9 +7,9 @@ import signal
 import keras
 import pytest
 import unchanged
-from conftest import scaling_of
 from faults import Faults
 from fit_parts import X, Y, network
+from shared_workers import scaling_of
 
 import raydist
 from raydist.driver import idle

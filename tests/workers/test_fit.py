@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import unchanged
-from conftest import scaling_of
 from fit_parts import Crash, Cycle, Recorder, X, Y, network
+from shared_workers import scaling_of
 
 import raydist
 from raydist.driver import executor

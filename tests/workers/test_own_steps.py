@@ -6,8 +6,8 @@ import pytest
 import shared_workers
 import tensorflow as tf
 import unchanged
-from conftest import scaling_of
 from keras import layers, ops
+from shared_workers import scaling_of
 
 import raydist
 

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import unchanged
-from conftest import scaling_of
+from shared_workers import scaling_of
 
 import raydist
 

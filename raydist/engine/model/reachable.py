@@ -68,7 +68,7 @@ class Reached:
             path, _, name = key.rpartition("/")
             owner = self.owners.get(path)
             if isinstance(owner, types.FunctionType | dict):
-                getattr(owner, "__globals__", owner)[name] = value
+                (owner if isinstance(owner, dict) else owner.__globals__)[name] = value
             elif owner is not None:
                 keras_compat.set_untracked(owner, name, value)
 
@@ -127,7 +127,7 @@ def _values_of(owner: Any) -> Mapping[str, Any]:
         names = filter(owner.__globals__.__contains__, generators.names_in(owner.__code__))
         return {name: owner.__globals__[name] for name in names}
     if isinstance(owner, dict | type):
-        return owner if isinstance(owner, dict) else vars(owner)
+        return dict(owner if isinstance(owner, dict) else vars(owner))
     kinds = filter(_is_users, reversed(type(owner).__mro__))
     return {name: value for kind in kinds for name, value in vars(kind).items()} | vars(owner)
 
