@@ -22,7 +22,7 @@ from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.job import Job
 from raydist.spec import ModelSpec, Scaffold
-from raydist.steps import apply_gradients
+from raydist.steps import apply_gradients, gather
 from raydist.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -50,5 +50,6 @@ __all__ = [
     "WorkerError",
     "apply_gradients",
     "fit",
+    "gather",
     "hooks",
 ]

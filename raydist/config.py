@@ -21,6 +21,9 @@ class Config:
         eager: Run steps op by op, for debugging.
         accumulate: Cut each replica's rows into this many parts, computed one after another,
             to save memory. It is still one step.
+        batch_norm: Whether batch norm takes the statistics of the "global" batch, as one process
+            does, or each replica's "local" ones, which is faster. `None` is global wherever it can
+            be. A stored job keeps the one that it began with.
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
         prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
             Without it they stay in host memory until their step.
@@ -37,6 +40,7 @@ class Config:
     steps_per_run: int | None = None
     eager: bool = False
     accumulate: int = 1
+    batch_norm: str | None = None
     deterministic: bool = False
     prefetch_to_device: bool = True
     gradient_dtype: str | None = None
@@ -54,6 +58,7 @@ class Config:
         for name in ("eager", "deterministic", "prefetch_to_device"):
             checks.flag(name, getattr(self, name))
         checks.one_of("gradient_dtype", self.gradient_dtype, (None, "bfloat16", "float16"))
+        checks.one_of("batch_norm", self.batch_norm, (None, "global", "local"))
         checks.one_of("nonfinite", self.nonfinite, ("stop", "skip", "continue"))
         checks.one_of("stagger", self.stagger, (None, "time", "step"))
         checks.optional_seconds("stagger_scale", self.stagger_scale)

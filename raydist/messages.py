@@ -31,6 +31,9 @@ class ModelFactory:
     floatx: str | None = None
     # Whether `model_fn` gives the caller's own model, and in other processes a copy of that.
     is_live: bool = False
+    # As in the job's `Record`.
+    batch_norm: str | None = None
+    derives_noise: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,36 @@ class WorkerConfig:
     on_one_node: bool = False
 
 
+DrawSite = tuple[str, int, int]
+"""A draw of noise in a step: its generator, how often that has drawn before, and its rank."""
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """What a step needs, for the parts of a batch to give the result of the whole.
+
+    Layers and metrics go by their places in `BuiltModel`'s lists.
+
+    Attributes:
+        losses: The kinds of Keras `Loss` that get the gathered predictions and labels.
+        metrics: Those that do.
+        compute_loss: What the model's `compute_loss` gets gathered: its "outputs", or "all".
+        sums: The `add_loss` terms that are sums over rows, by layer and order.
+        draws: Each one's axis of rows, and how many batches are stacked along it. `None` if it has
+            no such axis.
+        merged: The keys of the variables whose sparse gradients hold each index once.
+        is_plain: Whether nothing in the step depends on which part it is given.
+    """
+
+    losses: frozenset[str] = frozenset()
+    metrics: frozenset[int] = frozenset()
+    compute_loss: str | None = None
+    sums: frozenset[tuple[int, int]] = frozenset()
+    draws: dict[DrawSite, tuple[int, int] | None] = field(default_factory=dict)
+    merged: frozenset[str] = frozenset()
+    is_plain: bool = False
+
+
 @dataclass(frozen=True)
 class ModelInfo:
     """What the driver needs to know about a model that it never sees.
@@ -66,10 +99,12 @@ class ModelInfo:
         features: The columns that it uses, in their order.
         notes: What the user should be warned of.
         keys: Of all its variables. Each replica has its own value of the `local_keys`.
+        splitting: For training and for evaluation.
+        batch_norm: "global" or "local", if the model has batch norm.
+        is_narrow: Whether a layer computes in 16 bits.
     """
 
     steps_per_run: int | None
-    inexact: tuple[str, ...]
     inputs: Any
     features: tuple[Any, ...]
     hooks: tuple["HookInfo", ...] = ()
@@ -78,6 +113,10 @@ class ModelInfo:
     notes: tuple[str, ...] = ()
     keys: tuple[str, ...] = ()
     local_keys: frozenset[str] = frozenset()
+    splitting: dict[bool, Splitting] = field(default_factory=dict)
+    batch_norm: str | None = None
+    is_narrow: bool = False
+    needs_xla: bool = False
 
 
 @dataclass(frozen=True)
@@ -116,6 +155,10 @@ class RunResult:
     compiled: bool = False
     seconds: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)
+
+
+Activations = dict[str, list[Array]]
+"""By layer, in the order in which they end: a few values of each row of each output."""
 
 
 def is_loss(name: str) -> bool:

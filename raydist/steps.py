@@ -12,3 +12,14 @@ def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[An
     from raydist.engine.step import custom
 
     custom.apply_gradients(optimizer, list(grads), list(variables))
+
+
+def gather(tensor: Any) -> Any:
+    """All replicas' rows of `tensor`, in the order of the global batch. It has a gradient.
+
+    Call it in a step, a layer or a loss, in the same order on all replicas. In one process, and in
+    `predict` or an export, it returns `tensor`.
+    """
+    from raydist.engine.model import joining
+
+    return joining.gather(tensor)

@@ -22,6 +22,7 @@ from raydist.driver.recovery import with_recovery
 from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
 from raydist.driver.validation import Validation
+from raydist.driver.verification import Verification, Verifier
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
 from raydist.hooks.background import BackgroundWriter
@@ -180,6 +181,21 @@ class Trainer:
         With a `name`, they also go to `tensorboard/<name>` in the `model_dir`.
         """
         return self._score(input, *_checked_scoring(steps, name), self._store.find(checkpoint))
+
+    def verify(self, input: Input, *, steps: int = 3) -> Verification:
+        """Takes `steps` steps on the workers and in this process, and compares them.
+
+        The report says whether they agree, the largest gap, and the first layer, loss or metric
+        that differs. The job stays as it was.
+        """
+        steps = checks.whole("steps", steps)
+        if self._executor.request is None:
+            raise ConfigError("verify needs workers to compare. Give scaling=ScalingConfig(...).")
+        loaders.check(self._executor, input)
+        with self._executor.in_use():
+            return Verifier(self._executor, input, self._store.newest(), self._warm_start).run(
+                steps
+            )
 
     def follow(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import keras
 import numpy as np
+import parts
 from keras import layers, losses, ops, optimizers
 
 import raydist
@@ -307,6 +308,76 @@ def _adamw():
     return optimizers.AdamW(0.01, weight_decay=0.5, clipnorm=0.3, use_ema=True, ema_momentum=0.8)
 
 
+def _noise_and_norms():
+    return [
+        layers.Dense(7, use_bias=False),
+        layers.BatchNormalization(momentum=0.8),
+        layers.Dropout(0.3),
+        layers.GaussianNoise(0.1),
+        layers.GaussianDropout(0.1),
+        layers.AlphaDropout(0.1),
+        *frozen(),
+        layers.BatchNormalization(center=False),
+        parts.Drawing(parts.DRAWS["unseeded"]),
+    ]
+
+
+def _draws():
+    return [layers.Dense(5, "tanh"), *(parts.Drawing(draw) for draw in parts.DRAWS.values())]
+
+
+def sequences():
+    """Masked batch norm, and each kind of dropout that a sequence can have."""
+    tokens = keras.Input((7,), dtype="int32")
+    x = layers.BatchNormalization()(layers.Embedding(9, 4, mask_zero=True)(tokens))
+    x = layers.SpatialDropout1D(0.2)(x)
+    x = layers.MultiHeadAttention(2, 3, dropout=0.3, use_bias=False)(x, x) + x
+    x = layers.GRU(3, dropout=0.2, recurrent_dropout=0.2)(x)
+    model = keras.Model(tokens, layers.Dense(1)(x))
+    model.compile(sgd(), "mse")
+    return model
+
+
+def augmented():
+    return [
+        layers.Dense(48, "sigmoid", trainable=False),
+        layers.Reshape((4, 4, 3)),
+        layers.RandomFlip(),
+        layers.RandomRotation(0.1),
+        layers.RandomZoom(0.2),
+        layers.RandomTranslation(0.2, 0.2),
+        layers.RandomContrast(0.2, (0, 1)),
+        layers.RandomBrightness(0.2, (0, 1)),
+        layers.RandomErasing(0.5, value_range=(0, 1)),
+        layers.RandomCrop(3, 3),
+        layers.Conv2D(3, 2, use_bias=False),
+        layers.BatchNormalization(),
+        layers.SpatialDropout2D(0.2),
+        layers.Flatten(),
+    ]
+
+
+def coupled_heads():
+    """A head for each loss that couples rows, and each kind of metric that doesn't split."""
+    x = keras.Input((6,))
+    hidden = parts.Adding(parts.averaged)(parts.Adding(parts.summed)(layers.Dense(8, "tanh")(x)))
+    hidden = parts.Centring(gathers=True)(hidden)
+    model = keras.Model(x, {name: layers.Dense(1, name=name)(hidden) for name in COUPLED})
+    whole = [parts.worst(), parts.least(), parts.Median(), parts.root_mean_square]
+    model.compile(
+        optimizers.SGD(0.02),
+        {name: getattr(parts, name) for name in COUPLED},
+        metrics={"spread": [*whole, parts.Smoothed(), "mae"]},
+    )
+    return model
+
+
+class CoupledLoss(Subclassed):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        return parts.spread(y, y_pred) + 0.001 * ops.sum(ops.square(x["extra"] - y_pred))
+
+
+COUPLED = ("spread", "contrastive", "dice", "plain_mean")
 _BOTH = ("x", "extra")
 
 # Each runs on every layout of workers. Tracing is most of the cost, so a case holds several things.
@@ -363,6 +434,15 @@ GRID = {
     "batch_of_one": Case(
         _with(hidden=lambda: [layers.Dense(8, "tanh"), Fragile()]), rows=5, batch_size=1
     ),
+    "noise_batch_norm_short": Case(_with(hidden=_noise_and_norms), rows=46, batch_size=11),
+    "every_draw_short": Case(_with(hidden=_draws), rows=45, batch_size=11),
+    "coupled_short": Case(
+        coupled_heads,
+        label=dict.fromkeys(COUPLED, "value"),
+        rows=46,
+        batch_size=11,
+        eager_oracle=True,
+    ),
     "sorted_labels_gradient_accumulation": Case(
         functools.partial(detector, _adam(gradient_accumulation_steps=3)),
         label="flag",
@@ -374,6 +454,26 @@ GRID = {
 
 # With simpler ones, for tests of something else.
 CASES = GRID | {
+    "sequences": Case(sequences, ("tokens",), rows=46, batch_size=11),
+    "augmented": Case(_with(hidden=augmented), rows=46, batch_size=11),
+    "coupled_compute_loss": Case(
+        functools.partial(subclassed, CoupledLoss, None), _BOTH, rows=46, batch_size=11
+    ),
+    "accumulate_draws": Case(
+        _with(hidden=lambda: [*_draws()[:6], layers.Dropout(0.2), parts.Adding(parts.summed)]),
+        rows=46,
+        batch_size=11,
+        accumulate=2,
+    ),
+    "xla_dropout_maximum": Case(
+        lambda: regressor(
+            hidden=lambda: [layers.Dense(7), layers.Dropout(0.3), layers.GaussianNoise(0.1)],
+            metrics=[parts.worst()],
+            jit_compile=True,
+        ),
+        rows=45,
+        batch_size=11,
+    ),
     "adam": Case(_with(optimizer=_adam())),
     "ema": Case(_with(optimizer=_adam(use_ema=True, ema_momentum=0.8))),
     "reduction_mean": Case(_reduction("mean"), weight="w", rows=55, batch_size=11),

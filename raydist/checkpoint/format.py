@@ -138,6 +138,8 @@ def _record(fields: dict[str, Any]) -> Record:
     features = tuple(_known(Column, column) for column in columns)
     if "global_seed" not in fields and cursor and cursor.position:
         fields = {**fields, "reseeded_epoch": cursor.epoch}
+    if "batch_norm" not in fields:
+        fields = {**fields, "batch_norm": "local", "derives_noise": True}
     return _known(Record, {**fields, "cursor": cursor, "features": features})
 
 

@@ -33,6 +33,9 @@ class Record:
             `seed=` picks the rows that it picks there. If `None`, the job's seed stands in.
         reseeded_epoch: An epoch that an earlier release began, with new seeds for every draw of
             the `input_fn`. It ends with them too.
+        batch_norm: "global" or "local", once the job has trained a model that has batch norm.
+        derives_noise: Whether an earlier release began the job, with new seeds for each step and
+            replica. It goes on with them.
     """
 
     step: int = 0
@@ -53,6 +56,8 @@ class Record:
     finished: bool = False
     global_seed: int | None = None
     reseeded_epoch: int | None = None
+    batch_norm: str | None = None
+    derives_noise: bool = False
 
     @property
     def epoch(self) -> int:

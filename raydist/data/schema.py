@@ -76,6 +76,7 @@ class Slices:
         elements: By step and local replica, which stored batch the starts refer to.
         starts: By step, local replica and micro-batch.
         sizes: Likewise.
+        firsts: Likewise, its first row's place in the global batch.
         totals: By step, the rows over all workers.
         short: By step, whether any micro-batch on any worker is empty.
     """
@@ -83,6 +84,7 @@ class Slices:
     elements: Array
     starts: Array
     sizes: Array
+    firsts: Array
     totals: Array
     short: Array
 

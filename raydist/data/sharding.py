@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -35,13 +36,14 @@ def build_slices(
 
     An empty micro-batch points at its replica's start, where the caller has seen to a stand-in row.
     """
-    firsts, sizes = subdivide(starts, held, num_microbatches)
-    elements = np.broadcast_to(elements, held.shape)
-    elements, firsts, sizes = (array.astype(np.int32) for array in (elements, firsts, sizes))
+    starts, sizes = subdivide(starts, held, num_microbatches)
+    ends = sizes.reshape(len(sizes), math.prod(sizes.shape[1:])).cumsum(axis=1).reshape(sizes.shape)
+    places = np.broadcast_to(elements, held.shape), starts, sizes, np.where(sizes, ends - sizes, 0)
+    elements, starts, sizes, firsts = (array.astype(np.int32) for array in places)
     totals, short = held.sum(axis=(1, 2)).astype(np.int32), (sizes == 0).any(axis=(1, 2, 3))
     return [
-        Slices(elements[:, worker], firsts[:, worker], sizes[:, worker], totals, short)
-        for worker in range(held.shape[1])
+        Slices(elements[:, at], starts[:, at], sizes[:, at], firsts[:, at], totals, short)
+        for at in range(held.shape[1])
     ]
 
 

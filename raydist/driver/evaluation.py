@@ -62,7 +62,7 @@ def evaluate(
                     "The input_fn never ends, so say how many batches to score: steps=..."
                 )
             batches = loader.iterate(loader.start, end_epoch=loader.start.epoch + 1)
-            loaders.build_model(executor, loader, training=False)
+            loaders.build_model(executor, loader, record, training=False)
             group = executor.group
             if options.restores:
                 uses_averages = all(hook.uses_averages for hook in options.hooks)

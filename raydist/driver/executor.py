@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from raydist import checks
 from raydist.checkpoint import state as states
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.cluster.group import LocalGroup, WorkerGroup
 from raydist.cluster.request import ResourceRequest
@@ -52,8 +53,7 @@ class Executor:
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
         self._logged: set[str] = set()
-        # The sizes of group on which the model has been searched for what isn't exact.
-        self._checked_sizes: set[int] = set()
+        self._derives_noise = False
         self.is_in_step = self._in_use = self._can_train = self._is_set_up = False
 
     @property
@@ -160,22 +160,30 @@ class Executor:
                 "Call its materialize() before training."
             )
 
-    def build(self, example: ExampleRows, *, training: bool) -> ModelInfo:
+    def build(self, example: ExampleRows, record: Record, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
-        group, size = self.group, len(self.group.workers)
-        if self._model is None or (training and not self._can_train):
+        group = self.group
+        if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
-            _check_alike(group.call(Worker.build, self.factory, example, training))
-            model = group.call(Worker.dry_run, size not in self._checked_sizes)[0]
-            self._checked_sizes.add(size)
-            for limit in model.inexact:
-                self.warn_once(f"the result depends on how batches are cut: {limit}")
+            factory = dataclasses.replace(
+                self.factory, batch_norm=record.batch_norm, derives_noise=record.derives_noise
+            )
+            _check_alike(group.call(Worker.build, factory, example, training))
+            model = group.call(Worker.dry_run)[0]
+            # Workers may have measured other rows, but must take the same collectives.
+            group.call(Worker.adopt, model.splitting)
             for note in model.notes:
                 self.warn_once(note)
             self._model, self._can_train = model, training
+            self._derives_noise = record.derives_noise
         elif isinstance(example, Shard):
             group.call(Worker.check_example, example)
         return self._model
+
+    def _can_go_on(self, record: Record) -> bool:
+        """Whether the workers' model trains as the job of `record` has."""
+        norms = {record.batch_norm, self.model.batch_norm} - {None}
+        return self._can_train and len(norms) < 2 and self._derives_noise == record.derives_noise
 
     def set_up(self, call: HookCall) -> None:
         """Calls `local_init_fn` on workers that haven't had that yet."""

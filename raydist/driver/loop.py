@@ -156,23 +156,21 @@ class TrainingLoop:
         batches = loader.iterate(cursor, goal.epochs)
         if latest is None:
             executor.forget_model()
-        model = loaders.build_model(executor, loader, training=True)
+        model = loaders.build_model(executor, loader, state.record, training=True)
         state.workers = tuple(executor.group.workers)
         state.record = replace(
             state.record,
             cursor=batches.get_state(),
             inputs=state.record.inputs or model.inputs,
             features=model.features,
+            batch_norm=model.batch_norm or state.record.batch_norm,
             columns=loader.columns,
             classes={**state.record.classes, **loader.classes},
         )
         as_built = None
         if latest is None:
-            as_built = restore.agree_on_first_state(executor)
-            if self._plan.warm_start:
-                warm_start.apply(self._plan.warm_start, self._warm_weights, executor.group)
-            if "init_fn" in model.scaffold:
-                executor.call_hook(hook_call(context, event="init_fn"), chief_only=True)
+            call = hook_call(context, event="init_fn")
+            as_built = restore.begin(executor, self._plan.warm_start, self._warm_weights, call)
         elif self._has_begun or executor.holds != self._checkpointer.folder:
             logger.info("resuming from step %d", latest.record.step)
             restore.restore(executor, latest)

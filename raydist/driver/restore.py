@@ -4,10 +4,12 @@ import sys
 
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import Checksums
-from raydist.driver import hookset
+from raydist.checkpoint.state import Arrays, Checksums
+from raydist.config import WarmStart
+from raydist.driver import hookset, warm_start
 from raydist.driver.checkpointer import Snapshot
 from raydist.driver.executor import Executor
+from raydist.messages import HookCall
 from raydist.worker.worker import Worker
 
 # What TensorFlow takes for the global seed if none is set.
@@ -30,8 +32,19 @@ def restore(executor: Executor, snapshot: Snapshot) -> None:
         executor.warn_once(note)
 
 
-def agree_on_first_state(executor: Executor) -> Checksums:
-    """Returns the chief's checksums as `model_fn` left them, for `restart_optimizers`."""
+def begin(
+    executor: Executor, start: WarmStart | None, weights: Arrays, call: HookCall
+) -> Checksums:
+    """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
+    as_built = _agree_on_first_state(executor)
+    if start:
+        warm_start.apply(start, weights, executor.group)
+    if "init_fn" in executor.model.scaffold:
+        executor.call_hook(call, chief_only=True)
+    return as_built
+
+
+def _agree_on_first_state(executor: Executor) -> Checksums:
     group = executor.group
     chiefs, *others = group.call(Worker.checksums)
     # The seed doesn't reach every source of randomness, such as NumPy's `default_rng()`.

@@ -9,16 +9,18 @@ import tensorflow as tf
 from raydist.engine.comm import copies, writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs.staging import FindExample, Staged
-from raydist.engine.model import build, exactness, variables
+from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.probe.probe import Probe
+from raydist.engine.probe.sandbox import sandbox
+from raydist.engine.probe.steps import TriedStep
 from raydist.engine.state.model_state import ModelState
-from raydist.engine.step import trial
 from raydist.engine.step.dry_run import dry_run
 from raydist.engine.step.loop import Loop, build_loop
 from raydist.engine.step.microbatches import Microbatches
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Array
-from raydist.messages import ModelFactory, ModelInfo, RunRequest, RunResult, Write
+from raydist.messages import Activations, ModelFactory, ModelInfo, RunRequest, RunResult, Write
 
 
 class Engine:
@@ -28,6 +30,7 @@ class Engine:
 
     Attributes:
         is_compiling: Set while a loop is traced and first run, which may take long.
+        activations: If it isn't `None`, it is filled in with what the layers give in each run.
     """
 
     def __init__(
@@ -42,6 +45,7 @@ class Engine:
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
         self.state = ModelState(built)
+        self.activations: Activations | None = None
         self.is_compiling = self._needs_static_rows = False
 
     def fingerprint(self) -> dict[str, str]:
@@ -58,7 +62,7 @@ class Engine:
             "the hooks": str([type(hook).__name__ for hook in self.built.resolved.spec.hooks]),
         }
 
-    def dry_run(self, *, check_exactness: bool) -> ModelInfo:
+    def dry_run(self) -> ModelInfo:
         built, example = self.built, self.built.example
         if built.resolved.is_custom:
             staged = example.stage()
@@ -66,29 +70,49 @@ class Engine:
             if self._training and not all(m.variables for m in built.resolved.spec.metrics):
                 dry_run(built, self._updater, staged, training=False)
             self.state = ModelState(built)
+        notes = self._probe() if built.is_cut else []
+        if built.resolved.has_own_step(training=True) and built.model.jit_compile:
+            notes.append(
+                "jit_compile=True is left out, since XLA can't reduce the gradients inside train_step"
+            )
         steps = getattr(built.model, "steps_per_execution", None) or 1
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
-            notes=tuple(self._try_own_steps()),
+            notes=tuple(notes),
             keys=tuple(built.variables.by_key),
             local_keys=frozenset(built.variables.local),
-            inexact=exactness.find(built) if check_exactness else (),
             inputs=build.describe_inputs(example.batch[0]),
             batch=build.describe_inputs(example.element),
             features=example.columns,
+            splitting=built.splitting,
+            batch_norm=built.batch_norm,
+            needs_xla=built.uses_xla or built.replicas.comm.fixed_shapes,
+            is_narrow=built.resolved.is_narrow,
         )
 
-    def _try_own_steps(self) -> Iterator[str]:
-        built = self.built
-        for training in (True, False) if self._training else (False,):
-            if built.resolved.has_own_step(training=training) and built.replicas.count > 1:
-                found = trial.run(built, training=training)
-                built.sums[training] = found.sums
-                yield from found.notes
-        if built.resolved.has_own_step(training=True) and built.model.jit_compile:
-            yield "jit_compile=True is left out, since XLA can't reduce the gradients inside train_step"
+    def _probe(self) -> list[str]:
+        """Finds how each step splits, and returns what the user should be warned of."""
+        built, resolved, notes = self.built, self.built.resolved, []
+        is_alike = False
+        with sandbox(built):
+            for training in (True, False) if self._training else (False,):
+                step = TriedStep(built, self._updater, training)
+                if is_alike:
+                    built.splitting[False] = built.splitting[True]
+                elif resolved.has_step(training=training):
+                    probe = Probe(step)
+                    built.splitting[training], built.sums[training] = probe.run(), step.sums
+                    notes += probe.notes
+                    is_alike = resolved.has_one_step and not probe.adds_losses
+        return notes
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
+        if self.activations is None:
+            return self._run(request, staged)
+        with activations.recording(self.activations):
+            return self._run(request, staged)
+
+    def _run(self, request: RunRequest, staged: Staged) -> RunResult:
         replicas, slices = self.built.replicas, staged.slices
         if request.reset_metrics:
             self.built.metrics.reset()

@@ -106,7 +106,7 @@ class Predictor:
 
     def _columns(self, reader: BatchReader, packed: Nest, span: Span) -> Columns:
         size, step = span.stop - span.start, tf.constant(self._step, tf.int64)
-        batch = Batch(reader, packed, span, size, size, step, training=False)
+        batch = Batch(reader, packed, span, size, size, tf.constant(0), step, training=False)
         if self._step_fn:
             result = as_python(self._step_fn, eager=tf.executing_eagerly())(batch)
             if not isinstance(result, Mapping):

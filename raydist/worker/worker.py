@@ -13,6 +13,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
 from raydist.data.schema import Shard
 from raydist.messages import (
+    Activations,
     Changes,
     HookCall,
     HookReply,
@@ -23,6 +24,7 @@ from raydist.messages import (
     Pulled,
     RunRequest,
     RunResult,
+    Splitting,
     UserCode,
     WorkerConfig,
     Write,
@@ -90,10 +92,19 @@ class Worker:
         self._hooks = WorkerHooks(self._engine, self._rank)
         return self._engine.fingerprint()
 
-    def dry_run(self, check_exactness: bool) -> ModelInfo:
+    def dry_run(self) -> ModelInfo:
         hooks, scaffold = self._hooks.describe()
-        info = self._engine.dry_run(check_exactness=check_exactness)
-        return dataclasses.replace(info, hooks=hooks, scaffold=scaffold)
+        return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
+
+    def adopt(self, splitting: dict[bool, Splitting]) -> None:
+        self._engine.built.splitting = splitting
+
+    def record_activations(self) -> None:
+        """In the runs that follow, which must be eager."""
+        self._engine.activations = {}
+
+    def activations(self) -> Activations:
+        return self._engine.activations or {}
 
     def check_example(self, example: Shard) -> None:
         self._engine.built.stager.bind(example.schema).check(example)

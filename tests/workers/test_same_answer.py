@@ -13,6 +13,8 @@ CORE = {
     "accumulate_global_clipnorm",
     "reductions_batch_norm_ema_overwrite",
     "sparse_uneven",
+    "noise_batch_norm_short",
+    "coupled_short",
     "worker_without_rows",
 }
 assert set(GRID) >= CORE
@@ -37,7 +39,25 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize("name", ["accumulate_masked_short", "worker_without_rows"])
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [
+        ("sequences", 3),
+        ("augmented", 3),
+        ("coupled_compute_loss", 3),
+        ("accumulate_draws", 2),
+        ("xla_dropout_maximum", 2),
+    ],
+)
+def test_more_that_depends_on_the_whole_batch(make_trainer, warnings_logged, name, workers):
+    oracle.assert_matches_keras(make_trainer, name, workers)
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["accumulate_masked_short", "worker_without_rows", "noise_batch_norm_short", "coupled_short"],
+)
 @pytest.mark.group(2, 2)
 def test_eager_matches_keras(make_trainer, name):
     oracle.assert_matches_keras(make_trainer, name, 2, 2, eager=True)

@@ -128,8 +128,8 @@ def _explaining(executor: Executor, input: InputOptions, dataset: ColumnDataset)
         executor.datasets.read_as_text(input, names)
 
 
-def build_model(executor: Executor, loader: Loader, *, training: bool) -> ModelInfo:
-    model = executor.build(loader.example, training=training)
+def build_model(executor: Executor, loader: Loader, record: Record, *, training: bool) -> ModelInfo:
+    model = executor.build(loader.example, record, training=training)
     columns, warnings = loader.report(model.features)
     if columns:
         executor.log_once(columns)

@@ -19,6 +19,7 @@ RING_BYTES_FOR_WORKER = 2 << 20
 # Far from the keys that the strategy counts up from 1.
 _GATHER_GROUP = 1 << 20
 _GATHER_SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
+_KEYS = 2**31 // len(_GATHER_SIZES)
 
 
 class Communicator(Protocol):
@@ -40,6 +41,10 @@ class Communicator(Protocol):
 
     def all_reduce(self, value: Tensor) -> Tensor:
         """The sum over all replicas. In a loop, its shape must stay the same."""
+
+    def all_reduce_any(self, vector: Tensor) -> Tensor:
+        """Likewise for a vector whose length changes from step to step."""
+        return self.all_reduce(vector)
 
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
         """A row for each replica, which starts with its `value`.
@@ -123,27 +128,41 @@ class TensorFlowCommunicator(Communicator):
         with self._side_by_side():
             return tf_compat.all_reduce(self._strategy, value)
 
+    def all_reduce_any(self, vector: Tensor) -> Tensor:
+        if tf.executing_eagerly():
+            return self.all_reduce(vector)
+        padded, options = self._graded(vector, tf.size(vector))
+        with self._side_by_side():
+            summed = tf.raw_ops.CollectiveReduceV2(
+                input=padded, merge_op="Add", final_op="Id", **options
+            )
+        return summed[: tf.size(vector)]
+
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
-        # TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
-        # gather has one key for a whole loop. So sizes are rounded up, and each has its own key.
         assert longest is not None
-        self._gathers[current.index] += 1
-        grade = tf.searchsorted(_GATHER_SIZES, [longest + 1])[0]
-        row = tf.concat([[float(current.id)], value], 0)
-        row = tf.pad(row, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(row)]])[None]
+        row, options = self._graded(tf.concat([[float(current.id)], value], 0), longest + 1)
         if tf.executing_eagerly():
             # Local replicas take turns then, so none may block in an op.
-            return tf.distribute.get_replica_context().all_gather(row, 0)[:, 1:]
+            return tf.distribute.get_replica_context().all_gather(row[None], 0)[:, 1:]
         with self._side_by_side():
-            gathered = tf.raw_ops.CollectiveGatherV2(
-                input=row,
-                group_size=self.size,
-                group_key=_GATHER_GROUP,
-                instance_key=self._gathers[current.index] % 1024 * len(_GATHER_SIZES) + grade,
-                ordering_token=[self.tokens[current.index].handle],
-                communication_hint="ring",
-            )
+            gathered = tf.raw_ops.CollectiveGatherV2(input=row[None], **options)
         return tf.gather(gathered, tf.argsort(gathered[:, 0]))[:, 1:]
+
+    def _graded(self, vector: Tensor, length: Tensor) -> tuple[Tensor, dict[str, object]]:
+        """It padded to `length` or a little more, and the options of a collective for that size.
+
+        TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
+        have one key for a whole loop. So sizes are rounded up, and each has its own key.
+        """
+        self._gathers[current.index] += 1
+        grade = tf.searchsorted(_GATHER_SIZES, [length])[0]
+        return tf.pad(vector, [[0, tf.gather(_GATHER_SIZES, grade) - tf.size(vector)]]), {
+            "group_size": self.size,
+            "group_key": _GATHER_GROUP,
+            "instance_key": self._gathers[current.index] % _KEYS * len(_GATHER_SIZES) + grade,
+            "ordering_token": [self.tokens[current.index].handle],
+            "communication_hint": "ring",
+        }
 
     @contextlib.contextmanager
     def _side_by_side(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import keras
 import tensorflow as tf
@@ -73,7 +74,12 @@ def restore_unless(keep: Tensor, variables: Iterable[Variable], before: Iterable
     """On the current replica."""
     for variable, old in zip(variables, before, strict=True):
         copy = of(variable)
-        copy.assign(tf.where(keep, copy, old))
+        if copy.shape.is_fully_defined():
+            copy.assign(tf.where(keep, copy, old))
+        else:
+            copy.assign(
+                tf.cond(tf.convert_to_tensor(keep), copy.read_value, partial(tf.identity, old))
+            )
 
 
 @contextlib.contextmanager

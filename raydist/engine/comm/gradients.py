@@ -106,6 +106,13 @@ def add(left: Tensor, right: Tensor) -> Tensor:
     return left + right
 
 
+def merged(sparse: tf.IndexedSlices) -> tf.IndexedSlices:
+    """With each index once."""
+    indices, places = tf.unique(sparse.indices)
+    values = tf.math.unsorted_segment_sum(sparse.values, places, tf.size(indices))
+    return tf.IndexedSlices(values, indices, sparse.dense_shape)
+
+
 def _gather_equal(comm: Communicator, sparse: tf.IndexedSlices) -> tf.IndexedSlices:
     """All replicas' rows, of which each has equally many."""
     parts = sparse.values, sparse.indices

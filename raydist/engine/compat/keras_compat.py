@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, masking
 from keras.src.losses import loss as loss_module
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
@@ -31,6 +31,7 @@ from raydist.engine.types import (
 )
 
 apply_mask = loss_module.apply_mask
+get_mask, set_mask = masking.get_keras_mask, masking.set_keras_mask
 global_seed_generator = seed_generator.global_seed_generator
 Saveable = KerasSaveable
 _VERSION = tuple(map(int, keras.version().split(".")[:2]))
@@ -97,19 +98,28 @@ def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> I
 
 
 @contextlib.contextmanager
-def recording_masks(layers: Sequence[Layer]) -> Iterator[set[str]]:
-    """The names of the layers that are called with a mask in here, of which Keras keeps no record."""
-    masked: set[str] = set()
+def patched_batch_users(loss: Function, add_loss: Function, moments: Function) -> Iterator[None]:
+    """Where Keras takes the rows that it is given for the whole batch."""
+    with (
+        patched(keras.losses.Loss, "__call__", loss),
+        patched(keras.Layer, "add_loss", add_loss),
+        patched(keras.layers.BatchNormalization, "_moments", moments),
+    ):
+        yield
 
-    def call(name: str, original: Function, /, *args: Any, **kwargs: Any) -> Nest:
-        if kwargs.get("mask") is not None:
-            masked.add(name)
-        return original(*args, **kwargs)
 
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(patched(layer, "call", functools.partial(call, layer.name)))
-        yield masked
+def patched_layer_calls(call: Function) -> AbstractContextManager[None]:
+    """Keras has no hook on a layer's output."""
+    return patched(keras.Layer, "__call__", call)
+
+
+def patched_seed_draws(draw: Function) -> AbstractContextManager[None]:
+    """A random op is given a seed, and not the generator that it came from."""
+    return patched(keras.random.SeedGenerator, "next", draw)
+
+
+def reduction_axes(norm: keras.layers.BatchNormalization) -> list[int]:
+    return list(norm._reduction_axes)
 
 
 @contextlib.contextmanager
@@ -289,6 +299,16 @@ def stored(variable: Variable) -> tf.Variable | None:
 
 def compiled_metrics(model: KerasModel) -> list[Metric]:
     return list(model._compile_metrics.metrics) if model._compile_metrics else []
+
+
+def is_metric_list(metric: Metric) -> bool:
+    """Whether it only passes on what it is given, to the metrics of `compile`."""
+    return isinstance(metric, compile_utils.CompileMetrics | compile_utils.MetricsList)
+
+
+def wrapped_function(owner: object) -> object:
+    """What a loss or a metric was made from, if that was a function."""
+    return getattr(owner, "fn", None) or getattr(owner, "_fn", None)
 
 
 def honours_row_weights(metric: Metric) -> bool:

@@ -190,13 +190,16 @@ def patched_function_calls(call: Function) -> AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def patched_draws(counted: Function, other: Function, stateful: Function) -> Iterator[None]:
+def patched_draws(
+    counted: Function, uncounted: Function, categorical: Function, stateful: Function
+) -> Iterator[None]:
     """TensorFlow's random ops: those whose counter says where they start, and the rest."""
-    others = ("truncated_normal", "categorical", "gamma", "binomial")
     with contextlib.ExitStack() as stack:
         for owner, form, names, wrapper in (
             (gen_stateless_random_ops_v2, "stateless_random_{}_v2", _DRAWS, counted),
-            (tf.random, "stateless_{}", others, other),
+            (gen_stateless_random_ops_v2, "stateless_{}_v2", ["truncated_normal"], uncounted),
+            (tf.random, "stateless_{}", ("gamma", "binomial"), uncounted),
+            (tf.random, "stateless_{}", ["categorical"], categorical),
             (gen_random_ops, "random_{}", ("uniform", "standard_normal", "uniform_int"), stateful),
         ):
             for name in names:

@@ -25,6 +25,7 @@ class Rows(NamedTuple):
     elements: Tensor
     starts: Tensor
     sizes: Tensor
+    firsts: Tensor
     totals: Tensor
 
 

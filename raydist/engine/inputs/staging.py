@@ -29,7 +29,7 @@ class Staged:
     ) -> None:
         self.key, self.reader, self.slices = key, reader, slices
         self.notes: set[str] = set()
-        indices = slices.elements, slices.starts, slices.sizes, slices.totals
+        indices = slices.elements, slices.starts, slices.sizes, slices.firsts, slices.totals
         with tf.device("CPU:0"):
             self.rows = Rows(packed, *map(tf.constant, indices))
 

@@ -52,7 +52,8 @@ def check_backend() -> None:
 
 def resolve(factory: ModelFactory) -> ResolvedSpec:
     """Calls `model_fn`. Do it while `building`."""
-    return ResolvedSpec(factory.model_fn(), is_live=factory.is_live)
+    returned = factory.model_fn()
+    return ResolvedSpec(returned, is_live=factory.is_live, derives_noise=factory.derives_noise)
 
 
 def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool:
@@ -98,7 +99,8 @@ def check_variables(found: variables.Variables, *, distributed: bool) -> None:
                 f"Variable {name!r} was made outside model_fn, so replicas can't share "
                 "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
             )
-        if backing.dtype == tf.string or not backing.shape.is_fully_defined():
+        has_shape = backing.shape.is_fully_defined() or key.startswith("extra:")
+        if backing.dtype == tf.string or not has_shape:
             raise ModelError(
                 f"Variable {name!r} can't be saved: it must hold numbers, in a fixed shape."
             )

@@ -11,14 +11,14 @@ from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.staging import FindExample, Stager
-from raydist.engine.model import build, lookups
+from raydist.engine.model import build, lookups, norms
 from raydist.engine.model.metrics import MetricSet
 from raydist.engine.model.resolved import unique
 from raydist.engine.model.seeds import Seeds
 from raydist.engine.model.variables import Variables
 from raydist.engine.types import Variable
 from raydist.errors import ConfigError
-from raydist.messages import ModelFactory
+from raydist.messages import ModelFactory, Splitting
 
 
 class BuiltModel:
@@ -28,6 +28,10 @@ class BuiltModel:
         all_variables: All that a step may write to.
         trained: The variables that an optimizer updates.
         statistics: What batch norm writes in the forward pass, on each replica for itself.
+        is_cut: Whether a batch is computed in more than one part.
+        obstacle: The option that keeps those parts from meeting in the forward pass, if any.
+        batch_norm: "global" or "local", if the model has batch norm.
+        splitting: For training and for evaluation.
         sums: For the model's own training and evaluation step, which of its numbers are sums.
     """
 
@@ -60,6 +64,13 @@ class BuiltModel:
         self.uses_xla = build.uses_xla(resolved, replicas, eager=self.eager)
         self.trained = [] if resolved.spec.train_step else self.trainable
         self.statistics = [v for norm in resolved.batch_norms for v in norm.non_trainable_weights]
+        self.is_cut = replicas.count * self.num_microbatches > 1
+        self.obstacle = "jit_compile=True" if self.uses_xla and self.is_cut else None
+        self.obstacle = "accumulate" if self.num_microbatches > 1 else self.obstacle
+        has_norms = training and resolved.batch_norms
+        self.batch_norm = norms.choose(factory, self.obstacle) if has_norms else None
+        self.layer_numbers = {id(layer): number for number, layer in enumerate(resolved.layers)}
+        self.splitting: dict[bool, Splitting] = {}
         self.sums: dict[bool, dict[Any, bool]] = {}
         self.collect_variables()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
@@ -76,6 +87,9 @@ class BuiltModel:
     @property
     def trainable(self) -> list[Variable]:
         return [weight for weight in Variables(self.resolved).weights.values() if weight.trainable]
+
+    def splitting_of(self, *, training: bool) -> Splitting:
+        return self.splitting.get(training) or Splitting()
 
     @contextlib.contextmanager
     def stateless(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Runs the user's `tf.function`s as plain code while a model's own step is traced."""
+"""Runs the user's `tf.function`s as plain code while a step is traced."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -9,7 +9,7 @@ it is so too. The model's `compute_loss` therefore runs as written, overridden o
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import keras
 import tensorflow as tf
@@ -34,7 +34,6 @@ class Microbatch:
         real: If some of its rows are padding, which ones are not.
         as_mean: Given a metric and the number that it is fed, returns that as a mean over rows.
         output_weight: Its weight in the loss that is reported for each output, if not `rows`.
-        reduced: Filled in with the value of each Keras `Loss` that was called.
         couples_rows: Set if a loss gave one value for the batch, and none for each row.
     """
 
@@ -45,7 +44,6 @@ class Microbatch:
     real: Tensor = None
     as_mean: Callable[[object, Tensor], Tensor] | None = None
     output_weight: Tensor = None
-    reduced: list[Tensor] = field(default_factory=list)
     couples_rows: bool = False
 
 
@@ -89,11 +87,18 @@ def reported(loss: Tensor, microbatch: Microbatch) -> Tensor:
 @contextlib.contextmanager
 def computing(microbatch: Microbatch) -> Iterator[None]:
     keras_compat.patch_loss_reduction(_reduce, current_microbatch)
-    _current.microbatch = microbatch
+    before, _current.microbatch = current_microbatch(), microbatch
     try:
         yield
     finally:
-        _current.microbatch = None
+        _current.microbatch = before
+
+
+def of_rows(
+    rows: Tensor, share: Tensor = 1.0, total: Total = lambda divisor: divisor
+) -> Microbatch:
+    """By default it is the whole batch."""
+    return Microbatch(tf.cast(rows, tf.int32), tf.convert_to_tensor(share, tf.float64), total)
 
 
 def recorder(found: list[Tensor]) -> Total:
@@ -148,7 +153,6 @@ def _reduce(
         divisor = tf.stop_gradient(tf.where(microbatch.rows > 0, divisor, tf.zeros_like(divisor)))
         scale = tf.math.divide_no_nan(divisor, microbatch.total(divisor) * microbatch.share)
         value *= tf.cast(scale, value.dtype)
-    microbatch.reduced.append(value)
     if microbatch.as_term and not value.shape.rank:
         value *= tf.cast(microbatch.share, value.dtype)
     return value

@@ -9,7 +9,7 @@ from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat
 from raydist.engine.model import loss
-from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.types import Function, Metric, Tensor, Variable
 
 Results = dict[str, Tensor]
@@ -21,6 +21,7 @@ class MetricSet:
     """All metrics of a model and its spec, and the variables that they keep.
 
     Attributes:
+        each: Those that keep a state, in an order that is the same on all workers.
         returned: For training and for evaluation, the names that the model's own step returns,
             each with its source if it is a metric's result.
     """
@@ -29,20 +30,29 @@ class MetricSet:
         self, resolved: ResolvedSpec, variables: Sequence[Variable], replicas: Replicas
     ) -> None:
         self._resolved, self._variables, self._replicas = resolved, variables, replicas
+        compiled = keras_compat.compiled_metrics(resolved.model) if resolved.is_compiled else []
+        found = unique([*compiled, *resolved.metrics(compiled=resolved.is_compiled)])
+        self.each = [metric for metric in found if not keras_compat.is_metric_list(metric)]
         self.returned: dict[bool, dict[str, Source | None]] = {}
         keras_compat.patch_metric_updates(_update_unpadded, _update_by_share, _add_term)
         if resolved.is_compiled:
             keras_compat.patch_output_loss_trackers(resolved.model, _update_by_rows)
 
     def reset(self) -> None:
+        resolved = self._resolved
+        metrics = list(resolved.model.metrics) if resolved.is_compiled else []
+        # Keras resets only what the model lists, and a step may count on that.
+        unlisted = [] if resolved.has_own_step(training=True) else resolved.metrics(compiled=False)
         for index in range(self._replicas.local):
             with copies.alone(self._variables, index):
-                if self._resolved.is_compiled:
-                    self._resolved.model.reset_metrics()
-                # Keras resets only what the model lists, and a step may count on that.
-                if not self._resolved.has_own_step(training=True):
-                    for metric in self._resolved.metrics(compiled=False):
-                        metric.reset_state()
+                if resolved.is_compiled:
+                    resolved.model.reset_metrics()
+                for metric in unlisted:
+                    metric.reset_state()
+            # A sum would count each replica's first value, which need not be 0.
+            for metric in [*metrics, *unlisted] if self._replicas.first + index else ():
+                for variable in filter(is_summed, metric.variables):
+                    copies.of(variable, index).assign(tf.zeros(variable.shape, variable.dtype))
 
     def reduce(self, index: int, values: Tensor, *, training: bool) -> tuple[Tensor, Results]:
         """Inside `Replicas.run`: the sums of `values` over replicas, and the metrics' results."""
@@ -112,6 +122,10 @@ class MetricSet:
         if variable.aggregation == "mean":
             return value / self._replicas.count
         return value if self._replicas.first + index == 0 else tf.zeros_like(value)
+
+
+def is_summed(variable: Variable) -> bool:
+    return bool(variable.aggregation == "sum")
 
 
 def _update_by_rows(update: Function, values: Tensor, sample_weight: Tensor = None) -> object:

@@ -133,7 +133,7 @@ def _values_of(owner: Any) -> Mapping[str, Any]:
 
 
 def _holds_numbers(variable: Variable) -> bool:
-    return bool(variable.dtype != "string" and variable.shape.is_fully_defined())
+    return bool(variable.dtype != "string")
 
 
 def _package(value: Any) -> str:

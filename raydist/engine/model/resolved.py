@@ -23,11 +23,13 @@ class ResolvedSpec:
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
         is_live: Whether it is the caller's own model, or a copy of that, and so built already.
-        follows_keras: Whether seed generators are state that moves on as in Keras, so that the
-            noise is that of one process. Otherwise they are derived anew for each step.
+        follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
+        derives_noise: As in `Record`.
     """
 
-    def __init__(self, returned: object, *, is_live: bool = False) -> None:
+    def __init__(
+        self, returned: object, *, is_live: bool = False, derives_noise: bool = False
+    ) -> None:
         self.returned, self.is_live = returned, is_live
         self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         self.model = model = spec.model
@@ -44,6 +46,7 @@ class ResolvedSpec:
         members = model, *self.state.values()
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.follows_keras = is_live or self.has_own_step(training=True)
+        self.derives_noise = derives_noise and not self.follows_keras
         self.optimizers: dict[str, Optimizer] = {}
         self.search()
         for metric in spec.metrics:
@@ -59,14 +62,14 @@ class ResolvedSpec:
 
     def search(self) -> None:
         """Finds what the model reaches. Call it again when that has been built."""
-        generator = keras_compat.existing_seed_generator() if self.follows_keras else None
-        self.reached = reachable.find({"model": self.model, "seed_generator": generator})
+        roots = {"model": self.model, "seed_generator": keras_compat.existing_seed_generator()}
+        self.reached = reachable.find(roots | {"state": self.state, "metrics": self.spec.metrics})
         self.optimizers = self.optimizers or self._find_optimizers()
 
     @property
     def untracked(self) -> dict[str, Variable]:
         """What the model reaches. It includes the weights."""
-        return self.reached.variables | (self.reached.seeds if self.follows_keras else {})
+        return self.reached.variables | ({} if self.derives_noise else self.reached.seeds)
 
     @property
     def layers(self) -> list[Layer]:
@@ -79,11 +82,24 @@ class ResolvedSpec:
         return [layer for layer in self.layers if isinstance(layer, kind) and layer.trainable]
 
     @property
+    def is_narrow(self) -> bool:
+        return any("16" in layer.compute_dtype for layer in self.layers)
+
+    @property
     def optimizer(self) -> Optimizer:
         return next(iter(self.optimizers.values()), None)
 
     def custom_step(self, *, training: bool) -> StepFn | None:
         return self.spec.train_step if training else self.spec.eval_step
+
+    def has_step(self, *, training: bool) -> bool:
+        return bool(self.custom_step(training=training) or self.spec.loss_fn or self.is_compiled)
+
+    @property
+    def has_one_step(self) -> bool:
+        """Whether training and evaluation both take the built-in step."""
+        kinds = (True, False)
+        return not any(self.custom_step(training=t) or self.has_own_step(training=t) for t in kinds)
 
     def has_own_step(self, *, training: bool) -> bool:
         """Whether the model's `train_step` or `test_step` runs as written."""
@@ -114,7 +130,7 @@ class ResolvedSpec:
         model, name = self.model, "train_step" if training else "eval_step"
         if self.custom_step(training=training):
             return
-        if not (self.spec.loss_fn or self.is_compiled):
+        if not self.has_step(training=training):
             raise ModelError(
                 "The model is not compiled. Call model.compile(...) in model_fn, or return a "
                 f"raydist.ModelSpec with a loss_fn or a{'' if training else 'n'} {name}."

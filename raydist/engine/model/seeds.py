@@ -1,4 +1,4 @@
-"""Random state that is derived anew for each step, so that no checkpoint has to hold it."""
+"""A model's seed generators. They move on as in Keras, and checkpoints hold them."""
 
 from contextlib import AbstractContextManager
 
@@ -12,37 +12,57 @@ from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.types import Graph, Tensor
 
 _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
+_FIX = "Use keras.random, with a keras.random.SeedGenerator"
 
 
-def unsaved_noise(graph: Graph) -> list[str]:
+def uncut_noise(graph: Graph, *, is_cut: bool) -> list[str]:
     """A warning if a traced step draws from TensorFlow's stateful generators."""
-    used = {node.op for node in tf_compat.op_nodes(graph) if node.op.startswith(_STATEFUL)}
-    return [
-        f"the model draws from tf.random ({op}), whose state no checkpoint holds, so a resumed job "
-        "draws other numbers. Use keras.random, with a keras.random.SeedGenerator"
-        for op in sorted(used - {"RandomGammaGrad", "RandomIndexShuffle"})[:1]
+    ops = {node.op for node in tf_compat.op_nodes(graph)} - {
+        "RandomGammaGrad",
+        "RandomIndexShuffle",
+    }
+    found = [
+        f"the model draws from tf.random ({op}), whose state can't be cut among workers or "
+        f"checkpointed. Its numbers are not those of one process, and differ after a resume. {_FIX}"
+        for op in sorted(op for op in ops if op.startswith(_STATEFUL))
     ]
+    if is_cut and "RngReadAndSkip" in ops:
+        found.append(
+            "the model draws from a tf.random.Generator, whose state can't be cut among workers. "
+            f"Its numbers are not those of one process. {_FIX}"
+        )
+    return found[:1]
 
 
 class Seeds:
     """The seed generators of a model's layers, and the global one behind `seed=None`.
 
     Make it in the strategy's scope.
+
+    Attributes:
+        names: The same on all workers, by the id of each state.
     """
 
     def __init__(self, resolved: ResolvedSpec, seed: int) -> None:
-        self._seed, self._are_derived = seed, not resolved.follows_keras
+        self._seed, self._are_derived = seed, resolved.derives_noise
         self.generator = keras_compat.global_seed_generator()
+        if not resolved.is_live:
+            resolved.reached.seeds.setdefault("seed_generator", self.generator.state)
+        self.names = {id(state): name for name, state in resolved.reached.seeds.items()}
         found = [g for layer in resolved.layers for g in keras_compat.own_seed_generators(layer)]
         found += [g for g in resolved.state.values() if isinstance(g, keras.random.SeedGenerator)]
-        self.states = unique(generator.state for generator in [self.generator, *found])
+        reached = [] if self._are_derived else resolved.reached.seeds.values()
+        self.states = unique([*(each.state for each in [self.generator, *found]), *reached])
         # Layers given the same seed must still draw alike, as when they flip an image and its mask.
         self._initial = [copies.of(state, 0).numpy() for state in self.states]
 
     def seeded(self, step: Tensor, microbatch: Tensor) -> AbstractContextManager[None]:
         """In here the current replica draws the noise of one micro-batch of one step."""
-        if not self._are_derived:
-            return keras_compat.using_global_seed_generator(self.generator)
+        if self._are_derived:
+            self._derive(step, microbatch)
+        return keras_compat.using_global_seed_generator(self.generator)
+
+    def _derive(self, step: Tensor, microbatch: Tensor) -> None:
         replica = tf.cast(current.id, tf.int64)
         # Keras cuts a state down to 31 bits, so each word is hashed instead of counted up.
         key = tf.stack([step, tf.cast(microbatch, tf.int64) * 2**32 + replica])
@@ -50,4 +70,3 @@ class Seeds:
         for state, initial in zip(self.states, self._initial, strict=True):
             value = drawn + tf.constant([initial[0], initial[1] + (self._seed << 12)], tf.int64)
             copies.of(state).assign(tf.cast(value, state.dtype))
-        return keras_compat.using_global_seed_generator(self.generator)

@@ -119,7 +119,8 @@ class Variables:
         return {
             f"extra:{name}": stored[name]
             for name, variable in self.groups["extra"].items()
-            if name in stored and stored[name].shape == tuple(variable.shape)
+            if name in stored
+            and copies.backing(variable).shape.is_compatible_with(stored[name].shape)
         }
 
     def differs(self, group: str, arrays: Arrays) -> str | None:

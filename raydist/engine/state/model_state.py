@@ -36,6 +36,7 @@ class ModelState:
             self.about["element"] = build.describe_inputs(built.example.element)
         # Until they change, `model_fn` decides these, and checkpoints leave them out.
         extras = [] if resolved.follows_keras else built.variables.keys("extra")
+        extras = [key for key in extras if _name(key) not in resolved.reached.seeds]
         self._first_extras = built.variables.state_dict(extras)
         self._first_attributes = resolved.reached.attributes()
         self._set_attributes: reachable.Attributes = {}

@@ -16,6 +16,7 @@ class Batch:
     Attributes:
         labels: `None` if the input has none.
         global_size: The real rows over all replicas, as a float to divide by.
+        first_row: Where this replica's rows begin in the global batch, and so in what `gather` gives.
         step: The steps done before this one. In an evaluation, its batches done.
         training: Whether this is a step of training.
         tensors: The inputs, labels and weights as Keras's own step takes them.
@@ -28,6 +29,7 @@ class Batch:
         span: Span,
         size: Tensor,
         total: Tensor,
+        first_row: Tensor,
         step: Tensor,
         training: bool,
     ) -> None:
@@ -35,7 +37,7 @@ class Batch:
         self.tensors = reader.batch(packed, span)
         self.labels = self.tensors[1]
         self.global_size = tf.cast(total, keras.config.floatx())
-        self.step, self.training = step, training
+        self.first_row, self.step, self.training = first_row, step, training
         self.weights_were_read = False
 
     @property

@@ -11,6 +11,7 @@ from raydist.engine.comm import gradients
 from raydist.engine.inputs.batches import Rows
 from raydist.engine.model import loss
 from raydist.engine.model.resolved import as_python
+from raydist.engine.step.batch import Batch
 from raydist.engine.step.microbatches import Microbatches
 from raydist.engine.step.update import MovingStatistics, Updater
 from raydist.engine.types import Gradient, Graph, Nest, Optimizer, Tensor, Variable
@@ -40,15 +41,26 @@ class CustomStep:
         statistics = MovingStatistics(microbatches.built, microbatches.training)
         with microbatches.cut(rows, step, 0, self._replicas.comm.all_reduce) as (microbatch, batch):
             active = microbatch.rows > 0 if microbatches.guarded else None
-            _current.step = (self._updater, active, _function()) if microbatches.training else None
-            try:
-                with loss.computing(dataclasses.replace(microbatch, as_term=True)):
-                    values = scalars(self._step_fn(batch))
-            finally:
-                _current.step = None
+            values = call(self._step_fn, microbatch, batch, self._updater, active)
         if statistics.variables:
             statistics.apply(self._updater.all_reduce(statistics.changes(rows)))
         return {name: muted(active, value) for name, value in values.items()}
+
+
+def call(
+    step_fn: StepFn,
+    microbatch: loss.Microbatch,
+    batch: Batch,
+    updater: Updater,
+    active: Tensor = None,
+) -> dict[str, Tensor]:
+    """One micro-batch's term of each result."""
+    _current.step = (updater, active, _function()) if batch.training else None
+    try:
+        with loss.computing(dataclasses.replace(microbatch, as_term=True)):
+            return scalars(step_fn(batch))
+    finally:
+        _current.step = None
 
 
 def muted(active: Tensor | None, value: Gradient) -> Gradient:
@@ -114,4 +126,4 @@ def apply_gradients(
         )
     local = map(gradients.with_static_shape, grads, weights)
     summed = updater.all_reduce([muted(active, gradient) for gradient in local])
-    updater.apply(optimizer, summed, weights)
+    updater.apply(optimizer, updater.merge(summed, weights), weights)

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 
-import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
-from raydist.engine.inputs.batches import Rows, Span
-from raydist.engine.model import loss
+from raydist.engine.compat import keras_compat
+from raydist.engine.inputs.batches import Rows, Span, map_present
+from raydist.engine.model import joining, loss
 from raydist.engine.model.loss import Microbatch
-from raydist.engine.model.resolved import ResolvedSpec, as_python, unique
 from raydist.engine.step.batch import Batch
+from raydist.engine.step.forward import Forward
 from raydist.engine.step.microbatches import Microbatches, repeat, undone_unless
 from raydist.engine.step.update import MovingStatistics, Updater
 from raydist.engine.types import Nest, Tensor
-from raydist.errors import ModelError
-from raydist.spec import StepFn
 
 Terms = list[Tensor]
 """One replica's terms of some sums over a global batch."""
@@ -29,9 +27,8 @@ class DefaultStep:
         self._built = built = microbatches.built
         self._replicas, self._training = built.replicas, microbatches.training
         self._weights = built.trainable if self._training else []
-        loss_fn = built.resolved.spec.loss_fn
-        self._loss_fn = loss_fn and as_python(loss_fn, eager=built.eager)
-        self.unreported: set[str] = set()
+        self._forward = Forward(built, self._training, eager=built.eager)
+        self.unreported = self._forward.unreported
         # No collective can run in the middle of such a forward pass.
         is_compiled = built.uses_xla and built.replicas.count > 1
         self._looks_ahead = built.num_microbatches > 1 or is_compiled
@@ -50,8 +47,8 @@ class DefaultStep:
             summed = self._updater.all_reduce([*grads, *statistics[index].changes(rows)])
             statistics[index].apply(summed[len(grads) :])
             if grads:
-                optimizer = self._built.resolved.optimizer
-                self._updater.apply(optimizer, summed[: len(grads)], self._weights)
+                merged = self._updater.merge(summed[: len(grads)], self._weights)
+                self._updater.apply(self._built.resolved.optimizer, merged, self._weights)
 
         if self._weights or statistics[0].variables:
             self._replicas.run(update)
@@ -80,41 +77,43 @@ class DefaultStep:
         total = loss.replayer(totals) if self._looks_ahead else self._replicas.comm.all_reduce
         with self._microbatches.cut(rows, step, number, total) as (microbatch, batch):
             if self._built.uses_xla:
-                compiled = tf.function(jit_compile=True, autograph=False)
-                with copies.alone(self._built.all_variables):
-                    value, grads = compiled(lambda: self._differentiate(microbatch, batch))()
+                value, grads = self._compiled(microbatch, batch)
             else:
-                value, grads = self._differentiate(microbatch, batch)
+                value, grads, predictions = self._differentiate(microbatch, batch)
+                self._forward.measure(microbatch, batch, predictions)
         terms = [loss.reported(value, microbatch)]
         terms += map(gradients.with_static_shape, grads, self._weights)
         if self._microbatches.guarded:
             return [gradients.zero_unless(microbatch.rows > 0, term) for term in terms]
         return terms
 
-    def _differentiate(self, microbatch: Microbatch, batch: Batch) -> tuple[Tensor, Terms]:
+    def _compiled(self, microbatch: Microbatch, batch: Batch) -> tuple[Tensor, Terms]:
+        """With XLA. Metrics that are gathered stay outside it."""
+        gathers = self._built.splitting_of(training=self._training).metrics
+
+        @tf.function(jit_compile=True, autograph=False)  # type: ignore[untyped-decorator]
+        def compiled() -> Nest:
+            value, grads, predictions = self._differentiate(microbatch, batch)
+            if gathers:
+                return value, grads, predictions, map_present(keras_compat.get_mask, predictions)
+            self._forward.measure(microbatch, batch, predictions)
+            return value, grads, None, None
+
+        with copies.alone(self._built.all_variables), joining.apart():
+            value, grads, predictions, masks = compiled()
+        if gathers:
+            tf.nest.map_structure(keras_compat.set_mask, predictions, masks)
+            self._forward.measure(microbatch, batch, predictions)
+        return value, grads
+
+    def _differentiate(self, microbatch: Microbatch, batch: Batch) -> tuple[Tensor, Terms, Nest]:
         with tf.GradientTape(watch_accessed_variables=self._training) as tape:
             predictions, value = self._forward(microbatch, batch)
             if self._weights:
                 objective = loss.objective(value, microbatch)
                 scaled = self._built.resolved.optimizer.scale_loss(objective)
         grads = tape.gradient(scaled, self._weights) if self._weights else []
-        self._measure(microbatch, batch, predictions)
-        return value, grads
-
-    def _forward(self, microbatch: Microbatch, batch: Batch) -> tuple[Nest, Tensor]:
-        if self._loss_fn:
-            return None, _mean_loss(self._built.resolved, self._loss_fn, microbatch, batch)
-        self._microbatches.reader.require_inputs()
-        return loss.forward(self._built.model, microbatch, batch.tensors, training=self._training)
-
-    def _measure(self, microbatch: Microbatch, batch: Batch, predictions: Nest) -> None:
-        if self._loss_fn:
-            return
-        model, (inputs, labels, weights) = self._built.model, batch.tensors
-        with loss.computing(microbatch):
-            logs = model.compute_metrics(inputs, labels, predictions, weights)
-            if type(model).compute_metrics is not keras.Model.compute_metrics:
-                self.unreported.update(set(logs) - set(model.get_metrics_result()))
+        return value, grads, predictions
 
     def _total_divisors(self, rows: Rows, step: Tensor) -> list[Terms]:
         """The global divisors of the losses, which the first gradient already needs.
@@ -143,7 +142,7 @@ class DefaultStep:
             found.clear()
             microbatch = Microbatch(at, tf.constant(1, tf.float64), loss.recorder(found))
             step = tf.cast(at, tf.int64)
-            batch = Batch(reader, packed, Span(at, at, at + 1), at, at, step, self._training)
+            batch = Batch(reader, packed, Span(at, at, at + 1), at, at, at, step, self._training)
             self._replicas.run(lambda _: self._dry_run(microbatch, batch))
 
         if self._built.eager:
@@ -153,56 +152,10 @@ class DefaultStep:
         return len(found)
 
     def _dry_run(self, microbatch: Microbatch, batch: Batch) -> None:
-        with self._built.stateless():
+        with self._built.stateless(), joining.apart():
             # A `Loss` may serve as a metric too.
-            self._measure(microbatch, batch, self._forward(microbatch, batch)[0])
+            self._forward.measure(microbatch, batch, self._forward(microbatch, batch)[0])
 
 
 def _present(terms: Terms) -> Terms:
     return [term for term in terms if term is not None]
-
-
-def _mean_loss(
-    resolved: ResolvedSpec, loss_fn: StepFn, microbatch: Microbatch, batch: Batch
-) -> Tensor:
-    """A `loss_fn`'s loss on one micro-batch, before that is weighed by its share."""
-    with loss.computing(microbatch):
-        returned = loss_fn(batch)
-    losses, counts = returned if isinstance(returned, tuple) else (returned, None)
-    if losses is None or tf.convert_to_tensor(losses).shape.rank == 0:
-        raise ModelError(
-            "loss_fn must return a loss for each row, or (losses, counts), so that the parts of a "
-            f"batch add up; got {'None' if losses is None else 'one number'}. Leave out the mean, "
-            "or give a Keras loss reduction=None."
-        )
-    losses = tf.convert_to_tensor(losses)
-    losses = losses if losses.dtype.size >= 4 else tf.cast(losses, tf.float32)
-    losses *= _row_weights(batch, losses)
-    if counts is None:
-        value = tf.reduce_mean(loss.unpadded(microbatch, losses))
-    else:
-        if microbatch.real is not None:
-            losses, counts = (loss.by_row(microbatch.real, x) for x in (losses, counts))
-        count = tf.stop_gradient(tf.reduce_sum(tf.cast(counts, tf.float64)))
-        divisor = microbatch.total(gradients.zero_unless(microbatch.rows > 0, count))
-        divisor = tf.cast(divisor * microbatch.share, losses.dtype)
-        value = tf.math.divide_no_nan(tf.reduce_sum(losses), divisor)
-    added = [term for root in unique(resolved.roots) for term in root.losses]
-    return value + sum(tf.cast(tf.reduce_sum(term), value.dtype) for term in added)
-
-
-def _row_weights(batch: Batch, losses: Tensor) -> Tensor:
-    weights = batch.tensors[2]
-    if weights is None:
-        return 1
-    if tf.is_tensor(weights):
-        weights = weights[:, 0] if weights.shape[1:] == [1] else weights
-        if weights.shape.rank <= losses.shape.rank:
-            extra = (None,) * (losses.shape.rank - weights.shape.rank)
-            return tf.cast(weights, losses.dtype)[(..., *extra)]
-    if not batch.weights_were_read:
-        raise ModelError(
-            "The input has weights for each position or each output, which can't be applied to "
-            "loss_fn's losses. Return a loss for each position, or apply batch.weights in loss_fn."
-        )
-    return 1

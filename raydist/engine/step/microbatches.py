@@ -9,9 +9,10 @@ import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current
+from raydist.engine.comm.peers import Peers
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.batches import BatchReader, Rows, Span, StaticRows
-from raydist.engine.model import noise
+from raydist.engine.model import joining, noise
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.step.batch import Batch
@@ -42,49 +43,61 @@ class Microbatches:
         local = self.built.replicas.local
         bounds = tf.TensorSpec((None, local, self.built.num_microbatches), tf.int32)
         elements, totals = tf.TensorSpec((None, local), tf.int32), tf.TensorSpec((None,), tf.int32)
-        return Rows([self.reader.signature] * local, elements, bounds, bounds, totals)
+        return Rows([self.reader.signature] * local, elements, bounds, bounds, bounds, totals)
 
     @contextlib.contextmanager
     def cut(
         self, rows: Rows, step: Tensor, number: Tensor, total: Total
     ) -> Iterator[tuple[Microbatch, Batch]]:
-        """Inside `Replicas.run`: one of this replica's micro-batches, with its noise seeded."""
+        """Inside `Replicas.run`: one of this replica's micro-batches, joined to the others."""
         built, index = self.built, current.index
         start, size = rows.starts[index, number], rows.sizes[index, number]
         stop = start + (tf.maximum(size, 1) if self.guarded else size)
         packed, span = rows.packed[index], Span(rows.elements[index], start, stop)
         reader = StaticRows(self.reader, self.static_rows) if self.static_rows else self.reader
-        batch = Batch(reader, packed, span, size, rows.totals, step, self.training)
+        first_row = rows.firsts[index, number]
+        batch = Batch(reader, packed, span, size, rows.totals, first_row, step, self.training)
         microbatch = Microbatch(size, size / rows.totals, total)
         if built.resolved.is_live:
             weight = keras_compat.weight_in_output_loss(built.model, rows.totals, self.first_rows)
             microbatch.output_weight = weight * microbatch.share
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
-            if built.resolved.follows_keras and built.replicas.count * built.num_microbatches > 1:
-                first_row = self._first_row(rows.totals) + start - rows.starts[index, 0]
-                count = int(stop - start) if built.eager else self.static_rows or stop - start
-                stack.enter_context(noise.drawing(noise.Part(first_row, count, self.notes)))
-            if built.resolved.follows_keras and built.num_microbatches > 1:
+            count = int(stop - start) if built.eager else self.static_rows or stop - start
+            active = size > 0 if self.guarded else None
+            stack.enter_context(self._joined(first_row, count, rows.totals, active))
+            if built.num_microbatches > 1 and not built.resolved.derives_noise:
                 # All micro-batches take their part of the same draws.
                 is_last = tf.equal(number, built.num_microbatches - 1)
                 stack.enter_context(undone_unless(is_last, built.seeds.states))
             if built.replicas.local > 1:
                 stack.enter_context(_taking_turns(built))
             if self.guarded:
-                written = [*built.statistics, *built.variables.local.values()]
-                stack.enter_context(undone_unless(size > 0, written))
+                stack.enter_context(undone_unless(active, self._written_by_own_rows()))
             if self.guarded and built.replicas.count > 1:
-                stack.enter_context(_muted_unless(size > 0))
+                stack.enter_context(_muted_unless(active))
             yield microbatch, batch
 
-    def _first_row(self, total: Tensor) -> Tensor:
-        """Of this replica, in a batch that is split among workers and then among their replicas."""
-        replicas, first = self.built.replicas, 0
-        workers = replicas.count // replicas.local
-        for place, ways in ((replicas.rank, workers), (current.index, replicas.local)):
-            first += place * (total // ways) + tf.minimum(place, total % ways)
-            total = total // ways + tf.cast(place < total % ways, total.dtype)
-        return first
+    @contextlib.contextmanager
+    def _joined(
+        self, first_row: Tensor, rows: Tensor, total: Tensor, active: Tensor | None
+    ) -> Iterator[None]:
+        built, splitting = self.built, self.built.splitting_of(training=self.training)
+        if not built.is_cut:
+            yield
+            return
+        part = noise.Part(first_row, rows, total, built.seeds.names, splitting.draws)
+        peers = None if built.num_microbatches > 1 else Peers(built.replicas.comm, active)
+        with (
+            joining.joined(joining.Joining(built, splitting, part, peers, self.notes)),
+            noise.drawing(None if built.resolved.derives_noise else part),
+        ):
+            yield
+
+    def _written_by_own_rows(self) -> list[Variable]:
+        built, splitting = self.built, self.built.splitting_of(training=self.training)
+        gathered = {id(v) for at in splitting.metrics for v in built.metrics.each[at].variables}
+        local = [v for v in built.variables.local.values() if id(v) not in gathered]
+        return [*built.statistics, *local]
 
 
 @contextlib.contextmanager

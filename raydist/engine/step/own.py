@@ -106,6 +106,9 @@ class _ReplicaCall(own_code.Call):
             result[at] = gradient
         return result
 
+    def merge(self, summed: list[Gradient], sources: list[object]) -> list[Gradient]:
+        return self._updater.merge(summed, sources)
+
     def apply(self, optimizer: Optimizer, grads: list[Gradient], weights: list[Variable]) -> None:
         if not optimizer.built:
             raise ModelError(

@@ -13,7 +13,7 @@ import tensorflow as tf
 from raydist.engine.comm import gradients
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.elements import leaves_of
-from raydist.engine.model import inlining, loss
+from raydist.engine.model import inlining, joining, loss
 from raydist.engine.model.loss import Microbatch
 from raydist.engine.model.metrics import Source
 from raydist.engine.model.resolved import ResolvedSpec, as_python
@@ -47,6 +47,10 @@ class Call:
         """The sum over all replicas of `weight` times each gradient."""
         raise NotImplementedError
 
+    def merge(self, summed: list[Gradient], sources: list[object]) -> list[Gradient]:
+        """As `Updater.merge`."""
+        return summed
+
     def apply(self, optimizer: Optimizer, grads: list[Gradient], weights: list[Variable]) -> None:
         raise NotImplementedError
 
@@ -76,17 +80,19 @@ class Call:
                 )
         return terms, sources
 
-    def gradient(self, grads: Nest, target: Nest, sources: Nest) -> Nest:
-        targets, flat = tf.nest.flatten(target), tf.nest.flatten(grads)
-        given = tf.nest.flatten(sources)
+    def gradient(self, compute: Function, target: Nest, sources: Nest) -> Nest:
+        targets, given = tf.nest.flatten(target), tf.nest.flatten(sources)
         site = self._site(GRADIENT, tuple(_identity(source) for source in given))
         total = sum(tf.cast(tf.reduce_sum(each), tf.float64) for each in targets)
         if (is_sum := self.is_sum(site, total)) is None:
             is_sum = any(each.shape.rank for each in targets)
         weight = tf.constant(1, tf.float64) if is_sum else self.microbatch.share
+        with joining.weighted(weight):
+            flat = tf.nest.flatten(grads := compute())
         shared = [at for at, source in enumerate(given) if self._is_shared(source)]
         shaped = [gradients.with_static_shape(flat[at], given[at]) for at in shared]
-        summed = dict(zip(shared, self.all_reduce(site, shaped, weight), strict=True))
+        reduced = self.merge(self.all_reduce(site, shaped, weight), [given[at] for at in shared])
+        summed = dict(zip(shared, reduced, strict=True))
         # A row's gradient stays here. That of a mean over these rows alone is too large.
         joined = [
             summed[at] if at in summed else gradients.scaled(g, weight) for at, g in enumerate(flat)
@@ -152,8 +158,8 @@ def _passed_over(original: Function, /, *args: Any, **kwargs: Any) -> Nest:
 
 
 def _gradient(compute: Function, target: Nest, sources: Nest) -> Nest:
-    call, grads = _call(), _passed_over(compute)
-    return _passed_over(call.gradient, grads, target, sources) if call else grads
+    call = _call()
+    return _passed_over(call.gradient, compute, target, sources) if call else compute()
 
 
 def _jacobian(

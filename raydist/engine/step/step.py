@@ -9,7 +9,7 @@ from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import Rows
-from raydist.engine.model import noise, seeds, variables
+from raydist.engine.model import joining, seeds, variables
 from raydist.engine.step.custom import CustomStep
 from raydist.engine.step.default import DefaultStep
 from raydist.engine.step.microbatches import Microbatches
@@ -66,7 +66,8 @@ class CheckedStep:
         skips = self._training and built.config.nonfinite == "skip"
         saved = list(built.variables.by_key.values()) if skips else []
         before = [copies.read(saved, index) for index in range(replicas.local)]
-        with noise.patched() if built.resolved.follows_keras else contextlib.nullcontext():
+        splitting = built.splitting_of(training=self._training)
+        with joining.intercepting(built, splitting) if built.is_cut else contextlib.nullcontext():
             results = self.step(rows, step)
         names = self.names = list(results[0]) if self.names is None else self.names
         if any(set(result) != set(names) for result in results):
@@ -88,8 +89,8 @@ class CheckedStep:
         function = tf.function(loop, autograph=False).get_concrete_function(signature, *scalars)
         if not self._training or self._updater.recorded is not None:
             return function
-        self.notes.update(seeds.unsaved_noise(function.graph))
         built = self._built
+        self.notes.update(seeds.uncut_noise(function.graph, is_cut=built.is_cut))
         shared = [v for v in built.all_variables if copies.is_distributed(v)]
         known = (
             *(shared if built.replicas.strategy else built.all_variables),

@@ -13,7 +13,7 @@ from raydist import checks
 from raydist.engine.comm.communicator import current
 from raydist.engine.comm.replicas import TpuReplicas
 from raydist.engine.inputs.batches import ReadyBatch, Rows, Span, map_present
-from raydist.engine.model import exactness, noise
+from raydist.engine.model import padding
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.model.metrics import Results
@@ -38,9 +38,16 @@ class _PaddedMicrobatches(Microbatches):
     ) -> Iterator[tuple[Microbatch, Batch]]:
         size, span = rows.sizes[current.index, 0], Span(0, 0, self.static_rows)
         real = tf.range(self.static_rows) < size if self.guarded else None
-        batch = Batch(self.reader, rows.packed, span, size, rows.totals, step, self.training)
-        part = noise.Part(current.id * self.static_rows, self.static_rows, self.notes)
-        with self.built.seeds.seeded(step, number), noise.drawing(part):
+        # What is gathered has each core's padding in it, and the noise of one process has none.
+        first_row, padded = (
+            current.id * self.static_rows,
+            self.built.replicas.count * self.static_rows,
+        )
+        batch = Batch(
+            self.reader, rows.packed, span, size, rows.totals, first_row, step, self.training
+        )
+        joined = self._joined(rows.firsts, self.static_rows, padded, None)
+        with self.built.seeds.seeded(step, number), joined:
             yield Microbatch(size, size / rows.totals, total, real=real), batch
 
 
@@ -70,25 +77,27 @@ class TpuLoop:
     def _loop(self, rows: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Tensor:
         # The stacks are always as high, so that nothing is compiled again for a shorter run.
         at = offset + tf.minimum(tf.range(self._steps), steps - 1)
-        sizes, totals = tf.gather(rows.sizes, at), tf.gather(rows.totals, at)
+        sizes, firsts, totals = (tf.gather(x, at) for x in (rows.sizes, rows.firsts, rows.totals))
         with tf.device("CPU:0"):
             stacks = [self._stacked(rows, at, core) for core in range(self._cores.local)]
 
         def on_core(
-            stack: Nest, sizes: Tensor, totals: Tensor, steps: Tensor, step: Tensor
+            stack: Nest, sizes: Tensor, firsts: Tensor, totals: Tensor, steps: Tensor, step: Tensor
         ) -> Nest:
             def take_step(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:
                 leaves = iter(stack)
                 packed = map_present(lambda _: tf.gather(next(leaves), done), stacks[0])
                 size = tf.fill([self._cores.local, 1], tf.gather(sizes, done))
-                now = Rows(packed, None, None, size, tf.gather(totals, done))
+                now = Rows(
+                    packed, None, None, size, tf.gather(firsts, done), tf.gather(totals, done)
+                )
                 row = self.body(now, step + tf.cast(done, tf.int64))[0]
                 return table.write(done, tf.cast(row, tf.float32))
 
             return repeat(0, steps, take_step, tf.TensorArray(tf.float32, size=self._steps)).stack()
 
         arguments = [
-            (_leaves(stack), sizes[:, core, 0], totals, steps, step)
+            (_leaves(stack), sizes[:, core, 0], firsts[:, core, 0], totals, steps, step)
             for core, stack in enumerate(stacks)
         ]
         tables = self._cores.launch(on_core, arguments)
@@ -131,7 +140,7 @@ def _check(built: BuiltModel, *, padded: bool, training: bool) -> None:
     for name, is_set in (("eager", built.eager), ("accumulate", built.num_microbatches > 1)):
         if is_set:
             raise ConfigError(f"{name} can't be honoured on a TPU. Leave it out.")
-    if padded and (causes := exactness.changed_by_padding(built, training=training)):
+    if padded and (causes := padding.changed_by(built, training=training)):
         raise InputError(
             "On a TPU a batch that is short, or that the cores don't divide, is padded, and that "
             f"would change {checks.listed(causes, 3)}. Use drop_remainder=True, and a batch_size "

@@ -50,6 +50,19 @@ class Updater:
             self._waited.assign_add(_time_after(summed) - started, read_value=False)
         return summed
 
+    def merge(self, summed: Sequence[Gradient], sources: Sequence[object]) -> list[Gradient]:
+        """Some lookups merge repeated indices in their gradient, but each knew only its own rows'."""
+        by_key = self.built.variables.by_key
+        wanted = [by_key[key] for key in self.built.splitting_of(training=True).merged]
+        ids = {id(each) for variable in wanted for each in (variable, copies.backing(variable))}
+        can_merge = not self._comm.fixed_shapes
+        return [
+            gradients.merged(gradient)
+            if can_merge and id(source) in ids and isinstance(gradient, tf.IndexedSlices)
+            else gradient
+            for gradient, source in zip(summed, sources, strict=True)
+        ]
+
     def apply(
         self, optimizer: Optimizer, summed: Sequence[Gradient], weights: Sequence[Variable]
     ) -> None:

@@ -1,0 +1,101 @@
+"""`Peers`: sums and gathers in the middle of a forward pass, with their gradients."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from raydist.engine.comm import gradients
+from raydist.engine.comm.communicator import Communicator, current
+from raydist.engine.types import Function, Tensor
+
+
+class Peers:
+    """One replica's way to the others' parts of a batch. Unless it is `active`, it adds nothing.
+
+    Attributes:
+        weight: While a gradient is taken, the factor that this replica's will be summed with.
+    """
+
+    def __init__(self, comm: Communicator, active: Tensor | None) -> None:
+        self._comm, self._active = comm, active
+        self.weight: Tensor | None = None
+        self.exact_dtype = tf.float32 if comm.fixed_shapes else tf.float64
+
+    def sum(self, vector: Tensor) -> Tensor:
+        """Over all replicas. The gradient of a sum is the sum of its gradients."""
+        is_fixed = vector.shape.is_fully_defined()
+
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def summed(term: Tensor) -> tuple[Tensor, Function]:
+            def backward(upstream: Tensor) -> Tensor:
+                upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), term.shape)
+                if self.weight is None:
+                    return self.sum(upstream)
+                weight = tf.cast(self.weight, upstream.dtype)
+                return tf.math.divide_no_nan(self.sum(upstream * weight), weight)
+
+            return self._all_reduce(term, is_fixed), backward
+
+        return summed(
+            vector if self._active is None else gradients.zero_unless(self._active, vector)
+        )
+
+    def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """All replicas' rows of each, in order. Where other axes differ, they are padded with zeros."""
+        shapes, offsets = self._lay_out(tensors)
+        placed = list(map(self._place, tensors, shapes, offsets))
+        for dtype in dict.fromkeys(tensor.dtype for tensor in placed):
+            members = [at for at, tensor in enumerate(placed) if tensor.dtype == dtype]
+            packed = tf.concat([tf.reshape(placed[at], [-1]) for at in members], 0)
+            pieces = tf.split(self.sum(packed), [tf.size(placed[at]) for at in members])
+            for at, piece in zip(members, pieces, strict=True):
+                placed[at] = tf.reshape(piece, shapes[at])
+        return list(map(_like, placed, tensors))
+
+    def _all_reduce(self, vector: Tensor, is_fixed: bool) -> Tensor:
+        return (self._comm.all_reduce if is_fixed else self._comm.all_reduce_any)(vector)
+
+    def _lay_out(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """For each tensor, the shape of all replicas' together, and where this one's rows begin."""
+        size = self._comm.size
+        if self._comm.fixed_shapes:
+            shapes = [[size * tensor.shape[0], *tensor.shape[1:]] for tensor in tensors]
+            return shapes, [current.id * tensor.shape[0] for tensor in tensors]
+        own = tf.cast(tf.concat(list(map(tf.shape, tensors)), 0), tf.float64)
+        own = own if self._active is None else gradients.zero_unless(self._active, own)
+        table = self._comm.all_reduce(tf.one_hot(current.id, size, dtype=tf.float64)[:, None] * own)
+        tables = tf.split(tf.cast(table, tf.int32), [tensor.shape.rank for tensor in tensors], 1)
+        shapes = [
+            tf.concat([tf.reduce_sum(t[:, :1], 0), tf.reduce_max(t[:, 1:], 0)], 0) for t in tables
+        ]
+        return shapes, [tf.reduce_sum(each[: current.id, 0]) for each in tables]
+
+    def _place(self, tensor: Tensor, shape: Tensor, offset: Tensor) -> Tensor:
+        """Among zeros, in a type that can be summed without loss."""
+        is_short = tensor.dtype == tf.bool or (tensor.dtype.is_floating and tensor.dtype.size <= 4)
+        tensor = tf.cast(tensor, tf.float32 if is_short else self.exact_dtype)
+        if self._comm.fixed_shapes:
+            is_mine = tf.range(self._comm.size) == current.id
+            is_mine = tf.reshape(is_mine, [-1] + [1] * tensor.shape.rank)
+            return tf.reshape(tf.where(is_mine, tensor[None], tf.zeros_like(tensor[None])), shape)
+        rank = tensor.shape.rank
+        if self._active is not None:
+            tensor = tf.slice(
+                tensor, [0] * rank, tf.shape(tensor) * tf.cast(self._active, tf.int32)
+            )
+        before = tf.one_hot(0, rank, dtype=tf.int32) * offset
+        return tf.pad(tensor, tf.stack([before, shape - before - tf.shape(tensor)], 1))
+
+
+def can_gather(value: object) -> bool:
+    """Whether it is a dense tensor of real numbers, with rows."""
+    if not isinstance(value, tf.Tensor) or not value.shape.rank:
+        return False
+    return bool(value.dtype.is_floating or value.dtype.is_integer or value.dtype == tf.bool)
+
+
+def _like(gathered: Tensor, tensor: Tensor) -> Tensor:
+    gathered = tf.cast(gathered, tensor.dtype)
+    if not tf.executing_eagerly():
+        gathered.set_shape([None, *tensor.shape[1:]])
+    return gathered

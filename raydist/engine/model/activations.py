@@ -1,0 +1,71 @@
+"""Records what each layer gives, to find the first at which parts of a batch differ from the whole."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import current
+from raydist.engine.compat import keras_compat
+from raydist.engine.types import Array, Function, Layer, Nest, Tensor
+from raydist.messages import Activations
+
+_VALUES_OF_ROW = 256
+
+
+@contextlib.contextmanager
+def recording(into: Activations) -> Iterator[list[Tensor]]:
+    """For eager calls. Yields a list that gets the outputs which are sparse or ragged."""
+    sparse: list[Tensor] = []
+    names: dict[int, str] = {}
+    found: list[tuple[int, str, Array]] = []
+
+    def call(original: Function, layer: Layer, /, *args: Any, **kwargs: Any) -> Nest:
+        outputs = original(layer, *args, **kwargs)
+        if id(layer) not in names:
+            name, taken = f"{layer.name!r} ({type(layer).__name__})", set(names.values())
+            names[id(layer)] = f"{name}, number {len(names) + 1}" if name in taken else name
+        for at, output in enumerate(keras.tree.flatten(outputs) if tf.executing_eagerly() else ()):
+            if isinstance(output, tf.SparseTensor | tf.RaggedTensor):
+                sparse.append(output)
+            elif isinstance(output, tf.Tensor) and output.dtype.is_floating:
+                name = names[id(layer)] + (f", output {at + 1}" if at else "")
+                found.append((current.index, name, _sample(np.asarray(output))))
+        return outputs
+
+    with keras_compat.patched_layer_calls(call):
+        yield sparse
+    for _, name, sample in sorted(found, key=lambda each: each[0]):
+        into.setdefault(name, []).append(sample)
+
+
+def first_gap(
+    whole: Activations, parts: Sequence[Activations], rows: int, tolerance: float
+) -> tuple[str, float] | None:
+    """The first layer that differs by more than `tolerance` of its largest value, and by how much."""
+    for name, calls in whole.items():
+        pieces = [piece for part in parts for piece in part.get(name, ())]
+        if len({piece.shape[1] for piece in (*calls, *pieces)}) > 1 or not pieces:
+            continue
+        wanted, got = np.concatenate(calls), np.concatenate(pieces)
+        if not wanted.size or len(got) % len(wanted):
+            continue
+        # What has no rows comes whole from each part.
+        wanted = np.tile(wanted, (len(got) // len(wanted), 1))
+        if len(wanted) != rows:  # Several batches may be stacked, and in another order.
+            wanted, got = np.sort(wanted, axis=0), np.sort(got, axis=0)
+        is_finite = np.isfinite(wanted) & np.isfinite(got)
+        wanted, got = wanted[is_finite], got[is_finite]
+        gap = float(np.abs(wanted - got).max(initial=0))
+        if gap > tolerance * np.abs(wanted).max(initial=0) + 1e-7:
+            return name, gap
+    return None
+
+
+def _sample(values: Array) -> Array:
+    by_row = values.reshape(len(values) if values.ndim else 1, int(np.prod(values.shape[1:])))
+    # An odd stride doesn't stay in one channel.
+    return by_row[:, :: by_row.shape[1] // _VALUES_OF_ROW | 1].astype(np.float64)
