@@ -311,13 +311,14 @@ def _adamw():
 def _noise_and_norms():
     return [
         layers.Dense(7, use_bias=False),
-        layers.BatchNormalization(momentum=0.8),
+        # With Keras's epsilon, a batch of two rows would make a large gap of any rounding.
+        layers.BatchNormalization(momentum=0.8, epsilon=0.3),
         layers.Dropout(0.3),
         layers.GaussianNoise(0.1),
         layers.GaussianDropout(0.1),
         layers.AlphaDropout(0.1),
         *frozen(),
-        layers.BatchNormalization(center=False),
+        layers.BatchNormalization(center=False, epsilon=0.3),
         parts.Drawing(parts.DRAWS["unseeded"]),
     ]
 
@@ -353,7 +354,7 @@ def augmented():
         layers.Conv2D(3, 2, use_bias=False),
         layers.BatchNormalization(),
         layers.SpatialDropout2D(0.2),
-        layers.Flatten(),
+        layers.GlobalAveragePooling2D(),
     ]
 
 
@@ -374,7 +375,7 @@ def coupled_heads():
 
 class CoupledLoss(Subclassed):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
-        return parts.spread(y, y_pred) + 0.001 * ops.sum(ops.square(x["extra"] - y_pred))
+        return 0.05 * parts.spread(y, y_pred) + 0.001 * ops.sum(ops.square(x["extra"] - y_pred))
 
 
 COUPLED = ("spread", "contrastive", "dice", "plain_mean")

@@ -43,6 +43,7 @@ class Part:
     measured: Mapping[DrawSite, Axis]
     is_constant: bool = False
     fixes_stateful: bool = False
+    uses_xla: bool = False
     generator: str = ""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
@@ -100,7 +101,8 @@ def _counted(original: Function, shape: Tensor, **options: Any) -> Tensor:
         return _constant(original(shape, **options), options.get("minval"))
     if not (part and (axis := part.axis_of(shape := tf.convert_to_tensor(shape)))):
         return original(shape, **options)
-    if axis != (0, 1):
+    # XLA makes normal numbers in pairs, and pairs them in another way for each shape.
+    if axis != (0, 1) or (part.uses_xla and "normal" in original.__name__):
         return _cut_from_whole(lambda whole: original(whole, **options), shape, part, axis)
     size = tf.reduce_prod(tf.cast(shape, tf.int64))
     offset = size // tf.cast(part.rows, tf.int64) * tf.cast(part.first_row, tf.int64)

@@ -129,7 +129,7 @@ def _values_of(owner: Any) -> Mapping[str, Any]:
     if isinstance(owner, dict | type):
         return dict(owner if isinstance(owner, dict) else vars(owner))
     kinds = filter(_is_users, reversed(type(owner).__mro__))
-    return {name: value for kind in kinds for name, value in vars(kind).items()} | vars(owner)
+    return {name: value for each in (*kinds, owner) for name, value in vars(each).items()}
 
 
 def _holds_numbers(variable: Variable) -> bool:

@@ -86,6 +86,7 @@ class Microbatches:
             yield
             return
         part = noise.Part(first_row, rows, total, built.seeds.names, splitting.draws)
+        part.uses_xla = built.uses_xla
         peers = None if built.num_microbatches > 1 else Peers(built.replicas.comm, active)
         with (
             joining.joined(joining.Joining(built, splitting, part, peers, self.notes)),
