@@ -21,6 +21,7 @@ import work
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import hosts
 
+LINKS = ("free", "1 Gbit/s", "2 ms each way")
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
 
@@ -60,6 +61,18 @@ def delayed_cable(cluster, seconds):
     return connect
 
 
+@contextlib.contextmanager
+def linked(link):
+    with hosts.Cluster() as cluster:
+        for _ in range(2):
+            # A frame crosses two cables between the workers.
+            host = cluster.add(connect=delayed_cable(cluster, 0.001) if "ms" in link else None)
+            if "bit" in link:
+                limit = "tc qdisc add dev eth0 root tbf rate 1gbit burst 128k latency 20ms"
+                host.run(*limit.split())
+        yield cluster
+
+
 def train(cluster, model, variant, data):
     with tempfile.TemporaryDirectory() as scratch:
         script = Path(__file__).absolute().with_name("with_raydist.py")
@@ -79,19 +92,8 @@ def main():
     ]
     with tempfile.TemporaryDirectory() as folder:
         data = fashion.write_parquet(*fashion.load(args.data), Path(folder, "data"))
-        for link in ("free", "1 Gbit/s", "2 ms each way"):
-            with hosts.Cluster() as cluster:
-                # A frame crosses two cables between the workers.
-                pair = [
-                    cluster.add(connect=delayed_cable(cluster, 0.001) if "ms" in link else None)
-                    for _ in range(2)
-                ]
-                for host in pair if "bit" in link else ():
-                    host.run(
-                        "sh",
-                        "-c",
-                        "tc qdisc add dev eth0 root tbf rate 1gbit burst 128k latency 20ms",
-                    )
+        for link in LINKS:
+            with linked(link) as cluster:
                 rows.append([link, *(train(cluster, *each, data) for each in columns)])
     print(report.markdown(rows))
 

@@ -19,7 +19,7 @@ def model_fn(params):
     if variant == "limit":
         from raydist.engine.comm import gradients
 
-        gradients.all_reduce = lambda comm, values, gradient_dtype=None: list(values)
+        gradients.all_reduce = lambda comm, values, *_, **__: list(values)
     optimizer = work.optimizer(keras.optimizers, name)
     return work.compile_model(
         keras, work.build(keras, name), optimizer, jit_compile=variant == "xla"

@@ -90,7 +90,29 @@ def _transformer(layers, x):
     return layers.Flatten()(x)
 
 
+def _dropout(layers, x):
+    for width in (256, 128):
+        x = layers.Dropout(0.2)(layers.Dense(width, activation="relu")(x))
+    return x
+
+
+def _resnet(layers, x):
+    """It has nine batch norms."""
+
+    def normed(x, filters, size=3, strides=1):
+        convolved = layers.Conv2D(filters, size, strides, "same", use_bias=False)(x)
+        return layers.BatchNormalization()(convolved)
+
+    x = layers.ReLU()(normed(layers.Reshape((28, 28, 1))(x), 16, strides=2))
+    for filters, strides in ((16, 1), (32, 2), (64, 2)):
+        branch = normed(layers.ReLU()(normed(x, filters, strides=strides)), filters)
+        x = layers.ReLU()(branch + (x if strides == 1 else normed(x, filters, 1, strides)))
+    return layers.GlobalAveragePooling2D()(x)
+
+
 _BODIES = {
+    "dropout": _dropout,
+    "resnet": _resnet,
     "mlp": _dense(256, 128),
     "wide": _dense(2048, 2048),
     "cnn": _cnn,

@@ -10,6 +10,7 @@ import pytest
 from models import CASES, STEPS
 
 import raydist
+from raydist import runtime
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +104,8 @@ def assert_matches_keras(make_trainer, name, workers, devices=1, **config):
     """Trains and evaluates a case, and compares the weights and every figure."""
     case = CASES[name]
     config = raydist.Config(accumulate=case.accumulate, **config)
+    if workers:  # Ray draws from `random` as it starts, which is where Keras takes its seeds.
+        runtime.connect()
     with (
         ThreadPoolExecutor() as beside,
         make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer,

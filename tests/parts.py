@@ -108,7 +108,8 @@ class Extreme(keras.metrics.Metric):
         self.value.assign(self.first)
 
     def result(self):
-        return self.value
+        # Given the variable itself, Keras would log the validation's value for the training's.
+        return ops.convert_to_tensor(self.value) + 0
 
 
 def worst():

@@ -6,6 +6,7 @@ import keras
 import models
 import numpy as np
 import oracle
+import parts
 import pytest
 from keras import layers, ops
 
@@ -60,9 +61,9 @@ def test_a_loss_fn_never_takes_the_place_of_a_models_own_step(make_trainer, kind
         make_trainer(spec_fn).train_and_evaluate(CASE.input(), CASE.input(), steps=1)
 
 
-def test_a_summed_compute_loss_is_refused_only_where_it_would_be_wrong(make_trainer):
-    with pytest.raises(raydist.ModelError, match=r"grows with the number of rows.*reduction='sum'"):
-        make_trainer(of(SummedLoss), config=CUT).train(CASE.input(), steps=1)
+def test_a_summed_compute_loss_is_named_only_where_it_is_wrong(make_trainer, warnings_logged):
+    make_trainer(of(SummedLoss), name="cut", config=CUT).train(CASE.input(), steps=1)
+    assert "SummedLoss.compute_loss, the loss is not a mean over rows" in warnings_logged()[0]
     trainer = make_trainer(of(SummedLoss))
     trainer.train(CASE.input(), epochs=1)
     model = oracle.build(of(SummedLoss))
@@ -79,19 +80,13 @@ def test_compute_metrics_is_honoured_or_refused(make_trainer):
         make_trainer(of(LooseMetric), name="other").train(CASE.input(), steps=1)
 
 
-class Summing(layers.Layer):
-    def call(self, x):
-        self.add_loss(0.001 * ops.sum(ops.square(x)))
-        return x
-
-
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"hidden": lambda: [Summing()]}, "add_loss term is not a mean over rows"),
-        ({"hidden": lambda: [layers.Dropout(0.5)]}, "its own noise in 'dropout'"),
+        ({"hidden": lambda: [parts.Centring()]}, "the layer 'centring' (Centring) mixes rows"),
         ({"hidden": models.normed}, "batch norm in 'batch_normalization'"),
-        ({"loss": keras.losses.Dice}, "couples the rows"),
+        ({"loss": keras.losses.Dice}, "the loss 'dice' needs all rows at once"),
+        ({"metrics": [parts.root_mean_square]}, "which accumulate rules out"),
     ],
 )
 @pytest.mark.slow
@@ -107,6 +102,15 @@ def test_a_limit_is_told_once_and_only_where_it_applies(
         trainer.close()
     (warning,) = warnings_logged()
     assert said in warning
+
+
+def test_what_needs_the_whole_batch_is_refused_with_accumulate(make_trainer):
+    config = raydist.Config(accumulate=2, batch_norm="global")
+    with pytest.raises(raydist.ConfigError, match="can't be honoured with accumulate"):
+        make_trainer(models.noisy, config=config).train(PLAIN.input(), steps=1)
+    gathering = functools.partial(models.regressor, hidden=lambda: [parts.Centring(gathers=True)])
+    with pytest.raises(raydist.ModelError, match="gather can't be honoured with accumulate"):
+        make_trainer(gathering, config=CUT).train(PLAIN.input(), steps=1)
 
 
 def stateful():

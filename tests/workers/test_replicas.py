@@ -111,12 +111,13 @@ def plain_batch_norm():
 
 
 @pytest.mark.parametrize(("workers", "devices"), [(3, 1), (2, 2)])
-def test_plain_batch_norm_keeps_one_set_of_statistics(
+def test_local_batch_norm_keeps_one_set_of_statistics(
     make_trainer, warnings_logged, workers, devices
 ):
     # The last batch has two rows, so some replicas have none and the others have one.
     case = models.Case(plain_batch_norm, rows=46, batch_size=11)
-    with make_trainer(plain_batch_norm, workers, devices=devices) as trainer:
+    config = raydist.Config(batch_norm="local")
+    with make_trainer(plain_batch_norm, workers, devices=devices, config=config) as trainer:
         trainer.train(case.input(), epochs=2)
         mean, variance = list(trainer.variables().values())[2:4]
         copies = [alike for alike, _ in probes.checksums_by_worker(trainer)]
@@ -128,8 +129,7 @@ def test_plain_batch_norm_keeps_one_set_of_statistics(
     model.fit(*oracle.arrays(case, model)[:2], batch_size=11, epochs=2, shuffle=False, verbose=0)
     oracle.assert_weights([mean], model.get_weights()[2:3])
     assert np.isfinite(variance).all()
-    (warning,) = warnings_logged()
-    assert "synchronized=True" in warning
+    assert warnings_logged() == []
 
 
 class Drifting(layers.Layer):

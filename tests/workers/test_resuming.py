@@ -31,7 +31,10 @@ def test_resuming_mid_epoch_gives_the_same_bits(make_trainer):
     assert result.metrics == pytest.approx(whole.metrics, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["ema", "sorted_labels_gradient_accumulation"])
+@pytest.mark.parametrize(
+    "name",
+    ["ema", "sorted_labels_gradient_accumulation", "noise_batch_norm_short", "coupled_short"],
+)
 def test_resuming_on_other_worker_counts_matches_keras(make_trainer, name):
     case, expected = models.CASES[name], oracle.expected(name)
     for workers, max_steps in ((2, 7), (0, 17), (3, models.STEPS)):

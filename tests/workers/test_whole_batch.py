@@ -1,0 +1,218 @@
+"""Steps, layers and optimizers that need more than one worker's rows."""
+
+import functools
+import inspect
+import re
+
+import keras
+import models
+import numpy as np
+import oracle
+import parts
+import pytest
+import scipy.sparse
+import tensorflow as tf
+import unchanged
+from keras import layers, ops
+
+import raydist
+
+CASE = models.Case(None, rows=46, batch_size=11)
+X, Y = (CASE.columns()[name] for name in ("x", "value"))
+
+
+def matching():
+    """Each row must pick its own label out of the whole batch's."""
+    model, sgd = keras.Sequential([keras.Input((6,)), layers.Dense(6, "tanh")]), models.sgd()
+
+    def train_step(batch):
+        x = batch.inputs
+        with tf.GradientTape() as tape:
+            logits = tf.matmul(model(x), raydist.gather(model(-x[:, ::-1])), transpose_b=True)
+            own = batch.first_row + tf.range(tf.shape(x)[0])
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(own, logits)
+            loss = tf.reduce_sum(losses * batch.weights) / batch.global_size
+        raydist.apply_gradients(sgd, tape.gradient(loss, model.weights), model.weights)
+        return loss
+
+    return raydist.ModelSpec(model, optimizer=sgd, train_step=train_step)
+
+
+@pytest.mark.parametrize(("workers", "devices"), [(3, 1), (2, 2)])
+def test_a_custom_step_gathers_rows(make_trainer, warnings_logged, workers, devices):
+    trainer = make_trainer(matching, workers, devices=devices)
+    history = trainer.train(CASE.input(), epochs=1).history
+    spec, losses = oracle.build(matching), []
+    for x in np.split(X, range(11, 46, 11)):
+        with tf.GradientTape() as tape:
+            logits = tf.matmul(spec.model(x), spec.model(-x[:, ::-1]), transpose_b=True)
+            losses.append(-tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(logits))))
+        spec.optimizer.apply(tape.gradient(losses[-1], spec.model.weights), spec.model.weights)
+    oracle.assert_weights(trainer.variables(), spec.model.get_weights())
+    assert history["loss"].to_pylist() == oracle.close(list(map(float, losses)))
+    assert warnings_logged() == []
+
+
+class Critic(keras.Model):
+    """Real and fake rows are stacked before dropout, and a gradient penalty passes batch norm."""
+
+    def __init__(self):
+        super().__init__()
+        middle = [layers.Dense(4, "tanh"), layers.BatchNormalization(), layers.Dropout(0.3)]
+        self.net = keras.Sequential([keras.Input((6,)), *middle, layers.Dense(1, "tanh")])
+
+    def train_step(self, real):
+        with tf.GradientTape() as outer:
+            scores = ops.split(self.net(ops.concatenate([real, real**2]), training=True), 2)
+            with tf.GradientTape() as inner:
+                inner.watch(real)
+                squared = self.net(real, training=True) ** 2
+            penalty = ops.mean(inner.gradient(squared, real) ** 2)
+            loss = ops.mean(scores[0] - scores[1]) + penalty
+        self.optimizer.apply(outer.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+class Views(keras.Model):
+    """Two noisy views of each row are matched by a loss object, which couples rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = keras.Sequential([keras.Input((6,)), layers.GaussianNoise(0.3), layers.Dense(3)])
+
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(
+                y=self.net(x, training=True), y_pred=self.net(x, training=True)
+            )
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize("kind", [Critic, Views])
+def test_a_models_own_step_gets_the_whole_batch(make_trainer, warnings_logged, kind):
+    def program(fit):
+        model = kind()
+        model.compile(keras.optimizers.SGD(0.02), parts.contrastive)
+        return model, fit(model, X[:25], batch_size=10, epochs=2, verbose=0)
+
+    unchanged.compare(program, 3)
+    assert warnings_logged() == []
+
+
+OPTIMIZERS = [
+    kind
+    for kind in vars(keras.optimizers).values()
+    if isinstance(kind, type) and issubclass(kind, keras.Optimizer)
+    if "learning_rate" in inspect.signature(kind).parameters
+]
+
+
+class EachOptimizer(keras.Model):
+    """For each optimizer, a table whose ids repeat and a kernel behind a sparse input."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = [layers.Embedding(9, 1) for _ in OPTIMIZERS]
+        self.kernels = [layers.Dense(1, use_bias=False) for _ in OPTIMIZERS]
+        self.rules = [kind(learning_rate=0.01) for kind in OPTIMIZERS]
+        for rule, table, kernel in zip(self.rules, self.tables, self.kernels, strict=True):
+            table.build()
+            kernel.build((None, 6))
+            rule.build(table.weights + kernel.weights)
+
+    def train_step(self, data):
+        (tokens, x), y = data
+        with tf.GradientTape() as tape:
+            pairs = zip(self.tables, self.kernels, strict=True)
+            outputs = [ops.sum(table(tokens), 1) + kernel(x) for table, kernel in pairs]
+            loss = sum(ops.mean((output - y) ** 2) for output in outputs)
+        weights = [t.weights + k.weights for t, k in zip(self.tables, self.kernels, strict=True)]
+        for rule, grads, own in zip(self.rules, tape.gradient(loss, weights), weights, strict=True):
+            rule.apply(grads, own)
+        return {"loss": loss}
+
+
+def test_each_optimizer_takes_sparse_gradients_as_in_keras(make_trainer, warnings_logged):
+    def program(fit):
+        model = EachOptimizer()
+        model.compile()
+        x = CASE.columns()["tokens"], scipy.sparse.csr_matrix(X * (X > 0))
+        return model, fit(model, x, Y, batch_size=11, verbose=0)
+
+    assert len(OPTIMIZERS) > 12
+    unchanged.compare(program, 3)
+    assert warnings_logged() == []
+
+
+def test_a_sparse_input_with_adam_and_clipping(make_trainer, warnings_logged):
+    def program(fit):
+        model = keras.Sequential([keras.Input((6,), sparse=True), layers.Dense(3), layers.Dense(1)])
+        model.compile(keras.optimizers.Adam(0.01, clipnorm=0.5), "mse")
+        return model, fit(model, scipy.sparse.csr_matrix(X * (X > 0)), Y, 11, verbose=0)
+
+    unchanged.compare(program, 3)
+    assert warnings_logged() == []
+
+
+def test_batch_norm_and_dropout_at_each_time_step(make_trainer, warnings_logged):
+    def hidden():
+        middle = [layers.Dense(3, "tanh"), layers.BatchNormalization(), layers.Dropout(0.3)]
+        each_step = layers.TimeDistributed(keras.Sequential(middle))
+        return [layers.Reshape((2, 3)), each_step, layers.Flatten()]
+
+    def program(fit):
+        model = models.regressor(hidden=hidden)
+        return model, fit(model, X[:27], Y[:27], 11, verbose=0)
+
+    unchanged.compare(program, 2)
+    assert warnings_logged() == []
+
+
+class Sometimes(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm = layers.BatchNormalization()
+
+    def build(self, shape):
+        self.norm.build(shape)
+
+    def call(self, x, training=False):
+        return ops.cond(x[0, 0] > -9, lambda: self.norm(x, training=training), lambda: x)
+
+
+class Stateful(layers.Layer):
+    def call(self, x, training=False):
+        return x + tf.random.normal(tf.shape(x)) if training else x
+
+
+@pytest.mark.parametrize(
+    ("layer", "said"),
+    [
+        (Sometimes, r"batch norm 'batch_normalization' is inside an `if`"),
+        (Stateful, r"tf\.random \(RandomStandardNormal\).*Use keras\.random"),
+        (functools.partial(parts.Adding, ops.var), r"'adding' is neither.*off by.*raydist\.gather"),
+    ],
+)
+def test_what_stays_inexact_is_named(make_trainer, warnings_logged, layer, said):
+    trainer = make_trainer(functools.partial(models.regressor, hidden=lambda: [layer()]), 2)
+    trainer.train(CASE.input(), epochs=2)
+    (warning,) = warnings_logged()
+    assert re.search(said, warning)
+
+
+def test_a_job_keeps_the_batch_norm_that_it_began_with(make_trainer, warnings_logged):
+    def train(name, max_steps, batch_norm=None):
+        config = raydist.Config(batch_norm=batch_norm)
+        with make_trainer(models.noisy, 2, name=name, config=config) as trainer:
+            trainer.train(CASE.input(), max_steps=max_steps)
+            return trainer.variables()
+
+    train("job", 2, "local")
+    with pytest.raises(raydist.ConfigError, match='began with batch_norm="local"'):
+        train("job", 4, "global")
+    kept = train("job", 4)
+    oracle.assert_same_bits(kept, train("local", 4, "local"))
+    with pytest.raises(AssertionError):
+        oracle.assert_weights(kept, list(train("global", 4).values()), atol=1e-3)
+    assert warnings_logged() == []
