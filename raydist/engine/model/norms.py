@@ -45,12 +45,10 @@ def moments(
     mean, variance, count = (
         tf.cast(tf.reshape(x, [-1]), peers.exact_dtype) for x in (*local, count)
     )
-    # Keras takes an unmasked variance about a constant mean, which shows in second derivatives.
-    centred = tf.stop_gradient if mask is None else tf.identity
-    square = variance + centred(mean) * (2 * mean - centred(mean))
+    square = variance + mean * mean
     sizes = [inputs.shape[norm.axis]] * 2 + [1 if mask is None else inputs.shape[norm.axis]]
     terms = tf.ensure_shape(tf.concat([count * mean, count * square, count], 0), [sum(sizes)])
     mean, square, count = tf.split(peers.sum(terms), sizes)
     mean, square = (tf.math.divide_no_nan(total, count) for total in (mean, square))
-    variance = tf.nn.relu(square - centred(mean) * (2 * mean - centred(mean)))
+    variance = tf.nn.relu(square - mean * mean)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
