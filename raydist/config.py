@@ -21,9 +21,6 @@ class Config:
         eager: Run steps op by op, for debugging.
         accumulate: Cut each replica's rows into this many parts, computed one after another,
             to save memory. It is still one step.
-        batch_norm: Whether batch norm takes the statistics of the "global" batch, as one process
-            does, or each replica's "local" ones, which is faster. `None` is global wherever it can
-            be. A stored job keeps the one that it began with.
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
         prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
             Without it they stay in host memory until their step.
@@ -34,19 +31,22 @@ class Config:
         stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
             step int(8000 ln(k + 1)) ("step").
         stagger_scale: Takes the place of the 5 or the 8000.
+        batch_norm: Whether batch norm takes the statistics of the "global" batch, as one process
+            does, or each replica's "local" ones, which is faster. `None` is global wherever it can
+            be. A stored job keeps the one that it began with.
     """
 
     seed: int = 0
     steps_per_run: int | None = None
     eager: bool = False
     accumulate: int = 1
-    batch_norm: str | None = None
     deterministic: bool = False
     prefetch_to_device: bool = True
     gradient_dtype: str | None = None
     nonfinite: str = "stop"
     stagger: str | None = None
     stagger_scale: float | None = None
+    batch_norm: str | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("accumulate", 1)):

@@ -59,6 +59,8 @@ class WorkerConfig:
     on_one_node: bool = False
 
 
+CallSite = tuple[str | int, int]
+"""A kind of loss or a metric's number, and which of its calls in a step."""
 DrawSite = tuple[str, int, int]
 """A draw of noise in a step: its generator, how often that has drawn before, and its rank."""
 
@@ -72,6 +74,7 @@ class Splitting:
     Attributes:
         losses: The kinds of Keras `Loss` that get the gathered predictions and labels.
         metrics: Those that do.
+        whole_calls: The calls of losses and metrics that are given the same on all replicas.
         compute_loss: What the model's `compute_loss` gets gathered: its "outputs", or "all".
         sums: The `add_loss` terms that are sums over rows, by layer and order.
         draws: Each one's axis of rows, and how many batches are stacked along it. `None` if it has
@@ -82,6 +85,7 @@ class Splitting:
 
     losses: frozenset[str] = frozenset()
     metrics: frozenset[int] = frozenset()
+    whole_calls: frozenset[CallSite] = frozenset()
     compute_loss: str | None = None
     sums: frozenset[tuple[int, int]] = frozenset()
     draws: dict[DrawSite, tuple[int, int] | None] = field(default_factory=dict)

@@ -72,6 +72,32 @@ class Centring(layers.Layer):
         return shape
 
 
+class Aside(layers.Layer):
+    """Its weights learn from a small sum alone."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight(shape=(shape[-1], 1), initializer="ones")
+
+    def call(self, x):
+        scaled = ops.matmul(x, self.kernel)
+        self.add_loss(
+            1e-7 * ops.sum(ops.square(scaled) + 1e4 * (scaled - ops.stop_gradient(scaled)))
+        )
+        return x
+
+
+class AlwaysNormed(layers.Layer):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.norm = layers.BatchNormalization()
+
+    def build(self, shape):
+        self.norm.build(shape)
+
+    def call(self, x):
+        return self.norm(x, training=True)
+
+
 def spread(y_true, y_pred):
     return ops.square(ops.var(y_pred) - ops.var(y_true)) + ops.mean(ops.abs(y_true - y_pred))
 
@@ -80,6 +106,11 @@ def contrastive(y_true, y_pred):
     """A value for each row, which depends on all the others."""
     logits = ops.matmul(y_pred, ops.transpose(y_true))
     return ops.logsumexp(logits, axis=1) - ops.sum(y_pred * y_true, axis=1)
+
+
+class Contrastive(keras.losses.Loss):
+    def call(self, y_true, y_pred):
+        return contrastive(y_true, y_pred)
 
 
 def dice(y_true, y_pred):

@@ -8,6 +8,7 @@ import numpy as np
 import oracle
 import parts
 import pytest
+import tensorflow as tf
 from keras import layers, ops
 
 import raydist
@@ -113,6 +114,33 @@ def test_what_needs_the_whole_batch_is_refused_with_accumulate(make_trainer):
         make_trainer(gathering, config=CUT).train(PLAIN.input(), steps=1)
 
 
+def test_accumulate_leaves_a_jobs_choice_of_batch_norm_as_it_was(make_trainer, warnings_logged):
+    for config in (raydist.Config(), CUT, raydist.Config(batch_norm="global")):
+        with make_trainer(models.noisy, config=config) as trainer:
+            trainer.train(PLAIN.input(), steps=1)
+    (warning,) = warnings_logged()
+    assert "accumulate rules out global statistics" in warning
+
+
+class Jitter(layers.Layer):
+    def call(self, x):
+        return x + tf.random.normal(tf.shape(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"hidden": lambda: [Jitter()], "run_eagerly": True}, "tf.random (RandomStandardNormal)"),
+        ({"hidden": lambda: [parts.Adding(lambda x: 0 * ops.sum(x))]}, "is 0 on the first rows"),
+    ],
+)
+def test_what_can_not_be_checked_is_named(make_trainer, warnings_logged, options, said):
+    model_fn = functools.partial(models.regressor, **options)
+    make_trainer(model_fn, config=CUT).train(PLAIN.input(), steps=1)
+    (warning,) = warnings_logged()
+    assert said in warning
+
+
 def stateful():
     model = keras.Sequential(
         [keras.Input((6, 1), batch_size=12), layers.SimpleRNN(1, stateful=True)]
@@ -142,8 +170,6 @@ def test_unusable_models_are_refused(make_trainer, model_fn, message):
 
 class HalvingRate(keras.optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
-        import tensorflow as tf
-
         # XLA can't compile this.
         return tf.reshape(
             tf.numpy_function(lambda each: np.float32(0.1 / (1 + each)), [step], tf.float32), ()

@@ -145,8 +145,11 @@ def keras_owners():
     adam.build(model.trainable_weights)
     from keras.src.saving import saving_lib
 
+    norm = models.keras.layers.BatchNormalization()
+    norm.build((None, 1))
     return [
         adam,
+        norm,
         saving_lib,
         model,
         model.optimizer,

@@ -14,6 +14,7 @@ import scipy.sparse
 import tensorflow as tf
 import unchanged
 from keras import layers, ops
+from ray.train import ScalingConfig
 
 import raydist
 
@@ -98,6 +99,98 @@ def test_a_models_own_step_gets_the_whole_batch(make_trainer, warnings_logged, k
 
     unchanged.compare(program, 3)
     assert warnings_logged() == []
+
+
+class Gathering(keras.Model):
+    """It gathers the rows itself, for a loss and a metric that would count them twice."""
+
+    def __init__(self, prepare=raydist.gather):
+        super().__init__()
+        self.net, self.prepare = keras.Sequential([keras.Input((6,)), layers.Dense(6)]), prepare
+        self.match = parts.Contrastive()
+        self.total = keras.metrics.Sum(name="total")
+
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            y, z = self.prepare(x), self.prepare(self.net(x))
+            loss = self.match(y, z)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        self.total.update_state(ops.tanh(z) / 10)
+        return {"loss": loss, "total": self.total.result()}
+
+
+def test_rows_that_a_step_has_gathered_count_once(make_trainer, warnings_logged):
+    def program(fit):
+        model = Gathering()
+        model.compile(keras.optimizers.SGD(0.02))
+        return model, fit(model, X[:22], batch_size=10, verbose=0)
+
+    unchanged.compare(program, 3)
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize(
+    "prepare", [lambda x: x - ops.mean(x, 0), lambda x: ops.matmul(x, ops.transpose(x))]
+)
+def test_rows_that_are_mixed_before_a_gathered_loss_are_named(
+    make_trainer, warnings_logged, prepare
+):
+    model = Gathering(prepare)
+    model.compile(keras.optimizers.SGD(0.02))
+    raydist.fit(model, X[:10], batch_size=10, verbose=0, scaling=ScalingConfig(num_workers=2))
+    (warning,) = warnings_logged()
+    assert "what the loss 'contrastive' is given mixes rows" in warning
+
+
+def hardest(y_true, y_pred):
+    errors = ops.reshape(ops.square(y_true - y_pred), [-1])
+    return ops.mean(tf.math.top_k(errors, tf.minimum(tf.size(errors), 12))[0])
+
+
+def unless_padding(y_true, y_pred):
+    counts = ops.cast(y_true != -100, "float32")
+    return ops.sum(counts * ops.square(y_true - y_pred)) / ops.sum(counts)
+
+
+def mixing():
+    mixers = [layers.MixUp(seed=1), layers.CutMix(seed=2)]
+    return [layers.Dense(16), layers.Reshape((4, 4, 1)), *mixers, layers.Flatten()]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"loss": lambda: hardest},
+        {"loss": lambda: unless_padding},
+        {"hidden": mixing},
+        # Beside the loss it is too small to show, but the layer before it has no other gradient.
+        {"hidden": lambda: [parts.Aside()], "optimizer": lambda: keras.optimizers.SGD(0.1)},
+    ],
+    ids=["hardest", "padding", "mixing", "small_sum"],
+)
+def test_what_the_first_rows_would_hide(make_trainer, warnings_logged, options):
+    y = Y.copy()
+    y[10:13] = -100 if options.get("loss", list)() is unless_padding else y[10:13]
+
+    def program(fit):
+        model = models.regressor(**options)
+        return model, fit(model, X[:42], y[:42], 20, epochs=2, shuffle=False, verbose=0)
+
+    unchanged.compare(program, 3)
+    assert warnings_logged() == []
+
+
+def test_batch_norm_that_always_trains_is_global_in_a_fresh_evaluation(make_trainer):
+    def model_fn():
+        x = keras.Input((6,))
+        model = keras.Model(x, layers.Dense(1)(parts.AlwaysNormed()(x)))
+        model.compile("sgd", "mse")
+        return model
+
+    with make_trainer(model_fn) as trainer:
+        trainer.train(CASE.input(), steps=1)
+        wanted = trainer.load_model().evaluate(X, Y, 11, verbose=0)
+    assert make_trainer(model_fn, 2).evaluate(CASE.input())["loss"] == oracle.close(wanted)
 
 
 OPTIMIZERS = [

@@ -33,13 +33,13 @@ def recording(into: Activations) -> Iterator[list[Tensor]]:
                 sparse.append(output)
             elif isinstance(output, tf.Tensor) and output.dtype.is_floating:
                 name = names[id(layer)] + (f", output {at + 1}" if at else "")
-                found.append((current.index, name, _sample(np.asarray(output))))
+                found.append((current.index, name, sample(np.asarray(output))))
         return outputs
 
     with keras_compat.patched_layer_calls(call):
         yield sparse
-    for _, name, sample in sorted(found, key=lambda each: each[0]):
-        into.setdefault(name, []).append(sample)
+    for _, name, values in sorted(found, key=lambda each: each[0]):
+        into.setdefault(name, []).append(values)
 
 
 def first_gap(
@@ -65,7 +65,7 @@ def first_gap(
     return None
 
 
-def _sample(values: Array) -> Array:
+def sample(values: Array) -> Array:
     by_row = values.reshape(len(values) if values.ndim else 1, int(np.prod(values.shape[1:])))
     # An odd stride doesn't stay in one channel.
     return by_row[:, :: by_row.shape[1] // _VALUES_OF_ROW | 1].astype(np.float64)

@@ -61,7 +61,7 @@ def uses_xla(resolved: ResolvedSpec, replicas: Replicas, *, eager: bool) -> bool
     if not (resolved.is_compiled and resolved.model.jit_compile) or replicas.comm.fixed_shapes:
         return False
     # With a GPU and no strategy Keras turns jit_compile on by itself, so it tells nothing there.
-    if not replicas.strategy and tf.config.list_physical_devices("GPU"):
+    if (resolved.is_live or not replicas.strategy) and tf.config.list_physical_devices("GPU"):
         return False
     if resolved.has_own_step(training=True):
         return False

@@ -30,7 +30,8 @@ class BuiltModel:
         statistics: What batch norm writes in the forward pass, on each replica for itself.
         is_cut: Whether a batch is computed in more than one part.
         obstacle: The option that keeps those parts from meeting in the forward pass, if any.
-        batch_norm: "global" or "local", if the model has batch norm.
+        batch_norm: The job's choice of "global" or "local", if it trains a batch norm.
+        has_global_norms: Whether that is "global", and no obstacle stands in the way.
         splitting: For training and for evaluation.
         sums: For the model's own training and evaluation step, which of its numbers are sums.
     """
@@ -38,7 +39,7 @@ class BuiltModel:
     def __init__(
         self, factory: ModelFactory, replicas: Replicas, find_example: FindExample, training: bool
     ) -> None:
-        self.factory, self.replicas = factory, replicas
+        self.factory, self.replicas, self.can_train = factory, replicas, training
         self.config = config = factory.config
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
@@ -69,6 +70,9 @@ class BuiltModel:
         self.obstacle = "accumulate" if self.num_microbatches > 1 else self.obstacle
         has_norms = training and resolved.batch_norms
         self.batch_norm = norms.choose(factory, self.obstacle) if has_norms else None
+        # A batch norm that is called with `training=True` takes statistics in evaluation too.
+        is_local = (config.batch_norm or factory.batch_norm) == "local"
+        self.has_global_norms = not (is_local or self.obstacle)
         self.layer_numbers = {id(layer): number for number, layer in enumerate(resolved.layers)}
         self.splitting: dict[bool, Splitting] = {}
         self.sums: dict[bool, dict[Any, bool]] = {}

@@ -19,9 +19,11 @@ from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.metrics import is_summed
 from raydist.engine.types import Function, Layer, Metric, Nest, Tensor
 from raydist.errors import ModelError
-from raydist.messages import Splitting
+from raydist.messages import CallSite, Splitting
 
 INEXACT = "the result depends on how batches are cut: "
+# Users can't put a `gather` into these.
+_MIXERS = [getattr(keras.layers, name, None) for name in ("MixUp", "CutMix", "Mosaic")]
 _current = threading.local()
 
 
@@ -42,6 +44,7 @@ class Joining:
     ) -> None:
         self.built, self.splitting, self.part, self.peers = built, splitting, part, peers
         self._notes, self._added = notes, collections.Counter[int]()
+        self._calls = collections.Counter[str | int]()
         self._graph = tf.compat.v1.get_default_graph()
 
     def gather(self, values: Nest) -> Nest:
@@ -59,7 +62,10 @@ class Joining:
         return tf.nest.pack_sequence_as(values, [whole.get(id(leaf), leaf) for leaf in leaves])
 
     def loss(self, original: Function, owner: keras.Loss, /, *args: Any, **kwargs: Any) -> Tensor:
-        if kind_of(owner) in self.splitting.losses and self._can_join(f"the loss {owner.name!r}"):
+        if self._count_call(kind := kind_of(owner)) in self.splitting.whole_calls:
+            value = self._as_whole(original, owner, *args, **kwargs)
+            return value if value.shape.rank else self._own_share(value)
+        if kind in self.splitting.losses and self._can_join(f"the loss {owner.name!r}"):
             return self._own_share(self._on_whole(original, owner, *args, **kwargs))
         return original(owner, *args, **kwargs)
 
@@ -74,15 +80,22 @@ class Joining:
 
     def metric(self, original: Function, number: int, /, *args: Any, **kwargs: Any) -> object:
         metric = self.built.metrics.each[number]
-        if number not in self.splitting.metrics or not self._can_join(
-            f"the metric {metric.name!r}"
-        ):
+        if self._count_call(number) in self.splitting.whole_calls and self.peers:
+            result = self._as_whole(original, *args, **kwargs)
+        elif number in self.splitting.metrics and self._can_join(f"the metric {metric.name!r}"):
+            result = self._on_whole(original, *args, **kwargs)
+        else:
             return original(*args, **kwargs)
-        result = self._on_whole(original, *args, **kwargs)
         # The replicas' copies are summed, so only the first may hold the state.
         for copy in map(copies.of, filter(is_summed, metric.variables)):
             copy.assign(tf.where(current.id == 0, copy, tf.zeros_like(copy)))
         return result
+
+    def mixed(self, original: Function, layer: Layer, data: Nest, training: bool = True) -> Nest:
+        """Of an augmentation that blends each row with another."""
+        if self.built.obstacle or not (training and self._can_join(f"the layer {layer.name!r}")):
+            return original(data, training=training)
+        return tf.nest.map_structure(self._own_share, self._on_whole(original, data, training=True))
 
     def added(self, original: Function, layer: Layer, loss: Nest) -> None:
         original(layer, tf.nest.map_structure(functools.partial(self._added_term, layer), loss))
@@ -95,15 +108,12 @@ class Joining:
         return term * tf.cast(tf.math.reciprocal_no_nan(microbatch.share), term.dtype)
 
     def moments(self, original: Function, norm: Layer, inputs: Tensor, mask: Tensor) -> Nest:
-        is_asked = norm.synchronized and (mask is None or self.built.batch_norm == "global")
-        is_asked |= self.built.config.batch_norm == "global"
+        is_global = self.built.has_global_norms
+        is_asked = norm.synchronized and (mask is None or is_global)
+        is_asked |= is_global and self.built.config.batch_norm == "global"
         fix = ', or if all workers always go the same way, give Config(batch_norm="global")'
         if self.peers and (
-            is_asked
-            or (
-                self.built.batch_norm == "global"
-                and self._can_join(f"batch norm {norm.name!r}", fix)
-            )
+            is_asked or (is_global and self._can_join(f"batch norm {norm.name!r}", fix))
         ):
             return norms.moments(original, norm, inputs, mask, self.peers)
         return original(norm, inputs, mask)
@@ -112,6 +122,10 @@ class Joining:
         number = self.built.layer_numbers.get(id(layer), -1)
         self._added[number] += 1
         return self.as_mean((number, self._added[number]), term)
+
+    def _count_call(self, taker: str | int) -> CallSite:
+        self._calls[taker] += 1
+        return taker, self._calls[taker]
 
     def _can_join(self, what: str, other_fix: str = "") -> bool:
         """A collective in a branch that some workers don't take would wait for ever."""
@@ -129,11 +143,14 @@ class Joining:
 
     def _on_whole(self, fn: Function, /, *args: Any, **kwargs: Any) -> Nest:
         args, kwargs = self.gather((args, kwargs))
+        return self._as_whole(fn, *args, **kwargs)
+
+    def _as_whole(self, fn: Function, /, *args: Any, **kwargs: Any) -> Nest:
         with joined(None), loss.computing(loss.of_rows(self.part.total)):
             return fn(*args, **kwargs)
 
     def _own_share(self, value: Tensor) -> Tensor:
-        """Of a loss that all replicas have computed alike."""
+        """Of what all replicas have computed alike."""
         if value.shape.rank:
             each = tf.shape(value)[0] // self.part.total
             return tf.gather(value, each * self.part.first_row + tf.range(each * self.part.rows))
@@ -202,12 +219,19 @@ def intercepting(built: BuiltModel, splitting: Splitting) -> Iterator[None]:
     def compute_loss(_: object, original: Function, /, *args: Any, **kwargs: Any) -> Nest:
         return _passed_to("compute_loss")(original, *args, **kwargs)
 
+    def mix(layer: Layer, original: Function, /, *args: Any, **kwargs: Any) -> Nest:
+        if joining := current_joining():
+            return joining.mixed(original, layer, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    mixers = [layer for layer in built.resolved.layers if type(layer) in _MIXERS]
     models = [built.model] if splitting.compute_loss else []
     with (
         noise.patched(),
         keras_compat.patched_batch_users(*map(_passed_to, ("loss", "added", "moments"))),
         keras_compat.patched_methods(built.metrics.each, "update_state", update),
         keras_compat.patched_methods(models, "compute_loss", compute_loss),
+        keras_compat.patched_methods(mixers, "call", mix),
         inlining.inlined(lambda: current_joining() and not splitting.is_plain),
     ):
         yield

@@ -34,6 +34,7 @@ class Part:
         measured: What is known of the step's draws.
         is_constant: Whether all noise is, so that no row's result depends on its place.
         fixes_stateful: Whether that of TensorFlow's stateful ops is.
+        stateful: The names of those that were fixed.
     """
 
     first_row: Tensor
@@ -45,6 +46,7 @@ class Part:
     fixes_stateful: bool = False
     uses_xla: bool = False
     generator: str = ""
+    stateful: set[str] = dataclasses.field(default_factory=set)
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def axis_of(self, shape: Tensor) -> Axis:
@@ -167,8 +169,10 @@ def _padded(parameter: Tensor, part: Part, at: int) -> Tensor:
 
 def _stateful(original: Function, shape: Tensor, *args: Any, **options: Any) -> Tensor:
     drawn, part = original(shape, *args, **options), _part()
-    is_fixed = part and part.fixes_stateful
-    return _constant(drawn, args[0] if args else options.get("minval")) if is_fixed else drawn
+    if not (part and part.fixes_stateful):
+        return drawn
+    part.stateful.add(original.__name__.title().replace("_", ""))
+    return _constant(drawn, args[0] if args else options.get("minval"))
 
 
 def _constant(drawn: Tensor, whole_number: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from raydist.messages import ModelFactory
 
 
 def choose(factory: ModelFactory, obstacle: str | None) -> str:
-    """ "global" or "local", for a model that has batch norm. An `obstacle` rules out the first."""
+    """The job's choice, for a model that has batch norm. An `obstacle` doesn't change what is stored."""
     wanted, kept = factory.config.batch_norm, factory.batch_norm
     if wanted and kept and wanted != kept:
         raise ConfigError(
@@ -20,7 +20,7 @@ def choose(factory: ModelFactory, obstacle: str | None) -> str:
         )
     if wanted == "global" and obstacle:
         raise ConfigError(f'batch_norm="global" can\'t be honoured with {obstacle}. Leave one out.')
-    return "local" if obstacle else wanted or kept or "global"
+    return wanted or kept or "global"
 
 
 def moments(

@@ -15,17 +15,20 @@ _STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multi
 _FIX = "Use keras.random, with a keras.random.SeedGenerator"
 
 
+def stateful_note(op: str) -> str:
+    return (
+        f"the model draws from tf.random ({op}), whose state can't be cut among workers or "
+        f"checkpointed. Its numbers are not those of one process, and differ after a resume. {_FIX}"
+    )
+
+
 def uncut_noise(graph: Graph, *, is_cut: bool) -> list[str]:
     """A warning if a traced step draws from TensorFlow's stateful generators."""
     ops = {node.op for node in tf_compat.op_nodes(graph)} - {
         "RandomGammaGrad",
         "RandomIndexShuffle",
     }
-    found = [
-        f"the model draws from tf.random ({op}), whose state can't be cut among workers or "
-        f"checkpointed. Its numbers are not those of one process, and differ after a resume. {_FIX}"
-        for op in sorted(op for op in ops if op.startswith(_STATEFUL))
-    ]
+    found = [stateful_note(op) for op in sorted(ops) if op.startswith(_STATEFUL)]
     if is_cut and "RngReadAndSkip" in ops:
         found.append(
             "the model draws from a tf.random.Generator, whose state can't be cut among workers. "

@@ -11,8 +11,8 @@ from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import map_present, rows_in, rows_of
-from raydist.engine.model import activations, joining
-from raydist.engine.probe import sandbox, scoring
+from raydist.engine.model import activations, joining, seeds
+from raydist.engine.probe import handed, sandbox, scoring
 from raydist.engine.probe.steps import TriedStep
 from raydist.engine.probe.trial import Trial
 from raydist.engine.step.own_code import GRADIENT
@@ -62,7 +62,8 @@ class Probe:
             raise
         except Exception as error:
             # If the step is wrong, tracing it says so. It may only be unfit for so few rows.
-            if self._step.training:
+            is_evaluation = not self._built.can_train and self._built.example.batch[1] is not None
+            if self._step.training or is_evaluation:
                 self.notes.append(
                     f"{self._step.name} is taken to split over rows, with losses that are means. That "
                     f"could not be checked, since it fails on a few rows: {str(error).strip()[:120]}"
@@ -78,11 +79,15 @@ class Probe:
         self.adds_losses = bool(whole.added_terms)
         splitting, gaps = self._score(whole)
         best = self._compare(splitting, whole if splitting == Splitting() else None)
+        if (refined := self._refined(best)) != splitting:
+            best = self._compare(refined, None)
         for remedy, stacks in self._remedies(best):
             try:
                 tried = self._compare(remedy, None, stacks=stacks)
             except Exception:  # A `compute_loss` may use tensors that the model has kept.
                 continue
+            if stacks and (refined := self._refined(tried)) != remedy:
+                tried = self._compare(refined, None, stacks=True)
             best = tried if tried.gap < best.gap / 2 else best
             if not best.gap:
                 break
@@ -90,7 +95,9 @@ class Probe:
             self._step.sums = best.whole.own_call.sums
         self._report(best, gaps)
         draws = best.parts[0].part.found
-        is_plain = not (draws or best.whole.peers.noted or best.splitting.sums)
+        is_plain = not (
+            draws or best.whole.peers.noted or best.splitting.sums or best.splitting.whole_calls
+        )
         merged = self._merged(best.splitting) if whole.has_sparse else frozenset()
         return dataclasses.replace(best.splitting, draws=draws, merged=merged, is_plain=is_plain)
 
@@ -110,24 +117,28 @@ class Probe:
                     gaps[f"the metric {metric.name!r}"] = gap
         return Splitting(frozenset(losses), frozenset(metrics)), gaps
 
+    def _refined(self, first: _Comparison) -> Splitting:
+        """With what shows in single terms and calls, however small they are beside the loss."""
+        sums = frozenset(
+            site
+            for site, value in first.whole.added_terms.items()
+            if (added := sum(part.added_terms.get(site, 0) for part in first.parts))
+            if math.isclose(value, added, rel_tol=self._tolerance)
+        )
+        calls = handed.whole_calls(first.whole, first.parts)
+        metrics = first.splitting.metrics | {at for at, _ in calls if isinstance(at, int)}
+        return dataclasses.replace(first.splitting, sums=sums, whole_calls=calls, metrics=metrics)
+
     def _remedies(self, first: _Comparison) -> Iterator[tuple[Splitting, bool]]:
         """Other splittings to try, the cheapest first, and whether to take draws as stacked."""
         if not first.gap:
             return
-        sums = frozenset(
-            site
-            for site, value in first.whole.added_terms.items()
-            if value and self._is_close(value, sum(p.added_terms.get(site, 0) for p in first.parts))
-        )
         resolved = self._built.resolved
         can_gather = resolved.is_compiled and not (self._built.obstacle or first.mixes_rows)
         for gathered in (None, "outputs", "all") if can_gather else (None,):
             for stacks in (False, True) if first.parts[0].part.has_multiples else (False,):
-                if sums or gathered or stacks:
-                    yield (
-                        dataclasses.replace(first.splitting, sums=sums, compute_loss=gathered),
-                        stacks,
-                    )
+                if gathered or stacks:
+                    yield dataclasses.replace(first.splitting, compute_loss=gathered), stacks
 
     def _compare(
         self, splitting: Splitting, whole: Trial | None, *, stacks: bool = False
@@ -148,8 +159,10 @@ class Probe:
         if layer := activations.first_gap(whole.activations, recorded, count, self._tolerance):
             # All that follows it differs too.
             problems = [f"the layer {layer[0]} mixes rows{self._off_by(layer[1])}. {_GATHER}"]
-        elif differing:
-            problems = [self._blame(whole, parts, differing)]
+        elif layer := handed.first_gap(whole, parts, self._tolerance):
+            problems = [f"what {layer[0]} is given mixes rows{self._off_by(layer[1])}. {_GATHER}"]
+        elif problem := self._odd_term(whole, parts) or (differing and self._blame(differing)):
+            problems = [problem]
         else:
             problems = list(self._metric_problems(whole, parts))
         gap = max(differing.values(), default=0) + (layer[1] if layer else 0)
@@ -165,16 +178,22 @@ class Probe:
             self._try(splitting, half, range(count), whole, is_constant=True)
         return self._try(splitting, self._rows, range(self._count))
 
-    def _blame(self, whole: Trial, parts: Sequence[Trial], differing: dict[str, float]) -> str:
+    def _odd_term(self, whole: Trial, parts: Sequence[Trial]) -> str | None:
         for site, value in whole.added_terms.items():
             terms = [part.added_terms.get(site, math.nan) for part in parts]
             mean = sum(term * part.share for term, part in zip(terms, parts, strict=True))
             if not (self._is_close(value, mean) or self._is_close(value, sum(terms))):
-                layer = self._built.resolved.layers[site[0]].name if site[0] >= 0 else "a layer"
                 return (
-                    f"an add_loss term of {layer!r} is neither a mean nor a sum over rows"
+                    f"{self._term_name(site)} is neither a mean nor a sum over rows"
                     f"{self._off_by(abs(value - mean))}. {_GATHER}"
                 )
+        return None
+
+    def _term_name(self, site: tuple[int, int]) -> str:
+        layer = repr(self._built.resolved.layers[site[0]].name) if site[0] >= 0 else "a layer"
+        return f"an add_loss term of {layer}"
+
+    def _blame(self, differing: dict[str, float]) -> str:
         names = " and ".join(list(differing)[:3])
         is_custom = self._built.resolved.custom_step(training=self._step.training)
         fault = (
@@ -224,6 +243,14 @@ class Probe:
                 'answer of one process, or accept this with Config(batch_norm="local")'
             )
         self.notes += [joining.INEXACT + problem for problem in problems]
+        if built.eager or not self._step.training:  # A traced training step's graph tells.
+            self.notes += map(seeds.stateful_note, sorted(found.whole.part.stateful)[:1])
+        zeros = [site for site, value in found.whole.added_terms.items() if not value]
+        if zeros and self._step.training:
+            self.notes.append(
+                f"{self._term_name(zeros[0])} is taken to be a mean over rows. That could not be "
+                "checked, since it is 0 on the first rows. If it is a sum, sum raydist.gather(...)"
+            )
         sums = self._step.sums
         unknown = [s for s in found.whole.terms if s[0] == GRADIENT and s not in sums]
         if unknown and self._step.training:

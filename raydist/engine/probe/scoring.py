@@ -1,7 +1,7 @@
 """Finds the losses and metrics that don't split over rows, by calling each on its own.
 
 A few real rows may hide that, as when no two share a label. So each is also tried on rows that are
-repeated and scaled, and on labels that could stand for padding.
+repeated and scaled, on many of those, and on labels that could stand for padding.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,9 @@ from raydist.engine.types import Array, Metric, Nest, Tensor
 
 _TOLERANCE = 2e-5
 # What the first row's label is set to, in each made-up batch.
-_LABELS = (None, 0, -1)
+_LABELS = (None, 0, -1, -100, 255, np.nan)
+# Enough for a loss that keeps the hardest rows to leave some out.
+_MANY_ROWS, _MOST_VALUES = 512, 1 << 18
 Outcome = tuple[Array, Array]
 """A result on the whole batch, and what two parts of it come to."""
 
@@ -37,6 +39,7 @@ def loss_gap(fed: Fed, rows: int) -> float | None:
 
     def outcome(whole: Nest, parts: Sequence[Nest], sizes: Sequence[int]) -> Outcome:
         divisors: list[Tensor] = []
+        rows = sum(sizes)
         wanted = _called(fed, whole, loss.of_rows(rows, 1.0, loss.recorder(divisors)))
         values = [
             _called(fed, part, loss.of_rows(size, size / rows, loss.replayer(divisors)))
@@ -54,6 +57,7 @@ def metric_gap(metric: Metric, fed: Fed, rows: int, *, on_one_replica: bool) -> 
 
     def outcome(whole: Nest, parts: Sequence[Nest], sizes: Sequence[int]) -> Outcome:
         metric.reset_state()
+        rows = sum(sizes)
         _called(fed, whole, loss.of_rows(rows))
         wanted, states = _flat(metric.result()), []
         for at, (part, size) in enumerate(zip(parts, sizes, strict=True)):
@@ -94,10 +98,11 @@ def gap_between(wanted: Array, got: Array, tolerance: float) -> float | None:
 
 
 def _gap(
-    fed: Fed, rows: int, outcome: Callable[..., Outcome], labels: Sequence[int | None]
+    fed: Fed, rows: int, outcome: Callable[..., Outcome], labels: Sequence[float | None]
 ) -> float | None:
-    first, has_shown = max(rows // 3, 1), False
-    for at, whole in enumerate(_variants(fed.arguments, rows, labels)):
+    has_shown, variants = False, _variants(fed.arguments, rows, labels)
+    for at, (whole, rows) in enumerate(variants):
+        first = max(rows // 3, 1)
         parts = [_picked(whole, rows, np.arange(*span)) for span in ((first,), (first, rows))]
         try:
             wanted, got = outcome(whole, parts, (first, rows - first))
@@ -114,11 +119,17 @@ def _gap(
     return None if has_shown or not labels else 0.0
 
 
-def _variants(arguments: Nest, rows: int, labels: Sequence[int | None]) -> Iterator[Nest]:
-    yield arguments
+def _variants(
+    arguments: Nest, given: int, labels: Sequence[float | None]
+) -> Iterator[tuple[Nest, int]]:
+    """Each with its number of rows."""
+    yield arguments, given
     rng = np.random.default_rng(0)
-    for label in labels:
-        varied = _picked(arguments, rows, np.arange(rows) % (rows // 2))
+    size = sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(arguments) if can_gather(leaf))
+    many = min(_MANY_ROWS, _MOST_VALUES * given // max(size, 1))
+    cases = [(label, given) for label in labels]
+    for label, rows in [*cases, (None, many)] if len(labels) > 1 and many > given else cases:
+        varied = _picked(arguments, given, np.arange(rows) % (given // 2))
         args = list(varied[0])
         for at, value in enumerate(args[:2]):
             if not (can_gather(value) and len(value) == rows):
@@ -127,11 +138,15 @@ def _variants(arguments: Nest, rows: int, labels: Sequence[int | None]) -> Itera
             if (at or len(args) == 1) and value.dtype.is_floating:
                 # Probabilities stay between 0 and 1.
                 values = values * rng.uniform(0.3, 0.9, shape) + rng.uniform(0, 0.1, values.shape)
-            elif label is not None and value.dtype != tf.bool:
-                values = np.where(np.arange(rows).reshape(shape), values, label)
+            elif (
+                label is not None
+                and value.dtype != tf.bool
+                and (value.dtype.is_floating or not np.isnan(label))
+            ):
+                values = np.where(np.arange(rows).reshape(shape), values, np.array(label))
             args[at] = tf.constant(values.astype(value.dtype.as_numpy_dtype))
             keras_compat.set_mask(args[at], keras_compat.get_mask(value))
-        yield tuple(args), varied[1]
+        yield (tuple(args), varied[1]), rows
 
 
 def _picked(arguments: Nest, rows: int, picks: Array) -> Nest:

@@ -12,9 +12,11 @@ from raydist.engine.comm.communicator import SingleCommunicator
 from raydist.engine.comm.peers import Peers
 from raydist.engine.model import loss, noise, norms
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.model.joining import Joining
+from raydist.engine.model.joining import Joining, kind_of
 from raydist.engine.types import Function, Gradient, Layer, Nest, Tensor
-from raydist.messages import Activations, DrawSite, Splitting
+from raydist.messages import Activations, CallSite, DrawSite, Splitting
+
+_GATHER = "a gather"
 
 
 class Fed(NamedTuple):
@@ -23,20 +25,31 @@ class Fed(NamedTuple):
     owner: Any
     call: Function
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    site: CallSite
 
 
 class _Answers(Peers):
-    """On a whole batch it notes what each collective gives, and on a part it gives that again."""
+    """On a whole batch it notes what each collective gives, and on a part it gives that again.
+
+    Attributes:
+        handed: What each gather and each metric was given, and the name of the taker.
+    """
 
     def __init__(self, part: noise.Part, whole: "_Answers | None") -> None:
         super().__init__(SingleCommunicator(), None)
         self.noted: list[Nest] = []
+        self.handed: list[tuple[str, Nest]] = []
+        self.taker = _GATHER
         self._part = part
         self._pending: Iterator[Nest] | None = iter(whole.noted) if whole else None
 
     def answer(self, value: Nest) -> Nest:
         self.noted.append(value)
         return value if self._pending is None else next(self._pending)
+
+    def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        self.handed.append((self.taker, tensors))
+        return super().gather(tensors)
 
     def _all_reduce(self, vector: Tensor, is_fixed: bool) -> Tensor:
         return tf.identity(self.answer(vector))
@@ -116,13 +129,21 @@ class Trial(Joining):
 
     def loss(self, original: Function, owner: keras.Loss, /, *args: Any, **kwargs: Any) -> Tensor:
         if not self._is_in_metric:
-            self.losses.append(Fed(owner, functools.partial(original, owner), (args, kwargs)))
-        return super().loss(original, owner, *args, **kwargs)
+            call, site = functools.partial(original, owner), self._next_call(kind_of(owner))
+            self.losses.append(Fed(owner, call, (args, kwargs), site))
+        self.peers.taker = f"the loss {owner.name!r}"
+        try:
+            return super().loss(original, owner, *args, **kwargs)
+        finally:
+            self.peers.taker = _GATHER
 
     def metric(self, original: Function, number: int, /, *args: Any, **kwargs: Any) -> object:
         if self._is_in_metric:
+            self._count_call(number)
             return original(*args, **kwargs)
-        self.metrics.append(Fed(number, original, (args, kwargs)))
+        self.metrics.append(Fed(number, original, (args, kwargs), self._next_call(number)))
+        name = self.built.metrics.each[number].name
+        self.peers.handed.append((f"the metric {name!r}", (args, kwargs)))
         self._is_in_metric = True
         try:
             return super().metric(original, number, *args, **kwargs)
@@ -137,3 +158,6 @@ class Trial(Joining):
         """Always the whole batch's. That local ones differ needs no measuring."""
         self.norms.append(norm.name)
         return norms.moments(original, norm, inputs, mask, self.peers)
+
+    def _next_call(self, taker: str | int) -> CallSite:
+        return taker, self._calls[taker] + 1

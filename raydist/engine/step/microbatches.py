@@ -62,7 +62,7 @@ class Microbatches:
             weight = keras_compat.weight_in_output_loss(built.model, rows.totals, self.first_rows)
             microbatch.output_weight = weight * microbatch.share
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
-            count = int(stop - start) if built.eager else self.static_rows or stop - start
+            count = int(stop - start) if tf.executing_eagerly() else self.static_rows or stop - start
             active = size > 0 if self.guarded else None
             stack.enter_context(self._joined(first_row, count, rows.totals, active))
             if built.num_microbatches > 1 and not built.resolved.derives_noise:
@@ -96,7 +96,8 @@ class Microbatches:
 
     def _written_by_own_rows(self) -> list[Variable]:
         built, splitting = self.built, self.built.splitting_of(training=self.training)
-        gathered = {id(v) for at in splitting.metrics for v in built.metrics.each[at].variables}
+        joined = splitting.metrics if built.num_microbatches == 1 else ()
+        gathered = {id(v) for at in joined for v in built.metrics.each[at].variables}
         local = [v for v in built.variables.local.values() if id(v) not in gathered]
         return [*built.statistics, *local]
 
