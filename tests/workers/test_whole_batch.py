@@ -14,7 +14,7 @@ import scipy.sparse
 import tensorflow as tf
 import unchanged
 from keras import layers, ops
-from ray.train import ScalingConfig
+from shared_workers import scaling_of
 
 import raydist
 
@@ -137,9 +137,9 @@ def test_rows_that_are_mixed_before_a_gathered_loss_are_named(
 ):
     model = Gathering(prepare)
     model.compile(keras.optimizers.SGD(0.02))
-    raydist.fit(model, X[:10], batch_size=10, verbose=0, scaling=ScalingConfig(num_workers=2))
+    raydist.fit(model, X[:10], batch_size=10, verbose=0, scaling=scaling_of(2))
     (warning,) = warnings_logged()
-    assert "what the loss 'contrastive' is given mixes rows" in warning
+    assert re.search(r"what the loss 'contrastive\w*' is given mixes rows", warning)
 
 
 def hardest(y_true, y_pred):

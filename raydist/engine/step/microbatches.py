@@ -62,7 +62,9 @@ class Microbatches:
             weight = keras_compat.weight_in_output_loss(built.model, rows.totals, self.first_rows)
             microbatch.output_weight = weight * microbatch.share
         with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
-            count = int(stop - start) if tf.executing_eagerly() else self.static_rows or stop - start
+            count = (
+                int(stop - start) if tf.executing_eagerly() else self.static_rows or stop - start
+            )
             active = size > 0 if self.guarded else None
             stack.enter_context(self._joined(first_row, count, rows.totals, active))
             if built.num_microbatches > 1 and not built.resolved.derives_noise:
