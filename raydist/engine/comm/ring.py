@@ -21,6 +21,8 @@ from raydist.messages import RING_BROKEN, Array, WorkerConfig
 # Small enough to stay in the processor's cache between being written and being added.
 _PIECE_BYTES = 1 << 20
 _GREETING_SECS = 10
+# Batch norm sends two such messages for each layer in a step.
+_SPIN_BYTES, _SPIN_SECS = 1 << 16, 0.001
 # TensorFlow takes over an array without copying it only if it is aligned like this.
 _ALIGN = 64
 
@@ -44,6 +46,8 @@ class Ring:
             self._out = socket.create_connection(config.ring[(self._rank + 1) % self._count])
             self._out.sendall(config.secret)
             self._in = _accept(listener, config.secret)
+            self._arrival = select.poll()
+            self._arrival.register(self._in, select.POLLIN)
             self._out.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if config.on_one_node:
                 self._share_memory(config.secret)
@@ -100,6 +104,7 @@ class Ring:
             outbox, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
             outbox[: len(sent[piece])] = sent[piece]
             self._out.sendall(b".")
+            self._spin(into.nbytes)
             if not self._in.recv(1):
                 raise ConnectionResetError("a neighbour has gone")
             if plus is None:
@@ -119,8 +124,17 @@ class Ring:
                     ready.register(self._in, select.POLLIN)
                 if self._in.fileno() in dict(ready.poll()):
                     unfilled = self._receive(unfilled)
+        self._spin(len(unfilled))
         while len(unfilled):
             unfilled = self._receive(unfilled)
+
+    def _spin(self, awaited_bytes: int) -> None:
+        """Waits awake for a short message, which takes less time than waking a core does."""
+        if not 0 < awaited_bytes <= _SPIN_BYTES:
+            return
+        deadline = time.perf_counter() + _SPIN_SECS
+        while not self._arrival.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
 
     def _receive(self, unfilled: memoryview) -> memoryview:
         if not (count := self._in.recv_into(unfilled)):

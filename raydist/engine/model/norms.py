@@ -34,21 +34,27 @@ def moments(
 
     Raw moments cancel badly, so they are made only from the few local ones, and in float64.
     """
-    axes = keras_compat.reduction_axes(norm)
+    axes, channels = keras_compat.reduction_axes(norm), inputs.shape[norm.axis]
     if mask is None:
-        local = tf.nn.moments(inputs, axes)
-        count = tf.size(inputs, tf.int64)[None] // inputs.shape[norm.axis]
+        count = tf.size(inputs, tf.int64)[None] // channels
+        # Sums about a constant take fewer passes over the inputs to differentiate than means do.
+        total = tf.reduce_sum(inputs, axes, keepdims=True)
+        centre = tf.stop_gradient(total / tf.cast(tf.maximum(count, 1), total.dtype))
+        spread = tf.reduce_sum(tf.square(inputs - centre), axes)
+        count, total, centre, spread = _exact(peers, count, total, centre, spread)
+        squares = spread + centre * (2 * total - count * centre)
     else:
-        local = original(norm, inputs, mask)
         is_counted = tf.cast(tf.cast(mask, tf.bool), tf.int32)[..., None]
         count = tf.reduce_sum(tf.broadcast_to(is_counted, tf.shape(inputs)), axes)
-    mean, variance, count = (
-        tf.cast(tf.reshape(x, [-1]), peers.exact_dtype) for x in (*local, count)
-    )
-    square = variance + mean * mean
-    sizes = [inputs.shape[norm.axis]] * 2 + [1 if mask is None else inputs.shape[norm.axis]]
-    terms = tf.ensure_shape(tf.concat([count * mean, count * square, count], 0), [sum(sizes)])
-    mean, square, count = tf.split(peers.sum(terms), sizes)
-    mean, square = (tf.math.divide_no_nan(total, count) for total in (mean, square))
+        count, mean, variance = _exact(peers, count, *original(norm, inputs, mask))
+        total, squares = count * mean, count * (variance + mean * mean)
+    sizes = [channels, channels, 1 if mask is None else channels]
+    terms = tf.ensure_shape(tf.concat([total, squares, count], 0), [sum(sizes)])
+    total, squares, count = tf.split(peers.sum(terms), sizes)
+    mean, square = (tf.math.divide_no_nan(each, count) for each in (total, squares))
     variance = tf.nn.relu(square - mean * mean)
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+
+
+def _exact(peers: Peers, *tensors: Tensor) -> list[Tensor]:
+    return [tf.cast(tf.reshape(each, [-1]), peers.exact_dtype) for each in tensors]
