@@ -330,7 +330,10 @@ def _draws():
 def sequences():
     """Masked batch norm, and each kind of dropout that a sequence can have."""
     tokens = keras.Input((7,), dtype="int32")
-    x = layers.BatchNormalization()(layers.Embedding(9, 4, mask_zero=True)(tokens))
+    # Batch norm scales the default's tiny embeddings up, and their rounding too: a change in their
+    # last bit then moves Keras's own result by up to 5e-6.
+    start = keras.initializers.RandomUniform(-1, 1)
+    x = layers.BatchNormalization()(layers.Embedding(9, 4, start, mask_zero=True)(tokens))
     x = layers.SpatialDropout1D(0.2)(x)
     x = layers.MultiHeadAttention(2, 3, dropout=0.3, use_bias=False)(x, x) + x
     x = layers.GRU(3, dropout=0.2, recurrent_dropout=0.2)(x)

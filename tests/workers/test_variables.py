@@ -70,7 +70,9 @@ def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_log
         }
     for held in (trainer.variables(), *on_every_replica(trainer)):
         assert {name: each.tolist() for name, each in held.items()} == wanted
-    assert warnings_logged() == []
+    # Nothing drifts. The step's results do depend on the number of replicas.
+    (warning,) = warnings_logged()
+    assert "'count' doesn't add up over replicas" in warning
 
 
 def refusing():
@@ -95,9 +97,12 @@ def test_a_write_with_no_aggregation_stays_local_and_its_drift_is_named(
 ):
     def model_fn():
         last = tf.Variable(0.0)
-        return raydist.ModelSpec(
-            train_step=lambda batch: last.assign(replica() + 1), state={"last": last}
-        )
+
+        def train_step(batch):
+            last.assign(replica() + 1)
+            return 0.0
+
+        return raydist.ModelSpec(train_step=train_step, state={"last": last})
 
     trainer = make_trainer(model_fn, 2)
     trainer.train(numbers(), steps=1)
