@@ -13,7 +13,7 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchReader, ReadyBatch, Span, rows_in, whole_batches
-from raydist.engine.inputs.binding import output_names
+from raydist.engine.inputs.declared import output_names
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model.resolved import ResolvedSpec, as_python

@@ -1,43 +1,19 @@
 """Matches a schema's columns to a model's inputs, labels and sample weights."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import keras
-import tensorflow as tf
 
 from raydist import checks
-from raydist.data import columns as cols
 from raydist.data import names
-from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard, Target
+from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchReader, Span
-from raydist.engine.inputs.converters import FeatureConverter, Shape
+from raydist.engine.inputs.declared import declared_inputs, name_at
+from raydist.engine.inputs.targets import Targets
 from raydist.engine.types import KerasBatch, KerasModel, Nest, Tensor
 from raydist.errors import InputError
-
-_SPARSE = "sparse_categorical_crossentropy"
-
-
-@dataclasses.dataclass(frozen=True)
-class _Output:
-    """The converters of one target.
-
-    Attributes:
-        classes: If the loss takes class indices, how many it has.
-        has_indices: Whether each value of the label is known to be a class, and not one-hot.
-        needs_axis: Whether it is a binary mask with no last axis. Keras would take the mean of the
-            loss along its last positions, which could then not be weighed one by one.
-    """
-
-    target: Target
-    label: FeatureConverter | None
-    weight: FeatureConverter | None
-    classes: int | None
-    ignored: int | None
-    has_indices: bool
-    needs_axis: bool
 
 
 class Binding(BatchReader):
@@ -53,14 +29,9 @@ class Binding(BatchReader):
     ) -> None:
         self._schema, self._custom, self._side_by_side = schema, custom, side_by_side
         self._mismatch: InputError | None = None
-        self._names = output_names(model)
         with self._tolerating():
             self._inputs = self._match_inputs(model)
-        self._paired = self._outputs_to_pair(model)
-        if self._paired is None:
-            self._outputs = [self._match_output(model, target) for target in schema.targets]
-        else:
-            self._outputs = self._pair_outputs(model, schema.targets[0])
+        self._targets = Targets(model, schema, self._inputs, custom=custom)
         self._list_converters()
 
     def _list_converters(self) -> None:
@@ -77,9 +48,8 @@ class Binding(BatchReader):
             for column in self.columns
         }
         features = list(self.feature_converters.values()) if self._custom else []
-        targets = [c for output in self._outputs for c in (output.label, output.weight) if c]
         # A converter that serves twice, as an autoencoder's does, is packed once.
-        self._converters = list(dict.fromkeys([*inputs, *features, *targets]))
+        self._converters = list(dict.fromkeys([*inputs, *features, *self._targets.converters]))
         self.signature = [converter.signature() for converter in self._converters]
 
     @contextlib.contextmanager
@@ -113,32 +83,18 @@ class Binding(BatchReader):
     def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
         """Arrays that fit `signature`."""
         packed = [converter.pack(shard, notes) for converter in self._converters]
-        for output in self._outputs:
-            _check_indices(output, shard)
+        self._targets.check(shard)
         return packed
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch:
         arrays = dict(zip(self._converters, packed, strict=True))
-
-        def cut(converter: FeatureConverter | None) -> Tensor:
-            return None if converter is None else converter.cut(arrays[converter], span)
-
-        labels, weights = [cut(output.label) for output in self._outputs], []
-        for output, label in zip(self._outputs, labels, strict=True):
-            factors = [cut(output.weight)]
-            if output.label and output.label.form == converters.PADDED:
-                factors.append(output.label.real(arrays[output.label], span))
-            if output.target.class_weight:
-                factors.append(_class_weights(_classes(label, output), output.target.class_weight))
-            weights.append(_product([factor for factor in factors if factor is not None]))
-        pairs = zip(self._outputs, labels, strict=True)
-        labels = [label[..., None] if output.needs_axis else label for output, label in pairs]
-        inputs = keras.tree.map_structure(cut, self._inputs)
-        return inputs, self._by_output(labels), self._by_output(weights)
+        labels, weights = self._targets.batch(arrays, span)
+        inputs = keras.tree.map_structure(lambda c: c and c.cut(arrays[c], span), self._inputs)
+        return inputs, labels, weights
 
     def _match_inputs(self, model: KerasModel) -> Nest:
         """A converter for each input, in the structure that the model takes."""
-        schema, declared = self._schema, _declared_inputs(model)
+        schema, declared = self._schema, declared_inputs(model)
         features = [schema.column(name) for name in schema.features]
         if declared is None:
             # A Sequential model has one input, even before it knows the shape.
@@ -147,7 +103,7 @@ class Binding(BatchReader):
                 return converters.plain(features)
             return {column.name: converters.plain([column]) for column in features}
         specs = keras.tree.flatten_with_path(declared)
-        wanted = [_name(path, spec.name) for path, spec in specs]
+        wanted = [name_at(path, spec.name) for path, spec in specs]
         found = names.match(wanted, schema.features, "The Input")
         if len(wanted) == 1 and (schema.features_given or not found):
             ((_, spec),) = specs
@@ -172,106 +128,6 @@ class Binding(BatchReader):
         matched = [converters.for_input([column], spec) for column, spec in pairs]
         return keras.tree.pack_sequence_as(declared, matched)
 
-    def _match_output(self, model: KerasModel, target: Target) -> _Output:
-        known = keras.tree.flatten(self._names) if self._names else []
-        if self._custom and (self._mismatch or target.output not in (None, *known)):
-            model, known, self._names = None, [], None
-        if known and target.output is not None and target.output not in known:
-            raise InputError(
-                f"label names the output {target.output!r}, but the model's outputs are "
-                f"{checks.listed(known)}.{checks.suggest(target.output, known)}"
-            )
-        outputs = model.outputs if _declared_inputs(model) is not None else []
-        only = 0 if len(outputs) == 1 else None
-        at = known.index(target.output) if target.output in known else only
-        shape = None if at is None else tuple(outputs[at].shape[1:])
-        name = known[at] if known and at is not None else target.output
-        return self._output(target, shape, _loss_of(model, name, at))
-
-    def _outputs_to_pair(self, model: KerasModel) -> Nest:
-        """The model's outputs, if the label is a list that has a column for each of them.
-
-        Code of the user's, and a loss on only one output, get the columns side by side.
-        """
-        targets = self._schema.targets
-        is_list = len(targets) == 1 and targets[0].output is None and len(targets[0].label) > 1
-        if self._custom or not is_list or not _has_several_losses(model):
-            return None
-        outputs = model.output if isinstance(model, keras.Function) else self._called(model)
-        return outputs if len(keras.tree.flatten(outputs)) > 1 else None
-
-    def _called(self, model: KerasModel) -> Nest:
-        def symbolic(c: FeatureConverter) -> keras.KerasTensor:
-            return keras.KerasTensor((None, *c.shape), c.dtype)
-
-        try:
-            return model(keras.tree.map_structure(symbolic, self._inputs))
-        except Exception:
-            # It may need real rows. If it fails on those too, that error is the one to show.
-            return None
-
-    def _pair_outputs(self, model: KerasModel, target: Target) -> list[_Output]:
-        """As Keras pairs a list `y`: with all outputs in order, or with those that have a loss."""
-        paths, outputs = zip(*keras.tree.flatten_with_path(self._paired), strict=True)
-        given = keras.tree.flatten(self._names) if self._names else [""] * len(paths)
-        known = list(map(_name, paths, given))
-        losses = [_loss_of(model, name, at) for at, name in enumerate(known)]
-        places = list(range(len(outputs)))
-        if len(target.label) != len(places):
-            places = [at for at in places if losses[at] is not None] or places
-        is_keyed = any(isinstance(key, str) for path in paths for key in path)
-        _check_pairs(target, [known[at] for at in places], is_keyed=is_keyed)
-        columns = dict(zip(places, target.label, strict=True))
-        return [
-            self._output(
-                Target(known[at], (columns[at],), target.weight, None)
-                if at in columns
-                else Target(known[at], (), None, None),
-                tuple(output.shape[1:]),
-                losses[at],
-            )
-            for at, output in enumerate(outputs)
-        ]
-
-    def _output(self, target: Target, shape: Shape | None, loss: object) -> _Output:
-        columns = [self._schema.column(name) for name in target.label]
-        label = converters.for_target(columns, shape) if columns else None
-        weight = None
-        if target.weight:
-            column = dataclasses.replace(self._schema.column(target.weight), pad=None)
-            weight = converters.for_target([column], shape, keras.config.floatx())
-            if column.is_list and label and label.form == converters.PADDED:
-                weight = dataclasses.replace(
-                    weight, form=label.form, shape=label.shape[:1], why=label.why
-                )
-        classes = shape[-1] if shape and _takes_indices(loss) else None
-        if classes and target.classes and len(target.classes) > classes:
-            raise SchemaError(
-                f"it has {len(target.classes)} classes ({checks.listed(target.classes)}), but the "
-                f"model's output has {classes} units. Give the output one for each class.",
-                target.label[0],
-            )
-        config = loss.get_config() if classes and isinstance(loss, keras.Loss) else {}
-        has_indices = bool(target.classes or (label and _has_indices(label, shape, loss)))
-        is_binary = bool(shape and shape[-1] == 1 and label and 0 < len(label.shape) < len(shape))
-        needs_axis = bool(is_binary and target.class_weight and not self._custom)
-        ignored = config.get("ignore_class")
-        return _Output(target, label, weight, classes, ignored, has_indices, needs_axis)
-
-    def _by_output(self, values: Sequence[Tensor]) -> Nest:
-        """One value for each output, in the structure of the model's outputs."""
-        if all(value is None for value in values):
-            return None
-        if self._paired is not None:
-            return keras.tree.pack_sequence_as(self._paired, values)
-        keys = [output.target.output for output in self._outputs]
-        by_name = dict(zip(keys, values, strict=True))
-        if None in by_name:
-            return by_name[None]
-        if self._names is None:
-            return by_name
-        return keras.tree.map_structure(by_name.get, self._names)
-
 
 def _check_text(pairs: Sequence[tuple[Column, keras.KerasTensor]]) -> None:
     """Text goes to string inputs, and nothing else does."""
@@ -285,124 +141,3 @@ def _check_text(pairs: Sequence[tuple[Column, keras.KerasTensor]]) -> None:
         )
         error.as_text = tuple(col.name for col, _ in wrong if col.dtype != STRING)
         raise error
-
-
-def _check_pairs(target: Target, outputs: Sequence[str], *, is_keyed: bool) -> None:
-    """Refuses a list of labels that might be meant in another way than by position."""
-    columns = list(target.label)
-    pairs = list(zip(outputs, columns, strict=False))
-    if len(columns) != len(outputs):
-        problem = f"it has {len(columns)} columns for {len(outputs)} outputs"
-    elif any(column != output and column in outputs for output, column in pairs):
-        problem = "a column has the name of an output in another position"
-    elif is_keyed and columns != list(outputs):
-        problem = "the outputs are a dict, which has no positions"
-    elif target.class_weight:
-        problem = "class_weight must say which output it is for, in a dict by output name too"
-    else:
-        return
-    keys = [output or f"output_{at}" for at, output in enumerate(outputs)]
-    spare = iter([column for column in columns if column not in keys])
-    entries = [f"{key!r}: {(key if key in columns else next(spare, ...))!r}" for key in keys]
-    shown = ", ".join(entries).replace(": Ellipsis", ": ...")
-    first = "Give" if all(outputs) else "Have the model return a dict, and give"
-    raise InputError(
-        f"label={columns!r} can't be paired with the model's outputs: {problem}. {first} label as "
-        f"a dict by output name, like label={{{shown}}}."
-    )
-
-
-def _declared_inputs(model: KerasModel) -> Nest:
-    """The model's `keras.Input`s in their structure, or `None` if it has none."""
-    if isinstance(model, keras.Sequential):
-        inputs = getattr(model, "inputs", None)
-        return inputs[0] if inputs and len(inputs) == 1 else inputs
-    return model.input if isinstance(model, keras.Function) else None
-
-
-def _name(path: Sequence[str | int], otherwise: str) -> str:
-    return path[-1] if path and isinstance(path[-1], str) else otherwise
-
-
-def output_names(model: KerasModel) -> Nest:
-    """The names of the model's outputs in their structure, or `None` if only a call can tell."""
-    if not isinstance(model, keras.Function):
-        return None
-    paths = [path for path, _ in keras.tree.flatten_with_path(model.output)]
-    return keras.tree.pack_sequence_as(model.output, list(map(_name, paths, model.output_names)))
-
-
-def _loss_of(model: KerasModel, name: str | None, at: int | None) -> object:
-    loss = getattr(model, "loss", None)
-    if isinstance(loss, dict):
-        return loss.get(name)
-    if isinstance(loss, list | tuple):
-        return loss[at] if at is not None and at < len(loss) else None
-    return loss
-
-
-def _has_several_losses(model: KerasModel) -> bool:
-    """Whether Keras itself would apply a loss to each of several outputs, if there are several."""
-    loss = getattr(model, "loss", None)
-    if loss is None or isinstance(model, keras.Sequential):
-        return False
-    if "compute_loss" in vars(model) or type(model).compute_loss is not keras.Model.compute_loss:
-        return False
-    given = [each for each in keras.tree.flatten(loss) if each is not None]
-    return len(given) > 1 or not keras.tree.is_nested(loss)
-
-
-def _has_indices(label: FeatureConverter, output: Shape | None, loss: object) -> bool:
-    """Whether the label has no axis of classes, as the loss or the output's shape shows."""
-    if _takes_indices(loss) or (label.form == converters.PADDED and len(label.shape) == 1):
-        return True
-    return bool(output and tf.TensorShape(output[:-1]).is_compatible_with(label.shape))
-
-
-def _takes_indices(loss: object) -> bool:
-    if isinstance(loss, keras.losses.SparseCategoricalCrossentropy):
-        return bool(loss.get_config().get("axis", -1) == -1)
-    return bool(getattr(loss, "__name__", loss) == _SPARSE)
-
-
-def _check_indices(output: _Output, shard: Shard) -> None:
-    """On a GPU, an index outside the output would give NaN and no error."""
-    if not output.classes or len(output.target.label) != 1:
-        return
-    name = output.target.label[0]
-    values = cols.flat(shard.columns[name])
-    bad = ((values < 0) | (values >= output.classes)) & (values != output.ignored)
-    if bad.any():
-        raise SchemaError(
-            f"the label {values[bad][0]} is outside the model's classes, 0 to {output.classes - 1}. "
-            "Fix it, or list the labels in classes=[...] to have them numbered from 0.",
-            name,
-            int(shard.ids[cols.row_of(shard.columns[name], bad)]),
-        )
-
-
-def _product(factors: Sequence[Tensor]) -> Tensor:
-    """Weights for rows and for positions in them, lined up by row."""
-    if len(factors) < 2:
-        return factors[0] if factors else None
-    low, *others = sorted(factors, key=lambda factor: factor.shape.rank)
-    rest = _product(others)
-    return rest * low[(..., *[None] * (rest.shape.rank - low.shape.rank))]
-
-
-def _classes(label: Tensor, output: _Output) -> Tensor:
-    """The class of each row or position. By Keras's rule, a last axis longer than 1 is one-hot."""
-    if label.shape.rank > 1 and label.shape[-1] == 1:
-        label = tf.squeeze(label, -1)
-    elif label.shape.rank > 1 and not output.has_indices:
-        return tf.argmax(label, axis=-1)
-    return tf.cast(tf.round(tf.cast(label, tf.float64)), tf.int64)
-
-
-def _class_weights(classes: Tensor, weights: Sequence[tuple[int, float]]) -> Tensor:
-    """An unlisted class weighs 1."""
-    keys = tf.constant([key for key, _ in sorted(weights)], tf.int64)
-    values = tf.constant([value for _, value in sorted(weights)], keras.config.floatx())
-    at = tf.minimum(tf.searchsorted(keys, tf.reshape(classes, [-1])), len(weights) - 1)
-    at = tf.ensure_shape(tf.reshape(at, tf.shape(classes)), classes.shape)
-    return tf.where(tf.gather(keys, at) == classes, tf.gather(values, at), tf.ones_like(values[0]))
