@@ -64,8 +64,9 @@ def test_no_epochs_are_only_a_beginning_and_an_end():
     unchanged.compare(program, 0)
 
 
-def test_one_progress_bar(capsys):
-    raydist.fit(network(), X, Y, 5, epochs=2, verbose=2)
+@pytest.mark.parametrize("kinds", [(), (keras.callbacks.ProgbarLogger,)], ids=["default", "given"])
+def test_one_progress_bar(capsys, kinds):
+    raydist.fit(network(), X, Y, 5, epochs=2, verbose=2, callbacks=[kind() for kind in kinds])
     out, err = capsys.readouterr()
     assert [line.split(" - ")[0] for line in out.splitlines()] == [
         "Epoch 1/2",

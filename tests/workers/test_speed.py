@@ -76,3 +76,48 @@ def test_by_default_a_step_is_traced_once_and_a_run_takes_many(make_trainer, tmp
     assert max(calls) < 10
     assert runs[-1] == 501
     assert len(runs) < 50
+
+
+class Exchanges(raydist.Hook):
+    """Between two workers, an all-reduce is one hop of the ring."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def begin(self, context):
+        self.ring, self.count = context._engine.built.replicas.comm.ring, 0
+        self.hop, self.ring._hop = self.ring._hop, self.counted
+
+    def counted(self, *args):
+        self.count += 1
+        self.hop(*args)
+
+    def end(self, context):
+        del self.ring._hop
+        self.path.write_text(str(self.count))
+
+
+class TwoDescents(keras.Sequential):
+    def train_step(self, data):
+        x, y = data
+        for _ in range(2):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(x) - y) ** 2)
+            self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+        return {}
+
+
+def test_a_models_own_step_has_one_all_reduce_for_each_gradient_call(make_trainer, tmp_path):
+    def model_fn():
+        model = TwoDescents([keras.Input((6,)), *(layers.Dense(units) for units in (4, 4, 1))])
+        model.compile("sgd")
+        return raydist.ModelSpec(model, chief_hooks=[Exchanges(tmp_path / "count")])
+
+    runs, steps = [], 501
+    each_run = raydist.hooks.Every(lambda context: runs.append(context.step))
+    trainer = make_trainer(model_fn, 2)
+    trainer.train(models.Case(None, rows=6005).input(), epochs=1, hooks=[each_run])
+    assert runs[-1] == steps
+    assert len(runs) < 50
+    # The rest are at the ends of runs.
+    assert int((tmp_path / "count").read_text()) // steps == 2
