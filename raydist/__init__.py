@@ -1,10 +1,10 @@
 """Train Keras 3 models on Ray, with the same answer on any number of workers.
 
-The names in `__all__` here and in `raydist.hooks` are the public API. The rest may change.
+The names in `__all__` here, in `hooks` and in `layers` are the public API. The rest may change.
 """
 
 from raydist import accelerators as _accelerators
-from raydist import hooks
+from raydist import hooks, layers
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.csv import Csv
 from raydist.driver.result import Result
@@ -56,4 +56,5 @@ __all__ = [
     "fit",
     "gather",
     "hooks",
+    "layers",
 ]

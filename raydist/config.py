@@ -34,6 +34,8 @@ class Config:
         batch_norm: Whether batch norm takes the statistics of the "global" batch, as one process
             does, or each replica's "local" ones, which is faster. `None` is global wherever it can
             be. A stored job keeps the one that it began with.
+        shard_optimizer: Whether each replica holds and updates only its share of the optimizer's
+            state. The result is the same. `None` does so where it is also faster.
     """
 
     seed: int = 0
@@ -47,6 +49,7 @@ class Config:
     stagger: str | None = None
     stagger_scale: float | None = None
     batch_norm: str | None = None
+    shard_optimizer: bool | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("seed", 0), ("accumulate", 1)):
@@ -57,6 +60,8 @@ class Config:
         object.__setattr__(self, "steps_per_run", steps)
         for name in ("eager", "deterministic", "prefetch_to_device"):
             checks.flag(name, getattr(self, name))
+        if self.shard_optimizer is not None:
+            checks.flag("shard_optimizer", self.shard_optimizer)
         checks.one_of("gradient_dtype", self.gradient_dtype, (None, "bfloat16", "float16"))
         checks.one_of("batch_norm", self.batch_norm, (None, "global", "local"))
         checks.one_of("nonfinite", self.nonfinite, ("stop", "skip", "continue"))

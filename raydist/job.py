@@ -51,4 +51,4 @@ class Job:
         self, checkpoint: "int | str | os.PathLike[str] | Checkpoint | None" = None
     ) -> dict[str, NDArray[Any]]:
         """As `Trainer.variables`."""
-        return self._store.find(checkpoint).state.final_weights()
+        return self._store.using(checkpoint, lambda saved: saved.state.final_weights())

@@ -91,7 +91,8 @@ class Splitting:
         sums: The `add_loss` terms that are sums over rows, by layer and order.
         draws: Each one's axis of rows, and how many batches are stacked along it. `None` if it has
             no such axis.
-        merged: The keys of the variables whose sparse gradients hold each index once.
+        sparse: The keys of the variables with sparse gradients, where that matters.
+        merged: Of those whose gradients hold each index once.
         is_plain: Whether nothing in the step depends on which part it is given.
     """
 
@@ -101,6 +102,7 @@ class Splitting:
     compute_loss: str | None = None
     sums: frozenset[tuple[int, int]] = frozenset()
     draws: dict[DrawSite, tuple[int, int] | None] = field(default_factory=dict)
+    sparse: frozenset[str] = frozenset()
     merged: frozenset[str] = frozenset()
     is_plain: bool = False
 
@@ -184,11 +186,25 @@ def is_loss(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Write:
-    """An assignment that one worker made between runs, for the others to repeat."""
+    """An assignment that one worker made between runs, for the others to repeat.
+
+    Attributes:
+        is_pending: Whether that worker has yet to make it too, as for a sharded variable.
+    """
 
     key: str
     method: str
     value: Any
+    is_pending: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some bytes of the variable `key`, counted in the whole of it."""
+
+    key: str
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)

@@ -179,7 +179,8 @@ class Trainer:
         Returns `loss`, each metric by its Keras name, the checkpoint's `step` and the `rows` used.
         With a `name`, they also go to `tensorboard/<name>` in the `model_dir`.
         """
-        return self._score(input, *_checked_scoring(steps, name), self._store.find(checkpoint))
+        score = functools.partial(self._score, input, *_checked_scoring(steps, name))
+        return self._store.using(checkpoint, score, checked=False)
 
     def verify(self, input: Input, *, steps: int = 3) -> Verification:
         """Takes `steps` steps on the workers and in this process, and compares them.
@@ -211,10 +212,8 @@ class Trainer:
         steps, name = _checked_scoring(steps, name)
         checks.optional_seconds("timeout_secs", timeout_secs)
         loaders.check(self._executor, input)
-        return (
-            self._score(input, steps, name, saved)
-            for saved in following.checkpoints(self._store, timeout_secs)
-        )
+        score = functools.partial(self._score, input, steps, name)
+        return following.scores(self._store, score, timeout_secs)
 
     def predict(
         self, input: Input, *, keep: str | Sequence[str] = (), checkpoint: "Which" = None
@@ -230,7 +229,9 @@ class Trainer:
         )
         with self._executor.in_use():
             loaders.check(self._executor, input)
-            return prediction.predict(self._executor, self._store.find(checkpoint), input, names)
+            return self._store.using(
+                checkpoint, lambda saved: prediction.predict(self._executor, saved, input, names)
+            )
 
     def export(
         self,
@@ -250,20 +251,29 @@ class Trainer:
             checkpoint: Whose weights to export.
             per_replica: Keep a variable for each of one worker's replicas.
         """
-        path, saved = paths.lasting(checks.path("path", path)), self._store.find(checkpoint)
+        place = paths.lasting(checks.path("path", path))
         checks.flag("per_replica", per_replica)
-        arguments = saved.record, saved.state, path, signatures
-        if per_replica:
-            self._retrying(saved, lambda: exports.export_per_replica(self._executor, *arguments))
-        else:
-            exports.export(self._factory, *arguments)
+
+        def export(saved: Saved) -> None:
+            arguments = saved.record, saved.state, place, signatures
+            if per_replica:
+                self._retrying(
+                    saved, lambda: exports.export_per_replica(self._executor, *arguments)
+                )
+            else:
+                exports.export(self._factory, *arguments)
+
+        self._store.using(checkpoint, export)
 
     def load_model(self, *, checkpoint: "Which" = None) -> Any:
         """A plain Keras model in this process, from `model_fn` and a checkpoint's weights."""
-        saved = self._store.find(checkpoint)
-        from raydist.engine.model.build import rebuild
 
-        model = rebuild(self._factory, saved.record.inputs, saved.state.for_use()).model
+        def load(saved: Saved) -> Any:
+            from raydist.engine.model.build import rebuild
+
+            return rebuild(self._factory, saved.record.inputs, saved.state.for_use()).model
+
+        model = self._store.using(checkpoint, load)
         if model is None:
             raise ConfigError(
                 "The ModelSpec has no model to load. Read its state with variables()."
@@ -275,7 +285,7 @@ class Trainer:
 
         It needs neither TensorFlow nor workers.
         """
-        return self._store.find(checkpoint).state.final_weights()
+        return self._store.using(checkpoint, lambda saved: saved.state.final_weights())
 
     def close(self) -> None:
         """Ends the workers and frees their resources. A later call starts new ones."""
@@ -322,7 +332,7 @@ class Trainer:
                 "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
             )
         with self._executor.in_use(), self._store.claimed():
-            saved = self._store.newest()
+            saved = self._store.newest(checked=False)
             end_step = None if steps is None else steps + (saved.record.step if saved else 0)
             goal = Goal(epochs, max_steps, end_step)
             rehearsal.check_training(self._executor, input, goal.last_step, validation, saved)

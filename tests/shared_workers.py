@@ -32,6 +32,7 @@ class SharedGroup(WorkerGroup):
         self.real = actors.start(None)
         self.workers = self.real.workers
         self.broken, self._on_gpus = False, False
+        self.introduce, self.hold, self.relay = self.real.introduce, self.real.hold, self.real.relay
 
     def pose_as_gpus(self):
         """From now on a test fails if a loop that it runs would be wrong or slow on GPUs."""

@@ -1,42 +1,60 @@
-"""One checkpoint on disk: raw arrays in one file, then a manifest. See docs/checkpoints.md."""
+"""One checkpoint on disk: files of raw arrays, then a manifest. See docs/checkpoints.md."""
 
 import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.fs
 
 from raydist import outputs
+from raydist.checkpoint import arrays, shards
+from raydist.checkpoint.arrays import LazyArray, Value
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import State
-from raydist.data.columns import Array
+from raydist.checkpoint.shards import Damaged, Entry, FilePiece
+from raydist.checkpoint.state import ON_DRIVER, State
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
 from raydist.errors import CheckpointError
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
-ARRAYS = "arrays.bin"
-_ALIGN = 64
+_READERS = 4
 Stored = TypeVar("Stored", Record, Cursor, Order, Column)
 
 
-class Damaged(CheckpointError):
-    """A checkpoint whose files are not as they were written."""
+def write(
+    to: shards.Destination,
+    record: Record,
+    state: State,
+    unchanged: Collection[str],
+    cut_off: set[str],
+) -> list[Entry]:
+    """The manifest appears last and at once, so a folder that has one is whole.
 
-
-def write(filesystem: pyarrow.fs.FileSystem, folder: str, record: Record, state: State) -> None:
-    """The manifest appears last and at once, so a folder that has one is whole."""
-    filesystem.create_dir(folder)
-    with filesystem.open_output_stream(f"{folder}/{ARRAYS}", compression=None) as stream:
-        groups = {
-            group: [_write_array(stream, name, array) for name, array in arrays.items()]
-            for group, arrays in state.groups.items()
-        }
+    The arrays whose keys are `unchanged` go to shared files. `cut_off` is as for `shards.write`.
+    """
+    filesystem, folder = to.filesystem, to.folder
+    pieces = {key: arrays.pieces_of(value) for key, value in state.by_key().items()}
+    wanted = [(piece, key in unchanged) for key in pieces for piece in pieces[key]]
+    entries = iter(written := shards.write(to, wanted, cut_off))
+    groups = {
+        group: [
+            {
+                "name": state.names.get(f"{group}:{path}", path),
+                "path": path,
+                "dtype": value.dtype.name,
+                "shape": list(value.shape),
+                "pieces": [next(entries) for _ in pieces[f"{group}:{path}"]],
+            }
+            for path, value in values.items()
+        ]
+        for group, values in state.groups.items()
+    }
     body = {
         "record": dataclasses.asdict(record),
         "arrays": groups,
@@ -51,24 +69,24 @@ def write(filesystem: pyarrow.fs.FileSystem, folder: str, record: Record, state:
     }
     with filesystem.open_output_stream(f"{folder}/{MANIFEST}.part", compression=None) as stream:
         stream.write(json.dumps(manifest, indent=1).encode())
-    outputs.sync(filesystem, f"{folder}/{ARRAYS}", f"{folder}/{MANIFEST}.part")
+    outputs.sync(filesystem, f"{folder}/{MANIFEST}.part")
     filesystem.move(f"{folder}/{MANIFEST}.part", f"{folder}/{MANIFEST}")
     outputs.sync(filesystem, folder, os.path.dirname(folder))
+    return written
 
 
-def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> tuple[Record, State]:
+def read(
+    filesystem: pyarrow.fs.FileSystem, folder: str, *, checked: bool = True
+) -> tuple[Record, State]:
+    """A large state's arrays stay in their files. Unless they are `checked`, only their sizes are."""
     body = _read_manifest(filesystem, folder)
     try:
-        with filesystem.open_input_file(f"{folder}/{ARRAYS}") as file:
-            groups = {
-                group: {entry["name"]: _read_array(file, folder, entry) for entry in entries}
-                for group, entries in body["arrays"].items()
-            }
-    except FileNotFoundError:
+        state = _loaded(_opened(filesystem, folder, body), checked=checked)
+    except Damaged:
         if not filesystem.get_file_info(f"{folder}/{MANIFEST}").is_file:
-            raise  # Its job has deleted it meanwhile.
-        raise Damaged(f"{folder} is damaged: {ARRAYS} is missing.") from None
-    return _record(body["record"]), State(groups, body["averages"], body["about"])
+            raise FileNotFoundError(folder) from None  # Its job has deleted it meanwhile.
+        raise
+    return _record(body["record"]), state
 
 
 def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
@@ -76,37 +94,78 @@ def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
     return _record(_read_manifest(filesystem, folder)["record"])
 
 
-def _write_array(stream: pa.NativeFile, name: str, array: Array) -> dict[str, Any]:
-    stream.write(bytes(-stream.tell() % _ALIGN))
-    offset = stream.tell()
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    stream.write(data)
-    return {
-        "name": name,
-        "dtype": array.dtype.name,
-        "shape": list(array.shape),
-        "offset": offset,
-        "bytes": data.nbytes,
-        "sha256": hashlib.sha256(data).hexdigest(),
-    }
+def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[Entry]:
+    entries = _entries(_read_manifest(filesystem, folder), folder)
+    return [entry for entry in entries if shards.is_shared(entry["file"])]
 
 
-def _read_array(file: pa.NativeFile, folder: str, entry: dict[str, Any]) -> Array:
-    if entry["offset"] + entry["bytes"] > file.size():
-        raise Damaged(f"{folder} is damaged: {ARRAYS} is cut short.")
-    file.seek(entry["offset"])
-    data = np.empty(entry["bytes"], np.uint8)
-    file.readinto(data)
-    if hashlib.sha256(data.data).hexdigest() != entry["sha256"]:
-        raise Damaged(f"{folder} is damaged: the checksum of {entry['name']!r} doesn't match.")
-    if entry["dtype"] not in np.sctypeDict:
+def _entries(body: dict[str, Any], folder: str) -> Iterator[Entry]:
+    for group in body["arrays"].values():
+        for entry in (entry for array in group for entry in _entries_of(array)):
+            if not shards.NAME.fullmatch(entry["file"]):
+                raise Damaged(f"{folder} is damaged: {entry['file']!r} is no file of raydist's.")
+            yield entry
+
+
+def _entries_of(array: dict[str, Any]) -> list[Entry]:
+    """In format 1 each array is one piece of one file."""
+    return list(array.get("pieces", [{"file": shards.DRIVERS, **array}]))
+
+
+def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]) -> State:
+    files = {}
+    for name in {entry["file"] for entry in _entries(body, folder)}:
+        # A checkpoint that was copied whole has its shared files with it.
+        files[name] = filesystem.get_file_info(f"{folder}/{name}")
+        if shards.is_shared(name) and not files[name].is_file:
+            files[name] = filesystem.get_file_info(f"{shards.shared_folder(folder)}/{name}")
+
+    def opened(array: dict[str, Any]) -> LazyArray:
+        pieces = [
+            FilePiece(filesystem, folder, files[entry["file"]].path, _path(array), entry)
+            for entry in _entries_of(array)
+        ]
+        for piece in pieces:
+            piece.check_size(files[piece.entry["file"]].size)
+        value = LazyArray(_dtype(array["dtype"]), tuple(array["shape"]), tuple(pieces))
+        # So no file can bring code along.
+        if value.dtype.hasobject or value.nbytes != sum(piece.size for piece in pieces):
+            raise Damaged(f"{folder} is damaged: {_path(array)!r} is not an array of numbers.")
+        return value
+
+    stored = body["arrays"].items()
+    return State(
+        {group: {_path(array): opened(array) for array in each} for group, each in stored},
+        body["averages"],
+        body["about"],
+        {f"{group}:{x['path']}": x["name"] for group, each in stored for x in each if "path" in x},
+    )
+
+
+def _path(array: dict[str, Any]) -> str:
+    """Format 1 has it as the name."""
+    return str(array.get("path", array["name"]))
+
+
+def _dtype(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  (It teaches NumPy "bfloat16", and is slow to load.)
-    try:
-        # NumPy refuses to view bytes as Python objects, so no file can bring code along.
-        return data.view(np.dtype(str(entry["dtype"]))).reshape(entry["shape"])
-    except (TypeError, ValueError):
-        problem = f"{entry['name']!r} is not an array of numbers"
-        raise Damaged(f"{folder} is damaged: {problem}.") from None
+    return np.dtype(name if name in np.sctypeDict else object)
+
+
+def _loaded(state: State, *, checked: bool) -> State:
+    is_small, values = state.nbytes <= arrays.SMALL_BYTES, state.by_key()
+
+    def load(key: str) -> Value:
+        if is_small or key.startswith(ON_DRIVER) or not values[key].shape:
+            return np.asarray(values[key])
+        for piece in arrays.pieces_of(values[key]) if checked else ():
+            for _ in piece.blocks():
+                pass
+        return values[key]
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return state.with_values(dict(zip(values, pool.map(load, values), strict=True)))
 
 
 def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:

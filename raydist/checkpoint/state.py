@@ -1,34 +1,67 @@
 """A job's state as plain data, free of TensorFlow."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from raydist.checkpoint.arrays import Value
 from raydist.messages import Array as Array
 
 Arrays = dict[str, Array]
+Values = dict[str, Value]
 Checksums = dict[str, tuple[int, ...]]
 """By variable, one for each of a worker's replicas."""
+
+# How the keys begin of the arrays that the driver holds, however large the state is.
+ON_DRIVER = ("metrics:", "replicas:", "hooks:")
 
 
 @dataclass(frozen=True)
 class State:
-    """The values of all variables.
+    """The values of all variables. Those of a large state are read when they are needed.
 
     Attributes:
-        groups: The arrays of "model", "state", "optimizer" and "metrics". They are matched to
-            variables by position, since Keras makes up names from a counter in the process.
-            "replicas" has each replica's copy of the replica-local ones, and "hooks" their arrays.
-            "extra", if it is there, has other variables that the model reaches, by name.
+        groups: The arrays of "model", "state", "optimizer" and "metrics", by Keras's paths and in
+            its order. "replicas" has each replica's copy of the replica-local ones, and "hooks"
+            their arrays. "extra", if it is there, has other variables that the model reaches.
         averages: For each weight with a moving average, the optimizer's array that holds it.
         about: What `model_fn` decided that the arrays' shapes don't show.
+        names: By key, an array's place in the model's structure. Paths don't tell that, since Keras
+            makes them up from a counter in the process. Format 1 has none.
     """
 
-    groups: dict[str, Arrays]
+    groups: dict[str, Values]
     averages: dict[str, str]
     about: dict[str, Any] = field(default_factory=dict)
+    names: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.by_key().values())
+
+    @property
+    def hooks(self) -> Arrays:
+        return {name: np.asarray(value) for name, value in self.groups["hooks"].items()}
+
+    def by_key(self) -> Values:
+        """As "group:path"."""
+        groups = self.groups.items()
+        return {f"{group}:{path}": value for group, each in groups for path, value in each.items()}
+
+    def with_values(self, by_key: Mapping[str, Value]) -> "State":
+        groups = {
+            group: {path: by_key.get(f"{group}:{path}", value) for path, value in values.items()}
+            for group, values in self.groups.items()
+        }
+        return replace(self, groups=groups)
+
+    def loaded(self) -> "State":
+        return self.with_values({key: np.asarray(value) for key, value in self.by_key().items()})
+
+    def weights(self) -> Values:
+        return {**self.groups["model"], **self.groups["state"]}
 
     def for_use(self) -> "State":
         """Only what it takes to evaluate or predict: weights are averaged, as after Keras's `fit`."""
@@ -37,11 +70,14 @@ class State:
             group: {name: averaged.get(name, raw) for name, raw in self.groups[group].items()}
             for group in ("model", "state")
         }
-        return State({**groups, "extra": self.groups.get("extra", {})}, {}, self.about)
+        return State({**groups, "extra": self.groups.get("extra", {})}, {}, self.about, self.names)
 
     def final_weights(self) -> Arrays:
-        groups = self.for_use().groups
-        return {**groups["model"], **groups["state"]}
+        return loaded(self.for_use().weights())
+
+
+def loaded(values: Values) -> Arrays:
+    return {name: np.asarray(value) for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -81,4 +117,4 @@ def with_copies(chiefs: State, copies: Sequence[ReplicaValues]) -> State:
     for each in copies:
         groups[each.group][each.name] = aggregate(each)
     groups["replicas"] = {each.key: each.values for each in copies}
-    return State(groups, chiefs.averages, chiefs.about)
+    return replace(chiefs, groups=groups)

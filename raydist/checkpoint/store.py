@@ -6,7 +6,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -15,8 +15,10 @@ import pyarrow as pa
 import pyarrow.fs
 
 from raydist import checks, outputs, paths
-from raydist.checkpoint import format, history, keep, lease, params
+from raydist.checkpoint import cleanup, format, history, keep, lease, params, shards
+from raydist.checkpoint.arrays import Lost
 from raydist.checkpoint.record import Record
+from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import State
 from raydist.config import Checkpoints
 from raydist.errors import CheckpointError, ConfigError
@@ -26,11 +28,6 @@ T = TypeVar("T")
 
 # The step, how many saves of it came before, and a random part so that no two writers mix files.
 _NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
-_OWN_FILES = [
-    name + suffix
-    for name in (format.MANIFEST, format.ARRAYS, history.FILE, params.FILE)
-    for suffix in ("", ".part")
-]
 _DAMAGED = "damaged"
 _OTHER_REGION = " The bucket is in another region. Leave region= out of the URI, and it is found."
 RETRY_SECS = (1.0, 4.0, 15.0)
@@ -71,6 +68,9 @@ class Store:
         self._lock = threading.RLock()
         self._damaged: set[str] = set()
         self._reported: set[str] = set()
+        self._suspected: set[str] = set()
+        self._cut_off: set[str] = set()
+        self._shared: list[shards.Entry] = []
         self.last_written: str | None = None
         self.tail = history.Tail()
         self._params = params.encode(None)
@@ -85,7 +85,8 @@ class Store:
                 paths.make_folder(self.filesystem, self._root)
                 stack.enter_context(lease.held(self.filesystem, self._root))
                 for folder in self._folders(whole=False):
-                    self._delete(folder)
+                    cleanup.delete(self.filesystem, folder)
+                self._delete_unshared()
             except OSError as error:
                 raise CheckpointError(
                     f"Can't write to the model_dir {self.model_dir}: {error}"
@@ -99,21 +100,35 @@ class Store:
     def begin(self, saved: Saved | None, job_params: object) -> None:
         """For the job that has claimed it: saves go on from `saved`, and hold these params."""
         self._params = params.encode(job_params)
+        self.go_on_from(saved)
+
+    def go_on_from(self, saved: Saved | None) -> None:
+        self.last_written = None
         try:
             if saved:
                 self.tail = history.read_tail(self.filesystem, saved.folder)
+                self._shared = format.shared_entries(self.filesystem, saved.folder)
             else:
-                self.tail = history.Tail()
+                self.tail, self._shared = history.Tail(), []
                 outputs.write_to(self.filesystem, f"{self.model_dir}/{params.FILE}", self._params)
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
 
-    def save(self, record: Record, state: State, rows: pa.Table | None = None) -> None:
-        """`rows` are the history up to the record's step, at least from `tail.after` on."""
+    def save(
+        self,
+        record: Record,
+        state: State,
+        rows: pa.Table | None = None,
+        unchanged: Collection[str] = (),
+    ) -> None:
+        """`rows` are the history up to the record's step, at least from `tail.after` on.
+
+        The arrays whose keys are `unchanged` are stored once, for all checkpoints that have them.
+        """
         with self._lock:
             self.flush()
             rows = history.empty() if rows is None else rows
-            self._writing = self._writer.submit(self._write, record, state, rows)
+            self._writing = self._writer.submit(self._write, record, state, rows, unchanged)
 
     def flush(self, *, wait: bool = True) -> None:
         with self._lock:
@@ -136,22 +151,44 @@ class Store:
         found = self._beside_newest(params.read)
         return found[0] if found else params.read(self.filesystem, self.model_dir)
 
-    def newest(self, step: int | None = None) -> Saved | None:
-        """The newest whole checkpoint, of all or of one step. Damaged ones are passed over."""
-        return self._newest(
-            lambda folder: Saved(self.filesystem, folder, *format.read(self.filesystem, folder)),
-            step,
-        )
+    def newest(self, step: int | None = None, *, checked: bool = True) -> Saved | None:
+        """The newest whole checkpoint, of all or of one step. Damaged ones are passed over.
+
+        Unless it is `checked`, a large one may turn out damaged as it is read. Then `suspect` it.
+        """
+
+        def read(folder: str) -> Saved:
+            is_checked = checked or folder in self._suspected | self._damaged
+            found = format.read(self.filesystem, folder, checked=is_checked)
+            return Saved(self.filesystem, folder, *found)
+
+        return self._newest(read, step)
+
+    def suspect(self, folder: str) -> bool:
+        """From now on it is always checked. Returns whether that is new."""
+        is_new = folder not in self._suspected
+        self._suspected.add(folder)
+        return is_new
+
+    def using(self, checkpoint: Any, work: Callable[[Saved], T], *, checked: bool = True) -> T:
+        """`work(find(checkpoint))`, and again if that is damaged or deleted while it is read."""
+        while True:
+            saved = self.find(checkpoint, checked=checked)
+            try:
+                return work(saved)
+            except Damaged:
+                if not self.suspect(saved.folder):
+                    raise
 
     def newest_record(self) -> Record | None:
         """Without reading any array."""
         return self._newest(lambda folder: format.read_record(self.filesystem, folder), None)
 
-    def find(self, checkpoint: Any) -> Saved:
+    def find(self, checkpoint: Any, *, checked: bool = True) -> Saved:
         """The checkpoint that a user named by step, path, `Checkpoint` or pin, or the newest."""
         self.flush()
-        if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
-            return load(checkpoint.filesystem, checkpoint.path)
+        if hasattr(checkpoint, "filesystem"):
+            return load(checkpoint.filesystem, folder_of(checkpoint))
         if isinstance(checkpoint, str) and "/" not in checkpoint:
             is_path = checkpoint != "best" and os.path.exists(checkpoint)
             if not is_path and checkpoint in (pins := (self.newest_record() or Record()).pins):
@@ -168,7 +205,7 @@ class Store:
             raise ConfigError(
                 f'checkpoint must be a step, a path, a ray.train.Checkpoint or "best"; got {checkpoint!r}.'
             ) from None
-        if saved := self.newest(step):
+        if saved := self.newest(step, checked=checked):
             return saved
         if steps := self.steps():
             raise CheckpointError(
@@ -183,7 +220,7 @@ class Store:
         self.flush()
         for folder, its_step in reversed(self._folders().items()):
             # What is wrong with one that can't be read is for `find` to report.
-            with contextlib.suppress(OSError, format.Damaged):
+            with contextlib.suppress(OSError, Damaged):
                 if (
                     its_step == step
                     and name in format.read_record(self.filesystem, folder).new_pins
@@ -196,7 +233,7 @@ class Store:
 
         def checked(folder: str) -> list[T]:
             if folder in self._damaged:
-                raise format.Damaged(f"{folder} is damaged.")
+                raise Damaged(f"{folder} is damaged.")
             found = read(self.filesystem, folder)
             # The manifest is deleted first, so the file was not missing for that reason.
             format.read_record(self.filesystem, folder)
@@ -215,7 +252,7 @@ class Store:
                 return self._newest(read, step)  # Its job has deleted it meanwhile.
             except OSError as error:
                 raise CheckpointError(f"Can't read the checkpoint {folder}: {error}") from None
-            except format.Damaged as error:
+            except Damaged as error:
                 if folder not in self._reported:
                     logger.warning("%s It is passed over, and left in place.", error)
                 self._reported.add(folder)
@@ -263,7 +300,10 @@ class Store:
         )
         return {f"{self._root}/{name}": step for step, _, name in found}
 
-    def _write(self, record: Record, state: State, rows: pa.Table) -> str:
+    def _write(
+        self, record: Record, state: State, rows: pa.Table, unchanged: Collection[str]
+    ) -> str:
+        stored = {entry["sha256"]: entry for entry in self._shared}
         for pause in (*RETRY_SECS, None):
             folder = None
             try:
@@ -274,12 +314,15 @@ class Store:
                 outputs.sync(self.filesystem, f"{folder}/{params.FILE}")
                 tail = history.Tail(rows, self.tail.earlier)
                 self.tail = history.write(self.filesystem, self.model_dir, folder, tail)
-                format.write(self.filesystem, folder, record, state)
+                to = shards.Destination(self.filesystem, folder, record.step, stored)
+                entries = format.write(to, record, state, unchanged, self._cut_off)
                 break
             except (OSError, CheckpointError) as error:
                 with contextlib.suppress(OSError):
                     if folder:
-                        self._delete(folder)
+                        cleanup.delete(self.filesystem, folder)
+                if isinstance(error, Lost):
+                    raise Lost(f"Can't save step {record.step}: {error}") from None
                 if pause is None:
                     raise CheckpointError(
                         f"Can't save step {record.step} in {self.model_dir}: {error}. "
@@ -288,7 +331,9 @@ class Store:
                 logger.warning("saving step %d failed, and is tried again: %s", record.step, error)
                 time.sleep(pause)
         assert folder is not None
+        self._shared = [entry for entry in entries if shards.is_shared(entry["file"])]
         try:
+            cleanup.delete_failed_tries(self.filesystem, folder, {e["file"] for e in entries})
             self._prune(folder, record)
         except (OSError, CheckpointError) as error:
             logger.warning("old checkpoints could not be deleted: %s", error)
@@ -299,16 +344,16 @@ class Store:
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:
-                self._delete(folder)
+                cleanup.delete(self.filesystem, folder)
+        self._delete_unshared()
 
-    def _delete(self, folder: str) -> None:
-        """The manifest goes first. Files that raydist didn't write stay."""
-        for name in _OWN_FILES:
-            if self.filesystem.get_file_info(f"{folder}/{name}").is_file:
-                self.filesystem.delete_file(f"{folder}/{name}")
-        is_there = self.filesystem.get_file_info(folder).type == pyarrow.fs.FileType.Directory
-        if is_there and not self.filesystem.get_file_info(pyarrow.fs.FileSelector(folder)):
-            self.filesystem.delete_dir(folder)
+    def _delete_unshared(self) -> None:
+        cleanup.delete_unshared(self.filesystem, f"{self._root}/{shards.SHARED}", self._folders())
+
+
+def folder_of(checkpoint: Any) -> str:
+    """Of a `ray.train.Checkpoint`. Asking one of raydist's for its path would copy its shared files."""
+    return str(getattr(checkpoint, "folder", None) or checkpoint.path)
 
 
 def load(filesystem: pyarrow.fs.FileSystem, folder: str) -> Saved:

@@ -3,15 +3,17 @@
 import gc
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
 from raydist import ray_compat, runtime
+from raydist.checkpoint import arrays
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.stalls import Status
-from raydist.messages import WorkerConfig
+from raydist.messages import Part, WorkerConfig
 from raydist.serialization import Serialized
 from raydist.worker.worker import Worker, load_engine
 
@@ -78,6 +80,13 @@ class WorkerActor:
             return result
         except Exception as error:
             return failure.capture(self._config.rank if self._config else 0, error)
+
+    def hold(self, parts: Sequence[Part]) -> tuple[Any, Any]:
+        """Two objects: the parts' checksums or a `Failure`, and their bytes, which stay on this node."""
+        found = self.call(Worker.read_parts.__name__, parts)
+        if isinstance(found, failure.Failure):
+            return found, None
+        return list(map(arrays.checksum, found)), found
 
     def probe(self) -> Status:
         """Ray calls this in a thread of its own."""

@@ -9,11 +9,12 @@ from typing import Any
 import ray
 
 from raydist import serialization
+from raydist.checkpoint.arrays import Piece
+from raydist.cluster import held, stalls, versions
 from raydist.cluster import request as requests
-from raydist.cluster import stalls, versions
 from raydist.cluster.actor import Host
 from raydist.cluster.failure import Failure
-from raydist.cluster.group import Method, P, T, WorkerGroup
+from raydist.cluster.group import Held, Method, P, Parcel, Safety, T, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
 from raydist.errors import WorkerLostError
@@ -69,6 +70,7 @@ class ActorGroup(WorkerGroup):
         for note in versions.compare(versions.installed(), [(h.ip, h.versions) for h in hosts]):
             logger.warning("%s", note)
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
+        self._nodes = [host.node_id for host in hosts]
         addresses = tuple(
             f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
         )
@@ -112,6 +114,47 @@ class ActorGroup(WorkerGroup):
         return self._gather(
             "run", dict(enumerate(actor.call.remote("run", request, own) for actor, own in calls))
         )
+
+    def introduce(self) -> None:
+        self.call(Worker.meet, held.Peers(self._actors))
+
+    def hold(self, parcels: Sequence[Sequence[Parcel]], safety: Safety) -> Held:
+        made = {
+            rank: [self._actors[rank].hold.options(num_returns=2).remote(each) for each in own]
+            for rank, own in enumerate(parcels)
+            if own
+        }
+        self._gather("read_parts", {rank: own[-1][0] for rank, own in made.items()})
+        copies = {r: [[(self._nodes[r], data)] for _, data in own] for r, own in made.items()}
+        seconds, copying = held.second_nodes(self._nodes) if safety != "none" else [], {}
+        for rank in (rank for rank in made if seconds and seconds[rank]):
+            node = seconds[rank] if safety == "second node" else None
+            node = node or held.here()
+            copying[rank], refs = held.copy(node, [data for _, data in made[rank]])
+            for each, ref in zip(copies[rank], refs, strict=True):
+                each.append((node, ref))
+        self._await_copies(copying)
+        found: Held = {}
+        for rank, own in made.items():
+            source = held.Node(rank, self._nodes[rank])
+            for parcel, (ref, _), where in zip(parcels[rank], own, copies[rank], strict=True):
+                if isinstance(checksums := self._result(rank, ref), Failure):
+                    raise checksums.to_error()
+                for at, part in enumerate(parcel):
+                    piece = held.HeldPiece(tuple(where), at, part.stop - part.start, source)
+                    found[part] = piece, checksums[at]
+        return found
+
+    def relay(self, piece: Piece, rank: int) -> list[Piece]:
+        return list(
+            held.relay(piece, self._nodes[rank], lambda done: self._await_copies({rank: done}))
+        )
+
+    def _await_copies(self, done: Mapping[int, Any]) -> None:
+        try:
+            self._gather("copy", done)
+        except ray.exceptions.RayTaskError as error:
+            raise WorkerLostError(f"a shard could not be copied: {_cause(error)}") from None
 
     def end_hooks(self, call: HookCall) -> None:
         # The probe's thread is free even where the usual one waits in a collective.

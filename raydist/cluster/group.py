@@ -4,18 +4,28 @@ import abc
 import os
 import socket
 from collections.abc import Callable, Sequence
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, Literal, ParamSpec, TypeVar
 
-from raydist.messages import HookCall, RunRequest, RunResult, WorkerInfo
+from raydist.checkpoint.arrays import Piece
+from raydist.messages import HookCall, Part, RunRequest, RunResult, WorkerInfo
 from raydist.worker.worker import RunRows, Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[Worker, P], T]
+Parcel = Sequence[Part]
+"""Parts that travel as one object."""
+Held = dict[Part, tuple[Piece, int]]
+"""Where each part is, and its checksum."""
+Safety = Literal["none", "second node", "driver's node"]
+"""Where a second copy is kept."""
 
 
 class WorkerGroup(abc.ABC):
-    """Workers that take steps together. After any error from a call, close the group."""
+    """Workers that take steps together. After any error from a call, close the group.
+
+    One in the driver's process has no shards and keeps no pieces, so it needs no methods for those.
+    """
 
     workers: Sequence[WorkerInfo] = ()
     has_run = False
@@ -32,6 +42,18 @@ class WorkerGroup(abc.ABC):
     @abc.abstractmethod
     def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
         """Has each worker take a run of steps on its own `rows`."""
+
+    def introduce(self) -> None:
+        """Lets the workers read each other's shards."""
+        raise NotImplementedError
+
+    def hold(self, parcels: Sequence[Sequence[Parcel]], safety: Safety) -> Held:
+        """Has each rank put its parcels where they outlive it."""
+        raise NotImplementedError
+
+    def relay(self, piece: Piece, rank: int) -> list[Piece]:
+        """Reads a piece in this process, and puts it within a worker's reach."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def end_hooks(self, call: HookCall) -> None:

@@ -8,8 +8,9 @@ from raydist.errors import WorkerError, is_out_of_memory
 from raydist.messages import ModelInfo
 
 OF_MODEL = (
-    "No step had begun, so a smaller batch won't help: the model and its optimizer must fit on one "
-    "device. On a GPU, see with nvidia-smi whether another process holds its memory."
+    "No step had begun, so a smaller batch won't help: the model must fit on one device. "
+    "Config(shard_optimizer=True) and ShardedEmbedding spread parts of it. "
+    "On a GPU, see with nvidia-smi whether another process holds its memory."
 )
 
 

@@ -1,5 +1,6 @@
-"""Keeps a job's state safe: snapshots in this process, and checkpoints in the store."""
+"""Keeps a job's state safe: snapshots in memory, and checkpoints in the store."""
 
+import contextlib
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -7,16 +8,20 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from raydist.checkpoint import arrays
+from raydist.checkpoint.arrays import Lost, Unreadable
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import State
+from raydist.checkpoint.shards import Damaged
+from raydist.checkpoint.state import Arrays, State
 from raydist.checkpoint.store import Saved, Store
+from raydist.checkpoint.unchanged import Unchanged
 from raydist.config import Checkpoints
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet
 from raydist.driver.result import History
 from raydist.driver.times import Times
-from raydist.errors import CheckpointError
+from raydist.errors import CheckpointError, WorkerLostError
 from raydist.log import logger
 
 if TYPE_CHECKING:
@@ -27,7 +32,7 @@ DEFAULT_SAVE_SECS = 600
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint in the driver's memory, where it outlives any worker's node."""
+    """A checkpoint in memory: the driver's, or for a large state that of the workers' nodes."""
 
     record: Record
     state: State
@@ -55,16 +60,21 @@ class Checkpointer:
     ) -> None:
         self._executor, self._hooks, self._history, self._times = executor, hooks, history, times
         self._policy, self._pacer, self._lock = policy, schedule.SnapshotPacer(), threading.Lock()
-        self._saved = saved.record if saved else Record()
-        self._first_folder = saved.folder if saved else None
-        self._save_wanted = self._snapshot_wanted = self.is_changed = False
-        self.store, self.pins = store, dict(self._saved.pins)
-        self.new_pins: list[str] = []
-        self.latest = Snapshot(saved.record, saved.state, store.tail.rows) if saved else None
+        self.store = store
+        self._go_on_from(saved)
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         self.trigger = schedule.Trigger(
             [policy.every_steps, policy.keep_every_steps], secs, time.monotonic()
         )
+
+    def _go_on_from(self, saved: Saved | None) -> None:
+        self._saved = self._stored = saved.record if saved else Record()
+        self._first_folder = saved.folder if saved else None
+        self._save_wanted = self._snapshot_wanted = self.is_changed = False
+        self._unchanged: Unchanged | None = None
+        self.pins = dict(self._saved.pins)
+        self.new_pins: list[str] = []
+        self.latest = Snapshot(saved.record, saved.state, self.store.tail.rows) if saved else None
 
     @property
     def folder(self) -> str | None:
@@ -72,9 +82,9 @@ class Checkpointer:
         return self.store.last_written or self._first_folder
 
     def checkpoint(self) -> "Checkpoint | None":
-        from ray.train import Checkpoint
+        from raydist.driver import checkpoint_handle
 
-        return Checkpoint(self.folder, self.store.filesystem) if self.folder else None
+        return checkpoint_handle.of(self.store.filesystem, self.folder) if self.folder else None
 
     def request_save(self) -> None:
         self._save_wanted = True
@@ -92,7 +102,7 @@ class Checkpointer:
 
     def after_run(self, step: int) -> None:
         """Raises if a save has failed in the background."""
-        self.store.flush(wait=False)
+        self._flush(wait=False)
         self._save_wanted |= self.trigger.fires(step, time.monotonic())
 
     def take_request(self, record: Record) -> bool:
@@ -107,8 +117,8 @@ class Checkpointer:
 
     def snapshot(self, record: Record) -> None:
         started = time.monotonic()
-        self._take(record)
-        self._pacer.observe(started, time.monotonic())
+        is_large = self._take(record).state.nbytes > arrays.SMALL_BYTES
+        self._pacer.observe(started, time.monotonic(), is_large=is_large)
 
     def save(self, record: Record) -> None:
         """Takes a snapshot, and starts to write it."""
@@ -118,23 +128,27 @@ class Checkpointer:
             self.pins[f"step {step}"] = step
         snapshot = self._take(record)
         with self._lock, self._times.spending("checkpoints"):
+            self._flush()
             self._write(snapshot)
             self.is_changed, self.new_pins = False, []
 
     def wait(self) -> None:
         """Until the last save is whole."""
         with self._times.spending("checkpoints"):
-            self.store.flush()
+            self._flush()
 
     def mark_finished(self, record: Record) -> None:
         """The last step may have been saved before it was known to be the last."""
         if record.finished and not self._saved.finished and record.step and self.latest:
+            self._flush()
             finished = replace(self.latest.record, finished=True)
             self._write(Snapshot(finished, self.latest.state, self._rows()))
 
     def save_latest(self) -> None:
         """For when the workers can't be asked. Another thread may call it."""
         with self._lock:
+            with contextlib.suppress(WorkerLostError):
+                self._flush()
             if (latest := self.latest) and latest.record.step > self._saved.step:
                 self._write(latest)
                 logger.info("saving step %d, the newest snapshot", latest.record.step)
@@ -149,32 +163,67 @@ class Checkpointer:
 
     def roll_back(self) -> Record | None:
         """Forgets what came after the newest snapshot, and returns that one's record."""
+        with contextlib.suppress(WorkerLostError):
+            self._flush(wait=False)
         record = self.latest.record if self.latest else self._saved
         self.pins = dict(record.pins)
         self.new_pins = [] if record is self._saved else list(record.new_pins)
         self._save_wanted = bool(self.new_pins)
+        # It may have lost one of its two copies.
+        self._snapshot_wanted |= bool(self.latest and self.latest.state.nbytes > arrays.SMALL_BYTES)
         self.restore_hooks()
         return self.latest.record if self.latest else None
 
+    def fall_back(self, error: Unreadable) -> Record | None:
+        """The newest snapshot can't be read. Returns the record of the newest whole checkpoint."""
+        with contextlib.suppress(WorkerLostError):
+            self._flush()
+        if isinstance(error, Damaged) and not (self.folder and self.store.suspect(self.folder)):
+            raise error
+        self.store.go_on_from(saved := self.store.newest(checked=False))
+        self._go_on_from(saved)
+        self.restore_hooks()
+        return saved.record if saved else None
+
+    def close(self) -> None:
+        """Frees the nodes' memory, which the garbage collector might do much later."""
+        self.latest = None
+
     def restore_hooks(self) -> None:
         if self.latest:
-            self._hooks.set_states(self.latest.record.hooks, self.latest.state.groups["hooks"])
+            self._hooks.set_states(*self.hook_states())
+
+    def hook_states(self) -> tuple[dict[str, object], Arrays]:
+        """Those of the newest snapshot."""
+        assert self.latest
+        return self.latest.record.hooks, self.latest.state.hooks
 
     def _take(self, record: Record) -> Snapshot:
         with self._times.spending("checkpoints"):
-            state, on_workers = self._executor.snapshot()
-        hooks, arrays = self._hooks.get_states(on_workers)
+            state, on_workers = self._executor.snapshot(lasting=True)
+            self._unchanged = self._unchanged or Unchanged(record.step, state)
+        hooks, of_hooks = self._hooks.get_states(on_workers)
         self._snapshot_wanted = False
         self.latest = Snapshot(
             replace(record, hooks=hooks, pins=dict(self.pins), new_pins=list(self.new_pins)),
-            replace(state, groups={**state.groups, "hooks": arrays}),
+            replace(state, groups={**state.groups, "hooks": dict(of_hooks)}),
             self._rows(),
         )
         return self.latest
 
     def _write(self, snapshot: Snapshot) -> None:
-        self.store.save(snapshot.record, snapshot.state, snapshot.history)
-        self._saved = snapshot.record
+        record, state = snapshot.record, snapshot.state
+        unchanged = self._unchanged.of(record.step, state) if self._unchanged else ()
+        self.store.save(record, state, snapshot.history, unchanged)
+        self._stored, self._saved = self._saved, record
+
+    def _flush(self, *, wait: bool = True) -> None:
+        """A save whose snapshot was lost is a failure like that of the workers, whose nodes had it."""
+        try:
+            self.store.flush(wait=wait)
+        except Lost as error:
+            self._saved = self._stored
+            raise WorkerLostError(str(error)) from None
 
     def _rows(self) -> pa.Table:
         return self._history.to_store(self.store.tail.after)

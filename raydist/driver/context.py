@@ -11,7 +11,7 @@ from raydist import checks, paths
 from raydist.checkpoint import state as states
 from raydist.checkpoint.state import Array, Arrays
 from raydist.data.options import InputOptions
-from raydist.driver import evaluation, exports, schedule
+from raydist.driver import evaluation, exports, schedule, transfer
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.executor import Executor
 from raydist.driver.lending import Lender
@@ -129,10 +129,10 @@ class DriverContext(Context):
     def load_checkpoint(self, name: str) -> bool:
         step = self._checkpointer.pins.get(name)
         if step is not None and name not in self._checkpointer.new_pins:
+            self._checkpointer.wait()
             state = self._checkpointer.store.pinned(name, step).state
-            self._executor.require_in_step("load weights").call(
-                Worker.load_weights, state, "averages"
-            )
+            group = self._executor.require_in_step("load weights")
+            group.call(Worker.load_weights, transfer.delivered(group, state), "averages")
             self.mark_written()
         return step is not None
 
@@ -153,8 +153,7 @@ class DriverContext(Context):
         self._checkpointer.mark_changed()
 
     def weights(self) -> Arrays:
-        groups = self._live_state("read the weights").groups
-        return {**groups["model"], **groups["state"]}
+        return states.loaded(self._live_state("read the weights").weights())
 
     def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
         path, state = paths.lasting(checks.path("path", path)), self._live_state("export")

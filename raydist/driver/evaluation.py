@@ -8,7 +8,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions
-from raydist.driver import schedule
+from raydist.driver import schedule, transfer
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.runner import Runner
@@ -66,7 +66,8 @@ def evaluate(
             group = executor.group
             if options.restores:
                 uses_averages = all(hook.uses_averages for hook in options.hooks)
-                group.call(Worker.begin_evaluation, weights and weights.for_use(), uses_averages)
+                used = weights and transfer.delivered(group, weights.for_use())
+                group.call(Worker.begin_evaluation, used, uses_averages)
             executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
             executor.version += 1
             scores, rows = _run(executor, batches, options, is_live=weights is None)

@@ -3,20 +3,22 @@
 import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from raydist import checks
+from raydist.checkpoint import arrays
 from raydist.checkpoint import state as states
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.cluster import memory
-from raydist.cluster.group import LocalGroup, WorkerGroup
+from raydist.cluster.group import LocalGroup, Safety, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
-from raydist.driver import drift, idle
+from raydist.driver import drift, idle, transfer
 from raydist.driver.health import Stragglers
 from raydist.driver.inputs.dataset_cache import DatasetCache
 from raydist.errors import ConfigError, ModelError, WorkerLostError
@@ -177,7 +179,9 @@ class Executor:
                 _check_alike(group.call(Worker.build, factory, example, training))
                 model = group.call(Worker.dry_run)[0]
             # Workers may have measured other rows, but must take the same collectives.
-            group.call(Worker.adopt, model.splitting)
+            with memory.advising(lambda: memory.OF_MODEL):
+                if group.call(Worker.adopt, model.splitting)[0]:
+                    group.introduce()
             for note in model.notes:
                 self.warn_once(note)
             self._model, self._can_train = model, training
@@ -230,19 +234,35 @@ class Executor:
         local = states.joined(group.call(Worker.state_dict))
         totals = {values.key: states.aggregate(values) for values in local}
         call = dataclasses.replace(call, totals=totals)
-        if not chief_only:
-            return group.call(Worker.call_hook, call)
-        replies = group.call_on([0], Worker.call_hook, call)
-        if replies[0].writes:
-            group.call_on(range(1, len(group.workers)), Worker.repeat_writes, replies[0].writes)
+        ranks = range(len(group.workers))
+        replies = group.call_on([0] if chief_only else ranks, Worker.call_hook, call)
+        if chief_only and (made := [each for each in replies[0].writes if not each.is_pending]):
+            group.call_on(ranks[1:], Worker.repeat_writes, made)
+        if pending := [each for each in replies[0].writes if each.is_pending]:
+            group.call(Worker.repeat_writes, pending)
         return replies
 
-    def snapshot(self, *, check: bool = True) -> tuple[State, list[list[object]]]:
-        """The variables, and each worker hook's state by rank. Replicas that have drifted are lost."""
-        parts = self.group.call(Worker.snapshot, check)
-        drift.check(self.group, [part.checksums for part in parts], self.warn_once)
+    def snapshot(
+        self, *, check: bool = True, lasting: bool = False
+    ) -> tuple[State, list[list[object]]]:
+        """The variables, and each worker hook's state by rank. Replicas that have drifted are lost.
+
+        A large state stays on the workers' nodes. If it is `lasting`, it outlives any one of them.
+        """
+        group = self.group
+        parts = group.call(Worker.snapshot, check, arrays.SMALL_BYTES if self.request else math.inf)
+        drift.check(group, [part.checksums for part in parts], self.warn_once)
         assert parts[0].state
-        state = states.with_copies(parts[0].state, states.joined([part.copies for part in parts]))
+        # `fit` can't wind its data and callbacks back to a checkpoint, and has the whole model here.
+        safety: Safety = "driver's node" if self.factory.is_live else "second node"
+        state = transfer.collect(
+            group,
+            parts[0].state,
+            parts[0].sharded,
+            parts[0].checksums[0],
+            safety if lasting else "none",
+        )
+        state = states.with_copies(state, states.joined([part.copies for part in parts]))
         return state, list(map(list, zip(*(part.hooks for part in parts), strict=True)))
 
     def change_wanted(self) -> str | None:

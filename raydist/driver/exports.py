@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.driver import transfer
 from raydist.driver.executor import Executor
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Signatures
@@ -39,7 +40,8 @@ def export_per_replica(
 ) -> None:
     if is_keras_file(path) or executor.request is None:
         raise ConfigError("per_replica=True needs a SavedModel's path, and a Trainer with workers.")
-    files = executor.start().call(
+    state = transfer.delivered(executor.start(), state)
+    files = executor.group.call(
         Worker.export,
         executor.factory,
         record,

@@ -2,17 +2,21 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
+from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.store import Saved, Store
 from raydist.errors import CheckpointError
 from raydist.log import Waiting, logger
 
+T = TypeVar("T")
+
 POLL_SECS = 1.0
 
 
-def checkpoints(store: Store, timeout_secs: float | None) -> Iterator[Saved]:
-    """Each from the newest on, in order, as far as they are still there when their turn comes."""
+def scores(store: Store, score: Callable[[Saved], T], timeout_secs: float | None) -> Iterator[T]:
+    """Of each from the newest on, in order, as far as they are still there when their turn comes."""
     done = max(store.steps(), default=0) - 1
     has_yielded = False
     while True:
@@ -32,10 +36,18 @@ def checkpoints(store: Store, timeout_secs: float | None) -> Iterator[Saved]:
             time.sleep(POLL_SECS)
         done = later[0]
         try:
-            saved = store.newest(done)
+            saved = store.newest(done, checked=False)
         except CheckpointError as error:
             logger.warning("%s", error)
             continue
-        if saved:
-            has_yielded = True
-            yield saved
+        if not saved:
+            continue
+        try:
+            scored = score(saved)
+        except Damaged:
+            if not store.suspect(saved.folder):
+                raise
+            done -= 1
+            continue
+        has_yielded = True
+        yield scored

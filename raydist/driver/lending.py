@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from raydist.checkpoint import state as states
+from raydist.checkpoint.arrays import Unreadable
 from raydist.checkpoint.state import Arrays
 from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.executor import Executor
@@ -69,7 +70,8 @@ class Lender:
                 self._reads_snapshot = True
                 self._mirror.forget()
                 self._mirror.set_attributes(latest.state.about.get("attributes", {}))
-                self._mirror.fetch_all()
+                with contextlib.suppress(Unreadable):  # Another error is on its way.
+                    self._mirror.fetch_all()
         finally:
             self._mirror.close()
 
@@ -117,9 +119,8 @@ class Lender:
     def _fetch(self, keys: Sequence[str]) -> Arrays:
         if self._reads_snapshot:
             assert self._checkpointer.latest
-            groups = self._checkpointer.latest.state.groups
-            held = {f"{group}:{name}": x for group in groups for name, x in groups[group].items()}
-            return {key: held[key] for key in keys if key in held}
+            held = self._checkpointer.latest.state.by_key()
+            return states.loaded({key: held[key] for key in keys if key in held})
         group, is_local = self._executor.group, not self._executor.model.local_keys.isdisjoint(keys)
         ranks = range(len(group.workers) if is_local else 1)
         found = states.joined(group.call_on(ranks, Worker.state_dict, list(keys)))

@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from raydist.checkpoint.state import Arrays, Checksums
+from raydist.checkpoint.arrays import Unreadable
+from raydist.checkpoint.state import Arrays, Checksums, Values
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
@@ -22,7 +23,7 @@ from raydist.driver.runner import Runner
 from raydist.driver.signals import Signals
 from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation, new_best
-from raydist.errors import ConfigError, WorkerLostError
+from raydist.errors import CheckpointError, ConfigError, WorkerLostError
 from raydist.hooks import best
 from raydist.hooks.base import Hook, SaveListener
 from raydist.hooks.status import Status
@@ -59,11 +60,12 @@ class TrainingLoop:
         )
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
-        self._warm_weights: Arrays = {}
-        self._has_begun = False
+        self._warm_weights: Values = {}
+        self._first_hooks: tuple[dict[str, object], Arrays] = {}, {}
+        self._has_begun = self._begin_writes = False
 
     def run(self) -> Result:
-        with contextlib.closing(self._context.lender):
+        with contextlib.closing(self._checkpointer), contextlib.closing(self._context.lender):
             return self._run()
 
     def _run(self) -> Result:
@@ -100,10 +102,12 @@ class TrainingLoop:
     def _train(self) -> None:
         """From the newest snapshot to the end. After a lost worker it is called again."""
         state, hooks, context = self._state, self._hooks, self._context
-        while True:  # Again for a resized group, or to read a column as text.
+        while True:  # Again for a resized group or an older state, or to read a column as text.
             with self._open_input() as loader:
                 with state.times.spending("start"):
                     runner = self._start_workers(loader)
+                if runner is None:
+                    continue
                 while not self._stop_reason() and not (change := self._group_change()):
                     hooks.before_run(context)
                     self._maybe_save()
@@ -132,6 +136,23 @@ class TrainingLoop:
         state.history.forget_after(state.record.step)
         return state.record.step
 
+    def _fall_back(self, error: Unreadable) -> None:
+        """To the newest whole checkpoint, or with none to the job's start."""
+        state, checkpointer, plan = self._state, self._checkpointer, self._plan
+        record = checkpointer.fall_back(error)
+        if self._begin_writes and (record is None or record == self._first):
+            raise CheckpointError(
+                f"The job can't go on: {error}, and no checkpoint has what its hooks wrote as they "
+                "began. Run it again."
+            )
+        state.record = record or self._first
+        logger.warning("the job goes back to step %d: %s", state.record.step, error)
+        state.history.go_back(state.record.step, checkpointer.store.tail.rows)
+        self._executor.forget_model()
+        if record is None:
+            self._hooks.set_states(*self._first_hooks)
+            self._warm_weights = warm_start.read(plan.warm_start) if plan.warm_start else {}
+
     @contextlib.contextmanager
     def _open_input(self) -> Iterator[loaders.Loader]:
         self._signals.deferred, goal = False, self._plan.goal
@@ -148,8 +169,8 @@ class TrainingLoop:
             with self._state.times.spending("hooks"):
                 yield loader
 
-    def _start_workers(self, loader: loaders.Loader) -> Runner:
-        """Starts the reading, and meanwhile brings the workers to the job's state."""
+    def _start_workers(self, loader: loaders.Loader) -> Runner | None:
+        """Starts the reading, and meanwhile brings the workers to the job's state, unless that is lost."""
         executor, state, context = self._executor, self._state, self._context
         latest, goal = self._checkpointer.latest, self._plan.goal
         cursor, warning = schedule.resume(state.record.cursor, loader.start)
@@ -173,7 +194,11 @@ class TrainingLoop:
             as_built = restore.begin(executor, self._plan.warm_start, self._warm_weights, call)
         elif self._has_begun or executor.holds != self._checkpointer.folder:
             logger.info("resuming from step %d", latest.record.step)
-            restore.restore(executor, latest)
+            try:
+                restore.restore(executor, latest)
+            except Unreadable as error:
+                self._fall_back(error)
+                return None
         executor.set_up(hook_call(context))
         executor.holds, executor.is_in_step = None, True
         if warning:
@@ -185,7 +210,7 @@ class TrainingLoop:
         this, with_next = (batches.steps_left(context.epoch + more) for more in (1, 2))
         state.steps_per_epoch = None if this is None or with_next is None else with_next - this
         self._hooks.begin_on_workers(context, executor, self._checkpointer.mark_changed)
-        if not self._has_begun:
+        if not self._has_begun or latest is None:
             self._begin(as_built)
         elif state.record.cursor != cursor:  # The input has had to start its epoch again.
             self._checkpointer.snapshot(state.record)
@@ -202,11 +227,13 @@ class TrainingLoop:
             )
             time.sleep(left)
         self._hooks.begin(self._context)
+        self._begin_writes |= self._checkpointer.is_changed
         if as_built is not None:
             self._executor.group.call(Worker.restart_optimizers, as_built)
             self._executor.version += 1
         self._checkpointer.snapshot(self._state.record)
         self._has_begun, self._warm_weights = True, {}
+        self._first_hooks = self._checkpointer.hook_states()
 
     def _due_steps(self) -> list[int | None]:
         """The coming steps at which a run has to end."""

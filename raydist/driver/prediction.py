@@ -48,7 +48,7 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
     # Idle workers would hold what the predictors need.
     executor.make_room_for_data(may_release=True, then_start=False)
     gpus = executor.free_gpus()
-    checkpoint = ray.put((saved.record, saved.state.for_use()))
+    checkpoint = ray.put((saved.record, saved.state.for_use().loaded()))
     dataset = parts.map_batches(
         _Predictor,
         fn_constructor_args=(

@@ -4,9 +4,9 @@ import sys
 
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import Arrays, Checksums
+from raydist.checkpoint.state import Checksums, Values
 from raydist.config import WarmStart
-from raydist.driver import hookset, warm_start
+from raydist.driver import hookset, transfer, warm_start
 from raydist.driver.checkpointer import Snapshot
 from raydist.driver.executor import Executor
 from raydist.messages import HookCall
@@ -27,13 +27,14 @@ def first_record() -> Record:
 def restore(executor: Executor, snapshot: Snapshot) -> None:
     names = hookset.worker_hook_names(executor.model.hooks)
     stored = [snapshot.record.hooks.get(name, []) for name in names]
-    hooks = plain.unpack(stored, snapshot.state.groups["hooks"]) if stored else []
-    for note in executor.group.call(Worker.restore, snapshot.state, hooks)[0]:
+    hooks = plain.unpack(stored, snapshot.state.hooks) if stored else []
+    state = transfer.delivered(executor.group, snapshot.state)
+    for note in executor.group.call(Worker.restore, state, hooks)[0]:
         executor.warn_once(note)
 
 
 def begin(
-    executor: Executor, start: WarmStart | None, weights: Arrays, call: HookCall
+    executor: Executor, start: WarmStart | None, weights: Values, call: HookCall
 ) -> Checksums:
     """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
     as_built = _agree_on_first_state(executor)

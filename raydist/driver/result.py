@@ -66,6 +66,13 @@ class History:
             self._step -= len(self._runs.pop()["rows"])
         self._figures = {at: each for at, each in self._figures.items() if at <= step}
 
+    def go_back(self, step: int, earlier: pa.Table) -> None:
+        """To a checkpoint with these rows, which may be older than the one that this call began at."""
+        self.forget_after(max(step, self._first_step))
+        if step < self._first_step:
+            self._earlier, self._figures = earlier, {}
+            self._first_step = self._step = step
+
     def table(self, after: int = 0) -> pa.Table:
         """It may leave out the steps up to `after`."""
         runs, first = [], self._step

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from raydist.checkpoint import state as states
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, State
 from raydist.checkpoint.store import Saved
@@ -95,7 +96,7 @@ class Verifier:
         alone = Executor(plain, None, executor.params, Recovery())
         alone.datasets = executor.datasets
         try:
-            start = self.saved.state if self.saved else None
+            start = self.saved.state.loaded() if self.saved else None
             ours = with_recovery(executor, lambda: self._take(executor, start, steps), lambda _: 0)
             # A TPU multiplies in bfloat16.
             is_tpu = executor.request and executor.request.accelerator == "TPU"
@@ -152,11 +153,11 @@ class Verifier:
                     if records and step == record.step + steps - 1:
                         executor.group.call(Worker.record_activations)
                     runs.append(runner.run(step, [step + 1]))
-                end = executor.snapshot(check=False)[0].groups
+                end = executor.snapshot(check=False)[0].weights()
                 return _Course(
                     start,
                     [{n: v for n, v in run.metrics.items() if n != "last_loss"} for run in runs],
-                    end["model"] | end["state"],
+                    states.loaded(end),
                     executor.group.call(Worker.activations),
                     int(runs[-1].sizes.sum()),
                 )
@@ -172,7 +173,7 @@ class Verifier:
                 Worker.restart_optimizers, restore.begin(executor, self.warm_start, weights, call)
             )
         executor.set_up(call)
-        return start or executor.snapshot(check=False)[0]
+        return start or executor.snapshot(check=False)[0].loaded()
 
 
 def _with(factory: ModelFactory, **changes: object) -> ModelFactory:
@@ -202,5 +203,5 @@ def _nudged(state: State) -> State:
         signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
         return np.asarray(array + np.spacing(array) * signs * (array != 0), array.dtype)
 
-    groups = {g: {n: nudged(a) for n, a in state.groups[g].items()} for g in ("model", "state")}
-    return dataclasses.replace(state, groups=state.groups | groups)
+    weights = (each for each in state.by_key().items() if each[0].startswith(("model:", "state:")))
+    return state.with_values({key: nudged(np.asarray(value)) for key, value in weights})

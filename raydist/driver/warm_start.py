@@ -8,19 +8,20 @@ import pyarrow.fs
 
 from raydist import checks, paths
 from raydist.checkpoint import format, store, warm
-from raydist.checkpoint.state import Arrays
+from raydist.checkpoint.state import Values
 from raydist.cluster.group import WorkerGroup
 from raydist.config import WarmStart
+from raydist.driver import transfer
 from raydist.errors import CheckpointError
 from raydist.log import logger
 from raydist.worker.worker import Worker
 
 
-def apply(start: WarmStart, source: Arrays, group: WorkerGroup) -> None:
+def apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
     wanted = group.call_on([0], Worker.warm_start_targets)[0]
     found = warm.match(start, wanted, source)
     loaded = {wanted[name].key: array for name, array in found.values.items()}
-    group.call(Worker.load_state_dict, loaded)
+    group.call(Worker.load_state_dict, transfer.within_reach(group, loaded))
     logger.info(
         "warm start loaded %d of %d variables: %s",
         len(loaded),
@@ -34,11 +35,11 @@ def apply(start: WarmStart, source: Arrays, group: WorkerGroup) -> None:
         say("warm start did not load: %s", checks.listed(reasons, 30))
 
 
-def read(start: WarmStart) -> Arrays:
-    """On the driver, so that no worker needs to reach the source."""
+def read(start: WarmStart) -> Values:
+    """On the driver, so that no worker needs to reach the source. A large checkpoint is only checked."""
     source = start.source
     if hasattr(source, "filesystem"):
-        return store.load(source.filesystem, source.path).state.final_weights()
+        return store.load(source.filesystem, store.folder_of(source)).state.for_use().weights()
     source = paths.lasting(source, may_come_along=True)
     try:
         filesystem, path = paths.resolve(source)
@@ -50,15 +51,15 @@ def read(start: WarmStart) -> Arrays:
     except (OSError, pa.ArrowException) as error:
         raise CheckpointError(f"Can't open the warm start: {error}") from None
     if not info.is_file and manifest.is_file:
-        return store.load(filesystem, path).state.final_weights()
+        return store.load(filesystem, path).state.for_use().weights()
     if folder.type == pyarrow.fs.FileType.Directory:
-        return store.Store(source).find(None).state.final_weights()
+        return store.Store(source).find(None).state.for_use().weights()
     from raydist.engine.state import import_weights
 
     try:
         if info.is_file and not path.endswith(".index"):
             with filesystem.open_input_stream(path) as stream:
-                return import_weights.read_keras(stream.read())
+                return dict(import_weights.read_keras(stream.read()))
         return _read_tensorflow(
             filesystem, path.removesuffix(".index"), info.type == pyarrow.fs.FileType.Directory
         )
@@ -69,7 +70,7 @@ def read(start: WarmStart) -> Arrays:
         ) from None
 
 
-def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> Arrays:
+def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> Values:
     """A folder's own note of its newest checkpoint may hold a path from where it once was."""
     from raydist.engine.state import import_weights
 
@@ -77,7 +78,7 @@ def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bo
         with filesystem.open_input_stream(f"{path}/checkpoint") as stream:
             path = f"{path}/{import_weights.newest_prefix(stream.read())}"
     if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
-        return import_weights.read_tensorflow(path)
+        return dict(import_weights.read_tensorflow(path))
     folder, _, name = path.rpartition("/")
     with tempfile.TemporaryDirectory() as local:
         for entry in filesystem.get_file_info(pyarrow.fs.FileSelector(folder)):
@@ -85,4 +86,4 @@ def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bo
                 pyarrow.fs.copy_files(
                     entry.path, os.path.join(local, entry.base_name), source_filesystem=filesystem
                 )
-        return import_weights.read_tensorflow(os.path.join(local, name))
+        return dict(import_weights.read_tensorflow(os.path.join(local, name)))

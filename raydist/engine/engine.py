@@ -16,12 +16,21 @@ from raydist.engine.probe.probe import Probe
 from raydist.engine.probe.sandbox import sandbox
 from raydist.engine.probe.steps import TriedStep
 from raydist.engine.state.model_state import ModelState
+from raydist.engine.state.parts import Parts
 from raydist.engine.step.dry_run import dry_run
 from raydist.engine.step.loop import Loop, build_loop
 from raydist.engine.step.microbatches import Microbatches
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Array
-from raydist.messages import Activations, ModelFactory, ModelInfo, RunRequest, RunResult, Write
+from raydist.messages import (
+    Activations,
+    ModelFactory,
+    ModelInfo,
+    RunRequest,
+    RunResult,
+    Splitting,
+    Write,
+)
 
 
 class Engine:
@@ -84,6 +93,12 @@ class Engine:
                 'between GPUs gradient_dtype="bfloat16" rounds the gradients but saves no bytes, '
                 'since TensorFlow gives NCCL no such type. Use "float16"'
             )
+        notes += [
+            f"each worker makes the whole table of {table.name!r} for a moment, since its initializer "
+            "can't be asked for some rows. Keras's uniform, normal and constant ones can"
+            for table in built.tables
+            if table.is_made_whole
+        ]
         steps = getattr(built.model, "steps_per_execution", None) or 1
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
@@ -101,6 +116,14 @@ class Engine:
             ),
             is_narrow=built.resolved.is_narrow,
         )
+
+    def adopt(self, splitting: dict[bool, Splitting]) -> bool:
+        """The last of building. Returns whether any variable is sharded."""
+        self.built.splitting = splitting
+        if self._training:
+            self.built.shard_optimizers()
+            self.state.parts = Parts(self.built.variables, self.built.replicas)
+        return bool(self.state.parts.sharded)
 
     def _probe(self) -> list[str]:
         """Finds how each step splits, and returns what the user should be warned of."""
@@ -171,7 +194,10 @@ class Engine:
     def between_runs(self, totals: Mapping[str, Array]) -> Iterator[list[Write]]:
         """For users' code that has the live model."""
         built = self.built
-        with writes.recording(built.variables.by_key, totals, built.replicas.rank) as written:
+        with (
+            writes.recording(built.variables.by_key, totals, built.replicas.rank) as written,
+            self.state.lending(written),
+        ):
             yield written
         variables.check_same_trainable(built.variables, self.state.about["trainable"])
         self.refresh()

@@ -49,7 +49,7 @@ def _takes_optimizer(resolved: ResolvedSpec, state: State) -> bool:
         # As Keras builds it on loading.
         optimizer.build(resolved.model.trainable_variables)
     variables = Variables(resolved)
-    if variables.differs("optimizer", state.groups["optimizer"]):
+    if variables.differs("optimizer", state):
         return False
     variables.load_state_dict(variables.matched(state, "optimizer"))
     return True

@@ -129,7 +129,7 @@ def _state_of(saved: Saved, folder: Folder) -> Any:
         raise CheckpointError(
             f"{folder.path} holds a job of a Trainer, which fit can't go on with. Use a new model_dir."
         )
-    state = plain.unpack(stored, saved.state.groups["hooks"])
+    state = plain.unpack(stored, saved.state.hooks)
     if state["earlier"] != folder.earlier:
         raise CheckpointError(
             f"{folder.path} holds a call of fit that came after {state['earlier']} steps, but the "

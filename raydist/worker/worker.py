@@ -2,24 +2,29 @@
 
 import dataclasses
 import functools
+import math
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from raydist.checkpoint import warm
+from raydist.checkpoint.arrays import Value
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
+from raydist.checkpoint.shards import FilePiece
+from raydist.checkpoint.state import Checksums, ReplicaValues, State
 from raydist.data.schema import Shard
 from raydist.messages import (
     Activations,
+    Array,
     Changes,
     HookCall,
     HookReply,
     InputFn,
     ModelFactory,
     ModelInfo,
+    Part,
     PipelineInfo,
     Pulled,
     RunRequest,
@@ -49,12 +54,18 @@ def load_engine() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerSnapshot:
-    """One worker's part of a snapshot. Only the chief gives the mirrored `state`."""
+    """One worker's part of a snapshot.
+
+    Attributes:
+        state: From the chief. An array that has yet to be read from workers is only described.
+        sharded: From the chief: by key, each part of a sharded variable, with the rank that has it.
+    """
 
     state: State | None
     copies: list[ReplicaValues]
     hooks: list[object]
     checksums: tuple[Checksums, Checksums]
+    sharded: dict[str, list[tuple[int, Part]]] = dataclasses.field(default_factory=dict)
 
 
 class Worker:
@@ -101,8 +112,12 @@ class Worker:
         hooks, scaffold = self._hooks.describe()
         return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
 
-    def adopt(self, splitting: dict[bool, Splitting]) -> None:
-        self._engine.built.splitting = splitting
+    def adopt(self, splitting: dict[bool, Splitting]) -> bool:
+        """Returns whether it has to `meet` the others, to reach their shards."""
+        return self._engine.adopt(splitting)
+
+    def meet(self, read_from: Callable[[int, Part], Array]) -> None:
+        self._engine.state.parts.read_from = read_from
 
     def record_activations(self) -> None:
         """In the runs that follow, which must be eager."""
@@ -148,11 +163,24 @@ class Worker:
             result = dataclasses.replace(result, values={}, metrics={})
         return dataclasses.replace(result, waited=waited, seconds=time.monotonic() - started)
 
-    def snapshot(self, check: bool) -> WorkerSnapshot:
+    def snapshot(self, check: bool, most_bytes: float = math.inf) -> WorkerSnapshot:
         state = self._engine.state
-        mirrored = state.snapshot() if self._rank == 0 else None
         checksums = state.checksums() if check and self._replicas.count > 1 else ({}, {})
-        return WorkerSnapshot(mirrored, state.state_dict(), self._hooks.states(), checksums)
+        own = state.state_dict(), self._hooks.states(), checksums
+        if self._rank:
+            return WorkerSnapshot(None, *own)
+        sharded = {key: state.parts.held(key) for key in state.parts.sharded}
+        return WorkerSnapshot(state.snapshot(most_bytes), *own, sharded)
+
+    def read_parts(self, parts: Sequence[Part]) -> list[Array]:
+        """Their bytes. Another thread may ask between runs."""
+        return self._engine.state.parts.read(parts)
+
+    def read_own_parts(self, by_rank: Sequence[Sequence[Part]]) -> list[Array]:
+        return self.read_parts(by_rank[self._rank])
+
+    def reaches(self, piece: FilePiece) -> bool:
+        return piece.is_in_reach()
 
     def restore(self, state: State, hook_states: Sequence[Sequence[object]]) -> list[str]:
         """Returns what the user should know about changes to `model_fn`."""
@@ -165,7 +193,7 @@ class Worker:
         """Each local replica's value of these variables, by default of the replica-local ones."""
         return self._engine.state.state_dict(keys)
 
-    def load_state_dict(self, values: Arrays) -> None:
+    def load_state_dict(self, values: Mapping[str, Value]) -> None:
         self._engine.state.load_state_dict(values)
         self._engine.refresh()
 

@@ -5,5 +5,16 @@ import grimp
 
 def test_no_subpackage_imports_one_above_it():
     graph = grimp.build_graph("raydist", cache_dir=None)
-    layers = ["engine", "probe", {"state", "step"}, "model", "inputs", "comm", "compat", "types"]
+    layers = [
+        "engine",
+        "probe",
+        {"state", "step"},
+        "model",
+        "sharding",
+        "inputs",
+        "comm",
+        "layers",
+        "compat",
+        "types",
+    ]
     assert not graph.find_illegal_dependencies_for_layers(layers, containers={"raydist.engine"})

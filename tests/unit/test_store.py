@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import raydist
-from raydist.checkpoint import format
+from raydist.checkpoint import format, shards
 from raydist.checkpoint import store as stores
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
@@ -120,8 +120,8 @@ def test_arrays_come_back_as_they_were(store):
 
 
 DAMAGE = {
-    "cut arrays": (format.ARRAYS, lambda data: data[:-1]),
-    "altered arrays": (format.ARRAYS, lambda data: b"\xff" + data[1:]),
+    "cut arrays": (shards.DRIVERS, lambda data: data[:-1]),
+    "altered arrays": (shards.DRIVERS, lambda data: b"\xff" + data[1:]),
     "cut manifest": (format.MANIFEST, lambda data: data[:50]),
     "altered manifest": (format.MANIFEST, lambda data: data.replace(b'"step": ', b'"step": 1')),
 }

@@ -38,6 +38,7 @@ def check_options(config: Config, recovery: Recovery) -> None:
     for name, is_set in (
         ("eager", config.eager),
         ("accumulate", config.accumulate > 1),
+        ("shard_optimizer", config.shard_optimizer),
         ("spares", recovery.spares),
     ):
         if is_set:

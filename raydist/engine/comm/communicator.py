@@ -52,6 +52,16 @@ class Communicator(Protocol):
         Unless shapes are fixed, that is a float32 vector, and `longest` is the greatest length.
         """
 
+    def reduce_scatter(self, vector: Tensor, bounds: Sequence[int]) -> Tensor:
+        """For replica r, the sum from `bounds[r]` to `bounds[r + 1]`."""
+        return self.all_reduce(vector)[bounds[current.id] : bounds[current.id + 1]]
+
+    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
+        """All replicas' vectors end to end, of which replica r's starts at `bounds[r]`."""
+        return self.all_reduce(
+            tf.pad(own, [[bounds[current.id], bounds[-1] - bounds[current.id + 1]]])
+        )
+
 
 class _CurrentReplica(threading.local):
     """The replica whose code this thread runs.
@@ -115,6 +125,13 @@ class RingCommunicator(Communicator):
         padded = tf.pad(value, [[0, longest - tf.size(value)]])
         return self._call(self.ring.gather, padded, (self.size, None))
 
+    def reduce_scatter(self, vector: Tensor, bounds: Sequence[int]) -> Tensor:
+        size = bounds[current.id + 1] - bounds[current.id]
+        return self._call(lambda array: self.ring.reduce_scatter(array, bounds), vector, [size])
+
+    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
+        return self._call(lambda array: self.ring.join(array, bounds), own, bounds[-1:])
+
     def _call(self, fn: Callable[[Array], Array], value: Tensor, shape: object) -> Tensor:
         if tf.executing_eagerly():
             return tf.constant(fn(np.asarray(value)))
@@ -129,7 +146,11 @@ class RingCommunicator(Communicator):
 
 
 class TensorFlowCommunicator(Communicator):
-    """TensorFlow's collectives: NCCL between GPUs, and gRPC between CPUs that stand in for them."""
+    """TensorFlow's collectives: NCCL between GPUs, and gRPC between CPUs that stand in for them.
+
+    Its reduce-scatter is an all-reduce. TensorFlow's own runs on NCCL alone, and hands out the parts
+    in an order of devices that it picks itself.
+    """
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self.size = strategy, strategy.num_replicas_in_sync
@@ -166,6 +187,17 @@ class TensorFlowCommunicator(Communicator):
         # TensorFlow ranks devices by the links between them, so each row says whose it is.
         is_of = gathered[:, 0] == tf.range(self.size, dtype=tf.float32)[:, None]
         return tf.gather(gathered, tf.argmax(tf.cast(is_of, tf.float32), 1))[:, 1:]
+
+    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
+        sizes = np.diff(bounds).tolist()
+        # A gather pads each to the longest, and a sum sends everything twice.
+        if own.dtype != tf.float32 or max(sizes) * self.size > 2 * bounds[-1]:
+            return super().join(own, bounds)
+        with on_host():
+            longest = tf.constant(max(sizes))
+        rows = self.all_gather(tf.pad(own, [[0, max(sizes) - sizes[current.id]]]), longest)
+        joined = tf.concat([rows[replica, :size] for replica, size in enumerate(sizes)], 0)
+        return tf.reshape(joined, bounds[-1:])
 
     def _graded(self, vector: Tensor, length: Tensor) -> tuple[Tensor, dict[str, object]]:
         """It padded to `length` or a little more, and the options of a collective for that size.

@@ -1,19 +1,23 @@
-"""Each local replica's copy of a variable. Nothing here is a collective."""
+"""Each local replica's copy of a variable, or its shard of a sharded one. Nothing here is a collective."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from raydist.checkpoint.arrays import Value
 from raydist.engine.comm.communicator import current
-from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.types import Array, Tensor, Variable
+from raydist.engine.compat import keras_compat, tf_compat, variable_compat
+from raydist.engine.types import Tensor, Variable
 
 
 def backing(variable: Variable) -> tf.Variable:
     """The TensorFlow variable that a variable of either library comes down to."""
+    if variable_compat.keeper_of(variable):
+        return keras_compat.stored(variable)
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
@@ -51,8 +55,12 @@ def read(variables: Iterable[Variable], index: int | None = None) -> list[Tensor
     return [of(variable, index).read_value() for variable in variables]
 
 
-def set_total(variable: Variable, value: Tensor | Array | float, rank: int) -> None:
+def set_total(variable: Variable, value: Tensor | Value | float, rank: int) -> None:
     """Makes a variable read as `value`. Of a replica-local sum, the first replica holds it all."""
+    if keeper := variable_compat.keeper_of(variable):
+        keeper.assign(value)
+        return
+    value = np.asarray(value, backing(variable).dtype.as_numpy_dtype)
     is_split = is_local(variable) and aggregation(variable) == "sum"
     for index, copy in enumerate(all_of(variable)):
         copy.assign(tf.zeros_like(copy) if is_split and (rank or index) else value)

@@ -11,7 +11,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,12 +75,30 @@ class Ring:
 
     def gather(self, local: Array) -> Array:
         """A row for each worker. Their vectors must be equally long."""
-        rows = _empty(self._count * local.size, local.dtype).reshape(self._count, local.size)
-        rows[self._rank] = local
+        bounds = [rank * local.size for rank in range(self._count + 1)]
+        return self.join(local, bounds).reshape(self._count, local.size)
+
+    def reduce_scatter(self, vector: Array, bounds: Sequence[int]) -> Array:
+        """The sum from `bounds[rank]` to `bounds[rank + 1]`. With `join` it sends what `sum` does."""
+        chunks = np.split(vector, bounds[1:-1])
+        summed = chunks[self._rank - 1]
         with self._timed():
             for hop in range(self._count - 1):
-                self._hop(rows[self._rank - hop], rows[self._rank - hop - 1], None, local.size)
-        return rows
+                sent, own = summed, chunks[self._rank - hop - 2]
+                summed = _empty(len(own), vector.dtype)
+                self._hop(sent, summed, own, max(map(len, chunks)))
+        return summed
+
+    def join(self, own: Array, bounds: Sequence[int]) -> Array:
+        """All workers' vectors, end to end."""
+        whole = _empty(bounds[-1], own.dtype)
+        chunks = np.split(whole, bounds[1:-1])
+        with self._timed():
+            chunks[self._rank][:] = own
+            for hop in range(self._count - 1):
+                sent, into = chunks[self._rank - hop], chunks[self._rank - hop - 1]
+                self._hop(sent, into, None, max(map(len, chunks)))
+        return whole
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:

@@ -25,7 +25,6 @@ from raydist.engine.types import (
     Layer,
     Metric,
     Nest,
-    Optimizer,
     Tensor,
     Variable,
 )
@@ -81,11 +80,6 @@ def weight_in_output_loss(model: KerasModel, rows: Tensor, first_rows: int) -> T
 def patch_embedding_call(call: Function) -> None:
     """Keras reads the whole table before it gathers."""
     patch(keras.layers.Embedding, "call", call)
-
-
-def patched_update_step(optimizer: Optimizer, update: Function) -> AbstractContextManager[None]:
-    """Only a subclass could otherwise change how one variable is updated."""
-    return patched(optimizer, "update_step", update)
 
 
 @contextlib.contextmanager
@@ -172,6 +166,11 @@ def using_global_seed_generator(generator: object) -> AbstractContextManager[Non
     return _with_globals({seed_generator.GLOBAL_SEED_GENERATOR: generator})
 
 
+def no_stateless_scope() -> AbstractContextManager[None]:
+    """In one, Keras would give a new variable its value later, and whole."""
+    return _with_globals({"stateless_scope": None})
+
+
 def existing_seed_generator() -> keras.random.SeedGenerator | None:
     """The global one. To make it would draw from Python's generator."""
     return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
@@ -207,46 +206,6 @@ def backed_by(
     finally:
         for variable, value in zip(variables, before, strict=True):
             variable._value = value
-
-
-def leave_strategy(optimizer: Optimizer) -> None:
-    """Makes a built optimizer update the variables it is shown as in one process."""
-    for part in (optimizer, inner_optimizer(optimizer)):
-        part._distribution_strategy = tf.distribute.get_strategy()
-
-
-def inner_optimizer(optimizer: Optimizer) -> Optimizer:
-    return optimizer.inner_optimizer if scales_loss(optimizer) else optimizer
-
-
-def scales_loss(optimizer: Optimizer) -> bool:
-    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-
-
-def learning_rate_source(optimizer: Optimizer) -> object:
-    """The variable, schedule or function behind `learning_rate`."""
-    return inner_optimizer(optimizer)._learning_rate
-
-
-def optimized(optimizer: Optimizer) -> list[Variable]:
-    """The weights that it was built on."""
-    return list(inner_optimizer(optimizer)._trainable_variables)
-
-
-def slots(optimizer: Optimizer, variable: Variable) -> list[Variable]:
-    """What Adam or SGD keeps for a variable."""
-    index = optimizer._get_variable_index(variable)
-    if isinstance(optimizer, keras.optimizers.SGD):
-        return [optimizer.momentums[index]] if optimizer.momentum else []
-    return [optimizer._momentums[index], optimizer._velocities[index]]
-
-
-def moving_averages(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
-    """Each weight that the optimizer averages, with the variable that holds the average."""
-    inner = inner_optimizer(optimizer)
-    if not (inner.use_ema and inner.built):
-        return []
-    return list(zip(inner._trainable_variables, inner._model_variables_moving_average, strict=True))
 
 
 def build(model: KerasModel, inputs: Nest, labels: Nest, weights: Nest) -> None:
@@ -353,6 +312,14 @@ def own_seed_generators(layer: Layer) -> list[keras.random.SeedGenerator]:
     return list(layer._seed_generators)
 
 
+def child_layers(layer: Layer) -> list[Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: Layer) -> list[Variable]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
 def own_learnable_weights(layer: Layer) -> list[Variable]:
     """Those made to be trained, whether or not they are frozen."""
     return list(layer._trainable_variables)
@@ -391,5 +358,10 @@ def h5_places(model: KerasModel) -> dict[int, tuple[str, Layer, str]]:
     return places
 
 
+def default_name(layer: Layer) -> str:
+    """Without the counter that Keras adds."""
+    return str(naming.to_snake_case(type(layer).__name__))
+
+
 def has_default_name(layer: Layer) -> bool:
-    return bool(re.fullmatch(rf"{naming.to_snake_case(type(layer).__name__)}(_\d+)?", layer.name))
+    return bool(re.fullmatch(rf"{default_name(layer)}(_\d+)?", layer.name))

@@ -146,6 +146,12 @@ def to_host(variable: tf.Variable) -> Array:
         return np.asarray(variable.read_value_no_copy().numpy())
 
 
+def peek(variable: tf.Variable, start: int = 0, stop: int | None = None) -> Array:
+    """Some of its values in C order, with no copy on a CPU. Let go of them before the next step."""
+    with tf.device(variable.device):
+        return view(tf.reshape(variable.read_value_no_copy(), [-1])[start:stop])
+
+
 @functools.cache
 def patch_mirrored_writes(write: Function) -> None:
     """TensorFlow aggregates a write in a replica over one worker's replicas, rows or no rows."""
@@ -222,6 +228,16 @@ def patched_draws(
         ):
             for name in names:
                 stack.enter_context(patched(owner, form.format(name), wrapper))
+        yield
+
+
+@contextlib.contextmanager
+def patched_counted_draws(draw: Function) -> Iterator[None]:
+    """The random ops behind Keras's initializers, in this thread."""
+    with contextlib.ExitStack() as stack:
+        for kind in ("random_uniform", "random_normal", "truncated_normal"):
+            name = f"stateless_{kind}_v2"
+            stack.enter_context(patched(gen_stateless_random_ops_v2, name, draw, this_thread=True))
         yield
 
 

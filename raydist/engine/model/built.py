@@ -16,8 +16,11 @@ from raydist.engine.model.metrics import MetricSet
 from raydist.engine.model.resolved import unique
 from raydist.engine.model.seeds import Seeds
 from raydist.engine.model.variables import Variables
+from raydist.engine.sharding import plan, slots, tables
+from raydist.engine.sharding import variable as sharding
+from raydist.engine.sharding.optimizer import ShardedOptimizer
 from raydist.engine.types import Variable
-from raydist.errors import ConfigError
+from raydist.errors import ConfigError, ModelError
 from raydist.messages import ModelFactory, Splitting
 
 
@@ -32,6 +35,8 @@ class BuiltModel:
         obstacle: The option that keeps those parts from meeting in the forward pass, if any.
         batch_norm: The job's choice of "global" or "local", if it trains a batch norm.
         has_global_norms: Whether that is "global", and no obstacle stands in the way.
+        tables: Those of its `ShardedEmbedding` layers, if there are several replicas.
+        sharded: By an optimizer's id, once `shard_optimizers` has cut its slots.
         splitting: For training and for evaluation.
         sums: For the model's own training and evaluation step, which of its numbers are sums.
     """
@@ -44,7 +49,13 @@ class BuiltModel:
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
         keras_compat.patch_embedding_call(lookups.look_up)
-        with build.building(factory), replicas.scope(), keras_compat.xla_as_asked():
+        with (
+            build.building(factory),
+            replicas.scope(),
+            keras_compat.xla_as_asked(),
+            tables.building(replicas),
+            slots.deferring(replicas),
+        ):
             self.resolved = resolved = build.resolve(factory)
             self.model = resolved.model
             resolved.check_step(training=training)
@@ -55,6 +66,10 @@ class BuiltModel:
             if not resolved.is_live:
                 self._build()
             self.seeds = Seeds(resolved, config.seed)
+        for layer in resolved.layers:
+            tables.cut(layer, replicas)
+        self.tables = list(filter(None, map(tables.of, resolved.layers)))
+        self.sharded: dict[int, ShardedOptimizer] = {}
         has_own_step = resolved.has_own_step(training=True)
         if (resolved.spec.train_step or has_own_step) and self.num_microbatches > 1:
             raise ConfigError(
@@ -63,6 +78,7 @@ class BuiltModel:
             )
         self.eager: bool = config.eager or bool(getattr(self.model, "run_eagerly", False))
         self.uses_xla = build.uses_xla(resolved, replicas, factory, eager=self.eager)
+        self._check_sharding()
         self.trained = [] if resolved.spec.train_step else self.trainable
         self.statistics = [v for norm in resolved.batch_norms for v in norm.non_trainable_weights]
         self.is_cut = replicas.count * self.num_microbatches > 1
@@ -89,6 +105,45 @@ class BuiltModel:
         self.metrics = MetricSet(self.resolved, metrics, self.replicas)
 
     @property
+    def shards_optimizers(self) -> bool | None:
+        """`None` if that is left to each one's size.
+
+        By default a user's step gets whole slots, which it may read. And only the ring sends no more
+        bytes for it, unless those would be 16-bit ones.
+        """
+        config, resolved = self.config, self.resolved
+        if self.replicas.count == 1 or config.shard_optimizer is not None:
+            return self.replicas.count > 1 and config.shard_optimizer
+        is_users = resolved.spec.train_step or resolved.has_own_step(training=True)
+        is_users = is_users or resolved.spec.eval_step or resolved.has_own_step(training=False)
+        may_pay = self.replicas.comm.ring and not config.gradient_dtype and not is_users
+        return None if may_pay and any(map(plan.is_large, resolved.optimizers.values())) else False
+
+    def shard_optimizers(self) -> None:
+        """Once it is known how the step splits. Every slot has its value after this."""
+        sparse = {id(self.variables.by_key[k]) for k in self.splitting_of(training=True).sparse}
+        for optimizer in self.resolved.optimizers.values():
+            if found := plan.shard(optimizer, self.replicas, self.shards_optimizers, sparse):
+                self.sharded[id(optimizer)] = found
+        for variable in self.all_variables:
+            slots.settle(variable)
+
+    def _check_sharding(self) -> None:
+        if self.config.shard_optimizer and self.replicas.comm.fixed_shapes:
+            raise ConfigError("shard_optimizer can't be honoured on a TPU. Leave it out.")
+        for table in self.tables:
+            if self.uses_xla:
+                raise ModelError(
+                    f"jit_compile=True can't be honoured with the ShardedEmbedding {table.name!r}. "
+                    "Leave one out."
+                )
+            if table.regularizer and self.resolved.has_own_step(training=True):
+                raise ModelError(
+                    f"The model's own step would need the whole gradient of the regularizer of "
+                    f"{table.name!r}. Use activity_regularizer, or the optimizer's weight_decay."
+                )
+
+    @property
     def trainable(self) -> list[Variable]:
         return [weight for weight in Variables(self.resolved).weights.values() if weight.trainable]
 
@@ -99,7 +154,8 @@ class BuiltModel:
     def stateless(self) -> Iterator[None]:
         """The model may be called in here without any Keras variable changing."""
         # In this scope Keras's regularizers read only the weights that it is given.
-        regularized = [(v, v) for v in self.trainable if getattr(v, "regularizer", None)]
+        whole = [v for v in self.trainable if not sharding.of(v)]
+        regularized = [(v, v) for v in whole if getattr(v, "regularizer", None)]
         with (
             keras_compat.using_global_seed_generator(self.seeds.generator),
             keras.StatelessScope(regularized, collect_losses=True),

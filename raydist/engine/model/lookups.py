@@ -10,10 +10,13 @@ import tensorflow as tf
 from raydist.engine.comm import copies
 from raydist.engine.comm.communicator import current
 from raydist.engine.model import loss
+from raydist.engine.sharding import tables
 from raydist.engine.types import Function, Layer, Tensor
 
 
 def look_up(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
+    if (sharded := tables.of(layer)) and not sharded.is_lent:
+        return tf.cast(tables.look_up(sharded, inputs), layer.compute_dtype)
     in_step = loss.current_microbatch() and isinstance(inputs, tf.Tensor)
     table = layer.embeddings if in_step else None
     if not (isinstance(table, keras.Variable) and isinstance(table.value, tf.Variable)):

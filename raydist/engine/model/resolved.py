@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.model import reachable
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
@@ -174,7 +174,7 @@ class ResolvedSpec:
                     f"optimizer must be a keras.optimizers.Optimizer; got {optimizer!r:.80}."
                 )
             # As `compile` does, so that small gradients survive 16 bits.
-            is_settled = optimizer is compiled or keras_compat.scales_loss(optimizer)
+            is_settled = optimizer is compiled or optimizer_compat.scales_loss(optimizer)
             if is_narrow and not spec.train_step and not is_settled:
                 given[name] = keras.optimizers.LossScaleOptimizer(optimizer)
         given |= {name: x for name, x in self.state.items() if isinstance(x, keras.Optimizer)}

@@ -1,5 +1,6 @@
 """A model's variables as named tensors, and how they are matched to a checkpoint's arrays."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Mapping
 
@@ -8,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from raydist import checks
-from raydist.checkpoint.state import Arrays, State
+from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.state import State, Values
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import optimizer_compat, tf_compat
+from raydist.engine.model import structure
 from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.types import Array, Json, Optimizer, Variable
 from raydist.errors import CheckpointError, ModelError
@@ -41,7 +44,7 @@ class Variables:
     """
 
     def __init__(self, resolved: ResolvedSpec, rank: int = 0) -> None:
-        self._rank = rank
+        self._rank, self._resolved = rank, resolved
         optimizers = list(resolved.optimizers.values())
         metrics = resolved.metrics(compiled=resolved.is_compiled)
         model = _named(resolved.model.weights if resolved.model is not None else ())
@@ -67,11 +70,21 @@ class Variables:
             for key, variable in self.by_key.items()
             if key.startswith("metrics:") or copies.is_local(variable)
         }
-        self._averages = [pair for o in optimizers for pair in keras_compat.moving_averages(o)]
-        self.rates = {
-            f"{name}/learning_rate" if len(optimizers) > 1 else "learning_rate": optimizer
-            for name, optimizer in resolved.optimizers.items()
-        }
+        self._averages = [pair for o in optimizers for pair in optimizer_compat.moving_averages(o)]
+        self.rates = _by_rate(resolved)
+
+    @functools.cached_property
+    def names(self) -> dict[str, str]:
+        """By key, the place in the model's structure of each weight, and of its slots."""
+        resolved, places = self._resolved, structure.Places()
+        for name, member in (*resolved.state.items(), ("", resolved.model)):
+            if isinstance(member, keras.Layer):
+                prefix = f"{name}/" if name else ""
+                places |= {at: prefix + each for at, each in structure.of_weights(member).items()}
+        for leaf in self.rates.values():
+            slots = optimizer_compat.inner_optimizer(leaf).variables
+            places |= structure.of_slots(slots, optimizer_compat.optimized(leaf), places)
+        return {key: places[id(each)] for key, each in self.by_key.items() if id(each) in places}
 
     def keys(self, *groups: str) -> list[str]:
         return [f"{group}:{name}" for group in groups for name in self.groups[group]]
@@ -80,58 +93,76 @@ class Variables:
         """One local replica's values, on the host: a device has no room for a second copy."""
         return {key: tf_compat.to_host(copies.of(self.by_key[key], index)) for key in keys}
 
-    def load_state_dict(self, values: StateDict, index: int | None = None) -> None:
+    def load_state_dict(self, values: Mapping[str, Value], index: int | None = None) -> None:
         """Sets the job's value of each variable, or with `index` only that local replica's copy."""
         for key, value in values.items():
-            variable = self.by_key[key]
-            value = np.asarray(value, copies.backing(variable).dtype.as_numpy_dtype)
             if index is None:
-                copies.set_total(variable, value, self._rank)
+                copies.set_total(self.by_key[key], value, self._rank)
             else:
-                copies.of(variable, index).assign(value)
+                copy = copies.of(self.by_key[key], index)
+                copy.assign(np.asarray(value, copy.dtype.as_numpy_dtype))
 
-    def load_copies(self, stored: Iterable[tuple[str, Array]], replicas: Replicas) -> None:
+    def load_copies(self, stored: Iterable[tuple[str, Value]], replicas: Replicas) -> None:
         """On as many replicas as before, each gets its own value back, and so the same bits follow."""
         for key, values in stored:
             if values.shape == (replicas.count, *self.by_key[key].shape):
                 for index in range(replicas.local):
-                    self.load_state_dict({key: values[replicas.first + index]}, index)
+                    self.load_state_dict({key: np.asarray(values)[replicas.first + index]}, index)
 
     def averages(self) -> dict[str, str]:
         """By the key of each weight that has a moving average, the key of that."""
         keys = {id(self.by_key[key]): key for key in self.keys(*WEIGHTS, "optimizer")}
         return {keys[id(weight)]: keys[id(average)] for weight, average in self._averages}
 
-    def matched(self, state: State, *groups: str) -> StateDict:
+    def matched(self, state: State, *groups: str) -> Values:
         """A checkpoint's arrays by the keys of these groups' variables, unless they differ."""
         for group in groups:
-            if difference := self.differs(group, state.groups[group]):
+            if difference := self.differs(group, state):
                 raise CheckpointError(
                     f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
                 )
         arrays = [array for group in groups for array in state.groups[group].values()]
         return dict(zip(self.keys(*groups), arrays, strict=True))
 
-    def matched_extras(self, state: State) -> StateDict:
+    def matched_extras(self, state: State) -> Values:
         """By name. A checkpoint need not have them all."""
         stored = state.groups.get("extra", {})
         return {
             f"extra:{name}": stored[name]
             for name, variable in self.groups["extra"].items()
-            if name in stored
-            and copies.backing(variable).shape.is_compatible_with(stored[name].shape)
+            if name in stored and variable.shape.is_compatible_with(stored[name].shape)
         }
 
-    def differs(self, group: str, arrays: Arrays) -> str | None:
-        named = self.groups[group]
+    def differs(self, group: str, state: State) -> str | None:
+        named, arrays = self.groups[group], state.groups[group]
         for (our_name, variable), (name, array) in zip(named.items(), arrays.items(), strict=False):
             ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
             is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]
             if ours != theirs or is_renamed:
                 return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
+            here, there = self.names.get(f"{group}:{our_name}"), state.names.get(f"{group}:{name}")
+            if here and there and _telling(group, here) != _telling(group, there):
+                return f"its {name!r} is at {there!r}, where model_fn has {our_name!r} at {here!r}"
         if len(named) != len(arrays):
             return f"it has {len(arrays)} variables, and model_fn's has {len(named)}"
         return None
+
+
+def _telling(group: str, name: str) -> str:
+    """Which weight a slot is of follows from the order, and can't be told if two have one path."""
+    return name.rpartition("/")[2] if group == "optimizer" else name
+
+
+def _by_rate(resolved: ResolvedSpec) -> dict[str, Optimizer]:
+    found = {}
+    for name, optimizer in resolved.optimizers.items():
+        prefix = f"{name}/" if len(resolved.optimizers) > 1 else ""
+        leaves = optimizer_compat.leaves(optimizer)
+        if leaves == [optimizer_compat.inner_optimizer(optimizer)]:
+            found[f"{prefix}learning_rate"] = optimizer
+        else:
+            found |= {f"{prefix}{at}/learning_rate": leaf for at, leaf in enumerate(leaves)}
+    return found
 
 
 def described(variable: Variable) -> str:
@@ -175,16 +206,16 @@ def _of_member(name: str, member: object) -> Iterable[tuple[str, Variable]]:
 
 def rate_variable(optimizer: Optimizer) -> Variable | None:
     """`None` for a schedule."""
-    rate = keras_compat.learning_rate_source(optimizer)
+    rate = optimizer_compat.learning_rate_source(optimizer)
     return rate if isinstance(rate, keras.Variable) else None
 
 
 def about(resolved: ResolvedSpec, variables: Variables) -> dict[str, Json]:
     """What `model_fn` decided that the variables' shapes don't show, as JSON."""
-    optimizers = resolved.optimizers.values()
+    optimizers = variables.rates.values()
     rates = map(rate_variable, optimizers)
     return {
-        "optimizers": [type(keras_compat.inner_optimizer(o)).__name__ for o in optimizers],
+        "optimizers": [type(optimizer_compat.inner_optimizer(o)).__name__ for o in optimizers],
         "learning_rates": [None if rate is None else float(rate.numpy()) for rate in rates],
         "trainable": trainable(variables),
         "vocabularies": vocabularies(resolved),

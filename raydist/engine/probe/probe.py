@@ -53,6 +53,7 @@ class Probe:
         self._tolerance = 0.02 if built.resolved.is_narrow else self._tolerance
         groups = built.variables.groups
         fixed = {id(v) for v in (*built.trainable, *groups["optimizer"].values()) if v.shape.rank}
+        fixed |= {id(table.variable) for table in built.tables}
         self._written = [v for v in built.all_variables if id(v) not in fixed]
 
     def run(self) -> Splitting:
@@ -98,8 +99,15 @@ class Probe:
         is_plain = not (
             draws or best.whole.peers.noted or best.splitting.sums or best.splitting.whole_calls
         )
-        merged = self._merged(best.splitting) if whole.has_sparse else frozenset()
-        return dataclasses.replace(best.splitting, draws=draws, merged=merged, is_plain=is_plain)
+        must_know = whole.has_sparse or self._built.shards_optimizers is None
+        sparse = self._sparse(best.splitting) if must_know and self._step.training else {}
+        return dataclasses.replace(
+            best.splitting,
+            draws=draws,
+            sparse=frozenset(sparse),
+            merged=frozenset(key for key, is_merged in sparse.items() if is_merged),
+            is_plain=is_plain,
+        )
 
     def _score(self, whole: Trial) -> tuple[Splitting, dict[str, float]]:
         """The losses and metrics that need all rows, and by name how far off each is without."""
@@ -259,10 +267,8 @@ class Probe:
                 "checked, since one is 0 on the first rows"
             )
 
-    def _merged(self, splitting: Splitting) -> frozenset[str]:
-        """A sparse gradient is merged if the same rows twice repeat no index in it."""
-        if not self._step.training:
-            return frozenset()
+    def _sparse(self, splitting: Splitting) -> dict[str, bool]:
+        """By key, whether a sparse gradient is merged: the same rows twice repeat no index in it."""
         doubled = map_present(sandbox.twice, self._rows)
         trial = self._try(splitting, doubled, range(2 * self._count), differentiates=True)
         keys = {
@@ -270,12 +276,12 @@ class Probe:
             for key, variable in self._built.variables.by_key.items()
             for each in (variable, copies.backing(variable))
         }
-        return frozenset(
-            keys[id(source)]
-            for source, gradient in trial.gradients
-            if isinstance(gradient, tf.IndexedSlices) and id(source) in keys
-            if 0 < len(gradient.indices) == len(np.unique(gradient.indices))
-        )
+        found: dict[str, bool] = {}
+        for source, gradient in trial.gradients:
+            if isinstance(gradient, tf.IndexedSlices) and id(source) in keys:
+                is_merged = 0 < len(gradient.indices) == len(np.unique(gradient.indices))
+                found[keys[id(source)]] = is_merged or found.get(keys[id(source)], False)
+        return found
 
     def _try(
         self,

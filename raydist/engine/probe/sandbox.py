@@ -19,8 +19,9 @@ _MOST_FILLED = 1 << 20
 def sandbox(built: BuiltModel) -> Iterator[None]:
     """Around all calls. Weights that are all zero would hide what follows them, so they get values."""
     found, rng = built.variables, np.random.default_rng(0)
-    # No update is applied, and the slots are as large as the model.
+    # No update is applied, and the slots are as large as the model. No table's rows are read.
     slots = {id(slot) for slot in found.groups["optimizer"].values() if slot.shape.rank}
+    slots |= {id(table.variable) for table in built.tables}
     totals = found.state_dict(found.local)
     with (
         copies.restoring([v for v in built.all_variables if id(v) not in slots]),
@@ -28,7 +29,7 @@ def sandbox(built: BuiltModel) -> Iterator[None]:
         copies.alone(built.all_variables, 0),
         keras_compat.using_global_seed_generator(built.seeds.generator),
     ):
-        for weight in map(copies.of, built.trainable):
+        for weight in (copies.of(each) for each in built.trainable if id(each) not in slots):
             is_small = weight.dtype.is_floating and weight.shape.num_elements() <= _MOST_FILLED
             if is_small and not weight.numpy().any():
                 weight.assign(rng.normal(0, 0.1, weight.shape).astype(weight.dtype.as_numpy_dtype))

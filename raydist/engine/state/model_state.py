@@ -1,20 +1,25 @@
 """The values that one worker's variables hold: taking them out, and putting them back."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
 import keras
 import numpy as np
 
 from raydist import checks
-from raydist.checkpoint import warm
-from raydist.checkpoint.state import Arrays, Checksums, ReplicaValues, State
+from raydist.checkpoint import arrays, warm
+from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.state import Checksums, ReplicaValues, State, Values
 from raydist.engine.comm import copies, writes
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model import build, reachable, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
+from raydist.engine.sharding import variable as sharding
 from raydist.engine.state import optimizers
+from raydist.engine.state.parts import Parts
 from raydist.engine.types import Array, Variable
 from raydist.errors import ConfigError
 from raydist.messages import Write
@@ -23,20 +28,22 @@ from raydist.messages import Write
 class ModelState:
     """The state of one worker's model, by way of `Variables.state_dict` and `load_state_dict`.
 
-    Nothing here is a collective, so any worker may be asked alone.
+    Nothing here is a collective, so any worker may be asked alone. It asks the others for what it
+    lacks of a sharded variable.
     """
 
     def __init__(self, built: BuiltModel) -> None:
         self._built, self._replicas, self._variables = built, built.replicas, built.variables
         self._set_aside: list[StateDict] = []
         self.load_state_dict = built.variables.load_state_dict
-        resolved = built.resolved
+        self.parts, resolved = Parts(built.variables, built.replicas), built.resolved
         self.about = variables.about(resolved, built.variables)
         if resolved.has_own_step(training=True):
             self.about["element"] = build.describe_inputs(built.example.element)
         # Until they change, `model_fn` decides these, and checkpoints leave them out.
         extras = [] if resolved.follows_keras else built.variables.keys("extra")
         extras = [key for key in extras if _name(key) not in resolved.reached.seeds]
+        extras = [key for key in extras if key not in self.parts.sharded]
         self._first_extras = built.variables.state_dict(extras)
         self._first_attributes = resolved.reached.attributes()
         self._set_attributes: reachable.Attributes = {}
@@ -45,20 +52,30 @@ class ModelState:
         """Each local replica's value of these variables, by default of the replica-local ones."""
         found = self._variables
         wanted = found.local if keys is None else keys
-        return [_replica_values(key, found.by_key[key], key in found.local) for key in wanted]
+        return [self._replica_values(key, key) for key in wanted]
 
-    def snapshot(self) -> State:
-        """With the first local replica's copy of every variable."""
+    def snapshot(self, most_bytes: float) -> State:
+        """With the first local replica's copy of every variable.
+
+        A sharded one is only described, and so are most others if the state has more bytes than this.
+        """
         found = self._variables
-        groups: dict[str, Arrays] = {group: {} for group in found.groups}
-        for key, value in found.state_dict(found.by_key).items():
-            if key not in self._first_extras or not np.array_equal(self._first_extras[key], value):
-                groups[key.partition(":")[0]][_name(key)] = value
+        extras = found.state_dict(self._first_extras)
+        same = {key for key in extras if np.array_equal(self._first_extras[key], extras[key])}
+        described = {key: self.parts.described(key) for key in found.by_key if key not in same}
+        is_large = sum(each.nbytes for each in described.values()) > most_bytes
+        groups: dict[str, Values] = {group: {} for group in found.groups}
+        for key, value in described.items():
+            has_shape = copies.backing(found.by_key[key]).shape.is_fully_defined()
+            stays = is_large and value.shape and has_shape and key not in found.local
+            is_read = not (stays or key in self.parts.sharded)
+            groups[key.partition(":")[0]][_name(key)] = (
+                found.state_dict([key])[key] if is_read else value
+            )
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
         attributes = self.attributes()
-        return State(
-            groups, averages, self.about | ({"attributes": attributes} if attributes else {})
-        )
+        about = self.about | ({"attributes": attributes} if attributes else {})
+        return State(groups, averages, about, found.names)
 
     def attributes(self) -> reachable.Attributes:
         """The plain attributes that callbacks have changed, or a step that runs as Python."""
@@ -89,7 +106,7 @@ class ModelState:
                 notes.append(
                     f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
                 )
-        if found.differs("metrics", state.groups["metrics"]):
+        if found.differs("metrics", state):
             self._built.metrics.reset()
             return [*notes, "the model's metrics have changed, so they start again from here"]
         self.load_state_dict(found.matched(state, "metrics"))
@@ -103,11 +120,18 @@ class ModelState:
         found = self._variables
         self.load_state_dict(self._weights_of(state))
         if slots == "all":
-            self.load_state_dict(found.matched(state, "optimizer"))
+            # A shard is from the worker that has it, and may have begun as a copy of its weights.
+            stored = found.matched(state, "optimizer").items()
+            self.load_state_dict({k: x for k, x in stored if k not in self.parts.sharded})
+            self._start_slots(lambda slot: bool(sharding.of(slot)))
+            for sharded in self.parts.sharded.values():
+                sharded.was_set = False
         elif slots == "averages":
-            stored = zip(found.keys("optimizer"), state.groups["optimizer"].values(), strict=True)
+            slots_stored = zip(
+                found.keys("optimizer"), state.groups["optimizer"].values(), strict=True
+            )
             averages = set(found.averages().values())
-            self.load_state_dict({key: array for key, array in stored if key in averages})
+            self.load_state_dict({key: array for key, array in slots_stored if key in averages})
 
     def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
         """Swaps in the weights of `state`, or else maybe the moving averages of the live ones."""
@@ -116,10 +140,11 @@ class ModelState:
             weights = self._weights_of(state)
         else:
             averages = found.averages() if uses_averages else {}
-            weights = dict(zip(averages, found.state_dict(averages.values()).values(), strict=True))
+            weights = {key: self._value(average) for key, average in averages.items()}
         # A step may write to a variable even when it isn't training.
         loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
         loose += found.keys("extra")
+        loose = [key for key in loose if key not in self.parts.sharded]
         keys = dict.fromkeys([*weights, *loose, *found.local])
         self._set_aside = [found.state_dict(keys, index) for index in range(self._replicas.local)]
         self.load_state_dict(weights)
@@ -141,8 +166,8 @@ class ModelState:
         alike: Checksums = {}
         loose: Checksums = {}
         for key, variable in found.by_key.items():
-            if key not in found.local:
-                sums = tuple(map(_checksum, map(tf_compat.to_host, copies.all_of(variable))))
+            if key not in found.local and key not in self.parts.sharded:
+                sums = tuple(map(arrays.checksum, map(tf_compat.peek, copies.all_of(variable))))
                 (alike if id(variable) in kept else loose)[key] = sums
         return alike, loose
 
@@ -153,10 +178,32 @@ class ModelState:
         """
         now, by_key = self.checksums()[0], self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
-        for optimizer in self._built.resolved.optimizers.values() if changed else ():
-            for slot, value in optimizers.initial_slots(self._built, optimizer):
-                if id(slot) not in changed:
-                    copies.set_total(slot, value, self._replicas.rank)
+        changed |= {id(each.variable) for each in self.parts.sharded.values() if each.was_set}
+        if changed:
+            self._start_slots(lambda slot: id(slot) not in changed)
+
+    def _start_slots(self, is_wanted: Callable[[Variable], bool]) -> None:
+        for optimizer in self._variables.rates.values():
+            if any(map(is_wanted, optimizer.variables)):
+                for slot, value in optimizers.initial_slots(self._built, optimizer):
+                    if is_wanted(slot):
+                        copies.set_total(slot, value, self._replicas.rank)
+
+    @contextlib.contextmanager
+    def lending(self, written: list[Write]) -> Iterator[None]:
+        """Users' code sees sharded variables whole. What it writes to them is only added to the list.
+
+        Other workers' code may be reading this worker's shards meanwhile.
+        """
+        with contextlib.ExitStack() as stack:
+            for key, sharded in self.parts.sharded.items():
+
+                def note(value: Array, key: str = key) -> None:
+                    written.append(Write(key, "assign", value, is_pending=True))
+
+                fetch = functools.partial(np.asarray, self.parts.live(key))
+                stack.enter_context(sharded.lent(fetch, note))
+            yield
 
     def repeat(self, written: Sequence[Write]) -> None:
         for write in written:
@@ -181,9 +228,8 @@ class ModelState:
             with copies.alone(self._built.all_variables, 0):
                 rate = np.asarray(self._variables.rates[name].learning_rate)
             return ReplicaValues("", name, "none", rate[None])
-        variable = self.named(name)
-        is_local = id(variable) in map(id, self._variables.local.values())
-        return _replica_values(f":{name}", variable, is_local)
+        key = next(k for k, v in self._variables.by_key.items() if v is self.named(name))
+        return self._replica_values(key, f":{name}")
 
     def set(self, name: str, value: object) -> None:
         copies.set_total(*self.checked(name, value), self._replicas.rank)
@@ -216,17 +262,26 @@ class ModelState:
             )
         return variable, array.astype(kind)
 
-    def _weights_of(self, state: State) -> StateDict:
+    def _weights_of(self, state: State) -> Values:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
-        extras = self._first_extras | self._variables.matched_extras(state)
+        extras = {**self._first_extras, **self._variables.matched_extras(state)}
         return self._variables.matched(state, *WEIGHTS) | extras
 
+    def _value(self, key: str) -> Value:
+        is_sharded = key in self.parts.sharded
+        return self.parts.live(key) if is_sharded else self._variables.state_dict([key])[key]
 
-def _replica_values(key: str, variable: Variable, is_local: bool) -> ReplicaValues:
-    group, _, name = key.partition(":")
-    how = copies.aggregation(variable) if is_local else "none"
-    values = np.stack(list(map(tf_compat.to_host, copies.all_of(variable))))
-    return ReplicaValues(group, name, how, values)
+    def _replica_values(self, key: str, shown_as: str) -> ReplicaValues:
+        """Of a sharded variable, the chief gives the whole and the others nothing."""
+        (group, _, name), variable = shown_as.partition(":"), self._variables.by_key[key]
+        how = copies.aggregation(variable) if key in self._variables.local else "none"
+        if key not in self.parts.sharded:
+            values = np.stack(list(map(tf_compat.to_host, copies.all_of(variable))))
+        elif self._replicas.rank:
+            values = np.empty((0, *variable.shape), self.parts.described(key).dtype)
+        else:
+            values = np.asarray(self.parts.live(key))[None]
+        return ReplicaValues(group, name, how, values)
 
 
 def _name(key: str) -> str:
@@ -235,10 +290,3 @@ def _name(key: str) -> str:
 
 def _is_trained(weight: Variable) -> bool:
     return isinstance(weight, keras.Variable) and weight.trainable
-
-
-def _checksum(array: Array) -> int:
-    """A sum of its words, which runs at the speed of memory and changes with any one bit."""
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-    words, rest = np.split(data, [len(data) // 8 * 8])
-    return int(words.view(np.uint64).sum()) + int.from_bytes(rest.tobytes(), "little")

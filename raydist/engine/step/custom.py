@@ -125,5 +125,4 @@ def apply_gradients(
             f"The optimizer {optimizer.name!r} is not built. Call its build(variables) in model_fn."
         )
     local = map(gradients.with_static_shape, grads, weights)
-    summed = updater.all_reduce([muted(active, gradient) for gradient in local])
-    updater.apply(optimizer, updater.merge(summed, weights), weights)
+    updater.update(optimizer, [muted(active, gradient) for gradient in local], weights)

@@ -42,13 +42,11 @@ class DefaultStep:
         )
 
         def update(index: int) -> None:
-            grads = sums[index][1:]
+            optimizer, own = self._built.resolved.optimizer, statistics[index]
             # Batch norm's statistics go along with the gradients, which saves a collective.
-            summed = self._updater.all_reduce([*grads, *statistics[index].changes(rows)])
-            statistics[index].apply(summed[len(grads) :])
-            if grads:
-                merged = self._updater.merge(summed[: len(grads)], self._weights)
-                self._updater.apply(self._built.resolved.optimizer, merged, self._weights)
+            own.apply(
+                self._updater.update(optimizer, sums[index][1:], self._weights, own.changes(rows))
+            )
 
         if self._weights or statistics[0].variables:
             self._replicas.run(update)

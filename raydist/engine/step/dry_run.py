@@ -5,6 +5,7 @@ from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import build
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.resolved import unique
+from raydist.engine.sharding import slots
 from raydist.engine.step.loop import DefaultLoop, build_loop
 from raydist.engine.step.microbatches import Microbatches
 from raydist.engine.step.update import Updater
@@ -25,7 +26,7 @@ def dry_run(built: BuiltModel, updater: Updater, staged: Staged, *, training: bo
     # Tracing also reaches the branches that a first step doesn't take.
     if not built.eager or (training and is_missed):
         build_loop(microbatches, updater, int(staged.slices.sizes[0, 0, 0]), traced=True)
-    with build.building(built.factory), built.replicas.scope():
+    with build.building(built.factory), built.replicas.scope(), slots.deferring(built.replicas):
         for optimizer in optimizers:
             given = (weights for caller, weights in updater.recorded if caller is optimizer)
             weights = unique(weight for some in given for weight in some)

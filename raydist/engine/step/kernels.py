@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import optimizer_compat
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
 
@@ -70,7 +70,7 @@ def used_by(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
             original(gradient, variable, learning_rate)
             return
         var, rate = variable.handle, _scalar(learning_rate)
-        slots = [slot.value.handle for slot in keras_compat.slots(optimizer, variable)]
+        slots = [slot.value.handle for slot in optimizer_compat.slots(optimizer, variable)]
         if len(slots) == 2:
             tf.raw_ops.ResourceApplyAdam(
                 var=var, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()
@@ -82,4 +82,4 @@ def used_by(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
         else:
             tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=rate, delta=gradient)
 
-    return keras_compat.patched_update_step(optimizer, update_step)
+    return optimizer_compat.patched_update_step(optimizer, update_step)

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.comm import gradients
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.inputs.elements import leaves_of
 from raydist.engine.model import inlining, joining, loss
 from raydist.engine.model.loss import Microbatch
@@ -180,7 +180,7 @@ def _apply(
     if (call := _call()) is None:
         original(grads, trainable_variables)
     elif len(grads):
-        weights = trainable_variables or keras_compat.optimized(optimizer)
+        weights = trainable_variables or optimizer_compat.optimized(optimizer)
         _passed_over(call.apply, optimizer, list(grads), list(weights))
 
 

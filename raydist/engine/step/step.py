@@ -23,8 +23,8 @@ from raydist.messages import is_loss
 class Step(Protocol):
     """One step of training or evaluation, on all local replicas.
 
-    It gets its batches from `Microbatches.cut`, and gives its gradients to `Updater.all_reduce`
-    and `Updater.apply`. So every step also runs on a TPU, where only the micro-batches differ.
+    It gets its batches from `Microbatches.cut`, and gives its gradients to the `Updater`.
+    So every step also runs on a TPU, where only the micro-batches differ.
 
     Attributes:
         unreported: The names of results that it has computed, but that no metric holds.

@@ -1,14 +1,14 @@
 """Where gradients are all-reduced, and then applied exactly as Keras does in one process."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current, on_host
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import optimizer_compat
 from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import kernels
@@ -16,7 +16,7 @@ from raydist.engine.types import Gradient, Optimizer, Tensor, Variable
 
 
 class Updater:
-    """The second half of every training step, on each replica: `all_reduce`, then `apply`.
+    """The second half of every training step, on each replica: `update`, or its parts one by one.
 
     An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
     What is noted here goes into variables, since a step may call it inside an `if`.
@@ -35,21 +35,53 @@ class Updater:
             self._nonfinite = tf.Variable(0.0, trainable=False)
         with tf.device("CPU:0"):
             self._waited = tf.Variable(0, dtype=tf.float64, trainable=False)
-        self.variables = [self._nonfinite, self._waited, *comm.tokens]
+
+    @property
+    def variables(self) -> list[Variable]:
+        """What it writes to that is no part of the job's state."""
+        stand_ins = [v for sharded in self.built.sharded.values() for v in sharded.variables]
+        return [self._nonfinite, self._waited, *self._comm.tokens, *stand_ins]
 
     @property
     def waited(self) -> float:
         """The seconds that this worker has spent in all-reduces, or in waiting for others to."""
         return self._comm.ring.seconds if self._comm.ring else float(self._waited)
 
+    def update(
+        self,
+        optimizer: Optimizer,
+        grads: Sequence[Gradient],
+        weights: Sequence[Variable],
+        others: Sequence[Tensor] = (),
+    ) -> list[Tensor]:
+        """Sums and applies the gradients. Returns the sums of `others`, which travel with them."""
+        own = {}
+        if sharded := self.built.sharded.get(id(optimizer)):
+            with self._timing(grads) as results:
+                own = sharded.reduce_scatter(grads, weights, self.built.config.gradient_dtype)
+                results += own.values()
+        rest = [None if id(w) in own else g for g, w in zip(grads, weights, strict=True)]
+        summed = self.all_reduce([*rest, *others])
+        if grads:
+            self.apply(optimizer, self.merge(summed[: len(grads)], weights), weights, own)
+        return summed[len(grads) :]
+
     def all_reduce(self, grads: Sequence[Gradient], weight: Tensor = None) -> list[Gradient]:
         """Sums gradients over all replicas of all workers, each times its replica's `weight`."""
-        started = _time_after(grads) if self._timed and not current.index else None
-        summed = gradients.all_reduce(self._comm, grads, self.built.config.gradient_dtype, weight)
-        if started is not None:
-            with on_host():
-                self._waited.assign_add(_time_after(summed) - started, read_value=False)
+        with self._timing(grads) as summed:
+            dtype = self.built.config.gradient_dtype
+            summed += gradients.all_reduce(self._comm, grads, dtype, weight)
         return summed
+
+    @contextlib.contextmanager
+    def _timing(self, grads: Sequence[Gradient]) -> Iterator[list[Gradient]]:
+        """From when these are ready, until what is put into the list is."""
+        is_timed = self._timed and not current.index and _dense(grads)
+        started, results = _time_after(grads) if is_timed else None, list[Gradient]()
+        yield results
+        if started is not None and _dense(results):
+            with on_host():
+                self._waited.assign_add(_time_after(results) - started, read_value=False)
 
     def merge(self, summed: Sequence[Gradient], sources: Sequence[object]) -> list[Gradient]:
         """Some lookups merge repeated indices in their gradient, but each knew only its own rows'."""
@@ -65,7 +97,30 @@ class Updater:
         ]
 
     def apply(
-        self, optimizer: Optimizer, summed: Sequence[Gradient], weights: Sequence[Variable]
+        self,
+        optimizer: Optimizer,
+        summed: Sequence[Gradient],
+        weights: Sequence[Variable],
+        own: Mapping[int, Tensor] | None = None,
+    ) -> None:
+        """`own` has the gradients of which this replica has only its part, by their weights' ids."""
+        if not (sharded := self.built.sharded.get(id(optimizer))):
+            return self._apply(optimizer, summed, weights, contextlib.nullcontext)
+        parts = [
+            own[id(weight)] if own and id(weight) in own else sharded.own_part(gradient, weight)
+            for gradient, weight in zip(summed, weights, strict=True)
+        ]
+        totals = sharded.totals(parts, weights, _are_finite)
+        with sharded.updating(parts, weights):
+            stand_ins = list(map(sharded.stand_in, weights))
+            return self._apply(optimizer, parts, stand_ins, lambda: sharded.shown(totals, weights))
+
+    def _apply(
+        self,
+        optimizer: Optimizer,
+        summed: Sequence[Gradient],
+        weights: Sequence[Variable],
+        context: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         shown = [v if isinstance(v, keras.Variable) else copies.of(v) for v in weights]
         on_tpu = self._comm.fixed_shapes
@@ -81,11 +136,12 @@ class Updater:
             with (
                 copies.alone(self.built.all_variables),
                 kernels.used_by(optimizer) if has_kernels else contextlib.nullcontext(),
+                context(),
             ):
-                keras_compat.leave_strategy(optimizer)
+                optimizer_compat.leave_strategy(optimizer)
                 is_bad = ~_are_finite(summed)
                 # An overflow is part of loss scaling, until there is no scale left to lower.
-                if keras_compat.scales_loss(optimizer):
+                if optimizer_compat.scales_loss(optimizer):
                     is_bad &= optimizer.dynamic_scale <= 1
                 optimizer.apply(summed, shown)
             return tf.cast(is_bad, tf.float32)
@@ -144,9 +200,8 @@ def _suits_xla(
     So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
     """
     objects = [
-        optimizer,
-        keras_compat.inner_optimizer(optimizer),
-        keras_compat.learning_rate_source(optimizer),
+        *optimizer_compat.parts(optimizer),
+        *map(optimizer_compat.learning_rate_source, optimizer_compat.leaves(optimizer)),
         *(weight.constraint for weight in weights if weight.constraint is not None),
     ]
     is_keras = all(type(x).__module__.startswith(f"{keras.__name__}.") for x in objects)

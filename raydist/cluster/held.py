@@ -1,0 +1,152 @@
+"""Pieces of a state in Ray's object store. The driver owns them, so they outlive the workers."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from raydist import ray_compat
+from raydist.checkpoint.arrays import Holder, Lost, P, Piece, T
+from raydist.errors import WorkerLostError
+from raydist.log import Waiting
+from raydist.messages import COLD_SECS, Array, Part
+
+# For one piece. Ray takes about half of that to give up on a node.
+FETCH_SECS = 90.0
+_FIRST_CHOICE_SECS = 5.0
+
+
+def here() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+@dataclass(frozen=True)
+class Node(Holder):
+    """Work is done there by a task, which goes on while its worker trains or is replaced."""
+
+    rank: int
+    node: str
+
+    def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        ref = _call.options(**_on(self.node)).remote(fn, args, kwargs)
+        waiting, deadline = Waiting(), time.monotonic() + COLD_SECS
+        while not ray.wait([ref], timeout=1)[0]:
+            waiting.tick(lambda: f"the node of worker {self.rank} to save its shard")
+            if time.monotonic() > deadline:
+                ray.cancel(ref, force=True)
+                raise TimeoutError(f"its node has not finished in {COLD_SECS:.0f} s")
+        try:
+            result = ray.get(ref)
+        except ray.exceptions.RayError as error:
+            raise OSError(str(error).strip().splitlines()[-1]) from None
+        if isinstance(result, Exception):
+            raise result
+        return cast(T, result)
+
+
+@dataclass(frozen=True)
+class HeldPiece(Piece):
+    """The array at `index` of an object, of which `copies` has the node and the reference."""
+
+    copies: tuple[tuple[str, Any], ...]
+    index: int
+    length: int
+    source: Node | None = None
+
+    @property
+    def size(self) -> int:
+        return self.length
+
+    @property
+    def holder(self) -> Holder | None:
+        return self.source
+
+    def blocks(self) -> Iterator[Array]:
+        yield _fetch(self.copies)[self.index]
+
+
+def _fetch(copies: Sequence[tuple[str, Any]]) -> Any:
+    """From this node if it is here, and else from any that answers."""
+    refs = [ref for _, ref in sorted(copies, key=lambda copy: copy[0] != here())]
+    while refs:
+        ready = ray.wait(refs[:1], timeout=_FIRST_CHOICE_SECS)[0]
+        if not (ready := ready or ray.wait(refs, timeout=FETCH_SECS)[0]):
+            break
+        with contextlib.suppress(ray.exceptions.RayError):
+            return ray.get(ready[0], timeout=FETCH_SECS)
+        refs.remove(ready[0])
+    raise Lost("the nodes that held a part of the snapshot are all lost")
+
+
+def copy(node: str, refs: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """Starts to copy objects to a node. Returns a future for when that is done, and the copies."""
+    options = _on(node) | {"num_returns": len(refs) + 1}
+    made: Any = _copy.options(**options).remote(list(refs))
+    return made[-1], made[:-1]
+
+
+def second_nodes(nodes: Sequence[str]) -> list[str | None]:
+    """By rank, where a worker's pieces get their second copy.
+
+    Those on the driver's node need none, since the job ends with that.
+    """
+    distinct, leaving = list(dict.fromkeys(nodes)), ray_compat.draining_nodes()
+    found: dict[str, str | None] = {}
+    for at, node in enumerate(distinct):
+        others = (*distinct[at + 1 :], *distinct[:at])
+        found[node] = next((other for other in others if other not in leaving), here())
+    return [None if node == here() else found[node] for node in nodes]
+
+
+def relay(piece: Piece, node: str, wait: Callable[[Any], object]) -> Iterator[HeldPiece]:
+    """Reads a piece here and sends it to a node, a block at a time."""
+    for block in piece.blocks():
+        ref = ray.put([block])
+        if node != here():
+            done, (ref,) = copy(node, [ref])
+            wait(done)
+        yield HeldPiece(((node, ref),), 0, len(block))
+
+
+@dataclass(frozen=True)
+class Peers:
+    """Reads other workers' shards between runs."""
+
+    actors: Sequence[Any]
+
+    def __call__(self, rank: int, part: Part) -> Array:
+        # The probe's thread is free even while the usual one is asking for this worker's shards.
+        call = self.actors[rank].call.options(concurrency_group="probe")
+        try:
+            found = ray.get(call.remote("read_parts", [part]), timeout=FETCH_SECS)
+        except ray.exceptions.RayError:
+            raise WorkerLostError(f"worker {rank} doesn't give its shard", rank) from None
+        if not isinstance(found, list):
+            raise found.to_error()
+        return cast(Array, found[0])
+
+
+def _on(node: str) -> dict[str, Any]:
+    """Anywhere else, if the node is gone or being drained."""
+    strategy = NodeAffinitySchedulingStrategy(node, soft=True)
+    return {"scheduling_strategy": strategy, "num_cpus": 0, "max_retries": 0}
+
+
+@ray.remote
+def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Returns an error in place of raising it, so that Ray neither wraps nor logs it."""
+    try:
+        return fn(*args, **kwargs)
+    except (OSError, Lost) as error:
+        return error
+
+
+@ray.remote
+def _copy(refs: Sequence[Any]) -> Iterator[Any]:
+    for ref in refs:
+        yield ray.get(ref, timeout=FETCH_SECS)
+    yield None

@@ -1,0 +1,58 @@
+"""The `ray.train.Checkpoint` of a folder that shares files with others."""
+
+import contextlib
+import os
+from typing import Any
+
+from pyarrow.fs import FileSystem, LocalFileSystem
+from ray.train import Checkpoint
+
+from raydist.checkpoint import format, shards
+
+
+class SharingCheckpoint(Checkpoint):
+    """Whoever takes its `path` may copy that folder, as Ray does. So that brings the shared files in.
+
+    On a disk they are hard links, which take no room.
+    """
+
+    filesystem: FileSystem
+
+    @property
+    def path(self) -> str:
+        # It may have been deleted since, which the caller finds out as with any checkpoint.
+        with contextlib.suppress(FileNotFoundError):
+            for name in shared_files(self.filesystem, self.folder):
+                if not self.filesystem.get_file_info(f"{self.folder}/{name}").is_file:
+                    self._bring_in(name)
+        return self.folder
+
+    @path.setter
+    def path(self, folder: str) -> None:
+        self.folder = folder
+
+    def __repr__(self) -> str:
+        return f"Checkpoint(filesystem={self.filesystem.type_name}, path={self.folder})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.path, self.filesystem)
+
+    def _bring_in(self, name: str) -> None:
+        source, target = f"{shards.shared_folder(self.folder)}/{name}", f"{self.folder}/{name}"
+        if not isinstance(self.filesystem, LocalFileSystem):
+            self.filesystem.copy_file(source, target)
+            return
+        try:
+            os.link(source, target)
+        except OSError:  # Not every disk has links.
+            self.filesystem.copy_file(source, f"{target}.part")
+            self.filesystem.move(f"{target}.part", target)
+
+
+def shared_files(filesystem: FileSystem, folder: str) -> set[str]:
+    return {entry["file"] for entry in format.shared_entries(filesystem, folder)}
+
+
+def of(filesystem: FileSystem, folder: str) -> Checkpoint:
+    kind = SharingCheckpoint if shared_files(filesystem, folder) else Checkpoint
+    return kind(folder, filesystem)

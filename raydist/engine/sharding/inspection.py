@@ -1,0 +1,154 @@
+"""Finds which slots are whose, and whether an update can be cut, by tracing it."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+from raydist import checks
+from raydist.engine.compat import optimizer_compat, tf_compat, variable_compat
+from raydist.engine.types import Optimizer, Variable
+
+# Tracing takes 30 ms for each variable, which these are spared.
+ELEMENTWISE = (
+    *("SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion"),
+    "ScheduleFreeAdamW",
+)
+_ELEMENTWISE_OPS = {
+    *("Placeholder", "ReadVariableOp", "Identity", "StopGradient", "NoOp", "Cast", "SelectV2"),
+    *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"),
+    *("AddN", "AddV2", "Sub", "Mul", "MulNoNan", "RealDiv", "DivNoNan", "Reciprocal", "Neg", "Abs"),
+    *("Pow", "Square", "SquaredDifference", "Sqrt", "Rsqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
+    *("Sign", "Floor", "Ceil", "Round", "Maximum", "Minimum", "ClipByValue", "Atan", "Atan2"),
+    *("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh", "IsFinite", "IsInf", "IsNan"),
+    *("Equal", "NotEqual", "Less", "LessEqual", "Greater", "GreaterEqual"),
+    *("LogicalAnd", "LogicalOr", "LogicalNot"),
+}
+
+
+class Entangled(Exception):
+    """An optimizer whose updates of two variables can't be made on two replicas."""
+
+
+@dataclasses.dataclass
+class Update:
+    """How an optimizer updates one weight.
+
+    Attributes:
+        is_elementwise: Whether each value is updated by itself, and alike in any shape.
+    """
+
+    weight: Variable
+    slots: list[Variable]
+    is_elementwise: bool
+
+
+@dataclasses.dataclass
+class _Trace:
+    """`ops` is `None` unless they are all elementwise."""
+
+    used: list[Variable]
+    written: list[Variable]
+    ops: list[object] | None
+
+
+def updates(optimizer: Optimizer) -> list[Update]:
+    for part in optimizer_compat.parts(optimizer):
+        if names := optimizer_compat.overridden(part):
+            raise Entangled(f"{type(part).__name__} overrides {checks.listed(names)}")
+    found = []
+    for leaf in filter(lambda leaf: leaf.built, optimizer_compat.leaves(optimizer)):
+        kind = type(leaf).__name__
+        is_known = kind in ELEMENTWISE and type(leaf) is getattr(keras.optimizers, kind, None)
+        if is_known and "update_step" not in vars(leaf):
+            listed = zip(
+                optimizer_compat.optimized(leaf), optimizer_compat.listed_slots(leaf), strict=True
+            )
+            found += [Update(weight, slots, True) for weight, slots in listed]
+        else:
+            found += traced(leaf)
+    return found
+
+
+def traced(leaf: Optimizer) -> list[Update]:
+    weights, own = optimizer_compat.optimized(leaf), set(map(id, leaf.variables))
+    try:
+        traces = [_trace(leaf, weight, [], weight.shape) for weight in weights]
+    except Exception as error:
+        raise Entangled(f"its update_step can't be traced: {str(error).strip()[:120]}") from None
+    users = collections.Counter(id(each) for trace in traces for each in trace.used)
+    averages = [average for _, average in optimizer_compat.moving_averages(leaf)]
+    found = []
+    for at, (weight, trace) in enumerate(zip(weights, traces, strict=True)):
+        slots = [each for each in trace.written if id(each) in own and users[id(each)] == 1]
+        kept = set(map(id, [weight, *slots]))
+        if shared := [each for each in trace.written if id(each) not in kept]:
+            raise Entangled(f"its update_step writes to {shared[0].name!r} for any variable")
+        is_elementwise = bool(trace.ops) and all(each.shape == weight.shape for each in slots)
+        is_elementwise = is_elementwise and _is_alike_in_parts(leaf, weight, slots, trace)
+        slots += averages[at : at + 1] + optimizer_compat.accumulators(leaf)[at : at + 1]
+        found.append(Update(weight, slots, is_elementwise))
+    return found
+
+
+def _is_alike_in_parts(
+    leaf: Optimizer, weight: Variable, slots: Sequence[Variable], whole: _Trace
+) -> bool:
+    """Python may ask for a variable's shape, which leaves no op behind."""
+    is_table = variable_compat.keeper_of(weight)
+    try:
+        return (
+            _trace(leaf, weight, slots, [2, *weight.shape[1:]] if is_table else [2]).ops
+            == whole.ops
+        )
+    except Exception:
+        return False
+
+
+def _trace(
+    leaf: Optimizer, weight: Variable, slots: Sequence[Variable], shape: Sequence[int]
+) -> _Trace:
+    """On variables that hold nothing. The weight and these slots are shown in this shape."""
+    reshaped = set(map(id, [weight, *slots]))
+    variables = [weight, *leaf.variables]
+    empty = _Empties(variables, reshaped, tf.TensorShape(shape))
+
+    def update(gradient: tf.Tensor, rate: tf.Tensor) -> None:
+        leaf.update_step(gradient, empty.stored[0], rate)
+
+    specs = tf.TensorSpec(shape, empty.stored[0].dtype), tf.TensorSpec((), keras.config.floatx())
+    with variable_compat.shown_as(variables[1:], empty.stored[1:]), tf_compat.no_strategy():
+        function = tf.function(tf_compat.with_autograph(update), autograph=False)
+        concrete = function.get_concrete_function(*specs)
+    used, written = concrete.graph.variables, tf_compat.written_variables(concrete)
+    return _Trace(empty.real(used), empty.real(written), _ops(concrete.graph, shape))
+
+
+class _Empties:
+    def __init__(
+        self, variables: list[Variable], reshaped: set[int], shape: tf.TensorShape
+    ) -> None:
+        self.stored = [
+            variable_compat.like(each, shape if id(each) in reshaped else each.shape, "CPU:0")
+            for each in variables
+        ]
+        self._real = dict(zip(map(id, self.stored), variables, strict=True))
+
+    def real(self, stored: Sequence[tf.Variable]) -> list[Variable]:
+        return [self._real.get(id(each), each) for each in stored]
+
+
+def _ops(graph: tf.Graph, shape: Sequence[int]) -> list[object] | None:
+    found: list[object] = []
+    for op in graph.get_operations():
+        tensors = [each for each in (*op.inputs, *op.outputs) if each.dtype != tf.resource]
+        has_handle = len(tensors) < len(op.inputs) + len(op.outputs)
+        if op.type in _ELEMENTWISE_OPS:
+            if any(each.shape not in ([], shape) for each in tensors):
+                return None
+        elif has_handle or any(each.shape != [] for each in tensors):
+            return None
+        found.append((op.type, op.get_attr("value") if op.type == "Const" else None))
+    return found

@@ -1,0 +1,212 @@
+"""`ShardedOptimizer`: reduce-scatter, the update of one replica's shards, and all-gather."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+
+import keras
+import tensorflow as tf
+
+from raydist.engine.comm import copies, gradients
+from raydist.engine.comm.communicator import current
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import optimizer_compat, variable_compat
+from raydist.engine.sharding import layout, tables, variable
+from raydist.engine.sharding.layout import Layout
+from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
+
+Bucket = Sequence[tuple[Variable, Layout]]
+
+
+@dataclasses.dataclass
+class Totals:
+    """What an update has to know of all replicas' shards of the gradients.
+
+    Attributes:
+        squares: By the id of each weight that is clipped by a norm, that norm's square.
+    """
+
+    are_finite: Tensor | None
+    squares: dict[int, Tensor]
+
+
+class ShardedOptimizer:
+    """Runs a Keras optimizer, whose slots are cut already, on the current replica's shards.
+
+    The optimizer itself does the update. It is shown a stand-in for each weight, which has only the
+    replica's values, and is told the norms and whether all is finite.
+
+    Attributes:
+        variables: Those in which the stand-ins are updated. They hold nothing from step to step.
+    """
+
+    def __init__(self, optimizer: Optimizer, replicas: Replicas, buckets: Sequence[Bucket]) -> None:
+        self._optimizer, self._comm, self._buckets = optimizer, replicas.comm, buckets
+        self._layouts = {id(weight): cut for bucket in buckets for weight, cut in bucket}
+        self._leaves = [leaf for leaf in optimizer_compat.leaves(optimizer) if leaf.built]
+        self._slots = [slot for slot in optimizer.variables if variable.of(slot)]
+        self._stand_ins: list[dict[int, Variable]] = [{} for _ in replicas.devices]
+        self.variables = []
+        for index, device in enumerate(replicas.devices):
+            for weight in optimizer_compat.optimized(optimizer):
+                if table := variable.of(weight):
+                    stored, constrained = table.shards[index], True
+                elif cut := self._layouts.get(id(weight)):
+                    replica = replicas.first + index
+                    stored = variable_compat.like(
+                        weight, tf.TensorShape(cut.shape_of(replica)), device
+                    )
+                    constrained = cut.is_whole(replica)
+                    self.variables.append(stored)
+                else:
+                    continue
+                made = variable_compat.stand_in(weight, stored, constrained=constrained)
+                self._stand_ins[index][id(weight)] = made
+
+    def reduce_scatter(
+        self, grads: Sequence[Gradient], weights: Sequence[Variable], gradient_dtype: str | None
+    ) -> dict[int, Tensor]:
+        """By the id of each sharded weight that has a dense gradient, this replica's part of the sum."""
+        dense = {id(w): g for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.Tensor)}
+        found = {}
+        # The last layers' gradients are ready first.
+        for bucket in reversed(self._only(dense)):
+            packed = tf.concat([tf.reshape(dense[id(weight)], [-1]) for weight, _ in bucket], 0)
+            narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
+            bounds = layout.joined([cut for _, cut in bucket])
+            own = tf.cast(self._comm.reduce_scatter(tf.cast(packed, narrow), bounds), packed.dtype)
+            pieces = tf.split(own, [len(cut.span(current.id)) for _, cut in bucket])
+            for (weight, cut), piece in zip(bucket, pieces, strict=True):
+                found[id(weight)] = tf.reshape(piece, cut.shape_of(current.id))
+        return found
+
+    def own_part(self, summed: Gradient, weight: Variable) -> Gradient:
+        """Of a gradient that all replicas have whole."""
+        table = variable.of(weight)
+        cut = table.layout if table else self._layouts.get(id(weight))
+        own = summed if summed is None or cut is None else _own_part(summed, cut)
+        return tables.with_penalty(own, summed, table) if table and own is not None else own
+
+    def stand_in(self, weight: Variable) -> Variable:
+        return self._stand_ins[current.index].get(id(weight), weight)
+
+    @contextlib.contextmanager
+    def updating(self, grads: Sequence[Gradient], weights: Sequence[Variable]) -> Iterator[None]:
+        """Around the update: the stand-ins get their values before it, and give them to all after."""
+        changed = {id(w) for g, w in zip(grads, weights, strict=True) if g is not None}
+        changed |= {id(weight) for weight, _ in optimizer_compat.moving_averages(self._optimizer)}
+        buckets = self._only(changed)
+        for weight, cut in (pair for bucket in buckets for pair in bucket):
+            self._stored(weight).assign(_own_part(copies.of(weight), cut), read_value=False)
+        yield
+        for bucket in buckets:
+            own = tf.concat([tf.reshape(self._stored(weight), [-1]) for weight, _ in bucket], 0)
+            packed = self._comm.join(own, layout.joined([cut for _, cut in bucket]))
+            pieces = tf.split(packed, [cut.bounds[-1] for _, cut in bucket])
+            for (weight, cut), piece in zip(bucket, pieces, strict=True):
+                copies.of(weight).assign(tf.reshape(piece, cut.shape), read_value=False)
+
+    def totals(
+        self, grads: Sequence[Gradient], weights: Sequence[Variable], finite: Function
+    ) -> Totals:
+        """One all-reduce, and only for an optimizer that clips by norms or scales the loss."""
+        given = {id(w): g for g, w in zip(grads, weights, strict=True) if g is not None}
+        terms = {}
+        for leaf in filter(lambda leaf: leaf.clipnorm or leaf.global_clipnorm, self._leaves):
+            for at, weight in enumerate(optimizer_compat.optimized(leaf)):
+                if id(weight) in given:
+                    square = _square(self._before_clipping(leaf, at, given[id(weight)]))
+                    # All replicas have the gradient of a weight that isn't sharded.
+                    counts = self.stand_in(weight) is not weight or current.id == 0
+                    terms[id(weight)] = square if counts else tf.zeros_like(square)
+        scales_loss = optimizer_compat.scales_loss(self._optimizer)
+        if not (terms or scales_loss):
+            return Totals(None, {})
+        is_bad = tf.cast(~finite(grads) if scales_loss else False, tf.float64)
+        bad, *squares = tf.unstack(self._comm.all_reduce(tf.stack([is_bad, *terms.values()])))
+        return Totals(bad == 0 if scales_loss else None, dict(zip(terms, squares, strict=True)))
+
+    @contextlib.contextmanager
+    def shown(self, totals: Totals, weights: Sequence[Variable]) -> Iterator[None]:
+        """In here the optimizer works on this replica's shards."""
+        with contextlib.ExitStack() as stack:
+            enter = stack.enter_context
+            enter(variable_compat.shown_as(self._slots, list(map(copies.of, self._slots))))
+            if totals.are_finite is not None:
+                enter(
+                    optimizer_compat.patched_finite_check(
+                        self._optimizer, lambda *_: totals.are_finite
+                    )
+                )
+            for leaf in self._leaves:
+                own = set(map(id, optimizer_compat.optimized(leaf))) & totals.squares.keys()
+                if squares := [totals.squares[id(each)] for each in weights if id(each) in own]:
+                    enter(
+                        optimizer_compat.patched_clipping(
+                            leaf, functools.partial(_clip, leaf, squares)
+                        )
+                    )
+                enter(optimizer_compat.patched_update_step(leaf, _unless_empty))
+                enter(optimizer_compat.updating(leaf, self._stand_ins[current.index]))
+            yield
+
+    def _before_clipping(self, leaf: Optimizer, at: int, gradient: Gradient) -> Gradient:
+        """As Keras computes it. No collective can run where it does."""
+        if optimizer_compat.scales_loss(self._optimizer):
+            gradient = keras.ops.divide(gradient, copies.of(self._optimizer.dynamic_scale))
+        if leaf.loss_scale_factor is not None:
+            gradient = gradient / leaf.loss_scale_factor
+        if steps := leaf.gradient_accumulation_steps:
+            gradient = (copies.of(optimizer_compat.accumulators(leaf)[at]) + gradient) / steps
+        return gradient
+
+    def _stored(self, weight: Variable) -> tf.Variable:
+        return copies.backing(self.stand_in(weight))
+
+    def _only(self, ids: Mapping[int, object] | set[int]) -> list[Bucket]:
+        kept = ([pair for pair in bucket if id(pair[0]) in ids] for bucket in self._buckets)
+        return list(filter(None, kept))
+
+
+def _own_part(whole: Gradient | tf.Variable, cut: Layout) -> Gradient:
+    span, shape = cut.span(current.id), cut.shape_of(current.id)
+    if cut.is_whole(current.id):
+        return whole if isinstance(whole, tf.IndexedSlices) else tf.convert_to_tensor(whole)
+    if not isinstance(whole, tf.IndexedSlices):
+        return tf.reshape(tf.reshape(whole, [-1])[span.start : span.stop], shape)
+    # Repeated indices stay apart, as they would in one process.
+    values, places = whole.values, tf.cast(whole.indices, tf.int64)
+    width = cut.bounds[-1] // cut.shape[0]
+    if cut.by_rows:
+        span = range(span.start // width, span.stop // width)
+    else:
+        places = tf.reshape(places[:, None] * width + tf.range(width, dtype=tf.int64), [-1])
+        values = tf.reshape(values, [-1])
+    own = tf.where((places >= span.start) & (places < span.stop))[:, 0]
+    return tf.IndexedSlices(
+        tf.gather(values, own), tf.gather(places, own) - span.start, tf.constant(shape)
+    )
+
+
+def _square(gradient: Tensor) -> Tensor:
+    values = gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    wide = values if values.dtype.size >= 4 else tf.cast(values, tf.float32)
+    return tf.cast(tf.reduce_sum(tf.square(wide)), tf.float64)
+
+
+def _clip(
+    leaf: Optimizer, squares: list[Tensor], _: Function, grads: list[Tensor]
+) -> list[Gradient]:
+    """Keras's formulas, with the norms of the whole gradients."""
+    if leaf.global_clipnorm:
+        norm, most = tf.sqrt(tf.add_n(squares)), leaf.global_clipnorm
+        scale = most * tf.minimum(1 / norm, 1 / most) + (norm - norm)
+        return [tf.convert_to_tensor(each) * tf.cast(scale, each.dtype) for each in grads]
+    scales = (leaf.clipnorm / tf.maximum(tf.sqrt(each), leaf.clipnorm) for each in squares)
+    return list(map(gradients.scaled, grads, scales))
+
+
+def _unless_empty(original: Function, gradient: Gradient, shard: tf.Variable, rate: Tensor) -> None:
+    if shard.shape.num_elements():
+        original(gradient, shard, rate)

@@ -1,0 +1,100 @@
+"""Puts off making an optimizer's slots until it is known which of them are sharded."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint import arrays
+from raydist.checkpoint.arrays import Value
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import keras_compat, optimizer_compat, variable_compat
+from raydist.engine.sharding import initial
+from raydist.engine.sharding.layout import Layout
+from raydist.engine.sharding.variable import Sharded
+from raydist.engine.types import Tensor, Variable
+
+# A smaller slot isn't worth making twice.
+_LEAST_DEFERRED = 1 << 14
+
+
+class Deferred:
+    """The keeper of a slot that starts from a constant, and takes no memory until it is used.
+
+    So one that is to be sharded is never whole.
+    """
+
+    def __init__(
+        self, slot: keras.Variable, shape: Sequence[int], initializer: object, replicas: Replicas
+    ) -> None:
+        self._slot, self._initializer, self._replicas = slot, initializer, replicas
+        self._made: tf.Variable | None = None
+        variable_compat.hand_over(slot, self, shape, keras_compat.stored(slot))
+
+    @property
+    def is_made(self) -> bool:
+        return self._made is not None
+
+    def constant(self, shape: Sequence[int]) -> Tensor:
+        return keras.initializers.get(self._initializer)(shape, self._slot.dtype)
+
+    def whole(self) -> tf.Variable:
+        if self._made is None:
+            made = []
+            for device in self._replicas.devices:
+                with tf.init_scope(), tf.device(device):
+                    value = self.constant(self._slot.shape)
+                made.append(variable_compat.like(self._slot, value, device))
+            self._made = variable_compat.mirrored(self._replicas.strategy, made)
+        return self._made
+
+    def assign(self, value: Value | Tensor) -> None:
+        self.whole().assign(np.asarray(value) if isinstance(value, arrays.LazyArray) else value)
+
+
+def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
+    """For the slots that optimizers make in here. `settle` or `shard_slot` each of them later."""
+
+    def add_variable(
+        original: Callable[..., keras.Variable],
+        optimizer: object,
+        shape: Sequence[int],
+        initializer: object = "zeros",
+        *args: object,
+        **options: object,
+    ) -> keras.Variable:
+        given = keras.initializers.get(initializer)
+        is_plain = options.get("aggregation", "none") == "none" and len(args) < 2
+        if not (initial.is_constant(given) and is_plain) or math.prod(shape) < _LEAST_DEFERRED:
+            return original(optimizer, shape, initializer, *args, **options)
+        with keras_compat.no_stateless_scope():
+            slot = original(optimizer, (0,), "zeros", *args, **options)
+        Deferred(slot, shape, given, replicas)
+        return slot
+
+    if replicas.count == 1 or replicas.comm.fixed_shapes:
+        return contextlib.nullcontext()
+    return optimizer_compat.patched_new_slots(add_variable)
+
+
+def is_untouched(slot: Variable) -> bool:
+    """Whether it is known to hold the constant that it began with."""
+    keeper = variable_compat.keeper_of(slot)
+    return isinstance(keeper, Deferred) and not keeper.is_made
+
+
+def settle(slot: Variable) -> None:
+    """Makes a deferred slot an ordinary one."""
+    if isinstance(keeper := variable_compat.keeper_of(slot), Deferred):
+        variable_compat.take_back(slot, keeper.whole())
+
+
+def shard_slot(slot: keras.Variable, layout: Layout, replicas: Replicas, fix: str) -> None:
+    keeper = variable_compat.keeper_of(slot)
+    if isinstance(keeper, Deferred) and not keeper.is_made:
+        Sharded(slot, layout, replicas, fix, lambda at: keeper.constant(layout.shape_of(at)))
+    else:
+        Sharded(slot, layout, replicas, fix)

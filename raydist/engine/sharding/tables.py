@@ -1,0 +1,211 @@
+"""The table of a `ShardedEmbedding` on workers: making it, looking rows up, and its regularizer."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.comm import copies
+from raydist.engine.comm.communicator import current
+from raydist.engine.comm.peers import Peers
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import optimizer_compat, variable_compat
+from raydist.engine.layers import ShardedEmbedding
+from raydist.engine.sharding import initial, layout
+from raydist.engine.sharding.variable import Sharded
+from raydist.engine.types import Function, Gradient, Layer, Tensor
+from raydist.errors import ModelError
+
+_PLAIN = "use keras.layers.Embedding"
+
+
+class Table(Sharded):
+    """A replica has consecutive rows.
+
+    Attributes:
+        regularizer: The user's. The variable's own adds that up over the replicas.
+    """
+
+    def __init__(
+        self, layer: Layer, table: keras.Variable, replicas: Replicas, is_new: bool
+    ) -> None:
+        shape = layer.input_dim, layer.output_dim
+        cut = layout.by_rows(shape, replicas.count)
+        _check(layer, table, replicas)
+
+        def first_rows(replica: int) -> Tensor:
+            return initial.rows(
+                layer.embeddings_initializer, shape, table.dtype, rows_of(cut, replica)
+            )
+
+        fix = f"Call the layer to get rows. For more, such as tied weights, {_PLAIN}."
+        super().__init__(table, cut, replicas, fix, first_rows if is_new else None)
+        self.name, self.regularizer = layer.name, table.regularizer
+        self.is_made_whole = is_new and not initial.can_skip(layer.embeddings_initializer)
+        if self.regularizer:
+            table.regularizer = lambda _: _penalty(self)
+        optimizer_compat.patch_for_kept_weights()
+
+
+def rows_of(cut: layout.Layout, replica: int) -> range:
+    span = cut.span(replica)
+    return range(span.start // cut.shape[1], span.stop // cut.shape[1])
+
+
+def of(layer: Layer) -> Table | None:
+    tables = map(
+        variable_compat.keeper_of, layer.weights if isinstance(layer, ShardedEmbedding) else ()
+    )
+    return next((each for each in tables if isinstance(each, Table)), None)
+
+
+@contextlib.contextmanager
+def building(replicas: Replicas) -> Iterator[None]:
+    """A `ShardedEmbedding` that is built in here makes only this worker's rows."""
+
+    def add_weight(
+        original: Function, at_once: Function, layer: Layer, /, *args: Any, **options: Any
+    ) -> Any:
+        if not isinstance(layer, ShardedEmbedding) or options.get("name") != "embeddings":
+            return original(layer, *args, **options)
+        table = at_once(
+            layer, **{**options, "shape": (0, layer.output_dim), "initializer": "zeros"}
+        )
+        Table(layer, table, replicas, is_new=True)
+        return table
+
+    with (
+        variable_compat.patched_tables(add_weight)
+        if replicas.count > 1
+        else contextlib.nullcontext()
+    ):
+        yield
+
+
+def cut(layer: Layer, replicas: Replicas) -> None:
+    """For one that came built, as the model of `fit` does."""
+    if isinstance(layer, ShardedEmbedding) and layer.built and replicas.count > 1 and not of(layer):
+        Table(layer, layer.weights[0], replicas, is_new=False)
+
+
+def look_up(table: Table, ids: Tensor) -> Tensor:
+    """The gradient is an `Embedding`'s: by the ids in the whole table, with repeated ones apart."""
+    if isinstance(ids, tf.RaggedTensor):
+        return ids.with_flat_values(look_up(table, ids.flat_values))
+    if isinstance(ids, tf.SparseTensor):
+        raise ModelError(f"The layer {table.name!r} takes dense or ragged ids, not sparse ones.")
+    ids = tf.cast(ids, tf.int64)
+    count, width = table.layout.shape
+    flat = tf.reshape(tf.where(ids < 0, ids + count, ids), [-1])
+    if current.comm:
+        rows = _exchanged(table, flat)
+    else:  # While the model is built or tried, with no other worker. Any distinct rows will do.
+        angles = tf.cast(flat[:, None] + 1, tf.float64) * np.sqrt(np.arange(width) + 2.0)
+        rows = tf.cast(0.05 * tf.sin(angles), table.variable.dtype)
+    rows = _with_gradient(table, rows, lambda upstream: (tf.convert_to_tensor(upstream), flat))
+    found = tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
+    return tf.ensure_shape(found, ids.shape.concatenate(width))
+
+
+def _exchanged(table: Table, ids: Tensor) -> Tensor:
+    """All replicas learn the step's ids, and each fills in the rows that it has, once for each id."""
+    _require_every_step(table)
+    peers, own = Peers(table.replicas.comm, None), rows_of(table.layout, current.id)
+    if table.replicas.on_host:  # As Keras's, which on a GPU gives zeros instead.
+        is_known = tf.reduce_all((ids >= 0) & (ids < table.layout.shape[0]))
+        text = (
+            f"The layer {table.name!r} was given an id that is not in [0, {table.layout.shape[0]})."
+        )
+        tf.debugging.Assert(is_known, [text, tf.reduce_min(ids), tf.reduce_max(ids)])
+    (everyones,) = peers.gather([ids])
+    # This replica's own add none, so the order is the same on all.
+    ordered, places = tf.unique(tf.concat([everyones, ids], 0), tf.int64)
+    places = places[tf.size(everyones) :]
+    held = tf.where((ordered >= own.start) & (ordered < own.stop))[:, 0]
+    rows = tf.gather(copies.of(table.variable), tf.gather(ordered, held) - own.start)
+    wide = tf.stop_gradient(rows if rows.dtype.size >= 4 else tf.cast(rows, tf.float32))
+    placed = tf.math.unsorted_segment_sum(wide, held, tf.size(ordered))
+    summed = table.replicas.comm.all_reduce_any(tf.reshape(placed, [-1]))
+    return tf.cast(tf.gather(tf.reshape(summed, [-1, rows.shape[1]]), places), rows.dtype)
+
+
+def _require_every_step(table: Table) -> None:
+    if tf.compat.v1.get_default_graph() is not current.graph:
+        raise ModelError(
+            f"The layer {table.name!r} is used inside an `if`, a loop on tensors or code that XLA "
+            f"compiles, where workers can't exchange rows. Call it before that, or {_PLAIN}."
+        )
+
+
+def _with_gradient(table: Table, value: Tensor, slices_of: Function) -> Tensor:
+    """`value`, whose gradient by the table has the values and indices `slices_of(upstream)`."""
+    shard = copies.of(table.variable)
+    variable_compat.watch(shard)
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def passed(_: Tensor, value: Tensor) -> tuple[Tensor, Function]:
+        shape = tf.constant(table.layout.shape)
+        return tf.identity(value), lambda upstream: (
+            tf.IndexedSlices(*slices_of(upstream), shape),
+            None,
+        )
+
+    # By its handle, since to read a variable that has had sparse updates is to copy it.
+    return passed(shard.handle, tf.stop_gradient(value))
+
+
+def _penalty(table: Table) -> Tensor:
+    """Its gradient is one row past the table's end, which only says by how much it is scaled."""
+    count, width = table.layout.shape
+    if not current.comm:
+        return tf.zeros((), table.variable.dtype)
+    _require_every_step(table)
+    total = current.comm.all_reduce(table.regularizer(copies.of(table.variable)))
+    past_end = tf.constant([count], tf.int64)
+    return _with_gradient(table, total, lambda upstream: (tf.fill([1, width], upstream), past_end))
+
+
+def with_penalty(own: Gradient, summed: tf.IndexedSlices, table: Sharded) -> Gradient:
+    """A replica's part of a table's gradient, with that of the regularizer, which is dense."""
+    if not (isinstance(table, Table) and table.regularizer):
+        return own
+    is_past_end = tf.cast(summed.indices, tf.int64) == table.layout.shape[0]
+    scale = tf.reduce_sum(tf.where(is_past_end, summed.values[:, 0], tf.zeros((), summed.dtype)))
+    with tf.GradientTape() as tape:
+        tape.watch(rows := copies.of(table.variable).read_value())
+        penalty = table.regularizer(rows)
+    return tf.convert_to_tensor(own) + scale * tape.gradient(penalty, rows, None, "zero")
+
+
+def _check(layer: Layer, table: keras.Variable, replicas: Replicas) -> None:
+    problem = None
+    if replicas.comm.fixed_shapes:
+        problem = "a TPU's step has fixed shapes"
+    elif layer.lora_rank or layer.lora_enabled or layer.quantization_mode:
+        problem = "it has LoRA or is quantized"
+    elif layer.input_dim < replicas.count:
+        problem = f"it has fewer rows than there are replicas, {replicas.count}"
+    elif table.constraint and not _goes_by_rows(
+        table.constraint, table, functools.partial(tf.concat, axis=0)
+    ):
+        problem = "its constraint mixes rows, as one with axis=0 does. Give that axis=1"
+    elif table.regularizer and not _goes_by_rows(table.regularizer, table, tf.add_n):
+        problem = "its regularizer is no sum over rows, as L1 and L2 are"
+    if problem:
+        raise ModelError(f"The layer {layer.name!r} can't be sharded: {problem}. Or {_PLAIN}.")
+
+
+def _goes_by_rows(fn: Function, table: keras.Variable, join: Function) -> bool:
+    """Whether it gives the same on some rows whole and in two parts, be they small or large."""
+    values = np.random.default_rng(0).normal(size=(7, table.shape[1]))
+    with tf.init_scope():
+        for scale in (1e-2, 1, 1e3):
+            rows = tf.constant(values * scale, table.dtype)
+            parts = join([fn(rows[:2]), fn(rows[2:])])
+            if not np.allclose(np.float64(fn(rows)), np.float64(parts), rtol=0.02, atol=0):
+                return False
+    return True

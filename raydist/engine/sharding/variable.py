@@ -1,0 +1,99 @@
+"""`Sharded`: a variable of which each replica holds a stretch of the values."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.checkpoint import arrays
+from raydist.checkpoint.arrays import Value
+from raydist.engine.comm import copies
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import variable_compat
+from raydist.engine.sharding.layout import Layout
+from raydist.engine.types import Array, Tensor, Variable
+from raydist.errors import ModelError
+
+
+class Sharded:
+    """The keeper of a Keras variable that still has its whole shape. `copies` gives its shards.
+
+    Args:
+        initial: Gives a replica's first values. By default they are cut from the variable's own.
+        fix: What to tell a user whose step needs it whole.
+
+    Attributes:
+        was_set: Whether it has been assigned to from outside a step.
+    """
+
+    def __init__(
+        self,
+        variable: keras.Variable,
+        layout: Layout,
+        replicas: Replicas,
+        fix: str,
+        initial: Callable[[int], Tensor] | None = None,
+    ) -> None:
+        self.variable, self.layout, self.replicas, self._fix = variable, layout, replicas, fix
+        self.was_set = False
+        self._fetch: Callable[[], Array] | None = None
+        self._lent: tf.Variable | None = None
+        self.shards = []
+        for index, device in enumerate(replicas.devices):
+            replica = replicas.first + index
+            with tf.init_scope(), tf.device(device):
+                own = initial(replica) if initial else self._cut(variable.numpy(), replica)
+            self.shards.append(variable_compat.like(variable, own, device))
+        stored = variable_compat.mirrored(replicas.strategy, self.shards)
+        variable_compat.hand_over(variable, self, layout.shape, stored)
+
+    def whole(self) -> tf.Variable:
+        if self._fetch is None:
+            raise ModelError(
+                f"{self.variable.path!r} is spread over the workers, so neither model_fn nor a step "
+                f"can use it whole. {self._fix}"
+            )
+        if self._lent is None:
+            value = self._fetch()
+            self._checksum = arrays.checksum(value)
+            self._lent = variable_compat.like(self.variable, value, "CPU:0")
+        return self._lent
+
+    def assign(self, value: Value | Tensor) -> None:
+        """Only this worker's shards of it are read."""
+        if self._fetch or tf.inside_function():
+            self.whole().assign(value)
+            return
+        for index, shard in enumerate(self.shards):
+            shard.assign(self._cut(value, self.replicas.first + index))
+        self.was_set = True
+
+    @contextlib.contextmanager
+    def lent(
+        self, fetch: Callable[[], Array], on_change: Callable[[Array], None]
+    ) -> Iterator[None]:
+        """Between runs, users' code gets a whole copy if it asks. The shards stay as they are."""
+        self._fetch = fetch
+        try:
+            yield
+            value = None if self._lent is None else np.asarray(self._lent)
+            if value is not None and arrays.checksum(value) != self._checksum:
+                on_change(value)
+        finally:
+            self._fetch = self._lent = None
+
+    @property
+    def is_lent(self) -> bool:
+        return self._fetch is not None
+
+    def _cut(self, value: Value | Tensor, replica: int) -> Array:
+        span, dtype = self.layout.span(replica), copies.backing(self.variable).dtype
+        own = arrays.flat(value, span.start, span.stop).reshape(self.layout.shape_of(replica))
+        return np.array(own, dtype.as_numpy_dtype)
+
+
+def of(variable: Variable) -> Sharded | None:
+    keeper = variable_compat.keeper_of(variable)
+    return keeper if isinstance(keeper, Sharded) else None

@@ -1,0 +1,206 @@
+"""Optimizers and models that sharding could get wrong."""
+
+import dataclasses
+import functools
+
+import keras
+import models
+import numpy as np
+from keras import layers, ops, optimizers
+
+import raydist
+from raydist.worker.worker import Worker
+
+
+class SignMomentum(keras.Optimizer):
+    """A user's own, elementwise, with its slots in a dict."""
+
+    def build(self, variables):
+        super().build(variables)
+        self.moments = {
+            str(at): self.add_variable_from_reference(each, "moment")
+            for at, each in enumerate(variables)
+        }
+
+    def update_step(self, gradient, variable, learning_rate):
+        moment = self.moments[str(self._get_variable_index(variable))]
+        self.assign(moment, ops.add(0.8 * moment, gradient))
+        self.assign_sub(variable, learning_rate * self.direction(moment, variable))
+
+    def direction(self, moment, variable):
+        return ops.tanh(3 * moment)
+
+
+class Normalized(SignMomentum):
+    def direction(self, moment, variable):
+        return moment / (ops.norm(ops.ravel(moment)) + 0.1)
+
+
+class ByShape(SignMomentum):
+    """Each op is elementwise, but Python has looked at the shape."""
+
+    def direction(self, moment, variable):
+        return moment / variable.shape[0]
+
+
+class Centring(optimizers.SGD):
+    def apply(self, grads, trainable_variables=None):
+        mean = ops.mean([ops.mean(each) for each in grads])
+        super().apply([each - mean for each in grads], trainable_variables)
+
+
+class Counting(optimizers.SGD):
+    def build(self, variables):
+        super().build(variables)
+        self.total = self.add_variable((), name="total")
+
+    def update_step(self, gradient, variable, learning_rate):
+        self.assign_add(self.total, ops.sum(ops.square(gradient)))
+        super().update_step(gradient, variable, learning_rate / (1 + self.total))
+
+
+def _scaled():
+    """Its first steps overflow, and later its scale grows until they do again."""
+    inner = optimizers.Adam(0.01, global_clipnorm=0.4, gradient_accumulation_steps=2)
+    return optimizers.LossScaleOptimizer(inner, 2.0**127, dynamic_growth_steps=4)
+
+
+def _several():
+    by_path = {".*kernel": optimizers.Adam(0.01, global_clipnorm=0.3)}
+    return optimizers.MultiOptimizer(optimizers.OptimizerMap(models.sgd(momentum=0.9), by_path))
+
+
+EMA = {"use_ema": True, "ema_momentum": 0.8}
+OPTIMIZERS = {
+    "adamw_global_clipnorm_ema": lambda: optimizers.AdamW(
+        0.01, 0.5, global_clipnorm=0.3, ema_overwrite_frequency=3, **EMA
+    ),
+    "lamb_clipnorm_ema": lambda: optimizers.Lamb(0.01, clipnorm=0.2, weight_decay=0.1, **EMA),
+    "loss_scale_accumulation": _scaled,
+    "own_elementwise": lambda: SignMomentum(0.01, clipnorm=0.3, **EMA),
+    "own_norm": lambda: Normalized(0.05, gradient_accumulation_steps=2),
+    "own_by_shape": lambda: ByShape(0.05),
+    "adam": lambda: optimizers.Adam(0.01),
+    "amsgrad_clipvalue": lambda: optimizers.Adam(0.01, amsgrad=True, clipvalue=0.1),
+    "sgd": lambda: models.sgd(loss_scale_factor=8.0, clipnorm=0.3),
+    "nesterov": lambda: models.sgd(momentum=0.9, nesterov=True),
+    "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True),
+    "adafactor": lambda: optimizers.Adafactor(0.02, global_clipnorm=0.5),
+    "muon": lambda: optimizers.Muon(0.01),
+    "adadelta": lambda: optimizers.Adadelta(1.0),
+    **{
+        name.lower(): functools.partial(getattr(optimizers, name), 0.01)
+        for name in ("Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "ScheduleFreeAdamW")
+    },
+    **({"several": _several} if hasattr(optimizers, "MultiOptimizer") else {}),
+}
+
+
+def network(optimizer):
+    def hidden():
+        return [layers.Dense(9, "tanh"), *models.constrained()]
+
+    model = models.regressor(optimizer, hidden=hidden)
+    # Keras's `fit` would lose the copy of the weights that ScheduleFreeAdamW starts from.
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def tagger(optimizer, **options):
+    """One table is used twice, and the other has 17 rows, of which most are never touched."""
+    tokens = keras.Input((7,), dtype="int32")
+    table = raydist.layers.ShardedEmbedding(9, 4, mask_zero=True, **options)
+    other = raydist.layers.ShardedEmbedding(17, 3, "he_normal")
+    x = table(tokens)
+    context = ops.concatenate([table(tokens[:, :1]), other(tokens[:, 1:2])], 2)
+    x = layers.Add()([x, layers.Dense(4, "tanh")(ops.tile(context, (1, 7, 1)))])
+    model = keras.Model(tokens, layers.Dense(3)(x))
+    model.compile(
+        optimizer(), keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"]
+    )
+    return model
+
+
+class Clipping(keras.Model):
+    """It is built by its first batch, and its own step takes a norm of all gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.out = raydist.layers.ShardedEmbedding(12, 4), layers.Dense(1)
+
+    def call(self, tokens):
+        return self.out(ops.mean(self.table(tokens), 1))
+
+    def train_step(self, data):
+        import tensorflow as tf
+
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(x, y, self(x))
+        grads = tf.clip_by_global_norm(tape.gradient(loss, self.trainable_weights), 0.5)[0]
+        self.optimizer.apply(grads, self.trainable_weights)
+        self._loss_tracker.update_state(loss, sample_weight=tf.shape(x)[0])
+        return {"loss": self._loss_tracker.result()}
+
+
+def _tagging(optimizer, accumulate=1, **options):
+    model_fn = functools.partial(tagger, optimizer, **options)
+    return models.Case(model_fn, ("tokens",), "tags", rows=49, accumulate=accumulate)
+
+
+TABLES = {
+    "table_adam_global_clipnorm": _tagging(lambda: optimizers.Adam(0.01, global_clipnorm=0.2)),
+    "table_adam_clipnorm_ema": _tagging(lambda: optimizers.Adam(0.01, clipnorm=0.05, **EMA)),
+    "table_regularizer_constraint_accumulate": _tagging(
+        lambda: models.sgd(momentum=0.9),
+        accumulate=2,
+        embeddings_regularizer=keras.regularizers.L1L2(0.01, 0.1),
+        embeddings_constraint=keras.constraints.MaxNorm(0.06, axis=1),
+    ),
+    "table_own_optimizer": _tagging(lambda: SignMomentum(0.01)),
+    "table_own_step": models.Case(
+        functools.partial(models.subclassed, Clipping, optimizer=lambda: optimizers.Adagrad(0.1)),
+        ("tokens",),
+    ),
+}
+models.CASES.update(TABLES)
+models.CASES.update(
+    {
+        f"sharded_{name}": models.Case(
+            functools.partial(network, optimizer), rows=53, batch_size=11
+        )
+        for name, optimizer in OPTIMIZERS.items()
+    }
+)
+
+
+def recommender(rows=1000, width=16, hidden=8, optimizer=lambda: optimizers.Adam(0.01), **options):
+    table = raydist.layers.ShardedEmbedding(rows, width, **options)
+    dense = [layers.Flatten(), layers.Dense(hidden, "tanh"), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((7,), dtype="int32"), table, *dense])
+    model.compile(optimizer(), "mse")
+    return model
+
+
+TOKENS = dataclasses.replace(models.Case(None), features=("tokens",))
+
+
+def bytes_held(trainer):
+    """For each worker, by group, what its variables take."""
+
+    def measure(actor):
+        from raydist.engine.comm import copies
+
+        groups = actor._worker._engine.built.variables.groups
+        return {
+            group: sum(
+                np.asarray(copy).nbytes for each in named.values() for copy in copies.all_of(each)
+            )
+            for group, named in groups.items()
+        }
+
+    import ray
+
+    trainer._executor.group.call(Worker.devices)
+    group = getattr(trainer._executor.group, "real", trainer._executor.group)
+    return ray.get([actor.__ray_call__.remote(measure) for actor in group._actors])
