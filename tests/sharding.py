@@ -6,6 +6,8 @@ import functools
 import keras
 import models
 import numpy as np
+import ray
+import tensorflow as tf
 from keras import layers, ops, optimizers
 
 import raydist
@@ -59,10 +61,29 @@ class Counting(optimizers.SGD):
         super().update_step(gradient, variable, learning_rate / (1 + self.total))
 
 
+class Overflowing(layers.Dense):
+    """One value of its gradient is infinite while the loss's scale is high."""
+
+    def __init__(self, units, optimizer):
+        super().__init__(units)
+        self.scale = lambda: optimizer.dynamic_scale.value
+
+    def call(self, x, training=False):
+        @tf.custom_gradient
+        def spoilt(bias):
+            def backward(upstream):
+                is_bad = (tf.range(self.units) == 0) & (self.scale() > 1024)
+                return tf.where(is_bad, np.float32("inf"), upstream)
+
+            return tf.identity(bias), backward
+
+        return x @ self.kernel + spoilt(tf.convert_to_tensor(self.bias))
+
+
 def _scaled():
     """Its first steps overflow, and later its scale grows until they do again."""
     inner = optimizers.Adam(0.01, global_clipnorm=0.4, gradient_accumulation_steps=2)
-    return optimizers.LossScaleOptimizer(inner, 2.0**127, dynamic_growth_steps=4)
+    return optimizers.LossScaleOptimizer(inner, 4096.0, dynamic_growth_steps=5)
 
 
 def _several():
@@ -97,10 +118,9 @@ OPTIMIZERS = {
 
 
 def network(optimizer):
-    def hidden():
-        return [layers.Dense(9, "tanh"), *models.constrained()]
-
-    model = models.regressor(optimizer, hidden=hidden)
+    made = optimizer()
+    first = Overflowing(9, made) if hasattr(made, "inner_optimizer") else layers.Dense(9, "tanh")
+    model = models.regressor(lambda: made, hidden=lambda: [first, *models.constrained()])
     # Keras's `fit` would lose the copy of the weights that ScheduleFreeAdamW starts from.
     model.optimizer.build(model.trainable_variables)
     return model
@@ -132,8 +152,6 @@ class Clipping(keras.Model):
         return self.out(ops.mean(self.table(tokens), 1))
 
     def train_step(self, data):
-        import tensorflow as tf
-
         x, y = data
         with tf.GradientTape() as tape:
             loss = self.compute_loss(x, y, self(x))
@@ -145,7 +163,7 @@ class Clipping(keras.Model):
 
 def _tagging(optimizer, accumulate=1, **options):
     model_fn = functools.partial(tagger, optimizer, **options)
-    return models.Case(model_fn, ("tokens",), "tags", rows=49, accumulate=accumulate)
+    return models.Case(model_fn, ("tokens",), "tags", rows=53, accumulate=accumulate)
 
 
 TABLES = {
@@ -157,12 +175,12 @@ TABLES = {
         embeddings_regularizer=keras.regularizers.L1L2(0.01, 0.1),
         embeddings_constraint=keras.constraints.MaxNorm(0.06, axis=1),
     ),
-    "table_own_optimizer": _tagging(lambda: SignMomentum(0.01)),
-    "table_own_step": models.Case(
-        functools.partial(models.subclassed, Clipping, optimizer=lambda: optimizers.Adagrad(0.1)),
-        ("tokens",),
-    ),
+    "table_own_optimizer_short": dataclasses.replace(_tagging(lambda: SignMomentum(0.01)), rows=49),
 }
+models.CASES["table_own_step"] = models.Case(
+    functools.partial(models.subclassed, Clipping, optimizer=lambda: optimizers.Adagrad(0.1)),
+    ("tokens",),
+)
 models.CASES.update(TABLES)
 models.CASES.update(
     {
@@ -174,15 +192,19 @@ models.CASES.update(
 )
 
 
-def recommender(rows=1000, width=16, hidden=8, optimizer=lambda: optimizers.Adam(0.01), **options):
-    table = raydist.layers.ShardedEmbedding(rows, width, **options)
-    dense = [layers.Flatten(), layers.Dense(hidden, "tanh"), layers.Dense(1)]
-    model = keras.Sequential([keras.Input((7,), dtype="int32"), table, *dense])
+def recommender(rows=1000, optimizer=lambda: optimizers.Adam(0.01), **options):
+    """The tokens' rows lie all over the table."""
+    tokens = keras.Input((7,), dtype="int32")
+    table = raydist.layers.ShardedEmbedding(rows, 16, name="table", **options)
+    hidden = layers.Dense(8, "tanh")(layers.Flatten()(table(tokens * (rows // 9))))
+    model = keras.Model(tokens, layers.Dense(1)(hidden))
     model.compile(optimizer(), "mse")
     return model
 
 
-TOKENS = dataclasses.replace(models.Case(None), features=("tokens",))
+# 38 MB with its slots, which is too much for the driver.
+models.CASES["large"] = LARGE = models.Case(functools.partial(recommender, 200_000), ("tokens",))
+models.CASES["recommender"] = SMALL = models.Case(recommender, ("tokens",))
 
 
 def bytes_held(trainer):
@@ -198,8 +220,6 @@ def bytes_held(trainer):
             )
             for group, named in groups.items()
         }
-
-    import ray
 
     trainer._executor.group.call(Worker.devices)
     group = getattr(trainer._executor.group, "real", trainer._executor.group)

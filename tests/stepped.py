@@ -1,5 +1,6 @@
 """A job in a process of its own, which waits after each step until it is told to go on."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import numpy as np
 
 import raydist
 
-ROWS, BATCH = 96, 12
+ROWS, BATCH, SAVE_STEPS = 96, 12, 5
+# Of a large table, only one row in so many is used.
+SPACING = 1000
 
 
 def rows():
@@ -19,8 +22,15 @@ def rows():
 def model_fn(params):
     import keras
 
-    hidden = [keras.layers.Dense(8, "tanh"), keras.layers.Dropout(params["dropout"])]
-    model = keras.Sequential([keras.Input((6,)), *hidden, keras.layers.Dense(1)])
+    layers, ops = keras.layers, keras.ops
+    x = features = keras.Input((6,))
+    if params.get("large"):  # 38 MB with its slots, and a frozen layer.
+        ids = ops.cast(ops.abs(x[:, :2]) * 40, "int32") % 100 * SPACING
+        table = raydist.layers.ShardedEmbedding(100 * SPACING, 32)
+        frozen = layers.Dense(6, trainable=False)(layers.Dense(512, trainable=False)(x))
+        features = layers.Concatenate()([frozen, layers.Flatten()(table(ids))])
+    hidden = layers.Dropout(params["dropout"])(layers.Dense(8, "tanh")(features))
+    model = keras.Model(x, layers.Dense(1)(hidden))
     model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.02, 400)), "mse")
     return model
 
@@ -35,23 +45,40 @@ class Pause(raydist.Hook):
             context.stop()
 
 
-def main(model_dir, workers, dropout=0.0, stall_secs=None, max_steps=None, paused=True):
-    """With dropout the rows are shuffled too."""
+def make_trainer(model_dir, workers, dropout=0.0, large=False, stall_secs=None, cpus=1):
     from ray.train import ScalingConfig
 
     count = workers if isinstance(workers, int) else tuple(workers)
-    with raydist.Trainer(
+    return raydist.Trainer(
         model_fn,
         model_dir,
-        params={"dropout": dropout},
-        scaling=ScalingConfig(num_workers=count, resources_per_worker={"CPU": 1}),
-        checkpoints=raydist.Checkpoints(every_steps=5),
+        params={"dropout": dropout, "large": large},
+        scaling=ScalingConfig(num_workers=count, resources_per_worker={"CPU": cpus}),
+        config=raydist.Config(shard_optimizer=large),
+        checkpoints=raydist.Checkpoints(every_steps=SAVE_STEPS),
         recovery=raydist.Recovery(max_failures=9, stall_secs=stall_secs),
-    ) as trainer:
-        data = raydist.Input(rows(), label="y", batch_size=BATCH, shuffle=bool(dropout))
-        trainer.train(data, max_steps=max_steps, hooks=[Pause()] if paused else [])
-    weights = [each.tolist() for each in trainer.variables().values()]
-    print("@", json.dumps({"weights": weights}), flush=True)
+    )
+
+
+def data(dropout):
+    """With dropout the rows are shuffled too."""
+    return raydist.Input(rows(), label="y", batch_size=BATCH, shuffle=bool(dropout))
+
+
+def used(weights):
+    return [each[::SPACING] if len(each) > SPACING else each for each in weights]
+
+
+def digest(weights):
+    return hashlib.sha256(b"".join(each.tobytes() for each in weights)).hexdigest()
+
+
+def main(**options):
+    with make_trainer(**options) as trainer:
+        trainer.train(data(options.get("dropout")), hooks=[Pause()])
+    weights = trainer.variables().values()
+    ended = {"weights": [each.tolist() for each in used(weights)], "digest": digest(weights)}
+    print("@", json.dumps(ended), flush=True)
 
 
 class Job:
@@ -65,22 +92,28 @@ class Job:
                 [sys.executable, "-c", code, json.dumps(options)], stderr=errors, **pipes
             )
         self.log, self.steps, self.workers = log, [], []
+        self._is_waiting = False
+
+    def release(self):
+        """It goes on to its next step meanwhile."""
+        if self._is_waiting:
+            self.process.stdin.write("\n")
+        self._is_waiting = False
 
     def advance(self, count=1):
         for _ in range(count):
-            if self.steps:
-                self.process.stdin.write("\n")
-            said = self._hear()
+            self.release()
+            said, self._is_waiting = self._hear(), True
             self.steps.append(said["step"])
             self.workers = said["workers"]
 
     def finish(self):
-        """Returns the weights."""
+        """Returns the weights that are used, and a digest of all."""
         if self.steps:
             self.process.stdin.write("stop\n")
-        weights = self._hear()["weights"]
+        ended = self._hear()
         assert self.process.wait() == 0
-        return weights
+        return ended
 
     def _hear(self):
         for line in self.process.stdout:

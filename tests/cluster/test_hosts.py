@@ -28,13 +28,14 @@ def cluster():
         yield cluster
 
 
-def assert_matches_keras(weights, steps):
-    model, rows = oracle.build(lambda: stepped.model_fn({"dropout": 0.0})), stepped.rows()
+def assert_matches_keras(ended, steps, large=False):
+    model = oracle.build(lambda: stepped.model_fn({"dropout": 0.0, "large": large}))
+    rows = stepped.rows()
     for step in range(steps):
         model.train_on_batch(
             *(rows[name][step * stepped.BATCH % stepped.ROWS :][: stepped.BATCH] for name in "xy")
         )
-    oracle.assert_weights(weights, model.get_weights())
+    oracle.assert_weights(ended["weights"], stepped.used(model.get_weights()))
 
 
 def advance_to(job, *wanted):
@@ -78,9 +79,9 @@ http.server.HTTPServer(("127.0.0.1", 8000), Mock).serve_forever()
 
 
 def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster, tmp_path):
-    job = stepped.Job(
-        cluster.head.popen, tmp_path / "log", model_dir="job", workers=[1, 2], stall_secs=6
-    )
+    """The state is sharded, and too large for the driver. No worker reaches the model_dir."""
+    options = {"model_dir": "job", "workers": [1, 2], "stall_secs": 6, "large": True}
+    job = stepped.Job(cluster.head.popen, tmp_path / "log", **options)
     eventually(lambda: "waiting for room for 1 worker with 1 CPU" in job.log.read_text(), 60)
     first = cluster.add()
     job.advance(2)
@@ -111,7 +112,15 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
     assert advance_to(job, fourth) == 0
     second.kill()
     job.advance(3)
-    assert_matches_keras(job.finish(), job.steps[-1])
+    job.finish()
+    said = job.log.read_text()
+    assert "can't reach the model_dir, so the driver relays" in said
+    assert "the job goes back" not in said
+
+    job = stepped.Job(cluster.head.popen, tmp_path / "resumed", **options)
+    job.advance(2)
+    assert "not all workers can reach" in job.log.read_text()
+    assert_matches_keras(job.finish(), job.steps[-1], large=True)
 
     assert_another_keras_is_named_at_start_up(cluster, fourth, tmp_path)
 

@@ -75,3 +75,16 @@ def test_a_caller_without_the_secret_is_turned_away():
             caller.sendall(b"GET / HTTP/1.1\r\n\r\n")
 
     assert on_each(2, False, lambda rank, ring: ring.sum(np.array(rank + 1)), stray) == [3, 3]
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("bounds", [[0, 100_000, 300_001, 400_000], [0, 0, 400_000, 400_000]])
+def test_parts_are_summed_and_joined_and_no_result_is_written_over(shared, bounds):
+    """More results are kept than there are common buffers."""
+    vectors = np.random.default_rng(0).integers(0, 99, (5, 3, bounds[-1])).astype("float32")
+
+    def work(rank, ring):
+        return [ring.join(ring.reduce_scatter(each[rank], bounds), bounds) for each in vectors]
+
+    for results in on_each(3, shared, work):
+        np.testing.assert_array_equal(results, vectors.sum(1))

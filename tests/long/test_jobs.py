@@ -107,3 +107,8 @@ def test_streamed_images_are_learnt(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     said = job("stream_images.py", "--data", "images", "--epochs", "1")
     assert float(re.search(r"([\d.]+)%", said)[1]) >= 75
+
+
+@pytest.mark.extended
+def test_the_recommender_learns_tastes(job):
+    assert float(re.search(r"AUC: ([\d.]+)", job("recommender.py"))[1]) > 0.9

@@ -1,11 +1,19 @@
 """A sharded optimizer gives Keras's answer, from a share of the state on each worker."""
 
+import keras
+import models
+import numpy as np
 import oracle
 import pytest
 import sharding
+import tensorflow as tf
 from models import GRID
+from shared_workers import scaling_of
+
+import raydist
 
 EXTENDED = pytest.mark.extended
+SHARDED = raydist.Config(shard_optimizer=True)
 IN_CI = {
     ("adamw_global_clipnorm_ema", 1): pytest.mark.core,
     ("lamb_clipnorm_ema", 1): (),
@@ -34,3 +42,133 @@ def test_each_optimizer_matches_keras(make_trainer, warnings_logged, name, worke
 )
 def test_each_kind_of_model_matches_keras(make_trainer, name):
     oracle.assert_matches_keras(make_trainer, name, 3, shard_optimizer=True)
+
+
+def wide(optimizer=keras.optimizers.Adam):
+    return models.regressor(optimizer, hidden=lambda: [keras.layers.Dense(800) for _ in range(2)])
+
+
+def with_a_plain_table():
+    model = keras.Sequential(
+        [keras.Input((6,)), keras.layers.Embedding(800, 800), keras.layers.Flatten()]
+    )
+    model.add(keras.layers.Dense(1))
+    model.compile("adam", "mse")
+    return model
+
+
+def positive_rows():
+    return raydist.Input(
+        {"x": np.ones((12, 6), "float32"), "y": np.ones(12)}, label="y", batch_size=12
+    )
+
+
+@pytest.mark.parametrize(
+    ("model_fn", "config", "share"),
+    [
+        pytest.param(wide, {}, 1 / 3, id="large"),
+        pytest.param(wide, {"shard_optimizer": False}, 1, id="off"),
+        pytest.param(models.CASES["adam"].model_fn, {}, 1, id="small", marks=EXTENDED),
+        pytest.param(wide, {"gradient_dtype": "bfloat16"}, 1, id="more bytes", marks=EXTENDED),
+        pytest.param(with_a_plain_table, {}, 1, id="sparse"),
+        pytest.param(
+            lambda: wide(lambda: sharding.Centring(momentum=0.9, use_ema=True)),
+            {},
+            1,
+            id="entangled",
+            marks=EXTENDED,
+        ),
+    ],
+)
+def test_by_default_it_is_on_where_it_is_exact_and_pays(make_trainer, model_fn, config, share):
+    trainer = make_trainer(model_fn, 3, config=raydist.Config(**config))
+    trainer.train(positive_rows(), steps=1)
+    for held in sharding.bytes_held(trainer):
+        assert held["optimizer"] == pytest.approx(2 * held["model"] * share, rel=0.01, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "cause"),
+    [(sharding.Centring, "Centring overrides 'apply'"), (sharding.Counting, "writes to 'total'")],
+)
+def test_an_optimizer_that_needs_all_variables_is_refused(make_trainer, optimizer, cause):
+    trainer = make_trainer(lambda: models.regressor(optimizer), 2, config=SHARDED)
+    with pytest.raises(raydist.ConfigError, match=f"shard_optimizer can't be honoured.*{cause}"):
+        trainer.train(models.Case(None).input(), steps=1)
+
+
+def two_players():
+    """Two optimizers, one of which is built late and also has a plain variable, in a user's step."""
+    model, scale = models.regressor(), tf.Variable(np.ones(6, "float32"))
+    first, second = keras.optimizers.Adam(0.01, use_ema=True), keras.optimizers.RMSprop(0.01)
+
+    def train_step(batch):
+        for optimizer, weights in ((first, [*model.weights[:2], scale]), (second, model.weights)):
+            with tf.GradientTape() as tape:
+                errors = model(batch.inputs * scale) - batch.labels
+                loss = tf.reduce_sum(errors**2) / batch.global_size
+            raydist.apply_gradients(optimizer, tape.gradient(loss, weights), weights)
+        return loss
+
+    state = {"scale": scale}
+    return raydist.ModelSpec(model, optimizer=[first, second], train_step=train_step, state=state)
+
+
+def test_a_users_step_with_two_optimizers_moves_between_layouts(make_trainer):
+    data, alone = models.Case(None).input(), make_trainer(two_players, name="alone")
+    alone.train(data, max_steps=9)
+    for steps, workers, is_sharded in ((3, 3, True), (6, 0, False), (9, 2, True)):
+        config = raydist.Config(shard_optimizer=is_sharded)
+        (trainer := make_trainer(two_players, workers, config=config)).train(data, max_steps=steps)
+    oracle.assert_weights(trainer.variables(), list(alone.variables().values()))
+
+
+def test_fit_and_its_callbacks_see_whole_slots(make_trainer):
+    def train(fit):
+        model, norms = oracle.build(sharding.recommender), []
+
+        def halve(*_):
+            for slot in model.optimizer.variables[2:]:
+                norms.append(np.linalg.norm(slot))
+                slot.assign(slot * 0.5)
+
+        x, y, _ = oracle.arrays(sharding.SMALL, model)
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=halve)]
+        fit(model, x, y, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        return [norms, *model.get_weights(), *map(np.asarray, model.optimizer.variables)]
+
+    ours = train(lambda *a, **k: raydist.fit(*a, scaling=scaling_of(2), config=SHARDED, **k))
+    oracle.assert_weights(ours, train(keras.Model.fit))
+
+
+@EXTENDED
+def test_slots_that_copy_the_weights_follow_a_warm_start_and_the_chief(make_trainer, tmp_path):
+    def model_fn():
+        model = models.CASES["sharded_schedulefreeadamw"].model_fn()
+        model.weights[0].assign(np.random.default_rng().normal(size=model.weights[0].shape))
+        model.compile(keras.optimizers.ScheduleFreeAdamW(0.0), "mse")
+        return model
+
+    data = models.Case(None).input()
+    trainer = make_trainer(model_fn, 3, config=SHARDED, name="fresh")
+    trainer.train(data, steps=1)
+    first = trainer.variables()
+    trainer.train(data, steps=2)
+    oracle.assert_weights(trainer.variables(), list(first.values()))
+    warm = make_trainer(model_fn, 3, config=SHARDED, warm_start=tmp_path / "fresh")
+    warm.train(data, steps=2)
+    oracle.assert_weights(warm.variables(), list(first.values()))
+
+
+@EXTENDED
+def test_a_step_that_reads_a_slot_is_told_why_it_cannot(make_trainer):
+    def model_fn():
+        model = models.CASES["adam"].model_fn()
+
+        def loss_fn(batch):
+            return (model(batch.inputs) - batch.labels) ** 2 + tf.norm(model.optimizer.variables[2])
+
+        return raydist.ModelSpec(model, loss_fn=loss_fn)
+
+    with pytest.raises(raydist.ModelError, match=r"spread over the workers.*shard_optimizer=False"):
+        make_trainer(model_fn, 2, config=SHARDED).train(models.Case(None).input(), steps=1)

@@ -1,6 +1,7 @@
 """`Communicator`: the collectives between replicas, and the ways to carry them."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -16,10 +17,14 @@ from raydist.engine.types import Array, Graph, Strategy, Tensor, Variable
 BUCKET_BYTES = 32 << 20
 # A small ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
 RING_BYTES_FOR_WORKER = 2 << 20
+_UNCOPIED_BYTES = 1 << 20
 # Far from the keys that the strategy counts up from 1.
 _GROUP = 1 << 20
 _SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
 _KEYS = 2**31 // len(_SIZES)
+
+Bounds = Sequence[int]
+"""Replica r's part of a vector goes from `bounds[r]` to `bounds[r + 1]`."""
 
 
 class Communicator(Protocol):
@@ -52,15 +57,19 @@ class Communicator(Protocol):
         Unless shapes are fixed, that is a float32 vector, and `longest` is the greatest length.
         """
 
-    def reduce_scatter(self, vector: Tensor, bounds: Sequence[int]) -> Tensor:
-        """For replica r, the sum from `bounds[r]` to `bounds[r + 1]`."""
-        return self.all_reduce(vector)[bounds[current.id] : bounds[current.id + 1]]
+    def reduce_scatter(self, vectors: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+        """This replica's part of each vector's sum."""
+        return [
+            self.all_reduce(vector)[cuts[current.id] : cuts[current.id + 1]]
+            for vector, cuts in zip(vectors, bounds, strict=True)
+        ]
 
-    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
-        """All replicas' vectors end to end, of which replica r's starts at `bounds[r]`."""
-        return self.all_reduce(
-            tf.pad(own, [[bounds[current.id], bounds[-1] - bounds[current.id + 1]]])
-        )
+    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+        """The vectors of which these are this replica's parts."""
+        return [
+            self.all_reduce(tf.pad(part, [[cuts[current.id], cuts[-1] - cuts[current.id + 1]]]))
+            for part, cuts in zip(parts, bounds, strict=True)
+        ]
 
 
 class _CurrentReplica(threading.local):
@@ -119,30 +128,52 @@ class RingCommunicator(Communicator):
         self.bucket_bytes = min(RING_BYTES_FOR_WORKER * self.size, BUCKET_BYTES)
 
     def all_reduce(self, value: Tensor) -> Tensor:
-        return self._call(self.ring.sum, value, value.shape)
+        return self._call([self.ring.sum], [value], [value.shape])[0]
 
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
         padded = tf.pad(value, [[0, longest - tf.size(value)]])
-        return self._call(self.ring.gather, padded, (self.size, None))
+        return self._call([self.ring.gather], [padded], [(self.size, None)])[0]
 
-    def reduce_scatter(self, vector: Tensor, bounds: Sequence[int]) -> Tensor:
-        size = bounds[current.id + 1] - bounds[current.id]
-        return self._call(lambda array: self.ring.reduce_scatter(array, bounds), vector, [size])
+    def reduce_scatter(self, vectors: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+        fns = [functools.partial(self.ring.reduce_scatter, bounds=cuts) for cuts in bounds]
+        return self._call(fns, vectors, [[np.diff(cuts)[current.id]] for cuts in bounds])
 
-    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
-        return self._call(lambda array: self.ring.join(array, bounds), own, bounds[-1:])
+    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+        fns = [functools.partial(self.ring.join, bounds=cuts) for cuts in bounds]
+        return self._call(fns, parts, [cuts[-1:] for cuts in bounds])
 
-    def _call(self, fn: Callable[[Array], Array], value: Tensor, shape: object) -> Tensor:
-        if tf.executing_eagerly():
-            return tf.constant(fn(np.asarray(value)))
+    def _call(
+        self,
+        fns: Sequence[Callable[[Array], Array]],
+        values: Sequence[Tensor],
+        shapes: Sequence[object],
+    ) -> list[Tensor]:
+        """Each function on its value, in one trip to Python."""
+
+        def call(*arrays: Array) -> list[Array]:
+            return [fn(array) for fn, array in zip(fns, arrays, strict=True)]
+
+        if tf.executing_eagerly() or not values:
+            return list(map(tf.constant, call(*map(np.asarray, values))))
         # Writing to the token before and after keeps the calls in the same order on all workers.
         (token,) = self.tokens
         with tf.control_dependencies([token.assign(0, read_value=False)]):
-            result = tf.numpy_function(fn, [tf.stop_gradient(value)], value.dtype)
-        with tf.control_dependencies([result]):
+            results = _in_python(call, list(map(tf.stop_gradient, values)))
+        with tf.control_dependencies(results):
             token.assign(0, read_value=False)
-        result.set_shape(shape)
-        return result
+        for result, shape in zip(results, shapes, strict=True):
+            result.set_shape(shape)
+        return results
+
+
+def _in_python(fn: Callable[..., list[Array]], values: list[Tensor]) -> list[Tensor]:
+    """`numpy_function` copies what goes in, and `py_function` what comes out. Large values take both."""
+    dtypes, handed = [value.dtype for value in values], list[Sequence[Tensor]]()
+    if sum((x.shape.num_elements() or 0) * x.dtype.size for x in values) < _UNCOPIED_BYTES:
+        return list(tf.numpy_function(fn, values, dtypes))
+    handing = tf.py_function(lambda *tensors: handed.append(tensors), values, [])
+    with tf.control_dependencies([handing]):
+        return list(tf.numpy_function(lambda: fn(*map(tf_compat.view, handed.pop())), [], dtypes))
 
 
 class TensorFlowCommunicator(Communicator):
@@ -188,11 +219,14 @@ class TensorFlowCommunicator(Communicator):
         is_of = gathered[:, 0] == tf.range(self.size, dtype=tf.float32)[:, None]
         return tf.gather(gathered, tf.argmax(tf.cast(is_of, tf.float32), 1))[:, 1:]
 
-    def join(self, own: Tensor, bounds: Sequence[int]) -> Tensor:
+    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+        return list(map(self._join, parts, bounds))
+
+    def _join(self, own: Tensor, bounds: Bounds) -> Tensor:
         sizes = np.diff(bounds).tolist()
         # A gather pads each to the longest, and a sum sends everything twice.
         if own.dtype != tf.float32 or max(sizes) * self.size > 2 * bounds[-1]:
-            return super().join(own, bounds)
+            return super().join([own], [bounds])[0]
         with on_host():
             longest = tf.constant(max(sizes))
         rows = self.all_gather(tf.pad(own, [[0, max(sizes) - sizes[current.id]]]), longest)

@@ -64,12 +64,17 @@ def all_reduce(
         members = [dense[i] for i in bucket]
         packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
         packed = packed if weight is None else packed * tf.cast(weight, packed.dtype)
-        narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
-        summed = tf.cast(comm.all_reduce(tf.cast(packed, narrow)), packed.dtype)
+        summed = tf.cast(comm.all_reduce(narrowed(packed, gradient_dtype)), packed.dtype)
         pieces = tf.split(summed, [lengths[i] for i in members])
         for i, piece in zip(members, pieces, strict=True):
             result[i] = tf.reshape(piece, values[i].shape)
     return result
+
+
+def narrowed(packed: Tensor, gradient_dtype: str | None) -> Tensor:
+    return (
+        tf.cast(packed, gradient_dtype) if gradient_dtype and packed.dtype == tf.float32 else packed
+    )
 
 
 def zero_unless(active: Tensor, value: Gradient) -> Gradient:

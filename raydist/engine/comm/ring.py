@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from raydist.engine.comm import buffers
 from raydist.messages import RING_BROKEN, Array, WorkerConfig
 
 # Small enough to stay in the processor's cache between being written and being added.
@@ -23,8 +24,6 @@ _PIECE_BYTES = 1 << 20
 _GREETING_SECS = 10
 # Batch norm sends two such messages for each layer in a step.
 _SPIN_BYTES, _SPIN_SECS = 1 << 16, 0.001
-# TensorFlow takes over an array without copying it only if it is aligned like this.
-_ALIGN = 64
 
 
 class Ring:
@@ -42,6 +41,7 @@ class Ring:
         self.seconds, self.sent = 0.0, 0
         self._shared: tuple[Array, Array] | None = None
         self._turn = 0
+        self.buffers = buffers.Buffers(self._rank == 0)
         with _breaking():
             self._out = socket.create_connection(config.ring[(self._rank + 1) % self._count])
             self._out.sendall(config.secret)
@@ -54,7 +54,7 @@ class Ring:
 
     def sum(self, array: Array) -> Array:
         """Every worker gets the same bits."""
-        local, total = np.ascontiguousarray(array).reshape(-1), _empty(array.size, array.dtype)
+        local, total = np.ascontiguousarray(array).reshape(-1), self._empty(array.size, array.dtype)
         count, size = self._count, -(-array.size // self._count)
 
         def chunk(of: Array, back: int) -> Array:
@@ -76,7 +76,7 @@ class Ring:
     def gather(self, local: Array) -> Array:
         """A row for each worker. Their vectors must be equally long."""
         bounds = [rank * local.size for rank in range(self._count + 1)]
-        return self.join(local, bounds).reshape(self._count, local.size)
+        return self._pass_around(local, bounds).reshape(self._count, local.size)
 
     def reduce_scatter(self, vector: Array, bounds: Sequence[int]) -> Array:
         """The sum from `bounds[rank]` to `bounds[rank + 1]`. With `join` it sends what `sum` does."""
@@ -85,13 +85,28 @@ class Ring:
         with self._timed():
             for hop in range(self._count - 1):
                 sent, own = summed, chunks[self._rank - hop - 2]
-                summed = _empty(len(own), vector.dtype)
+                summed = self._empty(len(own), vector.dtype)
                 self._hop(sent, summed, own, max(map(len, chunks)))
         return summed
 
     def join(self, own: Array, bounds: Sequence[int]) -> Array:
-        """All workers' vectors, end to end."""
-        whole = _empty(bounds[-1], own.dtype)
+        """All workers' vectors, end to end. On one node they write a large one together, and share it."""
+        size = bounds[-1] * own.itemsize
+        is_common = self._shared and size >= buffers.LARGE_BYTES
+        common = self.buffers.common(tuple(bounds), size, self.sum) if is_common else None
+        if common is None:
+            return self._pass_around(own, bounds)
+        with self._timed():
+            common.view(own.dtype)[bounds[self._rank] : bounds[self._rank + 1]] = own
+        self.sent += own.nbytes
+        self.sum(np.zeros(1))
+        return common.view(own.dtype)
+
+    def _empty(self, size: int, dtype: np.dtype[Any]) -> Array:
+        return self.buffers.own(size * dtype.itemsize).view(dtype)
+
+    def _pass_around(self, own: Array, bounds: Sequence[int]) -> Array:
+        whole = self._empty(bounds[-1], own.dtype)
         chunks = np.split(whole, bounds[1:-1])
         with self._timed():
             chunks[self._rank][:] = own
@@ -122,7 +137,7 @@ class Ring:
             outbox, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
             outbox[: len(sent[piece])] = sent[piece]
             self._out.sendall(b".")
-            self._spin(into.nbytes)
+            self._spin()
             if not self._in.recv(1):
                 raise ConnectionResetError("a neighbour has gone")
             if plus is None:
@@ -142,14 +157,13 @@ class Ring:
                     ready.register(self._in, select.POLLIN)
                 if self._in.fileno() in dict(ready.poll()):
                     unfilled = self._receive(unfilled)
-        self._spin(len(unfilled))
+        if 0 < len(unfilled) <= _SPIN_BYTES:
+            self._spin()
         while len(unfilled):
             unfilled = self._receive(unfilled)
 
-    def _spin(self, awaited_bytes: int) -> None:
-        """Waits awake for a short message, which takes less time than waking a core does."""
-        if not 0 < awaited_bytes <= _SPIN_BYTES:
-            return
+    def _spin(self) -> None:
+        """Waits awake for what is about to come, which takes less time than waking a core does."""
         deadline = time.perf_counter() + _SPIN_SECS
         while not self._arrival.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
@@ -198,9 +212,3 @@ def _breaking() -> Iterator[None]:
         yield
     except OSError as error:
         raise ConnectionError(f"{RING_BROKEN}: {error}") from None
-
-
-def _empty(size: int, dtype: np.dtype[Any]) -> Array:
-    raw = np.empty(size * dtype.itemsize + _ALIGN, np.uint8)
-    start = -raw.ctypes.data % _ALIGN
-    return np.asarray(raw[start : start + size * dtype.itemsize].view(dtype))

@@ -69,16 +69,17 @@ class ShardedOptimizer:
     ) -> dict[int, Tensor]:
         """By the id of each sharded weight that has a dense gradient, this replica's part of the sum."""
         dense = {id(w): g for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.Tensor)}
-        found = {}
         # The last layers' gradients are ready first.
-        for bucket in reversed(self._only(dense)):
-            packed = tf.concat([tf.reshape(dense[id(weight)], [-1]) for weight, _ in bucket], 0)
-            narrow = (gradient_dtype if packed.dtype == tf.float32 else None) or packed.dtype
-            bounds = layout.joined([cut for _, cut in bucket])
-            own = tf.cast(self._comm.reduce_scatter(tf.cast(packed, narrow), bounds), packed.dtype)
+        buckets, found = self._only(dense)[::-1], {}
+        packed = [_packed([dense[id(weight)] for weight, _ in bucket]) for bucket in buckets]
+        sent = [gradients.narrowed(each, gradient_dtype) for each in packed]
+        for bucket, own in zip(
+            buckets, self._comm.reduce_scatter(sent, _bounds(buckets)), strict=True
+        ):
             pieces = tf.split(own, [len(cut.span(current.id)) for _, cut in bucket])
             for (weight, cut), piece in zip(bucket, pieces, strict=True):
-                found[id(weight)] = tf.reshape(piece, cut.shape_of(current.id))
+                shaped = tf.reshape(piece, cut.shape_of(current.id))
+                found[id(weight)] = tf.cast(shaped, dense[id(weight)].dtype)
         return found
 
     def own_part(self, summed: Gradient, weight: Variable) -> Gradient:
@@ -100,9 +101,8 @@ class ShardedOptimizer:
         for weight, cut in (pair for bucket in buckets for pair in bucket):
             self._stored(weight).assign(_own_part(copies.of(weight), cut), read_value=False)
         yield
-        for bucket in buckets:
-            own = tf.concat([tf.reshape(self._stored(weight), [-1]) for weight, _ in bucket], 0)
-            packed = self._comm.join(own, layout.joined([cut for _, cut in bucket]))
+        own = [_packed([self._stored(weight) for weight, _ in bucket]) for bucket in buckets]
+        for bucket, packed in zip(buckets, self._comm.join(own, _bounds(buckets)), strict=True):
             pieces = tf.split(packed, [cut.bounds[-1] for _, cut in bucket])
             for (weight, cut), piece in zip(bucket, pieces, strict=True):
                 copies.of(weight).assign(tf.reshape(piece, cut.shape), read_value=False)
@@ -167,6 +167,14 @@ class ShardedOptimizer:
     def _only(self, ids: Mapping[int, object] | set[int]) -> list[Bucket]:
         kept = ([pair for pair in bucket if id(pair[0]) in ids] for bucket in self._buckets)
         return list(filter(None, kept))
+
+
+def _packed(values: Sequence[Tensor]) -> Tensor:
+    return tf.concat([tf.reshape(value, [-1]) for value in values], 0)
+
+
+def _bounds(buckets: Sequence[Bucket]) -> list[list[int]]:
+    return [layout.joined([cut for _, cut in bucket]) for bucket in buckets]
 
 
 def _own_part(whole: Gradient | tf.Variable, cut: Layout) -> Gradient:
