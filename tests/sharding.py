@@ -207,6 +207,18 @@ models.CASES["large"] = LARGE = models.Case(functools.partial(recommender, 200_0
 models.CASES["recommender"] = SMALL = models.Case(recommender, ("tokens",))
 
 
+def with_frozen_base():
+    """A fixture was written from it, so it never changes."""
+    table = raydist.layers.ShardedEmbedding(10, 4, name="table")
+    base = [layers.Flatten(), layers.Dense(150, "tanh", trainable=False)]
+    model = keras.Sequential([keras.Input((7,), dtype="int32"), table, *base, layers.Dense(1)])
+    model.compile(optimizers.Adam(0.01, **EMA), "mse")
+    return model
+
+
+models.CASES["table_frozen"] = FROZEN = models.Case(with_frozen_base, ("tokens",))
+
+
 def bytes_held(trainer):
     """For each worker, by group, what its variables take."""
 

@@ -11,10 +11,11 @@ from raydist import checks, paths
 from raydist.checkpoint import state as states
 from raydist.checkpoint.state import Array, Arrays
 from raydist.data.options import InputOptions
-from raydist.driver import evaluation, exports, schedule, transfer
-from raydist.driver.checkpointer import Checkpointer
+from raydist.driver import evaluation, exports, schedule
 from raydist.driver.executor import Executor
 from raydist.driver.lending import Lender
+from raydist.driver.state import transfer
+from raydist.driver.state.checkpointer import Checkpointer
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context, Signatures, T

@@ -8,10 +8,11 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions
-from raydist.driver import schedule, transfer
+from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.runner import Runner
+from raydist.driver.state import transfer
 from raydist.driver.times import Times
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError

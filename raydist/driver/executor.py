@@ -18,9 +18,10 @@ from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.schema import Shard
 from raydist.data.sharding import Topology
-from raydist.driver import drift, idle, transfer
+from raydist.driver import idle
 from raydist.driver.health import Stragglers
 from raydist.driver.inputs.dataset_cache import DatasetCache
+from raydist.driver.state import drift, transfer
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.driver import transfer
 from raydist.driver.executor import Executor
+from raydist.driver.state import transfer
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import SAVED_MODEL, checked_signatures, is_keras_file

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from raydist.checkpoint import state as states
 from raydist.checkpoint.arrays import Unreadable
 from raydist.checkpoint.state import Arrays
-from raydist.driver.checkpointer import Checkpointer
 from raydist.driver.executor import Executor
+from raydist.driver.state.checkpointer import Checkpointer
 from raydist.errors import ConfigError, WorkerLostError
 from raydist.messages import Changes
 from raydist.worker.worker import Worker

@@ -11,8 +11,7 @@ from raydist.checkpoint.state import Arrays, Checksums, Values
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
-from raydist.driver import restore, schedule, warm_start
-from raydist.driver.checkpointer import Checkpointer
+from raydist.driver import schedule
 from raydist.driver.context import DriverContext
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
@@ -21,6 +20,8 @@ from raydist.driver.recovery import with_recovery
 from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
 from raydist.driver.signals import Signals
+from raydist.driver.state import restore, warm_start
+from raydist.driver.state.checkpointer import Checkpointer
 from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation, new_best
 from raydist.errors import CheckpointError, ConfigError, WorkerLostError

@@ -11,11 +11,11 @@ from raydist.checkpoint.state import Arrays, State
 from raydist.checkpoint.store import Saved
 from raydist.config import Recovery, WarmStart
 from raydist.data.options import InputOptions
-from raydist.driver import restore, warm_start
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.recovery import with_recovery
 from raydist.driver.runner import Runner
+from raydist.driver.state import restore, warm_start
 from raydist.driver.times import Times
 from raydist.errors import ConfigError
 from raydist.messages import Activations, HookCall, Metrics, ModelFactory, is_loss

@@ -7,8 +7,8 @@ from typing import Any
 from raydist.data import local
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.schema import SchemaError
-from raydist.driver import restore
 from raydist.driver.inputs.feed import Feed
+from raydist.driver.state import restore
 from raydist.errors import ConfigError
 from raydist.input import Input
 from raydist.messages import InputFn

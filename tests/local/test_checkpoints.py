@@ -4,9 +4,11 @@ import shutil
 import time
 from pathlib import Path
 
+import keras
 import models
 import oracle
 import pytest
+import sharding
 
 import raydist
 from raydist.checkpoint.store import Store
@@ -37,6 +39,90 @@ def test_a_changed_model_is_refused(make_trainer):
             call()
     with pytest.raises(raydist.CheckpointError, match="another optimizer"):
         make_trainer(lambda: models.regressor(models.optimizers.Adam)).train(shuffled(), steps=1)
+
+
+class Pair(keras.Model):
+    def __init__(self, names):
+        super().__init__()
+        for name in names:
+            setattr(self, name, keras.layers.Dense(6))
+
+    def call(self, x):
+        return self.second(self.first(x))[:, :1]
+
+
+def with_layers(*made):
+    return lambda: models.regressor(hidden=lambda: [make() for make in made])
+
+
+def dense(name=None):
+    return lambda: keras.layers.Dense(6, name=name)
+
+
+def adam(**options):
+    return lambda: models.regressor(lambda: keras.optimizers.Adam(**options))
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "named"),
+    [
+        (
+            with_layers(dense("a"), dense("b")),
+            with_layers(dense("b"), dense("a")),
+            "'a:Dense/kernel'.*'b:Dense/kernel'",
+        ),
+        (
+            with_layers(keras.layers.LayerNormalization),
+            with_layers(lambda: keras.layers.GroupNormalization(2)),
+            "layer_normalization/gamma.*group_normalization/gamma",
+        ),
+        (
+            lambda: models.subclassed(lambda: Pair(["first", "second"])),
+            lambda: models.subclassed(lambda: Pair(["second", "first"])),
+            "'first:Dense/kernel'.*'second:Dense/kernel'",
+        ),
+        (adam(use_ema=True), adam(amsgrad=True), "another optimizer.*kernel/average"),
+    ],
+)
+def test_a_changed_structure_is_refused_though_all_shapes_match(make_trainer, before, after, named):
+    make_trainer(before).train(shuffled(), steps=1)
+    with pytest.raises(raydist.CheckpointError, match=named):
+        make_trainer(after).train(shuffled(), steps=1)
+
+
+def test_kerases_counters_and_layers_without_weights_change_no_name(make_trainer):
+    def model_fn(params):
+        for _ in range(params):
+            keras.layers.Dense(1), keras.Sequential()
+        inner = keras.Sequential(
+            [first := keras.layers.Dense(6), *[keras.layers.Identity()] * params]
+        )
+        return models.regressor(
+            hidden=lambda: [inner, keras.layers.Dense(6, name=f"{first.name}_b")]
+        )
+
+    for step in (0, 1):
+        assert make_trainer(model_fn, params=step).train(shuffled(), steps=1).step == step + 1
+
+
+def test_a_frozen_base_is_stored_once_and_a_checkpoint_can_be_taken_whole(make_trainer, tmp_path):
+    def model_fn():
+        base = [keras.layers.Dense(200, "tanh", trainable=False) for _ in range(9)]
+        return models.regressor(hidden=lambda: base)
+
+    for steps in (3, 6):
+        trainer = make_trainer(model_fn, checkpoints=raydist.Checkpoints(every_steps=1))
+        checkpoint = trainer.train(shuffled(), max_steps=steps).checkpoint
+    weights = trainer.variables(checkpoint=checkpoint)
+    stored = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
+    assert 1 < stored / sum(each.nbytes for each in weights.values()) < 1.1
+    copies = (
+        checkpoint.to_directory(tmp_path / "one"),
+        shutil.copytree(checkpoint.path, tmp_path / "two"),
+    )
+    shutil.rmtree(tmp_path / "job")
+    for copy in copies:
+        oracle.assert_same_bits(trainer.variables(checkpoint=copy), weights)
 
 
 def test_the_policy_decides_what_is_saved_and_kept(make_trainer, tmp_path):
@@ -78,6 +164,15 @@ def test_format_1_resumes(make_trainer, tmp_path):
     trainer = make_trainer(case.model_fn)
     assert len(trainer.train(case.input(), max_steps=models.STEPS).history) == 13
     oracle.assert_weights(trainer.variables(), oracle.expected("ema").weights)
+
+
+def test_format_2_resumes(make_trainer, tmp_path):
+    """The fixture is the "table_frozen" case after 7 steps, which 3 workers wrote as a large state."""
+    shutil.copytree(FIXTURES / "format-2", tmp_path / "job")
+    assert {each.name[:6] for each in tmp_path.rglob("*.bin")} == {"arrays", "shard-", "shared"}
+    trainer = make_trainer(sharding.FROZEN.model_fn)
+    assert len(trainer.train(sharding.FROZEN.input(), max_steps=models.STEPS).history) == 13
+    oracle.assert_weights(trainer.variables(), oracle.expected("table_frozen").weights)
 
 
 def test_unusable_folders_are_reported(make_trainer, tmp_path):

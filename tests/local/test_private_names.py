@@ -66,6 +66,13 @@ PATCHED = [
     ("tensorflow:random", "stateless_categorical", "logits num_samples seed"),
     ("keras.optimizers:Adam", "update_step", "self gradient variable learning_rate"),
     ("keras.optimizers:SGD", "update_step", "self gradient variable learning_rate"),
+    ("keras:Optimizer", "_clip_gradients", "self grads"),
+    ("keras:Optimizer", "_var_key", "self variable"),
+    ("keras:Optimizer", "add_variable", "self shape initializer dtype aggregation"),
+    ("keras:Optimizer", "add_variable_from_reference", "self reference_variable"),
+    ("keras.optimizers:LossScaleOptimizer", "check_finite", "self grads"),
+    ("keras.layers:Embedding", "add_weight", "self"),
+    ("keras:Variable", "_direct_assign", "self value"),
     ("keras:Model", "_resolve_auto_jit_compile", "self"),
     *[("keras.src.trainers.trainer", "_uses_multi_replica_tf_distribute", "model")]
     * (keras_compat._VERSION >= (3, 16)),
@@ -144,7 +151,7 @@ def test_a_patch_is_undone_and_a_missing_name_is_an_error():
 def keras_owners():
     model = models.regressor(lambda: models.sgd(use_ema=True))
     model.optimizer.build(model.trainable_weights)
-    adam = models.keras.optimizers.Adam()
+    adam = models.keras.optimizers.Adam(gradient_accumulation_steps=2)
     adam.build(model.trainable_weights)
     from keras.src.saving import saving_lib
 
@@ -224,6 +231,8 @@ def ray_owners():
     ("module", "owners"),
     [
         ("engine.compat.keras_compat", keras_owners),
+        ("engine.compat.optimizer_compat", keras_owners),
+        ("engine.compat.variable_compat", lambda: keras_owners() + tf_owners()),
         ("engine.compat.tf_compat", tf_owners),
         ("engine.compat.tf_data_compat", tf_owners),
         ("engine.compat.keras_data_compat", keras_data_owners),

@@ -3,6 +3,7 @@
 import json
 import pickle
 import resource
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,14 @@ import numpy as np
 import pytest
 
 import raydist
-from raydist.checkpoint import format, shards
+from raydist.checkpoint import arrays, format, shards
 from raydist.checkpoint import store as stores
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Store
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+KEYS = ["model:base", "model:old", "model:w"]
 
 
 def save(store, step, size=3):
@@ -25,7 +29,7 @@ def save(store, step, size=3):
 
 
 KILLED_AT_EACH_LINE = """
-import itertools, os, signal, sys, threading, numpy as np, raydist
+import collections, itertools, os, shutil, signal, sys, threading, numpy as np, raydist
 import pandas, pyarrow.parquet  # Else every child would import them, as it saves.
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
@@ -33,21 +37,26 @@ from raydist.checkpoint.store import Store
 
 def save(folder, step):
     with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
-        store.save(Record(step), State({"model": {"w": np.full(3, step)}}, {}))
+        store.begin(store.newest(), None)
+        arrays = {"w": np.full(3, step), "base": np.arange(3)}
+        store.save(Record(step), State({"model": arrays}, {}), None, sys.argv[2:])
         store.flush()
 
 def trace(frame, event, _):
-    if "raydist/checkpoint" in frame.f_code.co_filename:
-        if next(lines) == fatal:
+    if frame.f_code.co_filename.endswith(("store.py", "format.py", "shards.py", "cleanup.py")):
+        # A line that has run before, on another array or file, leaves nothing new behind.
+        seen[frame.f_code, frame.f_lineno] += 1
+        if seen[frame.f_code, frame.f_lineno] <= 2 and event == "line" and next(lines) == fatal:
             os.kill(os.getpid(), signal.SIGKILL)
         return trace
 
+seen = collections.Counter()
 for fatal in itertools.count():
     folder, lines = f"{sys.argv[1]}/{fatal}", itertools.count()
     if not os.fork():
-        save(folder, 1)
+        shutil.copytree(f"{sys.argv[1]}/../first", folder)
         threading.settrace(trace)
-        save(folder, 2)
+        save(folder, 9)
         os._exit(0)
     if os.wait()[1] != signal.SIGKILL:
         break
@@ -55,18 +64,32 @@ for fatal in itertools.count():
 
 
 @pytest.mark.slow
-def test_killed_at_any_line_of_a_save_or_a_clean_up(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, tmp_path], check=True)
+@pytest.mark.parametrize("first", ["format 1", "with shared files"])
+def test_killed_at_any_line_of_a_save_or_a_clean_up(tmp_path, first):
+    """The second save keeps one shared array, adds another, and is the last to need a third."""
+    if first == "format 1":
+        shutil.copytree(FIXTURES / "format-1", tmp_path / "first")
+    else:
+        for values in ({"base": np.arange(3)}, {"base": np.arange(3), "old": np.ones(3)}):
+            store = Store(tmp_path / "first", raydist.Checkpoints(keep=1))
+            store.begin(store.newest(), None)
+            store.save(Record(len(values)), State({"model": values}, {}), None, KEYS)
+            store.flush()
+    before = Store(tmp_path / "first").newest()
+    (runs := tmp_path / "runs").mkdir()
+    subprocess.run([sys.executable, "-c", KILLED_AT_EACH_LINE, runs, *KEYS], check=True)
     found = []
-    for folder in sorted(tmp_path.iterdir(), key=lambda each: int(each.name)):
+    for folder in sorted(runs.iterdir(), key=lambda each: int(each.name)):
         with (store := Store(folder, raydist.Checkpoints(keep=1))).claimed():
             saved = store.newest()
-            assert list(saved.state.groups["model"]["w"]) == [saved.record.step] * 3
-            found.append(saved.record.step)
-            save(store, 3)
+            found.append(is_new := saved.record.step == 9)
+            wanted = {"w": [9] * 3, "base": [0, 1, 2]} if is_new else before.state.groups["model"]
+            np.testing.assert_equal(saved.state.groups["model"], wanted)
+            save(store, 10)
         assert len(list(folder.glob("checkpoints/step-*"))) == 1
+        assert not list(folder.glob("checkpoints/shared/*"))
     assert found == sorted(found)
-    assert min(found.count(1), found.count(2)) > 30
+    assert min(found.count(False), found.count(True)) > 30
 
 
 def test_a_full_disk_is_retried_and_then_reported(tmp_path, monkeypatch, warnings_logged):
@@ -174,3 +197,67 @@ def test_a_newer_format_is_refused_by_name(store):
     path.write_text(json.dumps({**json.loads(path.read_text()), "version": 99}))
     with pytest.raises(raydist.CheckpointError, match=r"format 99.*Upgrade raydist"):
         store.newest()
+
+
+@pytest.fixture
+def sharing(tmp_path):
+    """Saves steps with a base that doesn't change."""
+    store = Store(tmp_path, raydist.Checkpoints(keep=2))
+
+    def save(step):
+        values = {"base": np.arange(9), "head": np.full(3, step)}
+        store.save(Record(step), State({"model": values}, {}), None, ["model:base"])
+        store.flush()
+        return Path(store.last_written)
+
+    return save
+
+
+def test_a_damaged_shared_file_is_named_and_stored_anew(sharing, tmp_path):
+    sharing(1)
+    sharing(2)
+    (shared,) = tmp_path.glob("checkpoints/shared/*")
+    shared.write_bytes(shared.read_bytes()[::-1])
+    with pytest.raises(raydist.CheckpointError, match=f"shared/{shared.name} has 'base' with a"):
+        Store(tmp_path).newest()
+    sharing(3)
+    assert list(Store(tmp_path).newest().state.groups["model"]["base"]) == list(range(9))
+
+
+def test_shared_files_stay_for_a_manifest_that_cannot_be_read(sharing, tmp_path):
+    manifest = sharing(1) / format.MANIFEST
+    backup = manifest.read_bytes()
+    manifest.write_bytes(backup[:50])
+    save(Store(tmp_path), 2)
+    manifest.write_bytes(backup)
+    assert list(Store(tmp_path).newest(1).state.groups["model"]["base"]) == list(range(9))
+
+
+def test_a_manifest_cannot_name_a_file_elsewhere(store, warnings_logged):
+    path = store.folders[1] / format.MANIFEST
+    manifest = json.loads(path.read_text())
+    manifest["body"]["arrays"]["model"][0]["pieces"][0]["file"] = (
+        f"../{store.folders[0].name}/arrays.bin"
+    )
+    manifest["sha256"] = format._digest(manifest["version"], manifest["body"])
+    path.write_text(json.dumps(manifest))
+    assert store.newest().record.step == 1
+    assert "is no file of raydist's" in warnings_logged()[0]
+
+
+def test_a_large_state_is_read_when_it_is_needed_and_only_so_far(store, monkeypatch):
+    monkeypatch.setattr(arrays, "SMALL_BYTES", 0)
+    monkeypatch.setattr(arrays, "PIECE_BYTES", 64)
+    store.save(Record(3), State({"model": {"w": np.arange(40.0)}}, {}))
+    lazy = store.newest(checked=False).state.groups["model"]["w"]
+    with Path(store.last_written, shards.DRIVERS).open("r+b") as file:
+        file.write(b"spoilt")
+    assert list(arrays.flat(lazy, 9, 27)) == list(range(9, 27))
+    steps = []
+
+    def read(saved):
+        steps.append(saved.record.step)
+        return saved.state.loaded()
+
+    store.using(None, read, checked=False)
+    assert steps == [3, 2]

@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import raydist
-from raydist.driver import restore
+from raydist.driver.state import restore
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.epochs import Epochs
 from raydist.messages import InputFn

@@ -8,10 +8,10 @@ from raydist.checkpoint.store import Saved
 from raydist.cluster.group import LocalGroup, WorkerGroup
 from raydist.config import Config, Recovery
 from raydist.data.options import InputOptions
-from raydist.driver import restore
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.inputs.feed import Feed
+from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.log import logger

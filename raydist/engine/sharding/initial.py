@@ -14,8 +14,8 @@ _DRAWN = (
     *("RandomUniform", "RandomNormal", "TruncatedNormal", "VarianceScaling"),
     *(family + kind for family in ("Glorot", "He", "Lecun") for kind in ("Uniform", "Normal")),
 )
-# TensorFlow's truncated normal sets this many counts aside for each 128 bits of its result.
-_RESERVED = 256
+# TensorFlow's truncated normal sets this many counts aside for each value.
+_RESERVED = 64
 
 
 def is_constant(initializer: object) -> bool:
@@ -40,7 +40,7 @@ def rows(initializer: Function, shape: tuple[int, ...], dtype: str, own: range) 
     def draw(original: Function, shape: Tensor, **options: Any) -> Tensor:
         each = 16 // max(tf.as_dtype(options["dtype"]).size, 4)
         counts, extra = divmod(own.start * width, each)
-        counts *= _RESERVED if "truncated" in original.__name__ else 1
+        counts *= each * _RESERVED if "truncated" in original.__name__ else 1
         counter = options["counter"].numpy() + np.array([counts, 0], np.uint64)
         drawn = original([extra + len(own) * width], **{**options, "counter": counter})
         return tf.reshape(drawn[extra:], [len(own), width])

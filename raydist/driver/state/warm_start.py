@@ -11,7 +11,7 @@ from raydist.checkpoint import format, store, warm
 from raydist.checkpoint.state import Values
 from raydist.cluster.group import WorkerGroup
 from raydist.config import WarmStart
-from raydist.driver import transfer
+from raydist.driver.state import transfer
 from raydist.errors import CheckpointError
 from raydist.log import logger
 from raydist.worker.worker import Worker

@@ -82,7 +82,7 @@ class Checkpointer:
         return self.store.last_written or self._first_folder
 
     def checkpoint(self) -> "Checkpoint | None":
-        from raydist.driver import checkpoint_handle
+        from raydist.driver.state import checkpoint_handle
 
         return checkpoint_handle.of(self.store.filesystem, self.folder) if self.folder else None
 

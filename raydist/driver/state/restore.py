@@ -6,9 +6,10 @@ from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Checksums, Values
 from raydist.config import WarmStart
-from raydist.driver import hookset, transfer, warm_start
-from raydist.driver.checkpointer import Snapshot
+from raydist.driver import hookset
 from raydist.driver.executor import Executor
+from raydist.driver.state import transfer, warm_start
+from raydist.driver.state.checkpointer import Snapshot
 from raydist.messages import HookCall
 from raydist.worker.worker import Worker
 
