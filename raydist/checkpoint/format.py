@@ -154,7 +154,7 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 
 def _loaded(state: State, *, checked: bool) -> State:
-    is_small, values = state.nbytes <= arrays.SMALL_BYTES, state.by_key()
+    is_small, values = not state.is_large, state.by_key()
 
     def load(key: str) -> Value:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from raydist.checkpoint import arrays
 from raydist.checkpoint.arrays import Value
 from raydist.messages import Array as Array
 
@@ -40,6 +41,10 @@ class State:
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self.by_key().values())
+
+    @property
+    def is_large(self) -> bool:
+        return self.nbytes > arrays.SMALL_BYTES
 
     @property
     def hooks(self) -> Arrays:
@@ -113,7 +118,7 @@ def aggregate(copies: ReplicaValues) -> Array:
 
 def with_copies(chiefs: State, copies: Sequence[ReplicaValues]) -> State:
     """The chief's state, with the aggregate in place of its own copy of each local variable."""
-    groups = {group: dict(arrays) for group, arrays in chiefs.groups.items()}
+    groups = {group: dict(values) for group, values in chiefs.groups.items()}
     for each in copies:
         groups[each.group][each.name] = aggregate(each)
     groups["replicas"] = {each.key: each.values for each in copies}

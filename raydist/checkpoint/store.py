@@ -164,6 +164,9 @@ class Store:
 
         return self._newest(read, step)
 
+    def checked(self, newest: Saved) -> Saved | None:
+        return self.newest() if newest.state.is_large else newest
+
     def suspect(self, folder: str) -> bool:
         """From now on it is always checked. Returns whether that is new."""
         is_new = folder not in self._suspected
@@ -357,6 +360,9 @@ def folder_of(checkpoint: Any) -> str:
 
 
 def load(filesystem: pyarrow.fs.FileSystem, folder: str) -> Saved:
+    # Its shared files are beside the real folder.
+    is_local = isinstance(filesystem, pyarrow.fs.LocalFileSystem)
+    folder = os.path.realpath(folder) if is_local else folder.rstrip("/")
     try:
         return Saved(filesystem, folder, *format.read(filesystem, folder))
     except (FileNotFoundError, NotADirectoryError):

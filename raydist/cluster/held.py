@@ -119,8 +119,8 @@ class Peers:
     actors: Sequence[Any]
 
     def __call__(self, rank: int, part: Part) -> Array:
-        # The probe's thread is free even while the usual one is asking for this worker's shards.
-        call = self.actors[rank].call.options(concurrency_group="probe")
+        # That thread is free even while the others are asking for this worker's shards.
+        call = self.actors[rank].call.options(concurrency_group="shards")
         try:
             found = ray.get(call.remote("read_parts", [part]), timeout=FETCH_SECS)
         except ray.exceptions.RayError:

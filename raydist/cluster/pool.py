@@ -122,7 +122,7 @@ class ActorPool:
         # Ray gives an actor a process that has run no task, so TensorFlow has not started there.
         options: dict[str, Any] = {
             "num_cpus": 0,
-            "concurrency_groups": {"probe": 1},
+            "concurrency_groups": {"probe": 1, "shards": 1},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(bundle.group, bundle.index),
         }
         arguments = settings.chosen(), self._request.accelerator

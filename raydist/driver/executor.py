@@ -36,6 +36,7 @@ class Executor:
 
     Attributes:
         holds: The checkpoint whose training state the workers hold, if there is one.
+        first_values: By key, what a fresh job's variables start from that `model_fn` doesn't bring.
         max_workers: How many workers the next group may have, if fewer than were asked for.
         is_in_step: Whether all workers are known to hold the state of the job's current step.
         version: Goes up whenever the workers' variables may have changed.
@@ -51,6 +52,7 @@ class Executor:
         self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
         self.datasets = DatasetCache()
         self.holds: str | None = None
+        self.first_values: states.Arrays = {}
         self.version = 0
         self.max_workers: int | None = None
         self._pool: ActorPool | None = None

@@ -146,6 +146,9 @@ class TrainingLoop:
                 f"The job can't go on: {error}, and no checkpoint has what its hooks wrote as they "
                 "began. Run it again."
             )
+        if record and not self._has_begun:  # The call begins there instead.
+            state.goal = plan.goal.earlier_by(self._first.step - record.step)
+            self._first, self._plan = record, replace(plan, goal=state.goal)
         state.record = record or self._first
         logger.warning("the job goes back to step %d: %s", state.record.step, error)
         state.history.go_back(state.record.step, checkpointer.store.tail.rows)

@@ -27,6 +27,10 @@ class Goal:
     def last_step(self) -> int | None:
         return first(self.max_steps, self.end_step)
 
+    def earlier_by(self, steps: int) -> "Goal":
+        """For a call that starts so many steps earlier."""
+        return dataclasses.replace(self, end_step=self.end_step and self.end_step - steps)
+
     def reached(self, step: int, epoch: int) -> str | None:
         """The name of the argument of `train` that is satisfied, if any is."""
         limits = (

@@ -49,8 +49,7 @@ class Engine:
         if factory.config.deterministic:
             tf.config.experimental.enable_op_determinism()
         tf.config.experimental.enable_tensor_float_32_execution(factory.tensor_float)
-        if replicas.comm.ring:
-            replicas.comm.ring.buffers.clear()
+        replicas.comm.forget()
         self.built = built = BuiltModel(factory, replicas, find_example, training)
         self._training = training
         self._updater = Updater(built)

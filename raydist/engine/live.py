@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist import accelerators
-from raydist.checkpoint.state import State
+from raydist.checkpoint.state import Arrays, State
 from raydist.data.schema import Shard
 from raydist.engine import devices
 from raydist.engine.comm import copies
@@ -19,6 +19,7 @@ from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, pickling, tf_compat
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
+from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.model import build, first_step, reachable, variables
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import KerasModel, Nest
@@ -108,12 +109,14 @@ class LiveModel:
         assert self._pickled
         return functools.partial, (self._pickled,)
 
-    def freeze(self, serialize: Callable[..., Callable[[], Any]]) -> None:
+    def freeze(self, serialize: Callable[..., Callable[[], Any]]) -> Arrays:
         """In other processes it is from now on a copy of the model as it is now.
 
+        Returns what the copy lacks, by key: sharded tables and their slots, which no worker gets whole.
         `serialize` takes a value and a reducer, and gives a function that unpickles the value.
         """
-        reached, reducer = reachable.find({"model": self._model}), pickling.Reducer()
+        hollow = self._sharded()
+        reached, reducer = reachable.find({"model": self._model}), pickling.Reducer(hollow.values())
         sent = {key: value for key, value in reached.globals.items() if _is_sent(value)}
         met = ["the model"]
 
@@ -133,6 +136,21 @@ class LiveModel:
                 "of what its code names. A callback may hold it: those stay in this process."
             ) from None
         self._pickled = functools.partial(_thaw, unpickle, *settings)
+        return {key: variable.numpy() for key, variable in hollow.items()}
+
+    def _sharded(self) -> variables.Named:
+        with keras_compat.fresh_globals():
+            resolved = ResolvedSpec(self._model, is_live=True)
+        tables = [
+            x.weights[0] for x in resolved.layers if isinstance(x, ShardedEmbedding) and x.built
+        ]
+        ids, shapes = set(map(id, tables)), [table.shape for table in tables]
+        found = variables.Variables(resolved).by_key.items() if tables else ()
+        return {
+            key: each
+            for key, each in found
+            if id(each) in ids or (key.startswith("optimizer:") and each.shape in shapes)
+        }
 
     def attributes(self) -> reachable.Attributes:
         return reachable.find({"model": self._model}).attributes()

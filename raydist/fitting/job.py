@@ -100,7 +100,9 @@ class FitJob(Trainer):
             live.build(first_batch(), validates=bool(validation))
         self._saved = saved = None  # Its arrays may be large.
         if self._executor.request:
-            live.freeze(lambda value, reduce: serialization.serialize(value, "", reduce).open)
+            self._executor.first_values = live.freeze(
+                lambda value, reduce: serialization.serialize(value, "", reduce).open
+            )
         limits = epochs - callbacks.first_epoch, None, None
         self._folder.steps = self._train(
             input, validation, (), limits, [callbacks, *hooks], (), None

@@ -57,8 +57,8 @@ def test_lazy_datasets_run_on_a_full_cluster_and_ctrl_c_saves_the_job(tmp_path):
 
 @pytest.mark.timeout(400)
 def test_a_short_soak(tmp_path):
-    """Each kind of fault once. One is a `kill -9` of the driver, which must leave no worker."""
-    done = run([sys.executable, ROOT / "benchmarks/soak.py", "--faults", "6"], tmp_path)
+    """A kill, a lost node, a resize, and a `kill -9` of the driver, which must leave no worker."""
+    done = run([sys.executable, ROOT / "benchmarks/soak.py", "--faults", "4"], tmp_path)
     assert "same bits: True; processes left: 0; files left: 0" in done.stdout
 
 

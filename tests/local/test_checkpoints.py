@@ -116,6 +116,8 @@ def test_a_frozen_base_is_stored_once_and_a_checkpoint_can_be_taken_whole(make_t
     weights = trainer.variables(checkpoint=checkpoint)
     stored = sum(each.stat().st_size for each in tmp_path.rglob("*") if each.is_file())
     assert 1 < stored / sum(each.nbytes for each in weights.values()) < 1.1
+    (tmp_path / "latest").symlink_to(checkpoint.folder)
+    oracle.assert_same_bits(trainer.variables(checkpoint=tmp_path / "latest"), weights)
     copies = (
         checkpoint.to_directory(tmp_path / "one"),
         shutil.copytree(checkpoint.path, tmp_path / "two"),

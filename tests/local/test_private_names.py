@@ -232,7 +232,7 @@ def ray_owners():
     [
         ("engine.compat.keras_compat", keras_owners),
         ("engine.compat.optimizer_compat", keras_owners),
-        ("engine.compat.variable_compat", lambda: keras_owners() + tf_owners()),
+        ("engine.compat.variable_compat", lambda: [*keras_owners(), *tf_owners()]),
         ("engine.compat.tf_compat", tf_owners),
         ("engine.compat.tf_data_compat", tf_owners),
         ("engine.compat.keras_data_compat", keras_data_owners),

@@ -68,9 +68,11 @@ def test_a_corrupt_shard_is_named_and_the_newest_whole_checkpoint_used(
     assert trainer.evaluate(LARGE.input())["step"] == 5
     second = spoil(trainer.train(LARGE.input(), max_steps=12))
     trainer.close()
-    result = trainer.train(LARGE.input(), max_steps=models.STEPS)
+    result = trainer.train(LARGE.input(), steps=10)
     assert result.history["step"].to_pylist() == list(range(11, 21))
     assert raydist.Job(trainer._store.location).history["step"].to_pylist() == list(range(1, 21))
+    spoil(result)
+    assert len(trainer.train(LARGE.input(), max_steps=models.STEPS).history) == 5
     assert_matches_keras(trainer)
     for name, warning in zip((first, second), warnings_logged(), strict=False):
         assert f"{name} has 'table/embeddings' with a checksum that doesn't match" in warning

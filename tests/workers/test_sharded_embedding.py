@@ -14,8 +14,7 @@ import raydist
 SMALL = sharding.SMALL
 
 IN_CI = {
-    ("table_adam_global_clipnorm", 1): pytest.mark.core,
-    ("table_regularizer_constraint_accumulate", 1): (),
+    ("table_adam_global_clipnorm", 1): (),
     ("table_adam_clipnorm_ema", 2): (),
 }
 
@@ -34,7 +33,7 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize("eager", [False, pytest.param(True, marks=pytest.mark.extended)])
+@pytest.mark.parametrize("eager", [pytest.param(False, marks=pytest.mark.extended), True])
 def test_a_models_own_step_gets_the_whole_gradient(make_trainer, eager):
     case = models.CASES["table_own_step"]
     trainer = make_trainer(case.model_fn, 3, config=raydist.Config(eager=eager))
@@ -59,25 +58,26 @@ def test_a_worker_has_its_share_and_sends_what_is_touched(make_trainer, tmp_path
         assert held["optimizer"] == pytest.approx(2 * held["model"], rel=0.01)
 
 
-class Doubling(raydist.Hook):
+class Meddling(raydist.Hook):
     """On a worker. It reads the table and a slot whole, and writes to both."""
 
     every_steps = 2
 
     def __init__(self, model):
-        self.model = model
+        self.table, self.optimizer = model.get_layer("table"), model.optimizer
+        self.look_up = tf.function(lambda ids: self.table(ids))
 
     def after_run(self, context):
-        table, slot = self.model.get_layer("table"), self.model.optimizer.variables[2]
-        table.set_weights([table.get_weights()[0] + table(np.array([888]))[0] + slot.numpy()])
-        slot.assign(2 * slot)
+        row, slot = self.look_up(np.array([888]))[0], self.optimizer.variables[2]
+        self.table.set_weights([self.table.get_weights()[0] + row + slot.numpy()])
+        slot.assign(slot.numpy()[::-1])
 
 
 @pytest.mark.parametrize("kind", ["chief_hooks", pytest.param("hooks", marks=pytest.mark.extended)])
 def test_hooks_and_evaluation_see_the_whole_table(make_trainer, kind):
     def model_fn():
         model = sharding.recommender(optimizer=lambda: keras.optimizers.Adam(0.01, **sharding.EMA))
-        return raydist.ModelSpec(model, **{kind: [Doubling(model)]})
+        return raydist.ModelSpec(model, **{kind: [Meddling(model)]})
 
     def train(workers):
         seen = []

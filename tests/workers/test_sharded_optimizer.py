@@ -97,6 +97,32 @@ def test_an_optimizer_that_needs_all_variables_is_refused(make_trainer, optimize
         trainer.train(models.Case(None).input(), steps=1)
 
 
+class Shrinking(raydist.Hook):
+    """On every worker, it writes to each weight in place."""
+
+    every_steps = 1
+
+    def __init__(self, model):
+        self.model = model
+
+    def after_run(self, context):
+        assert all(each.ndim == len(each.shape) for each in self.model.optimizer.variables)
+        for weight in self.model.weights:
+            weight.value.assign_sub(0.1 * weight.value)
+
+
+def test_workers_that_share_the_weights_memory_never_write_to_it(make_trainer):
+    def model_fn():
+        hidden = [keras.layers.Dense(512) for _ in range(2)]
+        model = models.regressor(lambda: models.sgd(momentum=0.9), hidden=lambda: hidden)
+        return raydist.ModelSpec(model, hooks=[Shrinking(model)])
+
+    trainers = [make_trainer(model_fn, n, name=str(n), config=SHARDED) for n in (0, 2)]
+    for trainer in trainers:
+        trainer.train(models.Case(None).input(), steps=2)
+    oracle.assert_weights(trainers[1].variables(), list(trainers[0].variables().values()))
+
+
 def two_players():
     """Two optimizers, one of which is built late and also has a plain variable, in a user's step."""
     model, scale = models.regressor(), tf.Variable(np.ones(6, "float32"))
@@ -123,7 +149,10 @@ def test_a_users_step_with_two_optimizers_moves_between_layouts(make_trainer):
     oracle.assert_weights(trainer.variables(), list(alone.variables().values()))
 
 
-def test_fit_and_its_callbacks_see_whole_slots(make_trainer):
+@pytest.mark.parametrize("workers", [2, pytest.param(1, marks=EXTENDED)])
+def test_fit_and_its_callbacks_see_whole_slots(make_trainer, workers):
+    """The second call starts from the first one's slots."""
+
     def train(fit):
         model, norms = oracle.build(sharding.recommender), []
 
@@ -134,10 +163,11 @@ def test_fit_and_its_callbacks_see_whole_slots(make_trainer):
 
         x, y, _ = oracle.arrays(sharding.SMALL, model)
         callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=halve)]
-        fit(model, x, y, epochs=2, shuffle=False, verbose=0, callbacks=callbacks)
+        for epochs in (2, 1):
+            fit(model, x, y, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
         return [norms, *model.get_weights(), *map(np.asarray, model.optimizer.variables)]
 
-    ours = train(lambda *a, **k: raydist.fit(*a, scaling=scaling_of(2), config=SHARDED, **k))
+    ours = train(lambda *a, **k: raydist.fit(*a, scaling=scaling_of(workers), config=SHARDED, **k))
     oracle.assert_weights(ours, train(keras.Model.fit))
 
 

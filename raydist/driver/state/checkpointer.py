@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from raydist.checkpoint import arrays
 from raydist.checkpoint.arrays import Lost, Unreadable
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import Damaged
@@ -115,10 +114,11 @@ class Checkpointer:
         if self._snapshot_wanted or self._pacer.is_due(time.monotonic()):
             self.snapshot(record)
 
-    def snapshot(self, record: Record) -> None:
+    def snapshot(self, record: Record) -> Snapshot:
         started = time.monotonic()
-        is_large = self._take(record).state.nbytes > arrays.SMALL_BYTES
-        self._pacer.observe(started, time.monotonic(), is_large=is_large)
+        taken = self._take(record)
+        self._pacer.observe(started, time.monotonic(), is_large=taken.state.is_large)
+        return taken
 
     def save(self, record: Record) -> None:
         """Takes a snapshot, and starts to write it."""
@@ -126,7 +126,7 @@ class Checkpointer:
         if every and step % every == 0:
             # Pinned, it stays even if the job goes on with another policy.
             self.pins[f"step {step}"] = step
-        snapshot = self._take(record)
+        snapshot = self.snapshot(record)
         with self._lock, self._times.spending("checkpoints"):
             self._flush()
             self._write(snapshot)
@@ -170,7 +170,7 @@ class Checkpointer:
         self.new_pins = [] if record is self._saved else list(record.new_pins)
         self._save_wanted = bool(self.new_pins)
         # It may have lost one of its two copies.
-        self._snapshot_wanted |= bool(self.latest and self.latest.state.nbytes > arrays.SMALL_BYTES)
+        self._snapshot_wanted |= bool(self.latest and self.latest.state.is_large)
         self.restore_hooks()
         return self.latest.record if self.latest else None
 

@@ -65,7 +65,7 @@ def collect(
         return state
     sizes = {key: value.nbytes for key, value in wanted.items()}
     by_rank = plan(sizes, sharded, alike, len(group.workers))
-    is_small = state.nbytes <= arrays.SMALL_BYTES
+    is_small = not state.is_large
     held: Held
     if is_small:
         read = itertools.chain(*group.call(Worker.read_own_parts, by_rank))
@@ -95,11 +95,16 @@ def within_reach(group: WorkerGroup, values: Mapping[str, Value]) -> dict[str, V
     if not isinstance(first, FilePiece) or all(group.call(Worker.reaches, first)):
         return dict(values)
     logger.info("not all workers can reach %s, so the driver relays it", first.folder)
-    ranks, relayed = itertools.cycle(range(len(group.workers))), {}
-    for key, value in stored.items():
-        pieces = tuple(each for piece in value.pieces for each in group.relay(piece, next(ranks)))
-        relayed[key] = dataclasses.replace(value, pieces=pieces)
-    return {**values, **relayed}
+    return {**values, **relayed(group, stored)}
+
+
+def relayed(group: WorkerGroup, values: Mapping[str, Value]) -> dict[str, Value]:
+    """Spreads their pieces over the workers' nodes, so that each worker can take those that it needs."""
+    ranks, found = itertools.cycle(range(len(group.workers))), dict[str, Value]()
+    for key, value in values.items():
+        sent = (group.relay(piece, next(ranks)) for piece in arrays.pieces_of(value))
+        found[key] = LazyArray(value.dtype, value.shape, tuple(itertools.chain(*sent)))
+    return found
 
 
 def delivered(group: WorkerGroup, state: State) -> State:

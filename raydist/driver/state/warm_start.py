@@ -8,6 +8,7 @@ import pyarrow.fs
 
 from raydist import checks, paths
 from raydist.checkpoint import format, store, warm
+from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import Values
 from raydist.cluster.group import WorkerGroup
 from raydist.config import WarmStart
@@ -18,6 +19,13 @@ from raydist.worker.worker import Worker
 
 
 def apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
+    try:
+        _apply(start, source, group)
+    except Damaged:  # Its job has deleted it while the workers started.
+        _apply(start, read(start), group)
+
+
+def _apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
     wanted = group.call_on([0], Worker.warm_start_targets)[0]
     found = warm.match(start, wanted, source)
     loaded = {wanted[name].key: array for name, array in found.values.items()}

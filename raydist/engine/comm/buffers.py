@@ -1,7 +1,4 @@
-"""Memory for the ring's results, which is used again once TensorFlow has let go of it.
-
-TensorFlow never writes to memory that it doesn't own, so a buffer may back a variable.
-"""
+"""Memory for the ring's results, which is used again once TensorFlow has let go of it."""
 
 import mmap
 import os
@@ -62,9 +59,9 @@ class Buffers:
             buffers.append(free := _Buffer(_aligned(rounded).data))
         return free.lend(size)
 
-    def common(self, kind: Hashable, size: int, total: Total) -> Array | None:
+    def common(self, key: Hashable, size: int, total: Total) -> Array | None:
         """The same bytes for all workers, who are on one node and must all ask, unless none are free."""
-        buffers = self._common.setdefault((kind, size), [])
+        buffers = self._common.setdefault((key, size), [])
         users = total(np.array([*(buffer.is_used for buffer in buffers), False], np.int64))
         if (at := int(np.argmin(users))) == _MOST_IN_COMMON:
             return None

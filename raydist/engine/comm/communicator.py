@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -44,6 +45,15 @@ class Communicator(Protocol):
     tokens: Sequence[Variable] = ()
     ring: Ring | None = None
 
+    @property
+    def variables(self) -> list[Variable]:
+        """All that it writes to."""
+        return list(self.tokens)
+
+    def forget(self) -> None:
+        """On all workers: frees what it has kept for the last model."""
+        return None
+
     def all_reduce(self, value: Tensor) -> Tensor:
         """The sum over all replicas. In a loop, its shape must stay the same."""
 
@@ -64,8 +74,10 @@ class Communicator(Protocol):
             for vector, cuts in zip(vectors, bounds, strict=True)
         ]
 
-    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
-        """The vectors of which these are this replica's parts."""
+    def join(
+        self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
+    ) -> list[Tensor]:
+        """The vectors of which these are this replica's parts. `keys` name them from step to step."""
         return [
             self.all_reduce(tf.pad(part, [[cuts[current.id], cuts[-1] - cuts[current.id + 1]]]))
             for part, cuts in zip(parts, bounds, strict=True)
@@ -126,6 +138,7 @@ class RingCommunicator(Communicator):
         self.ring, self.size = ring, strategy.num_replicas_in_sync
         self.tokens = tf_compat.ordering_tokens(strategy)
         self.bucket_bytes = min(RING_BYTES_FOR_WORKER * self.size, BUCKET_BYTES)
+        self._joined: dict[Hashable, list[Variable]] = {}
 
     def all_reduce(self, value: Tensor) -> Tensor:
         return self._call([self.ring.sum], [value], [value.shape])[0]
@@ -138,9 +151,35 @@ class RingCommunicator(Communicator):
         fns = [functools.partial(self.ring.reduce_scatter, bounds=cuts) for cuts in bounds]
         return self._call(fns, vectors, [[np.diff(cuts)[current.id]] for cuts in bounds])
 
-    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
-        fns = [functools.partial(self.ring.join, bounds=cuts) for cuts in bounds]
-        return self._call(fns, parts, [cuts[-1:] for cuts in bounds])
+    def join(
+        self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
+    ) -> list[Tensor]:
+        """Workers may have the results' memory in common, so none of them may write to it.
+
+        TensorFlow would, to the last slice of a tensor that is left. So each is kept for two steps.
+        """
+        kept = [self._kept(key, part.dtype) for key, part in zip(keys, parts, strict=True)]
+        for newer, older in kept:
+            older.assign(newer, read_value=False)
+        pairs = zip(bounds, keys, strict=True)
+        fns = [functools.partial(self.ring.join, bounds=cuts, key=key) for cuts, key in pairs]
+        results = self._call(fns, parts, [cuts[-1:] for cuts in bounds])
+        for (newer, _), result in zip(kept, results, strict=True):
+            newer.assign(result, read_value=False)
+        return results
+
+    def forget(self) -> None:
+        self.ring.buffers.clear()
+        self._joined.clear()
+
+    @property
+    def variables(self) -> list[Variable]:
+        return [*self.tokens, *itertools.chain(*self._joined.values())]
+
+    def _kept(self, key: Hashable, dtype: tf.DType) -> list[Variable]:
+        if key not in self._joined:
+            self._joined[key] = [tf_compat.scratch_variable(dtype) for _ in range(2)]
+        return self._joined[key]
 
     def _call(
         self,
@@ -219,14 +258,16 @@ class TensorFlowCommunicator(Communicator):
         is_of = gathered[:, 0] == tf.range(self.size, dtype=tf.float32)[:, None]
         return tf.gather(gathered, tf.argmax(tf.cast(is_of, tf.float32), 1))[:, 1:]
 
-    def join(self, parts: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
+    def join(
+        self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
+    ) -> list[Tensor]:
         return list(map(self._join, parts, bounds))
 
     def _join(self, own: Tensor, bounds: Bounds) -> Tensor:
         sizes = np.diff(bounds).tolist()
         # A gather pads each to the longest, and a sum sends everything twice.
         if own.dtype != tf.float32 or max(sizes) * self.size > 2 * bounds[-1]:
-            return super().join([own], [bounds])[0]
+            return super().join([own], [bounds], [None])[0]
         with on_host():
             longest = tf.constant(max(sizes))
         rows = self.all_gather(tf.pad(own, [[0, max(sizes) - sizes[current.id]]]), longest)

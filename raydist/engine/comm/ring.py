@@ -11,7 +11,7 @@ import os
 import select
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -89,11 +89,11 @@ class Ring:
                 self._hop(sent, summed, own, max(map(len, chunks)))
         return summed
 
-    def join(self, own: Array, bounds: Sequence[int]) -> Array:
+    def join(self, own: Array, bounds: Sequence[int], key: Hashable = None) -> Array:
         """All workers' vectors, end to end. On one node they write a large one together, and share it."""
         size = bounds[-1] * own.itemsize
         is_common = self._shared and size >= buffers.LARGE_BYTES
-        common = self.buffers.common(tuple(bounds), size, self.sum) if is_common else None
+        common = self.buffers.common(key, size, self.sum) if is_common else None
         if common is None:
             return self._pass_around(own, bounds)
         with self._timed():

@@ -4,10 +4,11 @@ Keras's own pickling goes through a `.keras` file, which parts a variable from t
 """
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.layers.preprocessing import index_lookup
 from keras.src.utils import backend_utils, tracking
@@ -38,9 +39,13 @@ class Reducer:
 
     Variables are made anew in the scope that unpickles them. Keras's objects are first pickled
     empty and then filled, since a chain of layers would be too deep for the stack.
+
+    Args:
+        hollow: Keras variables that keep their shape, but come with no rows.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, hollow: Iterable[keras.Variable] = ()) -> None:
+        self._hollow = {id(variable.value) for variable in hollow}
         self._pending: list[_Filling] = []
         self._variables: list[tuple[str, tf.Variable]] = []
 
@@ -55,6 +60,12 @@ class Reducer:
             names = "trainable", "synchronization", "aggregation", "constraint"
             options = {name: getattr(obj, name) for name in names}
             options |= {"name": obj.name.rpartition(":")[0] or None, "shape": obj.shape}
+            if id(obj) in self._hollow:
+                return _variable, (
+                    np.empty((0, *obj.shape[1:])),
+                    obj.dtype,
+                    options | {"shape": None},
+                )
             return _variable, (obj.numpy(), obj.dtype, options)
         if isinstance(obj, tf.distribute.Strategy):
             return tf.distribute.get_strategy, ()

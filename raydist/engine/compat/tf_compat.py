@@ -16,7 +16,12 @@ from tensorflow.python.distribute import collective_all_reduce_strategy, distrib
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils, config, random_seed, tensor_util
-from tensorflow.python.ops import control_flow_util, gen_random_ops, gen_stateless_random_ops_v2
+from tensorflow.python.ops import (
+    control_flow_util,
+    gen_random_ops,
+    gen_stateless_random_ops_v2,
+    resource_variable_ops,
+)
 
 from raydist.engine.compat.patching import patch, patched
 from raydist.engine.types import (
@@ -134,6 +139,12 @@ def all_reduce(strategy: Strategy, value: Tensor) -> Tensor:
 def ordering_tokens(strategy: Strategy) -> list[Variable]:
     """For each local replica, the variable that the strategy's collectives write to, to take turns."""
     return [each._ordering_token for each in strategy.extended._cross_device_ops._launchers]
+
+
+def scratch_variable(dtype: tf.DType) -> tf.Variable:
+    """One for any vector on the host, which no strategy mirrors."""
+    with tf.init_scope(), tf.device("CPU:0"):
+        return resource_variable_ops.ResourceVariable(tf.zeros(0, dtype), False, shape=[None])
 
 
 def is_in_xla() -> bool:

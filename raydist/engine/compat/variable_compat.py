@@ -12,7 +12,7 @@ from tensorflow.python.distribute import distribute_utils
 from tensorflow.python.ops import resource_variable_ops
 
 from raydist.engine.compat import keras_compat
-from raydist.engine.compat.patching import patched
+from raydist.engine.compat.patching import patched, put
 from raydist.engine.types import Function, Strategy, Tensor, Variable
 
 watch = resource_variable_ops.variable_accessed
@@ -28,7 +28,7 @@ class Keeper(Protocol):
 
 
 @functools.cache
-def _kept(kind: Any) -> type:
+def _kept(kind: type) -> type:
     members = {
         "value": property(lambda variable: vars(variable)[_KEEPER].whole()),
         # A tape knows a variable by this.
@@ -48,15 +48,21 @@ def hand_over(
 ) -> None:
     """From now on it has this `shape`, though it holds only what is `stored`."""
     if not keeper_of(variable):
-        variable.__class__ = _kept(type(variable))
-    vars(variable).update({_KEEPER: keeper, "_shape": tuple(shape), "_value": stored})
+        kind: Any = type(variable)
+        variable.__class__ = _kept(kind)
+    put(variable, _KEEPER, keeper)
+    variable._shape, variable._ndim, variable._value = tuple(shape), len(shape), stored
 
 
 def take_back(variable: keras.Variable, stored: tf.Variable) -> None:
     """From now on it is an ordinary variable, of the shape that is `stored`."""
     if vars(variable).pop(_KEEPER, None):
         variable.__class__ = type(variable).__bases__[0]
-    variable._shape, variable._value = tuple(stored.shape), stored
+    variable._shape, variable._ndim, variable._value = (
+        tuple(stored.shape),
+        len(stored.shape),
+        stored,
+    )
 
 
 @contextmanager

@@ -66,8 +66,10 @@ class BuiltModel:
             if not resolved.is_live:
                 self._build()
             self.seeds = Seeds(resolved, config.seed)
-        for layer in resolved.layers:
-            tables.cut(layer, replicas)
+        if resolved.is_live and replicas.strategy:
+            slots.fill_in(Variables(resolved).by_key.values(), replicas)
+            for layer in resolved.layers:
+                tables.cut(layer, replicas)
         self.tables = list(filter(None, map(tables.of, resolved.layers)))
         self.sharded: dict[int, ShardedOptimizer] = {}
         has_own_step = resolved.has_own_step(training=True)

@@ -20,7 +20,9 @@ def of_weights(root: Layer) -> Places:
     """
     kinds = {keras_compat.default_name(layer) for layer in keras_compat.all_layers(root)}
     # A name may be made from another that has a counter in it, as "forward_lstm_3" is.
-    counted = re.compile(rf"({'|'.join(map(re.escape, sorted({*kinds, 'variable'})))})_\d+")
+    counted = re.compile(
+        rf"({'|'.join(map(re.escape, sorted({*kinds, 'variable', 'keras_tensor'})))})_\d+"
+    )
     places: Places = {}
 
     def label(parent: Layer, member: Layer | Variable) -> str:

@@ -1,6 +1,7 @@
 """A model's variables as named tensors, and how they are matched to a checkpoint's arrays."""
 
 import functools
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 
@@ -141,16 +142,18 @@ class Variables:
             if ours != theirs or is_renamed:
                 return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
             here, there = self.names.get(f"{group}:{our_name}"), state.names.get(f"{group}:{name}")
-            if here and there and _telling(group, here) != _telling(group, there):
+            if here and there and self._telling(group, here) != self._telling(group, there):
                 return f"its {name!r} is at {there!r}, where model_fn has {our_name!r} at {here!r}"
         if len(named) != len(arrays):
             return f"it has {len(arrays)} variables, and model_fn's has {len(named)}"
         return None
 
-
-def _telling(group: str, name: str) -> str:
-    """Which weight a slot is of follows from the order, and can't be told if two have one path."""
-    return name.rpartition("/")[2] if group == "optimizer" else name
+    def _telling(self, group: str, name: str) -> str:
+        # Which weight a slot is of follows from the order, and can't be told if two have one path.
+        if group == "optimizer":
+            return name.rpartition("/")[2]
+        # The model of `fit` is built with whatever the caller's own counters stand at.
+        return re.sub(r"[_.]?\d+", "", name) if self._resolved.is_live else name
 
 
 def _by_rate(resolved: ResolvedSpec) -> dict[str, Optimizer]:

@@ -51,17 +51,13 @@ class ShardedOptimizer:
         for index, device in enumerate(replicas.devices):
             for weight in optimizer_compat.optimized(optimizer):
                 if table := variable.of(weight):
-                    stored, constrained = table.shards[index], True
+                    stored = table.shards[index]
                 elif cut := self._layouts.get(id(weight)):
-                    replica = replicas.first + index
-                    stored = variable_compat.like(
-                        weight, tf.TensorShape(cut.shape_of(replica)), device
-                    )
-                    constrained = cut.is_whole(replica)
-                    self.variables.append(stored)
+                    shape = tf.TensorShape(cut.shape_of(replicas.first + index))
+                    self.variables.append(stored := variable_compat.like(weight, shape, device))
                 else:
                     continue
-                made = variable_compat.stand_in(weight, stored, constrained=constrained)
+                made = variable_compat.stand_in(weight, stored, constrained=bool(table))
                 self._stand_ins[index][id(weight)] = made
 
     def reduce_scatter(
@@ -93,7 +89,9 @@ class ShardedOptimizer:
         return self._stand_ins[current.index].get(id(weight), weight)
 
     @contextlib.contextmanager
-    def updating(self, grads: Sequence[Gradient], weights: Sequence[Variable]) -> Iterator[None]:
+    def updating(
+        self, grads: Sequence[Gradient], weights: Sequence[Variable], totals: Totals
+    ) -> Iterator[None]:
         """Around the update: the stand-ins get their values before it, and give them to all after."""
         changed = {id(w) for g, w in zip(grads, weights, strict=True) if g is not None}
         changed |= {id(weight) for weight, _ in optimizer_compat.moving_averages(self._optimizer)}
@@ -102,10 +100,29 @@ class ShardedOptimizer:
             self._stored(weight).assign(_own_part(copies.of(weight), cut), read_value=False)
         yield
         own = [_packed([self._stored(weight) for weight, _ in bucket]) for bucket in buckets]
-        for bucket, packed in zip(buckets, self._comm.join(own, _bounds(buckets)), strict=True):
+        keys = [(id(self), *(id(weight) for weight, _ in bucket)) for bucket in buckets]
+        for bucket, packed in zip(
+            buckets, self._comm.join(own, _bounds(buckets), keys), strict=True
+        ):
             pieces = tf.split(packed, [cut.bounds[-1] for _, cut in bucket])
             for (weight, cut), piece in zip(bucket, pieces, strict=True):
                 copies.of(weight).assign(tf.reshape(piece, cut.shape), read_value=False)
+        # As in Keras they come last, and may take norms.
+        for gradient, weight in zip(grads, weights, strict=True):
+            if (
+                gradient is not None
+                and weight.constraint is not None
+                and id(weight) in self._layouts
+            ):
+                self._constrain(weight, totals.are_finite)
+
+    def _constrain(self, weight: Variable, is_updated: Tensor | None) -> None:
+        copy = copies.of(weight)
+        with copies.alone(optimizer_compat.optimized(self._optimizer)):
+            new = weight.constraint(weight if isinstance(weight, keras.Variable) else copy)
+        copy.assign(
+            new if is_updated is None else tf.where(is_updated, new, copy), read_value=False
+        )
 
     def totals(
         self, grads: Sequence[Gradient], weights: Sequence[Variable], finite: Function

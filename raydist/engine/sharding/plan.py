@@ -78,9 +78,8 @@ def _can_cut(update: Update) -> bool:
 
 def _buckets(updates: Sequence[Update], replicas: Replicas) -> list[list[tuple[Variable, Layout]]]:
     """In each, the values of one replica come before those of the next."""
-    # A constraint may take norms too, and is applied by whoever has the weight.
-    cut = [u.weight for u in updates if u.is_elementwise and u.weight.constraint is None]
-    whole = [u.weight for u in updates if not u.is_elementwise or u.weight.constraint is not None]
+    cut = [each.weight for each in updates if each.is_elementwise]
+    whole = [each.weight for each in updates if not each.is_elementwise]
     found = []
     for bucket in _grouped(cut, replicas.comm.bucket_bytes):
         layouts = layout.evenly([tuple(each.shape) for each in bucket], replicas.count)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import keras
 import numpy as np
@@ -78,6 +78,16 @@ def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
     if replicas.count == 1 or replicas.comm.fixed_shapes:
         return contextlib.nullcontext()
     return optimizer_compat.patched_new_slots(add_variable)
+
+
+def fill_in(variables: Iterable[Variable], replicas: Replicas) -> None:
+    """Those that came with no rows hold zeros, until the driver gives them their values."""
+    for each in variables:
+        is_keras = isinstance(each, keras.Variable) and not variable_compat.keeper_of(each)
+        if is_keras and each.value.shape != each.shape:
+            Deferred(each, each.shape, "zeros", replicas)
+            if replicas.count == 1:
+                settle(each)
 
 
 def is_untouched(slot: Variable) -> bool:

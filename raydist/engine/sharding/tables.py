@@ -31,21 +31,19 @@ class Table(Sharded):
     """
 
     def __init__(
-        self, layer: Layer, table: keras.Variable, replicas: Replicas, is_new: bool
+        self, layer: Layer, table: keras.Variable, replicas: Replicas, initializer: Function
     ) -> None:
         shape = layer.input_dim, layer.output_dim
         cut = layout.by_rows(shape, replicas.count)
         _check(layer, table, replicas)
 
         def first_rows(replica: int) -> Tensor:
-            return initial.rows(
-                layer.embeddings_initializer, shape, table.dtype, rows_of(cut, replica)
-            )
+            return initial.rows(initializer, shape, table.dtype, rows_of(cut, replica))
 
         fix = f"Call the layer to get rows. For more, such as tied weights, {_PLAIN}."
-        super().__init__(table, cut, replicas, fix, first_rows if is_new else None)
+        super().__init__(table, cut, replicas, fix, first_rows)
         self.name, self.regularizer = layer.name, table.regularizer
-        self.is_made_whole = is_new and not initial.can_skip(layer.embeddings_initializer)
+        self.is_made_whole = not initial.can_skip(initializer)
         if self.regularizer:
             table.regularizer = lambda _: _penalty(self)
         optimizer_compat.patch_for_kept_weights()
@@ -75,7 +73,7 @@ def building(replicas: Replicas) -> Iterator[None]:
         table = at_once(
             layer, **{**options, "shape": (0, layer.output_dim), "initializer": "zeros"}
         )
-        Table(layer, table, replicas, is_new=True)
+        Table(layer, table, replicas, layer.embeddings_initializer)
         return table
 
     with (
@@ -87,9 +85,9 @@ def building(replicas: Replicas) -> Iterator[None]:
 
 
 def cut(layer: Layer, replicas: Replicas) -> None:
-    """For one that came built, as the model of `fit` does."""
+    """For one in the model of `fit`, which came built and with no rows. The driver sends them."""
     if isinstance(layer, ShardedEmbedding) and layer.built and replicas.count > 1 and not of(layer):
-        Table(layer, layer.weights[0], replicas, is_new=False)
+        Table(layer, layer.weights[0], replicas, keras.initializers.Zeros())
 
 
 def look_up(table: Table, ids: Tensor) -> Tensor:

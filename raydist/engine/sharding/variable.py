@@ -37,7 +37,8 @@ class Sharded:
         initial: Callable[[int], Tensor] | None = None,
     ) -> None:
         self.variable, self.layout, self.replicas, self._fix = variable, layout, replicas, fix
-        self.was_set = False
+        self.was_set = self._is_captured = False
+        self._fetched: Array | None = None
         self._fetch: Callable[[], Array] | None = None
         self._lent: tf.Variable | None = None
         self.shards = []
@@ -55,10 +56,16 @@ class Sharded:
                 f"{self.variable.path!r} is spread over the workers, so neither model_fn nor a step "
                 f"can use it whole. {self._fix}"
             )
-        if self._lent is None:
-            value = self._fetch()
-            self._checksum = arrays.checksum(value)
-            self._lent = variable_compat.like(self.variable, value, "CPU:0")
+        self._is_captured |= tf.inside_function()
+        return self._lent if self._fetched is not None else self._refill(self._fetch)
+
+    def _refill(self, fetch: Callable[[], Array]) -> tf.Variable:
+        with tf.init_scope():
+            self._fetched = fetch()
+            if self._lent is None:
+                self._lent = variable_compat.like(self.variable, self._fetched, "CPU:0")
+            else:
+                self._lent.assign(self._fetched)
         return self._lent
 
     def assign(self, value: Value | Tensor) -> None:
@@ -77,12 +84,16 @@ class Sharded:
         """Between runs, users' code gets a whole copy if it asks. The shards stay as they are."""
         self._fetch = fetch
         try:
+            if self._is_captured:  # A compiled function has the copy, and doesn't ask again.
+                self._refill(fetch)
             yield
-            value = None if self._lent is None else np.asarray(self._lent)
-            if value is not None and arrays.checksum(value) != self._checksum:
-                on_change(value)
+            if self._fetched is not None:
+                value = np.asarray(self._lent)
+                if not np.array_equal(arrays.as_bytes(value), arrays.as_bytes(self._fetched)):
+                    on_change(value)
         finally:
-            self._fetch = self._lent = None
+            self._fetch = self._fetched = None
+            self._lent = self._lent if self._is_captured else None
 
     @property
     def is_lent(self) -> bool:

@@ -118,12 +118,14 @@ class ModelState:
         self, state: State, slots: Literal["none", "averages", "all"] = "none"
     ) -> None:
         found = self._variables
+        before = self.checksums()[0] if slots == "all" else {}
         self.load_state_dict(self._weights_of(state))
         if slots == "all":
-            # A shard is from the worker that has it, and may have begun as a copy of its weights.
             stored = found.matched(state, "optimizer").items()
             self.load_state_dict({k: x for k, x in stored if k not in self.parts.sharded})
-            self._start_slots(lambda slot: bool(sharding.of(slot)))
+            # A shard is this worker's own, and may have begun as a copy of its former weights.
+            if self.parts.sharded and self.checksums()[0] != before:
+                self._start_slots(lambda slot: bool(sharding.of(slot)))
             for sharded in self.parts.sharded.values():
                 sharded.was_set = False
         elif slots == "averages":
@@ -178,9 +180,9 @@ class ModelState:
         """
         now, by_key = self.checksums()[0], self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
-        changed |= {id(each.variable) for each in self.parts.sharded.values() if each.was_set}
+        kept = changed | {id(each.variable) for each in self.parts.sharded.values() if each.was_set}
         if changed:
-            self._start_slots(lambda slot: id(slot) not in changed)
+            self._start_slots(lambda slot: id(slot) not in kept)
 
     def _start_slots(self, is_wanted: Callable[[Variable], bool]) -> None:
         for optimizer in self._variables.rates.values():

@@ -40,7 +40,7 @@ class Updater:
     def variables(self) -> list[Variable]:
         """What it writes to that is no part of the job's state."""
         stand_ins = [v for sharded in self.built.sharded.values() for v in sharded.variables]
-        return [self._nonfinite, self._waited, *self._comm.tokens, *stand_ins]
+        return [self._nonfinite, self._waited, *self._comm.variables, *stand_ins]
 
     @property
     def waited(self) -> float:
@@ -111,7 +111,7 @@ class Updater:
             for gradient, weight in zip(summed, weights, strict=True)
         ]
         totals = sharded.totals(parts, weights, _are_finite)
-        with sharded.updating(parts, weights):
+        with sharded.updating(parts, weights, totals):
             stand_ins = list(map(sharded.stand_in, weights))
             return self._apply(optimizer, parts, stand_ins, lambda: sharded.shown(totals, weights))
 
