@@ -91,7 +91,7 @@ class Relay(raydist.Hook):
 def speed(args):
     """Two jobs stay warm, and take short turns."""
     for name in args.models:
-        steps, barrier = work.PLANS[name].warm, threading.Barrier(2, timeout=120)
+        steps, barrier = 2 * work.PLANS[name].warm, threading.Barrier(2, timeout=120)
 
         def train(is_cut, name=name, steps=steps, barrier=barrier):
             relay, config = Relay(steps, barrier, is_cut), raydist.Config(shard_optimizer=is_cut)
@@ -203,15 +203,7 @@ class Turns(raydist.Hook):
 
 
 def saving(args):
-    from raydist.driver import schedule
-
-    snapshots, observe = [], schedule.SnapshotPacer.observe
-
-    def noted(pacer, started, now, **options):
-        observe(pacer, started, now, **options)
-        snapshots.append((now - started, pacer._due - started))
-
-    schedule.SnapshotPacer.observe, turns = noted, Turns()
+    turns = Turns()
     policy = raydist.Checkpoints(keep=1)
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -220,11 +212,8 @@ def saving(args):
         trainer.train(rows(), steps=turns.every_steps * 11, hooks=[turns])
     secs = np.diff(turns.marks)
     lost = statistics.median(secs[1::2] - secs[::2])
-    stall, interval = snapshots[-1]
     yield "1 GB: the seconds that a checkpoint costs, with what it slows", f"{lost:.1f}"
-    yield "1 GB: a snapshot's seconds, and their interval", f"{stall:.2f}, {interval:.0f}"
     yield "1 GB: time lost to one checkpoint in 10 minutes", f"{lost / 600:.2%}"
-    yield "1 GB: the same with snapshots", f"{lost / 600 + stall / interval:.2%}"
 
 
 def frozen(args):

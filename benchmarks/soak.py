@@ -180,7 +180,8 @@ def main():
             for number, fault in enumerate(faults, 1):
                 in_saves += number % 2 and soak.approach_save(rng)
                 getattr(soak, fault)(rng)
-                soak.advance(rng.randint(1, 3))
+                # The first of them may have been taken before the fault.
+                soak.advance(rng.randint(2, 3))
                 soak.settle()
                 family = psutil.Process().children(recursive=True)
                 driver = psutil.Process(soak.job.process.pid).memory_info().rss >> 20

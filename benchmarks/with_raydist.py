@@ -55,7 +55,10 @@ class StopOnceAt(raydist.hooks.StopAt):
 def make_trainer(model, variant, folder, workers=None):
     from ray.train import ScalingConfig
 
-    config = raydist.Config(gradient_dtype=variant if variant.endswith("16") else None)
+    config = raydist.Config(
+        gradient_dtype=variant if variant.endswith("16") else None,
+        shard_optimizer=False if variant == "limit" else None,
+    )
     count = workers or (1 if variant == "one" else work.workers())
     scaling = ScalingConfig(num_workers=count, use_gpu=work.on_gpus())
     return raydist.Trainer(

@@ -93,9 +93,8 @@ class SnapshotPacer:
     def is_due(self, now: float) -> bool:
         return now >= self._due
 
-    def observe(self, started: float, now: float, *, is_large: bool = False) -> None:
-        """Those of a large state leave half of that share to writing checkpoints."""
-        self._due = now + max((200 if is_large else 100) * (now - started), 1.0)
+    def observe(self, started: float, now: float) -> None:
+        self._due = now + max(100 * (now - started), 1.0)
 
 
 def staggered(config: Config, workers: int, step: int, seconds: float) -> tuple[int, int | None]:

@@ -49,6 +49,7 @@ def test_a_lost_worker_replays_nothing_of_a_random_pipeline(
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.extended
 def test_cpu_nodes_take_the_work_and_their_loss_changes_nothing(tmp_path):
     run([sys.executable, ROOT / "tests/data_nodes.py", tmp_path], tmp_path)
     seen = json.loads((tmp_path / "seen.json").read_text())

@@ -117,7 +117,7 @@ class Checkpointer:
     def snapshot(self, record: Record) -> Snapshot:
         started = time.monotonic()
         taken = self._take(record)
-        self._pacer.observe(started, time.monotonic(), is_large=taken.state.is_large)
+        self._pacer.observe(started, time.monotonic())
         return taken
 
     def save(self, record: Record) -> None:

@@ -52,7 +52,7 @@ class Communicator(Protocol):
 
     def forget(self) -> None:
         """On all workers: frees what it has kept for the last model."""
-        return None
+        return
 
     def all_reduce(self, value: Tensor) -> Tensor:
         """The sum over all replicas. In a loop, its shape must stay the same."""

@@ -97,12 +97,10 @@ def _is_alike_in_parts(
     leaf: Optimizer, weight: Variable, slots: Sequence[Variable], whole: _Trace
 ) -> bool:
     """Python may ask for a variable's shape, which leaves no op behind."""
-    is_table = variable_compat.keeper_of(weight)
+    rows = 3 if weight.shape[:1] == [2] else 2
+    shape = [rows, *weight.shape[1:]] if variable_compat.keeper_of(weight) else [rows]
     try:
-        return (
-            _trace(leaf, weight, slots, [2, *weight.shape[1:]] if is_table else [2]).ops
-            == whole.ops
-        )
+        return _trace(leaf, weight, slots, shape).ops == whole.ops
     except Exception:
         return False
 
