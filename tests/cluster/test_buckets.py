@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
+import stepped
 from processes import free_ports
 
 import raydist
@@ -184,3 +185,15 @@ def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_traine
     assert cli.main(["status", uri("job"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["checkpoints"] == [18, 20]
     assert "secret" not in caplog.text
+
+
+@pytest.mark.extended
+def test_workers_write_and_read_a_large_state_in_a_bucket(make_trainer, s3, tmp_path, caplog):
+    caplog.set_level("INFO", "raydist")
+    for steps, workers in ((3, 2), (6, 3)):
+        trainer = stepped.make_trainer(s3("large"), workers, large=True)
+        checkpoint = trainer.train(stepped.data(0), max_steps=steps).checkpoint
+    assert "relays" not in caplog.text
+    copy = Path(checkpoint.to_directory(tmp_path / "copy"))
+    assert {each.name[:6] for each in copy.glob("*.bin")} == {"arrays", "shard-", "shared"}
+    oracle.assert_same_bits(trainer.variables(checkpoint=copy), trainer.variables())

@@ -62,16 +62,17 @@ class ModelState:
         found = self._variables
         extras = found.state_dict(self._first_extras)
         same = {key for key in extras if np.array_equal(self._first_extras[key], extras[key])}
-        described = {key: self.parts.described(key) for key in found.by_key if key not in same}
+        keys = [key for key in found.by_key if key not in same]
+        # Of a variable whose shape is open, only reading tells the size.
+        sized = [key for key in keys if found.by_key[key].shape.is_fully_defined()]
+        described = {key: self.parts.described(key) for key in sized}
         is_large = sum(each.nbytes for each in described.values()) > most_bytes
+        left = {k for k in sized if is_large and described[k].shape and k not in found.local}
+        left |= self.parts.sharded.keys()
         groups: dict[str, Values] = {group: {} for group in found.groups}
-        for key, value in described.items():
-            has_shape = copies.backing(found.by_key[key]).shape.is_fully_defined()
-            stays = is_large and value.shape and has_shape and key not in found.local
-            is_read = not (stays or key in self.parts.sharded)
-            groups[key.partition(":")[0]][_name(key)] = (
-                found.state_dict([key])[key] if is_read else value
-            )
+        for key in keys:
+            value = described[key] if key in left else found.state_dict([key])[key]
+            groups[key.partition(":")[0]][_name(key)] = value
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
         attributes = self.attributes()
         about = self.about | ({"attributes": attributes} if attributes else {})
