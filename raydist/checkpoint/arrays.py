@@ -50,6 +50,11 @@ class Piece(Protocol):
     def blocks(self) -> Iterator[Array]:
         """Its bytes. They are known to be right only once all are taken."""
 
+    def check(self) -> None:
+        """Reads it through and keeps nothing. Raises if it is `Unreadable`."""
+        for _ in self.blocks():
+            pass
+
 
 @dataclass(frozen=True)
 class MemoryPiece(Piece):

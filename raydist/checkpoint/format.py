@@ -160,8 +160,7 @@ def _loaded(state: State, *, checked: bool) -> State:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:
             return np.asarray(values[key])
         for piece in arrays.pieces_of(values[key]) if checked else ():
-            for _ in piece.blocks():
-                pass
+            piece.check()
         return values[key]
 
     with ThreadPoolExecutor(_READERS) as pool:

@@ -190,8 +190,7 @@ def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[Entry]:
 def _is_intact(to: Destination, entry: Entry) -> bool:
     """Else one damaged file would spoil every checkpoint to come."""
     try:
-        for _ in FilePiece(to.filesystem, to.folder, _path(to, entry["file"]), "", entry).blocks():
-            pass
+        FilePiece(to.filesystem, to.folder, _path(to, entry["file"]), "", entry).check()
     except Damaged:
         return False
     return True
