@@ -333,11 +333,6 @@ class Trainer:
             )
         with self._executor.in_use(), self._store.claimed():
             saved = self._store.newest(checked=False)
-            if saved and (
-                steps == 0
-                or Goal(epochs, max_steps, None).reached(saved.record.step, saved.record.epoch)
-            ):
-                saved = self._store.checked(saved)  # No worker will read it, and find it damaged.
             end_step = None if steps is None else steps + (saved.record.step if saved else 0)
             goal = Goal(epochs, max_steps, end_step)
             rehearsal.check_training(self._executor, input, goal.last_step, validation, saved)

@@ -164,9 +164,6 @@ class Store:
 
         return self._newest(read, step)
 
-    def checked(self, newest: Saved) -> Saved | None:
-        return self.newest() if newest.state.is_large else newest
-
     def suspect(self, folder: str) -> bool:
         """From now on it is always checked. Returns whether that is new."""
         is_new = folder not in self._suspected

@@ -73,6 +73,10 @@ class TrainingLoop:
         hooks, context, checkpointer = self._hooks, self._context, self._checkpointer
         hooks.call(Hook.before_job, context)
         checkpointer.restore_hooks()
+        # No worker may come to read the checkpoint, and find it damaged.
+        is_over = self._stop_reason() or hooks.have_stopped_job()
+        if is_over and (damage := checkpointer.find_damage()):
+            self._fall_back(damage)
         if hooks.have_stopped_job():
             context.stop()
         # A job that was cut off after its last step still has its last evaluation or export to do.

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from raydist import outputs, paths
+from raydist.checkpoint import format
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Store
 from raydist.errors import CheckpointError
@@ -37,9 +38,10 @@ def read(model_dir: str) -> dict[str, Any]:
 
 def require_job(store: Store) -> None:
     if not (read(store.location) or store.steps()):
-        raise CheckpointError(
-            f"{store.model_dir} holds no raydist job. Check the path, or wait for it to start."
-        )
+        fix = "Check the path, or wait for it to start."
+        if store.filesystem.get_file_info(f"{store.model_dir}/{format.MANIFEST}").is_file:
+            fix = "It is one checkpoint: give it as checkpoint= to a Trainer's or a Job's method."
+        raise CheckpointError(f"{store.model_dir} holds no raydist job. {fix}")
 
 
 def current(store: Store) -> dict[str, Any]:

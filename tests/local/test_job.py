@@ -58,6 +58,8 @@ print(json.dumps([job.status, job.params, job.checkpoints, job.history["step"].t
     with pytest.raises(raydist.CheckpointError, match="holds no raydist job"):
         raydist.Job(tmp_path / "other")
     assert not (tmp_path / "other").exists()
+    with pytest.raises(raydist.CheckpointError, match="It is one checkpoint"):
+        raydist.Job(next(tmp_path.glob("job/checkpoints/step-*")))
 
 
 def test_running_failed_stopped_and_finished_are_told_apart(make_trainer, tmp_path, capsys):

@@ -185,6 +185,13 @@ class Checkpointer:
         self.restore_hooks()
         return saved.record if saved else None
 
+    def find_damage(self) -> Damaged | None:
+        """Reads the checkpoint that the job begins from, if that was left to workers."""
+        if not (self.latest and self.latest.state.is_large):
+            return None
+        whole = self.store.newest()
+        return None if whole and whole.folder == self.folder else Damaged("a later one is damaged")
+
     def close(self) -> None:
         """Frees the nodes' memory, which the garbage collector might do much later."""
         self.latest = None
