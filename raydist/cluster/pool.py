@@ -30,6 +30,19 @@ class _Process:
     host: "ray.ObjectRef[Host]"
 
 
+class _Throttle:
+    """Keeps questions to Ray a second apart."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def is_due(self) -> bool:
+        if time.monotonic() - self._last < _LOOK_SECS:
+            return False
+        self._last = time.monotonic()
+        return True
+
+
 class ActorPool:
     """The resources that one group after another runs on. Bundles hold them, so a spare takes none."""
 
@@ -39,7 +52,8 @@ class ActorPool:
         self._reservation = placement.reserve(request)
         self._spares: list[_Process] = []
         self._in_use: list[Bundle] = []
-        self._looked = time.monotonic()
+        # With one throttle, `_check` would use it up during a long run, and `tend` would never act.
+        self._looks, self._checks = _Throttle(), _Throttle()
         self._release = weakref.finalize(
             self,
             _release,
@@ -51,10 +65,13 @@ class ActorPool:
     def start(self, most: int | None) -> WorkerGroup:
         """A group on as much as is there, with at most so many workers."""
         self._in_use = bundles = self._reservation.wait()[:most]
+        if not self._request.labels:  # Consecutive ranks exchange the most, so they share a node.
+            nodes = [bundle.node_id for bundle in bundles]
+            bundles.sort(key=lambda bundle: nodes.index(bundle.node_id))
         self._drop_lost_spares()
         logger.info("starting %d worker%s", len(bundles), "s" * (len(bundles) > 1))
         processes = [self._take(bundle) for bundle in bundles]
-        self._looked = time.monotonic()
+        self._looks, self._checks = _Throttle(), _Throttle()
         actors, hosts = [each.actor for each in processes], [each.host for each in processes]
         gpus = [self._gpus(bundle) for bundle in bundles if self._request.accelerator == "GPU"]
         return ActorGroup(
@@ -65,7 +82,7 @@ class ActorPool:
         """Between runs: refills the spares, and returns why the group should be replaced, if so."""
         wanted = min(most or self._request.workers, self._request.workers)
         is_fixed = self._request.least == self._request.workers
-        if not self._is_time() and not (is_fixed and wanted > len(self._in_use)):
+        if not self._looks.is_due() and not (is_fixed and wanted > len(self._in_use)):
             return None
         ready = self._reservation.ready()
         if any(bundle not in ready for bundle in self._in_use):
@@ -82,15 +99,9 @@ class ActorPool:
     def close(self) -> None:
         self._release()
 
-    def _is_time(self) -> bool:
-        if time.monotonic() - self._looked < _LOOK_SECS:
-            return False
-        self._looked = time.monotonic()
-        return True
-
     def _check(self) -> None:
         """An actor on a lost node that had not started yet would be waited for, and never fail."""
-        if self._is_time():
+        if self._checks.is_due():
             alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
             for rank, bundle in enumerate(self._in_use):
                 if bundle.node_id not in alive:

@@ -33,6 +33,8 @@ def trapped(params):
         die_if(params / f"{'step' if training else 'evaluation'}-{rank}")
         if claim(params / f"stuck-{rank}"):
             time.sleep(1000)
+        if claim(params / f"slow-{rank}"):
+            time.sleep(1.5)
         return True
 
     return models.regressor(
@@ -124,11 +126,8 @@ def test_a_failed_start_and_stalls_are_named_and_change_nothing(
 def test_spares_take_over_after_kills_in_an_evaluation_and_a_save(
     tmp_path, unbroken, warnings_logged
 ):
-    """An input task is killed too, which needs no new workers."""
+    """An input task is killed too, which needs no new workers. Spares start after long runs too."""
     others, spares = actors(), []
-
-    def wait_for_spares(context):
-        time.sleep(1.1)
 
     def note_spares(context):
         own = {each.pid for each in context.workers}
@@ -138,11 +137,11 @@ def test_spares_take_over_after_kills_in_an_evaluation_and_a_save(
 
     faults = Faults(
         {
-            2: wait_for_spares,
+            2: touch(tmp_path / "slow-0"),
             4: note_spares,
             9: touch(tmp_path / "input"),
             15: touch(tmp_path / "evaluation-1"),
-            20: wait_for_spares,
+            20: touch(tmp_path / "slow-0"),
             22: note_spares,
         },
         in_save=28,
