@@ -57,7 +57,8 @@ class WorkerConfig:
         accelerator: "CPU", "GPU", "TPU", or "STATIC" for a TPU's step on CPUs.
         gpus: The ids that Ray gave this worker.
         ring: The host and port of each worker, if they sum gradients around a ring of their own.
-        secret: What a worker says to its neighbour there.
+        secret: What a worker says to its neighbours there.
+        nodes: A number for each worker's node.
     """
 
     rank: int
@@ -68,7 +69,11 @@ class WorkerConfig:
     gpus: tuple[str, ...] = ()
     ring: tuple[tuple[str, int], ...] = ()
     secret: bytes = b""
-    on_one_node: bool = False
+    nodes: tuple[int, ...] = ()
+
+    @property
+    def spans_nodes(self) -> bool:
+        return len(set(self.nodes)) > 1
 
 
 CallSite = tuple[str | int, int]

@@ -207,6 +207,18 @@ models.CASES["large"] = LARGE = models.Case(functools.partial(recommender, 200_0
 models.CASES["recommender"] = SMALL = models.Case(recommender, ("tokens",))
 
 
+def with_tiny_tables():
+    """They have fewer rows than there are workers."""
+    tokens = keras.Input((7,), dtype="int32")
+    found = [raydist.layers.ShardedEmbedding(rows, 4)(tokens % rows) for rows in (1, 2)]
+    model = keras.Model(tokens, layers.Dense(1)(layers.Flatten()(ops.concatenate(found, 2))))
+    model.compile(optimizers.Adam(0.01, global_clipnorm=0.3), "mse")
+    return model
+
+
+models.CASES["table_tiny"] = TINY = models.Case(with_tiny_tables, ("tokens",))
+
+
 def with_frozen_base():
     """A fixture was written from it, so it never changes."""
     table = raydist.layers.ShardedEmbedding(10, 4, name="table")
@@ -219,20 +231,57 @@ def with_frozen_base():
 models.CASES["table_frozen"] = FROZEN = models.Case(with_frozen_base, ("tokens",))
 
 
+class Paired(layers.Dense):
+    """It takes each row as two."""
+
+    def call(self, x):
+        return ops.mean(super().call(ops.stack([x, x * x], 1)), 1)
+
+
+class TwiceOnTheChief(layers.Dense):
+    """The same function everywhere, but on the chief its gradient is a sum of two products."""
+
+    def call(self, x):
+        if getattr(tf.distribute.get_strategy().cluster_resolver, "task_id", None) == 0:
+            return (super().call(x) + super().call(x)) / 2
+        return super().call(x)
+
+
+def with_a_large_matrix(kind):
+    """Three replicas cut it in the middle of rows."""
+    hidden = [layers.Dense(1300, "tanh"), kind(1301, "tanh")]
+    return models.regressor(
+        lambda: models.sgd(momentum=0.9, global_clipnorm=0.5), hidden=lambda: hidden
+    )
+
+
+# The first batch has more values in its rows than the matrix has, and the second far fewer.
+for kind in (layers.Dense, Paired, TwiceOnTheChief):
+    models.CASES[f"matrix_{kind.__name__}"] = models.Case(
+        functools.partial(with_a_large_matrix, kind), rows=753, batch_size=700
+    )
+
+
+def on_workers(trainer, fn):
+    """`fn(a worker's built model)`, by rank."""
+    trainer._executor.group.call(Worker.devices)
+    group = getattr(trainer._executor.group, "real", trainer._executor.group)
+    return ray.get(
+        [each.__ray_call__.remote(lambda x: fn(x._worker._engine.built)) for each in group._actors]
+    )
+
+
 def bytes_held(trainer):
     """For each worker, by group, what its variables take."""
 
-    def measure(actor):
+    def measure(built):
         from raydist.engine.comm import copies
 
-        groups = actor._worker._engine.built.variables.groups
         return {
             group: sum(
                 np.asarray(copy).nbytes for each in named.values() for copy in copies.all_of(each)
             )
-            for group, named in groups.items()
+            for group, named in built.variables.groups.items()
         }
 
-    trainer._executor.group.call(Worker.devices)
-    group = getattr(trainer._executor.group, "real", trainer._executor.group)
-    return ray.get([actor.__ray_call__.remote(measure) for actor in group._actors])
+    return on_workers(trainer, measure)

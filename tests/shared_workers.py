@@ -3,11 +3,14 @@
 import dataclasses
 import importlib
 
+import pytest
 import ray
 
 from raydist import Recovery, trainer
+from raydist.cluster import actor_group
 from raydist.cluster.group import WorkerGroup
 from raydist.driver import executor
+from raydist.messages import WorkerConfig
 from raydist.worker.worker import Worker
 
 # Each takes over half a gigabyte. The groups of 1, 2 and 3 workers fit together.
@@ -24,12 +27,20 @@ def scaling_of(workers):
     return ScalingConfig(num_workers=workers)
 
 
+def spread_if_three(*args):
+    """Three workers act as if on two nodes, so their ring sends while they compute."""
+    config = WorkerConfig(*args)
+    return dataclasses.replace(config, nodes=(0, 0, 1)) if len(config.ring) == 3 else config
+
+
 class SharedGroup(WorkerGroup):
     """Stays open, unless a failed call leaves its replicas out of step."""
 
     def __init__(self, actors, replicas):
         self.actors, self.replicas = actors, replicas
-        self.real = actors.start(None)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(actor_group, "WorkerConfig", spread_if_three)
+            self.real = actors.start(None)
         self.workers = self.real.workers
         self.broken, self._on_gpus = False, False
         self.introduce, self.hold, self.relay = self.real.introduce, self.real.hold, self.real.relay

@@ -78,9 +78,10 @@ class ActorGroup(WorkerGroup):
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
         ring = tuple((host.ip, host.ring_port) for host in hosts if has_ring)
-        secret = secrets.token_bytes(16)
+        secret, nodes = secrets.token_bytes(16), tuple(map(self._nodes.index, self._nodes))
         for rank, host in enumerate(hosts):
-            cores = min(host.cores, int(declared[host.node_id]))
+            # A node's workers must agree, since the order of the ring's calls depends on threads.
+            cores = min(hosts[nodes[rank]].cores, int(declared[host.node_id]))
             threads = requests.threads(request.cpus, cores, neighbours[host.node_id])
             config = WorkerConfig(
                 rank,
@@ -91,7 +92,7 @@ class ActorGroup(WorkerGroup):
                 tuple(gpus[rank]) if gpus else (),
                 ring,
                 secret,
-                len(neighbours) == 1,
+                nodes,
             )
             self._joining[rank] = self._actors[rank].call.remote("join", config)
 

@@ -41,6 +41,7 @@ PATCHED = [
     *(("tensorflow:GradientTape", name, "self") for name in ("jacobian", "batch_jacobian")),
     ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
     ("tensorflow", "gradients", "ys xs"),
+    ("tensorflow.python.framework.func_graph:FuncGraph", "_create_op_internal", "self"),
     (
         f"{FUNCTIONS}.concrete_function:ConcreteFunction",
         "_call_flat",
@@ -201,6 +202,7 @@ def tf_owners():
         *collectives._launchers,
         context.context(),
         tf.constant(0),
+        tf.Operation,
         tf.Variable(0),
         tf.function(print),
         tf.lookup.StaticVocabularyTable(

@@ -1,6 +1,8 @@
 """What sharding decides and computes before any worker is needed."""
 
+import os
 import zipfile
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -64,3 +66,34 @@ def test_in_one_process_and_in_an_export_the_layer_is_kerases(make_trainer, tmp_
     trainer.export(file := tmp_path / "model.keras")
     assert b"raydist" not in zipfile.ZipFile(file).read("config.json")
     oracle.assert_weights(trainer.variables(), keras.saving.load_model(file).get_weights(), atol=0)
+
+
+class Over(raydist.Hook):
+    """As early stopping does, it ends the job for good."""
+
+    every_steps, is_over = 1, False
+
+    def after_run(self, context):
+        if context.step == 3:
+            self.is_over = True
+            context.stop()
+
+    def get_state(self):
+        return self.is_over
+
+    def set_state(self, state):
+        self.is_over = state
+
+    def has_stopped_job(self):
+        return self.is_over
+
+
+def test_a_job_that_a_hook_has_ended_makes_a_corrupt_last_checkpoint_again(make_trainer):
+    trainer = make_trainer(sharding.LARGE.model_fn, checkpoints=raydist.Checkpoints(every_steps=2))
+    first = trainer.train(sharding.LARGE.input(), hooks=[Over()])
+    weights = trainer.variables()
+    with max(Path(first.checkpoint.path).iterdir(), key=os.path.getsize).open("r+b") as file:
+        file.seek(4000)
+        file.write(b"spoilt")
+    assert trainer.train(sharding.LARGE.input(), hooks=[Over()]).history["step"].to_pylist() == [3]
+    oracle.assert_same_bits(trainer.variables(), weights)

@@ -132,6 +132,13 @@ def test_what_needs_the_whole_table_is_refused(make_trainer, cause):
 def test_an_unknown_id_is_an_error(make_trainer):
     rows = raydist.Input({"x": np.full((4, 7), 10), "y": np.ones(4)}, label="y", batch_size=4)
     with pytest.raises(
-        raydist.WorkerError, match=r"table.* was given an id that is not in \[0, 1000\)"
+        raydist.WorkerError, match=r"table.* was given an id that is not in \[0, 1000\).*these ids"
     ):
         make_trainer(SMALL.model_fn, 2).train(rows, steps=1)
+
+
+def test_a_job_goes_on_with_more_workers_than_its_tables_have_rows(make_trainer):
+    for steps, workers in ((5, 2), (12, 3), (models.STEPS, 3)):
+        with make_trainer(sharding.TINY.model_fn, workers) as trainer:
+            trainer.train(sharding.TINY.input(), max_steps=steps)
+    oracle.assert_weights(trainer.variables(), oracle.expected("table_tiny").weights)

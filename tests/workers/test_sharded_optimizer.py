@@ -44,6 +44,42 @@ def test_each_kind_of_model_matches_keras(make_trainer, name):
     oracle.assert_matches_keras(make_trainer, name, 3, shard_optimizer=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [
+        pytest.param("Dense", 53, marks=pytest.mark.core),
+        pytest.param("Paired", 106, marks=EXTENDED),
+        ("TwiceOnTheChief", None),
+    ],
+)
+def test_a_large_layer_sends_its_rows_if_they_take_fewer_bytes(make_trainer, kind, rows):
+    case, sent = models.CASES[name := f"matrix_{kind}"], []
+
+    def note(_):
+        sent.append(sum(sharding.on_workers(trainer, lambda built: built.replicas.comm.ring.sent)))
+
+    trainer = make_trainer(case.model_fn, 3)
+    trainer.train(case.input(), max_steps=4, hooks=[raydist.hooks.Every(note, every_steps=1)])
+    oracle.assert_weights(trainer.variables(), oracle.expected(name, 4).weights)
+    _, long_batch, short_batch = np.diff(sent)
+    saved = 1300 * 1301 - rows * (1300 + 1301) if rows else 0
+    assert long_batch - short_batch == pytest.approx(2 * 4 * saved, abs=1000)
+
+
+@EXTENDED
+def test_a_job_whose_layer_sends_rows_resumes_bit_for_bit(make_trainer):
+    case = models.CASES["matrix_Dense"]
+    for name, steps in (("whole", 4), ("broken", 1), ("broken", 4)):
+        with make_trainer(case.model_fn, 3, name=name) as trainer:
+            trainer.train(case.input(), max_steps=steps)
+    whole = make_trainer(case.model_fn, name="whole")
+    oracle.assert_same_bits(trainer.variables(), whole.variables())
+
+
+def test_unsharded_gradients_in_several_buckets_match_keras(make_trainer):
+    oracle.assert_matches_keras(make_trainer, "matrix_Dense", 3, steps=4, shard_optimizer=False)
+
+
 def wide(optimizer=keras.optimizers.Adam):
     return models.regressor(optimizer, hidden=lambda: [keras.layers.Dense(800) for _ in range(2)])
 

@@ -7,6 +7,7 @@ import time
 import keras
 import models
 import numpy as np
+import oracle
 import pytest
 import tensorflow as tf
 from faults import Trap
@@ -85,15 +86,15 @@ class Exchanges(raydist.Hook):
         self.path = path
 
     def begin(self, context):
-        self.ring, self.count = context._engine.built.replicas.comm.ring, 0
-        self.hop, self.ring._hop = self.ring._hop, self.counted
+        (self.link,), self.count = context._engine.built.replicas.comm.ring._links, 0
+        self.hop, self.link.hop = self.link.hop, self.counted
 
     def counted(self, *args):
         self.count += 1
         self.hop(*args)
 
     def end(self, context):
-        del self.ring._hop
+        del self.link.hop
         self.path.write_text(str(self.count))
 
 
@@ -121,3 +122,23 @@ def test_a_models_own_step_has_one_all_reduce_for_each_gradient_call(make_traine
     assert len(runs) < 50
     # The rest are at the ends of runs.
     assert int((tmp_path / "count").read_text()) // steps == 2
+
+
+def with_skips():
+    """Its first layer's gradient and its last layer's input are sums of several terms."""
+    inputs = keras.Input((6,))
+    x = layers.Dense(128, "tanh")(inputs)
+    first = keras.ops.tanh(x + layers.Dense(128)(layers.Dense(128, "tanh")(x)))
+    second = keras.ops.tanh(x + layers.Dense(128)(first))
+    branches = [layers.Dense(128, "tanh")(second) for _ in range(3)]
+    model = keras.Model(inputs, layers.Dense(1)(layers.add([first, second, *branches])))
+    model.compile("adam", "mse")
+    return model
+
+
+def test_the_timing_of_threads_changes_no_bit(make_trainer):
+    rows = raydist.Input(models.table(768), label="value", features="x", batch_size=768)
+    trainers = [make_trainer(with_skips, 3, name=name) for name in "ab"]
+    for trainer in trainers:
+        trainer.train(rows, steps=100)
+    oracle.assert_same_bits(*(trainer.variables() for trainer in trainers))

@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -39,7 +40,7 @@ class Buffers:
     """One worker's."""
 
     def __init__(self, is_chief: bool) -> None:
-        self._is_chief = is_chief
+        self._is_chief, self._lock = is_chief, threading.Lock()
         self._own: dict[int, list[_Buffer]] = {}
         self._common: dict[Hashable, list[_Buffer]] = {}
 
@@ -53,11 +54,12 @@ class Buffers:
             return _aligned(size)
         # Sizes that vary from step to step fall into a few classes.
         unit = 1 << size.bit_length() - 4
-        buffers = self._own.setdefault(rounded := -(-size // unit) * unit, [])
-        free = next((buffer for buffer in buffers if not buffer.is_used), None)
-        if free is None:
-            buffers.append(free := _Buffer(_aligned(rounded).data))
-        return free.lend(size)
+        with self._lock:
+            buffers = self._own.setdefault(rounded := -(-size // unit) * unit, [])
+            free = next((buffer for buffer in buffers if not buffer.is_used), None)
+            if free is None:
+                buffers.append(free := _Buffer(_aligned(rounded).data))
+            return free.lend(size)
 
     def common(self, key: Hashable, size: int, total: Total) -> Array | None:
         """The same bytes for all workers, who are on one node and must all ask, unless none are free."""

@@ -5,25 +5,28 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
+from raydist.engine.comm import links
 from raydist.engine.comm.ring import Ring
 from raydist.engine.compat import tf_compat
 from raydist.engine.types import Array, Graph, Strategy, Tensor, Variable
 
 # A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
 BUCKET_BYTES = 32 << 20
-# A small ring's latency is far lower, so there a large gradient goes alone, and needs no packing.
-RING_BYTES_FOR_WORKER = 2 << 20
+# The ring's latency is far lower. Its small buckets travel while the next are computed, and a large
+# gradient goes alone, with no packing. A ring of many workers needs larger ones.
+_RING_BUCKET_BYTES, _BYTES_FOR_HOP = 4 << 20, 1 << 19
 _UNCOPIED_BYTES = 1 << 20
 # Far from the keys that the strategy counts up from 1.
 _GROUP = 1 << 20
 _SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
 _KEYS = 2**31 // len(_SIZES)
 
+T = TypeVar("T")
 Bounds = Sequence[int]
 """Replica r's part of a vector goes from `bounds[r]` to `bounds[r + 1]`."""
 
@@ -54,8 +57,23 @@ class Communicator(Protocol):
         """On all workers: frees what it has kept for the last model."""
         return
 
+    def after(self, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
+        """Ops in here wait for these, if a collective holds up all computing.
+
+        Each worker orders its ops in its own way. Where one computes before a collective what another
+        computes after it, each waits for the other's turn, and that work takes twice as long.
+        """
+        return contextlib.nullcontext()
+
+    def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
+        """In groups to send at once. One that goes alone travels while later ones are computed."""
+        return [[item] for item in items]
+
     def all_reduce(self, value: Tensor) -> Tensor:
         """The sum over all replicas. In a loop, its shape must stay the same."""
+
+    def all_reduce_each(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return list(map(self.all_reduce, values))
 
     def all_reduce_any(self, vector: Tensor) -> Tensor:
         """Likewise for a vector whose length changes from step to step."""
@@ -137,11 +155,28 @@ class RingCommunicator(Communicator):
     def __init__(self, strategy: Strategy, ring: Ring) -> None:
         self.ring, self.size = ring, strategy.num_replicas_in_sync
         self.tokens = tf_compat.ordering_tokens(strategy)
-        self.bucket_bytes = min(RING_BYTES_FOR_WORKER * self.size, BUCKET_BYTES)
+        self.bucket_bytes = ring_bucket_bytes(links.hops(self.size))
+        self._join_token = tf_compat.scratch_variable(tf.int32)
         self._joined: dict[Hashable, list[Variable]] = {}
+        self._is_serial = tf.config.threading.get_inter_op_parallelism_threads() == 1
+
+    def after(self, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
+        return tf.control_dependencies(list(values)) if self._is_serial else super().after(values)
+
+    def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
+        """With one thread nothing can travel meanwhile, so all share one trip to Python."""
+        return [items] if self._is_serial and items else super().trips(items)
 
     def all_reduce(self, value: Tensor) -> Tensor:
         return self._call([self.ring.sum], [value], [value.shape])[0]
+
+    def all_reduce_each(self, values: Sequence[Tensor]) -> list[Tensor]:
+        return self._call([self.ring.sum] * len(values), values, [each.shape for each in values])
+
+    def gather_rows(self, matrices: Sequence[Tensor]) -> list[Tensor]:
+        """Of each, all replicas' rows, or none if any replica has none."""
+        shapes = [(None, each.shape[1]) for each in matrices]
+        return self._call([self.ring.gather_rows] * len(matrices), matrices, shapes)
 
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
         padded = tf.pad(value, [[0, longest - tf.size(value)]])
@@ -158,12 +193,15 @@ class RingCommunicator(Communicator):
 
         TensorFlow would, to the last slice of a tensor that is left. So each is kept for two steps.
         """
+        pairs = zip(bounds, keys, strict=True)
+        fns = [functools.partial(self.ring.join, bounds=cuts, key=key) for cuts, key in pairs]
+        shapes = [cuts[-1:] for cuts in bounds]
+        if self.ring.spans_nodes and not tf.executing_eagerly():
+            return list(map(self._join_apart, fns, parts, shapes))
         kept = [self._kept(key, part.dtype) for key, part in zip(keys, parts, strict=True)]
         for newer, older in kept:
             older.assign(newer, read_value=False)
-        pairs = zip(bounds, keys, strict=True)
-        fns = [functools.partial(self.ring.join, bounds=cuts, key=key) for cuts, key in pairs]
-        results = self._call(fns, parts, [cuts[-1:] for cuts in bounds])
+        results = self._call(fns, parts, shapes)
         for (newer, _), result in zip(kept, results, strict=True):
             newer.assign(result, read_value=False)
         return results
@@ -174,12 +212,25 @@ class RingCommunicator(Communicator):
 
     @property
     def variables(self) -> list[Variable]:
-        return [*self.tokens, *itertools.chain(*self._joined.values())]
+        return [*self.tokens, self._join_token, *itertools.chain(*self._joined.values())]
 
     def _kept(self, key: Hashable, dtype: tf.DType) -> list[Variable]:
         if key not in self._joined:
             self._joined[key] = [tf_compat.scratch_variable(dtype) for _ in range(2)]
         return self._joined[key]
+
+    def _join_apart(self, join: Callable[[Array], Array], part: Tensor, shape: object) -> Tensor:
+        """On the ring's second lane, and not behind every gradient, as a stateful op would be.
+
+        Reading the token keeps it in order, and keeps TensorFlow from folding it into a constant.
+        The result must be used, or TensorFlow leaves the op out.
+        """
+        inputs = [tf.stop_gradient(part), self._join_token.read_value()]
+        joined = tf.numpy_function(lambda own, _: join(own), inputs, part.dtype, stateful=False)
+        with tf.control_dependencies([joined]):
+            self._join_token.assign([0], read_value=False)
+        joined.set_shape(shape)
+        return joined
 
     def _call(
         self,
@@ -187,26 +238,33 @@ class RingCommunicator(Communicator):
         values: Sequence[Tensor],
         shapes: Sequence[object],
     ) -> list[Tensor]:
-        """Each function on its value, in one trip to Python."""
-
-        def call(*arrays: Array) -> list[Array]:
-            return [fn(array) for fn, array in zip(fns, arrays, strict=True)]
-
-        if tf.executing_eagerly() or not values:
-            return list(map(tf.constant, call(*map(np.asarray, values))))
-        # Writing to the token before and after keeps the calls in the same order on all workers.
-        (token,) = self.tokens
-        with tf.control_dependencies([token.assign(0, read_value=False)]):
-            results = _in_python(call, list(map(tf.stop_gradient, values)))
-        with tf.control_dependencies(results):
-            token.assign(0, read_value=False)
+        """Each function on its value."""
+        if tf.executing_eagerly():
+            return [tf.constant(fn(np.asarray(x))) for fn, x in zip(fns, values, strict=True)]
+        (token,), results = self.tokens, list[Tensor]()
+        for trip in self.trips(range(len(values))):
+            # Writing to the token before and after keeps the calls in the same order on all workers.
+            with tf.control_dependencies([token.assign(0, read_value=False)]):
+                made = _in_python([fns[i] for i in trip], [values[i] for i in trip])
+            with tf.control_dependencies(made):
+                token.assign(0, read_value=False)
+            results += made
         for result, shape in zip(results, shapes, strict=True):
             result.set_shape(shape)
         return results
 
 
-def _in_python(fn: Callable[..., list[Array]], values: list[Tensor]) -> list[Tensor]:
+def ring_bucket_bytes(hops: int) -> int:
+    return min(max(_RING_BUCKET_BYTES, hops * _BYTES_FOR_HOP), BUCKET_BYTES)
+
+
+def _in_python(fns: Sequence[Callable[[Array], Array]], values: list[Tensor]) -> list[Tensor]:
     """`numpy_function` copies what goes in, and `py_function` what comes out. Large values take both."""
+
+    def fn(*arrays: Array) -> list[Array]:
+        return [each(array) for each, array in zip(fns, arrays, strict=True)]
+
+    values = list(map(tf.stop_gradient, values))
     dtypes, handed = [value.dtype for value in values], list[Sequence[Tensor]]()
     if sum((x.shape.num_elements() or 0) * x.dtype.size for x in values) < _UNCOPIED_BYTES:
         return list(tf.numpy_function(fn, values, dtypes))

@@ -1,5 +1,6 @@
 """The fused all-reduce of gradients, the dense ones in a few buffers, and sums of gradients."""
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -9,6 +10,8 @@ from raydist.engine.types import Gradient, Tensor, Variable
 
 # Counts are sent as two digits of this base, which float32 holds exactly.
 _DIGIT = 1 << 16
+# TensorFlow slices a tensor without a copy only at a multiple of 64 bytes.
+ALIGNED_VALUES = 32
 
 
 def plan_buckets(tensors: Sequence[tuple[tf.DType, int]], limit: float) -> list[list[int]]:
@@ -16,6 +19,9 @@ def plan_buckets(tensors: Sequence[tuple[tf.DType, int]], limit: float) -> list[
     buckets: list[list[int]] = []
     filling: dict[tf.DType, tuple[list[int], int]] = {}
     for position, (dtype, size) in enumerate(tensors):
+        if size > limit:  # The small ones on both sides of it still travel together.
+            buckets.append([position])
+            continue
         bucket, used = filling.get(dtype, ([], 0))
         if not bucket or used + size > limit:
             bucket, used = [], 0
@@ -60,15 +66,26 @@ def all_reduce(
     lengths = {i: values[i].shape.num_elements() for i in dense}
     sizes = [(values[i].dtype, lengths[i] * values[i].dtype.size) for i in dense]
     # The last layers' gradients are ready first, and can travel while the others are computed.
-    for bucket in reversed(plan_buckets(sizes, comm.bucket_bytes)):
-        members = [dense[i] for i in bucket]
-        packed = tf.concat([tf.reshape(values[i], [-1]) for i in members], axis=0)
-        packed = packed if weight is None else packed * tf.cast(weight, packed.dtype)
-        summed = tf.cast(comm.all_reduce(narrowed(packed, gradient_dtype)), packed.dtype)
-        pieces = tf.split(summed, [lengths[i] for i in members])
+    buckets = [[dense[i] for i in each] for each in plan_buckets(sizes, comm.bucket_bytes)][::-1]
+    buckets = [sorted(each, key=lambda i: bool(lengths[i] % ALIGNED_VALUES)) for each in buckets]
+    packed = [tf.concat([tf.reshape(values[i], [-1]) for i in each], axis=0) for each in buckets]
+    sent = [narrowed(scaled(each, weight), gradient_dtype) for each in packed]
+    for members, total in zip(buckets, comm.all_reduce_each(sent), strict=True):
+        summed = tf.cast(total, values[members[0]].dtype)
+        pieces = _split(summed, [lengths[i] for i in members])
         for i, piece in zip(members, pieces, strict=True):
             result[i] = tf.reshape(piece, values[i].shape)
     return result
+
+
+def _split(vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
+    """TensorFlow copies all pieces unless all are aligned. So those, which come first, are split apart."""
+    count = sum(length % ALIGNED_VALUES == 0 for length in lengths)
+    if count in (0, len(lengths)):
+        return list(tf.split(vector, lengths))
+    ends = list(itertools.accumulate(lengths))[count - 1 :]
+    others = [vector[start:stop] for start, stop in itertools.pairwise(ends)]
+    return [*tf.split(vector[: ends[0]], lengths[:count]), *others]
 
 
 def narrowed(packed: Tensor, gradient_dtype: str | None) -> Tensor:

@@ -27,6 +27,8 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(config.gpus)
     tf.config.threading.set_intra_op_parallelism_threads(config.threads)
     inter_op = max(min(config.threads, 2), config.devices)
+    if config.ring and config.spans_nodes:
+        inter_op += 2  # One may wait in each of the ring's lanes while the others compute.
     tf.config.threading.set_inter_op_parallelism_threads(inter_op)
     if listener and not config.ring:
         listener.close()

@@ -1,209 +1,198 @@
-"""Sums and gathers arrays around a ring of CPU workers, several times faster than gRPC does.
+"""Sums and gathers arrays around rings of CPU workers, several times faster than gRPC does.
 
-Workers on one node pass them through shared memory, and others through plain TCP. Both add in the
-same order, so where workers are placed doesn't change a bit of the result.
+One ring of 64 would take 126 hops. So there are levels of small rings, each of which works on the
+part that the level before has left it: 11 hops, and as many bytes. With 2, 4, 8... workers that is
+recursive halving and doubling. The order of a sum follows from its size and the number of workers, so
+where they are placed doesn't change a bit of the result.
 """
 
 import contextlib
-import hmac
-import mmap
-import os
-import select
 import socket
+import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from raydist.engine.comm import buffers
+from raydist.engine.comm import buffers, links
+from raydist.engine.comm.links import Link
 from raydist.messages import RING_BROKEN, Array, WorkerConfig
 
-# Small enough to stay in the processor's cache between being written and being added.
-_PIECE_BYTES = 1 << 20
-_GREETING_SECS = 10
-# Batch norm sends two such messages for each layer in a step.
-_SPIN_BYTES, _SPIN_SECS = 1 << 16, 0.001
+# Up to this size, hops cost more time than bytes do.
+_SMALL_BYTES = 1 << 18
 
 
 class Ring:
-    """One worker's links to its two neighbours, for which making it waits.
+    """One worker's links to its neighbours, for which making it waits.
 
-    All workers must make the same calls in one order.
-
-    Attributes:
-        seconds: The time spent in calls, which includes waiting for slower workers.
-        sent: The bytes passed on.
+    All workers must make the same calls in one order. Between nodes `join` has a lane of its own,
+    and so an order of its own: new weights travel while gradients still do.
     """
 
     def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
         self._rank, self._count = config.rank, len(config.ring)
-        self.seconds, self.sent = 0.0, 0
-        self._shared: tuple[Array, Array] | None = None
-        self._turn = 0
+        self.spans_nodes = config.spans_nodes
         self.buffers = buffers.Buffers(self._rank == 0)
+        self._waits = _Waits(config.threads if self.spans_nodes else None)
+        sizes = links.levels(self._count)
+        # The ranks whose parts each level keeps together.
+        self._order = np.arange(self._count).reshape(sizes[::-1]).T.reshape(-1)
+        factors = links.prime_factors(self._count)
+        lanes = [sizes, factors if factors != sizes else [], sizes if self.spans_nodes else []]
         with _breaking():
-            self._out = socket.create_connection(config.ring[(self._rank + 1) % self._count])
-            self._out.sendall(config.secret)
-            self._in = _accept(listener, config.secret)
-            self._arrival = select.poll()
-            self._arrival.register(self._in, select.POLLIN)
-            self._out.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if config.on_one_node:
-                self._share_memory(config.secret)
+            self._lanes = links.connect(config, listener, lanes)
+        self._links, self._for_small, self._for_joins = (
+            lane or self._lanes[0] for lane in self._lanes
+        )
+        is_shared = np.array(int(all(link.is_shared for link in self._links)))
+        self._is_shared = self.sum(is_shared) == self._count
+
+    @property
+    def seconds(self) -> float:
+        """The time that calls have held up computing, which includes waiting for slower workers."""
+        return self._waits.seconds
+
+    @property
+    def sent(self) -> int:
+        """The bytes passed on."""
+        return sum(link.sent for lane in self._lanes for link in lane)
 
     def sum(self, array: Array) -> Array:
         """Every worker gets the same bits."""
         local, total = np.ascontiguousarray(array).reshape(-1), self._empty(array.size, array.dtype)
-        count, size = self._count, -(-array.size // self._count)
-
-        def chunk(of: Array, back: int) -> Array:
-            at = (self._rank - back) % count * size
-            return of[at : at + size]
-
         with self._timed():
-            if count == 2:
-                # The same bytes as two hops of half each, with half the waiting.
-                self._hop(local, total, local, array.size)
-                return total.reshape(array.shape)
-            for hop in range(count - 1):
-                sent = chunk(total if hop else local, hop)
-                self._hop(sent, chunk(total, hop + 1), chunk(local, hop + 1), size)
-            for hop in range(count - 1):
-                self._hop(chunk(total, hop - 1), chunk(total, hop), None, size)
+            lane = self._for_small if array.nbytes <= _SMALL_BYTES else self._links
+            self._sum(local, total, *lane)
         return total.reshape(array.shape)
 
     def gather(self, local: Array) -> Array:
         """A row for each worker. Their vectors must be equally long."""
         bounds = [rank * local.size for rank in range(self._count + 1)]
-        return self._pass_around(local, bounds).reshape(self._count, local.size)
+        return self._pass_around(local, bounds, self._links).reshape(self._count, local.size)
+
+    def gather_rows(self, matrix: Array) -> Array:
+        """All workers' rows, or none if any worker has none."""
+        sizes = self.gather(np.array([matrix.size]))[:, 0]
+        if not sizes.all():
+            return matrix[:0]
+        bounds = [0, *np.cumsum(sizes).tolist()]
+        whole = self._pass_around(matrix.reshape(-1), bounds, self._links)
+        return whole.reshape(-1, matrix.shape[1])
 
     def reduce_scatter(self, vector: Array, bounds: Sequence[int]) -> Array:
         """The sum from `bounds[rank]` to `bounds[rank + 1]`. With `join` it sends what `sum` does."""
-        chunks = np.split(vector, bounds[1:-1])
-        summed = chunks[self._rank - 1]
+        sizes = np.diff(bounds)
         with self._timed():
-            for hop in range(self._count - 1):
-                sent, own = summed, chunks[self._rank - hop - 2]
-                summed = self._empty(len(own), vector.dtype)
-                self._hop(sent, summed, own, max(map(len, chunks)))
+            summed, sizes = self._reordered(vector, sizes, self._order), sizes[self._order]
+            for link in self._links:
+                chunks, sizes = _cut(summed, sizes, link)
+                summed = chunks[link.place - 1]
+                for hop in range(link.size - 1):
+                    sent, own = summed, chunks[link.place - hop - 2]
+                    summed = self._empty(len(own), vector.dtype)
+                    link.hop(sent, summed, own, max(map(len, chunks)))
         return summed
 
     def join(self, own: Array, bounds: Sequence[int], key: Hashable = None) -> Array:
         """All workers' vectors, end to end. On one node they write a large one together, and share it."""
         size = bounds[-1] * own.itemsize
-        is_common = self._shared and size >= buffers.LARGE_BYTES
+        is_common = self._is_shared and size >= buffers.LARGE_BYTES
         common = self.buffers.common(key, size, self.sum) if is_common else None
         if common is None:
-            return self._pass_around(own, bounds)
+            return self._pass_around(own, bounds, self._for_joins)
         with self._timed():
             common.view(own.dtype)[bounds[self._rank] : bounds[self._rank + 1]] = own
-        self.sent += own.nbytes
+        self._links[0].sent += own.nbytes
         self.sum(np.zeros(1))
         return common.view(own.dtype)
+
+    def _sum(self, local: Array, total: Array, link: Link, *further: Link) -> None:
+        if link.size == 2 and not further:
+            # The same bytes as two hops of half each, with half the waiting.
+            link.hop(local, total, local, local.size)
+            return
+        size = -(-local.size // link.size)
+
+        def chunk(of: Array, back: int) -> Array:
+            at = (link.place - back) % link.size * size
+            return of[at : at + size]
+
+        for hop in range(link.size - 1):
+            sent = chunk(total if hop else local, hop)
+            link.hop(sent, chunk(total, hop + 1), chunk(local, hop + 1), size)
+        if further:
+            own = chunk(total, -1)
+            term = self._empty(own.size, own.dtype)
+            term[:] = own
+            self._sum(term, own, *further)
+        for hop in range(link.size - 1):
+            link.hop(chunk(total, hop - 1), chunk(total, hop), None, size)
+
+    def _pass_around(self, own: Array, bounds: Sequence[int], lane: Sequence[Link]) -> Array:
+        whole, ordered = self._empty(bounds[-1], own.dtype), np.diff(bounds)[self._order]
+        part, sizes, by_level = whole, ordered, []
+        for link in lane:
+            chunks, sizes = _cut(part, sizes, link)
+            part = chunks[link.place]
+            by_level.append((link, chunks))
+        with self._timed():
+            part[:] = own
+            for link, chunks in reversed(by_level):
+                for hop in range(link.size - 1):
+                    sent, into = chunks[link.place - hop], chunks[link.place - hop - 1]
+                    link.hop(sent, into, None, max(map(len, chunks)))
+            return self._reordered(whole, ordered, np.argsort(self._order))
+
+    def _reordered(self, vector: Array, sizes: Array, order: Array) -> Array:
+        """Its parts, which have these sizes, in that order."""
+        if len(self._links) == 1:
+            return vector
+        parts, out = np.split(vector, np.cumsum(sizes)[:-1]), self._empty(vector.size, vector.dtype)
+        return np.concatenate([parts[at] for at in order], out=out)
 
     def _empty(self, size: int, dtype: np.dtype[Any]) -> Array:
         return self.buffers.own(size * dtype.itemsize).view(dtype)
 
-    def _pass_around(self, own: Array, bounds: Sequence[int]) -> Array:
-        whole = self._empty(bounds[-1], own.dtype)
-        chunks = np.split(whole, bounds[1:-1])
-        with self._timed():
-            chunks[self._rank][:] = own
-            for hop in range(self._count - 1):
-                sent, into = chunks[self._rank - hop], chunks[self._rank - hop - 1]
-                self._hop(sent, into, None, max(map(len, chunks)))
-        return whole
-
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        started = time.perf_counter()
         # An overflow is the step's to find and report.
-        with _breaking(), np.errstate(all="ignore"):
+        with self._waits, _breaking(), np.errstate(all="ignore"):
             yield
-        self.seconds += time.perf_counter() - started
-
-    def _hop(self, sent: Array, into: Array, plus: Array | None, longest: int) -> None:
-        """Passes `sent` on, and fills `into` with what comes in, added to `plus`."""
-        self.sent += sent.nbytes
-        if self._shared is None:
-            self._swap(sent.view(np.uint8).data, into.view(np.uint8).data)
-            if plus is not None:
-                into += plus
-            return
-        size = _PIECE_BYTES // sent.itemsize
-        for at in range(0, longest, size):
-            piece, self._turn = slice(at, at + size), (self._turn + 1) % len(self._shared[0])
-            outbox, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
-            outbox[: len(sent[piece])] = sent[piece]
-            self._out.sendall(b".")
-            self._spin()
-            if not self._in.recv(1):
-                raise ConnectionResetError("a neighbour has gone")
-            if plus is None:
-                into[piece] = inbox[: len(into[piece])]
-            else:
-                np.add(inbox[: len(into[piece])], plus[piece], out=into[piece])
-
-    def _swap(self, unsent: memoryview, unfilled: memoryview) -> None:
-        """Both at once, since a full buffer would otherwise block the whole ring."""
-        while len(unsent):
-            with contextlib.suppress(BlockingIOError):
-                unsent = unsent[self._out.send(unsent, socket.MSG_DONTWAIT) :]
-            if len(unsent):
-                ready = select.poll()
-                ready.register(self._out, select.POLLOUT)
-                if len(unfilled):
-                    ready.register(self._in, select.POLLIN)
-                if self._in.fileno() in dict(ready.poll()):
-                    unfilled = self._receive(unfilled)
-        if 0 < len(unfilled) <= _SPIN_BYTES:
-            self._spin()
-        while len(unfilled):
-            unfilled = self._receive(unfilled)
-
-    def _spin(self) -> None:
-        """Waits awake for what is about to come, which takes less time than waking a core does."""
-        deadline = time.perf_counter() + _SPIN_SECS
-        while not self._arrival.poll(0) and time.perf_counter() < deadline:
-            os.sched_yield()
-
-    def _receive(self, unfilled: memoryview) -> memoryview:
-        if not (count := self._in.recv_into(unfilled)):
-            raise ConnectionResetError("a neighbour has gone")
-        return unfilled[count:]
-
-    def _share_memory(self, secret: bytes) -> None:
-        """The memory has no name, so it goes with its processes however they end."""
-        # A worker can't get a whole lap ahead of its neighbour, so no piece is written too soon.
-        size, descriptor, boxes = (self._count + 1) * _PIECE_BYTES, -1, []
-        with contextlib.suppress(OSError, AttributeError):
-            descriptor = os.memfd_create("raydist-ring")
-            os.ftruncate(descriptor, size)
-            os.pwrite(descriptor, secret, 0)
-            boxes.append(mmap.mmap(descriptor, size))
-        pid, theirs = self.gather(np.array([os.getpid(), descriptor]))[self._rank - 1]
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/fd/{theirs}", "rb") as file:
-            if os.pread(file.fileno(), len(secret), 0) == secret:
-                boxes.append(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
-        if self.sum(np.array(len(boxes))) == 2 * self._count:
-            outbox, inbox = (np.frombuffer(box, np.uint8) for box in boxes)
-            self._shared = outbox.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
-        if descriptor >= 0:
-            os.close(descriptor)
 
 
-def _accept(listener: socket.socket, secret: bytes) -> socket.socket:
-    """The first caller that knows the group's secret. The port is closed after that."""
-    with listener:
-        while True:
-            caller = listener.accept()[0]
-            caller.settimeout(_GREETING_SECS)
-            with contextlib.suppress(OSError):
-                if hmac.compare_digest(caller.recv(len(secret), socket.MSG_WAITALL), secret):
-                    caller.settimeout(None)
-                    return caller
-            caller.close()
+class _Waits:
+    """Adds up the time in calls, less what the worker's `cores` spend on other work meanwhile."""
+
+    def __init__(self, cores: int | None) -> None:
+        self.seconds = 0.0
+        self._cores, self._calls, self._lock = cores, 0, threading.Lock()
+        self._began = self._spent = 0.0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._calls:
+                self._began, self._spent = time.perf_counter(), 0.0
+            self._spent -= self._spent_elsewhere(is_outermost=not self._calls)
+            self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            self._spent += self._spent_elsewhere(is_outermost=not self._calls)
+            if not self._calls:
+                self.seconds += max(time.perf_counter() - self._began - self._spent, 0)
+
+    def _spent_elsewhere(self, *, is_outermost: bool) -> float:
+        if self._cores is None:
+            return 0.0
+        return (is_outermost * time.process_time() - time.thread_time()) / self._cores
+
+
+def _cut(vector: Array, sizes: Array, link: Link) -> tuple[list[Array], Array]:
+    """A chunk of whole parts for each worker of the link's ring, and the sizes of this one's parts."""
+    by_place = sizes.reshape(link.size, -1)
+    return np.split(vector, np.cumsum(by_place.sum(1))[:-1]), by_place[link.place]
 
 
 @contextlib.contextmanager

@@ -9,13 +9,20 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
 from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
-from tensorflow.python.framework import auto_control_deps_utils, config, random_seed, tensor_util
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    config,
+    func_graph,
+    random_seed,
+    tensor_util,
+)
 from tensorflow.python.ops import (
     control_flow_util,
     gen_random_ops,
@@ -145,6 +152,25 @@ def scratch_variable(dtype: tf.DType) -> tf.Variable:
     """One for any vector on the host, which no strategy mirrors."""
     with tf.init_scope(), tf.device("CPU:0"):
         return resource_variable_ops.ResourceVariable(tf.zeros(0, dtype), False, shape=[None])
+
+
+def ordered_sums() -> AbstractContextManager[None]:
+    """Sums of three or more tensors that are traced in here add their terms in one order.
+
+    `AddN` starts with whichever input's memory it can reuse, and that depends on the timing of
+    threads. So it may reuse none, and Grappler may not turn chains of additions into new ones.
+    """
+    never_reused = {"_forward_input": AttrValue(list={"i": [-2, 0]})}
+    rewritten = {"_grappler_ArithmeticOptimizer_AddOpsRewriteStage": AttrValue(b=True)}
+
+    def create(original: Function, *args: Any, **kwargs: Any) -> object:
+        op = original(*args, **kwargs)
+        if op.type in ("Add", "AddV2", "AddN"):
+            for name, value in (rewritten | (never_reused if len(op.inputs) > 2 else {})).items():
+                op._set_attr(name, value)
+        return op
+
+    return patched(func_graph.FuncGraph, "_create_op_internal", create)
 
 
 def is_in_xla() -> bool:

@@ -5,10 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-Shape = tuple[int, ...]
+from raydist.engine.comm.gradients import ALIGNED_VALUES
 
-# TensorFlow slices a tensor without a copy only at a multiple of 64 bytes.
-_ALIGN = 32
+Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ def by_rows(shape: Shape, replicas: int) -> Layout:
 def evenly(shapes: Sequence[Shape], replicas: int) -> list[Layout]:
     """For variables that travel end to end in one buffer, of which each replica gets as much."""
     ends = list(itertools.accumulate(map(math.prod, shapes), initial=0))
-    unit = _ALIGN if ends[-1] >= 64 * _ALIGN * replicas else 1
+    unit = ALIGNED_VALUES if ends[-1] >= 64 * ALIGNED_VALUES * replicas else 1
     cuts = [*(ends[-1] * r // replicas // unit * unit for r in range(replicas)), ends[-1]]
     return [
         Layout(shape, tuple(min(max(cut, start), stop) - start for cut in cuts))

@@ -4,15 +4,16 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
-from raydist.engine.comm.communicator import current
+from raydist.engine.comm.communicator import RingCommunicator, current
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, variable_compat
-from raydist.engine.sharding import layout, tables, variable
+from raydist.engine.sharding import factors, layout, tables, variable
 from raydist.engine.sharding.layout import Layout
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
@@ -65,10 +66,38 @@ class ShardedOptimizer:
     ) -> dict[int, Tensor]:
         """By the id of each sharded weight that has a dense gradient, this replica's part of the sum."""
         dense = {id(w): g for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.Tensor)}
-        # The last layers' gradients are ready first.
-        buckets, found = self._only(dense)[::-1], {}
+        found: dict[int, Tensor] = {}
+        for trip in self._comm.trips(self._only(dense)):
+            found |= self._own_parts(trip, dense, gradient_dtype)
+        return found
+
+    def _own_parts(
+        self, buckets: Sequence[Bucket], grads: Mapping[int, Tensor], gradient_dtype: str | None
+    ) -> dict[int, Tensor]:
+        dense = {id(weight): grads[id(weight)] for bucket in buckets for weight, _ in bucket}
+        alone = [b for b in buckets if len(b) == 1 and factors.may_pay(self._comm, b[0][1])]
+        products = {
+            id(weight): factors.Product(dense[id(weight)], cut, gradient_dtype)
+            for ((weight, cut),) in alone
+        }
+        rest = [bucket for bucket in buckets if id(bucket[0][0]) not in products]
+        offers = [product.offer for product in products.values()]
+        with self._comm.after([g for key, g in dense.items() if key not in products]):
+            offers = cast(RingCommunicator, self._comm).gather_rows(offers) if offers else []
+        found = self._reduce_scatter(rest, dense, gradient_dtype)
+
+        def usual_way(bucket: Bucket, key: int, gradient: Tensor) -> Tensor:
+            return self._reduce_scatter([bucket], {key: gradient}, gradient_dtype)[key]
+
+        for bucket, (key, product), rows in zip(alone, products.items(), offers, strict=True):
+            found[key] = product.own_part(rows, functools.partial(usual_way, bucket, key))
+        return found
+
+    def _reduce_scatter(
+        self, buckets: Sequence[Bucket], dense: Mapping[int, Tensor], gradient_dtype: str | None
+    ) -> dict[int, Tensor]:
         packed = [_packed([dense[id(weight)] for weight, _ in bucket]) for bucket in buckets]
-        sent = [gradients.narrowed(each, gradient_dtype) for each in packed]
+        sent, found = [gradients.narrowed(each, gradient_dtype) for each in packed], {}
         for bucket, own in zip(
             buckets, self._comm.reduce_scatter(sent, _bounds(buckets)), strict=True
         ):
@@ -182,7 +211,8 @@ class ShardedOptimizer:
         return copies.backing(self.stand_in(weight))
 
     def _only(self, ids: Mapping[int, object] | set[int]) -> list[Bucket]:
-        kept = ([pair for pair in bucket if id(pair[0]) in ids] for bucket in self._buckets)
+        """The last layers' come first, as their gradients do."""
+        kept = ([pair for pair in bucket if id(pair[0]) in ids] for bucket in self._buckets[::-1])
         return list(filter(None, kept))
 
 

@@ -114,11 +114,11 @@ def _exchanged(table: Table, ids: Tensor) -> Tensor:
     _require_every_step(table)
     peers, own = Peers(table.replicas.comm, None), rows_of(table.layout, current.id)
     if table.replicas.on_host:  # As Keras's, which on a GPU gives zeros instead.
-        is_known = tf.reduce_all((ids >= 0) & (ids < table.layout.shape[0]))
-        text = (
-            f"The layer {table.name!r} was given an id that is not in [0, {table.layout.shape[0]})."
-        )
-        tf.debugging.Assert(is_known, [text, tf.reduce_min(ids), tf.reduce_max(ids)])
+        count = table.layout.shape[0]
+        unknown = tf.boolean_mask(ids, (ids < 0) | (ids >= count))
+        text = f"The layer {table.name!r} was given an id that is not in [0, {count}). "
+        text += "Raise its input_dim, or correct these ids:"
+        tf.debugging.Assert(tf.size(unknown) == 0, [text, unknown])
     (everyones,) = peers.gather([ids])
     # This replica's own add none, so the order is the same on all.
     ordered, places = tf.unique(tf.concat([everyones, ids], 0), tf.int64)
@@ -185,16 +185,16 @@ def _check(layer: Layer, table: keras.Variable, replicas: Replicas) -> None:
         problem = "a TPU's step has fixed shapes"
     elif layer.lora_rank or layer.lora_enabled or layer.quantization_mode:
         problem = "it has LoRA or is quantized"
-    elif layer.input_dim < replicas.count:
-        problem = f"it has fewer rows than there are replicas, {replicas.count}"
     elif table.constraint and not _goes_by_rows(
         table.constraint, table, functools.partial(tf.concat, axis=0)
     ):
-        problem = "its constraint mixes rows, as one with axis=0 does. Give that axis=1"
+        problem = "its constraint mixes rows, as one with axis=0 does and one with axis=1 doesn't"
     elif table.regularizer and not _goes_by_rows(table.regularizer, table, tf.add_n):
         problem = "its regularizer is no sum over rows, as L1 and L2 are"
     if problem:
-        raise ModelError(f"The layer {layer.name!r} can't be sharded: {problem}. Or {_PLAIN}.")
+        raise ModelError(
+            f"The layer {layer.name!r} can't be sharded: {problem}. Change that, or {_PLAIN}."
+        )
 
 
 def _goes_by_rows(fn: Function, table: keras.Variable, join: Function) -> bool:

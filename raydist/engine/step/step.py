@@ -86,7 +86,8 @@ class CheckedStep:
     def trace(self, loop: Function, signature: Rows) -> ConcreteFunction:
         """Compiles a loop around this step, and looks for state that no checkpoint would hold."""
         scalars = [tf.TensorSpec((), dtype) for dtype in (tf.int32, tf.int32, tf.int64)]
-        function = tf.function(loop, autograph=False).get_concrete_function(signature, *scalars)
+        with tf_compat.ordered_sums():
+            function = tf.function(loop, autograph=False).get_concrete_function(signature, *scalars)
         if not self._training or self._updater.recorded is not None:
             return function
         built = self._built

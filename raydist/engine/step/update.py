@@ -62,6 +62,8 @@ class Updater:
                 results += own.values()
         rest = [None if id(w) in own else g for g, w in zip(grads, weights, strict=True)]
         summed = self.all_reduce([*rest, *others])
+        with self._comm.after(_dense([*own.values(), *summed])):
+            own = {key: tf.identity(part) for key, part in own.items()}
         if grads:
             self.apply(optimizer, self.merge(summed[: len(grads)], weights), weights, own)
         return summed[len(grads) :]
