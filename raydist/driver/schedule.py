@@ -64,7 +64,7 @@ class Trigger:
 
 def run_secs(workers: int) -> float:
     """A dispatch costs the driver time for each worker, so a large group takes longer runs."""
-    return min(max(RUN_SECS, 0.04 * workers), 5.0)
+    return min(RUN_SECS * max(workers / 2, 1), 5.0)
 
 
 class Pacer:

@@ -130,5 +130,5 @@ def test_large_groups_take_longer_runs_up_to_a_point():
             pacer.observe(pacer.steps, pacer.steps / 128)
         return pacer.steps
 
-    assert [settled(each) for each in (2, 8, 50, 256, 1000)] == [64, 64, 256, 640, 640]
+    assert [settled(each) for each in (1, 2, 8, 64, 1000)] == [64, 64, 256, 640, 640]
     assert settled(256, stall_secs=4) == 128
