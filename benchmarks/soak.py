@@ -184,11 +184,12 @@ def main():
                 soak.advance(rng.randint(2, 3))
                 soak.settle()
                 family = psutil.Process().children(recursive=True)
-                driver = psutil.Process(soak.job.process.pid).memory_info().rss >> 20
-                held.append(driver)
+                # A shard that the driver relays stays mapped, but its pages are the object store's.
+                memory = psutil.Process(soak.job.process.pid).memory_info()
+                held.append((memory.rss - memory.shared) >> 20)
                 print(
                     f"{number}. {fault}: step {soak.job.steps[-1]}, {len(family)} processes, "
-                    f"driver {driver} MB",
+                    f"driver {held[-1]} MB and {memory.shared >> 20} MB mapped",
                     flush=True,
                 )
             digest = soak.job.finish()["digest"]
@@ -202,7 +203,7 @@ def main():
     growth = max(held) / held[0]
     print(
         f"same bits: {is_same}; processes left: {left}; files left: {len(files)}; faults while files "
-        f"were written: {in_saves}; back to a checkpoint: {fallbacks}; the driver's most memory: "
+        f"were written: {in_saves}; back to a checkpoint: {fallbacks}; the driver's own memory, at most: "
         f"{growth:.2f} of its first"
     )
     return not is_same or left > 0 or bool(files) or growth > 1.2
