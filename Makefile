@@ -6,7 +6,7 @@ WRAP ?=
 # Tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build wheel lint horovod benchmark
+.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build wheel lint peers horovod benchmark
 
 setup: $(VENV)/.ready
 
@@ -72,6 +72,18 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The benchmark's peers, each in an environment of its own.
+peers: horovod .venv-torch/.ready .venv-jax/.ready
+
+PEER_torch := torch==2.16.0 numpy
+PEER_jax := jax==0.10.2 keras
+
+.venv-torch/.ready .venv-jax/.ready: .venv-%/.ready: | $(VENV)/.ready
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$*/bin/python --compile-bytecode \
+		--constraint constraints.txt $(PEER_$*)
+	@touch $@
 
 # Horovod's last release needs Python 3.11, an old TensorFlow, CMake and a C++ compiler.
 horovod: .venv-horovod/bin/horovodrun

@@ -15,14 +15,13 @@ import numpy as np
 import psutil
 import work
 from ray.train import ScalingConfig
-from run import ENVIRONMENT
+from run import ENVIRONMENT, release_in
 from with_raydist import model_fn
 
 import raydist
 
 COPIES = 3
 STORE_BYTES = 1 << 30
-RELEASE = "97eee84"
 
 
 class Meter(raydist.Hook):
@@ -111,16 +110,6 @@ def write_data(source, folder):
         for copy in range(copies):
             for path in few.iterdir():
                 (folder / name / f"{copy:02d}-{path.name}").hardlink_to(path)
-
-
-def release_in(folder):
-    """The last release's package, from git."""
-    if not (target := Path(folder, "release")).exists():
-        target.mkdir()
-        git = ["git", "-C", Path(__file__).parents[1], "archive", RELEASE, "raydist"]
-        subprocess.run(["tar", "-x", "-C", target], input=subprocess.check_output(git), check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", target], check=True)
-    return str(target)
 
 
 def measure(data, call):

@@ -21,7 +21,7 @@ import work
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import hosts
 
-LINKS = ("free", "1 Gbit/s", "2 ms each way")
+LINKS = ("free", "5 Gbit/s", "1 Gbit/s", "2 ms each way")
 _TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
 
@@ -68,7 +68,8 @@ def linked(link):
             # A frame crosses two cables between the workers.
             host = cluster.add(connect=delayed_cable(cluster, 0.001) if "ms" in link else None)
             if "bit" in link:
-                limit = "tc qdisc add dev eth0 root tbf rate 1gbit burst 128k latency 20ms"
+                gbit = int(link.split()[0])
+                limit = f"tc qdisc add dev eth0 root tbf rate {gbit}gbit burst {128 * gbit}k latency 20ms"
                 host.run(*limit.split())
         yield cluster
 

@@ -1,6 +1,9 @@
 """What the peers have in common: data in memory and Keras's `fit`, with the fastest settings we found."""
 
 import os
+import socket
+import subprocess
+import sys
 
 import numpy as np
 import work
@@ -22,8 +25,37 @@ def in_memory(tf, data, rank, workers):
     return tf.data.Dataset.counter().flat_map(epoch).prefetch(4)
 
 
+def batches(data, rank, workers):
+    """Likewise, as arrays."""
+    x, y = (each[rank::workers] for each in np.load(f"{data}.npz").values())
+    batch, rng = work.BATCH // workers, np.random.default_rng(rank)
+    while True:
+        for rows in rng.permutation(len(y))[: len(y) // batch * batch].reshape(-1, batch):
+            yield x[rows], y[rows]
+
+
+def on_each_rank(worker):
+    """Runs this script again for each rank, where it calls `worker(args)`."""
+    args = work.arguments()
+    if args.rank is not None:
+        return worker(args)
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(work.workers())]
+    ports = [str(each.getsockname()[1]) for each in sockets]
+    for each in sockets:
+        each.close()
+    processes = [
+        subprocess.Popen([sys.executable, *sys.argv, "--rank", str(rank), "--ports", *ports])
+        for rank in range(work.workers())
+    ]
+    sys.exit(max(abs(process.wait()) for process in processes))
+
+
+def threads(workers):
+    return max(os.cpu_count() // workers, 1)
+
+
 def share_cores(tf, workers):
-    tf.config.threading.set_intra_op_parallelism_threads(max(os.cpu_count() // workers, 1))
+    tf.config.threading.set_intra_op_parallelism_threads(threads(workers))
     tf.config.threading.set_inter_op_parallelism_threads(1 if os.cpu_count() == workers else 2)
 
 

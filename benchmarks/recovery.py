@@ -1,4 +1,4 @@
-"""What failures and snapshots cost, beside Ray Train. See docs/performance.md."""
+"""What a start, failures and snapshots cost, beside Ray Train. See docs/performance.md."""
 
 import argparse
 import os
@@ -138,6 +138,28 @@ class Job:
         )
 
 
+def launches(data, rounds):
+    import ray
+
+    def launch():
+        began = time.time()
+        with Job(data, "mlp", "0") as job:
+            return job.first_mark()[0] - began
+
+    found = {"that starts its own Ray": [launch() for _ in range(rounds)]}
+    running = ray.init("local", include_dashboard=False)
+    os.environ["RAY_ADDRESS"] = running.address_info["gcs_address"]
+    found["on a running Ray"] = [time.sleep(5) or launch() for _ in range(rounds)]
+    del os.environ["RAY_ADDRESS"]
+    ray.shutdown()
+    rows = [[name, with_range(secs)] for name, secs in found.items()]
+    return report.markdown([["a script", "launch to first step, s"], *rows])
+
+
+def with_range(secs):
+    return f"{statistics.median(secs):.1f} ({min(secs):.1f} to {max(secs):.1f})"
+
+
 def downtimes(data, rounds):
     contenders = {
         "Ray Train": ["ray_train"],
@@ -157,7 +179,7 @@ def downtimes(data, rounds):
     rows = [
         [
             name,
-            f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})",
+            with_range(each),
             f"{statistics.median(each) / peers:.2f}",
         ]
         for name, each in found.items()
@@ -189,7 +211,7 @@ def snapshots(data, _):
 
 
 def main():
-    parts = {each.__name__: each for each in (downtimes, throughput, snapshots)}
+    parts = {each.__name__: each for each in (launches, downtimes, throughput, snapshots)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=fashion.DEBIAN)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))

@@ -2,6 +2,13 @@
 
 import statistics
 
+PEERS = ("ray_train", "bare", "horovod", "torch", "jax", "keras")
+HEADLINE = ("mlp", "wide", "cnn")
+RIVALS = {
+    "Horovod": ["horovod"],
+    "the better of PyTorch and JAX": ["torch", "jax"],
+    "one Keras process": ["keras"],
+}
 # Contenders start from the same weights, but each shuffles in its own way.
 LOSS_TOLERANCE = 0.1
 
@@ -10,14 +17,18 @@ def median(rounds, name):
     return statistics.median(each[name] for each in rounds)
 
 
+def baseline(own):
+    return own.get("raydist") or own.get("fit")
+
+
 def unequal_losses(results):
     """The limit trains another model on each worker, so its loss is not compared."""
     return [
         f"{model} with {contender}"
         for model, own in results.items()
         for contender, rounds in own.items()
-        if "raydist" in own and contender != "limit"
-        if not abs(median(rounds, "loss") / median(own["raydist"], "loss") - 1) <= LOSS_TOLERANCE
+        if baseline(own) and contender != "limit"
+        if not abs(median(rounds, "loss") / median(baseline(own), "loss") - 1) <= LOSS_TOLERANCE
     ]
 
 
@@ -36,7 +47,7 @@ def tables(results):
     kinds = ("compute", "communication", "input", "hooks", "checkpoints")
     shares, accuracies = [["model", *kinds]], [["model", "contender", "test accuracy"]]
     for model, own in results.items():
-        ours = own.get("raydist")
+        ours = baseline(own)
         accuracies += [
             [model, contender, f"{median(rounds, 'accuracy'):.2%}"]
             for contender, rounds in own.items()
@@ -58,7 +69,23 @@ def tables(results):
             )
         if ours:
             shares.append([model, *(f"{median(ours, f'{kind}_share'):.1%}" for kind in kinds)])
-    return "\n\n".join(markdown(each) for each in (rows, shares, accuracies) if each[1:])
+    found = rows, headline(results), shares, accuracies
+    return "\n\n".join(markdown(each) for each in found if each[1:])
+
+
+def headline(results):
+    rows = [["raydist's rows/s against", *HEADLINE, "geometric mean"]]
+    rates = [
+        {name: median(rounds, "rows_per_sec") for name, rounds in results.get(model, {}).items()}
+        for model in HEADLINE
+    ]
+    for title, names in RIVALS.items():
+        if all(own.keys() >= {"raydist", *names} for own in rates):
+            ratios = [own["raydist"] / max(map(own.get, names)) for own in rates]
+            rows.append(
+                [title, *(f"{x:.2f}" for x in (*ratios, statistics.geometric_mean(ratios)))]
+            )
+    return rows
 
 
 def markdown(rows):
@@ -77,13 +104,9 @@ def chart(results, path):
         for contender, rounds in reversed(own.items()):
             rates = [each["rows_per_sec"] / 1000 for each in rounds]
             middle = statistics.median(rates)
-            color = (
-                "darkgray"
-                if contender in ("ray_train", "bare", "horovod", "keras")
-                else "lightblue"
-            )
+            color = "darkgray" if contender in PEERS else "lightblue"
             spread = [[middle - min(rates)], [max(rates) - middle]]
             axes.barh(
-                contender, middle, xerr=spread, color="C0" if contender == "raydist" else color
+                contender, middle, xerr=spread, color="C0" if rounds is baseline(own) else color
             )
     figure.savefig(path, dpi=90)

@@ -14,17 +14,21 @@ import numpy as np
 import report
 import work
 
-PEERS = ("ray_train", "bare", "horovod", "keras")
+RELEASE = "97eee84"
 FITS = ("fit", "own_step")
-DEFAULT = ("raydist", "limit", "one", *FITS, *PEERS)
+DEFAULT = ("raydist", "release", "limit", "one", *FITS, *report.PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
-# So that five rounds take under an hour.
+# These have environments of their own, which `make peers` sets up. They are for CPUs.
+APART = ("horovod", "torch", "jax")
+# To keep five rounds short.
 ONLY_ON = {
     "ray_train": ["mlp"],
-    "limit": ["mlp", "wide", "cnn"],
-    "one": ["mlp", "wide"],
-    **{name: ["mlp", "wide"] for name in FITS},
-    "keras": ["mlp", "wide"],
+    "release": ["deep", "transformer", "recommender"],
+    **{name: ["mlp", "wide"] for name in ("one", "own_step")},
+    **{name: work.PLANS.keys() - {"normed"} for name in ("raydist", "bare")},
+    "fit": ["mlp", "wide", "normed"],
+    **dict.fromkeys(("limit", "torch", "jax"), report.HEADLINE),
+    "keras": [*report.HEADLINE, "normed"],
 }
 
 # Every contender gets the settings that raydist gives its own workers.
@@ -39,21 +43,37 @@ ENVIRONMENT = {
 }
 
 
-def command(contender, horovod):
-    kind = contender if contender in PEERS else "fit" if contender in FITS else "raydist"
-    script = Path(__file__).with_name(f"with_{kind}.py")
+def command(contender, model, args):
+    kind = contender if contender in report.PEERS else "fit" if contender in FITS else "raydist"
+    python = getattr(args, kind).absolute() / "bin/python" if kind in APART else sys.executable
+    script = Path(__file__).absolute().with_name(f"with_{kind}.py")
+    own = [python, script, "--variant", contender, model]
     if contender == "horovod":
         hosts = ["-np", "2", "-H", "127.0.0.1:2", "--network-interface", "lo"]
-        return [horovod / "bin/horovodrun", "--gloo", *hosts, horovod / "bin/python", script]
-    return [sys.executable, script, "--variant", contender]
+        return [python.with_name("horovodrun"), "--gloo", *hosts, *own]
+    return own
 
 
-def measure(command, scratch):
+def release_in(folder):
+    """The last release's package, from git."""
+    if not (target := Path(folder, "release")).exists():
+        target.mkdir()
+        git = ["git", "-C", Path(__file__).parents[1], "archive", RELEASE, "raydist"]
+        subprocess.run(["tar", "-x", "-C", target], input=subprocess.check_output(git), check=True)
+        subprocess.run([sys.executable, "-m", "compileall", "-q", target], check=True)
+    return str(target)
+
+
+def measure(command, scratch, is_release):
     """Runs one contender in new processes, and returns its figures."""
     scratch.mkdir()
+    environment = ENVIRONMENT | dict(os.environ)
+    if is_release:
+        environment["PYTHONPATH"] = release_in(scratch.parent)
     with (scratch / "log").open("w") as log:
         launched = time.time()
-        options = {"env": ENVIRONMENT | dict(os.environ), "timeout": 900}
+        # Ray's workers import from the driver's folder first, so that must not be a checkout.
+        options = {"env": environment, "timeout": 900, "cwd": scratch}
         status = subprocess.run([*command, scratch], stdout=log, stderr=log, **options).returncode
     if status:
         raise SystemExit(f"{scratch.name} failed:\n{(scratch / 'log').read_text()[-4000:]}")
@@ -70,7 +90,8 @@ def arguments():
     parser.add_argument("--models", nargs="+", choices=work.PLANS, default=list(work.PLANS))
     parser.add_argument("--contenders", nargs="+", choices=DEFAULT + OPTIONS, default=DEFAULT)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--horovod", type=Path, default=".venv-horovod", help="its environment")
+    for name in APART:
+        parser.add_argument(f"--{name}", type=Path, default=f".venv-{name}", help="its environment")
     parser.add_argument("--gpus", type=int, help="train on so many GPUs, a worker to each")
     parser.add_argument(
         "--out", type=Path, default="runs/benchmark", help="for the JSON and the chart"
@@ -78,10 +99,13 @@ def arguments():
     args = parser.parse_args()
     if args.gpus:
         os.environ["BENCHMARK_GPUS"] = str(args.gpus)
-        print("Horovod with Gloo is for CPUs, and is left out.", file=sys.stderr)
-        args.contenders = [each for each in args.contenders if each != "horovod"]
-    if "horovod" in args.contenders and not (args.horovod / "bin/horovodrun").exists():
-        parser.error(f"{args.horovod} has no Horovod. Run `make horovod`, or choose --contenders.")
+        print("The peers that use Gloo are for CPUs, and are left out.", file=sys.stderr)
+        args.contenders = [each for each in args.contenders if each not in APART]
+    for name in set(args.contenders) & set(APART):
+        if not (getattr(args, name) / "bin/python").exists():
+            parser.error(
+                f"{getattr(args, name)} is no environment. Run `make peers`, or choose --contenders."
+            )
     return args
 
 
@@ -106,11 +130,11 @@ def main():
         for number in range(1, args.rounds + 1):
             for model, contender in pairs:
                 own = [
-                    *command(contender, args.horovod.absolute()),
-                    model,
+                    *command(contender, model, args),
                     clicks if model == "recommender" else images,
                 ]
-                figures = measure(own, Path(folder, f"{number}-{model}-{contender}"))
+                scratch = Path(folder, f"{number}-{model}-{contender}")
+                figures = measure(own, scratch, contender == "release")
                 results[model].setdefault(contender, []).append(figures)
                 shown = ", ".join(
                     f"{name} {value:,.3f}" for name, value in figures.items() if value

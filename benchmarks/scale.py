@@ -6,6 +6,7 @@ From the driver's measured cost and a model of the ring, it then projects a job'
 import argparse
 import dataclasses
 import math
+import statistics
 import tempfile
 import time
 import types
@@ -129,16 +130,25 @@ def measure(ranks, data):
 
 
 def project(ranks, run_ms, args):
-    """The share of the time that goes into computing. Nothing is taken to overlap."""
-    buffers = math.ceil(args.gradient_mb / min(2 * ranks, 32))
+    """The share of the time that goes into computing."""
+    from raydist.engine.comm import communicator, links
+
+    hops = links.hops(ranks)
+    buckets = math.ceil(args.gradient_mb * 1e6 / communicator.ring_bucket_bytes(hops))
     sending = 2 * (ranks - 1) / ranks * args.gradient_mb * 8 / args.gbit
-    ring = sending + buffers * 2 * (ranks - 1) * args.hop_ms
-    longest = schedule.run_secs(ranks) * 1000 // (args.step_ms + ring)
-    shares = [
-        args.step_ms / (args.step_ms + ring + run_ms / max(steps, 1))
-        for steps in (longest, min(longest, order.WINDOW_BATCHES))
-    ]
-    return [ranks, round(ring), *(f"{each:.0%}" for each in shares)]
+    ring = sending + buckets * 2 * hops * args.hop_ms
+    # The expected maximum of normal draws, by Blom's rule.
+    slowest = statistics.NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))
+
+    def efficiency(hidden=args.hidden, most_steps=math.inf, spread=0):
+        step = args.step_ms * (1 + spread * slowest) + ring
+        # The backward pass is all that can hide it.
+        step -= min(hidden * ring, args.step_ms * 2 / 3)
+        steps = min(schedule.run_secs(ranks) * 1000 // step, most_steps)
+        return f"{args.step_ms / (step + run_ms / max(steps, 1)):.0%}"
+
+    cases = {}, {"hidden": 0}, {"most_steps": order.WINDOW_BATCHES}, {"spread": args.spread}
+    return [ranks, round(ring), *(efficiency(**each) for each in cases)]
 
 
 def main():
@@ -148,6 +158,10 @@ def main():
     parser.add_argument("--gradient-mb", type=float, default=25)
     parser.add_argument("--gbit", type=float, default=10, help="each host's link, in Gbit/s")
     parser.add_argument("--hop-ms", type=float, default=0.1, help="from one host to the next")
+    parser.add_argument("--hidden", type=float, default=0.69, help="of the ring, from overlap.py")
+    parser.add_argument(
+        "--spread", type=float, default=0.1, help="workers' spread, from overlap.py"
+    )
     args = parser.parse_args()
     runtime.connect()
     data = raydist.Input({"x": np.ones((ROWS, ROW_BYTES), "uint8")}, batch_size=BATCH, shuffle=True)
@@ -160,7 +174,8 @@ def main():
     ]
     rows = [measure(ranks, data) for ranks in args.ranks]
     print(report.markdown([head, *rows]), end="\n\n")
-    head = ["workers", "ring, ms", "projected efficiency", "with the shortest windows"]
+    head = ["workers", "ring, ms", "projected efficiency", "with nothing hidden"]
+    head += ["with the shortest windows", "with slow workers"]
     print(report.markdown([head, *(project(*row[:2], args) for row in rows)]))
 
 

@@ -33,7 +33,8 @@ class Marks(raydist.Hook):
     def after_run(self, context):
         self.clock.mark(context.step)
         if context.step in (self._plan.warm, self._plan.warm + self._plan.timed):
-            self._times.append(context.times)
+            # The release doesn't tell hooks.
+            self._times.append(getattr(context, "times", {}))
             chief = context.workers[0]
             is_here = chief.node == ray.util.get_node_ip_address()
             self._memory = work.memory_mb(chief.pid) if is_here else None
@@ -57,7 +58,7 @@ def make_trainer(model, variant, folder, workers=None):
 
     config = raydist.Config(
         gradient_dtype=variant if variant.endswith("16") else None,
-        shard_optimizer=False if variant == "limit" else None,
+        **{"shard_optimizer": False} if variant == "limit" else {},
     )
     count = workers or (1 if variant == "one" else work.workers())
     scaling = ScalingConfig(num_workers=count, use_gpu=work.on_gpus())

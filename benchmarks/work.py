@@ -13,6 +13,7 @@ WORKERS = 2
 BATCH = 128
 SEED = 0
 TABLE_ROWS = 1_000_000
+WIDTHS = {"mlp": (256, 128), "wide": (2048, 2048)}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ PLANS = {
     "deep": Plan(50, 350, 50),
     "transformer": Plan(20, 120, 20),
     "recommender": Plan(100, 500, 50),
+    "normed": Plan(20, 100, 20),
 }
 
 
@@ -50,9 +52,13 @@ def build(keras, name):
         if "embeddings" in weight.name:
             weight.assign(np.resize(rng.uniform(-0.5, 0.5, 99991).astype("float32"), weight.shape))
         elif "kernel" in weight.name:
-            limit = (3 / np.prod(weight.shape[:-1])) ** 0.5
-            weight.assign(rng.uniform(-limit, limit, tuple(weight.shape)).astype("float32"))
+            weight.assign(first_kernel(rng, tuple(weight.shape)))
     return model
+
+
+def first_kernel(rng, shape):
+    limit = (3 / np.prod(shape[:-1])) ** 0.5
+    return rng.uniform(-limit, limit, shape).astype("float32")
 
 
 def _dense(*widths):
@@ -96,6 +102,14 @@ def _dropout(layers, x):
     return x
 
 
+def _normed(layers, x):
+    x = layers.Reshape((28, 28, 1))(x)
+    for filters in (32, 64):
+        x = layers.BatchNormalization()(layers.Conv2D(filters, 3, 2, use_bias=False)(x))
+        x = layers.Dropout(0.2)(layers.ReLU()(x))
+    return layers.Dense(128, activation="relu")(layers.Flatten()(x))
+
+
 def _resnet(layers, x):
     """It has nine batch norms."""
 
@@ -113,8 +127,8 @@ def _resnet(layers, x):
 _BODIES = {
     "dropout": _dropout,
     "resnet": _resnet,
-    "mlp": _dense(256, 128),
-    "wide": _dense(2048, 2048),
+    **{name: _dense(*widths) for name, widths in WIDTHS.items()},
+    "normed": _normed,
     "cnn": _cnn,
     "deep": _deep,
     "transformer": _transformer,
