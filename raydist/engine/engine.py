@@ -9,6 +9,7 @@ import tensorflow as tf
 from raydist.engine.comm import copies, writes
 from raydist.engine.comm.communicator import TensorFlowCommunicator
 from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.staging import FindExample, Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
@@ -50,7 +51,8 @@ class Engine:
             tf.config.experimental.enable_op_determinism()
         tf.config.experimental.enable_tensor_float_32_execution(factory.tensor_float)
         replicas.comm.forget()
-        self.built = built = BuiltModel(factory, replicas, find_example, training)
+        with tf_compat.ordered_sums():
+            self.built = built = BuiltModel(factory, replicas, find_example, training)
         self._training = training
         self._updater = Updater(built)
         self._loops: dict[Hashable, Loop] = {}

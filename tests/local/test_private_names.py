@@ -41,7 +41,7 @@ PATCHED = [
     *(("tensorflow:GradientTape", name, "self") for name in ("jacobian", "batch_jacobian")),
     ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
     ("tensorflow", "gradients", "ys xs"),
-    ("tensorflow.python.framework.func_graph:FuncGraph", "_create_op_internal", "self"),
+    (f"{FUNCTIONS}.atomic_function", "from_func_graph", "name graph"),
     (
         f"{FUNCTIONS}.concrete_function:ConcreteFunction",
         "_call_flat",

@@ -124,7 +124,7 @@ def test_a_models_own_step_has_one_all_reduce_for_each_gradient_call(make_traine
     assert int((tmp_path / "count").read_text()) // steps == 2
 
 
-def with_skips():
+def with_skips(_):
     """Its first layer's gradient and its last layer's input are sums of several terms."""
     inputs = keras.Input((6,))
     x = layers.Dense(128, "tanh")(inputs)
@@ -136,9 +136,23 @@ def with_skips():
     return model
 
 
-def test_the_timing_of_threads_changes_no_bit(make_trainer):
-    rows = raydist.Input(models.table(768), label="value", features="x", batch_size=768)
-    trainers = [make_trainer(with_skips, 3, name=name) for name in "ab"]
+def export_base(path):
+    """Each term of its sum has another reader, which may or may not be done with it."""
+    inputs = keras.Input((6,))
+    terms = [layers.Dense(128, "tanh")(inputs) for _ in range(4)]
+    outputs = [layers.add(terms), *(layers.Dense(64)(each) for each in terms)]
+    keras.Model(inputs, layers.concatenate(outputs)).export(path, verbose=False)
+
+
+def on_a_loaded_base(path):
+    return models.regressor(hidden=lambda: [layers.TFSMLayer(path, trainable=False)])
+
+
+@pytest.mark.parametrize("network", [with_skips, on_a_loaded_base])
+def test_the_timing_of_threads_changes_no_bit(make_trainer, tmp_path, network):
+    export_base(base := str(tmp_path / "base"))
+    rows = raydist.Input(models.table(768 * 25), label="value", features="x", batch_size=768)
+    trainers = [make_trainer(lambda: network(base), 3, name=name) for name in "ab"]
     for trainer in trainers:
         trainer.train(rows, steps=100)
     oracle.assert_same_bits(*(trainer.variables() for trainer in trainers))

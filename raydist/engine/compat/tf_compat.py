@@ -15,11 +15,14 @@ from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
 from tensorflow.python.eager import context, record
-from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.eager.polymorphic_function import (
+    atomic_function,
+    concrete_function,
+    polymorphic_function,
+)
 from tensorflow.python.framework import (
     auto_control_deps_utils,
     config,
-    func_graph,
     random_seed,
     tensor_util,
 )
@@ -155,7 +158,7 @@ def scratch_variable(dtype: tf.DType) -> tf.Variable:
 
 
 def ordered_sums() -> AbstractContextManager[None]:
-    """Sums of three or more tensors that are traced in here add their terms in one order.
+    """In functions that are traced or loaded in here, a sum adds its terms in one order.
 
     `AddN` starts with whichever input's memory it can reuse, and that depends on the timing of
     threads. So it may reuse none, and Grappler may not turn chains of additions into new ones.
@@ -163,14 +166,16 @@ def ordered_sums() -> AbstractContextManager[None]:
     never_reused = {"_forward_input": AttrValue(list={"i": [-2, 0]})}
     rewritten = {"_grappler_ArithmeticOptimizer_AddOpsRewriteStage": AttrValue(b=True)}
 
-    def create(original: Function, *args: Any, **kwargs: Any) -> object:
-        op = original(*args, **kwargs)
-        if op.type in ("Add", "AddV2", "AddN"):
-            for name, value in (rewritten | (never_reused if len(op.inputs) > 2 else {})).items():
-                op._set_attr(name, value)
-        return op
+    def create(original: Function, name: str, graph: Graph, *args: Any, **kwargs: Any) -> object:
+        for op in graph.get_operations():
+            if op.type in ("Add", "AddV2", "AddN"):
+                for key, value in (
+                    rewritten | (never_reused if len(op.inputs) > 2 else {})
+                ).items():
+                    op._set_attr(key, value)
+        return original(name, graph, *args, **kwargs)
 
-    return patched(func_graph.FuncGraph, "_create_op_internal", create)
+    return patched(atomic_function, "from_func_graph", create)
 
 
 def is_in_xla() -> bool:
