@@ -262,6 +262,14 @@ for kind in (layers.Dense, Paired, TwiceOnTheChief):
     )
 
 
+def with_large_matrices():
+    hidden = [layers.Dense(units, "tanh") for units in (1100, 1101, 1102)]
+    return models.regressor(lambda: models.sgd(momentum=0.9), hidden=lambda: hidden)
+
+
+models.CASES["matrices"] = models.Case(with_large_matrices, rows=25, batch_size=12)
+
+
 def on_workers(trainer, fn):
     """`fn(a worker's built model)`, by rank."""
     trainer._executor.group.call(Worker.devices)

@@ -66,6 +66,21 @@ def test_a_large_layer_sends_its_rows_if_they_take_fewer_bytes(make_trainer, kin
     assert long_batch - short_batch == pytest.approx(2 * 4 * saved, abs=1000)
 
 
+@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=EXTENDED)])
+def test_layers_that_send_rows_on_one_node_match_keras(make_trainer, workers):
+    """Four workers take two levels of rings. In the third step all but one have no rows."""
+    case, sent = models.CASES["matrices"], []
+
+    def note(_):
+        sent.append(sum(sharding.on_workers(trainer, lambda built: built.replicas.comm.ring.sent)))
+
+    trainer = make_trainer(case.model_fn, workers)
+    trainer.train(case.input(), max_steps=6, hooks=[raydist.hooks.Every(note, every_steps=1)])
+    oracle.assert_weights(trainer.variables(), oracle.expected("matrices", 6).weights)
+    *_, with_rows, with_gradients = np.diff(sent)
+    assert with_rows < 0.6 * with_gradients
+
+
 @EXTENDED
 def test_a_job_whose_layer_sends_rows_resumes_bit_for_bit(make_trainer):
     case = models.CASES["matrix_Dense"]
