@@ -158,7 +158,7 @@ def main():
     parser.add_argument("--gradient-mb", type=float, default=25)
     parser.add_argument("--gbit", type=float, default=10, help="each host's link, in Gbit/s")
     parser.add_argument("--hop-ms", type=float, default=0.1, help="from one host to the next")
-    parser.add_argument("--hidden", type=float, default=0.69, help="of the ring, from overlap.py")
+    parser.add_argument("--hidden", type=float, default=0.35, help="of the ring, from overlap.py")
     parser.add_argument(
         "--spread", type=float, default=0.1, help="workers' spread, from overlap.py"
     )

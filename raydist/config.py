@@ -17,7 +17,7 @@ class Config:
     Attributes:
         seed: Decides the initial weights, the order of shuffled rows and all noise.
         steps_per_run: The most steps in one compiled loop. It changes speed, never results.
-            `None` aims at runs of half a second.
+            `None` aims at runs of half a second on two workers, and up to 5 s on more.
         eager: Run steps op by op, for debugging.
         accumulate: Cut each replica's rows into this many parts, computed one after another,
             to save memory. It is still one step.
