@@ -12,6 +12,8 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels, op_def_registry, tensor_util
 
 import raydist
+from raydist.engine.compat.patching import patch
+from raydist.engine.engine import Engine
 from raydist.engine.step import loop
 
 # Where a tensor lies. `ROWS` is the host too, for the rows of many steps.
@@ -244,6 +246,8 @@ def read(function, arguments, rows, devices):
 def watch():
     """On a worker: each traced loop is read when it has first run."""
     atomic_function.from_func_graph = keeping
+    # Each model's graphs take some 40 MB.
+    patch(Engine, "__init__", lambda init, *args: _graphs.clear() or init(*args))
     run = loop.DefaultLoop.run
 
     def watched(self, rows, *bounds):
