@@ -33,7 +33,7 @@ WITHOUT_RAY = ("unit", "local")
 TIERS = (*WITHOUT_RAY, "cluster", "long", "workers")
 
 # Workers import the tests' models, and the tests themselves, by name.
-FOLDERS = [str(each) for each in (TESTS, *(TESTS / tier for tier in TIERS))]
+FOLDERS = [str(TESTS), *sorted({str(each.parent) for each in TESTS.rglob("test_*.py")})]
 sys.path.extend(each for each in FOLDERS if each not in sys.path)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*FOLDERS, os.environ.get("PYTHONPATH")]))
 # Otherwise tests would join the cluster of a `ray start` here, or wait for one that was killed.

@@ -95,7 +95,7 @@ def s3(weed):
 @pytest.fixture
 def gcs():
     """The same, on a mock of Google Cloud Storage."""
-    command = [sys.executable, Path(__file__).parents[1] / "gcs_mock.py"]
+    command = [sys.executable, Path(__file__).parents[1] / "scripts/gcs_mock.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             endpoint = f"127.0.0.1:{int(server.stdout.readline())}"

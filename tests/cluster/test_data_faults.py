@@ -51,7 +51,7 @@ def test_a_lost_worker_replays_nothing_of_a_random_pipeline(
 @pytest.mark.timeout(600)
 @pytest.mark.extended
 def test_cpu_nodes_take_the_work_and_their_loss_changes_nothing(tmp_path):
-    run([sys.executable, ROOT / "tests/data_nodes.py", tmp_path], tmp_path)
+    run([sys.executable, ROOT / "tests/scripts/data_nodes.py", tmp_path], tmp_path)
     seen = json.loads((tmp_path / "seen.json").read_text())
     unbroken, broken = seen["unbroken"], seen["broken"]
     assert (broken["weights"], broken["scores"]) == (unbroken["weights"], unbroken["scores"])
@@ -64,5 +64,5 @@ def test_cpu_nodes_take_the_work_and_their_loss_changes_nothing(tmp_path):
 
 @pytest.mark.extended
 def test_a_job_on_a_node_that_stops_answering_is_done_elsewhere(tmp_path):
-    done = run([sys.executable, ROOT / "tests/frozen_node.py", tmp_path], tmp_path)
+    done = run([sys.executable, ROOT / "tests/scripts/frozen_node.py", tmp_path], tmp_path)
     assert "head" in done.stdout.splitlines()

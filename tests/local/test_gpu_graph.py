@@ -100,7 +100,7 @@ def test_the_scripts_choice_of_tensor_float_reaches_the_model_and_stays(make_tra
 @pytest.mark.slow
 def test_the_step_of_one_gpu_has_no_fault(tmp_path):
     names = ["noise_batch_norm_short", "sparse_uneven", "accumulate_masked_short"]
-    done = run([sys.executable, ROOT / "tests/one_gpu.py", tmp_path, *names], tmp_path)
+    done = run([sys.executable, ROOT / "tests/scripts/one_gpu.py", tmp_path, *names], tmp_path)
     assert done.stdout.splitlines() == ["[] []"] * len(names)
 
 

@@ -27,7 +27,7 @@ def test_a_slice_of_several_hosts_is_refused_by_name():
 def test_steps_trace_under_the_real_tpu_strategy(tmp_path):
     """One fused sum, and further ones for a masked loss's divisor and for sparse rows."""
     names = ["adam", "masked_weighted", "sparse_adam"]
-    done = run([sys.executable, ROOT / "tests/tpu_trace.py", tmp_path, *names], tmp_path)
+    done = run([sys.executable, ROOT / "tests/scripts/tpu_trace.py", tmp_path, *names], tmp_path)
     assert done.stdout.split() == ["1", "4", "3"]
 
 

@@ -26,7 +26,7 @@ from raydist.data.sources.files import find_files
 
 @pytest.fixture(scope="module")
 def endpoint():
-    command = [sys.executable, Path(__file__).parents[1] / "gcs_mock.py"]
+    command = [sys.executable, Path(__file__).parents[1] / "scripts/gcs_mock.py"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield f"127.0.0.1:{int(server.stdout.readline())}"

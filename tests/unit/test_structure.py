@@ -23,7 +23,9 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_no_folder_has_more_than_25_modules():
-    sizes = collections.Counter(path.parent for path in SOURCE.rglob("*.py"))
+    sizes = collections.Counter(
+        path.parent for top in (SOURCE, SOURCE.with_name("tests")) for path in top.rglob("*.py")
+    )
     assert {folder: size for folder, size in sizes.items() if size > 25} == {}
 
 

@@ -10,7 +10,7 @@ import pytest
 import raydist
 from raydist.data import order
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
 import fashion
 import work
 
