@@ -169,9 +169,8 @@ def ordered_sums() -> AbstractContextManager[None]:
     def create(original: Function, name: str, graph: Graph, *args: Any, **kwargs: Any) -> object:
         for op in graph.get_operations():
             if op.type in ("Add", "AddV2", "AddN"):
-                for key, value in (
-                    rewritten | (never_reused if len(op.inputs) > 2 else {})
-                ).items():
+                marks = rewritten | (never_reused if len(op.inputs) > 2 else {})
+                for key, value in marks.items():
                     op._set_attr(key, value)
         return original(name, graph, *args, **kwargs)
 
