@@ -44,6 +44,18 @@ def test_each_kind_of_model_matches_keras(make_trainer, name):
     oracle.assert_matches_keras(make_trainer, name, 3, shard_optimizer=True)
 
 
+def train_counting_bytes(make_trainer, name, workers, steps):
+    """Returns the Trainer, and what all workers sent in each step after the first."""
+    case, sent = models.CASES[name], []
+
+    def note(_):
+        sent.append(sum(sharding.on_workers(trainer, lambda built: built.replicas.comm.ring.sent)))
+
+    trainer = make_trainer(case.model_fn, workers)
+    trainer.train(case.input(), max_steps=steps, hooks=[raydist.hooks.Every(note, every_steps=1)])
+    return trainer, np.diff(sent)
+
+
 @pytest.mark.parametrize(
     ("kind", "rows"),
     [
@@ -53,15 +65,9 @@ def test_each_kind_of_model_matches_keras(make_trainer, name):
     ],
 )
 def test_a_large_layer_sends_its_rows_if_they_take_fewer_bytes(make_trainer, kind, rows):
-    case, sent = models.CASES[name := f"matrix_{kind}"], []
-
-    def note(_):
-        sent.append(sum(sharding.on_workers(trainer, lambda built: built.replicas.comm.ring.sent)))
-
-    trainer = make_trainer(case.model_fn, 3)
-    trainer.train(case.input(), max_steps=4, hooks=[raydist.hooks.Every(note, every_steps=1)])
+    trainer, sent = train_counting_bytes(make_trainer, name := f"matrix_{kind}", 3, steps=4)
     oracle.assert_weights(trainer.variables(), oracle.expected(name, 4).weights)
-    _, long_batch, short_batch = np.diff(sent)
+    _, long_batch, short_batch = sent
     saved = 1300 * 1301 - rows * (1300 + 1301) if rows else 0
     assert long_batch - short_batch == pytest.approx(2 * 4 * saved, abs=1000)
 
@@ -69,15 +75,9 @@ def test_a_large_layer_sends_its_rows_if_they_take_fewer_bytes(make_trainer, kin
 @pytest.mark.parametrize("workers", [2, pytest.param(4, marks=EXTENDED)])
 def test_layers_that_send_rows_on_one_node_match_keras(make_trainer, workers):
     """Four workers take two levels of rings. In the third step all but one have no rows."""
-    case, sent = models.CASES["matrices"], []
-
-    def note(_):
-        sent.append(sum(sharding.on_workers(trainer, lambda built: built.replicas.comm.ring.sent)))
-
-    trainer = make_trainer(case.model_fn, workers)
-    trainer.train(case.input(), max_steps=6, hooks=[raydist.hooks.Every(note, every_steps=1)])
+    trainer, sent = train_counting_bytes(make_trainer, "matrices", workers, steps=6)
     oracle.assert_weights(trainer.variables(), oracle.expected("matrices", 6).weights)
-    *_, with_rows, with_gradients = np.diff(sent)
+    *_, with_rows, with_gradients = sent
     assert with_rows < 0.6 * with_gradients
 
 
