@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from raydist.checkpoint.preparation import Preparation
 from raydist.data.order import Cursor
 from raydist.data.schema import Column
 from raydist.messages import Metrics
@@ -22,6 +23,7 @@ class Record:
         scored_at: The step of that evaluation.
         inputs: What the model was built on, so that it can be built again without data.
         features: The columns that the model uses, in their order.
+        preparation: What the input did to those columns, which an export must do too.
         columns: The columns that were read, with their types before any transform. A label has none.
         classes: By output, the labels in the order of their indices.
         hooks: Each hook's state.
@@ -47,6 +49,7 @@ class Record:
     scored_at: int | None = None
     inputs: Any = None
     features: tuple[Column, ...] = ()
+    preparation: Preparation = field(default_factory=Preparation)
     columns: dict[str, str | None] = field(default_factory=dict)
     classes: dict[str, list[Any]] = field(default_factory=dict)
     hooks: dict[str, Any] = field(default_factory=dict)

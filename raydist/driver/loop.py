@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from raydist.checkpoint.arrays import Unreadable
+from raydist.checkpoint.preparation import preparation_of
 from raydist.checkpoint.state import Arrays, Checksums, Values
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
@@ -192,6 +193,7 @@ class TrainingLoop:
             cursor=batches.get_state(),
             inputs=state.record.inputs or model.inputs,
             features=model.features,
+            preparation=preparation_of(self._plan.input, model.features),
             batch_norm=model.batch_norm or state.record.batch_norm,
             columns=loader.columns,
             classes={**state.record.classes, **loader.classes},
