@@ -198,6 +198,7 @@ def _record(fields: dict[str, Any]) -> Record:
         fields = {**fields, "reseeded_epoch": cursor.epoch}
     if "batch_norm" not in fields:
         fields = {**fields, "batch_norm": "local", "derives_noise": True}
+    fields = {"reads_verbatim": True, **fields}
     return _known(Record, {**fields, "cursor": cursor, "features": features})
 
 

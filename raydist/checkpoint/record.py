@@ -38,6 +38,7 @@ class Record:
         batch_norm: "global" or "local", once the job has trained a model that has batch norm.
         derives_noise: Whether an earlier release began the job, with new seeds for each step and
             replica. It goes on with them.
+        reads_verbatim: Whether an earlier release began the job, as in `KnownSchema`.
     """
 
     step: int = 0
@@ -61,6 +62,7 @@ class Record:
     reseeded_epoch: int | None = None
     batch_norm: str | None = None
     derives_noise: bool = False
+    reads_verbatim: bool = False
 
     @property
     def epoch(self) -> int:

@@ -53,10 +53,14 @@ class KnownSchema:
     Attributes:
         types: The job's columns, with their types where those are known.
         classes: By output, the labels in the order of their indices.
+        reads_verbatim: Whether the job began under a release that took `NA` in text for a word, a
+            note with a row's width for a row, and only an extension for a sign of an image. It
+            goes on so, since it must keep its rows.
     """
 
     types: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
     classes: Mapping[str, Sequence[Label]] = dataclasses.field(default_factory=dict)
+    reads_verbatim: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

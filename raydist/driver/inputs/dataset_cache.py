@@ -85,5 +85,7 @@ def known_by(record: Record, input: InputOptions) -> KnownSchema:
     """The job's features are what a transform returns, so they tell nothing of what it reads."""
     features = {each.name: each.dtype for each in record.features}
     if input.transform:
-        return KnownSchema({**dict.fromkeys(features), **record.columns}, record.classes)
-    return KnownSchema({**dict.fromkeys(record.columns), **features}, record.classes)
+        types = {**dict.fromkeys(features), **record.columns}
+    else:
+        types = {**dict.fromkeys(record.columns), **features}
+    return KnownSchema(types, record.classes, record.reads_verbatim)
