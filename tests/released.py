@@ -1,31 +1,24 @@
-"""Programs written against a release, and the script with which that release writes their fixtures.
+"""The programs whose jobs and exports earlier releases stored in `fixtures/`.
 
-    PYTHONPATH=<checkout of the release> python tests/released.py tests/fixtures/<its commit>
-
-Each job is stored as it stood after `stop` steps, with the weights on which the release ends
-it when nothing stops it.
-Released fixtures, and the programs here, are never changed.
+`scripts/write_fixtures.py` has a release run its programs. Neither a release's fixtures nor the
+programs behind them change afterwards, unless an upgrade step in the changelog asks for it.
 """
 
-import argparse
 import dataclasses
-import inspect
 import json
-import os
-import sys
-import tempfile
+import re
+import signal
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import keras
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import tensorflow as tf
 
 import raydist
 
+FIXTURES = Path(__file__).absolute().parent / "fixtures"
 ROWS, BATCH = 40, 8
 
 
@@ -35,27 +28,19 @@ def columns():
     return {"a": a, "b": b, "y": a * b + a}
 
 
-def write_data(folder):
-    """Two files of each kind. Some hold what a later release may read otherwise."""
-    table = pa.table(columns())
-    for part, half in enumerate([table.slice(0, 24), table.slice(24)]):
-        for kind in ("parquet", "csv", "jsonl", "tfrecord"):
-            (folder / kind).mkdir(parents=True, exist_ok=True)
-        rows = half.to_pylist()
-        pq.write_table(half, folder / f"parquet/{part}.parquet")
-        lines = [
-            f"{row['a']},0{at % 3},{'low' if row['y'] < 0 else 'high'}"
-            for at, row in enumerate(rows)
-        ]
-        (folder / f"csv/{part}.csv").write_text("\n".join(["a,code,level", *lines, ""]))
-        (folder / f"jsonl/{part}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        with tf.io.TFRecordWriter(str(folder / f"tfrecord/{part}.tfrecord")) as writer:
-            for row in rows:
-                record = tf.train.SequenceExample()
-                for name, value in row.items():
-                    record.context.feature[name].float_list.value.append(value)
-                record.feature_lists.feature_list["seen"].feature.add().float_list.value.append(1)
-                writer.write(record.SerializeToString())
+def ends(release):
+    """By program, the weights and figures on which the release ends when nothing stops it."""
+    return json.loads((FIXTURES / release / "ends.json").read_text())
+
+
+def samples(checkout):
+    """The Python of each page that has some, with its samples joined into one script."""
+    pages = [checkout / "README.md", *sorted((checkout / "docs").glob("*.md"))]
+    found = {
+        page.name: "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.M | re.S))
+        for page in pages
+    }
+    return {name: code for name, code in found.items() if code}
 
 
 def network(outputs=1, dropout=0.0):
@@ -129,6 +114,8 @@ def ray_dataset(data):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """A job that 97eee84 stored as it stood after `stop` steps."""
+
     model_fn: Callable
     input: Callable
     stop: int = 7
@@ -157,80 +144,152 @@ PROGRAMS = {
 }
 
 
-def arguments(function):
-    """Each one's name, kind and default."""
-    return [
-        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
-        for each in inspect.signature(function).parameters.values()
+def two_columns():
+    table = columns()
+    x = np.stack([table["a"], table["b"]], axis=1)
+    return x.astype("float32"), table["y"].astype("float32")
+
+
+def normalized():
+    layers = keras.layers
+    hidden = [layers.Dense(4, use_bias=False), layers.BatchNormalization(), layers.Dropout(0.25)]
+    model = keras.Sequential([keras.Input((2,)), *hidden, layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(0.02), "mse", metrics=["mae"])
+    return model
+
+
+class Cooling(keras.callbacks.Callback):
+    """A user's callback whose state decides the learning rate."""
+
+    def __init__(self):
+        super().__init__()
+        self.losses = []
+
+    def on_epoch_end(self, epoch, logs):
+        self.losses.append(logs["loss"])
+        optimizer = self.model.optimizer
+        optimizer.learning_rate = float(optimizer.learning_rate) * 0.9 ** len(self.losses)
+
+
+def fit_with_callbacks(model_dir, **options):
+    """The rate is lowered before the stop and after it, and patience runs out in epoch 4 of 9."""
+    keras.utils.set_random_seed(3)
+    model = normalized()
+    callbacks = [
+        Cooling(),
+        keras.callbacks.ReduceLROnPlateau(patience=1, min_delta=9, factor=0.5),
+        keras.callbacks.EarlyStopping(patience=3, min_delta=9),
     ]
+    options |= {"model_dir": model_dir, "verbose": 0, "callbacks": callbacks}
+    history = raydist.fit(model, *two_columns(), 6, epochs=9, validation_split=0.25, **options)
+    return model.get_weights(), history.history
 
 
-def public_names():
-    """By name: the arguments of what can be called, and a class's public bases."""
-    found = {}
-    for module in (raydist, raydist.hooks):
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            found[path] = {"arguments": arguments(value) if inspect.isfunction(value) else []}
-            if not inspect.isclass(value):
-                continue
-            exported = {*raydist.__all__, *raydist.hooks.__all__}
-            found[path]["bases"] = [
-                each.__name__
-                for each in value.__mro__
-                if each.__name__ in exported or each.__module__ == "builtins"
-            ]
-            if not (issubclass(value, Exception) or name == "Context"):
-                found[path]["arguments"] = arguments(value)
-            for member in {*dir(value), *getattr(value, "__annotations__", ())}:
-                if member in ("__enter__", "__exit__") or not member.startswith("_"):
-                    own = getattr(value, member, None)
-                    listed = arguments(own) if inspect.isfunction(own) else []
-                    found[f"{path}.{member}"] = {"arguments": listed}
-    return found
+def fit_twice(model_dir, **options):
+    keras.utils.set_random_seed(4)
+    model, (x, y) = regressor(0.25), two_columns()
+    options |= {"model_dir": model_dir, "verbose": 0}
+    first = raydist.fit(model, x, y, BATCH, **options).history
+    model.layers[0].trainable = False
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9), "mae")
+    rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(ROWS).batch(BATCH)
+    second = raydist.fit(model, rows, initial_epoch=1, epochs=4, **options).history
+    return model.get_weights(), {"loss": first["loss"] + second["loss"]}
 
 
-def commands():
-    """By command, each flag or positional argument: whether it is required, and its choices."""
-    from raydist import cli
-
-    with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
-        parse.return_value.run.return_value = 0
-        cli.main([])
-    (parsers,) = (each.choices for each in parse.call_args.args[0]._actions if each.choices)
-    return {
-        command: {
-            name: {"required": action.required, "choices": list(action.choices or ())}
-            for action in parser._actions
-            for name in action.option_strings or [action.dest]
-        }
-        for command, parser in parsers.items()
-    }
+def train(model_fn, input, model_dir, *, epochs, hooks, **options):
+    with raydist.Trainer(model_fn, model_dir, **options) as trainer:
+        result = trainer.train(input, epochs=epochs, hooks=hooks)
+        return list(trainer.variables().values()), result.metrics
 
 
-def write_fixtures(folder):
-    from ray.train import ScalingConfig
+def from_input_fn(model_dir, **options):
+    """It is stopped in its last epoch, since only an epoch that was begun is promised its order."""
 
-    write_data(data := folder / "data")
-    ends = {}
-    for name, program in PROGRAMS.items():
-        scaling = ScalingConfig(num_workers=program.workers) if program.workers else None
-        with raydist.Trainer(program.model_fn, folder / "jobs" / name, scaling=scaling) as trainer:
-            program.train(trainer, data, max_steps=program.stop)
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            raydist.Trainer(program.model_fn, scratch, scaling=scaling) as trainer,
-        ):
-            result = program.train(trainer, data)
-            weights = [each.tolist() for each in trainer.variables().values()]
-            ends[name] = {"step": result.step, "metrics": result.metrics, "weights": weights}
-            if name == "finished":
-                trainer.export(folder / "exports/saved_model")
-                trainer.export(folder / "exports/model.keras")
-    for name, content in {"ends": ends, "names": public_names(), "commands": commands()}.items():
-        lines = (f"{json.dumps(key)}: {json.dumps(each)}" for key, each in sorted(content.items()))
-        (folder / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    def input_fn(params):
+        rows = tf.data.Dataset.from_tensor_slices(two_columns())
+        return rows.shuffle(ROWS).batch(params["batch_size"])
+
+    options |= {"params": {"batch_size": BATCH}}
+    return train(regressor, raydist.Input(input_fn), model_dir, epochs=2, **options)
 
 
-if __name__ == "__main__":
-    write_fixtures(Path(os.path.abspath(sys.argv[1])))
+def from_stream(model_dir, **options):
+    def rows(epoch, seed):
+        import ray.data
+
+        table = pa.table(columns()).take(np.roll(np.arange(ROWS), 3 * epoch))
+        return ray.data.from_arrow([table.slice(0, 24), table.slice(24)])
+
+    return train(regressor, rows_of(rows, stream=True), model_dir, epochs=3, **options)
+
+
+def sharded(model_dir, **options):
+    def model_fn():
+        table = raydist.layers.ShardedEmbedding(13, 2)
+        head = [keras.layers.Flatten(), keras.layers.Dense(6, "tanh"), keras.layers.Dense(1)]
+        model = keras.Sequential([keras.Input((2,), dtype="int64"), table, *head])
+        model.compile(keras.optimizers.Adam(0.05), "mse")
+        return model
+
+    at = np.arange(ROWS)
+    rows = rows_of({"ids": np.stack([at * 7 % 11, at * 5 % 13], axis=1), "y": columns()["y"]})
+    options |= {"config": raydist.Config(shard_optimizer=True)}
+    return train(model_fn, rows, model_dir, epochs=3, **options)
+
+
+def places():
+    size, place = keras.Input((1,), name="size"), keras.Input((1,), dtype="string", name="place")
+    lookup = keras.layers.StringLookup(vocabulary=["café", "hôtel"], output_mode="one_hot")
+    joined = keras.layers.Concatenate()([size, keras.ops.cast(lookup(place), "float32")])
+    model = keras.Model({"size": size, "place": place}, keras.layers.Dense(3, "softmax")(joined))
+    model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+    return model
+
+
+def place_rows():
+    """Two files in Latin-1, with semicolons, decimal commas and gaps."""
+    return rows_of(FIXTURES / "27ad809/data", "level", defaults={"size": 0.5, "place": "hôtel"})
+
+
+def from_csv(model_dir, **options):
+    return train(places, place_rows(), model_dir, epochs=3, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    """A job that 27ad809 stored twice: finished, and after Ctrl-C in the middle of an epoch.
+
+    Attributes:
+        run: Takes `model_dir`, `scaling` and `hooks`, and returns the weights and some figures.
+        workers: How many wrote it.
+        stop: The step of the Ctrl-C, which is in the script's last call.
+    """
+
+    run: Callable
+    workers: int = 2
+    stop: int = 7
+
+
+SCRIPTS = {
+    "fit": Script(fit_with_callbacks, stop=12),
+    "fit-twice": Script(fit_twice, workers=0),
+    "input-fn": Script(from_input_fn),
+    "stream": Script(from_stream),
+    "sharded": Script(sharded, workers=3),
+    "csv": Script(from_csv),
+}
+
+
+class Watch(raydist.Hook):
+    """Notes each step that is taken, and presses Ctrl-C after the step `stop`."""
+
+    every_steps = 1
+
+    def __init__(self, stop=None):
+        self.stop, self.steps = stop, []
+
+    def after_run(self, context):
+        self.steps.append(context.step)
+        if context.step == self.stop:
+            signal.raise_signal(signal.SIGINT)

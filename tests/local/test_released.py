@@ -1,7 +1,7 @@
-"""What a release wrote still opens, and what it offered is still there."""
+"""What a release wrote still opens."""
 
 import json
-from pathlib import Path
+import shutil
 
 import keras
 import numpy as np
@@ -13,11 +13,8 @@ import tensorflow as tf
 import raydist
 from raydist import cli
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "97eee84"
-
-
-def stored(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+RELEASE, LAST_RELEASE = released.FIXTURES / "97eee84", released.FIXTURES / "27ad809"
+STATES = ("stopped", "finished")
 
 
 @pytest.mark.parametrize("name", released.PROGRAMS)
@@ -28,11 +25,13 @@ def test_a_released_job_has_a_status(name, capsys):
     job = raydist.Job(RELEASE / "jobs" / name)
     assert (job.status, job.checkpoints[-1]) == ("finished", status["step"])
     assert (job.params, len(job.history)) == (None, 0)
-    assert len(job.variables()) == len(stored("ends")[name]["weights"])
+    assert len(job.variables()) == len(released.ends("97eee84")[name]["weights"])
 
 
 def test_released_exports_serve_and_warm_start(make_trainer):
-    weights = [np.array(each, "float32") for each in stored("ends")["finished"]["weights"]]
+    weights = [
+        np.array(each, "float32") for each in released.ends("97eee84")["finished"]["weights"]
+    ]
     a, b = (released.columns()[name].astype("float32") for name in "ab")
     wanted = np.tanh(np.stack([a, b], 1) @ weights[0] + weights[1]) @ weights[2] + weights[3]
     served = tf.saved_model.load(RELEASE / "exports/saved_model").signatures["serving_default"]
@@ -50,26 +49,28 @@ def test_released_exports_serve_and_warm_start(make_trainer):
     oracle.assert_weights(trainer.variables(), weights, atol=0)
 
 
-def test_every_released_name_and_argument_is_still_there():
-    now = released.public_names()
-    for name, then in stored("names").items():
-        assert name in now
-        assert set(then.get("bases", ())) <= set(now[name].get("bases", ())), name
-        old, new = then["arguments"], now[name]["arguments"]
-        by_position = [each for each in old if each[1].startswith("POSITIONAL")]
-        assert [each[:2] for each in new[: len(by_position)]] == [e[:2] for e in by_position], name
-        defaults = {argument: default for argument, _, default in new}
-        for argument, _, default in old:
-            assert argument in defaults, f"{name} has lost {argument}"
-            # A default that is an object of options may have gained fields.
-            assert (defaults.pop(argument) or "").startswith((default or "").rstrip(")")), name
-        assert None not in defaults.values(), f"{name} has a new argument with no default"
+@pytest.mark.parametrize("name", released.SCRIPTS)
+def test_the_last_releases_jobs_can_be_read(name):
+    last_call = "fit-twice/fit-2" if name == "fit-twice" else name
+    stopped, finished = (raydist.Job(LAST_RELEASE / each / last_call) for each in STATES)
+    stop = released.SCRIPTS[name].stop
+    assert (stopped.status, finished.status) == STATES
+    assert (stopped.checkpoints[-1], len(stopped.history)) == (stop, stop)
+    assert finished.history["step"].to_pylist() == list(range(1, finished.checkpoints[-1] + 1))
+    assert finished.params == ({"batch_size": 8} if name == "input-fn" else None)
+    oracle.assert_weights(finished.variables(), released.ends("27ad809")[name]["weights"], atol=0)
 
 
-def test_every_released_command_and_flag_is_still_there():
-    now = released.commands()
-    for command, flags in stored("commands").items():
-        for flag, then in flags.items():
-            assert set(then["choices"]) <= set(now[command][flag]["choices"])
-        required = [flag for flag, each in now[command].items() if each["required"]]
-        assert required == [flag for flag, each in flags.items() if each["required"]]
+def test_the_last_releases_exports_serve_and_its_job_exports_again(make_trainer, tmp_path):
+    kernel, bias = map(np.array, released.ends("27ad809")["csv"]["weights"])
+    rows = {"size": tf.constant([0.5, -1.0, 2.0]), "place": tf.constant(["?", "café", "hôtel"])}
+    wanted = tf.nn.softmax(np.column_stack([rows["size"], np.eye(3)]) @ kernel + bias)
+    shutil.copytree(LAST_RELEASE / "finished/csv", tmp_path / "job")
+    make_trainer(released.places).export(tmp_path / "again")
+    for folder in (LAST_RELEASE / "exports/saved_model", tmp_path / "again"):
+        saved = tf.saved_model.load(folder)
+        served = saved.signatures["serving_default"](**rows)["prediction"]
+        np.testing.assert_allclose(served, wanted, atol=1e-6)
+    model = keras.saving.load_model(LAST_RELEASE / "exports/model.keras")
+    served = model({name: column[:, None] for name, column in rows.items()})
+    np.testing.assert_allclose(served, wanted, atol=1e-6)

@@ -1,30 +1,56 @@
-"""The code in the README and the manual runs."""
+"""The code in the README and the manual runs, and so does that of the last release."""
 
-import re
+import contextlib
+import json
 
 import pytest
+import released
 from processes import ROOT
 
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+from raydist.driver import idle
+
+README = "README.md"
+MANUALS = {
+    "today": released.samples(ROOT),
+    "27ad809": json.loads((released.FIXTURES / "27ad809/samples.json").read_text()),
+}
 
 
-def code_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.M | re.S))
+def distinct_pages():
+    """A page whose code is the same in both manuals runs once."""
+    found = {}
+    for manual, pages in MANUALS.items():
+        for page, code in pages.items():
+            found.setdefault(code, pytest.param(manual, page, id=f"{manual}-{page}"))
+    return found.values()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(each, id=each.name, marks=() if each.stem == "guide" else pytest.mark.extended)
-        for each in PAGES
-        if code_in(each)
-    ],
-)
-def test_samples_run(make_trainer, tmp_path, monkeypatch, page):
-    """Each page goes on from the README's example. The workers are the tests' shared ones."""
-    monkeypatch.chdir(tmp_path)
+def run(code, folder, names):
     # AutoGraph reads a step's source from its file.
-    script = tmp_path / "samples.py"
-    script.write_text(code_in(ROOT / "README.md") + "\n" + code_in(page))
-    exec(compile(script.read_text(), script, "exec"), {"__name__": "__main__"})
-    assert len(list(tmp_path.glob("runs/*/checkpoints"))) > 1
+    (script := folder / "samples.py").write_text(code)
+    with contextlib.chdir(folder):
+        exec(compile(code, script, "exec"), names)
+    assert list(folder.glob("runs/*/checkpoints/step-*"))
+    return names
+
+
+@pytest.fixture(scope="module")
+def after_readme(tmp_path_factory):
+    """Returns the names that a manual's README defines. Each README runs once."""
+    done = {}
+
+    def names(manual):
+        if (code := MANUALS[manual][README]) not in done:
+            done[code] = run(code, tmp_path_factory.mktemp("readme"), {"__name__": "__main__"})
+            idle.close()
+        return dict(done[code])
+
+    return names
+
+
+@pytest.mark.parametrize(("manual", "page"), distinct_pages())
+def test_samples_run(make_trainer, after_readme, tmp_path, manual, page):
+    """Each page goes on from the README's example. The workers are the tests' shared ones."""
+    names = after_readme(manual)
+    if page != README:
+        run(MANUALS[manual][page], tmp_path, names)

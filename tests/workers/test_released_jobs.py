@@ -1,24 +1,23 @@
 """A job that a release wrote goes on, and ends as it would have then."""
 
-import json
 import shutil
-from pathlib import Path
 
 import oracle
 import pytest
 import released
+from processes import contents
+from shared_workers import scaling_of
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "97eee84"
+import raydist
+from raydist.fitting import folders
 
-
-def stored(name):
-    return json.loads((RELEASE / f"{name}.json").read_text())
+RELEASE, LAST_RELEASE = released.FIXTURES / "97eee84", released.FIXTURES / "27ad809"
 
 
 @pytest.mark.parametrize("name", released.PROGRAMS)
 @pytest.mark.core
 def test_a_released_job_ends_as_the_release_ended_it(make_trainer, tmp_path, warnings_logged, name):
-    program, end = released.PROGRAMS[name], stored("ends")[name]
+    program, end = released.PROGRAMS[name], released.ends("97eee84")[name]
     shutil.copytree(RELEASE / "jobs" / name, tmp_path / "job")
     trainer = make_trainer(program.model_fn, program.workers)
     result = program.train(trainer, RELEASE / "data")
@@ -26,3 +25,52 @@ def test_a_released_job_ends_as_the_release_ended_it(make_trainer, tmp_path, war
     assert result.metrics == pytest.approx(end["metrics"], abs=1e-5)
     oracle.assert_weights(trainer.variables(), end["weights"])
     assert not [each for each in warnings_logged() if "starts again" in each]
+
+
+@pytest.fixture
+def run_again(make_trainer, tmp_path, monkeypatch):
+    """Runs a script on a copy of its stored job, checks how it ends, and returns its new steps."""
+    monkeypatch.setattr(folders, "_finished", {})
+
+    def run(state, name, workers):
+        job = shutil.copytree(LAST_RELEASE / state / name, tmp_path / "job")
+        end, watch = released.ends("27ad809")[name], released.Watch()
+        script = released.SCRIPTS[name]
+        weights, figures = script.run(job, scaling=scaling_of(workers), hooks=[watch])
+        oracle.assert_weights(weights, end["weights"], atol=0 if state == "finished" else 1e-5)
+        assert figures == {key: oracle.close(each) for key, each in end["figures"].items()}
+        return watch.steps
+
+    return run
+
+
+def alone(name):
+    return pytest.param(name, 0, marks=pytest.mark.local)
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [("fit", 2), alone("fit-twice"), ("input-fn", 2), ("stream", 2), ("sharded", 2), alone("csv")],
+)
+@pytest.mark.core
+def test_a_script_that_was_stopped_takes_the_steps_it_had_left(
+    run_again, warnings_logged, name, workers
+):
+    last_call = "fit-twice/fit-2" if name == "fit-twice" else name
+    last_step = raydist.Job(LAST_RELEASE / "finished" / last_call).checkpoints[-1]
+    steps = run_again("stopped", name, workers)
+    assert steps == list(range(released.SCRIPTS[name].stop + 1, last_step + 1))
+    assert [each for each in warnings_logged() if "starts again" in each] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "workers"),
+    [(name, 2) if name == "stream" else alone(name) for name in released.SCRIPTS],
+)
+@pytest.mark.core
+def test_a_script_that_was_finished_loads_and_trains_nothing(run_again, tmp_path, name, workers):
+    def checkpoints(job):
+        return {path: data for path, data in contents(job).items() if "step-" in path}
+
+    assert run_again("finished", name, workers) == []
+    assert checkpoints(tmp_path / "job") == checkpoints(LAST_RELEASE / "finished" / name) != {}
