@@ -27,7 +27,7 @@ class Config:
         gradient_dtype: Send dense gradients as "bfloat16" or "float16", which halves the bytes and
             rounds the result. Between GPUs only "float16" saves bytes.
         nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, "skip" the step, or
-            "continue" as Keras does.
+            "continue" as Keras does. `None` is "continue" for `fit` and "stop" for a `Trainer`.
         stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
             step int(8000 ln(k + 1)) ("step").
         stagger_scale: Takes the place of the 5 or the 8000.
@@ -45,7 +45,7 @@ class Config:
     deterministic: bool = False
     prefetch_to_device: bool = True
     gradient_dtype: str | None = None
-    nonfinite: str = "stop"
+    nonfinite: str | None = None
     stagger: str | None = None
     stagger_scale: float | None = None
     batch_norm: str | None = None
@@ -64,7 +64,7 @@ class Config:
             checks.flag("shard_optimizer", self.shard_optimizer)
         checks.one_of("gradient_dtype", self.gradient_dtype, (None, "bfloat16", "float16"))
         checks.one_of("batch_norm", self.batch_norm, (None, "global", "local"))
-        checks.one_of("nonfinite", self.nonfinite, ("stop", "skip", "continue"))
+        checks.one_of("nonfinite", self.nonfinite, (None, "stop", "skip", "continue"))
         checks.one_of("stagger", self.stagger, (None, "time", "step"))
         checks.optional_seconds("stagger_scale", self.stagger_scale)
         if self.stagger_scale and not self.stagger:

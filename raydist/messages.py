@@ -45,7 +45,6 @@ class ModelFactory:
     has_auto_xla: bool = False
     # As in the job's `Record`.
     batch_norm: str | None = None
-    derives_noise: bool = False
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,7 @@ def _record(fields: dict[str, Any]) -> Record:
     if "global_seed" not in fields and cursor and cursor.position:
         fields = {**fields, "reseeded_epoch": cursor.epoch}
     if "batch_norm" not in fields:
-        fields = {**fields, "batch_norm": "local", "derives_noise": True}
+        fields = {**fields, "batch_norm": "local"}
     fields = {"reads_verbatim": True, **fields}
     return _known(Record, {**fields, "cursor": cursor, "features": features})
 

@@ -36,8 +36,6 @@ class Record:
         reseeded_epoch: An epoch that an earlier release began, with new seeds for every draw of
             the `input_fn`. It ends with them too.
         batch_norm: "global" or "local", once the job has trained a model that has batch norm.
-        derives_noise: Whether an earlier release began the job, with new seeds for each step and
-            replica. It goes on with them.
         reads_verbatim: Whether an earlier release began the job, as in `KnownSchema`.
     """
 
@@ -61,7 +59,6 @@ class Record:
     global_seed: int | None = None
     reseeded_epoch: int | None = None
     batch_norm: str | None = None
-    derives_noise: bool = False
     reads_verbatim: bool = False
 
     @property

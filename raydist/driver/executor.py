@@ -59,7 +59,6 @@ class Executor:
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
         self._logged: set[str] = set()
-        self._derives_noise = False
         self.is_in_step = self._in_use = self._can_train = self._is_set_up = False
 
     @property
@@ -175,9 +174,7 @@ class Executor:
         group = self.group
         if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
-            factory = dataclasses.replace(
-                self.factory, batch_norm=record.batch_norm, derives_noise=record.derives_noise
-            )
+            factory = dataclasses.replace(self.factory, batch_norm=record.batch_norm)
             with memory.advising(lambda: memory.OF_MODEL):
                 _check_alike(group.call(Worker.build, factory, example, training))
                 model = group.call(Worker.dry_run)[0]
@@ -188,7 +185,6 @@ class Executor:
             for note in model.notes:
                 self.warn_once(note)
             self._model, self._can_train = model, training
-            self._derives_noise = record.derives_noise
         elif isinstance(example, Shard):
             group.call(Worker.check_example, example)
         return self._model
@@ -196,7 +192,7 @@ class Executor:
     def _can_go_on(self, record: Record) -> bool:
         """Whether the workers' model trains as the job of `record` has."""
         norms = {record.batch_norm, self.model.batch_norm} - {None}
-        return self._can_train and len(norms) < 2 and self._derives_noise == record.derives_noise
+        return self._can_train and len(norms) < 2
 
     def set_up(self, call: HookCall) -> None:
         """Calls `local_init_fn` on workers that haven't had that yet."""

@@ -121,7 +121,7 @@ class Runner:
         advice = (
             "Check that the labels fit the loss, or lower the learning rate, or clip the gradients."
         )
-        if self._executor.factory.config.nonfinite == "stop":
+        if self._executor.factory.config.nonfinite in (None, "stop"):
             raise NonFiniteError(
                 f"{what}, and nothing from then on is saved. {advice} "
                 'To skip such steps, use Config(nonfinite="skip").'

@@ -41,7 +41,7 @@ def fit(
     *,
     model_dir: str | os.PathLike[str] | None = None,
     scaling: "ScalingConfig | None" = None,
-    config: Config = Config(nonfinite="continue"),
+    config: Config = Config(),
     checkpoints: Checkpoints = Checkpoints(),
     recovery: Recovery = Recovery(),
     hooks: Iterable[Hook] = (),
@@ -79,7 +79,9 @@ def fit(
         )
         x, y, sample_weight = arrays
     config = dataclasses.replace(
-        config, deterministic=config.deterministic or live.is_deterministic()
+        config,
+        deterministic=config.deterministic or live.is_deterministic(),
+        nonfinite=config.nonfinite or "continue",
     )
     options = {"config": config, "checkpoints": checkpoints, "recovery": recovery}
 

@@ -38,7 +38,8 @@ def test_backup_and_restore_goes_on_after_a_crash_and_nothing_is_left(tmp_path, 
     ] == []
 
 
-def test_terminate_on_nan_ends_the_epoch_as_in_keras():
+@pytest.mark.parametrize("options", [{}, {"config": raydist.Config(seed=1)}], ids=["plain", "seed"])
+def test_terminate_on_nan_ends_the_epoch_as_in_keras(options):
     def program(fit):
         model, recorder, labels = (
             network(),
@@ -49,7 +50,7 @@ def test_terminate_on_nan_ends_the_epoch_as_in_keras():
         history = fit(model, X, labels, 5, 3, 0, callbacks, validation_split=0.2, shuffle=False)
         return model, history, [recorder.events, model.stop_training]
 
-    assert unchanged.compare(program, 0)["observed"][1] is True
+    assert unchanged.compare(program, 0, **options)["observed"][1] is True
 
 
 def test_no_epochs_are_only_a_beginning_and_an_end():

@@ -2,6 +2,8 @@
 
 import shutil
 
+import keras
+import numpy as np
 import oracle
 import pytest
 import released
@@ -14,7 +16,7 @@ from raydist.fitting import folders
 RELEASE, LAST_RELEASE = released.FIXTURES / "97eee84", released.FIXTURES / "27ad809"
 
 
-@pytest.mark.parametrize("name", released.PROGRAMS)
+@pytest.mark.parametrize("name", [name for name in released.PROGRAMS if name != "parquet"])
 @pytest.mark.core
 def test_a_released_job_ends_as_the_release_ended_it(make_trainer, tmp_path, warnings_logged, name):
     program, end = released.PROGRAMS[name], released.ends("97eee84")[name]
@@ -74,3 +76,27 @@ def test_a_script_that_was_finished_loads_and_trains_nothing(run_again, tmp_path
 
     assert run_again("finished", name, workers) == []
     assert checkpoints(tmp_path / "job") == checkpoints(LAST_RELEASE / "finished" / name) != {}
+
+
+@pytest.mark.core
+def test_a_format_1_job_with_dropout_keeps_its_state_and_rows(make_trainer, tmp_path):
+    """Its checkpoint has no seed generators, so Keras is the oracle for the noise that follows."""
+    program, batches = released.PROGRAMS["parquet"], []
+
+    def note(batch, rng):
+        batches.append((np.stack([batch["a"], batch["b"]], 1), batch["y"]))
+        return batch
+
+    noted = released.rows_of(RELEASE / "data/parquet", transform=note)
+    make_trainer(program.model_fn, name="unbroken").train(noted, epochs=program.epochs)
+    shutil.copytree(RELEASE / "jobs/parquet", tmp_path / "job")
+    trainer = make_trainer(program.model_fn)
+    trainer.export(tmp_path / "stored.keras")
+    keras.utils.set_random_seed(0)
+    model = program.model_fn()
+    model.optimizer.build(model.trainable_weights)
+    model.load_weights(tmp_path / "stored.keras")
+    for x, y in batches[program.stop - 15 :]:
+        model.train_on_batch(x, y)
+    assert program.train(trainer, RELEASE / "data").step == 15
+    oracle.assert_weights(trainer.variables(), model.get_weights())

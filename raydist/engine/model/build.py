@@ -53,7 +53,7 @@ def check_backend() -> None:
 def resolve(factory: ModelFactory) -> ResolvedSpec:
     """Calls `model_fn`. Do it while `building`."""
     returned = factory.model_fn()
-    return ResolvedSpec(returned, is_live=factory.is_live, derives_noise=factory.derives_noise)
+    return ResolvedSpec(returned, is_live=factory.is_live)
 
 
 def uses_xla(

@@ -65,7 +65,7 @@ class BuiltModel:
             self.example = find_example(self.stager)
             if not resolved.is_live:
                 self._build()
-            self.seeds = Seeds(resolved, config.seed)
+            self.seeds = Seeds(resolved)
         if resolved.is_live and replicas.strategy:
             slots.fill_in(Variables(resolved).by_key.values(), replicas)
             for layer in resolved.layers:

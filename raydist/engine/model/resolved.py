@@ -24,12 +24,9 @@ class ResolvedSpec:
         optimizers: By name. The first is the one that a loss is minimized with.
         is_live: Whether it is the caller's own model, or a copy of that, and so built already.
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
-        derives_noise: As in `Record`.
     """
 
-    def __init__(
-        self, returned: object, *, is_live: bool = False, derives_noise: bool = False
-    ) -> None:
+    def __init__(self, returned: object, *, is_live: bool = False) -> None:
         self.returned, self.is_live = returned, is_live
         self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         self.model = model = spec.model
@@ -46,7 +43,6 @@ class ResolvedSpec:
         members = model, *self.state.values()
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.follows_keras = is_live or self.has_own_step(training=True)
-        self.derives_noise = derives_noise and not self.follows_keras
         self.optimizers: dict[str, Optimizer] = {}
         self.search()
         for metric in spec.metrics:
@@ -69,7 +65,7 @@ class ResolvedSpec:
     @property
     def untracked(self) -> dict[str, Variable]:
         """What the model reaches. It includes the weights."""
-        return self.reached.variables | ({} if self.derives_noise else self.reached.seeds)
+        return self.reached.variables | self.reached.seeds
 
     @property
     def layers(self) -> list[Layer]:

@@ -62,13 +62,13 @@ class Microbatches:
         if built.resolved.is_live:
             weight = keras_compat.weight_in_output_loss(built.model, rows.totals, self.first_rows)
             microbatch.output_weight = weight * microbatch.share
-        with built.seeds.seeded(step, number), contextlib.ExitStack() as stack:
+        with built.seeds.in_use(), contextlib.ExitStack() as stack:
             count = (
                 int(stop - start) if tf.executing_eagerly() else self.static_rows or stop - start
             )
             active = size > 0 if self.guarded else None
             stack.enter_context(self._joined(first_row, count, rows.totals, active))
-            if built.num_microbatches > 1 and not built.resolved.derives_noise:
+            if built.num_microbatches > 1:
                 # All micro-batches take their part of the same draws.
                 is_last = tf.equal(number, built.num_microbatches - 1)
                 stack.enter_context(undone_unless(is_last, built.seeds.states))
@@ -93,7 +93,7 @@ class Microbatches:
         peers = None if built.num_microbatches > 1 else Peers(built.replicas.comm, active)
         with (
             joining.joined(joining.Joining(built, splitting, part, peers, self.notes)),
-            noise.drawing(None if built.resolved.derives_noise else part),
+            noise.drawing(part),
         ):
             yield
 

@@ -47,7 +47,7 @@ class _PaddedMicrobatches(Microbatches):
             self.reader, rows.packed, span, size, rows.totals, first_row, step, self.training
         )
         joined = self._joined(rows.firsts, self.static_rows, padded, None)
-        with self.built.seeds.seeded(step, number), joined:
+        with self.built.seeds.in_use(), joined:
             yield Microbatch(size, size / rows.totals, total, real=real), batch
 
 
