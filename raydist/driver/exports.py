@@ -1,10 +1,11 @@
 """Exports a checkpoint or a snapshot, to any place that `pyarrow.fs` can write to."""
 
 import contextlib
+import functools
 import os
 import pathlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
@@ -14,7 +15,7 @@ from raydist.driver.state import transfer
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import SAVED_MODEL, checked_signatures, is_keras_file
-from raydist.log import root_logger_kept
+from raydist.log import logger, root_logger_kept
 from raydist.messages import ModelFactory, UserCode
 from raydist.worker.worker import Worker
 
@@ -33,6 +34,7 @@ def export(
         else:
             writing.write_saved_model(program, record, local := folder, signatures)
         _upload(local, path)
+    _warn_of_preparation(record, path, signatures)
 
 
 def export_per_replica(
@@ -53,6 +55,36 @@ def export_per_replica(
             (file := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
         _upload(folder, path)
+    _warn_of_preparation(record, path, signatures)
+
+
+def _warn_of_preparation(record: Record, path: str, signatures: Signatures) -> None:
+    """Says what the `Input` did to its rows that the export leaves to whoever calls it."""
+    folder = os.path.dirname(path)
+    are_all_own = isinstance(signatures, Mapping) and None not in signatures.values()
+    if record.preparation.get("has_transform") and not are_all_own:
+        _warn_once(
+            folder,
+            "the export doesn't run the Input's transform. It takes what that returns: "
+            f"{checks.listed(column.name for column in record.features)}. To serve raw rows, do "
+            "that work in the model's layers",
+        )
+    if not is_keras_file(path):
+        return
+    pads = {column.name: column.pad for column in record.features if column.pad}
+    for option, values in (("defaults", record.preparation.get("defaults")), ("pad", pads)):
+        if values:
+            _warn_once(
+                folder,
+                f"a .keras file holds only the model, so its caller has to apply the Input's {option} "
+                f"to {checks.listed(values)}. A SavedModel does that itself: export to a folder",
+            )
+
+
+@functools.cache
+def _warn_once(folder: str, text: str) -> None:
+    """Once for each folder, since an exporter writes there after every evaluation."""
+    logger.warning("%s", text)
 
 
 @contextlib.contextmanager

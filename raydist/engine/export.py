@@ -1,8 +1,10 @@
 """Writes a SavedModel or a `.keras` file that needs neither Ray nor raydist."""
 
+import contextlib
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -10,6 +12,7 @@ import tensorflow as tf
 from raydist import checks
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.engine import serving_inputs
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
@@ -17,7 +20,7 @@ from raydist.engine.model import build
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
 from raydist.engine.serving import Predictor
-from raydist.engine.types import Function, TfFunction
+from raydist.engine.types import Function, Nest, TfFunction
 from raydist.errors import ConfigError, ModelError
 from raydist.log import logger
 from raydist.messages import ModelFactory
@@ -62,46 +65,102 @@ def write_saved_model(
     signatures: Signatures,
     policy: str | None = None,
 ) -> None:
-    makers = signatures or {DEFAULT: None}
-    functions = {name: _function(resolved, record, name, make) for name, make in makers.items()}
-    variables = Variables(resolved)
-    for name, function in functions.items():
-        _check_reads_only(name, function, variables)
-    archive = keras.export.ExportArchive()
-    for root in resolved.roots:
-        # A model with its own steps may never be called, which is what marks it so.
-        root.built |= resolved.has_own_step(training=True)
-        archive.track(root)
-    for name, function in functions.items():
-        archive.add_endpoint(name, function)
-    # Keras's own name for calling the model on its inputs, which `TFSMLayer` looks for.
-    is_plain = resolved.model is not None and not resolved.is_custom
-    is_plain = is_plain and keras_compat.overrides(resolved.model, "call")
-    if is_plain and record.inputs and "serve" not in functions:
-        model, given = resolved.model, build.symbolic(record.inputs)
-        if not any(x.ragged or x.sparse for x in keras.tree.flatten(given)):
-            specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
-            archive.add_endpoint(
-                "serve", lambda inputs: keras_compat.call(model, inputs, training=False), [specs]
-            )
-    options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
-    archive.write_out(folder, options, verbose=False)
+    gaps = _Gaps(resolved, record)
+    # TensorFlow traces each function again as it saves it, so this has to last until then.
+    with gaps.filled_by_model():
+        functions = {
+            name: _default_signature(resolved, record)
+            if make is None
+            else _own_signature(resolved, name, make, gaps)
+            for name, make in (signatures or {DEFAULT: None}).items()
+        }
+        variables = Variables(resolved)
+        for name, function in functions.items():
+            _check_reads_only(name, function, variables)
+        archive = keras.export.ExportArchive()
+        for root in resolved.roots:
+            # A model with its own steps may never be called, which is what marks it so.
+            root.built |= resolved.has_own_step(training=True)
+            archive.track(root)
+        for name, function in functions.items():
+            archive.add_endpoint(name, function)
+        if "serve" not in functions:
+            _add_serve(archive, resolved, record, gaps)
+        options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
+        archive.write_out(folder, options, verbose=False)
 
 
-def _function(
-    resolved: ResolvedSpec, record: Record, name: str, make: Function | None
-) -> TfFunction:
-    if make is None:
-        server = Predictor(resolved, record.step, eager=False)
-        if record.features:
-            return server.on_columns(record.features)
-        return server.on_inputs(build.symbolic(record.inputs))
+class _Gaps:
+    """Fills the gaps in a model's inputs, for signatures that take those and not the columns.
+
+    Attributes:
+        fills: How often it has done so.
+    """
+
+    def __init__(self, resolved: ResolvedSpec, record: Record) -> None:
+        self._resolved, self._converters = resolved, None
+        self.defaults, self.fills = record.preparation.get("defaults", {}), 0
+        if self.defaults and resolved.model is not None:
+            binding = Predictor(resolved, record.step, eager=False).bind(record.features)
+            self._converters = binding.input_converters
+
+    def fill(self, inputs: Nest) -> Nest:
+        filled = serving_inputs.fill_inputs(self._converters, inputs, self.defaults)
+        self.fills += filled is not None
+        return inputs if filled is None else filled
+
+    def filled_by_model(self) -> contextlib.AbstractContextManager[None]:
+        """Has the model fill its own inputs, since the user's signature may call it in any way.
+
+        Not if a `predict_step` may give the model something other than the columns.
+        """
+        model = self._resolved.model
+        if self._converters is None or self._resolved.spec.predict_step:
+            return contextlib.nullcontext()
+        if keras_compat.overrides(model, "predict_step") or not keras_compat.overrides(
+            model, "call"
+        ):
+            return contextlib.nullcontext()
+        return keras_compat.preparing_inputs(model, self.fill)
+
+
+def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
+    server = Predictor(resolved, record.step, eager=False)
+    if record.features:
+        return server.on_columns(record.features, record.preparation.get("defaults", {}))
+    return server.on_inputs(build.symbolic(record.inputs))
+
+
+def _own_signature(resolved: ResolvedSpec, name: str, make: Function, gaps: _Gaps) -> TfFunction:
+    fills = gaps.fills
     function = make(resolved.returned)
     if getattr(function, "input_signature", None) is None:
         raise ConfigError(
             f"signatures[{name!r}] must return a tf.function with an input_signature; got {function!r:.80}."
         )
+    function.get_concrete_function()
+    if gaps.defaults and gaps.fills == fills:
+        logger.warning(
+            "the signature %r doesn't call the model on the input's columns, so it has to fill in "
+            "the defaults of %s itself",
+            name,
+            checks.listed(gaps.defaults),
+        )
     return function
+
+
+def _add_serve(archive: Any, resolved: ResolvedSpec, record: Record, gaps: _Gaps) -> None:
+    """Adds Keras's own endpoint for calling the model on its inputs, which `TFSMLayer` looks for."""
+    model = resolved.model
+    if model is None or resolved.is_custom or not keras_compat.overrides(model, "call"):
+        return
+    given = build.symbolic(record.inputs) if record.inputs else None
+    if given is None or any(x.ragged or x.sparse for x in keras.tree.flatten(given)):
+        return
+    specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), given)
+    archive.add_endpoint(
+        "serve", lambda inputs: keras_compat.call(model, gaps.fill(inputs), training=False), [specs]
+    )
 
 
 def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> None:

@@ -1,6 +1,5 @@
 """Predictions from a checkpoint, with no strategy: for `predict`, and as a signature to export."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import keras
@@ -8,15 +7,17 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.data.schema import Column, Schema, Shard
+from raydist.engine import serving_inputs
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat
 from raydist.engine.compat.keras_compat import overrides
-from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchReader, ReadyBatch, Span, rows_in, whole_batches
+from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.declared import output_names
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model.resolved import ResolvedSpec, as_python
+from raydist.engine.serving_inputs import Defaults
 from raydist.engine.step.batch import Batch
 from raydist.engine.types import Array, Function, Nest, Tensor, TfFunction
 from raydist.errors import ModelError
@@ -64,32 +65,37 @@ class Predictor:
             kept = {name: features[name] for name in keep}
             yield _as_arrays(function(features) | kept, int(rows_in(features)))
 
-    def on_columns(self, columns: Sequence[Column]) -> TfFunction:
-        """A `tf.function` that takes a tensor for each column, as the rows of the input had them."""
+    def bind(self, columns: Sequence[Column]) -> Binding:
+        """Matches the columns that the job was trained on to the model."""
         names = tuple(column.name for column in columns)
-        binding = self._stager.bind(Schema(tuple(columns), names, True, ()))
+        return self._stager.bind(Schema(tuple(columns), names, True, ()))
+
+    def on_columns(self, columns: Sequence[Column], defaults: Defaults) -> TfFunction:
+        """A `tf.function` that takes a tensor for each column, and treats them as training did."""
+        binding = self.bind(columns)
         by_name = binding.feature_converters
-        signature = [
-            tf.TensorSpec((None, *c.shape), c.dtype, re.sub(r"\W", "_", name, flags=re.A))
-            for name, c in by_name.items()
-        ]
+        names = serving_inputs.input_names(list(by_name))
+        signature = list(map(serving_inputs.column_spec, by_name.values(), names))
 
         def serve(*tensors: Tensor) -> Columns:
-            features = dict(zip(by_name, tensors, strict=True))
-            for name, converter in by_name.items():
-                if converter.form == converters.RAGGED:
-                    padding = converter.padding()
-                    features[name] = tf.RaggedTensor.from_tensor(features[name], padding=padding)
+            features = {
+                name: serving_inputs.prepare_column(converter, values, defaults)
+                for (name, converter), values in zip(by_name.items(), tensors, strict=True)
+            }
+            if not self._stager.custom:
+                serving_inputs.check_casts(binding.input_converters, features)
             return self._of_batch(binding.inputs_from(features), features, binding)
 
         return tf.function(serve, signature, autograph=False)
 
     def on_inputs(self, inputs: Nest) -> TfFunction:
         """A `tf.function` that takes what an `input_fn` gave as features. `inputs` are their specs."""
-        signature = []
-        for path, spec in keras.tree.flatten_with_path(inputs):
-            name = re.sub(r"\W", "_", "_".join(map(str, path))) or "inputs"
-            signature.append(tf.TensorSpec(spec.shape, spec.dtype, name))
+        paths, specs = zip(*keras.tree.flatten_with_path(inputs), strict=True)
+        names = serving_inputs.input_names(["_".join(map(str, path)) or "inputs" for path in paths])
+        signature = [
+            tf.TensorSpec(spec.shape, spec.dtype, name)
+            for spec, name in zip(specs, names, strict=True)
+        ]
 
         def serve(*tensors: Tensor) -> Columns:
             features = keras.tree.pack_sequence_as(inputs, tensors)

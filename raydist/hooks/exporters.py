@@ -15,6 +15,20 @@ from raydist.hooks.base import Context, Hook, SignatureFn, Signatures
 from raydist.hooks.best import Best, value_of
 
 SAVED_MODEL = "saved_model.pb"
+# The endings of names that promise another format, and what to do instead. The first match counts.
+_OTHER_FORMATS = {
+    ".keras": "Keras loads such a file only if its name ends in .keras, in lower case.",
+    ".weights.h5": "For Keras's weights, call trainer.load_model().save_weights(path).",
+    ".h5 .hdf5": "End the name in .keras. For the older format, call trainer.load_model().save(path).",
+    ".tflite .litert": "Export to a folder, and give that to tf.lite.TFLiteConverter.from_saved_model.",
+    ".onnx": "Export to a folder, and convert that with tf2onnx.",
+    ".pb .pbtxt": "Give a folder's name, with no ending: the export writes saved_model.pb into it.",
+    ".zip .tar .gz .tgz .bz2 .xz .zst .7z": "Export to a folder, and pack that with shutil.make_archive.",
+    ".npz .npy .safetensors .ckpt .bin": "For the weights as NumPy arrays, call trainer.variables().",
+    ".pt .pth .pt2 .pkl .pickle .joblib .json .yaml .xml .gguf .mlmodel .mlpackage .engine .trt": (
+        "Give a folder's name, with no ending, or end the name in .keras."
+    ),
+}
 
 
 class Exporter(Hook):
@@ -114,7 +128,8 @@ class ExportFinal(Exporter):
 def checked_signatures(
     signatures: Signatures, path: str
 ) -> Mapping[str, SignatureFn | None] | None:
-    if signatures is not None and is_keras_file(path):
+    """Checks the signatures against the kind of export that `path` names, and returns them by name."""
+    if is_keras_file(path) and signatures is not None:
         raise ConfigError(
             "A .keras file has no signatures. Export a SavedModel: give a folder's path."
         )
@@ -137,7 +152,17 @@ def checked_signatures(
 
 
 def is_keras_file(path: str) -> bool:
+    """Whether `path` names a `.keras` file, or else a SavedModel. Any other format is refused."""
     try:
-        return paths.resolve(path)[1].endswith(".keras")
+        name = paths.resolve(path)[1].rpartition("/")[2]
     except (OSError, pa.ArrowException) as error:
         raise CheckpointError(f"Can't write the export: {error}") from None
+    if name.endswith(".keras"):
+        return True
+    for endings, fix in _OTHER_FORMATS.items():
+        if name.lower().endswith(tuple(endings.split())):
+            raise ConfigError(
+                f"Can't export {name!r}: an export is a SavedModel's folder or a .keras file, and "
+                f"that name promises something else. {fix}"
+            )
+    return False

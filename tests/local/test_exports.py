@@ -89,3 +89,247 @@ def test_an_export_that_cannot_hold_the_optimizer_says_so(make_trainer, tmp_path
     trainer.train(rows(), steps=1)
     trainer.export(tmp_path / "a.keras")
     assert [each for each in warnings_logged() if "gets a fresh optimizer" in each]
+
+
+def serving(path, name="serving_default"):
+    """Returns a function that sends the signature some columns, and returns its prediction."""
+    saved = tf.saved_model.load(path)
+
+    def serve(**columns):
+        signature = saved.signatures[name]
+        specs = signature.structured_input_signature[1]
+        tensors = {key: tf.constant(each, specs[key].dtype) for key, each in columns.items()}
+        return next(iter(signature(**tensors).values())).numpy()
+
+    return serve
+
+
+def compiled(inputs, hidden):
+    model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
+    model.compile("sgd", "mse")
+    return model
+
+
+def people():
+    age, town = keras.Input((1,), name="age"), keras.Input((1,), dtype="string", name="town")
+    towns = keras.layers.StringLookup(vocabulary=["Oslo", "Köln"], output_mode="one_hot")(town)
+    joined = keras.layers.Concatenate()([age, keras.ops.cast(towns, "float32")])
+    return compiled([town, age], joined)
+
+
+def people_rows():
+    columns = {"age": [1, None, 3, 4], "town": ["Oslo", "Köln", None, "Rom"], "y": Y[:4, 0]}
+    defaults = {"age": np.int64(2), "town": "Köln", "y": 0.0}
+    return raydist.Input(columns, label="y", batch_size=2, defaults=defaults)
+
+
+def calling_the_model(model):
+    specs = [tf.TensorSpec((None,), name="years"), tf.TensorSpec((None,), tf.string, name="home")]
+    return tf.function(
+        lambda years, home: {"score": model({"age": years[:, None], "town": home[:, None]})}, specs
+    )
+
+
+def test_every_signature_fills_gaps_as_training_did(make_trainer, tmp_path, warnings_logged):
+    signatures = {"columns": None, "own": calling_the_model}
+    final = hooks.ExportFinal(tmp_path / "final", signatures=signatures)
+    make_trainer(people).train_and_evaluate(
+        people_rows(), people_rows(), steps=1, exporters=[final]
+    )
+    # A new Trainer has only the checkpoint to go by.
+    trainer = make_trainer(people)
+    trainer.export(tmp_path / "later", signatures=signatures)
+    age, town = [np.nan, 5, np.nan], ["Oslo", "", ""]
+    filled = [tf.constant([["Oslo"], ["Köln"], ["Köln"]]), tf.constant([[2.0], [5], [2]])]
+    wanted = trainer.load_model()(filled)
+    for path in (tmp_path / "final/1", tmp_path / "later"):
+        saved = tf.saved_model.load(path)
+        for served in (
+            serving(path, "columns")(age=age, town=town),
+            serving(path, "own")(years=age, home=town),
+            saved.serve([tf.constant(town)[:, None], tf.constant(age)[:, None]]),
+        ):
+            np.testing.assert_allclose(served, wanted, atol=1e-6, equal_nan=False)
+    assert warnings_logged() == []
+
+
+@pytest.mark.parametrize("make", [lambda model: model, with_step])
+def test_columns_side_by_side_get_their_own_defaults(make_trainer, tmp_path, make):
+    columns = {"c": X[:, 0], "a": X[:, 1], "b": X[:, 2], "y": Y}
+    trainer = make_trainer(lambda: make(linear("sgd")))
+    options = {"features": ["b", "c", "a"], "defaults": {"a": 7, "b": -3.5}}
+    trainer.train(raydist.Input(columns, label="y", batch_size=8, **options), steps=1)
+    trainer.export(tmp_path / "saved")
+    wanted = trainer.load_model()(np.float32([[-3.5, 1, 2], [4, 5, 7]]))
+    serve = serving(tmp_path / "saved")
+    served = [serve(a=[2, np.nan], b=[np.nan, 4], c=[1, 5])]
+    if make is not with_step:
+        saved = tf.saved_model.load(tmp_path / "saved")
+        served.append(saved.serve(np.float32([[np.nan, 1, 2], [4, 5, np.nan]])))
+    for each in served:
+        np.testing.assert_allclose(each, wanted, atol=1e-5, equal_nan=False)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Column 'c' must be finite"):
+        serve(a=[1], b=[1], c=[np.nan])
+
+
+def test_fit_keeps_its_model_as_it_was_while_a_hook_exports_it(tmp_path):
+    model = people()
+    export = hooks.Every(lambda context: context.export(tmp_path / "saved"), every_steps=2)
+    raydist.fit(model, people_rows(), verbose=0, hooks=[export])
+    wanted = model([tf.constant([["Köln"]]), tf.constant([[2.0]])])
+    np.testing.assert_allclose(serving(tmp_path / "saved")(age=[np.nan], town=[""]), wanted, 1e-6)
+    assert np.isnan(model([tf.constant([["Köln"]]), tf.constant([[np.nan]])]))
+
+
+def echo(**inputs):
+    """A model that predicts the very inputs that it gets."""
+
+    def model_fn():
+        given = {name: keras.Input(**each, name=name) for name, each in inputs.items()}
+        model = keras.Model(given, {name: keras.layers.Identity()(x) for name, x in given.items()})
+        steps = {"train_step": lambda batch: {"loss": 0.0}}
+        return raydist.ModelSpec(model, **steps, predict_step=lambda batch: dict(batch.inputs))
+
+    return model_fn
+
+
+NAN = np.nan
+# The model's input, the rows and options of training, a request, and what the model must get.
+LISTS = {
+    "short": ({"shape": (3,)}, [[1.0], [1.0, 2.0]], {"pad": -1}, [[4, 5]], [[4, 5, -1]]),
+    "empty": ({"shape": (None,)}, [[1.0], [1.0, 2.0]], {"pad": -1}, [[]], [[-1]]),
+    "item": ({"shape": (None,)}, [[1.0], None], {"defaults": {"v": 9}}, [[NAN, 5]], [[9, 5]]),
+    "whole row": (
+        {"shape": (2,)},
+        [[1.0, 2.0], None],
+        {"defaults": {"v": np.array([8, 9])}},
+        [[NAN, NAN], [4, 5]],
+        [[8, 9], [4, 5]],
+    ),
+    "longer row": (
+        {"shape": (None,)},
+        [[1.0], None],
+        {"defaults": {"v": [8, 9]}, "pad": -1},
+        [[NAN], [4]],
+        [[8, 9], [4, -1]],
+    ),
+    "no longer row": ({"shape": (None,)}, [[1.0], None], {"defaults": {"v": [8, 9]}}, [[4]], [[4]]),
+    "empty text pads": (
+        {"shape": (3,), "dtype": "string"},
+        [["a"], ["a", None]],
+        {"defaults": {"v": "?"}, "pad": ""},
+        [["b", ""]],
+        [[b"b", b"", b""]],
+    ),
+    "other text pads": (
+        {"shape": (3,), "dtype": "string"},
+        [["a"], ["a", None]],
+        {"defaults": {"v": "?"}, "pad": "-"},
+        [["b", ""]],
+        [[b"b", b"?", b"-"]],
+    ),
+    "bytes": (
+        {"shape": (), "dtype": "string"},
+        [b"a", None],
+        {"defaults": {"v": b"\xff\x00"}},
+        ["", "b"],
+        [b"\xff\x00", b"b"],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", LISTS)
+def test_an_export_pads_and_fills_lists_as_training_did(make_trainer, tmp_path, case):
+    declared, values, options, request, wanted = LISTS[case]
+    trainer = make_trainer(echo(v=declared))
+    trainer.train(raydist.Input({"v": values}, batch_size=2, **options), steps=1)
+    trainer.export(tmp_path / "saved")
+    serve = serving(tmp_path / "saved")
+    assert serve(v=request).tolist() == wanted
+    if case == "short":
+        with pytest.raises(tf.errors.InvalidArgumentError, match="lists of at most 3"):
+            serve(v=[[1, 2, 3, 4]])
+
+
+def test_an_export_changes_no_id(make_trainer, tmp_path):
+    """With a gap, pandas holds ids as float64."""
+    ids = [2**24, 2**24 + 1]
+
+    def model_fn():
+        given = keras.Input((1,), dtype="int64")
+        found = keras.layers.IntegerLookup(vocabulary=ids, output_mode="one_hot")(given)
+        return compiled(given, keras.ops.cast(found, "float32"))
+
+    trainer = make_trainer(model_fn)
+    columns = {"id": np.array([*ids, np.nan]), "y": Y[:3]}
+    trainer.train(raydist.Input(columns, label="y", batch_size=3, defaults={"id": ids[1]}), steps=1)
+    trainer.export(tmp_path / "saved")
+    serve, wanted = serving(tmp_path / "saved"), trainer.load_model()(np.array([*ids, ids[1]]))
+    np.testing.assert_allclose(serve(id=columns["id"]), wanted, atol=1e-6)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="id has a value that is no int64"):
+        serve(id=[0.5])
+
+
+def test_an_export_says_what_it_leaves_to_its_caller(make_trainer, tmp_path, warnings_logged):
+    def bias(model):
+        return tf.function(
+            lambda x: {"y": x + model.layers[-1].bias}, [tf.TensorSpec((), name="x")]
+        )
+
+    trainer = make_trainer(people)
+    trainer.train(people_rows(), steps=1)
+    trainer.export(tmp_path / "a.keras")
+    trainer.export(tmp_path / "a.keras")
+    trainer.export(tmp_path / "own", signatures={"bias": bias})
+    in_file, in_signature = warnings_logged()
+    assert "apply the Input's defaults to 'town', 'age'" in in_file.replace(" and ", ", ")
+    assert "'bias' doesn't call the model on the input's columns" in in_signature
+
+
+def test_defaults_that_went_into_a_transform_are_not_put_after_it(
+    make_trainer, tmp_path, warnings_logged
+):
+    options = {
+        "defaults": {"x": 100},
+        "transform": lambda batch, _: {**batch, "x": batch["x"] / 100},
+    }
+    trainer = make_trainer(lambda: linear("sgd"))
+    trainer.train(raydist.Input({"x": X, "y": Y}, label="y", batch_size=8, **options), steps=1)
+    trainer.export(tmp_path / "saved")
+    assert ["doesn't run the Input's transform" in each for each in warnings_logged()] == [True]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="must be finite"):
+        serving(tmp_path / "saved")(x=[[np.nan, 0, 0]])
+
+
+def test_a_name_that_promises_another_format_is_refused(make_trainer, tmp_path):
+    fixes = {
+        "m.tflite": "TFLiteConverter",
+        "M.TFLite/": "TFLiteConverter",
+        "m.h5": r"load_model\(\).save\(",
+        "m.weights.h5": "save_weights",
+        "m.onnx": "tf2onnx",
+        "saved_model.pb": "folder's name",
+        "m.zip": "make_archive",
+        "m.tar.gz": "make_archive",
+        "m.KERAS": "lower case",
+    }
+    trainer = make_trainer(lambda: linear("sgd"))
+    trainer.train(rows(), steps=1)
+    for name, fix in fixes.items():
+        for export in (trainer.export, hooks.ExportLatest):
+            with pytest.raises(raydist.ConfigError, match=fix):
+                export(f"{tmp_path}/out/{name}")
+    assert not (tmp_path / "out").exists()
+    trainer.export(tmp_path / "m.h5/v1.2")
+    assert (tmp_path / "m.h5/v1.2/saved_model.pb").exists()
+
+
+@pytest.mark.parametrize("names", [("身高", "Class"), ("a b", "A_b")])
+def test_columns_whose_names_a_signature_cannot_have(make_trainer, tmp_path, names):
+    columns = dict(zip([*names, "c d"], X.T, strict=True))
+    trainer = make_trainer(lambda: linear("sgd"))
+    rows = raydist.Input({**columns, "y": Y}, features=list(columns), label="y", batch_size=8)
+    trainer.train(rows, steps=1)
+    trainer.export(tmp_path / "saved")
+    served = serving(tmp_path / "saved")(column_1=X[:, 0], column_2=X[:, 1], c_d=X[:, 2])
+    np.testing.assert_allclose(served, trainer.load_model()(X), atol=1e-6)

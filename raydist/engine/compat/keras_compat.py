@@ -223,6 +223,17 @@ def call(model: KerasModel, inputs: Nest, *, training: bool) -> Nest:
     return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
 
 
+def preparing_inputs(
+    model: KerasModel, prepare: Callable[[Nest], Nest]
+) -> AbstractContextManager[None]:
+    """For a while, whoever calls the model in this thread has its inputs go through `prepare`."""
+
+    def prepared_call(original: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
+        return original(*map(prepare, args[:1]), *args[1:], **kwargs)
+
+    return patched(model, "call", prepared_call, this_thread=True)
+
+
 def compute_loss(model: KerasModel, *args: Any, training: bool) -> Tensor:
     """Also takes an override that has no `training` argument."""
     return model._compute_loss(*args, training=training)

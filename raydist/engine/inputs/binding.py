@@ -41,10 +41,15 @@ class Binding(BatchReader):
         used = self._schema.features if self._custom else dict(dtypes)
         self.columns = tuple(map(self._schema.column, dict.fromkeys(used)))
         # An export must take 0.5 for a float input, even if training saw only whole numbers.
-        floats = {name: dtype for name, dtype in dtypes if "float" in dtype and not self._custom}
+        # For any other input it takes the column's own type, since float32 would round large ids.
+        served = {
+            name: dtype if "float" in dtype else self._schema.column(name).dtype
+            for name, dtype in dtypes
+            if not self._custom
+        }
         self.feature_converters = {
             column.name: lists.get(column.name)
-            or converters.plain([column], floats.get(column.name))
+            or converters.plain([column], served.get(column.name))
             for column in self.columns
         }
         features = list(self.feature_converters.values()) if self._custom else []
@@ -74,6 +79,11 @@ class Binding(BatchReader):
     def require_inputs(self) -> None:
         if self._mismatch:
             raise self._mismatch
+
+    @property
+    def input_converters(self) -> Nest:
+        """A converter for each of the model's inputs, or `None` if the columns don't match them."""
+        return self._inputs
 
     def features(self, packed: Nest, span: Span) -> dict[str, Tensor]:
         arrays = dict(zip(self._converters, packed, strict=True))

@@ -1,0 +1,157 @@
+"""Prepares the tensors of a serving request as training prepared its rows.
+
+A tensor can't hold a null, so a request says that a value is missing with NaN or with "".
+"""
+
+import collections
+import keyword
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.inputs.converters import DENSE, RAGGED, FeatureConverter
+from raydist.engine.types import Nest, Tensor
+from raydist.log import logger
+
+Defaults = Mapping[str, Any]
+
+
+def input_names(columns: Sequence[str]) -> list[str]:
+    """The columns' names in a signature, which has only ASCII letters, digits and underscores.
+
+    A column whose name TensorFlow would refuse even so is called after its position.
+    """
+    names = [re.sub(r"\W", "_", column, flags=re.A) for column in columns]
+    counts = collections.Counter(map(str.lower, names))
+    for at, name in enumerate(map(str.lower, names)):
+        if counts[name] > 1 or name.startswith("_") or keyword.iskeyword(name):
+            names[at] = f"column_{at + 1}"
+            logger.info("the export takes the column %r as %s", columns[at], names[at])
+    return names
+
+
+def column_spec(converter: FeatureConverter, name: str) -> tf.TensorSpec:
+    """What a request sends for one column. Lists that training padded may have any length."""
+    shape = converter.shape if converter.form == DENSE else (None, *converter.shape[1:])
+    return tf.TensorSpec((None, *shape), converter.dtype, name)
+
+
+def prepare_column(converter: FeatureConverter, values: Tensor, defaults: Defaults) -> Tensor:
+    """Fills a column's gaps and pads its lists. A value that training would refuse is an error."""
+    name = converter.columns[0].name
+    values = _fill(converter, values, defaults)
+    if values.dtype.is_floating and not _pads_with_gaps(converter):
+        values = tf.debugging.check_numerics(
+            values, f"Column {name!r} must be finite, or NaN where training had a default for it"
+        )
+    if converter.form == RAGGED:
+        return tf.RaggedTensor.from_tensor(values, padding=converter.padding())
+    if converter.form == DENSE:
+        return values
+    length = tf.shape(values)[1]
+    if (width := converter.shape[0]) is None:
+        return _widen(converter, values, tf.maximum(length, 1))
+    tf.debugging.assert_less_equal(length, width, f"Column {name} takes lists of at most {width}")
+    return _shaped(_widen(converter, values, width), (None, *converter.shape))
+
+
+def check_casts(converters: Nest, columns: Mapping[str, Tensor]) -> None:
+    """Makes the request fail if the cast to an integer input of the model would change an id."""
+    for converter in filter(None, keras.tree.flatten(converters)):
+        to = tf.as_dtype(converter.dtype)
+        for column in converter.columns if to.is_integer else ():
+            values = columns[column.name]
+            if not np.can_cast(values.dtype.as_numpy_dtype, to.as_numpy_dtype):
+                problem = f"Column {column.name} has a value that is no {to.name}"
+                tf.debugging.assert_equal(
+                    tf.cast(tf.cast(values, to), values.dtype), values, problem
+                )
+
+
+def fill_inputs(converters: Nest, inputs: Nest, defaults: Defaults) -> Nest | None:
+    """Fills the gaps in a model's inputs. Returns `None` if they aren't what `converters` give."""
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # So its keys are sorted.
+    ordered, tensors = keras.tree.flatten(converters), keras.tree.flatten(inputs)
+    if isinstance(inputs, Mapping) and len(ordered) > 1:
+        # Keras lets a model with a list of inputs be called with a dict of them by name.
+        by_name = converters
+        if not isinstance(converters, Mapping):
+            by_name = {each.columns[0].name: each for each in ordered}
+        ordered = keras.tree.flatten({name: by_name.get(name) for name in inputs})
+    if len(ordered) != len(tensors) or None in ordered:
+        return None
+    if not all(isinstance(each, tf.Tensor) for each in tensors):
+        return None
+    filled = [_fill(*pair, defaults) for pair in zip(ordered, tensors, strict=True)]
+    return keras.tree.pack_sequence_as(inputs, filled)
+
+
+def _fill(converter: FeatureConverter, values: Tensor, defaults: Defaults) -> Tensor:
+    """Puts each column's default in its gaps, in a tensor of one column or of several side by side."""
+    given = [defaults.get(column.name) for column in converter.columns]
+    can_have_gaps = values.dtype.is_floating or values.dtype == tf.string
+    if not can_have_gaps or all(default is None for default in given):
+        return values
+    if len(given) > 1:
+        gap = "" if values.dtype == tf.string else math.nan
+        row = [gap if default is None else np.ravel(default).item() for default in given]
+        flat = tf.reshape(values, [-1, len(row)])
+        filled = tf.where(_is_gap(flat), _constant(row, values.dtype), flat)
+        return _shaped(tf.reshape(filled, tf.shape(values)), values.shape)
+    default = _constant(given[0], values.dtype)
+    if default.shape.rank:
+        return _shaped(_fill_lists(converter, values, default), values.shape)
+    return values if _pads_with_gaps(converter) else tf.where(_is_gap(values), default, values)
+
+
+def _fill_lists(converter: FeatureConverter, values: Tensor, default: Tensor) -> Tensor:
+    """A default that is a list stands in for a row that has nothing but gaps."""
+    row_axes = list(range(1, values.shape.rank))
+    is_missing = tf.reduce_all(_is_gap(values), row_axes, keepdims=True) & (tf.size(values) > 0)
+    if converter.form == DENSE:
+        if default.shape.num_elements() != math.prod(filter(None, converter.shape)):
+            return values  # Training would have refused such a row too.
+        row = tf.reshape(default, tf.shape(values)[1:])
+        return tf.where(is_missing, row, values)
+    row = tf.reshape(default, [1, -1, *tf.unstack(tf.shape(values)[2:])])
+    needed = tf.where(tf.reduce_any(is_missing), tf.shape(row)[1], 0)
+    width = tf.maximum(tf.shape(values)[1], needed)
+    row = _widen(converter, row[:, :width], width)
+    return tf.where(is_missing, row, _widen(converter, values, width))
+
+
+def _widen(converter: FeatureConverter, lists: Tensor, width: Tensor | int) -> Tensor:
+    """Pads all lists at their end, to `width` items."""
+    more = [[0, 0], [0, width - tf.shape(lists)[1]], *[[0, 0]] * (lists.shape.rank - 2)]
+    return tf.pad(lists, more, constant_values=tf.cast(converter.padding(), lists.dtype))
+
+
+def _pads_with_gaps(converter: FeatureConverter) -> bool:
+    """Whether "" or NaN in this column's lists is padding, and so must stay as it is."""
+    pad = converter.columns[0].pad
+    if converter.form == DENSE:
+        return False
+    return not pad if converter.dtype == "string" else isinstance(pad, float) and math.isnan(pad)
+
+
+def _shaped(values: Tensor, shape: Nest) -> Tensor:
+    """Like `tf.ensure_shape`, but with no op, since TensorFlow Lite can't convert that one."""
+    values.set_shape(shape)
+    return values
+
+
+def _is_gap(values: Tensor) -> Tensor:
+    return tf.equal(values, "") if values.dtype == tf.string else tf.math.is_nan(values)
+
+
+def _constant(value: object, dtype: tf.DType) -> Tensor:
+    if dtype != tf.string:
+        return tf.cast(np.asarray(value, "float64"), dtype)
+    return tf.constant(
+        keras.tree.map_structure(lambda text: text.encode(errors="surrogateescape"), value), dtype
+    )
