@@ -18,7 +18,7 @@ max_workers: 12
 idle_timeout_minutes: 5
 
 # The launcher's security group lets in SSH, and all traffic between nodes. Open nothing else:
-# TensorFlow's ports have no authentication.
+# traffic between workers is not encrypted, and NCCL's ports have no authentication.
 provider:
   type: aws
   region: us-west-2

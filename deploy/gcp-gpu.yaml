@@ -17,7 +17,8 @@ cluster_name: raydist-gpu
 max_workers: 12
 idle_timeout_minutes: 5
 
-# Let in only SSH from outside the network: TensorFlow's ports have no authentication.
+# Let in only SSH from outside the network: traffic between workers is not encrypted,
+# and NCCL's ports have no authentication.
 provider:
   type: gcp
   region: us-central1

@@ -17,7 +17,7 @@ cluster_name: raydist-tpu
 max_workers: 9
 idle_timeout_minutes: 5
 
-# Let in only SSH from outside the network: TensorFlow's ports have no authentication.
+# Let in only SSH from outside the network: traffic between nodes is not encrypted.
 provider:
   type: gcp
   region: us-central1

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
+from ray._common import utils as common_utils
 from ray._private import node, ray_constants, services, state, utils
 from ray.experimental import internal_kv
 
@@ -45,6 +46,16 @@ def private_node() -> Iterator[None]:
     finally:
         for owner, name, value in before:
             setattr(owner, name, value)
+
+
+def temp_folder() -> str:
+    """The folder under which Ray would keep its own: `RAY_TMPDIR`, `TMPDIR` or `/tmp`."""
+    return str(common_utils.get_default_system_temp_dir())
+
+
+def shut_down_at_exit() -> None:
+    """Does what Ray's own exit handler would: prints the workers' last lines, and ends them."""
+    ray.shutdown(_exiting_interpreter=True)
 
 
 def free_cpus() -> dict[str, float]:

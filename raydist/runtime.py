@@ -9,13 +9,16 @@ from collections.abc import Iterator
 
 import ray
 
-from raydist import ray_compat
+from raydist import ray_compat, ray_folder
 from raydist.log import logger, quiet_start
 
 # Logical CPUs beyond the real ones, on which Ray Data can run while workers hold the rest.
 SPARE_CPUS = 2
+LOOPBACK = "127.0.0.1"
+# How many callers may wait at a port while its worker still imports TensorFlow.
+BACKLOG = 4096
 
-_embedded_nodes: set[str] = set()
+_embedded_nodes: dict[str, ray_folder.RayFolder] = {}
 
 
 def connect() -> None:
@@ -46,14 +49,20 @@ def _start() -> None:
     logger.info("starting Ray on this machine")
     # Ray's child processes read these.
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with _environment(settings), ray_compat.private_node(), quiet_start():
-        ray.init(
-            address="local",
-            num_cpus=ray_compat.cores() + SPARE_CPUS,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-        )
-    _embedded_nodes.add(ray.get_runtime_context().get_node_id())
+    folder = ray_folder.RayFolder()
+    settings["RAY_TMPDIR"] = folder.short_path
+    try:
+        with _environment(settings), ray_compat.private_node(), quiet_start():
+            ray.init(
+                address="local",
+                num_cpus=ray_compat.cores() + SPARE_CPUS,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
+    except Exception:
+        folder.keep()
+        raise
+    _embedded_nodes[ray.get_runtime_context().get_node_id()] = folder
 
 
 @contextlib.contextmanager
@@ -72,17 +81,31 @@ def is_embedded() -> bool:
     return ray.get_runtime_context().get_node_id() in _embedded_nodes
 
 
-def listen() -> socket.socket:
-    """On a free port of this node's address."""
-    ip = ray.util.get_node_ip_address()
+def keep_logs() -> None:
+    """After a failure: an embedded Ray's logs outlast this process, and the user is told where."""
+    if ray.is_initialized() and is_embedded():
+        _embedded_nodes[ray.get_runtime_context().get_node_id()].keep()
+
+
+def listen(one_machine: bool) -> socket.socket:
+    """Listens on a free port: of loopback if all callers are on this machine, or else of the node."""
+    ip = LOOPBACK if one_machine else ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in ip else socket.AF_INET
-    return socket.create_server((ip, 0), family=family, backlog=4096)
+    return socket.create_server((ip, 0), family=family, backlog=BACKLOG)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
 
 
 def reaches(address: str, seconds: float = 5.0) -> bool:
-    host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+        socket.create_connection(split_address(address), seconds).close()
     except OSError:
         return False
     return True

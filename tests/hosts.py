@@ -13,6 +13,12 @@ import psutil
 BIN = Path(sys.executable).parent
 HEAD = "192.0.2.1:6379"
 _SPACES = ["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+_CALLS = """
+import contextlib, socket, sys
+for port in sys.argv[2:]:
+    with contextlib.suppress(OSError), socket.create_connection((sys.argv[1], port), 0.5):
+        print(port)
+"""
 
 
 def are_possible():
@@ -65,6 +71,16 @@ class Host:
         assert process.returncode == 0, output
         return output
 
+    def listening(self, pid=None):
+        """The TCP ports that listen here, in all processes or in one."""
+        lines = self.run("ss", "-ltnpH").splitlines()
+        own = [line for line in lines if pid is None or f"pid={pid}," in line]
+        return sorted({int(line.split()[3].rpartition(":")[2]) for line in own})
+
+    def reached(self, ip, ports):
+        """Those of another host's ports that this one can connect to."""
+        return list(map(int, self.run(sys.executable, "-c", _CALLS, ip, *map(str, ports)).split()))
+
     def start_ray(self, *flags, path=None):
         """`path` is a folder whose packages this host's workers find first."""
         own = [
@@ -81,8 +97,8 @@ class Host:
         self._holder.wait()
 
 
-class Cluster:
-    """A head with no CPUs, to which `add` joins hosts."""
+class Network:
+    """A head with a bridge, into which `plug` puts further hosts."""
 
     def __init__(self):
         # The path is short, since Ray's sockets go under it.
@@ -116,7 +132,7 @@ class Cluster:
                 "-c",
                 f"ip link add name hub type bridge && ip addr add {head.ip}/24 dev hub && ip link set hub up",
             )
-            head.start_ray("--head", "--num-cpus=0", "--include-dashboard=false")
+            self._start_head()
             stack.pop_all()
         return self
 
@@ -125,14 +141,16 @@ class Cluster:
             host.kill()
         self._home.cleanup()
 
-    def add(self, *flags, connect=None, path=None):
+    def plug(self, connect=None):
         """`connect(host)` gives the head its link to the host, and the host its `eth0`."""
         host = self._host()
         (connect or self._cable)(host)
         self.head.run("ip", "link", "set", host.link, "master", "hub", "up")
         host.run("sh", "-c", f"ip addr add {host.ip}/24 dev eth0 && ip link set eth0 up")
-        host.start_ray(f"--address={HEAD}", "--num-cpus=1", *flags, path=path)
         return host
+
+    def _start_head(self):
+        pass
 
     def _host(self):
         self.hosts.append(Host(len(self.hosts) + 1, self._home.name, self._environment))
@@ -144,3 +162,15 @@ class Cluster:
             ["nsenter", f"--target={self.head.pid}", "--net", "ip", "link", "add", *ends],
             check=True,
         )
+
+
+class Cluster(Network):
+    """A Ray head with no CPUs, to which `add` joins hosts."""
+
+    def add(self, *flags, connect=None, path=None):
+        host = self.plug(connect)
+        host.start_ray(f"--address={HEAD}", "--num-cpus=1", *flags, path=path)
+        return host
+
+    def _start_head(self):
+        self.head.start_ray("--head", "--num-cpus=0", "--include-dashboard=false")

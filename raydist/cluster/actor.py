@@ -2,16 +2,16 @@
 
 import gc
 import os
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from raydist import ray_compat, runtime
+from raydist import ray_compat
 from raydist.checkpoint import arrays
 from raydist.cluster import failure, probe, settings, versions
+from raydist.cluster.ports import Ports
 from raydist.cluster.stalls import Status
 from raydist.messages import Part, WorkerConfig
 from raydist.serialization import Serialized
@@ -37,23 +37,21 @@ class WorkerActor:
         self._config: WorkerConfig | None = None
         self._has_joined = False
         self._worker = Worker()
-        self._reserved = socket.socket()
 
     def __repr__(self) -> str:
         """Ray puts this before each line that the worker prints."""
         return "worker"
 
-    def describe(self) -> Host:
-        """The ports are held until `join`, so that nothing else takes them."""
-        self._listener = runtime.listen()
-        self._reserved.bind(("", 0))
+    def describe(self, one_machine: bool) -> Host:
+        """Takes the ports for a group, which may be all on this machine. A spare has none."""
+        self._ports = Ports(one_machine)
         return Host(
             ray.get_runtime_context().get_node_id(),
             ray.util.get_node_ip_address(),
-            self._reserved.getsockname()[1],
+            self._ports.server_port,
             os.getpid(),
             ray_compat.cores(),
-            self._listener.getsockname()[1],
+            self._ports.ring.getsockname()[1],
             versions.installed(),
         )
 
@@ -70,16 +68,18 @@ class WorkerActor:
         """Returns a `Failure` in place of raising, so that Ray neither wraps nor logs it."""
         try:
             if method == "join":
-                self._config = args[0]
-                self.load()
-                self._reserved.close()
-                args = (*args, self._listener)
+                return self._join(*args)
             named = {name: _opened(value) for name, value in kwargs.items()}
-            result = getattr(self._worker, method)(*map(_opened, args), **named)
-            self._has_joined = True
-            return result
+            return getattr(self._worker, method)(*map(_opened, args), **named)
         except Exception as error:
             return failure.capture(self._config.rank if self._config else 0, error)
+
+    def _join(self, config: WorkerConfig) -> None:
+        self._config = config
+        self.load()
+        with self._ports.closed_to_others(config):
+            self._worker.join(config, self._ports.ring)
+        self._has_joined = True
 
     def hold(self, parts: Sequence[Part]) -> tuple[Any, Any]:
         """Two objects: the parts' checksums or a `Failure`, and their bytes, which stay on this node."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raydist import serialization
+from raydist import runtime, serialization
 from raydist.checkpoint.arrays import Piece
 from raydist.cluster import held, stalls, versions
 from raydist.cluster import request as requests
@@ -71,13 +71,14 @@ class ActorGroup(WorkerGroup):
             logger.warning("%s", note)
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
         self._nodes = [host.node_id for host in hosts]
-        addresses = tuple(
-            f"[{h.ip}]:{h.port}" if ":" in h.ip else f"{h.ip}:{h.port}" for h in hosts
-        )
+        ips = [host.ip for host in hosts]
+        if len(set(ips)) == 1:
+            ips = [runtime.LOOPBACK] * len(hosts)
+        addresses = tuple(map(runtime.join_address, ips, (host.port for host in hosts)))
         neighbours = collections.Counter(host.node_id for host in hosts)
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
-        ring = tuple((host.ip, host.ring_port) for host in hosts if has_ring)
+        ring = tuple(zip(ips, (host.ring_port for host in hosts), strict=True)) if has_ring else ()
         secret, nodes = secrets.token_bytes(16), tuple(map(self._nodes.index, self._nodes))
         for rank, host in enumerate(hosts):
             # A node's workers must agree, since the order of the ring's calls depends on threads.
@@ -174,6 +175,14 @@ class ActorGroup(WorkerGroup):
             ray.kill(self._actors.pop())
 
     def _gather(self, method: str, refs: Mapping[int, Any]) -> list[Any]:
+        try:
+            return self._await_results(method, refs)
+        except WorkerLostError:
+            # Why a process has died or frozen is often only in its log.
+            runtime.keep_logs()
+            raise
+
+    def _await_results(self, method: str, refs: Mapping[int, Any]) -> list[Any]:
         """The results by rank. The first real failure is raised, since its peers may wait forever."""
         pending = {ref: rank for rank, ref in refs.items()}
         results: dict[int, Any] = {}

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raydist import ray_compat, runtime
 from raydist.cluster import placement, settings
-from raydist.cluster.actor import Host, WorkerActor
+from raydist.cluster.actor import WorkerActor
 from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.group import WorkerGroup
 from raydist.cluster.placement import Bundle
@@ -25,9 +24,8 @@ _LOOK_SECS = 1.0
 
 @dataclass(frozen=True)
 class _Process:
-    actor: "ActorHandle[WorkerActor]"
+    actor: Any
     bundle: Bundle
-    host: "ray.ObjectRef[Host]"
 
 
 class _Throttle:
@@ -70,9 +68,13 @@ class ActorPool:
             bundles.sort(key=lambda bundle: nodes.index(bundle.node_id))
         self._drop_lost_spares()
         logger.info("starting %d worker%s", len(bundles), "s" * (len(bundles) > 1))
-        processes = [self._take(bundle) for bundle in bundles]
+        ips = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        one_machine = len({ips[bundle.node_id] for bundle in bundles}) == 1
+        actors = [self._take(bundle).actor for bundle in bundles]
+        hosts = [actor.describe.remote(one_machine) for actor in actors]
+        for actor in actors:
+            actor.load.remote()
         self._looks, self._checks = _Throttle(), _Throttle()
-        actors, hosts = [each.actor for each in processes], [each.host for each in processes]
         gpus = [self._gpus(bundle) for bundle in bundles if self._request.accelerator == "GPU"]
         return ActorGroup(
             self._request, actors, hosts, gpus, self._recovery.stall_secs, self._check
@@ -93,7 +95,8 @@ class ActorPool:
         # Not before the first run, which their start would slow down.
         while group.has_run and len(self._spares) < self._recovery.spares:
             bundle = min(ready, key=[each.bundle for each in self._spares].count)
-            self._spares.append(self._spawn(bundle))
+            self._spares.append(spare := self._spawn(bundle))
+            spare.actor.load.remote()
         return None
 
     def close(self) -> None:
@@ -137,10 +140,8 @@ class ActorPool:
             "scheduling_strategy": PlacementGroupSchedulingStrategy(bundle.group, bundle.index),
         }
         arguments = settings.chosen(), self._request.accelerator
-        actor: Any = ray.remote(**options)(WorkerActor).remote(*arguments)
-        host = actor.describe.remote()
-        actor.load.remote()
-        return _Process(actor, bundle, host)
+        actor = ray.remote(**options)(WorkerActor).remote(*arguments)
+        return _Process(actor, bundle)
 
     def _drop_lost_spares(self) -> None:
         if self._spares:

@@ -31,14 +31,14 @@ class _Description:
 class _Examiner:
     """An actor that reports on its node. It leaves a TPU to the worker that tries it later."""
 
-    def describe(self) -> _Description:
+    def describe(self, one_machine: bool) -> _Description:
         accelerators.leave_tpu()
         builds = versions.builds()
         load_engine()
         from raydist.engine import devices
 
-        self._listener = runtime.listen()
-        address = "{}:{}".format(*self._listener.getsockname())
+        self._listener = runtime.listen(one_machine)
+        address = runtime.join_address(*self._listener.getsockname()[:2])
         return _Description(versions.installed(), builds, devices.accelerators()["GPU"], address)
 
     def call(self, fn: Callable[..., T], *args: object) -> T:
@@ -68,7 +68,8 @@ def examiners(report: Report) -> Iterator[list[Examiner]]:
 
 
 def _check(report: Report, nodes: Sequence[Any], actors: Sequence[Any]) -> list[Examiner]:
-    refs, found = [each.describe.remote() for each in actors], []
+    one_machine = len({node["NodeManagerAddress"] for node in nodes}) == 1
+    refs, found = [each.describe.remote(one_machine) for each in actors], []
     ray.wait(refs, num_returns=len(refs), timeout=ANSWER_SECS)
     for node, actor, ref in zip(nodes, actors, refs, strict=True):
         ip = node["NodeManagerAddress"]
@@ -119,4 +120,4 @@ def _check_versions(report: Report, by_node: Sequence[tuple[str, versions.Versio
 
 
 def _unreachable(addresses: Sequence[str]) -> list[str]:
-    return [each.rpartition(":")[0] for each in addresses if not runtime.reaches(each, 2)]
+    return [runtime.split_address(each)[0] for each in addresses if not runtime.reaches(each, 2)]

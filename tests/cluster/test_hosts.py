@@ -18,6 +18,7 @@ pytestmark = [
     pytest.mark.timeout(400),
     pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces"),
 ]
+RAYS_WORKER_PORTS = range(10002, 20000)
 
 
 @pytest.fixture
@@ -47,6 +48,14 @@ def advance_to(job, *wanted):
         time.sleep(0.5)
         job.advance()
     raise AssertionError(job.log.read_text())
+
+
+def assert_is_closed_to_the_head(cluster, job):
+    """The head trains nothing. Of a worker's ports it may reach only the one that is Ray's."""
+    for ip, pid in job.workers:
+        ports = next(host for host in cluster.hosts if host.ip == ip).listening(pid)
+        (rays,) = [port for port in ports if port in RAYS_WORKER_PORTS]
+        assert (len(ports), cluster.head.reached(ip, ports)) == (2, [rays])
 
 
 def assert_another_keras_is_named_at_start_up(cluster, usual, tmp_path):
@@ -87,6 +96,7 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
     job.advance(2)
     second = cluster.add()
     assert advance_to(job, first, second) == 0
+    assert_is_closed_to_the_head(cluster, job)
 
     first.kill()
     advance_to(job, second)
@@ -117,8 +127,10 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
     assert "can't reach the model_dir, so the driver relays" in said
     assert "the job goes back" not in said
 
-    job = stepped.Job(cluster.head.popen, tmp_path / "resumed", **options)
+    on_one_host = options | {"workers": 2, "cpus": 0.5}
+    job = stepped.Job(cluster.head.popen, tmp_path / "resumed", **on_one_host)
     job.advance(2)
+    assert_is_closed_to_the_head(cluster, job)
     assert "not all workers can reach" in job.log.read_text()
     assert_matches_keras(job.finish(), job.steps[-1], large=True)
 

@@ -2,11 +2,15 @@
 
 import os
 import re
+import select
 import signal
+import stat
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
+import hosts
 import pytest
 from processes import PRELUDE, ROOT, command, eventually, is_gone, run
 
@@ -62,42 +66,69 @@ def test_a_short_soak(tmp_path):
     assert "same bits: True; processes left: 0; files left: 0" in done.stdout
 
 
-def test_the_embedded_ray_listens_on_loopback_only(tmp_path):
+@pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces")
+def test_a_job_on_one_machine_is_closed_to_other_hosts_and_users_and_leaves_no_folder(tmp_path):
     body = """
-    import psutil
-    from raydist import runtime
+    import os, psutil
     from ray._common.usage import usage_lib
-    runtime.connect()
-    is_reporting = ray.get(ray.remote(lambda: usage_lib.usage_stats_enabled()).remote())
-    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    sockets = [each for process in family for each in process.net_connections()]
-    addresses = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
-    print(sorted(addresses), is_reporting)
-    print("reporter", any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in family))
+    from raydist import ray_compat
+    raydist.fit(model_fn(), rows["x"], rows["y"], verbose=0, scaling=ScalingConfig(num_workers=2))
+    assert not ray.get(ray.remote(lambda: usage_lib.usage_stats_enabled()).remote())
+    family = psutil.Process().children(recursive=True)
+    assert not any("dashboard/dashboard.py" in " ".join(each.cmdline()) for each in family)
+    assert ray_compat.existing_address() is None
+    print(flush=True)
+    input()
     """
-    # A network of our own with an address and a route that lead nowhere, which Ray would pick.
-    network = (
-        "ip link set lo up && ip link add v0 type veth peer name v1 && "
-        "ip addr add 192.0.2.2/24 dev v0 && ip link set v0 up && ip link set v1 up && "
-        "ip route add default dev v0"
-    )
-    if subprocess.run(
-        ["sh", "-c", 'unshare --net sh -c "$1"', "sh", network], capture_output=True
-    ).returncode:
-        pytest.skip("can't make a network namespace")
-    arguments = [
-        "unshare",
-        "--net",
-        "sh",
-        "-c",
-        f'{network} && exec "$@"',
-        "sh",
-        *command(tmp_path, body),
-    ]
-    assert (
-        run(arguments, tmp_path, RAY_USAGE_STATS_ENABLED="1").stdout
-        == "['127.0.0.1'] False\nreporter False\n"
-    )
+    # It is too long for the path of a socket.
+    parent = tmp_path / ("long" * 10)
+    with hosts.Network() as network:
+        laptop, stranger = network.plug(), network.head
+        # With a route to the world, Ray would pick that interface. It leads nowhere.
+        laptop.run("ip", "route", "add", "default", "dev", "eth0")
+        settings = ["env", "-uRAY_ADDRESS", f"RAY_TMPDIR={parent}", "RAY_USAGE_STATS_ENABLED=1"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        script = laptop.popen([*settings, *command(tmp_path, body)], **pipes)
+        # The stranger tries each port as soon as it listens, from the start until the workers idle.
+        is_idle = False
+        while not is_idle:
+            is_idle = bool(select.select([script.stdout], [], [], 0.2)[0])
+            assert stranger.reached(laptop.ip, laptop.listening()) == []
+        assert script.stdout.readline() == b"\n"
+        lines = laptop.run("ss", "-ltnH").splitlines()
+        addresses = [line.split()[3].rpartition(":")[0] for line in lines]
+        assert len([each for each in addresses if each.endswith("%lo")]) == 2
+        assert [each for each in addresses if not re.search(r"127\.0\.0\.1|%lo", each)] == []
+
+        (folder,) = parent.iterdir()
+        link = (folder / "ray/session_latest").readlink().parents[1]
+        assert [stat.S_IMODE(each.stat().st_mode) for each in (folder, link)] == [0o700] * 2
+        assert (folder / "ray/session_latest/logs/raylet.out").exists()
+        script.communicate(b"\n")
+        assert script.returncode == 0
+    assert not (folder.exists() or link.exists())
+
+
+@pytest.mark.parametrize("failure", ["exception", "lost worker"])
+def test_rays_logs_are_kept_and_named_after_a_failure(tmp_path, failure):
+    body = f"""
+    import contextlib, os
+    from raydist.cluster.pool import ActorPool
+    from raydist.cluster.request import ResourceRequest
+    from raydist.worker.worker import Worker
+    pool = ActorPool(ResourceRequest(1, {{"CPU": 1}}), raydist.Recovery())
+    assert {failure!r} != "exception"
+    group = pool.start(None)
+    os.kill(group.workers[0].pid, 9)
+    with contextlib.suppress(raydist.WorkerError):
+        group.call(Worker.devices)
+    """
+    settings = {**os.environ, "RAY_TMPDIR": str(tmp_path / "temporary")}
+    done = subprocess.run(command(tmp_path, body), env=settings, capture_output=True, text=True)
+    assert done.returncode == (failure == "exception"), done.stderr
+    (logs,) = map(Path, re.findall("raydist: Ray's logs are kept in (.*)", done.stderr))
+    assert logs.is_relative_to(tmp_path / "temporary")
+    assert (logs / "raylet.out").read_text()
 
 
 @pytest.mark.extended

@@ -160,10 +160,9 @@ def connect(
             rings.append(range(first, first + size * stride, stride))
     for number, ranks in enumerate(rings):
         following = ranks[(ranks.index(config.rank) + 1) % len(ranks)]
-        outs.append(socket.create_connection(config.ring[following]))
-        outs[-1].sendall(config.secret + bytes([number]))
+        outs.append(call(config.ring[following], config.secret, number))
     with listener:
-        ins = dict(_accept(listener, config.secret) for _ in rings)
+        ins = dict(accept(listener, config.secret) for _ in rings)
     links = []
     for number, (ranks, out) in enumerate(zip(rings, outs, strict=True)):
         links.append(Link(len(ranks), ranks.index(config.rank), out, ins[number]))
@@ -172,7 +171,14 @@ def connect(
     return [[links.pop(0) for _ in sizes] for sizes in lanes]
 
 
-def _accept(listener: socket.socket, secret: bytes) -> tuple[int, socket.socket]:
+def call(address: tuple[str, int], secret: bytes, number: int = 0) -> socket.socket:
+    """Connects to another worker, and says the group's secret and the number of a link."""
+    connection = socket.create_connection(address)
+    connection.sendall(secret + bytes([number]))
+    return connection
+
+
+def accept(listener: socket.socket, secret: bytes) -> tuple[int, socket.socket]:
     """The next caller that knows the group's secret, and the number of its link."""
     while True:
         caller = listener.accept()[0]
