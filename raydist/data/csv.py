@@ -20,13 +20,15 @@ class Csv:
 
     Attributes:
         path: A path, glob or URI, or a list of them. The files' extensions don't matter.
-        delimiter: The character between cells.
+        delimiter: The character between cells. A space also stands for those that align columns.
         encoding: One of Python's, such as "utf-8" or "cp1250".
         decimal: "." or ",". The other one separates thousands.
         quote: The character around a cell that holds a delimiter or a line break, or `False` if
             quotes are text like any other.
         names: The names of all columns, for files that have no header.
         types: By column, "string", "bool", or a type of number such as "int64" or "float32".
+        missing: The words that mean a missing value, in any column, such as `["?", "-999"]`. Any
+            other word in a column of text is then text, `NA` too.
     """
 
     path: Location | Sequence[Location]
@@ -37,6 +39,7 @@ class Csv:
     quote: str | bool | None = None
     names: Sequence[str] | None = None
     types: Mapping[str, Any] | None = None
+    missing: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for location in self._locations:
@@ -56,6 +59,8 @@ class Csv:
             checks.instance("types", self.types, Mapping, "dict of types by column")
             types = {name: _checked_type(name, kind) for name, kind in self.types.items()}
             object.__setattr__(self, "types", types)
+        if self.missing is not None:
+            object.__setattr__(self, "missing", _checked_words(self.missing))
 
     def __repr__(self) -> str:
         shown = [paths.shown(os.fspath(location)) for location in self._locations]
@@ -91,6 +96,15 @@ def _checked_names(names: Any) -> tuple[str, ...]:
     if not (found and is_text) or len(set(found)) < len(found):
         raise ConfigError(f"names must list a name of its own for each column; got {names!r:.80}.")
     return tuple(map(str, found))
+
+
+def _checked_words(words: Any) -> tuple[str, ...]:
+    is_list = np.iterable(words) and not isinstance(words, str | Mapping)
+    found = tuple(words) if is_list else (words,)
+    if not all(isinstance(word, str) for word in found):
+        rule = "missing must list words as they stand in the file, such as ['?', '-999']"
+        raise ConfigError(f"{rule}; got {words!r:.80}.")
+    return tuple(word.strip() for word in found)
 
 
 def _checked_type(name: object, value: Any) -> str:

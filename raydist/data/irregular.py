@@ -4,6 +4,7 @@ Rows that have no common shape are the items of an array of objects.
 """
 
 import copy
+import json
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ _EXACT_FLOAT = 2**53
 
 def to_numpy(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
     """Each row's value depends on that row alone, so blocks make no difference."""
+    if leaf == types.ANY_JSON:
+        return cols.objects([text and json.loads(text) for text in array.to_pylist()])
     shape, shapes = types.tensor_shape(array.type), None
     if types.is_varying_tensor(array.type):
         data, sizes = (

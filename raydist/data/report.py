@@ -13,6 +13,8 @@ from raydist.errors import InputError
 _MOST_SHOWN, _MOST_FILES, _MOST_RANGES = 30, 5, 8
 # A label with more distinct numbers than this, and hardly any other value, is a quantity.
 _MANY_NUMBERS, _FEW_WORDS = 20, 3
+_SYMBOL_LENGTH, _VOCABULARY = 2, 100
+_LIST_CLASSES = "Else list the classes: classes=[...]."
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+\s?[$€£¥%]")
 
 
@@ -75,7 +77,8 @@ def warnings(source: Source, unused: Collection[str] = ()) -> list[str]:
 
 
 def check_classes(source: Source, name: str, values: Sequence[str]) -> str | None:
-    """Refuses a label of numbers that a stray cell has made text, or warns if it is stored as text."""
+    """Refuses a text label whose values seem not to be meant as classes, or warns if they may be."""
+    label = f"the label {name!r} of {source.where}"
     words = [text for text in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", text)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
     if mixed := source.guesses.mixed.get(name):
@@ -86,38 +89,52 @@ def check_classes(source: Source, name: str, values: Sequence[str]) -> str | Non
                 f"{cell_fix(name)} If they are classes, say so: {as_text(name)}."
             )
     elif is_quantity:
-        return (
-            f"the label {name!r} of {source.where} is text, so its {len(values)} values are classes, "
-            f"though all but {checks.listed(words)} are numbers. If it is a quantity, store it as "
-            "numbers. Else list the classes: classes=[...]."
-        )
-    return _odd_classes(f"the label {name!r} of {source.where}", values)
-
-
-def _odd_classes(label: str, values: Sequence[str]) -> str | None:
-    """Warns of classes that seem not to be meant as such."""
-    fix = "Else list the classes: classes=[...]."
-    spellings: dict[str, str] = {}
-    for value in values:
-        key = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
-        if (first := spellings.setdefault(key, value)) != value:
-            return (
-                f"{label} has both {first!a} and {value!a}, which become two classes. If they are "
-                f"one, spell them alike. {fix}"
-            )
-    others = [value for key, value in spellings.items() if key not in ("true", "false")]
-    if others and len(values) - len(others) == 2:
-        return (
-            f"{label} has {checks.listed(others)} beside true and false, so it has {len(values)} "
-            f"classes. If it should have two, correct those cells. {fix}"
+        raise _not_classes(
+            f"{label} is text, so its {len(values)} values would be classes, though all but "
+            f"{checks.listed(words)} are numbers. If it is a quantity, store it as numbers."
         )
     amounts = [value for value in values if _AMOUNT.fullmatch(value)]
     if len(amounts) > max(_MANY_NUMBERS, len(values) / 2):
-        return (
-            f"{label} has values such as {amounts[0]!r}, which are text, so they become "
-            f"{len(values)} classes. If it is a quantity, store it as plain numbers. {fix}"
+        raise _not_classes(
+            f"{label} has values such as {amounts[0]!r}, which are text, so they would become "
+            f"{len(values)} classes. If it is a quantity, store it as plain numbers."
         )
-    return None
+    return _check_spellings(label, values) or _check_booleans(label, values)
+
+
+def _check_spellings(label: str, values: Sequence[str]) -> str | None:
+    spellings: dict[str, str] = {}
+    warning = None
+    for value in values:
+        key = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
+        if (first := spellings.setdefault(key, value)) != value:
+            problem = (
+                f"{label} has both {first!a} and {value!a}, which are two classes. If they are "
+                "one, spell them alike."
+            )
+            # Case is meant in letters, in symbols such as Co and CO, and in a vocabulary.
+            if len(key) > _SYMBOL_LENGTH and len(values) < _VOCABULARY:
+                raise _not_classes(problem)
+            warning = warning or f"{problem} {_LIST_CLASSES}"
+    return warning
+
+
+def _check_booleans(label: str, values: Sequence[str]) -> str | None:
+    others = [value for value in values if value.casefold() not in ("true", "false")]
+    if not others or len(values) - len(others) != 2:
+        return None
+    problem = (
+        f"{label} has {checks.listed(others)} beside true and false, so it has {len(values)} "
+        "classes. If it should have two, correct those cells."
+    )
+    # A word, such as "unproven", may well be a third class. A sign or a digit is not.
+    if not all(any(map(str.isalpha, value)) for value in others):
+        raise _not_classes(problem)
+    return f"{problem} {_LIST_CLASSES}"
+
+
+def _not_classes(problem: str) -> InputError:
+    return InputError(f"{problem[0].upper()}{problem[1:]} {_LIST_CLASSES}")
 
 
 def as_text(name: str) -> str:

@@ -1,13 +1,20 @@
 """The Arrow types that a model can take, and how types that differ between files are widened."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from raydist import checks
 from raydist.data.options import InputOptions
 from raydist.errors import InputError
+
+# Values of any type, as JSON text. A transform gets them as Python objects.
+ANY_JSON = pa.opaque(pa.large_string(), "json", "raydist")
+# NumPy has at most 64 axes, of which the rows and the batches take some.
+_MAX_AXES = 60
+_RAY_TENSOR = b"ray.data.arrow"
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,16 @@ def tensor_shape(kind: pa.DataType) -> tuple[int, ...] | None:
     return None if shape is None or None in shape else tuple(shape)
 
 
+def register_ray_tensors(schema: pa.Schema) -> bool:
+    """Teaches Arrow Ray's tensor types if `schema` lacks their shapes, and says whether it did."""
+    metadata = (field.metadata or {} for field in schema)
+    if not any(tags.get(b"ARROW:extension:name", b"").startswith(_RAY_TENSOR) for tags in metadata):
+        return False
+    import ray.data  # noqa: F401
+
+    return True
+
+
 def plain(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
@@ -65,6 +82,8 @@ def suggestion(name: str, expression: str) -> str:
 
 
 def kind_of(kind: pa.DataType) -> Kind:
+    if kind == ANY_JSON:
+        return Kind(kind)
     is_list = is_open_list(kind) or is_varying_tensor(kind)
     while True:
         if is_varying_tensor(kind):
@@ -126,9 +145,31 @@ def unify(
                 raise InputError(f"{where}, column {name!r}: {problem}")
             if widened != kinds[name]:
                 kinds[name], since = widened, f"{kind} in {where}"
+        if not (input and input.transform) and not can_unify(places):
+            raise InputError(
+                f"{where}, column {name!r}: it must hold either single values or lists that are "
+                f"nested at most {_MAX_AXES} deep, but has {checks.listed(map(str, places)):.200}. "
+                "Give it one type."
+            )
         if name in defaults:
             kinds[name] = _with_default(kinds[name], name, defaults[name])
     return kinds
+
+
+def can_unify(kinds: Collection[pa.DataType]) -> bool:
+    """Whether one NumPy array can hold values of all these types, as `unify` would widen them."""
+    widest: Kind | None = Kind(pa.null())
+    for kind in kinds:
+        widest = widest and _widen(widest, kind_of(kind))
+    axes = {_axes(kind) for kind in kinds if kind != pa.null()}
+    return widest is not None and (axes <= {0} or 0 < min(axes) <= max(axes) <= _MAX_AXES)
+
+
+def _axes(kind: pa.DataType) -> int:
+    """Counts the lists around a row's values."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return 1 if is_varying_tensor(kind) else _axes(kind.storage_type)
+    return 1 + _axes(kind.value_type) if is_any_list(kind) else 0
 
 
 def _widen(one: Kind, other: Kind) -> Kind | None:

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 
 import numpy as np
 import pytest
@@ -52,9 +53,15 @@ def test_stray_quotes_are_refused_among_text_labels_and_blank_lines(file, betwee
         read(file("\n".join(lines)), features=["text"])
 
 
-@pytest.mark.parametrize(
-    "content", ['n,at,y\n0,"Flat 2, Main St\n12, London",1\n', 'n\n"big\nplain\nof 5"\n']
-)
+def test_columns_of_numbers_tell_a_few_swallowed_rows_from_a_cell(file, warnings_logged):
+    address = 'n,at,y\n0,"Flat 2, Main St\n12, London",1\n'
+    assert read(file(address))["at"] == ["Flat 2, Main St\n12, London"]
+    assert not warnings_logged()
+    with pytest.raises(InputError, match="line 3: a quote runs on to line 4"):
+        read(file('n,text\n0,plain\n1,"big\n2,of 5"\n'))
+
+
+@pytest.mark.parametrize("content", ['n,at\na,"Flat 2\n12, London"\n', 'n\n"big\nplain\nof 5"\n'])
 def test_a_cell_that_could_be_a_few_rows_is_one_with_a_warning(file, warnings_logged, content):
     assert len(read(Csv(file(content), quote='"'))["n"]) == 1
     assert not warnings_logged()
@@ -134,12 +141,22 @@ def test_classes_that_are_partly_numbers_are_classes(file, warnings_logged):
 
 
 @pytest.mark.parametrize("other", ["Café", "café.", "cafe\u0301"])
-def test_a_class_that_is_spelt_in_two_ways_is_reported(file, warnings_logged, other):
+def test_a_class_that_is_spelt_in_two_ways_is_refused(file, other):
     path = file(f"x,place\n1,café\n2,bar\n3,{other}\n")
     assert read(path, label="place", classes=["bar", "café", other])["place"] == [1, 0, 2]
-    assert not warnings_logged()
-    assert len(set(read(path, label="place")["place"])) == 3
-    assert f"{other!a}" in warnings_logged()[0]
+    with pytest.raises(InputError, match=r"are two classes.*classes=") as caught:
+        read(path, label="place")
+    assert f"{other!a}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [["A", "a"], ["The", "the", *(f"w{at}" for at in range(99))], ["false", "true", "unproven"]],
+)
+def test_classes_that_may_be_meant_so_get_a_warning(file, warnings_logged, labels):
+    rows = read(file("x,y\n" + "".join(f"1,{each}\n" for each in labels)), label="y")
+    assert len(set(rows["y"])) == len(labels)
+    assert "classes=[...]" in warnings_logged()[0]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +167,16 @@ def test_a_class_that_is_spelt_in_two_ways_is_reported(file, warnings_logged, ot
         ([f"{at}%" for at in range(30)], "such as '0%'"),
     ],
 )
-def test_a_label_that_seems_not_meant_as_classes_is_reported(file, warnings_logged, labels, shown):
-    read(file("x,y\n" + "".join(f"1,{each}\n" for each in labels)), label="y")
-    assert shown in warnings_logged()[0]
+def test_a_label_that_seems_not_meant_as_classes_is_refused(file, labels, shown):
+    path = file("x,y\n" + "".join(f"1,{each}\n" for each in labels))
+    with pytest.raises(InputError, match=re.escape(shown)):
+        read(path, label="y")
+    assert read(path, label="y", classes=labels)["y"] == list(range(len(labels)))
+
+
+def test_a_quantity_that_is_stored_as_text_is_no_label_of_classes():
+    with pytest.raises(InputError, match=r"all but '\?' are numbers"):
+        read({"x": range(31), "y": [*map(str, range(30)), "?"]}, label="y")
 
 
 HEADLESS = {
@@ -195,6 +219,12 @@ def test_headers_with_numbers_in_them_are_headers(file, warnings_logged, header,
 def test_years_and_pandas_numbers_are_a_header_with_a_warning(file, warnings_logged, header):
     assert list(read(file(f"{header}\n7,8\n"))) == header.split(",")
     assert "It is taken as the header" in warnings_logged()[0]
+
+
+@pytest.mark.parametrize("content", ["0,1\n1,1\n0,0\n", "1990,2004\n1985,2011\n"])
+def test_a_first_row_is_no_header_above_values_like_its_own(file, content):
+    with pytest.raises(InputError, match="line 1 looks like data"):
+        read(file(content))
 
 
 def test_names_do_not_make_a_row_of_a_header(file):
@@ -261,6 +291,8 @@ def test_a_type_that_does_not_hold_is_refused(file, content, types, message):
         {"names": ["a", "a"]},
         {"types": ["a"]},
         {"types": {"a": "date"}},
+        {"missing": [-999]},
+        {"missing": {"a": "?"}},
     ],
 )
 def test_bad_options_are_refused_at_once(options):
@@ -277,7 +309,7 @@ WESTERN = ["Zürich", "São Paulo", "Besançon", "Málaga", "Ærøskøbing", "Ge
 OTHER = {
     "cp1250": ["Příliš žluťoučký kůň", "Český Krumlov", "Žďár nad Sázavou", "Přerov u řeky"],
     "cp1251": ["Москва", "Нижний Новгород", "Екатеринбург", "Санкт-Петербург"],
-    "cp1253": ["Θεσσαλονίκη", "Αθήνα", "Ηράκλειο Κρήτης", "Πάτρα"],
+    "cp1253": ["Η πόλη είναι στην ακτή", "Το λιμάνι της Πάτρας", "Από την Αθήνα με το τρένο"],  # noqa: RUF001
     "shift_jis": ["東京都の天気です", "大阪のたこやき", "きょうとのお寺", "さっぽろの雪まつり"],
     "gbk": ["北京的天气很好", "上海是一个大城市", "广州欢迎你", "深圳发展很快"],
 }

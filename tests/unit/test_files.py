@@ -3,20 +3,24 @@
 import gzip
 import io
 import json
+import re
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 from reading import png, read, saved
 
 import raydist
-from raydist.data import decode, roles
-from raydist.data.sources import formats
+from raydist.data import decode, roles, sources
+from raydist.data.source import KnownSchema
+from raydist.data.sources import arrow, formats
 from raydist.data.sources.csv import records as csv_records
 from raydist.data.sources.reader import TableReader
+from raydist.data.tasks import ThreadTasks
 
 ROWS = {
     "size": [1.5, -2.25, 1000.0],
@@ -25,6 +29,18 @@ ROWS = {
 }
 CSV = 'size,count,town name\n1.5,1,Zürich\n-2.25,2,"a, b"\n1000.0,9007199254740993,c\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in pa.table(ROWS).to_pylist())
+
+
+def as_arrow(new_writer, table):
+    with new_writer(stream := io.BytesIO(), table.schema) as writer:
+        writer.write(table)
+    return stream.getvalue()
+
+
+def as_feather(**options):
+    pyarrow.feather.write_feather(pa.table(ROWS), stream := io.BytesIO(), **options)
+    return stream.getvalue()
+
 
 SAVED_AS = {
     "csv": {"a.csv": CSV},
@@ -59,6 +75,14 @@ SAVED_AS = {
     "json_lines_from_windows": {
         "A.JSONL": (JSONL + "\n").replace("\n", "\r\n\r\n").encode("utf-16")
     },
+    "json_array": {"a.json": json.dumps(pa.table(ROWS).to_pylist())},
+    "json_array_indented": {"rows": json.dumps(pa.table(ROWS).to_pylist(), indent=2)},
+    "arrow_file": {"a.arrow": as_arrow(pa.ipc.new_file, pa.table(ROWS))},
+    "arrow_file_gzip": {"a.arrow.gz": gzip.compress(as_arrow(pa.ipc.new_file, pa.table(ROWS)))},
+    "arrow_stream": {"a.arrow": as_arrow(pa.ipc.new_stream, pa.table(ROWS))},
+    "arrow_stream_unnamed": {"part-0": as_arrow(pa.ipc.new_stream, pa.table(ROWS))},
+    "feather": {"a.feather": as_feather(chunksize=2, compression="zstd")},
+    "feather_1": {"part-0": as_feather(version=1)},
     "parquet": {"A.PARQUET": pa.table(ROWS), "_SUCCESS": "", "empty.parquet": pa.table(ROWS)[:0]},
 }
 
@@ -83,30 +107,63 @@ def test_a_folder_of_images(tmp_path):
     assert raydist.Input(tmp_path, label="label").class_names() == ["cat", "dog"]
 
 
-class FeatherReader(TableReader):
+def test_an_image_is_known_by_its_bytes_too(tmp_path, warnings_logged):
+    files = {f"cat/{at}.png": png(at) for at in range(4)} | {"dog/1.dat": png(9), "list.txt": "BMW"}
+    assert read(saved(tmp_path, files), label="label")["label"] == [0, 0, 0, 0, 1]
+    assert warnings_logged() == [
+        f"these files are not images, and are left out: '{tmp_path}/list.txt'"
+    ]
+    old = KnownSchema(reads_verbatim=True)
+    assert sources.prepare(raydist.Input(tmp_path), ThreadTasks, known=old).open().rows == 4
+    with pytest.raises(raydist.InputError, match=r"2.heic is a HEIC"):
+        read(saved(tmp_path, {"dog/2.heic": b"\0\0\0\x18ftypheic\0\0\0\0"}))
+
+
+@pytest.mark.parametrize("pattern", ["", "/*", "/**/*"])
+def test_the_log_names_files_that_are_passed_over(tmp_path, caplog, pattern):
+    passed = {"_2024.csv": CSV, "_tmp/b.csv": CSV, "README.md": "x", "b.csv": "", "c.csv": "size\n"}
+    saved(tmp_path, {"a.csv": CSV, **passed})
+    for _ in range(2):
+        assert read(f"{tmp_path}{pattern}") == ROWS
+    said = " ".join(each for each in caplog.messages if each.startswith("passed over"))
+    assert sorted(re.findall(f"'{tmp_path}/(.*?)'", said)) == sorted(
+        name.split("/")[0] for name in passed
+    )
+
+
+def test_a_large_arrow_batch_is_read_in_parts_and_a_damaged_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrow, "_TABLE_BYTES", 100)
+    table = pa.table({"x": range(50), "s": pa.array(["a", "b"] * 25).dictionary_encode()})
+    assert read(saved(tmp_path, {"a.arrow": as_arrow(pa.ipc.new_file, table)})) == table.to_pydict()
+    for write in (pa.ipc.new_file, pa.ipc.new_stream):
+        with pytest.raises(raydist.InputError, match=r"Can't read .*a.arrow as Arrow"):
+            read(saved(tmp_path, {"a.arrow": as_arrow(write, table)[:-30]}))
+
+
+class OrcReader(TableReader):
     def read(self, file):
         with file.filesystem.open_input_file(file.path) as stream:
-            batches = pa.ipc.open_file(stream)
-            for index in range(batches.num_record_batches):
-                yield pa.table(batches.get_batch(index))
+            stripes = pyarrow.orc.ORCFile(stream)
+            for index in range(stripes.nstripes):
+                yield pa.table(stripes.read_stripe(index))
 
 
 def test_a_new_format_is_one_class_and_one_entry(tmp_path, monkeypatch):
-    def feather(columns):
-        pyarrow.feather.write_feather(pa.table(columns), stream := io.BytesIO(), chunksize=2)
-        return stream.getvalue()
+    def orc(columns):
+        pyarrow.orc.write_table(pa.table(columns), stream := pa.BufferOutputStream())
+        return stream.getvalue().to_pybytes()
 
-    added = formats.Format("Feather", "feather arrow", FeatherReader, magic=b"ARROW1")
+    added = formats.Format("ORC", "orc", OrcReader, magic=b"ORC")
     monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, added])
-    assert read(saved(tmp_path / "one", {"a.feather": feather(ROWS)})) == ROWS
-    files = {"a.arrow": feather({"X": [1, 2, 3], "y": [*"bab"]}), "b": feather({"x": [0.5]})}
+    assert read(saved(tmp_path / "one", {"a.orc": orc(ROWS)})) == ROWS
+    files = {"a.orc": orc({"X": [1, 2, 3], "y": [*"bab"]}), "b": orc({"x": [0.5]})}
     folder = saved(tmp_path / "two", files)
     found = read(folder, features="x", label="y", defaults={"y": "c"})
     assert found == {"x": [1, 2, 3, 0.5], "y": [1, 0, 1, 2]}
     with pytest.raises(raydist.InputError, match=r"two/b, column 'y', row 0 .*null"):
         read(folder)
-    with pytest.raises(raydist.InputError, match=r"Can't read .*c.arrow as Feather"):
-        read(saved(folder, {"c.arrow": feather(ROWS)[:-9]}))
+    with pytest.raises(raydist.InputError, match=r"Can't read .*c.orc as ORC"):
+        read(saved(folder, {"c.orc": orc(ROWS)[:-9]}))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +214,13 @@ def test_only_the_columns_in_use_are_read(tmp_path):
 BAD = {
     r"a.csv, column 'y', row 1 .*: a value is null.*defaults": {"a.csv": "x,y\n1,2\n3,\n"},
     r"a.csv, column 'y', row 0 .*: a value is null": {"a.csv": "x,y\n1,NaN\n3,4\n"},
-    r"a.csv, row 1 .*: it has 1 cells, but the header has 2": {"a.csv": "x,y\n1,2\n3\n4,5\n6,7\n"},
+    r"a.csv, column 'y', row 1 \(line 3\): a value is null": {"a.csv": "x,y\n1,2\n3\n4,5\n6,7\n"},
+    r"a.csv, row 1 .*: it has 3 cells, but the header has 2": {
+        "a.csv": "x,y\n1,2\n3,4,5\n4,5\n6,7\n"
+    },
+    r"a.svm is in the libsvm .*load_svmlight_file": {
+        "a.svm": "# by hand\n+1 1:0.5 7:2\n-1\n-1 qid:3 2:1e-3\n"
+    },
     r"a.csv, column 'x', row 0 .*'1.234' could have a decimal mark": {"a.csv": "x;y\n1.234;1\n"},
     r"a.csv has no rows": {"a.csv": "x,y\n"},
     r"a.csv has several columns that could be 'x'": {"a.csv": "x,x\n1,2\n"},
@@ -165,7 +228,7 @@ BAD = {
     r"a.csv is CSV, but .*b.jsonl is JSON Lines": {"a.csv": CSV, "b.jsonl": JSONL},
     r"a.xlsx is not Parquet, CSV": {"a.xlsx": b"PK\3\4\0\0\0\0"},
     r"a.jsonl, line 3: ": {"a.jsonl": JSONL[:-5]},
-    r"a.json, line 1: it is not an object": {"a.json": '[{"x": 1}]'},
+    r"a.json, line 1, at .*: it is not an object": {"a.json": "[[1, 2]]"},
     r"a.jsonl, column 'x', row 1 .*: a value is null": {"a.jsonl": '{"x": 1, "y": 1}\n{"y": 2}'},
     r"b.parquet, column 'x': it is string here, but int64 in .*a.parquet": {
         "a.parquet": pa.table({"x": [1]}),

@@ -2,17 +2,20 @@
 
 import contextlib
 import fnmatch
+import functools
+import itertools
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
-from raydist import paths
+from raydist import checks, paths
 from raydist.errors import InputError, RaydistError
+from raydist.log import logger
 
 _WILDCARD = re.compile(r"[*?[]")
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
@@ -79,6 +82,18 @@ def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
     return list(found.values())
 
 
+def log_passed_over(passed: Iterable[str], why: str) -> None:
+    """Names files that give no rows. Each call lists a source anew, so nothing is said twice."""
+    # A checksum or a lock is of less interest than a file that may hold rows.
+    if ordered := sorted(set(passed), key=lambda path: ("/." in path, path)):
+        _log_once(f"passed over, as {why}: {checks.listed(ordered)}")
+
+
+@functools.lru_cache(256)
+def _log_once(message: str) -> None:
+    logger.info("%s", message)
+
+
 def _find(location: str) -> list[File]:
     filesystem, path = paths.resolve(location)
     info = _info(filesystem, path)
@@ -92,7 +107,9 @@ def _find(location: str) -> list[File]:
         while path.strip("/") and _info(filesystem, path).type == FileType.NotFound:
             path, _, name = path.rpartition("/")
             pattern.insert(0, name)
-    found = sorted(_walk(filesystem, path, pattern), key=lambda entry: entry.path)
+    hidden: list[str] = []
+    found = sorted(_walk(filesystem, path, pattern, hidden), key=lambda entry: entry.path)
+    log_passed_over(hidden, "hidden files and markers")
     if not found and pattern:
         raise InputError(f"No file matches {paths.shown(location)}.")
     if not found:
@@ -106,22 +123,29 @@ def _info(filesystem: FileSystem, path: str) -> FileInfo:
     return FileInfo(path, FileType.Directory) if is_bucket else filesystem.get_file_info(path)
 
 
-def _walk(filesystem: FileSystem, folder: str, pattern: Sequence[str]) -> Iterator[FileInfo]:
-    """The files that match `pattern` below `folder`, or that are in a folder which does."""
+def _walk(
+    filesystem: FileSystem, folder: str, pattern: Sequence[str], hidden: list[str]
+) -> Iterator[FileInfo]:
+    """Yields the files that match `pattern` below `folder`, or that are in a folder which does.
+
+    The hidden files and folders that match are added to `hidden` instead.
+    """
     # One level of Google's listing leaves out the folders that no object marks.
     is_deep = not pattern or pattern[0] == "**" or filesystem.type_name == "gcs"
     for entry in filesystem.get_file_info(FileSelector(folder or "/", recursive=is_deep)):
         parts = entry.path[len(folder) :].strip("/").split("/")
-        if any(map(_is_hidden, parts)):
+        is_inner = not is_deep and not entry.is_file
+        if is_inner and not fnmatch.fnmatchcase(entry.base_name, pattern[0]):
             continue
-        if is_deep:
-            if entry.is_file and _matches(parts, pattern):
-                yield entry
-        elif fnmatch.fnmatchcase(entry.base_name, pattern[0]):
-            if not entry.is_file:
-                yield from _walk(filesystem, entry.path, pattern[1:])
-            elif len(pattern) == 1:
-                yield entry
+        if not is_inner and not (entry.is_file and _matches(parts, pattern)):
+            continue
+        shown = list(itertools.takewhile(lambda name: not _is_hidden(name), parts))
+        if len(shown) < len(parts):
+            hidden.append("/".join([folder.rstrip("/"), *parts[: len(shown) + 1]]))
+        elif is_inner:
+            yield from _walk(filesystem, entry.path, pattern[1:], hidden)
+        else:
+            yield entry
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

@@ -6,18 +6,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from raydist import checks
 from raydist.data.source import Source
-from raydist.data.sources import text
+from raydist.data.sources import arrow, images, text
 from raydist.data.sources.csv.reader import CsvReader
-from raydist.data.sources.files import File
-from raydist.data.sources.images import open_images
+from raydist.data.sources.files import File, log_passed_over
 from raydist.data.sources.json_lines import JsonLinesReader
 from raydist.data.sources.parquet import open_parquet
 from raydist.data.sources.reader import Reader, ReadRequest
 from raydist.data.sources.tfrecord import TfRecordReader
 from raydist.errors import InputError
-from raydist.log import logger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,8 +41,9 @@ FORMATS = [
     Format("Parquet", "parquet parq pq", open_parquet, magic=b"PAR1"),
     CSV := Format("CSV", "csv tsv tab", CsvReader),
     JSON_LINES := Format("JSON Lines", "jsonl ndjson json", JsonLinesReader),
+    Format("Arrow", "arrow arrows feather ipc", arrow.ArrowReader, magic=arrow.MAGIC),
     Format("TFRecord", "tfrecord tfrecords tfrec", TfRecordReader, magic=_RECORD_LENGTH),
-    IMAGES := Format("images", "jpg jpeg png gif bmp webp tif tiff", open_images),
+    IMAGES := Format("images", " ".join(images.EXTENSIONS), images.open_images),
 ]
 
 _SUFFIXES = re.compile(r"(-\d+-of-\d+)?(\.(gz|gzip|bz2|zst|zlib|zz))?$")
@@ -55,6 +53,7 @@ _DOCUMENT = r"(readme|licen[cs]e|notice|changelog|citation)(\.(txt|rst))?|.*\.(m
 def classify(files: Sequence[File], stated: Format | None) -> tuple[Format, list[File]]:
     """The files' one format, unless it is `stated`, and those of them that hold data."""
     kept = [file for file in files if not (file.folder and re.fullmatch(_DOCUMENT, _name(file)))]
+    log_passed_over({file.path for file in files} - {file.path for file in kept}, "documents")
     if not kept:
         raise InputError(f"The folder {files[0].folder} holds no data files.")
     if stated:
@@ -62,13 +61,8 @@ def classify(files: Sequence[File], stated: Format | None) -> tuple[Format, list
     by_extension = {name: format for format in FORMATS for name in format.extensions.split()}
     stems = (_SUFFIXES.sub("", _name(file), count=1) for file in kept)
     named = [by_extension.get(stem.rpartition(".")[2]) for stem in stems]
-    images = [file for file, format in zip(kept, named, strict=True) if format is IMAGES]
-    if len(images) > len(kept) / 2:
-        others = [file.path for file, found in zip(kept, named, strict=True) if found is not IMAGES]
-        if others:
-            shown = checks.listed(others, 3)
-            logger.warning("these files are not images, and are left out: %s", shown)
-        return IMAGES, images
+    if sum(format is IMAGES for format in named) > len(kept) / 2:
+        return IMAGES, kept
     with ThreadPoolExecutor(16) as pool:
         formats = list(pool.map(lambda file, format: format or _sniff(file), kept, named))
     for file, format in zip(kept, formats, strict=True):
@@ -97,4 +91,4 @@ def _sniff(file: File) -> Format:
             f"{file.path} is not {known} or an image. Convert it, or choose the other files with a "
             "glob."
         )
-    return JSON_LINES if start.startswith("{") else CSV
+    return JSON_LINES if re.match(r"\{|\[\s*\{", start) else CSV

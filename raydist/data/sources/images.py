@@ -1,23 +1,32 @@
 """A folder of images: `image` holds a file's bytes, `path` its path and `label` its subfolder."""
 
 import functools
+import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
+from raydist import checks
 from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
 from raydist.data.source import PIECE_BYTES, Piece, Source, Tables, bundled
 from raydist.data.sources.files import File
 from raydist.data.sources.reader import ReadRequest
+from raydist.errors import InputError
+from raydist.log import logger
 
+EXTENSIONS = ("jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff")
 _TYPES = {"image": pa.large_binary(), "path": pa.string(), "label": pa.string()}
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _MAGIC = (_JPEG, _PNG, b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*")
+# The first bytes that show an image whatever its name is. Text may begin with "BM" too.
+_IMAGE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|BM.{4}\0{4}|RIFF.{4}WEBP|II\*\0|MM\0\*")
+_OTHER_IMAGE = re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)|\0\0\0\x0c(jP  |JXL )")
 
 
 def open_images(request: ReadRequest) -> Source:
-    input, files = request.input, request.files
+    input, files = request.input, _images(request)
     where = files[0].folder or files[0].path
     available = [name for name in _TYPES if name != "label" or any(file.below for file in files)]
     wanted = names.match(roles.columns_to_read(input, available, where), available, where)
@@ -34,6 +43,36 @@ def open_images(request: ReadRequest) -> Source:
     ]
     kinds = types.unify([(where, schema)], input)
     return Source(pieces, kinds, where, [1] * len(files))
+
+
+def _images(request: ReadRequest) -> list[File]:
+    """Returns the files that are images, by their extensions or else by their first bytes."""
+    others = {
+        file.path: file
+        for file in request.files
+        if file.path.rpartition(".")[2].lower() not in EXTENSIONS
+    }
+    if not request.known.reads_verbatim:
+        with ThreadPoolExecutor(16) as pool:
+            for path, is_image in zip(
+                list(others), pool.map(_is_image, others.values()), strict=True
+            ):
+                if is_image:
+                    del others[path]
+    if others:
+        logger.warning("these files are not images, and are left out: %s", checks.listed(others))
+    return [file for file in request.files if file.path not in others]
+
+
+def _is_image(file: File) -> bool:
+    with file.reading("an image"), file.filesystem.open_input_stream(file.path, None) as stream:
+        head = bytes(stream.read(16))
+    if _OTHER_IMAGE.match(head):
+        raise InputError(
+            f"{file.path} is a HEIC, AVIF, JPEG 2000 or JPEG XL image, which can't be read. Convert "
+            "it to JPEG or PNG, or choose the other files with a glob."
+        )
+    return bool(_IMAGE.match(head))
 
 
 def _read(files: Sequence[File], wanted: Sequence[str], limit: int | None) -> Tables:

@@ -30,11 +30,9 @@ from raydist.data.source import (
     pick,
     pick_types,
 )
-from raydist.data.sources.files import File
+from raydist.data.sources.files import File, log_passed_over
 from raydist.data.sources.reader import ReadRequest
 from raydist.errors import InputError
-
-_RAY_TENSOR = b"ray.data.arrow"
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,8 @@ def open_parquet(request: ReadRequest) -> Source:
     filled = [(groups[0].file, schema) for schema, groups in footers if groups]
     if not filled:
         raise request.no_rows()
+    empty = (file.path for file, (_, groups) in zip(files, footers, strict=True) if not groups)
+    log_passed_over(empty, "they have no rows")
     first, schema = filled[0]
     # Folders like `year=2024` are columns too, but only if they are asked for.
     partitions = [name for name in _partitions(first) if name not in schema.names]
@@ -106,11 +106,7 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
         if stream.size() != file.size:
             raise _changed(file)
         parquet = pq.ParquetFile(stream, page_checksum_verification=True)
-        metadata = (field.metadata or {} for field in parquet.schema_arrow)
-        if any(tags.get(b"ARROW:extension:name", b"").startswith(_RAY_TENSOR) for tags in metadata):
-            # Arrow knows the shapes of Ray's tensors only once Ray Data has registered their types.
-            import ray.data  # noqa: F401
-
+        if types.register_ray_tensors(parquet.schema_arrow):
             parquet = pq.ParquetFile(stream, page_checksum_verification=True)
         yield parquet
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
 from raydist.data.source import PIECE_BYTES, TASK_BYTES, Piece, Source, Tables, bundled
-from raydist.data.sources.files import File
+from raydist.data.sources.files import File, log_passed_over
 from raydist.data.sources.reader import Convert, Details, Header, Reader, ReadRequest, Summary
 from raydist.data.tasks import Handle, Tasks
 
@@ -75,6 +75,9 @@ def _source(
     kinds = types.unify(schemas, request.input)
     ends = {summary.origin.where: summary.origin.first_row + summary.rows for summary in summaries}
     rows = [ends.get(file.path, 0) for file in request.files]
+    log_passed_over(
+        (file.path for file in request.files if file.path not in ends), "they have no rows"
+    )
     warnings = (pair for summary in summaries[::-1] for pair in summary.warnings.items())
     firsts = list({topic: text for topic, text in warnings if text}.values())
     return Source(pieces, kinds, request.files[0].path, rows, inferred.guesses, warnings=firsts)

@@ -3,7 +3,6 @@
 import codecs
 import contextlib
 import io
-import re
 from collections.abc import Iterator
 
 import pyarrow as pa
@@ -16,28 +15,18 @@ _BLOCK_BYTES = 64 << 10
 _LATIN_1 = "cp1252"
 _UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CODE_PAGES = [f"cp{page}" for page in (874, 932, 949, 1250, 1251, 1252, 1253, 1254, 1255, 1256)]
-# Tables have little prose, so all scores are low. Latin-1 text trails the best by less than this.
-_CLEAR_LEAD = 0.02
-# Scores mean nothing for a few kinds of lone signs, such as £ and ½.
-_ENOUGH_SIGNS, _FOREIGN_WORD = 8, re.compile(rb"[\x80-\xff]{4}")
+_ENCODINGS = [*_UNICODE, *_CODE_PAGES, "gb18030", "big5hkscs"]
 
 
 def encoding_of(sample: bytes) -> str | None:
-    """`None` for bytes that are not text."""
+    """Returns Latin-1 unless chardet rules it out, and `None` for bytes that are not text."""
     import chardet
 
-    found = chardet.detect_all(
-        sample,
-        ignore_threshold=True,
-        include_encodings=[*_UNICODE, *_CODE_PAGES, "gb18030", "big5hkscs"],
-        compat_names=False,
-        prefer_superset=False,
+    candidates = chardet.detect_all(
+        sample, include_encodings=_ENCODINGS, compat_names=False, prefer_superset=False
     )
-    best, scores = found[0]["encoding"], {hit["encoding"]: hit["confidence"] for hit in found}
-    is_close = _LATIN_1 in scores and scores[best] - scores[_LATIN_1] < _CLEAR_LEAD
-    is_scant = sum(byte > 127 for byte in set(sample)) < _ENOUGH_SIGNS
-    is_unsure = is_close or (is_scant and not _FOREIGN_WORD.search(sample))
-    return _LATIN_1 if is_unsure and best not in (*_UNICODE, None) else best
+    found = [candidate["encoding"] for candidate in candidates]
+    return _LATIN_1 if _LATIN_1 in found and found[0] not in _UNICODE else found[0]
 
 
 class Decoded(io.RawIOBase):
@@ -67,15 +56,13 @@ class Decoded(io.RawIOBase):
         return ready
 
     def _detect(self, data: bytes) -> None:
-        telling = [line for line in data.splitlines(keepends=True) if not line.isascii()]
-        sample = data if b"\0" in data else b"".join(telling)
-        self._encoding = encoding_of(sample) or "utf-8"
+        self._encoding = encoding_of(data) or "utf-8"
         self._decoder = codecs.getincrementaldecoder(self._encoding)()
         if self._encoding in _UNICODE:
             return
-        line = b"".join(telling[:1]).decode(self._encoding, "replace").strip()
-        at = max(next((at for at, char in enumerate(line) if not char.isascii()), 0) - 20, 0)
-        shown = repr(line[at : at + 60])
+        line = next((line for line in data.splitlines() if not line.isascii()), b"")
+        at = max(next((at for at, byte in enumerate(line) if byte > 127), 0) - 20, 0)
+        shown = repr(line[at : at + 60].decode(self._encoding, "replace").strip())
         if self._encoding != _LATIN_1:
             raise InputError(
                 f"{self._path} is not UTF-8, and its encoding can't be told for sure. It may be "

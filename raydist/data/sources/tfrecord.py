@@ -4,7 +4,7 @@ import contextlib
 import functools
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 import pyarrow as pa
@@ -31,13 +31,16 @@ class TfRecordReader(Reader[_Lists]):
     def __init__(self, request: ReadRequest) -> None:
         super().__init__(request)
         self._has_chosen = options.has_chosen(request.input)
+        self._named = options.named(request.input)
 
     def peek(self, file: File) -> Header:
         head = _head(file)
-        features = _first_features(file, head)
+        seen = _first_features(file, head)
+        features = _typed(seen)
         lists = frozenset(name for name, feature in features.items() if feature.is_list)
         is_whole = len(head) < _HEAD_RECORDS
-        return Header(sorted(features), True, is_whole, is_sorted=True, lists=lists)
+        empty = self._named_but_empty(file, seen, features)
+        return Header(sorted([*features, *empty]), True, is_whole, is_sorted=True, lists=lists)
 
     def parse(
         self, file: File, wanted: Sequence[str]
@@ -45,7 +48,8 @@ class TfRecordReader(Reader[_Lists]):
         from raydist.engine.inputs import records
 
         head, origin = _head(file), Origin(file.path, counting=" (from 0)")
-        features, record_bytes = _first_features(file, head), max(map(len, head), default=0)
+        seen, record_bytes = _first_features(file, head), max(map(len, head), default=0)
+        features = _typed(seen)
         with _local(file) as path, records.opened(path, file.path, record_bytes) as batches:
             for batch in batches:
                 found = names.match(wanted, list(features), file.path)
@@ -53,12 +57,19 @@ class TfRecordReader(Reader[_Lists]):
                 is_searching = len(found) < len(wanted) or not self._has_chosen
                 # Records are examined one by one only where something is new.
                 if is_searching and _features(file, [records.joined(batch)]).keys() - features:
-                    features = _typed(file, batch.numpy()) | features
+                    seen |= _features(file, batch.numpy())
+                    features = _typed(seen) | features
                     found = names.match(wanted, list(features), file.path)
                 parsed = records.parse(batch, {name: features[key] for name, key in found.items()})
                 columns = {name: parsed.get(name, pa.nulls(len(batch))) for name in wanted}
                 details = {name: (array.type, _is_single(array)) for name, array in parsed.items()}
-                yield pa.table(columns), Summary(origin, len(batch), list(features), details)
+                present = [*features, *self._named_but_empty(file, seen, features)]
+                yield pa.table(columns), Summary(origin, len(batch), present, details)
+
+    def _named_but_empty(self, file: File, seen: Iterable[str], typed: Container[str]) -> list[str]:
+        """A feature that no record gives a type has no values, so it is a column only if named."""
+        found = names.match(self._named, list(seen), file.path)
+        return [name for name in found.values() if name not in typed]
 
     def infer(self, summaries: Sequence[Summary[_Lists]]) -> Inferred:
         """A feature, or a step of a list, that never has two values is taken as a single value."""
@@ -110,17 +121,18 @@ def _features(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
         ) from None
 
 
-def _typed(file: File, records: Iterable[bytes]) -> dict[str, Feature]:
-    return {name: feature for name, feature in _features(file, records).items() if feature.dtype}
+def _typed(features: Mapping[str, Feature]) -> dict[str, Feature]:
+    return {name: feature for name, feature in features.items() if feature.dtype}
 
 
 def _first_features(file: File, head: Sequence[bytes]) -> dict[str, Feature]:
-    if head and not (features := _typed(file, head)):
+    features = _features(file, head)
+    if head and not features:
         raise InputError(
             f"Can't read {file.path} as TFRecord: its first records have no features. "
             "Check that the file is whole."
         )
-    return features if head else {}
+    return features
 
 
 def _is_single(column: pa.Array) -> bool:

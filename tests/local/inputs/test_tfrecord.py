@@ -26,6 +26,24 @@ def test_tfrecord(tmp_path, compression):
     }
 
 
+@pytest.mark.parametrize("first", [0, 300])
+@pytest.mark.parametrize("kind", [None, "float_list"])
+def test_a_feature_that_is_always_empty_takes_its_default(tmp_path, kind, first):
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord")) as writer:
+        for row in range(302):
+            features = {"x": {"int64_list": {"value": [row]}}}
+            if row >= first:
+                features["empty"] = {kind: {}} if kind else {}
+            writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
+    wanted = {"x": list(range(302)), "empty": [7] * 302}
+    assert read(tmp_path, defaults={"empty": 7.0}) == wanted
+    assert read(tmp_path, features=["x", "empty"], defaults={"empty": 7.0}) == wanted
+    with pytest.raises(raydist.InputError, match=r"column 'empty', row 0 .*null.*defaults"):
+        read(tmp_path, features=["empty"])
+    if not kind:
+        assert list(read(tmp_path)) == ["x"]
+
+
 def test_examples_written_end_to_end_are_one_row(tmp_path):
     def example(name, value):
         feature = tf.train.Feature(int64_list=tf.train.Int64List(value=[value]))

@@ -41,6 +41,7 @@ class CellStats:
         marked: The first number with a point or a comma, and its row.
         code: The first whole number that begins with a zero.
         is_binary: Whether all cells are 0 or 1.
+        doubtful: In a label, the first cell that may be a class or a missing value, and its row.
     """
 
     could_be: frozenset[str] | None
@@ -50,15 +51,21 @@ class CellStats:
     marked: tuple[int, str] | None = None
     code: str = ""
     is_binary: bool = False
+    doubtful: tuple[int, str] | None = None
 
 
 def is_number(cell: str) -> bool:
     return bool(_ANY_NUMBER.match(cell.strip()))
 
 
+def is_missing(cell: str) -> bool:
+    """Whether it stands for a missing value, if it is in a column of numbers."""
+    return cell.lower() in _MISSING
+
+
 def is_word(cell: str) -> bool:
     """As opposed to a number, or a mark for a missing one."""
-    return any(map(str.isalpha, cell)) and cell.lower() not in _MISSING and not is_number(cell)
+    return any(map(str.isalpha, cell)) and not is_missing(cell) and not is_number(cell)
 
 
 def inspect(column: pa.Array, decimal: str | None) -> CellStats:
@@ -81,8 +88,8 @@ def inspect(column: pa.Array, decimal: str | None) -> CellStats:
         frozenset(could_be),
         numbers,
         len(column) - column.null_count - numbers,
-        _first(column, pc.invert(are_numbers)),
-        _first(column, pc.and_(are_numbers, pc.match_substring_regex(column, "[.,]"))),
+        first(column, pc.invert(are_numbers)),
+        first(column, pc.and_(are_numbers, pc.match_substring_regex(column, "[.,]"))),
         _first_code(column.filter(matches[WHOLE])) if could_be else "",
     )
 
@@ -103,7 +110,7 @@ def _inspect_whole(column: pa.Array, marks: list[str]) -> CellStats | None:
 
 
 def _first_code(column: pa.Array) -> str:
-    found = _first(column, pc.and_(pc.starts_with(column, "0"), pc.not_equal(column, "0")))
+    found = first(column, pc.and_(pc.starts_with(column, "0"), pc.not_equal(column, "0")))
     return found[1] if found else ""
 
 
@@ -144,6 +151,7 @@ def _as_whole(column: pa.Array) -> pa.Array | None:
         return None
 
 
-def _first(column: pa.Array, where: pa.Array) -> tuple[int, str] | None:
+def first(column: pa.Array, where: pa.Array) -> tuple[int, str] | None:
+    """Returns the first row for which `where` is true, and its cell."""
     row = pc.index(where, True).as_py()
     return None if row < 0 else (row, column[row].as_py())

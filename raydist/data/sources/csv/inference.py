@@ -13,7 +13,7 @@ from raydist.data import names, options
 from raydist.data.decode import Origin
 from raydist.data.schema import STRING
 from raydist.data.source import Guesses, MixedColumn, cell_fix
-from raydist.data.sources.csv import cells
+from raydist.data.sources.csv import cells, missing
 from raydist.data.sources.csv.cells import BOOLEAN, COMMA, EMPTY, POINT, TEXT, WHOLE, CellStats
 from raydist.data.sources.reader import Inferred, ReadRequest, Summary
 
@@ -98,6 +98,10 @@ def infer(summaries: Sequence[Summary[TableStats]], expected: Mapping[str, Expec
                 could_be[path][name] = _as_expected(name, fitting, chunks, expected[name])
             elif fitting == frozenset():
                 texts.add(name)
+    for name in sorted(texts & by_name.keys()):
+        for origin, stats in by_name[name]:
+            if stats.doubtful:
+                raise missing.label_error(origin, name, *stats.doubtful)
     types, converters = {}, {}
     for path, columns in by_file.items():
         chosen = {

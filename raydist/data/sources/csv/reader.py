@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv as pacsv
 
 from raydist.data import names
 from raydist.data.csv import Csv
 from raydist.data.decode import Origin
-from raydist.data.sources.csv import cells, dialect, inference, records
+from raydist.data.sources.csv import cells, dialect, header, inference, missing, records
+from raydist.data.sources.csv.body import Body
+from raydist.data.sources.csv.cells import CellStats
 from raydist.data.sources.csv.inference import TableStats
-from raydist.data.sources.csv.records import BLANK, MAX_ROW_CHARS, Syntax
 from raydist.data.sources.files import File
 from raydist.data.sources.reader import Header, Inferred, Reader, ReadRequest, Summary
-from raydist.errors import InputError
 
 
 class CsvReader(Reader[TableStats]):
@@ -30,110 +28,94 @@ class CsvReader(Reader[TableStats]):
         # The reader goes to every task, and a list of paths may be long.
         self._options = dataclasses.replace(options, path=request.files[0].path)
         self._hints, self._expected = request.expected_names, inference.expectations(request)
-        self._advice = "" if options.names else dialect.HEADER_FIX
+        self._advice = "" if options.names else header.FIX
+        self._filled, self._refused = missing.words_by_column(request, options)
+        self._is_verbatim = request.known.reads_verbatim
 
     def peek(self, file: File) -> Header:
-        return Header(dialect.find(file, self._options, self._hints).header, advice=self._advice)
+        return Header(self._dialect(file).header, advice=self._advice)
 
     def parse(
         self, file: File, wanted: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Summary[TableStats]]]:
-        detected = dialect.find(file, self._options, self._hints, wanted)
-        syntax, header = detected.syntax, detected.header
-        if not header:
+        detected = self._dialect(file, wanted)
+        syntax, titles = detected.syntax, detected.header
+        if not titles:
             return
-        found = names.match(wanted, header, file.path)
+        found = names.match(wanted, titles, file.path)
         if not found:
-            names.require("The Input", wanted, header, file.path, self._advice)
-        places = {name: at for at, name in enumerate(header)}
+            names.require("The Input", wanted, titles, file.path, self._advice)
+        at = {name: place for place, name in enumerate(titles)}
+        places = {name: at[stored] for name, stored in found.items()}
         line = functools.partial(records.line_of, file, syntax)
         origin = Origin(file.path, counting=" (from 0, below the header)", line=line)
-        for batch, warnings in self._batches(file, syntax, len(header)):
-            table = pa.table({name: _cleaned(batch.column(places[found[name]])) for name in found})
-            if all(column.null_count for column in table.columns):
-                # A row of empty cells is a spreadsheet's blank line.
-                filled = [_cleaned(column).is_valid() for column in batch.columns]
-                table = table.filter(functools.reduce(pc.or_, filled))
-            stats = {name: cells.inspect(table[name], self._options.decimal) for name in found}
-            warnings["header"] = detected.warning
-            yield table, Summary(origin, len(table), header, (syntax.delimiter, stats), warnings)
+        body = Body(file, detected, self._options, is_verbatim=self._is_verbatim)
+        bare, done = _BareWords(body, {**self._filled, **self._refused}, places), 0
+        for batch in body.batches():
+            table, stats = self._cells(batch, places, bare.find(batch, done))
+            details = syntax.delimiter, stats
+            yield table, Summary(origin, len(table), titles, details, dict(body.warnings))
+            done += len(batch)
+
+    def _cells(
+        self, batch: pa.RecordBatch, places: Mapping[str, int], bare: Mapping[str, pa.Array]
+    ) -> tuple[pa.Table, dict[str, CellStats]]:
+        """Returns the columns at `places`, with a null for each missing value, and their statistics."""
+        columns = {name: _cleaned(batch.column(at)) for name, at in places.items()}
+        if all(column.null_count for column in columns.values()):
+            # A row of empty cells is a spreadsheet's blank line.
+            filled = functools.reduce(pc.or_, (_cleaned(each).is_valid() for each in batch.columns))
+            columns = {name: column.filter(filled) for name, column in columns.items()}
+            bare = {name: are_bare.filter(filled) for name, are_bare in bare.items()}
+        stats = {}
+        for name, column in columns.items():
+            if stated := self._options.missing:
+                column = pc.if_else(pc.is_in(column, pa.array(stated, column.type)), None, column)
+            elif name in bare and name in self._filled:
+                column = pc.if_else(bare[name], None, column)
+            columns[name], stats[name] = column, cells.inspect(column, self._options.decimal)
+            if name in bare and name in self._refused:
+                stats[name] = dataclasses.replace(
+                    stats[name], doubtful=cells.first(column, bare[name])
+                )
+        return pa.table(columns), stats
 
     def infer(self, summaries: Sequence[Summary[TableStats]]) -> Inferred:
         return inference.infer(summaries, self._expected)
 
-    def _batches(
-        self, file: File, syntax: Syntax, width: int
-    ) -> Iterator[tuple[pa.RecordBatch, dict[str, str | None]]]:
-        """Each with the warnings so far, by topic."""
-        is_checked, warning = False, None
-        with records.below_header(file, syntax) as (stream, decoded):
-            try:
-                for batch in _as_text(stream, syntax, width):
-                    # Only a cell with a line break can have swallowed rows.
-                    if not is_checked and any(map(_has_line_break, batch.columns)):
-                        is_checked = True
-                        warning = self._check_rows(file, syntax, width)
-                    yield batch, {"quotes": warning, "encoding": decoded.warning}
-            except pa.ArrowInvalid as error:
-                if "Empty CSV" in str(error):
-                    return
-                self._check_rows(file, syntax, width)
-                if "straddl" in str(error):
-                    raise dialect.too_long(file) from None
-                raise
-
-    def _check_rows(self, file: File, syntax: Syntax, width: int) -> str | None:
-        warning, is_stated = None, bool(self._options.quote)
-        with records.rows_of(file, syntax) as rows:
-            for at, row in enumerate(rows):
-                found = records.check_quotes(row, syntax, file.path, is_stated=is_stated)
-                warning = warning or found
-                if not row.cells:
-                    raise dialect.too_long(file)
-                if len(row.cells) != width:
-                    raise InputError(
-                        f"{file.path}, row {at} (line {row.number}): it has {len(row.cells)} cells, "
-                        f"but {'names' if self._options.names else 'the header'} has {width}: "
-                        f"{''.join(row.lines).strip()!r:.120}. Check for a cut-off line, a note below "
-                        f"the table or a stray quote. If {syntax.delimiter!r} is not what stands "
-                        "between cells, use Csv(path, delimiter=...)."
-                    ) from None
-        return warning
+    def _dialect(self, file: File, wanted: Sequence[str] = ()) -> dialect.Dialect:
+        return dialect.find(file, self._options, self._hints, wanted, self._is_verbatim)
 
 
-def _as_text(stream: io.TextIOWrapper, syntax: Syntax, width: int) -> pa.RecordBatchReader:
-    columns, blank = [str(at) for at in range(width)], BLANK + syntax.delimiter
-    read = pacsv.ReadOptions(column_names=columns, block_size=4 * MAX_ROW_CHARS, use_threads=False)
-    parse = pacsv.ParseOptions(
-        delimiter=syntax.delimiter,
-        quote_char=syntax.quote or False,
-        newlines_in_values=True,
-        invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-    )
-    convert = pacsv.ConvertOptions(column_types=dict.fromkeys(columns, pa.large_string()))
-    return pacsv.open_csv(_Utf8(stream), read, parse, convert)
+class _BareWords:
+    """A finder of the cells that are one of some words, with no quotes around it.
 
+    Arrow shows quotes only by the nulls that it makes, so a file with such words is parsed twice.
+    """
 
-class _Utf8(io.RawIOBase):
-    """A byte stream of what is left of a text stream, for Arrow's reader."""
+    def __init__(self, body: Body, words: missing.Words, places: Mapping[str, int]) -> None:
+        self._body = body
+        self._words = {name: words[name] for name in words if name in places}
+        self._places = places
 
-    def __init__(self, stream: io.TextIOWrapper) -> None:
-        self._stream, self._end = stream, b""
+    def find(self, batch: pa.RecordBatch, first_row: int) -> dict[str, pa.Array]:
+        """Returns which cells of a batch they are, for the columns that have any."""
+        found = {}
+        for name, words in self._words.items():
+            column, listed = batch.column(self._places[name]), pa.array(words, pa.large_string())
+            is_word = pc.is_in(pc.utf8_trim_whitespace(column), listed)
+            if is_word.true_count:
+                is_text = self._are_text[name].slice(first_row, len(batch))
+                found[name] = pc.and_not(is_word, pc.and_(pc.is_in(column, listed), is_text))
+        return found
 
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        # A character takes up to four bytes, and Arrow takes a short read as it comes.
-        data = self._stream.read(size // 4).encode() or self._end
-        # With a line end, a quote that the last line leaves open shows like any other.
-        self._end = b"\n" if data and not data.endswith(b"\n") else b""
-        return data
-
-
-def _has_line_break(column: pa.Array) -> bool:
-    data = column.buffers()[2]
-    return data is not None and b"\n" in data.to_pybytes()
+    @functools.cached_property
+    def _are_text(self) -> dict[str, pa.Array]:
+        parts: dict[str, list[pa.Array]] = {name: [] for name in self._words}
+        for batch in self._body.batches(nulls=list(set().union(*self._words.values()))):
+            for name, found in parts.items():
+                found.append(batch.column(self._places[name]).is_valid())
+        return {name: pa.concat_arrays(found) for name, found in parts.items()}
 
 
 def _cleaned(column: pa.Array) -> pa.Array:

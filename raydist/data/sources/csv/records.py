@@ -8,7 +8,7 @@ import io
 import itertools
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from raydist.data.sources import text
 from raydist.data.sources.csv import cells
@@ -24,12 +24,18 @@ _limit_lock = threading.RLock()
 
 @dataclasses.dataclass(frozen=True)
 class Syntax:
-    """The rules that split a file into cells. `skipped` lines stand above its first row."""
+    """The rules that split a file into cells.
+
+    Attributes:
+        skipped: How many lines stand above its first row.
+        is_aligned: Whether any run of spaces and tabs is one delimiter.
+    """
 
     delimiter: str
     quote: str | None
     encoding: str | None
     skipped: int = 0
+    is_aligned: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,29 +45,33 @@ class Record:
     cells: list[str]
     lines: list[str]
     number: int
+    is_blank: bool = False
+
+
+def each(
+    lines: Iterable[str], syntax: Syntax, first: int = 1, *, with_blanks: bool = False
+) -> Iterator[Record]:
+    """Yields the records. One that outgrows the limit on a cell is the last, and has no cells."""
+    parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
+    reader, done = _reader(parsed, syntax), 0
+    try:
+        for found in reader:
+            taken = list(itertools.islice(kept, reader.line_num - done))
+            is_blank = not (taken[1:] or any(cell.strip(BLANK) for cell in found))
+            if with_blanks or not is_blank:
+                yield Record(found, taken, first + done, is_blank)
+            done = reader.line_num
+    except csv.Error:
+        yield Record([], list(itertools.islice(kept, reader.line_num - done)), first + done)
 
 
 @contextlib.contextmanager
-def split(lines: Iterable[str], syntax: Syntax, first: int = 1) -> Iterator[Iterator[Record]]:
-    """The records that are not blank. One that outgrows the limit is the last, with no cells."""
-
-    def records() -> Iterator[Record]:
-        parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
-        reader, done = _reader(parsed, syntax), 0
-        try:
-            for found in reader:
-                taken = list(itertools.islice(kept, reader.line_num - done))
-                if taken[1:] or any(cell.strip(BLANK) for cell in found):
-                    yield Record(found, taken, first + done)
-                done = reader.line_num
-        except csv.Error:
-            yield Record([], list(itertools.islice(kept, reader.line_num - done)), first + done)
-
-    # The limit is the whole process's, so it is put back.
+def long_cells() -> Iterator[None]:
+    """Raises Python's limit on a cell for `each`. It is the whole process's, so it is put back."""
     with _limit_lock:
         limit = csv.field_size_limit(MAX_ROW_CHARS)
         try:
-            yield records()
+            yield
         finally:
             csv.field_size_limit(limit)
 
@@ -76,9 +86,8 @@ def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper,
 
 @contextlib.contextmanager
 def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[Record]]:
-    first = syntax.skipped + 1
-    with below_header(file, syntax) as (stream, _), split(stream, syntax, first) as rows:
-        yield rows
+    with below_header(file, syntax) as (stream, _), long_cells():
+        yield each(stream, syntax, syntax.skipped + 1)
 
 
 def line_of(file: File, syntax: Syntax, row: int) -> int | None:
@@ -88,10 +97,13 @@ def line_of(file: File, syntax: Syntax, row: int) -> int | None:
     return None
 
 
-def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) -> str | None:
+def check_quotes(
+    record: Record, syntax: Syntax, path: str, is_stated: bool, numbers: Collection[int] = ()
+) -> str | None:
     """Refuses a quote that swallows rows, and returns a warning of one that may.
 
-    With `is_stated`, the user vouches for balanced ones.
+    With `is_stated`, the user vouches for balanced ones. The table's columns of `numbers` may
+    tell rows from prose.
     """
     if not syntax.quote or not (record.lines[1:] or "\n" in "".join(record.cells[-1:])):
         return None
@@ -109,14 +121,17 @@ def check_quotes(record: Record, syntax: Syntax, path: str, *, is_stated: bool) 
     rows = [line.split(syntax.delimiter) for line in record.lines if line.strip()]
     if is_stated or len(rows) < 2 or any(len(row) != len(record.cells) for row in rows):
         return None
+    numbers = [at for at in numbers if at < len(record.cells)]
     warning = (
         f"{start} runs on to line {record.number + len(record.lines) - 1}, over what look like "
         f"rows of their own: {shown}. {fix} If they are one cell, say so with "
         f"Csv(path, quote={syntax.quote!r})."
     )
-    if _are_a_table(rows, syntax.delimiter):
+    found = [row[at].strip().strip(syntax.quote) for row in rows for at in numbers]
+    if _are_a_table(rows, syntax.delimiter) or (found and all(map(cells.is_number, found))):
         raise InputError(warning)
-    return warning
+    is_prose = any(map(cells.is_word, found))
+    return None if is_prose else warning
 
 
 def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
@@ -129,7 +144,10 @@ def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
 
 def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> "_csv.Reader":
     return csv.reader(
-        lines,
+        (line.replace("\t", " ").strip(" \n") + "\n" for line in lines)
+        if syntax.is_aligned
+        else lines,
+        skipinitialspace=syntax.is_aligned,
         delimiter=syntax.delimiter,
         quotechar=syntax.quote,
         quoting=csv.QUOTE_MINIMAL if syntax.quote else csv.QUOTE_NONE,

@@ -1,0 +1,217 @@
+"""The rows below a CSV file's header, which Arrow parses into cells of text."""
+
+import contextlib
+import functools
+import io
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv as pacsv
+
+from raydist.data.csv import Csv
+from raydist.data.source import bundled
+from raydist.data.sources.csv import dialect, notes, records
+from raydist.data.sources.csv.dialect import Dialect
+from raydist.data.sources.csv.records import BLANK, MAX_ROW_CHARS, Record
+from raydist.data.sources.files import File
+from raydist.errors import InputError
+
+
+class Body:
+    """A file's rows, without the notes below them.
+
+    Arrow takes only rows of one width with one delimiter between cells. Other files are rewritten
+    for it record by record, which is slower. `warnings` has those so far, by topic.
+    """
+
+    def __init__(self, file: File, found: Dialect, options: Csv, *, is_verbatim: bool) -> None:
+        self._file, self._options, self._is_verbatim = file, options, is_verbatim
+        self._syntax, self._pattern, self._width = found.syntax, found.pattern, len(found.header)
+        self._may_be_short = found.may_be_short
+        self._is_checked = self._lacks_line_end = False
+        self.warnings: dict[str, str | None] = {"header": found.warning}
+
+    def batches(self, nulls: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
+        """Yields all cells as text, but for the `nulls` that have no quotes around them."""
+        options, done = self._arrow_options(nulls), 0
+        if not self._syntax.is_aligned:
+            with self._text() as chunks, contextlib.suppress(pa.ArrowInvalid):
+                for batch in pacsv.open_csv(_Utf8(chunks), **options):
+                    # Only a cell with a line break can have swallowed rows.
+                    if not self._is_checked and any(map(_has_line_break, batch.columns)):
+                        self._check()
+                    done += len(batch)
+                    yield batch
+                return
+        for text in self._rewritten():
+            with self._file.reading("CSV"):
+                table = pacsv.read_csv(pa.BufferReader(text.encode()), **options)
+            yield from table.slice(min(done, len(table))).to_batches()
+            done = max(done - len(table), 0)
+
+    def _arrow_options(self, nulls: Sequence[str]) -> dict[str, Any]:
+        syntax, columns = self._syntax, [str(at) for at in range(self._width)]
+        blank = BLANK + syntax.delimiter
+        return {
+            "read_options": pacsv.ReadOptions(
+                column_names=columns, block_size=4 * MAX_ROW_CHARS, use_threads=False
+            ),
+            "parse_options": pacsv.ParseOptions(
+                delimiter=syntax.delimiter,
+                quote_char=syntax.quote or False,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+            ),
+            "convert_options": pacsv.ConvertOptions(
+                column_types=dict.fromkeys(columns, pa.large_string()),
+                null_values=list(nulls),
+                strings_can_be_null=bool(nulls),
+                quoted_strings_can_be_null=False,
+            ),
+        }
+
+    @contextlib.contextmanager
+    def _text(self) -> Iterator[Iterator[str]]:
+        """Opens the table's text, as chunks of which the last ends with a line end."""
+
+        def chunks() -> Iterator[str]:
+            chunk = stream.read(MAX_ROW_CHARS)
+            while len(ahead := stream.read(notes.TAIL_CHARS)) == notes.TAIL_CHARS:
+                self.warnings["encoding"] = decoded.warning
+                yield chunk
+                chunk = ahead + stream.read(MAX_ROW_CHARS - len(ahead))
+            self.warnings["encoding"] = decoded.warning
+            rest = self._without_notes(chunk + ahead)
+            self._lacks_line_end = not rest.endswith("\n")
+            # With a line end, a quote that the last line leaves open shows like any other.
+            rest += "\n" * self._lacks_line_end
+            yield from (rest[at : at + MAX_ROW_CHARS] for at in range(0, len(rest), MAX_ROW_CHARS))
+
+        with records.below_header(self._file, self._syntax) as (stream, decoded):
+            yield chunks()
+
+    def _without_notes(self, text: str) -> str:
+        at = notes.find(text, self._syntax, self._pattern, keeps_full_rows=self._is_verbatim)
+        if found := text[at:].strip():
+            self.warnings["notes"] = (
+                f"{self._file.path} has notes or totals below its table, which are passed over: "
+                f"{found!r:.200}."
+            )
+        return text[:at]
+
+    def _check(self) -> None:
+        with self._text() as chunks, records.long_cells():
+            for _ in self._checked(chunks):
+                pass
+
+    def _rewritten(self) -> Iterator[str]:
+        """Yields the table's text, a few megabytes of whole records at a time, as Arrow takes it."""
+        with self._text() as chunks:
+            bundles = bundled(map(self._regular, self._checked(chunks)), len, MAX_ROW_CHARS)
+            while True:
+                with records.long_cells():
+                    bundle = next(bundles, None)
+                if bundle is None:
+                    return
+                yield "".join(bundle)
+
+    def _regular(self, row: Record) -> str:
+        text, syntax = "".join(row.lines), self._syntax
+        if syntax.is_aligned:
+            return " ".join(_aligned_cell(syntax.quote).findall(text)) + "\n"
+        if row.is_blank or (extra := len(row.cells) - self._width) == 0:
+            return text
+        if extra > 0:
+            return text.rsplit(syntax.delimiter, extra)[0] + "\n"
+        return text[:-1] + syntax.delimiter * -extra + "\n"
+
+    def _checked(self, chunks: Iterator[str]) -> Iterator[Record]:
+        """Yields all records, blank ones too, and refuses those that can't be rows of the table."""
+        syntax, path, width = self._syntax, self._file.path, self._width
+        numbers = frozenset() if self._is_verbatim else self._pattern.numbers
+        # The lengths of the rows so far. Lone cells count once a longer row follows them,
+        # since they may be notes.
+        lengths: set[int] = set()
+        at, last, is_usual = -1, None, True
+        for row in records.each(_lines(chunks), syntax, syntax.skipped + 1, with_blanks=True):
+            if not row.is_blank:
+                at, length = at + 1, len(row.cells)
+                if warning := records.check_quotes(
+                    row, syntax, path, bool(self._options.quote), numbers
+                ):
+                    self.warnings.setdefault("quotes", warning)
+                if not length or max(map(len, row.lines)) > MAX_ROW_CHARS:
+                    raise dialect.too_long(self._file)
+                # A row may end with delimiters, but in a single column they may be text.
+                if length > width and (width == 1 or "".join(row.cells[width:]).strip()):
+                    raise self._wrong_width(row, at, "Check for a stray delimiter or quote.")
+                if length < width and not self._may_be_short:
+                    raise self._wrong_width(row, at, "Check for a cut-off line or a missing cell.")
+                if length < width and "short rows" not in self.warnings:
+                    self.warnings["short rows"] = (
+                        f"{path} has rows with fewer cells than its {width} columns, first on line "
+                        f"{row.number}. Their last cells are taken as empty."
+                    )
+                is_usual = length >= width or length in lengths
+                if length > 1:
+                    lengths |= {length, len(last.cells) if last else length}
+                last = row
+            yield row
+        if last and len(last.cells) < width and (self._lacks_line_end or not is_usual):
+            raise self._wrong_width(
+                last,
+                at,
+                f"It is the last, so the file may be cut off. If it is a note, delete it, and if it "
+                f"is a whole row, end it with a {syntax.delimiter!r} for each empty cell.",
+            )
+        self._is_checked = True
+
+    def _wrong_width(self, row: Record, at: int, advice: str) -> InputError:
+        syntax = self._syntax
+        between = f"{syntax.delimiter!r} is not what stands between cells"
+        fix = f"If {between}, use Csv(path, delimiter=...)."
+        if syntax.is_aligned:
+            fix = (
+                "Put quotes around a cell that holds spaces. If two spaces in a row stand for an "
+                "empty cell, use Csv(path, delimiter=' ')."
+            )
+        return InputError(
+            f"{self._file.path}, row {at} (line {row.number}): it has {len(row.cells)} cells, but "
+            f"{'names' if self._options.names else 'the header'} has {self._width}: "
+            f"{''.join(row.lines).strip()!r:.120}. {advice} {fix}"
+        )
+
+
+class _Utf8(io.RawIOBase):
+    """A byte stream of chunks of text, for Arrow's reader, which takes a short read as it comes."""
+
+    def __init__(self, chunks: Iterator[str]) -> None:
+        self._chunks = chunks
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        # Arrow asks for four bytes for each character of a chunk, which is the most that one takes.
+        return next(self._chunks, "").encode()
+
+
+@functools.cache
+def _aligned_cell(quote: str | None) -> re.Pattern[str]:
+    """Returns the pattern of one cell, with its quotes, among spaces and tabs."""
+    quoted = r"(?:{0}[^{0}]*{0})+[^ \t\n]*|".format(re.escape(quote)) if quote else ""
+    return re.compile(rf"{quoted}[^ \t\n]+")
+
+
+def _lines(chunks: Iterator[str]) -> Iterator[str]:
+    rest = ""
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split("\n")
+        yield from lines
+
+
+def _has_line_break(column: pa.Array) -> bool:
+    data = column.buffers()[2]
+    return data is not None and b"\n" in data.to_pybytes()
