@@ -6,7 +6,7 @@ WRAP ?=
 # Tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build wheel lint peers horovod benchmark
+.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build wheel lint peers horovod benchmark benchmark-turns
 
 setup: $(VENV)/.ready
 
@@ -96,3 +96,7 @@ horovod: .venv-horovod/bin/horovodrun
 
 benchmark: setup
 	$(WRAP) $(BIN)/python benchmarks/run.py $(ARGS)
+
+# Today's speed against the last release, or with ARGS="--against COMMIT" against any.
+benchmark-turns: setup
+	$(WRAP) $(BIN)/python benchmarks/turns.py $(ARGS)

@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 import work
 from ray.train import ScalingConfig
-from run import ENVIRONMENT, release_in
+from run import ENVIRONMENT, RELEASE, release_in
 from with_raydist import model_fn
 
 import raydist
@@ -39,8 +39,7 @@ class Meter(raydist.Hook):
         self.first = self._began = None
 
     def after_run(self, context):
-        # The release doesn't tell hooks.
-        waited = context.times["input"] if hasattr(context, "times") else np.nan
+        waited = context.times["input"]
         self.last = np.array([time.monotonic(), context.step * self._batch_size, waited])
         self._began = self._began or self.last[0]
         if self.first is None and self.last[0] >= self._began + self._after_secs:
@@ -69,10 +68,7 @@ def start_ray():
     """With an object store of a known size."""
     import ray
 
-    try:
-        from raydist.ray_compat import private_node
-    except ImportError:
-        from raydist.ray_private import private_node  # The release has it here.
+    from raydist.ray_compat import private_node
 
     with private_node():
         ray.init(
@@ -112,10 +108,10 @@ def write_data(source, folder):
                 (folder / name / f"{copy:02d}-{path.name}").hardlink_to(path)
 
 
-def measure(data, call):
+def measure(data, call, commit):
     environment = ENVIRONMENT | dict(os.environ)
     if call[0] == "release":
-        environment["PYTHONPATH"], call = release_in(data), call[1:]
+        environment["PYTHONPATH"], call = release_in(data, commit), call[1:]
     with tempfile.TemporaryDirectory() as job:
         command = [sys.executable, os.path.abspath(sys.argv[0]), "--one", data, job, *call]
         # Ray's workers import from the driver's folder first, so that must not be a checkout.
@@ -132,6 +128,7 @@ def main(script):
         "--data", default=fashion.DEBIAN, help="a folder with Fashion-MNIST's .gz files"
     )
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--against", default=RELEASE, help="the commit that is `release`")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--one", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -143,7 +140,10 @@ def main(script):
     with tempfile.TemporaryDirectory() as folder:
         write_data(args.data, Path(folder))
         for part in args.parts:
-            rounds = [[measure(folder, call) for call in parts[part]] for _ in range(args.rounds)]
+            rounds = [
+                [measure(folder, call, args.against) for call in parts[part]]
+                for _ in range(args.rounds)
+            ]
             print(part, *(" ".join(call) for call in parts[part]), sep=" | ")
             for name in rounds[0][0]:
                 sides = [[each[name] for each in side] for side in zip(*rounds, strict=True)]

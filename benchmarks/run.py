@@ -14,18 +14,17 @@ import numpy as np
 import report
 import work
 
-RELEASE = "97eee84"
+RELEASE = "27ad809"
 FITS = ("fit", "own_step")
-DEFAULT = ("raydist", "release", "limit", "one", *FITS, *report.PEERS)
+DEFAULT = ("raydist", "limit", "one", *FITS, *report.PEERS)
 OPTIONS = ("bfloat16", "float16", "xla")
 # These have environments of their own, which `make peers` sets up. They are for CPUs.
 APART = ("horovod", "torch", "jax")
 # To keep five rounds short.
 ONLY_ON = {
     "ray_train": ["mlp"],
-    "release": ["deep", "transformer", "recommender"],
     **{name: ["mlp", "wide"] for name in ("one", "own_step")},
-    **{name: work.PLANS.keys() - {"normed"} for name in ("raydist", "bare")},
+    **{name: work.PLANS.keys() - {"normed"} for name in ("raydist", "release", "bare")},
     "fit": ["mlp", "wide", "normed"],
     **dict.fromkeys(("limit", "torch", "jax"), report.HEADLINE),
     "keras": [*report.HEADLINE, "normed"],
@@ -54,22 +53,22 @@ def command(contender, model, args):
     return own
 
 
-def release_in(folder):
-    """The last release's package, from git."""
+def release_in(folder, commit):
+    """Takes an earlier commit's package from git, and returns the folder to import it from."""
     if not (target := Path(folder, "release")).exists():
         target.mkdir()
-        git = ["git", "-C", Path(__file__).parents[1], "archive", RELEASE, "raydist"]
+        git = ["git", "-C", Path(__file__).parents[1], "archive", commit, "raydist"]
         subprocess.run(["tar", "-x", "-C", target], input=subprocess.check_output(git), check=True)
         subprocess.run([sys.executable, "-m", "compileall", "-q", target], check=True)
     return str(target)
 
 
-def measure(command, scratch, is_release):
-    """Runs one contender in new processes, and returns its figures."""
+def measure(command, scratch, commit):
+    """Runs one contender in new processes, on `commit` if there is one, and returns its figures."""
     scratch.mkdir()
     environment = ENVIRONMENT | dict(os.environ)
-    if is_release:
-        environment["PYTHONPATH"] = release_in(scratch.parent)
+    if commit:
+        environment["PYTHONPATH"] = release_in(scratch.parent, commit)
     with (scratch / "log").open("w") as log:
         launched = time.time()
         # Ray's workers import from the driver's folder first, so that must not be a checkout.
@@ -88,7 +87,10 @@ def arguments():
         "--data", default=fashion.DEBIAN, help="a folder with Fashion-MNIST's .gz files"
     )
     parser.add_argument("--models", nargs="+", choices=work.PLANS, default=list(work.PLANS))
-    parser.add_argument("--contenders", nargs="+", choices=DEFAULT + OPTIONS, default=DEFAULT)
+    parser.add_argument(
+        "--contenders", nargs="+", choices=(*DEFAULT, "release", *OPTIONS), default=DEFAULT
+    )
+    parser.add_argument("--against", default=RELEASE, help="the commit that is `release`")
     parser.add_argument("--rounds", type=int, default=5)
     for name in APART:
         parser.add_argument(f"--{name}", type=Path, default=f".venv-{name}", help="its environment")
@@ -134,7 +136,7 @@ def main():
                     clicks if model == "recommender" else images,
                 ]
                 scratch = Path(folder, f"{number}-{model}-{contender}")
-                figures = measure(own, scratch, contender == "release")
+                figures = measure(own, scratch, args.against if contender == "release" else None)
                 results[model].setdefault(contender, []).append(figures)
                 shown = ", ".join(
                     f"{name} {value:,.3f}" for name, value in figures.items() if value

@@ -33,8 +33,7 @@ class Marks(raydist.Hook):
     def after_run(self, context):
         self.clock.mark(context.step)
         if context.step in (self._plan.warm, self._plan.warm + self._plan.timed):
-            # The release doesn't tell hooks.
-            self._times.append(getattr(context, "times", {}))
+            self._times.append(context.times)
             chief = context.workers[0]
             is_here = chief.node == ray.util.get_node_ip_address()
             self._memory = work.memory_mb(chief.pid) if is_here else None
