@@ -130,6 +130,7 @@ def test_spaces_leave_quoted_and_empty_cells_as_they_are(file):
     [
         ("full name", ["Jo Bloggs", "Al Smith"], None),
         ("street address", ["12 Main", "3 High"], None),
+        ("cost, net", ["2.25", "1.5"], [2.25, 1.5]),
         ("total amount", ["1 234", "22 345"], [1234, 22345]),
     ],
 )

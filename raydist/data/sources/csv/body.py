@@ -46,6 +46,9 @@ class Body:
                     yield batch
                 return
         for text in self._rewritten():
+            # Only a row that is longer by itself makes a longer text.
+            if len(text) > MAX_ROW_CHARS:
+                raise dialect.too_long(self._file)
             with self._file.reading("CSV"):
                 table = pacsv.read_csv(pa.BufferReader(text.encode()), **options)
             yield from table.slice(min(done, len(table))).to_batches()
@@ -130,6 +133,7 @@ class Body:
     def _checked(self, chunks: Iterator[str]) -> Iterator[Record]:
         """Yields all records, blank ones too, and refuses those that can't be rows of the table."""
         syntax, path, width = self._syntax, self._file.path, self._width
+        is_stated = bool(self._options.quote)
         numbers = frozenset() if self._is_verbatim else self._pattern.numbers
         # The lengths of the rows so far. Lone cells count once a longer row follows them,
         # since they may be notes.
@@ -138,25 +142,13 @@ class Body:
         for row in records.each(_lines(chunks), syntax, syntax.skipped + 1, with_blanks=True):
             if not row.is_blank:
                 at, length = at + 1, len(row.cells)
-                if warning := records.check_quotes(
-                    row, syntax, path, bool(self._options.quote), numbers
-                ):
+                if warning := records.check_quotes(row, syntax, path, is_stated, numbers):
                     self.warnings.setdefault("quotes", warning)
-                if not length or max(map(len, row.lines)) > MAX_ROW_CHARS:
-                    raise dialect.too_long(self._file)
-                # A row may end with delimiters, but in a single column they may be text.
-                if length > width and (width == 1 or "".join(row.cells[width:]).strip()):
-                    raise self._wrong_width(row, at, "Check for a stray delimiter or quote.")
-                if length < width and not self._may_be_short:
-                    raise self._wrong_width(row, at, "Check for a cut-off line or a missing cell.")
-                if length < width and "short rows" not in self.warnings:
-                    self.warnings["short rows"] = (
-                        f"{path} has rows with fewer cells than its {width} columns, first on line "
-                        f"{row.number}. Their last cells are taken as empty."
-                    )
+                if length != width:
+                    self._check_width(row, at)
                 is_usual = length >= width or length in lengths
                 if length > 1:
-                    lengths |= {length, len(last.cells) if last else length}
+                    lengths.update((length, len((last or row).cells)))
                 last = row
             yield row
         if last and len(last.cells) < width and (self._lacks_line_end or not is_usual):
@@ -167,6 +159,22 @@ class Body:
                 f"is a whole row, end it with a {syntax.delimiter!r} for each empty cell.",
             )
         self._is_checked = True
+
+    def _check_width(self, row: Record, at: int) -> None:
+        """Refuses a row of another width than the table's, unless only empty cells make it so."""
+        if not row.cells:
+            raise dialect.too_long(self._file)
+        if len(row.cells) > self._width:
+            # A row may end with delimiters, but in a single column they may be text.
+            if self._width == 1 or "".join(row.cells[self._width :]).strip():
+                raise self._wrong_width(row, at, "Check for a stray delimiter or quote.")
+        elif not self._may_be_short:
+            raise self._wrong_width(row, at, "Check for a cut-off line or a missing cell.")
+        elif "short rows" not in self.warnings:
+            self.warnings["short rows"] = (
+                f"{self._file.path} has rows with fewer cells than its {self._width} columns, first "
+                f"on line {row.number}. Their last cells are taken as empty."
+            )
 
     def _wrong_width(self, row: Record, at: int, advice: str) -> InputError:
         syntax = self._syntax

@@ -84,12 +84,13 @@ def inspect(column: pa.Array, decimal: str | None) -> CellStats:
         could_be = set()  # Ids beyond 64 bits stay exact only as text.
     are_numbers = pc.or_(matches[marks[0]], matches[marks[-1]])
     numbers = pc.sum(are_numbers).as_py()
+    are_marked = pc.match_substring_regex(column, "[.,]") if numbers else are_numbers
     return CellStats(
         frozenset(could_be),
         numbers,
         len(column) - column.null_count - numbers,
         first(column, pc.invert(are_numbers)),
-        first(column, pc.and_(are_numbers, pc.match_substring_regex(column, "[.,]"))),
+        first(column, pc.and_(are_numbers, are_marked)),
         _first_code(column.filter(matches[WHOLE])) if could_be else "",
     )
 

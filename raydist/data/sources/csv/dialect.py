@@ -141,6 +141,9 @@ def _best_attempt(
     spaced = dataclasses.replace(stated, delimiter=" ")
     aligned = dataclasses.replace(spaced, is_aligned=True)
     delimiters = [each for each in options.delimiter or _DELIMITERS if each != stated.quote]
+    # Those that the lines lack all give the same records, so only the first of them is tried.
+    absent = [each for each in delimiters if not any(each in line for line in lines)]
+    delimiters = [each for each in delimiters if each not in absent[1:]]
     found = best(*(dataclasses.replace(stated, delimiter=each) for each in delimiters))
     if is_verbatim or not found.rows:
         return found
@@ -197,9 +200,8 @@ def _read_as(
     at = header.find(rows, width, keys)
     titles = rows[at].cells
     # Only spaces must give each row all its cells, since they can't show which ones are empty.
-    is_whole = len(titles) == width or (
-        syntax.delimiter != " " and len(titles) >= header.used_cells(rows[-1])
-    )
+    may_differ = syntax.delimiter != " " and any(row.cells[1:] for row in rows[at + 1 :])
+    is_whole = len(titles) == width or (may_differ and len(titles) >= header.used_cells(rows[-1]))
     known = header.known(titles, keys)
     return _Attempt(syntax, rows, at, width, known, (known, is_whole and len(titles) > 1, *fit))
 

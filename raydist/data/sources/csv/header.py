@@ -42,7 +42,7 @@ def find(rows: Sequence[Record], width: int, keys: set[str]) -> int:
     if widest is None:
         return at
     has_like_rows = any(len(row.cells) > width for row in rows[widest + 1 :])
-    return widest if has_like_rows or _looks_like_row(first, columns) else at
+    return widest if has_like_rows or (width > 1 and _looks_like_row(first, columns)) else at
 
 
 def _columns(rows: Sequence[Record], width: int) -> list[list[str]]:

@@ -38,7 +38,8 @@ class Syntax:
     is_aligned: bool = False
 
 
-@dataclasses.dataclass(frozen=True)
+# One is made for each row, and a frozen class is slower to make.
+@dataclasses.dataclass(slots=True)
 class Record:
     """The cells of one row, the lines that it takes, and the number of the first."""
 
