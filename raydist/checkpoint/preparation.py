@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from raydist.data.csv import Csv
 from raydist.data.options import InputOptions
 from raydist.data.schema import Column
 
@@ -14,11 +15,13 @@ class Preparation(TypedDict, total=False):
 
     Attributes:
         defaults: By feature, the value that stands in for a missing one.
+        missing: The words that a `Csv` was told to take for a missing value.
         has_transform: Whether the features came out of a transform. The defaults went into that,
             so they are not listed.
     """
 
     defaults: dict[str, Any]
+    missing: list[str]
     has_transform: bool
 
 
@@ -28,7 +31,11 @@ def preparation_of(input: InputOptions, features: Sequence[Column]) -> Preparati
         return {"has_transform": True}
     given = input.defaults or {}
     names = [column.name for column in features if given.get(column.name) is not None]
-    return {"defaults": {name: _as_json(given[name]) for name in names}}
+    missing = input.source.missing if isinstance(input.source, Csv) else None
+    return {
+        "defaults": {name: _as_json(given[name]) for name in names},
+        "missing": list(missing or ()),
+    }
 
 
 def _as_json(value: Any) -> Any:

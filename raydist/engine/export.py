@@ -94,18 +94,22 @@ class _Gaps:
     """Fills the gaps in a model's inputs, for signatures that take those and not the columns.
 
     Attributes:
+        defaults: By column, the value that fills its gaps.
         fills: How often it has done so.
     """
 
     def __init__(self, resolved: ResolvedSpec, record: Record) -> None:
-        self._resolved, self._converters = resolved, None
-        self.defaults, self.fills = record.preparation.get("defaults", {}), 0
+        self._resolved = resolved
+        self._preparation = record.preparation
+        self._converters = None
+        self.defaults = record.preparation.get("defaults", {})
+        self.fills = 0
         if self.defaults and resolved.model is not None:
             binding = Predictor(resolved, record.step, eager=False).bind(record.features)
             self._converters = binding.input_converters
 
     def fill(self, inputs: Nest) -> Nest:
-        filled = serving_inputs.fill_inputs(self._converters, inputs, self.defaults)
+        filled = serving_inputs.fill_inputs(self._converters, inputs, self._preparation)
         self.fills += filled is not None
         return inputs if filled is None else filled
 
@@ -127,7 +131,7 @@ class _Gaps:
 def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
     server = Predictor(resolved, record.step, eager=False)
     if record.features:
-        return server.on_columns(record.features, record.preparation.get("defaults", {}))
+        return server.on_columns(record.features, record.preparation)
     return server.on_inputs(build.symbolic(record.inputs))
 
 

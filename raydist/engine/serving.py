@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from raydist.checkpoint.preparation import Preparation
 from raydist.data.schema import Column, Schema, Shard
 from raydist.engine import serving_inputs
 from raydist.engine.comm.replicas import Replicas
@@ -17,7 +18,6 @@ from raydist.engine.inputs.declared import output_names
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model.resolved import ResolvedSpec, as_python
-from raydist.engine.serving_inputs import Defaults
 from raydist.engine.step.batch import Batch
 from raydist.engine.types import Array, Function, Nest, Tensor, TfFunction
 from raydist.errors import ModelError
@@ -70,7 +70,7 @@ class Predictor:
         names = tuple(column.name for column in columns)
         return self._stager.bind(Schema(tuple(columns), names, True, ()))
 
-    def on_columns(self, columns: Sequence[Column], defaults: Defaults) -> TfFunction:
+    def on_columns(self, columns: Sequence[Column], preparation: Preparation) -> TfFunction:
         """A `tf.function` that takes a tensor for each column, and treats them as training did."""
         binding = self.bind(columns)
         by_name = binding.feature_converters
@@ -79,7 +79,7 @@ class Predictor:
 
         def serve(*tensors: Tensor) -> Columns:
             features = {
-                name: serving_inputs.prepare_column(converter, values, defaults)
+                name: serving_inputs.prepare_column(converter, values, preparation)
                 for (name, converter), values in zip(by_name.items(), tensors, strict=True)
             }
             if not self._stager.custom:

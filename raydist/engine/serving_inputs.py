@@ -1,24 +1,25 @@
 """Prepares the tensors of a serving request as training prepared its rows.
 
-A tensor can't hold a null, so a request says that a value is missing with NaN or with "".
+A tensor can't hold a null, so a request says that a value is missing with NaN, with "", or
+with one of the words that stood for that in the CSV files of training.
 """
 
 import collections
+import contextlib
+import functools
 import keyword
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from raydist.checkpoint.preparation import Preparation
 from raydist.engine.inputs.converters import DENSE, RAGGED, FeatureConverter
 from raydist.engine.types import Nest, Tensor
 from raydist.log import logger
-
-Defaults = Mapping[str, Any]
 
 
 def input_names(columns: Sequence[str]) -> list[str]:
@@ -41,10 +42,10 @@ def column_spec(converter: FeatureConverter, name: str) -> tf.TensorSpec:
     return tf.TensorSpec((None, *shape), converter.dtype, name)
 
 
-def prepare_column(converter: FeatureConverter, values: Tensor, defaults: Defaults) -> Tensor:
+def prepare_column(converter: FeatureConverter, values: Tensor, preparation: Preparation) -> Tensor:
     """Fills a column's gaps and pads its lists. A value that training would refuse is an error."""
     name = converter.columns[0].name
-    values = _fill(converter, values, defaults)
+    values = _fill(converter, values, preparation)
     if values.dtype.is_floating and not _pads_with_gaps(converter):
         values = tf.debugging.check_numerics(
             values, f"Column {name!r} must be finite, or NaN where training had a default for it"
@@ -73,7 +74,7 @@ def check_casts(converters: Nest, columns: Mapping[str, Tensor]) -> None:
                 )
 
 
-def fill_inputs(converters: Nest, inputs: Nest, defaults: Defaults) -> Nest | None:
+def fill_inputs(converters: Nest, inputs: Nest, preparation: Preparation) -> Nest | None:
     """Fills the gaps in a model's inputs. Returns `None` if they aren't what `converters` give."""
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # So its keys are sorted.
     ordered, tensors = keras.tree.flatten(converters), keras.tree.flatten(inputs)
@@ -87,32 +88,50 @@ def fill_inputs(converters: Nest, inputs: Nest, defaults: Defaults) -> Nest | No
         return None
     if not all(isinstance(each, tf.Tensor) for each in tensors):
         return None
-    filled = [_fill(*pair, defaults) for pair in zip(ordered, tensors, strict=True)]
+    filled = [_fill(*pair, preparation) for pair in zip(ordered, tensors, strict=True)]
     return keras.tree.pack_sequence_as(inputs, filled)
 
 
-def _fill(converter: FeatureConverter, values: Tensor, defaults: Defaults) -> Tensor:
+def _fill(converter: FeatureConverter, values: Tensor, preparation: Preparation) -> Tensor:
     """Puts each column's default in its gaps, in a tensor of one column or of several side by side."""
+    defaults, words = preparation.get("defaults", {}), preparation.get("missing", [])
     given = [defaults.get(column.name) for column in converter.columns]
-    can_have_gaps = values.dtype.is_floating or values.dtype == tf.string
-    if not can_have_gaps or all(default is None for default in given):
+    has_default = [default is not None for default in given]
+    if not any(has_default) or (are_gaps := _find_gaps(values, words)) is None:
         return values
     if len(given) > 1:
-        gap = "" if values.dtype == tf.string else math.nan
-        row = [gap if default is None else np.ravel(default).item() for default in given]
-        flat = tf.reshape(values, [-1, len(row)])
-        filled = tf.where(_is_gap(flat), _constant(row, values.dtype), flat)
+        unused = "" if values.dtype == tf.string else 0
+        row = [unused if default is None else np.ravel(default).item() for default in given]
+        to_fill = tf.reshape(are_gaps, [-1, len(row)]) & has_default
+        filled = tf.where(to_fill, _constant(row, values.dtype), tf.reshape(values, [-1, len(row)]))
         return _shaped(tf.reshape(filled, tf.shape(values)), values.shape)
     default = _constant(given[0], values.dtype)
     if default.shape.rank:
-        return _shaped(_fill_lists(converter, values, default), values.shape)
-    return values if _pads_with_gaps(converter) else tf.where(_is_gap(values), default, values)
+        return _shaped(_fill_lists(converter, values, are_gaps, default), values.shape)
+    return values if _pads_with_gaps(converter) else tf.where(are_gaps, default, values)
 
 
-def _fill_lists(converter: FeatureConverter, values: Tensor, default: Tensor) -> Tensor:
+def _find_gaps(values: Tensor, words: Sequence[str]) -> Tensor | None:
+    """Which values stand for a missing one. Returns `None` if none of their type can."""
+    if values.dtype == tf.string:
+        found = [tf.equal(values, word) for word in ("", *words)]
+    else:
+        found = [tf.math.is_nan(values)] if values.dtype.is_floating else []
+        # In 16 bits, numbers that are merely near such a word would be equal to it.
+        for word in words if values.dtype.size >= 4 else ():
+            with contextlib.suppress(ValueError):
+                number = float(word)
+                if values.dtype.is_floating or number.is_integer():
+                    found.append(tf.equal(values, _constant(number, values.dtype)))
+    return functools.reduce(tf.logical_or, found) if found else None
+
+
+def _fill_lists(
+    converter: FeatureConverter, values: Tensor, are_gaps: Tensor, default: Tensor
+) -> Tensor:
     """A default that is a list stands in for a row that has nothing but gaps."""
     row_axes = list(range(1, values.shape.rank))
-    is_missing = tf.reduce_all(_is_gap(values), row_axes, keepdims=True) & (tf.size(values) > 0)
+    is_missing = tf.reduce_all(are_gaps, row_axes, keepdims=True) & (tf.size(values) > 0)
     if converter.form == DENSE:
         if default.shape.num_elements() != math.prod(filter(None, converter.shape)):
             return values  # Training would have refused such a row too.
@@ -145,13 +164,9 @@ def _shaped(values: Tensor, shape: Nest) -> Tensor:
     return values
 
 
-def _is_gap(values: Tensor) -> Tensor:
-    return tf.equal(values, "") if values.dtype == tf.string else tf.math.is_nan(values)
-
-
 def _constant(value: object, dtype: tf.DType) -> Tensor:
     if dtype != tf.string:
-        return tf.cast(np.asarray(value, "float64"), dtype)
+        return tf.cast(np.asarray(value), dtype)
     return tf.constant(
         keras.tree.map_structure(lambda text: text.encode(errors="surrogateescape"), value), dtype
     )

@@ -172,6 +172,23 @@ def test_columns_side_by_side_get_their_own_defaults(make_trainer, tmp_path, mak
         serve(a=[1], b=[1], c=[np.nan])
 
 
+def test_the_words_that_meant_missing_in_a_csv_do_in_a_request(make_trainer, tmp_path):
+    (file := tmp_path / "rows.csv").write_text("n,x,word,y\n1,0.5,a,0\n-999,-999,?,1\n")
+    kinds = {"n": "int64", "x": "float32", "word": "string"}
+    trainer = make_trainer(echo(**{name: {"shape": (), "dtype": kinds[name]} for name in kinds}))
+    source, defaults = raydist.Csv(file, missing=["?", "-999"]), {"n": 7, "x": 2.5, "word": "b"}
+    trainer.train(raydist.Input(source, label="y", batch_size=2, defaults=defaults), steps=1)
+    trainer.export(tmp_path / "saved")
+    saved = tf.saved_model.load(tmp_path / "saved")
+    served = saved.signatures["serving_default"](
+        n=tf.constant([-999, 3], tf.int64),
+        x=tf.constant([-999.0, 3]),
+        word=tf.constant(["?", "NA"]),
+    )
+    wanted = {"n": [7, 3], "x": [2.5, 3], "word": [b"b", b"NA"]}
+    assert {name: each.numpy().tolist() for name, each in served.items()} == wanted
+
+
 def test_fit_keeps_its_model_as_it_was_while_a_hook_exports_it(tmp_path):
     model = people()
     export = hooks.Every(lambda context: context.export(tmp_path / "saved"), every_steps=2)
