@@ -57,8 +57,10 @@ def prepare_column(converter: FeatureConverter, values: Tensor, preparation: Pre
     length = tf.shape(values)[1]
     if (width := converter.shape[0]) is None:
         return _widen(converter, values, tf.maximum(length, 1))
-    tf.debugging.assert_less_equal(length, width, f"Column {name} takes lists of at most {width}")
-    return _shaped(_widen(converter, values, width), (None, *converter.shape))
+    problem = f"Column {name} takes lists of at most {width}"
+    # The padding would fail too, and might do so first.
+    with tf.control_dependencies([tf.debugging.assert_less_equal(length, width, problem)]):
+        return _shaped(_widen(converter, values, width), (None, *converter.shape))
 
 
 def check_casts(converters: Nest, columns: Mapping[str, Tensor]) -> None:
