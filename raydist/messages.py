@@ -120,6 +120,7 @@ class ModelInfo:
         batch: Likewise, with the labels and weights.
         features: The columns that it uses, in their order.
         notes: What the user should be warned of.
+        settings: Those of the model, its loss and its optimizer, if it is built for training.
         keys: Of all its variables. Each replica has its own value of the `local_keys`.
         splitting: For training and for evaluation.
         batch_norm: "global" or "local", if the model has batch norm.
@@ -133,6 +134,7 @@ class ModelInfo:
     scaffold: tuple[str, ...] = ()
     batch: Any = None
     notes: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     local_keys: frozenset[str] = frozenset()
     splitting: dict[bool, Splitting] = field(default_factory=dict)

@@ -347,9 +347,12 @@ class Trainer:
                 self._warm_start,
                 delay_secs,
             )
-            loop = TrainingLoop(self._executor, self._store, saved, plan)
+            loop = self._build_loop(saved, plan)
             del saved  # Its arrays may be large, and the first snapshot takes their place.
             return loop.run()
+
+    def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
+        return TrainingLoop(self._executor, self._store, saved, plan)
 
     def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:
         """For work on a checkpoint, which other workers can simply do again."""

@@ -20,11 +20,13 @@ from raydist.checkpoint.state import ON_DRIVER, State
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
 from raydist.errors import CheckpointError
+from raydist.recipe.phases import Fingerprint, Phase
+from raydist.recipe.rows import Checksum
 
 VERSION = 2
 MANIFEST = "manifest.json"
 _READERS = 4
-Stored = TypeVar("Stored", Record, Cursor, Order, Column)
+Stored = TypeVar("Stored", Record, Cursor, Order, Column, Phase, Fingerprint, Checksum)
 
 
 def write(
@@ -199,7 +201,16 @@ def _record(fields: dict[str, Any]) -> Record:
     if "batch_norm" not in fields:
         fields = {**fields, "batch_norm": "local"}
     fields = {"reads_verbatim": True, **fields}
-    return _known(Record, {**fields, "cursor": cursor, "features": features})
+    phases = tuple(map(_phase, fields.get("phases", ())))
+    return _known(Record, {**fields, "cursor": cursor, "features": features, "phases": phases})
+
+
+def _phase(fields: dict[str, Any]) -> Phase:
+    data = {
+        role: _known(Fingerprint, {**each, "checksum": _known(Checksum, each["checksum"])})
+        for role, each in fields["data"].items()
+    }
+    return _known(Phase, {**fields, "data": data})
 
 
 def _known(kind: type[Stored], fields: dict[str, Any]) -> Stored:

@@ -7,6 +7,7 @@ from raydist.checkpoint.preparation import Preparation
 from raydist.data.order import Cursor
 from raydist.data.schema import Column
 from raydist.messages import Metrics
+from raydist.recipe.phases import Phase
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Record:
         reseeded_epoch: An epoch that an earlier release began, with new seeds for every draw of
             the `input_fn`. It ends with them too.
         batch_norm: "global" or "local", once the job has trained a model that has batch norm.
+        phases: What it was trained from. Steps that an earlier release took have none.
         reads_verbatim: Whether an earlier release began the job, as in `KnownSchema`.
     """
 
@@ -59,6 +61,7 @@ class Record:
     global_seed: int | None = None
     reseeded_epoch: int | None = None
     batch_norm: str | None = None
+    phases: tuple[Phase, ...] = ()
     reads_verbatim: bool = False
 
     @property

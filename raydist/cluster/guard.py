@@ -71,7 +71,7 @@ def replace(reserved: socket.socket, members: Sequence[str]) -> socket.socket | 
             guard.setsockopt(socket.IPPROTO_IPV6, _IPV6_MINHOPCOUNT, 255)
         guard.listen()
         _attach(guard, _program(members))
-    except OSError:  # Linux limits the program's size, and so the number of hosts.
+    except OSError:  # A program has room for 500 to 2,000 hosts, by the version of Linux.
         guard.close()
         return None
     return guard

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from raydist.data.decode import Decoder
 from raydist.data.sharding import Span
 from raydist.data.source import TASK_BYTES, PieceRead, Source, bundled, read_blocks
+from raydist.data.sources.checksums import RunningChecksum
 from raydist.data.tasks import Handle, Tasks
+from raydist.recipe.rows import Checksum
 
 # Data up to this share of the object store is read once and kept. Larger data streams.
 KEEP_SHARE = 0.3
@@ -19,12 +21,15 @@ class Blocks:
     """A cache of decoded blocks.
 
     A block is no larger than a chunk of the order, so a window fetches only what it uses.
+
+    Attributes:
+        running: The checksum of the rows that were read, once `watch` has been called.
     """
 
     def __init__(
         self, source: Source, decoder: Decoder, tasks: Tasks, *, row_bytes: int, block_rows: int
     ) -> None:
-        self._pieces = source.pieces
+        self._source, self._pieces = source, source.pieces
         self._decoder = dataclasses.replace(decoder, packs_text=True)
         self._tasks = tasks
         self._task_rows = TASK_BYTES // row_bytes
@@ -32,6 +37,13 @@ class Blocks:
         self._piece_firsts = [0, *itertools.accumulate(piece.rows for piece in source.pieces)]
         self._firsts = sorted({*self._piece_firsts, *range(0, source.rows, block_rows)})
         self._held: dict[int, Handle] = {}
+        self.running: RunningChecksum | None = None
+
+    def watch(self, known: Checksum) -> None:
+        """From now on, each row that is not `known` is added to that checksum as it is first read."""
+        self.running = RunningChecksum(self._source, known)
+        ends = dict(itertools.pairwise([*self._firsts, self._source.rows]))
+        self._held = {at: x for at, x in self._held.items() if not known.missing(at, ends[at])}
 
     def fetch(self, spans: Sequence[Span], soon: Sequence[Span]) -> tuple[list[int], list[Handle]]:
         """The blocks that cover `spans`, in rising order, and the first row of each.
@@ -57,7 +69,7 @@ class Blocks:
 
     def _read(self, indices: Sequence[int], wanted: set[int] | None) -> None:
         pieces = [self._pieces[index] for index in indices]
-        reads, firsts = [], []
+        reads, spans = [], []
         for index, piece in zip(indices, pieces, strict=True):
             start, stop = self._piece_firsts[index : index + 2]
             bounds = [*sorted(self._covering([(start, stop)])), stop]
@@ -67,11 +79,16 @@ class Blocks:
                 if low not in self._held and (wanted is None or low in wanted)
             ]
             reads.append(PieceRead(piece.read, len(piece.inputs), ranges))
-            firsts += [start + low for low, _ in ranges]
+            spans += [(start + low, start + high) for low, high in ranges]
         read = functools.partial(read_blocks, self._decoder, reads)
         if pieces[0].in_driver:
-            handles = [self._tasks.put(block) for block in read()]
+            handles = list(map(self._tasks.put, blocks := read()))
+            if self.running:
+                self.running.add_later(spans, blocks)
         else:
             inputs = [handle for piece in pieces for handle in piece.inputs]
-            handles = self._tasks.submit(read, inputs, returns=len(firsts))
-        self._held.update(zip(firsts, handles, strict=True))
+            if self.running:
+                handles = self.running.submit(self._tasks, read, inputs, spans)
+            else:
+                handles = self._tasks.submit(read, inputs, returns=len(spans))
+        self._held.update(zip((first for first, _ in spans), handles, strict=True))

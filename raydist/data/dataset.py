@@ -56,7 +56,7 @@ class ColumnDataset:
         seed: int,
         topology: Topology,
     ) -> None:
-        self._source = source
+        self.source = source
         self._make_tasks = tasks
         self._scanned: dict[str, list[str]] = {}
         self._reports: dict[tuple[str, ...], tuple[str, list[str]]] = {}
@@ -109,8 +109,8 @@ class ColumnDataset:
     def _plan(
         self, input: InputOptions, batch_size: int, seed: int, topology: Topology, fingerprint: int
     ) -> tuple[Sharding, Cursor]:
-        where, rows = self._source.where, self._source.rows
-        files = self._source.files if input.shard == "file" else ()
+        where, rows = self.source.where, self.source.rows
+        files = self.source.files if input.shard == "file" else ()
         if files is None:
             raise InputError(f'shard="file" needs files, and {where} has none. Use shard="data".')
         sharding = Sharding(topology, input.drop_remainder, files)
@@ -136,7 +136,7 @@ class ColumnDataset:
         # A single window needs every row at once, so nothing is gained by dividing it.
         block_rows = order.chunk_rows if order.window_rows < order.rows else order.rows
         return Blocks(
-            self._source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=block_rows
+            self.source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=block_rows
         )
 
     def cancel(self) -> None:
@@ -154,20 +154,23 @@ class ColumnDataset:
     def schema_for(self, known: classes.Classes, features: Sequence[str] = ()) -> Schema:
         """The schema for a job that has `known` classes, and was trained on these features."""
         schema = classes.assign(self.schema, known, self.scan)
-        if not features or schema.features_given or len(features) == len(schema.features) == 1:
+        if not features or len(features) == len(schema.features) == 1:
             return schema
-        found = names.match(features, schema.features, self._source.where)
+        found = names.match(features, schema.features, self.source.where)
+        # Other names stand for the job's features in their order. The same names keep their meaning.
+        if schema.features_given and not len(found) == len(features) == len(schema.features):
+            return schema
         if len(found) < len(features):
             raise InputError(
                 f"This job was trained on the features {checks.listed(features)}, but "
-                f"{self._source.where} has {checks.listed(schema.features)}. If they mean the "
+                f"{self.source.where} has {checks.listed(schema.features)}. If they mean the "
                 "same, list them in that order: features=[...]."
             )
         return dataclasses.replace(schema, features=tuple(found.values()), features_given=True)
 
     def guessed_numbers(self, among: Iterable[str]) -> list[str]:
         """Those of the columns that are stored as text, and were taken for numbers."""
-        guessed, types = self._source.guesses.columns, self.types
+        guessed, types = self.source.guesses.columns, self.types
         return [name for name in among if name in guessed and types.get(name, STRING) != STRING]
 
     def has_types(self, known: KnownSchema) -> bool:
@@ -180,8 +183,8 @@ class ColumnDataset:
         unused = set() if self.transform else set(self.schema.features) - set(features)
         key = (*features, *(name for target in schema.targets for name in target.label))
         if key not in self._reports:
-            line = report.columns(self._source, schema, features)
-            self._reports[key] = line, report.warnings(self._source, unused)
+            line = report.columns(self.source, schema, features)
+            self._reports[key] = line, report.warnings(self.source, unused)
         return self._reports[key]
 
     def example(self, schema: Schema) -> Shard:
@@ -208,7 +211,7 @@ class ColumnDataset:
             if len(results) > 2 and len(results) > 2 * self.tasks.parallelism:
                 found |= results.popleft()()
         values = sorted(found.union(*(result() for result in results)))
-        if name not in self._stated and (text := report.check_classes(self._source, name, values)):
+        if name not in self._stated and (text := report.check_classes(self.source, name, values)):
             logger.warning("%s", text)
         self._scanned[name] = values
         return values
@@ -219,26 +222,26 @@ class ColumnDataset:
             explained = also_a(InputError, error.original)
             explained.args = InputError(f"{error.problem}{places}\n\n{error.trace}".strip()).args
             return explained
-        origin = decode.Origin(self._source.where[0].upper() + self._source.where[1:])
+        origin = decode.Origin(self.source.where[0].upper() + self.source.where[1:])
         if error.row_id is not None:
             origin = self._locate(error.row_id)
         problem = error.problem
-        if mixed := self._source.guesses.mixed.get(error.column):
+        if mixed := self.source.guesses.mixed.get(error.column):
             problem += f" It is text because of {mixed}. {cell_fix(error.column)}"
         elif error.column in self.guessed_numbers(error.as_text):
             problem += f" To read it as text, use {report.as_text(error.column)}."
         return origin.error(error.column, problem, None if error.row_id is None else 0)
 
     def _locate(self, row: int) -> decode.Origin:
-        return self._source.locate(row)
+        return self.source.locate(row)
 
     def _groups_to_scan(self, name: str) -> Iterable[Sequence[Piece]]:
-        return bundled(self._source.pieces, lambda piece: piece.rows, TASK_BYTES // 16)
+        return bundled(self.source.pieces, lambda piece: piece.rows, TASK_BYTES // 16)
 
     def _read_sample(self, decoder: Decoder) -> Columns:
         """The same rows whatever the source's pieces, since the order depends on their size."""
         pieces, reads, left = [], [], SAMPLE_ROWS
-        for piece in self._source.pieces:
+        for piece in self.source.pieces:
             if left > 0:
                 pieces.append(piece)
                 reads.append(PieceRead(piece.read, len(piece.inputs), [(0, left)], left))
@@ -252,7 +255,7 @@ class ColumnDataset:
             return lambda: fn()[0]
         inputs = [given for piece in pieces for given in piece.inputs]
         (handle,) = self.tasks.submit(fn, inputs, returns=1)
-        return lambda: result_of(handle, f"{self._source.where} to be read")
+        return lambda: result_of(handle, f"{self.source.where} to be read")
 
 
 def _joined(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> list[Columns]:

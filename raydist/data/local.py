@@ -12,7 +12,7 @@ from raydist.data.iterator import BatchIterator, ColumnIterator
 from raydist.data.options import InputOptions
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.data.sharding import Topology
-from raydist.data.source import Source
+from raydist.data.source import KnownSchema, Source
 from raydist.data.tasks import Tasks, ThreadTasks
 from raydist.errors import ConfigError
 from raydist.log import logger
@@ -21,7 +21,9 @@ _BATCH_SIZE = 1024
 _ALONE = Topology(1, 1, 1)
 
 
-def open_dataset(input: InputOptions, *, quiet: bool = False) -> ColumnDataset:
+def open_dataset(
+    input: InputOptions, *, quiet: bool = False, known: KnownSchema | None = None
+) -> ColumnDataset:
     """Every row once, in the source's order."""
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
     if input.stream:
@@ -33,7 +35,8 @@ def open_dataset(input: InputOptions, *, quiet: bool = False) -> ColumnDataset:
         )
     else:
         tasks = ray_data_tasks() if sources.is_dataset(input) else ThreadTasks()
-        dataset = dataset_of(input, sources.prepare(input, lambda: tasks).open(), tasks)
+        prepared = sources.prepare(input, lambda: tasks, known=known or KnownSchema())
+        dataset = dataset_of(input, prepared.open(), tasks)
     if quiet:
         return dataset
     columns, warnings = dataset.report(dataset.schema)

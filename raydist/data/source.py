@@ -99,6 +99,7 @@ class Source:
     Attributes:
         files: The rows in each file, if there are files.
         left_out: The columns that are not read.
+        places: The columns that only say where a row is stored, and so differ in a copy.
         warnings: About guesses other than those of types.
     """
 
@@ -109,6 +110,7 @@ class Source:
     guesses: Guesses = dataclasses.field(default_factory=Guesses)
     left_out: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    places: Sequence[str] = ()
 
     @property
     def rows(self) -> int:

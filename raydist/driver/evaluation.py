@@ -30,12 +30,14 @@ class Options:
         steps: The most batches.
         check: Is called between runs, and may raise.
         restores: Whether the workers are left as they were.
+        on_open: Is given the opened input before any row is read.
     """
 
     steps: int | None = None
     check: Callable[[], None] = lambda: None
     hooks: Sequence[EvaluationHook] = ()
     restores: bool = True
+    on_open: Callable[[loaders.Loader], object] = lambda loader: None
 
 
 def evaluate_live(
@@ -62,6 +64,7 @@ def evaluate(
                 raise ConfigError(
                     "The input_fn never ends, so say how many batches to score: steps=..."
                 )
+            options.on_open(loader)
             batches = loader.iterate(loader.start, end_epoch=loader.start.epoch + 1)
             loaders.build_model(executor, loader, record, training=False)
             group = executor.group

@@ -25,6 +25,7 @@ from raydist.driver.state import drift, transfer
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
+from raydist.recipe.phases import Settings
 from raydist.worker.worker import ExampleRows, RunRows, Worker
 
 if TYPE_CHECKING:
@@ -74,6 +75,11 @@ class Executor:
     def model(self) -> ModelInfo:
         assert self._model is not None
         return self._model
+
+    @property
+    def settings(self) -> Settings:
+        """Those of the model that the workers hold for training, if they hold one."""
+        return self._model.settings if self._model else {}
 
     def start(self) -> WorkerGroup:
         """Starts workers, unless there are some."""

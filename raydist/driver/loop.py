@@ -4,20 +4,23 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from raydist.checkpoint.arrays import Unreadable
 from raydist.checkpoint.preparation import preparation_of
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, Checksums, Values
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.options import InputOptions
 from raydist.driver import schedule
 from raydist.driver.context import DriverContext
+from raydist.driver.edits import Edits
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
 from raydist.driver.inputs import loaders
 from raydist.driver.recovery import with_recovery
+from raydist.driver.rerun import Rerun
 from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
 from raydist.driver.signals import Signals
@@ -27,15 +30,22 @@ from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation, new_best
 from raydist.errors import CheckpointError, ConfigError, WorkerLostError
 from raydist.hooks import best
-from raydist.hooks.base import Hook, SaveListener
+from raydist.hooks.base import EpochCutShort, Hook, SaveListener
 from raydist.hooks.status import Status
 from raydist.log import logger
+from raydist.recipe.phases import TRAINING, Settings
 from raydist.worker.worker import Worker
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What one call of `train` was asked to do."""
+    """What one call of `train` was asked to do. Only `fit` sets the fields that have defaults.
+
+    Attributes:
+        settings: Those of the model, if it is the caller's own. Otherwise the workers describe it.
+        first: What a fresh job starts from.
+        is_stored: Whether the `model_dir` outlasts the call. If not, only what hooks ask for is saved.
+    """
 
     input: InputOptions
     goal: schedule.Goal
@@ -45,6 +55,14 @@ class Plan:
     validation: Validation | None
     warm_start: WarmStart | None
     delay_secs: float | None
+    settings: Settings | None = None
+    first: Record = field(default_factory=restore.first_record)
+    is_stored: bool = True
+
+    @property
+    def inputs(self) -> dict[str, InputOptions]:
+        """Returns the training and validation inputs, by their keys in `Phase.data`."""
+        return {TRAINING: self.input, **(self.validation.inputs if self.validation else {})}
 
 
 class TrainingLoop:
@@ -52,7 +70,7 @@ class TrainingLoop:
 
     def __init__(self, executor: Executor, store: Store, saved: Saved | None, plan: Plan) -> None:
         self._executor, self._plan, self._called = executor, plan, time.monotonic()
-        self._first = saved.record if saved else restore.first_record()
+        self._first = saved.record if saved else plan.first
         history = History(self._first.step, store.tail.rows)
         self._state = state = TrainState(self._first, history, plan.goal, bool(plan.validation))
         self._status = Status()
@@ -60,11 +78,17 @@ class TrainingLoop:
         self._checkpointer = Checkpointer(
             executor, store, saved, plan.policy, self._hooks, history, state.times
         )
+        self._checkpointer.saves_unasked = plan.is_stored
+        self._edits = Edits(executor, self._first, is_stored=plan.is_stored)
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
         self._warm_weights: Values = {}
         self._first_hooks: tuple[dict[str, object], Arrays] = {}, {}
         self._has_begun = self._begin_writes = False
+
+    @property
+    def record(self) -> Record:
+        return self._state.record
 
     def run(self) -> Result:
         with contextlib.closing(self._checkpointer), contextlib.closing(self._context.lender):
@@ -80,6 +104,10 @@ class TrainingLoop:
             self._fall_back(damage)
         if hooks.have_stopped_job():
             context.stop()
+        if self._stop_reason() and checkpointer.latest:
+            plan, is_large = self._plan, checkpointer.latest.state.is_large
+            rerun = Rerun(self._executor, self._first, is_large=is_large)
+            rerun.check(checkpointer.store.model_dir, plan.goal, plan.inputs, plan.settings)
         # A job that was cut off after its last step still has its last evaluation or export to do.
         owes_finish = self._first.step and not self._first.finished and self._has_last_work()
         if (reason := self._stop_reason()) and not owes_finish:
@@ -121,6 +149,7 @@ class TrainingLoop:
                         break
                     with self._executor.stepping("train"):
                         state.advance(runner.run(state.record.step, self._due_steps()))
+                    state.record = self._edits.noted_in(state.record)
                     if self._plan.validation and self._plan.validation.is_due(state):
                         self._validate()
                     self._keep_if_best()
@@ -129,9 +158,13 @@ class TrainingLoop:
                     if not self._stop_reason():  # The last save is `_finish`'s.
                         self._maybe_save()
                         self._maybe_snapshot(loader)
-                if self._stop_reason():
+                if not self._stop_reason():
+                    self._end_group(change)
+                    continue
+                try:
                     return self._finish()
-                self._end_group(change)
+                except EpochCutShort:
+                    self._go_to_next_epoch(loader)
 
     def _roll_back(self, error: WorkerLostError) -> int:
         """Returns the step that the job goes on from."""
@@ -154,6 +187,7 @@ class TrainingLoop:
         if record and not self._has_begun:  # The call begins there instead.
             state.goal = plan.goal.earlier_by(self._first.step - record.step)
             self._first, self._plan = record, replace(plan, goal=state.goal)
+            self._edits = Edits(self._executor, record, is_stored=plan.is_stored)
         state.record = record or self._first
         logger.warning("the job goes back to step %d: %s", state.record.step, error)
         state.history.go_back(state.record.step, checkpointer.store.tail.rows)
@@ -182,7 +216,7 @@ class TrainingLoop:
         """Starts the reading, and meanwhile brings the workers to the job's state, unless that is lost."""
         executor, state, context = self._executor, self._state, self._context
         latest, goal = self._checkpointer.latest, self._plan.goal
-        cursor, warning = schedule.resume(state.record.cursor, loader.start)
+        cursor, warning = self._edits.resume(state.record, loader)
         batches = loader.iterate(cursor, goal.epochs)
         if latest is None:
             executor.forget_model()
@@ -209,6 +243,10 @@ class TrainingLoop:
             except Unreadable as error:
                 self._fall_back(error)
                 return None
+        if not self._has_begun:
+            settings = self._plan.settings or model.settings
+            if edited := self._edits.take(settings, has_told_of_order=bool(warning)):
+                executor.group.call(Worker.assign_settings, edited)
         executor.set_up(hook_call(context))
         executor.holds, executor.is_in_step = None, True
         if warning:
@@ -261,11 +299,10 @@ class TrainingLoop:
         assert self._plan.validation
         hooks = functools.partial(self._hooks.before_evaluation, self._context)
         scores = self._plan.validation.score(
-            self._executor, self._state, self._signals.check, hooks
+            self._executor, self._state, self._signals.check, hooks, self._edits.watch
         )
-        self._state.record = replace(
-            self._state.record, scores=scores, scored_at=self._state.record.step
-        )
+        record = self._edits.noted_in(self._state.record)
+        self._state.record = replace(record, scores=scores, scored_at=record.step)
         self._state.history.note(scores)
         self._hooks.call(Hook.after_evaluation, self._context)
 
@@ -275,7 +312,8 @@ class TrainingLoop:
             self._context.keep_checkpoint("best")
 
     def _save(self) -> None:
-        self._checkpointer.request_save()
+        if self._plan.is_stored:
+            self._checkpointer.request_save()
         self._maybe_save()
 
     def _maybe_save(self) -> None:
@@ -305,6 +343,14 @@ class TrainingLoop:
         self._hooks.end_on_workers(self._context)
         logger.info("%s: the workers are replaced at step %d", change, self._context.step)
         self._executor.replace()
+
+    def _go_to_next_epoch(self, loader: loaders.Loader) -> None:
+        """Leaves out the rest of this epoch. The input is then opened again, as after a resize."""
+        state = self._state
+        cursor = replace(loader.start, epoch=state.record.epoch + 1)
+        state.record, state.stop_at = replace(state.record, cursor=cursor), None
+        self._checkpointer.snapshot(state.record)
+        self._hooks.end_on_workers(self._context)
 
     def _finish(self) -> None:
         state, checkpointer = self._state, self._checkpointer

@@ -116,8 +116,13 @@ def run_length(step: int, most: int, due_steps: Iterable[int | None]) -> int:
     return min([most, *(due - step for due in due_steps if due is not None)])
 
 
-def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
-    """Where an input that begins at `start` goes on, and what to tell the user if that is news."""
+def resume(
+    saved: Cursor | None, start: Cursor, changed: str | None = None
+) -> tuple[Cursor, str | None]:
+    """Returns where an input that begins at `start` goes on, and what to tell the user of that.
+
+    `changed` says how the input differs, if its fingerprint has shown that it does.
+    """
     if saved is None:
         return start, None
     afresh = dataclasses.replace(start, epoch=saved.epoch)
@@ -136,6 +141,8 @@ def resume(saved: Cursor | None, start: Cursor) -> tuple[Cursor, str | None]:
     # Rows that a worker's own order or pipeline has used can't be counted in another batch size.
     if saved.batch_size != start.batch_size and (start.workers or not new.rows):
         changes.append(f"batch_size was {saved.batch_size} and is now {start.batch_size}")
+    if changed and not changes:
+        changes.append(changed)
     if not changes and (saved.shard, saved.workers, saved.devices) != (
         start.shard,
         start.workers,

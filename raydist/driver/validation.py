@@ -1,6 +1,7 @@
 """Evaluation during training, and the best step so far."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Mapping
 
@@ -9,6 +10,7 @@ from raydist.config import Checkpoints
 from raydist.data.options import InputOptions
 from raydist.driver import evaluation, schedule
 from raydist.driver.executor import Executor
+from raydist.driver.inputs.loaders import Loader
 from raydist.driver.train_state import TrainState
 from raydist.hooks.base import EvaluationHook
 from raydist.hooks.best import Best, value_of
@@ -51,11 +53,13 @@ class Validation:
         state: TrainState,
         check: Callable[[], None],
         begin_hooks: Callable[[], list[EvaluationHook]],
+        on_open: Callable[[str, Loader], object],
     ) -> Metrics:
         scores: Metrics = {}
         for prefix, input in self.inputs.items():
             hooks = begin_hooks()
-            options = evaluation.Options(self.steps, check, hooks, restores=not self.in_epoch)
+            watch = functools.partial(on_open, prefix)
+            options = evaluation.Options(self.steps, check, hooks, not self.in_epoch, watch)
             found = evaluation.evaluate_live(executor, input, state, options)
             del found["step"], found["rows"]
             for hook in hooks:

@@ -106,6 +106,7 @@ class Engine:
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
             notes=tuple(notes),
+            settings=built.settings,
             keys=tuple(built.variables.by_key),
             local_keys=frozenset(built.variables.local),
             inputs=build.describe_inputs(example.batch[0]),

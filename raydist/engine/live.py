@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -12,19 +12,23 @@ import tensorflow as tf
 
 from raydist import accelerators
 from raydist.checkpoint.state import Arrays, State
+from raydist.config import Config
 from raydist.data.schema import Shard
 from raydist.engine import devices
+from raydist.engine.callbacks import protocol
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, pickling, tf_compat
+from raydist.engine.describer import KerasDescriber
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.layers import ShardedEmbedding
-from raydist.engine.model import build, first_step, reachable, variables
+from raydist.engine.model import build, first_step, reachable, settings, variables
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ConfigError, ModelError
 from raydist.messages import InputFn
+from raydist.recipe.phases import Settings
 
 # The globals of an imported module that are sent along. A worker's own import has the rest.
 _SENT = (
@@ -55,6 +59,10 @@ def check_validation_freq(model: KerasModel, validation_freq: object) -> Callabl
     """Returns whether an epoch, counted from 0, ends in a validation."""
     keras_compat.should_validate(model, 0, validation_freq)
     return lambda epoch: keras_compat.should_validate(model, epoch, validation_freq)
+
+
+def has_own_evaluate(model: KerasModel) -> bool:
+    return keras_compat.overrides(model, "evaluate")
 
 
 def most_epochs(wanted: int) -> int:
@@ -125,7 +133,7 @@ class LiveModel:
                 met[0] = f"{reached.paths[id(obj)][0]}, a {type(obj).__name__},"
             return reducer(obj)
 
-        settings = keras.config.epsilon(), keras.config.image_data_format()
+        of_keras = keras.config.epsilon(), keras.config.image_data_format()
         try:
             unpickle = serialize(
                 reducer.whole((self._model, self._generator, sent, reached.attributes())), reduce
@@ -135,12 +143,11 @@ class LiveModel:
                 f"{met[0]} can't be sent to workers: {error.__cause__}. Keep it out of the model and "
                 "of what its code names. A callback may hold it: those stay in this process."
             ) from None
-        self._pickled = functools.partial(_thaw, unpickle, *settings)
+        self._pickled = functools.partial(_thaw, unpickle, *of_keras)
         return {key: variable.numpy() for key, variable in hollow.items()}
 
     def _sharded(self) -> variables.Named:
-        with keras_compat.fresh_globals():
-            resolved = ResolvedSpec(self._model, is_live=True)
+        resolved = self._resolved()
         tables = [
             x.weights[0] for x in resolved.layers if isinstance(x, ShardedEmbedding) and x.built
         ]
@@ -151,6 +158,23 @@ class LiveModel:
             for key, each in found
             if id(each) in ids or (key.startswith("optimizer:") and each.shape in shapes)
         }
+
+    def settings(self, config: Config, callbacks: Iterable[Any]) -> Settings:
+        """Describes the model, and the callbacks that decide its rate and when training ends."""
+        steering = KerasDescriber().describe(protocol.steering(callbacks))
+        return settings.of_model(self._resolved(), config) | steering
+
+    def assign(self, values: Settings) -> None:
+        """Gives these values to the settings that are variables, such as the learning rate."""
+        for name, variable in settings.variables_behind(
+            variables.Variables(self._resolved())
+        ).items():
+            if name in values:
+                variable.assign(float(values[name]))
+
+    def _resolved(self) -> ResolvedSpec:
+        with keras_compat.fresh_globals():
+            return ResolvedSpec(self._model, is_live=True)
 
     def attributes(self) -> reachable.Attributes:
         return reachable.find({"model": self._model}).attributes()
@@ -167,7 +191,7 @@ class LiveModel:
         found = variables.Variables(resolved)
         variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
         found.load_state_dict(
-            found.matched(state, "model", "optimizer") | found.matched_extras(state)
+            found.matched(state, "model") | found.matched_slots(state) | found.matched_extras(state)
         )
         resolved.reached.set_attributes(state.about.get("attributes", {}))
         build.refresh_constants(resolved)

@@ -1,12 +1,15 @@
 """The hook that runs the callbacks of one call of `fit`."""
 
 import types
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from raydist.driver.inputs.feed import Feed
+from raydist.fitting.folders import Folder
 from raydist.hooks.base import Context
 from raydist.hooks.callbacks import KerasCallbacks
+from raydist.log import logger
 
 
 class FitCallbacks(KerasCallbacks):
@@ -17,6 +20,7 @@ class FitCallbacks(KerasCallbacks):
 
     def __init__(self, callbacks: list[Any], feed: Feed | None, validation: Feed | None) -> None:
         super().__init__(callbacks)
+        self.callbacks = callbacks
         self._feed, self._validation, self.shows_progress = feed, validation, True
 
     @property
@@ -32,17 +36,38 @@ class FitCallbacks(KerasCallbacks):
     def attributes(self, attributes: dict[str, Any]) -> None:
         self._state["attributes"] = attributes
 
-    def prepare(self, state: Mapping[str, Any] | None, initial_epoch: int, earlier: int) -> None:
-        """`state` is that of a stored job, and `earlier` the steps of the script's calls before."""
-        self._set_position(state or {"first": initial_epoch, "earlier": earlier})
+    @property
+    def left_attributes(self) -> dict[str, Any]:
+        """The model's plain attributes that the whole call has changed, which a later one sees."""
+        return dict(self._state.get("left", {}))
+
+    def prepare(
+        self,
+        state: Mapping[str, Any] | None,
+        initial_epoch: int,
+        folder: Folder,
+        changed_attributes: Callable[[], dict[str, Any]],
+    ) -> None:
+        """Takes up a stored job's `state`, or else starts that of a new job."""
+        fresh = {"first": initial_epoch, "id": uuid.uuid4().hex, **folder.start}
+        self._set_position(state or fresh)
+        folder.job_id, self._is_stored = self._state.get("id"), folder.is_stored
+        self._changed_attributes = changed_attributes
         kinds = [type(each).__name__ for each in self._callbacks]
         # Without the callback that has stopped it, a job goes on.
         if any(kind not in kinds and own for kind, own in self._state["own"]):
             self._state.update(flag=False, stopped=False)
 
     def recall(self, model: Any) -> None:
-        """In place of a call that was finished in an earlier run of the script."""
-        self._put_back()
+        """Stands in for a call that was finished in an earlier run of the script."""
+        for callback, name in self._put_back(model):
+            # Nothing trains on with it, so it is enough that the script can't use a wrong value.
+            vars(callback).pop(name, None)
+            logger.warning(
+                "the checkpoint doesn't hold %s.%s, so the callback no longer has that attribute",
+                type(callback).__name__,
+                name,
+            )
         model.stop_training = self._state["stopped"]
 
     def begin_training(self, model: Any, step: int, epochs: int) -> None:
@@ -68,7 +93,23 @@ class FitCallbacks(KerasCallbacks):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
-        self._has_begun = True
+        self._has_begun, self._context = True, context
+
+    def evaluate(self, own: Callable[[list[Any]], Any]) -> Mapping[str, Any]:
+        """Runs a model's own `evaluate` in this process. It sends the callbacks their test events."""
+        self._end_run(self._context)
+
+        def run(model: Any) -> tuple[Mapping[str, Any], bool]:
+            model.stop_training = self._state["flag"]
+            return own(self._callbacks), bool(model.stop_training)
+
+        scores, self._state["flag"] = self._context.once((id(self), "evaluate"), run)
+        return scores
+
+    def before_last_save(self, context: Context) -> None:
+        super().before_last_save(context)
+        if self._is_stored:
+            self._state["left"] = self.left_attributes | self._changed_attributes()
 
     def before_run(self, context: Context) -> None:
         # The data may read the model, which is brought up to date as it is lent.
@@ -76,7 +117,9 @@ class FitCallbacks(KerasCallbacks):
         super().before_run(context)
 
     def _without_workers(self) -> Context:
-        direct = types.SimpleNamespace(step=0, epoch=0, once=lambda _, fn: fn(self._model))
+        direct = types.SimpleNamespace(
+            step=0, epoch=0, ends_epoch=False, once=lambda _, fn: fn(self._model)
+        )
         return cast(Context, direct)
 
     def _begin_data(self, context: Context) -> None:

@@ -4,11 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from raydist.checkpoint.record import Record
 from raydist.data import local
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.schema import SchemaError
+from raydist.driver.inputs.dataset_cache import known_by
 from raydist.driver.inputs.feed import Feed
-from raydist.driver.state import restore
 from raydist.errors import ConfigError
 from raydist.input import Input
 from raydist.messages import InputFn
@@ -30,6 +31,16 @@ def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: A
     return Input(Feed(KerasData(training=pass_of is None, x=x, **arguments), pass_of))
 
 
+def with_shuffle(input: Input, shuffle: object) -> Input:
+    """Honours a `shuffle` that the user has passed to `fit` along with an `Input`."""
+    if shuffle == "batch" or (shuffle and is_input_fn(input)):
+        fix = "Shuffle in its pipeline" if is_input_fn(input) else "Use shuffle=True"
+        raise ConfigError(f"shuffle={shuffle!r} can't be honoured with this Input. {fix}.")
+    if is_input_fn(input) or bool(shuffle) == input.shuffle:
+        return input
+    return dataclasses.replace(input, shuffle=bool(shuffle))
+
+
 def feed_of(input: InputOptions | None) -> Feed | None:
     return input.source if input and isinstance(input.source, Feed) else None
 
@@ -42,21 +53,21 @@ class Start:
     first_batch: Callable[[], Any]
 
 
-def start_of(input: Input, model: Any, seed: int) -> Start:
+def start_of(input: Input, model: Any, seed: int, record: Record) -> Start:
+    """Opens the input for a job that has the columns and classes of `record`."""
     from raydist.engine import live
 
     if feed := feed_of(input):
         return Start(feed.steps, lambda: feed.first_block().first_batch())
     if is_input_fn(input):
-        source = InputFn(
-            input.source, None, "auto", seed, False, restore.first_record().global_seed
-        )
+        source = InputFn(input.source, None, "auto", seed, False, record.global_seed)
         return Start(None, lambda: live.first_batch(model, source))
-    dataset = local.open_dataset(input, quiet=True)
+    dataset = local.open_dataset(input, quiet=True, known=known_by(record, input))
 
     def first_batch() -> Any:
         try:
-            return live.first_batch(model, dataset.example(dataset.schema_for({})))
+            schema = dataset.schema_for(record.classes, [each.name for each in record.features])
+            return live.first_batch(model, dataset.example(schema))
         except SchemaError as error:
             raise dataset.explain(error) from None
         finally:

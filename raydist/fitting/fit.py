@@ -10,9 +10,10 @@ from raydist import checks
 from raydist.config import Checkpoints, Config, Recovery
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
-from raydist.fitting import data, folders
+from raydist.fitting import data, folders, overrides
 from raydist.fitting.callbacks import FitCallbacks
 from raydist.fitting.job import FitJob
+from raydist.fitting.overrides import OwnValidation
 from raydist.hooks.base import Hook, checked_hooks
 from raydist.input import Input
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ray.train import ScalingConfig
 
 
+@overrides.through_own_fit
 def fit(
     model: Any,
     x: Any = None,
@@ -49,6 +51,7 @@ def fit(
     """`model.fit(x, y, ...)` on workers. It returns the `History`, and leaves `model` trained.
 
     The arguments up to `validation_freq` are Keras's. `x` and `validation_data` may also be an `Input`.
+    If the model has a `fit` of its own, that gets them, and each call of Keras's in it runs on workers.
 
     Args:
         model_dir: Where checkpoints go, so that the script, run again, goes on where it stopped.
@@ -58,11 +61,13 @@ def fit(
         recovery: What happens when a worker dies or stalls.
         hooks: Called in this process, between runs, after the callbacks.
     """
-    from raydist.engine import callbacks as keras_callbacks
     from raydist.engine import live
+    from raydist.engine.callbacks import protocol
     from raydist.engine.inputs import keras_data
 
     live.check(model)
+    if isinstance(x, Input) and "shuffle" in overrides.passed_to_fit():
+        x = data.with_shuffle(x, shuffle)
     epochs = live.most_epochs(checks.whole("epochs", epochs, least=0))
     initial_epoch = checks.whole("initial_epoch", initial_epoch, least=0)
     hooks = checked_hooks("hooks", hooks)
@@ -101,7 +106,8 @@ def fit(
             class_weight=class_weight,
         )
         job.check(input)
-        validation = valid = None
+        validation: Validation | None = None
+        valid = None
         if validation_data is not None:
             should_validate = live.check_validation_freq(model, validation_freq)
 
@@ -110,26 +116,30 @@ def fit(
 
             valid_x, valid_y, weights = keras_data.unpack(validation_data)
             is_input = isinstance(valid_x, Input)
-            valid = data.as_input(
-                valid_x,
-                lambda epochs: sum(map(in_epoch, range(epochs))),
-                y=valid_y,
-                sample_weight=weights,
-                batch_size=validation_batch_size or (None if is_input else batch_size),
-                steps_per_epoch=None if is_input else validation_steps,
-                shuffle=False,
-            )
-            job.check(valid)
-            steps = (
-                checks.optional_whole("validation_steps", validation_steps) if is_input else None
-            )
-            validation = Validation({"val_": valid}, None, steps, in_epoch)
+            arguments = {
+                "y": valid_y,
+                "sample_weight": weights,
+                "batch_size": validation_batch_size or (None if is_input else batch_size),
+                "steps_per_epoch": None if is_input else validation_steps,
+                "shuffle": False,
+            }
+            if live.has_own_evaluate(model):
+                own = overrides.own_evaluation(model, valid_x, arguments)
+                validation = OwnValidation({}, None, None, in_epoch, lambda: hook.evaluate(own))
+            else:
+                valid = data.as_input(
+                    valid_x, lambda epochs: sum(map(in_epoch, range(epochs))), **arguments
+                )
+                job.check(valid)
+                steps = checks.optional_whole("validation_steps", validation_steps)
+                validation = Validation(
+                    {"val_": valid}, None, steps if is_input else None, in_epoch
+                )
         feeds = data.feed_of(input), data.feed_of(valid)
         for feed in filter(None, feeds):
             stack.callback(feed.close)
-        start = data.start_of(input, model, config.seed)
+        start = data.start_of(input, model, config.seed, job.first_record(input))
         params = {"verbose": verbose, "epochs": epochs, "steps": start.steps}
-        hook = FitCallbacks(keras_callbacks.listed(callbacks, model, **params), *feeds)
-        job.prepare(hook, initial_epoch)
-        job.fit(input, start.first_batch, validation, hook, hooks, epochs)
+        hook = FitCallbacks(protocol.listed(callbacks, model, **params), *feeds)
+        job.fit(input, start.first_batch, validation, hook, hooks, range(initial_epoch, epochs))
     return model.history

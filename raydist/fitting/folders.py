@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from raydist import checks, paths
-
-# By `model_dir`, the steps of each call that this process has finished there.
-_finished: dict[str, list[int]] = {}
 
 
 @dataclasses.dataclass
@@ -17,24 +15,38 @@ class Folder:
     """One call's `model_dir`.
 
     Attributes:
-        earlier: The steps of the calls before it.
-        steps: Its own, to be set when it has finished.
+        is_stored: Whether it outlasts the call. If not, it holds only what hooks ask to keep.
+        earlier: The folders of the script's calls before it.
+        steps: The steps of its job, to be set when the call has finished.
+        job_id: Is drawn as its job begins, so a job that was trained anew has another.
     """
 
     path: str
-    earlier: int = 0
+    is_stored: bool = True
+    earlier: Sequence["Folder"] = ()
     steps: int = 0
+    job_id: str | None = None
+
+    @property
+    def start(self) -> dict[str, Any]:
+        """Returns what the earlier calls came to, as a checkpoint holds it."""
+        ids = [each.job_id for each in self.earlier if each.steps]
+        return {"earlier": sum(each.steps for each in self.earlier), "earlier_ids": ids}
+
+
+# By `model_dir`, the folder of each call that this process has finished there.
+_finished: dict[str, list[Folder]] = {}
 
 
 @contextlib.contextmanager
 def for_call(model_dir: str | os.PathLike[str] | None) -> Iterator[Folder]:
-    """A call that fails is not counted, so the next one goes on with it."""
+    """Yields the next call's folder. A call that fails is not counted, so the next goes on with it."""
     if model_dir is None:
-        with tempfile.TemporaryDirectory(prefix="raydist-") as path:
-            yield Folder(path)
+        with tempfile.TemporaryDirectory(prefix="raydist-", ignore_cleanup_errors=True) as path:
+            yield Folder(path, is_stored=False)
         return
     root = paths.lasting(checks.path("model_dir", model_dir))
     done = _finished.setdefault(paths.resolve(root)[1].rstrip("/"), [])
-    folder = Folder(paths.join(root, f"fit-{len(done) + 1}") if done else root, sum(done))
+    folder = Folder(paths.join(root, f"fit-{len(done) + 1}") if done else root, earlier=done[:])
     yield folder
-    done.append(folder.steps)
+    done.append(folder)

@@ -2,21 +2,28 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from raydist import serialization
 from raydist.checkpoint import plain
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
+from raydist.driver import rerun
 from raydist.driver.inputs import loaders
+from raydist.driver.loop import Plan, TrainingLoop
+from raydist.driver.schedule import Goal
+from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import CheckpointError, WorkerLostError
-from raydist.fitting import data
+from raydist.fitting import data, memory
 from raydist.fitting.callbacks import FitCallbacks
 from raydist.fitting.folders import Folder
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.log import logger
+from raydist.recipe.phases import TRAINING
 from raydist.trainer import Trainer
 
 if TYPE_CHECKING:
@@ -63,6 +70,14 @@ class FitJob(Trainer):
     def check(self, input: Input) -> None:
         loaders.check(self._executor, input)
 
+    def first_record(self, input: Input) -> Record:
+        """Returns the stored job's record, or the one that a new job starts from."""
+        if self._saved:
+            self._first = self._saved.record
+        else:
+            self._first = memory.with_columns(restore.first_record(), self._model, input)
+        return self._first
+
     def fit(
         self,
         input: Input,
@@ -70,56 +85,128 @@ class FitJob(Trainer):
         validation: Validation | None,
         callbacks: FitCallbacks,
         hooks: Iterable[Hook],
-        epochs: int,
+        epochs: range,
     ) -> None:
-        model, live, saved = self._model, self._live, self._saved
-        if saved:
-            live.set_attributes(callbacks.attributes)
-            live.build(first_batch(), validates=bool(validation))
-            live.load(saved.state)
-            self._folder.steps, done = saved.record.step, saved.record.epoch
-            is_over = callbacks.has_stopped_job() or callbacks.first_epoch + done >= epochs
-            if saved.record.finished and is_over:
-                logger.info("this call of fit was finished at step %d", saved.record.step)
-                self._pass_over(input, validation, done + (not saved.record.ends_epoch))
-                callbacks.recall(model)
-                return
+        """Trains, goes on with the stored job, or loads its result if that is finished."""
+        model, folder, live = self._model, self._folder, self._live
+        describe = functools.partial(self._describe, input, validation, callbacks)
+        self._settings, attributes = start = memory.as_script_made_it(
+            describe(), model, folder.path
+        )
+        if self._saved:
+            live.set_attributes(attributes)
+        callbacks.prepare(self._state, epochs.start, folder, lambda: live.changed_since(attributes))
+        goal = Goal(epochs.stop - callbacks.first_epoch)
+        self._loop: TrainingLoop | None = None
+        try:
+            if self._saved and self._is_finished(input, validation, callbacks, goal):
+                self._load(first_batch, validation, callbacks)
+                self._recall(input, validation, callbacks)
+            elif self._begin(first_batch, validation, callbacks, epochs.stop):
+                limits = epochs.stop - callbacks.first_epoch, None, None  # A callback may set that.
+                self._train(input, validation, (), limits, [callbacks, *hooks], (), None)
+        except BaseException:
+            memory.note_interruption(model, folder.path, start, describe())
+            raise
+        finally:
+            record = self._loop.record if self._loop else self._first
+            folder.steps = record.step
+            memory.note_columns(model, record)
+
+    def _describe(
+        self, input: Input, validation: Validation | None, callbacks: FitCallbacks
+    ) -> memory.Description:
+        """Describes the call before any callback has run. Nothing is compared without a `model_dir`."""
+        if not self._folder.is_stored:
+            return memory.Description({}, {})
+        for each in input, *(validation.inputs.values() if validation else ()):
+            if feed := data.feed_of(each):
+                feed.describe()
+        given = {"validation_data": "given"} if validation else {}
+        settings = self._live.settings(self._factory.config, callbacks.callbacks) | given
+        return memory.Description(settings, self._live.attributes())
+
+    def _is_finished(
+        self, input: Input, validation: Validation | None, callbacks: FitCallbacks, goal: Goal
+    ) -> bool:
+        """Tells whether nothing is left to do. If no step is, it refuses a script that has changed."""
+        record, path = self._first, self._store.model_dir
+        assert goal.epochs is not None
+        if not callbacks.has_stopped_job() and record.epoch < goal.epochs:
+            return False
+        if (begun := record.epoch + (not record.ends_epoch)) > goal.epochs and record.step:
+            asked, trained = (callbacks.first_epoch + each for each in (goal.epochs, begun))
+            change = f"the call asks for epochs={asked}, and the job has got to epoch {trained}"
+            raise rerun.refusal(path, record, change, f"For that model, ask for epochs={trained}.")
+        check = rerun.Rerun(self._executor, record, is_large=False)
+        inputs = {TRAINING: input, **(validation.inputs if validation else {})}
+        check.check(path, goal, inputs, self._settings)
+        if validation and not validation.inputs:
+            check.warn("the validation data", "the model's own evaluate reads it")
+        return record.finished
+
+    def _load(
+        self, first_batch: Callable[[], Any], validation: Validation | None, callbacks: FitCallbacks
+    ) -> None:
+        assert self._saved
+        self._live.set_attributes(callbacks.attributes)
+        self._live.build(first_batch(), validates=bool(validation))
+        self._live.load(self._saved.state)
+
+    def _begin(
+        self,
+        first_batch: Callable[[], Any],
+        validation: Validation | None,
+        callbacks: FitCallbacks,
+        epochs: int,
+    ) -> bool:
+        """Does what Keras does before its first step. Returns whether there is an epoch to train."""
+        model, live, record = self._model, self._live, self._first
+        if self._saved:
+            self._load(first_batch, validation, callbacks)
             # The job has had what these write. Its variables are restored on the workers.
             attributes = live.attributes()
-            callbacks.begin_training(model, saved.record.step, epochs)
-            callbacks.resume_epoch(done)
+            # So a callback that notes the first learning rate gets the script's, as it did then.
+            live.assign(self._settings)
+            callbacks.begin_training(model, record.step, epochs)
+            callbacks.resume_epoch(record.epoch)
             live.set_attributes(attributes)
         else:
             attributes = live.attributes()
             callbacks.begin_training(model, 0, epochs)
             if callbacks.first_epoch >= epochs:
                 callbacks.end_without_training()
-                return
+                return False
             callbacks.begin_first_batch()
             callbacks.attributes = live.changed_since(attributes)
             live.build(first_batch(), validates=bool(validation))
-        self._saved = saved = None  # Its arrays may be large.
+        self._saved = None  # Its arrays may be large.
         if self._executor.request:
             self._executor.first_values = live.freeze(
                 lambda value, reduce: serialization.serialize(value, "", reduce).open
             )
-        limits = epochs - callbacks.first_epoch, None, None
-        self._folder.steps = self._train(
-            input, validation, (), limits, [callbacks, *hooks], (), None
-        ).step
+        return True
 
-    def prepare(self, callbacks: FitCallbacks, initial_epoch: int) -> None:
-        callbacks.prepare(self._state, initial_epoch, self._folder.earlier)
+    def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
+        first, is_stored = self._first, self._folder.is_stored
+        plan = dataclasses.replace(plan, settings=self._settings, first=first, is_stored=is_stored)
+        self._loop = super()._build_loop(saved, plan)
+        return self._loop
 
     def close(self) -> None:
         self._executor.leave_idle()
 
-    def _pass_over(self, input: Input, validation: Validation | None, epochs: int) -> None:
-        """A later call may read the same data, which has to have moved on as it did."""
+    def _recall(self, input: Input, validation: Validation | None, callbacks: FitCallbacks) -> None:
+        """Leaves the callbacks and the data as the finished call did, since a later one may use them."""
+        record = self._first
+        logger.info("this call of fit was finished at step %d", record.step)
+        self._live.set_attributes(callbacks.left_attributes)
+        callbacks.recall(self._model)
+        epochs = record.epoch + (not record.ends_epoch)
         if feed := data.feed_of(input):
             feed.begin(epochs - 1)
             feed.end(epochs - 1)
-        feed = data.feed_of(validation.inputs["val_"]) if validation else None
+        feed = data.feed_of(validation.inputs.get("val_")) if validation else None
         if feed and feed.pass_of and (passes := feed.pass_of(epochs)):
             feed.begin(passes - 1)
             feed.end(passes - 1)
@@ -132,9 +219,15 @@ def _state_of(saved: Saved, folder: Folder) -> Any:
             f"{folder.path} holds a job of a Trainer, which fit can't go on with. Use a new model_dir."
         )
     state = plain.unpack(stored, saved.state.hooks)
-    if state["earlier"] != folder.earlier:
+    start = folder.start
+    if state["earlier"] != start["earlier"]:
         raise CheckpointError(
             f"{folder.path} holds a call of fit that came after {state['earlier']} steps, but the "
-            f"calls before it now take {folder.earlier}. Delete that folder, to train it anew."
+            f"calls before it now take {start['earlier']}. Delete that folder, to train it anew."
+        )
+    if state.get("earlier_ids", start["earlier_ids"]) != start["earlier_ids"]:
+        raise CheckpointError(
+            f"{folder.path} holds a call of fit that went on from another model: a call before it "
+            "has since been trained anew. Delete that folder, to train it anew too."
         )
     return state

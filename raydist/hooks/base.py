@@ -151,6 +151,10 @@ class Context(Protocol):
         """Starts TensorFlow's profiler. The result stops it, and gives each worker's XSpace."""
 
 
+class EpochCutShort(Exception):
+    """Is raised from `before_last_save`, to end only the epoch after all, and not the job."""
+
+
 class EvaluationHook:
     """Code that is called within one evaluation. `Hook.before_evaluation` returns one.
 

@@ -7,9 +7,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from raydist import checks
-from raydist.errors import WorkerLostError
+from raydist.errors import CheckpointError, WorkerLostError
 from raydist.hooks.background import FAILING
-from raydist.hooks.base import Context, EvaluationHook, Hook
+from raydist.hooks.base import Context, EpochCutShort, EvaluationHook, Hook
 from raydist.log import logger
 
 Logs = dict[str, Any]
@@ -33,10 +33,12 @@ class KerasCallbacks(Hook):
     """Runs Keras callbacks on the driver, with the calls, order and logs of Keras's `fit`.
 
     Each call comes once, whatever fails, and what it writes takes effect at the same step as there.
-    Attributes that are plain data are in each checkpoint.
+    The attributes that training has changed are in each checkpoint.
     """
 
     _has_warned = _has_started = False
+    # Whether the job has a `model_dir` that outlasts it.
+    _is_stored = True
     # The step that was last evaluated, and how many inputs were before the last one.
     _scored = (-1, 0)
 
@@ -46,9 +48,11 @@ class KerasCallbacks(Hook):
         self._callbacks: list[Any] = checks.each_a(
             "callbacks", callbacks, base, "keras.callbacks.Callback"
         )
-        from raydist.engine import callbacks as known
+        from raydist.engine.callbacks import protocol as known
+        from raydist.engine.callbacks import state
 
-        self._keras = known
+        self._keras, self._storing = known, state
+        self._lost: set[str] = set()
         self._bars = [each for each in self._callbacks if known.is_a(each, "ProgbarLogger")]
         self._by_batch, self._by_test_batch = (
             [each for each in self._callbacks if known.acts_on_batches(each, training=training)]
@@ -85,6 +89,8 @@ class KerasCallbacks(Hook):
             state.update(epoch=context.epoch, batch=0)
             self._send(context, self._callbacks, "on_epoch_begin", state["first"] + context.epoch)
             self._begin_data(context)
+        elif context.ends_epoch:  # The epoch starts again if its data has changed.
+            state["batch"] = 0
         if state["batch"] % self._stride == 0 and state["announced"] != context.step:
             self._send(context, self._by_batch, "on_train_batch_begin", state["batch"])
             state["announced"] = context.step
@@ -118,7 +124,8 @@ class KerasCallbacks(Hook):
         if self._state["stopped"] and self._state["epoch"] == context.epoch:
             self._end_epoch(context)
             if not self._state["flag"]:
-                logger.warning("stop_training has ended the job, though a callback then cleared it")
+                self._state["stopped"] = False  # Keras too looks at the flag again only now.
+                raise EpochCutShort
         self._finalize(context)
         self._send(context, self._callbacks, "on_train_end", logs=self._epoch_logs(context))
         self._state["ended"] = True
@@ -132,11 +139,15 @@ class KerasCallbacks(Hook):
     def get_state(self) -> Any:
         if not self._has_started:
             return self._state
-        own = []
-        for callback, fresh in zip(self._callbacks, self._fresh, strict=True):
-            now = self._keras.fingerprints(callback)
-            changed = [name for name in now if now[name] != fresh.get(name)]
-            own.append([type(callback).__name__, self._keras.get_attributes(callback, changed)])
+        own: list[Any] = [
+            [type(callback).__name__, state.get()] for callback, state in self._states
+        ]
+        lost = {f"{kind}.{name}" for kind, stored in own for name in self._storing.lost_in(stored)}
+        if new := sorted(lost - self._lost):
+            logger.warning(
+                "checkpoints can't hold %s, so the job can't be resumed. %s", *_told(new)
+            )
+        self._lost |= lost
         return {**self._state, "own": own}
 
     def set_state(self, state: Any) -> None:
@@ -158,13 +169,22 @@ class KerasCallbacks(Hook):
             if step and self._keras.is_a(callback, "CSVLogger"):
                 callback.append = True
         logs: Logs = {}
+        before = [dict(vars(callback)) for callback in self._callbacks]
         for callback in self._callbacks:
             self._call(callback, "on_train_begin", logs)
         self._state["flag"] |= bool(model.stop_training)
         if not step:
             self._state["first"] = self._keras.backed_up_epochs(model) or self._state["first"]
-        self._fresh = list(map(self._keras.fingerprints, self._callbacks))
-        self._put_back()
+        self._states = [
+            (callback, self._storing.CallbackState(callback, model, attributes))
+            for callback, attributes in zip(self._callbacks, before, strict=True)
+            if self._is_stored
+        ]
+        if lost := [f"{type(each).__name__}.{name}" for each, name in self._put_back(model)]:
+            raise CheckpointError(
+                "The job can't be resumed, since its checkpoint doesn't hold {}. {} Or use a new "
+                "model_dir.".format(*_told(lost))
+            )
         self._has_started = True
 
     def _resume_epoch(self, epoch: int) -> None:
@@ -173,14 +193,16 @@ class KerasCallbacks(Hook):
             logs: Logs = {}
             for callback in self._callbacks:
                 self._call(callback, "on_epoch_begin", self._state["first"] + epoch, logs)
-            self._put_back()
+            self._put_back(self._model)
 
-    def _put_back(self) -> None:
-        stored = list(self._state["own"])
+    def _put_back(self, model: Any) -> list[tuple[Any, str]]:
+        """Restores the callbacks' attributes, and returns each one for which that failed."""
+        stored, failed = list(self._state["own"]), []
         for callback in self._callbacks:
             if found := next((each for each in stored if each[0] == type(callback).__name__), None):
                 stored = [each for each in stored if each is not found]
-                self._keras.set_attributes(callback, found[1])
+                failed += [(callback, x) for x in self._storing.restore(callback, model, found[1])]
+        return failed
 
     def _end_run(self, context: Context) -> None:
         """What comes before a validation."""
@@ -286,6 +308,12 @@ class KerasCallbacks(Hook):
 
     def _has_validation_overrun(self) -> bool:
         return False
+
+
+def _told(attributes: list[str]) -> tuple[str, str]:
+    """Returns attributes that checkpoints can't hold as a phrase, and the fix."""
+    fix = "Keep such state as plain data, or give the callback get_state() and set_state(state)."
+    return ", ".join(attributes), fix
 
 
 @contextlib.contextmanager

@@ -34,6 +34,7 @@ from raydist.messages import (
     WorkerConfig,
     Write,
 )
+from raydist.recipe.phases import Fingerprint, Settings
 from raydist.worker.hooks import WorkerHooks
 from raydist.worker.inputs import ExampleRows as ExampleRows
 from raydist.worker.inputs import Prefetcher
@@ -118,6 +119,24 @@ class Worker:
 
     def meet(self, read_from: Callable[[int, Part], Array]) -> None:
         self._engine.state.parts.read_from = read_from
+
+    def describe_model(self, factory: ModelFactory) -> Settings:
+        """Calls `model_fn` only to describe what it returns."""
+        from raydist.engine.model import built
+
+        return built.describe(factory, self._replicas)
+
+    def describe_input_fn(self, source: InputFn) -> Fingerprint:
+        """Calls an `input_fn` only to describe its dataset."""
+        from raydist.engine.inputs import epochs, fingerprints
+
+        return fingerprints.of_input_fn(source, lambda: epochs.first_epoch(source))
+
+    def describe_pipeline(self, name: str) -> Fingerprint:
+        return self._inputs.pipelines[name].fingerprint()
+
+    def assign_settings(self, settings: Settings) -> None:
+        self._engine.state.assign_settings(settings)
 
     def record_activations(self) -> None:
         """In the runs that follow, which must be eager."""

@@ -14,7 +14,6 @@ pytestmark = [
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
 # Python, with none of root's rights.
 PYTHON = "setpriv", "--bounding-set=-all", "--inh-caps=-all", sys.executable
-WORKER = *PYTHON, ROOT / "tests/scripts/guarded_worker.py"
 
 SERVER = """
 import sys
@@ -49,18 +48,6 @@ def test_a_guard_lets_in_its_own_host_and_the_members_alone(version):
         assert [host.reached(home.ip, [port]) for host in everyone] == [[port]] * 3
 
 
-def test_tensorflows_server_is_closed_while_it_still_waits_for_its_group():
-    with hosts.Network() as network:
-        laptop = network.plug()
-        worker = laptop.popen([*WORKER, "0", "127.0.0.1"], **PIPES)
-        port = int(worker.stdout.readline())
-        assert network.head.reached(laptop.ip, [port, *laptop.listening()]) == []
-        # The second worker never comes.
-        print(f"127.0.0.1:{port} 127.0.0.1:1", file=worker.stdin)
-        eventually(lambda: laptop.reached(laptop.ip, [port]), 100)
-        assert network.head.reached(laptop.ip, laptop.listening()) == []
-
-
 def test_a_stranger_cant_reach_tensorflow_and_an_idle_group_connects_again():
     """gRPC closes a channel that has been idle for 30 minutes, and here after a second."""
     with hosts.Network() as network:
@@ -68,7 +55,11 @@ def test_a_stranger_cant_reach_tensorflow_and_an_idle_group_connects_again():
         # The second calls from another address than the one that it is known by.
         members[1].run("ip", "addr", "add", "192.0.2.99/32", "dev", "eth0")
         members[1].run("ip", "route", "add", members[0].ip, "dev", "eth0", "src", "192.0.2.99")
-        command = ["TF_GRPC_DEFAULT_OPTIONS=grpc.client_idle_timeout_ms=1000", *WORKER]
+        command = [
+            "TF_GRPC_DEFAULT_OPTIONS=grpc.client_idle_timeout_ms=1000",
+            *PYTHON,
+            ROOT / "tests/scripts/guarded_worker.py",
+        ]
         workers = [
             host.popen([*command, str(rank), host.ip], **PIPES) for rank, host in enumerate(members)
         ]

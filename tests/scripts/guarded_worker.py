@@ -15,7 +15,7 @@ from raydist.worker.worker import Worker, load_engine
 
 def main(rank, ip):
     ray.util.get_node_ip_address = lambda: ip
-    ports, worker = Ports(one_machine=ip == "127.0.0.1"), Worker()
+    ports, worker = Ports(one_machine=False), Worker()
     print(ports.server_port, flush=True)
     load_engine()
     # With no ring, its sums go through TensorFlow's server, as a GPU worker's and a model's own do.

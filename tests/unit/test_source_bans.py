@@ -17,7 +17,11 @@ PRIVATE_MODULE = re.compile(
 # What is banned: its pattern, and where it may be all the same.
 BANS = {
     "mocks": (r"\bunittest\b|\bimport mock\b", ()),
-    "frame inspection": (r"currentframe|_getframe|inspect\.stack|\.f_back|\.f_globals", ()),
+    # Only the stack tells whether it is a model's own `fit` that calls raydist's.
+    "frame inspection": (
+        r"currentframe|_getframe|inspect\.stack|\.f_back|\.f_globals",
+        ("fitting/overrides.py",),
+    ),
     # Only a worker's process defers imports.
     "edits to sys.modules": (
         r"del sys\.modules|sys\.modules\[.*\] = |sys\.modules\.(pop|update|setdefault|clear)",

@@ -42,7 +42,8 @@ def open_images(request: ReadRequest) -> Source:
         for group in bundled(files, lambda file: file.size, PIECE_BYTES)
     ]
     kinds = types.unify([(where, schema)], input)
-    return Source(pieces, kinds, where, [1] * len(files))
+    places = [name for name in schema if wanted[name] == "path"]
+    return Source(pieces, kinds, where, [1] * len(files), places=places)
 
 
 def _images(request: ReadRequest) -> list[File]:

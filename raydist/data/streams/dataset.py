@@ -62,7 +62,7 @@ class StreamedDataset(ColumnDataset):
         except BaseException:
             self.cancel()
             raise
-        self._source = dataclasses.replace(source, pieces=())
+        self.source = dataclasses.replace(source, pieces=())
 
     def epoch(self, start: Cursor) -> Epoch:
         blocks, self._opened = self._opened, None

@@ -46,8 +46,8 @@ class DatasetCache:
             known, types={**known.types, **dict.fromkeys(self._texts.get(input, ()), STRING)}
         )
         opened = self._opened.get(input)
-        # Arrays can be written to at any time, and an evaluation reads them all anyway.
-        may_have_changed = sources.is_in_memory(input) and not (training or self._is_in_call(input))
+        # Arrays can be written to between any two calls.
+        may_have_changed = sources.is_in_memory(input) and not self._is_in_call(input)
         if (
             opened is None
             or may_have_changed
@@ -57,6 +57,10 @@ class DatasetCache:
             opened = self._opened[input] = _Opened(*open(known))
         self._in_call[input, training] = opened.dataset
         return opened.dataset
+
+    def stamp_of(self, input: InputOptions) -> sources.Stamp:
+        """Returns the stamp that the input's files had when `get` opened them."""
+        return self._opened[input].stamp
 
     def read_as_text(self, input: InputOptions, names: Iterable[str]) -> None:
         """From the next `get` on."""

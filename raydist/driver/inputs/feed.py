@@ -4,6 +4,7 @@ It can't be read again from the middle, so its batches are kept back to the last
 """
 
 import dataclasses
+import functools
 import uuid
 from collections.abc import Callable
 from concurrent import futures
@@ -15,6 +16,7 @@ from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle, Tasks
 from raydist.errors import InputError
 from raydist.log import Waiting
+from raydist.recipe.phases import Fingerprint
 from raydist.worker.worker import ExampleRows
 
 if TYPE_CHECKING:
@@ -66,6 +68,14 @@ class Feed:
     @property
     def has_short_batch(self) -> bool:
         return self._data.has_short_batch
+
+    def describe(self) -> None:
+        """Notes the data's settings, before callbacks can change a value that its code names."""
+        self._settings = self._data.settings()
+
+    @functools.cached_property
+    def fingerprint(self) -> Fingerprint:
+        return dataclasses.replace(self._data.fingerprint(), settings=self._settings)
 
     def begin(self, epoch: int) -> None:
         """Tells the data that this epoch begins, unless it knows. Those before are passed over."""
@@ -185,7 +195,7 @@ class FeedLoader:
         saved: The job's place in its training data.
     """
 
-    is_endless = False
+    is_endless = counts_rows = False
 
     def __init__(
         self,
@@ -196,6 +206,7 @@ class FeedLoader:
         warn: Callable[[str], None],
     ) -> None:
         self._feed, self._warn = feed, warn
+        self.origin: object = feed
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
         self.start = Cursor(Order(0, False, 0, 1, 1), 1)
@@ -205,7 +216,7 @@ class FeedLoader:
             self.start = dataclasses.replace(self.start, epoch=feed.pass_of(epochs))
             feed.begin(self.start.epoch)
         elif saved:
-            # Other rows are no reason to begin the epoch again: unseeded data always has others.
+            # Another first batch doesn't begin the epoch again: augmented data always has one.
             self.start = dataclasses.replace(self.start, fingerprint=saved.fingerprint)
         self.example: ExampleRows = feed.first_block().example()
 
@@ -215,6 +226,12 @@ class FeedLoader:
 
     def report(self, used: object) -> tuple[str | None, list[str]]:
         return None, []
+
+    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
+        return stored and self._feed.fingerprint
+
+    def fingerprint(self) -> Fingerprint:
+        return self._feed.fingerprint
 
     def release(self, cursor: Cursor | None) -> bool:
         return self._feed.release(cursor)

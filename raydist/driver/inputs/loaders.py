@@ -21,10 +21,12 @@ from raydist.data.schema import Column, SchemaError
 from raydist.data.source import KnownSchema
 from raydist.data.tasks import ThreadTasks
 from raydist.driver.executor import Executor
+from raydist.driver.inputs import fingerprints
 from raydist.driver.inputs.feed import Feed, FeedLoader
 from raydist.driver.inputs.pipelines import PipelineLoader
 from raydist.errors import ConfigError
 from raydist.messages import COLD_SECS, InputFn, ModelInfo
+from raydist.recipe.phases import Fingerprint
 from raydist.worker.worker import ExampleRows
 
 if TYPE_CHECKING:
@@ -40,10 +42,14 @@ class Loader(Protocol):
     Attributes:
         start: The position of its first step.
         classes: As in `Record`, and so are `columns`.
+        origin: Is equal for loaders that read the same opened data, as those after a failure do.
+        counts_rows: Whether its position counts rows, so that an epoch can go on with other options.
     """
 
     start: Cursor
     is_endless: bool
+    origin: object
+    counts_rows: bool
     example: ExampleRows
     classes: dict[str, list[object]]
     columns: dict[str, str | None]
@@ -53,6 +59,12 @@ class Loader(Protocol):
     def report(self, used: Sequence[Column]) -> tuple[str | None, list[str]]:
         """What to log of the columns, once the model has `used` some, and what to warn of."""
 
+    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
+        """Starts to sum up the rows. With a `stored` fingerprint, returns one to compare with it."""
+
+    def fingerprint(self) -> Fingerprint:
+        """Returns that of the rows so far, once `watch` has been called."""
+
     def release(self, cursor: Cursor | None) -> bool:
         """No failure goes back before `cursor`. Returns whether it keeps too many rows for one."""
         return False
@@ -61,14 +73,19 @@ class Loader(Protocol):
 class ColumnLoader(Loader):
     """The `Loader` of files, arrays and Ray Datasets."""
 
-    is_endless = False
+    is_endless, counts_rows = False, True
 
-    def __init__(self, dataset: ColumnDataset, record: Record, stall_secs: float | None) -> None:
-        self._dataset, self._stall_secs, self.start = (
-            dataset,
-            stall_secs or COLD_SECS,
-            dataset.start,
-        )
+    def __init__(
+        self,
+        input: InputOptions,
+        dataset: ColumnDataset,
+        record: Record,
+        stall_secs: float | None,
+        describe: Callable[[], Fingerprint],
+    ) -> None:
+        self._input, self._dataset, self.start = input, dataset, dataset.start
+        self._stall_secs, self._describe = stall_secs or COLD_SECS, functools.cache(describe)
+        self.origin = dataset
         features = [column.name for column in record.features]
         self._schema = dataset.schema_for(record.classes, features)
         self.example: ExampleRows = dataset.example(self._schema)
@@ -88,6 +105,12 @@ class ColumnLoader(Loader):
     def report(self, used: Sequence[Column]) -> tuple[str | None, list[str]]:
         return self._dataset.report(self._schema, {column.name for column in used})
 
+    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
+        return fingerprints.watch(self._input, self._dataset, self._describe(), stored)
+
+    def fingerprint(self) -> Fingerprint:
+        return fingerprints.so_far(self._dataset, self._describe())
+
     def close(self) -> None:
         """Its iterators are not used again."""
 
@@ -97,13 +120,15 @@ class StreamLoader(ColumnLoader):
 
     def __init__(
         self,
+        input: InputOptions,
         dataset: ColumnDataset,
         record: Record,
         stall_secs: float | None,
+        describe: Callable[[], Fingerprint],
         warn: Callable[[str], None],
         training: bool,
     ) -> None:
-        super().__init__(dataset, record, stall_secs)
+        super().__init__(input, dataset, record, stall_secs, describe)
         self._warn, self._training = warn, training
         self._batches: StreamIterator | None = None
         saved, start = record.cursor if training else None, self.start
@@ -131,6 +156,12 @@ class StreamLoader(ColumnLoader):
         batches.set_state(cursor)
         self._batches = batches
         return batches
+
+    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
+        return self._describe()
+
+    def fingerprint(self) -> Fingerprint:
+        return self._describe()
 
     def release(self, cursor: Cursor | None) -> bool:
         return bool(self._batches and cursor and self._batches.release(cursor))
@@ -183,10 +214,13 @@ def opened(
         executor.start()
         dataset.set_topology(executor.topology())
         with _explaining(executor, input, dataset):
+            stamp = executor.datasets.stamp_of(input)
+            describe = functools.partial(fingerprints.of_options, input, stamp, training=training)
+            arguments = input, dataset, record, stall_secs, describe
             if input.stream:
-                loader = StreamLoader(dataset, record, stall_secs, executor.warn_once, training)
+                loader = StreamLoader(*arguments, executor.warn_once, training)
             else:
-                loader = ColumnLoader(dataset, record, stall_secs)
+                loader = ColumnLoader(*arguments)
     with _explaining(executor, input, dataset), contextlib.closing(loader):
         yield loader
 

@@ -1,6 +1,7 @@
 """An `input_fn` as the driver sees it. Rows stay on the workers, and only their counts come here."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from raydist.data.order import Cursor, Order
 from raydist.data.sharding import Topology
 from raydist.errors import InputError
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+from raydist.recipe.phases import Fingerprint
 from raydist.worker.worker import ExampleRows, Worker
 
 # What a worker pulls at once, at most. It holds two such blocks.
@@ -22,6 +24,8 @@ PULL_BATCHES = 4096
 
 class PipelineLoader:
     """The `Loader` of an `input_fn`. Making one has each worker call it, and compares the results."""
+
+    counts_rows = False
 
     def __init__(
         self,
@@ -35,6 +39,7 @@ class PipelineLoader:
         self._group, self._topology, self._warn = group, topology, warn
         self._name = "training" if training else "evaluation"
         self.example: ExampleRows = self._name
+        self.origin: object = source.key
         self.classes: dict[str, list[object]] = {}
         self.columns: dict[str, str | None] = {}
         found: list[PipelineInfo] = group.call(Worker.open_pipeline, self._name, source)
@@ -59,6 +64,16 @@ class PipelineLoader:
 
     def report(self, used: object) -> tuple[str | None, list[str]]:
         return None, []
+
+    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
+        return stored and self.fingerprint()
+
+    def fingerprint(self) -> Fingerprint:
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return self._group.call_on([0], Worker.describe_pipeline, self._name)[0]
 
     def release(self, cursor: Cursor | None) -> bool:
         return False

@@ -45,6 +45,7 @@ class Checkpointer:
         latest: What the job would go on from after a failure.
         pins: As in `Record`, and so are `new_pins`, which wait for the next save.
         is_changed: Whether a hook has changed the state since it was last saved.
+        saves_unasked: Whether it also saves by the clock, at the end and after an error.
     """
 
     def __init__(
@@ -59,7 +60,7 @@ class Checkpointer:
     ) -> None:
         self._executor, self._hooks, self._history, self._times = executor, hooks, history, times
         self._policy, self._pacer, self._lock = policy, schedule.SnapshotPacer(), threading.Lock()
-        self.store = store
+        self.store, self.saves_unasked = store, True
         self._go_on_from(saved)
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         self.trigger = schedule.Trigger(
@@ -102,7 +103,7 @@ class Checkpointer:
     def after_run(self, step: int) -> None:
         """Raises if a save has failed in the background."""
         self._flush(wait=False)
-        self._save_wanted |= self.trigger.fires(step, time.monotonic())
+        self._save_wanted |= self.saves_unasked and self.trigger.fires(step, time.monotonic())
 
     def take_request(self, record: Record) -> bool:
         """Whether a save was asked for, and would store anything new."""
@@ -139,7 +140,8 @@ class Checkpointer:
 
     def mark_finished(self, record: Record) -> None:
         """The last step may have been saved before it was known to be the last."""
-        if record.finished and not self._saved.finished and record.step and self.latest:
+        is_due = self.saves_unasked and record.finished and not self._saved.finished
+        if is_due and record.step and self.latest:
             self._flush()
             finished = replace(self.latest.record, finished=True)
             self._write(Snapshot(finished, self.latest.state, self._rows()))
@@ -149,7 +151,11 @@ class Checkpointer:
         with self._lock:
             with contextlib.suppress(WorkerLostError):
                 self._flush()
-            if (latest := self.latest) and latest.record.step > self._saved.step:
+            if (
+                self.saves_unasked
+                and (latest := self.latest)
+                and latest.record.step > self._saved.step
+            ):
                 self._write(latest)
                 logger.info("saving step %d, the newest snapshot", latest.record.step)
             self.store.flush()

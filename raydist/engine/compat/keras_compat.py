@@ -3,15 +3,18 @@
 import collections
 import contextlib
 import functools
+import inspect
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
 from keras.src.losses import loss as loss_module
+from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
@@ -257,6 +260,15 @@ def overrides(model: KerasModel, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
+def has_own_fit(model: object) -> bool:
+    return isinstance(model, keras.Model) and overrides(model, "fit")
+
+
+def patched_fit(fit: Function) -> AbstractContextManager[None]:
+    """A model's own `fit` reaches Keras's through `super()`, which no argument can redirect."""
+    return patched(keras.Model, "fit", fit, this_thread=True)
+
+
 def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:
     return board.update_freq == "epoch" and not board._should_trace
 
@@ -287,6 +299,46 @@ def is_metric_list(metric: Metric) -> bool:
 def wrapped_function(owner: object) -> object:
     """What a loss or a metric was made from, if that was a function."""
     return getattr(owner, "fn", None) or getattr(owner, "_fn", None)
+
+
+def constructor_arguments(owner: object, parameters: Iterable[inspect.Parameter]) -> dict[str, Any]:
+    """Returns the arguments that a Keras object has kept, without those that are the default.
+
+    `get_config` would serialize functions with their file names, and fails for many a user's class.
+    """
+    of_function, found = getattr(owner, "_fn_kwargs", None) or {}, {}
+    for parameter in parameters:
+        name, default = parameter.name, parameter.default
+        with contextlib.suppress(Exception):  # A property may need the object to be built.
+            value = getattr(owner, name, getattr(owner, f"_{name}", of_function.get(name, default)))
+            if value is not default and not (np.isscalar(value) and value == default):
+                found[name] = value
+    return found
+
+
+def compiled_with(model: KerasModel) -> dict[str, Any]:
+    """Returns the loss, its weights and the metrics, as `compile` was given them."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    return {
+        "loss": loss and loss._user_loss,
+        "loss_weights": loss and loss._user_loss_weights,
+        "metrics": metrics and [metrics._user_metrics, metrics._user_weighted_metrics],
+    }
+
+
+def wiring(model: KerasModel) -> list[Any]:
+    """Returns each call in a functional model, with numbers in place of its layers and tensors."""
+    if not isinstance(model, Functional):
+        return []
+    numbers = {id(each): f"number {at}" for at, each in enumerate([*model.layers, *model.inputs])}
+    calls = []
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            given = keras.tree.flatten((node.arguments.args, node.arguments.kwargs))
+            calls.append([numbers.get(id(each), each) for each in (node.operation, *given)])
+            for output in node.outputs:
+                numbers.setdefault(id(output), f"number {len(numbers)}")
+    return [*calls, [numbers.get(id(output)) for output in model.outputs]]
 
 
 def honours_row_weights(metric: Metric) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from raydist.engine.compat.patching import patch
-from raydist.engine.types import Array, Dataset, Function, Nest
+from raydist.engine.compat.patching import patch, put
+from raydist.engine.types import Array, Dataset, Function, KerasModel, Nest
 
 train_validation_split = array_slicing.train_validation_split
 
@@ -23,6 +24,7 @@ class EpochReader:
     Attributes:
         arrays: The data, if it is dense arrays of numbers. Each batch is then the indices of its rows.
         dataset: What gives the batches of any other data.
+        given: The arrays of any kind, if the data is arrays. `batch_size` is then Keras's.
         has_short_batch: Whether each epoch is known to end in one.
         overran: Whether Keras would have asked for a batch after the last one of this epoch.
     """
@@ -32,12 +34,15 @@ class EpochReader:
         adapter = self._epochs.data_adapter
         self.arrays = _dense_arrays(adapter)
         self.dataset: Dataset | None = adapter.get_tf_dataset() if self.arrays is None else None
+        is_arrays = isinstance(adapter, ArrayDataAdapter)
+        self.given: Nest = adapter._inputs if is_arrays else None
+        self.batch_size: int | None = adapter.batch_size if is_arrays else None
         source = self.dataset if self.arrays is None else _Indices(adapter)
         patch(self._epochs, "_get_iterator", lambda _: source)
         self._ends: list[Function] = []
         patch(adapter, "on_epoch_end", self._ends.append)
         self.steps: int | None = self._epochs.num_batches
-        is_read_whole = isinstance(adapter, ArrayDataAdapter) and not self._epochs.steps_per_epoch
+        is_read_whole = is_arrays and not self._epochs.steps_per_epoch
         self.has_short_batch: bool = is_read_whole and adapter.has_partial_batch
         self.overran = self._skips = False
 
@@ -73,6 +78,32 @@ class EpochReader:
                     raise StopIteration
                 yield batch
                 yield from itertools.islice(iterator, last - first)
+
+
+class OwnEvaluation:
+    """Calls a model's own `evaluate` as Keras's `fit` does. The arguments are its iterator's."""
+
+    def __init__(self, model: KerasModel, **arguments: Any) -> None:
+        self._model, self._arguments = model, arguments
+        self._epochs = TFEpochIterator(
+            model.distribute_strategy, steps_per_execution=model.steps_per_execution, **arguments
+        )
+
+    def __call__(self, callbacks: list[Any]) -> dict[str, Any]:
+        model, given = self._model, self._arguments
+        # It is set only for the moment, since the model could not be pickled with it.
+        put(model, "_eval_epoch_iterator", self._epochs)
+        try:
+            scores = model.evaluate(
+                **{name: given[name] for name in ("x", "y", "sample_weight", "batch_size")},
+                steps=given["steps_per_epoch"],
+                callbacks=keras.callbacks.CallbackList(callbacks, model=model),
+                return_dict=True,
+                _use_cached_eval_dataset=True,
+            )
+        finally:
+            put(model, "_eval_epoch_iterator", None)
+        return {name: np.asarray(score).tolist() for name, score in scores.items()}
 
 
 def _dense_arrays(adapter: Any) -> Nest:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -131,9 +132,8 @@ def is_cache(dataset: Dataset) -> bool:
 
 def has_cache(dataset: Dataset) -> bool:
     """Whether it is a cache, or its own functions make one, as those of an `interleave` may."""
-    nodes = (node for each in dataset._functions() for node in op_nodes(each.function.graph))
     kinds = ("CacheDataset", "SnapshotDataset")
-    return is_cache(dataset) or any(node.op.startswith(kinds) for node in nodes)
+    return is_cache(dataset) or any(op.startswith(kinds) for op in stage_ops(dataset))
 
 
 def making_caches(
@@ -193,6 +193,43 @@ def used_by(dataset: Dataset) -> tuple[list[Variable], list[Function]]:
 def source_tensors(dataset: Dataset) -> list[Tensor]:
     """What `from_tensor_slices` was given, if that made this dataset."""
     return list(dataset._tensors) if type(dataset).__name__ == "_TensorSliceDataset" else []
+
+
+def all_stages(dataset: Dataset) -> list[Dataset]:
+    """Returns a pipeline's stages, last first. A reader of files has those of its names within."""
+    found = list(upstream([dataset]).values())
+    inner = [vars(stage)["_impl"] for stage in found if is_source(stage) and "_impl" in vars(stage)]
+    return [*found, *(stage for each in inner for stage in all_stages(each))]
+
+
+def stage_kind(dataset: Dataset) -> str:
+    """Returns a name such as "Batch" or "TFRecord", whether or not the stage runs in parallel."""
+    return re.sub(r"^_|Parallel|Dataset|V\d", "", type(dataset).__name__)
+
+
+def stage_tensors(dataset: Dataset) -> dict[str, list[Tensor]]:
+    """Returns the tensors that a stage was made with, such as its rows or its batch size."""
+    found = {}
+    for name, value in vars(dataset).items():
+        tensors = value if isinstance(value, list | tuple) else [value]
+        is_own = not name.startswith(("_variant_", "_self_"))
+        if is_own and tensors and all(isinstance(each, tf.Tensor) for each in tensors):
+            found[name.strip("_")] = list(tensors)
+    return found
+
+
+def stage_functions(dataset: Dataset) -> list[Function]:
+    """Returns the Python functions that a stage has traced, such as that of a `map`."""
+    return [wrapper._func for wrapper in dataset._functions()]
+
+
+def stage_ops(dataset: Dataset) -> set[str]:
+    """Returns the types of the ops in those functions."""
+    return {node.op for each in dataset._functions() for node in op_nodes(each.function.graph)}
+
+
+def is_source(dataset: Dataset) -> bool:
+    return not dataset._inputs()
 
 
 def auto_shard(dataset: Dataset, workers: int, rank: int) -> Dataset:

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import random_compat
+from raydist.recipe.code import is_users
 
 Generator = Any
 """Python's or NumPy's, or the variable that has the state of TensorFlow's or Keras's."""
@@ -82,15 +83,6 @@ def _used_by(function: types.FunctionType) -> list[Any]:
             if is_users(value) or value.__name__.partition(".")[0] == package:
                 used += [vars(value)[name] for name in names if name in vars(value)]
     return [function.__defaults__, function.__kwdefaults__, *used]
-
-
-def is_users(module: types.ModuleType | None) -> bool:
-    """A library's generators are its own affair, and the search would drown in it."""
-    if module is None:
-        return True
-    package, file = module.__name__.partition(".")[0], vars(module).get("__file__") or ""
-    is_library = package in _LIBRARIES or package in sys.stdlib_module_names or "-packages" in file
-    return package == "__main__" or not is_library
 
 
 def names_in(code: types.CodeType) -> list[str]:

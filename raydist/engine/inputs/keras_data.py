@@ -16,10 +16,13 @@ from raydist.data.dealt import Dealt
 from raydist.data.schema import EXAMPLE_ROWS
 from raydist.data.sharding import Topology
 from raydist.engine.compat import keras_data_compat, tf_compat, tf_data_compat
+from raydist.engine.describer import KerasDescriber
+from raydist.engine.inputs import fingerprints
 from raydist.engine.inputs.batches import rows_of
 from raydist.engine.inputs.elements import leaves_of
 from raydist.engine.types import Array, Nest
 from raydist.errors import InputError
+from raydist.recipe.phases import Fingerprint, Settings
 
 BLOCK_BYTES = 32 << 20
 BLOCK_BATCHES = 4096
@@ -125,8 +128,32 @@ class KerasData:
         self._variables = [variable for variables, _ in used for variable in variables]
         has_state = self._variables or any(functions for _, functions in used)
         self._can_skip = not (has_state or arguments["steps_per_epoch"])
+        self._arguments = arguments
         if training:
             reader.reset()
+
+    def settings(self) -> Settings:
+        """Describes how the data is batched, and the stages of a `tf.data` pipeline."""
+        reader, given = self._reader, self._arguments
+        options = {"steps_per_epoch": given["steps_per_epoch"]}
+        if reader.given is not None and self._training:
+            options |= {"batch_size": reader.batch_size, "shuffle": given["shuffle"]}
+        if isinstance(given["x"], keras.utils.PyDataset):
+            options["the number of batches"] = reader.steps
+        options["class_weight"] = sorted((given.get("class_weight") or {}).items()) or None
+        found = KerasDescriber().describe({k: x for k, x in options.items() if x is not None})
+        is_pipeline = isinstance(given["x"], tf.data.Dataset)
+        return found | (fingerprints.pipeline_settings(given["x"]) if is_pipeline else {})
+
+    def fingerprint(self) -> Fingerprint:
+        """Sums up the rows, without reading a batch. It has no settings."""
+        reader, given = self._reader, self._arguments
+        if reader.given is not None:
+            arrays = reader.given if reader.arrays is None else reader.arrays
+            return fingerprints.of_arrays(arrays, is_shuffled=given["shuffle"] is True)
+        if isinstance(given["x"], tf.data.Dataset):
+            return fingerprints.of_pipeline(given["x"])
+        return Fingerprint(unknown=f"it comes from a {type(given['x']).__name__}")
 
     def begin(self) -> None:
         if not self._training:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from raydist import checks
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_data_compat
+from raydist.engine.inputs import fingerprints
 from raydist.engine.inputs.batches import rows_in
 from raydist.engine.inputs.caches import Caches, ProbeCaches
 from raydist.engine.inputs.elements import Elements, leaves_of
@@ -21,6 +22,7 @@ from raydist.engine.types import Dataset, Nest, Tensor
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+from raydist.recipe.phases import Fingerprint
 
 _Policy = tf.data.experimental.AutoShardPolicy
 _BY_POLICY = {_Policy.DATA: "data", _Policy.FILE: "file", _Policy.OFF: "off", _Policy.AUTO: "auto"}
@@ -99,6 +101,7 @@ class Pipeline:
         self._epochs = Epochs(source)
         self._workers, self._rank = replicas.count // replicas.local, replicas.rank
         self._pass: DatasetPass | None = None
+        self._latest: Dataset | None = None
         self._pulling = threading.Lock()
         takes_context = "context" in inspect.signature(source.fn).parameters
         if takes_context and source.shard not in ("auto", "off"):
@@ -142,6 +145,11 @@ class Pipeline:
         with self._pulling:
             self._end_pass()
             self._caches.close()
+            self._latest = None
+
+    def fingerprint(self) -> Fingerprint:
+        """Describes the dataset that was built last, which has the same rows in each epoch."""
+        return fingerprints.of_input_fn(self._source, lambda: self._latest)
 
     def start(self, epoch: int, skip: int) -> None:
         self._end_pass()  # It may be writing a file cache.
@@ -160,7 +168,7 @@ class Pipeline:
             packed, rows = self.elements.pull(current.iterator, tf.constant(count), self._stand_in)
             current.is_done = len(rows) < count
         size = sum(_bytes_in(values) for values, _, _ in packed)
-        seconds, fingerprint = time.monotonic() - started, self._fingerprint(packed)
+        seconds, fingerprint = time.monotonic() - started, self._label_checksum(packed)
         pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
         to_device = self.elements.suits_device if self._source.prefetch_to_device else ()
         return self._replicas.place(packed, to_device), pulled
@@ -178,7 +186,7 @@ class Pipeline:
         if current:
             current.close()
 
-    def _fingerprint(self, packed: Sequence[Nest]) -> int:
+    def _label_checksum(self, packed: Sequence[Nest]) -> int:
         """Of the labels, which random augmentation leaves alone."""
         spec = self.elements.spec
         at = len(leaves_of(spec[0])) if isinstance(spec, tuple) else len(packed)
@@ -190,7 +198,8 @@ class Pipeline:
 
     def _dataset(self, epoch: int, pipeline: int, caches: Caches) -> Dataset:
         context = _Context(self._workers, pipeline, self._replicas.count)
-        return self._epochs.dataset(epoch, context, caches)
+        self._latest = self._epochs.dataset(epoch, context, caches)
+        return self._latest
 
     def _choose_shard(self, dataset: Dataset, batch_size: int | None) -> tuple[str, Nest]:
         """The way to shard, and a batch if it took one to find out."""

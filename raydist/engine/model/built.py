@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from raydist.engine import devices
 from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.staging import FindExample, Stager
-from raydist.engine.model import build, lookups, norms
+from raydist.engine.model import build, lookups, norms, settings
 from raydist.engine.model.metrics import MetricSet
 from raydist.engine.model.resolved import unique
 from raydist.engine.model.seeds import Seeds
@@ -22,12 +23,33 @@ from raydist.engine.sharding.optimizer import ShardedOptimizer
 from raydist.engine.types import Variable
 from raydist.errors import ConfigError, ModelError
 from raydist.messages import ModelFactory, Splitting
+from raydist.recipe.phases import Settings
+
+
+@contextlib.contextmanager
+def _building(factory: ModelFactory, replicas: Replicas) -> Iterator[None]:
+    with (
+        build.building(factory),
+        replicas.scope(),
+        keras_compat.xla_as_asked(),
+        tables.building(replicas),
+        slots.deferring(replicas),
+    ):
+        yield
+
+
+def describe(factory: ModelFactory, replicas: Replicas) -> Settings:
+    """Returns the `settings` that a `BuiltModel` would have, which needs no rows."""
+    devices.accelerators()  # Quietly, before anything else looks for them.
+    with _building(factory, replicas):
+        return settings.of_model(build.resolve(factory), factory.config)
 
 
 class BuiltModel:
     """One worker's model, with all that a step needs of it. Making one needs no other worker.
 
     Attributes:
+        settings: What `model_fn` returned, as the chief describes it for training.
         all_variables: All that a step may write to.
         trained: The variables that an optimizer updates.
         statistics: What batch norm writes in the forward pass, on each replica for itself.
@@ -49,14 +71,10 @@ class BuiltModel:
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
         keras_compat.patch_embedding_call(lookups.look_up)
-        with (
-            build.building(factory),
-            replicas.scope(),
-            keras_compat.xla_as_asked(),
-            tables.building(replicas),
-            slots.deferring(replicas),
-        ):
+        with _building(factory, replicas):
             self.resolved = resolved = build.resolve(factory)
+            is_described = training and not (replicas.rank or resolved.is_live)
+            self.settings = settings.of_model(resolved, config) if is_described else {}
             self.model = resolved.model
             resolved.check_step(training=training)
             build.check_layers(resolved)

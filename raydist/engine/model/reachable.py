@@ -17,6 +17,7 @@ import tensorflow as tf
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs import generators
 from raydist.engine.types import Metric, Optimizer, Variable
+from raydist.recipe.code import is_users, is_users_code
 
 Plain = bool | int | float | str | None
 Attributes = dict[str, Plain]
@@ -116,7 +117,7 @@ def _has_settings(value: Any) -> bool:
     if isinstance(value, type) and issubclass(value, enum.Enum):
         return False
     return (
-        _is_users(value)
+        is_users_code(value)
         if isinstance(value, type | types.FunctionType)
         else _is_users_object(value)
     )
@@ -128,7 +129,7 @@ def _values_of(owner: Any) -> Mapping[str, Any]:
         return {name: owner.__globals__[name] for name in names}
     if isinstance(owner, dict | type):
         return dict(owner if isinstance(owner, dict) else vars(owner))
-    kinds = filter(_is_users, reversed(type(owner).__mro__))
+    kinds = filter(is_users_code, reversed(type(owner).__mro__))
     return {name: value for each in (*kinds, owner) for name, value in vars(each).items()}
 
 
@@ -140,13 +141,9 @@ def _package(value: Any) -> str:
     return str(value.__module__).partition(".")[0]
 
 
-def _is_users(value: Any) -> bool:
-    return generators.is_users(sys.modules.get(value.__module__))
-
-
 def _is_users_object(value: object) -> bool:
     is_bag = _package(type(value)) in ("types", "argparse") and "Namespace" in type(value).__name__
-    return is_bag or (hasattr(value, "__dict__") and _is_users(type(value)))
+    return is_bag or (hasattr(value, "__dict__") and is_users_code(type(value)))
 
 
 def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
@@ -166,7 +163,7 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
     elif isinstance(value, property | staticmethod | classmethod):
         yield "function", value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, type):
-        if _is_users(value):
+        if is_users_code(value):
             yield from sorted(vars(value).items())
             yield "bases", value.__bases__
     elif _is_open(value):
@@ -190,7 +187,7 @@ def _named_by(function: types.FunctionType, found: Reached) -> Iterator[tuple[ob
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, value) for value in gc.get_referents(cell))
     yield from (("defaults", function.__defaults__), ("keywords", function.__kwdefaults__))
-    if not _is_users(function):
+    if not is_users_code(function):
         return
     names = sorted(set(generators.names_in(function.__code__)))
     spaces = [function.__globals__]
@@ -200,5 +197,5 @@ def _named_by(function: types.FunctionType, found: Reached) -> Iterator[tuple[ob
             if not isinstance(value, types.ModuleType):
                 found.globals[space.get("__name__", ""), name] = value
                 yield name, value
-            elif generators.is_users(value) and all(vars(value) is not s for s in spaces):
+            elif is_users(value) and all(vars(value) is not s for s in spaces):
                 spaces.append(vars(value))

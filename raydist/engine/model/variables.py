@@ -25,6 +25,7 @@ StateDict = dict[str, Array]
 """Arrays by the keys of `Variables.by_key`."""
 
 WEIGHTS = ("model", "state")
+_RATE = re.compile(r"/learning_rate(:\d+)?$")
 _NEW_PHASE = (
     "Use the model_fn that wrote it, or start a new phase: "
     "a new model_dir, with warm_start= set to this one."
@@ -117,13 +118,26 @@ class Variables:
 
     def matched(self, state: State, *groups: str) -> Values:
         """A checkpoint's arrays by the keys of these groups' variables, unless they differ."""
+        found: Values = {}
         for group in groups:
-            if difference := self.differs(group, state):
-                raise CheckpointError(
-                    f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
-                )
-        arrays = [array for group in groups for array in state.groups[group].values()]
-        return dict(zip(self.keys(*groups), arrays, strict=True))
+            found |= self._matched(group, self.groups[group], state.groups[group], state)
+        return found
+
+    def matched_slots(self, state: State) -> Values:
+        """Matches the group "optimizer", in which a rate may have become a schedule or the reverse."""
+        named, arrays = self.groups["optimizer"], state.groups["optimizer"]
+        if len(named) != len(arrays):
+            named = {name: each for name, each in named.items() if not _RATE.search(name)}
+            arrays = {name: each for name, each in arrays.items() if not _RATE.search(name)}
+        return self._matched("optimizer", named, arrays, state)
+
+    def _matched(self, group: str, named: Named, arrays: Values, state: State) -> Values:
+        if difference := self._difference(group, named, arrays, state):
+            raise CheckpointError(
+                f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
+            )
+        pairs = zip(named, arrays.values(), strict=True)
+        return {f"{group}:{name}": array for name, array in pairs}
 
     def matched_extras(self, state: State) -> Values:
         """By name. A checkpoint need not have them all."""
@@ -135,7 +149,9 @@ class Variables:
         }
 
     def differs(self, group: str, state: State) -> str | None:
-        named, arrays = self.groups[group], state.groups[group]
+        return self._difference(group, self.groups[group], state.groups[group], state)
+
+    def _difference(self, group: str, named: Named, arrays: Values, state: State) -> str | None:
         for (our_name, variable), (name, array) in zip(named.items(), arrays.items(), strict=False):
             ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
             is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]

@@ -14,7 +14,7 @@ from raydist.checkpoint.arrays import Value
 from raydist.checkpoint.state import Checksums, ReplicaValues, State, Values
 from raydist.engine.comm import copies, writes
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.model import build, reachable, variables
+from raydist.engine.model import build, reachable, settings, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.sharding import variable as sharding
@@ -23,6 +23,7 @@ from raydist.engine.state.parts import Parts
 from raydist.engine.types import Array, Variable
 from raydist.errors import ConfigError
 from raydist.messages import Write
+from raydist.recipe.phases import Settings
 
 
 class ModelState:
@@ -97,11 +98,11 @@ class ModelState:
         self.load_weights(state)
         variables.check_same_trainable(found, state.about["trainable"])
         variables.check_same_optimizers(self.about, state.about)
-        self.load_state_dict(found.matched(state, "optimizer"))
+        self.load_state_dict(found.matched_slots(state))
         self.set_attributes(state.about.get("attributes", {}))
         rates = state.about["learning_rates"], self.about["learning_rates"]
         for name, old, new in zip(found.rates, *rates, strict=True):
-            # A live model's rate is no setting: callbacks may have changed it already.
+            # Callbacks may have changed a live model's rate already, so `assign_settings` does that.
             if None not in (old, new) and old != new and not self._built.resolved.is_live:
                 self.set(name, new)
                 notes.append(
@@ -114,6 +115,12 @@ class ModelState:
         stored = zip(found.local, state.groups["replicas"].values(), strict=False)
         found.load_copies(stored, self._replicas)
         return notes
+
+    def assign_settings(self, edited: Settings) -> None:
+        """Gives the script's new values to the variables that a checkpoint has just overwritten."""
+        for name, variable in settings.variables_behind(self._variables).items():
+            if name in edited:
+                copies.set_total(variable, float(edited[name]), self._replicas.rank)
 
     def load_weights(
         self, state: State, slots: Literal["none", "averages", "all"] = "none"

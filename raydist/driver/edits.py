@@ -1,0 +1,128 @@
+"""Finds the script's edits in a call that trains, and records what the job is trained from."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+
+from raydist.checkpoint.record import Record
+from raydist.data.order import Cursor
+from raydist.driver import schedule
+from raydist.driver.executor import Executor
+from raydist.driver.inputs.loaders import Loader
+from raydist.recipe import phases
+from raydist.recipe.phases import TRAINING, Fingerprint, Phase, Settings
+
+_MOST_SHOWN = 6
+# `schedule.resume` says what becomes of an epoch when these change.
+_OF_ORDER = ("batch_size", "shuffle", "stream", "Config.seed")
+
+
+def data_name(role: str) -> str:
+    return "the training data" if role == TRAINING else "the validation data"
+
+
+def data_changes(
+    role: str, old: Fingerprint, new: Fingerprint, *, in_any_order: bool = False
+) -> dict[str, str]:
+    """Returns a phrase for each difference between two inputs, by the name of what differs."""
+    prefix = "" if role == TRAINING else "for validation, "
+    found = {k: prefix + text for k, text in phases.changes(old.settings, new.settings).items()}
+    if rows := new.changed_rows(old, in_any_order=in_any_order):
+        found = {"rows": f"{data_name(role)} {rows}", **found}
+    return found
+
+
+def listed(changes: Iterable[str]) -> str:
+    texts = list(changes)
+    more = f"; and {len(texts) - _MOST_SHOWN} more" if len(texts) > _MOST_SHOWN else ""
+    return "; ".join(texts[:_MOST_SHOWN]) + more
+
+
+class Edits:
+    """One call's differences from the job that it goes on with, which is at `record`.
+
+    A job that is not stored can't be run again, so nothing is recorded of it.
+    """
+
+    def __init__(self, executor: Executor, record: Record, *, is_stored: bool) -> None:
+        self._executor, self._record, self._is_stored = executor, record, is_stored
+        self._stored = record.phases[-1].data if record.phases else {}
+        self._loaders: dict[str, Loader] = {}
+        self._data: dict[str, Fingerprint] = {}
+        self._edits: dict[str, str | None] = {}
+        self._changes: dict[str, str] = {}
+        self._is_new_phase = not record.phases
+        # A script that gives one Trainer several inputs in turn has not been edited.
+        self._level = logging.INFO if executor.holds else logging.WARNING
+
+    def resume(self, record: Record, loader: Loader) -> tuple[Cursor, str | None]:
+        """Returns where the training data goes on, and what to tell the user of that."""
+        saved, start = record.cursor, loader.start
+        if saved and record.phases:
+            # The checksum of all rows takes the place of that of the first ones.
+            start = dataclasses.replace(start, fingerprint=saved.fingerprint)
+        if saved and saved.position and start.order.rows and self._executor.factory.is_live:
+            # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
+            order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
+            start = dataclasses.replace(start, order=order)
+        return schedule.resume(saved, start, self.watch(TRAINING, loader))
+
+    def watch(self, role: str, loader: Loader) -> str | None:
+        """Compares an opened input with the job's, and has it sum up its rows from here on.
+
+        Returns how the rows differ, if they do. An epoch that was begun then has to start again.
+        """
+        before, self._loaders[role] = self._loaders.get(role), loader
+        if not self._is_stored or (before and before.origin == loader.origin):
+            return None
+        stored = self._data.pop(role, None) or self._stored.get(role)
+        now = loader.watch(stored)
+        if not (stored and now):
+            return None
+        changes = data_changes(role, stored, now)
+        self._is_new_phase |= bool(changes)
+        if role == TRAINING:
+            self._changes = changes
+        elif changes:
+            self._say(changes.values())
+        if now.unknown:
+            text = f"{data_name(role)} can't be compared with what the job had: {now.unknown}"
+            self._executor.log_once(text)
+        if rows := now.changed_rows(stored):
+            return f"it {rows}"
+        return None if loader.counts_rows else listed(changes.values()) or None
+
+    def take(self, settings: Settings, *, has_told_of_order: bool) -> Settings:
+        """Says what has changed in the model and the training data, and returns the new settings."""
+        old = phases.settings_after(self._record.phases)
+        self._edits = phases.edits_between(old, settings)
+        self._is_new_phase |= bool(self._edits)
+        changes = phases.changes(old, settings) if old else {}
+        told = {"rows", *_OF_ORDER} if has_told_of_order else set()
+        if not self._executor.factory.is_live:  # The workers tell of these as they load the state.
+            told |= {name for name in old.keys() & settings if name.endswith("/learning_rate")}
+            told |= {"learning_rate"} & old.keys() & settings.keys()
+        self._say(text for name, text in {**self._changes, **changes}.items() if name not in told)
+        return {name: settings[name] for name in changes if name in settings}
+
+    def noted_in(self, record: Record) -> Record:
+        """Returns the record with this call's settings and the rows so far, if it has taken a step."""
+        if not self._is_stored or record.step <= self._record.step:
+            return record
+        return dataclasses.replace(record, phases=self._phases())
+
+    def _phases(self) -> tuple[Phase, ...]:
+        for role, loader in self._loaders.items():
+            if not (role in self._data and self._data[role].is_complete):
+                self._data[role] = loader.fingerprint()
+        record, data = self._record, {**self._stored, **self._data}
+        if self._is_new_phase:
+            return *record.phases, Phase(record.step, record.epoch, self._edits, data)
+        return *record.phases[:-1], dataclasses.replace(record.phases[-1], data=data)
+
+    def _say(self, changes: Iterable[str]) -> None:
+        if text := listed(changes):
+            step = self._record.step
+            self._executor.log_once(
+                f"the job goes on from step {step} with changes: {text}", self._level
+            )

@@ -1,0 +1,125 @@
+"""Keeps a call that has no step to take from passing off the job's old result as its own."""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from raydist.checkpoint.record import Record
+from raydist.cluster.group import LocalGroup, WorkerGroup
+from raydist.data.options import InputOptions, is_input_fn
+from raydist.driver import edits
+from raydist.driver.executor import Executor
+from raydist.driver.inputs import fingerprints, loaders
+from raydist.driver.inputs.feed import Feed
+from raydist.driver.recovery import with_recovery
+from raydist.driver.schedule import Goal
+from raydist.errors import CheckpointError
+from raydist.log import logger
+from raydist.recipe import phases
+from raydist.recipe.phases import METRICS, TRAINING, Fingerprint, Settings
+from raydist.worker.worker import Worker
+
+T = TypeVar("T")
+
+
+def refusal(model_dir: str, record: Record, changes: str, fix: str) -> CheckpointError:
+    return CheckpointError(
+        f"The job in {model_dir} is at step {record.step} already, so this call would train nothing "
+        f"and give you the old model. But {changes}. To train anew, use another model_dir or delete "
+        f"this one. {fix}"
+    )
+
+
+class Rerun:
+    """The comparison of such a call with the phase of the job in which its goal was reached.
+
+    Args:
+        is_large: Whether the job's state may not fit in this process.
+    """
+
+    def __init__(self, executor: Executor, record: Record, *, is_large: bool) -> None:
+        self._executor, self._record, self._is_large = executor, record, is_large
+
+    def check(
+        self,
+        model_dir: str,
+        goal: Goal,
+        inputs: Mapping[str, InputOptions],
+        settings: Settings | None,
+    ) -> None:
+        """Raises if the script has changed. Without `settings`, `model_fn` is called for them."""
+        if 0 in (self._record.step, goal.epochs, goal.last_step):
+            return
+        done = phases.up_to(self._record.phases, goal.last_step, goal.epochs)
+        if not done:
+            self.warn("the script", "an earlier release took these steps, and kept no record of it")
+            return
+        stored = done[-1].data
+        of_model = self._model_changes(phases.settings_after(done), settings)
+        of_data = [
+            text
+            for role, input in inputs.items()
+            if role in stored
+            for text in self._data_changes(role, input, stored[role])
+        ]
+        if of_model or of_data:
+            fix = "To go on from there with the changes, ask for more epochs or steps."
+            if any(text.startswith(edits.data_name(TRAINING)) for text in of_data):
+                fix += " If the script draws or splits its data at random, give that a seed."
+            changes = f"the script has changed: {edits.listed([*of_data, *of_model])}"
+            raise refusal(model_dir, self._record, changes, fix)
+
+    def _model_changes(self, old: Settings, new: Settings | None) -> list[str]:
+        executor = self._executor
+        if new is None and executor.settings:
+            new = executor.settings
+        elif new is None:
+            new = self._nearest(
+                lambda group: group.call_on([0], Worker.describe_model, executor.factory)[0],
+                lambda found: not phases.changes(old, found),
+            )
+        if unknown := phases.of_other_versions(old, new):
+            self.warn(edits.listed(unknown), "the version of Python or Keras is another")
+        changes = dict(phases.changes(old, new))
+        if changes.pop(METRICS, None):
+            executor.warn_once("the model's metrics have changed, and the history has the old ones")
+        return list(changes.values())
+
+    def _data_changes(self, role: str, input: InputOptions, old: Fingerprint) -> list[str]:
+        def changes(new: Fingerprint) -> list[str]:
+            return list(edits.data_changes(role, old, new, in_any_order=new.is_shuffled).values())
+
+        executor, record, training = self._executor, self._record, role == TRAINING
+        if isinstance(input.source, Feed):
+            new = input.source.fingerprint
+        elif is_input_fn(input):
+            source = loaders.input_fn(executor, input, record, training=False)
+            new = self._nearest(
+                lambda group: group.call_on([0], Worker.describe_input_fn, source)[0],
+                lambda found: not changes(found),
+            )
+        else:
+            new = fingerprints.without_workers(executor, input, record, old, training=training)
+        if unknown := new.unknown or old.unknown:
+            self.warn(edits.data_name(role), unknown)
+        return changes(new)
+
+    def _nearest(self, describe: Callable[[WorkerGroup], T], is_same: Callable[[T], bool]) -> T:
+        """Runs the user's code here if it can, since a finished job should wait for no cluster.
+
+        The workers have the last word: the code may need their files, or find other modules there.
+        """
+        executor = self._executor
+        if executor.request and not (executor.has_workers or self._is_large):
+            try:
+                if is_same(found := describe(LocalGroup())):
+                    return found
+            except Exception:
+                logger.debug("the script could not be compared in this process", exc_info=True)
+        step = self._record.step
+        return with_recovery(executor, lambda: describe(executor.start()), lambda _: step)
+
+    def warn(self, what: str, why: str) -> None:
+        self._executor.warn_once(
+            f"{what} can't be compared with what the job was trained from, since {why}. If it has "
+            "changed, the result is that of the old one: use another model_dir"
+        )

@@ -1,0 +1,162 @@
+"""Fingerprints of arrays and of `tf.data` pipelines.
+
+No batch is read for them. A pipeline is known by its stages and by the rows or files that it starts
+from, so shuffling and random augmentation make no difference.
+"""
+
+import collections
+import dataclasses
+import inspect
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pyarrow.fs
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+from raydist.data.sources.files import File
+from raydist.engine.compat import tf_compat, tf_data_compat
+from raydist.engine.describer import KerasDescriber
+from raydist.engine.types import Array, Dataset, Nest
+from raydist.messages import InputFn
+from raydist.recipe import code, rows
+from raydist.recipe.phases import KERAS_VERSION, Fingerprint, Settings
+from raydist.recipe.rows import Checksum
+
+# One process reads the files of a pipeline to compare them, which should take a few seconds at most.
+MOST_FILES, MOST_FILE_BYTES, MOST_RECORD_BYTES = 100_000, 1 << 30, 128 << 20
+
+_FOR_SPEED = ("Prefetch", "Cache", "Snapshot", "Options", "AssertCardinality")
+_SOURCES = ("TensorSlice", "Tensor", "SparseTensorSlice")
+_COMPUTED = ("Range", "Random")
+_READERS = ("TFRecord", "TextLine", "FixedLengthRecord")
+_NO_SETTINGS = re.compile("seed|parallel|prefetch|buffer_output")
+_READS_FILES = re.compile("|".join([*_READERS, "ReadFile", "MatchingFiles", "CSVDataset"]))
+
+
+def of_arrays(arrays: Nest, *, is_shuffled: bool) -> Fingerprint:
+    leaves = (leaf for leaf in keras.tree.flatten(arrays) if leaf is not None)
+    return _of_columns([part for leaf in leaves for part in _parts(leaf)], is_shuffled)
+
+
+def of_input_fn(source: InputFn, build: Callable[[], Dataset]) -> Fingerprint:
+    if "context" in inspect.signature(source.fn).parameters:
+        return Fingerprint(unknown="its input_fn makes a pipeline for each worker")
+    dataset = build()
+    return dataclasses.replace(of_pipeline(dataset), settings=pipeline_settings(dataset))
+
+
+def pipeline_settings(dataset: Dataset) -> Settings:
+    """Describes the stages, with their arguments and the user's functions in them."""
+    roots, counts = dict[str, object](), collections.Counter[str]()
+    for kind, stage in _stages(dataset):
+        counts[kind] += 1
+        name = f"the pipeline's {kind}" + (f" {counts[kind]}" if counts[kind] > 1 else "")
+        roots[name] = tf_data_compat.stage_functions(stage) or "there"
+        for argument, tensors in tf_data_compat.stage_tensors(stage).items():
+            if kind not in _SOURCES and not _NO_SETTINGS.search(argument):
+                roots[f"{argument} of {name}"] = tensors if tensors[1:] else tensors[0]
+    shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec)]
+    return KerasDescriber().describe(roots) | {
+        "the order of the pipeline's stages": code.digest(list(counts)),
+        "the shape of a batch": code.shown(", ".join(map(str, shapes))),
+        KERAS_VERSION: keras.version(),
+    }
+
+
+def of_pipeline(dataset: Dataset) -> Fingerprint:
+    """Sums up the rows and files that the pipeline starts from. It has no settings."""
+    stages, columns, unknown = _stages(dataset), [], None
+    kinds = {kind for kind, _ in stages}
+    kinds = kinds.union(*(tf_data_compat.stage_ops(stage) for _, stage in stages))
+    reads_files, has_files = any(map(_READS_FILES.search, kinds)), False
+    for kind, stage in stages:
+        if kind not in (*_SOURCES, *_COMPUTED, *_READERS) and tf_data_compat.is_source(stage):
+            unknown = f"it comes from a {kind}Dataset"
+        held = tf_data_compat.stage_tensors(stage).values() if kind in _SOURCES else ()
+        for tensor in (tensor for tensors in held for tensor in tensors):
+            column = _on_host(tensor)
+            if tensor.dtype == tf.string and _are_files(column.ravel()):
+                has_files, are_records = True, any("TFRecord" in each for each in kinds)
+                column, is_whole = _file_hashes(list(map(os.fsdecode, column.ravel())), are_records)
+                unknown = unknown if is_whole else "its files are remote, too large or too many"
+            columns.append(column)
+    if any("PyFunc" in kind or "Generator" in kind for kind in kinds):
+        unknown = "it runs a generator or other Python code"
+    elif reads_files and not has_files:
+        unknown = "it makes up the names of its files as it goes"
+    # Keras lists the files of a folder in a new order each time.
+    found = _of_columns(columns, is_shuffled=has_files or "Shuffle" in kinds)
+    return dataclasses.replace(found, unknown=unknown)
+
+
+def _stages(dataset: Dataset) -> list[tuple[str, Dataset]]:
+    """Returns those that decide what the batches are, from the sources on."""
+    stages = reversed(tf_data_compat.all_stages(dataset))
+    named = ((tf_data_compat.stage_kind(stage), stage) for stage in stages)
+    return [(kind, stage) for kind, stage in named if kind not in _FOR_SPEED]
+
+
+def _of_columns(columns: Sequence[Array], is_shuffled: bool) -> Fingerprint:
+    """Arrays of one length are taken for the columns of one table."""
+    tables = collections.defaultdict(list)
+    for at, column in enumerate(map(np.atleast_1d, columns)):
+        tables[len(column)].append((str(at), column))
+    total, first = Checksum(), 0
+    for length, table in tables.items():
+        total += rows.checksum(table, first)
+        first += length
+    return Fingerprint(rows=max(tables, default=0), checksum=total, is_shuffled=is_shuffled)
+
+
+def _parts(leaf: Any) -> list[Array]:
+    """Returns the dense arrays that make up any kind of array that Keras takes."""
+    if hasattr(leaf, "tocsr"):
+        matrix = leaf.tocsr()
+        return [matrix.indptr, matrix.indices, matrix.data]
+    parts = tf.nest.flatten(leaf, expand_composites=True)
+    return [_on_host(part) if isinstance(part, tf.Tensor) else np.asarray(part) for part in parts]
+
+
+def _on_host(tensor: tf.Tensor) -> Array:
+    """A dataset keeps ragged and sparse rows in variants."""
+    return tf_compat.view(tf.io.serialize_tensor(tensor) if tensor.dtype == tf.variant else tensor)
+
+
+def _are_files(names: Array) -> bool:
+    return bool(len(names)) and all(
+        re.match(rb"(gs|s3|hdfs|file)://", name) or (b"\0" not in name and os.path.isfile(name))
+        for name in names[:16]
+    )
+
+
+def _file_hashes(paths: Sequence[str], are_records: bool) -> tuple[Array, bool]:
+    """Returns a number for each file, and whether it stands for all that the file holds."""
+    if len(paths) > MOST_FILES or not all(map(os.path.isfile, paths)):
+        return np.zeros(len(paths), np.int64), False
+    sizes = list(map(os.path.getsize, paths))
+    if sum(sizes) > (MOST_RECORD_BYTES if are_records else MOST_FILE_BYTES):
+        return np.array(sizes), False
+    hashes, disk = np.zeros(len(paths), np.int64), pyarrow.fs.LocalFileSystem()
+    for at, (path, size) in enumerate(zip(paths, sizes, strict=True)):
+        with File(disk, os.path.abspath(path), size).open(buffer_size=1 << 20) as stream:
+            for part in (
+                _records(stream) if are_records else iter(lambda: stream.read(1 << 20), b"")
+            ):
+                hashes[at] = zlib.crc32(part, int(hashes[at]))
+    return hashes, True
+
+
+def _records(stream: Any) -> Iterator[bytes]:
+    """Each process writes an `Example`'s features in an order of its own, so they are sorted."""
+    while header := stream.read(12):
+        record = stream.read(min(int.from_bytes(header[:8], "little"), MOST_RECORD_BYTES) + 4)[:-4]
+        try:
+            yield tf.train.SequenceExample.FromString(record).SerializeToString(deterministic=True)
+        except DecodeError:
+            yield record

@@ -1,0 +1,59 @@
+"""The settings of a model, its loss and its optimizer, as the script has made them."""
+
+import keras
+import tensorflow as tf
+
+from raydist.config import Config
+from raydist.engine.comm import copies
+from raydist.engine.compat import keras_compat
+from raydist.engine.describer import KerasDescriber
+from raydist.engine.model import variables
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.types import Variable
+from raydist.recipe import code
+from raydist.recipe.phases import KERAS_VERSION, METRICS, Settings
+
+
+def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
+    """Call it before the model is built, or callbacks have had it, since both change it."""
+    spec, found = resolved.spec, variables.Variables(resolved)
+    roots: dict[str, object] = {
+        f"optimizer {name}".strip(): each for name, each in resolved.optimizers.items()
+    }
+    compiled = keras_compat.compiled_with(resolved.model) if resolved.is_compiled else {}
+    metrics = compiled.pop("metrics", None)
+    roots |= {"model": resolved.model, **compiled}
+    roots |= {"loss_fn": spec.loss_fn, "train_step": spec.train_step}
+    roots |= {f"state[{name}]": member for name, member in resolved.state.items()}
+    roots |= {"Config.seed": config.seed}
+    settings = KerasDescriber().describe({k: x for k, x in roots.items() if x is not None})
+    for name, variable in variables_behind(found).items():
+        settings[name] = str(copies.of(variable, 0).numpy())
+    if vocabularies := list(variables.vocabularies(resolved).values()):
+        settings["a vocabulary"] = code.digest(vocabularies)
+    if resolved.is_live:
+        settings[METRICS] = code.digest(list(map(_metric, keras.tree.flatten(metrics))))
+    else:
+        # No checkpoint is loaded into this model to be compared, as it is into a live one.
+        shapes = [tuple(weight.shape) for weight in found.weights.values()]
+        settings["the shape of a weight"] = code.digest(shapes)
+    return settings | {KERAS_VERSION: keras.version()}
+
+
+def variables_behind(found: variables.Variables) -> dict[str, Variable]:
+    """Returns the settings that are variables: learning rates, and single numbers such as a loss's."""
+    rates = {name: variables.rate_variable(each) for name, each in found.rates.items()}
+    numbers = {
+        name: variable
+        for name, variable in found.groups["extra"].items()
+        if variable.shape == () and copies.backing(variable).dtype in (tf.float32, tf.float64)
+    }
+    named = {f"the variable {name}": variable for name, variable in numbers.items()}
+    return {name: variable for name, variable in rates.items() if variable is not None} | named
+
+
+def _metric(metric: object) -> Settings:
+    describer = KerasDescriber()
+    if isinstance(metric, keras.Metric):
+        return describer.describe({type(metric).__name__: keras_compat.wrapped_function(metric)})
+    return describer.describe({"": metric})

@@ -1,0 +1,118 @@
+"""A model's own `fit` and `evaluate`, which may prepare the data before they call Keras's."""
+
+import dataclasses
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ParamSpec
+
+from raydist.driver.executor import Executor
+from raydist.driver.train_state import TrainState
+from raydist.driver.validation import Validation
+from raydist.errors import ConfigError
+from raydist.input import Input
+from raydist.log import logger
+from raydist.messages import Metrics
+
+P = ParamSpec("P")
+
+_calls = threading.local()
+
+
+def passed_to_fit() -> frozenset[str]:
+    """Returns the names of the arguments that the current call was given, and so are no defaults."""
+    return frozenset(_calls.passed)
+
+
+def through_own_fit(fit: Callable[P, Any]) -> Callable[P, Any]:
+    """Has `fit` call a model's own `fit`, and take over each call of Keras's that this one makes."""
+    signature = inspect.signature(fit)
+    ours = [name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY]
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        _calls.passed = signature.bind(*args, **kwargs).arguments
+        return fit(*args, **kwargs)
+
+    @functools.wraps(fit)
+    def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
+        from raydist.engine.compat import keras_compat
+
+        if not keras_compat.has_own_fit(model) or _is_called_by_own_fit(model):
+            return direct(model, *args, **kwargs)
+        options = {name: kwargs.pop(name) for name in ours if name in kwargs}
+        return _call_own_fit(model, functools.partial(direct, **options), args, kwargs)
+
+    return wrapper  # type: ignore[return-value]
+
+
+def _call_own_fit(model: Any, fit: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    from raydist.engine.compat import keras_compat
+
+    is_training = has_trained = False
+
+    def take_over(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_training, has_trained
+        if is_training:  # A callback trains another model, such as a probe.
+            return original(*args, **kwargs)
+        is_training = has_trained = True
+        try:
+            return fit(*args, **kwargs)
+        finally:
+            is_training = False
+
+    with keras_compat.patched_fit(take_over):
+        result = model.fit(*args, **kwargs)
+    if not has_trained:
+        logger.warning(
+            "%s.fit never calls Keras's fit, so it has run in this process, with no workers and no "
+            "checkpoints",
+            type(model).__name__,
+        )
+    return result
+
+
+def _is_called_by_own_fit(model: Any) -> bool:
+    """A model's `fit` may itself call `raydist.fit`, and must not prepare the data a second time.
+
+    Nothing but the stack tells such a call from one that comes from outside.
+    """
+    methods = [vars(each).get("fit") for each in (model, *type(model).__mro__)]
+    codes = {getattr(inspect.unwrap(each), "__code__", None) for each in methods if each}
+    return any(
+        frame.f_code in (*codes, _call_own_fit.__code__)
+        and any(value is model for value in frame.f_locals.values())
+        for frame in _callers()
+    )
+
+
+def _callers() -> Iterator[types.FrameType]:
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnValidation(Validation):
+    """The validation of a model that overrides `evaluate`, which `run` calls in this process."""
+
+    run: Callable[[], Mapping[str, Any]] = dict
+
+    def score(self, executor: Executor, state: TrainState, *_: Any) -> Metrics:
+        with state.times.spending("evaluation"):
+            return {f"val_{name}": score for name, score in self.run().items()}
+
+
+def own_evaluation(model: Any, x: Any, arguments: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
+    """Returns the way to call a model's own `evaluate` as Keras would, given the callbacks."""
+    from raydist.engine.compat.keras_data_compat import OwnEvaluation
+
+    name = type(model).__name__
+    if isinstance(x, Input):
+        raise ConfigError(
+            f"{name} overrides evaluate, which can't read an Input. Give validation_data as arrays "
+            "or as a tf.data.Dataset."
+        )
+    logger.info("%s overrides evaluate, so validation runs in this process", name)
+    return OwnEvaluation(model, x=x, **arguments)
