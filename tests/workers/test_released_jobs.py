@@ -47,14 +47,22 @@ def run_again(make_trainer, tmp_path, monkeypatch):
 
 
 def alone(name):
-    return pytest.param(name, 0, marks=pytest.mark.local)
+    return pytest.param(name, 0, marks=[pytest.mark.local, pytest.mark.core])
+
+
+def on_workers(name):
+    return pytest.param(name, 2, marks=pytest.mark.core)
 
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [("fit", 2), alone("fit-twice"), ("input-fn", 2), ("stream", 2), ("sharded", 2), alone("csv")],
+    [
+        # Not `core`, which also runs on the oldest Keras: that shuffles arrays in another way.
+        ("fit", 2),
+        *map(alone, ["fit-twice", "csv"]),
+        *map(on_workers, ["input-fn", "stream", "sharded"]),
+    ],
 )
-@pytest.mark.core
 def test_a_script_that_was_stopped_takes_the_steps_it_had_left(
     run_again, warnings_logged, name, workers
 ):
@@ -67,9 +75,8 @@ def test_a_script_that_was_stopped_takes_the_steps_it_had_left(
 
 @pytest.mark.parametrize(
     ("name", "workers"),
-    [(name, 2) if name == "stream" else alone(name) for name in released.SCRIPTS],
+    [on_workers(name) if name == "stream" else alone(name) for name in released.SCRIPTS],
 )
-@pytest.mark.core
 def test_a_script_that_was_finished_loads_and_trains_nothing(run_again, tmp_path, name, workers):
     def checkpoints(job):
         return {path: data for path, data in contents(job).items() if "step-" in path}
