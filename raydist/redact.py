@@ -1,4 +1,4 @@
-"""Takes the secrets out of URIs in any text that is shown or stored."""
+"""Recognizes credentials, and takes those in URIs out of any text that is shown or stored."""
 
 import re
 
@@ -6,6 +6,25 @@ MASK = "***"
 _URI = re.compile(r"""([A-Za-z][A-Za-z0-9+.-]*://)([^\s'"]*)""")
 _OPTION = re.compile(r"(?i)([?&][^=&]*(?:sig|secret|token|key|password|credential)[^=&]*=)[^&]*")
 _HOST_AND_PORT = re.compile(r"[^:@/]*:\d+/")
+_SECRET_NAME = re.compile(
+    r"(?i)secret|passw(or)?d|passphrase|credential|authorization|(api|access|private)_?key"
+    r"|(^|auth_?|access_?|api_?|hf_?)token$|_(pass|pwd)$"
+)
+# These also name plain settings, such as `PAD_TOKEN` and `LABEL_KEY`, so the value decides.
+_DOUBTFUL_NAME = re.compile(r"(?i)(token|key|auth|cookie|pat|sas|dsn|webhook(_url)?)s?(_|$)")
+_RANDOM = re.compile(r"(?=[A-Za-z+=-]*\d)(?=[\d+=-]*[A-Za-z])[A-Za-z\d+=-]{16}")
+_SECRET_VALUE = re.compile(
+    r"PRIVATE KEY-----|\bBearer \S{8}|\beyJ[\w-]{8,}\.[\w-]{8}|(?i:password|accountkey)=\S"
+    r"|\b(AKIA|ASIA|AIza|gh[pousr]_|github_pat_|glpat-|hf_|sk-(\w+-)*|xox[a-z]-)[A-Za-z\d]{16}"
+)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a setting looks like a credential, by its name or by its value."""
+    is_random = _DOUBTFUL_NAME.search(name) and _RANDOM.search(value)
+    is_in_uri = "://" in value and redacted(value) != value
+    looks_so = _SECRET_NAME.search(name) or is_random or is_in_uri or _SECRET_VALUE.search(value)
+    return bool(value and looks_so)
 
 
 def redacted(text: str) -> str:

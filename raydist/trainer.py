@@ -1,5 +1,6 @@
 """`Trainer`: the entry point."""
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -34,6 +35,7 @@ from raydist.hooks.tensorboard import Events
 from raydist.input import Input
 from raydist.log import logger
 from raydist.messages import ModelFactory
+from raydist.serialization import frameworks
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
@@ -86,6 +88,8 @@ class Trainer:
             logger.warning(
                 "TF_CONFIG is set, and is ignored: `scaling` decides what workers there are"
             )
+        if frameworks.is_deterministic():
+            config = dataclasses.replace(config, deterministic=True)
         self._factory = ModelFactory(_with_params(model_fn, params), config, **_keras_settings())
         self._has_unused_params = params is not None and not _takes_params(model_fn)
         self._params, self._policy = params, checkpoints
@@ -419,7 +423,7 @@ def _takes_params(fn: Any) -> bool:
 
 
 def _keras_settings() -> dict[str, Any]:
-    """Mixed precision is often switched on at the top of a script, which workers don't run."""
+    """The settings that a model keeps from now on. The others go with the code as it is sent."""
     settings = {}
     if keras := sys.modules.get("keras"):
         settings = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raydist import ray_compat
+from raydist import ray_compat, serialization
 from raydist.checkpoint import arrays
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.ports import Ports
@@ -69,6 +69,8 @@ class WorkerActor:
         try:
             if method == "join":
                 return self._join(*args)
+            if method == Worker.build.__name__:
+                serialization.forget()
             named = {name: _opened(value) for name, value in kwargs.items()}
             return getattr(self._worker, method)(*map(_opened, args), **named)
         except Exception as error:

@@ -19,14 +19,16 @@ _DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
 }
+# TensorFlow reads these itself, and they change what it computes.
+_PASSED_ON = ("NCCL_", "TF_DETERMINISTIC_OPS", "TF_CUDNN_", "TF_XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")
 _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 def chosen() -> dict[str, str]:
     """On the driver, whose own values win. Ray passes on none of its environment."""
     own = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
-    nccl = {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
-    return {**own, **nccl, "KERAS_BACKEND": "tensorflow"}
+    passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+    return {**own, **passed, "KERAS_BACKEND": "tensorflow"}
 
 
 def apply(environment: Mapping[str, str], accelerator: str) -> None:

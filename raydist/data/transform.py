@@ -18,7 +18,7 @@ from raydist.data.columns import Array, Columns, Values
 from raydist.data.order import Cursor
 from raydist.data.schema import STRING, Column, SchemaError
 from raydist.errors import InputError
-from raydist.serialization import Serialized, serialize
+from raydist.serialization import Pinned, Serialized
 
 WHERE = "what transform returns"
 
@@ -45,10 +45,11 @@ def is_class(transform: object) -> bool:
 
 
 class UserFunction:
-    """A transform that is serialized once, and if it is a class built once in each process."""
+    """A transform that is serialized once in a call, and if it is a class built once in a process."""
 
     def __init__(self, given: Callable[..., Any]) -> None:
         self._given, self._key, self.is_class = given, uuid.uuid4().hex, is_class(given)
+        self.pinned = Pinned(given, "transform")
 
     @functools.cached_property
     def fn(self) -> Callable[..., Any]:
@@ -59,12 +60,8 @@ class UserFunction:
         with contextlib.suppress(Exception):
             _ = self.fn
 
-    @functools.cached_property
-    def _serialized(self) -> Serialized:
-        return serialize(self._given, "transform")
-
     def __reduce__(self) -> tuple[object, ...]:
-        return _opened, (self._serialized, self._key if self.is_class else None)
+        return _opened, (self.pinned.serialized(), self._key if self.is_class else None)
 
 
 # A pool's actor serves one transform, and ends with it.

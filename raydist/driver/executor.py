@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from raydist import checks
+from raydist import checks, serialization
 from raydist.checkpoint import arrays
 from raydist.checkpoint import state as states
 from raydist.checkpoint.record import Record
@@ -52,6 +52,7 @@ class Executor:
     ) -> None:
         self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
         self.datasets = DatasetCache()
+        self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
         self.holds: str | None = None
         self.first_values: states.Arrays = {}
         self.version = 0
@@ -115,6 +116,9 @@ class Executor:
             )
         self._in_use, self.is_in_step = True, False
         try:
+            if self._model_fn.has_changed():
+                logger.info("something that model_fn reads has changed, so it is called again")
+                self.forget_model()
             yield
         except BaseException:
             self.close()
@@ -122,6 +126,7 @@ class Executor:
         finally:
             self._in_use, self.max_workers = False, None
             self.datasets.end_call()
+            self._model_fn.pause(watch=self._model is not None and not self.factory.is_live)
 
     def require_in_step(self, action: str) -> WorkerGroup:
         if not self.is_in_step:
@@ -180,7 +185,9 @@ class Executor:
         group = self.group
         if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
-            factory = dataclasses.replace(self.factory, batch_norm=record.batch_norm)
+            factory = dataclasses.replace(
+                self.factory, model_fn=self._model_fn, batch_norm=record.batch_norm
+            )
             with memory.advising(lambda: memory.OF_MODEL):
                 _check_alike(group.call(Worker.build, factory, example, training))
                 model = group.call(Worker.dry_run)[0]

@@ -29,6 +29,7 @@ from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ConfigError, ModelError
 from raydist.messages import InputFn
 from raydist.recipe.phases import Settings
+from raydist.serialization.environment import holds_secret
 
 # The globals of an imported module that are sent along. A worker's own import has the rest.
 _SENT = (
@@ -125,7 +126,12 @@ class LiveModel:
         """
         hollow = self._sharded()
         reached, reducer = reachable.find({"model": self._model}), pickling.Reducer(hollow.values())
-        sent = {key: value for key, value in reached.globals.items() if _is_sent(value)}
+        sent = {key: value for key, value in reached.globals.items() if _is_sent(key[1], value)}
+        attributes = {
+            key: value
+            for key, value in reached.attributes().items()
+            if not (isinstance(value, str) and holds_secret(key.rpartition("/")[2], value))
+        }
         met = ["the model"]
 
         def reduce(obj: object) -> Any:
@@ -136,7 +142,7 @@ class LiveModel:
         of_keras = keras.config.epsilon(), keras.config.image_data_format()
         try:
             unpickle = serialize(
-                reducer.whole((self._model, self._generator, sent, reached.attributes())), reduce
+                reducer.whole((self._model, self._generator, sent, attributes)), reduce
             )
         except ConfigError as error:
             raise ModelError(
@@ -197,13 +203,13 @@ class LiveModel:
         build.refresh_constants(resolved)
 
 
-def _is_sent(value: object, depth: int = 3) -> bool:
+def _is_sent(name: str, value: object, depth: int = 3) -> bool:
     is_bag = isinstance(value, types.SimpleNamespace) or type(value).__name__ == "Namespace"
     if depth and (is_bag or isinstance(value, dict | list | tuple)):
-        members = vars(value) if is_bag else value
-        inside: Any = members.values() if isinstance(members, dict) else members
-        return all(each is None or _is_sent(each, depth - 1) for each in inside)
-    return isinstance(value, _SENT)
+        members: Any = vars(value) if is_bag else value
+        inside = members.items() if isinstance(members, dict) else [(name, x) for x in members]
+        return all(each is None or _is_sent(str(key), each, depth - 1) for key, each in inside)
+    return isinstance(value, _SENT) and not (isinstance(value, str) and holds_secret(name, value))
 
 
 def _enter(model: KerasModel, generator: keras.random.SeedGenerator) -> KerasModel:

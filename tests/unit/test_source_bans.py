@@ -29,12 +29,13 @@ BANS = {
     ),
     "import hooks": (
         r"sys\.(meta_path|path_hooks)|__import__",
-        ("engine/compat/lazy_imports.py", "serialization.py"),
+        ("engine/compat/lazy_imports.py", "serialization/modules.py"),
     ),
     "patches": (
         r"compat(\.| import )patching|(?<![\w.])(set|del)attr\(|vars\(.*\)\[.*\] = |"
         r"^\s*(tf|keras|np|ray|random)\.[\w.]+ = ",
-        COMPAT,
+        # These give a worker's copy of the user's own objects the driver's values.
+        (*COMPAT, "serialization/places.py", "serialization/pickling.py"),
     ),
     "TensorFlow's internals": (r"__internal__", COMPAT),
 }

@@ -20,7 +20,7 @@ class _Opened:
 
 
 class DatasetCache:
-    """A Trainer's opened inputs. One is opened again if its files have changed."""
+    """A Trainer's opened inputs. One is opened again if its files or its transform's settings change."""
 
     def __init__(self) -> None:
         self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
@@ -53,6 +53,7 @@ class DatasetCache:
             or may_have_changed
             or not opened.dataset.has_types(known)
             or opened.stamp != sources.stamp(input)
+            or (opened.dataset.transform and opened.dataset.transform.user.pinned.has_changed())
         ):
             opened = self._opened[input] = _Opened(*open(known))
         self._in_call[input, training] = opened.dataset
@@ -72,6 +73,9 @@ class DatasetCache:
         return self._call, self._keys.setdefault(input, uuid.uuid4().hex)
 
     def end_call(self) -> None:
+        for dataset in set(self._in_call.values()):
+            if dataset.transform:
+                dataset.transform.user.pinned.pause()
         self._in_call.clear()
         self._call = uuid.uuid4().hex
 

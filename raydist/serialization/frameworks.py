@@ -1,0 +1,107 @@
+"""Keras's and TensorFlow's global settings and state. Neither is imported to look at them."""
+
+import contextlib
+import dataclasses
+import importlib
+import sys
+from collections.abc import Set
+from typing import Any
+
+# Each has a getter of this name in `keras.config`, and a setter with `set_` before it.
+_KERAS_DEFAULTS = {
+    "floatx": "float32",
+    "dtype_policy": "float32",
+    "epsilon": 1e-7,
+    "image_data_format": "channels_last",
+}
+# What makes Keras look up names that are in a file or a config, and so not in the code.
+_LOADERS = {
+    "load_model",
+    "model_from_json",
+    "deserialize_keras_object",
+    "deserialize",
+    "clone_model",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Frameworks:
+    """The global settings that a script makes at its top.
+
+    Attributes:
+        numpy_behavior: The arguments of `experimental_enable_numpy_behavior`, if it was called.
+        are_used: Whether the code that gets these settings imports Keras or TensorFlow.
+    """
+
+    keras: dict[str, Any]
+    numpy_behavior: tuple[bool, str] | None
+    are_used: bool
+
+    def apply(self) -> None:
+        """Keras takes seconds to import, so that is done only if a setting calls for it."""
+        if self.are_used and (self.numpy_behavior or self.keras not in ({}, _KERAS_DEFAULTS)):
+            importlib.import_module("keras")
+        if keras := sys.modules.get("keras"):
+            for name, value in self.keras.items():
+                getattr(keras.config, f"set_{name}")(value)
+        if (tf := sys.modules.get("tensorflow")) and self.numpy_behavior not in (None, _numpy()):
+            tf.experimental.numpy.experimental_enable_numpy_behavior(*self.numpy_behavior or ())
+
+
+def capture(packages: Set[str]) -> Frameworks:
+    """The settings of this process, for code that imports these `packages`."""
+    settings = {}
+    if keras := sys.modules.get("keras"):
+        settings = {name: getattr(keras.config, name)() for name in _KERAS_DEFAULTS}
+        settings["dtype_policy"] = settings["dtype_policy"].name
+    return Frameworks(settings, _numpy(), bool(packages & {"keras", "tensorflow"}))
+
+
+def _numpy() -> tuple[bool, str] | None:
+    # TensorFlow has no public way to ask.
+    ops = sys.modules.get("tensorflow.python.framework.ops")
+    if not ops or (mode := ops.get_dtype_conversion_mode().name.lower()) == "off":
+        return None
+    return sys.modules["tensorflow.python.ops.numpy_ops.np_dtypes"].is_prefer_float32(), mode
+
+
+def is_deterministic() -> bool:
+    config = sys.modules.get("tensorflow.python.framework.config")
+    return bool(config and config.is_op_determinism_enabled())
+
+
+def custom_objects(words: Set[str], pickled: bytes) -> dict[str, object]:
+    """The objects that are registered with Keras, and that code or its arguments may name."""
+    if not (keras := sys.modules.get("keras")):
+        return {}
+    names = {
+        name
+        for name in keras.saving.get_custom_objects()
+        if _LOADERS & words or name.encode() in pickled
+    }
+    found = {name: keras.saving.get_registered_object(name) for name in sorted(names | words)}
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def has_variables(kind: type) -> bool:
+    """Whether objects of this class are variables, or own some as a model does."""
+    keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
+    kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric) if keras else ()
+    return bool(tf and issubclass(kind, (tf.Variable, *kinds)))
+
+
+def kind_of(value: Any) -> str:
+    """The name of a value's class, with its plain options if it is a layer."""
+    keras, options = sys.modules.get("keras"), {}
+    if keras and issubclass(type(value), keras.Layer):
+        with contextlib.suppress(NotImplementedError):
+            options = {
+                name: option
+                for name, option in value.get_config().items()
+                if isinstance(option, int | float | str) and name not in ("name", "trainable")
+            }
+    return f"{type(value).__qualname__}{options}"
+
+
+def variables_of(value: Any) -> list[Any]:
+    return [value] if hasattr(value, "assign") else list(value.variables)

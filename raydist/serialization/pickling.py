@@ -1,0 +1,168 @@
+"""Pickles with cloudpickle, and tells a caller which functions, classes and modules it meets."""
+
+import dataclasses
+import functools
+import gc
+import hashlib
+import importlib
+import io
+import os
+import pickle
+import pkgutil
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from raydist.serialization import frameworks, modules
+
+MOST_BYTES = 256 << 20
+# These belong to their process, although cloudpickle would copy what is behind some.
+_RESOURCES = (io.TextIOWrapper, np.memmap)
+
+Reduce = Callable[[Any], Any]
+Meet = Callable[[Any, bool], None]
+"""Takes an object, and whether it is a function or a class that is pickled with all it refers to."""
+
+
+def dump(value: object, stream: Any, meet: Meet, reduce: Reduce | None) -> None:
+    """Pickles as cloudpickle does, but asks `reduce` first about each object."""
+    pickler = _pickler()(stream, protocol=5)
+    pickler.meet, pickler.reduce = meet, reduce
+    pickler.dump(value)
+
+
+@functools.cache
+def _pickler() -> Any:
+    from ray import cloudpickle
+
+    base: Any = cloudpickle.CloudPickler
+
+    class MeetingPickler(base):  # type: ignore[misc]
+        def reducer_override(self, obj: object) -> object:
+            if name := _shared_name(obj):
+                self.meet(obj, False)
+                return pkgutil.resolve_name, (name,)
+            own = self.reduce(obj) if self.reduce else NotImplemented
+            copied = super().reducer_override(obj) if own is NotImplemented else NotImplemented
+            self.meet(obj, copied is not NotImplemented)
+            return copied if own is NotImplemented else own
+
+    return MeetingPickler
+
+
+def _shared_name(obj: object) -> str | None:
+    """Each process has its own of these. A copy of the environment would hold its credentials."""
+    if obj is os.environ:
+        return "os:environ"
+    flags = sys.modules.get("absl.flags")
+    return "absl.flags:FLAGS" if flags and obj is flags.FLAGS else None
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy:
+    """A value as it would be sent.
+
+    Attributes:
+        pickled: It is `None` if the value is too large, or has `obstacles`.
+        checksum: Of all in the value that can be pickled.
+        obstacles: The types of the objects in it that can't leave their process.
+    """
+
+    pickled: bytes | None
+    checksum: bytes
+    obstacles: list[type]
+
+
+def copy_of(value: object, meet: Meet = lambda *_: None) -> Copy:
+    """Pickles as much of a value as can be, and never fails."""
+    stream, obstacles = _Stream(), list[type]()
+
+    def reduce(obj: object) -> Any:
+        try:
+            return _reduced(obj)
+        except Exception:
+            obstacles.append(type(obj))
+            return str, (type(obj).__qualname__,)
+
+    try:
+        dump(value, stream, meet, reduce)
+    except Exception:
+        obstacles.append(type(value))
+    is_whole = not obstacles and stream.size <= MOST_BYTES
+    return Copy(b"".join(stream.chunks) if is_whole else None, stream.hash.digest(), obstacles)
+
+
+class _Stream:
+    """A file that takes the checksum of all that is written, and keeps only so much as may be sent."""
+
+    def __init__(self) -> None:
+        self.chunks: list[Any] = []
+        self.size, self.hash = 0, hashlib.sha256()
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self.hash.update(view)
+        self.size += len(view)
+        if self.size <= MOST_BYTES:
+            self.chunks.append(view)
+
+
+def _reduced(obj: Any) -> Any:
+    kind = type(obj)
+    if issubclass(kind, type):
+        return NotImplemented
+    if issubclass(kind, _RESOURCES) or frameworks.has_variables(kind):
+        raise pickle.PicklingError
+    if (kind is types.FunctionType or wrapped_by(obj)) and (name := importable_name(obj)):
+        return NotImplemented if kind is types.FunctionType else (pkgutil.resolve_name, (name,))
+    if kind is types.FunctionType:
+        return _reduced_function(obj)
+    by_table = _pickler().dispatch_table.get(kind)
+    return by_table(obj) if by_table else obj.__reduce_ex__(5)
+
+
+def wrapped_by(obj: object) -> Any:
+    """The function behind a decorator such as `functools.cache` or `tf.function`, if there is one."""
+    return getattr(obj, "__dict__", {}).get("__wrapped__") if callable(obj) else None
+
+
+def importable_name(obj: Any) -> str | None:
+    """The `module:name` under which other processes find a function or a class."""
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", "")
+    found: Any = sys.modules.get(module) if module and module != "__main__" else None
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return f"{module}:{name}" if found is obj else None
+
+
+def module_of(function: types.FunctionType) -> str | None:
+    """The name of the importable module whose globals a function has."""
+    name = function.__globals__.get("__name__")
+    is_live = getattr(sys.modules.get(name or ""), "__dict__", None) is function.__globals__
+    return name if is_live and name != "__main__" else None
+
+
+def _reduced_function(function: types.FunctionType) -> Any:
+    """A module's lambda or closure keeps that module's globals, where cloudpickle would copy them."""
+    if not ((module := module_of(function)) and modules.is_users(function.__code__.co_filename)):
+        return NotImplemented
+    names = "__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"
+    cells = [gc.get_referents(cell) for cell in function.__closure__ or ()]
+    state = {name: getattr(function, name) for name in names}, cells
+    return _new_function, (function.__code__, module), state, None, None, _fill_function
+
+
+def _new_function(code: types.CodeType, module: str) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[dict[str, Any], list[Any]]) -> None:
+    for name, value in state[0].items():
+        setattr(function, name, value)
+    for cell, contents in zip(function.__closure__ or (), state[1], strict=True):
+        if contents:
+            cell.cell_contents = contents[0]

@@ -1,0 +1,235 @@
+"""Gives the modules of another process the values that they have in the driver."""
+
+import contextlib
+import dataclasses
+import hashlib
+import importlib
+import os
+import pickle
+import string
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from raydist.errors import ConfigError
+from raydist.serialization import environment, frameworks, pickling, places
+from raydist.serialization.places import MISSING, Place
+
+# A larger value waits in Ray's object store, since a worker's own import mostly gives the same.
+_MOST_INLINE_BYTES = 1 << 20
+
+# In the driver, by place: the Ray job, the checksum and the object of its last large value.
+_stored: dict[Place, tuple[object, bytes, Any]] = {}
+# In a worker, by place: the checksum of the driver's last value, and whether the worker has it.
+_seen: dict[Place, tuple[bytes, bool]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What the driver has at a place. A subclass says how a worker comes to have the same.
+
+    Attributes:
+        checksum: It changes when the driver's value does.
+        is_needed: Whether the job is refused if a worker can't have the value.
+    """
+
+    place: Place
+    checksum: bytes
+    is_needed: bool
+
+    @property
+    def is_new(self) -> bool:
+        checksum, is_met = _seen.get(self.place, (None, False))
+        return checksum != self.checksum or (self.is_needed and not is_met)
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        """Brings this process's `own` value into line, or returns why it can't."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Sent(Setting):
+    """A value that replaces the worker's own, unless the two are equal.
+
+    Attributes:
+        identity: Places that hold one object in the driver have the same, and share one here too.
+    """
+
+    pickled: Any
+    identity: int
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        if own is not MISSING and pickling.copy_of(own).checksum == self.checksum:
+            return None
+        try:
+            if self.identity not in opening.loaded:
+                opening.loaded[self.identity] = pickle.loads(_fetched(self.pickled))
+            folders = opening.folders(self.place.module)
+            self.place.set(_with_own_paths(opening.loaded[self.identity], own, folders))
+        except Exception as error:
+            return f"can't be set there: {type(error).__name__}: {error}"
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Deleted(Setting):
+    """A place that was sent before, and that the driver no longer has."""
+
+    def apply(self, own: Any, opening: "_Opening") -> None:
+        self.place.delete()
+
+
+@dataclasses.dataclass(frozen=True)
+class Resource(Setting):
+    """A lock, a connection, a model or the like. The worker's import must make one of its `kind`.
+
+    Attributes:
+        kind: It is `None` if the script has put it in place of the one that the import made.
+    """
+
+    kind: str | None
+    obstacle: str
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        is_alike = frameworks.kind_of(own) == self.kind
+        return None if is_alike else f"holds a {self.obstacle}, which can't leave its process"
+
+
+@dataclasses.dataclass(frozen=True)
+class Large(Setting):
+    """A value that is too large to send, so the worker's import must make the same."""
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        is_same = pickling.copy_of(own).checksum == self.checksum
+        return None if is_same else f"takes more than {pickling.MOST_BYTES >> 20} MiB"
+
+
+@dataclasses.dataclass(frozen=True)
+class Secret(Setting):
+    """A credential that is not from the environment. The worker's import must make the same."""
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        return None if hint(own) == self.checksum else "looks like a credential"
+
+
+@dataclasses.dataclass(frozen=True)
+class FromEnvironment(Setting):
+    """A value that holds credentials of the environment, for which a worker takes its own.
+
+    Attributes:
+        template: The value with the variables' names in their places, if it is a text.
+        kind: Otherwise the worker's import must make one of this kind, as of a `Resource`.
+    """
+
+    variables: list[str]
+    template: str | None
+    kind: str | None
+
+    def apply(self, own: Any, opening: "_Opening") -> str | None:
+        missing = [name for name in self.variables if name not in os.environ]
+        if missing and self.is_needed:
+            raise environment.lacking(missing, str(self.place))
+        if self.template and not missing:
+            self.place.set(string.Template(self.template).substitute(os.environ))
+        is_met = not missing and (self.template or frameworks.kind_of(own) == self.kind)
+        return None if is_met else "holds a credential"
+
+
+def hint(secret: object) -> bytes:
+    """A checksum that shows a change, and is too short to confirm a guess of the secret."""
+    return hashlib.sha256(repr(secret).encode()).digest()[:2]
+
+
+def stored(place: Place, checksum: bytes, pickled: bytes) -> Any:
+    """A small value's bytes as they are, and a large one's as a reference."""
+    ray = sys.modules["ray"]
+    if len(pickled) <= _MOST_INLINE_BYTES or not ray.is_initialized():
+        return pickled
+    context = ray.get_runtime_context()
+    key = (context.get_job_id(), context.get_node_id()), checksum
+    if _stored.get(place, ())[:2] != key:
+        _stored[place] = *key, ray.put(pickled)
+    return _stored[place][2]
+
+
+def _fetched(pickled: Any) -> Any:
+    return pickled if isinstance(pickled, bytes) else sys.modules["ray"].get(pickled)
+
+
+def own_folders() -> list[str]:
+    return [os.path.expanduser("~"), os.path.abspath(".")]
+
+
+@dataclasses.dataclass
+class _Opening:
+    """One application of settings, with the `files` and `own_folders` of the process that sent them."""
+
+    files: Mapping[str, str]
+    senders_folders: Sequence[str]
+    loaded: dict[int, Any] = dataclasses.field(default_factory=dict)
+
+    def folders(self, module: str) -> list[tuple[str, str]]:
+        """Pairs of a folder of the sender's and the folder that stands for it here."""
+        pairs = list(zip(self.senders_folders, own_folders(), strict=True))
+        theirs, ours = self.files.get(module, ""), getattr(sys.modules[module], "__file__", "")
+        while theirs != ours and os.path.basename(theirs) == os.path.basename(ours) != "":
+            theirs, ours = os.path.dirname(theirs), os.path.dirname(ours)
+        return [pair for pair in (*pairs, (theirs, ours)) if pair[0] and pair[0] != pair[1]]
+
+
+def _with_own_paths(sent: Any, own: Any, folders: list[tuple[str, str]], depth: int = 4) -> Any:
+    """Keeps a path that differs only since the module, or the home folder, lies elsewhere here."""
+    if not (folders and depth and type(sent) is type(own)):
+        return sent
+    if isinstance(sent, str | os.PathLike):
+        return own if any(str(sent).replace(*pair, 1) == str(own) for pair in folders) else sent
+    owns = {key: value for _, key, value in places.members(own)}
+    for kind, key, value in list(places.members(sent)):
+        kept = _with_own_paths(value, owns.get(key), folders, depth - 1)
+        if kept is not value and not isinstance(sent, tuple):
+            sent.__setitem__(key, kept) if kind == "item" else object.__setattr__(sent, key, kept)
+    return sent
+
+
+def apply(
+    settings: Sequence[Setting], files: Mapping[str, str], folders: Sequence[str], what: str
+) -> None:
+    """Applies the settings that have changed in the driver since this process last saw them.
+
+    So what the user's code keeps in a module here, such as a cache, lasts from one task to the next.
+    """
+    news = [each for each in settings if each.is_new]
+    opening = _Opening(files, folders)
+    # An import may read the settings of the modules before it, and may also change them.
+    for module in dict.fromkeys(each.place.module for each in news):
+        # If the code does need a module that fails, its own import will say so.
+        with contextlib.suppress(Exception):
+            importlib.import_module(module)
+            if not all(each.place.module in sys.modules for each in news):
+                _apply([each for each in news if each.place.module == module], opening)
+    news = [each for each in news if each.place.module in sys.modules]
+    problems = _apply(news, opening)
+    if needed := [each.place for each in news if each.is_needed and each.place in problems]:
+        outer = [place for place in needed if place.parent not in needed]
+        raise ConfigError(
+            f"{what} reads settings that are not as an import of their modules leaves them, and "
+            f"that can't be sent to workers: {'; '.join(f'{at} {problems[at]}' for at in outer)}. "
+            "Make each inside the function that uses it, or at the top of its module. Read a "
+            "credential from an environment variable that each node has."
+        )
+    # What was known of the parts of a value that has been replaced no longer holds.
+    if replaced := {each.place for each in news} & _seen.keys():
+        for place in [place for place in _seen if any(map(place.is_inside, replaced))]:
+            del _seen[place]
+    _seen.update({each.place: (each.checksum, each.place not in problems) for each in news})
+
+
+def _apply(settings: Sequence[Setting], opening: _Opening) -> dict[Place, str]:
+    """Returns why each setting that could not be applied could not."""
+    problems = {each.place: each.apply(each.place.get(), opening) for each in settings}
+    return {place: problem for place, problem in problems.items() if problem}
+
+
+def forget() -> None:
+    """Has the next `apply` also undo what code in this process did to the settings."""
+    _seen.clear()
