@@ -357,6 +357,18 @@ class OpenExecution(Execution):
             pool._config = dataclasses.replace(pool._config, **sizes)
 
 
+def with_own_context(dataset: Any) -> Any:
+    """A copy whose context can be changed. A Dataset shares its own with those that it was made from."""
+    return ray.data.Dataset.copy(dataset, _deep_copy=True)
+
+
+def users_code(dataset: Any) -> list[object]:
+    """The functions and classes that a Dataset's steps call, with their arguments."""
+    names = "fn", "fn_args", "fn_kwargs", "fn_constructor_args", "fn_constructor_kwargs"
+    steps = dataset._logical_plan.dag.post_order_iter()
+    return [getattr(op, name, None) for op in steps for name in names]
+
+
 def exchanges(dataset: Any) -> list[tuple[str, bool]]:
     """The Dataset's steps that hold all its rows at once, and whether each needs a free CPU."""
     kinds = (operators.AbstractAllToAll, operators.Join, operators.Zip)

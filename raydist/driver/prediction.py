@@ -18,6 +18,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
 from raydist.cluster.actor_group import serialized
 from raydist.data import local, names, report, sources, transform
+from raydist.data.executor.blocks import with_settings
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.data.source import Source, bundled, pick
@@ -98,7 +99,8 @@ def _parts(
     options = dataclasses.replace(input, source=None, stream=False)
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
     if input.stream or sources.is_dataset(input):
-        return dataset_for(input, 0, executor.factory.config.seed), rows, (options, None)
+        dataset = with_settings(dataset_for(input, 0, executor.factory.config.seed))
+        return dataset, rows, (options, None)
     source = sources.prepare(
         input, functools.cache(local.ray_data_tasks), keep, known_by(record, input)
     ).open()

@@ -88,13 +88,17 @@ def serialize(
             f"{what} can't be sent to workers{culprits}: {error}. Create such objects "
             "inside the function, and pass plain data in params."
         ) from error
-    reach.follow(pickled := stream.getvalue())
-    chosen = selection.select(reach, with_variables=reduce is None)
+    return _with_settings(stream.getvalue(), what or "The model", reach, with_variables=not reduce)
+
+
+def _with_settings(pickled: bytes, what: str, reach: Reach, *, with_variables: bool) -> Serialized:
+    reach.follow(pickled)
+    chosen = selection.select(reach, with_variables=with_variables)
     known = reach.modules | reach.unimported
     local = {name: file for name, file in known.items() if not modules.is_installed(file)}
     return Serialized(
         pickled,
-        what or "The model",
+        what,
         _this_process(),
         local,
         {file: modules.source_of(file) for file in {*local.values(), *reach.files}},
@@ -103,6 +107,21 @@ def serialize(
         chosen,
         settings.own_folders(),
     )
+
+
+class SettingsOf:
+    """The settings of code that Ray sends itself. A process takes them on by unpickling this."""
+
+    def __init__(self, code: object, what: str) -> None:
+        reach = Reach()
+        reach.copy_of(code)
+        self._serialized = _with_settings(pickle.dumps(None), what, reach, with_variables=True)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Serialized.open, (self._serialized,)
+
+    def __deepcopy__(self, _: object) -> "SettingsOf":
+        return self
 
 
 def checksum(value: object) -> bytes:

@@ -15,8 +15,8 @@ from raydist.redact import MASK, is_secret
 _PER_PROCESS = re.compile(
     r"(RAY|RAYDIST|TPU|SLURM|KUBERNETES|OMP|MKL|LD|DYLD|CONDA|XDG|SSH|MALLOC)_\w*|PYTHON\w*"
     r"|\w+_VISIBLE_(DEVICES|CHIPS|CORES)|TF_(CONFIG|NUM_\w+|PLUGGABLE_\w+)|KERAS_BACKEND|VIRTUAL_ENV"
-    r"|PATH|HOME|USER|LOGNAME|HOSTNAME|SHELL|PWD|OLDPWD|TMPDIR|TEMP|TMP|DISPLAY|_"
-    r"|(LOCAL_|NODE_)?RANK|WORLD_SIZE|(?i:(https?|all|no)_proxy)"
+    r"|PATH|HOME|USER|LOGNAME|HOSTNAME|SHELL|PWD|OLDPWD|TMPDIR|DISPLAY"
+    r"|(?i:(https?|all|no)_proxy)"
 )
 _READERS = {"environ", "getenv", "expandvars"}
 _PARSERS = {"argv", "parse_args", "parse_known_args", "parse_intermixed_args"}
@@ -111,7 +111,7 @@ def capture(words: Set[str], at_import: Set[str], pickled: bytes) -> Environment
     names = _had & every
     if _READERS & every:
         names |= _computed(every) | _given(pickled)
-    names = {name for name in names if not is_per_process(name)}
+    names = {name for name in names if not is_per_process(name)} - {"_"}
     withheld = {name for name in names if is_secret(name, current.get(name, ""))}
     argv, masked = _command_line() if _PARSERS & every else (None, [])
     return Environment(

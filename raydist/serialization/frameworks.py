@@ -90,6 +90,11 @@ def has_variables(kind: type) -> bool:
     return bool(tf and issubclass(kind, (tf.Variable, *kinds)))
 
 
+def is_loss(kind: type) -> bool:
+    keras = sys.modules.get("keras")
+    return bool(keras and issubclass(kind, keras.Loss))
+
+
 def kind_of(value: Any) -> str:
     """The name of a value's class, with its plain options if it is a layer."""
     keras, options = sys.modules.get("keras"), {}

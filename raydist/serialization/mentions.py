@@ -26,7 +26,8 @@ class Mentions:
         names: The attributes that it reads, and the names that it imports.
         texts: Its string constants.
         imports: The modules that it may import, with leading dots where they are relative.
-        written: The globals and attributes that it assigns or adds to, other than in `__init__`.
+        written: The globals and attributes that it assigns, other than in `__init__`.
+        filled: Those that it puts items into.
     """
 
     globals: set[str] = dataclasses.field(default_factory=set)
@@ -34,6 +35,7 @@ class Mentions:
     texts: set[str] = dataclasses.field(default_factory=set)
     imports: set[str] = dataclasses.field(default_factory=set)
     written: set[str] = dataclasses.field(default_factory=set)
+    filled: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: "Mentions") -> None:
         for name, own in vars(self).items():
@@ -76,7 +78,7 @@ def directly_in(code: types.CodeType) -> Mentions:
             found.texts.update(_texts(step.argval))
         is_filled = at + 1 < len(steps) and steps[at + 1].argval in _FILLING_METHODS
         if step.opcode in dis.hasname and (is_filled or _start(step) in items):
-            found.written.add(step.argval)
+            found.filled.add(step.argval)
     if code.co_name == "__init__":
         found.written.clear()
     return found
@@ -103,6 +105,8 @@ def per_process(module: types.CodeType) -> frozenset[str]:
             depends = False
         elif step.opname.startswith("LOAD") and isinstance(word := step.argval, str):
             is_variable = step.opcode in dis.hasconst and environment.is_per_process(word)
+            # Paths from these folders are matched by their values, which shows a change too.
+            is_variable &= word not in ("HOME", "PWD")
             depends |= is_variable or word in found or bool(_OF_THIS_PROCESS.fullmatch(word))
     return frozenset(found)
 

@@ -120,6 +120,9 @@ def _reduced(obj: Any) -> Any:
         return NotImplemented if kind is types.FunctionType else (pkgutil.resolve_name, (name,))
     if kind is types.FunctionType:
         return _reduced_function(obj)
+    if frameworks.is_loss(kind):
+        # Keras would write an archive, which has a date in it and needs a `get_config`.
+        return object.__new__, (kind,), vars(obj)
     by_table = _pickler().dispatch_table.get(kind)
     return by_table(obj) if by_table else obj.__reduce_ex__(5)
 

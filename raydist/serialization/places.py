@@ -61,24 +61,15 @@ class Place:
         return value
 
     def set(self, value: Any) -> None:
-        owner, (kind, key) = self.parent.get(), self.steps[-1]
-        if kind == "attribute":
-            # A frozen dataclass refuses `setattr`.
-            (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, value)
-        elif kind == "item":
-            owner[key] = value
-        elif kind == "cell":
-            _cell(owner, key).cell_contents = value
-        elif kind == "flag":
-            _set_flag(owner, key, value)
-        else:
-            for variable, array in zip(frameworks.variables_of(owner), value, strict=True):
-                variable.assign(array)
+        set_member(self.parent.get(), *self.steps[-1], value)
 
     def delete(self) -> None:
         owner, (kind, key) = self.parent.get(), self.steps[-1]
         with contextlib.suppress(AttributeError, LookupError, TypeError):
-            owner.__delitem__(key) if kind == "item" else delattr(owner, key)
+            if kind == "item":
+                del owner[key]
+            else:
+                delattr(owner, key)
 
 
 def _member(owner: Any, kind: Kind, key: Any) -> Any:
@@ -94,6 +85,21 @@ def _member(owner: Any, kind: Kind, key: Any) -> Any:
     if kind == "result":
         return owner()
     return [variable.numpy() for variable in frameworks.variables_of(owner)]
+
+
+def set_member(owner: Any, kind: Kind, key: Any, value: Any) -> None:
+    if kind == "attribute":
+        # A frozen dataclass refuses `setattr`.
+        (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, value)
+    elif kind == "item":
+        owner[key] = value
+    elif kind == "cell":
+        _cell(owner, key).cell_contents = value
+    elif kind == "flag":
+        _set_flag(owner, key, value)
+    else:
+        for variable, array in zip(frameworks.variables_of(owner), value, strict=True):
+            variable.assign(array)
 
 
 def _cell(function: types.FunctionType, name: str) -> types.CellType:

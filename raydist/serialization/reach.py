@@ -173,11 +173,12 @@ class Reach:
 
     def _open_definition(self, place: Place, obj: Any) -> None:
         """A class or a function that a worker's import defines too."""
-        self._owners[place] = obj
         if isinstance(obj, type):
+            self._owners[place] = obj
             for base in obj.__bases__:
                 self.meet(base, False)
         elif type(obj) is types.FunctionType:
+            self._owners[place] = obj
             self._open_function(place, obj)
         elif _has_cached_result(obj):
             for kind, key, value in places.members(obj()):

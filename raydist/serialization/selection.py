@@ -3,7 +3,7 @@
 import linecache
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from raydist.redact import is_secret
@@ -13,6 +13,7 @@ from raydist.serialization.reach import FLAGS, Reach
 from raydist.serialization.settings import Setting
 
 _MOST_DEPTH = 6
+_SETS_ANY_NAME = r"setattr\({module}\b|(vars\({module}\)|{module}\.__dict__)(\.update|\[| *\|=)"
 
 # The places that this process has sent, which a warm worker may still have.
 _sent: set[Place] = set()
@@ -45,14 +46,17 @@ class _Selection:
     def settings(self, place: Place, value: Any, is_named: bool) -> Iterator[Setting]:
         """A value goes whole if it can. Otherwise the worker keeps its own, and gets the parts."""
         copy = self._reach.copy_of(value)
-        keys = {key for _, key in place.steps}
         # What the code writes itself, such as a model that it loads once, it can make on a worker.
-        is_needed = is_named and not keys & self._reach.code.written
+        is_needed = is_named and place.name not in self._reach.code.written
+        are_parts_needed = is_needed and place.name not in self._reach.code.filled
         content = copy.pickled or b""
         variables = [name for name, secret in self._secrets.items() if _encoded(secret) in content]
         if not (variables or _has_secret(place.name, value)) and copy.pickled is not None:
             pickled = settings.stored(place, copy.checksum, copy.pickled)
-            yield settings.Sent(place, copy.checksum, is_needed, pickled, id(value))
+            # A library may pickle an object that it can't unpickle, and the worker's own will do.
+            is_opaque = not (isinstance(value, Collection) or any(places.members(value)))
+            stand_in = frameworks.kind_of(value) if is_opaque else None
+            yield settings.Sent(place, copy.checksum, is_needed, pickled, id(value), stand_in)
             return
         if not self._with_variables and any(map(frameworks.has_variables, copy.obstacles)):
             is_needed = False
@@ -65,13 +69,13 @@ class _Selection:
         if copy.obstacles or members:
             obstacle = copy.obstacles[0].__name__ if copy.obstacles else "credential or large value"
             yield settings.Resource(place, repr(kind).encode(), is_needed, kind, obstacle)
-            yield from self._parts(place, value, members, is_needed)
+            yield from self._parts(place, value, members, are_parts_needed)
         elif variables:
             template = self._template(value) if isinstance(value, str) else None
             checksum = repr((variables, template, kind)).encode()
             yield settings.FromEnvironment(place, checksum, is_needed, variables, template, kind)
         elif copy.pickled is None:
-            yield settings.Large(place, copy.checksum, is_needed)
+            yield settings.Large(place, copy.checksum, are_parts_needed)
         else:
             yield settings.Secret(place, settings.hint(value), is_needed)
 
@@ -130,17 +134,22 @@ def _is_per_process(place: Place, value: object, reach: Reach) -> bool:
     if place.name not in mentions.per_process(code):
         return False
     has_fields = any(isinstance(key, str) for _, key, _ in places.members(value))
-    return not (has_fields or _is_assigned(place, reach))
+    may_be_set = _has_statement(place, reach, _SETS_ANY_NAME)
+    return not (has_fields or may_be_set or _is_assigned(place, reach))
 
 
 def _is_assigned(place: Place, reach: Reach) -> bool:
-    """Whether the script, a notebook or a module has a statement such as `config.NAME = ...`."""
-    if len(place.steps) != 1:
-        return False
+    """Whether there is a statement such as `config.NAME = ...`."""
+    pattern = rf"^[ \t]*[\w.]*\b{{module}}\.{place.name} *=(?!=)"
+    return len(place.steps) == 1 and _has_statement(place, reach, pattern)
+
+
+def _has_statement(place: Place, reach: Reach, pattern: str) -> bool:
+    """Searches the script, a notebook and the user's modules. `{module}` is the place's module."""
     module, script = sys.modules[place.module], vars(sys.modules["__main__"])
     aliases = [name for name, value in list(script.items()) if value is module]
-    owners = "|".join(map(re.escape, [place.module.rpartition(".")[2], *aliases]))
-    statement = re.compile(rf"^[ \t]*[\w.]*\b({owners})\.{re.escape(place.name)} *=(?!=)", re.M)
-    files = {*reach.modules.values(), script.get("__file__", ""), *linecache.cache.copy()}
+    names = [place.module.rpartition(".")[2], *aliases]
+    statement = re.compile(pattern.format(module=f"({'|'.join(map(re.escape, names))})"), re.M)
+    files = {*reach.modules.values(), script.get("__file__") or "", *linecache.cache.copy()}
     sources = (modules.source_of(file) for file in files if modules.is_users(file))
-    return any(f".{place.name}" in source and statement.search(source) for source in sources)
+    return any(any(map(text.__contains__, names)) and statement.search(text) for text in sources)

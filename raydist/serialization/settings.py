@@ -53,10 +53,12 @@ class Sent(Setting):
 
     Attributes:
         identity: Places that hold one object in the driver have the same, and share one here too.
+        stand_in: The kind of the worker's own value that will do if this can't be unpickled.
     """
 
     pickled: Any
     identity: int
+    stand_in: str | None
 
     def apply(self, own: Any, opening: "_Opening") -> str | None:
         if own is not MISSING and pickling.copy_of(own).checksum == self.checksum:
@@ -65,8 +67,10 @@ class Sent(Setting):
             if self.identity not in opening.loaded:
                 opening.loaded[self.identity] = pickle.loads(_fetched(self.pickled))
             folders = opening.folders(self.place.module)
-            self.place.set(_with_own_paths(opening.loaded[self.identity], own, folders))
+            self.place.set(_merged(opening.loaded[self.identity], own, folders))
         except Exception as error:
+            if self.identity not in opening.loaded and frameworks.kind_of(own) == self.stand_in:
+                return None
             return f"can't be set there: {type(error).__name__}: {error}"
         return None
 
@@ -177,17 +181,28 @@ class _Opening:
         return [pair for pair in (*pairs, (theirs, ours)) if pair[0] and pair[0] != pair[1]]
 
 
-def _with_own_paths(sent: Any, own: Any, folders: list[tuple[str, str]], depth: int = 4) -> Any:
-    """Keeps a path that differs only since the module, or the home folder, lies elsewhere here."""
-    if not (folders and depth and type(sent) is type(own)):
+def _merged(sent: Any, own: Any, folders: list[tuple[str, str]], depth: int = 4) -> Any:
+    """The sent value, with those of the worker's own parts that mean the same.
+
+    One that is equal may be compared by identity, as a sentinel is. A path may differ only because
+    the module, or the home folder, lies elsewhere on this node.
+    """
+    if not depth or type(sent) is not type(own) or isinstance(sent, int | float):
         return sent
     if isinstance(sent, str | os.PathLike):
         return own if any(str(sent).replace(*pair, 1) == str(own) for pair in folders) else sent
+    if pickling.copy_of(sent).checksum == pickling.copy_of(own).checksum:
+        return own
     owns = {key: value for _, key, value in places.members(own)}
-    for kind, key, value in list(places.members(sent)):
-        kept = _with_own_paths(value, owns.get(key), folders, depth - 1)
-        if kept is not value and not isinstance(sent, tuple):
-            sent.__setitem__(key, kept) if kind == "item" else object.__setattr__(sent, key, kept)
+    parts = [
+        (kind, key, value, _merged(value, owns.get(key, MISSING), folders, depth - 1))
+        for kind, key, value in places.members(sent)
+    ]
+    if isinstance(sent, tuple):
+        return tuple.__new__(type(sent), [kept for *_, kept in parts]) if parts else sent
+    for kind, key, value, kept in parts:
+        if kept is not value:
+            places.set_member(sent, kind, key, kept)
     return sent
 
 

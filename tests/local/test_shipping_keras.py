@@ -37,14 +37,23 @@ import keras, tensorflow as tf
 
 WEIGHT = tf.Variable(0.0)
 LOADED = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False)])
-LOSS, POOLING = keras.losses.Huber(1.0), keras.layers.MaxPooling2D(2)
+
+class Scaled(keras.Loss):
+    def __init__(self, scale):
+        super().__init__()
+        self.scale = scale
+
+    def call(self, true, predicted):
+        return self.scale * predicted
+
+LOSS, POOLING = Scaled(1.0), keras.layers.MaxPooling2D(2)
 
 def settings():
     return keras.config.epsilon(), keras.config.floatx(), POOLING.data_format
 
 @tf.function
 def state():
-    return WEIGHT.read_value(), LOADED(tf.ones((1, 1), "float32"))[0, 0], LOSS([0.0], [4.0])
+    return WEIGHT.read_value(), LOADED(tf.ones((1, 1), "float32"))[0, 0], LOSS(0.0, 4.0)
 
 def read():
     tripled = keras.saving.get_registered_object("tripled")
@@ -61,7 +70,7 @@ def test_global_settings_custom_objects_and_weights_arrive(tmp_path, monkeypatch
     def make_fn(mine):
         mine.WEIGHT.assign(5.0)
         mine.LOADED.set_weights([np.float32([[7]])])
-        mine.LOSS = keras.losses.Huber(2.0)
+        mine.LOSS = mine.Scaled(1.5)
         return mine.read
 
     expected = (0.25, "float32", "channels_first"), [5.0, 7.0, 6.0], 6

@@ -145,6 +145,32 @@ def read():
     assert worker.call(sent(importlib.import_module(f"{package.__name__}.model").read)) == 7
 
 
+def test_a_default_that_differs_leaves_the_sentinels_beside_it(write, worker):
+    model = """
+import dataclasses
+from . import config
+@dataclasses.dataclass
+class Options:
+    rate: int = config.RATE
+    layers: list = dataclasses.field(default_factory=list)
+def read():
+    return vars(Options())
+"""
+    package = write(config=CONFIG, model=model, unimported=["model"])
+    package.config.RATE = 7
+    read = importlib.import_module(f"{package.__name__}.model").read
+    package.config.RATE = 8
+    assert worker.call(sent(read)) == {"rate": 7, "layers": []}
+
+
+def test_a_global_from_the_machine_is_sent_once_the_script_assigns_it(write, worker):
+    own = "import os\nPID = os.getpid()\ndef read(): return PID"
+    package = write(host=own, script="from . import host\nhost.PID = 7", unimported=["script"])
+    assert worker.call(sent(package.host.read)) != os.getpid()
+    importlib.import_module(f"{package.__name__}.script")
+    assert worker.call(sent(package.host.read)) == 7
+
+
 def test_a_module_that_only_workers_import_sees_the_settings(write, worker):
     package = write(
         config=CONFIG,

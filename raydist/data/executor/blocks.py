@@ -7,7 +7,8 @@ from typing import Any
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import Stored
 from raydist.data.executor.thread import ExecutionThread
-from raydist.ray_data_compat import Execution, Output
+from raydist.ray_data_compat import Execution, Output, users_code, with_own_context
+from raydist.serialization import SettingsOf
 
 # A stream's shares of the object store: for Ray Data's operators, and for blocks that are done.
 _WORKING_SHARE, _DONE_SHARE = 0.25, 0.1
@@ -17,11 +18,19 @@ Block = tuple[Stored, int]
 """With its rows, of which it has at least one."""
 
 
+def with_settings(dataset: Any) -> Any:
+    """A copy of a Dataset whose functions get the settings that they read in this process."""
+    copy = with_own_context(dataset)
+    # Each task and actor unpickles the context before it calls them.
+    copy.context.set_config("raydist", SettingsOf(users_code(dataset), "A function of the Dataset"))
+    return copy
+
+
 class DatasetRun(ExecutionThread):
     """As an `epoch` of a stream, it pauses while enough blocks wait to be taken."""
 
     def __init__(self, dataset: Any, nodes: Nodes, epoch: int | None = None) -> None:
-        self._dataset, self._nodes, self._epoch = dataset, nodes, epoch
+        self._dataset, self._nodes, self._epoch = with_settings(dataset), nodes, epoch
         self._store_bytes = nodes.store_bytes()
         self._done: collections.deque[Block] = collections.deque()
         super().__init__()

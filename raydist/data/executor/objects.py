@@ -90,6 +90,9 @@ def plain_error(error: BaseException) -> RaydistError:
     cause = error
     while isinstance(cause, ray.exceptions.RayTaskError):
         cause = cause.cause
+    # Settings are refused while Ray unpickles a task's arguments.
+    if isinstance(inner := getattr(cause, "client_exc", None), RaydistError):
+        return inner
     if isinstance(cause, RaydistError):
         return cause
     is_users = isinstance(cause, ray.exceptions.UserCodeException)

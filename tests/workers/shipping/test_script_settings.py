@@ -1,13 +1,16 @@
 """What a script sets reaches warm workers and Ray Data's processes, also between two calls."""
 
 import os
+import threading
 
 import keras
 import numpy as np
 import pytest
+import ray.data
 import tensorflow as tf
 
 import raydist
+from raydist import runtime
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = X[:, :1] * X[:, 1:2]
@@ -71,3 +74,27 @@ def test_each_call_has_the_settings_of_its_time(make_trainer, monkeypatch, worke
             expected.fit(moved(X), Y, batch_size=8, shuffle=False, verbose=0)
         for ours, theirs in zip(trainer.variables().values(), expected.get_weights(), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
+def scaled(batch):
+    x = np.float32(batch["id"][:, None] * np.ones(3) * SETTINGS["scale"])
+    return {"x": x, "y": x[:, :1]}
+
+
+def test_the_functions_of_a_dataset_get_the_settings_or_refuse(make_trainer, monkeypatch):
+    def stream():
+        rows = ray.data.range(4, override_num_blocks=1).map_batches(scaled)
+        return raydist.Input(rows, label="y", batch_size=4, stream=True, shuffle=False)
+
+    runtime.connect()
+    monkeypatch.setitem(SETTINGS, "scale", 2.0)
+    with make_trainer(model_fn) as trainer:
+        trainer.train(stream(), epochs=1)
+        assert next(iter(stream().to_tf()))[:, 0].numpy().tolist() == [0, 2, 4, 6]
+        monkeypatch.setitem(SETTINGS, "scale", 3.0)
+        predicted = [row["prediction"] for row in trainer.predict(stream()).take_all()]
+        expected = trainer.load_model()(scaled({"id": np.arange(4)})["x"])
+        np.testing.assert_allclose(np.ravel(predicted), np.ravel(expected), rtol=1e-5)
+        monkeypatch.setitem(SETTINGS, "scale", threading.Lock())
+        with pytest.raises(raydist.ConfigError, match=r"SETTINGS\['scale'\] holds a lock"):
+            trainer.train(stream(), epochs=2)
