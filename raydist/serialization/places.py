@@ -91,6 +91,8 @@ def set_member(owner: Any, kind: Kind, key: Any, value: Any) -> None:
     if kind == "attribute":
         # A frozen dataclass refuses `setattr`.
         (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, value)
+    elif kind == "item" and isinstance(owner, list) and key == len(owner):
+        owner.append(value)
     elif kind == "item":
         owner[key] = value
     elif kind == "cell":

@@ -1,5 +1,6 @@
 """Decides how each value that users' code reaches is to get to a worker, if at all."""
 
+import collections
 import linecache
 import re
 import sys
@@ -12,7 +13,10 @@ from raydist.serialization.places import MISSING, Place
 from raydist.serialization.reach import FLAGS, Reach
 from raydist.serialization.settings import Setting
 
-_MOST_DEPTH = 6
+# A value with more parts than this is data, and no more of it is searched for credentials.
+_MOST_SEARCHED = 20_000
+# Objects that refer to each other could otherwise be taken apart without end.
+_MOST_DEPTH, _MOST_ALIASES = 8, 4
 _SETS_ANY_NAME = r"setattr\({module}\b|(vars\({module}\)|{module}\.__dict__)(\.update|\[| *\|=)"
 
 # The places that this process has sent, which a warm worker may still have.
@@ -41,7 +45,7 @@ class _Selection:
     def __init__(self, reach: Reach, with_variables: bool) -> None:
         self._reach, self._with_variables = reach, with_variables
         self._secrets, self._words = environment.secrets(), reach.words
-        self._inside: list[int] = []
+        self._visits = collections.Counter[int]()
 
     def settings(self, place: Place, value: Any, is_named: bool) -> Iterator[Setting]:
         """A value goes whole if it can. Otherwise the worker keeps its own, and gets the parts."""
@@ -68,7 +72,10 @@ class _Selection:
         kind = None if is_replaced else frameworks.kind_of(value)
         if copy.obstacles or members:
             obstacle = copy.obstacles[0].__name__ if copy.obstacles else "credential or large value"
-            yield settings.Resource(place, repr(kind).encode(), is_needed, kind, obstacle)
+            is_listed = are_parts_needed and members and members[0][0] == "item"
+            keys = [key for _, key, _ in members] if is_listed else None
+            checksum = repr((kind, keys)).encode()
+            yield settings.Resource(place, checksum, is_needed, kind, obstacle, keys)
             yield from self._parts(place, value, members, are_parts_needed)
         elif variables:
             template = self._template(value) if isinstance(value, str) else None
@@ -82,13 +89,12 @@ class _Selection:
     def _parts(
         self, place: Place, value: object, members: list[Any], is_needed: bool
     ) -> Iterator[Setting]:
-        if id(value) in self._inside or len(self._inside) >= _MOST_DEPTH:
+        self._visits[id(value)] += 1
+        if self._visits[id(value)] > _MOST_ALIASES or len(place.steps) >= _MOST_DEPTH:
             return
-        self._inside.append(id(value))
         for kind, key, member in members:
             is_named = is_needed and (not isinstance(key, str) or key in self._words)
             yield from self.settings(place.at(key, kind), member, is_named)
-        self._inside.pop()
 
     def _template(self, text: str) -> str:
         names = {secret: name for name, secret in self._secrets.items()}
@@ -100,15 +106,18 @@ def _encoded(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
-def _has_secret(name: str, value: Any, depth: int = _MOST_DEPTH) -> bool:
-    if type(value) in (str, bytes):
-        return is_secret(name, value if isinstance(value, str) else value[:4096].decode("latin-1"))
-    if not depth or frameworks.has_variables(type(value)) or places.is_flags(value):
-        return False
-    return any(
-        _has_secret(key if isinstance(key, str) else name, member, depth - 1)
-        for _, key, member in places.members(value)
-    )
+def _has_secret(name: str, value: Any) -> bool:
+    queue, seen = collections.deque([(name, value)]), set[int]()
+    while queue and len(seen) < _MOST_SEARCHED:
+        name, value = queue.popleft()
+        if type(value) in (str, bytes):
+            if is_secret(name, value if isinstance(value, str) else value[:4096].decode("latin-1")):
+                return True
+        elif id(value) not in seen and not frameworks.has_variables(type(value)):
+            inside = places.members(value)
+            queue.extend((key if isinstance(key, str) else name, each) for _, key, each in inside)
+        seen.add(id(value))
+    return False
 
 
 def _deleted(chosen: list[Setting], reach: Reach) -> list[Setting]:

@@ -89,13 +89,19 @@ class Resource(Setting):
 
     Attributes:
         kind: It is `None` if the script has put it in place of the one that the import made.
+        obstacle: What keeps it from being sent.
+        keys: Those of a container, whose items follow as settings of their own.
     """
 
     kind: str | None
     obstacle: str
+    keys: list[str | int] | None
 
     def apply(self, own: Any, opening: "_Opening") -> str | None:
         is_alike = frameworks.kind_of(own) == self.kind
+        if is_alike and self.keys is not None:
+            for key in reversed([key for _, key, _ in places.members(own) if key not in self.keys]):
+                self.place.at(key, "item").delete()
         return None if is_alike else f"holds a {self.obstacle}, which can't leave its process"
 
 

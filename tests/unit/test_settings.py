@@ -69,7 +69,7 @@ class CFG(Base):
 
 class Guarded:
     def __init__(self):
-        self.rate, self.lock = 0, threading.Lock()
+        self.rate, self.lock, self.others = 0, threading.Lock(), [self] * 50
 
 @functools.cache
 def cached():
@@ -80,6 +80,7 @@ def negated(x):
 
 RATE, MODE, ACTIVATION = 0, Mode.SLOW, abs
 SETTINGS, LOCKED = {"rate": 0, "inner": [0]}, {"rate": 0, "lock": threading.Lock()}
+CHAIN = [threading.Lock(), 0]
 OPTIONS, ARGS, GUARDED = Options(), argparse.Namespace(rate=0), Guarded()
 """
 # How the script makes a setting 7, and a module whose `read` gives it.
@@ -105,6 +106,11 @@ CHANGES = {
         "def read(): return config.ACTIVATION(7) + 14",
     ),
     "beside a lock": ("config.LOCKED['rate'] = 7", "def read(): return config.LOCKED['rate']"),
+    "removed beside a lock": (
+        "del config.LOCKED['rate']",
+        "def read(): return config.LOCKED.get('rate', 7)",
+    ),
+    "appended beside a lock": ("config.CHAIN.append(7)", "def read(): return config.CHAIN[-1]"),
     "object with a lock": ("config.GUARDED.rate = 7", "def read(): return config.GUARDED.rate"),
     "cached result": ("config.cached().rate = 7", "def read(): return config.cached().rate"),
     "method": (
