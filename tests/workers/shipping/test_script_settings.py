@@ -5,6 +5,8 @@ import threading
 
 import keras
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import ray.data
 import tensorflow as tf
@@ -35,7 +37,7 @@ def moved(x):
 
 
 def transform(batch, rng):
-    return {"x": moved(batch["x"]), "y": batch["y"]}
+    return {"x": moved(np.stack(batch["x"])), "y": batch["y"]}
 
 
 class Transform:
@@ -43,7 +45,7 @@ class Transform:
         self.scale, self.shift = moved(1) - moved(0), moved(0)
 
     def __call__(self, batch, rng):
-        return {"x": batch["x"] * self.scale + self.shift, "y": batch["y"]}
+        return {"x": np.stack(batch["x"]) * self.scale + self.shift, "y": batch["y"]}
 
 
 def input_fn():
@@ -58,9 +60,11 @@ def input_fn():
         (2, input_fn),
     ],
 )
-def test_each_call_has_the_settings_of_its_time(make_trainer, monkeypatch, workers, code):
+def test_each_call_has_the_settings_of_its_time(make_trainer, monkeypatch, tmp_path, workers, code):
+    # A file stays open from one call to the next.
+    pq.write_table(pa.table({"x": list(X), "y": Y[:, 0]}), file := str(tmp_path / "rows.parquet"))
     rows = {"label": "y", "batch_size": 8, "shuffle": False, "transform": code}
-    input = raydist.Input(code) if code is input_fn else raydist.Input({"x": X, "y": Y}, **rows)
+    input = raydist.Input(code) if code is input_fn else raydist.Input(file, **rows)
     expected = model_fn()
     with make_trainer(model_fn, workers) as trainer:
         for epochs, value in enumerate((0.5, 0.25), 1):
