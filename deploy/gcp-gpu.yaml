@@ -96,7 +96,7 @@ setup_commands:
   - >-
     ~/tools/bin/uv pip install --python ~/venv/bin/python --compile-bytecode --reinstall-package raydist
     'ray[data,default,train]==2.61.0' 'tensorflow[and-cuda]==2.22.0' keras==3.16.0
-    ~/wheels/raydist-0.1.0-py3-none-any.whl scikit-learn cryptography google-api-python-client
+    ~/wheels/raydist-0.2.0-py3-none-any.whl scikit-learn cryptography google-api-python-client
 head_setup_commands: []
 worker_setup_commands: []
 

@@ -1,8 +1,8 @@
 # KubeRay 1.6 or newer: a CPU head, and GPU workers that come and go with the job.
 # See docs/clusters.md. Fill in each YOUR-..., and then, from the repository's root:
 #
-#   make wheel && docker build --file deploy/Dockerfile --tag YOUR-REGISTRY/raydist:0.1.0 .
-#   docker push YOUR-REGISTRY/raydist:0.1.0
+#   make wheel && docker build --file deploy/Dockerfile --tag YOUR-REGISTRY/raydist:0.2.0 .
+#   docker push YOUR-REGISTRY/raydist:0.2.0
 #   kubectl apply --filename deploy/rayjob.yaml
 #
 # The service account must exist, and be given the bucket: the head writes there, and workers read the data.
@@ -29,7 +29,7 @@ spec:
           serviceAccountName: YOUR-ACCOUNT
           containers:
             - name: ray-head
-              image: YOUR-REGISTRY/raydist:0.1.0
+              image: YOUR-REGISTRY/raydist:0.2.0
               resources:
                 limits: {cpu: "4", memory: 16Gi}
     workerGroupSpecs:
@@ -43,7 +43,7 @@ spec:
             serviceAccountName: YOUR-ACCOUNT
             containers:
               - name: ray-worker
-                image: YOUR-REGISTRY/raydist:0.1.0
+                image: YOUR-REGISTRY/raydist:0.2.0
                 resources:
                   limits: {cpu: "7", memory: 28Gi, nvidia.com/gpu: 1}
       # These read and transform the input. Nothing asks for more, so raise minReplicas if a job waits for input.
@@ -57,6 +57,6 @@ spec:
             serviceAccountName: YOUR-ACCOUNT
             containers:
               - name: ray-worker
-                image: YOUR-REGISTRY/raydist:0.1.0
+                image: YOUR-REGISTRY/raydist:0.2.0
                 resources:
                   limits: {cpu: "15", memory: 28Gi}

@@ -26,7 +26,7 @@ from raydist.spec import ModelSpec, Scaffold
 from raydist.steps import apply_gradients, gather
 from raydist.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Now, since a script makes its model before it calls `fit`.
 _accelerators.share_gpus()

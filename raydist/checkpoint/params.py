@@ -12,12 +12,9 @@ import pyarrow.fs
 
 from raydist import paths
 from raydist.errors import CheckpointError
-from raydist.redact import MASK, redacted
+from raydist.redact import MASK, is_secret, redacted
 
 FILE = "params.json"
-_SECRET = re.compile(
-    r"(?i)secret|password|credential|(api|access)_?key|(^|auth_?|access_?|api_?|hf_?)token$"
-)
 _MOST_ITEMS, _MOST_DEPTH = 100_000, 8
 
 
@@ -61,7 +58,7 @@ def _plain(value: object, depth: int) -> object:
         return [_plain(item, depth + 1) for item in value]
     return {
         redacted(str(key)): MASK
-        if isinstance(item, str) and _SECRET.search(str(key))
+        if isinstance(item, str) and is_secret(str(key), item)
         else _plain(item, depth + 1)
         for key, item in value.items()
     }
