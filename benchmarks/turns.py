@@ -74,7 +74,7 @@ def training(model, steps):
     return case
 
 
-def fitting(name, steps):
+def fitting(name, steps, *, is_stored=False):
     """Returns the case of `fit` on arrays, whose workers stay warm from call to call."""
 
     @contextlib.contextmanager
@@ -82,6 +82,7 @@ def fitting(name, steps):
         model = model_fn((name, code))
         x, y = (each[: steps * work.BATCH] for each in np.load(data / "arrays.npz").values())
         options = {"batch_size": work.BATCH, "verbose": 0, "scaling": SCALING}
+        options["model_dir"] = tempfile.mkdtemp(dir=".") if is_stored else None
         yield lambda hooks: raydist.fit(model, x, y, hooks=hooks, **options)
 
     return case
@@ -97,6 +98,31 @@ def reading(make_input):
             yield lambda hooks: trainer.train(make_input(data), epochs=next(epochs), hooks=hooks)
 
     return case
+
+
+def first_epoch(name):
+    """Returns a case whose turns each are a new job's first epoch, which also sums up the rows."""
+
+    @contextlib.contextmanager
+    def case(data, code):
+        model = model_fn(("", code))
+
+        def turn(hooks):
+            options = {"verbose": 0, "scaling": SCALING, "model_dir": tempfile.mkdtemp(dir=".")}
+            raydist.fit(model, inputs.rows_of(data / name, INPUT_BATCH), hooks=hooks, **options)
+
+        yield turn
+
+    return case
+
+
+@contextlib.contextmanager
+def arrays(data, code):
+    """Each turn trains one more epoch on the same `Input` of arrays."""
+    x, y = np.load(data / "arrays.npz").values()
+    rows, epochs = inputs.rows_of({"x": x, "label": y}, work.BATCH), iter(range(1, sys.maxsize))
+    with make_trainer("mlp", code) as trainer:
+        yield lambda hooks: trainer.train(rows, epochs=next(epochs), hooks=hooks)
 
 
 def files(name, **options):
@@ -126,11 +152,15 @@ CASES = {
     "trainer": training("mlp", 469),
     "trainer_wide": training("wide", 30),
     "fit": fitting("mlp", 468),
+    "fit_stored": fitting("mlp", 468, is_stored=True),
     "fit_normed": fitting("normed", 50),
     "parquet": files("parquet"),
     "csv": files("table.csv"),
     "jsonl": files("table.jsonl"),
     "tfrecord": files("records", transform=inputs.from_bytes),
+    "new_parquet": first_epoch("parquet"),
+    "new_csv": first_epoch("table.csv"),
+    "arrays": arrays,
     "stream": reading(stream),
     "input_fn": reading(pipeline),
 }

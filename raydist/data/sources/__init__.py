@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
+from pyarrow.fs import LocalFileSystem
 
 from raydist.data.csv import Csv
 from raydist.data.options import InputOptions, is_a
@@ -93,7 +94,13 @@ def stamp(input: InputOptions) -> Stamp:
 
 
 def _stamp(files: Sequence[File]) -> Stamp:
-    return tuple((file.path, file.size, file.modified) for file in files)
+    return tuple((file.path, file.size, _changed_at(file)) for file in files)
+
+
+def _changed_at(file: File) -> int | None:
+    """On a disk, a copy or an archive may keep a file's time of modification, but not this one."""
+    is_local = isinstance(file.filesystem, LocalFileSystem)
+    return os.stat(file.path).st_ctime_ns if is_local else file.modified
 
 
 def _files(input: InputOptions) -> list[File]:

@@ -17,7 +17,7 @@ from raydist.recipe import code
 from raydist.recipe.phases import Fingerprint
 from raydist.recipe.rows import Checksum
 
-# Smaller files are read again whatever their sizes and times say, and in this process if need be.
+# A finished job compares files of up to this size in this process, and so starts no Ray.
 SMALL_BYTES = 64 << 20
 _OF_ROWS = (
     "label",
@@ -40,14 +40,13 @@ def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> 
         options["shard"] = input.shard
     if input.stream and callable(input.source):
         options["the stream"] = input.source
-    is_large = sum(size for _, size, _ in stamp) > SMALL_BYTES
     # With other options, the same files give other rows.
     reading = input.columns, input.source if isinstance(input.source, Csv) else None
     settings = code.Describer().describe(options)
     of_rows = {name: each for name, each in settings.items() if name not in _OF_STEPS}
     return Fingerprint(
         settings,
-        stamp=code.digest((stamp, reading, of_rows)) if is_large else "",
+        stamp=code.digest((stamp, reading, of_rows)) if stamp else "",
         is_shuffled=input.shuffle or not training,
         unknown="it is a stream" if input.stream else None,
     )
@@ -79,7 +78,8 @@ def without_workers(
     executor: Executor, input: InputOptions, record: Record, stored: Fingerprint, *, training: bool
 ) -> Fingerprint:
     """Returns a fingerprint to compare with `stored`, for a call that has no step to take."""
-    options = of_options(input, sources.stamp(input), training=training)
+    stamp = sources.stamp(input)
+    options = of_options(input, stamp, training=training)
     if input.stream:
         return options
     if options.stamp and options.stamp == stored.stamp:
@@ -88,7 +88,8 @@ def without_workers(
     def read() -> Fingerprint:
         if sources.needs_free_cpus(input):
             executor.make_room_for_data(may_release=True, then_start=False)
-        uses_ray = sources.is_dataset(input) or (options.stamp and executor.request)
+        is_large = sum(size for _, size, _ in stamp) > SMALL_BYTES
+        uses_ray = sources.is_dataset(input) or (is_large and executor.request)
         tasks = ray_data_tasks() if uses_ray else ThreadTasks()
         try:
             source = sources.prepare(input, lambda: tasks, known=known_by(record, input)).open()

@@ -16,7 +16,6 @@ from PIL import Image
 import raydist
 from raydist.data import order
 from raydist.data.sources import checksums
-from raydist.driver.inputs import fingerprints
 
 AT = np.arange(200)
 TABLE = pd.DataFrame({"a": AT % 7, "b": AT % 5 / 4, "y": AT % 3})
@@ -114,7 +113,7 @@ def test_an_epoch_goes_on_only_if_its_files_hold_the_same_rows(
     trainer, tmp_path, warnings_logged, kind, is_edited
 ):
     trainer().train(rows(write(tmp_path / "data", TABLE, kind)), max_steps=3)
-    # The edit keeps the file's name and time, and a CSV's size too.
+    # The edit keeps the file's name and time of modification, and a CSV's size too.
     files = write(
         *((tmp_path / "data", LATE, kind) if is_edited else (tmp_path / "b", TABLE, kind, 3))
     )
@@ -123,9 +122,8 @@ def test_an_epoch_goes_on_only_if_its_files_hold_the_same_rows(
     assert trainer().train(rows(files), epochs=1).step == (7 if is_edited else 4)
 
 
-def test_large_files_are_read_again_only_if_they_were_touched(trainer, tmp_path, monkeypatch):
+def test_files_are_read_again_only_if_they_were_touched(trainer, tmp_path, monkeypatch):
     """They stream through a few windows, and the job stops when it has read only some."""
-    monkeypatch.setattr(fingerprints, "SMALL_BYTES", 0)
     monkeypatch.setattr(order, "WINDOW_ROWS", 8)
     monkeypatch.setattr("raydist.data.blocks.KEEP_SHARE", 0)
     read_again, passes = checksums.read_again, []
