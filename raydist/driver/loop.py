@@ -106,7 +106,9 @@ class TrainingLoop:
             context.stop()
         if self._stop_reason() and checkpointer.latest:
             plan, is_large = self._plan, checkpointer.latest.state.is_large
-            rerun = Rerun(self._executor, self._first, is_large=is_large)
+            rerun = Rerun(
+                self._executor, self._first, is_large=is_large, is_stopped=hooks.have_stopped_job()
+            )
             rerun.check(checkpointer.store.model_dir, plan.goal, plan.inputs, plan.settings)
         # A job that was cut off after its last step still has its last evaluation or export to do.
         owes_finish = self._first.step and not self._first.finished and self._has_last_work()

@@ -34,10 +34,14 @@ class Rerun:
 
     Args:
         is_large: Whether the job's state may not fit in this process.
+        is_stopped: Whether a hook or a callback has ended the job, so that more epochs add no step.
     """
 
-    def __init__(self, executor: Executor, record: Record, *, is_large: bool) -> None:
-        self._executor, self._record, self._is_large = executor, record, is_large
+    def __init__(
+        self, executor: Executor, record: Record, *, is_large: bool, is_stopped: bool
+    ) -> None:
+        self._executor, self._record = executor, record
+        self._is_large, self._is_stopped = is_large, is_stopped
 
     def check(
         self,
@@ -62,9 +66,14 @@ class Rerun:
             for text in self._data_changes(role, input, stored[role])
         ]
         if of_model or of_data:
-            fix = "To go on from there with the changes, ask for more epochs or steps."
-            if any(text.startswith(edits.data_name(TRAINING)) for text in of_data):
-                fix += " If the script draws or splits its data at random, give that a seed."
+            way = (
+                "leave out what stopped it early"
+                if self._is_stopped
+                else "ask for more epochs or steps"
+            )
+            fix = f"To go on from there with the changes, {way}."
+            if any("has changed" in text or "data has" in text for text in [*of_data, *of_model]):
+                fix += " If the script draws that at random, give it a seed."
             changes = f"the script has changed: {edits.listed([*of_data, *of_model])}"
             raise refusal(model_dir, self._record, changes, fix)
 

@@ -1,5 +1,6 @@
 """Describes Keras's and TensorFlow's objects as settings, along with the user's code in them."""
 
+import contextlib
 import functools
 import inspect
 from typing import Any
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.types import Layer
-from raydist.recipe import code
+from raydist.recipe import code, rows
 
 # Arguments that leave the result as it is, that differ from run to run, or that are described apart.
 _NO_SETTINGS = {
@@ -21,8 +22,6 @@ _NO_SETTINGS = {
 
 class KerasDescriber(code.Describer):
     """A `Describer` that takes the arguments of a Keras object for its settings."""
-
-    entry_points = ("__call__", "call", "build", "train_step", "compute_loss", "update_step")
 
     def add(self, path: str, value: Any, *, is_argument: bool = False) -> None:
         if isinstance(value, tf.Tensor):
@@ -44,14 +43,22 @@ class KerasDescriber(code.Describer):
             rate = optimizer_compat.learning_rate_source(value)
             if callable(rate):
                 self.add(f"{path}.learning_rate", rate, is_argument=True)
+            if spared := optimizer_compat.spared_from_decay(value):
+                self.add(f"{path}.exclude_from_weight_decay", spared, is_argument=True)
+        elif isinstance(value, tf.lookup.StaticHashTable):
+            self.add_digest(path, value, lambda: _table_checksum(value))
         elif isinstance(value, keras.Loss) and (function := keras_compat.wrapped_function(value)):
             self.add(f"{path}.fn", function)
 
     def _add_arguments(self, path: str, value: Any) -> None:
         kind: type = type(value)
         found = keras_compat.constructor_arguments(value, _parameters(kind))
-        if isinstance(value, keras.layers.Normalization) and value.weights:
-            found.pop("mean", None), found.pop("variance", None)  # Checkpoints hold what it learnt.
+        if isinstance(value, keras.layers.Normalization):  # Checkpoints hold what it has learnt.
+            found |= {"mean": value.input_mean, "variance": value.input_variance}
+        if "num_bins" in found:
+            found.pop("bin_boundaries", None)  # What it learns depends on the order of the rows.
+        if isinstance(value, keras.initializers.Constant) and np.ndim(found.get("value", 0)):
+            del found["value"]  # These are first weights, which may be random.
         if "min_delta" in found:
             found["min_delta"] = abs(found["min_delta"])  # Keras gives it a sign as it goes.
         for name, argument in found.items():
@@ -63,6 +70,10 @@ class KerasDescriber(code.Describer):
         self.settings[path] = next(kinds).__name__
         if layer.dtype_policy.name != "float32":
             self.settings[f"{path}.dtype"] = layer.dtype_policy.name
+        if hasattr(layer, "get_vocabulary"):
+            with contextlib.suppress(Exception):  # It may have none yet.
+                name = f"the vocabulary of {path}"
+                self.add_digest(name, layer, lambda: list(map(str, layer.get_vocabulary())))
         is_model = isinstance(layer, keras.Model)
         for at, child in enumerate(layer.layers if is_model else keras_compat.child_layers(layer)):
             self.add(f"{path}.layers[{at}]", child)
@@ -76,6 +87,27 @@ class KerasDescriber(code.Describer):
             for name in ("regularizer", "constraint") if code.is_users_code(type(layer)) else ():
                 if found := getattr(weight, name, None):
                     self.add(f"{path}.weights[{at}].{name}", found)
+
+
+class PipelineDescriber(KerasDescriber):
+    """A describer of what prepares the rows. No checkpoint holds its state, so that counts too."""
+
+    def add_object(self, path: str, value: Any, is_argument: bool) -> None:
+        super().add_object(path, value, is_argument)
+        if isinstance(value, keras.layers.Normalization) and value.weights:
+            # One rounded figure stands for what it learnt, whose last digits vary from run to run.
+            size = np.sqrt(np.mean(np.square(value.mean) + value.variance))
+            self.settings[f"the scale of {path}"] = f"{size:.3g}"
+        elif inspect.isfunction(value) and value.__module__.startswith(("keras.", "tensorflow.")):
+            # Such as the size and the interpolation that a loader of images was given.
+            for name, held in inspect.getclosurevars(value).nonlocals.items():
+                if isinstance(held, bool | int | float | str | tuple | tf.Tensor):
+                    self.add_setting(path, name, held)
+
+
+def _table_checksum(table: tf.lookup.StaticHashTable) -> int:
+    keys, values = map(tf_compat.view, table.export())
+    return rows.checksum([("keys", keys), ("values", values)], 0).unordered
 
 
 @functools.cache

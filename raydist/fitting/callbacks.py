@@ -28,6 +28,11 @@ class FitCallbacks(KerasCallbacks):
         return int(self._state["first"])
 
     @property
+    def initial_epoch(self) -> int:
+        """The one that the job's first call asked for. A callback may have chosen a later one."""
+        return int(self._state.get("asked", 0))
+
+    @property
     def attributes(self) -> dict[str, Any]:
         """The model's plain attributes that callbacks have set before the step was compiled."""
         return dict(self._state.get("attributes", {}))
@@ -49,18 +54,21 @@ class FitCallbacks(KerasCallbacks):
         changed_attributes: Callable[[], dict[str, Any]],
     ) -> None:
         """Takes up a stored job's `state`, or else starts that of a new job."""
-        fresh = {"first": initial_epoch, "id": uuid.uuid4().hex, **folder.start}
-        self._set_position(state or fresh)
+        fresh = {"first": initial_epoch, "asked": initial_epoch, "id": uuid.uuid4().hex}
+        self._set_position(state or fresh | folder.start)
         folder.job_id, self._is_stored = self._state.get("id"), folder.is_stored
         self._changed_attributes = changed_attributes
         kinds = [type(each).__name__ for each in self._callbacks]
         # Without the callback that has stopped it, a job goes on.
-        if any(kind not in kinds and own for kind, own in self._state["own"]):
+        if any(
+            kind not in kinds and own.keys() - {self._storing.MADE}
+            for kind, own in self._state["own"]
+        ):
             self._state.update(flag=False, stopped=False)
 
     def recall(self, model: Any) -> None:
         """Stands in for a call that was finished in an earlier run of the script."""
-        for callback, name in self._put_back(model):
+        for callback, name in self._put_back(model, is_finished=True):
             # Nothing trains on with it, so it is enough that the script can't use a wrong value.
             vars(callback).pop(name, None)
             logger.warning(
@@ -89,7 +97,7 @@ class FitCallbacks(KerasCallbacks):
         if self._has_begun:
             self._set_position(state)
 
-    _has_begun = False
+    _has_begun, _begins_with_scripts_rate = False, True
 
     def begin(self, context: Context) -> None:
         super().begin(context)

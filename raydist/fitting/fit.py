@@ -109,6 +109,7 @@ def fit(
         validation: Validation | None = None
         valid = None
         if validation_data is not None:
+            job.note_arguments(validation_freq=validation_freq, validation_steps=validation_steps)
             should_validate = live.check_validation_freq(model, validation_freq)
 
             def in_epoch(epoch: int) -> bool:

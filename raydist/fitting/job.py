@@ -23,6 +23,7 @@ from raydist.fitting.folders import Folder
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.log import logger
+from raydist.recipe import code
 from raydist.recipe.phases import TRAINING
 from raydist.trainer import Trainer
 
@@ -44,6 +45,7 @@ class FitJob(Trainer):
             self._factory, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
         )
         self._saved = self._store.newest()
+        self._arguments: dict[str, str] = {}
         self._state = _state_of(self._saved, folder) if self._saved else None
         self._executor.adopt_idle()
         request = self._executor.request
@@ -69,6 +71,10 @@ class FitJob(Trainer):
 
     def check(self, input: Input) -> None:
         loaders.check(self._executor, input)
+
+    def note_arguments(self, **arguments: object) -> None:
+        """Takes those of `fit` that decide its history, and that no input knows of."""
+        self._arguments = {name: code.shown(value) for name, value in arguments.items()}
 
     def first_record(self, input: Input) -> Record:
         """Returns the stored job's record, or the one that a new job starts from."""
@@ -96,10 +102,9 @@ class FitJob(Trainer):
         if self._saved:
             live.set_attributes(attributes)
         callbacks.prepare(self._state, epochs.start, folder, lambda: live.changed_since(attributes))
-        goal = Goal(epochs.stop - callbacks.first_epoch)
         self._loop: TrainingLoop | None = None
         try:
-            if self._saved and self._is_finished(input, validation, callbacks, goal):
+            if self._saved and self._is_finished(input, validation, callbacks, epochs):
                 self._load(first_batch, validation, callbacks)
                 self._recall(input, validation, callbacks)
             elif self._begin(first_batch, validation, callbacks, epochs.stop):
@@ -122,25 +127,27 @@ class FitJob(Trainer):
         for each in input, *(validation.inputs.values() if validation else ()):
             if feed := data.feed_of(each):
                 feed.describe()
-        given = {"validation_data": "given"} if validation else {}
-        settings = self._live.settings(self._factory.config, callbacks.callbacks) | given
+        settings = self._live.settings(self._factory.config, callbacks.callbacks) | self._arguments
+        settings["validation_data"] = "given" if validation else "left out"
         return memory.Description(settings, self._live.attributes())
 
     def _is_finished(
-        self, input: Input, validation: Validation | None, callbacks: FitCallbacks, goal: Goal
+        self, input: Input, validation: Validation | None, callbacks: FitCallbacks, epochs: range
     ) -> bool:
         """Tells whether nothing is left to do. If no step is, it refuses a script that has changed."""
         record, path = self._first, self._store.model_dir
-        assert goal.epochs is not None
-        if not callbacks.has_stopped_job() and record.epoch < goal.epochs:
+        first, is_stopped = callbacks.first_epoch, callbacks.has_stopped_job()
+        if not is_stopped and first + record.epoch < epochs.stop:
             return False
-        if (begun := record.epoch + (not record.ends_epoch)) > goal.epochs and record.step:
-            asked, trained = (callbacks.first_epoch + each for each in (goal.epochs, begun))
-            change = f"the call asks for epochs={asked}, and the job has got to epoch {trained}"
-            raise rerun.refusal(path, record, change, f"For that model, ask for epochs={trained}.")
-        check = rerun.Rerun(self._executor, record, is_large=False)
+        if (begun := first + record.epoch + (not record.ends_epoch)) > epochs.stop and record.step:
+            change = f"the call asks for epochs={epochs.stop}, and the job has got to epoch {begun}"
+            raise rerun.refusal(path, record, change, f"For that model, ask for epochs={begun}.")
+        if epochs.start < callbacks.initial_epoch:
+            change = f"initial_epoch was {callbacks.initial_epoch} and is now {epochs.start}"
+            raise rerun.refusal(path, record, change, "For that model, put it back.")
+        check = rerun.Rerun(self._executor, record, is_large=False, is_stopped=is_stopped)
         inputs = {TRAINING: input, **(validation.inputs if validation else {})}
-        check.check(path, goal, inputs, self._settings)
+        check.check(path, Goal(epochs.stop - first), inputs, self._settings)
         if validation and not validation.inputs:
             check.warn("the validation data", "the model's own evaluate reads it")
         return record.finished

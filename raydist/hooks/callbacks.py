@@ -39,6 +39,8 @@ class KerasCallbacks(Hook):
     _has_warned = _has_started = False
     # Whether the job has a `model_dir` that outlasts it.
     _is_stored = True
+    # Whether a resumed job's `on_train_begin` sees the learning rate that the first one saw.
+    _begins_with_scripts_rate = False
     # The step that was last evaluated, and how many inputs were before the last one.
     _scored = (-1, 0)
 
@@ -140,7 +142,8 @@ class KerasCallbacks(Hook):
         if not self._has_started:
             return self._state
         own: list[Any] = [
-            [type(callback).__name__, state.get()] for callback, state in self._states
+            [type(callback).__name__, state.get(has_ended=self._state["ended"])]
+            for callback, state in self._states
         ]
         lost = {f"{kind}.{name}" for kind, stored in own for name in self._storing.lost_in(stored)}
         if new := sorted(lost - self._lost):
@@ -169,17 +172,18 @@ class KerasCallbacks(Hook):
             if step and self._keras.is_a(callback, "CSVLogger"):
                 callback.append = True
         logs: Logs = {}
-        before = [dict(vars(callback)) for callback in self._callbacks]
+        self._states = []
         for callback in self._callbacks:
-            self._call(callback, "on_train_begin", logs)
+            begin = functools.partial(self._call, callback, "on_train_begin", logs)
+            if self._is_stored:
+                state = self._storing.CallbackState(callback, model)
+                state.begin(begin, has_first_rate=self._begins_with_scripts_rate)
+                self._states.append((callback, state))
+            else:
+                begin()
         self._state["flag"] |= bool(model.stop_training)
         if not step:
             self._state["first"] = self._keras.backed_up_epochs(model) or self._state["first"]
-        self._states = [
-            (callback, self._storing.CallbackState(callback, model, attributes))
-            for callback, attributes in zip(self._callbacks, before, strict=True)
-            if self._is_stored
-        ]
         if lost := [f"{type(each).__name__}.{name}" for each, name in self._put_back(model)]:
             raise CheckpointError(
                 "The job can't be resumed, since its checkpoint doesn't hold {}. {} Or use a new "
@@ -195,13 +199,14 @@ class KerasCallbacks(Hook):
                 self._call(callback, "on_epoch_begin", self._state["first"] + epoch, logs)
             self._put_back(self._model)
 
-    def _put_back(self, model: Any) -> list[tuple[Any, str]]:
+    def _put_back(self, model: Any, *, is_finished: bool = False) -> list[tuple[Any, str]]:
         """Restores the callbacks' attributes, and returns each one for which that failed."""
         stored, failed = list(self._state["own"]), []
         for callback in self._callbacks:
             if found := next((each for each in stored if each[0] == type(callback).__name__), None):
                 stored = [each for each in stored if each is not found]
-                failed += [(callback, x) for x in self._storing.restore(callback, model, found[1])]
+                names = self._storing.restore(callback, model, found[1], is_finished=is_finished)
+                failed += [(callback, name) for name in names]
         return failed
 
     def _end_run(self, context: Context) -> None:

@@ -125,4 +125,4 @@ def _phrase(name: str, before: str | None, now: str | None) -> str:
         return (
             f"{name} {'is new' if before is None else 'is gone' if now is None else 'has changed'}"
         )
-    return f"{name} was {before or 'not set'} and is now {now or 'not set'}"
+    return f"{name} was {before or 'the default'} and is now {now or 'the default'}"

@@ -1,6 +1,8 @@
 """Checksums of rows, and descriptions of the user's code."""
 
 import argparse
+import collections
+import dataclasses
 import functools
 import itertools
 
@@ -155,6 +157,31 @@ def test_what_leaves_the_result_alone_is_no_change(describe):
 def test_an_edit_is_named(describe, phrase):
     (change,) = phases.changes(described(), describe()).values()
     assert change.endswith(phrase)
+
+
+Options = collections.namedtuple("Options", "power run")
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    power: int
+    run: float
+
+
+@pytest.mark.parametrize("kind", [Options, Slotted, argparse.Namespace])
+def test_only_the_named_fields_of_options_count(kind):
+    def of(**fields):
+        options = kind(**fields)
+        return code.Describer().describe({"loss": lambda x: x**options.power})
+
+    assert of(power=2, run=0.1) == of(power=2, run=0.2) != of(power=3, run=0.1)
+
+
+def test_a_dict_that_is_searched_counts_whole():
+    def of(**weights):
+        return code.Describer().describe({"loss": lambda key: weights[key] + weights["l2"]})
+
+    assert of(l1=1, l2=1) == of(l1=1, l2=1) != of(l1=9, l2=1)
 
 
 def test_text_that_the_code_names_is_not_stored():

@@ -185,3 +185,20 @@ def test_a_trainers_callbacks_are_exact_across_a_crash(make_trainer):
     unchanged.assert_same(ours[3].events, theirs[3].events)
     unchanged.assert_same(loaded.get_weights(), model.get_weights())
     assert float(loaded.loss.beta) == 3.5
+
+
+class Wired(keras.Model):
+    """Keras makes it a functional model only as it is made, which a worker's import never sees."""
+
+    def __init__(self):
+        rows = keras.Input((3,))
+        super().__init__(rows, keras.layers.Dense(1)(rows))
+        self.compile("sgd", "mse")
+
+
+def test_a_functional_subclass_from_a_module(make_trainer):
+    def program(fit):
+        model = Wired()
+        return model, fit(model, X, Y, 12, shuffle=False, verbose=0)
+
+    unchanged.compare(program, 2)

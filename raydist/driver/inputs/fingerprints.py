@@ -1,6 +1,7 @@
 """Fingerprints of an `Input` of columns: files, arrays, a Ray Dataset or a stream."""
 
 import dataclasses
+import sys
 
 from raydist.checkpoint.record import Record
 from raydist.data import sources
@@ -42,7 +43,7 @@ def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> 
         options["the stream"] = input.source
     # With other options, the same files give other rows.
     reading = input.columns, input.source if isinstance(input.source, Csv) else None
-    settings = code.Describer().describe(options)
+    settings = _describer(input).describe(options)
     of_rows = {name: each for name, each in settings.items() if name not in _OF_STEPS}
     return Fingerprint(
         settings,
@@ -103,6 +104,15 @@ def without_workers(
     if differs and sources.is_dataset(input) and read().changed_rows(now):
         return dataclasses.replace(options, unknown="its Dataset gives other rows in each run")
     return now
+
+
+def _describer(input: InputOptions) -> code.Describer:
+    """A transform may hold Keras's layers only if Keras is loaded."""
+    if not (input.transform and "keras" in sys.modules):
+        return code.Describer()
+    from raydist.engine.describer import PipelineDescriber
+
+    return PipelineDescriber()
 
 
 def _read_again(

@@ -1,54 +1,83 @@
 """The part of a callback that a checkpoint holds: the attributes that training has changed."""
 
-from collections.abc import Iterator, Mapping
+import marshal
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raydist.engine.callbacks import protocol
-from raydist.engine.callbacks.protocol import Callback
-from raydist.engine.callbacks.values import (
-    Decoder,
+from raydist.engine.callbacks.decoding import Decoder, Unrestorable
+from raydist.engine.callbacks.encoding import (
     Encoder,
     Opaque,
-    Unrestorable,
     Values,
+    attributes_of,
     kind_of,
     tagged,
 )
-from raydist.engine.types import KerasModel
+from raydist.engine.callbacks.protocol import Callback
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.model.resolved import unique
+from raydist.engine.types import KerasModel, Variable
 
 _OWN = "get_state()"
+MADE = "on_train_begin()"
+"""The key of what that method has made and training has left alone, once a job has ended."""
 
 
 class CallbackState:
-    """Tells a callback's state from its settings, by what has changed since it was made.
+    """Tells a callback's state from its settings, by what has changed since training began.
 
-    Make it after `on_train_begin`, with the attributes that were there `before`. A script that is
-    run again makes all the rest anew, and so its edits to the callback's arguments count.
+    A script that is run again makes all the rest anew, and so its edits to the callback count.
     """
 
-    def __init__(self, callback: Callback, model: KerasModel, before: Mapping[str, Any]) -> None:
+    def __init__(self, callback: Callback, model: KerasModel) -> None:
         self._callback, self._model = callback, model
-        self._first = self._encoded()
-        self._digests = {each.digest for each in _leaves(self._first) if isinstance(each, Opaque)}
-        # A later `on_train_begin` would copy the trained weights in place of the first ones.
-        shapes = {tuple(weight.shape) for weight in model.weights}
-        for name in [name for name in self._first if vars(callback)[name] is not before.get(name)]:
-            arrays = [x.array for x in _leaves(self._first.get(name)) if isinstance(x, Values)]
-            if arrays and all(array.shape in shapes for array in arrays):
-                del self._first[name]
 
-    def get(self) -> dict[str, Any]:
+    def begin(self, on_train_begin: Callable[[], None], *, has_first_rate: bool) -> None:
+        """Calls `on_train_begin`, and notes what the callback holds after that.
+
+        With `has_first_rate`, a resumed job shows that method the script's learning rate again.
+        """
+        before, used = self._attributes(), list[int]()
+        watched, count = self._variables(without_rate=has_first_rate), len(self._model.variables)
+        with tf_compat.watching(watched, used.append):
+            on_train_begin()
+        now = self._attributes()
+        self._made = [name for name in now if now[name] is not before.get(name, ...)]
+        # What it has taken from the model is state: a later call would take it from the trained one.
+        is_from_model = used or len(self._model.variables) != count
+        kept = {name: x for name, x in now.items() if not (is_from_model and name in self._made)}
+        self._checksums = {name: _checksum(value) for name, value in kept.items()}
+        others = {name: value for name, value in now.items() if self._checksums.get(name) is None}
+        first = Encoder(self._model).encode_all(others)
+        self._first = {name: value for name, value in first.items() if name in kept}
+        self._digests = {each.digest for each in _leaves(first) if isinstance(each, Opaque)}
+
+    def get(self, *, has_ended: bool = False) -> dict[str, Any]:
         """Returns the changed attributes as JSON and arrays. `lost_in` tells which have no such form."""
+        encoder, now = Encoder(self._model), self._attributes()
         if protocol.keeps_own_state(self._callback):
-            return {_OWN: self._plain(Encoder(self._model).encode(self._callback.get_state()))}
-        return dict(self._plain(_changed(self._encoded(), self._first)))
+            return dict(self._plain(encoder.encode_all({_OWN: self._callback.get_state()})))
+        unsure = [name for name in now if not _is_same(now[name], self._checksums.get(name))]
+        made = [name for name in self._made if has_ended and name in now]
+        encoded = encoder.encode_all({name: now[name] for name in (*unsure, *made)})
+        changed = _changed({name: encoded[name] for name in unsure}, self._first)
+        if left := _changed({name: encoded[name] for name in made if name not in changed}, {}):
+            changed[MADE] = left
+        return dict(self._plain(changed))
 
-    def _encoded(self) -> dict[str, Any]:
+    def _attributes(self) -> dict[str, Any]:
         # The attributes of these two go with an open file or a line of the screen.
         is_output = protocol.is_a(self._callback, "CSVLogger", "ProgbarLogger")
-        if is_output or protocol.keeps_own_state(self._callback):
-            return {}
-        return Encoder(self._model).members(self._callback)
+        is_left_out = is_output or protocol.keeps_own_state(self._callback)
+        return {} if is_left_out else attributes_of(self._callback)
+
+    def _variables(self, *, without_rate: bool) -> list[Variable]:
+        optimizer = getattr(self._model, "optimizer", None)
+        found = [*self._model.variables, *getattr(optimizer, "variables", ())]
+        kept = [each for each in found if not (without_rate and each.name == "learning_rate")]
+        return unique(each for each in map(keras_compat.stored, kept) if each is not None)
 
     def _plain(self, encoded: Any) -> Any:
         if isinstance(encoded, dict):
@@ -63,31 +92,51 @@ class CallbackState:
 
 def lost_in(stored: Mapping[str, Any]) -> list[str]:
     """Returns the attributes whose state could not be stored."""
-    return [name for name, value in stored.items() if "lost" in _kinds(value)]
+    return [name for name, value in stored.items() if name != MADE and "lost" in _kinds(value)]
 
 
-def restore(callback: Callback, model: KerasModel, stored: Mapping[str, Any]) -> list[str]:
-    """Puts stored attributes back. Returns those for which that could not be done."""
+def restore(
+    callback: Callback, model: KerasModel, stored: Mapping[str, Any], *, is_finished: bool = False
+) -> list[str]:
+    """Puts stored attributes back, and returns those for which that could not be done.
+
+    A call that `is_finished` sends no `on_train_begin`, so what that would make is put back too.
+    """
     decoder, encoder, failed = Decoder(model), Encoder(model), lost_in(stored)
     if protocol.keeps_own_state(callback):
         # The callback may have got these methods for the sake of this very checkpoint.
         failed = [_OWN] if _OWN in failed else []
         if _OWN in stored and not failed:
             callback.set_state(decoder.decode(stored[_OWN]))
-    for name in stored.keys() - {_OWN, *lost_in(stored)}:
-        old = vars(callback).get(name)
+    made = stored.get(MADE, {}) if is_finished else {}
+    for name, value in {**made, **stored}.items():
+        if name in (_OWN, MADE) or "lost" in _kinds(value):
+            continue
+        old = attributes_of(callback).get(name)
         # A file that `on_train_begin` has opened again must outlive the `None` of `on_train_end`.
-        is_in_use = not stored[name] if type(stored[name]) in (list, dict, type(None)) else False
-        if is_in_use and any(isinstance(each, Opaque) for each in _leaves(encoder.encode(old))):
+        is_empty = isinstance(value, list | dict | None) and not value
+        if is_empty and any(isinstance(each, Opaque) for each in _leaves(encoder.encode(old))):
             continue
         try:
-            vars(callback).update({name: decoder.decode(stored[name], old)})
+            vars(callback).update({name: decoder.decode(value, old)})
         except Unrestorable:
-            failed.append(name)
+            failed += [] if name in made else [name]
     # Keras gives min_delta its sign when it picks a monitor_op, and will pick again.
     if getattr(callback, "monitor_op", True) is None and "min_delta" in stored:
         callback.min_delta = abs(callback.min_delta)
     return sorted(failed)
+
+
+def _checksum(value: object) -> int | None:
+    """Sums up nested lists and dicts of plain values, many times faster than they can be encoded."""
+    try:
+        return zlib.crc32(marshal.dumps(value, 2)) if isinstance(value, list | dict) else None
+    except ValueError:
+        return None
+
+
+def _is_same(value: object, checksum: int | None) -> bool:
+    return checksum is not None and checksum == _checksum(value)
 
 
 def _changed(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:

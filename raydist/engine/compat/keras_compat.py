@@ -311,6 +311,9 @@ def constructor_arguments(owner: object, parameters: Iterable[inspect.Parameter]
         name, default = parameter.name, parameter.default
         with contextlib.suppress(Exception):  # A property may need the object to be built.
             value = getattr(owner, name, getattr(owner, f"_{name}", of_function.get(name, default)))
+            is_computed = isinstance(getattr(type(owner), name, None), property)
+            if is_computed and isinstance(value, list) and all(type(x) is str for x in value):
+                value = sorted(value)  # KerasHub's tokenizers make such a list from a set.
             if value is not default and not (np.isscalar(value) and value == default):
                 found[name] = value
     return found

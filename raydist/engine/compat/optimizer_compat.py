@@ -49,6 +49,15 @@ def learning_rate_source(optimizer: Optimizer) -> object:
     return inner_optimizer(optimizer)._learning_rate
 
 
+def spared_from_decay(optimizer: Optimizer) -> list[str]:
+    """Returns what `exclude_from_weight_decay` was given: the names, and the number of variables."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    count = len(getattr(optimizer, "_exclude_from_weight_decay", ()))
+    return sorted(pattern.pattern.split("|") if pattern else ()) + [f"{count} variables"] * (
+        count > 0
+    )
+
+
 def optimized(optimizer: Optimizer) -> list[Variable]:
     """The weights that it was built on."""
     return list(inner_optimizer(optimizer)._trainable_variables)

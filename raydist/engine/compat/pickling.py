@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.layers.preprocessing import index_lookup
+from keras.src.models.functional import Functional
+from keras.src.models.model import inject_functional_model_class
 from keras.src.utils import backend_utils, tracking
 
 from raydist.engine.compat import keras_compat, tf_compat
@@ -92,7 +94,7 @@ class Reducer:
             attributes["_outbound_nodes"] = []
         items = list(obj.items() if isinstance(obj, dict) else obj) if _is_container(obj) else None
         self._pending.append((obj, attributes, items))
-        return _new, (type(obj),)
+        return _new, (type(obj), isinstance(obj, Functional))
 
 
 class _Call:
@@ -126,7 +128,10 @@ def _base(kind: type) -> Any:
     )
 
 
-def _new(kind: type) -> object:
+def _new(kind: type, is_functional: bool) -> object:
+    # Keras changes the bases of a model's class as its first instance is given inputs and outputs.
+    if is_functional and not issubclass(kind, Functional):
+        inject_functional_model_class(kind)
     return _base(kind).__new__(kind)
 
 

@@ -288,7 +288,7 @@ def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) ->
 
     Each takes the variable's handle, but for a compiled function, which has captured it.
     """
-    places = {id(variable.handle): index for index, variable in enumerate(variables)}
+    places = {id(vars(variable)["_handle"]): index for index, variable in enumerate(variables)}
 
     def use(handle: Tensor) -> Tensor:
         if id(handle) in places:
@@ -304,7 +304,11 @@ def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) ->
 
     @functools.cache
     def watched(kind: type) -> type:
-        handle = property(lambda variable: use(vars(variable)["_handle"]))
+        # Another block may be watching the same variables.
+        outer = getattr(kind, "_handle", None) or property(
+            lambda variable: vars(variable)["_handle"]
+        )
+        handle = property(lambda variable: use(outer.__get__(variable)))
         return type(kind)(kind.__name__, (kind,), {"_handle": handle})
 
     kinds = list(map(type, variables))

@@ -21,7 +21,7 @@ from google.protobuf.message import DecodeError
 
 from raydist.data.sources.files import File
 from raydist.engine.compat import tf_compat, tf_data_compat
-from raydist.engine.describer import KerasDescriber
+from raydist.engine.describer import PipelineDescriber
 from raydist.engine.types import Array, Dataset, Nest
 from raydist.messages import InputFn
 from raydist.recipe import code, rows
@@ -34,6 +34,7 @@ MOST_FILES, MOST_FILE_BYTES, MOST_RECORD_BYTES = 100_000, 1 << 30, 128 << 20
 _FOR_SPEED = ("Prefetch", "Cache", "Snapshot", "Options", "AssertCardinality")
 _SOURCES = ("TensorSlice", "Tensor", "SparseTensorSlice")
 _COMPUTED = ("Range", "Random")
+_BY_ROW = ("Map", "Zip", "Filter", "Repeat")
 _READERS = ("TFRecord", "TextLine", "FixedLengthRecord")
 _NO_SETTINGS = re.compile("seed|parallel|prefetch|buffer_output")
 _READS_FILES = re.compile("|".join([*_READERS, "ReadFile", "MatchingFiles", "CSVDataset"]))
@@ -57,12 +58,15 @@ def pipeline_settings(dataset: Dataset) -> Settings:
     for kind, stage in _stages(dataset):
         counts[kind] += 1
         name = f"the pipeline's {kind}" + (f" {counts[kind]}" if counts[kind] > 1 else "")
-        roots[name] = tf_data_compat.stage_functions(stage) or "there"
+        # Python code runs along with the pipeline, and so what it names may be its state.
+        runs_python = any("PyFunc" in op for op in tf_data_compat.stage_ops(stage))
+        functions = [] if runs_python else tf_data_compat.stage_functions(stage)
+        roots[name] = functions[0] if len(functions) == 1 else functions or "there"
         for argument, tensors in tf_data_compat.stage_tensors(stage).items():
             if kind not in _SOURCES and not _NO_SETTINGS.search(argument):
                 roots[f"{argument} of {name}"] = tensors if tensors[1:] else tensors[0]
     shapes = [getattr(spec, "shape", None) for spec in tf.nest.flatten(dataset.element_spec)]
-    return KerasDescriber().describe(roots) | {
+    return PipelineDescriber().describe(roots) | {
         "the order of the pipeline's stages": code.digest(list(counts)),
         "the shape of a batch": code.shown(", ".join(map(str, shapes))),
         KERAS_VERSION: keras.version(),
@@ -85,14 +89,20 @@ def of_pipeline(dataset: Dataset) -> Fingerprint:
                 has_files, are_records = True, any("TFRecord" in each for each in kinds)
                 column, is_whole = _file_hashes(list(map(os.fsdecode, column.ravel())), are_records)
                 unknown = unknown if is_whole else "its files are remote, too large or too many"
+            elif kind == "Tensor" and "Shuffle" in kinds and _are_positions(column):
+                column = np.sort(
+                    column
+                )  # Keras shuffles the starts of a time series' windows itself.
             columns.append(column)
     if any("PyFunc" in kind or "Generator" in kind for kind in kinds):
         unknown = "it runs a generator or other Python code"
     elif reads_files and not has_files:
         unknown = "it makes up the names of its files as it goes"
+    # Before the shuffle, a stage such as `take` or `window` makes the order of the rows count.
+    mixing = next((kind for kind, _ in stages if kind not in (*_SOURCES, *_BY_ROW)), None)
+    found = _of_columns(columns, is_shuffled=mixing == "Shuffle")
     # Keras lists the files of a folder in a new order each time.
-    found = _of_columns(columns, is_shuffled=has_files or "Shuffle" in kinds)
-    return dataclasses.replace(found, unknown=unknown)
+    return dataclasses.replace(found, unknown=unknown, is_shuffled=found.is_shuffled or has_files)
 
 
 def _stages(dataset: Dataset) -> list[tuple[str, Dataset]]:
@@ -111,6 +121,8 @@ def _of_columns(columns: Sequence[Array], is_shuffled: bool) -> Fingerprint:
     for length, table in tables.items():
         total += rows.checksum(table, first)
         first += length
+    # The parts of sparse or ragged rows are summed up apart, so only their order ties them together.
+    is_shuffled &= len(tables) == 1
     return Fingerprint(rows=max(tables, default=0), checksum=total, is_shuffled=is_shuffled)
 
 
@@ -126,6 +138,10 @@ def _parts(leaf: Any) -> list[Array]:
 def _on_host(tensor: tf.Tensor) -> Array:
     """A dataset keeps ragged and sparse rows in variants."""
     return tf_compat.view(tf.io.serialize_tensor(tensor) if tensor.dtype == tf.variant else tensor)
+
+
+def _are_positions(values: Array) -> bool:
+    return values.ndim == 1 and values.dtype.kind == "i" and len(np.unique(values)) == len(values)
 
 
 def _are_files(names: Array) -> bool:

@@ -28,9 +28,10 @@ def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
     roots |= {"Config.seed": config.seed}
     settings = KerasDescriber().describe({k: x for k, x in roots.items() if x is not None})
     for name, variable in variables_behind(found).items():
-        settings[name] = str(copies.of(variable, 0).numpy())
-    if vocabularies := list(variables.vocabularies(resolved).values()):
-        settings["a vocabulary"] = code.digest(vocabularies)
+        value = copies.of(variable, 0).numpy()
+        # A number with many digits was not typed, and may be a random first weight.
+        if name in found.rates or value == type(value)(f"{value:.4g}"):
+            settings[name] = str(value)
     if resolved.is_live:
         settings[METRICS] = code.digest(list(map(_metric, keras.tree.flatten(metrics))))
     else:

@@ -6,8 +6,10 @@ import datetime
 import enum
 import json
 import pathlib
+import queue
 import random
 import types
+import typing
 
 import keras
 import numpy as np
@@ -74,7 +76,8 @@ def test_a_common_kind_of_value_comes_back_from_json_as_it_was(name):
         network(),
         {},
     )
-    kept = state.CallbackState(callback, model, {})
+    kept = state.CallbackState(callback, model)
+    kept.begin(callback.on_train_begin, has_first_rate=True)
     callback.value = VALUES[name]()
     stored = json.loads(json.dumps(plain.pack(kept.get(), "hook", arrays)))
     assert state.restore(fresh, model, plain.unpack(stored, arrays)) == []
@@ -96,19 +99,34 @@ class Tracker:
 class Averages(keras.callbacks.Callback):
     """Ends on a blend of all that it has gathered, each part in another kind of attribute."""
 
+    of_class: typing.ClassVar = []
+
     def __init__(self, path):
         super().__init__()
         self.last, self.tracker = collections.deque(maxlen=2), Tracker(path, 0.5)
+        self.of_class.clear()
+        self.epochs, self.waiting = [], queue.Queue()
+        self.odd = pd.get_dummies(pd.Series([*"ab"]), sparse=True)
         self.large, self.mean = np.zeros(20_000), keras.metrics.Mean()
 
     def on_train_begin(self, logs=None):
         self.first, self.head = self.model.get_weights(), self.model.layers[-1]
         self.twin = keras.models.clone_model(self.model)
         self.twin.set_weights(self.first)
+        self.size = float(np.abs(self.first[0]).mean())
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.batches = []
+        self.epochs.append(self.batches)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.batches.append(batch)
 
     def on_epoch_end(self, epoch, logs=None):
         weights, tracker = self.model.get_weights(), self.tracker
         self.last.append(weights)
+        self.of_class.append(epoch)
+        self.waiting.put(epoch)
         self.large[-1] += logs["loss"]
         self.mean.update_state(logs["loss"])
         tracker.level = tracker.decay * tracker.level + logs["loss"]
@@ -117,6 +135,7 @@ class Averages(keras.callbacks.Callback):
 
     def on_train_end(self, logs=None):
         scale = self.large[-1] + self.tracker.level + float(self.mean.result())
+        scale += self.size + len(self.of_class) + self.waiting.qsize() + sum(map(len, self.epochs))
         parts = zip(self.first, self.twin.get_weights(), *self.last, strict=True)
         self.model.set_weights([sum(each) / scale for each in parts])
         self.tracker.log.close()

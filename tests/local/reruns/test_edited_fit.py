@@ -87,6 +87,26 @@ def frozen():
     return model
 
 
+class Norm(keras.Layer):
+    """It sets a `gamma` of its own, which is not that of `focal`."""
+
+    def build(self, shape):
+        self.gamma = self.add_weight(shape[-1:], "ones")
+
+    def call(self, x):
+        return x * self.gamma
+
+
+def focal(gamma):
+    return lambda true, predicted: abs(true - predicted) ** gamma
+
+
+def sparing(name):
+    optimizer = keras.optimizers.AdamW()
+    optimizer.exclude_from_weight_decay(var_names=[name])
+    return optimizer
+
+
 SGD, Decay = keras.optimizers.SGD, keras.optimizers.schedules.ExponentialDecay
 # By what the error must say: the model before and after the edit.
 MODELS = {
@@ -108,6 +128,16 @@ MODELS = {
     "wiring": [lambda k=k: wired(lambda a, b: a + k * b) for k in (1.0, 0.5)],
     "beta was 0.0 and is now 0.5": [lambda v=v: with_variable(v) for v in (0.0, 0.5)],
     "trainable": (network, frozen),
+    "loss.gamma was 2 and is now 4": [
+        lambda g=g: network(loss=focal(g), first=[Norm()]) for g in (2, 4)
+    ],
+    "exclude_from_weight_decay": [
+        lambda n=n: network(optimizer=sparing(n)) for n in ("bias", "kernel")
+    ],
+    "mean was 0 and is now 9": [
+        lambda mean=mean: network(first=[keras.layers.Normalization(-1, mean, 1.0)])
+        for mean in (0, 9)
+    ],
 }
 
 
@@ -144,6 +174,7 @@ def test_other_data_or_options_are_refused(fit):
         "steps_per_epoch": {"steps_per_epoch": 2},
         "validation data has other values": {"validation_data": (X, LATE)},
         "validation_data was given": {"validation_data": None},
+        "validation_freq was 1 and is now 2": {"validation_freq": 2},
         "epochs=1, and the job has got to epoch 2": {"epochs": 1},
         "factor was 0.5 and is now 0.1": {"callbacks": halving(0.1)},
     }.items():
@@ -166,6 +197,63 @@ def test_a_pipeline_is_compared_by_its_rows_and_stages_whatever_it_draws(fit, wa
     }.items():
         with pytest.raises(raydist.CheckpointError, match=message):
             fit(network(), edited)
+
+
+def test_what_an_unseeded_script_draws_for_itself_is_no_edit(fit, warnings_logged):
+    def script():
+        rng, bins = np.random.default_rng(), keras.layers.Discretization(num_bins=4)
+        bins.adapt(tf.data.Dataset.from_tensor_slices(X).shuffle(100).batch(10))
+        words = keras.initializers.Constant(rng.normal(size=(4, 2)))
+        layers = [bins, keras.layers.Embedding(4, 2, words), keras.layers.Flatten()]
+        model = keras.Sequential([*layers, keras.layers.Dense(1)])
+        shift, logdir = tf.Variable(rng.normal(), dtype="float32"), f"logs/{rng.random()}"
+        model.compile("sgd", lambda true, predicted: (true - predicted - shift) ** 2)
+        schedule = keras.callbacks.LearningRateScheduler(lambda _, rate: logdir and rate)
+        windows = keras.utils.timeseries_dataset_from_array(X, Y, 2, shuffle=True)
+        return fit(model, windows, callbacks=[schedule]).history
+
+    assert script() == script()
+    assert warnings_logged() == []
+
+
+def test_a_pipelines_own_state_and_an_order_that_counts_are_compared(fit):
+    def script(words="abc", scale=1, ids=(0, 1), order=slice(None)):
+        lookup, norm = keras.layers.StringLookup(vocabulary=[*words]), keras.layers.Normalization()
+        norm.adapt(X * scale)
+        table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([*"ab"], ids), 0)
+
+        def prepare(x, word):
+            return norm(x), lookup(word) + tf.cast(table[word], "int64")
+
+        rows = tf.data.Dataset.from_tensor_slices((X[order], np.array(["a"] * 100)))
+        return fit(network(), rows.take(50).shuffle(50).batch(50).map(prepare)).history
+
+    assert script() == script()
+    for message, edit in {
+        "the vocabulary of": {"words": "cba"},
+        "the scale of": {"scale": 100},
+        "table has changed": {"ids": (1, 0)},
+        "in another order": {"order": slice(None, None, -1)},
+    }.items():
+        with pytest.raises(raydist.CheckpointError, match=message):
+            script(**edit)
+
+
+def test_a_job_that_stopped_early_keeps_its_callbacks_findings(fit):
+    def script(loss="mse"):
+        stop = keras.callbacks.EarlyStopping("loss", patience=1, min_delta=9)
+        fit(network(loss=loss), X, Y, epochs=9, callbacks=[stop])
+        return stop.stopped_epoch, stop.best_epoch
+
+    assert script() == script() == (1, 0)
+    with pytest.raises(raydist.CheckpointError, match="leave out what stopped it early"):
+        script("mae")
+
+
+def test_an_earlier_initial_epoch_is_refused(fit):
+    assert [fit(network(), X, Y, epochs=4, initial_epoch=at).epoch for at in (3, 4)] == [[3], [3]]
+    with pytest.raises(raydist.CheckpointError, match="initial_epoch was 3 and is now 0"):
+        fit(network(), X, Y, epochs=4)
 
 
 def test_a_pipelines_files_are_compared_by_what_they_hold(fit, tmp_path, warnings_logged):
