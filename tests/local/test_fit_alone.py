@@ -200,6 +200,12 @@ def test_what_cannot_be_sent_is_named():
         copy_of(model, (X, Y))
 
 
+def test_a_copy_keeps_an_attribute_that_is_named_like_tensorflows_own():
+    model = network()
+    model.layers[0]._self_attention_heads = 2
+    assert copy_of(model, (X, Y)).layers[0]._self_attention_heads == 2
+
+
 def test_a_copy_of_a_deep_model_shares_what_the_model_shares():
     outputs = inputs = keras.Input((3,))
     for _ in range(300):

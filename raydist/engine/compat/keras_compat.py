@@ -37,6 +37,11 @@ get_mask, set_mask = masking.get_keras_mask, masking.set_keras_mask
 global_seed_generator = seed_generator.global_seed_generator
 Saveable = KerasSaveable
 _VERSION = tuple(map(int, keras.version().split(".")[:2]))
+# TensorFlow's own bookkeeping. A layer may have a `_self_attention` that is none of it.
+_OF_TRACKING = tuple(
+    f"_self_{name}"
+    for name in ("setattr_", "tracked_", "unconditional_", "update_", "name_", "saveable_")
+)
 _OF_ONE_FIT = ("history", "train_function", "test_function", "predict_function")
 
 
@@ -356,7 +361,7 @@ def is_transient(owner: object, name: str) -> bool:
     """Whether an attribute leads to other models, or to what only this process has a use for."""
     if name in _OF_ONE_FIT:
         return isinstance(owner, keras.Model)
-    return name == "_outbound_nodes" or name.startswith("_self_")
+    return name == "_outbound_nodes" or name.startswith(_OF_TRACKING)
 
 
 def all_layers(model: KerasModel) -> list[Layer]:

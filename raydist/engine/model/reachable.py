@@ -168,6 +168,8 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
             yield "bases", value.__bases__
     elif _is_open(value):
         names = sorted(name for name in vars(value) if not keras_compat.is_transient(value, name))
+        # Checkpoints name variables by these paths, and have none through such an attribute.
+        names = [name for name in names if not name.startswith("_self_")]
         # Public names first, so that they are the ones in paths.
         yield from ((name, vars(value)[name]) for name in sorted(names, key=lambda n: n[0] == "_"))
         yield "class", type(value)
