@@ -11,6 +11,7 @@ from raydist.data.dataset import ColumnDataset
 from raydist.data.options import InputOptions
 from raydist.data.schema import STRING
 from raydist.data.source import KnownSchema
+from raydist.data.sources import checksums, memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class DatasetCache:
         may_have_changed = sources.is_in_memory(input) and not self._is_in_call(input)
         if (
             opened is None
-            or may_have_changed
+            or (may_have_changed and not _holds_same_rows(opened.dataset, input))
             or not opened.dataset.has_types(known)
             or opened.stamp != sources.stamp(input)
             or (opened.dataset.transform and opened.dataset.transform.user.pinned.has_changed())
@@ -87,6 +88,17 @@ class DatasetCache:
 
     def _is_in_call(self, input: InputOptions) -> bool:
         return any(each is input for each, _ in self._in_call)
+
+
+def _holds_same_rows(dataset: ColumnDataset, input: InputOptions) -> bool:
+    """Compares arrays with what training has read of them, which costs less than storing them anew."""
+    if dataset.blocks.running is None:
+        return False
+    old, source = dataset.blocks.running.total(), memory.open_memory(input, ())
+    if (source.rows, source.kinds) != (dataset.source.rows, dataset.source.kinds):
+        return False
+    is_complete = not old.missing(0, source.rows)
+    return is_complete and checksums.read_again(input, source, dataset.tasks, old) == old
 
 
 def known_by(record: Record, input: InputOptions) -> KnownSchema:
