@@ -18,7 +18,7 @@ from raydist.engine import devices
 from raydist.engine.callbacks import protocol
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat, pickling, tf_compat
+from raydist.engine.compat import keras_compat, pickling
 from raydist.engine.describer import KerasDescriber
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
@@ -78,10 +78,6 @@ def first_batch(model: KerasModel, rows: Shard | InputFn) -> Nest:
     return Stager(model, Replicas(), custom=False).shard_example(rows).element
 
 
-def is_deterministic() -> bool:
-    return bool(tf_compat.is_deterministic())
-
-
 def holds_gpus() -> bool:
     """Whether TensorFlow takes all memory of the GPUs in this process."""
     gpus = tf.config.get_visible_devices("GPU")
@@ -139,7 +135,6 @@ class LiveModel:
                 met[0] = f"{reached.paths[id(obj)][0]}, a {type(obj).__name__},"
             return reducer(obj)
 
-        of_keras = keras.config.epsilon(), keras.config.image_data_format()
         try:
             unpickle = serialize(
                 reducer.whole((self._model, self._generator, sent, attributes)), reduce
@@ -149,7 +144,7 @@ class LiveModel:
                 f"{met[0]} can't be sent to workers: {error.__cause__}. Keep it out of the model and "
                 "of what its code names. A callback may hold it: those stay in this process."
             ) from None
-        self._pickled = functools.partial(_thaw, unpickle, *of_keras)
+        self._pickled = functools.partial(_thaw, unpickle)
         return {key: variable.numpy() for key, variable in hollow.items()}
 
     def _sharded(self) -> variables.Named:
@@ -217,9 +212,7 @@ def _enter(model: KerasModel, generator: keras.random.SeedGenerator) -> KerasMod
     return model
 
 
-def _thaw(unpickle: Callable[[], Any], epsilon: float, image_data_format: str) -> KerasModel:
-    keras.config.set_epsilon(epsilon)
-    keras.config.set_image_data_format(image_data_format)
+def _thaw(unpickle: Callable[[], Any]) -> KerasModel:
     model, generator, sent, attributes = unpickle()
     for (module, name), value in sent.items():
         if module != "__main__" and module in sys.modules:

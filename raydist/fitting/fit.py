@@ -83,11 +83,7 @@ def fit(
             (x, y, sample_weight), validation_split
         )
         x, y, sample_weight = arrays
-    config = dataclasses.replace(
-        config,
-        deterministic=config.deterministic or live.is_deterministic(),
-        nonfinite=config.nonfinite or "continue",
-    )
+    config = dataclasses.replace(config, nonfinite=config.nonfinite or "continue")
     options = {"config": config, "checkpoints": checkpoints, "recovery": recovery}
 
     with contextlib.ExitStack() as stack:

@@ -202,3 +202,19 @@ def test_a_functional_subclass_from_a_module(make_trainer):
         return model, fit(model, X, Y, 12, shuffle=False, verbose=0)
 
     unchanged.compare(program, 2)
+
+
+def test_kerass_global_settings_reach_the_workers(make_trainer):
+    def program(fit):
+        model = network(
+            loss=lambda true, predicted: keras.config.epsilon() * (true - predicted) ** 2
+        )
+        return model, fit(model, X, Y, 12, shuffle=False, verbose=0)
+
+    before = keras.config.epsilon()
+    try:
+        for epsilon in 0.5, before:  # The second call leaves the shared workers as they were.
+            keras.config.set_epsilon(epsilon)
+            unchanged.compare(program, 2)
+    finally:
+        keras.config.set_epsilon(before)
