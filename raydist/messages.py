@@ -1,5 +1,6 @@
 """The plain records that pass between the driver and the engine on each worker."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -246,6 +247,10 @@ class InputFn:
     reseeded_epoch: int | None = None
     key: tuple[str, str] | None = None
 
+    @property
+    def takes_context(self) -> bool:
+        return "context" in inspect.signature(self.fn).parameters
+
 
 @dataclass(frozen=True)
 class PipelineInfo:
@@ -253,23 +258,62 @@ class PipelineInfo:
 
     Attributes:
         batch_size: That of the global batch, if the pipeline shows one.
+        example: A handle of a shard with the first rows.
+        sources: For a pipeline that each worker has its own part of: checksums of the tensors that
+            it starts from, and of the first values of its generators.
+        has_shard_stage: Whether it picks its part from those with `Dataset.shard`.
     """
 
     shard: str
     batch_size: int | None
     spec: str
     is_endless: bool
+    example: Any = field(compare=False)
+    sources: tuple[int, int] = field(compare=False)
+    has_shard_stage: bool = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Pull:
+    """A request for the block of a pipeline that has batch number `first` of an epoch.
+
+    Attributes:
+        count: The batches of that block, if it has yet to be read.
+        next_count: Those of the block after it, which is read meanwhile.
+        wait: Whether to wait for it.
+        is_new_pass: Whether the epoch begins anew, though the worker may hold that batch.
+    """
+
+    epoch: int
+    first: int
+    count: int
+    next_count: int
+    wait: bool
+    is_new_pass: bool
 
 
 @dataclass(frozen=True)
 class Pulled:
-    """Batches that a worker has taken from its pipeline: the rows of each, and what they cost."""
+    """A block that a worker has read from its pipeline.
 
+    Attributes:
+        span: The numbers of its batches. A pipeline that has ended has fewer.
+        rows: The rows of each batch.
+        checksums: That of the epoch's earlier batches, and then the one after each batch.
+        size: Its bytes.
+        seconds: How long it took to read.
+        shards: A handle for each worker, if it was read for all of them.
+        is_unsteady: Whether the `input_fn` has given other rows than when it was called before.
+    """
+
+    span: range
     rows: Array
+    checksums: Array
+    is_last: bool
     size: int
     seconds: float
-    fingerprint: int
-    is_unsteady: bool
+    shards: list[Any]
+    is_unsteady: bool = False
 
 
 @dataclass(frozen=True)

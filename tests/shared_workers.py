@@ -16,7 +16,7 @@ from raydist.worker.worker import Worker
 # Each takes over half a gigabyte. The groups of 1, 2 and 3 workers fit together.
 MOST_WORKERS = 6
 # Only these take part in collectives, so workers stay in step if another fails.
-TOGETHER = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.start_pipeline)
+TOGETHER = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.first_pull)
 
 
 def scaling_of(workers):

@@ -9,6 +9,9 @@ from raydist.data.schema import Column
 from raydist.messages import Metrics
 from raydist.recipe.phases import Phase
 
+EPOCH_START = "epoch start"
+"""The pin of the step that a job goes back to if its input can't go on in the middle of an epoch."""
+
 
 @dataclass(frozen=True)
 class Record:

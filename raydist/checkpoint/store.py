@@ -17,7 +17,7 @@ import pyarrow.fs
 from raydist import checks, outputs, paths
 from raydist.checkpoint import cleanup, format, history, keep, lease, params, shards
 from raydist.checkpoint.arrays import Lost
-from raydist.checkpoint.record import Record
+from raydist.checkpoint.record import EPOCH_START, Record
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import State
 from raydist.config import Checkpoints
@@ -71,6 +71,7 @@ class Store:
         self._suspected: set[str] = set()
         self._cut_off: set[str] = set()
         self._shared: list[shards.Entry] = []
+        self._epoch_start: int | None = None
         self.last_written: str | None = None
         self.tail = history.Tail()
         self._params = params.encode(None)
@@ -104,6 +105,7 @@ class Store:
 
     def go_on_from(self, saved: Saved | None) -> None:
         self.last_written = None
+        self._epoch_start = saved.record.pins.get(EPOCH_START) if saved else None
         try:
             if saved:
                 self.tail = history.read_tail(self.filesystem, saved.folder)
@@ -113,6 +115,16 @@ class Store:
                 outputs.write_to(self.filesystem, f"{self.model_dir}/{params.FILE}", self._params)
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
+
+    def go_back_to(self, saved: Saved) -> None:
+        """Deletes the checkpoints after `saved`, since the job takes their steps anew."""
+        folders = list(self._folders())
+        try:
+            for folder in reversed(folders[folders.index(saved.folder) + 1 :]):
+                cleanup.delete(self.filesystem, folder)
+        except OSError as error:
+            raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
+        self.go_on_from(saved)
 
     def save(
         self,
@@ -341,6 +353,13 @@ class Store:
 
     def _prune(self, written: str, record: Record) -> None:
         whole = {path: step for path, step in self._folders().items() if path not in self._damaged}
+        before, self._epoch_start = self._epoch_start, record.pins.get(EPOCH_START)
+        if before not in record.pins.values():
+            for folder in [folder for folder, step in whole.items() if step == before]:
+                # Nobody has asked for one that was saved only as its epoch's start.
+                if format.read_record(self.filesystem, folder).new_pins == [EPOCH_START]:
+                    cleanup.delete(self.filesystem, folder)
+                    del whole[folder]
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:

@@ -17,6 +17,7 @@ from raydist.cluster.failure import Failure
 from raydist.cluster.group import Held, Method, P, Parcel, Safety, T, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
+from raydist.data.replay import RunShards
 from raydist.errors import WorkerLostError
 from raydist.log import Waiting, logger
 from raydist.messages import (
@@ -29,7 +30,7 @@ from raydist.messages import (
     WorkerConfig,
     WorkerInfo,
 )
-from raydist.worker.worker import RunRows, Worker
+from raydist.worker.worker import Worker
 
 # A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
 ECHO_SECS = 5.0
@@ -108,7 +109,7 @@ class ActorGroup(WorkerGroup):
             name, {rank: self._actors[rank].call.remote(name, *shared, **named) for rank in ranks}
         )
 
-    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+    def run(self, request: RunRequest, rows: Sequence[RunShards]) -> list[RunResult]:
         self._await_join()
         self.has_run = True
         self._timeouts.expect(request.steps, training=request.training)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Concatenate, Literal, ParamSpec, TypeVar
 
 from raydist.checkpoint.arrays import Piece
+from raydist.data.replay import RunShards
 from raydist.messages import HookCall, Part, RunRequest, RunResult, WorkerInfo
-from raydist.worker.worker import RunRows, Worker
+from raydist.worker.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,7 +41,7 @@ class WorkerGroup(abc.ABC):
     ) -> list[T]: ...
 
     @abc.abstractmethod
-    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+    def run(self, request: RunRequest, rows: Sequence[RunShards]) -> list[RunResult]:
         """Has each worker take a run of steps on its own `rows`."""
 
     def introduce(self) -> None:
@@ -80,7 +81,7 @@ class LocalGroup(WorkerGroup):
         with self._settings:
             return [method(self._worker, *args, **kwargs) for _ in ranks]
 
-    def run(self, request: RunRequest, rows: Sequence[RunRows]) -> list[RunResult]:
+    def run(self, request: RunRequest, rows: Sequence[RunShards]) -> list[RunResult]:
         return self.call(Worker.run, request, rows[0])
 
     def end_hooks(self, call: HookCall) -> None:

@@ -1,116 +1,129 @@
-"""Iterators over global batches."""
+"""`BatchIterator`, the one thing in which the kinds of source differ, and the segments that it gives."""
 
+import abc
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from raydist.data import split
-from raydist.data.dataset import ColumnDataset
+import numpy as np
+
 from raydist.data.order import Cursor
-from raydist.data.schema import Schema
-from raydist.data.spans import SPAN_BYTES, SpanQueue
-from raydist.data.spans import RunInput as RunInput
-from raydist.data.split import Batches
+from raydist.data.sharding import Topology
+from raydist.data.tasks import Handle
+from raydist.messages import Array
 
 
-class BatchIterator(Protocol):
-    """An input's global batches, in order, and a position among them that checkpoints can hold."""
+@dataclasses.dataclass(frozen=True)
+class Ready:
+    """A `Handle` that has its value with it."""
 
-    def take(self, most_steps: int) -> RunInput:
-        """At least one step, and never past the end of an epoch."""
+    value: Any
+    seconds = 0.0
 
-    def get_state(self) -> Cursor:
-        """The position after the last `take`. Call it only once that one's rows have been used."""
+    def get(self) -> Any:
+        return self.value
 
-    def set_state(self, cursor: Cursor) -> None:
-        """Goes on from a position that this or another iterator over the same rows gave."""
+    def wait(self, seconds: float) -> bool:
+        return True
 
-    def steps_left(self, end_epoch: int) -> int | None:
-        """The steps until epoch number `end_epoch` would begin, if that can be known."""
-
-
-class ColumnIterator:
-    """The `BatchIterator` of counted rows. It reads from the start, and ends before `end_epoch`."""
-
-    def __init__(
-        self,
-        dataset: ColumnDataset,
-        schema: Schema,
-        cursor: Cursor,
-        end_epoch: int | None,
-        stall_secs: float = math.inf,
-        *,
-        sends_once: bool = False,
-    ) -> None:
-        self._dataset, self._end_epoch = dataset, end_epoch
-        self._make_queue = functools.partial(
-            SpanQueue, dataset, schema, stall_secs=stall_secs, sends_once=sends_once
-        )
-        self.set_state(cursor)
-
-    def get_state(self) -> Cursor:
-        return self.cursor
-
-    def set_state(self, cursor: Cursor) -> None:
-        self.cursor = _moved(self._dataset, cursor, 0)
-        self._queue = self._make_queue(cursor.batch_size)
-        self._adding = _add_spans(self._dataset, self._queue, self.cursor, self._end_epoch)
-        self._fill()
-
-    def steps_left(self, end_epoch: int) -> int:
-        steps_left, later = self._dataset.sharding.steps_left, end_epoch - self.cursor.epoch - 1
-        return 0 if later < 0 else steps_left(self.cursor) + later * steps_left(self._dataset.start)
-
-    def take(self, most_steps: int) -> RunInput:
-        self._queue.drop_used()
-        self._fill()
-        rows = self._queue.take(most_steps)
-        self.cursor = _moved(self._dataset, self.cursor, len(rows.sizes))
-        return rows
-
-    def _fill(self) -> None:
-        making = self._dataset.tasks.parallelism if self._dataset.transform else 1
-        while self._queue.wants_more(making) and next(self._adding, False):
-            pass
+    def if_ready(self) -> "Ready":
+        return self
 
 
-def _moved(dataset: ColumnDataset, cursor: Cursor, steps: int) -> Cursor:
-    if steps < dataset.sharding.steps_left(cursor):
-        return dataclasses.replace(cursor, position=cursor.position + steps * cursor.batch_size)
-    return dataclasses.replace(dataset.start, epoch=cursor.epoch + 1)
+@dataclasses.dataclass(eq=False)
+class Segment:
+    """Consecutive global batches of one epoch.
+
+    Attributes:
+        start: A cursor in that epoch. The segment's own cursors are copies with other positions.
+        rows: The rows of each batch.
+        positions: The cursor's position before each batch, and then after the last.
+        is_last: Whether it ends its epoch.
+        split: Divides the batches among workers, and returns a handle of each worker's `Shard`.
+        fingerprint: Sums up the epoch's rows before a position, if they may differ in another run.
+        size: The bytes that it holds while it is kept for a replay.
+        batch_size: The rows of a full batch, if `start` doesn't say.
+    """
+
+    start: Cursor
+    rows: Array
+    positions: Array
+    is_last: bool
+    split: Callable[[Topology], Sequence[Handle]]
+    fingerprint: Callable[[int], int] | None = None
+    size: int = 0
+    batch_size: int | None = None
+    key: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex, init=False)
+    _shards: dict[Topology, Sequence[Handle]] = dataclasses.field(default_factory=dict, init=False)
+
+    def shards(self, topology: Topology) -> Sequence[Handle]:
+        """Splits it, unless that has been done for this topology."""
+        if topology not in self._shards:
+            self._shards = {topology: self.split(topology)}
+        return self._shards[topology]
+
+    def drop_shards(self) -> None:
+        self._shards = {}
+
+    def is_before(self, cursor: Cursor) -> bool:
+        """Whether the cursor has passed all its batches."""
+        return (self.start.epoch, self.positions[-2]) < (cursor.epoch, cursor.position)
+
+    def steps_before(self, position: int) -> int:
+        return int(np.searchsorted(self.positions, position))
+
+    def cursor_at(self, position: int) -> Cursor:
+        cursor = dataclasses.replace(self.start, position=position)
+        if self.fingerprint is None:
+            return cursor
+        return dataclasses.replace(cursor, fingerprint=position and self.fingerprint(position))
 
 
-def _add_spans(
-    dataset: ColumnDataset, queue: SpanQueue, cursor: Cursor, end_epoch: int | None
-) -> Iterator[bool]:
-    """Adds one span for each item that is asked for, and reads only the rows for that."""
-    plan = dataset.sharding
-    while end_epoch is None or cursor.epoch < end_epoch:
-        steps = plan.steps_in_window(cursor)
-        sizes = plan.owned(cursor, steps).sum(axis=1)
-        soon = () if dataset.blocks.keeps else plan.spans(cursor, steps, to_region_end=True)
-        firsts, blocks = dataset.blocks.fetch(plan.spans(cursor, steps), soon)
-        is_whole = queue.most_steps() >= steps
-        each = steps if is_whole else max(SPAN_BYTES // (dataset.row_bytes * cursor.batch_size), 1)
-        parts = [sizes[at : at + each] for at in range(0, steps, each)]
-        collect = functools.partial(split.collect, plan, cursor, list(map(len, parts)), firsts)
-        if is_whole:
-            queue.add(sizes, functools.partial(_only, collect), blocks)
-            del blocks  # A paused generator would keep these rows in the store.
-            yield True
-        else:
-            handles = dataset.tasks.submit(collect, blocks, returns=len(parts))
-            del blocks
-            for part in parts:
-                done, handle = 0, handles.pop(0)
-                while len(some := part[done : done + queue.most_steps()]):
-                    queue.add(some, functools.partial(split.part_of, done, len(some)), [handle])
-                    done += len(some)
-                    yield True
-        cursor = _moved(dataset, cursor, steps)
+class BatchIterator(abc.ABC):
+    """A source's global batches, in order and epoch after epoch. Its state is a `Cursor`.
 
+    Attributes:
+        start: The cursor before the first step. Later epochs begin at copies of it.
+        example: A shard of the first rows, which a model is built on.
+        lookahead: How many segments to have ready, with the one that is in use.
+        replay_bytes: How much of the used segments to keep for a failure. It is 0 for a source that
+            can go back by itself.
+        may_differ: Whether another run of the program may give other batches.
+        is_unordered: Whether it has given up sharding by file, since workers had other orders.
+        is_endless: Whether its first epoch is known to have no end.
+    """
 
-def _only(collect: Callable[..., list[Batches]], *blocks: Any) -> Batches:
-    return collect(*blocks)[0]
+    start: Cursor
+    example: Handle
+    lookahead = 2
+    replay_bytes = 0
+    may_differ = is_unordered = is_endless = False
+
+    @abc.abstractmethod
+    def set_state(self, cursor: Cursor) -> bool:
+        """Goes to the cursor, or to an earlier place in its epoch.
+
+        Returns `False` if it can tell already that the rows are not those of the cursor's fingerprint.
+        """
+
+    @abc.abstractmethod
+    def next_segment(self, *, wait: bool) -> Segment | None:
+        """Returns the next one, or `None` if it is not ready and the caller can't `wait`.
+
+        It is also `None` if the epoch has ended before the cursor that `set_state` was given.
+        """
+
+    def steps_left(self, cursor: Cursor, end_epoch: int) -> int | None:
+        """Returns the steps until epoch number `end_epoch` would begin, if that can be known."""
+        return None
+
+    def has_end(self) -> bool:
+        """Whether an epoch is known to end. It may take a few seconds to find out."""
+        return self.steps_left(self.start, 1) is not None
+
+    def note_use(self, segment: Segment, shard: Handle, cursor: Cursor) -> None:  # noqa: B027
+        """Is told that a run takes the segment's batches up to `cursor`, and given one of its shards."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any work in the background."""

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, cast
 
 from raydist.config import Config
 from raydist.data import classes, options, sources
 from raydist.data.dataset import ColumnDataset
-from raydist.data.iterator import BatchIterator, ColumnIterator
 from raydist.data.options import InputOptions
+from raydist.data.replay import ReplayBuffer
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.data.sharding import Topology
 from raydist.data.source import KnownSchema, Source
-from raydist.data.tasks import Tasks, ThreadTasks
+from raydist.data.table import ColumnIterator, TableIterator
+from raydist.data.tasks import Handle, Tasks, ThreadTasks
 from raydist.errors import ConfigError
 from raydist.log import logger
 
@@ -57,18 +59,32 @@ def dataset_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0)
     )
 
 
-def shards(dataset: ColumnDataset, schema: Schema) -> Iterator[Shard]:
-    with contextlib.ExitStack() as stack:
-        if dataset.start.order.is_stream:
-            from raydist.data.streams.iterator import StreamIterator
+def iterator_of(
+    dataset: ColumnDataset, schema: Schema, stall_secs: float = math.inf, **of_stream: Any
+) -> ColumnIterator:
+    """Returns the iterator for this kind of dataset. Only a stream's loads Ray Data."""
+    if not dataset.start.order.is_stream:
+        return TableIterator(dataset, schema, stall_secs)
+    from raydist.data.streams.iterator import StreamIterator
 
-            batches: BatchIterator = StreamIterator(cast(Any, dataset), schema, dataset.start, 1)
-            batches.set_state(dataset.start)
-            stack.callback(cast(StreamIterator, batches).close)
-        else:
-            batches = ColumnIterator(dataset, schema, dataset.start, end_epoch=1)
-        while batches.get_state().epoch == 0:
-            yield next(iter(batches.take(2**31).rows(0).values())).get()
+    return StreamIterator(cast(Any, dataset), schema, stall_secs, **of_stream)
+
+
+def shards(dataset: ColumnDataset, schema: Schema) -> Iterator[Shard]:
+    with contextlib.closing(iterator_of(dataset, schema)) as iterator:
+        batches = ReplayBuffer(iterator)
+        batches.seek(iterator.start, _ALONE, end_epoch=1)
+        while batches.cursor.epoch == 0:
+            yield batches.take(2**31).shards[0].get()
+
+
+def in_object_store(value: object) -> Handle:
+    """Puts a value where workers can fetch it. Unlike `ray_data_tasks`, it loads no Ray Data."""
+    import ray
+
+    from raydist.data.executor.objects import Stored
+
+    return Stored(ray.put(value))
 
 
 def ray_data_tasks() -> Tasks:

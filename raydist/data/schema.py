@@ -1,8 +1,8 @@
 """What a worker is told about its rows: their schema, and its shard of them."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from raydist.data.columns import Array, Columns
 from raydist.errors import InputError
@@ -11,6 +11,7 @@ STRING = "string"
 # The rows that a model is built on.
 EXAMPLE_ROWS = 8
 Label = str | int
+Cut = Literal["rows", "share", "whole"]
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,30 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Schema:
-    """The columns in use and the role of each."""
+class Nesting:
+    """The form of batches that come as nested tensors, such as `(features, labels)`.
 
-    columns: tuple[Column, ...]
-    features: tuple[str, ...]
-    features_given: bool
-    targets: tuple[Target, ...]
+    Attributes:
+        cuts: How each tensor is divided. "rows" has the batch's rows. "share" has another length,
+            and each worker gets the same share of it as of the rows. "whole" goes to every worker.
+        text: Stands for `spec` in comparisons.
+        spec: TensorFlow's spec of a batch.
+    """
+
+    cuts: tuple[Cut, ...]
+    text: str
+    spec: Any = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The columns in use and the role of each. Nested tensors have a `nesting` in their place."""
+
+    columns: tuple[Column, ...] = ()
+    features: tuple[str, ...] = ()
+    features_given: bool = False
+    targets: tuple[Target, ...] = ()
+    nesting: Nesting | None = None
 
     def column(self, name: str) -> Column:
         return self._by_name[name]
@@ -91,18 +109,20 @@ class Slices:
 
 @dataclass(frozen=True)
 class Shard:
-    """One worker's rows for consecutive steps.
+    """One worker's rows of consecutive steps. All that a worker computes on comes as one of these.
 
     Attributes:
-        ids: Each row's number in the source, for error messages.
-        widths: For each list column, by step, the longest list of the global batch.
+        columns: The values. For nested tensors, a column is one tensor of all the batches, end to end.
+        ids: Each row's number in the source, for error messages, if rows have numbers.
+        shapes: By column and stored batch, the sizes that may vary. That is the longest list of the
+            global batch, or a nested tensor's shape.
     """
 
     schema: Schema
     columns: Columns
     slices: Slices
     ids: Array
-    widths: dict[str, Array]
+    shapes: dict[str, Array]
 
 
 class SchemaError(InputError):

@@ -14,6 +14,9 @@ from raydist.data.schema import Schema, Shard
 from raydist.data.sharding import Sharding, Topology
 from raydist.data.transform import Transform
 
+# What one task transforms and splits, at most, so that several can work on one window.
+SEGMENT_BYTES = 16 << 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Batches:

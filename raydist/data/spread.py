@@ -1,7 +1,6 @@
-"""How batches that workers have pulled from their own pipelines become steps. Pure functions."""
+"""How batches that come ready-made become each worker's steps. These are pure functions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,30 +9,35 @@ from raydist.data.sharding import Topology, build_slices, split, subdivide
 from raydist.messages import CONTEXT, Array
 
 
-@dataclass(frozen=True)
-class Spread:
-    """Steps, of which none is empty.
+def divide(rows: Array, topology: Topology) -> tuple[Array, list[Slices]]:
+    """Divides global batches of so many rows among the workers.
 
-    Attributes:
-        slices: By worker. Element 0 is the stand-in, and pulled batches count from 1.
-        places: Each step's place among all, empty ones included, and then the number of those.
+    Returns the bounds between workers in each batch, and each worker's slices of its own rows.
+    Stored batch 0 is the stand-in for a replica with no rows, so the others count from 1.
     """
-
-    slices: list[Slices]
-    places: Array
+    owned = split(rows, topology.workers)
+    held = split(owned, topology.devices)
+    numbers = np.arange(1, len(rows) + 1)[:, None, None]
+    elements, starts = (np.where(held > 0, x, 0) for x in (numbers, np.cumsum(held, axis=2) - held))
+    bounds = np.pad(np.cumsum(owned, axis=1), [(0, 0), (1, 0)])
+    return bounds, build_slices(elements, starts, held, topology.num_microbatches)
 
 
 def pace(shard: str, topology: Topology) -> tuple[int, int]:
-    """So many batches of each worker make so many steps."""
+    """Returns how many batches of each pipeline make how many steps."""
     if shard == CONTEXT:
         return topology.devices, 1
     return (1, 1) if shard == "data" else (1, topology.workers)
 
 
 def spread(
-    shard: str, topology: Topology, batch_size: int, pulled: Sequence[Array], skip: int = 0
-) -> Spread:
-    """`pulled` gives the rows of each batch, by worker. The first `skip` places are left out."""
+    shard: str, topology: Topology, batch_size: int, pulled: Sequence[Array]
+) -> tuple[Array, list[Slices]]:
+    """Makes steps of the batches of each worker's own pipeline, whose rows are `pulled`.
+
+    Steps with no rows are left out. Returns the place of each of the others among all steps,
+    followed by the number of all, and each worker's slices as `divide` gives them.
+    """
     together = pace(shard, topology)[0]
     count = -(-max(map(len, pulled)) // together) * together
     rows = np.stack([np.pad(each, (0, count - len(each))) for each in pulled], axis=1)
@@ -41,20 +45,14 @@ def spread(
     if shard == CONTEXT:
         held = rows.reshape(-1, topology.devices, topology.workers).transpose(0, 2, 1)
         elements, starts = numbers.reshape(-1, 1, topology.devices), np.zeros_like(held)
-    elif shard == "data":
-        held = split(split(rows[:, 0], topology.workers), topology.devices)
-        ends = np.cumsum(held.reshape(count, topology.workers * topology.devices), axis=1)
-        elements, starts = numbers, ends.reshape(held.shape) - held
     else:
         owned, firsts = _over_steps(rows, batch_size)
         starts, held = subdivide(firsts, owned, topology.devices)
         elements = np.repeat(numbers, topology.workers, axis=0)
-    used = np.flatnonzero(held.any(axis=(1, 2)) & (np.arange(len(held)) >= skip))
+    used = np.flatnonzero(held.any(axis=(1, 2)))
     elements, starts = (np.where(held > 0, each, 0)[used] for each in (elements, starts))
-    return Spread(
-        build_slices(elements, starts, held[used], topology.num_microbatches),
-        np.append(used, len(held)),
-    )
+    slices = build_slices(elements, starts, held[used], topology.num_microbatches)
+    return np.append(used, len(held)), slices
 
 
 def _over_steps(rows: Array, batch_size: int) -> tuple[Array, Array]:

@@ -38,10 +38,28 @@ def listed(changes: Iterable[str]) -> str:
     return "; ".join(texts[:_MOST_SHOWN]) + more
 
 
+def _is_same_input(old: Fingerprint, new: Fingerprint, *, was_finished: bool) -> bool:
+    """Tells an input that draws at random from one that the script has put in its place.
+
+    A call that was cut off is run again as it was. After one that was finished, the next may well
+    bring other data, and the steps on the old must stay.
+    """
+    if phases.changes(old.settings, new.settings) or old.rows != new.rows:
+        return False
+    if not was_finished:
+        return True
+    if new.unknown:
+        return bool(new.stamp) and new.stamp == old.stamp
+    return not new.changed_rows(old, in_any_order=True)
+
+
 class Edits:
     """One call's differences from the job that it goes on with, which is at `record`.
 
     A job that is not stored can't be run again, so nothing is recorded of it.
+
+    Attributes:
+        has_same_input: Whether the training data is meant to be the job's, whatever rows it gives.
     """
 
     def __init__(self, executor: Executor, record: Record, *, is_stored: bool) -> None:
@@ -51,21 +69,25 @@ class Edits:
         self._data: dict[str, Fingerprint] = {}
         self._edits: dict[str, str | None] = {}
         self._changes: dict[str, str] = {}
-        self._is_new_phase = not record.phases
+        self._is_new_phase, self.has_same_input = not record.phases, True
         # A script that gives one Trainer several inputs in turn has not been edited.
         self._level = logging.INFO if executor.holds else logging.WARNING
 
     def resume(self, record: Record, loader: Loader) -> tuple[Cursor, str | None]:
         """Returns where the training data goes on, and what to tell the user of that."""
-        saved, start = record.cursor, loader.start
-        if saved and record.phases:
+        saved, start = record.cursor, loader.iterator.start
+        if saved and record.phases and start.order.rows:
             # The checksum of all rows takes the place of that of the first ones.
             start = dataclasses.replace(start, fingerprint=saved.fingerprint)
         if saved and saved.position and start.order.rows and self._executor.factory.is_live:
             # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
             order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
             start = dataclasses.replace(start, order=order)
-        return schedule.resume(saved, start, self.watch(TRAINING, loader))
+        self._was_finished, self.has_same_input = record.finished, True
+        changed = self.watch(TRAINING, loader)
+        if saved and saved.shard == "file" and loader.iterator.is_unordered:
+            changed = changed or "its files come in another order on each worker"
+        return schedule.resume(saved, start, changed)
 
     def watch(self, role: str, loader: Loader) -> str | None:
         """Compares an opened input with the job's, and has it sum up its rows from here on.
@@ -83,6 +105,7 @@ class Edits:
         self._is_new_phase |= bool(changes)
         if role == TRAINING:
             self._changes = changes
+            self.has_same_input = _is_same_input(stored, now, was_finished=self._was_finished)
         elif changes:
             self._say(changes.values())
         if now.unknown:
@@ -90,7 +113,9 @@ class Edits:
             self._executor.log_once(text)
         if rows := now.changed_rows(stored):
             return f"it {rows}"
-        return None if loader.counts_rows else listed(changes.values()) or None
+        # A position that counts rows holds with other options too.
+        counts_rows = loader.iterator.start.order.rows or loader.iterator.start.order.is_stream
+        return None if counts_rows else listed(changes.values()) or None
 
     def take(self, settings: Settings, *, has_told_of_order: bool) -> Settings:
         """Says what has changed in the model and the training data, and returns the new settings."""

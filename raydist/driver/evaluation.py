@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions
+from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
@@ -56,39 +56,41 @@ def evaluate_live(
 def evaluate(
     executor: Executor, input: InputOptions, record: Record, weights: State | None, options: Options
 ) -> Metrics:
-    while True:
-        with loaders.opened(
-            executor, input, record, training=False, may_release=weights is not None
-        ) as loader:
-            if loader.is_endless and options.steps is None:
-                raise ConfigError(
-                    "The input_fn never ends, so say how many batches to score: steps=..."
-                )
-            options.on_open(loader)
-            batches = loader.iterate(loader.start, end_epoch=loader.start.epoch + 1)
-            loaders.build_model(executor, loader, record, training=False)
-            group = executor.group
-            if options.restores:
-                uses_averages = all(hook.uses_averages for hook in options.hooks)
-                used = weights and transfer.delivered(group, weights.for_use())
-                group.call(Worker.begin_evaluation, used, uses_averages)
-            executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
+    def seek(loader: loaders.Loader) -> None:
+        if loader.iterator.is_endless and options.steps is None:
+            raise ConfigError(
+                "The input_fn never ends, so say how many batches to score: steps=..."
+            )
+        options.on_open(loader)
+        start = loader.iterator.start
+        loader.batches.seek(start, executor.topology(), end_epoch=start.epoch + 1)
+
+    is_live = weights is None
+    with loaders.opened(
+        executor, input, record, seek, training=False, may_release=not is_live
+    ) as loader:
+        group = executor.group
+        if options.restores:
+            uses_averages = all(hook.uses_averages for hook in options.hooks)
+            used = weights and transfer.delivered(group, weights.for_use())
+            group.call(Worker.begin_evaluation, used, uses_averages)
+        executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
+        executor.version += 1
+        scores, rows = _run(executor, loader.batches, options, is_live=is_live)
+        if options.restores:
+            group.call(Worker.end_evaluation)
             executor.version += 1
-            scores, rows = _run(executor, batches, options, is_live=weights is None)
-            if options.restores:
-                group.call(Worker.end_evaluation)
-                executor.version += 1
-            return {**scores, "step": record.step, "rows": rows}
+        return {**scores, "step": record.step, "rows": rows}
 
 
 def _run(
-    executor: Executor, batches: BatchIterator, options: Options, *, is_live: bool
+    executor: Executor, batches: ReplayBuffer, options: Options, *, is_live: bool
 ) -> tuple[Metrics, int]:
     runner, waiting = Runner(executor, batches, Times(), training=False), Waiting()
     trigger = schedule.Trigger([hook.every_steps for hook in options.hooks], None, 0)
-    done, rows, epoch, is_stopped = 0, 0, batches.get_state().epoch, False
+    done, rows, epoch, is_stopped = 0, 0, batches.cursor.epoch, False
     sums: dict[str, float] = {}
-    while batches.get_state().epoch == epoch and done != options.steps and not is_stopped:
+    while batches.cursor.epoch == epoch and done != options.steps and not is_stopped:
         options.check()
         for hook in options.hooks:
             hook.before_run(done)

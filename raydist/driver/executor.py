@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from raydist import checks, serialization
@@ -16,8 +16,9 @@ from raydist.cluster import memory
 from raydist.cluster.group import LocalGroup, Safety, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
-from raydist.data.schema import Shard
+from raydist.data.replay import RunShards
 from raydist.data.sharding import Topology
+from raydist.data.tasks import Handle
 from raydist.driver import idle
 from raydist.driver.health import Stragglers
 from raydist.driver.inputs.dataset_cache import DatasetCache
@@ -26,7 +27,7 @@ from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
 from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
 from raydist.recipe.phases import Settings
-from raydist.worker.worker import ExampleRows, RunRows, Worker
+from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
     from raydist.cluster.pool import ActorPool
@@ -180,7 +181,7 @@ class Executor:
                 "Call its materialize() before training."
             )
 
-    def build(self, example: ExampleRows, record: Record, *, training: bool) -> ModelInfo:
+    def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
         group = self.group
         if self._model is None or (training and not self._can_go_on(record)):
@@ -198,7 +199,7 @@ class Executor:
             for note in model.notes:
                 self.warn_once(note)
             self._model, self._can_train = model, training
-        elif isinstance(example, Shard):
+        else:
             group.call(Worker.check_example, example)
         return self._model
 
@@ -219,10 +220,10 @@ class Executor:
         self.version += 1
         self._is_set_up = self.is_in_step = False
 
-    def run(self, request: RunRequest, rows: Callable[[int], RunRows]) -> RunResult:
+    def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
         """The chief's result, with the group's times. `rows` are by rank."""
         workers = self.group.workers
-        results = self.group.run(request, [rows(worker.rank) for worker in workers])
+        results = self.group.run(request, rows)
         for note in sorted({note for result in results for note in result.notes}):
             self.warn_once(note)
         times = [(result.seconds, result.reducing) for result in results]

@@ -12,6 +12,7 @@ from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.hooks.base import Context, EvaluationHook, Hook, SaveListener
+from raydist.hooks.callbacks import KerasCallbacks
 from raydist.messages import HookCall, HookInfo
 
 if TYPE_CHECKING:
@@ -155,6 +156,13 @@ class HookSet:
         for name, hook in self._named().items():
             if name in stored:
                 hook.set_state(plain.unpack(stored[name], arrays))
+
+    def rewind(self, stored: dict[str, object], arrays: Arrays) -> None:
+        """Sets the states for a job that goes back further than a failure does, so that calls come again."""
+        self.set_states(stored, arrays)
+        for name, hook in self._named().items():
+            if isinstance(hook, KerasCallbacks) and name in stored:
+                hook.rewind(plain.unpack(stored[name], arrays))
 
     def _named(self) -> dict[str, Hook]:
         names = _numbered([type(hook).__name__ for hook in self._hooks])

@@ -56,6 +56,10 @@ class Lender:
         self._push(changes)
         return result
 
+    def forget(self) -> None:
+        """Empties the journal, for a job that goes back to take other steps than before."""
+        self._journal, self._bytes, self._safe_step = {}, 0, 0
+
     def close(self) -> None:
         """Leaves the model with the state that was reached, or else with the newest snapshot's."""
         if self._mirror is None:

@@ -18,7 +18,8 @@ from raydist.driver.context import DriverContext
 from raydist.driver.edits import Edits
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
-from raydist.driver.inputs import loaders
+from raydist.driver.inputs import loaders, resuming
+from raydist.driver.inputs.feed import Feed
 from raydist.driver.recovery import with_recovery
 from raydist.driver.rerun import Rerun
 from raydist.driver.result import History, Result
@@ -85,6 +86,7 @@ class TrainingLoop:
         self._warm_weights: Values = {}
         self._first_hooks: tuple[dict[str, object], Arrays] = {}, {}
         self._has_begun = self._begin_writes = False
+        self._order_warning: str | None = None
 
     @property
     def record(self) -> Record:
@@ -138,7 +140,7 @@ class TrainingLoop:
     def _train(self) -> None:
         """From the newest snapshot to the end. After a lost worker it is called again."""
         state, hooks, context = self._state, self._hooks, self._context
-        while True:  # Again for a resized group or an older state, or to read a column as text.
+        while True:  # Again for a resized group or an older state.
             with self._open_input() as loader:
                 with state.times.spending("start"):
                     runner = self._start_workers(loader)
@@ -188,45 +190,82 @@ class TrainingLoop:
             )
         if record and not self._has_begun:  # The call begins there instead.
             state.goal = plan.goal.earlier_by(self._first.step - record.step)
-            self._first, self._plan = record, replace(plan, goal=state.goal)
-            self._edits = Edits(self._executor, record, is_stored=plan.is_stored)
-        state.record = record or self._first
-        logger.warning("the job goes back to step %d: %s", state.record.step, error)
-        state.history.go_back(state.record.step, checkpointer.store.tail.rows)
+            self._plan = replace(plan, goal=state.goal)
+        self._go_back_to(record or self._first, str(error))
         self._executor.forget_model()
         if record is None:
             self._hooks.set_states(*self._first_hooks)
             self._warm_weights = warm_start.read(plan.warm_start) if plan.warm_start else {}
 
+    def _go_back_to(self, record: Record, cause: str) -> None:
+        """Takes the progress of the checkpoint that the checkpointer has gone back to."""
+        if not self._has_begun:
+            self._first = record
+            self._edits = Edits(self._executor, record, is_stored=self._plan.is_stored)
+        logger.warning("the job goes back to step %d: %s", record.step, cause)
+        self._state.record, self._executor.holds = record, None
+        self._state.history.go_back(record.step, self._checkpointer.store.tail.rows)
+
     @contextlib.contextmanager
     def _open_input(self) -> Iterator[loaders.Loader]:
-        self._signals.deferred, goal = False, self._plan.goal
-        self._executor.max_workers = self._stagger()[0]
-        with loaders.opened(
-            self._executor, self._plan.input, self._state.record, training=True
-        ) as loader:
-            self._signals.listen()
-            if loader.is_endless and goal.epochs is not None and goal.last_step is None:
-                raise ConfigError(
-                    "The input_fn never ends, so epochs can't be reached. Use max_steps."
-                )
+        """Opens the training data at the job's position, and has the workers build the model."""
+        executor, state = self._executor, self._state
+        self._signals.deferred, executor.max_workers = False, self._stagger()[0]
+        if self._checkpointer.latest is None:
+            executor.forget_model()
+        opening = loaders.opened(
+            executor, self._plan.input, state.record, self._seek, training=True
+        )
+        with contextlib.ExitStack() as stack:
+            with state.times.spending("start"):
+                loader = stack.enter_context(opening)
             # Whatever isn't counted as something else is the driver's and the hooks' time.
-            with self._state.times.spending("hooks"):
+            with state.times.spending("hooks"):
                 yield loader
 
+    def _seek(self, loader: loaders.Loader) -> None:
+        """Puts the training data where the job stands, or the job where its data can go on."""
+        self._signals.listen()
+        goal, iterator = self._plan.goal, loader.iterator
+        if iterator.is_endless and goal.epochs is not None and goal.last_step is None:
+            raise ConfigError("The input_fn never ends, so epochs can't be reached. Use max_steps.")
+        # `fit`'s own data is replayed after a failure, so only a restart can find it changed.
+        is_safe = isinstance(iterator, Feed) and not self._plan.is_stored
+        self._checkpointer.keeps_epoch_start = iterator.may_differ and not (
+            is_safe or iterator.is_endless
+        )
+        seek = functools.partial(
+            loader.batches.seek, topology=self._executor.topology(), end_epoch=goal.epochs
+        )
+        saved = self._state.record.cursor
+        cursor, self._order_warning = self._edits.resume(self._state.record, loader)
+        is_restarted = saved and saved.position and not cursor.position
+        if not is_restarted and seek(cursor):
+            return
+        # An endless epoch began with the job, and has no rows that it owes.
+        if iterator.may_differ and self._edits.has_same_input and saved:
+            has_end = goal.epochs is not None or saved.epoch or iterator.has_end()
+            if has_end and (record := self._checkpointer.go_back()):
+                self._context.lender.forget()
+                self._go_back_to(record, resuming.going_back(saved))
+                self._seek(loader)
+                return
+        if is_restarted:
+            seek(cursor)
+        else:
+            self._order_warning = resuming.go_on_anyway(
+                seek, cursor, iterator.start, is_same=self._edits.has_same_input
+            )
+
     def _start_workers(self, loader: loaders.Loader) -> Runner | None:
-        """Starts the reading, and meanwhile brings the workers to the job's state, unless that is lost."""
+        """Brings the workers to the job's state, unless that is lost."""
         executor, state, context = self._executor, self._state, self._context
-        latest, goal = self._checkpointer.latest, self._plan.goal
-        cursor, warning = self._edits.resume(state.record, loader)
-        batches = loader.iterate(cursor, goal.epochs)
-        if latest is None:
-            executor.forget_model()
-        model = loaders.build_model(executor, loader, state.record, training=True)
+        latest, goal, model = self._checkpointer.latest, self._plan.goal, executor.model
+        batches, warning, cursor = loader.batches, self._order_warning, state.record.cursor
         state.workers = tuple(executor.group.workers)
         state.record = replace(
             state.record,
-            cursor=batches.get_state(),
+            cursor=batches.cursor,
             inputs=state.record.inputs or model.inputs,
             features=model.features,
             preparation=preparation_of(self._plan.input, model.features),
@@ -328,8 +367,8 @@ class TrainingLoop:
                 self._hooks.after_save(self._context, self._checkpointer.checkpoint())
 
     def _maybe_snapshot(self, loader: loaders.Loader) -> None:
-        assert self._checkpointer.latest
-        if loader.release(self._checkpointer.latest.record.cursor):
+        latest = self._checkpointer.latest
+        if latest and (cursor := latest.record.cursor) and loader.batches.release(cursor):
             self._checkpointer.request_snapshot()
         self._checkpointer.maybe_snapshot(self._state.record)
 
@@ -349,7 +388,7 @@ class TrainingLoop:
     def _go_to_next_epoch(self, loader: loaders.Loader) -> None:
         """Leaves out the rest of this epoch. The input is then opened again, as after a resize."""
         state = self._state
-        cursor = replace(loader.start, epoch=state.record.epoch + 1)
+        cursor = replace(loader.iterator.start, epoch=state.record.epoch + 1)
         state.record, state.stop_at = replace(state.record, cursor=cursor), None
         self._checkpointer.snapshot(state.record)
         self._hooks.end_on_workers(self._context)

@@ -9,8 +9,8 @@ import numpy as np
 
 from raydist.checkpoint.state import Array, Arrays
 from raydist.cluster import memory
-from raydist.data.iterator import BatchIterator
 from raydist.data.order import Cursor
+from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.times import Times
@@ -54,7 +54,7 @@ class Runner:
     """Feeds one group of workers from one iterator, and sizes each run by the time of the last."""
 
     def __init__(
-        self, executor: Executor, batches: BatchIterator, times: Times, *, training: bool
+        self, executor: Executor, batches: ReplayBuffer, times: Times, *, training: bool
     ) -> None:
         self._executor, self._batches, self._times = executor, batches, times
         self._training, self._skips, self._topology = training, 0, executor.topology()
@@ -66,14 +66,14 @@ class Runner:
         """From `step`, up to the first of `due_steps` at most."""
         batches, times = self._batches, self._times
         with times.spending("input"):
-            start = batches.get_state()
+            start = batches.cursor
             rows = batches.take(schedule.run_length(step, self._pacer.steps, due_steps))
         steps, started = len(rows.sizes), time.monotonic()
         request = RunRequest(
             self._training, rows.offset, steps, step, start.position == 0, rows.batch_size
         )
         with times.spending("compute"), memory.advising(lambda: self._advice(rows.sizes)):
-            result = self._executor.run(request, rows.rows)
+            result = self._executor.run(request, rows.to_send)
             seconds = time.monotonic() - started
             if result.compiled:
                 times.move("start", seconds)
@@ -88,8 +88,7 @@ class Runner:
                 result = dataclasses.replace(result, nonfinite=np.zeros(steps, bool))
             if line := times.new_advice():
                 logger.info("%s", line)
-        with times.spending("input"):
-            return Run(start, batches.get_state(), rows.sizes, result)
+        return Run(start, batches.cursor, rows.sizes, result)
 
     def _advice(self, sizes: Array) -> str:
         return memory.advice(int(sizes.max()), self._topology, self._executor.model)

@@ -97,6 +97,13 @@ class SnapshotPacer:
         self._due = now + max(100 * (now - started), 1.0)
 
 
+class EpochPacer(SnapshotPacer):
+    """Has each epoch begin with a snapshot, unless epochs are so short that this would slow the job."""
+
+    def observe(self, started: float, now: float) -> None:
+        self._due = now + 50 * (now - started - 0.02)
+
+
 def staggered(config: Config, workers: int, step: int, seconds: float) -> tuple[int, int | None]:
     """How many of the workers have joined, and the step at which the next does, if one tells."""
     if config.stagger == "time":
@@ -136,7 +143,8 @@ def resume(
     ]
     if old.is_stream != new.is_stream:
         changes = [f"stream was {old.is_stream} and is now {new.is_stream}"]
-    if not changes and saved.fingerprint != start.fingerprint:
+    # The rows of other sources are compared as they are read again.
+    if not changes and new.rows and saved.fingerprint != start.fingerprint:
         changes.append("its first rows are others")
     # Rows that a worker's own order or pipeline has used can't be counted in another batch size.
     if saved.batch_size != start.batch_size and (start.workers or not new.rows):

@@ -137,30 +137,32 @@ class Verifier:
         self, executor: Executor, start: State | None, steps: int, *, records: bool = False
     ) -> _Course:
         record = self.saved.record if self.saved else restore.first_record()
-        while True:  # Again to read a column as text.
-            with loaders.opened(executor, self.input, record, training=True) as loader:
-                if loader.start.shard != "data" and executor.request:
-                    raise ConfigError(
-                        f"With shard={loader.start.shard!r} the rows of a step depend on the worker "
-                        'count, so one process can\'t take the same steps. Verify with shard="data".'
-                    )
-                batches = loader.iterate(loader.start, None)
-                executor.forget_model()
-                loaders.build_model(executor, loader, record, training=True)
-                start = self._begin(executor, start, record)
-                runner, runs = Runner(executor, batches, Times(), training=True), []
-                for step in range(record.step, record.step + steps):
-                    if records and step == record.step + steps - 1:
-                        executor.group.call(Worker.record_activations)
-                    runs.append(runner.run(step, [step + 1]))
-                end = executor.snapshot(check=False)[0].weights()
-                return _Course(
-                    start,
-                    [{n: v for n, v in run.metrics.items() if n != "last_loss"} for run in runs],
-                    states.loaded(end),
-                    executor.group.call(Worker.activations),
-                    int(runs[-1].sizes.sum()),
+
+        def seek(loader: loaders.Loader) -> None:
+            first = loader.iterator.start
+            if first.shard != "data" and executor.request:
+                raise ConfigError(
+                    f"With shard={first.shard!r} the rows of a step depend on the worker count, so "
+                    'one process can\'t take the same steps. Verify with shard="data".'
                 )
+            loader.batches.seek(first, executor.topology(), None)
+
+        executor.forget_model()
+        with loaders.opened(executor, self.input, record, seek, training=True) as loader:
+            start = self._begin(executor, start, record)
+            runner, runs = Runner(executor, loader.batches, Times(), training=True), []
+            for step in range(record.step, record.step + steps):
+                if records and step == record.step + steps - 1:
+                    executor.group.call(Worker.record_activations)
+                runs.append(runner.run(step, [step + 1]))
+            end = executor.snapshot(check=False)[0].weights()
+            return _Course(
+                start,
+                [{n: v for n, v in run.metrics.items() if n != "last_loss"} for run in runs],
+                states.loaded(end),
+                executor.group.call(Worker.activations),
+                int(runs[-1].sizes.sum()),
+            )
 
     def _begin(self, executor: Executor, start: State | None, record: Record) -> State:
         group = executor.group

@@ -6,11 +6,12 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
+from raydist.data.schema import Shard
 from raydist.engine.comm import copies, writes
 from raydist.engine.comm.communicator import TensorFlowCommunicator
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_compat
-from raydist.engine.inputs.staging import FindExample, Staged
+from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.probe.probe import Probe
@@ -45,14 +46,14 @@ class Engine:
     """
 
     def __init__(
-        self, factory: ModelFactory, replicas: Replicas, find_example: FindExample, training: bool
+        self, factory: ModelFactory, replicas: Replicas, example: Shard, training: bool
     ) -> None:
         if factory.config.deterministic:
             tf.config.experimental.enable_op_determinism()
         tf.config.experimental.enable_tensor_float_32_execution(factory.tensor_float)
         replicas.comm.forget()
         with tf_compat.ordered_sums():
-            self.built = built = BuiltModel(factory, replicas, find_example, training)
+            self.built = built = BuiltModel(factory, replicas, example, training)
         self._training = training
         self._updater = Updater(built)
         self._loops: dict[Hashable, Loop] = {}
@@ -225,6 +226,7 @@ class Engine:
         except (TypeError, ValueError):
             # Keras's first trace knows the number of rows, and code such as `x.shape[0]` needs it.
             has_one_size = built.replicas.local * built.num_microbatches == 1
+            has_one_size &= staged.reader.is_by_row
             if rows or padded_rows or not (built.resolved.follows_keras and has_one_size):
                 raise
         else:

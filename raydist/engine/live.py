@@ -75,7 +75,7 @@ def first_batch(model: KerasModel, rows: Shard | InputFn) -> Nest:
     """Of an `Input`."""
     if isinstance(rows, InputFn):
         return next(iter(epochs.first_epoch(rows)))
-    return Stager(model, Replicas(), custom=False).shard_example(rows).element
+    return Stager(model, Replicas(), custom=False).example(rows).element
 
 
 def holds_gpus() -> bool:

@@ -43,14 +43,14 @@ class Predictor:
     def predict(self, shard: Shard) -> Iterator[Predictions]:
         """For each batch of the shard."""
         if shard.schema not in self._functions:
-            binding = self._stager.bind(shard.schema)
+            binding = self._stager.reader(shard.schema)
             binding.check(shard)
             self._functions[shard.schema] = self._compiled(
                 lambda packed, *span: self._columns(binding, packed, Span(*span)),
                 input_signature=[binding.signature, *[tf.TensorSpec((), tf.int32)] * 3],
             )
         function = self._functions[shard.schema]
-        (packed,) = self._stager.stage_shard(shard).rows.packed
+        (packed,) = self._stager.stage(shard).rows.packed
         for span in map(Span, *whole_batches(shard.slices)):
             yield _as_arrays(function(packed, *map(tf.constant, span)), span.stop - span.start)
 
@@ -68,7 +68,8 @@ class Predictor:
     def bind(self, columns: Sequence[Column]) -> Binding:
         """Matches the columns that the job was trained on to the model."""
         names = tuple(column.name for column in columns)
-        return self._stager.bind(Schema(tuple(columns), names, True, ()))
+        schema = Schema(tuple(columns), names, features_given=True)
+        return Binding(self._stager.model, schema, custom=self._stager.custom)
 
     def on_columns(self, columns: Sequence[Column], preparation: Preparation) -> TfFunction:
         """A `tf.function` that takes a tensor for each column, and treats them as training did."""

@@ -158,6 +158,15 @@ class KerasCallbacks(Hook):
         if [kind for kind, _ in state["own"]] == [type(each).__name__ for each in self._callbacks]:
             self._set_position(state)
 
+    def rewind(self, state: Any) -> None:
+        """Goes back to an earlier state with the callbacks' attributes too, since the calls come again."""
+        if self._has_started:
+            self._set_position(state)
+            self._shown = 0
+            for _, stored in self._states:
+                stored.reset()
+            self._put_back(self._model)
+
     def has_stopped_job(self) -> bool:
         return bool(self._state["stopped"])
 

@@ -25,7 +25,7 @@ class Fingerprint:
         settings: Its options, or the stages of its pipeline.
         rows: How many it has, or 0 if that is not known.
         checksum: Covers the rows that the job has read.
-        stamp: A digest of its files' names, sizes and times.
+        stamp: A digest of its files' names, sizes and times, or of the function that makes its rows.
         is_shuffled: Whether training shuffles the rows, so that their stored order hardly matters.
         unknown: What can't be compared of it, if anything.
     """

@@ -1,32 +1,41 @@
-"""A worker's input, and the one place that tells shards and dealt batches from an `input_fn`'s pipeline."""
+"""A worker's input: the shards that it stages, and the pipelines that it reads."""
 
-from concurrent import futures
+import dataclasses
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from raydist.data.dealt import Dealt
-from raydist.data.schema import Shard, Slices
+from raydist.data.iterator import Ready
+from raydist.data.local import in_object_store
+from raydist.data.replay import RunShards
+from raydist.data.schema import Slices
+from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle
-from raydist.messages import Pulled
+from raydist.messages import InputFn, PipelineInfo, Pull, Pulled
 
 if TYPE_CHECKING:
     from raydist.engine.inputs.pipeline import Pipeline
-    from raydist.engine.inputs.staging import Example, Staged, Stager
-    from raydist.engine.types import Nest
+    from raydist.engine.inputs.staging import Staged, Stager
 
 T = TypeVar("T")
 
-ExampleRows = Shard | Dealt | str
-"""What a model is built on: some rows, or the name of a pipeline."""
+TRAINING = "training"
+"""The name of the pipeline of the training data."""
 
-RunRows = dict[str, Handle | None] | tuple[str, Slices]
-"""Shards by key, or a pipeline's name and how to slice what was last pulled from it."""
+
+@dataclasses.dataclass(frozen=True)
+class OwnBlock:
+    """Names rows that never leave their worker: a block of its own pipeline, by its first batch."""
+
+    pipeline: str
+    first: int
+    slices: Slices
 
 
 class Prefetcher:
-    """What stages the next shard, or pulls a pipeline's next batches, while a run computes.
+    """Stages the next shard while a run computes, and holds the worker's pipelines.
 
     Attributes:
+        is_waiting: Whether a call is waiting for rows.
         staged: The shards by key, apart for training and evaluation so that neither evicts the other.
     """
 
@@ -35,45 +44,48 @@ class Prefetcher:
         self.pipelines: dict[str, Pipeline] = {}
         self.staged: dict[bool, dict[str, Future[Staged]]] = {}
         self._thread = ThreadPoolExecutor(1, "raydist-stage")
-        self._pulling: dict[str, Future[tuple[Nest, Pulled]]] = {}
-        self._pulled: dict[str, Nest] = {}
 
-    def example(self, rows: ExampleRows, stager: "Stager") -> "Example":
-        if isinstance(rows, Dealt):
-            return stager.dealt_example(rows)
-        if isinstance(rows, str):
-            return stager.pipeline_example(self.pipelines[rows])
-        return stager.shard_example(rows)
-
-    def stage(self, rows: RunRows, stager: "Stager", training: bool) -> "Staged":
-        """Of shards, the first. The others are staged meanwhile. One that came before is `None`."""
-        if isinstance(rows, tuple):
-            name, slices = rows
-            return stager.stage_pulled(self.pipelines[name], self._pulled[name], slices)
+    def stage(self, shards: RunShards, stager: "Stager", training: bool) -> "Staged":
+        """Returns this run's shard, and prefetches the next."""
 
         def fetch(handle: Handle | None) -> "Staged":
             assert handle is not None
-            got = handle.get()
-            return stager.stage_dealt(got) if isinstance(got, Dealt) else stager.stage_shard(got)
+            shard = handle.get()
+            if isinstance(shard, OwnBlock):
+                shard = self.pipelines[shard.pipeline].shard(shard.first, shard.slices)
+            return stager.stage(shard)
 
         self.staged[training] = staged = {
             key: self.staged.get(training, {}).get(key) or self._thread.submit(fetch, handle)
-            for key, handle in rows.items()
+            for key, handle in shards.items()
         }
         return self._result(next(iter(staged.values())))
 
-    def start(self, name: str, epoch: int, skip: int, count: int) -> None:
-        if name in self._pulling:
-            futures.wait([self._pulling[name]])
-        self.pipelines[name].start(epoch, skip)
-        # In this thread, so that it is never traced at the same time as a step.
-        self._pulling[name] = Future()
-        self._pulling[name].set_result(self.pipelines[name].pull(count))
+    def open_pipeline(
+        self, name: str, source: InputFn, topology: Topology, rank: int, *, uses_ray: bool
+    ) -> PipelineInfo:
+        """Calls the `input_fn`, unless its caches are there. Those of earlier calls are freed."""
+        from raydist.engine.inputs.pipeline import Pipeline
 
-    def pull(self, name: str, next_count: int) -> Pulled:
-        self._pulled[name], pulled = self._result(self._pulling[name])
-        self._pulling[name] = self._thread.submit(self.pipelines[name].pull, next_count)
-        return pulled
+        old = self.pipelines.get(name)
+        if old and old.has_cached(source):
+            return old.info
+        for other in self.pipelines.values():
+            if other is old or not other.is_of_call(source):
+                other.close()
+        put = in_object_store if uses_ray else Ready
+        new = self.pipelines[name] = Pipeline(source, topology, rank, put, sums_up=name == TRAINING)
+        if old:
+            new.take_over(old)
+        return new.info
+
+    def pull(self, name: str, pull: Pull) -> Pulled | None:
+        pipeline = self.pipelines[name]
+        block = pipeline.request(pull)
+        # An error is raised when its rows are needed, which may be never.
+        if not (pull.wait or (block.done() and not block.exception())):
+            return None
+        return pipeline.hand_over(self._result(block)[1], pull.next_count)
 
     def _result(self, future: Future[T]) -> T:
         self.is_waiting = True

@@ -1,7 +1,6 @@
 """`Worker`: an engine, its input and its hooks, behind the calls that the driver makes."""
 
 import dataclasses
-import functools
 import math
 import os
 import socket
@@ -14,7 +13,9 @@ from raydist.checkpoint.arrays import Value
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import FilePiece
 from raydist.checkpoint.state import Checksums, ReplicaValues, State
-from raydist.data.schema import Shard
+from raydist.data.replay import RunShards
+from raydist.data.sharding import Topology
+from raydist.data.tasks import Handle
 from raydist.messages import (
     Activations,
     Array,
@@ -26,6 +27,7 @@ from raydist.messages import (
     ModelInfo,
     Part,
     PipelineInfo,
+    Pull,
     Pulled,
     RunRequest,
     RunResult,
@@ -36,9 +38,7 @@ from raydist.messages import (
 )
 from raydist.recipe.phases import Fingerprint, Settings
 from raydist.worker.hooks import WorkerHooks
-from raydist.worker.inputs import ExampleRows as ExampleRows
 from raydist.worker.inputs import Prefetcher
-from raydist.worker.inputs import RunRows as RunRows
 
 if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
@@ -82,7 +82,7 @@ class Worker:
         """With no `config` there is no strategy."""
         from raydist.engine.comm import joining, replicas
 
-        self._rank = config.rank if config else 0
+        self._rank, self._uses_ray = config.rank if config else 0, config is not None
         self._replicas = joining.join(config, listener) if config else replicas.Replicas()
 
     def devices(self) -> int:
@@ -99,13 +99,12 @@ class Worker:
 
         return tpu.refusal(self._engine.built, padded=padded, training=training)
 
-    def build(self, factory: ModelFactory, example: ExampleRows, training: bool) -> dict[str, str]:
+    def build(self, factory: ModelFactory, example: Handle, training: bool) -> dict[str, str]:
         """Returns what must match the others'."""
         from raydist.engine.engine import Engine
 
         self._inputs.staged.clear()
-        find_example = functools.partial(self._inputs.example, example)
-        self._engine = Engine(factory, self._replicas, find_example, training)
+        self._engine = Engine(factory, self._replicas, example.get(), training)
         self._hooks = WorkerHooks(self._engine, self._rank)
         return self._engine.fingerprint()
 
@@ -145,8 +144,9 @@ class Worker:
     def activations(self) -> Activations:
         return self._engine.activations or {}
 
-    def check_example(self, example: Shard) -> None:
-        self._engine.built.stager.bind(example.schema).check(example)
+    def check_example(self, example: Handle) -> None:
+        shard = example.get()
+        self._engine.built.stager.reader(shard.schema).check(shard)
 
     @property
     def phase(self) -> str:
@@ -154,26 +154,23 @@ class Worker:
         is_compiling = hasattr(self, "_engine") and self._engine.is_compiling
         return "compiling" if is_compiling else "input" if self._inputs.is_waiting else "working"
 
-    def open_pipeline(self, name: str, source: InputFn) -> PipelineInfo:
-        from raydist.engine.inputs.pipeline import Pipeline
+    def open_pipeline(self, name: str, source: InputFn, topology: Topology) -> PipelineInfo:
+        return self._inputs.open_pipeline(
+            name, source, topology, self._rank, uses_ray=self._uses_ray
+        )
 
-        pipelines = self._inputs.pipelines
-        if name not in pipelines or not pipelines[name].has_cached(source):
-            for other in list(pipelines):
-                if other == name or not pipelines[other].is_of_call(source):
-                    pipelines.pop(other).close()
-            pipelines[name] = Pipeline(source, self._replicas)
-        return pipelines[name].info
+    def pull(self, name: str, pull: Pull) -> Pulled | None:
+        """Returns what a block of a pipeline holds, or `None` if it is not read yet."""
+        return self._inputs.pull(name, pull)
 
-    def start_pipeline(self, name: str, epoch: int, skip: int, count: int) -> None:
-        """Begins an epoch, and pulls its first `count` batches."""
-        self._inputs.start(name, epoch, skip, count)
+    def first_pull(self, name: str, pull: Pull) -> Pulled | None:
+        """Is `pull` under a name that the watchdog gives more time, since it may begin a pass."""
+        return self.pull(name, pull)
 
-    def pull(self, name: str, next_count: int) -> Pulled:
-        """Takes the batches that were pulled meanwhile into use, and starts on the next."""
-        return self._inputs.pull(name, next_count)
+    def pipeline_ends(self, name: str, seconds: float) -> bool:
+        return self._inputs.pipelines[name].ends_within(seconds)
 
-    def run(self, request: RunRequest, rows: RunRows) -> RunResult:
+    def run(self, request: RunRequest, rows: RunShards) -> RunResult:
         started = time.monotonic()
         staged = self._inputs.stage(rows, self._engine.built.stager, request.training)
         waited = time.monotonic() - started

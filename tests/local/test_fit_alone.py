@@ -78,27 +78,6 @@ def test_one_progress_bar(capsys, kinds):
     assert "step" not in err
 
 
-def test_unseeded_data_that_is_resumed_is_warned_of(tmp_path, monkeypatch, warnings_logged):
-    def script(seed, crash_at):
-        monkeypatch.setattr(folders, "_finished", {})
-        data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(23, seed).batch(5)
-        model, saving = network(), raydist.Checkpoints(every_steps=1)
-        raydist.fit(
-            model,
-            data,
-            verbose=0,
-            callbacks=[Crash(crash_at)],
-            model_dir=tmp_path,
-            checkpoints=saving,
-        )
-        return int(model.optimizer.iterations)
-
-    with pytest.raises(ZeroDivisionError):
-        script(1, 3)
-    assert script(2, None) == 5
-    assert ["set_random_seed" in each for each in warnings_logged()] == [True]
-
-
 class Scaled(keras.layers.Dense):
     factor = 1.0
 
@@ -169,7 +148,6 @@ def mirrored():
         (network, {"checkpoints": raydist.Checkpoints(keep=1)}, "Give model_dir"),
         (network, {"x": ROWS}, "y can't be used with an Input"),
         (network, {"x": ROWS, "y": None, "validation_split": 0.1}, "validation_data=Input"),
-        (network, {"x": tf.data.Dataset.from_tensors((X, Y[:2])), "y": None}, "first axis"),
     ],
 )
 def test_refusals(model_fn, arguments, message):

@@ -4,6 +4,7 @@ import keras
 import models
 import numpy as np
 import oracle
+import probes
 import pytest
 import tensorflow as tf
 
@@ -101,28 +102,34 @@ def test_a_hook_that_needs_the_driver_is_refused_on_workers(hook):
 
 
 def input_fn():
-    return tf.data.Dataset.range(11).shuffle(11).batch(3).map(lambda ids: (ids, ids))
+    return tf.data.Dataset.range(11).shuffle(11).batch(3).map(probes.labelled)
 
 
 @pytest.mark.parametrize(
     "input",
-    [raydist.Input({"x": np.arange(11)}, batch_size=3, shuffle=True), raydist.Input(input_fn)],
+    [
+        raydist.Input(
+            {"x": np.arange(11), "y": np.arange(11)}, label="y", batch_size=3, shuffle=True
+        ),
+        raydist.Input(input_fn),
+    ],
     ids=["columns", "input_fn"],
 )
 def test_an_iterator_goes_on_from_every_position(input):
     def rest(batches):
         steps = []
-        while (state := batches.get_state()).epoch < 2:
+        while (state := batches.cursor).epoch < 2:
             steps.append((state, batches.take(1).sizes.tolist()))
         return steps
 
-    executor = Executor(ModelFactory(models.regressor, Config()), None, None, Recovery())
-    with loaders.opened(executor, input, Record(), training=True) as loader:
-        batches = loader.iterate(loader.start, end_epoch=2)
+    executor = Executor(ModelFactory(lambda: probes.counter(11), Config()), None, None, Recovery())
+    with loaders.opened(executor, input, Record(), lambda _: None, training=True) as loader:
+        batches, topology = loader.batches, executor.topology()
+        assert batches.seek(loader.iterator.start, topology, end_epoch=2)
         whole = rest(batches)
         assert [sizes for _, sizes in whole] == [[3], [3], [3], [2]] * 2
         for at, (state, _) in enumerate(whole):
-            batches.set_state(state)
+            assert batches.seek(state, topology, end_epoch=2)
             assert rest(batches) == whole[at:]
 
 

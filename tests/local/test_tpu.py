@@ -10,9 +10,9 @@ from ray.train import ScalingConfig
 
 import raydist
 from raydist import trainer
+from raydist.data import local
 from raydist.data.tasks import ThreadTasks
 from raydist.driver import executor
-from raydist.driver.inputs import loaders
 
 
 def test_a_slice_of_several_hosts_is_refused_by_name():
@@ -62,7 +62,7 @@ def tpu(monkeypatch):
         raise Waited
 
     monkeypatch.setattr(executor, "start_pool", start_pool)
-    monkeypatch.setattr(loaders, "ray_data_tasks", ThreadTasks)
+    monkeypatch.setattr(local, "ray_data_tasks", ThreadTasks)
     monkeypatch.setenv("TPU_LOAD_LIBRARY", "0")
     return ScalingConfig(use_tpu=True, resources_per_worker={"TPU": 1})
 

@@ -14,11 +14,12 @@ import raydist
 from raydist.data import order as orders
 from raydist.data.dataset import ColumnDataset
 from raydist.data.decode import Origin
-from raydist.data.iterator import ColumnIterator
 from raydist.data.order import Order
+from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
 from raydist.data.source import Piece, Source
 from raydist.data.spread import spread
+from raydist.data.table import TableIterator
 from raydist.data.tasks import ThreadTasks
 from raydist.data.types import Kind
 
@@ -88,14 +89,16 @@ def dataset_of(pieces, batch_size, topology, *, reads=None, memory=1 << 30, **op
 
 
 def iterator_of(dataset, cursor=None, end_epoch=2):
-    return ColumnIterator(dataset, dataset.schema, cursor or dataset.start, end_epoch)
+    buffer = ReplayBuffer(TableIterator(dataset, dataset.schema))
+    assert buffer.seek(cursor or dataset.start, dataset.topology, end_epoch)
+    return buffer
 
 
 def by_worker(iterator, workers, end_epoch=2, steps_per_run=3):
     """For each step, each worker's rows, put together from its micro-batches."""
     while iterator.cursor.epoch < end_epoch:
         work = iterator.take(steps_per_run)
-        shards = [next(iter(work.rows(rank).values())).get() for rank in range(workers)]
+        shards = [work.shards[rank].get() for rank in range(workers)]
         for step, total in enumerate(work.sizes, work.offset):
             rows = []
             for shard in shards:
@@ -262,27 +265,24 @@ def test_larger_data_is_read_once_an_epoch_and_only_a_little_ahead(shuffle):
 pulled_rows = st.lists(st.integers(1, 9), max_size=5).map(lambda rows: np.array(rows, int))
 
 
-@given(st.sampled_from(["data", "file", "context"]), any_topology, st.integers(1, 9), st.data())
+@given(st.sampled_from(["file", "context"]), any_topology, st.integers(1, 9), st.data())
 def test_every_pulled_row_is_in_exactly_one_step(shard, topology, batch_size, data):
     pulled = [
         np.append(data.draw(pulled_rows), 3),
         *(data.draw(pulled_rows) for _ in range(topology.workers - 1)),
     ]
-    pulled = pulled[:1] * topology.workers if shard == "data" else pulled
-    steps = spread(shard, topology, batch_size, pulled)
+    _, steps = spread(shard, topology, batch_size, pulled)
     used = []
-    for rank, slices in enumerate(steps.slices):
+    for rank, slices in enumerate(steps):
         lengths = [1, *pulled[rank]]
         for at in np.ndindex(slices.sizes.shape):
             element, start = slices.elements[at[:2]], slices.starts[at]
             assert start < lengths[element]
-            owner = 0 if shard == "data" else rank
-            used += [(owner, element - 1, row) for row in range(start, start + slices.sizes[at])]
-    owners = enumerate(pulled[:1] if shard == "data" else pulled)
+            used += [(rank, element - 1, row) for row in range(start, start + slices.sizes[at])]
     assert sorted(used) == [
         (rank, at, row)
-        for rank, own in owners
+        for rank, own in enumerate(pulled)
         for at, rows in enumerate(own)
         for row in range(rows)
     ]
-    assert steps.slices[0].totals.min() > 0
+    assert steps[0].totals.min() > 0

@@ -29,11 +29,7 @@ _STUCK_SECS = 10.0
 
 
 class StreamedDataset(ColumnDataset):
-    """A `ColumnDataset` whose rows come from a new run in each epoch. It is opened on `epoch`.
-
-    Attributes:
-        training: The `Stream` that training reads, which outlasts workers and calls.
-    """
+    """A `ColumnDataset` whose rows come from a new run in each epoch. It is opened on `epoch`."""
 
     def __init__(
         self, input: InputOptions, *, batch_size: int, seed: int, topology: Topology, epoch: int
@@ -42,7 +38,6 @@ class StreamedDataset(ColumnDataset):
         self._input, self._seed, self._epoch = dataclasses.replace(input), seed, epoch
         self._ray_tasks = tasks = RayDataTasks()
         self._has_warned = False
-        self.training: Any = None
         blocks, unread = self._run(epoch)
         self._opened: Blocks | None = blocks
         try:
@@ -74,9 +69,7 @@ class StreamedDataset(ColumnDataset):
     def cancel(self) -> None:
         if self._opened:
             self._opened.run.close()
-        if self.training:
-            self.training.close()
-        self._opened = self.training = None
+        self._opened = None
         self._ray_tasks.cancel()
 
     def _plan(

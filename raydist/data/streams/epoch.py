@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from raydist.data.decode import Decoder
 from raydist.data.executor.blocks import Block, DatasetRun
 from raydist.data.order import WINDOW_BATCHES, Cursor
-from raydist.data.spans import SPAN_BYTES
+from raydist.data.split import SEGMENT_BYTES
 from raydist.data.streams import tasks as stream_tasks
 from raydist.data.tasks import Handle, Tasks, result_of
 from raydist.errors import InputError
@@ -44,15 +44,9 @@ class Window:
     stop: int
     index: int
     is_last: bool
-    size: int
     check: Handle
     chunks: Sequence[tuple[int, int, Handle]]
     checksums: Checksums
-
-    def has(self, cursor: Cursor) -> bool:
-        return (
-            cursor.epoch == self.start.epoch and self.start.position <= cursor.position < self.stop
-        )
 
 
 class Blocks:
@@ -99,7 +93,7 @@ class Epoch:
         stop = end - end % batch * self.drop_remainder
         if stop == 0:
             raise too_few(end, batch)
-        each = max(SPAN_BYTES // (self.row_bytes * batch), WINDOW_BATCHES) * batch
+        each = max(SEGMENT_BYTES // (self.row_bytes * batch), WINDOW_BATCHES) * batch
         cuts = [(at, min(at + each, stop)) for at in range(first, stop, each)]
         cuts = [(low, high) for low, high in cuts if high > self.start.position]
         used = [(begin, block) for begin, block in blocks.held if begin < end]
@@ -114,8 +108,7 @@ class Epoch:
         while blocks.held and blocks.held[0][0] + blocks.held[0][1][1] <= end:
             blocks.held.popleft()
         chunks = [(*bounds, handle) for bounds, handle in zip(cuts, handles, strict=True)]
-        size = (stop - first) * self.row_bytes
-        window = Window(start, stop, self.index, is_last, size, check, chunks, self.checksums)
+        window = Window(start, stop, self.index, is_last, check, chunks, self.checksums)
         self.position, self.index, self.is_over = end, self.index + 1, is_last
         return window
 

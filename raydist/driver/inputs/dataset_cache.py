@@ -9,9 +9,11 @@ from raydist.checkpoint.record import Record
 from raydist.data import sources
 from raydist.data.dataset import ColumnDataset
 from raydist.data.options import InputOptions
-from raydist.data.schema import STRING
+from raydist.data.replay import ReplayBuffer
+from raydist.data.schema import STRING, SchemaError
 from raydist.data.source import KnownSchema
 from raydist.data.sources import checksums, memory
+from raydist.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +29,8 @@ class DatasetCache:
         self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
         self._texts: weakref.WeakKeyDictionary[InputOptions, set[str]] = weakref.WeakKeyDictionary()
         self._in_call: dict[tuple[InputOptions, bool], ColumnDataset] = {}
+        self._buffers: weakref.WeakKeyDictionary[InputOptions, tuple[object, ReplayBuffer]]
+        self._buffers = weakref.WeakKeyDictionary()
         self._call = uuid.uuid4().hex
         self._keys: weakref.WeakKeyDictionary[InputOptions, str] = weakref.WeakKeyDictionary()
 
@@ -64,10 +68,28 @@ class DatasetCache:
         """Returns the stamp that the input's files had when `get` opened them."""
         return self._opened[input].stamp
 
-    def read_as_text(self, input: InputOptions, names: Iterable[str]) -> None:
-        """From the next `get` on."""
-        self._texts.setdefault(input, set()).update(names)
+    def read_as_text(self, input: InputOptions, names: Iterable[str]) -> bool:
+        """Has the next `get` read these columns as text. Returns whether any was taken for numbers."""
+        dataset = self._opened[input].dataset if input in self._opened else None
+        if not dataset or dataset.transform or not (guessed := dataset.guessed_numbers(names)):
+            return False
+        dataset.cancel()
+        self._texts.setdefault(input, set()).update(guessed)
         self._in_call = {key: each for key, each in self._in_call.items() if key[0] is not input}
+        return True
+
+    def explain(self, input: InputOptions, error: SchemaError) -> InputError:
+        """Adds the file and the row to an error about an opened input."""
+        return self._opened[input].dataset.explain(error) if input in self._opened else error
+
+    def buffer(
+        self, input: InputOptions, origin: object, make: Callable[[], ReplayBuffer]
+    ) -> ReplayBuffer:
+        """Returns the buffer of a source that can't go back by itself. It outlasts workers and calls."""
+        held_origin, held = self._buffers.get(input, (None, None))
+        if held is None or held_origin is not origin:
+            self._buffers[input] = origin, (held := make())
+        return held
 
     def key_of(self, input: InputOptions) -> tuple[str, str]:
         """For an `InputFn`. By the next call its data may have changed, so that has other keys."""
@@ -81,6 +103,9 @@ class DatasetCache:
         self._call = uuid.uuid4().hex
 
     def clear(self) -> None:
+        """Ends all that Ray runs or holds for them. `fit`'s data is in this process, and stays."""
+        for input in [input for input in self._buffers if input.stream]:
+            self._buffers.pop(input)[1].iterator.close()
         for dataset in {*self._in_call.values(), *(each.dataset for each in self._opened.values())}:
             dataset.cancel()
         self._opened.clear()

@@ -45,9 +45,10 @@ def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> 
     reading = input.columns, input.source if isinstance(input.source, Csv) else None
     settings = _describer(input).describe(options)
     of_rows = {name: each for name, each in settings.items() if name not in _OF_STEPS}
+    is_known = stamp or "the stream" in options
     return Fingerprint(
         settings,
-        stamp=code.digest((stamp, reading, of_rows)) if stamp else "",
+        stamp=code.digest((stamp, reading, of_rows)) if is_known else "",
         is_shuffled=input.shuffle or not training,
         unknown="it is a stream" if input.stream else None,
     )

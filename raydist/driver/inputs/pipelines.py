@@ -1,31 +1,43 @@
-"""An `input_fn` as the driver sees it. Rows stay on the workers, and only their counts come here."""
+"""The iterator of an `input_fn`. Workers read its rows, and only their counts come to the driver."""
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from raydist.cluster.group import WorkerGroup
 from raydist.data import spread
-from raydist.data.iterator import RunInput
+from raydist.data.iterator import BatchIterator, Ready, Segment
 from raydist.data.order import Cursor, Order
 from raydist.data.sharding import Topology
+from raydist.data.tasks import Handle
 from raydist.errors import InputError
-from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pull, Pulled
 from raydist.recipe.phases import Fingerprint
-from raydist.worker.worker import ExampleRows, Worker
+from raydist.worker.inputs import TRAINING, OwnBlock
+from raydist.worker.worker import Worker
 
-# What a worker pulls at once, at most. It holds two such blocks.
+# What a worker reads as one block, at most.
 PULL_BYTES = 32 << 20
 PULL_SECS = 1.0
 PULL_BATCHES = 4096
+# How long a pipeline of unknown length is read, to see whether it ends.
+_TRIAL_SECS = 3.0
+_SORT = "Sort what it takes from a set or a folder, and shuffle with a seed"
 
 
-class PipelineLoader:
-    """The `Loader` of an `input_fn`. Making one has each worker call it, and compares the results."""
+class PipelineIterator(BatchIterator):
+    """Making one calls the `input_fn`: on the chief, or on all workers if each reads its own part.
 
-    counts_rows = False
+    An epoch ends when no worker has a batch left. Until then, those without one add nothing.
+
+    Args:
+        saved: The job's cursor, if this is its training data.
+    """
+
+    may_differ = True
 
     def __init__(
         self,
@@ -35,22 +47,16 @@ class PipelineLoader:
         warn: Callable[[str], None],
         *,
         training: bool,
+        saved: Cursor | None,
     ) -> None:
         self._group, self._topology, self._warn = group, topology, warn
-        self._name = "training" if training else "evaluation"
-        self.example: ExampleRows = self._name
-        self.origin: object = source.key
-        self.classes: dict[str, list[object]] = {}
-        self.columns: dict[str, str | None] = {}
-        found: list[PipelineInfo] = group.call(Worker.open_pipeline, self._name, source)
-        info = found[0]
-        for rank, other in enumerate(found):
-            if other != info:
-                raise InputError(
-                    f"The input_fn must build the same kind of pipeline on every worker, but worker "
-                    f"0 has {_described(info)}, and worker {rank} has {_described(other)}."
-                )
-        self.is_endless = info.is_endless
+        self._name = TRAINING if training else "evaluation"
+        if saved and saved.position and saved.shard == "data" and _is_free(source):
+            source = dataclasses.replace(source, shard="data")
+        info = self._open(source)
+        self.example, self.is_endless = info.example, info.is_endless
+        self._readers = range(1 if info.shard == "data" else topology.workers)
+        self._batches, self._steps = spread.pace(info.shard, topology)
         self.start = Cursor(
             Order(0, False, source.seed, 1, 1),
             info.batch_size or 1,  # With no one size, the position counts steps.
@@ -59,132 +65,114 @@ class PipelineLoader:
             devices=topology.devices if info.shard == CONTEXT else 0,
         )
 
-    def iterate(self, cursor: Cursor, end_epoch: int | None) -> "PipelineIterator":
-        return PipelineIterator(self._group, self._name, self._topology, cursor, self._warn)
-
-    def report(self, used: object) -> tuple[str | None, list[str]]:
-        return None, []
-
-    def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
-        return stored and self.fingerprint()
-
-    def fingerprint(self) -> Fingerprint:
-        return self._fingerprint
-
     @functools.cached_property
-    def _fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         return self._group.call_on([0], Worker.describe_pipeline, self._name)[0]
 
-    def release(self, cursor: Cursor | None) -> bool:
-        return False
+    def set_state(self, cursor: Cursor) -> bool:
+        rounds = cursor.position // cursor.batch_size // self._steps
+        self._epoch, self._first = cursor.epoch, rounds * self._batches
+        self._is_new_pass, self._is_begun = not cursor.position, False
+        # Workers wait for the first block, so that is short.
+        self._rounds, self._next_rounds = 1, 4
+        return True
 
-
-class PipelineIterator:
-    """The `BatchIterator` of an `input_fn`.
-
-    An epoch ends when no worker has a batch left. Until then, those without one add nothing.
-    """
-
-    def __init__(
-        self,
-        group: WorkerGroup,
-        name: str,
-        topology: Topology,
-        cursor: Cursor,
-        warn: Callable[[str], None],
-    ) -> None:
-        self._group, self._name, self._topology, self._warn = group, name, topology, warn
-        self.set_state(cursor)
-
-    def get_state(self) -> Cursor:
-        self._pull_if_used_up()
-        return self._cursor
-
-    def set_state(self, cursor: Cursor) -> None:
-        self._cursor = cursor
-        self._batches, self._places = spread.pace(cursor.shard, self._topology)
-        self._count = 1
-        self._block: spread.Spread | None = None
-        if cursor.position:
-            self._begin()
-
-    def steps_left(self, end_epoch: int) -> int | None:
-        return None
-
-    def take(self, most_steps: int) -> RunInput:
-        if self._block is None:
-            self._begin()
-        if self._block is None:
-            raise InputError(f"The input_fn yields no rows for epoch {self._cursor.epoch}.")
-        block, offset = self._block, self._offset
-        sizes = block.slices[0].totals[offset : offset + most_steps]
-        self._offset += len(sizes)
-        position = (self._first + int(block.places[self._offset])) * self._cursor.batch_size
-        self._cursor = dataclasses.replace(self._cursor, position=position)
-        return RunInput(
-            offset, sizes, lambda rank: (self._name, block.slices[rank]), self._cursor.batch_size
-        )
-
-    def _pull_if_used_up(self) -> None:
-        if self._block and self._offset == len(self._block.slices[0].totals):
-            self._first += int(self._block.places[-1])
-            self._pull(skip=0)
-
-    def _begin(self) -> None:
-        rounds, skip = divmod(self._cursor.position // self._cursor.batch_size, self._places)
-        self._first = rounds * self._places
-        self._group.call(
-            Worker.start_pipeline,
-            self._name,
-            self._cursor.epoch,
-            rounds * self._batches,
-            self._count * self._batches,
-        )
-        self._pull(skip)
-
-    def _pull(self, skip: int) -> None:
-        """Takes the block that the workers have pulled meanwhile, and has them pull the next."""
-        pulled: list[Pulled] = self._group.call(
-            Worker.pull, self._name, self._count * self._batches
-        )
-        rows = [each.rows for each in pulled]
+    def next_segment(self, *, wait: bool) -> Segment | None:
+        """A pass begins only when its rows are needed, so it never draws along with a model's build."""
+        if not (wait or self._is_begun):
+            return None
+        counts = self._rounds * self._batches, self._next_rounds * self._batches
+        pull = Pull(self._epoch, self._first, *counts, wait, self._is_new_pass)
+        method = Worker.pull if self._is_begun else Worker.first_pull
+        found = self._group.call_on(self._readers, method, self._name, pull)
+        self._is_new_pass, self._is_begun = False, True
+        if len(pulled := list(filter(None, found))) < len(found):
+            return None
         if any(each.is_unsteady for each in pulled):
             self._warn(
                 "the input_fn gave other rows when it was called again, as it is for each epoch, "
                 "so a split that it makes is not kept. If that isn't meant, have it change nothing "
                 "outside itself: shuffle a copy of a list, not the list"
             )
-        if self._cursor.shard == "data":
-            _check_alike(pulled)
-        if not any(map(len, rows)):
-            self._block = None
-            self._cursor = dataclasses.replace(
-                self._cursor, epoch=self._cursor.epoch + 1, position=0
-            )
-            return
-        self._block, self._offset = (
-            spread.spread(self._cursor.shard, self._topology, self._cursor.batch_size, rows, skip),
-            0,
-        )
+        if not (batches := max(len(each.rows) for each in pulled)):
+            return None
+        segment = self._segment(pulled)
         cost = max(max(each.size / PULL_BYTES, each.seconds / PULL_SECS) for each in pulled)
-        fitting = int(max(map(len, rows)) / self._batches / max(cost, 1e-9))
-        self._count = max(min(fitting, 8 * self._count, PULL_BATCHES), 1)
-        self._pull_if_used_up()
+        fitting = int(batches / self._batches / max(cost, 1e-9))
+        self._first, self._rounds = pulled[0].span.stop, self._next_rounds
+        self._next_rounds = max(min(fitting, 8 * self._rounds, PULL_BATCHES), 1)
+        if segment.is_last:
+            self.set_state(dataclasses.replace(self.start, epoch=self._epoch + 1))
+        return segment
+
+    def has_end(self) -> bool:
+        if self.is_endless:
+            return False
+        return all(
+            self._group.call_on(self._readers, Worker.pipeline_ends, self._name, _TRIAL_SECS)
+        )
+
+    def _segment(self, pulled: Sequence[Pulled]) -> Segment:
+        first, size, name = pulled[0].span.start, self.start.batch_size, self._name
+        shards: Sequence[Handle] = pulled[0].shards
+        if shards:
+            places, rows = np.arange(len(pulled[0].rows) + 1), pulled[0].rows
+        else:
+            lengths = [each.rows for each in pulled]
+            places, slices = spread.spread(self.start.shard, self._topology, size, lengths)
+            shards, rows = [Ready(OwnBlock(name, first, own)) for own in slices], slices[0].totals
+        batches, steps = self._batches, self._steps
+
+        def fingerprint(position: int) -> int:
+            begun = -(-position // (size * steps)) * batches - first
+            checksums = [each.checksums[min(begun, len(each.rows))] for each in pulled]
+            return zlib.crc32(np.array(checksums, "<u4").data) if any(checksums) else 0
+
+        start = dataclasses.replace(self.start, epoch=self._epoch)
+        positions = (first // batches * steps + places) * size
+        is_last = all(each.is_last for each in pulled)
+        return Segment(start, rows, positions, is_last, lambda topology: shards, fingerprint)
+
+    def _open(self, source: InputFn) -> PipelineInfo:
+        """Workers may each take a part of the rows only if they agree on the order of the whole."""
+        group, arguments = self._group, (self._name, source, self._topology)
+        ranks = range(len(group.workers))
+        is_each = source.takes_context or source.shard in ("file", "off")
+        found = group.call_on(ranks if is_each else [0], Worker.open_pipeline, *arguments)
+        info = found[0]
+        if info.shard != "data" and not is_each:
+            found += group.call_on(ranks[1:], Worker.open_pipeline, *arguments)
+        for rank, other in enumerate(found):
+            if other != info:
+                raise InputError(
+                    f"The input_fn must build the same kind of pipeline on every worker, but worker "
+                    f"0 has {_described(info)}, and worker {rank} has {_described(other)}."
+                )
+        other_rank = next((at for at, x in enumerate(found) if x.sources != info.sources), None)
+        if other_rank is None:
+            return info
+        if _is_free(source):
+            self.is_unordered = True
+            return self._open(dataclasses.replace(source, shard="data"))
+        problem = (
+            f"the input_fn has its rows in another order on worker {other_rank} than on worker 0"
+        )
+        has_other_tensors = found[other_rank].sources[0] != info.sources[0]
+        if info.shard == "file" or (info.has_shard_stage and has_other_tensors):
+            raise InputError(
+                f"Workers can't each take their part, since {problem}. Some rows would be lost and "
+                f"others repeated. {_SORT}. Or take no context and leave shard out: then one worker "
+                "reads for all."
+            )
+        self._warn(f"{problem}. If they are meant to divide the same rows, some are lost. {_SORT}")
+        return info
+
+
+def _is_free(source: InputFn) -> bool:
+    """Whether the way to shard is raydist's to choose."""
+    return source.shard == "auto" and not source.takes_context
 
 
 def _described(info: PipelineInfo) -> str:
     batches = f" in batches of {info.batch_size}" if info.batch_size else ""
     return f"{info.spec}{batches}, sharded by {info.shard}"
-
-
-def _check_alike(pulled: Sequence[Pulled]) -> None:
-    for rank, each in enumerate(pulled):
-        if each.fingerprint != pulled[0].fingerprint or not np.array_equal(
-            each.rows, pulled[0].rows
-        ):
-            raise InputError(
-                f"Workers 0 and {rank} got different batches from the input_fn, so slicing them "
-                "would repeat some rows and lose others. Make the pipeline the same on all workers "
-                "(no deterministic=False, no unsorted file lists), or take a `context` and shard "
-                "with that."
-            )

@@ -8,6 +8,7 @@ from raydist.checkpoint.store import Saved
 from raydist.cluster.group import LocalGroup, WorkerGroup
 from raydist.config import Config, Recovery
 from raydist.data.options import InputOptions
+from raydist.data.tasks import Handle
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.inputs.feed import Feed
@@ -15,6 +16,7 @@ from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.log import logger
+from raydist.messages import ModelInfo
 from raydist.worker.worker import Worker
 
 
@@ -32,6 +34,14 @@ class _StandIn(Executor):
     def start(self) -> WorkerGroup:
         self._group = self._group or LocalGroup()
         return self._group
+
+    def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
+        """Only calls `model_fn`, and tries no step."""
+        self.group.call(Worker.build, self.factory, example, training)
+        return ModelInfo(None, inputs=None, features=())
+
+    def log_once(self, text: str, level: int = 0) -> None:
+        """The job's executor says all that again."""
 
 
 def check_options(config: Config, recovery: Recovery) -> None:
@@ -89,11 +99,11 @@ def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> Non
 def _refusal(stand_in: Executor, use: _Use, record: Record) -> Exception | None:
     assert stand_in.request
     chips = int(stand_in.request.resources["TPU"])
-    while True:  # Again to read a column as text.
-        with loaders.opened(stand_in, use.input, record, training=use.training) as loader:
-            stand_in.group.call(Worker.build, stand_in.factory, loader.example, use.training)
-            is_padded = _is_padded(use, loader, chips)
-            return stand_in.group.call(Worker.tpu_refusal, is_padded, use.training)[0]
+    with loaders.opened(
+        stand_in, use.input, record, lambda _: None, training=use.training
+    ) as loader:
+        is_padded = _is_padded(use, loader, chips)
+        return stand_in.group.call(Worker.tpu_refusal, is_padded, use.training)[0]
 
 
 def _is_padded(use: _Use, loader: loaders.Loader, chips: int) -> bool:
@@ -103,6 +113,6 @@ def _is_padded(use: _Use, loader: loaders.Loader, chips: int) -> bool:
         return feed.has_short_batch or int(feed.first_block().rows[0]) % chips > 0
     if input.batch_size is None:
         return False
-    whole, rest = divmod(loader.start.order.rows, input.batch_size)
+    whole, rest = divmod(loader.iterator.start.order.rows, input.batch_size)
     is_reached = use.steps is None or use.steps > whole
     return input.batch_size % chips > 0 or (rest > 0 and is_reached and not input.drop_remainder)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import pyarrow as pa
 
 from raydist.checkpoint.arrays import Lost, Unreadable
-from raydist.checkpoint.record import Record
+from raydist.checkpoint.record import EPOCH_START, Record
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import Arrays, State
 from raydist.checkpoint.store import Saved, Store
@@ -46,6 +46,8 @@ class Checkpointer:
         pins: As in `Record`, and so are `new_pins`, which wait for the next save.
         is_changed: Whether a hook has changed the state since it was last saved.
         saves_unasked: Whether it also saves by the clock, at the end and after an error.
+        keeps_epoch_start: Whether the job may have to `go_back`. The snapshot of an epoch's start
+            is then stored ahead of the first checkpoint that is in the middle of that epoch.
     """
 
     def __init__(
@@ -60,7 +62,8 @@ class Checkpointer:
     ) -> None:
         self._executor, self._hooks, self._history, self._times = executor, hooks, history, times
         self._policy, self._pacer, self._lock = policy, schedule.SnapshotPacer(), threading.Lock()
-        self.store, self.saves_unasked = store, True
+        self.store, self.saves_unasked, self.keeps_epoch_start = store, True, False
+        self._epoch_pacer = schedule.EpochPacer()
         self._go_on_from(saved)
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
         self.trigger = schedule.Trigger(
@@ -72,7 +75,8 @@ class Checkpointer:
         self._first_folder = saved.folder if saved else None
         self._save_wanted = self._snapshot_wanted = self.is_changed = False
         self._unchanged: Unchanged | None = None
-        self.pins = dict(self._saved.pins)
+        self.pins, self._start_pins = _split_pins(self._saved.pins)
+        self._unsaved_start: Snapshot | None = None
         self.new_pins: list[str] = []
         self.latest = Snapshot(saved.record, saved.state, self.store.tail.rows) if saved else None
 
@@ -112,13 +116,23 @@ class Checkpointer:
         return is_wanted and (self.is_changed or not is_saved)
 
     def maybe_snapshot(self, record: Record) -> None:
-        if self._snapshot_wanted or self._pacer.is_due(time.monotonic()):
+        now = time.monotonic()
+        is_start = self.keeps_epoch_start and record.ends_epoch and self._epoch_pacer.is_due(now)
+        is_start &= not (self.latest and self.latest.record.step == record.step)
+        if self._snapshot_wanted or is_start or self._pacer.is_due(now):
             self.snapshot(record)
+        # Two large states might not fit in the nodes' memory.
+        if self._unsaved_start and self._unsaved_start.state.is_large and self.saves_unasked:
+            with self._lock, self._times.spending("checkpoints"):
+                self._save_epoch_start()
 
     def snapshot(self, record: Record) -> Snapshot:
         started = time.monotonic()
         taken = self._take(record)
         self._pacer.observe(started, time.monotonic())
+        if self.keeps_epoch_start and _starts_epoch(record):
+            self._epoch_pacer.observe(started, time.monotonic())
+            self._note_epoch_start(taken)
         return taken
 
     def save(self, record: Record) -> None:
@@ -172,7 +186,7 @@ class Checkpointer:
         with contextlib.suppress(WorkerLostError):
             self._flush(wait=False)
         record = self.latest.record if self.latest else self._saved
-        self.pins = dict(record.pins)
+        self.pins = _split_pins(record.pins)[0]
         self.new_pins = [] if record is self._saved else list(record.new_pins)
         self._save_wanted = bool(self.new_pins)
         # It may have lost one of its two copies.
@@ -191,6 +205,21 @@ class Checkpointer:
         self.restore_hooks()
         return saved.record if saved else None
 
+    def go_back(self) -> Record | None:
+        """Forgets all since the epoch's start, and returns its record if its state was kept."""
+        with self._lock, contextlib.suppress(WorkerLostError):
+            self._save_epoch_start()
+            self._flush()
+        step = self._start_pins.get(EPOCH_START)
+        saved = None if step is None else self.store.newest(step)
+        if not (saved and _starts_epoch(saved.record)):
+            return None
+        self.store.go_back_to(saved)
+        self._go_on_from(saved)
+        self._start_pins = _pins_of_start(saved.record)
+        self._hooks.rewind(*self.hook_states())
+        return saved.record
+
     def find_damage(self) -> Damaged | None:
         """Reads the checkpoint that the job begins from, if that was left to workers."""
         if not (self.latest and self.latest.state.is_large):
@@ -200,7 +229,7 @@ class Checkpointer:
 
     def close(self) -> None:
         """Frees the nodes' memory, which the garbage collector might do much later."""
-        self.latest = None
+        self.latest = self._unsaved_start = None
 
     def restore_hooks(self) -> None:
         if self.latest:
@@ -217,15 +246,38 @@ class Checkpointer:
             self._unchanged = self._unchanged or Unchanged(record.step, state)
         hooks, of_hooks = self._hooks.get_states(on_workers)
         self._snapshot_wanted = False
+        is_within = self.keeps_epoch_start and not _starts_epoch(record)
+        pins = self.pins | (self._start_pins if is_within else {})
         self.latest = Snapshot(
-            replace(record, hooks=hooks, pins=dict(self.pins), new_pins=list(self.new_pins)),
+            replace(record, hooks=hooks, pins=pins, new_pins=list(self.new_pins)),
             replace(state, groups={**state.groups, "hooks": dict(of_hooks)}),
             self._rows(),
         )
         return self.latest
 
+    def _note_epoch_start(self, snapshot: Snapshot) -> None:
+        record, saved = snapshot.record, self._saved
+        is_saved = (record.step, record.cursor) == (
+            saved.step,
+            saved.cursor,
+        ) and not self.is_changed
+        self._unsaved_start = None if is_saved else snapshot
+        self._start_pins = _pins_of_start(record)
+
+    def _save_epoch_start(self) -> None:
+        if start := self._unsaved_start:
+            self._flush()
+            pins = start.record.pins | self._start_pins
+            self._write(
+                replace(start, record=replace(start.record, pins=pins, new_pins=[EPOCH_START]))
+            )
+
     def _write(self, snapshot: Snapshot) -> None:
         record, state = snapshot.record, snapshot.state
+        if not _starts_epoch(record):
+            self._save_epoch_start()
+            self._flush()
+        self._unsaved_start = None
         unchanged = self._unchanged.of(record.step, state) if self._unchanged else ()
         self.store.save(record, state, snapshot.history, unchanged)
         self._stored, self._saved = self._saved, record
@@ -240,3 +292,19 @@ class Checkpointer:
 
     def _rows(self) -> pa.Table:
         return self._history.to_store(self.store.tail.after)
+
+
+def _starts_epoch(record: Record) -> bool:
+    return bool(record.cursor and not record.cursor.position)
+
+
+def _pins_of_start(record: Record) -> dict[str, int]:
+    """Returns pins for an epoch's start, and for the checkpoints that it has pinned in turn."""
+    own = _split_pins(record.pins)[0]
+    return {EPOCH_START: record.step} | {f"{EPOCH_START}: {name}": own[name] for name in own}
+
+
+def _split_pins(pins: dict[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+    """Returns the job's own pins, and those for its epoch's start."""
+    of_start = {name: step for name, step in pins.items() if name.startswith(EPOCH_START)}
+    return {name: pins[name] for name in pins if name not in of_start}, of_start

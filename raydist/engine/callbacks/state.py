@@ -1,7 +1,6 @@
 """The part of a callback that a checkpoint holds: the attributes that training has changed."""
 
 import marshal
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -48,8 +47,9 @@ class CallbackState:
         # What it has taken from the model is state: a later call would take it from the trained one.
         is_from_model = used or len(self._model.variables) != count
         kept = {name: x for name, x in now.items() if not (is_from_model and name in self._made)}
-        self._checksums = {name: _checksum(value) for name, value in kept.items()}
-        others = {name: value for name, value in now.items() if self._checksums.get(name) is None}
+        self._dumps = {name: _dumped(value) for name, value in kept.items()}
+        self._names = set(now)
+        others = {name: value for name, value in now.items() if self._dumps.get(name) is None}
         first = Encoder(self._model).encode_all(others)
         self._first = {name: value for name, value in first.items() if name in kept}
         self._digests = {each.digest for each in _leaves(first) if isinstance(each, Opaque)}
@@ -59,13 +59,22 @@ class CallbackState:
         encoder, now = Encoder(self._model), self._attributes()
         if protocol.keeps_own_state(self._callback):
             return dict(self._plain(encoder.encode_all({_OWN: self._callback.get_state()})))
-        unsure = [name for name in now if not _is_same(now[name], self._checksums.get(name))]
+        unsure = [name for name in now if not _is_same(now[name], self._dumps.get(name))]
         made = [name for name in self._made if has_ended and name in now]
         encoded = encoder.encode_all({name: now[name] for name in (*unsure, *made)})
         changed = _changed({name: encoded[name] for name in unsure}, self._first)
         if left := _changed({name: encoded[name] for name in made if name not in changed}, {}):
             changed[MADE] = left
         return dict(self._plain(changed))
+
+    def reset(self) -> None:
+        """Undoes what training has changed, but for what is in every state that `get` returns."""
+        changed, encoder = self.get(), Encoder(self._model)
+        dumped = {name: marshal.loads(dump) for name in changed if (dump := self._dumps.get(name))}
+        first = {name: self._first[name] for name in changed if name in self._first}
+        restore(self._callback, self._model, self._plain(first | encoder.encode_all(dumped)))
+        for name in changed.keys() - self._names:
+            vars(self._callback).pop(name, None)
 
     def _attributes(self) -> dict[str, Any]:
         # The attributes of these two go with an open file or a line of the screen.
@@ -127,16 +136,16 @@ def restore(
     return sorted(failed)
 
 
-def _checksum(value: object) -> int | None:
-    """Sums up nested lists and dicts of plain values, many times faster than they can be encoded."""
+def _dumped(value: object) -> bytes | None:
+    """Dumps nested lists and dicts of plain values, many times faster than they can be encoded."""
     try:
-        return zlib.crc32(marshal.dumps(value, 2)) if isinstance(value, list | dict) else None
+        return marshal.dumps(value, 2) if isinstance(value, list | dict) else None
     except ValueError:
         return None
 
 
-def _is_same(value: object, checksum: int | None) -> bool:
-    return checksum is not None and checksum == _checksum(value)
+def _is_same(value: object, dump: bytes | None) -> bool:
+    return dump is not None and dump == _dumped(value)
 
 
 def _changed(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """How a batch is cut, in the graph, out of rows that were packed on the host."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
@@ -7,7 +8,7 @@ from typing import NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
-from raydist.data.schema import Slices
+from raydist.data.schema import Column, Shard, Slices
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.types import Array, KerasBatch, Nest, Tensor
 
@@ -54,6 +55,25 @@ class BatchReader(Protocol):
     def require_inputs(self) -> None:
         """Says why there are no inputs, if there are none."""
         return
+
+
+class ShardReader(BatchReader):
+    """A `BatchReader` that also packs the rows, for the shards of one schema.
+
+    Attributes:
+        columns: The features that the model uses, if they come from columns.
+        is_by_row: Whether each tensor of a batch has the batch's rows as its first axis.
+    """
+
+    columns: tuple[Column, ...] = ()
+    is_by_row = True
+
+    @abc.abstractmethod
+    def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
+        """Returns arrays that fit `signature`, and adds to `notes` what the user should be warned of."""
+
+    def check(self, example: Shard) -> None:
+        """Raises if the first rows don't suit the model."""
 
 
 class ReadyBatch(BatchReader):
@@ -130,7 +150,8 @@ def whole_batches(slices: Slices) -> tuple[Array, Array, Array]:
 
 
 def rows_in(element: Nest) -> Tensor:
-    first = next(leaf for leaf in tf.nest.flatten(element) if leaf is not None)
+    """Returns the length of the first tensor that has an axis."""
+    first = next(x for x in tf.nest.flatten(element) if x is not None and x.shape.rank != 0)
     rows = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
     return tf.cast(rows, tf.int64)
 
@@ -162,7 +183,3 @@ def unpacked(element: Nest) -> KerasBatch:
         return element, None, None
     inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(element)
     return inputs, labels, weights
-
-
-def cut(element: Nest, start: Tensor, stop: Tensor) -> KerasBatch:
-    return unpacked(rows_of(element, start, stop))

@@ -9,14 +9,14 @@ from raydist import checks
 from raydist.data import names
 from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard
 from raydist.engine.inputs import converters
-from raydist.engine.inputs.batches import BatchReader, Span
+from raydist.engine.inputs.batches import ShardReader, Span
 from raydist.engine.inputs.declared import declared_inputs, name_at
 from raydist.engine.inputs.targets import Targets
 from raydist.engine.types import KerasBatch, KerasModel, Nest, Tensor
 from raydist.errors import InputError
 
 
-class Binding(BatchReader):
+class Binding(ShardReader):
     """The reader that gives one schema's columns to one model. A mismatch is an `InputError`.
 
     A `custom` step may use the columns in its own way, so for that a mismatch with the model's
@@ -94,7 +94,6 @@ class Binding(BatchReader):
         return keras.tree.map_structure(lambda c: c and c.join(features), self._inputs)
 
     def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
-        """Arrays that fit `signature`."""
         packed = [converter.pack(shard, notes) for converter in self._converters]
         self._targets.check(shard)
         return packed

@@ -31,6 +31,10 @@ class Caches:
     def are_used(self) -> bool:
         return bool(self._memory or self._files)
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
+
     @contextlib.contextmanager
     def attached(self, *, in_memory: bool = True) -> Iterator[None]:
         """Around a call of the function. Without `in_memory`, only files are taken over."""

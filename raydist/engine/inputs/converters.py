@@ -60,7 +60,7 @@ class FeatureConverter:
         first = self.columns[0]
         if self.form != DENSE:
             lists = cols.as_ragged(shard.columns[first.name])
-            widths = np.maximum(shard.widths[first.name], 1)
+            widths = np.maximum(shard.shapes[first.name], 1)
             if self.shape[0] is not None:
                 too_long = lists.lengths > self.shape[0]
                 self._refuse_lengths(first, shard, too_long, f"at most {self.shape[0]}")

@@ -1,10 +1,12 @@
-"""Batches of any shapes, stored end to end so that one loop steps through many."""
+"""The reader of batches of nested tensors, which are stored end to end so that one loop takes many."""
 
 import tensorflow as tf
 
+from raydist.data import columns as cols
+from raydist.data.schema import Cut, Nesting, Shard
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.inputs.batches import (
-    BatchReader,
+    ShardReader,
     Span,
     cutting,
     map_present,
@@ -14,15 +16,25 @@ from raydist.engine.inputs.batches import (
 )
 from raydist.engine.types import KerasBatch, Nest, Tensor
 
+# For a part with a length of its own: the worker's first row, the batch's rows, and that length.
+_PLACE = tf.TensorSpec((3,), tf.int64)
 
-class Elements(BatchReader):
-    """The reader of a dataset's elements. Stored batch 0 is the stand-in for a replica with none.
 
-    For each of `leaves` it holds all batches' values, flat, their offsets, and their shapes.
+class Elements(ShardReader):
+    """Gives a dataset's elements. Stored batch 0 is the stand-in for a replica that has no rows.
+
+    For each dense tensor it takes all batches' values, flat, their offsets, and their shapes.
     """
 
-    def __init__(self, spec: Nest) -> None:
-        self.spec, self.leaves = spec, leaves_of(spec)
+    def __init__(self, nesting: Nesting) -> None:
+        self._spec, self._cuts = nesting.spec, nesting.cuts
+        self.is_by_row = set(self._cuts) == {"rows"}
+        specs = [each for each in tf.nest.flatten(self._spec) if each is not None]
+        stored = [
+            (leaf, leaf is not _PLACE and _suits_device(spec))
+            for spec, cut in zip(specs, self._cuts, strict=True)
+            for leaf in [*leaves_of(spec), *[_PLACE] * (cut == "share")]
+        ]
         offsets = tf.TensorSpec((None,), tf.int64)
         self.signature = [
             (
@@ -30,17 +42,16 @@ class Elements(BatchReader):
                 offsets,
                 tf.TensorSpec((None, x.shape.rank), tf.int64),
             )
-            for x in self.leaves
+            for x, _ in stored
         ]
-        self.suits_device = [
-            suits
-            for each in tf.nest.flatten(spec)
-            for _ in leaves_of(each)
-            for suits in (_suits_device(each), False, False)
-        ]
+        self.suits_device = [each for _, suits in stored for each in (suits, False, False)]
+
+    def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
+        columns = {name: cols.as_ragged(column) for name, column in shard.columns.items()}
+        return [(each.values, each.offsets, shard.shapes[name]) for name, each in columns.items()]
 
     def element(self, packed: Nest, span: Span) -> Nest:
-        at, stored = span.element, iter(packed)
+        at, stored, cuts = span.element, iter(packed), iter(self._cuts)
 
         def whole(leaf: tf.TensorSpec) -> Tensor:
             values, offsets, shapes = next(stored)
@@ -51,22 +62,30 @@ class Elements(BatchReader):
             tensor.set_shape(leaf.shape)
             return tensor
 
-        def rows(spec: tf.TypeSpec) -> Tensor:
-            with cutting(on_device=_suits_device(spec)):
-                leaves = list(map(whole, leaves_of(spec)))
-                batch = tf.nest.pack_sequence_as(spec, leaves, expand_composites=True)
-                return rows_of(batch, span.start, span.stop)
+        def bounds(cut: Cut) -> tuple[Tensor, Tensor]:
+            if cut == "rows":
+                return span.start, span.stop
+            with on_host():
+                first, total, length = tf.unstack(whole(_PLACE))
+                rows = first + tf.cast([0, span.start, span.stop], tf.int64)
+                base, start, stop = tf.unstack(tf.cast(share_of(rows, total, length), tf.int32))
+                return start - base, stop - base
 
-        return map_present(rows, self.spec)
+        def part(spec: tf.TypeSpec) -> Tensor:
+            with cutting(on_device=_suits_device(spec)):
+                leaves, cut = list(map(whole, leaves_of(spec))), next(cuts)
+                batch = tf.nest.pack_sequence_as(spec, leaves, expand_composites=True)
+                return batch if cut == "whole" else rows_of(batch, *bounds(cut))
+
+        return map_present(part, self._spec)
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch:
         return unpacked(self.element(packed, span))
 
-    def assembled(self, leaves: list[Tensor]) -> Nest:
-        given = iter(leaves)
-        flat = tf.nest.flatten(self.spec, expand_composites=True)
-        filled = [None if leaf is None else next(given) for leaf in flat]
-        return tf.nest.pack_sequence_as(self.spec, filled, expand_composites=True)
+
+def share_of(row: Tensor, rows: Tensor, length: Tensor) -> Tensor:
+    """Returns the place in a part of `length` that matches a row of a batch of so many `rows`."""
+    return -(-row * length // rows)
 
 
 def _suits_device(spec: tf.TypeSpec) -> bool:
@@ -75,5 +94,5 @@ def _suits_device(spec: tf.TypeSpec) -> bool:
 
 
 def leaves_of(element: Nest) -> list[Tensor]:
-    """Dense tensors, or their specs, of which a ragged or sparse one has several."""
+    """Returns the dense tensors, or their specs, of which a ragged or sparse one has several."""
     return [leaf for leaf in tf.nest.flatten(element, expand_composites=True) if leaf is not None]

@@ -6,7 +6,6 @@ from, so shuffling and random augmentation make no difference.
 
 import collections
 import dataclasses
-import inspect
 import os
 import re
 import zlib
@@ -46,10 +45,16 @@ def of_arrays(arrays: Nest, *, is_shuffled: bool) -> Fingerprint:
 
 
 def of_input_fn(source: InputFn, build: Callable[[], Dataset]) -> Fingerprint:
-    if "context" in inspect.signature(source.fn).parameters:
-        return Fingerprint(unknown="its input_fn makes a pipeline for each worker")
-    dataset = build()
-    return dataclasses.replace(of_pipeline(dataset), settings=pipeline_settings(dataset))
+    """Where the rows can't be compared, a digest of the function's code stands as their stamp."""
+    if source.takes_context:
+        found = Fingerprint(unknown="its input_fn makes a pipeline for each worker")
+    else:
+        dataset = build()
+        found = dataclasses.replace(of_pipeline(dataset), settings=pipeline_settings(dataset))
+    if not found.unknown:
+        return found
+    described = PipelineDescriber().describe({"input_fn": source.fn, "params": source.params})
+    return dataclasses.replace(found, stamp=code.digest(described))
 
 
 def pipeline_settings(dataset: Dataset) -> Settings:

@@ -1,32 +1,35 @@
-"""A user's `input_fn` on one worker: sharding its dataset, and pulling batches ahead of the step."""
+"""A user's `input_fn` on a worker: how its dataset is sharded, and the pass that is under way."""
 
 import contextlib
-import inspect
-import threading
+import dataclasses
 import time
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
 
 import tensorflow as tf
 
 from raydist import checks
-from raydist.engine.comm.replicas import Replicas
+from raydist.data.schema import Nesting, Shard, Slices
+from raydist.data.sharding import Topology
 from raydist.engine.compat import tf_data_compat
-from raydist.engine.inputs import fingerprints
-from raydist.engine.inputs.batches import rows_in
+from raydist.engine.inputs import blocks, fingerprints
+from raydist.engine.inputs.blocks import Block
 from raydist.engine.inputs.caches import Caches, ProbeCaches
-from raydist.engine.inputs.elements import Elements, leaves_of
+from raydist.engine.inputs.elements import leaves_of
 from raydist.engine.inputs.epochs import Epochs
-from raydist.engine.inputs.iterators import DatasetPass
-from raydist.engine.types import Dataset, Nest, Tensor
+from raydist.engine.inputs.passes import DatasetPass
+from raydist.engine.types import Dataset, Nest
 from raydist.errors import ConfigError, InputError
 from raydist.log import quiet_start
-from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pulled
+from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pull, Pulled
 from raydist.recipe.phases import Fingerprint
 
 _Policy = tf.data.experimental.AutoShardPolicy
 _BY_POLICY = {_Policy.DATA: "data", _Policy.FILE: "file", _Policy.OFF: "off", _Policy.AUTO: "auto"}
 _FORMS = "features, (features, labels) or (features, labels, weights)"
+# So many values of a generator show whether its order differs between workers.
+_VALUES_COMPARED = 16
 
 
 class _Context(tf.distribute.InputContext):  # type: ignore[misc]
@@ -43,68 +46,30 @@ class _Context(tf.distribute.InputContext):  # type: ignore[misc]
         return global_batch_size // replicas
 
 
-class _PulledElements(Elements):
-    """`Elements` that are pulled from a dataset in one graph."""
-
-    def __init__(self, spec: Nest) -> None:
-        for leaf in tf.nest.flatten(spec):
-            shape = getattr(leaf, "shape", tf.TensorShape([1]))
-            if isinstance(leaf, tf.data.DatasetSpec) or not shape.rank:
-                raise InputError(
-                    f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
-                    ".batch(n), and give py_function results a shape with tf.ensure_shape."
-                )
-        if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
-            raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
-        super().__init__(spec)
-        self.pull = tf.function(self._pull, autograph=False)
-
-    def _pull(self, iterator: tf.data.Iterator, count: Tensor, stand_in: list[Tensor]) -> Nest:
-        """Up to `count` batches that fit `signature`, and the rows in each."""
-
-        def written(at: Tensor, arrays: Nest, leaves: list[Tensor]) -> Nest:
-            values = [tf.reshape(leaf, [-1]) for leaf in leaves]
-            values += [tf.shape(leaf, tf.int64) for leaf in leaves]
-            values.append(rows_in(self.assembled(leaves))[None])
-            return [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
-
-        def body(at: Tensor, _: Tensor, arrays: Nest) -> Nest:
-            found = iterator.get_next_as_optional()
-
-            def with_next() -> Nest:
-                return written(at, arrays, leaves_of(found.get_value()))
-
-            return at + 1, found.has_value(), tf.cond(found.has_value(), with_next, lambda: arrays)
-
-        width = len(self.leaves)
-        dtypes = [leaf.dtype for leaf in self.leaves] + [tf.int64] * (width + 1)
-        arrays = [
-            tf.TensorArray(t, 0, True, infer_shape=False, element_shape=[None]) for t in dtypes
-        ]
-        start = (tf.constant(1), tf.constant(True), written(0, arrays, stand_in))
-        arrays = tf.while_loop(
-            lambda at, more, _: more & (at <= count), body, start, parallel_iterations=1
-        )[2]
-        *joined, rows = [array.concat() for array in arrays]
-        packed = []
-        for leaf, values, shapes in zip(self.leaves, joined, joined[width:], strict=False):
-            shapes = tf.reshape(shapes, [tf.size(rows), leaf.shape.rank])
-            packed.append((values, tf.pad(tf.cumsum(tf.reduce_prod(shapes, 1)), [[1, 0]]), shapes))
-        return packed, rows[1:]
-
-
 class Pipeline:
-    """One worker's share of an `input_fn`'s dataset. Each epoch begins with a new call of that."""
+    """An `input_fn`'s dataset, or one worker's part of it. Each epoch begins with a new call of it.
 
-    def __init__(self, source: InputFn, replicas: Replicas) -> None:
-        self._source, self._replicas = source, replicas
-        self._epochs = Epochs(source)
-        self._workers, self._rank = replicas.count // replicas.local, replicas.rank
+    Sharded by data, only the chief has one. It reads for all workers, and splits each block.
+
+    Args:
+        put: Puts a value where all workers can fetch it, and returns its handle.
+        sums_up: Whether blocks get checksums, by which a job that goes on notices other rows.
+    """
+
+    def __init__(
+        self,
+        source: InputFn,
+        topology: Topology,
+        rank: int,
+        put: Callable[[object], Any],
+        *,
+        sums_up: bool,
+    ) -> None:
+        self._source, self._topology, self._rank, self._put = source, topology, rank, put
+        self._epochs, workers = Epochs(source), topology.workers
         self._pass: DatasetPass | None = None
-        self._latest: Dataset | None = None
-        self._pulling = threading.Lock()
-        takes_context = "context" in inspect.signature(source.fn).parameters
-        if takes_context and source.shard not in ("auto", "off"):
+        self._epoch = -1
+        if source.takes_context and source.shard not in ("auto", "off"):
             raise ConfigError(
                 f"An input_fn that takes a context shards for itself, so shard={source.shard!r} "
                 "would shard its data twice. Leave shard out."
@@ -112,28 +77,38 @@ class Pipeline:
         # The first pipeline has rows if any has, so every worker takes its sample from that.
         probe = ProbeCaches()
         dataset = self._dataset(0, 0, probe)
-        self.elements = _PulledElements(dataset.element_spec)
-        batch_size = None if takes_context else _batch_size(dataset)
-        shard, first = (CONTEXT, None) if takes_context else self._choose_shard(dataset, batch_size)
+        self._nesting = _nesting_of(dataset.element_spec)
+        batch_size = None if source.takes_context else _batch_size(dataset)
+        shard, sample = self._choose_shard(dataset, batch_size)
         is_whole = shard in ("data", "off")
-        self._caches = Caches(self._rank, 1 if is_whole else self._workers)
-        if probe.are_used and (is_whole or (takes_context and not self._rank)):
+        self._caches = Caches(rank, 1 if is_whole else workers)
+        if probe.are_used and (is_whole or (source.takes_context and not rank)):
             # A shuffle reads far ahead for the sample, which may well fill the cache.
             dataset = self._dataset(0, 0, self._caches)
-        self.sample = _first_batch(dataset) if first is None else first
-        if self.sample is None:
-            raise InputError(
-                "The input_fn yields no rows" + (" for pipeline 0." if takes_context else ".")
-            )
-        if not (takes_context or batch_size):
-            _check_batched(self.sample)
-        self._stand_in = leaves_of(self.sample)
+        self._sample = sample or _first_block(dataset, self._nesting)
+        if not self._sample.batches:
+            which = " for pipeline 0" if source.takes_context else ""
+            raise InputError(f"The input_fn yields no rows{which}.")
+        if not (source.takes_context or batch_size):
+            _check_batched(self._sample)
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
-        self.info = PipelineInfo(shard, batch_size, repr(dataset.element_spec), is_endless)
+        self._sums_up = sums_up and not is_endless
+        stages = tf_data_compat.all_stages(dataset)
+        self.info = PipelineInfo(
+            shard,
+            batch_size,
+            self._nesting.text,
+            is_endless,
+            None if rank else put(self._sample.example()),
+            (0, 0) if is_whole or workers == 1 else (self._epochs.checksum, _generated(stages)),
+            "Shard" in map(tf_data_compat.stage_kind, stages),
+        )
 
     def has_cached(self, source: InputFn) -> bool:
         """Whether it has caches that are still good for `source`."""
-        return source.key is not None and source.key == self._source.key and self._caches.are_used
+        own = self._source
+        is_same = source.key is not None and (source.key, source.shard) == (own.key, own.shard)
+        return is_same and self._caches.are_used
 
     def is_of_call(self, source: InputFn) -> bool:
         """Whether the same call of the Trainer has opened it."""
@@ -141,69 +116,80 @@ class Pipeline:
         return own is None or source.key is None or own[0] == source.key[0]
 
     def close(self) -> None:
-        """Frees its caches. The sample stays, since the model may have been built on it."""
-        with self._pulling:
+        """Frees its caches. A pass that writes no file stays, since a later call may go on with it."""
+        if self._caches.has_files:
             self._end_pass()
-            self._caches.close()
-            self._latest = None
+        self._caches.close()
+        self._latest = None
+
+    def take_over(self, other: "Pipeline") -> None:
+        """Goes on with a closed pipeline's pass, if that is of the same `Input`, and else ends it."""
+        keys = self._source.key, other._source.key
+        if keys[0] and keys[1] and keys[0][1] == keys[1][1] and self.info == other.info:
+            self._pass, self._epoch, other._pass = other._pass, other._epoch, None
+        other._end_pass()
 
     def fingerprint(self) -> Fingerprint:
         """Describes the dataset that was built last, which has the same rows in each epoch."""
         return fingerprints.of_input_fn(self._source, lambda: self._latest)
 
-    def start(self, epoch: int, skip: int) -> None:
-        self._end_pass()  # It may be writing a file cache.
-        dataset = self._dataset(epoch, self._rank, self._caches)
-        if self.info.shard == "file":
-            dataset = self._by_file(dataset, self._rank)
-        with tf.device("CPU:0"):
-            self._pass = DatasetPass(_with_rows(dataset).skip(skip))
+    def request(self, pull: Pull) -> Future[tuple[Block, Pulled]]:
+        """Returns the block that is asked for. If the pass under way lacks it, a new one begins."""
+        is_held = self._pass and self._epoch == pull.epoch and self._pass.find(pull.first)
+        if pull.is_new_pass or not is_held:
+            self._end_pass()  # It may be writing a file cache.
+            self._epoch = pull.epoch
+            dataset = self._own_dataset(pull.epoch, self._caches)
+            self._pass = DatasetPass(dataset, self._nesting, skip=pull.first, sums_up=self._sums_up)
+        assert self._pass
+        return self._pass.read_ahead(pull.first, pull.count, self._share)
 
-    def pull(self, count: int) -> tuple[list[Nest], Pulled]:
-        """Up to `count` more batches, for each local replica, and what the driver needs of them."""
-        started = time.monotonic()
-        with self._pulling, tf.device("CPU:0"):
-            current = self._pass
-            assert current is not None
-            packed, rows = self.elements.pull(current.iterator, tf.constant(count), self._stand_in)
-            current.is_done = len(rows) < count
-        size = sum(_bytes_in(values) for values, _, _ in packed)
-        seconds, fingerprint = time.monotonic() - started, self._label_checksum(packed)
-        pulled = Pulled(rows.numpy(), size, seconds, fingerprint, self._epochs.is_unsteady)
-        to_device = self.elements.suits_device if self._source.prefetch_to_device else ()
-        return self._replicas.place(packed, to_device), pulled
+    def hand_over(self, pulled: Pulled, next_count: int) -> Pulled:
+        """Starts on the block after this one, and returns what the driver is told."""
+        assert self._pass
+        self._pass.read_ahead(pulled.span.stop, next_count, self._share)
+        return dataclasses.replace(pulled, is_unsteady=self._epochs.is_unsteady)
 
-    def stand_in(self) -> list[Nest]:
-        """Only the sample, packed as `pull` would."""
-        with tf.device("CPU:0"):
-            iterator = iter(tf.data.Dataset.from_tensors(self.sample))
-            pull = _PulledElements(iterator.element_spec).pull
-            packed, _ = pull(iterator, tf.constant(0), self._stand_in)
-        return self._replicas.place(packed)
+    def shard(self, first: int, slices: Slices) -> Shard:
+        """Returns the block that begins with this batch, for steps that take these slices of it."""
+        found = self._pass and self._pass.find(first)
+        assert found
+        return found.result()[0].whole(self._sample.first_parts(), slices)
+
+    def ends_within(self, seconds: float) -> bool:
+        """Whether a pass of its own comes to an end in so long."""
+        deadline = time.monotonic() + seconds
+        with contextlib.closing(DatasetPass(self._own_dataset(0, ProbeCaches()))) as trial:
+            while time.monotonic() < deadline:
+                if trial.read(1).is_last:
+                    return True
+        return False
+
+    def _share(self, block: Block) -> list[Any]:
+        if self.info.shard != "data" or self._topology.workers == 1 or not block.batches:
+            return []
+        return list(map(self._put, block.split(self._topology)))
 
     def _end_pass(self) -> None:
         current, self._pass = self._pass, None
         if current:
             current.close()
 
-    def _label_checksum(self, packed: Sequence[Nest]) -> int:
-        """Of the labels, which random augmentation leaves alone."""
-        spec = self.elements.spec
-        at = len(leaves_of(spec[0])) if isinstance(spec, tuple) else len(packed)
-        if self.info.shard != "data" or self._workers == 1 or at == len(packed):
-            return 0
-        values, offsets, _ = packed[at]
-        labels = values.numpy()[int(offsets[1]) :]
-        return zlib.crc32(b"".join(labels) if labels.dtype == object else labels.tobytes())
+    def _own_dataset(self, epoch: int, caches: Caches) -> Dataset:
+        dataset = self._dataset(epoch, self._rank, caches)
+        return self._by_file(dataset, self._rank) if self.info.shard == "file" else dataset
 
     def _dataset(self, epoch: int, pipeline: int, caches: Caches) -> Dataset:
-        context = _Context(self._workers, pipeline, self._replicas.count)
+        workers, devices = self._topology.workers, self._topology.devices
+        context = _Context(workers, pipeline, workers * devices)
         self._latest = self._epochs.dataset(epoch, context, caches)
         return self._latest
 
-    def _choose_shard(self, dataset: Dataset, batch_size: int | None) -> tuple[str, Nest]:
-        """The way to shard, and a batch if it took one to find out."""
-        shard = self._source.shard
+    def _choose_shard(self, dataset: Dataset, batch_size: int | None) -> tuple[str, Block | None]:
+        """Returns the way to shard, and the first batch if it took one to find out."""
+        shard, workers = self._source.shard, self._topology.workers
+        if self._source.takes_context:
+            return CONTEXT, None
         if shard == "auto":
             policy = dataset.options().experimental_distribute.auto_shard_policy
             if policy not in _BY_POLICY:
@@ -214,7 +200,7 @@ class Pipeline:
         if shard not in ("auto", "file"):
             return shard, None
         # One worker sees the same batches either way, and "data" may resume on more.
-        if self._workers == 1:
+        if workers == 1:
             return "data", None
         # By file a step is made of parts of several batches, which is the same only at one size.
         if shard == "auto" and batch_size is None:
@@ -222,38 +208,52 @@ class Pipeline:
         with quiet_start():
             try:
                 # Only a worker that gets a file checks that there are enough for all.
-                return "file", _first_batch(self._by_file(dataset, 0))
+                return "file", _first_block(self._by_file(dataset, 0), self._nesting)
             except (tf.errors.NotFoundError, tf.errors.InvalidArgumentError) as error:
                 cause = error.message.split("}} ", 1)[-1].partition(". If you")[0]
         if shard == "auto":
             return "data", None
         raise InputError(
             f'shard="file" needs a pipeline that reads at least one file for each of the '
-            f'{self._workers} workers. Use shard="data". TensorFlow says: {cause}'
+            f'{workers} workers. Use shard="data". TensorFlow says: {cause}'
         )
 
     def _by_file(self, dataset: Dataset, rank: int) -> Dataset:
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = _Policy.FILE
         with tf.device("CPU:0"):
-            return tf_data_compat.auto_shard(dataset.with_options(options), self._workers, rank)
+            return tf_data_compat.auto_shard(
+                dataset.with_options(options), self._topology.workers, rank
+            )
 
 
-def _bytes_in(values: Tensor) -> int:
-    if values.dtype == tf.string:
-        return int(tf.reduce_sum(tf.cast(tf.strings.length(values), tf.int64)))
-    return int(len(values) * values.dtype.size)
+def _nesting_of(spec: Nest) -> Nesting:
+    """Checks that a dataset's elements can be batches."""
+    for leaf in tf.nest.flatten(spec):
+        shape = getattr(leaf, "shape", tf.TensorShape([1]))
+        if isinstance(leaf, tf.data.DatasetSpec) or not shape.rank:
+            raise InputError(
+                f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
+                ".batch(n), and give py_function results a shape with tf.ensure_shape."
+            )
+    if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
+        raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
+    return blocks.nesting_of(tf.nest.map_structure(lambda x: x if leaves_of(x) else None, spec))
 
 
-def _with_rows(dataset: Dataset) -> Dataset:
-    has_rows = tf.autograph.experimental.do_not_convert(lambda *element: rows_in(element) > 0)
-    with tf.device("CPU:0"):
-        return dataset.filter(has_rows)
+def _first_block(dataset: Dataset, nesting: Nesting) -> Block:
+    with contextlib.closing(DatasetPass(dataset, nesting)) as current:
+        return current.read(1)
 
 
-def _first_batch(dataset: Dataset) -> Nest:
-    with contextlib.closing(DatasetPass(_with_rows(dataset))) as current:
-        return next(current.iterator, None)
+def _generated(stages: list[Dataset]) -> int:
+    """Sums up the first values of the Python generators among the stages."""
+    total = 0
+    for stage in stages:
+        if "GeneratorDataset" in tf_data_compat.stage_ops(stage):
+            for element in stage.take(_VALUES_COMPARED):
+                total = blocks.checksum(leaves_of(element), total)
+    return total
 
 
 def _batch_size(dataset: Dataset) -> int | None:
@@ -261,10 +261,10 @@ def _batch_size(dataset: Dataset) -> int | None:
     return size if size > 0 else None
 
 
-def _check_batched(sample: Nest) -> None:
+def _check_batched(sample: Block) -> None:
     """Where no stage shows the batching, a single row gives itself away by its first axes."""
-    parts = [part for part in tf.nest.flatten(sample) if part is not None]
-    if len({int(rows_in(part)) for part in parts}) > 1:
+    parts = sample.first_parts()
+    if set(sample.nesting.cuts) != {"rows"}:
         raise InputError(
             f"The input_fn yields the shapes {checks.listed(tuple(part.shape) for part in parts)}, "
             "which share no batch axis. End the pipeline in .batch(n), with n the rows of one step "

@@ -1,4 +1,4 @@
-"""Stages a shard of columns, or an `input_fn`'s batches. What comes out is the same for both."""
+"""The one way from a shard to the device: its rows are checked, packed and placed."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -7,25 +7,22 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.config import Config
-from raydist.data.dealt import Dealt
-from raydist.data.schema import EXAMPLE_ROWS, Column, Schema, Shard, Slices
+from raydist.data.schema import Column, Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs import batches
-from raydist.engine.inputs.batches import BatchReader, Rows, Span
+from raydist.engine.inputs.batches import BatchReader, Rows, ShardReader, Span
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.elements import Elements
-from raydist.engine.inputs.pipeline import Pipeline
 from raydist.engine.types import KerasBatch, KerasModel, Nest
-
-_YIELD_LABELS = "Have the input_fn yield (features, labels)."
+from raydist.errors import InputError
 
 
 class Staged:
     """Rows that are ready to be computed on. Those with one `key` can share a compiled loop."""
 
     def __init__(
-        self, key: Hashable, reader: BatchReader, packed: list[Nest], slices: Slices
+        self, key: Hashable, reader: ShardReader, packed: list[Nest], slices: Slices
     ) -> None:
         self.key, self.reader, self.slices = key, reader, slices
         self.notes: set[str] = set()
@@ -67,61 +64,47 @@ class Stager:
     custom: bool
     config: Config = dataclasses.field(default_factory=Config)
     refuse_unlabelled: Callable[[str], None] = lambda fix: None
-    _bindings: dict[Schema, Binding] = dataclasses.field(default_factory=dict)
+    _readers: dict[Schema, ShardReader] = dataclasses.field(default_factory=dict)
 
-    def bind(self, schema: Schema) -> Binding:
-        if schema not in self._bindings:
-            if not any(target.label for target in schema.targets):
-                self.refuse_unlabelled("Name the column: Input(..., label=...).")
-            self._bindings[schema] = Binding(self.model, schema, custom=self.custom)
-        return self._bindings[schema]
+    def reader(self, schema: Schema) -> ShardReader:
+        if schema not in self._readers:
+            self._readers[schema] = self._build_reader(schema)
+        return self._readers[schema]
 
-    def stage_shard(self, shard: Shard) -> Staged:
-        """Safe to call from another thread while a run computes."""
-        binding, notes = self.bind(shard.schema), set[str]()
-        packed = self._place(binding.pack(shard, notes), binding)
-        staged = Staged(shard.schema, binding, packed, shard.slices)
+    def stage(self, shard: Shard) -> Staged:
+        """Another thread may call it while a run computes."""
+        reader, notes = self.reader(shard.schema), set[str]()
+        to_device = reader.suits_device if self.config.prefetch_to_device else ()
+        packed = self.replicas.place(reader.pack(shard, notes), to_device)
+        staged = Staged(shard.schema, reader, packed, shard.slices)
         staged.notes |= notes
         return staged
 
-    def stage_dealt(self, dealt: Dealt) -> Staged:
-        reader = Elements(dealt.spec)
-        return Staged(repr(dealt.spec), reader, self._place(dealt.packed, reader), dealt.slices)
-
-    def dealt_example(self, dealt: Dealt) -> Example:
-        staged, rows = self.stage_dealt(dealt), int(dealt.slices.totals[0])
-        element = staged.reader.element(staged.rows.packed[0], Span(1, 0, rows))
-        return Example(element, staged.reader, lambda: staged)
-
-    def stage_pulled(self, pipeline: Pipeline, packed: list[Nest], slices: Slices) -> Staged:
-        if not isinstance(pipeline.sample, tuple) or len(pipeline.sample) < 2:
-            self.refuse_unlabelled(_YIELD_LABELS)
-        return Staged(pipeline.info.spec, pipeline.elements, packed, slices)
-
-    def shard_example(self, shard: Shard) -> Example:
-        binding, rows = self.bind(shard.schema), len(shard.ids)
-        binding.check(shard)
-        packed = self.replicas.place(binding.pack(shard, set()))[0]
-        element = binding.element(packed, Span(0, 0, rows))
-        step = dataclasses.replace(shard, slices=self._one_step(rows))
-        return Example(element, binding, lambda: self.stage_shard(step), binding.columns)
-
-    def pipeline_example(self, pipeline: Pipeline) -> Example:
-        element = batches.rows_of(pipeline.sample, 0, EXAMPLE_ROWS)
-        if batches.unpacked(element)[1] is None:
-            self.refuse_unlabelled(_YIELD_LABELS)
-        reader, step = pipeline.elements, self._one_step(int(batches.rows_in(pipeline.sample)))
-        return Example(
-            element, reader, lambda: self.stage_pulled(pipeline, pipeline.stand_in(), step)
-        )
-
-    def _place(self, packed: Nest, reader: BatchReader) -> list[Nest]:
-        to_device = reader.suits_device if self.config.prefetch_to_device else ()
-        return self.replicas.place(packed, to_device)
-
-    def _one_step(self, rows: int) -> Slices:
+    def example(self, shard: Shard) -> Example:
+        """Takes a shard of one batch, for one replica."""
+        reader, rows = self.reader(shard.schema), int(shard.slices.totals[0])
+        reader.check(shard)
+        stored, packed = int(shard.slices.elements[0, 0]), reader.pack(shard, set())
+        element = reader.element(self.replicas.place(packed)[0], Span(stored, 0, rows))
         held = np.full((1, 1, self.replicas.local), rows)
-        return build_slices(0, np.zeros_like(held), held, self.config.accumulate)[0]
+        (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
+        step = dataclasses.replace(shard, slices=slices)
+        return Example(element, reader, lambda: self.stage(step), reader.columns)
 
-
-FindExample = Callable[[Stager], Example]
+    def _build_reader(self, schema: Schema) -> ShardReader:
+        if schema.nesting is None:
+            if not any(target.label for target in schema.targets):
+                self.refuse_unlabelled("Name the column: Input(..., label=...).")
+            return Binding(self.model, schema, custom=self.custom)
+        spec, reader = schema.nesting.spec, Elements(schema.nesting)
+        if not isinstance(spec, tuple) or len(spec) < 2 or spec[1] is None:
+            self.refuse_unlabelled("Have the data yield (features, labels).")
+        is_cut = self.replicas.count * self.config.accumulate > 1 or self.replicas.comm.fixed_shapes
+        if is_cut and not reader.is_by_row:
+            raise InputError(
+                f"A batch has parts of unequal length, or scalars: {schema.nesting.text}. A step on "
+                "such a batch can't be divided among replicas. Give each part the batch's rows as "
+                "its first axis: batch the data, and repeat for each row a value that is the same "
+                "for all."
+            )
+        return reader

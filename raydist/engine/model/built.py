@@ -7,11 +7,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from raydist.data.schema import Shard
 from raydist.engine import devices
 from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.inputs.staging import FindExample, Stager
+from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import build, lookups, norms, settings
 from raydist.engine.model.metrics import MetricSet
 from raydist.engine.model.resolved import unique
@@ -64,7 +65,7 @@ class BuiltModel:
     """
 
     def __init__(
-        self, factory: ModelFactory, replicas: Replicas, find_example: FindExample, training: bool
+        self, factory: ModelFactory, replicas: Replicas, example: Shard, training: bool
     ) -> None:
         self.factory, self.replicas, self.can_train = factory, replicas, training
         self.config = config = factory.config
@@ -80,7 +81,7 @@ class BuiltModel:
             build.check_layers(resolved)
             refuse = resolved.refuse_unlabelled
             self.stager = Stager(self.model, replicas, resolved.is_custom, config, refuse)
-            self.example = find_example(self.stager)
+            self.example = self.stager.example(example)
             if not resolved.is_live:
                 self._build()
             self.seeds = Seeds(resolved)

@@ -9,12 +9,15 @@ import tensorflow as tf
 from probes import eight, labelled
 
 import raydist
-from raydist.engine.comm.replicas import Replicas
+from raydist.data.iterator import Ready
+from raydist.data.sharding import Topology
 from raydist.engine.inputs.caches import Caches
 from raydist.engine.inputs.epochs import Epochs
 from raydist.engine.inputs.pipeline import Pipeline
 from raydist.messages import InputFn
 from raydist.worker.worker import Worker
+
+ALONE = Topology(1, 1, 1)
 
 
 def through(function, rows):
@@ -77,7 +80,7 @@ def test_caches_go_with_the_input_or_the_call_that_they_were_for(monkeypatch):
 
     def closes(name, *key):
         closed.clear()
-        worker.open_pipeline(name, source(lambda: eight().cache().batch(2), key))
+        worker.open_pipeline(name, source(lambda: eight().cache().batch(2), key), ALONE)
         return len(closed)
 
     assert closes("training", "call", "a") == closes("evaluation", "call", "b") == 0
@@ -90,7 +93,7 @@ def test_only_a_dead_writers_lock_on_a_file_cache_is_removed(tmp_path):
     def input_fn():
         return eight().cache(str(tmp_path / "rows")).batch(2)
 
-    with contextlib.closing(Pipeline(source(input_fn), Replicas())):
+    with contextlib.closing(Pipeline(source(input_fn), ALONE, 0, Ready, sums_up=False)):
         (tmp_path / "rows_0.lockfile").write_text("")
         with (
             contextlib.closing(Caches(0, 1)) as other,

@@ -6,9 +6,7 @@ import pytest
 import tensorflow as tf
 from probes import eight, labelled
 
-from raydist.engine.comm.replicas import Replicas
-from raydist.engine.inputs.pipeline import Pipeline
-from raydist.messages import InputFn
+from raydist.engine.inputs.passes import DatasetPass
 
 PIPELINES = {
     "plain": eight,
@@ -37,19 +35,13 @@ class SlowToEnd:
     ],
 )
 def test_an_epoch_waits_only_for_unfinished_side_effects(name, batches, waits):
-    def input_fn():
-        return PIPELINES[name]().batch(2).map(labelled)
-
-    pipeline = Pipeline(InputFn(input_fn, None, "auto", 0, False, None), Replicas())
-    pipeline.start(0, 0)
-    pipeline.pull(batches)
-    ended = threading.Event()
-    pipeline._pass.iterator.tuner = SlowToEnd(ended)
-    starting = threading.Thread(target=pipeline.start, args=(1, 0))
-    starting.start()
-    starting.join(1 if waits else 30)
-    has_waited = starting.is_alive()
+    current, ended = DatasetPass(PIPELINES[name]().batch(2).map(labelled)), threading.Event()
+    current.read(batches)
+    current._held[0].tuner = SlowToEnd(ended)
+    closing = threading.Thread(target=current.close)
+    closing.start()
+    closing.join(1 if waits else 30)
+    has_waited = closing.is_alive()
     ended.set()
-    starting.join()
+    closing.join()
     assert has_waited == waits
-    assert pipeline.pull(5)[1].rows.tolist() == [2] * 4

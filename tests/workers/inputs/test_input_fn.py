@@ -195,6 +195,4 @@ def test_a_batch_that_the_context_cannot_divide(make_trainer):
 
 def test_pipelines_that_differ_between_workers(make_trainer):
     with pytest.raises(ValueError, match="same kind of pipeline on every worker"):
-        seen(make_trainer, lambda: eight().batch(os.getpid()).map(labelled))
-    with pytest.raises(ValueError, match="got different batches"):
-        seen(make_trainer, lambda: eight().batch(2).map(lambda x: (x[:, None], x + os.getpid())))
+        seen(make_trainer, lambda: eight().batch(os.getpid()).map(labelled), shard="off")

@@ -20,6 +20,7 @@ from processes import eventually
 
 import raydist
 from raydist.data import order
+from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
 from raydist.data.streams import tasks
 from raydist.data.streams.dataset import StreamedDataset
@@ -34,24 +35,25 @@ def small_windows(monkeypatch):
 
 
 def walk(source, workers=1, *, cursor=None, epochs=1, **options):
-    """Each step's ids, and the cursor after it."""
+    """Each step's ids, and the cursor after it. `None` if the rows are not those of `cursor`."""
     input = raydist.Input(source, stream=True, **options)
     dataset = StreamedDataset(
         input, batch_size=6, seed=3, topology=Topology(workers, 1, 1), epoch=0
     )
-    batches = StreamIterator(dataset, dataset.schema, dataset.start, epochs)
-    batches.set_state(cursor or dataset.start)
+    batches = ReplayBuffer(StreamIterator(dataset, dataset.schema))
+    if not batches.seek(cursor or dataset.start, dataset.topology, epochs):
+        dataset.cancel()
+        return None
     steps, cursors = [], []
-    while batches.get_state().epoch < epochs:
+    while batches.cursor.epoch < epochs:
         run, ids = batches.take(1), []
-        for rank in range(workers):
-            shard = next(iter(run.rows(rank).values())).get()
+        for shard in (handle.get() for handle in run.shards):
             start, size = (
                 each[run.offset].item() for each in (shard.slices.starts, shard.slices.sizes)
             )
             ids += shard.columns["id"][start : start + size].tolist()
         steps.append(ids)
-        cursors.append(batches.get_state())
+        cursors.append(batches.cursor)
     dataset.cancel()
     return steps, cursors
 
@@ -80,17 +82,13 @@ def test_a_streams_order_and_checksum_never_change():
     assert (steps[0], cursors[0].fingerprint) == ([10, 31, 14, 23, 5, 25], 1071626741)
 
 
-def test_it_goes_on_from_the_middle_or_says_that_the_rows_differ(warnings_logged):
+def test_it_goes_on_from_the_middle_or_says_that_the_rows_differ():
     steps, cursors = walk(uneven(160), shuffle=True)
     for done in (3, 8, 21):
         assert walk(uneven(160, 9), 2, cursor=cursors[done - 1], shuffle=True)[0] == steps[done:]
-    assert not warnings_logged()
     swapped = uneven(160).map(lambda row: {"id": {1: 2, 2: 1}.get(row["id"], row["id"])})
-    for source, ids in ((swapped, uneven_ids(160)), (uneven(50), uneven_ids(50))):
-        again = walk(source, cursor=cursors[17], shuffle=True)[0]
-        assert sorted(np.concatenate(again)) == ids
-    assert len(warnings_logged()) == 2
-    assert "gives other rows than before, so epoch 1 starts again" in warnings_logged()[0]
+    for source in swapped, uneven(50):
+        assert walk(source, cursor=cursors[17], shuffle=True) is None
 
 
 def test_a_block_that_was_made_again_with_other_rows_is_noticed():
@@ -180,7 +178,7 @@ def test_a_new_trainer_on_other_workers_goes_on_in_the_middle(make_trainer, warn
     assert not warnings_logged()
 
 
-def test_a_random_pipeline_whose_rows_are_lost_starts_its_epoch_again(
+def test_a_random_pipeline_whose_rows_are_lost_goes_back_to_its_epochs_start(
     make_trainer, tmp_path, warnings_logged
 ):
     def lose(context):
@@ -190,9 +188,9 @@ def test_a_random_pipeline_whose_rows_are_lost_starts_its_epoch_again(
         pipelines.random_rows(tmp_path / "rows", 360, 9), label="y", batch_size=12, stream=True
     )
     with make_trainer(MODEL, checkpoints=raydist.Checkpoints(every_steps=20)) as trainer:
-        assert trainer.train(data, epochs=1, hooks=[Faults({21: lose})]).step == 20 + 30
+        assert trainer.train(data, epochs=1, hooks=[Faults({21: lose})]).step == 30
     lost, again = warnings_logged()
-    assert "go on from step 20" in lost and "epoch 1 starts again" in again
+    assert "go on from step 20" in lost and "goes back to step 0" in again
 
 
 def test_a_dropped_stream_ends_at_once_and_wider_rows_get_their_own_windows(

@@ -1,0 +1,165 @@
+"""The buffer between any source's iterator and the runs that take its batches."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+from raydist.data.iterator import BatchIterator, Segment
+from raydist.data.order import Cursor
+from raydist.data.sharding import Topology
+from raydist.data.tasks import Handle, wait_for
+from raydist.errors import InputError
+from raydist.messages import COLD_SECS, Array
+
+RunShards = dict[str, Handle | None]
+"""A worker's shard for a run, and then its next one, by key. One that it has had already is `None`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunInput:
+    """The rows of one run: `len(sizes)` steps, from step `offset` of each worker's shard.
+
+    Attributes:
+        to_send: What each worker is sent for it.
+    """
+
+    offset: int
+    sizes: Array
+    shards: Sequence[Handle]
+    to_send: list[RunShards]
+    batch_size: int
+
+
+class ReplayBuffer:
+    """Holds the segments around a cursor: a few ahead, and used ones that a failure may go back to.
+
+    It asks for no more than that, so slow training holds the reading back. Call `seek` first.
+
+    Args:
+        is_released: Whether used segments stay until `release`. If not, the oldest go by themselves.
+    """
+
+    cursor: Cursor
+
+    def __init__(
+        self, iterator: BatchIterator, *, is_released: bool = False, stall_secs: float = math.inf
+    ) -> None:
+        self.iterator, self._stall_secs = iterator, stall_secs
+        self._is_released = is_released and iterator.replay_bytes > 0
+        # The last one always stays, since it tells where the iterator stands.
+        self._segments: list[Segment] = []
+        self._used = 0
+
+    def seek(self, cursor: Cursor, topology: Topology, end_epoch: int | None) -> bool:
+        """Goes on from the cursor, for workers that hold no shard yet. It ends before `end_epoch`.
+
+        Returns `False` if the epoch's rows up to there are not those that the cursor was taken
+        after, and then needs another `seek`. A fingerprint of 0 stands for any rows.
+        """
+        self.cursor, self._topology, self._end_epoch = cursor, topology, end_epoch
+        self._used, self._sent, self._is_cold = 0, set[str](), True
+        for segment in self._segments:
+            segment.drop_shards()
+        is_held = any(self._reaches(segment, cursor) for segment in self._segments)
+        if not (is_held or self._wind_to(cursor)):
+            self._segments = []
+            return False
+        self._read_ahead()
+        return True
+
+    def take(self, most_steps: int) -> RunInput:
+        """Returns the rows of at least one step, and never goes past the end of a segment."""
+        if not self._read_ahead():
+            if not self._read(wait=True):
+                raise InputError(f"The input has no rows for epoch {self.cursor.epoch + 1}.")
+            self._read_ahead()
+        segment = self._segments[self._used]
+        shards = segment.shards(self._topology)
+        most_secs = max(self._stall_secs, COLD_SECS if self._is_cold else 0)
+        wait_for(shards[0], "the input to be read", most_secs)
+        offset, self._is_cold = segment.steps_before(self.cursor.position), False
+        sizes = segment.rows[offset : offset + most_steps]
+        self.cursor = self._cursor_after(segment, offset + len(sizes))
+        self.iterator.note_use(segment, shards[0], self.cursor)
+        batch_size = segment.batch_size or segment.start.batch_size
+        return RunInput(offset, sizes, shards, self._shards_to_send(), batch_size)
+
+    def steps_left(self, end_epoch: int) -> int | None:
+        return self.iterator.steps_left(self.cursor, end_epoch)
+
+    def release(self, cursor: Cursor) -> bool:
+        """Lets go of what lies before the cursor. Returns whether the rest calls for a snapshot."""
+        self._drop_while(lambda: self._segments[0].is_before(cursor))
+        return self._is_released and self._is_full()
+
+    def _shards_to_send(self) -> list[RunShards]:
+        """Sending a shard is most of what a run costs the driver, so each is sent once."""
+        coming = self._segments[self._used : self._used + 2]
+        found = {segment.key: segment.shards(self._topology) for segment in coming}
+        ready = {key: shards for key, shards in found.items() if shards[0].if_ready()}
+        sent, self._sent = self._sent, set(ready)
+        return [
+            {key: None if key in sent else shards[rank] for key, shards in ready.items()}
+            for rank in range(self._topology.workers)
+        ]
+
+    def _read_ahead(self) -> bool:
+        """Has the next segments split, as far as that needs no wait. Returns whether there are any."""
+        segments, wanted = self._segments, self.iterator.lookahead
+        while self._used < len(segments) and segments[self._used].is_before(self.cursor):
+            segments[self._used].drop_shards()
+            self._used += 1
+        self._drop_while(lambda: not self._is_released and self._is_full())
+        while (
+            len(segments) < self._used + wanted and not self._is_read() and self._read(wait=False)
+        ):
+            pass
+        for segment in segments[self._used : self._used + wanted]:
+            segment.shards(self._topology)
+        return self._used < len(segments)
+
+    def _read(self, *, wait: bool) -> bool:
+        if segment := self.iterator.next_segment(wait=wait):
+            self._segments.append(segment)
+        return segment is not None
+
+    def _is_read(self) -> bool:
+        """Whether the iterator has reached `end_epoch`."""
+        last = self._segments[-1] if self._segments else None
+        epoch = last.start.epoch + last.is_last if last else self.cursor.epoch
+        return self._end_epoch is not None and epoch >= self._end_epoch
+
+    def _is_full(self) -> bool:
+        return sum(each.size for each in self._segments[: self._used]) >= self.iterator.replay_bytes
+
+    def _drop_while(self, condition: Callable[[], bool]) -> None:
+        while self._used and len(self._segments) > 1 and condition():
+            del self._segments[0]
+            self._used -= 1
+
+    def _wind_to(self, cursor: Cursor) -> bool:
+        """Reads up to the segment that has the cursor's batch, and compares the rows before that."""
+        self._segments = []
+        if not self.iterator.set_state(cursor):
+            return False
+        while cursor.position:
+            segment = self.iterator.next_segment(wait=True)
+            if segment and not segment.is_before(cursor):
+                self._segments = [segment]
+                found = segment.cursor_at(cursor.position).fingerprint
+                # An earlier release stored only the lower half for `fit`'s data.
+                return cursor.fingerprint in (0, found, found % 2**32)
+            if segment is None or segment.is_last:
+                return False
+        return True
+
+    def _reaches(self, segment: Segment, cursor: Cursor) -> bool:
+        """Whether the cursor is before one of the segment's batches, or just after the last."""
+        if cursor.epoch != segment.start.epoch:
+            return segment.is_last and cursor == self._cursor_after(segment, len(segment.rows))
+        return cursor.position in segment.positions and cursor == segment.cursor_at(cursor.position)
+
+    def _cursor_after(self, segment: Segment, steps: int) -> Cursor:
+        if segment.is_last and steps == len(segment.rows):
+            return dataclasses.replace(self.iterator.start, epoch=segment.start.epoch + 1)
+        return segment.cursor_at(int(segment.positions[steps]))

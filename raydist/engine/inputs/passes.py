@@ -1,0 +1,111 @@
+"""One pass over a user's `tf.data` pipeline, which a thread reads ahead in blocks."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from raydist.data.schema import Nesting
+from raydist.engine.compat import tf_data_compat
+from raydist.engine.inputs.batches import rows_in
+from raydist.engine.inputs.blocks import Block, BlockReader
+from raydist.engine.types import Dataset, Nest
+from raydist.messages import Pulled
+
+_END_SECS = 0.1
+# The block that is in use, the next one, and the one that is being read.
+_BLOCKS_HELD = 3
+
+Share = Callable[[Block], list[Any]]
+"""Splits a block, and returns a handle of each worker's shard."""
+
+
+class DatasetPass:
+    """One pass over a dataset, from batch number `skip` on.
+
+    Args:
+        sums_up: Whether blocks get checksums. Then the batches that are skipped are read too.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        nesting: Nesting | None = None,
+        *,
+        skip: int = 0,
+        sums_up: bool = False,
+    ) -> None:
+        self._dataset, self._done, self._is_over = dataset, 0, False
+        with tf.device("CPU:0"):
+            if skip and not sums_up:
+                dataset, self._done = dataset.filter(_has_rows).skip(skip), skip
+            self._held = [iter(dataset)]
+        self._reader = BlockReader(nesting, sums_up=sums_up)
+        self._reader.begin(_elements(self._held))
+        self._thread = ThreadPoolExecutor(1, "raydist-pipeline")
+        self._blocks: dict[range, Future[tuple[Block, Pulled]]] = {}
+
+    def read(self, count: int) -> Block:
+        """Returns the next `count` batches, or as many as are left."""
+        block = self._reader.read(count)
+        self._done, self._is_over = self._done + count, block.is_last
+        return block
+
+    def find(self, batch: int) -> Future[tuple[Block, Pulled]] | None:
+        """Returns the block with this batch, if it is held or being read."""
+        return next((block for span, block in self._blocks.items() if batch in span), None)
+
+    def read_ahead(self, first: int, count: int, share: Share) -> Future[tuple[Block, Pulled]]:
+        """Has the thread read so many batches from number `first`, unless it has that one."""
+        if found := self.find(first):
+            return found
+        if len(self._blocks) == _BLOCKS_HELD:
+            del self._blocks[next(iter(self._blocks))]
+        found = self._thread.submit(self._pull, range(first, first + count), share)
+        self._blocks[range(first, first + count)] = found
+        return found
+
+    def close(self) -> None:
+        """Ends it, and waits long only for stages that may still change what another pass would use.
+
+        TensorFlow first stops the stages and then joins the thread that tunes them. On a busy
+        machine that thread often misses the signal, and sleeps on for up to a minute.
+        """
+        self._thread.shutdown(cancel_futures=True)
+        self._blocks.clear()
+        ending = threading.Thread(target=self._held.clear, name="raydist-end-pass")
+        ending.start()
+        ending.join(_END_SECS)
+        if ending.is_alive() and not self._is_over and self._has_side_effects():
+            ending.join()
+
+    def _pull(self, span: range, share: Share) -> tuple[Block, Pulled]:
+        while self._done < span.start and not self._is_over:
+            self.read(1)
+        started = time.monotonic()
+        block = self.read(len(span))
+        seconds = time.monotonic() - started
+        return block, Pulled(
+            span, block.rows, block.checksums, block.is_last, block.size, seconds, share(block)
+        )
+
+    def _has_side_effects(self) -> bool:
+        stages = tf_data_compat.upstream([self._dataset]).values()
+        return any(
+            tf_data_compat.has_cache(stage) or any(tf_data_compat.used_by(stage))
+            for stage in stages
+        )
+
+
+def _elements(held: list[tf.data.Iterator]) -> Iterator[Nest]:
+    """Keeps no reference to the iterator, so that `close` alone decides where that ends."""
+    while (element := next(held[0], None)) is not None:
+        yield element
+
+
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _has_rows(*element: Nest) -> tf.Tensor:
+    return rows_in(element) > 0
