@@ -88,13 +88,13 @@ def fitting(name, steps, *, is_stored=False):
     return case
 
 
-def reading(make_input):
+def reading(make_input, model=""):
     """Returns a case whose turns each open the input anew, and train one more epoch on it."""
 
     @contextlib.contextmanager
     def case(data, code):
         epochs = iter(range(1, sys.maxsize))
-        with make_trainer("", code) as trainer:
+        with make_trainer(model, code) as trainer:
             yield lambda hooks: trainer.train(make_input(data), epochs=next(epochs), hooks=hooks)
 
     return case
@@ -138,12 +138,24 @@ def stream(data):
     return inputs.rows_of(rows, INPUT_BATCH, stream=True)
 
 
-def pipeline(data):
+def pipeline(data, batch_size=INPUT_BATCH):
     def input_fn():
         import tensorflow as tf
 
         x, y = np.load(data / "arrays.npz").values()
-        return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(10_000).batch(INPUT_BATCH)
+        return tf.data.Dataset.from_tensor_slices((x, y)).shuffle(10_000).batch(batch_size)
+
+    return raydist.Input(input_fn)
+
+
+def own_pipelines(data):
+    def input_fn(context):
+        import tensorflow as tf
+
+        own = slice(context.input_pipeline_id, None, context.num_input_pipelines)
+        x, y = (each[own] for each in np.load(data / "arrays.npz").values())
+        rows = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(10_000)
+        return rows.batch(context.get_per_replica_batch_size(work.BATCH))
 
     return raydist.Input(input_fn)
 
@@ -163,6 +175,8 @@ CASES = {
     "arrays": arrays,
     "stream": reading(stream),
     "input_fn": reading(pipeline),
+    "trainer_input_fn": reading(lambda data: pipeline(data, work.BATCH), "mlp"),
+    "context": reading(own_pipelines),
 }
 
 

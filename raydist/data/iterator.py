@@ -8,10 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from raydist.data.order import Cursor
+from raydist.data.order import Cursor, Order
 from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle
 from raydist.messages import Array
+from raydist.recipe.phases import Fingerprint
+
+BY_BATCH = Cursor(Order(0, False, 0, 1, 1), 1)
+"""The start of a source that has an order of its own, and whose positions count batches."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,11 +98,26 @@ class BatchIterator(abc.ABC):
         is_endless: Whether its first epoch is known to have no end.
     """
 
-    start: Cursor
+    start = BY_BATCH
     example: Handle
     lookahead = 2
     replay_bytes = 0
     may_differ = is_unordered = is_endless = False
+
+    def open(
+        self, saved: Cursor | None, topology: Topology, put: Callable[[object], Handle]
+    ) -> None:
+        """Readies one that is an `Input`'s own source for each new group of workers.
+
+        Args:
+            saved: The job's place in its training data.
+            put: Puts a shard where workers can fetch it.
+        """
+        self.put = put
+
+    def describe(self) -> Fingerprint:
+        """Returns what a script that is run again is compared by."""
+        return Fingerprint(unknown=f"it comes from a {type(self).__name__}")
 
     @abc.abstractmethod
     def set_state(self, cursor: Cursor) -> bool:
@@ -126,4 +145,4 @@ class BatchIterator(abc.ABC):
         """Is told that a run takes the segment's batches up to `cursor`, and given one of its shards."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends any work in the background."""
+        """Ends any work in the background. With `replay_bytes`, it is not called when workers end."""

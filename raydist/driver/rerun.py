@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from raydist.checkpoint.record import Record
 from raydist.cluster.group import LocalGroup, WorkerGroup
+from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.driver import edits
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import fingerprints, loaders
-from raydist.driver.inputs.feed import Feed
 from raydist.driver.recovery import with_recovery
 from raydist.driver.schedule import Goal
 from raydist.errors import CheckpointError
@@ -98,8 +98,8 @@ class Rerun:
             return list(edits.data_changes(role, old, new, in_any_order=new.is_shuffled).values())
 
         executor, record, training = self._executor, self._record, role == TRAINING
-        if isinstance(input.source, Feed):
-            new = input.source.fingerprint
+        if isinstance(input.source, BatchIterator):
+            new = input.source.describe()
         elif is_input_fn(input):
             source = loaders.input_fn(executor, input, record, training=False)
             new = self._nearest(

@@ -112,7 +112,7 @@ class Engine:
             local_keys=frozenset(built.variables.local),
             inputs=build.describe_inputs(example.batch[0]),
             batch=build.describe_inputs(example.element),
-            features=example.columns,
+            features=example.reader.columns,
             splitting=built.splitting,
             batch_norm=built.batch_norm,
             needs_xla=built.uses_xla or built.replicas.comm.fixed_shapes,

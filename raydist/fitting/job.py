@@ -126,7 +126,7 @@ class FitJob(Trainer):
             return memory.Description({}, {})
         for each in input, *(validation.inputs.values() if validation else ()):
             if feed := data.feed_of(each):
-                feed.describe()
+                feed.note_settings()
         settings = self._live.settings(self._factory.config, callbacks.callbacks) | self._arguments
         settings["validation_data"] = "given" if validation else "left out"
         return memory.Description(settings, self._live.attributes())

@@ -1,15 +1,14 @@
 """The iterator of `fit`'s own data, which is read in the driver as Keras reads it."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from concurrent import futures
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raydist.data.iterator import BatchIterator, Ready, Segment
-from raydist.data.order import Cursor, Order
+from raydist.data.iterator import BY_BATCH, BatchIterator, Ready, Segment
+from raydist.data.order import Cursor
 from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle
 from raydist.errors import InputError
@@ -25,7 +24,6 @@ KEPT_BYTES = 512 << 20
 KEPT_VALIDATION_BYTES = 64 << 20
 # Workers wait for an epoch's first block, so that is short. Later ones grow to about a run.
 FIRST_SECS, MOST_SECS = 0.01, 0.5
-_START = Cursor(Order(0, False, 0, 1, 1), 1)
 
 
 class Feed(BatchIterator):
@@ -41,7 +39,7 @@ class Feed(BatchIterator):
 
     def __init__(self, data: "KerasData", pass_of: Callable[[int], int] | None = None) -> None:
         self._data, self.pass_of, self.steps = data, pass_of, data.steps
-        self.start, self.may_differ, self.overran = _START, True, False
+        self.may_differ, self.overran = True, False
         self.replay_bytes = KEPT_VALIDATION_BYTES if pass_of else KEPT_BYTES
         self._thread = futures.ThreadPoolExecutor(1, "raydist-feed")
         self._ahead: futures.Future[Segment] | None = None
@@ -50,30 +48,30 @@ class Feed(BatchIterator):
         self._seconds, self._is_read = FIRST_SECS, True
         self._topology: Topology | None = None
         self._first: Block | None = None
+        self._summary: Fingerprint | None = None
         self._overruns: set[int] = set()
 
     @property
     def has_short_batch(self) -> bool:
         return self._data.has_short_batch
 
-    def describe(self) -> None:
+    def note_settings(self) -> None:
         """Notes the data's settings, before callbacks can change a value that its code names."""
         self._settings = self._data.settings()
         if not self.pass_of:
             self._data.sum_up()
 
-    @functools.cached_property
-    def fingerprint(self) -> Fingerprint:
-        return dataclasses.replace(self._data.fingerprint(), settings=self._settings)
+    def describe(self) -> Fingerprint:
+        self._summary = self._summary or self._data.fingerprint()
+        return dataclasses.replace(self._summary, settings=self._settings)
 
     def open(
         self, saved: Cursor | None, topology: Topology, put: Callable[[object], Handle]
     ) -> None:
-        """Readies it for a group of workers, and for a job whose training data is at `saved`."""
-        self._topology, self._put = topology, put
+        self._topology, self.put = topology, put
         if self.pass_of:
             epochs = saved.epoch - (not saved.position) if saved else 0
-            self.start = dataclasses.replace(_START, epoch=self.pass_of(epochs))
+            self.start = dataclasses.replace(BY_BATCH, epoch=self.pass_of(epochs))
             self.begin(self.start.epoch)
         self.example = Ready(self.first_block().example())
 
@@ -176,11 +174,11 @@ class Feed(BatchIterator):
         lower, checksums = self._checksum, block.checksums
         assert self._first
         segment = Segment(
-            dataclasses.replace(_START, epoch=epoch),
+            dataclasses.replace(BY_BATCH, epoch=epoch),
             block.rows,
             first + np.arange(len(block.rows) + 1),
             block.is_last,
-            lambda topology: list(map(self._put, block.split(topology))),
+            lambda topology: list(map(self.put, block.split(topology))),
             lambda position: int(checksums[position - first]) << 32 | lower,
             block.size,
             int(self._first.rows[0]),

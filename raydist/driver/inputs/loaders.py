@@ -17,7 +17,6 @@ from raydist.data.table import ColumnIterator
 from raydist.data.tasks import ThreadTasks
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import fingerprints
-from raydist.driver.inputs.feed import Feed
 from raydist.driver.inputs.pipelines import PipelineIterator
 from raydist.errors import ConfigError
 from raydist.messages import COLD_SECS, InputFn
@@ -137,19 +136,18 @@ def _open(
     )
     buffer = functools.partial(ReplayBuffer, is_released=training, stall_secs=stall_secs)
     cache = executor.datasets
-    if isinstance(feed := input.source, Feed):
+    if isinstance(own := input.source, BatchIterator):
         executor.start()
         put = local.in_object_store if executor.request else Ready
-        feed.open(record.cursor, executor.topology(), put)
-        return Loader(
-            cache.buffer(input, feed, lambda: buffer(feed)), feed, lambda: feed.fingerprint
-        )
+        own.open(record.cursor, executor.topology(), put)
+        batches = cache.buffer(input, own, lambda: buffer(own)) if own.replay_bytes else buffer(own)
+        return Loader(batches, own, functools.cache(own.describe))
     if is_input_fn(input):
         source, group = input_fn(executor, input, record, training=training), executor.start()
         pipeline = PipelineIterator(
             source, group, executor.topology(), executor.warn_once, training=training, saved=saved
         )
-        return Loader(buffer(pipeline), source.key, lambda: pipeline.fingerprint)
+        return Loader(buffer(pipeline), source.key, functools.cache(pipeline.describe))
     epoch = record.epoch if training else 0
     open_dataset = functools.partial(_open_dataset, executor, input, epoch, may_release)
     dataset = cache.get(input, record, open_dataset, training=training)
@@ -182,7 +180,9 @@ def _build_model(executor: Executor, loader: Loader, record: Record, training: b
 def check(executor: Executor, input: InputOptions) -> None:
     if not isinstance(input, InputOptions):
         raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
-    if input.batch_size is None and not (is_input_fn(input) or isinstance(input.source, Feed)):
+    if input.batch_size is None and not (
+        is_input_fn(input) or isinstance(input.source, BatchIterator)
+    ):
         raise ConfigError("The Input needs a batch_size: the rows of one step, over all workers.")
     request = executor.request
     varies = (

@@ -1,7 +1,6 @@
 """The iterator of an `input_fn`. Workers read its rows, and only their counts come to the driver."""
 
 import dataclasses
-import functools
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -65,8 +64,7 @@ class PipelineIterator(BatchIterator):
             devices=topology.devices if info.shard == CONTEXT else 0,
         )
 
-    @functools.cached_property
-    def fingerprint(self) -> Fingerprint:
+    def describe(self) -> Fingerprint:
         return self._group.call_on([0], Worker.describe_pipeline, self._name)[0]
 
     def set_state(self, cursor: Cursor) -> bool:

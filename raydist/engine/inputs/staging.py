@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.config import Config
-from raydist.data.schema import Column, Schema, Shard, Slices
+from raydist.data.schema import Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs import batches
-from raydist.engine.inputs.batches import BatchReader, Rows, ShardReader, Span
+from raydist.engine.inputs.batches import Rows, ShardReader, Span
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.elements import Elements
 from raydist.engine.types import KerasBatch, KerasModel, Nest
@@ -37,13 +37,11 @@ class Example:
 
     Attributes:
         stage: Gives one step in which every replica has all the rows.
-        columns: The features that the model uses, if they come from columns.
     """
 
     element: Nest
-    reader: BatchReader
+    reader: ShardReader
     stage: Callable[[], Staged]
-    columns: tuple[Column, ...] = ()
 
     @property
     def batch(self) -> KerasBatch:
@@ -89,7 +87,7 @@ class Stager:
         held = np.full((1, 1, self.replicas.local), rows)
         (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
         step = dataclasses.replace(shard, slices=slices)
-        return Example(element, reader, lambda: self.stage(step), reader.columns)
+        return Example(element, reader, lambda: self.stage(step))
 
     def _build_reader(self, schema: Schema) -> ShardReader:
         if schema.nesting is None:

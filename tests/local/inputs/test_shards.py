@@ -2,11 +2,13 @@
 
 import keras
 import numpy as np
+import probes
 import pytest
 import tensorflow as tf
 import unchanged
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from processes import ROOT
 
 import raydist
 from raydist.data.sharding import Topology
@@ -92,3 +94,17 @@ def test_one_replica_trains_on_parts_of_unequal_length_and_scalars():
 def test_a_step_that_is_cut_refuses_them():
     with pytest.raises(raydist.InputError, match=r"unequal length.*first axis"):
         raydist.fit(compiled_graph(), graphs(), shuffle=False, config=raydist.Config(accumulate=2))
+
+
+def test_the_manuals_kind_of_source_trains_and_resumes(make_trainer):
+    manual = (ROOT / "docs/architecture.md").read_text().partition("### A kind of source")[2]
+    exec(manual.split("```")[1].removeprefix("text"), found := {})
+
+    def make(epoch):
+        return ((ids[:, None], ids) for ids in np.roll(np.arange(40), epoch).reshape(20, 2))
+
+    for goal in {"steps": 38}, {"epochs": 3}:
+        trainer, data = make_trainer(lambda: probes.counter(40)), found["Generated"](make)
+        result = trainer.train(raydist.Input(data), **goal)
+    assert (len(result.history), probes.counts(trainer)) == (22, [3] * 40)
+    assert trainer.evaluate(raydist.Input(data))["rows"] == 40
