@@ -58,6 +58,22 @@ def shut_down_at_exit() -> None:
     ray.shutdown(_exiting_interpreter=True)
 
 
+def stored(key: str) -> bytes | None:
+    """Returns the key's value in the cluster's key-value store."""
+    value: bytes | None = internal_kv._internal_kv_get(key)
+    return value
+
+
+def store_once(key: str, value: bytes) -> bytes | None:
+    """Stores a value unless the key has one, and returns the one that it has now."""
+    return stored(key) if internal_kv._internal_kv_put(key, value, overwrite=False) else value
+
+
+def forget(prefix: str) -> None:
+    """Deletes the values whose keys begin with `prefix`."""
+    internal_kv._internal_kv_del(prefix, del_by_prefix=True)
+
+
 def free_cpus() -> dict[str, float]:
     """By the id of each live node."""
     return {node: free.get("CPU", 0) for node, free in state.available_resources_per_node().items()}

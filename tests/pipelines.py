@@ -113,3 +113,11 @@ def dying(folder, batch):
     if 900 in batch["id"]:
         traps.die_if(folder / "pipeline")
     return batch
+
+
+def dying_midway(trap, ids, again, batch):
+    """Dies before the last quarter of its ids. The next attempt gives the ids `again`."""
+    for at, part in enumerate(np.split(np.array(ids if trap.exists() else again), 4)):
+        if at == 3:
+            traps.die_if(trap)
+        yield {"id": part}

@@ -109,7 +109,7 @@ def _parts(
     if source.pieces[0].in_driver:
         ((_, table),) = source.pieces[0].read([], None)
         return (
-            ray.data.from_arrow([table.slice(at, rows) for at in range(0, len(table), rows)]),
+            ray.data.from_blocks([table.slice(at, rows) for at in range(0, len(table), rows)]),
             rows,
             (options, None),
         )

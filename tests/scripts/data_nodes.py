@@ -11,8 +11,8 @@ import os
 import sys
 from pathlib import Path
 
-import numpy as np
 import pipelines
+import pyarrow as pa
 import ray
 import ray.data
 import stepped
@@ -81,12 +81,9 @@ class Jobs:
         files = raydist.Input(folder / "rows", features="x", transform=noted, **options)
         lazy = ray.data.range(240, override_num_blocks=8).map_batches(pipelines.heavy)
         kept = raydist.Input(lazy, features="x", **options)
-        # Making this Dataset takes a task.
         arrays = raydist.Input(
-            lambda: (
-                ray.data.from_numpy(np.arange(30))
-                .rename_columns(["id"])
-                .map_batches(pipelines.examples)
+            lambda: ray.data.from_blocks([pa.table({"id": range(30)})]).map_batches(
+                pipelines.examples
             ),
             stream=True,
             **options,

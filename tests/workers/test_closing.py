@@ -34,7 +34,7 @@ def test_a_task_is_cancelled_only_if_it_goes_on(tmp_path, monkeypatch, ends):
     pid = int(next(tmp_path.glob("*.pid")).stem)
     monkeypatch.setattr(ray, "cancel", recorded)
     if ends:
-        monkeypatch.setattr("raydist.ray_data_compat._ENDING_SECS", 60)
+        monkeypatch.setattr("raydist.data.executor.run._ENDING_SECS", 60)
         (tmp_path / "go").touch()
     tasks.cancel()
     assert len(cancelled) == (0 if ends else 1)

@@ -4,36 +4,43 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
+from raydist import ray_data_compat
+from raydist.data.executor.attempts import compare_attempts
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import Stored
-from raydist.data.executor.thread import ExecutionThread
-from raydist.ray_data_compat import Execution, Output, users_code, with_own_context
+from raydist.data.executor.run import Run
 from raydist.serialization import SettingsOf
 
 # A stream's shares of the object store: for Ray Data's operators, and for blocks that are done.
 _WORKING_SHARE, _DONE_SHARE = 0.25, 0.1
 _MOST_DONE = 256
+# Each running task may hold three blocks, whatever the budget.
+_STREAM_BLOCK_BYTES = 32 << 20
 
 Block = tuple[Stored, int]
-"""With its rows, of which it has at least one."""
+"""A block and the number of its rows, of which it has at least one."""
 
 
 def with_settings(dataset: Any) -> Any:
-    """A copy of a Dataset whose functions get the settings that they read in this process."""
-    copy = with_own_context(dataset)
+    """Returns a copy of a Dataset whose functions get the settings that they read in this process."""
+    copy, code = ray_data_compat.with_own_context(dataset), ray_data_compat.users_code(dataset)
     # Each task and actor unpickles the context before it calls them.
-    copy.context.set_config("raydist", SettingsOf(users_code(dataset), "A function of the Dataset"))
+    copy.context.set_config("raydist", SettingsOf(code, "A function of the Dataset"))
     return copy
 
 
-class DatasetRun(ExecutionThread):
-    """As an `epoch` of a stream, it pauses while enough blocks wait to be taken."""
+class DatasetRun(Run):
+    """Runs a Dataset. As an `epoch` of a stream, it pauses while enough blocks wait to be taken.
+
+    Attributes:
+        taken_bytes: The size of the blocks that `take` has returned.
+    """
 
     def __init__(self, dataset: Any, nodes: Nodes, epoch: int | None = None) -> None:
-        self._dataset, self._nodes, self._epoch = with_settings(dataset), nodes, epoch
-        self._store_bytes = nodes.store_bytes()
-        self._done: collections.deque[Block] = collections.deque()
-        super().__init__()
+        self._dataset, self._epoch = with_settings(dataset), epoch
+        self._store_bytes, self.taken_bytes = nodes.store_bytes(), 0
+        self._done: collections.deque[tuple[Block, int]] = collections.deque()
+        super().__init__(nodes, dataset.name or "dataset", kills=False)
 
     def take(self, seconds: float = 0) -> Block | None:
         """The next block, if it comes in time. An error is raised once those before it are taken."""
@@ -41,7 +48,9 @@ class DatasetRun(ExecutionThread):
             self.changed.wait_for(lambda: self._done or self.has_ended, seconds)
             if self._done:
                 self.changed.notify_all()
-                return self._done.popleft()
+                block, size = self._done.popleft()
+                self.taken_bytes += size
+                return block
         if self.error:
             raise self.error
         return None
@@ -50,21 +59,34 @@ class DatasetRun(ExecutionThread):
     def is_used_up(self) -> bool:
         return self.has_ended and not (self._done or self.error)
 
-    def _open(self) -> Execution:
-        limit = int(_WORKING_SHARE * self._store_bytes)
-        execution = Execution.of(self._dataset, self._nodes.placement(), self._epoch, limit)
-        self._roots = frozenset([execution.roots])
-        return execution
+    def _plan(self) -> tuple[Any, Sequence[Any]]:
+        context = self._dataset.context
+        options = context.execution_options
+        options.preserve_order = True
+        if self._epoch is not None:
+            limits, largest = options.resource_limits, context.target_max_block_size
+            room = min(limits.object_store_memory, int(_WORKING_SHARE * self._store_bytes))
+            options.resource_limits = limits.copy(object_store_memory=room)
+            context.target_max_block_size = largest and min(largest, _STREAM_BLOCK_BYTES)
+        last, callbacks = ray_data_compat.plan_of(self._dataset, self._epoch)
+        self._check = compare_attempts(last, self._nodes)
+        # The plan holds the arguments of its read tasks.
+        self._roots = frozenset([last])
+        return last, callbacks
+
+    def _execute(self, name: str, kills: bool) -> None:
+        super()._execute(name, kills)
+        self._check()
 
     def _has_work(self) -> bool:
-        size = sum(stored.size for stored, _ in self._done)
+        size = sum(size for _, size in self._done)
         is_full = size > _DONE_SHARE * self._store_bytes or len(self._done) >= _MOST_DONE
         return self._epoch is None or not is_full
 
-    def _receive(self, outputs: Sequence[Output]) -> None:
-        with self.changed:
-            self._done.extend(
-                (Stored(ref, size, roots=self._roots), rows)
-                for ref, rows, size, _ in outputs
-                if rows
-            )
+    def receive(self, ref: Any, metadata: Any) -> None:
+        self._check()
+        if metadata.num_rows:
+            block = Stored(ref, self._roots), metadata.num_rows
+            with self.changed:
+                self._done.append((block, metadata.size_bytes))
+                self.changed.notify_all()

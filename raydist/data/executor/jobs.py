@@ -2,27 +2,23 @@
 
 import dataclasses
 import functools
-import os
-import pickle
+import itertools
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent import futures
 from typing import Any
 
-import pyarrow as pa
 import ray
 from ray import cloudpickle
 
-from raydist import accelerators
-from raydist.data.executor import objects
+from raydist import ray_data_compat
+from raydist.data.executor import task
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import Stored
-from raydist.data.executor.thread import ExecutionThread
-from raydist.data.tasks import Compute, Handle, Note, Produce
-from raydist.errors import InputError, RaydistError
+from raydist.data.executor.run import Run
+from raydist.data.tasks import Compute, Handle, Produce
 from raydist.log import Waiting
-from raydist.ray_data_compat import OpenExecution, Output
 
 # A task that keeps killing its process must end in an error. Calls to an actor also use up
 # tries until Ray has noticed that its node is gone.
@@ -31,193 +27,142 @@ _RETRIES, _ACTOR_RETRIES = 5, 12
 _GROW_SECS = 1.0
 
 
-@dataclasses.dataclass(frozen=True)
-class _Ending:
-    seconds: float
-    summaries: list[Any]
-    error: RaydistError | None
-
-
-def _prepare(set_up: Callable[[], None] | None = None) -> None:
-    """A process of the input's, in which TensorFlow may parse records, or be a transform's."""
-    accelerators.leave_all()
-    # It would complain of each GPU that it doesn't find.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Nor need Keras, which comes with it, load what it only plots with.
-    os.environ["RAYDIST_LAZY_IMPORTS"] = "1"
-    if set_up:
-        set_up()
-
-
-def _run(blocks: Iterator[Any]) -> Iterator[pa.Table]:
-    """One job. An error is returned, since a raised one would end those of other steps too."""
-    _prepare()
-    pickled, are_packed, returns = next(blocks)
-    started, summaries, error = time.monotonic(), [], None
-    try:
-        given = zip(blocks, are_packed, strict=True)
-        inputs = [objects.unpack(block) if is_packed else block for block, is_packed in given]
-        produce = pickle.loads(pickled)
-        started = time.monotonic()
-        for value, summary in produce(*inputs):
-            yield objects.pack(value, inline=isinstance(value, Note))
-            summaries.append(summary)
-    except RaydistError as caught:
-        error = caught
-    except Exception:
-        error = InputError(f"Reading the input failed:\n{traceback.format_exc()}")
-    # Where Ray makes lost results again, their users find the error in their place.
-    for _ in range(returns - len(summaries)):
-        yield objects.pack(error, inline=True)
-    yield objects.pack_last(_Ending(time.monotonic() - started, summaries, error))
-
-
-def _without_summaries(fn: Compute, *inputs: object) -> Iterable[tuple[Any, None]]:
-    return ((value, None) for value in fn(*inputs))
-
-
-class _Result:
-    """A `Handle` of what a job will give."""
-
-    def __init__(self, stage: "_Stage") -> None:
-        self._stage, self.seconds = stage, 0.0
-        self.stored: Stored | None = None
-        self.error: RaydistError | None = None
+class _Result(futures.Future[Any]):
+    """A `Handle` of a `Stored` value that a job will give."""
 
     def __reduce__(self) -> Any:
-        assert self.stored
-        return self.stored.__reduce__()
+        return self.result(0).__reduce__()
+
+    @property
+    def seconds(self) -> float:
+        return float(self.result(0).seconds)
 
     def get(self) -> Any:
-        self.wait(None)
-        assert self.stored
-        return self.stored.get()
+        return self.result().get()
 
-    def wait(self, seconds: float | None) -> bool:
-        with self._stage.changed:
-            self._stage.changed.wait_for(self.has_ended, seconds)
-        if not self.stored and (error := self.failure()):
-            raise error
-        return self.stored is not None
+    def wait(self, seconds: float) -> bool:
+        return bool(futures.wait([self], seconds).done) and self.result() is not None
 
     def if_ready(self) -> Stored | None:
-        return self.stored
-
-    def has_ended(self) -> bool:
-        return bool(self.stored or self.failure())
-
-    def failure(self) -> RaydistError | None:
-        return self.error or self._stage.error
+        return self.result() if self.done() and not self.exception() else None
 
 
 @dataclasses.dataclass(eq=False)
 class _Job:
-    """`results` is `None` if it can't be known how many there will be."""
+    """A call of a function. `whole` gives all its values, each with its summary."""
 
     code: Any
-    inputs: Sequence[Stored | _Result]
-    results: list[_Result] | None
-    outputs: list[Stored] = dataclasses.field(default_factory=list)
-    roots: frozenset[Any] = frozenset()
-    ending: _Ending | None = None
+    inputs: Sequence[Any]
+    results: list[_Result]
+    whole: _Result = dataclasses.field(default_factory=_Result)
 
-    def end(self, ending: _Ending) -> None:
-        # The first comes last, since it stands for all.
-        for at, result in reversed(list(enumerate(self.results or ()))):
-            result.seconds, result.error = ending.seconds, ending.error
-            result.stored = None if ending.error else self.outputs[at]
-        self.ending, self.inputs = ending, ()
+    def succeed(self, refs: Sequence[Any], ending: task.Ending) -> None:
+        roots = frozenset([self.code]).union(*{each.if_ready().roots for each in self.inputs})
+        values = [Stored(ref, roots, ending.seconds) for ref in refs]
+        # The first comes last, since callers wait for it alone.
+        for result, value in reversed(list(zip(self.results, values, strict=False))):
+            result.set_result(value)
+        self.whole.set_result(list(zip(values, ending.summaries, strict=True)))
+
+    def fail(self, error: BaseException) -> None:
+        for result in (*self.results, self.whole):
+            result.set_exception(error)
 
 
-class _Stage(ExecutionThread):
+class _Stage(Run):
     """An operator, which is handed each job once its inputs exist and a CPU is free for it."""
 
-    kills = True
-
-    def __init__(self, nodes: Nodes, name: str, set_up: Callable[[], None] | None = None) -> None:
-        self._nodes, self._name, self._set_up = nodes, name, set_up
+    def __init__(self, nodes: Nodes, set_up: Callable[[], None] | None) -> None:
+        self._set_up, self._alive = set_up, nodes.alive()
+        self._name = "raydist_transform" if set_up else "raydist_input"
         self._waiting: list[_Job] = []
         self._running: list[_Job] = []
-        # By task: its job, and what it has given so far.
-        self._attempts: dict[int | None, tuple[_Job, list[Stored]]] = {}
-        self._started, self._kept_up = 0, time.monotonic()
-        self._alive = nodes.alive()
-        super().__init__()
+        # By the number of each task: its job, and what it has given so far.
+        self._attempts: dict[int, tuple[_Job, list[Any]]] = {}
+        self._numbers = itertools.count()
+        self._kept_up = time.monotonic()
+        super().__init__(nodes, self._name, kills=True)
 
-    def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int | None) -> _Job:
-        are_packed = [isinstance(each, _Result) or each.is_packed for each in inputs]
-        code = ray.put((cloudpickle.dumps(produce), are_packed, returns or 0))
-        job = _Job(
-            code, inputs, None if returns is None else [_Result(self) for _ in range(returns)]
-        )
+    def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int) -> _Job:
+        code = ray.put((cloudpickle.dumps(produce), returns))
+        job = _Job(code, inputs, [_Result() for _ in range(returns)])
         with self.changed:
-            if not self._has_work():
-                self._kept_up = time.monotonic()
             self._waiting.append(job)
+            if self.has_ended:
+                self._end()
             self.changed.notify_all()
         return job
 
-    def _open(self) -> OpenExecution:
+    def _plan(self) -> tuple[Any, Sequence[Any]]:
         retries = _ACTOR_RETRIES if self._set_up else _RETRIES
-        set_up = functools.partial(_prepare, self._set_up) if self._set_up else None
-        return OpenExecution(_run, set_up, self._name, self._nodes.placement(), retries)
+        set_up = self._set_up and functools.partial(task.prepare, self._set_up)
+        return ray_data_compat.open_plan(self._start, task.run, set_up, self._name, retries), ()
 
     def _has_work(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def _step(self, execution: Any) -> None:
-        self._maybe_start_again()
-        free = self._nodes.cpus() - len(self._running)
+    def _start(self) -> list[Any] | None:
+        """Returns the arguments of the next job that can start. Ray Data asks in each step."""
         with self.changed:
-            for job in list(self._waiting):
-                results = [each for each in job.inputs if isinstance(each, _Result)]
-                if free > 0 and all(each.has_ended() for each in results):
-                    self._waiting.remove(job)
-                    if failed := next((each for each in results if not each.stored), None):
-                        job.end(_Ending(0, [], failed.failure()))
-                    else:
-                        self._start(job, execution)
-                        free -= 1
-        super()._step(execution)
-        if self._set_up is None or len(self._running) <= execution.pool_size():
+            ready = (job for job in self._waiting if all(map(_has_ended, job.inputs)))
+            if len(self._running) >= self._nodes.cpus() or not (job := next(ready, None)):
+                return None
+            self._waiting.remove(job)
+            if failed := next((each for each in job.inputs if not each.if_ready()), None):
+                job.fail(failed.exception())
+                return None
+            self._running.append(job)
+            self._attempts[next(self._numbers)] = job, []
+            return [job.code, *(each.if_ready().ref for each in job.inputs)]
+
+    def after_step(self, execution: ray_data_compat.Execution) -> None:
+        super().after_step(execution)
+        if self._set_up is None:
+            self._restart_after_loss()
+        elif len(self._running) <= execution.pool_size():
             self._kept_up = time.monotonic()
         elif time.monotonic() - self._kept_up > _GROW_SECS:
             execution.grow_pool()
             self._kept_up = time.monotonic()
 
-    def _maybe_start_again(self) -> None:
-        """After the loss of a node, all running tasks: Ray doesn't say which of them were there.
+    def _restart_after_loss(self) -> None:
+        """After the loss of a node, starts all running tasks again. The first to end counts.
 
-        If the node is cut off, Ray waits some 7 minutes for such a task. For an actor it doesn't.
-        The first attempt to end counts.
+        Ray doesn't say which of them were there. If the node is cut off, Ray waits some 7 minutes
+        for such a task. For an actor it doesn't.
         """
         before, self._alive = self._alive, self._nodes.alive()
-        if self._set_up is None and before - self._alive:
+        if before - self._alive:
             with self.changed:
                 self._waiting[:0] = self._running
                 self._running.clear()
 
-    def _start(self, job: _Job, execution: OpenExecution) -> None:
-        inputs = [stored for each in job.inputs if (stored := each.if_ready())]
-        execution.add([(job.code, 0), *((each.ref, each.size) for each in inputs)])
-        job.roots = frozenset([job.code]).union(*{each.roots for each in inputs})
-        self._running.append(job)
-        self._attempts[self._started] = job, []
-        self._started += 1
+    def receive(self, ref: Any, metadata: Any) -> None:
+        number = metadata.exec_stats.task_idx
+        job, refs = self._attempts[number]
+        if metadata.num_rows:
+            refs.append(ref)
+            return
+        del self._attempts[number]
+        if not job.whole.done():
+            ending = ray.get(ref)
+            with self.changed:
+                (self._running if job in self._running else self._waiting).remove(job)
+            if ending.error:
+                job.fail(ending.error)
+            else:
+                job.succeed(refs, ending)
 
-    def _receive(self, outputs: Sequence[Output]) -> None:
-        for output in outputs:
-            job, given = self._attempts[output.task]
-            if output.rows > 1:
-                given.append(Stored(output.ref, output.size, True, job.roots))
-                continue
-            del self._attempts[output.task]
-            if job.ending is None:
-                ending = objects.unpack_last(ray.get(output.ref))
-                with self.changed:
-                    (self._running if job in self._running else self._waiting).remove(job)
-                    job.outputs = given
-                    job.end(ending)
+    def _end(self) -> None:
+        assert self.error
+        for job in (*self._running, *self._waiting):
+            job.fail(self.error)
+        self._running, self._waiting, self._attempts = [], [], {}
+        super()._end()
+
+
+def _has_ended(handle: Any) -> bool:
+    return not isinstance(handle, _Result) or handle.done()
 
 
 class RayDataTasks:
@@ -248,28 +193,27 @@ class RayDataTasks:
         set_up: Callable[[], None] | None = None,
     ) -> list[Handle]:
         job = self._stage(set_up).add(functools.partial(_without_summaries, fn), inputs, returns)
-        return list(job.results or ())
+        return list(job.results)
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
-        stage, waiting = self._stage(None), Waiting()
-        jobs = [stage.add(producer, [], None) for producer in producers]
-        for done, job in enumerate(jobs):
-            while not (job.ending or stage.error):
-                with stage.changed:
-                    stage.changed.wait(0.1)
-                waiting.tick(lambda: f"the input to be read: {done} of {len(jobs)} parts")  # noqa: B023
-            if error := job.ending.error if job.ending else stage.error:
+        parts = [self._stage(None).add(producer, [], 0).whole for producer in producers]
+        waiting = Waiting()
+        for done, part in enumerate(parts):
+            while not futures.wait([part], 0.25).done:
+                waiting.tick(lambda: f"the input to be read: {done} of {len(parts)} parts")  # noqa: B023
+            if part.exception():
                 self.cancel()
-                raise error
-            assert job.ending
-            yield from zip(job.outputs, job.ending.summaries, strict=True)
+            yield from part.result()
 
     def _stage(self, set_up: Callable[[], None] | None) -> _Stage:
         is_pool = set_up is not None
         if is_pool not in self._stages:
-            name = "raydist_transform" if is_pool else "raydist_input"
-            self._stages[is_pool] = _Stage(self.nodes, name, set_up)
+            self._stages[is_pool] = _Stage(self.nodes, set_up)
         return self._stages[is_pool]
+
+
+def _without_summaries(fn: Compute, *inputs: object) -> Iterable[tuple[Any, None]]:
+    return ((value, None) for value in fn(*inputs))
 
 
 def _close(stages: dict[bool, _Stage], *, wait: bool) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import ray
 
 from raydist import ray_compat, runtime
-from raydist.ray_data_compat import Placement
 
 _LOOK_SECS = 1.0
 _MOST_CPUS = 256
@@ -32,12 +31,14 @@ class Nodes:
         runtime.connect()
         self._looked = -math.inf
         self._credits: dict[str, float] = {}
-        self._is_embedded = runtime.is_embedded()
+        self._is_embedded, self._ray_job = runtime.is_embedded(), runtime.current_job()
 
-    def placement(self) -> Placement:
-        return Placement(self.cpus, self._next_node, self._resources, not self._is_embedded)
+    def is_connected(self) -> bool:
+        """Returns whether the Ray that it was made in is still there."""
+        return runtime.current_job() == self._ray_job
 
     def cpus(self) -> int:
+        """Returns how many CPUs the input may keep busy just now."""
         self._look()
         return min(max(int(sum(self._shares.values())), 1), _MOST_CPUS)
 
@@ -51,12 +52,16 @@ class Nodes:
         used = [node for node, cpus in self._shares.items() if cpus] or list(self._shares)
         return int(sum(self._alive[node].get("object_store_memory", 0) for node in used))
 
-    def _resources(self) -> dict[str, float]:
+    def resources(self) -> dict[str, float]:
+        """Returns the resources of the whole cluster."""
         self._look()
         return self._totals
 
-    def _next_node(self) -> dict[str, Any]:
-        """Nodes take turns. If the chosen one is gone, Ray tries those that have a share first."""
+    def next_node(self) -> dict[str, Any]:
+        """Returns Ray's options for placing the next task or actor.
+
+        Nodes take turns. If the chosen one is gone, Ray tries those that have a share first.
+        """
         self._look()
         weights = {node: cpus for node, cpus in self._shares.items() if cpus}
         if not weights or len(self._shares) == 1:

@@ -1,6 +1,7 @@
 """A `ray.data.Dataset` as a source. Ray Data runs it once, and its blocks are kept."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,7 +96,8 @@ def _materialized(dataset: Dataset) -> list[Block]:
             patience.tick(len(blocks))
             if block := run.take(0.25):
                 blocks.append(block)
-                if room >= 0 > (room := room - block[0].size):
+                if run.taken_bytes > room:
+                    room = math.inf
                     logger.warning(
                         "the Dataset is too large for the object store (%d MiB), so Ray spills it to "
                         "disk. To run it in each epoch and hold only a part, use "

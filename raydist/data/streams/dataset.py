@@ -116,7 +116,7 @@ def dataset_for(input: InputOptions, epoch: int, seed: int) -> Any:
     if not callable(input.source):
         return input.source
     taken = options.stream_arguments(input.source)
-    with _even_with_no_free_cpu():
+    with _warning_if_stuck():
         dataset = input.source(**{name: {"epoch": epoch, "seed": seed}[name] for name in taken})
     if not isinstance(dataset, ray.data.Dataset):
         hint = " For an input_fn, leave out stream." if hasattr(dataset, "element_spec") else ""
@@ -128,19 +128,20 @@ def dataset_for(input: InputOptions, epoch: int, seed: int) -> Any:
 
 
 @contextlib.contextmanager
-def _even_with_no_free_cpu() -> Iterator[None]:
-    """Making a Dataset may take tasks, as `from_pandas` does. Running one there can't be helped."""
-    if sum(ray_compat.free_cpus().values()) >= 1:
-        yield
-        return
-    text = (
-        "the source's function has not returned, and no CPU is free. If it runs a Dataset, as count() "
-        "and materialize() do, it waits for one: do that before training, or add a node"
-    )
-    timer = threading.Timer(_STUCK_SECS, logger.warning, [text])
+def _warning_if_stuck() -> Iterator[None]:
+    """The tasks that the source's function itself starts each wait for a CPU."""
+
+    def warn() -> None:
+        if sum(ray_compat.free_cpus().values()) < 1:
+            logger.warning(
+                "the source's function has not returned, and no CPU is free. count(), materialize(), "
+                "from_pandas(), from_numpy() and from_arrow() wait for one: call them before "
+                "training, use ray.data.from_blocks() for rows in memory, or add a node"
+            )
+
+    timer = threading.Timer(_STUCK_SECS, warn)
     timer.start()
     try:
-        with ray_data_compat.tasks_without_cpus():
-            yield
+        yield
     finally:
         timer.cancel()

@@ -22,16 +22,12 @@ class Checksums:
     def __init__(self) -> None:
         self.totals: list[int] = []
         self.coming: collections.deque[Handle] = collections.deque()
-        self._marks: dict[int, int] = {}
 
     def through(self, index: int) -> int:
         while len(self.totals) <= index:
             check = result_of(self.coming[0], "the Dataset's rows to be checked")
-            if any(self._marks.get(row, mark) != mark for row, mark in check.marks.items()):
-                raise stream_tasks.remade()
             before = self.totals[-1] if self.totals else 0
             self.totals.append(zlib.crc32(check.checksum.to_bytes(4, "little"), before))
-            self._marks = check.marks
             self.coming.popleft()
         return self.totals[index]
 

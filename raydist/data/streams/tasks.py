@@ -12,22 +12,18 @@ from raydist.data import columns as cols
 from raydist.data import sharding
 from raydist.data.columns import Array, Columns, Ragged
 from raydist.data.decode import Decoder
+from raydist.data.executor.attempts import remade
 from raydist.data.order import Cursor
 from raydist.data.sources.dataset import read_block
 from raydist.data.split import Batches
 from raydist.data.tasks import Note
-from raydist.errors import WorkerLostError
-
-# So many of a block's first rows stand for it, where it reaches into two windows.
-_MARKED_ROWS = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Check(Note):
-    """A window's checksum, and by first row a mark of its first and of its last block."""
+    """The checksum of a window's rows."""
 
     checksum: int
-    marks: dict[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +33,6 @@ class Chunk:
     checksum: int
     ids: Array
     columns: Columns
-
-
-def remade() -> WorkerLostError:
-    problem = "rows were lost, and the Dataset gave other ones when Ray made them again"
-    return WorkerLostError(problem, of_input=True)
 
 
 def make_window(
@@ -57,15 +48,13 @@ def make_window(
 
     `places` are each block's first row and its row count.
     """
-    first, names, tables, marks = start.position, list(decoder.kinds), [], {}
-    for at, (block, (begin, count)) in enumerate(zip(blocks, places, strict=True)):
+    first, names, tables = start.position, list(decoder.kinds), []
+    for block, (begin, count) in zip(blocks, places, strict=True):
         if len(block) != count:
             raise remade()
         tables += read_block(block, begin, max(first - begin, 0), first + rows - begin, names)
-        if at in (0, len(blocks) - 1):
-            marks[begin] = checksum(decoder(read_block(block, begin, 0, _MARKED_ROWS, names)))
     columns = decoder(tables)
-    check, order = Check(checksum(columns), marks), start.order.in_window(start.epoch, index, rows)
+    check, order = Check(checksum(columns)), start.order.in_window(start.epoch, index, rows)
     picks = (order[low - first : high - first] for low, high in cuts)
     return [check, *(Chunk(check.checksum, first + at, cols.select(columns, at)) for at in picks)]
 

@@ -1,6 +1,5 @@
 """Each kind of source reaches workers with the same rows."""
 
-import dataclasses
 import functools
 import os
 import time
@@ -118,13 +117,8 @@ def test_a_slow_transform_is_input_wait_and_its_error_names_the_rows(make_traine
 
 @pytest.mark.core
 def test_ray_datas_private_names_still_exist():
-    """Setting an attribute that has moved would raise nothing, so each is looked up before it is set."""
-    from ray.data import ActorPoolStrategy, DataContext
-    from ray.data._internal import stats
-    from ray.data._internal.execution.interfaces.physical_operator import OpTask
-    from ray.data._internal.execution.streaming_executor import StreamingExecutor
-    from ray.data._internal.logical.optimizers import get_execution_plan
-    from ray.remote_function import RemoteFunction
+    """Setting an attribute that has moved would raise nothing, so each is looked up on its owner."""
+    from ray.data import ActorPoolStrategy
     from test_private_names import private_attributes
 
     from raydist import ray_data_compat
@@ -132,40 +126,38 @@ def test_ray_datas_private_names_still_exist():
     rows = pipelines.numbers(4).map_batches(
         pipelines.Jitter, fn_constructor_args=[None], compute=ActorPoolStrategy(size=1)
     )
-    ops = list(get_execution_plan(rows._logical_plan)[0].dag.post_order_iter())
-    executor = StreamingExecutor(DataContext.get_current())
-    policy = ray_data_compat.ConcurrencyCapBackpressurePolicy(rows.context, {}, None)
-    pools = ops[-1].get_autoscaling_actor_pools()
-    source = ray_data_compat.InputDataBuffer(rows.context, input_data=[])
-    owners = [rows, rows.context, *ops, source, *pools, executor, policy, stats, RemoteFunction]
-    known = {name for owner in [*owners, OpTask] for name in dir(owner)}
-    assert private_attributes(Path(ray_data_compat.__file__)) <= known
+    op, _ = ray_data_compat.plan_of(rows, None)
+    owners = {
+        "_logical_plan": rows,
+        "_execution_idx": rows.context,
+        "_max_num_blocks_in_streaming_gen_buffer": rows.context,
+        "_ray_remote_args": op,
+        "_ray_remote_args_fn": op,
+        "_config": op.get_autoscaling_actor_pools()[0],
+    }
+    assert private_attributes(Path(ray_data_compat.__file__)) == set(owners)
+    assert [name for name, owner in owners.items() if not hasattr(owner, name)] == []
+    # These are set or defined by subclasses.
+    assert hasattr(ray_data_compat.StreamingExecutor(rows.context), "_metadata_fetcher")
+    assert hasattr(ray_data_compat.InputDataBuffer, "_get_next_inner")
 
 
-def test_the_input_reports_to_the_dashboard_only_if_there_is_one(make_trainer, monkeypatch):
+def test_the_input_shows_on_the_dashboard_and_asks_for_no_resources():
     """The dashboard shows what Ray Data's stats actor holds."""
     import ray
+    from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
     from ray.data._internal.stats import get_or_create_stats_actor
 
-    from raydist import runtime
     from raydist.data.executor.jobs import RayDataTasks
-    from raydist.data.executor.nodes import Nodes
-
-    def run_a_job():
-        tasks = RayDataTasks()
-        (result,) = tasks.submit(lambda: [1], [], returns=1)
-        assert result.wait(60)
 
     def shown():
         datasets = ray.get(get_or_create_stats_actor().get_datasets.remote())
-        return [name for name in datasets if name.startswith("raydist_input")]
+        return {name for name in datasets if name.startswith("raydist_input")}
 
-    runtime.connect()
-    run_a_job()
-    assert shown() == []
-    placement = Nodes.placement
-    monkeypatch.setattr(
-        Nodes, "placement", lambda self: dataclasses.replace(placement(self), has_dashboard=True)
-    )
-    run_a_job()
-    eventually(shown)
+    tasks, before = RayDataTasks(), shown()
+    assert tasks.submit(lambda: [1], [], returns=1)[0].wait(60)
+    eventually(lambda: shown() - before)
+    (name,) = shown() - before
+    coordinator = get_or_create_autoscaling_coordinator()
+    requests = coordinator.__ray_call__.remote(lambda self: list(self._ongoing_reqs))
+    assert f"data-{name}" not in ray.get(requests)

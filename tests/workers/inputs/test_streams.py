@@ -10,19 +10,19 @@ import time
 import numpy as np
 import oracle
 import pipelines
-import pyarrow as pa
 import pytest
 import ray
 import stepped
 from faults import Faults
 from pipelines import examples, numbers, uneven, uneven_ids
 from processes import eventually
+from ray.experimental import internal_kv
 
 import raydist
 from raydist.data import order
+from raydist.data.executor.attempts import remade
 from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
-from raydist.data.streams import tasks
 from raydist.data.streams.dataset import StreamedDataset
 from raydist.data.streams.iterator import StreamIterator
 
@@ -91,21 +91,36 @@ def test_it_goes_on_from_the_middle_or_says_that_the_rows_differ():
         assert walk(source, cursor=cursors[17], shuffle=True) is None
 
 
-def test_a_block_that_was_made_again_with_other_rows_is_noticed():
-    """Ray runs a lost block's task again. Here the block is swapped between its two windows."""
-    input, one = raydist.Input(numbers(100, 1), stream=True), Topology(1, 1, 1)
-    for other in (np.arange(99), np.arange(100)[::-1]):
-        dataset = StreamedDataset(input, batch_size=6, seed=0, topology=one, epoch=0)
-        epoch = dataset.epoch(dataset.start)
-        first = epoch.cut(9)
-        epoch.blocks.held[0] = 0, (dataset.tasks.put(pa.table({"id": other})), 100)
-        epoch.cut(9)
-        with pytest.raises(raydist.WorkerError, match="gave other ones when Ray made them again"):
-            epoch.checksums.through(1)
-        dataset.cancel()
-    chunk = dataclasses.replace(first.chunks[0][2].get(), checksum=0)
-    with pytest.raises(raydist.WorkerError, match="gave other ones"):
-        tasks.span_of(first.start, 0, np.array([6]), 1, first.check.get(), chunk)
+def test_a_task_that_runs_again_must_give_the_same_blocks(tmp_path):
+    def source(again):
+        (tmp_path / "trap").touch()
+        rows = numbers(1, 1).map_batches(
+            functools.partial(pipelines.dying_midway, tmp_path / "trap", ids, again)
+        )
+        rows.context.target_max_block_size = 800
+        # This is a step of its own, so raydist never sees the blocks that differ.
+        return rows.map_batches(functools.partial(pipelines.dawdle, 0), num_cpus=0.5)
+
+    ids = list(range(400))
+    assert np.concatenate(walk(source(ids))[0]).tolist() == ids
+    assert not (tmp_path / "trap").exists()
+    # The lengths and the first rows stay the same, but row 99 would come twice and row 399 never.
+    with pytest.raises(raydist.WorkerError, match="gave other ones when Ray made them again"):
+        walk(source([*range(99), 399, *range(100, 399), 99]))
+
+
+def test_the_checksums_of_a_streams_blocks_end_with_it():
+    def stored():
+        gc.collect()
+        return set(internal_kv._internal_kv_list("raydist/blocks/"))
+
+    source, one = raydist.Input(numbers(9), stream=True), Topology(1, 1, 1)
+    before = stored()
+    dataset = StreamedDataset(source, batch_size=6, seed=0, topology=one, epoch=0)
+    assert stored() - before
+    dataset.cancel()
+    del dataset
+    eventually(lambda: not stored() - before)
 
 
 def test_seeded_files_are_shuffled_anew_in_each_epoch_and_alike_after_a_restart(tmp_path):
@@ -182,7 +197,7 @@ def test_a_random_pipeline_whose_rows_are_lost_goes_back_to_its_epochs_start(
     make_trainer, tmp_path, warnings_logged
 ):
     def lose(context):
-        raise tasks.remade()
+        raise remade()
 
     data = raydist.Input(
         pipelines.random_rows(tmp_path / "rows", 360, 9), label="y", batch_size=12, stream=True
