@@ -1,5 +1,7 @@
 """Data, a model and callbacks for the tests of `fit`."""
 
+import collections
+
 import keras
 import numpy as np
 
@@ -48,6 +50,20 @@ class Cycle(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         self.calls += 1
         self.model.optimizer.learning_rate = 0.01 * (1 + self.calls % 3)
+
+
+class Tally(keras.callbacks.Callback):
+    def __init__(self):
+        super().__init__()
+        self.batches, self.epochs, self.recent = 0, [], collections.deque()
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.batches += 1
+        self.recent.append(batch)
+        self.is_on_way = True
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.epochs.append(epoch)
 
 
 class Crash(keras.callbacks.Callback):

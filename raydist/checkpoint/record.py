@@ -77,6 +77,11 @@ class Record:
         return bool(self.step and self.cursor and not self.cursor.position)
 
     @property
+    def is_only_epoch_start(self) -> bool:
+        """Whether it was saved for no other reason than that the job may go back to it."""
+        return self.new_pins == [EPOCH_START]
+
+    @property
     def is_scored(self) -> bool:
         return self.scored_at == self.step
 

@@ -353,13 +353,13 @@ class Store:
 
     def _prune(self, written: str, record: Record) -> None:
         whole = {path: step for path, step in self._folders().items() if path not in self._damaged}
-        before, self._epoch_start = self._epoch_start, record.pins.get(EPOCH_START)
-        if before not in record.pins.values():
-            for folder in [folder for folder, step in whole.items() if step == before]:
-                # Nobody has asked for one that was saved only as its epoch's start.
-                if format.read_record(self.filesystem, folder).new_pins == [EPOCH_START]:
-                    cleanup.delete(self.filesystem, folder)
-                    del whole[folder]
+        starts = self._epoch_start, record.pins.get(EPOCH_START)
+        self._epoch_start = starts[1]
+        # One that was saved only as its epoch's start is not among those to keep.
+        for folder in [folder for folder, step in whole.items() if step in starts]:
+            is_extra = format.read_record(self.filesystem, folder).is_only_epoch_start
+            if is_extra and whole.pop(folder) != self._epoch_start:
+                cleanup.delete(self.filesystem, folder)
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:

@@ -40,7 +40,7 @@ def scores(store: Store, score: Callable[[Saved], T], timeout_secs: float | None
         except CheckpointError as error:
             logger.warning("%s", error)
             continue
-        if not saved:
+        if not saved or saved.record.is_only_epoch_start:
             continue
         try:
             scored = score(saved)

@@ -5,10 +5,12 @@ import os
 import signal
 
 import keras
+import probes
 import pytest
+import tensorflow as tf
 import unchanged
 from faults import Faults
-from fit_parts import X, Y, network
+from fit_parts import Tally, X, Y, network
 from shared_workers import scaling_of
 
 import raydist
@@ -59,3 +61,25 @@ def test_programs_end_as_in_keras_through_a_kill_and_ctrl_c_leaves_the_weights(l
         idle.close()
     unchanged.assert_same(model.get_weights(), reference.get_weights())
     assert int(model.optimizer.iterations) == 3
+
+
+def test_a_kill_sends_a_pipeline_with_an_order_of_its_own_back_to_the_epochs_start(
+    tmp_path, leaves_nothing, warnings_logged
+):
+    def input_fn():
+        def rows():
+            return (int(name) for name in {str(row) for row in range(40)})
+
+        ids = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec((), tf.int64))
+        return ids.batch(4).map(probes.labelled)
+
+    model, tally, saving = probes.counter(40), Tally(), raydist.Checkpoints(every_steps=3)
+    options = {"model_dir": tmp_path, "checkpoints": saving, "hooks": [Faults({16: kill})]}
+    try:
+        data = raydist.Input(input_fn)
+        raydist.fit(model, data, epochs=2, callbacks=[tally], scaling=scaling_of(2), **options)
+    finally:
+        idle.close()
+    assert model.get_weights()[0].ravel().round().tolist() == [-2] * 40
+    assert (tally.batches, tally.epochs) == (20, [0, 1])
+    assert "goes back to step 10" in warnings_logged()[-1]

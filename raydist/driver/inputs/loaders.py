@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from raydist.checkpoint.record import Record
+from raydist.cluster.group import LocalGroup
 from raydist.data import classes, local, sources, transform
 from raydist.data.dataset import ColumnDataset
 from raydist.data.iterator import BatchIterator, Ready
@@ -137,8 +138,7 @@ def _open(
     buffer = functools.partial(ReplayBuffer, is_released=training, stall_secs=stall_secs)
     cache = executor.datasets
     if isinstance(own := input.source, BatchIterator):
-        executor.start()
-        put = local.in_object_store if executor.request else Ready
+        put = Ready if isinstance(executor.start(), LocalGroup) else local.in_object_store
         own.open(record.cursor, executor.topology(), put)
         batches = cache.buffer(input, own, lambda: buffer(own)) if own.replay_bytes else buffer(own)
         return Loader(batches, own, functools.cache(own.describe))

@@ -113,7 +113,7 @@ class Checkpointer:
         """Whether a save was asked for, and would store anything new."""
         is_wanted, self._save_wanted = self._save_wanted, False
         is_saved = (record.step, record.scores) == (self._saved.step, self._saved.scores)
-        return is_wanted and (self.is_changed or not is_saved)
+        return is_wanted and (self.is_changed or not is_saved or self._saved.is_only_epoch_start)
 
     def maybe_snapshot(self, record: Record) -> None:
         now = time.monotonic()

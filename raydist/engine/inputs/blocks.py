@@ -55,8 +55,9 @@ class Block:
             shards.append(self._shard([(self.batches[0], 0, 1), *pieces], own))
         return shards
 
-    def whole(self, stand_in: Parts, slices: Slices) -> Shard:
-        """Returns all rows, for the worker that has read them. It may have none but the `stand_in`."""
+    def whole(self, stand_in: Parts) -> Shard:
+        """Returns all rows, for the worker that has read them. Its slices are yet to be filled in."""
+        (slices,) = spread.divide(self.rows, Topology(1, 1, 1))[1]
         pieces = ((batch, 0, rows) for batch, rows in zip(self.batches, self.rows, strict=True))
         return self._shard([(stand_in, 0, 1), *pieces], slices)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist.data.schema import Nesting
+from raydist.data.schema import Nesting, Shard
 from raydist.engine.compat import tf_data_compat
 from raydist.engine.inputs.batches import rows_in
 from raydist.engine.inputs.blocks import Block, BlockReader
@@ -19,8 +19,8 @@ _END_SECS = 0.1
 # The block that is in use, the next one, and the one that is being read.
 _BLOCKS_HELD = 3
 
-Share = Callable[[Block], list[Any]]
-"""Splits a block, and returns a handle of each worker's shard."""
+Share = Callable[[Block], tuple[Shard | None, list[Any]]]
+"""Makes a block's shards: one that stays on this worker, or else a handle of each worker's."""
 
 
 class DatasetPass:
@@ -46,7 +46,7 @@ class DatasetPass:
         self._reader = BlockReader(nesting, sums_up=sums_up)
         self._reader.begin(_elements(self._held))
         self._thread = ThreadPoolExecutor(1, "raydist-pipeline")
-        self._blocks: dict[range, Future[tuple[Block, Pulled]]] = {}
+        self._blocks: dict[range, Future[tuple[Shard | None, Pulled]]] = {}
 
     def read(self, count: int) -> Block:
         """Returns the next `count` batches, or as many as are left."""
@@ -54,11 +54,13 @@ class DatasetPass:
         self._done, self._is_over = self._done + count, block.is_last
         return block
 
-    def find(self, batch: int) -> Future[tuple[Block, Pulled]] | None:
+    def find(self, batch: int) -> Future[tuple[Shard | None, Pulled]] | None:
         """Returns the block with this batch, if it is held or being read."""
         return next((block for span, block in self._blocks.items() if batch in span), None)
 
-    def read_ahead(self, first: int, count: int, share: Share) -> Future[tuple[Block, Pulled]]:
+    def read_ahead(
+        self, first: int, count: int, share: Share
+    ) -> Future[tuple[Shard | None, Pulled]]:
         """Has the thread read so many batches from number `first`, unless it has that one."""
         if found := self.find(first):
             return found
@@ -82,14 +84,15 @@ class DatasetPass:
         if ending.is_alive() and not self._is_over and self._has_side_effects():
             ending.join()
 
-    def _pull(self, span: range, share: Share) -> tuple[Block, Pulled]:
+    def _pull(self, span: range, share: Share) -> tuple[Shard | None, Pulled]:
         while self._done < span.start and not self._is_over:
             self.read(1)
         started = time.monotonic()
         block = self.read(len(span))
         seconds = time.monotonic() - started
-        return block, Pulled(
-            span, block.rows, block.checksums, block.is_last, block.size, seconds, share(block)
+        own, shards = share(block)
+        return own, Pulled(
+            span, block.rows, block.checksums, block.is_last, block.size, seconds, shards
         )
 
     def _has_side_effects(self) -> bool:

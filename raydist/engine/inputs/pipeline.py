@@ -133,7 +133,7 @@ class Pipeline:
         """Describes the dataset that was built last, which has the same rows in each epoch."""
         return fingerprints.of_input_fn(self._source, lambda: self._latest)
 
-    def request(self, pull: Pull) -> Future[tuple[Block, Pulled]]:
+    def request(self, pull: Pull) -> Future[tuple[Shard | None, Pulled]]:
         """Returns the block that is asked for. If the pass under way lacks it, a new one begins."""
         is_held = self._pass and self._epoch == pull.epoch and self._pass.find(pull.first)
         if pull.is_new_pass or not is_held:
@@ -153,8 +153,9 @@ class Pipeline:
     def shard(self, first: int, slices: Slices) -> Shard:
         """Returns the block that begins with this batch, for steps that take these slices of it."""
         found = self._pass and self._pass.find(first)
-        assert found
-        return found.result()[0].whole(self._sample.first_parts(), slices)
+        own = found and found.result()[0]
+        assert own
+        return dataclasses.replace(own, slices=slices)
 
     def ends_within(self, seconds: float) -> bool:
         """Whether a pass of its own comes to an end in so long."""
@@ -165,10 +166,10 @@ class Pipeline:
                     return True
         return False
 
-    def _share(self, block: Block) -> list[Any]:
-        if self.info.shard != "data" or self._topology.workers == 1 or not block.batches:
-            return []
-        return list(map(self._put, block.split(self._topology)))
+    def _share(self, block: Block) -> tuple[Shard | None, list[Any]]:
+        if self.info.shard == "data" and self._topology.workers > 1 and block.batches:
+            return None, list(map(self._put, block.split(self._topology)))
+        return block.whole(self._sample.first_parts()), []
 
     def _end_pass(self) -> None:
         current, self._pass = self._pass, None

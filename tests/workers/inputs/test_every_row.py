@@ -1,6 +1,5 @@
 """Every row is used once, though a pipeline has another order in each process and in each run."""
 
-import collections
 import contextlib
 import functools
 import os
@@ -12,7 +11,7 @@ import probes
 import pytest
 import tensorflow as tf
 from faults import Faults
-from fit_parts import Crash
+from fit_parts import Crash, Tally
 from probes import labelled
 from test_input_fn import numbered
 
@@ -155,20 +154,6 @@ def test_files_in_another_order_on_each_worker(make_trainer, tmp_path):
             trainer.train(data, epochs=3)
 
 
-class Tally(keras.callbacks.Callback):
-    def __init__(self):
-        super().__init__()
-        self.batches, self.epochs, self.recent = 0, [], collections.deque()
-
-    def on_train_batch_end(self, batch, logs=None):
-        self.batches += 1
-        self.recent.append(batch)
-        self.is_on_way = True
-
-    def on_epoch_end(self, epoch, logs=None):
-        self.epochs.append(epoch)
-
-
 class SameStart(keras.utils.PyDataset):
     """Only the batches after the first have another order in each run."""
 
@@ -194,12 +179,14 @@ DATA = {
 @pytest.mark.local
 @pytest.mark.filterwarnings("ignore:`shuffle=True`")
 @pytest.mark.parametrize(
-    ("name", "crash_at"), [("arrays", 3), ("pipeline", 9), ("repeated", 9), ("same_start", 9)]
+    ("name", "crashes"),
+    # The second crash of the first comes before any save, so its job is left at step 0.
+    [("arrays", [3, 1]), ("pipeline", [9]), ("repeated", [9]), ("same_start", [9, 15])],
 )
 def test_fit_with_no_seed_goes_back_to_the_epochs_start_with_its_callbacks(
-    tmp_path, monkeypatch, warnings_logged, name, crash_at
+    tmp_path, monkeypatch, warnings_logged, name, crashes
 ):
-    for seed, stop in enumerate([crash_at, None]):
+    for seed, stop in enumerate([*crashes, None]):
         monkeypatch.setattr(folders, "_finished", {})
         keras.utils.set_random_seed(seed)
         model, tally, saving = MODEL(), Tally(), raydist.Checkpoints(every_steps=2)
@@ -209,7 +196,7 @@ def test_fit_with_no_seed_goes_back_to_the_epochs_start_with_its_callbacks(
     assert np.rint(-model.get_weights()[0].ravel()).tolist() == [3] * ROWS
     assert (tally.batches, tally.epochs, history.epoch) == (18, [0, 1, 2], [0, 1, 2])
     assert list(tally.recent) == [*range(6)] * 3
-    assert len(going_back(warnings_logged())) == 1
+    assert len(going_back(warnings_logged())) == (2 if name == "same_start" else 1)
 
 
 def test_a_dataset_that_shuffles_with_no_seed(make_trainer):
