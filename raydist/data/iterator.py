@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,23 +15,6 @@ from raydist.recipe.phases import Fingerprint
 
 BY_BATCH = Cursor(Order(0, False, 0, 1, 1), 1)
 """The start of a source that has an order of its own, and whose positions count batches."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Ready:
-    """A `Handle` that has its value with it."""
-
-    value: Any
-    seconds = 0.0
-
-    def get(self) -> Any:
-        return self.value
-
-    def wait(self, seconds: float) -> bool:
-        return True
-
-    def if_ready(self) -> "Ready":
-        return self
 
 
 @dataclasses.dataclass(eq=False)

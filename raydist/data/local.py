@@ -16,7 +16,7 @@ from raydist.data.sharding import Topology
 from raydist.data.source import KnownSchema, Source
 from raydist.data.table import ColumnIterator, TableIterator
 from raydist.data.tasks import Handle, Tasks, ThreadTasks
-from raydist.errors import ConfigError
+from raydist.errors import ConfigError, WorkerLostError
 from raydist.log import logger
 
 _BATCH_SIZE = 1024
@@ -84,6 +84,8 @@ def in_object_store(value: object) -> Handle:
 
     from raydist.data.executor.objects import Stored
 
+    if not ray.is_initialized():  # `ray.put` would start it again.
+        raise WorkerLostError("Ray was shut down", of_input=True)
     return Stored(ray.put(value))
 
 

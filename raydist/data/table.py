@@ -10,12 +10,12 @@ import numpy as np
 
 from raydist.data import split
 from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
-from raydist.data.iterator import BatchIterator, Ready, Segment
+from raydist.data.iterator import BatchIterator, Segment
 from raydist.data.order import Cursor
 from raydist.data.schema import Schema
 from raydist.data.sharding import Topology
 from raydist.data.split import SEGMENT_BYTES, Batches
-from raydist.data.tasks import Handle
+from raydist.data.tasks import Handle, Ready
 from raydist.messages import Array
 
 # The share of the object store for segments that are made side by side.

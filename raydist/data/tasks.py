@@ -93,33 +93,62 @@ def result_of(handle: Handle, what: str) -> Any:
 
 
 @dataclass(frozen=True)
-class _Local:
-    """A `Handle` of one result of a task in this process."""
+class Ready:
+    """A `Handle` that has its value with it."""
 
-    future: futures.Future[Sequence[Any]]
-    index: int
+    value: Any
     seconds = 0.0
 
     def get(self) -> Any:
-        return self.future.result()[self.index]
+        return self.value
 
     def wait(self, seconds: float) -> bool:
-        if not futures.wait([self.future], seconds).done:
-            return False
-        self.future.result()
         return True
 
-    def if_ready(self) -> "_Local":
+    def if_ready(self) -> "Ready":
         return self
 
 
+class Pending(futures.Future[Handle]):
+    """A `Handle` of a task's result. Once that exists, it stands for the result's own handle."""
+
+    def __reduce__(self) -> Any:
+        return self.result(0).__reduce__()
+
+    @property
+    def seconds(self) -> float:
+        return self.result(0).seconds
+
+    def get(self) -> Any:
+        return self.result().get()
+
+    def wait(self, seconds: float) -> bool:
+        return bool(futures.wait([self], seconds).done) and self.result().wait(0)
+
+    def if_ready(self) -> Handle | None:
+        return self.result() if self.done() and not self.exception() else None
+
+
+def settle(results: Sequence[Pending], outcome: Sequence[Handle] | BaseException) -> None:
+    """Gives a task's results their values or its error. The first comes last, as it stands for all."""
+    for at, result in reversed(list(enumerate(results))):
+        if isinstance(outcome, BaseException):
+            result.set_exception(outcome)
+        else:
+            result.set_result(outcome[at])
+
+
 class ThreadTasks:
-    """`Tasks` in one thread. They run in order, so a task's inputs are ready when it starts."""
+    """`Tasks` in one thread. They run in order, so a task's inputs are ready when it starts.
+
+    Args:
+        keep: Puts a task's result where its users can get it.
+    """
 
     parallelism = 1
 
-    def __init__(self) -> None:
-        self._pool = futures.ThreadPoolExecutor(1, "raydist-input")
+    def __init__(self, keep: Callable[[Any], Handle] = Ready) -> None:
+        self._pool, self._keep = futures.ThreadPoolExecutor(1, "raydist-input"), keep
         # What Ray would give its object store.
         self.memory = int(0.3 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
@@ -127,9 +156,7 @@ class ThreadTasks:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
     def put(self, value: object) -> Handle:
-        future: futures.Future[Sequence[Any]] = futures.Future()
-        future.set_result([value])
-        return _Local(future, 0)
+        return Ready(value)
 
     def submit(
         self,
@@ -139,9 +166,17 @@ class ThreadTasks:
         returns: int,
         set_up: Callable[[], None] | None = None,
     ) -> list[Handle]:
-        future = self._pool.submit(lambda: fn(*(handle.get() for handle in inputs)))
-        return [_Local(future, index) for index in range(returns)]
+        results = [Pending() for _ in range(returns)]
+
+        def run() -> None:
+            try:
+                settle(results, list(map(self._keep, fn(*(each.get() for each in inputs)))))
+            except BaseException as error:
+                settle(results, error)
+
+        self._pool.submit(run)
+        return list(results)
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
         for producer in producers:
-            yield from ((self.put(value), summary) for value, summary in producer())
+            yield from ((Ready(value), summary) for value, summary in producer())

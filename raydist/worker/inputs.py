@@ -4,12 +4,11 @@ import dataclasses
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
-from raydist.data.iterator import Ready
 from raydist.data.local import in_object_store
 from raydist.data.replay import RunShards
 from raydist.data.schema import Slices
 from raydist.data.sharding import Topology
-from raydist.data.tasks import Handle
+from raydist.data.tasks import Handle, Ready
 from raydist.messages import InputFn, PipelineInfo, Pull, Pulled
 
 if TYPE_CHECKING:

@@ -7,10 +7,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from raydist.data.iterator import BatchIterator, Ready, Segment
+from raydist.data.iterator import BatchIterator, Segment
 from raydist.data.order import Cursor, Order
 from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
+from raydist.data.tasks import Ready
 
 START, ONE, TWO = Cursor(Order(0, False, 0, 1, 1), 1), Topology(1, 1, 1), Topology(2, 1, 1)
 

@@ -17,7 +17,7 @@ from raydist.data.executor import task
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import Stored
 from raydist.data.executor.run import Run
-from raydist.data.tasks import Compute, Handle, Produce
+from raydist.data.tasks import Compute, Handle, Pending, Produce, settle
 from raydist.log import Waiting
 
 # A task that keeps killing its process must end in an error. Calls to an actor also use up
@@ -27,46 +27,24 @@ _RETRIES, _ACTOR_RETRIES = 5, 12
 _GROW_SECS = 1.0
 
 
-class _Result(futures.Future[Any]):
-    """A `Handle` of a `Stored` value that a job will give."""
-
-    def __reduce__(self) -> Any:
-        return self.result(0).__reduce__()
-
-    @property
-    def seconds(self) -> float:
-        return float(self.result(0).seconds)
-
-    def get(self) -> Any:
-        return self.result().get()
-
-    def wait(self, seconds: float) -> bool:
-        return bool(futures.wait([self], seconds).done) and self.result() is not None
-
-    def if_ready(self) -> Stored | None:
-        return self.result() if self.done() and not self.exception() else None
-
-
 @dataclasses.dataclass(eq=False)
 class _Job:
     """A call of a function. `whole` gives all its values, each with its summary."""
 
     code: Any
     inputs: Sequence[Any]
-    results: list[_Result]
-    whole: _Result = dataclasses.field(default_factory=_Result)
+    results: list[Pending]
+    whole: futures.Future[list[tuple[Handle, Any]]]
 
     def succeed(self, refs: Sequence[Any], ending: task.Ending) -> None:
         roots = frozenset([self.code]).union(*{each.if_ready().roots for each in self.inputs})
         values = [Stored(ref, roots, ending.seconds) for ref in refs]
-        # The first comes last, since callers wait for it alone.
-        for result, value in reversed(list(zip(self.results, values, strict=False))):
-            result.set_result(value)
+        settle(self.results, values)
         self.whole.set_result(list(zip(values, ending.summaries, strict=True)))
 
     def fail(self, error: BaseException) -> None:
-        for result in (*self.results, self.whole):
-            result.set_exception(error)
+        settle(self.results, error)
+        self.whole.set_exception(error)
 
 
 class _Stage(Run):
@@ -85,7 +63,7 @@ class _Stage(Run):
 
     def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int) -> _Job:
         code = ray.put((cloudpickle.dumps(produce), returns))
-        job = _Job(code, inputs, [_Result() for _ in range(returns)])
+        job = _Job(code, inputs, [Pending() for _ in range(returns)], futures.Future())
         with self.changed:
             self._waiting.append(job)
             if self.has_ended:
@@ -162,7 +140,7 @@ class _Stage(Run):
 
 
 def _has_ended(handle: Any) -> bool:
-    return not isinstance(handle, _Result) or handle.done()
+    return not isinstance(handle, Pending) or handle.done()
 
 
 class RayDataTasks:

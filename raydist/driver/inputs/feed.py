@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raydist.data.iterator import BY_BATCH, BatchIterator, Ready, Segment
+from raydist.data.iterator import BY_BATCH, BatchIterator, Segment
 from raydist.data.order import Cursor
 from raydist.data.sharding import Topology
-from raydist.data.tasks import Handle
+from raydist.data.tasks import Handle, Ready
 from raydist.errors import InputError
 from raydist.log import Waiting
 from raydist.recipe.phases import Fingerprint

@@ -9,13 +9,13 @@ from raydist.checkpoint.record import Record
 from raydist.cluster.group import LocalGroup
 from raydist.data import classes, local, sources, transform
 from raydist.data.dataset import ColumnDataset
-from raydist.data.iterator import BatchIterator, Ready
+from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.replay import ReplayBuffer
 from raydist.data.schema import Column, SchemaError
 from raydist.data.source import KnownSchema
 from raydist.data.table import ColumnIterator
-from raydist.data.tasks import ThreadTasks
+from raydist.data.tasks import Ready, ThreadTasks
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import fingerprints
 from raydist.driver.inputs.pipelines import PipelineIterator
@@ -228,6 +228,9 @@ def _open_dataset(
         ), ()
     uses_ray = executor.request or sources.is_dataset(input)
     tasks = functools.cache(local.ray_data_tasks if uses_ray else ThreadTasks)
+    if uses_ray and sources.is_in_memory(input) and not input.transform:
+        # There is nothing to read or compute, and Ray Data would take seconds to start.
+        tasks = functools.cache(lambda: ThreadTasks(local.in_object_store))
     prepared = sources.prepare(input, tasks, known=known)
     if sources.needs_free_cpus(input):
         executor.make_room_for_data(may_release=may_release, then_start=True)

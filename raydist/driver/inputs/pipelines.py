@@ -8,10 +8,10 @@ import numpy as np
 
 from raydist.cluster.group import WorkerGroup
 from raydist.data import spread
-from raydist.data.iterator import BatchIterator, Ready, Segment
+from raydist.data.iterator import BatchIterator, Segment
 from raydist.data.order import Cursor, Order
 from raydist.data.sharding import Topology
-from raydist.data.tasks import Handle
+from raydist.data.tasks import Handle, Ready
 from raydist.errors import InputError
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pull, Pulled
 from raydist.recipe.phases import Fingerprint

@@ -9,8 +9,8 @@ import tensorflow as tf
 from probes import eight, labelled
 
 import raydist
-from raydist.data.iterator import Ready
 from raydist.data.sharding import Topology
+from raydist.data.tasks import Ready
 from raydist.engine.inputs.caches import Caches
 from raydist.engine.inputs.epochs import Epochs
 from raydist.engine.inputs.pipeline import Pipeline

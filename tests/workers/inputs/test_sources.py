@@ -54,6 +54,13 @@ def test_each_source_matches_keras(make_trainer, tmp_path, monkeypatch, kind, wo
     oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
 
 
+def test_rows_in_memory_reach_workers_without_ray_data(make_trainer, monkeypatch):
+    monkeypatch.delattr("raydist.data.executor.jobs.RayDataTasks")
+    trainer = make_trainer(CASE.model_fn, 2)
+    trainer.train(raydist.Input(COLUMNS, label="value", batch_size=12), max_steps=models.STEPS)
+    oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
+
+
 def test_a_shuffled_parquet_source_has_the_order_of_the_same_arrays(make_trainer, tmp_path):
     trainers = [
         make_trainer(CASE.model_fn, 3, name="files"),
