@@ -84,7 +84,8 @@ class Execution(StreamingExecutor, ExecutionCallback):
         # The default one hands each block over a step later, and a step can take 0.1 s.
         self._metadata_fetcher = InlineMetadataFetcher()
         self._last, self._cluster, self._kills = last, cluster, kills
-        self._asked = {op: _reserve_no_cpu(op, cluster) for op in _maps(last)}
+        maps = (op for op in last.post_order_iter() if isinstance(op, MapOperator))
+        self._asked = {op: _reserve_no_cpu(op, cluster) for op in maps}
         self._bundles: Iterator[RefBundle] | None = None
 
     def feed(self, consumer: Consumer, callbacks: Sequence[Any]) -> None:
@@ -175,10 +176,6 @@ class _FixedCluster:
 
     def get_total_resources(self) -> Any:
         return ExecutionResources.from_resource_dict(self.cluster.resources())
-
-
-def _maps(last: Any) -> list[Any]:
-    return [op for op in last.post_order_iter() if isinstance(op, MapOperator)]
 
 
 def _configure(pool: Any, **changes: object) -> None:
@@ -272,8 +269,11 @@ def plan_of(dataset: Any, epoch: int | None) -> tuple[Any, Sequence[Any]]:
 
 def pass_blocks_through(last: Any, fn: Callable[..., Iterator[Any]]) -> None:
     """Has each task of a plan give `fn(number_of_its_operator, its_blocks, its_number)`."""
-    for number, op in enumerate(_maps(last)):
-        op.get_map_transformer().add_transform_fns([_step(functools.partial(fn, number))])
+    for number, op in enumerate(last.post_order_iter()):
+        # A map that follows a sort or a join runs in the last tasks of that.
+        fused = getattr(op, "_fused_output_map_transformer", None)
+        if steps := op.get_map_transformer() if isinstance(op, MapOperator) else fused:
+            steps.add_transform_fns([_step(functools.partial(fn, number))])
 
 
 def _step(fn: MapBlocks) -> BlockMapTransformFn:

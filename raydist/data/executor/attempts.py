@@ -40,7 +40,7 @@ def compare_attempts(last: Any, nodes: Nodes) -> Callable[[], None]:
     ray_data_compat.pass_blocks_through(last, functools.partial(_compared, prefix))
 
     def check() -> None:
-        if ray_compat.stored(prefix + _DIFFERED):
+        if nodes.is_connected() and ray_compat.stored(prefix + _DIFFERED):
             raise remade()
 
     def forget() -> None:

@@ -1,7 +1,7 @@
 """One run of a user's Dataset, as blocks in order."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from raydist import ray_data_compat
@@ -40,6 +40,7 @@ class DatasetRun(Run):
         self._dataset, self._epoch = with_settings(dataset), epoch
         self._store_bytes, self.taken_bytes = nodes.store_bytes(), 0
         self._done: collections.deque[tuple[Block, int]] = collections.deque()
+        self._check: Callable[[], None] = lambda: None
         super().__init__(nodes, dataset.name or "dataset", kills=False)
 
     def take(self, seconds: float = 0) -> Block | None:
@@ -75,8 +76,11 @@ class DatasetRun(Run):
         return last, callbacks
 
     def _execute(self, name: str, kills: bool) -> None:
-        super()._execute(name, kills)
-        self._check()
+        try:
+            super()._execute(name, kills)
+        finally:
+            # Attempts that differ end the run early, or with an error of Ray's that hides the cause.
+            self._check()
 
     def _has_work(self) -> bool:
         size = sum(size for _, size in self._done)

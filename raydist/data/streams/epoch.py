@@ -40,7 +40,6 @@ class Window:
     stop: int
     index: int
     is_last: bool
-    check: Handle
     chunks: Sequence[tuple[int, int, Handle]]
     checksums: Checksums
 
@@ -104,7 +103,7 @@ class Epoch:
         while blocks.held and blocks.held[0][0] + blocks.held[0][1][1] <= end:
             blocks.held.popleft()
         chunks = [(*bounds, handle) for bounds, handle in zip(cuts, handles, strict=True)]
-        window = Window(start, stop, self.index, is_last, check, chunks, self.checksums)
+        window = Window(start, stop, self.index, is_last, chunks, self.checksums)
         self.position, self.index, self.is_over = end, self.index + 1, is_last
         return window
 

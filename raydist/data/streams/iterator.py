@@ -90,13 +90,13 @@ class StreamIterator(ColumnIterator):
         stop = min(high, at.position + self._most_steps() * at.batch_size)
         positions = np.append(np.arange(at.position, stop, at.batch_size), stop)
         rows, is_last = np.diff(positions), window.is_last and stop == window.stop
-        check, checksums, first, index = window.check, window.checksums, window.start, window.index
+        checksums, first, index = window.checksums, window.start, window.index
 
         def split(topology: Topology) -> list[Handle]:
             batches = functools.partial(
                 tasks.span_of, at, at.position - low, rows, topology.workers
             )
-            return self._split(batches, [check, chunk], topology)
+            return self._split(batches, [chunk], topology)
 
         def fingerprint(position: int) -> int:
             return checksums.through(index - (position == first.position))

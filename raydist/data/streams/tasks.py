@@ -30,7 +30,6 @@ class Check(Note):
 class Chunk:
     """Some batches of a window, in the order of training. `ids` count the epoch's rows."""
 
-    checksum: int
     ids: Array
     columns: Columns
 
@@ -56,14 +55,10 @@ def make_window(
     columns = decoder(tables)
     check, order = Check(checksum(columns)), start.order.in_window(start.epoch, index, rows)
     picks = (order[low - first : high - first] for low, high in cuts)
-    return [check, *(Chunk(check.checksum, first + at, cols.select(columns, at)) for at in picks)]
+    return [check, *(Chunk(first + at, cols.select(columns, at)) for at in picks)]
 
 
-def span_of(
-    start: Cursor, offset: int, sizes: Array, workers: int, check: Check, chunk: Chunk
-) -> Batches:
-    if chunk.checksum != check.checksum:
-        raise remade()
+def span_of(start: Cursor, offset: int, sizes: Array, workers: int, chunk: Chunk) -> Batches:
     rows = slice(offset, offset + int(sizes.sum()))
     owned = sharding.split(sizes, workers)
     return Batches(start, owned, chunk.ids[rows], cols.select(chunk.columns, rows))

@@ -91,10 +91,11 @@ def test_it_goes_on_from_the_middle_or_says_that_the_rows_differ():
         assert walk(source, cursor=cursors[17], shuffle=True) is None
 
 
-def test_a_task_that_runs_again_must_give_the_same_blocks(tmp_path):
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_task_that_runs_again_must_give_the_same_blocks(tmp_path, is_sorted):
     def source(again):
         (tmp_path / "trap").touch()
-        rows = numbers(1, 1).map_batches(
+        rows = (numbers(1, 1).sort("id") if is_sorted else numbers(1, 1)).map_batches(
             functools.partial(pipelines.dying_midway, tmp_path / "trap", ids, again)
         )
         rows.context.target_max_block_size = 800
