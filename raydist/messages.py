@@ -236,6 +236,7 @@ class InputFn:
     Attributes:
         global_seed: As in `Record`, and so is `reseeded_epoch`.
         key: Names the Trainer's call and the `Input`. While it is the same, caches are kept.
+        begun_by: The way to shard of an epoch that is under way, which "auto" keeps to.
     """
 
     fn: Callable[..., Any]
@@ -246,10 +247,28 @@ class InputFn:
     global_seed: int | None
     reseeded_epoch: int | None = None
     key: tuple[str, str] | None = None
+    begun_by: str | None = None
 
     @property
     def takes_context(self) -> bool:
         return "context" in inspect.signature(self.fn).parameters
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a pipeline starts from.
+
+    Attributes:
+        tensors: A checksum of its tensors and constants.
+        generated: One of the first values of its generators.
+        has_shard_stage: Whether it picks its part with `Dataset.shard`.
+        is_racy: Whether the order ahead of that stage depends on a race between threads.
+    """
+
+    tensors: int
+    generated: int
+    has_shard_stage: bool
+    is_racy: bool
 
 
 @dataclass(frozen=True)
@@ -259,9 +278,7 @@ class PipelineInfo:
     Attributes:
         batch_size: That of the global batch, if the pipeline shows one.
         example: A handle of a shard with the first rows.
-        sources: For a pipeline that each worker has its own part of: checksums of the tensors that
-            it starts from, and of the first values of its generators.
-        has_shard_stage: Whether it picks its part from those with `Dataset.shard`.
+        sources: Those of pipeline 0, if each worker reads its own part.
     """
 
     shard: str
@@ -269,8 +286,7 @@ class PipelineInfo:
     spec: str
     is_endless: bool
     example: Any = field(compare=False)
-    sources: tuple[int, int] = field(compare=False)
-    has_shard_stage: bool = field(compare=False)
+    sources: Sources | None = field(compare=False)
 
 
 @dataclass(frozen=True)

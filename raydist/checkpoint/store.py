@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 # The step, how many saves of it came before, and a random part so that no two writers mix files.
 _NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
-_DAMAGED = "damaged"
+_DAMAGED, _UNDONE = "damaged", "undone"
 _OTHER_REGION = " The bucket is in another region. Leave region= out of the URI, and it is found."
 RETRY_SECS = (1.0, 4.0, 15.0)
 
@@ -116,12 +116,17 @@ class Store:
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
 
-    def go_back_to(self, saved: Saved) -> None:
-        """Deletes the checkpoints after `saved`, since the job takes their steps anew."""
-        folders = list(self._folders())
+    def go_back_to(self, saved: Saved, pinned: Collection[int]) -> None:
+        """Gives up the checkpoints after `saved`. Those of `pinned` steps are marked, and left in place."""
+        folders = list(self._folders().items())
+        later = folders[folders.index((saved.folder, saved.record.step)) + 1 :]
         try:
-            for folder in reversed(folders[folders.index(saved.folder) + 1 :]):
-                cleanup.delete(self.filesystem, folder)
+            for folder, step in reversed(later):
+                if step in pinned:
+                    self.filesystem.open_output_stream(f"{folder}/{_UNDONE}").close()
+                    logger.info("%s is no longer part of the job, and is left in place", folder)
+                else:
+                    cleanup.delete(self.filesystem, folder)
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
         self.go_on_from(saved)
@@ -289,13 +294,15 @@ class Store:
                 "raydist can't resume. Train in a new model_dir, with warm_start= set to this folder."
             )
 
-    def _folders(self, *, whole: bool = True) -> dict[str, int]:
+    def _folders(self, *, whole: bool = True, undone: bool = False) -> dict[str, int]:
         """The step of each folder that has a manifest, or of each that has none; oldest first."""
         selector = pyarrow.fs.FileSelector(self._root, allow_not_found=True, recursive=True)
         try:
             entries = self.filesystem.get_file_info(selector)
         except FileNotFoundError:
-            return self._folders(whole=whole)  # A folder was deleted while it was being listed.
+            return self._folders(
+                whole=whole, undone=undone
+            )  # A folder was deleted while it was being listed.
         except OSError as error:
             fix = _OTHER_REGION if "PermanentRedirect" in str(error) else ""
             raise CheckpointError(
@@ -305,6 +312,7 @@ class Store:
         finished = {name for name, file in pairs if file == format.MANIFEST}
         self._damaged |= {f"{self._root}/{name}" for name, file in pairs if file == _DAMAGED}
         names = finished if whole else {name for name, _ in pairs} - finished
+        names -= {name for name, file in pairs if file == _UNDONE and not undone}
         found = sorted(
             (int(match[1]), int(match[2]), match[0])
             for match in map(_NAME.fullmatch, names)
@@ -356,9 +364,10 @@ class Store:
         starts = self._epoch_start, record.pins.get(EPOCH_START)
         self._epoch_start = starts[1]
         # One that was saved only as its epoch's start is not among those to keep.
+        newest = {step: folder for folder, step in whole.items()}
         for folder in [folder for folder, step in whole.items() if step in starts]:
             is_extra = format.read_record(self.filesystem, folder).is_only_epoch_start
-            if is_extra and whole.pop(folder) != self._epoch_start:
+            if is_extra and (whole.pop(folder) != starts[1] or folder not in newest.values()):
                 cleanup.delete(self.filesystem, folder)
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
@@ -367,7 +376,9 @@ class Store:
         self._delete_unshared()
 
     def _delete_unshared(self) -> None:
-        cleanup.delete_unshared(self.filesystem, f"{self._root}/{shards.SHARED}", self._folders())
+        cleanup.delete_unshared(
+            self.filesystem, f"{self._root}/{shards.SHARED}", self._folders(undone=True)
+        )
 
 
 def folder_of(checkpoint: Any) -> str:

@@ -127,4 +127,4 @@ class BatchIterator(abc.ABC):
         """Is told that a run takes the segment's batches up to `cursor`, and given one of its shards."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends any work in the background. With `replay_bytes`, it is not called when workers end."""
+        """Ends any work in the background. Whoever gives one to an `Input` calls this."""

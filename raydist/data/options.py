@@ -48,7 +48,13 @@ class InputOptions:
         if self.stream:
             self._check_stream()
         elif is_input_fn(self):
-            self._check_input_fn()
+            self._refuse_options(
+                "an input_fn, which batches, shuffles and labels its own rows. Do that in its "
+                "tf.data pipeline. If the function returns a ray.data.Dataset, add stream=True.",
+                "shard",
+            )
+        elif is_a(self.source, "raydist.data.iterator", "BatchIterator"):
+            self._refuse_options("a source that makes its own batches.")
         if self.transform is not None and not callable(self.transform):
             raise ConfigError(
                 f"transform must be a function or a class; got {self.transform!r:.80}."
@@ -68,15 +74,11 @@ class InputOptions:
         if self.shard in ("file", "off"):
             raise ConfigError(f'A stream can\'t honour shard={self.shard!r}. Use shard="data".')
 
-    def _check_input_fn(self) -> None:
+    def _refuse_options(self, reason: str, *allowed: str) -> None:
         for field in dataclasses.fields(self):
             is_given = getattr(self, field.name) is not field.default
-            if is_given and field.name not in ("source", "shard"):
-                raise ConfigError(
-                    f"{field.name} can't be used with an input_fn, which batches, shuffles and "
-                    "labels its own rows. Do that in its tf.data pipeline. If the function returns "
-                    "a ray.data.Dataset, add stream=True."
-                )
+            if is_given and field.name not in ("source", *allowed):
+                raise ConfigError(f"{field.name} can't be used with {reason}")
 
 
 def is_a(value: object, module: str, name: str) -> bool:

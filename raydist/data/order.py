@@ -101,7 +101,7 @@ class Cursor:
 
     Attributes:
         fingerprint: A checksum of the source's first rows, by which changed data is noticed.
-            A stream's is of all the epoch's rows, up to the end of the window that was last used.
+            For a source that is read again to begin mid-epoch, it is of the epoch's rows so far.
     """
 
     order: Order

@@ -38,19 +38,11 @@ def listed(changes: Iterable[str]) -> str:
     return "; ".join(texts[:_MOST_SHOWN]) + more
 
 
-def _is_same_input(old: Fingerprint, new: Fingerprint, *, was_finished: bool) -> bool:
-    """Tells an input that draws at random from one that the script has put in its place.
-
-    A call that was cut off is run again as it was. After one that was finished, the next may well
-    bring other data, and the steps on the old must stay.
-    """
-    if phases.changes(old.settings, new.settings) or old.rows != new.rows:
+def _is_same_input(old: Fingerprint, new: Fingerprint) -> bool:
+    """Tells an input that draws at random from one that the script has put in its place."""
+    if phases.changes(old.settings, new.settings) or new.changed_rows(old, in_any_order=True):
         return False
-    if not was_finished:
-        return True
-    if new.unknown:
-        return bool(new.stamp) and new.stamp == old.stamp
-    return not new.changed_rows(old, in_any_order=True)
+    return not new.unknown or (bool(new.stamp) and new.stamp == old.stamp)
 
 
 class Edits:
@@ -59,7 +51,7 @@ class Edits:
     A job that is not stored can't be run again, so nothing is recorded of it.
 
     Attributes:
-        has_same_input: Whether the training data is meant to be the job's, whatever rows it gives.
+        has_same_input: Whether the training data is known to be the job's, in whatever order.
     """
 
     def __init__(self, executor: Executor, record: Record, *, is_stored: bool) -> None:
@@ -83,7 +75,7 @@ class Edits:
             # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
             order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
             start = dataclasses.replace(start, order=order)
-        self._was_finished, self.has_same_input = record.finished, True
+        self.has_same_input = True
         changed = self.watch(TRAINING, loader)
         if saved and saved.shard == "file" and loader.iterator.is_unordered:
             changed = changed or "its files come in another order on each worker"
@@ -105,7 +97,7 @@ class Edits:
         self._is_new_phase |= bool(changes)
         if role == TRAINING:
             self._changes = changes
-            self.has_same_input = _is_same_input(stored, now, was_finished=self._was_finished)
+            self.has_same_input = _is_same_input(stored, now)
         elif changes:
             self._say(changes.values())
         if now.unknown:

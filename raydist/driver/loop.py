@@ -19,7 +19,6 @@ from raydist.driver.edits import Edits
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
 from raydist.driver.inputs import loaders, resuming
-from raydist.driver.inputs.feed import Feed
 from raydist.driver.recovery import with_recovery
 from raydist.driver.rerun import Rerun
 from raydist.driver.result import History, Result
@@ -85,7 +84,7 @@ class TrainingLoop:
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
         self._warm_weights: Values = {}
         self._first_hooks: tuple[dict[str, object], Arrays] = {}, {}
-        self._has_begun = self._begin_writes = False
+        self._has_begun = self._begin_writes = self._has_gone_back = False
         self._order_warning: str | None = None
 
     @property
@@ -229,11 +228,7 @@ class TrainingLoop:
         goal, iterator = self._plan.goal, loader.iterator
         if iterator.is_endless and goal.epochs is not None and goal.last_step is None:
             raise ConfigError("The input_fn never ends, so epochs can't be reached. Use max_steps.")
-        # `fit`'s own data is replayed after a failure, so only a restart can find it changed.
-        is_safe = isinstance(iterator, Feed) and not self._plan.is_stored
-        self._checkpointer.keeps_epoch_start = iterator.may_differ and not (
-            is_safe or iterator.is_endless
-        )
+        self._checkpointer.keeps_epoch_start = iterator.may_differ and not iterator.is_endless
         seek = functools.partial(
             loader.batches.seek, topology=self._executor.topology(), end_epoch=goal.epochs
         )
@@ -242,19 +237,22 @@ class TrainingLoop:
         is_restarted = saved and saved.position and not cursor.position
         if not is_restarted and seek(cursor):
             return
-        # An endless epoch began with the job, and has no rows that it owes.
-        if iterator.may_differ and self._edits.has_same_input and saved:
+        # The call after a finished one may bring other data, and the steps on the old must stay.
+        is_same = self._edits.has_same_input or not self._state.record.finished
+        if saved and is_same and self._checkpointer.keeps_epoch_start:
+            # An endless epoch began with the job, and has no rows that it owes.
             has_end = goal.epochs is not None or saved.epoch or iterator.has_end()
             if has_end and (record := self._checkpointer.go_back()):
                 self._context.lender.forget()
                 self._go_back_to(record, resuming.going_back(saved))
                 self._seek(loader)
+                self._has_gone_back = True
                 return
         if is_restarted:
             seek(cursor)
         else:
             self._order_warning = resuming.go_on_anyway(
-                seek, cursor, iterator.start, is_same=self._edits.has_same_input
+                seek, cursor, iterator.start, is_same=is_same
             )
 
     def _start_workers(self, loader: loaders.Loader) -> Runner | None:
@@ -286,7 +284,9 @@ class TrainingLoop:
                 return None
         if not self._has_begun:
             settings = self._plan.settings or model.settings
-            if edited := self._edits.take(settings, has_told_of_order=bool(warning)):
+            if edited := self._edits.take(
+                settings, has_told_of_order=bool(warning) or self._has_gone_back
+            ):
                 executor.group.call(Worker.assign_settings, edited)
         executor.set_up(hook_call(context))
         executor.holds, executor.is_in_step = None, True

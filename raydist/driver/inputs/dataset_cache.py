@@ -87,9 +87,12 @@ class DatasetCache:
     ) -> ReplayBuffer:
         """Returns the buffer of a source that can't go back by itself. It outlasts workers and calls."""
         held_origin, held = self._buffers.get(input, (None, None))
-        if held is None or held_origin is not origin:
+        if held is None or held_origin != origin:
             self._buffers[input] = origin, (held := make())
         return held
+
+    def holds(self, buffer: ReplayBuffer) -> bool:
+        return any(held is buffer for _, held in self._buffers.values())
 
     def key_of(self, input: InputOptions) -> tuple[str, str]:
         """For an `InputFn`. By the next call its data may have changed, so that has other keys."""

@@ -39,7 +39,7 @@ class Feed(BatchIterator):
 
     def __init__(self, data: "KerasData", pass_of: Callable[[int], int] | None = None) -> None:
         self._data, self.pass_of, self.steps = data, pass_of, data.steps
-        self.may_differ, self.overran = True, False
+        self.overran = False
         self.replay_bytes = KEPT_VALIDATION_BYTES if pass_of else KEPT_BYTES
         self._thread = futures.ThreadPoolExecutor(1, "raydist-feed")
         self._ahead: futures.Future[Segment] | None = None
@@ -59,6 +59,8 @@ class Feed(BatchIterator):
         """Notes the data's settings, before callbacks can change a value that its code names."""
         self._settings = self._data.settings()
         if not self.pass_of:
+            # A failure is replayed, so only a stored job that is run again can find other batches.
+            self.may_differ = True
             self._data.sum_up()
 
     def describe(self) -> Fingerprint:

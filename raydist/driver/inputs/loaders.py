@@ -1,4 +1,4 @@
-"""Opens an `Input` for one job and one group of workers. Only here are the kinds of source told apart."""
+"""Opens an `Input` for one job and one group of workers. Here each kind of source gets its iterator."""
 
 import contextlib
 import dataclasses
@@ -113,7 +113,7 @@ def opened(
         for may_reopen in (True, False):
             try:
                 loader = _open(executor, input, record, training, may_release)
-                if not loader.iterator.replay_bytes:  # Otherwise it outlasts these workers.
+                if not executor.datasets.holds(loader.batches):
                     stack.callback(loader.iterator.close)
                 seek(loader)
                 _build_model(executor, loader, record, training)
@@ -140,7 +140,7 @@ def _open(
     if isinstance(own := input.source, BatchIterator):
         put = Ready if isinstance(executor.start(), LocalGroup) else local.in_object_store
         own.open(record.cursor, executor.topology(), put)
-        batches = cache.buffer(input, own, lambda: buffer(own)) if own.replay_bytes else buffer(own)
+        batches = cache.buffer(input, (own, training), lambda: buffer(own))
         return Loader(batches, own, functools.cache(own.describe))
     if is_input_fn(input):
         source, group = input_fn(executor, input, record, training=training), executor.start()

@@ -24,7 +24,7 @@ PULL_SECS = 1.0
 PULL_BATCHES = 4096
 # How long a pipeline of unknown length is read, to see whether it ends.
 _TRIAL_SECS = 3.0
-_SORT = "Sort what it takes from a set or a folder, and shuffle with a seed"
+_SORT = "Sort what it takes from a set or a folder, shuffle with a seed, and keep it deterministic"
 
 
 class PipelineIterator(BatchIterator):
@@ -50,8 +50,8 @@ class PipelineIterator(BatchIterator):
     ) -> None:
         self._group, self._topology, self._warn = group, topology, warn
         self._name = TRAINING if training else "evaluation"
-        if saved and saved.position and saved.shard == "data" and _is_free(source):
-            source = dataclasses.replace(source, shard="data")
+        if saved and saved.position:
+            source = dataclasses.replace(source, begun_by=saved.shard)
         info = self._open(source)
         self.example, self.is_endless = info.example, info.is_endless
         self._readers = range(1 if info.shard == "data" else topology.workers)
@@ -146,17 +146,17 @@ class PipelineIterator(BatchIterator):
                     f"The input_fn must build the same kind of pipeline on every worker, but worker "
                     f"0 has {_described(info)}, and worker {rank} has {_described(other)}."
                 )
-        other_rank = next((at for at, x in enumerate(found) if x.sources != info.sources), None)
-        if other_rank is None:
+        others = [each.sources for each in found if each.sources != info.sources]
+        if not (info.sources and (others or info.sources.is_racy)):
             return info
-        if _is_free(source):
+        if source.shard == "auto" and not source.takes_context:
             self.is_unordered = True
             return self._open(dataclasses.replace(source, shard="data"))
-        problem = (
-            f"the input_fn has its rows in another order on worker {other_rank} than on worker 0"
+        problem = "the input_fn has its rows in another order on each worker"
+        is_sure = info.sources.is_racy or any(
+            x and x.tensors != info.sources.tensors for x in others
         )
-        has_other_tensors = found[other_rank].sources[0] != info.sources[0]
-        if info.shard == "file" or (info.has_shard_stage and has_other_tensors):
+        if info.shard == "file" or (info.sources.has_shard_stage and is_sure):
             raise InputError(
                 f"Workers can't each take their part, since {problem}. Some rows would be lost and "
                 f"others repeated. {_SORT}. Or take no context and leave shard out: then one worker "
@@ -164,11 +164,6 @@ class PipelineIterator(BatchIterator):
             )
         self._warn(f"{problem}. If they are meant to divide the same rows, some are lost. {_SORT}")
         return info
-
-
-def _is_free(source: InputFn) -> bool:
-    """Whether the way to shard is raydist's to choose."""
-    return source.shard == "auto" and not source.takes_context
 
 
 def _described(info: PipelineInfo) -> str:

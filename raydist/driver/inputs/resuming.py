@@ -6,8 +6,9 @@ from collections.abc import Callable
 from raydist.data.order import Cursor
 
 _FIX = (
-    "For it to go on where it stopped, call keras.utils.set_random_seed at the top of the script, "
-    "sort what comes from a set, and have an input_fn's generator draw from its own default_rng()"
+    "Unless you have edited it, it draws in a way that can't be repeated. To spare the lost steps, "
+    "call keras.utils.set_random_seed at the top of the script, sort what comes from a set, and "
+    "give each Python generator a seeded default_rng of its own"
 )
 _STREAM_FIX = (
     "For it to go on where it stopped, give the source as a function of epoch and seed and draw "
@@ -21,7 +22,7 @@ def going_back(saved: Cursor) -> str:
     fix = "Give the Dataset's shuffles a seed" if saved.order.rows else _STREAM_FIX
     return (
         f"the input gives other rows than before, so epoch {saved.epoch + 1} can't go on with those "
-        f"that it had left. {fix if is_dataset else _FIX}"
+        f"that it had left, and its steps are taken anew. {fix if is_dataset else _FIX}"
     )
 
 

@@ -214,7 +214,7 @@ class Checkpointer:
         saved = None if step is None else self.store.newest(step)
         if not (saved and _starts_epoch(saved.record)):
             return None
-        self.store.go_back_to(saved)
+        self.store.go_back_to(saved, _split_pins(self._saved.pins)[0].values())
         self._go_on_from(saved)
         self._start_pins = _pins_of_start(saved.record)
         self._hooks.rewind(*self.hook_states())

@@ -20,7 +20,7 @@ from tensorflow.python.ops import gen_dataset_ops, script_ops
 
 from raydist.engine.compat.patching import patched
 from raydist.engine.compat.tf_compat import op_nodes
-from raydist.engine.types import Dataset, Function, Tensor, Variable
+from raydist.engine.types import Dataset, Function, Graph, Tensor, Variable
 
 Seeds = tuple[int | Tensor | None, int | Tensor | None]
 
@@ -183,7 +183,7 @@ def keep_alive(dataset: Dataset, *owners: object) -> None:
 def used_by(dataset: Dataset) -> tuple[list[Variable], list[Function]]:
     """The variables that a dataset's own functions use, and the Python functions that they call."""
     variables, functions = [], []
-    for graph in (wrapper.function.graph for wrapper in dataset._functions()):
+    for graph in stage_graphs(dataset):
         tokens = [node.attr["token"].s for node in op_nodes(graph) if "PyFunc" in node.op]
         variables += graph.variables
         functions += [script_ops._py_funcs._funcs.get(token.decode()) for token in tokens]
@@ -225,7 +225,29 @@ def stage_functions(dataset: Dataset) -> list[Function]:
 
 def stage_ops(dataset: Dataset) -> set[str]:
     """Returns the types of the ops in those functions."""
-    return {node.op for each in dataset._functions() for node in op_nodes(each.function.graph)}
+    return {node.op for graph in stage_graphs(dataset) for node in op_nodes(graph)}
+
+
+def stage_graphs(dataset: Dataset) -> list[Graph]:
+    """Returns the graphs of those functions."""
+    return [each.function.graph for each in dataset._functions()]
+
+
+def determinism(dataset: Dataset) -> str | None:
+    """Returns "true", "false" or "default" for a stage that runs in parallel, and else `None`."""
+    if type(dataset).__name__ != "_ParallelInterleaveDataset":
+        return getattr(dataset, "_deterministic", None)
+    # This stage keeps it only in its op.
+    try:
+        graph = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=dataset._variant_tensor, external_state_policy=1
+        )
+    except tf.errors.OpError:
+        return "default"
+    nodes = tf.compat.v1.GraphDef.FromString(graph.numpy()).node
+    return str(
+        [x for x in nodes if "ParallelInterleave" in x.op][-1].attr["deterministic"].s.decode()
+    )
 
 
 def is_source(dataset: Dataset) -> bool:

@@ -74,7 +74,8 @@ class Block:
         return self.batches[0]
 
     def first_checksum(self) -> int:
-        return checksum(self.first_parts())
+        """Returns that of an epoch's first batch, or the one that stands for all its batches."""
+        return int(self.checksums[0]) or checksum(self.first_parts())
 
     def first_batch(self) -> Nest:
         parts = iter(self.first_parts())
@@ -118,14 +119,15 @@ class BlockReader:
         self.nesting, self._is_fixed, self.sums_up = nesting, nesting is not None, sums_up
         self._shapes: list[object] = []
 
-    def begin(self, elements: Iterable[Nest]) -> None:
-        self._elements, self._checksum = _with_rows(elements), 0
+    def begin(self, elements: Iterable[Nest], order: int | None = None) -> None:
+        """Begins an epoch. If it has a checksum of its `order`, that stands for all its batches."""
+        self._elements, self._checksum, self._order = _with_rows(elements), order or 0, order
         self._next: tuple[Nest, Parts, int] | None = None
 
     def read(self, count: int = BLOCK_BATCHES, seconds: float = math.inf, least: int = 1) -> Block:
         """Returns `count` batches if there are so many. With `seconds`, it may stop after `least`."""
         deadline, batches, rows, size = time.monotonic() + seconds, list[Parts](), [], 0
-        checksums = [self._checksum]
+        checksums, sums_up = [self._checksum], self.sums_up and self._order is None
         with tf.device("CPU:0"):
             self._next = self._next or next(self._elements, None)
             while self._next and len(batches) < count:
@@ -134,7 +136,7 @@ class BlockReader:
                 batches.append(parts)
                 rows.append(length)
                 size += sum(map(_bytes_in, parts))
-                checksums.append(checksum(parts, checksums[-1]) if self.sums_up else 0)
+                checksums.append(checksum(parts, checksums[-1]) if sums_up else checksums[-1])
                 self._next = next(self._elements, None)
                 is_full = seconds < math.inf and size > BLOCK_BYTES
                 if is_full or (len(batches) >= least and time.monotonic() > deadline):

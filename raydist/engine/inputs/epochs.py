@@ -33,8 +33,7 @@ class Epochs:
     """The datasets of one `input_fn`, for any epoch in any order.
 
     Attributes:
-        checksum: Of the first rows of the tensors that the last dataset starts from.
-        is_unsteady: Whether a call has given other such rows than the call before.
+        is_unsteady: Whether a call has given other source rows than the call before.
     """
 
     def __init__(self, source: InputFn) -> None:
@@ -45,7 +44,7 @@ class Epochs:
         # The stages that run only once, by their place among those made. A call shows which.
         self._once: set[int] = set()
         self._checksums: dict[int, int] = {}
-        self.checksum, self.is_unsteady = 0, False
+        self.is_unsteady = False
 
     def dataset(
         self, epoch: int, context: tf.distribute.InputContext, caches: Caches | None = None
@@ -81,7 +80,7 @@ class Epochs:
             # A Keras layer's counter starts afresh even if the search did not find the layer.
             if epoch or _KERAS_STATE in getattr(generator, "name", ""):
                 generators.branch(generator, this_epoch if epoch else 0)
-        self.checksum = checksum = _checksum(made)
+        checksum = _checksum(made)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
         self._checksums[context.input_pipeline_id] = checksum
         return dataset

@@ -13,7 +13,7 @@ import tensorflow as tf
 from raydist.data.schema import Shard, Slices
 from raydist.engine.compat import keras_data_compat, tf_compat, tf_data_compat
 from raydist.engine.describer import KerasDescriber
-from raydist.engine.inputs import blocks, fingerprints
+from raydist.engine.inputs import blocks, fingerprints, inspection
 from raydist.engine.inputs.batches import map_present
 from raydist.engine.inputs.blocks import (
     BLOCK_BATCHES,
@@ -74,6 +74,7 @@ class KerasData:
         has_state = self._variables or any(functions for _, functions in used)
         self._can_skip = not (has_state or arguments["steps_per_epoch"])
         self._arguments = arguments
+        self._order: int | None = None
         if training:
             reader.reset()
 
@@ -84,7 +85,9 @@ class KerasData:
 
     def sum_up(self) -> None:
         """Has all blocks get checksums."""
-        self._blocks.sums_up = True
+        self._blocks.sums_up, given = True, self._arguments["x"]
+        if isinstance(given, tf.data.Dataset):
+            self._order = inspection.order_checksum(given)
 
     def settings(self) -> Settings:
         """Describes how the data is batched, and the stages of a `tf.data` pipeline."""
@@ -114,7 +117,7 @@ class KerasData:
             self._reader.reset()
         with tf.device("CPU:0"):
             self._batches: Iterator[Nest] = self._reader.begin()
-        self._blocks.begin(self._batches)
+        self._blocks.begin(self._batches, self._order)
         self._next: list[Array] = []
         self._checksum = 0
 

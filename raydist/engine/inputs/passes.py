@@ -28,6 +28,7 @@ class DatasetPass:
 
     Args:
         sums_up: Whether blocks get checksums. Then the batches that are skipped are read too.
+        order: A checksum that stands for all batches, and spares that.
     """
 
     def __init__(
@@ -37,14 +38,15 @@ class DatasetPass:
         *,
         skip: int = 0,
         sums_up: bool = False,
+        order: int | None = None,
     ) -> None:
         self._dataset, self._done, self._is_over = dataset, 0, False
         with tf.device("CPU:0"):
-            if skip and not sums_up:
+            if skip and not (sums_up and order is None):
                 dataset, self._done = dataset.filter(_has_rows).skip(skip), skip
             self._held = [iter(dataset)]
         self._reader = BlockReader(nesting, sums_up=sums_up)
-        self._reader.begin(_elements(self._held))
+        self._reader.begin(_elements(self._held), order)
         self._thread = ThreadPoolExecutor(1, "raydist-pipeline")
         self._blocks: dict[range, Future[tuple[Shard | None, Pulled]]] = {}
 

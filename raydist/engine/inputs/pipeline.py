@@ -13,7 +13,7 @@ from raydist import checks
 from raydist.data.schema import Nesting, Shard, Slices
 from raydist.data.sharding import Topology
 from raydist.engine.compat import tf_data_compat
-from raydist.engine.inputs import blocks, fingerprints
+from raydist.engine.inputs import blocks, fingerprints, inspection
 from raydist.engine.inputs.blocks import Block
 from raydist.engine.inputs.caches import Caches, ProbeCaches
 from raydist.engine.inputs.elements import leaves_of
@@ -28,8 +28,6 @@ from raydist.recipe.phases import Fingerprint
 _Policy = tf.data.experimental.AutoShardPolicy
 _BY_POLICY = {_Policy.DATA: "data", _Policy.FILE: "file", _Policy.OFF: "off", _Policy.AUTO: "auto"}
 _FORMS = "features, (features, labels) or (features, labels, weights)"
-# So many values of a generator show whether its order differs between workers.
-_VALUES_COMPARED = 16
 
 
 class _Context(tf.distribute.InputContext):  # type: ignore[misc]
@@ -76,7 +74,7 @@ class Pipeline:
             )
         # The first pipeline has rows if any has, so every worker takes its sample from that.
         probe = ProbeCaches()
-        dataset = self._dataset(0, 0, probe)
+        dataset = probed = self._dataset(0, 0, probe)
         self._nesting = _nesting_of(dataset.element_spec)
         batch_size = None if source.takes_context else _batch_size(dataset)
         shard, sample = self._choose_shard(dataset, batch_size)
@@ -93,15 +91,13 @@ class Pipeline:
             _check_batched(self._sample)
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self._sums_up = sums_up and not is_endless
-        stages = tf_data_compat.all_stages(dataset)
         self.info = PipelineInfo(
             shard,
             batch_size,
             self._nesting.text,
             is_endless,
             None if rank else put(self._sample.example()),
-            (0, 0) if is_whole or workers == 1 else (self._epochs.checksum, _generated(stages)),
-            "Shard" in map(tf_data_compat.stage_kind, stages),
+            None if is_whole or workers == 1 else inspection.sources(probed),
         )
 
     def has_cached(self, source: InputFn) -> bool:
@@ -140,7 +136,10 @@ class Pipeline:
             self._end_pass()  # It may be writing a file cache.
             self._epoch = pull.epoch
             dataset = self._own_dataset(pull.epoch, self._caches)
-            self._pass = DatasetPass(dataset, self._nesting, skip=pull.first, sums_up=self._sums_up)
+            order = inspection.order_checksum(self._latest) if self._sums_up else None
+            self._pass = DatasetPass(
+                dataset, self._nesting, skip=pull.first, order=order, sums_up=self._sums_up
+            )
         assert self._pass
         return self._pass.read_ahead(pull.first, pull.count, self._share)
 
@@ -158,9 +157,11 @@ class Pipeline:
         return dataclasses.replace(own, slices=slices)
 
     def ends_within(self, seconds: float) -> bool:
-        """Whether a pass of its own comes to an end in so long."""
-        deadline = time.monotonic() + seconds
-        with contextlib.closing(DatasetPass(self._own_dataset(0, ProbeCaches()))) as trial:
+        """Whether its stages show that it ends, or else a trial pass ends in so long."""
+        dataset, deadline = self._own_dataset(0, ProbeCaches()), time.monotonic() + seconds
+        if self._latest is not None and inspection.must_end(self._latest):
+            return True
+        with contextlib.closing(DatasetPass(dataset)) as trial:
             while time.monotonic() < deadline:
                 if trial.read(1).is_last:
                     return True
@@ -204,8 +205,17 @@ class Pipeline:
         if workers == 1:
             return "data", None
         # By file a step is made of parts of several batches, which is the same only at one size.
-        if shard == "auto" and batch_size is None:
+        if shard == "auto" and (batch_size is None or self._source.begun_by == "data"):
             return "data", None
+        is_steady = inspection.has_steady_files(dataset)
+        is_same = is_steady and not inspection.picks_by_position(dataset)
+        if shard == "auto" and not (is_same or self._source.begun_by == "file"):
+            return "data", None
+        if shard == "file" and not is_steady:
+            raise InputError(
+                'shard="file" needs the same list of files on each worker, but a stage that makes '
+                'the list has deterministic=False. Set it to True there, or use shard="data".'
+            )
         with quiet_start():
             try:
                 # Only a worker that gets a file checks that there are enough for all.
@@ -245,16 +255,6 @@ def _nesting_of(spec: Nest) -> Nesting:
 def _first_block(dataset: Dataset, nesting: Nesting) -> Block:
     with contextlib.closing(DatasetPass(dataset, nesting)) as current:
         return current.read(1)
-
-
-def _generated(stages: list[Dataset]) -> int:
-    """Sums up the first values of the Python generators among the stages."""
-    total = 0
-    for stage in stages:
-        if "GeneratorDataset" in tf_data_compat.stage_ops(stage):
-            for element in stage.take(_VALUES_COMPARED):
-                total = blocks.checksum(leaves_of(element), total)
-    return total
 
 
 def _batch_size(dataset: Dataset) -> int | None:

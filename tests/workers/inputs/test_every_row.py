@@ -13,9 +13,10 @@ import tensorflow as tf
 from faults import Faults
 from fit_parts import Crash, Tally
 from probes import labelled
-from test_input_fn import numbered
+from test_input_fn import lines, numbered
 
 import raydist
+from raydist.engine.inputs import inspection
 from raydist.errors import WorkerLostError
 from raydist.fitting import folders
 
@@ -142,16 +143,86 @@ def test_files_in_another_order_on_each_worker(make_trainer, tmp_path):
     def yielded():
         return rows(Dataset.from_generator(names, output_signature=tf.TensorSpec((), tf.string)))
 
+    def looked_up():
+        table = tf.constant(names())
+        return rows(Dataset.range(12).map(lambda at: table[at]))
+
     def own(context):
         return rows(Dataset.from_tensor_slices(names()).shard(2, context.input_pipeline_id))
 
     trainer = make_trainer(MODEL, 2)
-    for epochs, input_fn in enumerate([listed, yielded], 1):
+    for epochs, input_fn in enumerate([listed, yielded, looked_up], 1):
         trainer.train(raydist.Input(input_fn), epochs=epochs)
         assert probes.counts(trainer) == [epochs] * ROWS
     for data in raydist.Input(listed, shard="file"), raydist.Input(own):
-        with pytest.raises(raydist.InputError, match=r"another order on worker 1.*Sort"):
-            trainer.train(data, epochs=3)
+        with pytest.raises(raydist.InputError, match=r"another order on each worker.*Sort"):
+            trainer.train(data, epochs=4)
+
+
+def test_auto_shards_by_file_only_where_that_gives_the_same_rows(make_trainer, tmp_path):
+    folder = numbered(tmp_path / "data", *np.arange(ROWS).reshape(4, 6))
+    trainer = make_trainer(MODEL, 2)
+    trainer.train(raydist.Input(lambda: lines(folder).skip(9).batch(4).map(labelled)), epochs=1)
+    assert probes.counts(trainer) == [0] * 9 + [1] * 15
+
+
+@pytest.mark.local
+def test_a_race_ahead_of_a_choice_of_files_or_rows_is_seen():
+    def names(**options):
+        return Dataset.range(4).interleave(
+            lambda at: Dataset.from_tensors(tf.as_string(at)), num_parallel_calls=2, **options
+        )
+
+    def read(files):
+        return files.interleave(tf.data.TextLineDataset, num_parallel_calls=2, deterministic=False)
+
+    assert inspection.has_steady_files(read(names()))
+    assert not inspection.has_steady_files(read(names(deterministic=False)))
+    assert not inspection.sources(read(names().shard(2, 0))).is_racy
+    assert inspection.sources(read(names()).shard(2, 0)).is_racy
+
+
+def noisy(seed=None):
+    """Its labels differ in each run whatever the seed, as when threads race for the noise."""
+
+    def augment(row):
+        return row[None], tf.random.uniform([], dtype=tf.float64) + tf.timestamp() % 1
+
+    return Dataset.range(ROWS).shuffle(ROWS, seed).map(augment, num_parallel_calls=2).batch(4)
+
+
+@pytest.mark.local
+@pytest.mark.filterwarnings("ignore:`shuffle=True`")
+@pytest.mark.parametrize("seeds", ["input_fn", (1, 1), (1, 2), (None, None)], ids=str)
+def test_parallel_noise_in_a_fixed_order_goes_on_where_it_stopped(
+    tmp_path, monkeypatch, warnings_logged, seeds
+):
+    for seed, stop in zip(seeds, [9, None], strict=False):
+        monkeypatch.setattr(folders, "_finished", {})
+        tf.random.set_seed(None)
+        data = raydist.Input(noisy) if seeds == "input_fn" else noisy(seed)
+        model, saving = MODEL(), raydist.Checkpoints(every_steps=2)
+        with contextlib.suppress(ZeroDivisionError):
+            options = {"verbose": 0, "model_dir": tmp_path, "checkpoints": saving}
+            raydist.fit(model, data, epochs=2, callbacks=[Crash(stop)], **options)
+    assert np.rint(-model.get_weights()[0].ravel()).tolist() == [2] * ROWS
+    assert len(going_back(warnings_logged())) == (seeds in [(1, 2), (None, None)])
+
+
+@pytest.mark.local
+def test_going_back_leaves_one_start_and_the_checkpoints_that_were_to_stay(tmp_path, monkeypatch):
+    saving = raydist.Checkpoints(every_steps=1, keep=1, keep_every_steps=8)
+    for _ in range(3):
+        monkeypatch.setattr(folders, "_finished", {})
+        with pytest.raises(ZeroDivisionError):
+            options = {"verbose": 0, "model_dir": tmp_path, "checkpoints": saving}
+            raydist.fit(MODEL(), epochs=2, callbacks=[Crash(11)], **DATA["arrays"](), **options)
+    assert raydist.Job(tmp_path).checkpoints == [6, 8, 10]
+    folder = tmp_path / "checkpoints"
+    # The one that was asked for, and one with what the callbacks wrote as they began again.
+    assert len(list(folder.glob("step-000000006-*"))) == 2
+    undone = [mark.parent for mark in folder.glob("*/undone")]
+    assert [raydist.Job(tmp_path).variables(each) != {} for each in undone] == [True, True]
 
 
 class SameStart(keras.utils.PyDataset):

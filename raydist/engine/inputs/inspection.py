@@ -1,0 +1,105 @@
+"""What the stages of a `tf.data` pipeline show of its order, without a pass over it."""
+
+import re
+import zlib
+
+import tensorflow as tf
+
+from raydist.engine.compat import tf_data_compat
+from raydist.engine.compat.tf_compat import op_nodes
+from raydist.engine.compat.tf_data_compat import all_stages, stage_kind, stage_ops
+from raydist.engine.inputs import blocks
+from raydist.engine.inputs.elements import leaves_of
+from raydist.engine.types import Dataset
+from raydist.messages import Sources
+
+# So many of a tensor's rows, and of a generator's values, show whether their order differs.
+_ROWS_COMPARED, _VALUES_COMPARED = 256, 16
+_READER = re.compile("(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
+# Stages and arguments that may depend on the machine, and change no row.
+_FOR_SPEED = re.compile("Cache|Snapshot|Prefetch|prefetch|parallel|buffer_output")
+_BY_POSITION = ("Take", "Skip", "TakeWhile", "Shard")
+
+
+def sources(dataset: Dataset) -> Sources:
+    """Returns what workers must agree on, if each is to take its own part of the same rows."""
+    stages, generated = all_stages(dataset), 0
+    for stage in stages:
+        if "GeneratorDataset" in stage_ops(stage):
+            for element in stage.take(_VALUES_COMPARED):
+                generated = blocks.checksum(leaves_of(element), generated)
+    shards = [stage for stage in stages if stage_kind(stage) == "Shard"]
+    is_racy = _may_reorder(dataset, _before(shards))
+    return Sources(_tensor_checksum(stages), generated, bool(shards), is_racy)
+
+
+def has_steady_files(dataset: Dataset) -> bool:
+    """Whether no race between threads can change the order in which it opens its files."""
+    return not _may_reorder(dataset, _before(_readers(dataset)))
+
+
+def picks_by_position(dataset: Dataset) -> bool:
+    """Whether it takes or skips some of its files' rows, which a worker with fewer files can't do."""
+    names = set(map(id, _before(_readers(dataset))))
+    return any(stage_kind(x) in _BY_POSITION and id(x) not in names for x in all_stages(dataset))
+
+
+def must_end(dataset: Dataset) -> bool:
+    stages = all_stages(dataset)
+    kinds = {name for stage in stages for name in (stage_kind(stage), *stage_ops(stage))}
+    may_go_on = any(re.match("Repeat|Generator|Random$|RandomDataset", kind) for kind in kinds)
+    return bool(dataset.cardinality() >= 0) or not may_go_on
+
+
+def order_checksum(dataset: Dataset) -> int | None:
+    """Sums up all that decides the order of a pipeline whose values differ in each run.
+
+    A parallel `map` that draws noise gives other values whatever the seed, so a checksum of its
+    batches says nothing of its rows. It is `None` for other pipelines, and where the stages leave
+    the order open.
+    """
+    stages = all_stages(dataset)
+    drawing = [stage for stage in stages if any(map(_draws, stage_ops(stage)))]
+    if not any(map(tf_data_compat.determinism, drawing)) or _may_reorder(dataset, stages):
+        return None
+    for stage in stages:
+        kind, tensors = stage_kind(stage), tf_data_compat.stage_tensors(stage)
+        has_no_seed = "seed" in tensors and not (tensors["seed"][0] or tensors["seed2"][0])
+        is_open = any(re.search("PyFunc|Shuffle.*Dataset", op) for op in stage_ops(stage))
+        if has_no_seed or is_open or kind == "Filter" or (stage in drawing and kind != "Map"):
+            return None
+    return _tensor_checksum(stages)
+
+
+def _draws(op: str) -> bool:
+    return bool(re.search("Random|TruncatedNormal|Multinomial|SampleDistorted", op))
+
+
+def _readers(dataset: Dataset) -> list[Dataset]:
+    return [stage for stage in all_stages(dataset) if any(map(_READER.match, stage_ops(stage)))]
+
+
+def _before(stages: list[Dataset]) -> list[Dataset]:
+    return [earlier for stage in stages for earlier in all_stages(stage)[1:]]
+
+
+def _may_reorder(dataset: Dataset, stages: list[Dataset]) -> bool:
+    """Whether one of these stages gives its elements as they get ready."""
+    loose = {"false", "default"} if dataset.options().deterministic is False else {"false"}
+    return any(tf_data_compat.determinism(stage) in loose for stage in stages)
+
+
+def _tensor_checksum(stages: list[Dataset]) -> int:
+    """Sums up the first rows of the stages' tensors, and the constants in their functions."""
+    total = 0
+    for stage in (stage for stage in stages if not _FOR_SPEED.search(stage_kind(stage))):
+        given = tf_data_compat.stage_tensors(stage)
+        tensors = [x for name in given if not _FOR_SPEED.search(name) for x in given[name]]
+        for graph in tf_data_compat.stage_graphs(stage):
+            tensors += graph.external_captures
+            for node in (node for node in op_nodes(graph) if node.op == "Const"):
+                total = zlib.crc32(node.attr["value"].SerializeToString(), total)
+        for tensor in (x for x in tensors if x.dtype not in (tf.resource, tf.variant)):
+            first = tensor[:_ROWS_COMPARED] if tensor.shape.rank else tensor
+            total = zlib.crc32(tf.io.serialize_tensor(first).numpy(), total)
+    return total
