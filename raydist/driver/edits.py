@@ -38,9 +38,16 @@ def listed(changes: Iterable[str]) -> str:
     return "; ".join(texts[:_MOST_SHOWN]) + more
 
 
-def _is_same_input(old: Fingerprint, new: Fingerprint) -> bool:
-    """Tells an input that draws at random from one that the script has put in its place."""
-    if phases.changes(old.settings, new.settings) or new.changed_rows(old, in_any_order=True):
+def _is_same_input(old: Fingerprint, new: Fingerprint, *, was_finished: bool) -> bool:
+    """Tells an input that draws at random from one that the script has put in its place.
+
+    A call that was cut off is mostly run again as it was, and what it draws may be any of its
+    values. The call after a finished one may well bring other data, and the old steps must stay.
+    """
+    changes = phases.changes(old.settings, new.settings)
+    if not was_finished:
+        return old.rows == new.rows and changes.keys().isdisjoint(_OF_ORDER)
+    if changes or new.changed_rows(old, in_any_order=True):
         return False
     return not new.unknown or (bool(new.stamp) and new.stamp == old.stamp)
 
@@ -51,7 +58,7 @@ class Edits:
     A job that is not stored can't be run again, so nothing is recorded of it.
 
     Attributes:
-        has_same_input: Whether the training data is known to be the job's, in whatever order.
+        has_same_input: Whether the training data is taken to be the job's, in whatever order.
     """
 
     def __init__(self, executor: Executor, record: Record, *, is_stored: bool) -> None:
@@ -75,10 +82,11 @@ class Edits:
             # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
             order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
             start = dataclasses.replace(start, order=order)
-        self.has_same_input = True
+        self._was_finished, self.has_same_input = record.finished, True
         changed = self.watch(TRAINING, loader)
         if saved and saved.shard == "file" and loader.iterator.is_unordered:
             changed = changed or "its files come in another order on each worker"
+        self.has_same_input &= not saved or saved.batch_size == start.batch_size
         return schedule.resume(saved, start, changed)
 
     def watch(self, role: str, loader: Loader) -> str | None:
@@ -97,7 +105,7 @@ class Edits:
         self._is_new_phase |= bool(changes)
         if role == TRAINING:
             self._changes = changes
-            self.has_same_input = _is_same_input(stored, now)
+            self.has_same_input = _is_same_input(stored, now, was_finished=self._was_finished)
         elif changes:
             self._say(changes.values())
         if now.unknown:

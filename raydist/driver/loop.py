@@ -12,7 +12,9 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, Checksums, Values
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
+from raydist.data.iterator import BatchIterator
 from raydist.data.options import InputOptions
+from raydist.data.order import Cursor
 from raydist.driver import schedule
 from raydist.driver.context import DriverContext
 from raydist.driver.edits import Edits
@@ -237,23 +239,28 @@ class TrainingLoop:
         is_restarted = saved and saved.position and not cursor.position
         if not is_restarted and seek(cursor):
             return
-        # The call after a finished one may bring other data, and the steps on the old must stay.
-        is_same = self._edits.has_same_input or not self._state.record.finished
-        if saved and is_same and self._checkpointer.keeps_epoch_start:
-            # An endless epoch began with the job, and has no rows that it owes.
-            has_end = goal.epochs is not None or saved.epoch or iterator.has_end()
-            if has_end and (record := self._checkpointer.go_back()):
-                self._context.lender.forget()
-                self._go_back_to(record, resuming.going_back(saved))
-                self._seek(loader)
-                self._has_gone_back = True
-                return
-        if is_restarted:
+        is_same = self._edits.has_same_input
+        if saved and is_same and self._go_back_in_epoch(saved, iterator):
+            self._seek(loader)
+        elif is_restarted:
             seek(cursor)
         else:
             self._order_warning = resuming.go_on_anyway(
                 seek, cursor, iterator.start, is_same=is_same
             )
+
+    def _go_back_in_epoch(self, saved: Cursor, iterator: BatchIterator) -> bool:
+        """Goes back to the start of an epoch whose rows have come in another order, if it can."""
+        if not self._checkpointer.keeps_epoch_start:
+            return False
+        # An endless epoch began with the job, and has no rows that it owes.
+        has_end = self._plan.goal.epochs is not None or saved.epoch or iterator.has_end()
+        if not (has_end and (record := self._checkpointer.go_back())):
+            return False
+        self._context.lender.forget()
+        self._go_back_to(record, resuming.going_back(saved))
+        self._has_gone_back = True
+        return True
 
     def _start_workers(self, loader: loaders.Loader) -> Runner | None:
         """Brings the workers to the job's state, unless that is lost."""
@@ -284,9 +291,8 @@ class TrainingLoop:
                 return None
         if not self._has_begun:
             settings = self._plan.settings or model.settings
-            if edited := self._edits.take(
-                settings, has_told_of_order=bool(warning) or self._has_gone_back
-            ):
+            has_told = bool(warning) or self._has_gone_back
+            if edited := self._edits.take(settings, has_told_of_order=has_told):
                 executor.group.call(Worker.assign_settings, edited)
         executor.set_up(hook_call(context))
         executor.holds, executor.is_in_step = None, True

@@ -354,17 +354,22 @@ def counter():
 
 
 @pytest.mark.parametrize(
-    "edit", [{"batch_size": 4}, {"x": np.eye(12)[::-1]}], ids=["size", "order"]
+    ("edit", "uses", "said"),
+    [
+        ({"batch_size": 4}, [2] * 6 + [1] * 6, "starts again"),
+        ({"x": np.eye(12)[::-1]}, [1] * 12, "goes back to step 0"),
+    ],
+    ids=["size", "order"],
 )
-def test_an_epoch_whose_batches_have_changed_is_taken_anew(fit, warnings_logged, edit):
+def test_an_epoch_whose_batches_have_changed_starts_again(fit, warnings_logged, edit, uses, said):
     first = {"x": np.eye(12), "y": np.zeros(12), "batch_size": 3, "shuffle": False}
     with pytest.raises(ZeroDivisionError):
         fit(counter(), callbacks=[Crash(3)], checkpoints=EVERY_STEP, **first)
     fit(model := counter(), callbacks=[recorder := Recorder()], **first | edit)
-    assert model.get_weights()[0].ravel().tolist() == [1] * 12
+    assert model.get_weights()[0].ravel().tolist() == uses
     ends = [event[1] for event in recorder.events if event[0] == "on_train_batch_end"]
     assert ends == list(range(len(ends)))
-    assert ["goes back to step 0" in each for each in warnings_logged()].count(True) == 1
+    assert [said in each for each in warnings_logged()] == [True]
 
 
 def test_other_metrics_change_no_weight_and_are_told_of(fit, warnings_logged):
