@@ -118,12 +118,16 @@ class Pipeline:
         self._caches.close()
         self._latest = None
 
-    def take_over(self, other: "Pipeline") -> None:
-        """Goes on with a closed pipeline's pass, if that is of the same `Input`, and else ends it."""
-        keys = self._source.key, other._source.key
-        if keys[0] and keys[1] and keys[0][1] == keys[1][1] and self.info == other.info:
-            self._pass, self._epoch, other._pass = other._pass, other._epoch, None
-        other._end_pass()
+    def give_up_pass(self, source: InputFn, info: PipelineInfo) -> tuple[DatasetPass | None, int]:
+        """Returns its pass and that one's epoch, if they suit another pipeline, and else ends it."""
+        own, other = self._source.key, source.key
+        if not (own and other and own[1] == other[1] and self.info == info):
+            self._end_pass()
+        return self._pass, self._epoch
+
+    def take_over(self, closed: "Pipeline") -> None:
+        """Goes on with a closed pipeline's pass, if that is of the same `Input`."""
+        self._pass, self._epoch = closed.give_up_pass(self._source, self.info)
 
     def fingerprint(self) -> Fingerprint:
         """Describes the dataset that was built last, which has the same rows in each epoch."""
