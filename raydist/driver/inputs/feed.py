@@ -106,10 +106,8 @@ class Feed(BatchIterator):
         return self._first
 
     def set_state(self, cursor: Cursor) -> bool:
-        is_over = self._is_read and self._ahead is None
-        if cursor.epoch < self._epoch or (
-            cursor.epoch == self._epoch and (self._handed or is_over)
-        ):
+        is_used = self._handed or (self._is_read and self._ahead is None)
+        if cursor.epoch < self._epoch or (cursor.epoch == self._epoch and is_used):
             # Data can't be wound back, so a new pass over it takes this epoch's place.
             self.end(self._epoch)
             self._epoch, self._ahead = cursor.epoch - 1, None

@@ -131,10 +131,9 @@ def opened(
 def _open(
     executor: Executor, input: InputOptions, record: Record, training: bool, may_release: bool
 ) -> Loader:
-    saved, stall_secs = (
-        record.cursor if training else None,
-        executor.recovery.stall_secs or COLD_SECS,
-    )
+    """Makes the iterator for this kind of source, and starts the workers."""
+    saved = record.cursor if training else None
+    stall_secs = executor.recovery.stall_secs or COLD_SECS
     buffer = functools.partial(ReplayBuffer, is_released=training, stall_secs=stall_secs)
     cache = executor.datasets
     if isinstance(own := input.source, BatchIterator):

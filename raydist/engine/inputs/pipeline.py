@@ -74,11 +74,13 @@ class Pipeline:
             )
         # The first pipeline has rows if any has, so every worker takes its sample from that.
         probe = ProbeCaches()
-        dataset = probed = self._dataset(0, 0, probe)
+        dataset = self._dataset(0, 0, probe)
         self._nesting = _nesting_of(dataset.element_spec)
         batch_size = None if source.takes_context else _batch_size(dataset)
         shard, sample = self._choose_shard(dataset, batch_size)
         is_whole = shard in ("data", "off")
+        # Before the sample, whose reading ahead moves the generators on by chance.
+        sources = None if is_whole or workers == 1 else inspection.sources(dataset)
         self._caches = Caches(rank, 1 if is_whole else workers)
         if probe.are_used and (is_whole or (source.takes_context and not rank)):
             # A shuffle reads far ahead for the sample, which may well fill the cache.
@@ -97,7 +99,7 @@ class Pipeline:
             self._nesting.text,
             is_endless,
             None if rank else put(self._sample.example()),
-            None if is_whole or workers == 1 else inspection.sources(probed),
+            sources,
         )
 
     def has_cached(self, source: InputFn) -> bool:
