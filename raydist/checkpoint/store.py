@@ -300,9 +300,8 @@ class Store:
         try:
             entries = self.filesystem.get_file_info(selector)
         except FileNotFoundError:
-            return self._folders(
-                whole=whole, undone=undone
-            )  # A folder was deleted while it was being listed.
+            # A folder was deleted while it was being listed.
+            return self._folders(whole=whole, undone=undone)
         except OSError as error:
             fix = _OTHER_REGION if "PermanentRedirect" in str(error) else ""
             raise CheckpointError(

@@ -257,11 +257,8 @@ class Checkpointer:
 
     def _note_epoch_start(self, snapshot: Snapshot) -> None:
         record, saved = snapshot.record, self._saved
-        is_saved = (record.step, record.cursor) == (
-            saved.step,
-            saved.cursor,
-        ) and not self.is_changed
-        self._unsaved_start = None if is_saved else snapshot
+        is_saved = (record.step, record.cursor) == (saved.step, saved.cursor)
+        self._unsaved_start = None if is_saved and not self.is_changed else snapshot
         self._start_pins = _pins_of_start(record)
 
     def _save_epoch_start(self) -> None:

@@ -8,7 +8,6 @@ and only what a new pass would change is then derived from the epoch.
 import contextlib
 import inspect
 import random
-import zlib
 from collections.abc import Callable, Iterator
 
 import keras
@@ -17,14 +16,13 @@ import tensorflow as tf
 
 from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
 from raydist.engine.compat.tf_data_compat import Draw, Seeds, Stages
-from raydist.engine.inputs import generators
+from raydist.engine.inputs import generators, inspection
 from raydist.engine.inputs.caches import Caches
 from raydist.engine.types import Dataset, Function
 from raydist.errors import ConfigError, InputError
 from raydist.messages import InputFn
 
 _MAX_SEED = 2**31 - 1
-_ROWS_COMPARED = 256
 # What Keras and TensorFlow call a generator's variable.
 _KERAS_STATE, _TF_STATE = "seed_generator_state", "StateVar"
 
@@ -80,7 +78,8 @@ class Epochs:
             # A Keras layer's counter starts afresh even if the search did not find the layer.
             if epoch or _KERAS_STATE in getattr(generator, "name", ""):
                 generators.branch(generator, this_epoch if epoch else 0)
-        checksum = _checksum(made)
+        tensors = (each for stage in made for each in tf_data_compat.source_tensors(stage))
+        checksum = inspection.first_rows_checksum(tensors)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
         self._checksums[context.input_pipeline_id] = checksum
         return dataset
@@ -172,14 +171,6 @@ def _drawn_from(stages: list[Dataset]) -> list[generators.Generator]:
         found += [v for v in variables if _KERAS_STATE in v.name or _TF_STATE in v.name]
         found += generators.held_by(functions)
     return list({id(rng): rng for rng in found}.values())
-
-
-def _checksum(stages: list[Dataset]) -> int:
-    total = 0
-    for tensor in (t for stage in stages for t in tf_data_compat.source_tensors(stage)):
-        if tensor.shape.rank and tensor.dtype not in (tf.variant, tf.resource):
-            total = zlib.crc32(tf.io.serialize_tensor(tensor[:_ROWS_COMPARED]).numpy(), total)
-    return total
 
 
 def _call(input_fn: Function, params: object, context: tf.distribute.InputContext) -> Dataset:

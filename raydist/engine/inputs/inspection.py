@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -10,7 +11,7 @@ from raydist.engine.compat.tf_compat import op_nodes
 from raydist.engine.compat.tf_data_compat import all_stages, stage_kind, stage_ops
 from raydist.engine.inputs import blocks
 from raydist.engine.inputs.elements import leaves_of
-from raydist.engine.types import Dataset
+from raydist.engine.types import Dataset, Tensor
 from raydist.messages import Sources
 
 # So many of a tensor's rows, and of a generator's values, show whether their order differs.
@@ -71,6 +72,14 @@ def order_checksum(dataset: Dataset) -> int | None:
     return _tensor_checksum(stages)
 
 
+def first_rows_checksum(tensors: Iterable[Tensor], total: int = 0) -> int:
+    """Adds the first rows of each tensor that holds plain values to a checksum."""
+    for tensor in (x for x in tensors if x.dtype not in (tf.resource, tf.variant)):
+        first = tensor[:_ROWS_COMPARED] if tensor.shape.rank else tensor
+        total = zlib.crc32(tf.io.serialize_tensor(first).numpy(), total)
+    return total
+
+
 def _draws(op: str) -> bool:
     return bool(re.search("Random|TruncatedNormal|Multinomial|SampleDistorted", op))
 
@@ -99,7 +108,5 @@ def _tensor_checksum(stages: list[Dataset]) -> int:
             tensors += graph.external_captures
             for node in (node for node in op_nodes(graph) if node.op == "Const"):
                 total = zlib.crc32(node.attr["value"].SerializeToString(), total)
-        for tensor in (x for x in tensors if x.dtype not in (tf.resource, tf.variant)):
-            first = tensor[:_ROWS_COMPARED] if tensor.shape.rank else tensor
-            total = zlib.crc32(tf.io.serialize_tensor(first).numpy(), total)
+        total = first_rows_checksum(tensors, total)
     return total
