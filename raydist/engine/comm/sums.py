@@ -1,0 +1,67 @@
+"""Sums tensors of any type and shape over all replicas, in as few collectives as can be.
+
+Where all replicas but one give zeros, a sum is also a gather or a broadcast. So it takes text and
+booleans too, whose zeros are "" and False.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from raydist.engine.comm import gradients
+from raydist.engine.comm.communicator import Communicator, on_host, sizes_to_host
+from raydist.engine.types import Tensor
+
+
+def all_sum(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Each tensor must have one shape on all replicas, which may change from step to step."""
+    texts = {at: _sum_text(comm, x) for at, x in enumerate(tensors) if x.dtype == tf.string}
+    sent = {at: _sendable(x) for at, x in enumerate(tensors) if at not in texts}
+    fixed = {at: x for at, x in sent.items() if x.shape.is_fully_defined()}
+    totals = dict(zip(fixed, gradients.all_reduce(comm, list(fixed.values())), strict=True))
+    for dtype in dict.fromkeys(x.dtype for at, x in sent.items() if at not in fixed):
+        members = {at: x for at, x in sent.items() if at not in fixed and x.dtype == dtype}
+        totals.update(zip(members, _sum_any(comm, list(members.values())), strict=True))
+    return [texts[at] if at in texts else _as(x.dtype, totals[at]) for at, x in enumerate(tensors)]
+
+
+def _sendable(tensor: Tensor) -> Tensor:
+    """Returns it in one of the three types that every communicator adds without loss."""
+    dtype = tensor.dtype
+    if dtype.is_complex:
+        return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
+    if dtype.size <= 2 or dtype.is_floating:
+        return tensor if dtype == tf.float64 else tf.cast(tensor, tf.float32)
+    return tf.cast(tensor, tf.int64)
+
+
+def _as(dtype: tf.DType, total: Tensor) -> Tensor:
+    return tf.complex(*tf.unstack(total, 2)) if dtype.is_complex else tf.cast(total, dtype)
+
+
+def _sum_any(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+    packed = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
+    sizes = list(map(tf.size, tensors))
+    with on_host():
+        lengths = tf.stack(sizes)
+    parts = tf.split(
+        tf.ensure_shape(comm.all_reduce_any(packed), [None]), lengths, num=len(tensors)
+    )
+    return [tf.reshape(part, tf.shape(x)) for part, x in zip(parts, tensors, strict=True)]
+
+
+def _sum_text(comm: Communicator, text: Tensor) -> Tensor:
+    """The replicas learn each text's length, and then add up its bytes."""
+    with on_host():
+        flat = tf.reshape(text, [-1])
+        own = tf.strings.length(flat)
+    lengths = sizes_to_host(all_sum(comm, [own])[0])
+    with on_host():
+        starts = tf.cumsum(lengths, exclusive=True)
+        places = tf.ragged.range(starts, starts + own).flat_values
+        codes = tf.io.decode_raw(tf.strings.reduce_join(flat), tf.uint8)
+        term = tf.scatter_nd(places[:, None], tf.cast(codes, tf.float32), [tf.reduce_sum(lengths)])
+    codes = sizes_to_host(all_sum(comm, [term])[0])
+    with on_host():
+        joined = tf.strings.reduce_join(tf.gather([bytes([code]) for code in range(256)], codes))
+        return tf.reshape(tf.strings.substr(joined, starts, lengths), tf.shape(text))

@@ -1,0 +1,127 @@
+"""The private names that reading TensorFlow's graphs, and making their ops again, takes."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.python.distribute import values_util
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.ops import control_flow_util_v2, script_ops
+
+from raydist.engine.compat.patching import patched
+from raydist.engine.types import Function, Graph, Tensor
+
+_CACHED_BODIES = {
+    "cond": "_cond_graph",
+    "body": "_body_graph",
+    "then_branch": "_true_graph",
+    "else_branch": "_false_graph",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """An op's attributes as TensorFlow stores them, and the functions that those name."""
+
+    attrs: dict[str, AttrValue]
+    functions: tuple[Any, ...] = ()
+
+    def with_shapes(self, name: str, shapes: Sequence[Any]) -> "Definition":
+        protos = [tf.TensorShape(shape).as_proto() for shape in shapes]
+        return Definition(self.attrs | {name: AttrValue(list={"shape": protos})}, self.functions)
+
+
+def typed(**dtypes: tf.DType) -> Definition:
+    """Returns the definition of an op whose only attributes are these types."""
+    return Definition({name: AttrValue(type=x.as_datatype_enum) for name, x in dtypes.items()})
+
+
+def definition_of(op: tf.Operation) -> tuple[Definition, dict[str, Any]]:
+    """Returns what makes the op again, and its attributes as Python values."""
+    attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
+    functions = tuple(each for name in _named(attrs) for each in _with_callees(op.graph, name))
+    return Definition(attrs, functions), {name: _plain(value) for name, value in attrs.items()}
+
+
+def _plain(attr: AttrValue) -> Any:
+    kind = attr.WhichOneof("value")
+    if kind == "list":
+        return [*attr.list.i, *attr.list.f, *attr.list.b, *attr.list.s]
+    if kind == "s":
+        return attr.s.decode(errors="replace")
+    return getattr(attr, kind) if kind in ("i", "f", "b", "type", "tensor") else None
+
+
+def _named(attrs: Any) -> Iterator[str]:
+    for attr in attrs.values():
+        if attr.HasField("func"):
+            yield attr.func.name
+        elif attr.HasField("list"):
+            yield from (function.name for function in attr.list.func)
+
+
+def _with_callees(graph: Graph, name: str) -> Iterator[Any]:
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    definition = graph._get_function(name).cached_definition
+    for node in definition.node_def:
+        for callee in _named(node.attr):
+            yield from _with_callees(graph, callee)
+    yield definition
+
+
+def create_op(
+    kind: str, inputs: Sequence[Tensor], dtypes: Sequence[tf.DType], made: Definition, name: str
+) -> list[Tensor]:
+    """Adds an op to the graph that is being traced, and returns its outputs."""
+    graph = tf.compat.v1.get_default_graph()
+    for function in made.functions:
+        graph._add_function(atomic_function.from_function_def(function, None))
+    op = graph._create_op_internal(kind, list(inputs), dtypes, attrs=made.attrs, name=name or None)
+    return list(op.outputs)
+
+
+def bodies_of(op: tf.Operation, attr: str, inputs: Sequence[Tensor]) -> list[Graph]:
+    """Returns the graphs of the functions that an attribute names, which are given `inputs`."""
+    cached = getattr(op, _CACHED_BODIES.get(attr, f"_{attr}"), None)
+    if isinstance(cached, tf.Graph):
+        return [cached]
+    functions, shapes = op.get_attr(attr), [tensor.shape for tensor in inputs]
+    return [
+        control_flow_util_v2.get_func_graph(op, shapes, function.name)
+        for function in (functions if isinstance(functions, list) else [functions])
+    ]
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    return bool(op._is_stateful)
+
+
+def must_compile(op: tf.Operation) -> bool:
+    """Returns whether it calls a function that has `jit_compile=True`."""
+    attrs = op.node_def.attr
+    return "_XlaMustCompile" in attrs and bool(attrs["_XlaMustCompile"].b)
+
+
+def python_function(token: str) -> Function:
+    """Returns the function that an op of `tf.numpy_function` or `tf.py_function` calls."""
+    found = script_ops._py_funcs.get(token)
+    return found._func if isinstance(found, script_ops.EagerFunc) else found  # type: ignore[no-any-return]
+
+
+def differentiated_by(token: str) -> str | None:
+    """Returns the token of the `tf.py_function` of which this one is the gradient, if it is one."""
+    found = script_ops._py_funcs.get(token)
+    if not getattr(found, "_is_grad_func", False):
+        return None
+    inner = found._func.__wrapped__
+    cells = dict(zip(inner.__code__.co_freevars, inner.__closure__, strict=True))
+    return str(tf.compat.as_str(cells["token"].cell_contents))
+
+
+def as_plain_variables() -> AbstractContextManager[None]:
+    """In here, each distributed variable acts as its first copy, as it does for an export."""
+    return patched(values_util, "is_saving_non_distributed", lambda _: True, this_thread=True)

@@ -1,0 +1,170 @@
+"""`Builder`: adds raydist's own nodes to a replica's graph, and turns open sizes into tensors."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from raydist.engine.partition import shares
+from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.shares import Number, Sharded, Share
+from raydist.engine.partition.sizes import Axis, Formula, Size, Symbol
+from raydist.engine.types import Function, Tensor
+
+Scalar = int | Value
+
+
+class Builder:
+    """Builds a graph and its bodies.
+
+    Args:
+        version_of: Returns a tensor of the new graph that has the open axes of an old one.
+
+    Attributes:
+        graph: The graph or the body that nodes are now added to.
+        source: The old node that is being replaced, whose name the new ones take.
+    """
+
+    def __init__(self, version_of: Callable[[Value], Value]) -> None:
+        self.top = self.graph = Graph()
+        self.source = Node("", [], [])
+        self._version_of = version_of
+        self._homes: dict[Value, Graph] = {}
+        self._depths = {self.top: 0}
+        self._known: dict[Hashable, Value] = {}
+
+    @contextlib.contextmanager
+    def body(self, inputs: Sequence[Value] = ()) -> Iterator[Graph]:
+        outer, source, self.graph = self.graph, self.source, Graph(list(inputs))
+        self._depths[self.graph] = self._depths[outer] + 1
+        self._homes.update(dict.fromkeys(inputs, self.graph))
+        yield self.graph
+        self.graph, self.source = outer, source
+
+    def add(self, node: Node, graph: Graph | None = None) -> list[Value]:
+        graph = graph or self.graph
+        graph.nodes.append(node)
+        self._homes.update(dict.fromkeys(node.outputs, graph))
+        return node.outputs
+
+    def hoist(self, node: Node) -> list[Value]:
+        """Adds a node to the outermost graph that has its inputs, so that no loop repeats it."""
+        homes = [self._homes.get(value, self.top) for value in node.inputs]
+        return self.add(node, max(homes, key=self._depths.__getitem__, default=self.top))
+
+    def call(
+        self, fn: Function, *arguments: Any, gives: Value | list[Value], **options: Any
+    ) -> Any:
+        """Adds a node that calls `fn`. Its arguments may be or hold values of the graph."""
+        inputs: list[Value] = []
+        template = _map(arguments, Value, lambda x: inputs.append(x) or _Slot(len(inputs) - 1))  # type: ignore[func-returns-value]
+        outputs = gives if isinstance(gives, list) else [gives]
+        options = {"name": self.source.name, "is_compiled": self.source.is_compiled, **options}
+        name = getattr(fn, "__name__", "call").lstrip("_")
+        self.hoist(
+            Node(name, inputs, outputs, fn=functools.partial(_fill, fn, template), **options)
+        )
+        return gives
+
+    def number(self, fn: Function, *arguments: Any) -> Any:
+        """Returns an integer on the host, which is computed now if the arguments are known."""
+        if all(isinstance(each, int) for each in arguments):
+            return fn(*arguments)
+        gives = Value(tf.int32, ())
+        return self.call(fn, *arguments, gives=gives, on_host=True, is_compiled=False)
+
+    def given(self, *name: Hashable) -> Value:
+        """Returns a number that the graph is told when it is emitted."""
+        if name not in self._known:
+            node = Node("given", [], [Value(tf.int32, ())], {"name": name})
+            (self._known[name],) = self.add(node, self.top)
+        return self._known[name]
+
+    def size(self, size: Size) -> Scalar:
+        if isinstance(size, int):
+            return size
+        if size not in self._known:
+            # A set's order differs among processes, which must all make the same graph.
+            found = [
+                self._symbol(x) for x, power in sorted(size.powers, key=_key) for _ in range(power)
+            ]
+            is_plain = size.factor == 1 and len(found) == 1
+            self._known[size] = found[0] if is_plain else self.number(_product, size.factor, *found)
+        return self._known[size]
+
+    def _symbol(self, symbol: Symbol) -> Value:
+        if isinstance(symbol, str):
+            return self.given("size", symbol)
+        if symbol not in self._known:
+            if isinstance(symbol, Axis):
+                made = self.number(_length, self._version_of(symbol.value), symbol.axis)
+            else:
+                operands = symbol.operands
+                ordered = (
+                    sorted(operands, key=_key) if isinstance(operands, frozenset) else operands
+                )
+                made = self.number(_FORMULAS[symbol.op], *map(self.size, ordered))
+            self._known[symbol] = made
+        return self._known[symbol]
+
+    def sharded(self, placement: Sharded) -> Sharded:
+        """Returns a placement with values of the graph in place of its sizes."""
+        return Sharded(placement.axis, self.size(placement.outer), self.size(placement.rows))  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    at: int
+
+
+def _map(nest: Any, kind: type, fn: Function) -> Any:
+    if isinstance(nest, kind):
+        return fn(nest)
+    if isinstance(nest, Share):
+        return Share(**{name: _map(each, kind, fn) for name, each in vars(nest).items()})
+    if isinstance(nest, list | tuple):
+        members = [_map(each, kind, fn) for each in nest]
+        return Sharded(*members) if isinstance(nest, Sharded) else members
+    return nest
+
+
+def _fill(fn: Function, template: Any, *inputs: Tensor) -> Any:
+    return fn(*_map(template, _Slot, lambda slot: inputs[slot.at]))
+
+
+def _key(part: Any) -> str:
+    """Returns a text by which sizes and symbols are put in order."""
+    if isinstance(part, Axis):
+        node = part.value.node
+        return f"{node.name if node else ''} {node.outputs.index(part.value) if node else 0} {part.axis}"
+    if isinstance(part, Formula):
+        return f"{part.op}({sorted(map(_key, part.operands))})"
+    if isinstance(part, tuple):
+        return str(list(map(_key, part)))
+    return (
+        str(part)
+        if isinstance(part, int | str)
+        else f"{part.factor} {sorted(map(_key, part.powers))}"
+    )
+
+
+def _length(tensor: Tensor, axis: int) -> Tensor:
+    return tf.shape(tensor)[axis]
+
+
+def _product(factor: Number, *sizes: Number) -> Number:
+    return functools.reduce(lambda x, y: x * y, sizes if factor == 1 else (factor, *sizes))
+
+
+def _broadcast(*sizes: Number) -> Number:
+    return functools.reduce(lambda x, y: tf.where(shares.is_zero(x - 1), y, x), sizes)
+
+
+_FORMULAS: dict[str, Function] = {
+    "sum": lambda *sizes: sum(sizes[1:], sizes[0]),
+    "quotient": lambda size, divisor: size // divisor,
+    "broadcast": _broadcast,
+}

@@ -1,0 +1,219 @@
+"""Works out the small integer tensors of a graph, which are its shapes, axes and bounds.
+
+An entry is a number, a `Product` of open sizes, or `None` where it is not known.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.partition import sizes
+from raydist.engine.partition.graph import Node, Value
+from raydist.engine.partition.sizes import Formula, Product, Shape, Size
+from raydist.engine.types import Array
+
+Entry = Size | None
+MOST_ENTRIES = 32
+
+
+def is_small(value: Value) -> bool:
+    shape = value.shape
+    if value.dtype not in (tf.int32, tf.int64):
+        return False
+    return shape is None or math.prod(size or 1 for size in shape) <= MOST_ENTRIES
+
+
+def entries(values: Any) -> Array:
+    return np.array(values, object)
+
+
+def numbers(content: Array | None) -> list[int] | None:
+    """Returns all entries, flat, if each is a plain number."""
+    flat = [] if content is None else list(content.flat)
+    return flat if content is not None and all(isinstance(each, int) for each in flat) else None
+
+
+def evaluate(
+    node: Node, given: Sequence[Array | None], shapes: Sequence[Shape]
+) -> list[Array] | None:
+    """Returns the contents of a node's outputs, from the contents and shapes of its inputs."""
+    op = node.op
+    if op in ("Const", "constant"):
+        value = node.attrs["value"]
+        return [entries(np.asarray(tf.make_ndarray(value) if op == "Const" else value).tolist())]
+    if op in _OF_SHAPES:
+        known = [shape for shape in shapes if shape is not None]
+        return [entries(_OF_SHAPES[op](each)) for each in known] if known == shapes else None
+    # A tensor whose values are unknown may still have its place among others that are known.
+    given = [_unknown(s) if x is None else x for x, s in zip(given, shapes, strict=True)]
+    if op not in _OF_CONTENTS or any(each is None for each in given):
+        return None
+    try:
+        made = _OF_CONTENTS[op](node, *given)
+    except (_OpenError, ArithmeticError, IndexError, ValueError):
+        return None  # If the op itself is at fault, TensorFlow says so when it runs.
+    return [entries(each) for each in (made if isinstance(made, list) else [made])]
+
+
+def _unknown(shape: Shape) -> Array | None:
+    fixed = numbers(None if shape is None else entries(shape))
+    return None if fixed is None or math.prod(fixed) > MOST_ENTRIES else np.full(fixed, None)
+
+
+class _OpenError(Exception):
+    """An operand that says what to do, such as an axis, is not known."""
+
+
+def _fixed(content: Array) -> Array:
+    if numbers(content) is None:
+        raise _OpenError
+    return content.astype(np.int64)
+
+
+def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., Entry]) -> Any:
+    def apply(left: Entry, right: Entry) -> Entry:
+        if isinstance(left, int) and isinstance(right, int):
+            return of_numbers(left, right)
+        is_size = (isinstance(x, Product) or (x is not None and x >= 0) for x in (left, right))
+        return of_sizes(left, right) if all(is_size) else None
+
+    return np.frompyfunc(apply, 2, 1)
+
+
+def _quotient(size: Size, divisor: Size) -> Entry:
+    # An open divisor may be 0, and then the step must fail as it does in one process.
+    if not isinstance(divisor, int) or not divisor:
+        return None
+    return sizes.over(size, divisor) or sizes.of(Formula("quotient", (size, divisor)))
+
+
+_times = _arithmetic(int.__mul__, sizes.times)
+_ARITHMETIC = {
+    "Mul": _times,
+    "AddV2": _arithmetic(int.__add__, sizes.plus),
+    "Sub": _arithmetic(int.__sub__, sizes.minus),
+    "FloorDiv": _arithmetic(int.__floordiv__, _quotient),
+    "FloorMod": _arithmetic(int.__mod__, lambda *_: None),
+    "Maximum": _arithmetic(max, lambda one, other: one if other in (one, 0) else None),
+    "Minimum": _arithmetic(min, lambda one, other: one if other == one else None),
+}
+
+
+def _product(node: Node, values: Array, axes: Array) -> Any:
+    if values.ndim != 1 or _fixed(axes).size != 1:
+        raise _OpenError
+    total = functools.reduce(_times, values, 1)
+    return entries([total] if node.attrs["keep_dims"] else total)
+
+
+def slice_index(node: Node, *bounds: Sequence[Entry]) -> list[Any]:
+    """Returns a `StridedSlice`'s index as Python writes it. An unknown bound is `UNKNOWN`."""
+    index: list[Any] = []
+    for at, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):
+        has = {name: node.attrs[f"{name}_mask"] >> at & 1 for name in _MASKS}
+        begin, end, stride = (UNKNOWN if each is None else each for each in (begin, end, stride))
+        if has["ellipsis"] or has["new_axis"]:
+            index.append(... if has["ellipsis"] else None)
+        elif has["shrink_axis"]:
+            index.append(begin)
+        else:
+            index.append(
+                slice(None if has["begin"] else begin, None if has["end"] else end, stride)
+            )
+    return index
+
+
+UNKNOWN = "unknown"
+_MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+
+
+def _stitch(node: Node, *operands: Array) -> Array:
+    places, values = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    pairs = zip(map(_fixed, places), values, strict=True)
+    found = {int(at): x for some, each in pairs for at, x in zip(some.flat, each.flat, strict=True)}
+    return entries([found.get(at) for at in range(max(found, default=-1) + 1)])
+
+
+def _offsets(node: Node, axis: Array, *shapes: Array) -> list[Array]:
+    made, start = [], 0
+    for shape in shapes:
+        made.append(np.zeros_like(shape))
+        made[-1][_fixed(axis)] = start
+        start = _ARITHMETIC["AddV2"](start, shape[_fixed(axis)])
+    return made
+
+
+def _broadcast_axes(node: Node, *shapes: Array) -> list[Array]:
+    """Returns the axes along which each of two shapes is stretched to meet the other."""
+    rank = max(map(len, shapes))
+    left, right = ([1] * (rank - len(shape)) + list(shape) for shape in shapes)
+    if any(
+        None in pair or not (1 in pair or pair[0] == pair[1])
+        for pair in zip(left, right, strict=True)
+    ):
+        raise _OpenError
+    return [entries([at for at in range(rank) if each[at] == 1]) for each in (left, right)]
+
+
+def _range(node: Node, *bounds: Array) -> Any:
+    found = range(*map(int, map(_fixed, bounds)))
+    if len(found) > MOST_ENTRIES:
+        raise _OpenError
+    return entries(list(found))
+
+
+def _fill(node: Node, shape: Array, value: Array) -> Array:
+    if _fixed(shape).prod() > MOST_ENTRIES:
+        raise _OpenError
+    return np.full(_fixed(shape), value.item(), object)
+
+
+def _gather(node: Node, values: Array, places: Array, axis: Array) -> Any:
+    if node.attrs["batch_dims"] or (_fixed(places) < 0).any():
+        raise _OpenError
+    return np.take(values, _fixed(places), int(_fixed(axis)))
+
+
+def _slice(node: Node, values: Array, begin: Array, size: Array) -> Any:
+    pairs = zip(_fixed(begin), _fixed(size), strict=True)
+    return values[tuple(slice(start, None if n < 0 else start + n) for start, n in pairs)]
+
+
+def _cast(node: Node, values: Array) -> Array:
+    if not node.inputs[0].dtype.is_integer or any(abs(x) >> 31 for x in numbers(values) or ()):
+        raise _OpenError
+    return values
+
+
+_OF_SHAPES: dict[str, Callable[[tuple[Size, ...]], Any]] = {
+    "Shape": list,
+    "ShapeN": list,
+    "Size": lambda shape: sizes.times(*shape),
+    "Rank": len,
+}
+_OF_CONTENTS: dict[str, Callable[..., Any]] = {
+    **{op: lambda _, x, y, fn=fn: fn(x, y) for op, fn in _ARITHMETIC.items()},
+    "Cast": _cast,
+    "Prod": _product,
+    "Pack": lambda node, *parts: np.stack(parts, node.attrs["axis"]),
+    "Unpack": lambda node, x: list(np.moveaxis(x, node.attrs["axis"], 0)),
+    "ConcatV2": lambda _, *x: np.concatenate(x[:-1], int(_fixed(x[-1]))),
+    "ConcatOffset": _offsets,
+    "StridedSlice": lambda node, x, *bounds: x[
+        tuple(slice_index(node, *(_fixed(each).tolist() for each in bounds)))
+    ],
+    "Slice": _slice,
+    "GatherV2": _gather,
+    "Reshape": lambda _, x, shape: x.reshape(_fixed(shape)),
+    "ExpandDims": lambda _, x, axis: np.expand_dims(x, _fixed(axis).item()),
+    "Squeeze": lambda node, x: x.squeeze(tuple(node.attrs["squeeze_dims"]) or None),
+    "BroadcastGradientArgs": _broadcast_axes,
+    "Range": _range,
+    "Fill": _fill,
+    "DynamicStitch": _stitch,
+    "InvertPermutation": lambda _, x: entries(np.argsort(_fixed(x)).tolist()),
+}

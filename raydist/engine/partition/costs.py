@@ -1,0 +1,73 @@
+"""Estimates the arithmetic and the bytes of a graph. No result depends on these."""
+
+import math
+from collections.abc import Mapping
+
+from raydist.engine.partition import containers
+from raydist.engine.partition.graph import Node, Value
+from raydist.engine.partition.shapes import Shapes
+from raydist.engine.partition.sizes import Formula, Size, Symbol
+
+# What an open size is taken to be, if nothing tells.
+_USUAL_SIZE = 64
+_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_LOOKUPS = ("ResourceGather", "lookup", "CudnnRNN", "CudnnRNNV3")
+_FREE = (
+    *("Const", "constant", "resource", "ReadVariableOp", "AssignVariableOp", "apply", "Reshape"),
+    *("ExpandDims", "Squeeze", "EnsureShape", "Shape", "ShapeN", "Size", "Rank", "next_draw"),
+)
+
+
+def is_heavy(node: Node) -> bool:
+    """Returns whether it is worth dividing even if none of its inputs is."""
+    return node.op in _PRODUCTS or node.op in _LOOKUPS or node.op.startswith(_CONVOLUTIONS)
+
+
+class Costs:
+    """The costs of one graph's nodes, if the sizes that it is given have these `values`."""
+
+    def __init__(self, known: Shapes, values: Mapping[str, int] | None = None) -> None:
+        self._known, self._values = known, values or {}
+
+    def number(self, size: Size) -> int:
+        if isinstance(size, int):
+            return size
+        return size.factor * math.prod(self._symbol(x) ** power for x, power in size.powers)
+
+    def _symbol(self, symbol: Symbol) -> int:
+        if isinstance(symbol, Formula):
+            operands = list(map(self.number, symbol.operands))
+            if symbol.op == "quotient":
+                return operands[0] // operands[1]
+            return sum(operands) if symbol.op == "sum" else max(operands)
+        return self._values.get(symbol, _USUAL_SIZE) if isinstance(symbol, str) else _USUAL_SIZE
+
+    def shape(self, value: Value) -> list[int]:
+        return list(map(self.number, self._known.shapes[value] or ()))
+
+    def elements(self, value: Value) -> int:
+        return math.prod(self.shape(value))
+
+    def arithmetic(self, node: Node) -> int:
+        """Returns its multiplications and additions, or else the values that it goes through."""
+        is_folded = all(output in self._known.contents for output in node.outputs)
+        if node.op in _FREE or node.bodies or containers.access_of(node) is not None:
+            return 0
+        if is_folded and node.outputs:
+            return 0
+        if node.op.startswith(_CONVOLUTIONS):
+            return self._convolution(node)
+        rule = self._known.rules.get(node)
+        if node.op in _PRODUCTS and rule:
+            pairs = zip(rule.inputs, map(self.shape, node.inputs), strict=True)
+            lengths = {x: n for labels, shape in pairs for x, n in zip(labels, shape, strict=True)}
+            return 2 * math.prod(lengths.values())
+        is_pick = node.op.startswith("Gather") or node.op.endswith("Slice")
+        return max(map(self.elements, node.outputs + ([] if is_pick else node.inputs)), default=0)
+
+    def _convolution(self, node: Node) -> int:
+        is_gradient = "Backprop" in node.op
+        kernel = self.shape(node.outputs[0] if "Filter" in node.op else node.inputs[1])
+        result = self.elements(node.inputs[2] if is_gradient else node.outputs[0])
+        return 2 * result * math.prod(kernel[: -2 if "Depthwise" in node.op else -1])

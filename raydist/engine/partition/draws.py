@@ -1,0 +1,123 @@
+"""Makes `tf.random`'s stateful ops stateless, with counters that a checkpoint can hold.
+
+The k-th call of a seeded op for n values gives what the stateless op gives with the first seed as
+its key, and `[k * 256 * n, second seed]` as its counter.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import on_host
+from raydist.engine.compat import graph_compat
+from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.types import Tensor
+
+_PHILOX, _COUNTS_FOR_VALUE = 1, 256
+_COUNTED = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+}
+# Each op of training and of evaluation has two counters, since Keras traces its step twice.
+_STREAMS = 4
+
+
+def _shuffle(seed: Tensor, dtype: tf.DType, values: Tensor) -> Tensor:
+    return tf.random.experimental.stateless_shuffle(values, seed)
+
+
+def _multinomial(seed: Tensor, dtype: tf.DType, logits: Tensor, count: Tensor) -> Tensor:
+    return tf.random.stateless_categorical(logits, count, seed, dtype)
+
+
+def _gamma(seed: Tensor, dtype: tf.DType, shape: Tensor, alpha: Tensor) -> Tensor:
+    shape = tf.concat([shape, tf.shape(alpha, shape.dtype)], 0)
+    return tf.random.stateless_gamma(shape, seed, alpha, dtype=dtype)
+
+
+def _poisson(seed: Tensor, dtype: tf.DType, shape: Tensor, rate: Tensor) -> Tensor:
+    shape = tf.concat([shape, tf.shape(rate, shape.dtype)], 0)
+    return tf.random.stateless_poisson(shape, seed, rate, dtype)
+
+
+_SEEDED: dict[str, Callable[..., Tensor]] = {
+    "RandomShuffle": _shuffle,
+    "Multinomial": _multinomial,
+    "RandomGamma": _gamma,
+    "RandomPoissonV2": _poisson,
+}
+
+
+def new_counters() -> tf.Variable:
+    """Returns the variable for a job's counters. It grows as ops first draw."""
+    return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
+
+
+def has_stateful(graph: Graph) -> bool:
+    return any(node.op in _COUNTED or node.op in _SEEDED for node in graph.walk())
+
+
+def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> None:
+    """Rewrites the graph's draws.
+
+    Args:
+        counters: The handle of the variable from `new_counters`.
+        stream: A scalar, from 0 to 3, that says which of each op's counters is used.
+        seed: Takes the place of the system's entropy, for ops that have no seed.
+    """
+    assert counters.node
+    effects, sites = frozenset([counters.node.attrs["number"]]), 0
+    for each in list(graph.graphs()):
+        nodes = []
+        for node in each.nodes:
+            if node.op not in _COUNTED and node.op not in _SEEDED:
+                nodes.append(node)
+                continue
+            seeds = node.attrs.get("seed", 0), node.attrs.get("seed2", 0)
+            sites += 1
+            start = functools.partial(_next, sites - 1, seeds if any(seeds) else (seed, -sites))
+            state = [Value(tf.uint64, (1,)), Value(tf.uint64, (2,)), Value(tf.int32, ())]
+            # Only the ops that take a shape count their values.
+            inputs = [counters, stream, *node.inputs[: node.op in _COUNTED]]
+            nodes.append(Node("next_draw", inputs, state, fn=start, reads=effects, writes=effects))
+            nodes.append(_stateless(node, state))
+        each.nodes = nodes
+
+
+def _stateless(node: Node, state: list[Value]) -> Node:
+    made = dataclasses.replace(node, reads=frozenset(), writes=frozenset())
+    if node.op in _SEEDED:
+        made.op, made.inputs = "seeded_draw", [*state[:2], *node.inputs]
+        made.fn = functools.partial(_seeded, node.op, node.outputs[0].dtype)
+    else:
+        shape, *bounds = node.inputs
+        made.op, made.inputs = _COUNTED[node.op], [shape, *state, *bounds]
+        made.definition = graph_compat.typed(dtype=node.outputs[0].dtype, Tshape=shape.dtype)
+    return made
+
+
+def _next(
+    site: int, seeds: tuple[int, int], handle: Tensor, stream: Tensor, shape: Tensor = None
+) -> list[Tensor]:
+    """Returns an op's key, counter and algorithm, and moves its counter on."""
+    counters, at = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), site * _STREAMS
+    with on_host():
+        length = tf.maximum(tf.size(counters), at + _STREAMS)
+        widths = [[0, length - tf.size(counters)]]
+    counters = tf.pad(tf.reshape(counters, [-1]), widths)
+    values = tf.constant(1, tf.int64) if shape is None else tf.reduce_prod(tf.cast(shape, tf.int64))
+    drawn = tf.one_hot(at + stream, length, dtype=tf.int64) * values
+    tf.raw_ops.AssignVariableOp(resource=handle, value=counters + drawn)
+    counter = tf.stack([tf.gather(counters, at + stream) * _COUNTS_FOR_VALUE, seeds[1]])
+    key = tf.constant([seeds[0]], tf.int64)
+    return [tf.bitcast(key, tf.uint64), tf.bitcast(counter, tf.uint64), tf.constant(_PHILOX)]
+
+
+def _seeded(op: str, dtype: tf.DType, key: Tensor, counter: Tensor, *inputs: Tensor) -> Tensor:
+    options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.int64}
+    seed = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[2], **options)
+    return _SEEDED[op](seed, dtype, *inputs)

@@ -1,0 +1,249 @@
+"""Turns a replica's graph into TensorFlow's ops, in the function that is being traced."""
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import on_host
+from raydist.engine.compat import graph_compat
+from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value
+from raydist.engine.types import Tensor
+
+Tensors = MutableMapping[Value, Any]
+SEAMS = ("all_sum", "sum_now", "apply", "lookup", "penalty", "write")
+# These cost nothing, so each function that needs one makes its own, and sees its value.
+_MADE_ON_USE = ("Const", "constant", "resource")
+
+
+class Replica(Protocol):
+    """What a graph runs on: the variables, and the way to the other replicas."""
+
+    def handle(self, number: int) -> Tensor:
+        """Returns this replica's handle of a variable or a table."""
+
+    def seam(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Computes a node whose op is one of `SEAMS`."""
+
+
+def emit(
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    given: Mapping[tuple[Hashable, ...], Any],
+    replica: Replica,
+    turns: int = 1,
+) -> list[Tensor]:
+    """Returns the graph's outputs. `given` has the numbers that its "given" nodes name."""
+    return _Emitter(given, replica, turns).run(graph, inputs, {})
+
+
+class _Emitter:
+    def __init__(
+        self, given: Mapping[tuple[Hashable, ...], Any], replica: Replica, turns: int
+    ) -> None:
+        self._given, self._replica, self._turns = dict(given), replica, turns
+        self._constants: dict[tuple[Value, tf.Graph], Tensor] = {}
+        self._is_in_xla = False
+
+    def run(self, graph: Graph, inputs: Sequence[Tensor], outer: Tensors) -> list[Tensor]:
+        tensors = collections.ChainMap(dict(zip(graph.inputs, inputs, strict=True)), outer)
+        nodes = [node for node in graph.nodes if node.op not in _MADE_ON_USE]
+        has_xla = not self._is_in_xla and any(node.is_compiled for node in nodes)
+        for stretch, results in _stretches(nodes, graph) if has_xla else [(nodes, None)]:
+            if results is None:
+                self._add(stretch, tensors)
+            else:
+                tensors.update(zip(results, self._compiled(stretch, results, tensors), strict=True))
+        return [self._tensor(value, tensors) for value in graph.outputs]
+
+    def _compiled(self, nodes: list[Node], results: list[Value], outer: Tensors) -> list[Tensor]:
+        def stretch() -> list[Tensor]:
+            self._is_in_xla = True
+            try:
+                return self.run(Graph([], nodes, results), [], outer)
+            finally:
+                self._is_in_xla = False
+
+        return list(tf.function(stretch, jit_compile=True, autograph=False)())
+
+    def _add(self, nodes: Sequence[Node], tensors: Tensors) -> None:
+        for node in nodes:
+            with on_host() if node.on_host else contextlib.nullcontext():
+                made = self._outputs(node, tensors)
+            tensors.update(zip(node.outputs, made, strict=True))
+
+    def _outputs(self, node: Node, tensors: Tensors) -> Sequence[Any]:
+        if node.op == "given":
+            return [self._given[node.attrs["name"]]]
+        if node.fn and node.op not in SEAMS:
+            made = node.fn(*(self._value(value, tensors) for value in node.inputs))
+            return _shaped(node.outputs, made if isinstance(made, list | tuple) else [made])
+        if node.op in ("If", "Case"):
+            return _shaped(node.outputs, self._branch(node, tensors))
+        inputs = [self._tensor(value, tensors) for value in node.inputs]
+        if node.op in SEAMS:
+            return _shaped(node.outputs, self._replica.seam(node, _shaped(node.inputs, inputs)))
+        if node.bodies:
+            loop = self._loop if node.op == "While" else self._each_turn
+            return _shaped(node.outputs, loop(node, inputs, tensors))
+        return _create(node, inputs)
+
+    def _value(self, value: Value, tensors: Tensors) -> Any:
+        """Returns a tensor, or a number if it is known already."""
+        node = value.node
+        if not (node and node.op in _MADE_ON_USE):
+            return tensors[value]
+        if node.op == "resource":
+            return self._replica.handle(node.attrs["number"])
+        key = value, tf.compat.v1.get_default_graph()
+        if key not in self._constants:
+            with tf.device(None) if node.op == "Const" else contextlib.nullcontext():
+                made = (
+                    _create(node, [])[0]
+                    if node.op == "Const"
+                    else tf.constant(node.attrs["value"], value.dtype)
+                )
+            self._constants[key] = made
+        return self._constants[key]
+
+    def _tensor(self, value: Value, tensors: Tensors) -> Tensor:
+        found = self._value(value, tensors)
+        return found if tf.is_tensor(found) else tf.constant(found, value.dtype)
+
+    def _branch(self, node: Node, tensors: Tensors) -> list[Tensor]:
+        branches = [functools.partial(self.run, body, [], tensors) for body in node.bodies]
+        choice = self._value(node.inputs[0], tensors)
+        if isinstance(choice, bool):
+            return branches[not choice]()
+        if node.op == "Case":
+            made = tf.switch_case(choice, branches)
+        else:
+            made = tf.cond(choice, *branches)
+        # TensorFlow unpacks a list of one, and gives an op for none.
+        return tf.nest.flatten(made) if node.outputs else []
+
+    def _loop(self, node: Node, inputs: list[Tensor], tensors: Tensors) -> list[Tensor]:
+        condition, body = node.bodies
+
+        def turn(*carried: Tensor) -> list[Tensor]:
+            return _shaped(body.inputs, self.run(body, carried, tensors))
+
+        # Turns that overlap would mix up their collectives.
+        meets = any(each.op in SEAMS for graph in node.bodies for each in graph.walk())
+        made = tf.while_loop(
+            lambda *carried: self.run(condition, carried, tensors)[0],
+            turn,
+            _shaped(body.inputs, inputs),
+            [tf.TensorShape(value.shape) for value in body.inputs],
+            parallel_iterations=1 if meets else node.attrs["parallel_iterations"],
+        )
+        return list(made)
+
+    def _each_turn(self, node: Node, inputs: list[Tensor], tensors: Tensors) -> list[Tensor]:
+        """Computes the micro-batches one after the other, so that only one's activations are kept."""
+        hows = node.attrs["hows"]
+
+        def compute(turn: Any) -> list[Tensor]:
+            self._given["turn",] = turn
+            return _shaped(node.outputs, self.run(node.bodies[0], [], tensors))
+
+        def add(turn: Tensor, sums: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            made = zip(hows, sums, compute(turn), strict=True)
+            joined = [_JOINS[how](old, new) for how, old, new in made]
+            return turn + 1, [
+                tf.ensure_shape(x, shape) if x.shape != shape else x
+                for x, shape in zip(joined, shapes, strict=True)
+            ]
+
+        first = compute(0)
+        pairs = zip(hows, first, strict=True)
+        shapes = [
+            tf.TensorShape([None]) + x.shape[1:] if how == "concat" else x.shape for how, x in pairs
+        ]
+        with tf.control_dependencies(first), on_host():
+            start = tf.identity(1)
+        return list(
+            tf.while_loop(
+                lambda turn, _: turn < self._turns,
+                add,
+                (start, first),
+                (tf.TensorShape(()), shapes),
+                parallel_iterations=1,
+            )[1]
+        )
+
+
+_JOINS = {
+    "sum": lambda old, new: old | new if old.dtype == tf.bool else old + new,
+    "concat": lambda old, new: tf.concat([old, new], 0),
+    "any": lambda old, _: old,
+}
+
+
+def _create(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    dtypes = [value.dtype for value in node.outputs]
+    return graph_compat.create_op(node.op, inputs, dtypes, node.definition, node.name)
+
+
+def _shaped(values: Sequence[Value], tensors: Sequence[Any]) -> list[Any]:
+    """Tells TensorFlow what is known of their shapes."""
+    for value, tensor in zip(values, tensors, strict=True):
+        if value.shape is not None and tf.is_symbolic_tensor(tensor):
+            tensor.set_shape(value.shape)
+    return list(tensors)
+
+
+def _can_compile(node: Node) -> bool:
+    inner = [node, *(each for body in node.bodies for each in body.walk())]
+    is_plain = all(
+        x.op not in SEAMS and (OUTSIDE not in x.writes or x.bodies or x.op == "Assert")
+        for x in inner
+    )
+    return node.is_compiled and is_plain and node.op != "each_turn"
+
+
+def _stretches(
+    nodes: Sequence[Node], graph: Graph
+) -> Iterator[tuple[list[Node], list[Value] | None]]:
+    """Yields the nodes in stretches. One that XLA compiles comes with the values that leave it."""
+    outside = {node for node in nodes if not _can_compile(node)}
+    while True:
+        stretches = _cut(nodes, outside)
+        numbers = {node: at for at, (members, _) in enumerate(stretches) for node in members}
+        leaving = {
+            x: None
+            for node in nodes
+            for x in node.uses
+            if x.node and numbers.get(x.node) != numbers[node]
+        }
+        leaving |= dict.fromkeys(graph.outputs)
+        # No tensor list can enter or leave what XLA compiles.
+        lists = {value for value in leaving if value.dtype == tf.variant}
+        stuck = {node for node in nodes if not lists.isdisjoint([*node.uses, *node.outputs])}
+        if stuck <= outside:
+            break
+        outside |= stuck
+    for members, is_compiled in stretches:
+        results = [value for node in members for value in node.outputs if value in leaving]
+        yield members, results if is_compiled else None
+
+
+def _cut(nodes: Sequence[Node], outside: set[Node]) -> list[tuple[list[Node], bool]]:
+    """Sizes are computed ahead of a stretch where they can be, so that they don't cut it."""
+    stretches: list[tuple[list[Node], bool]] = []
+    is_free = lambda node: node.op == "given" or (node.on_host and not (node.reads or node.writes))  # noqa: E731
+    for is_inside, group in itertools.groupby(nodes, lambda x: x not in outside or is_free(x)):
+        early, members, made = list[Node](), list[Node](), set[Value]()
+        for node in group:
+            if not is_inside or (is_free(node) and made.isdisjoint(node.uses)):
+                early.append(node)
+            else:
+                members.append(node)
+                made.update(node.outputs)
+        has_work = any(node not in outside for node in members)
+        stretches += [(early, False), (members, has_work)]
+    return [each for each in stretches if each[0]]

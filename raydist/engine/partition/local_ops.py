@@ -1,0 +1,146 @@
+"""What a replica computes for the few ops that can't simply run on its own rows."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import on_host
+from raydist.engine.compat import graph_compat, tf_compat
+from raydist.engine.partition import shares
+from raydist.engine.partition.graph import Node
+from raydist.engine.partition.labels import Merge
+from raydist.engine.partition.shares import Number, Padding, Sharded, Share
+from raydist.engine.types import Tensor
+
+# A replica's rows may be several stretches of a draw. For more than these, it makes all of it.
+_MOST_STRETCHES = 8
+_EXTREMES = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Any": tf.reduce_any, "All": tf.reduce_all}
+
+
+def sum_to(gradient: Tensor, shape: Tensor) -> Tensor:
+    """Undoes a broadcast in a gradient."""
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(gradient, shape.dtype))[0]
+    return tf.reshape(tf.reduce_sum(gradient, axes, keepdims=True), shape)
+
+
+def sum_over(axes: Sequence[int], leading: int, gradient: Tensor, shape: Tensor) -> Tensor:
+    """Is `sum_to`, where the axes are known. The `leading` ones are dropped."""
+    if leading and set(axes) == set(range(leading)):
+        return tf.reduce_sum(gradient, axes)
+    summed = tf.reduce_sum(gradient, axes, keepdims=True) if axes else gradient
+    return tf.squeeze(summed, list(range(leading))) if leading else summed
+
+
+def squeeze(axes: Sequence[int], share: Share, sharded: Sharded, part: Tensor) -> Tensor:
+    return tf.squeeze(part, list(axes)) if axes else part
+
+
+def whole_moments(values: Tensor, axes: Tensor) -> tuple[Tensor, Tensor]:
+    mean = tf.reduce_mean(values, axes, keepdims=True)
+    return mean, tf.reduce_mean(tf.math.squared_difference(values, mean), axes, keepdims=True)
+
+
+def moments(axes: Sequence[int]) -> Merge:
+    """Returns the way to a mean and a variance in one collective, where the plain graph takes two."""
+
+    def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
+        if share.padding is Padding.FIXED:
+            part = shares.unpadded(share, sharded, part)
+        sums = tf.stack(raw_moments(part, axes))
+        return sums if share.padding is Padding.NONE else _unless_empty(share, sums)
+
+    def finish(sums: Tensor, shape: Sequence[Number], dtype: tf.DType) -> list[Tensor]:
+        with on_host():
+            count = tf.reduce_prod(tf.cast(tf.stack([shape[axis] for axis in axes]), sums.dtype))
+        mean, square = tf.unstack(sums / count, 2)
+        return [tf.cast(mean, dtype), tf.cast(tf.maximum(square - mean * mean, 0), dtype)]
+
+    return Merge(terms, finish)
+
+
+def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """Returns the sum of the values and that of their squares, in float64.
+
+    Those cancel badly, so they are made from the few sums about the values' own mean.
+    """
+    shape = shares.shape_of(values)
+    with on_host():
+        count = tf.cast(math.prod(shape[axis] for axis in axes), tf.float64)
+    total = tf.reduce_sum(values, axes, keepdims=True)
+    centre = tf.stop_gradient(tf.math.divide_no_nan(total, tf.cast(count, total.dtype)))
+    spread = tf.reduce_sum(tf.math.squared_difference(values, centre), axes, keepdims=True)
+    total, centre, spread = (tf.cast(each, tf.float64) for each in (total, centre, spread))
+    return total, spread + centre * (2 * total - count * centre)
+
+
+def _unless_empty(share: Share, term: Tensor) -> Tensor:
+    return shares.zero_unless(shares.has_rows(share), term)
+
+
+def extreme(op: str, axes: Sequence[int], keeps_axes: bool) -> Merge:
+    """Returns the way to a maximum or the like: a table with each piece's own, which is reduced."""
+    reduce = _EXTREMES[op]
+
+    def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
+        own = reduce(part, axes, keepdims=keeps_axes)
+        if share.padding is not Padding.NONE:
+            own = tf.where(shares.has_rows(share), own, _neutral(op, own.dtype))
+        is_own = tf.equal(tf.range(share.pieces), share.piece)
+        return shares.zero_unless(tf.reshape(is_own, [-1] + [1] * own.shape.rank), own[None])
+
+    return Merge(terms, lambda table, shape, dtype: [reduce(table, 0)])
+
+
+def _neutral(op: str, dtype: tf.DType) -> Tensor:
+    if dtype == tf.bool:
+        return tf.constant(op == "All")
+    low, high = (-math.inf, math.inf) if dtype.is_floating else (dtype.min, dtype.max)
+    return tf.constant(low if op == "Max" else high, dtype)
+
+
+def draw(node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tensor) -> Tensor:
+    """Returns the share's rows of a stateless draw. Its generator is a counter, which can skip."""
+    dtype, rank, axis = node.outputs[0].dtype, shape.shape[0], sharded.axis
+    key, counter, *others = rest
+
+    def drawn(shape: Tensor, counter: Tensor) -> Tensor:
+        inputs = [shape, key, counter, *others]
+        return graph_compat.create_op(node.op, inputs, [dtype], node.definition, node.name)[0]
+
+    static = tf_compat.static_shape_from(shape).with_rank(rank)
+    is_fixed = isinstance(sharded.outer, int) and static[:axis].is_fully_defined()
+    stretches = sharded.outer * static[:axis].num_elements() if is_fixed else math.inf
+    # XLA pairs normal numbers in another way for each shape, and a TPU's generator is its own.
+    is_opaque = share.padding is Padding.FIXED or (node.is_compiled and "Normal" in node.op)
+    if is_opaque or not 0 < stretches <= _MOST_STRETCHES:
+        return shares.take(share, sharded, tf.ensure_shape(drawn(shape, counter), static))
+    # Each count gives 128 bits, and a value takes 32 of them at least.
+    per_count = 16 // max(dtype.size, 4)
+    wide = functools.partial(tf.cast, dtype=tf.int64)
+    with on_host():
+        whole = tf.unstack(tf.cast(shape, tf.int32), rank)
+        local = tf.stack(
+            [*whole[:axis], shares.local_length(whole[axis], share), *whole[axis + 1 :]]
+        )
+        per_row = tf.reduce_prod(wide(shape)) // wide(stretches * shares.most(share.total, 1))
+        length = per_row * wide(share.size)
+        rows = [stretch * share.total + share.first for stretch in range(int(stretches))]
+        starts = [per_row * wide(row) for row in rows]
+    after = static[axis + 1 :]
+    is_aligned = after.is_fully_defined() and after.num_elements() % per_count == 0
+
+    def stretch(start: Tensor) -> Tensor:
+        with on_host():
+            size = tf.cast(length + (0 if is_aligned else per_count), shape.dtype)[None]
+            skipped, wanted = (start % per_count)[None], length[None]
+        values = drawn(size, advanced(counter, start // per_count))
+        return values if is_aligned else tf.slice(values, skipped, wanted)
+
+    return tf.reshape(tf.concat(list(map(stretch, starts)), 0), local)
+
+
+def advanced(counter: Tensor, counts: Tensor) -> Tensor:
+    words = tf.bitcast(counter, tf.int64)
+    return tf.bitcast(words + tf.one_hot(0, tf.size(words), dtype=tf.int64) * counts, tf.uint64)

@@ -1,0 +1,400 @@
+"""Builds the graph that each replica runs, from a plan. It is the same graph for all of them."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.partition import containers, costs, glue, shares
+from raydist.engine.partition.builder import Builder
+from raydist.engine.partition.division import Block, Division, Layout
+from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
+from raydist.engine.partition.labels import Rule
+from raydist.engine.partition.placement import ASSIGNS, Plan, Way
+from raydist.engine.partition.reading import resource_number
+from raydist.engine.partition.shapes import Shapes
+from raydist.engine.partition.shares import PARTIAL, REPLICATED, Padding, Placement, Sharded
+from raydist.engine.partition.sizes import Size
+
+# Their kernels may add in any order on a GPU.
+_UNORDERED = ("Segment", "Scatter", "Bincount", "Sparse", "CTC", "Resize", "Crop")
+
+
+class Lowering:
+    """One replica's graph. Its outputs are that replica's terms of the old graph's.
+
+    Args:
+        aggregated: The numbers of the variables to which each replica writes what its own rows give.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        known: Shapes,
+        plan: Plan,
+        layout: Layout,
+        blocks: dict[Size, Block],
+        aggregated: Collection[int],
+    ) -> None:
+        self._known, self._plan, self._layout, self._aggregated = known, plan, layout, aggregated
+        self._versions: dict[tuple[Value, object], Value] = {}
+        self._may_differ: set[Value] = set()
+        self._builder = builder = Builder(lambda value: self._get(value, plan.placement(value)))
+        self._call = builder.call
+        is_even = min(layout.replicas, layout.microbatches) > 1 and any(
+            node.op == "group_sum" and node.attrs["spans_replicas"] for node in graph.walk()
+        )
+        self._division = Division(builder, layout, blocks, is_even=is_even)
+        self.graph = builder.top
+        self.graph.inputs = list(map(self._input, graph.inputs))
+        self._lower(graph)
+        self.graph.outputs = list(map(self._term, graph.outputs))
+        self.graph.prune()
+
+    def _input(self, value: Value) -> Value:
+        own = self._plan.placement(value)
+        given = self._new(value, own)
+        if not isinstance(own, Sharded):
+            self._versions[value, own] = given
+            return given
+        where = self._division.block(own.rows), self._builder.sharded(own)
+        term = self._call(shares.place, *where, given, gives=like(value))
+        self._versions[value, "term"] = term
+        if part := self._division.part(given, own.rows, self._new(value, own)):
+            self._versions[value, own] = part
+        return given
+
+    def _new(self, value: Value, placement: Placement | None) -> Value:
+        shape = self._known.shapes[value]
+        if shape is None:
+            return like(value)
+        axis = placement.axis if isinstance(placement, Sharded) else None
+        is_open = [at == axis or not isinstance(size, int) for at, size in enumerate(shape)]
+        return Value(
+            value.dtype, tuple(None if x else n for n, x in zip(shape, is_open, strict=True))
+        )  # type: ignore[misc]
+
+    def _get(self, value: Value, wanted: Placement | None) -> Value:
+        """Returns the tensor that holds a value in some placement, and makes it if need be."""
+        own = self._plan.placement(value)
+        if value.dtype in (tf.variant, tf.resource):
+            return self._versions[value, "handle"]
+        if (value, wanted) not in self._versions:
+            gives = self._new(value, wanted)
+            if isinstance(wanted, Sharded):
+                whole = self._get(value, REPLICATED)
+                made = self._call(shares.take, *self._where(wanted), whole, gives=gives)
+            elif wanted is REPLICATED:
+                made = self._all_sum(self._term(value))
+            elif isinstance(own, Sharded):
+                made = self._call(
+                    shares.place, *self._where(own), self._get(value, own), gives=gives
+                )
+            else:
+                made = self._first_only(self._division.piece, self._get(value, REPLICATED))
+            self._versions[value, wanted] = made
+        return self._versions[value, wanted]
+
+    def _term(self, value: Value) -> Value:
+        """Returns a replica's term of a value, over all its micro-batches."""
+        if (value, "term") not in self._versions:
+            if self._plan.placement(value) is REPLICATED:
+                made = self._first_only(self._division.replica, self._get(value, REPLICATED))
+            else:
+                made = self._collect("sum", self._get(value, PARTIAL))
+            self._versions[value, "term"] = made
+        return self._versions[value, "term"]
+
+    def _agreed(self, value: Value) -> Value:
+        """Returns a whole value, which is the first replica's if theirs may differ in the last bits."""
+        is_safe = value not in self._may_differ or value.dtype in (tf.variant, tf.resource)
+        return self._get(value, REPLICATED) if is_safe else self._all_sum(self._term(value))
+
+    def _first_only(self, index: int | Value, tensor: Value) -> Value:
+        if isinstance(index, int):
+            return tensor
+        return self._call(glue.first_only, index, tensor, gives=like(tensor))  # type: ignore[no-any-return]
+
+    def _collect(self, how: str, tensor: Value) -> Value:
+        if self._layout.microbatches == 1:
+            return tensor
+        return self._builder.hoist(Node("collect", [tensor], [like(tensor)], {"how": how}))[0]
+
+    def _all_sum(self, term: Value, op: str = "all_sum") -> Value:
+        if self._layout.replicas == 1:
+            return term
+        name = self._builder.source.name
+        return self._builder.hoist(Node(op, [term], [like(term)], name=name))[0]
+
+    def _where(self, placement: Sharded) -> tuple[shares.Share, Sharded]:
+        return self._division.share(placement.rows), self._builder.sharded(placement)
+
+    def _keep(
+        self, values: Sequence[Value], placements: Sequence[Placement], made: Sequence[Value]
+    ) -> None:
+        for value, placement, each in zip(values, placements, made, strict=True):
+            is_handle = value.dtype in (tf.variant, tf.resource)
+            self._versions[value, "handle" if is_handle else placement] = each
+
+    def _lower(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self._builder.source, way = node, self._plan.way(node)
+            self._keep(node.outputs, way.outputs, self._node(node, way))
+            if self._layout.replicas > 1 and self._is_in_doubt(node, way):
+                pairs = zip(node.outputs, way.outputs, strict=True)
+                self._may_differ.update(value for value, each in pairs if each is REPLICATED)
+
+    def _is_in_doubt(self, node: Node, way: Way) -> bool:
+        """Returns whether replicas that all compute this node may get different bits."""
+        if way.rows is not None or node.op == "python" or self._plan.is_folded(node):
+            return False
+        results = (value for body in node.bodies for value in body.outputs)
+        is_unordered = any(word in node.op for word in _UNORDERED)
+        is_new = costs.is_heavy(node) or is_unordered or not self._may_differ.isdisjoint(results)
+        return is_new or not self._may_differ.isdisjoint(node.inputs)
+
+    def _node(self, node: Node, way: Way) -> Sequence[Value]:
+        if node.op not in ("Const", "constant") and self._plan.is_folded(node):
+            return list(map(self._folded, node.outputs))
+        if node.bodies:
+            return self._control_flow(node, way)
+        if node.op == "apply":
+            return self._update(node, way)
+        if node.inputs and node.inputs[0].dtype == tf.resource:
+            if node.writes and resource_number(node.inputs[0]) in self._aggregated:
+                inputs = list(map(self._own, node.inputs))
+                return self._copy(node, inputs, [], op="write", attrs={"op": node.op})
+            if way.inputs[0] is PARTIAL:
+                return self._of_summed(node, way)
+        if node.writes:
+            return self._effect(node)
+        inputs = list(map(self._get, node.inputs, way.inputs))
+        rule = self._known.rules.get(node)
+        if way.rows is None:
+            return self._copy(node, inputs, way.outputs, fn=(rule and rule.fn) or node.fn)
+        if (access := containers.access_of(node)) is not None:
+            return self._container(node, way, access, inputs)
+        assert rule
+        return self._divided(node, way, rule, inputs)
+
+    def _copy(
+        self, node: Node, inputs: Sequence[Value], outputs: Sequence[Placement], **changes: Any
+    ) -> list[Value]:
+        made = list(map(self._new, node.outputs, outputs))
+        return self._builder.add(
+            dataclasses.replace(node, inputs=list(inputs), outputs=made, **changes)
+        )
+
+    def _folded(self, value: Value) -> Value:
+        content, gives = self._known.contents[value], self._new(value, REPLICATED)
+        if all(isinstance(size, int) for size in content.flat):
+            attrs = {"value": np.array(content, value.dtype.as_numpy_dtype)}
+            return self._builder.hoist(Node("constant", [], [gives], attrs))[0]
+        key = tuple(content.flat), content.shape, value.dtype
+        if (key, "sizes") not in self._versions:  # type: ignore[comparison-overlap]
+            arguments = list(map(self._builder.size, content.flat)), content.shape, value.dtype
+            options = {"gives": gives, "on_host": True, "is_compiled": False}
+            self._versions[key, "sizes"] = self._call(glue.pack, *arguments, **options)  # type: ignore[index]
+        return self._versions[key, "sizes"]  # type: ignore[index]
+
+    def _divided(self, node: Node, way: Way, rule: Rule, inputs: list[Value]) -> Sequence[Value]:
+        sharded = next(x for x in (*way.outputs, *way.inputs) if isinstance(x, Sharded))
+        share, placement = self._where(sharded)
+        if node.op == "group_sum":
+            term = self._call(
+                glue.sum_of_rows, share, placement, inputs[1], gives=Value(inputs[1].dtype)
+            )
+            term.shape = inputs[1].shape and (1, *inputs[1].shape[1:])
+            total = self._all_sum(term, "sum_now") if node.attrs["spans_replicas"] else term
+            return [self._call(glue.spread, total, inputs[1], gives=like(inputs[1]))]
+        if isinstance(way.outputs[0], Sharded):
+            for entry in rule.entries.get(way.outputs[0].axis, ()):
+                inputs[entry.operand] = self._with_local(
+                    inputs[entry.operand], entry.position, entry.size, share
+                )
+        elif rule.merge:
+            term = self._call(
+                rule.merge.terms, share, placement, *inputs, gives=Value(inputs[0].dtype)
+            )
+            shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
+            total, gives = self._all_sum(self._collect("sum", term)), list(map(like, node.outputs))
+            return self._call(rule.merge.finish, total, shape, node.inputs[0].dtype, gives=gives)  # type: ignore[no-any-return]
+        if PARTIAL in way.outputs and share.padding is Padding.FIXED:
+            for at, each in enumerate(way.inputs):
+                if isinstance(each, Sharded):
+                    inputs[at] = self._call(
+                        shares.unpadded, *self._where(each), inputs[at], gives=like(inputs[at])
+                    )
+        if rule.local_fn:
+            gives = list(map(self._new, node.outputs, way.outputs))
+            made = self._call(rule.local_fn, share, placement, *inputs, gives=gives)
+        else:
+            made = self._copy(node, inputs, way.outputs, fn=rule.fn or node.fn)
+        is_plain = not rule.is_mean and share.padding is not Padding.STAND_IN
+        return [
+            self._call(glue.as_term, share, rule.is_mean, each, gives=like(each))
+            if placement is PARTIAL and not is_plain
+            else each
+            for each, placement in zip(made, way.outputs, strict=True)
+        ]
+
+    def _with_local(self, operand: Value, position: int, size: Size, share: shares.Share) -> Value:
+        arguments = operand, position, self._builder.size(size), share
+        options = {"gives": like(operand), "on_host": True, "is_compiled": False}
+        return self._call(glue.with_local_length, *arguments, **options)  # type: ignore[no-any-return]
+
+    def _container(
+        self, node: Node, way: Way, access: containers.Access, inputs: list[Value]
+    ) -> Sequence[Value]:
+        """A container's own idea of its items' shape leaves the sharded axis open."""
+        own = self._plan.placement(containers.containers_of(node)[0])
+        assert isinstance(own, Sharded)
+        item, share = containers.item_of(node, access), self._division.share(own.rows)
+        shape = (self._known.shapes[item] or ())[access.is_stacked :] if item else ()
+        if access.shape is not None:
+            operand = inputs[access.shape]
+            length = self._builder.size(shape[own.axis]) if item else -1
+            arguments = operand, own.axis, len(shape), length, share
+            options = {"gives": Value(operand.dtype), "on_host": True, "is_compiled": False}
+            inputs[access.shape] = self._call(glue.item_shape, *arguments, **options)
+        changes = {}
+        if node.op == "OptionalGetValue":
+            shapes = [self._new(node.outputs[0], way.outputs[0]).shape]
+            changes["definition"] = node.definition.with_shapes("output_shapes", shapes)
+        made = self._copy(node, inputs, way.outputs, **changes)
+        if node.op == "TensorListElementShape":
+            return [
+                self._call(glue.item_shape, made[0], own.axis, 0, -1, share, gives=like(made[0]))
+            ]
+        return made
+
+    def _control_flow(self, node: Node, way: Way) -> Sequence[Value]:
+        """Replicas may meet inside, so all must go the same way."""
+        is_loop = node.op == "While"
+        inputs = (
+            list(map(self._get, node.inputs, way.inputs))
+            if is_loop
+            else [self._agreed(node.inputs[0])]
+        )
+        if is_loop and any(self._is_in_doubt(x, self._plan.way(x)) for x in node.bodies[1].walk()):
+            # One turn's doubt reaches the next through any variable that isn't a whole number.
+            floats = (x for body in node.bodies for x in body.inputs if not x.dtype.is_integer)
+            self._may_differ.update(x for x in floats if self._plan.placement(x) is REPLICATED)
+        bodies = []
+        for old in node.bodies:
+            with self._builder.body(list(map(self._new, old.inputs, way.inputs))) as body:
+                self._keep(old.inputs, way.inputs[: len(old.inputs)], body.inputs)  # type: ignore[arg-type]
+                self._lower(old)
+                if is_loop and old is node.bodies[0]:
+                    body.outputs = [self._agreed(old.outputs[0])]
+                else:
+                    body.outputs = list(map(self._get, old.outputs, way.outputs))
+            bodies.append(body)
+        return self._copy(node, inputs, way.outputs, bodies=bodies)
+
+    def _update(self, node: Node, way: Way) -> Sequence[Value]:
+        """Gradients go to the update as terms, unless all are known to be the same everywhere."""
+        count = node.attrs["gradients"]
+        gradients, handles = node.inputs[:count], [self._get(x, None) for x in node.inputs[count:]]
+        is_summed = all(self._plan.placement(x) is REPLICATED for x in gradients)
+        is_summed = is_summed and self._may_differ.isdisjoint(gradients)
+        inputs = [self._get(x, REPLICATED) for x in gradients] if is_summed else []
+        sparse = {at + part: part for at in node.attrs["sparse"] for part in (0, 1)}
+        for at, (value, own) in enumerate(
+            [] if is_summed else zip(gradients, way.inputs, strict=False)
+        ):
+            if at not in sparse:
+                inputs.append(self._term(value))
+                continue
+            part = self._get(value, own)
+            gives = Value(value.dtype, part.shape and (None, *part.shape[1:]))
+            if isinstance(own, Sharded):
+                real = self._call(glue.real_rows, *self._where(own), part, gives=gives)
+                inputs.append(self._collect("concat", real))
+            else:
+                arguments = self._division.replica, bool(self._layout.fixed_rows), part
+                inputs.append(self._call(glue.first_rows_only, *arguments, gives=gives))
+        attrs = node.attrs | {"is_summed": is_summed}
+        return self._copy(node, inputs + handles, [], attrs=attrs, is_compiled=False)
+
+    def _of_summed(self, node: Node, way: Way) -> Sequence[Value]:
+        """For any op but a read or an assignment, the variable is made whole for a moment."""
+        handle = self._get(node.inputs[0], None)
+        if node.op in ASSIGNS:
+            return self._copy(node, [handle, self._term(node.inputs[1])], [])
+        if node.op == "ReadVariableOp":
+            (term,) = self._copy(node, [handle], way.outputs)
+            return [term if way.outputs[0] is PARTIAL else self._all_sum(term)]
+        inputs = [self._get(value, REPLICATED) for value in node.inputs]
+        number = resource_number(node.inputs[0])
+        effects = frozenset([number])
+
+        def rewrite(change: Any) -> None:
+            own = like(self._plan.summed[number])
+            read = functools.partial(glue.read, own.dtype)
+            self._builder.add(Node("read", [handle], [own], fn=read, reads=effects))
+            self._builder.add(
+                Node("assign", [handle, change(own)], [], fn=glue.assign, writes=effects)
+            )
+
+        rewrite(self._all_sum)
+        made = self._copy(node, inputs, way.outputs)
+        rewrite(functools.partial(self._first_only, self._division.replica))
+        return made
+
+    def _effect(self, node: Node) -> Sequence[Value]:
+        """Each replica writes to its own variables. Anything else happens once, on the first."""
+        has_handles = any(x.dtype in (tf.resource, tf.variant) for x in node.inputs + node.outputs)
+        is_outside = OUTSIDE in node.writes and not has_handles and node.op != "Assert"
+        outputs = [REPLICATED] * len(node.outputs)
+        if self._layout.replicas == 1 or not (is_outside or node.op.startswith("Write")):
+            return self._copy(node, list(map(self._agreed, node.inputs)), outputs)
+        inputs, replica = (
+            [self._get(value, REPLICATED) for value in node.inputs],
+            self._division.replica,
+        )
+        is_first = self._call(
+            shares.is_zero, replica, gives=Value(tf.bool, ()), on_host=True, is_compiled=False
+        )
+        with self._builder.body() as first:
+            first.outputs = self._copy(node, inputs, outputs)
+        with self._builder.body() as others:
+            zeros = [functools.partial(tf.zeros, (), value.dtype) for value in node.outputs]
+            others.outputs = [
+                self._builder.add(Node("zero", [], [Value(value.dtype, ())], fn=fn))[0]
+                for value, fn in zip(node.outputs, zeros, strict=True)
+            ]
+        made = [Value(value.dtype) for value in node.outputs]
+        effects = {"reads": node.reads, "writes": node.writes}
+        self._builder.add(Node("If", [is_first], made, bodies=[first, others], **effects))  # type: ignore[arg-type]
+        return list(map(self._broadcast, made, node.outputs))
+
+    def _broadcast(self, own: Value, value: Value) -> Value:
+        """The others learn the first replica's shape, and then its values."""
+        call = functools.partial(self._call, is_compiled=False)
+        header = self._all_sum(call(glue.header, own, gives=Value(tf.int64, (glue.HEADER,))))
+        flat = call(
+            glue.flat_term, self._division.replica, header, own, gives=Value(own.dtype, (None,))
+        )
+        return call(glue.shaped, header, self._all_sum(flat), gives=self._new(value, REPLICATED))  # type: ignore[no-any-return]
+
+    def _own(self, value: Value) -> Value:
+        """Returns what a replica would get if it ran the old graph on its own rows alone."""
+        own, node = self._plan.placement(value), value.node
+        is_kept = not node or not node.inputs or node.reads or node.writes or node.bodies
+        if is_kept or isinstance(own, Sharded):
+            return self._get(value, own)
+        assert node
+        if (value, "own") not in self._versions:
+            inputs, outputs = (
+                list(map(self._own, node.inputs)),
+                [Value(x.dtype) for x in node.outputs],
+            )
+            made = self._builder.hoist(dataclasses.replace(node, inputs=inputs, outputs=outputs))
+            self._versions.update(
+                ((x, "own"), each) for x, each in zip(node.outputs, made, strict=True)
+            )
+        return self._versions[value, "own"]

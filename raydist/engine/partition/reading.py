@@ -1,0 +1,236 @@
+"""Turns a traced function into a `Graph`, with every call inlined and every effect noted."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+
+import keras
+import tensorflow as tf
+
+import raydist
+from raydist.engine.compat import graph_compat
+from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like, static_shape
+from raydist.engine.partition.python_calls import PythonCall
+from raydist.engine.types import ConcreteFunction, Tensor
+from raydist.engine.types import Graph as TfGraph
+
+_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tf, keras, raydist))
+_PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
+_READING = (
+    *(
+        "ReadVariableOp",
+        "ResourceGather",
+        "ResourceGatherNd",
+        "VariableShape",
+        "VarIsInitializedOp",
+    ),
+    *("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"),
+)
+# TensorFlow calls these stateful, but their results follow from their inputs.
+_PURE = ("CheckNumerics", "CheckNumericsV2", "CudnnRNN", "CudnnRNNV3")
+_PURE += ("CudnnRNNBackprop", "CudnnRNNBackpropV3")  # type: ignore[assignment]
+_SEAM = "raydist seam "
+
+
+class Seams:
+    """Marks the places in a traced step where raydist does the work itself, such as the update."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def mark(self, seam: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Leaves an op in the graph that is being traced, which `read` replaces with `seam`."""
+        dtypes = [output.dtype for output in seam.outputs]
+        token = f"{_SEAM}{len(self.nodes)}"
+        self.nodes.append(seam)
+        made = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=dtypes)
+        for tensor, output in zip(made if dtypes else (), seam.outputs, strict=True):
+            tensor.set_shape(output.shape)
+        return list(made) if dtypes else []
+
+
+def read(
+    function: ConcreteFunction, seams: Seams | None = None, *, is_compiled: bool = False
+) -> tuple[Graph, list[Tensor]]:
+    """Returns the function's graph, and the handles of the variables and tables that it numbers."""
+    captured, graph = function.captured_inputs, Graph()
+    given = function.graph.inputs[: len(function.graph.inputs) - len(captured)]
+    graph.inputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in given]
+    reader, handles, arguments = _Reader(seams or Seams()), list[Tensor](), list(graph.inputs)
+    for tensor in captured:
+        value = Value(tensor.dtype, static_shape(tensor))
+        if tensor.dtype == tf.resource:
+            graph.nodes.append(Node("resource", [], [value], {"number": len(handles)}))
+            handles.append(tensor)
+        else:
+            graph.nodes.append(Node("constant", [], [value], {"value": tensor.numpy()}))
+        arguments.append(value)
+    graph.outputs = reader.inline(function.graph, arguments, graph, _Scope("", is_compiled))
+    note_effects(graph, len(handles))
+    graph.prune()
+    return graph, handles
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scope:
+    prefix: str
+    is_compiled: bool
+
+    def inside(self, op: tf.Operation) -> "_Scope":
+        is_compiled = self.is_compiled or graph_compat.must_compile(op)
+        return _Scope(f"{self.prefix}{op.name.rpartition('/')[0]}/".lstrip("/"), is_compiled)
+
+
+class _Reader:
+    def __init__(self, seams: Seams) -> None:
+        self._seams = seams
+        self._calls: dict[str, PythonCall] = {}
+
+    def inline(
+        self, source: TfGraph, arguments: Sequence[Value], into: Graph, scope: _Scope
+    ) -> list[Value]:
+        """Adds a function's ops to a graph, and returns its results."""
+        values = {id(tensor): each for tensor, each in zip(source.inputs, arguments, strict=True)}
+        done = {tensor.op for tensor in source.inputs}
+
+        def visit(op: tf.Operation) -> None:
+            done.add(op)
+            # A gradient gives an earlier loop more inputs, so those may be made after it.
+            for tensor in op.inputs:
+                if tensor.op not in done:
+                    visit(tensor.op)
+            made = self._add(op, [values[id(tensor)] for tensor in op.inputs], into, scope)
+            values.update(zip(map(id, op.outputs), made, strict=True))
+
+        for op in source.get_operations():
+            if op not in done and op.type != "NoOp":
+                visit(op)
+        return [values[id(tensor)] for tensor in source.outputs]
+
+    def _add(
+        self, op: tf.Operation, inputs: list[Value], into: Graph, scope: _Scope
+    ) -> list[Value]:
+        kind = op.type
+        if kind in _PASSED_ON:
+            for value, tensor in zip(inputs, op.outputs, strict=True):
+                value.shape = static_shape(tensor) if value.shape is None else value.shape
+            return inputs
+        if kind in _CALLS:
+            (body,) = graph_compat.bodies_of(op, "f", op.inputs)
+            return self.inline(body, inputs, into, scope.inside(op))
+        outputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in op.outputs]
+        node = Node(kind, inputs, outputs, name=scope.prefix + op.name)
+        node.is_compiled = scope.is_compiled
+        if kind in ("While", "StatelessWhile"):
+            outputs = self._loop(op, node, scope.inside(op))
+        elif kind in ("If", "StatelessIf", "Case", "StatelessCase"):
+            self._branches(op, node, scope.inside(op))
+        elif kind in _PYTHON:
+            node = self._python(op, node)
+            outputs = node.outputs
+        else:
+            node.definition, node.attrs = graph_compat.definition_of(op)
+            handles = [value for value in inputs if value.dtype == tf.resource]
+            node.on_host = op.device.endswith("CPU:0") and not handles
+            if graph_compat.is_stateful(op) and kind not in _PURE:
+                numbers = frozenset(map(resource_number, handles)) or frozenset([OUTSIDE])
+                node.reads, node.writes = numbers, frozenset() if kind in _READING else numbers
+        if "/" not in node.name and kind != "Const":
+            node.line = _users_line(op)
+        into.nodes.append(node)
+        return outputs
+
+    def _loop(self, op: tf.Operation, node: Node, scope: _Scope) -> list[Value]:
+        """Only what changes from turn to turn stays a variable of the loop."""
+        sources = [graph_compat.bodies_of(op, each, op.outputs)[0] for each in ("cond", "body")]
+        body = sources[1]
+        changes = [
+            start.dtype != tf.resource and _source(end) is not start
+            for start, end in zip(body.inputs, body.outputs, strict=True)
+        ]
+        for source in sources:
+            graph = Graph()
+            arguments = [
+                like(output) if is_carried else outer
+                for outer, output, is_carried in zip(
+                    node.inputs, node.outputs, changes, strict=True
+                )
+            ]
+            graph.inputs = _those(arguments, changes)
+            graph.outputs = self.inline(source, arguments, graph, scope)
+            node.bodies.append(graph)
+        node.bodies[1].outputs = _those(node.bodies[1].outputs, changes)
+        results = [
+            output if is_carried else outer
+            for outer, output, is_carried in zip(node.inputs, node.outputs, changes, strict=True)
+        ]
+        node.op, node.attrs = "While", {"parallel_iterations": op.get_attr("parallel_iterations")}
+        node.inputs, node.outputs = _those(node.inputs, changes), _those(node.outputs, changes)
+        return results
+
+    def _branches(self, op: tf.Operation, node: Node, scope: _Scope) -> None:
+        names = ["then_branch", "else_branch"] if op.type.endswith("If") else ["branches"]
+        for name in names:
+            for source in graph_compat.bodies_of(op, name, op.inputs[1:]):
+                graph = Graph()
+                graph.outputs = self.inline(source, node.inputs[1:], graph, scope)
+                node.bodies.append(graph)
+        node.op, node.inputs = "If" if len(names) == 2 else "Case", node.inputs[:1]
+
+    def _python(self, op: tf.Operation, node: Node) -> Node:
+        token = tf.compat.as_str(op.get_attr("token"))
+        if token.startswith(_SEAM):
+            seam = self._seams.nodes[int(token.removeprefix(_SEAM))]
+            outputs = list(map(like, seam.outputs))
+            return dataclasses.replace(seam, inputs=node.inputs, outputs=outputs, name=node.name)
+        dtypes = [output.dtype for output in node.outputs]
+        if forward := graph_compat.differentiated_by(token):
+            node.fn = self._calls[forward].gradient(dtypes)
+        else:
+            function = graph_compat.python_function(token)
+            call = PythonCall(function, dtypes, takes_tensors=op.type == "EagerPyFunc")
+            node.fn = self._calls[token] = call
+        node.op, node.is_compiled, node.line = "python", False, _users_line(op)
+        return node
+
+
+def resource_number(handle: Value) -> int:
+    """Returns the number of a variable or table, or `OUTSIDE` for one that the step makes itself."""
+    is_captured = handle.node and handle.node.op == "resource"
+    return int(handle.node.attrs["number"]) if handle.node and is_captured else OUTSIDE
+
+
+def note_effects(graph: Graph, resources: int) -> None:
+    """Gives control flow its bodies' effects, and seams theirs. Python may touch any variable."""
+    everything = frozenset(range(OUTSIDE, resources))
+    for node in graph.nodes:
+        for body in node.bodies:
+            note_effects(body, resources)
+        inner = [each for body in node.bodies for each in body.nodes]
+        if node.op == "python":
+            node.reads, node.writes = everything, everything
+        elif inner:
+            node.reads = frozenset[int]().union(*(each.reads for each in inner))
+            node.writes = frozenset[int]().union(*(each.writes for each in inner))
+        elif node.op in ("apply", "lookup", "penalty"):
+            handles = frozenset(resource_number(v) for v in node.inputs if v.dtype == tf.resource)
+            node.reads, node.writes = handles, handles if node.op == "apply" else frozenset()
+
+
+def _source(tensor: Tensor) -> Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def _those(values: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
+    return [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
+
+
+def _users_line(op: tf.Operation) -> str:
+    for frame in reversed(list(op.traceback or ())):
+        if not frame.filename.startswith(_LIBRARIES):
+            return f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+    return ""
