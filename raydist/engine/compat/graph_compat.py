@@ -63,10 +63,14 @@ def _named(attrs: Any) -> Iterator[str]:
             yield from (function.name for function in attr.list.func)
 
 
-def _with_callees(graph: Graph, name: str) -> Iterator[Any]:
+def _function(graph: Graph, name: str) -> Any:
     while graph._get_function(name) is None:
         graph = graph.outer_graph
-    definition = graph._get_function(name).cached_definition
+    return graph._get_function(name)
+
+
+def _with_callees(graph: Graph, name: str) -> Iterator[Any]:
+    definition = _function(graph, name).cached_definition
     for node in definition.node_def:
         for callee in _named(node.attr):
             yield from _with_callees(graph, callee)
@@ -85,11 +89,17 @@ def create_op(
 
 
 def bodies_of(op: tf.Operation, attr: str, inputs: Sequence[Tensor]) -> list[Graph]:
-    """Returns the graphs of the functions that an attribute names, which are given `inputs`."""
+    """Returns the graphs of the functions that an attribute names, which are given `inputs`.
+
+    A call's graph may have more outputs than the call, which a gradient has added since.
+    """
     cached = getattr(op, _CACHED_BODIES.get(attr, f"_{attr}"), None)
     if isinstance(cached, tf.Graph):
         return [cached]
     functions, shapes = op.get_attr(attr), [tensor.shape for tensor in inputs]
+    # The graph as it was traced knows its variables' shapes, and the user's lines.
+    if attr == "f" and (traced := _function(op.graph, functions.name)._cached_graph):
+        return [traced]
     return [
         control_flow_util_v2.get_func_graph(op, shapes, function.name)
         for function in (functions if isinstance(functions, list) else [functions])

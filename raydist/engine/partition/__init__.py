@@ -11,4 +11,5 @@
 | `lowering` | builds the replica's graph, with its slices (`shares`) and its sums |
 | `schedule` | orders that graph, so that independent sums travel together |
 | `emit` | turns it into TensorFlow's ops |
+| `report` | says how much is divided, by the estimates of `costs` |
 """

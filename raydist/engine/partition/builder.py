@@ -56,25 +56,41 @@ class Builder:
         return self.add(node, max(homes, key=self._depths.__getitem__, default=self.top))
 
     def call(
-        self, fn: Function, *arguments: Any, gives: Value | list[Value], **options: Any
+        self,
+        fn: Function,
+        *arguments: Any,
+        gives: Value | list[Value],
+        stays: bool = False,
+        **options: Any,
     ) -> Any:
-        """Adds a node that calls `fn`. Its arguments may be or hold values of the graph."""
+        """Adds a node that calls `fn`. Its arguments may be or hold values of the graph.
+
+        It is hoisted unless it `stays`, as it must if it could fail where its branch isn't taken.
+        """
         inputs: list[Value] = []
-        template = _map(arguments, Value, lambda x: inputs.append(x) or _Slot(len(inputs) - 1))  # type: ignore[func-returns-value]
+
+        def slot(value: Value) -> _Slot:
+            inputs.append(value)
+            return _Slot(len(inputs) - 1)
+
+        filled = functools.partial(_fill, fn, _map(arguments, Value, slot))
         outputs = gives if isinstance(gives, list) else [gives]
         options = {"name": self.source.name, "is_compiled": self.source.is_compiled, **options}
-        name = getattr(fn, "__name__", "call").lstrip("_")
-        self.hoist(
-            Node(name, inputs, outputs, fn=functools.partial(_fill, fn, template), **options)
+        node = Node(
+            getattr(fn, "__name__", "call").lstrip("_"), inputs, outputs, fn=filled, **options
         )
+        (self.add if stays else self.hoist)(node)
         return gives
 
-    def number(self, fn: Function, *arguments: Any) -> Any:
+    def on_host(self, fn: Function, *arguments: Any, gives: Value | list[Value]) -> Any:
+        """Likewise for a computation with sizes."""
+        return self.call(fn, *arguments, gives=gives, on_host=True, is_compiled=False)
+
+    def number(self, fn: Function, *arguments: Any, dtype: tf.DType = tf.int32) -> Any:
         """Returns an integer on the host, which is computed now if the arguments are known."""
         if all(isinstance(each, int) for each in arguments):
             return fn(*arguments)
-        gives = Value(tf.int32, ())
-        return self.call(fn, *arguments, gives=gives, on_host=True, is_compiled=False)
+        return self.on_host(fn, *arguments, gives=Value(dtype, ()))
 
     def given(self, *name: Hashable) -> Value:
         """Returns a number that the graph is told when it is emitted."""
@@ -83,32 +99,33 @@ class Builder:
             (self._known[name],) = self.add(node, self.top)
         return self._known[name]
 
-    def size(self, size: Size) -> Scalar:
+    def size(self, size: Size, dtype: tf.DType = tf.int32) -> Scalar:
         if isinstance(size, int):
             return size
-        if size not in self._known:
+        if (size, dtype) not in self._known:
             # A set's order differs among processes, which must all make the same graph.
-            found = [
-                self._symbol(x) for x, power in sorted(size.powers, key=_key) for _ in range(power)
-            ]
-            is_plain = size.factor == 1 and len(found) == 1
-            self._known[size] = found[0] if is_plain else self.number(_product, size.factor, *found)
-        return self._known[size]
+            powers = sorted(size.powers, key=_key)
+            found = [self._symbol(x, dtype) for x, power in powers for _ in range(power)]
+            if size.factor != 1 or found[1:]:
+                found = [self.number(_product, size.factor, *found, dtype=dtype)]
+            self._known[size, dtype] = found[0]
+        return self._known[size, dtype]
 
-    def _symbol(self, symbol: Symbol) -> Value:
-        if isinstance(symbol, str):
-            return self.given("size", symbol)
-        if symbol not in self._known:
-            if isinstance(symbol, Axis):
+    def _symbol(self, symbol: Symbol, dtype: tf.DType) -> Value:
+        if (symbol, dtype) not in self._known:
+            if isinstance(symbol, Formula):
+                given = symbol.operands
+                ordered = sorted(given, key=_key) if isinstance(given, frozenset) else given
+                operands = [self.size(each, dtype) for each in ordered]
+                made = self.number(_FORMULAS[symbol.op], *operands, dtype=dtype)
+            elif dtype != tf.int32:
+                made = self.number(_widened, self._symbol(symbol, tf.int32), dtype=dtype)
+            elif isinstance(symbol, Axis):
                 made = self.number(_length, self._version_of(symbol.value), symbol.axis)
             else:
-                operands = symbol.operands
-                ordered = (
-                    sorted(operands, key=_key) if isinstance(operands, frozenset) else operands
-                )
-                made = self.number(_FORMULAS[symbol.op], *map(self.size, ordered))
-            self._known[symbol] = made
-        return self._known[symbol]
+                made = self.given("size", symbol)
+            self._known[symbol, dtype] = made
+        return self._known[symbol, dtype]
 
     def sharded(self, placement: Sharded) -> Sharded:
         """Returns a placement with values of the graph in place of its sizes."""
@@ -138,8 +155,7 @@ def _fill(fn: Function, template: Any, *inputs: Tensor) -> Any:
 def _key(part: Any) -> str:
     """Returns a text by which sizes and symbols are put in order."""
     if isinstance(part, Axis):
-        node = part.value.node
-        return f"{node.name if node else ''} {node.outputs.index(part.value) if node else 0} {part.axis}"
+        return f"{part.serial} {part.axis}"
     if isinstance(part, Formula):
         return f"{part.op}({sorted(map(_key, part.operands))})"
     if isinstance(part, tuple):
@@ -153,6 +169,10 @@ def _key(part: Any) -> str:
 
 def _length(tensor: Tensor, axis: int) -> Tensor:
     return tf.shape(tensor)[axis]
+
+
+def _widened(size: Number) -> Tensor:
+    return tf.cast(size, tf.int64)
 
 
 def _product(factor: Number, *sizes: Number) -> Number:

@@ -39,15 +39,14 @@ def numbers(content: Array | None) -> list[int] | None:
 
 def evaluate(
     node: Node, given: Sequence[Array | None], shapes: Sequence[Shape]
-) -> list[Array] | None:
+) -> Sequence[Array | None] | None:
     """Returns the contents of a node's outputs, from the contents and shapes of its inputs."""
     op = node.op
     if op in ("Const", "constant"):
         value = node.attrs["value"]
         return [entries(np.asarray(tf.make_ndarray(value) if op == "Const" else value).tolist())]
     if op in _OF_SHAPES:
-        known = [shape for shape in shapes if shape is not None]
-        return [entries(_OF_SHAPES[op](each)) for each in known] if known == shapes else None
+        return [None if each is None else entries(_OF_SHAPES[op](each)) for each in shapes]
     # A tensor whose values are unknown may still have its place among others that are known.
     given = [_unknown(s) if x is None else x for x, s in zip(given, shapes, strict=True)]
     if op not in _OF_CONTENTS or any(each is None for each in given):
@@ -56,7 +55,10 @@ def evaluate(
         made = _OF_CONTENTS[op](node, *given)
     except (_OpenError, ArithmeticError, IndexError, ValueError):
         return None  # If the op itself is at fault, TensorFlow says so when it runs.
-    return [entries(each) for each in (made if isinstance(made, list) else [made])]
+    found = [entries(each) for each in (made if isinstance(made, list) else [made])]
+    # Python's integers don't wrap around.
+    factors = (x.factor if isinstance(x, Product) else x or 0 for each in found for x in each.flat)
+    return found if all(abs(x) <= node.outputs[0].dtype.max for x in factors) else None
 
 
 def _unknown(shape: Shape) -> Array | None:
@@ -184,7 +186,7 @@ def _slice(node: Node, values: Array, begin: Array, size: Array) -> Any:
 
 
 def _cast(node: Node, values: Array) -> Array:
-    if not node.inputs[0].dtype.is_integer or any(abs(x) >> 31 for x in numbers(values) or ()):
+    if not node.inputs[0].dtype.is_integer:
         raise _OpenError
     return values
 

@@ -1,15 +1,15 @@
 """Estimates the arithmetic and the bytes of a graph. No result depends on these."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from raydist.engine.partition import containers
-from raydist.engine.partition.graph import Node, Value
+from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.shapes import Shapes
 from raydist.engine.partition.sizes import Formula, Size, Symbol
 
 # What an open size is taken to be, if nothing tells.
-_USUAL_SIZE = 64
+_USUAL_SIZE, _USUAL_TURNS = 64, 16
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 _LOOKUPS = ("ResourceGather", "lookup", "CudnnRNN", "CudnnRNNV3")
@@ -48,6 +48,31 @@ class Costs:
 
     def elements(self, value: Value) -> int:
         return math.prod(self.shape(value))
+
+    def runs(self, graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
+        """Yields each node, and how often it runs. Every branch is taken to run."""
+        for node in graph.nodes:
+            yield node, times
+            for body in node.bodies:
+                yield from self.runs(body, times * self.turns(node))
+
+    def turns(self, node: Node) -> int:
+        """Returns how often a node runs its bodies. A loop tells by what it counts up to."""
+        if node.op != "While":
+            return 1
+        bounds = [
+            self._bound(test.inputs[1])
+            for test in node.bodies[0].nodes
+            if test.op == "Less" and test.inputs[0] in node.bodies[0].inputs
+        ]
+        return min(filter(None, bounds), default=_USUAL_TURNS)
+
+    def _bound(self, value: Value) -> int | None:
+        content, source = self._known.contents.get(value), value.node
+        if content is not None and content.size == 1 and content.item() is not None:
+            return max(self.number(content.item()), 0)
+        # A gradient's loop counts up to where the forward loop stopped.
+        return self.turns(source) if source and source.op == "While" else None
 
     def arithmetic(self, node: Node) -> int:
         """Returns its multiplications and additions, or else the values that it goes through."""

@@ -65,6 +65,9 @@ class Division:
         if layout.microbatches > 1:
             self.piece = builder.number(_piece, self.replica, layout.microbatches, self.turn)
 
+    def is_given(self, rows: Size) -> bool:
+        return rows in self._blocks
+
     def block(self, rows: Size) -> Share:
         """Returns the rows that a replica is given."""
         if (rows, True) not in self._shares:
@@ -121,8 +124,7 @@ class Division:
         if ways == 1:
             return 0, total
         gives = [Value(tf.int32, ()), Value(tf.int32, ())]
-        options = {"gives": gives, "on_host": True, "is_compiled": False}
-        return tuple(self._builder.call(shares.even, total, ways, index, **options))
+        return tuple(self._builder.on_host(shares.even, total, ways, index, gives=gives))
 
     def _share(
         self, first: Any, count: Any, total: Any, *, may_be_empty: bool = False, fixed: int = 0

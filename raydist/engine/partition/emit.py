@@ -119,10 +119,7 @@ class _Emitter:
         choice = self._value(node.inputs[0], tensors)
         if isinstance(choice, bool):
             return branches[not choice]()
-        if node.op == "Case":
-            made = tf.switch_case(choice, branches)
-        else:
-            made = tf.cond(choice, *branches)
+        made = tf.switch_case(choice, branches) if node.op == "Case" else tf.cond(choice, *branches)
         # TensorFlow unpacks a list of one, and gives an op for none.
         return tf.nest.flatten(made) if node.outputs else []
 

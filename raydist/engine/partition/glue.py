@@ -33,8 +33,9 @@ def as_term(share: Share, is_mean: bool, part: Tensor) -> Tensor:
 
 
 def pack(sizes: Sequence[Number], shape: Sequence[int], dtype: tf.DType) -> Tensor:
-    packed = tf.stack(sizes) if shape else tf.convert_to_tensor(sizes[0])
-    return tf.cast(packed if len(shape) < 2 else tf.reshape(packed, shape), dtype)
+    entries = [tf.convert_to_tensor(size, dtype) for size in sizes]
+    packed = tf.stack(entries) if shape else entries[0]
+    return packed if len(shape) < 2 else tf.reshape(packed, shape)
 
 
 def with_local_length(operand: Tensor, position: int, length: Number, share: Share) -> Tensor:

@@ -40,10 +40,12 @@ class Merge(NamedTuple):
         terms: Takes the replica's `Share`, its `Sharded` axis and its inputs, and gives one term.
         finish: Takes the sum of all terms, and the first input's whole shape and type. It gives
             the outputs.
+        dtype: That of a term, if it is not the first input's.
     """
 
     terms: Function
     finish: Function
+    dtype: Any = None
 
 
 @dataclasses.dataclass

@@ -33,6 +33,15 @@ def sum_over(axes: Sequence[int], leading: int, gradient: Tensor, shape: Tensor)
     return tf.squeeze(summed, list(range(leading))) if leading else summed
 
 
+def add_all(*terms: Tensor) -> Tensor:
+    return tf.add_n(terms) if terms[1:] else terms[0]
+
+
+def residual(mean: Tensor) -> Tensor:
+    """Returns the mean of the deviations from a mean: zero, or NaN if that isn't finite."""
+    return mean * 0
+
+
 def squeeze(axes: Sequence[int], share: Share, sharded: Sharded, part: Tensor) -> Tensor:
     return tf.squeeze(part, list(axes)) if axes else part
 
@@ -57,7 +66,7 @@ def moments(axes: Sequence[int]) -> Merge:
         mean, square = tf.unstack(sums / count, 2)
         return [tf.cast(mean, dtype), tf.cast(tf.maximum(square - mean * mean, 0), dtype)]
 
-    return Merge(terms, finish)
+    return Merge(terms, finish, tf.float64)
 
 
 def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -23,6 +23,19 @@ from raydist.engine.partition.sizes import Size
 _UNORDERED = ("Segment", "Scatter", "Bincount", "Sparse", "CTC", "Resize", "Crop")
 
 
+@dataclasses.dataclass
+class Origins:
+    """What the parts of a replica's graph stand for in the old one, whose sizes are known.
+
+    Attributes:
+        values: For those that go to a collective, the old value and how much of it they hold.
+        loops: The old loops, by the new conditions.
+    """
+
+    values: dict[Value, tuple[Value, Placement | None]] = dataclasses.field(default_factory=dict)
+    loops: dict[Graph, Node] = dataclasses.field(default_factory=dict)
+
+
 class Lowering:
     """One replica's graph. Its outputs are that replica's terms of the old graph's.
 
@@ -41,6 +54,9 @@ class Lowering:
     ) -> None:
         self._known, self._plan, self._layout, self._aggregated = known, plan, layout, aggregated
         self._versions: dict[tuple[Value, object], Value] = {}
+        self.origins = Origins()
+        self._packed: dict[object, Value] = {}
+        self._homes: dict[Node, Graph] = {}
         self._may_differ: set[Value] = set()
         self._builder = builder = Builder(lambda value: self._get(value, plan.placement(value)))
         self._call = builder.call
@@ -106,6 +122,7 @@ class Lowering:
             else:
                 made = self._collect("sum", self._get(value, PARTIAL))
             self._versions[value, "term"] = made
+        self.origins.values[self._versions[value, "term"]] = value, PARTIAL
         return self._versions[value, "term"]
 
     def _agreed(self, value: Value) -> Value:
@@ -142,6 +159,7 @@ class Lowering:
     def _lower(self, graph: Graph) -> None:
         for node in graph.nodes:
             self._builder.source, way = node, self._plan.way(node)
+            self._homes[node] = self._builder.graph
             self._keep(node.outputs, way.outputs, self._node(node, way))
             if self._layout.replicas > 1 and self._is_in_doubt(node, way):
                 pairs = zip(node.outputs, way.outputs, strict=True)
@@ -170,7 +188,7 @@ class Lowering:
             if way.inputs[0] is PARTIAL:
                 return self._of_summed(node, way)
         if node.writes:
-            return self._effect(node)
+            return self._effect(node, way)
         inputs = list(map(self._get, node.inputs, way.inputs))
         rule = self._known.rules.get(node)
         if way.rows is None:
@@ -194,11 +212,11 @@ class Lowering:
             attrs = {"value": np.array(content, value.dtype.as_numpy_dtype)}
             return self._builder.hoist(Node("constant", [], [gives], attrs))[0]
         key = tuple(content.flat), content.shape, value.dtype
-        if (key, "sizes") not in self._versions:  # type: ignore[comparison-overlap]
-            arguments = list(map(self._builder.size, content.flat)), content.shape, value.dtype
-            options = {"gives": gives, "on_host": True, "is_compiled": False}
-            self._versions[key, "sizes"] = self._call(glue.pack, *arguments, **options)  # type: ignore[index]
-        return self._versions[key, "sizes"]  # type: ignore[index]
+        if key not in self._packed:
+            entries = [self._builder.size(size, value.dtype) for size in content.flat]
+            arguments = entries, content.shape, value.dtype
+            self._packed[key] = self._builder.on_host(glue.pack, *arguments, gives=gives)
+        return self._packed[key]
 
     def _divided(self, node: Node, way: Way, rule: Rule, inputs: list[Value]) -> Sequence[Value]:
         sharded = next(x for x in (*way.outputs, *way.inputs) if isinstance(x, Sharded))
@@ -216,12 +234,13 @@ class Lowering:
                     inputs[entry.operand], entry.position, entry.size, share
                 )
         elif rule.merge:
-            term = self._call(
-                rule.merge.terms, share, placement, *inputs, gives=Value(inputs[0].dtype)
-            )
+            gives = Value(rule.merge.dtype or inputs[0].dtype)
+            term = self._call(rule.merge.terms, share, placement, *inputs, gives=gives, stays=True)
             shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
-            total, gives = self._all_sum(self._collect("sum", term)), list(map(like, node.outputs))
-            return self._call(rule.merge.finish, total, shape, node.inputs[0].dtype, gives=gives)  # type: ignore[no-any-return]
+            term, results = self._collect("sum", term), list(map(like, node.outputs))
+            self.origins.values[term] = node.outputs[0], PARTIAL
+            arguments = self._all_sum(term), shape, node.inputs[0].dtype
+            return self._call(rule.merge.finish, *arguments, gives=results)  # type: ignore[no-any-return]
         if PARTIAL in way.outputs and share.padding is Padding.FIXED:
             for at, each in enumerate(way.inputs):
                 if isinstance(each, Sharded):
@@ -230,7 +249,7 @@ class Lowering:
                     )
         if rule.local_fn:
             gives = list(map(self._new, node.outputs, way.outputs))
-            made = self._call(rule.local_fn, share, placement, *inputs, gives=gives)
+            made = self._call(rule.local_fn, share, placement, *inputs, gives=gives, stays=True)
         else:
             made = self._copy(node, inputs, way.outputs, fn=rule.fn or node.fn)
         is_plain = not rule.is_mean and share.padding is not Padding.STAND_IN
@@ -243,8 +262,7 @@ class Lowering:
 
     def _with_local(self, operand: Value, position: int, size: Size, share: shares.Share) -> Value:
         arguments = operand, position, self._builder.size(size), share
-        options = {"gives": like(operand), "on_host": True, "is_compiled": False}
-        return self._call(glue.with_local_length, *arguments, **options)  # type: ignore[no-any-return]
+        return self._builder.on_host(glue.with_local_length, *arguments, gives=like(operand))  # type: ignore[no-any-return]
 
     def _container(
         self, node: Node, way: Way, access: containers.Access, inputs: list[Value]
@@ -258,8 +276,8 @@ class Lowering:
             operand = inputs[access.shape]
             length = self._builder.size(shape[own.axis]) if item else -1
             arguments = operand, own.axis, len(shape), length, share
-            options = {"gives": Value(operand.dtype), "on_host": True, "is_compiled": False}
-            inputs[access.shape] = self._call(glue.item_shape, *arguments, **options)
+            gives = Value(operand.dtype)
+            inputs[access.shape] = self._builder.on_host(glue.item_shape, *arguments, gives=gives)
         changes = {}
         if node.op == "OptionalGetValue":
             shapes = [self._new(node.outputs[0], way.outputs[0]).shape]
@@ -293,6 +311,7 @@ class Lowering:
                 else:
                     body.outputs = list(map(self._get, old.outputs, way.outputs))
             bodies.append(body)
+        self.origins.loops[bodies[0]] = node
         return self._copy(node, inputs, way.outputs, bodies=bodies)
 
     def _update(self, node: Node, way: Way) -> Sequence[Value]:
@@ -317,6 +336,7 @@ class Lowering:
             else:
                 arguments = self._division.replica, bool(self._layout.fixed_rows), part
                 inputs.append(self._call(glue.first_rows_only, *arguments, gives=gives))
+            self.origins.values[inputs[-1]] = value, own
         attrs = node.attrs | {"is_summed": is_summed}
         return self._copy(node, inputs + handles, [], attrs=attrs, is_compiled=False)
 
@@ -345,10 +365,13 @@ class Lowering:
         rewrite(functools.partial(self._first_only, self._division.replica))
         return made
 
-    def _effect(self, node: Node) -> Sequence[Value]:
+    def _effect(self, node: Node, way: Way) -> Sequence[Value]:
         """Each replica writes to its own variables. Anything else happens once, on the first."""
+        if node.op == "Assert":
+            shown = map(self._get, node.inputs[1:], way.inputs[1:])
+            return self._copy(node, [self._agreed(node.inputs[0]), *shown], [])
         has_handles = any(x.dtype in (tf.resource, tf.variant) for x in node.inputs + node.outputs)
-        is_outside = OUTSIDE in node.writes and not has_handles and node.op != "Assert"
+        is_outside = OUTSIDE in node.writes and not has_handles
         outputs = [REPLICATED] * len(node.outputs)
         if self._layout.replicas == 1 or not (is_outside or node.op.startswith("Write")):
             return self._copy(node, list(map(self._agreed, node.inputs)), outputs)
@@ -356,9 +379,7 @@ class Lowering:
             [self._get(value, REPLICATED) for value in node.inputs],
             self._division.replica,
         )
-        is_first = self._call(
-            shares.is_zero, replica, gives=Value(tf.bool, ()), on_host=True, is_compiled=False
-        )
+        is_first = self._builder.on_host(shares.is_zero, replica, gives=Value(tf.bool, ()))
         with self._builder.body() as first:
             first.outputs = self._copy(node, inputs, outputs)
         with self._builder.body() as others:
@@ -384,17 +405,21 @@ class Lowering:
     def _own(self, value: Value) -> Value:
         """Returns what a replica would get if it ran the old graph on its own rows alone."""
         own, node = self._plan.placement(value), value.node
-        is_kept = not node or not node.inputs or node.reads or node.writes or node.bodies
-        if is_kept or isinstance(own, Sharded):
+        if isinstance(own, Sharded) and self._layout.microbatches > 1:
+            whole = self._get(value, REPLICATED)
+            if not self._division.is_given(own.rows):
+                return whole
+            where = self._division.block(own.rows), self._builder.sharded(own)
+            return self._call(shares.take, *where, whole, gives=self._new(value, own))  # type: ignore[no-any-return]
+        if isinstance(own, Sharded):
             return self._get(value, own)
-        assert node
+        if not node or not node.inputs or node.reads or node.writes or node.bodies:
+            return self._get(value, REPLICATED)
         if (value, "own") not in self._versions:
-            inputs, outputs = (
-                list(map(self._own, node.inputs)),
-                [Value(x.dtype) for x in node.outputs],
-            )
-            made = self._builder.hoist(dataclasses.replace(node, inputs=inputs, outputs=outputs))
-            self._versions.update(
-                ((x, "own"), each) for x, each in zip(node.outputs, made, strict=True)
-            )
+            inputs = list(map(self._own, node.inputs))
+            outputs = [Value(each.dtype) for each in node.outputs]
+            again = dataclasses.replace(node, inputs=inputs, outputs=outputs)
+            self._builder.add(again, self._homes[node])
+            for old, new in zip(node.outputs, outputs, strict=True):
+                self._versions[old, "own"] = new
         return self._versions[value, "own"]

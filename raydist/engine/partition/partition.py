@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from raydist.engine.partition import sizes
+from raydist.engine.partition.costs import Costs
 from raydist.engine.partition.division import Block, Layout
-from raydist.engine.partition.graph import Graph, Value
-from raydist.engine.partition.lowering import Lowering
+from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.lowering import Lowering, Origins
 from raydist.engine.partition.placement import Plan
 from raydist.engine.partition.schedule import schedule
 from raydist.engine.partition.shapes import Shapes
@@ -45,6 +46,8 @@ class Partition:
         aggregated: Collection[int] = (),
     ) -> None:
         self.graph, self._aggregated = graph, aggregated
+        self.origins: dict[Graph, Origins] = {}
+        self._is_one_piece = layout.pieces == 1
         shapes = [
             [sizes.of(x) if isinstance(x, str) else x for x in each.shape] for each in operands
         ]
@@ -60,10 +63,25 @@ class Partition:
         takes_turns = layout.microbatches > 1
         self.plan = Plan(graph, self.known, sharded, summed or {}, pieces, takes_turns=takes_turns)
 
+    def arithmetic(self, sizes: Mapping[str, int]) -> dict[Node, int]:
+        """Returns an estimate for each node, if the open sizes that it is given have these values."""
+        costs = Costs(self.known, sizes)
+        return {node: costs.arithmetic(node) * runs for node, runs in costs.runs(self.graph)}
+
+    def is_repeated(self, node: Node) -> bool:
+        return not self._is_one_piece and self.plan.way(node).rows is None
+
+    def divided(self, sizes: Mapping[str, int]) -> float:
+        """Returns the share of the arithmetic that is divided among the replicas."""
+        work = self.arithmetic(sizes)
+        repeated = sum(amount for node, amount in work.items() if self.is_repeated(node))
+        return 1 - repeated / max(sum(work.values()), 1)
+
     def for_replicas(self, layout: Layout) -> Graph:
         """Returns the graph that each runs. Only `has_empty` may differ from the first layout's."""
         lowered = Lowering(
             self.graph, self.known, self.plan, layout, self._blocks, self._aggregated
         )
         schedule(lowered.graph, takes_turns=layout.microbatches > 1)
+        self.origins[lowered.graph] = lowered.origins
         return lowered.graph

@@ -18,13 +18,18 @@ from raydist.engine.partition.shares import PARTIAL, REPLICATED, Placement, Shar
 from raydist.engine.partition.sizes import Size
 
 # These ops may take partial sums, and give one: in all inputs at once, or in one of those listed.
-_ADDITIVE = ("Add", "AddV2", "AddN", "Sub")
+_ADDITIVE = ("Add", "AddV2", "AddN", "Sub", "Pack", "ConcatV2")
 _LINEAR = {
-    **dict.fromkeys(("Mul", "MulNoNan"), (0, 1)),
+    **dict.fromkeys(("Mul", "MulNoNan", "MatMul"), (0, 1)),
     **dict.fromkeys(("RealDiv", "DivNoNan", "Neg", "Cast", "Sum", "Mean", "sum_to"), (0,)),
     **dict.fromkeys(("Reshape", "ExpandDims", "Squeeze", "Transpose", "EnsureShape"), (0,)),
     **dict.fromkeys(("Slice", "StridedSlice", "Unpack", "Cumsum", "ReverseV2"), (0,)),
+    **dict.fromkeys(("Pad", "SplitV", "UnsortedSegmentSum"), (0,)),
+    "Split": (1,),
+    "StridedSliceGrad": (4,),
 }
+# These put a weight's gradient together, so it is no loss that they make a sum larger.
+_ASSEMBLING = ("Pack", "ConcatV2", "Pad", "StridedSliceGrad", "UnsortedSegmentSum")
 _OF_SHAPE = ("ZerosLike", "OnesLike")
 ASSIGNS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 # Below this much arithmetic, dividing a tensor that has no rows costs more than it saves.
@@ -149,9 +154,16 @@ class Plan:
             return Way([], [PARTIAL]) if node.attrs["number"] in self.summed else None
         if node.op == "apply":
             return self._update(node)
-        if node.inputs and node.inputs[0].dtype == tf.resource:
-            if self.placement(node.inputs[0]) is PARTIAL:
-                return self._of_summed(node)
+        if node.op == "Assert":
+            # Its message shows a replica's own rows, so that no step gathers them in case it fails.
+            shown = [
+                x if isinstance(x, Sharded) else REPLICATED
+                for x in map(self.placement, node.inputs)
+            ]
+            return Way([REPLICATED, *shown[1:]], [])
+        has_handle = node.inputs and node.inputs[0].dtype == tf.resource
+        if has_handle and self.placement(node.inputs[0]) is PARTIAL:
+            return self._of_summed(node)
         if self.is_folded(node):
             return None
         rule = None if node in self._whole else self._known.rules.get(node)
@@ -252,7 +264,7 @@ class Plan:
         if not all(node.inputs[at] in self._stays_partial for at in partial):
             return None
         if node.op in _ADDITIVE:
-            partial = list(range(len(node.inputs)))
+            partial = list(_terms(node))
         elif len(partial) > 1:
             return None
         inputs = [PARTIAL if at in partial else REPLICATED for at in range(len(node.inputs))]
@@ -270,7 +282,7 @@ class Plan:
         return found
 
     def _is_linear(self, node: Node, at: int) -> bool:
-        if node.op not in _ADDITIVE and at not in _LINEAR.get(node.op, ()):
+        if at not in (_terms(node) if node.op in _ADDITIVE else _LINEAR.get(node.op, ())):
             return False
         given, made = node.inputs[at].dtype, node.outputs[0].dtype
         if node.op in ("Cast", "Mean", "RealDiv", "DivNoNan") and not made.is_floating:
@@ -279,7 +291,8 @@ class Plan:
         is_number = given.is_floating or given in (tf.int32, tf.int64)
         if not is_number or (node.op == "Cast" and made.size < min(given.size, 4)):
             return False
-        return self._costs.elements(node.outputs[0]) <= self._costs.elements(node.inputs[at])
+        before, after = map(self._costs.elements, (node.inputs[at], node.outputs[0]))
+        return after <= before or node.op in _ASSEMBLING
 
     def _of_summed(self, node: Node) -> Way:
         """Metrics' variables are partial sums, so adding to them takes no collective."""
@@ -303,10 +316,10 @@ class Plan:
     def _container(self, node: Node, access: containers.Access) -> Way:
         (held, *_), item = containers.containers_of(node), containers.item_of(node, access)
         group, wanted = self._groups[held], self.placement(held)
-        if item and access.put is not None and group not in self._items:
-            if sharded := self._first_item(item, is_stacked=access.is_stacked):
-                self._items[group] = sharded
-                raise _StartAgainError
+        is_first = access.put is not None and group not in self._items
+        if item and is_first and (sharded := self._first_item(item, is_stacked=access.is_stacked)):
+            self._items[group] = sharded
+            raise _StartAgainError
         if isinstance(wanted, Sharded):
             placed = wanted._replace(axis=wanted.axis + access.is_stacked)
             if node in self._whole or (item and not self._can_hold(item, placed)):
@@ -438,6 +451,11 @@ class Plan:
         assert not self._whole.issuperset(nodes)
         self._whole.update(nodes)
         raise _StartAgainError
+
+
+def _terms(node: Node) -> range:
+    """Returns the inputs of an additive op, but for an axis."""
+    return range(len(node.inputs) - (node.op == "ConcatV2"))
 
 
 def _merges(known: Shapes, node: Node, way: Way) -> bool:

@@ -119,7 +119,7 @@ class _Reader:
             return inputs
         if kind in _CALLS:
             (body,) = graph_compat.bodies_of(op, "f", op.inputs)
-            return self.inline(body, inputs, into, scope.inside(op))
+            return self.inline(body, inputs, into, scope.inside(op))[: len(op.outputs)]
         outputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in op.outputs]
         node = Node(kind, inputs, outputs, name=scope.prefix + op.name)
         node.is_compiled = scope.is_compiled

@@ -1,29 +1,32 @@
-"""Replaces two patterns of TensorFlow's with single nodes, which have better rules than their ops."""
+"""Replaces a few patterns of TensorFlow's with nodes that take fewer collectives or passes."""
 
 import dataclasses
 
 from raydist.engine.partition import local_ops
 from raydist.engine.partition.graph import Graph, Node, Value
 
+Changes = dict[Node, list[Node]]
+_KEEP_ZEROS = ("Reshape", "BroadcastTo", "RealDiv", "Mul", "Neg")
+
 
 def rewrite(graph: Graph) -> None:
     for each in list(graph.graphs()):
-        nodes = set(each.nodes)
-        new: dict[Node, Node | None] = {}
+        nodes, changes = set(each.nodes), Changes()
         for node in each.nodes:
             if node.op == "Reshape":
-                new |= _sum_to(node)
+                changes |= _sum_to(node)
             elif node.op == "Mean":
-                new |= _moments(node, nodes)
-        each.nodes = [made for node in each.nodes if (made := new.get(node, node))]
+                changes |= _moments(node, nodes) or _residual(node)
+        each.nodes = [made for node in each.nodes for made in changes.get(node, [node])]
+        _drop_residuals(each)
     graph.prune()
 
 
-def _made_by(value: Value, op: str) -> Node | None:
-    return value.node if value.node and value.node.op == op else None
+def _made_by(value: Value, *ops: str) -> Node | None:
+    return value.node if value.node and value.node.op in ops else None
 
 
-def _sum_to(reshape: Node) -> dict[Node, Node | None]:
+def _sum_to(reshape: Node) -> Changes:
     """With open sizes, the gradient of a broadcast finds the axes to sum only as it runs."""
     summed, shape = reshape.inputs
     total = _made_by(summed, "Sum")
@@ -31,20 +34,52 @@ def _sum_to(reshape: Node) -> dict[Node, Node | None]:
     if not (total and axes and axes.inputs[axes.outputs.index(total.inputs[1])] is shape):
         return {}
     inputs = [total.inputs[0], shape]
-    return {reshape: dataclasses.replace(reshape, op="sum_to", inputs=inputs, fn=local_ops.sum_to)}
+    return {
+        reshape: [dataclasses.replace(reshape, op="sum_to", inputs=inputs, fn=local_ops.sum_to)]
+    }
 
 
-def _moments(variance: Node, nodes: set[Node]) -> dict[Node, Node | None]:
-    """`tf.nn.moments` takes the mean and then the variance, which would be two collectives."""
-    squares = _made_by(variance.inputs[0], "SquaredDifference")
-    mean = squares and _made_by(squares.inputs[1], "Mean")
-    if not (squares and mean and mean in nodes and mean.inputs[0] is squares.inputs[0]):
-        return {}
-    axes = [_made_by(node.inputs[1], "Const") for node in (mean, variance)]
+def _centre_of(deviations: Node | None, outer: Node) -> Node | None:
+    """Returns the mean that a node takes from its values, if `outer` is over the same axes."""
+    mean = deviations and _made_by(deviations.inputs[1], "Mean", "moments")
+    if not (deviations and mean and mean.inputs[0] is deviations.inputs[0]):
+        return None
+    axes = [_made_by(node.inputs[1], "Const") for node in (mean, outer)]
     is_same = axes[0] and axes[1] and axes[0].attrs["value"] == axes[1].attrs["value"]
-    is_kept = mean.attrs["keep_dims"] and variance.attrs["keep_dims"]
-    if not (is_same and is_kept and mean.outputs[0].dtype.is_floating):
+    is_kept = mean.attrs["keep_dims"] and outer.attrs["keep_dims"]
+    is_first = mean.outputs[0] is deviations.inputs[1]
+    return mean if is_same and is_kept and is_first and mean.outputs[0].dtype.is_floating else None
+
+
+def _moments(variance: Node, nodes: set[Node]) -> Changes:
+    """`tf.nn.moments` takes the mean and then the variance, which would be two collectives."""
+    squares = _made_by(variance.inputs[0], "SquaredDifference", "Square")
+    is_direct = not squares or squares.op == "SquaredDifference"
+    mean = _centre_of(squares if is_direct else _made_by(squares.inputs[0], "Sub"), variance)  # type: ignore[union-attr]
+    # Sums in half precision would be too coarse.
+    if not mean or mean.op != "Mean" or mean not in nodes or mean.outputs[0].dtype.size < 4:
         return {}
     outputs = [*mean.outputs, *variance.outputs]
     both = dataclasses.replace(mean, op="moments", outputs=outputs, fn=local_ops.whole_moments)
-    return {mean: both, variance: None}
+    return {mean: [both], variance: []}
+
+
+def _residual(outer: Node) -> Changes:
+    """It also takes the mean of the deviations, which is zero but for rounding."""
+    mean = _centre_of(_made_by(outer.inputs[0], "Sub"), outer)
+    if not mean or mean.op != "moments":
+        return {}
+    changes = {"op": "residual", "inputs": mean.outputs[:1], "fn": local_ops.residual}
+    return {outer: [dataclasses.replace(outer, **changes)]}  # type: ignore[arg-type]
+
+
+def _drop_residuals(graph: Graph) -> None:
+    """The gradient through a residual is a tensor of zeros, as large as the values."""
+    zeros: set[Value] = set()
+    for node in graph.nodes:
+        factors = node.inputs[: 2 if node.op == "Mul" else 1]
+        if node.op == "residual" or (node.op in _KEEP_ZEROS and not zeros.isdisjoint(factors)):
+            zeros.update(node.outputs)
+        elif node.op == "AddN" and not zeros.isdisjoint(node.inputs):
+            node.inputs = [each for each in node.inputs if each not in zeros] or node.inputs
+            node.fn = local_ops.add_all

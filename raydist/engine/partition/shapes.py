@@ -38,6 +38,7 @@ class Shapes:
         self.shapes: dict[Value, Shape] = {}
         self.contents: dict[Value, Array] = {}
         self.rules: dict[Node, Rule | None] = {}
+        self._serials: dict[Value, int] = {}
         # A container that is known to be empty has `None`.
         self._items: dict[Value, _Facts | None] = {}
         for value, shape in zip(graph.inputs, inputs, strict=True):
@@ -65,9 +66,14 @@ class Shapes:
         if sketch is None:
             self.shapes[value] = None
             return
+        serial = self._serials.setdefault(value, len(self._serials))
         pairs = enumerate(zip(static or [None] * len(sketch), sketch, strict=True))
         self.shapes[value] = tuple(
-            fixed if fixed is not None else sizes.of(Axis(value, at)) if size is None else size
+            fixed
+            if fixed is not None
+            else sizes.of(Axis(value, at, serial))
+            if size is None
+            else size
             for at, (fixed, size) in pairs
         )
 

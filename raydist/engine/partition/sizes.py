@@ -11,10 +11,15 @@ from raydist.engine.partition.graph import Value
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """The length of an axis of the tensor in which that length first appears."""
+    """The length of an axis of the tensor in which that length first appears.
+
+    Attributes:
+        serial: That tensor's place in the graph, by which all processes order symbols alike.
+    """
 
     value: Value
     axis: int
+    serial: int
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,145 @@
+"""`Report`: how a step is divided, what it sends, and what each replica repeats."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from raydist.engine.partition.costs import Costs
+from raydist.engine.partition.division import Layout
+from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.lowering import Origins
+from raydist.engine.partition.partition import Partition
+from raydist.engine.partition.shares import Sharded
+
+NOTABLE = 0.1
+"""The share of a step that must be repeated for the log to say so."""
+_MOST_NAMED = 5
+# The scopes that TensorFlow puts around a layer's name, or within it.
+_WRAPPERS = ("gradient_tape", "gradients", "while", "cond")
+
+
+class Repeated(NamedTuple):
+    """Work that every replica repeats.
+
+    Attributes:
+        where: Its layer, or else the line that made it.
+        ops: TensorFlow's names for what it computes, the costliest first.
+        share: Its part of the step's arithmetic, from 0 to 1.
+    """
+
+    where: str
+    ops: tuple[str, ...]
+    share: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """How a training step is divided. The figures are estimates from its graph.
+
+    Attributes:
+        replicas: Among how many it is divided.
+        divided: The share of its arithmetic that is divided among them, from 0 to 1.
+        compiled: The share that XLA compiles.
+        collectives: How often in a step a replica waits for the others. Gradients count as once.
+        bytes: The size of all that a replica hands to those collectives.
+        replicated: The costliest work that every replica repeats.
+    """
+
+    replicas: int
+    divided: float
+    compiled: float
+    collectives: int
+    bytes: int
+    replicated: list[Repeated]
+
+    @property
+    def note(self) -> str:
+        """A line for the log if much of the step is repeated, and otherwise ""."""
+        if 1 - self.divided < NOTABLE:
+            return ""
+        first = self.replicated[0]
+        return (
+            f"Every replica repeats {1 - self.divided:.0%} of this step's arithmetic, most of all "
+            f"{', '.join(first.ops)} in {first.where}. That costs time, and doesn't change the "
+            "result. raydist.explain shows more."
+        )
+
+    def __str__(self) -> str:
+        lines = [
+            f"A step on {self.replicas} replica{'s' * (self.replicas != 1)}",
+            f"  divided      {self.divided:.1%} of the arithmetic",
+            f"  compiled     {self.compiled:.1%}",
+            f"  collectives  {self.collectives}, with {self.bytes:,} bytes from each replica",
+        ]
+        shown = [each for each in self.replicated if each.share >= 0.0005]
+        for at, each in enumerate(shown):
+            title = "" if at else "replicated"
+            lines.append(f"  {title:<13}{each.share:.1%} in {each.where}: {', '.join(each.ops)}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def of(
+    partition: Partition, replica_graph: Graph, sizes: Mapping[str, int], layout: Layout
+) -> Report:
+    """Returns the report for a batch with these open `sizes`. `for_replicas` gives the graph."""
+    work = partition.arithmetic(sizes)
+    total = max(sum(work.values()), 1)
+    places = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+    for node, amount in work.items():
+        if amount and partition.is_repeated(node):
+            places[_where(node)][node.op] += amount
+    replicated = [
+        Repeated(where, tuple(op for op, _ in ops.most_common(2)), ops.total() / total)
+        for where, ops in places.items()
+    ]
+    traffic = _Traffic(Costs(partition.known, sizes), layout, partition.origins[replica_graph])
+    sent = list(traffic.of(replica_graph)) if layout.replicas > 1 else []
+    return Report(
+        layout.replicas,
+        divided=1 - sum(each.share for each in replicated),
+        compiled=sum(amount for node, amount in work.items() if node.is_compiled) / total,
+        collectives=sum(runs for runs, _ in sent),
+        bytes=sum(runs * size for runs, size in sent),
+        replicated=sorted(replicated, key=lambda each: -each.share)[:_MOST_NAMED],
+    )
+
+
+def _where(node: Node) -> str:
+    """A gradient's op has its forward op's scopes, so both count for the same layer."""
+    scopes = [each for each in node.name.split("/")[:-1] if not each.endswith("_grad")]
+    path = "/".join(dict.fromkeys(each for each in scopes if each not in _WRAPPERS))
+    return node.line or path or node.name or node.op
+
+
+@dataclasses.dataclass
+class _Traffic:
+    costs: Costs
+    layout: Layout
+    origins: Origins
+
+    def of(self, graph: Graph, runs: int = 1) -> Iterator[tuple[int, int]]:
+        """Yields how often each collective runs, and its bytes."""
+        for node in graph.nodes:
+            if node.op in ("all_sum", "sum_now") or (
+                node.op == "apply" and not node.attrs["is_summed"]
+            ):
+                yield runs, sum(self._bytes(x) for x in node.inputs if x.dtype != tf.resource)
+            turns = self.layout.microbatches if node.op == "each_turn" else 1
+            if node.op == "While":
+                turns = self.costs.turns(self.origins.loops[node.bodies[0]])
+            for body in node.bodies:
+                yield from self.of(body, runs * turns)
+
+    def _bytes(self, value: Value) -> int:
+        width = 1 if value.dtype == tf.string else int(value.dtype.size)
+        if value not in self.origins.values:
+            return width * math.prod(size or 1 for size in value.shape or ())
+        whole, placement = self.origins.values[value]
+        parts = self.layout.replicas if isinstance(placement, Sharded) else 1
+        return width * self.costs.elements(whole) // parts

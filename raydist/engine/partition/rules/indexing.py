@@ -1,0 +1,54 @@
+"""Rules of ops that pick or place values by their indices."""
+
+from raydist.engine.partition.labels import Op, Rule
+from raydist.engine.partition.rules.table import rule
+
+
+@rule("OneHot")
+def _one_hot(op: Op) -> Rule:
+    axes, axis = op.axes(0), op.attrs["axis"] % (len(op.shape(0)) + 1)
+    shape = [*[None] * axis, *op.sizes(1), *[None] * (len(axes) - axis)]
+    return Rule([axes], [[*axes[:axis], None, *axes[axis:]]], shapes=[shape])
+
+
+@rule("LookupTableFindV2")
+def _find(op: Op) -> Rule | None:
+    is_plain = not op.shape(2) and op.output_rank() == len(op.shape(1))
+    return Rule([[], op.axes(1)], [op.axes(1)]) if is_plain else None
+
+
+@rule("ResourceGather lookup")
+def _look_up(op: Op) -> Rule | None:
+    rest = [None] * (op.output_rank() - len(op.shape(1)))
+    return None if op.attrs.get("batch_dims") else Rule([[], op.axes(1)], [[*op.axes(1), *rest]])
+
+
+@rule("GatherV2")
+def _gather(op: Op) -> Rule | None:
+    (axis,), shared = op.axes_in(2, len(op.shape(0))), op.attrs.get("batch_dims", 0)
+    if shared < 0:
+        return None
+    axes, picks = op.axes(0), [("index", at) for at in op.axes(1)[shared:]]
+    output = [*axes[:axis], *picks, *axes[axis + 1 :]]
+    return Rule([axes, [*axes[:shared], *picks]], [output], [axis])
+
+
+@rule("GatherNd")
+def _gather_nd(op: Op) -> Rule | None:
+    depth, picks = op.shape(1)[-1], [("index", at) for at in op.axes(1)[:-1]]
+    if not isinstance(depth, int):
+        return None
+    return Rule([op.axes(0), picks], [[*picks, *op.axes(0)[depth:]]], range(depth))
+
+
+@rule("UnsortedSegmentSum")
+def _segment_sum(op: Op) -> Rule:
+    rest = op.axes(0)[len(op.shape(1)) :]
+    shape = [*op.sizes(2), *[None] * len(rest)]
+    return Rule([op.axes(0), op.axes(1)], [[None, *rest]], shapes=[shape])
+
+
+@rule("ScatterNd")
+def _scatter_nd(op: Op) -> Rule:
+    picks, shape = op.axes(0)[:-1], op.sizes(2)
+    return Rule([picks, picks], [[None] * len(shape)], shapes=[shape])

@@ -1,0 +1,76 @@
+"""Rules of ops that give the same values another shape, or repeat them."""
+
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+
+from raydist.engine.partition import local_ops, sizes
+from raydist.engine.partition.labels import Entry, Labels, Op, Rule, Scaled
+from raydist.engine.partition.rules.table import rule, shape_entries
+from raydist.engine.partition.sizes import Size
+
+
+@rule("Transpose ConjugateTranspose")
+def _transpose(op: Op) -> Rule:
+    return Rule([op.axes(0)], [op.axes_in(1, len(op.shape(0)))])
+
+
+@rule("ExpandDims")
+def _expand_dims(op: Op) -> Rule:
+    (axis,), axes, shape = op.axes_in(1, len(op.shape(0)) + 1), op.axes(0), op.shape(0)
+    labels = [*axes[:axis], None, *axes[axis:]]
+    return Rule([axes], [labels], shapes=[[*shape[:axis], 1, *shape[axis:]]])
+
+
+@rule("Squeeze")
+def _squeeze(op: Op) -> Rule | None:
+    shape, gone = op.shape(0), [axis % len(op.shape(0)) for axis in op.attrs["squeeze_dims"]]
+    if not gone and not all(isinstance(size, int) for size in shape):
+        return None
+    gone = gone or [at for at, size in enumerate(shape) if size == 1]
+    # A replica's one row must not be squeezed away with the rest.
+    local_fn = functools.partial(local_ops.squeeze, gone)
+    return Rule(
+        [op.axes(0)], [[at for at in op.axes(0) if at not in gone]], gone, local_fn=local_fn
+    )
+
+
+@rule("Reshape")
+def _reshape(op: Op) -> Rule:
+    given, wanted = op.entries(1), op.sizes(1)
+    if wanted.count(None) == 1 and -1 in given:
+        others = sizes.times(*(size for size in wanted if size is not None))
+        wanted[given.index(-1)] = sizes.over(sizes.times(*op.shape(0)), others)
+
+    def labels(shape: Sequence[Size | None]) -> Labels:
+        known: list[Size] = list(itertools.takewhile(lambda size: size is not None, shape))  # type: ignore[arg-type]
+        found = [Scaled("flat", over=sizes.times(*known[:at])) for at in range(len(known))]
+        # With no axis to hold the rows, the output must still not pass for a partial sum.
+        return found or [Scaled("flat", over=0)]
+
+    entries = shape_entries(1, wanted)
+    return Rule([labels(op.shape(0))], [labels(wanted)], shapes=[wanted], entries=entries)
+
+
+@rule("BroadcastTo")
+def _broadcast_to(op: Op) -> Rule:
+    wanted, shape = op.sizes(1), op.shape(0)
+    axes = range(len(wanted) - len(shape), len(wanted))
+    labels = [None if size == 1 else at for at, size in zip(axes, shape, strict=True)]
+    locked = [at for at, size in enumerate(wanted) if size is None]
+    return Rule([labels], [range(len(wanted))], locked, [wanted], shape_entries(1, wanted))
+
+
+@rule("Tile")
+def _tile(op: Op) -> Rule:
+    inputs: list[Hashable] = []
+    outputs: list[Hashable] = []
+    shape: list[Size | None] = []
+    entries = {}
+    for at, (size, count) in enumerate(zip(op.shape(0), op.sizes(1), strict=True)):
+        shape.append(None if count is None else sizes.times(size, count))
+        inputs.append(None if count is None or size == 1 else at)
+        outputs.append(None if count is None else at if size == 1 else Scaled(at, count))
+        if size == 1 and count is not None:
+            entries[at] = [Entry(1, at, count)]
+    return Rule([inputs], [outputs], shapes=[shape], entries=entries)

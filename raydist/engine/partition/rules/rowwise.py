@@ -1,0 +1,93 @@
+"""Rules of ops that take each row by itself, such as convolutions."""
+
+from raydist.engine.partition.labels import Op, Rule, UnknownError
+from raydist.engine.partition.rules.table import MakeRule, aligned, rule, shape_entries
+
+
+def _last_axes_locked(count: int) -> MakeRule:
+    """Returns the rule of ops that keep a shape, and work within its last axes."""
+    return lambda op: Rule([op.axes(0)], [op.axes(0)], locked=op.axes(0)[-count:])
+
+
+rule("Softmax LogSoftmax FFT IFFT RGBToHSV HSVToRGB AdjustHue AdjustSaturation")(
+    _last_axes_locked(1)
+)
+rule("FFT2D IFFT2D MatrixBandPart Cholesky MatrixInverse")(_last_axes_locked(2))
+rule("AdjustContrastv2")(_last_axes_locked(3))
+
+
+@rule("TopKV2 RFFT IRFFT")
+def _new_last_axis(op: Op) -> Rule:
+    labels = [*op.axes(0)[:-1], None]
+    return Rule([labels], [labels] * op.output_count)
+
+
+def _by_row(*rows: int, like: int | None = None, shape: int | None = None) -> MakeRule:
+    """Returns the rule of ops that take each row of some inputs by itself.
+
+    Args:
+        rows: Those inputs.
+        like: The input whose shape the output has.
+        shape: The operand that is the output's shape.
+    """
+
+    def make(op: Op) -> Rule:
+        inputs = [["row"] * (at in rows) for at in range(op.input_count)]
+        outputs = [["row", *[None] * (op.output_rank(at) - 1)] for at in range(op.output_count)]
+        if shape is not None:
+            wanted = op.sizes(shape)
+            if len(wanted) != op.output_rank() or wanted[0] is None:
+                raise UnknownError
+            return Rule(inputs, outputs, shapes=[wanted], entries=shape_entries(shape, wanted))
+        return Rule(inputs, outputs, shapes=[] if like is None else [op.shape(like)])
+
+    return make
+
+
+def _windowed(make: MakeRule) -> MakeRule:
+    """A pooling window or a stride may span several rows."""
+
+    def checked(op: Op) -> Rule | None:
+        spans = (op.attrs.get(name, [1])[0] for name in ("ksize", "strides"))
+        return make(op) if all(span == 1 for span in spans) else None
+
+    return checked
+
+
+rule(
+    """Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D Dilation2D LRN
+    ExtractImagePatches ExtractVolumePatches DepthToSpace SpaceToDepth ResizeArea ResizeBicubic
+    ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate"""
+)(_windowed(_by_row(0)))
+rule("MaxPoolGrad MaxPool3DGrad LRNGrad")(_windowed(_by_row(0, 1, 2, like=0)))
+rule("MaxPoolGradGrad")(_windowed(_by_row(0, 1, 2, like=1)))
+rule("AvgPoolGrad AvgPool3DGrad")(_windowed(_by_row(1, shape=0)))
+rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput")(
+    _by_row(2, shape=0)
+)
+rule("ResizeBilinearGrad ResizeBicubicGrad ScaleAndTranslateGrad")(_by_row(0, 1, like=1))
+rule("InTopKV2 UpperBound LowerBound")(_by_row(0, 1))
+
+
+@rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")
+def _filter_gradient(op: Op) -> Rule:
+    shape = op.sizes(1)
+    return Rule([["row"], [], ["row"]], [[None] * len(shape)], shapes=[shape])
+
+
+@rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
+def _warp(op: Op) -> Rule:
+    images, transforms = op.shape(0), op.shape(1)
+    shape = [images[0], *op.sizes(2), images[3]]
+    return Rule([["row"], ["row"] * (transforms[0] != 1)], [["row"]], shapes=[shape])
+
+
+@rule("SoftmaxCrossEntropyWithLogits")
+def _cross_entropy(op: Op) -> Rule:
+    labels, shape = aligned(op.shape(0), op.shape(1))
+    return Rule(labels, [[0], [0, 1]], locked=[1], shapes=[shape[:1], shape])
+
+
+@rule("SparseSoftmaxCrossEntropyWithLogits")
+def _sparse_cross_entropy(op: Op) -> Rule:
+    return Rule([[0, 1], [0]], [[0], [0, 1]], locked=[1])

@@ -1,0 +1,168 @@
+"""Rules of ops that cut tensors apart, or join them."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+
+from raydist.engine.partition import contents, sizes
+from raydist.engine.partition.labels import Entry, Labels, Op, Rule, Scaled
+from raydist.engine.partition.rules.table import rule
+from raydist.engine.partition.sizes import Size
+
+
+def _in_blocks(rank: int, axis: int, lengths: Sequence[Size], *others: Size) -> list[Labels]:
+    """Returns labels for tensors that are stretches of one axis, as multiples of a common block."""
+    block = sizes.common(*lengths, *others)
+    return [
+        [Scaled(at, sizes.over(length, block) or 0) if at == axis else at for at in range(rank)]
+        for length in lengths
+    ]
+
+
+def _replaced(shape: Sequence[Size], axis: int, size: Size | None) -> list[Size | None]:
+    return [*shape[:axis], size, *shape[axis + 1 :]]
+
+
+@rule("ConcatV2")
+def _concat(op: Op) -> Rule:
+    shapes = list(map(op.shape, range(op.input_count - 1)))
+    (axis,) = op.axes_in(-1, len(shapes[0]))
+    lengths = [shape[axis] for shape in shapes]
+    *inputs, output = _in_blocks(len(shapes[0]), axis, [*lengths, total := sizes.plus(*lengths)])
+    # Parts of unequal length have no block in common, so their rows are joined whole.
+    is_even = all(isinstance(sizes.over(n, sizes.common(*lengths)), int) for n in lengths)
+    shape = _replaced(shapes[0], axis, total)
+    return Rule(inputs, [output], () if is_even else [axis], [shape])
+
+
+@rule("Split SplitV")
+def _split(op: Op) -> Rule:
+    is_even = op.node.op == "Split"
+    shape, count = op.shape(is_even), op.output_count
+    (axis,) = op.axes_in(0 if is_even else 2, len(shape))
+    found = [sizes.over(shape[axis], count)] * count if is_even else op.sizes(1)
+    shapes = [_replaced(shape, axis, length) for length in found]
+    lengths = [length for length in found if length is not None]
+    if len(lengths) < count:
+        source: Labels = [None if at == axis else at for at in range(len(shape))]
+        return Rule([[], source] if is_even else [source], [source] * count, shapes=shapes)
+    source, *outputs = _in_blocks(len(shape), axis, [shape[axis], *lengths])
+    entries = {} if is_even else {axis: [Entry(1, at, n) for at, n in enumerate(lengths)]}
+    return Rule([[], source] if is_even else [source], outputs, shapes=shapes, entries=entries)
+
+
+@dataclasses.dataclass
+class _Window:
+    """Collects the labels of a slice, one axis after another."""
+
+    source: list[Hashable] = dataclasses.field(default_factory=list)
+    result: list[Hashable] = dataclasses.field(default_factory=list)
+    shape: list[Size | None] = dataclasses.field(default_factory=list)
+
+    def take(self, whole: Size, begin: Size | None, length: Size | None) -> bool:
+        """Adds an axis of which a stretch is kept, and returns whether that may be sharded."""
+        axis = len(self.source)
+        self.shape.append(length)
+        if begin is None or length is None:
+            self.source.append(None)
+            self.result.append(None)
+            return False
+        block = sizes.common(whole, begin, length)
+        counts = [sizes.over(size, block) for size in (whole, begin, length)]
+        is_even = all(isinstance(count, int) for count in counts)
+        self.source.append(Scaled(axis, counts[0] or 0) if is_even else None)
+        self.result.append(Scaled(axis, counts[2] or 0) if is_even else None)
+        return is_even
+
+
+@rule("Slice")
+def _slice(op: Op) -> Rule:
+    window, entries = _Window(), {}
+    bounds = zip(op.shape(0), op.sizes(1), op.entries(2), strict=True)
+    for at, (whole, begin, length) in enumerate(bounds):
+        if length == -1:
+            length = None if begin is None else sizes.minus(whole, begin)
+        if window.take(whole, begin, length) and begin is not None and length is not None:
+            entries[at] = [Entry(1, at, begin), Entry(2, at, length)]
+    return Rule([window.source], [window.result], shapes=[window.shape], entries=entries)
+
+
+def _strided(op: Op, shape: Sequence[Size]) -> tuple[_Window, list[tuple[int, int, list[Entry]]]]:
+    """Returns a strided slice's labels, and for each of its axes in and out the bounds to adjust."""
+    index = contents.slice_index(op.node, *map(op.entries, (1, 2, 3)))
+    index += [] if ... in index else [...]
+    named = sum(item is not None and item is not ... for item in index)
+    window, adjusted = _Window(), []
+    for position, item in enumerate(index):
+        for each in [slice(None, None, 1)] * (len(shape) - named) if item is ... else [item]:
+            axis = len(window.source)
+            if each is None:
+                window.result.append(None)
+                window.shape.append(1)
+            elif not isinstance(each, slice):
+                window.source.append(None)
+            elif each.step == -1 and each.start is None and each.stop is None:
+                window.take(shape[axis], None, shape[axis])
+            else:
+                begin, end = _bounds(each, shape[axis])
+                length = None if begin is None or end is None else sizes.minus(end, begin)
+                if (
+                    window.take(shape[axis], begin, length)
+                    and begin is not None
+                    and end is not None
+                ):
+                    given = (1, each.start, begin), (2, each.stop, end)
+                    found = [Entry(at, position, n) for at, bound, n in given if bound is not None]
+                    adjusted.append((axis, len(window.result) - 1, found))
+    return window, adjusted
+
+
+def _bounds(item: slice, size: Size) -> tuple[Size | None, Size | None]:
+    """Returns where a slice begins and ends, if it is known to lie within the axis."""
+    bounds = 0 if item.start is None else item.start, size if item.stop is None else item.stop
+    if item.step != 1 or contents.UNKNOWN in bounds:
+        return None, None
+    if isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
+        begin, end, _ = slice(*bounds).indices(size)
+        return begin, max(begin, end)
+    is_inside = all(
+        bound == 0 or (not isinstance(bound, int) and sizes.minus(size, bound) is not None)
+        for bound in bounds
+    )
+    return bounds if is_inside else (None, None)
+
+
+@rule("StridedSlice")
+def _strided_slice(op: Op) -> Rule:
+    window, adjusted = _strided(op, op.shape(0))
+    entries = {axis: found for _, axis, found in adjusted}
+    return Rule([window.source], [window.result], shapes=[window.shape], entries=entries)
+
+
+@rule("StridedSliceGrad")
+def _strided_slice_grad(op: Op) -> Rule | None:
+    shape = [size for size in op.sizes(0) if size is not None]
+    if len(shape) < len(op.sizes(0)):
+        return None
+    window, adjusted = _strided(op, shape)
+    entries = {axis: [*found, Entry(0, axis, shape[axis])] for axis, _, found in adjusted}
+    return Rule([[], [], [], [], window.result], [window.source], shapes=[shape], entries=entries)
+
+
+@rule("Pack")
+def _pack(op: Op) -> Rule:
+    axes, axis = op.axes(0), op.attrs["axis"] % (len(op.shape(0)) + 1)
+    shape = [*[None] * axis, op.input_count, *[None] * (len(axes) - axis)]
+    return Rule([axes] * op.input_count, [[*axes[:axis], None, *axes[axis:]]], shapes=[shape])
+
+
+@rule("Unpack")
+def _unpack(op: Op) -> Rule:
+    axis = op.attrs["axis"] % len(op.shape(0))
+    return Rule([op.axes(0)], [[at for at in op.axes(0) if at != axis]] * op.output_count, [axis])
+
+
+@rule("Pad PadV2 MirrorPad MirrorPadGrad")
+def _pad(op: Op) -> Rule:
+    widths = op.entries(1)
+    labels = [at if widths[2 * at : 2 * at + 2] == [0, 0] else None for at in op.axes(0)]
+    return Rule([labels], [labels])
