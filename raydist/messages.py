@@ -83,36 +83,6 @@ DrawSite = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
-class Splitting:
-    """What a step needs, for the parts of a batch to give the result of the whole.
-
-    Layers and metrics go by their places in `BuiltModel`'s lists.
-
-    Attributes:
-        losses: The kinds of Keras `Loss` that get the gathered predictions and labels.
-        metrics: Those that do.
-        whole_calls: The calls of losses and metrics that are given the same on all replicas.
-        compute_loss: What the model's `compute_loss` gets gathered: its "outputs", or "all".
-        sums: The `add_loss` terms that are sums over rows, by layer and order.
-        draws: Each one's axis of rows, and how many batches are stacked along it. `None` if it has
-            no such axis.
-        sparse: The keys of the variables with sparse gradients, where that matters.
-        merged: Of those whose gradients hold each index once.
-        is_plain: Whether nothing in the step depends on which part it is given.
-    """
-
-    losses: frozenset[str] = frozenset()
-    metrics: frozenset[int] = frozenset()
-    whole_calls: frozenset[CallSite] = frozenset()
-    compute_loss: str | None = None
-    sums: frozenset[tuple[int, int]] = frozenset()
-    draws: dict[DrawSite, tuple[int, int] | None] = field(default_factory=dict)
-    sparse: frozenset[str] = frozenset()
-    merged: frozenset[str] = frozenset()
-    is_plain: bool = False
-
-
-@dataclass(frozen=True)
 class ModelInfo:
     """What the driver needs to know about a model that it never sees.
 
@@ -123,7 +93,7 @@ class ModelInfo:
         notes: What the user should be warned of.
         settings: Those of the model, its loss and its optimizer, if it is built for training.
         keys: Of all its variables. Each replica has its own value of the `local_keys`.
-        splitting: For training and for evaluation.
+        sparse_keys: Those of the weights with sparse gradients, if the optimizer may be sharded.
         batch_norm: "global" or "local", if the model has batch norm.
         is_narrow: Whether a layer computes in 16 bits.
     """
@@ -138,7 +108,7 @@ class ModelInfo:
     settings: dict[str, str] = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     local_keys: frozenset[str] = frozenset()
-    splitting: dict[bool, Splitting] = field(default_factory=dict)
+    sparse_keys: frozenset[str] = frozenset()
     batch_norm: str | None = None
     is_narrow: bool = False
     needs_xla: bool = False

@@ -9,9 +9,9 @@ def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[An
 
     Call it in a `train_step`, with the gradients of this replica's term of the loss.
     """
-    from raydist.engine.step import custom
+    from raydist.engine.step import calls
 
-    custom.apply_gradients(optimizer, list(grads), list(variables))
+    calls.apply_gradients(optimizer, list(grads), list(variables))
 
 
 def gather(tensor: Any) -> Any:
@@ -20,6 +20,6 @@ def gather(tensor: Any) -> Any:
     Call it in a step, a layer or a loss, in the same order on all replicas. In one process, and in
     `predict` or an export, it returns `tensor`.
     """
-    from raydist.engine.model import joining
+    from raydist.engine.step import calls
 
-    return joining.gather(tensor)
+    return calls.gather(tensor)

@@ -192,9 +192,9 @@ class Executor:
             with memory.advising(lambda: memory.OF_MODEL):
                 _check_alike(group.call(Worker.build, factory, example, training))
                 model = group.call(Worker.dry_run)[0]
-            # Workers may have measured other rows, but must take the same collectives.
+            # Workers may have traced other rows, but must take the same collectives.
             with memory.advising(lambda: memory.OF_MODEL):
-                if group.call(Worker.adopt, model.splitting)[0]:
+                if group.call(Worker.adopt, model.sparse_keys)[0]:
                     group.introduce()
             for note in model.notes:
                 self.warn_once(note)

@@ -1,7 +1,7 @@
 """`Engine`: one worker's model, and the runs that it takes."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -14,14 +14,12 @@ from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.probe.probe import Probe
-from raydist.engine.probe.sandbox import sandbox
-from raydist.engine.probe.steps import TriedStep
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.parts import Parts
 from raydist.engine.step.dry_run import dry_run
-from raydist.engine.step.loop import Loop, build_loop
-from raydist.engine.step.microbatches import Microbatches
+from raydist.engine.step.loops import Loops
+from raydist.engine.step.program import BatchForm, Program
+from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Array
 from raydist.messages import (
@@ -30,7 +28,6 @@ from raydist.messages import (
     ModelInfo,
     RunRequest,
     RunResult,
-    Splitting,
     Write,
 )
 
@@ -41,7 +38,6 @@ class Engine:
     All workers get the same calls in the same order, so they agree on every collective.
 
     Attributes:
-        is_compiling: Set while a loop is traced and first run, which may take long.
         activations: If it isn't `None`, it is filled in with what the layers give in each run.
     """
 
@@ -56,12 +52,23 @@ class Engine:
             self.built = built = BuiltModel(factory, replicas, example, training)
         self._training = training
         self._updater = Updater(built)
-        self._loops: dict[Hashable, Loop] = {}
+        self._loops = Loops(self._updater, self._trace)
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
         self.state = ModelState(built)
         self.activations: Activations | None = None
-        self.is_compiling = self._needs_static_rows = False
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether a loop is being traced or first run, which may take long."""
+        return self._loops.is_compiling
+
+    def _trace(self, form: BatchForm, training: bool) -> Program:
+        built, replicas = self.built, self.built.replicas
+        on_tpu = replicas.comm.fixed_shapes
+        options = TraceOptions.of(built.resolved, built.factory, replicas.count, on_tpu=on_tpu)
+        with built.seeds.in_use():
+            return Tracer(built.resolved, options)(form, training)
 
     def fingerprint(self) -> dict[str, str]:
         """What must be the same on all workers before any of them takes a step."""
@@ -81,15 +88,15 @@ class Engine:
         built, example = self.built, self.built.example
         if built.resolved.is_custom:
             staged = example.stage()
-            dry_run(built, self._updater, staged, training=self._training)
+            dry_run(built, self._trace, staged, training=self._training)
             if self._training and not all(m.variables for m in built.resolved.spec.metrics):
-                dry_run(built, self._updater, staged, training=False)
+                dry_run(built, self._trace, staged, training=False)
             self.state = ModelState(built)
-        notes = self._probe() if built.is_cut else []
-        has_own_step = built.resolved.has_own_step(training=True)
-        if has_own_step and built.model.jit_compile and not built.factory.has_auto_xla:
+        has_own_step, notes = built.resolved.has_own_step(training=True), []
+        if built.batch_norm == "global" and built.num_microbatches > 1:
             notes.append(
-                "jit_compile=True is left out, since XLA can't reduce the gradients inside train_step"
+                "with accumulate, batch norm takes its statistics from each micro-batch, so the "
+                "result is not that of the whole batch"
             )
         is_nccl = isinstance(built.replicas.comm, TensorFlowCommunicator)
         if is_nccl and built.config.gradient_dtype == "bfloat16":
@@ -113,7 +120,7 @@ class Engine:
             inputs=build.describe_inputs(example.batch[0]),
             batch=build.describe_inputs(example.element),
             features=example.reader.columns,
-            splitting=built.splitting,
+            sparse_keys=self._sparse_keys(),
             batch_norm=built.batch_norm,
             needs_xla=built.uses_xla or built.replicas.comm.fixed_shapes,
             can_accumulate=not (
@@ -122,29 +129,19 @@ class Engine:
             is_narrow=built.resolved.is_narrow,
         )
 
-    def adopt(self, splitting: dict[bool, Splitting]) -> bool:
+    def _sparse_keys(self) -> frozenset[str]:
+        built = self.built
+        if not self._training or built.shards_optimizers is not None or built.eager:
+            return frozenset()
+        sparse = self._loops.sparse_weights(built.example.reader)
+        return frozenset(key for key, each in built.variables.by_key.items() if id(each) in sparse)
+
+    def adopt(self, sparse_keys: frozenset[str]) -> bool:
         """The last of building. Returns whether any variable is sharded."""
-        self.built.splitting = splitting
         if self._training:
-            self.built.shard_optimizers()
+            self.built.shard_optimizers(sparse_keys)
             self.state.parts = Parts(self.built.variables, self.built.replicas)
         return bool(self.state.parts.sharded)
-
-    def _probe(self) -> list[str]:
-        """Finds how each step splits, and returns what the user should be warned of."""
-        built, resolved, notes = self.built, self.built.resolved, []
-        is_alike = False
-        with sandbox(built):
-            for training in (True, False) if self._training else (False,):
-                step = TriedStep(built, self._updater, training)
-                if is_alike:
-                    built.splitting[False] = built.splitting[True]
-                elif resolved.has_step(training=training):
-                    probe = Probe(step)
-                    built.splitting[training], built.sums[training] = probe.run(), step.sums
-                    notes += probe.notes
-                    is_alike = resolved.has_one_step and not probe.adds_losses
-        return notes
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
         if self.activations is None:
@@ -153,47 +150,35 @@ class Engine:
             return self._run(request, staged)
 
     def _run(self, request: RunRequest, staged: Staged) -> RunResult:
-        replicas, slices = self.built.replicas, staged.slices
         if request.reset_metrics:
             self.built.metrics.reset()
-        waited, short, padded_rows = self._updater.waited, slices.short, 0
-        if replicas.comm.fixed_shapes:
-            # A short last batch is padded to the size that was compiled already.
-            padded_rows = max(-(-request.batch_size // replicas.count), int(slices.sizes.max()))
-            short = slices.sizes.min(axis=(1, 2)) < padded_rows
-        tables, done, notes, known = [], 0, set(staged.notes), len(self._loops)
-        while done < request.steps:
-            offset, step = request.offset + done, request.step + done
-            loop = self._loop(request, staged, offset, padded_rows, bool(short[offset]))
-            # All workers must end a loop at the same step, so only what all know may decide.
-            kinds = slices.totals if self._needs_static_rows else short
-            differs = kinds[offset : request.offset + request.steps] != kinds[offset]
-            steps = int(np.argmax(np.append(differs, True)))
-            table, metrics = loop.run(staged.rows, offset, steps, step)
+        waited, known = self._updater.waited, self._loops.count
+        tables, notes = [], set(staged.notes)
+        for loop, done, steps in self._loops.for_run(request, staged):
+            table, metrics = loop.run(
+                staged.rows, request.offset + done, steps, request.step + done
+            )
             tables.append(table.numpy())
-            self.is_compiling = False
-            notes |= loop.body.notes
-            done += steps
+            notes |= loop.body.step.notes
         *values, bad = np.concatenate(tables).T
         by_name = dict(zip(loop.body.names or (), values, strict=True))
-        # Keras reports what a model's own step returned last, and no mean of it.
-        is_own = self.built.resolved.has_own_step(training=request.training)
-        lasts = {name: float(steps[-1]) for name, steps in by_name.items() if is_own}
+        lasts = {name: float(by_name[name][-1]) for name in by_name if name in loop.body.step.lasts}
+        is_chief = not self.built.replicas.rank
         return RunResult(
             by_name,
             bad > 0,
             lasts | {name: value.numpy().tolist() for name, value in metrics.items()},
             frozenset(notes),
-            compiled=len(self._loops) > known,
+            compiled=self._loops.count > known,
             reducing=self._updater.waited - waited,
-            rates=self.state.learning_rates() if request.training and not replicas.rank else {},
+            rates=self.state.learning_rates() if request.training and is_chief else {},
         )
 
     def refresh(self) -> None:
         """Call it after weights were assigned from outside."""
         with copies.alone(self.built.all_variables, 0):
             if build.refresh_constants(self.built.resolved):
-                self._loops.clear()
+                self._loops.forget()
 
     @contextlib.contextmanager
     def between_runs(self, totals: Mapping[str, Array]) -> Iterator[list[Write]]:
@@ -206,31 +191,3 @@ class Engine:
             yield written
         variables.check_same_trainable(built.variables, self.state.about["trainable"])
         self.refresh()
-
-    def _loop(
-        self, request: RunRequest, staged: Staged, offset: int, padded_rows: int, guarded: bool
-    ) -> Loop:
-        built, training = self.built, request.training
-        first_rows = request.batch_size if built.resolved.is_live else 0
-        rows = max(int(staged.slices.sizes[offset].max()), 1) if self._needs_static_rows else 0
-        # All workers must trace together, since that numbers TensorFlow's collectives.
-        total = rows and int(staged.slices.totals[offset])
-        key = (staged.key, training, guarded, padded_rows, rows, total, first_rows)
-        if key in self._loops:
-            return self._loops[key]
-        self.is_compiling = True
-        built.resolved.check_step(training=training)
-        microbatches = Microbatches(built, staged.reader, training, guarded, rows, first_rows)
-        try:
-            loop = build_loop(microbatches, self._updater, padded_rows, traced=not built.eager)
-        except (TypeError, ValueError):
-            # Keras's first trace knows the number of rows, and code such as `x.shape[0]` needs it.
-            has_one_size = built.replicas.local * built.num_microbatches == 1
-            has_one_size &= staged.reader.is_by_row
-            if rows or padded_rows or not (built.resolved.follows_keras and has_one_size):
-                raise
-        else:
-            self._loops[key] = loop
-            return loop
-        self._needs_static_rows = True
-        return self._loop(request, staged, offset, padded_rows, guarded)

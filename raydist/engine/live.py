@@ -53,7 +53,6 @@ def check(model: object) -> None:
     with keras_compat.fresh_globals():
         resolved = ResolvedSpec(model, is_live=True)
     resolved.check_step(training=True)
-    build.check_layers(resolved)
 
 
 def check_validation_freq(model: KerasModel, validation_freq: object) -> Callable[[int], bool]:

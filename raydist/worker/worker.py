@@ -31,7 +31,6 @@ from raydist.messages import (
     Pulled,
     RunRequest,
     RunResult,
-    Splitting,
     UserCode,
     WorkerConfig,
     Write,
@@ -112,9 +111,9 @@ class Worker:
         hooks, scaffold = self._hooks.describe()
         return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
 
-    def adopt(self, splitting: dict[bool, Splitting]) -> bool:
+    def adopt(self, sparse_keys: frozenset[str]) -> bool:
         """Returns whether it has to `meet` the others, to reach their shards."""
-        return self._engine.adopt(splitting)
+        return self._engine.adopt(sparse_keys)
 
     def meet(self, read_from: Callable[[int, Part], Array]) -> None:
         self._engine.state.parts.read_from = read_from

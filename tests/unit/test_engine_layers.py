@@ -7,11 +7,11 @@ def test_no_subpackage_imports_one_above_it():
     graph = grimp.build_graph("raydist", cache_dir=None)
     layers = [
         "engine",
-        "probe",
         {"state", "step"},
         "model",
         "sharding",
         "inputs",
+        "partition",
         "comm",
         "layers",
         "compat",

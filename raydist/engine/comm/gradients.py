@@ -35,20 +35,17 @@ def all_reduce(
     comm: Communicator,
     values: Sequence[Tensor],
     gradient_dtype: str | None = None,
-    weight: Tensor | None = None,
 ) -> list[Tensor]:
     """Each value's sum over replicas. Dense values need static shapes, and `None` stays `None`.
 
     Sparse values are joined, not merged: Keras's Adam squares repeated ids one by one, so merging
-    them would change the answer. Dense float32 values travel as `gradient_dtype`. This replica's
-    values are multiplied by its `weight`, once they are packed.
+    them would change the answer. Dense float32 values travel as `gradient_dtype`.
     """
     result = list(values)
     if comm.size == 1:
         return result
     sparse = [i for i, value in enumerate(values) if isinstance(value, tf.IndexedSlices)]
     if sparse:
-        values = [scaled(value, weight) for value in values]
         slices = [values[i] for i in sparse]
         others = [None if i in sparse else value for i, value in enumerate(values)]
         if comm.fixed_shapes:
@@ -69,7 +66,7 @@ def all_reduce(
     buckets = [[dense[i] for i in each] for each in plan_buckets(sizes, comm.bucket_bytes)][::-1]
     buckets = [sorted(each, key=lambda i: bool(lengths[i] % ALIGNED_VALUES)) for each in buckets]
     packed = [tf.concat([tf.reshape(values[i], [-1]) for i in each], axis=0) for each in buckets]
-    sent = [narrowed(scaled(each, weight), gradient_dtype) for each in packed]
+    sent = [narrowed(each, gradient_dtype) for each in packed]
     for members, total in zip(buckets, comm.all_reduce_each(sent), strict=True):
         summed = tf.cast(total, values[members[0]].dtype)
         pieces = _split(summed, [lengths[i] for i in members])
@@ -124,13 +121,6 @@ def add(left: Tensor, right: Tensor) -> Tensor:
         indices = tf.concat([left.indices, right.indices], axis=0)
         return tf.IndexedSlices(values, indices, left.dense_shape)
     return left + right
-
-
-def merged(sparse: tf.IndexedSlices) -> tf.IndexedSlices:
-    """With each index once."""
-    indices, places = tf.unique(sparse.indices, tf.int64)
-    values = tf.math.unsorted_segment_sum(sparse.values, places, tf.size(indices))
-    return tf.IndexedSlices(values, indices, sparse.dense_shape)
 
 
 def _gather_equal(comm: Communicator, sparse: tf.IndexedSlices) -> tf.IndexedSlices:

@@ -45,43 +45,35 @@ _OF_TRACKING = tuple(
 _OF_ONE_FIT = ("history", "train_function", "test_function", "predict_function")
 
 
-@functools.cache
-def patch_loss_reduction(reduce: Function, is_active: Callable[[], object]) -> None:
-    """While `is_active()`, every `Loss` is reduced by `reduce`: Keras has no hook for its divisor.
+def row_weights_on_first_axis() -> AbstractContextManager[None]:
+    """Keras would line a row's weight up with the last axis of a loss that has several."""
 
-    Keras's own scaling by the replica count is then off.
-    """
+    def reduce(
+        original: Function, values: Tensor, sample_weight: Tensor = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if sample_weight is not None and len(sample_weight.shape) == 1 and len(values.shape) > 1:
+            sample_weight = sample_weight[(..., *[None] * (len(values.shape) - 1))]
+        return original(values, sample_weight, *args, **kwargs)
 
-    def if_active(wrapper: Function) -> Function:
-        return lambda fn, *a, **k: wrapper(fn, *a, **k) if is_active() else fn(*a, **k)
-
-    patch(loss_module, "reduce_weighted_values", if_active(reduce))
-    patch(loss_module, "scale_loss_for_distribution", if_active(lambda _, value: value))
-    patch(loss_module, "unscale_loss_for_distribution", if_active(lambda _, value: value))
+    return patched(loss_module, "reduce_weighted_values", reduce, this_thread=True)
 
 
-@functools.cache
-def patch_metric_updates(compiled: Function, mean: Function, total: Function) -> None:
-    """Keras gives row weights only to `weighted_metrics`, and takes each call for a whole batch."""
-    patch(keras.metrics.Sum, "update_state", total)
-    patch(compile_utils.MetricsList, "update_state", compiled)
-    patch(keras.metrics.Mean, "update_state", mean)
-
-
-def patch_output_loss_trackers(model: KerasModel, update: Function) -> None:
+def weighing_output_losses(
+    model: KerasModel | None, weight: Tensor
+) -> AbstractContextManager[None]:
     """Keras weighs a batch by its static size in the loss that it reports for each output."""
-    for tracker in model._compile_loss.metrics if has_compiled_loss(model) else ():
-        if "update_state" not in vars(tracker):
-            patch(tracker, "update_state", update)
+    loss = getattr(model, "_compile_loss", None)
+
+    def update(_: Metric, original: Function, values: Tensor, sample_weight: Tensor = None) -> Any:
+        return original(values, weight)
+
+    return patched_methods(loss.metrics if loss else [], "update_state", update)
 
 
-def weight_in_output_loss(model: KerasModel, rows: Tensor, first_rows: int) -> Tensor:
-    """That of a batch in Keras's `fit`: 1, unless its rows are known when its step is traced."""
-    rows = tf.cast(rows, tf.float64)
-    if model.run_eagerly:
-        return rows
-    is_static = _VERSION >= (3, 16) and model.steps_per_execution == 1
-    return tf.where(tf.equal(rows, first_rows if is_static else 0), rows, tf.ones_like(rows))
+def is_of_first_trace(model: KerasModel | None, rows: Tensor, first_rows: Tensor) -> Tensor:
+    """Returns whether Keras's `fit` would take this batch with a trace that knows its rows."""
+    is_static = _VERSION >= (3, 16) and getattr(model, "steps_per_execution", 1) == 1
+    return tf.equal(rows, first_rows) if is_static else tf.constant(False)
 
 
 @functools.cache
@@ -90,23 +82,21 @@ def patch_embedding_call(call: Function) -> None:
     patch(keras.layers.Embedding, "call", call)
 
 
+def patched_embedding_call(call: Function) -> AbstractContextManager[None]:
+    return patched(keras.layers.Embedding, "call", call, this_thread=True)
+
+
+def patched_batch_norm_call(call: Function) -> AbstractContextManager[None]:
+    """Keras has no hook on which rows a batch norm takes its statistics from."""
+    return patched(keras.layers.BatchNormalization, "call", call, this_thread=True)
+
+
 @contextlib.contextmanager
 def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> Iterator[None]:
     """A model's own step calls its optimizers and metrics itself. `wrapper` gets the owner first."""
     with contextlib.ExitStack() as stack:
         for owner in owners:
             stack.enter_context(patched(owner, name, functools.partial(wrapper, owner)))
-        yield
-
-
-@contextlib.contextmanager
-def patched_batch_users(loss: Function, add_loss: Function, moments: Function) -> Iterator[None]:
-    """Where Keras takes the rows that it is given for the whole batch."""
-    with (
-        patched(keras.losses.Loss, "__call__", loss),
-        patched(keras.Layer, "add_loss", add_loss),
-        patched(keras.layers.BatchNormalization, "_moments", moments),
-    ):
         yield
 
 

@@ -28,7 +28,6 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.ops import (
     control_flow_util,
-    gen_random_ops,
     gen_stateless_random_ops_v2,
     resource_variable_ops,
 )
@@ -217,58 +216,6 @@ def patched_variable_access(
         ):
             for name in names:
                 stack.enter_context(patched(kind, name, wrapper))
-        yield
-
-
-@contextlib.contextmanager
-def patched_gradients(gradient: Function, jacobian: Function) -> Iterator[None]:
-    """A model's own step asks TensorFlow for its gradients, with no hook.
-
-    `gradient` gets a function that computes them, the target and the sources.
-    """
-
-    def of_tape(
-        original: Function, tape: object, target: Any, sources: Any, *a: Any, **k: Any
-    ) -> Any:
-        return gradient(lambda: original(tape, target, sources, *a, **k), target, sources)
-
-    def of_graph(original: Function, ys: Any, xs: Any, *a: Any, **k: Any) -> Any:
-        return gradient(lambda: original(ys, xs, *a, **k), ys, tf.nest.flatten(xs))
-
-    def of_rows(
-        original: Function, tape: object, target: Any, source: Any, *a: Any, **k: Any
-    ) -> Any:
-        return jacobian(original, tape, target, source, *a, **k)
-
-    with (
-        patched(tf.GradientTape, "gradient", of_tape),
-        patched(tf, "gradients", of_graph),
-        patched(tf.GradientTape, "jacobian", jacobian),
-        patched(tf.GradientTape, "batch_jacobian", of_rows),
-    ):
-        yield
-
-
-def patched_function_calls(call: Function) -> AbstractContextManager[None]:
-    """A `tf.function` keeps its first trace, with whatever that captured."""
-    return patched(polymorphic_function.Function, "__call__", call)
-
-
-@contextlib.contextmanager
-def patched_draws(
-    counted: Function, uncounted: Function, categorical: Function, stateful: Function
-) -> Iterator[None]:
-    """TensorFlow's random ops: those whose counter says where they start, and the rest."""
-    with contextlib.ExitStack() as stack:
-        for owner, form, names, wrapper in (
-            (gen_stateless_random_ops_v2, "stateless_random_{}_v2", _DRAWS, counted),
-            (gen_stateless_random_ops_v2, "stateless_{}_v2", ["truncated_normal"], uncounted),
-            (tf.random, "stateless_{}", ("gamma", "binomial"), uncounted),
-            (tf.random, "stateless_{}", ["categorical"], categorical),
-            (gen_random_ops, "random_{}", ("uniform", "standard_normal", "uniform_int"), stateful),
-        ):
-            for name in names:
-                stack.enter_context(patched(owner, form.format(name), wrapper))
         yield
 
 

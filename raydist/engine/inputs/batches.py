@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import keras
 import tensorflow as tf
 
-from raydist.data.schema import Column, Shard, Slices
+from raydist.data.schema import Column, Cut, Shard, Slices
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.types import Array, KerasBatch, Nest, Tensor
 
@@ -37,9 +37,11 @@ class BatchReader(Protocol):
 
     Attributes:
         suits_device: For each tensor of the signature, whether it is cut on the replica's device.
+        cuts: If its batches are a dataset's elements, how each of their tensors is divided.
     """
 
     signature: Nest = None
+    cuts: Sequence[Cut] = ()
     suits_device: Sequence[bool] = ()
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch: ...
@@ -62,11 +64,9 @@ class ShardReader(BatchReader):
 
     Attributes:
         columns: The features that the model uses, if they come from columns.
-        is_by_row: Whether each tensor of a batch has the batch's rows as its first axis.
     """
 
     columns: tuple[Column, ...] = ()
-    is_by_row = True
 
     @abc.abstractmethod
     def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
@@ -97,7 +97,7 @@ class HostReader(BatchReader):
     """A reader of rows that are still on the host, so that only each batch is copied to the device."""
 
     def __init__(self, source: BatchReader) -> None:
-        self._source = source
+        self._source, self.cuts = source, source.cuts
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch:
         with on_host():
@@ -113,25 +113,6 @@ class HostReader(BatchReader):
 
     def require_inputs(self) -> None:
         self._source.require_inputs()
-
-
-class StaticRows(BatchReader):
-    """A reader whose batches all have `rows` rows, and say so in their shapes."""
-
-    def __init__(self, source: BatchReader, rows: int) -> None:
-        self._source, self._rows = source, rows
-
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
-        inputs, labels, weights = map_present(self._static, self._source.batch(packed, span))
-        return inputs, labels, weights
-
-    def element(self, packed: Nest, span: Span) -> Nest:
-        return map_present(self._static, self._source.element(packed, span))
-
-    def _static(self, leaf: Tensor) -> Tensor:
-        if isinstance(leaf, tf.Tensor):
-            leaf.set_shape([self._rows, *leaf.shape[1:]])
-        return leaf
 
 
 def suits_device(dtype: tf.DType | str) -> bool:

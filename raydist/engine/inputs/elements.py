@@ -27,12 +27,11 @@ class Elements(ShardReader):
     """
 
     def __init__(self, nesting: Nesting) -> None:
-        self._spec, self._cuts = nesting.spec, nesting.cuts
-        self.is_by_row = set(self._cuts) == {"rows"}
+        self._spec, self.cuts = nesting.spec, nesting.cuts
         specs = [each for each in tf.nest.flatten(self._spec) if each is not None]
         stored = [
             (leaf, leaf is not _PLACE and _suits_device(spec))
-            for spec, cut in zip(specs, self._cuts, strict=True)
+            for spec, cut in zip(specs, self.cuts, strict=True)
             for leaf in [*leaves_of(spec), *[_PLACE] * (cut == "share")]
         ]
         offsets = tf.TensorSpec((None,), tf.int64)
@@ -51,7 +50,7 @@ class Elements(ShardReader):
         return [(each.values, each.offsets, shard.shapes[name]) for name, each in columns.items()]
 
     def element(self, packed: Nest, span: Span) -> Nest:
-        at, stored, cuts = span.element, iter(packed), iter(self._cuts)
+        at, stored, cuts = span.element, iter(packed), iter(self.cuts)
 
         def whole(leaf: tf.TensorSpec) -> Tensor:
             values, offsets, shapes = next(stored)

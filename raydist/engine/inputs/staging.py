@@ -15,7 +15,6 @@ from raydist.engine.inputs.batches import Rows, ShardReader, Span
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.elements import Elements
 from raydist.engine.types import KerasBatch, KerasModel, Nest
-from raydist.errors import InputError
 
 
 class Staged:
@@ -97,12 +96,4 @@ class Stager:
         spec, reader = schema.nesting.spec, Elements(schema.nesting)
         if not isinstance(spec, tuple) or len(spec) < 2 or spec[1] is None:
             self.refuse_unlabelled("Have the data yield (features, labels).")
-        is_cut = self.replicas.count * self.config.accumulate > 1 or self.replicas.comm.fixed_shapes
-        if is_cut and not reader.is_by_row:
-            raise InputError(
-                f"A batch has parts of unequal length, or scalars: {schema.nesting.text}. A step on "
-                "such a batch can't be divided among replicas. Give each part the batch's rows as "
-                "its first axis: batch the data, and repeat for each row a value that is the same "
-                "for all."
-            )
         return reader

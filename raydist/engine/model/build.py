@@ -56,35 +56,17 @@ def resolve(factory: ModelFactory) -> ResolvedSpec:
     return ResolvedSpec(returned, is_live=factory.is_live)
 
 
-def uses_xla(
-    resolved: ResolvedSpec, replicas: Replicas, factory: ModelFactory, *, eager: bool
-) -> bool:
-    """Whether the model was compiled with `jit_compile=True`. On a TPU all is compiled anyway."""
-    if not (resolved.is_compiled and resolved.model.jit_compile) or replicas.comm.fixed_shapes:
+def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bool:
+    """Returns whether the model was compiled with `jit_compile=True`."""
+    if not (resolved.is_compiled and resolved.model.jit_compile):
         return False
-    if resolved.has_own_step(training=True):
-        return False
+    eager = factory.config.eager or resolved.model.run_eagerly
     # Keras's own choice is XLA on one replica alone.
     if factory.has_auto_xla:
-        return replicas.count * factory.config.accumulate == 1 and not eager
-    is_synchronized = any(getattr(layer, "synchronized", False) for layer in resolved.layers)
-    for is_so, what in (
-        (eager, "eager=True"),
-        (resolved.spec.loss_fn or resolved.spec.train_step, "a loss_fn or a train_step"),
-        (is_synchronized and replicas.count > 1, "synchronized batch norm"),
-    ):
-        if is_so:
-            raise ModelError(f"jit_compile=True can't be honoured with {what}. Leave one out.")
+        return replicas * factory.config.accumulate == 1 and not eager
+    if eager:
+        raise ModelError("jit_compile=True can't be honoured with eager=True. Leave one out.")
     return True
-
-
-def check_layers(resolved: ResolvedSpec) -> None:
-    for layer in resolved.layers:
-        if getattr(layer, "stateful", False):
-            raise ModelError(
-                f"Layer {layer.name!r} is stateful, which ties each row to the row in its place in "
-                "the batch before. Use stateful=False, and pass any initial state as an input."
-            )
 
 
 def check_variables(found: variables.Variables, *, distributed: bool) -> None:

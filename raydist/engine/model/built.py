@@ -1,8 +1,7 @@
 """`BuiltModel`: what `model_fn` returned, built on an example, with its variables and metrics."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import keras
 import tensorflow as tf
@@ -19,11 +18,10 @@ from raydist.engine.model.resolved import unique
 from raydist.engine.model.seeds import Seeds
 from raydist.engine.model.variables import Variables
 from raydist.engine.sharding import plan, slots, tables
-from raydist.engine.sharding import variable as sharding
 from raydist.engine.sharding.optimizer import ShardedOptimizer
 from raydist.engine.types import Variable
-from raydist.errors import ConfigError, ModelError
-from raydist.messages import ModelFactory, Splitting
+from raydist.errors import ConfigError
+from raydist.messages import ModelFactory
 from raydist.recipe.phases import Settings
 
 
@@ -53,15 +51,9 @@ class BuiltModel:
         settings: What `model_fn` returned, as the chief describes it for training.
         all_variables: All that a step may write to.
         trained: The variables that an optimizer updates.
-        statistics: What batch norm writes in the forward pass, on each replica for itself.
-        is_cut: Whether a batch is computed in more than one part.
-        obstacle: The option that keeps those parts from meeting in the forward pass, if any.
         batch_norm: The job's choice of "global" or "local", if it trains a batch norm.
-        has_global_norms: Whether that is "global", and no obstacle stands in the way.
         tables: Those of its `ShardedEmbedding` layers, if there are several replicas.
         sharded: By an optimizer's id, once `shard_optimizers` has cut its slots.
-        splitting: For training and for evaluation.
-        sums: For the model's own training and evaluation step, which of its numbers are sums.
     """
 
     def __init__(
@@ -71,14 +63,13 @@ class BuiltModel:
         self.config = config = factory.config
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
-        keras_compat.patch_embedding_call(lookups.look_up)
+        keras_compat.patch_embedding_call(lookups.look_up_sharded)
         with _building(factory, replicas):
             self.resolved = resolved = build.resolve(factory)
             is_described = training and not (replicas.rank or resolved.is_live)
             self.settings = settings.of_model(resolved, config) if is_described else {}
             self.model = resolved.model
             resolved.check_step(training=training)
-            build.check_layers(resolved)
             refuse = resolved.refuse_unlabelled
             self.stager = Stager(self.model, replicas, resolved.is_custom, config, refuse)
             self.example = self.stager.example(example)
@@ -98,21 +89,13 @@ class BuiltModel:
                 "Give the optimizer gradient_accumulation_steps."
             )
         self.eager: bool = config.eager or bool(getattr(self.model, "run_eagerly", False))
-        self.uses_xla = build.uses_xla(resolved, replicas, factory, eager=self.eager)
-        self._check_sharding()
+        self.uses_xla = not replicas.comm.fixed_shapes and build.uses_xla(
+            resolved, factory, replicas.count
+        )
+        if config.shard_optimizer and replicas.comm.fixed_shapes:
+            raise ConfigError("shard_optimizer can't be honoured on a TPU. Leave it out.")
         self.trained = [] if resolved.spec.train_step else self.trainable
-        self.statistics = [v for norm in resolved.batch_norms for v in norm.non_trainable_weights]
-        self.is_cut = replicas.count * self.num_microbatches > 1
-        self.obstacle = "jit_compile=True" if self.uses_xla and self.is_cut else None
-        self.obstacle = "accumulate" if self.num_microbatches > 1 else self.obstacle
-        has_norms = training and resolved.batch_norms
-        self.batch_norm = norms.choose(factory, self.obstacle) if has_norms else None
-        # A batch norm that is called with `training=True` takes statistics in evaluation too.
-        is_local = (config.batch_norm or factory.batch_norm) == "local"
-        self.has_global_norms = not (is_local or self.obstacle)
-        self.layer_numbers = {id(layer): number for number, layer in enumerate(resolved.layers)}
-        self.splitting: dict[bool, Splitting] = {}
-        self.sums: dict[bool, dict[Any, bool]] = {}
+        self.batch_norm = norms.choose(factory) if training and resolved.batch_norms else None
         self.collect_variables()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
         tf.random.set_seed(config.seed + replicas.first)
@@ -140,48 +123,18 @@ class BuiltModel:
         may_pay = self.replicas.comm.ring and not config.gradient_dtype and not is_users
         return None if may_pay and any(map(plan.is_large, resolved.optimizers.values())) else False
 
-    def shard_optimizers(self) -> None:
-        """Once it is known how the step splits. Every slot has its value after this."""
-        sparse = {id(self.variables.by_key[k]) for k in self.splitting_of(training=True).sparse}
+    def shard_optimizers(self, sparse_keys: Collection[str]) -> None:
+        """Takes the keys of the weights with sparse gradients. Every slot has its value after this."""
+        sparse = {id(self.variables.by_key[key]) for key in sparse_keys}
         for optimizer in self.resolved.optimizers.values():
             if found := plan.shard(optimizer, self.replicas, self.shards_optimizers, sparse):
                 self.sharded[id(optimizer)] = found
         for variable in self.all_variables:
             slots.settle(variable)
 
-    def _check_sharding(self) -> None:
-        if self.config.shard_optimizer and self.replicas.comm.fixed_shapes:
-            raise ConfigError("shard_optimizer can't be honoured on a TPU. Leave it out.")
-        for table in self.tables:
-            if self.uses_xla:
-                raise ModelError(
-                    f"jit_compile=True can't be honoured with the ShardedEmbedding {table.name!r}. "
-                    "Leave one out."
-                )
-            if table.regularizer and self.resolved.has_own_step(training=True):
-                raise ModelError(
-                    f"The model's own step would need the whole gradient of the regularizer of "
-                    f"{table.name!r}. Use activity_regularizer, or the optimizer's weight_decay."
-                )
-
     @property
     def trainable(self) -> list[Variable]:
-        return [weight for weight in Variables(self.resolved).weights.values() if weight.trainable]
-
-    def splitting_of(self, *, training: bool) -> Splitting:
-        return self.splitting.get(training) or Splitting()
-
-    @contextlib.contextmanager
-    def stateless(self) -> Iterator[None]:
-        """The model may be called in here without any Keras variable changing."""
-        # In this scope Keras's regularizers read only the weights that it is given.
-        whole = [v for v in self.trainable if not sharding.of(v)]
-        regularized = [(v, v) for v in whole if getattr(v, "regularizer", None)]
-        with (
-            keras_compat.using_global_seed_generator(self.seeds.generator),
-            keras.StatelessScope(regularized, collect_losses=True),
-        ):
-            yield
+        return Variables(self.resolved).trainable
 
     def _build(self) -> None:
         resolved, (inputs, labels, _) = self.resolved, self.example.batch

@@ -1,7 +1,6 @@
 """Makes the variables that Keras would make in a model's first step, and changes none."""
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,37 +8,30 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies
-from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.model import inlining, reachable
+from raydist.engine.compat import keras_compat, trace_compat
+from raydist.engine.model import reachable
 from raydist.engine.model.resolved import as_python
-from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Tensor, Variable
+from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Variable
 
 
 def build(model: KerasModel, step: Function, element: Nest) -> bool:
     """Tries `step` on one batch. Returns whether it draws from Keras's global seed generator."""
-    generator, thread = keras_compat.existing_seed_generator(), threading.get_ident()
+    generator = keras_compat.existing_seed_generator()
     reached = reachable.find({"model": model, "seed_generator": generator})
     applied: dict[Optimizer, list[Variable]] = {}
-
-    def is_active() -> bool:
-        return threading.get_ident() == thread
 
     def apply(
         optimizer: Optimizer, _: Function, grads: object, trainable_variables: Sequence[Any] = ()
     ) -> None:
         applied.setdefault(optimizer, list(trainable_variables or ()))
 
-    def gradient(compute: Function, target: Nest, sources: Nest) -> Nest:
-        return tf.nest.map_structure(_ones_like, sources) if is_active() else compute()
-
     def run(element: Nest) -> None:
         as_python(step, eager=model.run_eagerly)(element)
 
     with (
         keras_compat.patched_methods(list(reached.optimizers.values()), "apply", apply),
-        tf_compat.patched_gradients(gradient, lambda original, *a, **k: original(*a, **k)),
         keras_compat.recording_draws() as drawn,
-        inlining.inlined(is_active),
+        trace_compat.tracing_anew(),
     ):
         if model.run_eagerly:
             with _undone(reached):
@@ -73,8 +65,3 @@ def _undone(reached: reachable.Reached) -> Iterator[None]:
         with tf.variable_creator_scope(create):
             yield
     reached.set_attributes(counters)
-
-
-def _ones_like(source: Any) -> Tensor:
-    is_variable = isinstance(source, keras.Variable | tf.Variable)
-    return tf.ones(source.shape, source.dtype) if is_variable else tf.ones_like(source)

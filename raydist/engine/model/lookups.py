@@ -8,21 +8,23 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies
-from raydist.engine.comm.communicator import current
-from raydist.engine.model import loss
 from raydist.engine.sharding import tables
 from raydist.engine.types import Function, Layer, Tensor
 
 
-def look_up(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
-    if (sharded := tables.of(layer)) and not sharded.is_lent:
-        return tf.cast(tables.look_up(sharded, inputs), layer.compute_dtype)
-    in_step = loss.current_microbatch() and isinstance(inputs, tf.Tensor)
-    table = layer.embeddings if in_step else None
+def gather_rows(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
+    """Takes the place of `Embedding.call` in a step."""
+    table = layer.embeddings if isinstance(inputs, tf.Tensor) else None
     if not (isinstance(table, keras.Variable) and isinstance(table.value, tf.Variable)):
         return original(layer, inputs)
     # On a GPU, the gradient would copy int32 ids back to the host.
     ids = tf.cast(inputs, tf.int64)
-    copy = copies.of(table) if current.comm else table.value
-    rows = tf.gather(copy, tf.where(ids < 0, ids + table.shape[0], ids))
+    rows = tf.gather(copies.of(table), tf.where(ids < 0, ids + table.shape[0], ids))
     return tf.cast(rows, layer.compute_dtype)
+
+
+def look_up_sharded(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
+    """Takes its place on a worker, where a sharded table is not at hand."""
+    if not (table := tables.of(layer)) or table.is_lent:
+        return original(layer, inputs)
+    return tf.cast(tables.look_up(layer, inputs, table.fetch), layer.compute_dtype)

@@ -1,60 +1,60 @@
-"""Batch norm on the statistics of the global batch, and the choice of whether a job has that."""
+"""Batch norm on the statistics of a part of the batch, and the choice of whether a job has that."""
 
 import keras
 import tensorflow as tf
 
-from raydist.engine.comm.peers import Peers
-from raydist.engine.compat import keras_compat
 from raydist.engine.types import Function, Tensor
 from raydist.errors import ConfigError
 from raydist.messages import ModelFactory
 
 
-def choose(factory: ModelFactory, obstacle: str | None) -> str:
-    """The job's choice, for a model that has batch norm. An `obstacle` doesn't change what is stored."""
+def choose(factory: ModelFactory) -> str:
+    """Returns the job's choice, for a model that has batch norm."""
     wanted, kept = factory.config.batch_norm, factory.batch_norm
     if wanted and kept and wanted != kept:
         raise ConfigError(
             f'This job began with batch_norm="{kept}", and keeps it. Leave batch_norm out, or start '
             "a new phase: a new model_dir, with warm_start= set to this one."
         )
-    if wanted == "global" and obstacle:
-        raise ConfigError(f'batch_norm="global" can\'t be honoured with {obstacle}. Leave one out.')
+    if wanted == "global" and factory.config.accumulate > 1:
+        raise ConfigError('batch_norm="global" can\'t be honoured with accumulate. Leave one out.')
     return wanted or kept or "global"
 
 
-def moments(
-    original: Function,
-    norm: keras.layers.BatchNormalization,
-    inputs: Tensor,
-    mask: Tensor | None,
-    peers: Peers,
-) -> tuple[Tensor, Tensor]:
-    """The mean and variance over all replicas, from each one's own, in one all-reduce.
+def in_groups(
+    norm: keras.layers.BatchNormalization, inputs: Tensor, mask: Tensor | None, group_sum: Function
+) -> Tensor:
+    """Normalizes each row by the statistics of its group. The moving ones take their mean.
 
-    Raw moments cancel badly, so they are made only from the few local ones, and in float64.
+    `group_sum` returns for each row the sum over the rows of its group.
     """
-    axes, channels = keras_compat.reduction_axes(norm), inputs.shape[norm.axis]
-    if mask is None:
-        count = tf.size(inputs, tf.int64)[None] // channels
-        # Sums about a constant take fewer passes over the inputs to differentiate than means do.
-        total = tf.reduce_sum(inputs, axes, keepdims=True)
-        centre = tf.stop_gradient(total / tf.cast(tf.maximum(count, 1), total.dtype))
-        spread = tf.reduce_sum(tf.square(inputs - centre), axes)
-        count, total, centre, spread = _exact(peers, count, total, centre, spread)
-        squares = spread + centre * (2 * total - count * centre)
-    else:
-        is_counted = tf.cast(tf.cast(mask, tf.bool), peers.exact_dtype)[..., None]
-        count = tf.reduce_sum(tf.broadcast_to(is_counted, tf.shape(inputs)), axes)
-        count, mean, variance = _exact(peers, count, *original(norm, inputs, mask))
-        total, squares = count * mean, count * (variance + mean * mean)
-    sizes = [channels, channels, 1 if mask is None else channels]
-    terms = tf.ensure_shape(tf.concat([total, squares, count], 0), [sum(sizes)])
-    total, squares, count = tf.split(peers.sum(terms), sizes)
-    mean, square = (tf.math.divide_no_nan(each, count) for each in (total, squares))
-    variance = tf.nn.relu(square - mean * mean)
-    return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
+    if getattr(norm, "renorm", False):
+        raise ConfigError(
+            f"The layer {norm.name!r} has renorm=True, which needs the whole batch's statistics. "
+            'Leave out accumulate and batch_norm="local".'
+        )
+    x = inputs if inputs.dtype.size >= 4 else tf.cast(inputs, tf.float32)
+    channels = norm.axis % x.shape.rank
+    others = [axis for axis in range(1, x.shape.rank) if axis != channels]
+    counted = (
+        tf.ones_like(x) if mask is None else tf.cast(tf.cast(mask, tf.bool), x.dtype)[..., None]
+    )
 
+    def by_row(values: Tensor) -> Tensor:
+        masked = values if mask is None else values * counted
+        return tf.reduce_sum(masked, others, keepdims=True)
 
-def _exact(peers: Peers, *tensors: Tensor) -> list[Tensor]:
-    return [tf.cast(tf.reshape(each, [-1]), peers.exact_dtype) for each in tensors]
+    count = tf.stop_gradient(group_sum(tf.reduce_sum(counted, others, keepdims=True)))
+    mean = tf.math.divide_no_nan(group_sum(by_row(x)), count)
+    squares = tf.math.squared_difference(x, tf.stop_gradient(mean))
+    variance = tf.math.divide_no_nan(group_sum(by_row(squares)), count)
+    for moving, value in (norm.moving_mean, mean), (norm.moving_variance, variance):
+        new = tf.reduce_mean(value, [0, *others]) * (1.0 - norm.momentum)
+        moving.assign(tf.cast(moving, x.dtype) * norm.momentum + new)
+    shape = [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
+    gamma, beta = (
+        tf.reshape(tf.cast(getattr(norm, name), x.dtype), shape) if is_used else None
+        for name, is_used in (("gamma", norm.scale), ("beta", norm.center))
+    )
+    outputs = tf.nn.batch_normalization(x, mean, variance, beta, gamma, norm.epsilon)
+    return tf.cast(outputs, norm.compute_dtype)

@@ -1,5 +1,6 @@
 """`ResolvedSpec`: what `model_fn` returned, checked and in one form."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -8,11 +9,14 @@ import keras
 from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.model import reachable
+from raydist.engine.partition import draws
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
 from raydist.spec import ModelSpec, StepFn
 
 T = TypeVar("T")
+# As in Keras, a model's draws go on from one call of `fit` to the next.
+_DRAWS = weakref.WeakKeyDictionary[keras.Model, Variable]()
 
 
 class ResolvedSpec:
@@ -22,6 +26,7 @@ class ResolvedSpec:
         state: The members of the spec's `state`, by their names, sorted.
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
+        draws: The variable that counts what `tf.random`'s stateful ops have drawn.
         is_live: Whether it is the caller's own model, or a copy of that, and so built already.
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
     """
@@ -44,6 +49,9 @@ class ResolvedSpec:
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.follows_keras = is_live or self.has_own_step(training=True)
         self.optimizers: dict[str, Optimizer] = {}
+        if is_live and model not in _DRAWS:
+            _DRAWS[model] = draws.new_counters()
+        self.draws = _DRAWS[model] if is_live else draws.new_counters()
         self.search()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):
@@ -60,6 +68,7 @@ class ResolvedSpec:
         """Finds what the model reaches. Call it again when that has been built."""
         roots = {"model": self.model, "seed_generator": keras_compat.existing_seed_generator()}
         self.reached = reachable.find(roots | {"state": self.state, "metrics": self.spec.metrics})
+        self.reached.variables["draws"] = self.draws
         self.optimizers = self.optimizers or self._find_optimizers()
 
     @property
@@ -91,21 +100,10 @@ class ResolvedSpec:
     def has_step(self, *, training: bool) -> bool:
         return bool(self.custom_step(training=training) or self.spec.loss_fn or self.is_compiled)
 
-    @property
-    def has_one_step(self) -> bool:
-        """Whether training and evaluation both take the built-in step."""
-        kinds = (True, False)
-        return not any(self.custom_step(training=t) or self.has_own_step(training=t) for t in kinds)
-
     def has_own_step(self, *, training: bool) -> bool:
         """Whether the model's `train_step` or `test_step` runs as written."""
-        if not self._is_models_step(training):
-            return False
-        methods = ["train_step" if training else "test_step"]
-        # Keras's step around them can then sum, or return whatever it likes.
-        if self.is_live and not self.model.jit_compile:
-            methods += ["compute_loss", "compute_metrics"]
-        return any(overrides(self.model, method) for method in methods)
+        method = "train_step" if training else "test_step"
+        return self._is_models_step(training) and overrides(self.model, method)
 
     def uses_compiled_loss(self, *, training: bool) -> bool:
         return self._is_models_step(training) and not self.has_own_step(training=training)

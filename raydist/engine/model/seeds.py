@@ -4,34 +4,8 @@ from contextlib import AbstractContextManager
 
 import keras
 
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras_compat
 from raydist.engine.model.resolved import ResolvedSpec, unique
-from raydist.engine.types import Graph
-
-_STATEFUL = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial")
-_FIX = "Use keras.random, with a keras.random.SeedGenerator"
-
-
-def stateful_note(op: str) -> str:
-    return (
-        f"the model draws from tf.random ({op}), whose state can't be cut among workers or "
-        f"checkpointed. Its numbers are not those of one process, and differ after a resume. {_FIX}"
-    )
-
-
-def uncut_noise(graph: Graph, *, is_cut: bool) -> list[str]:
-    """A warning if a traced step draws from TensorFlow's stateful generators."""
-    ops = {node.op for node in tf_compat.op_nodes(graph)} - {
-        "RandomGammaGrad",
-        "RandomIndexShuffle",
-    }
-    found = [stateful_note(op) for op in sorted(ops) if op.startswith(_STATEFUL)]
-    if is_cut and "RngReadAndSkip" in ops:
-        found.append(
-            "the model draws from a tf.random.Generator, whose state can't be cut among workers. "
-            f"Its numbers are not those of one process. {_FIX}"
-        )
-    return found[:1]
 
 
 class Seeds:

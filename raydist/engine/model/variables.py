@@ -88,6 +88,10 @@ class Variables:
             places |= structure.of_slots(slots, optimizer_compat.optimized(leaf), places)
         return {key: places[id(each)] for key, each in self.by_key.items() if id(each) in places}
 
+    @property
+    def trainable(self) -> list[Variable]:
+        return [weight for weight in self.weights.values() if weight.trainable]
+
     def keys(self, *groups: str) -> list[str]:
         return [f"{group}:{name}" for group in groups for name in self.groups[group]]
 

@@ -45,8 +45,21 @@ class Table(Sharded):
         self.name, self.regularizer = layer.name, table.regularizer
         self.is_made_whole = not initial.can_skip(initializer)
         if self.regularizer:
-            table.regularizer = lambda _: _penalty(self)
+            table.regularizer = lambda _: with_penalty_gradient(table, penalty(self))
         optimizer_compat.patch_for_kept_weights()
+
+    def fetch(self, ids: Tensor) -> Tensor:
+        """Returns rows for a step that is not partitioned, or while the model is built."""
+        if not current.comm:  # With no other worker to ask, any distinct rows will do.
+            steps = np.sqrt(np.arange(self.layout.shape[1]) + 2.0)
+            angles = tf.cast(ids[:, None] + 1, tf.float64) * steps
+            return tf.cast(0.05 * tf.sin(angles), self.variable.dtype)
+        if tf.compat.v1.get_default_graph() is not current.graph:
+            raise ModelError(
+                f"The layer {self.name!r} is used inside an `if` or a loop on tensors, in a step "
+                f"that asks for the replica context. Call it before that, or {_PLAIN}."
+            )
+        return exchange(self, ids)
 
 
 def rows_of(cut: layout.Layout, replica: int) -> range:
@@ -90,28 +103,27 @@ def cut(layer: Layer, replicas: Replicas) -> None:
         Table(layer, layer.weights[0], replicas, keras.initializers.Zeros())
 
 
-def look_up(table: Table, ids: Tensor) -> Tensor:
-    """The gradient is an `Embedding`'s: by the ids in the whole table, with repeated ones apart."""
+def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
+    """The gradient is an `Embedding`'s: by the ids in the whole table, with repeated ones apart.
+
+    `fetch` returns the rows for a vector of ids.
+    """
     if isinstance(ids, tf.RaggedTensor):
-        return ids.with_flat_values(look_up(table, ids.flat_values))
+        return ids.with_flat_values(look_up(layer, ids.flat_values, fetch))
     if isinstance(ids, tf.SparseTensor):
-        raise ModelError(f"The layer {table.name!r} takes dense or ragged ids, not sparse ones.")
-    ids = tf.cast(ids, tf.int64)
-    count, width = table.layout.shape
+        raise ModelError(f"The layer {layer.name!r} takes dense or ragged ids, not sparse ones.")
+    ids, table = tf.cast(ids, tf.int64), layer.weights[0]
+    count, width = table.shape
     flat = tf.reshape(tf.where(ids < 0, ids + count, ids), [-1])
-    if current.comm:
-        rows = _exchanged(table, flat)
-    else:  # While the model is built or tried, with no other worker. Any distinct rows will do.
-        angles = tf.cast(flat[:, None] + 1, tf.float64) * np.sqrt(np.arange(width) + 2.0)
-        rows = tf.cast(0.05 * tf.sin(angles), table.variable.dtype)
-    rows = _with_gradient(table, rows, lambda upstream: (tf.convert_to_tensor(upstream), flat))
+    rows = _with_gradient(
+        table, fetch(flat), lambda upstream: (tf.convert_to_tensor(upstream), flat)
+    )
     found = tf.reshape(rows, tf.concat([tf.shape(ids), [width]], 0))
     return tf.ensure_shape(found, ids.shape.concatenate(width))
 
 
-def _exchanged(table: Table, ids: Tensor) -> Tensor:
+def exchange(table: Table, ids: Tensor) -> Tensor:
     """All replicas learn the step's ids, and each fills in the rows that it has, once for each id."""
-    _require_every_step(table)
     peers, own = Peers(table.replicas.comm, None), rows_of(table.layout, current.id)
     if table.replicas.on_host:  # As Keras's, which on a GPU gives zeros instead.
         count = table.layout.shape[0]
@@ -131,22 +143,14 @@ def _exchanged(table: Table, ids: Tensor) -> Tensor:
     return tf.cast(tf.gather(tf.reshape(summed, [-1, rows.shape[1]]), places), rows.dtype)
 
 
-def _require_every_step(table: Table) -> None:
-    if tf.compat.v1.get_default_graph() is not current.graph:
-        raise ModelError(
-            f"The layer {table.name!r} is used inside an `if`, a loop on tensors or code that XLA "
-            f"compiles, where workers can't exchange rows. Call it before that, or {_PLAIN}."
-        )
-
-
-def _with_gradient(table: Table, value: Tensor, slices_of: Function) -> Tensor:
+def _with_gradient(table: keras.Variable, value: Tensor, slices_of: Function) -> Tensor:
     """`value`, whose gradient by the table has the values and indices `slices_of(upstream)`."""
-    shard = copies.of(table.variable)
+    shard = copies.of(table)
     variable_compat.watch(shard)
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def passed(_: Tensor, value: Tensor) -> tuple[Tensor, Function]:
-        shape = tf.constant(table.layout.shape)
+        shape = tf.constant(tuple(table.shape))
         return tf.identity(value), lambda upstream: (
             tf.IndexedSlices(*slices_of(upstream), shape),
             None,
@@ -156,13 +160,16 @@ def _with_gradient(table: Table, value: Tensor, slices_of: Function) -> Tensor:
     return passed(shard.handle, tf.stop_gradient(value))
 
 
-def _penalty(table: Table) -> Tensor:
-    """Its gradient is one row past the table's end, which only says by how much it is scaled."""
-    count, width = table.layout.shape
+def penalty(table: Table) -> Tensor:
+    """Returns the regularizer's value for the whole table."""
     if not current.comm:
         return tf.zeros((), table.variable.dtype)
-    _require_every_step(table)
-    total = current.comm.all_reduce(table.regularizer(copies.of(table.variable)))
+    return current.comm.all_reduce(table.regularizer(copies.of(table.variable)))
+
+
+def with_penalty_gradient(table: keras.Variable, total: Tensor) -> Tensor:
+    """Its gradient is one row past the table's end, which only says by how much it is scaled."""
+    count, width = table.shape
     past_end = tf.constant([count], tf.int64)
     return _with_gradient(table, total, lambda upstream: (tf.fill([1, width], upstream), past_end))
 

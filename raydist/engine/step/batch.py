@@ -6,12 +6,13 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.inputs.batches import BatchReader, Span
-from raydist.engine.model.loss import by_row
 from raydist.engine.types import Nest, Tensor
 
 
 class Batch:
-    """One replica's rows of a step. A replica with no rows is given one of padding.
+    """The rows of a step: the global batch, or one replica's rows if the step runs on each.
+
+    A replica with no rows is given one of padding. `size` says how many are real, unless all are.
 
     Attributes:
         labels: `None` if the input has none.
@@ -27,7 +28,7 @@ class Batch:
         reader: BatchReader,
         packed: Nest,
         span: Span,
-        size: Tensor,
+        size: Tensor | None,
         total: Tensor,
         first_row: Tensor,
         step: Tensor,
@@ -62,9 +63,14 @@ class Batch:
         """Never `None`, and 0 on padding. If outputs have weights of their own, one for each."""
         self.weights_were_read = True
         floatx, (_, start, stop) = keras.config.floatx(), self._span
-        is_real = tf.cast(tf.range(stop - start) < self._size, floatx)
+        if self._size is None:
+            is_real = tf.ones([stop], floatx)
+        else:
+            is_real = tf.cast(tf.range(stop - start) < self._size, floatx)
 
         def filled(weights: Tensor | None) -> Tensor:
-            return is_real if weights is None else by_row(is_real, tf.cast(weights, floatx))
+            if weights is None:
+                return is_real
+            return is_real[(..., *[None] * (weights.shape.rank - 1))] * tf.cast(weights, floatx)
 
         return tf.nest.map_structure(filled, self.tensors[2])

@@ -9,6 +9,16 @@ from raydist.engine.types import Nest, Optimizer, Tensor, Variable
 
 ROWS = "rows"
 """The name of the open size that is the global batch's rows."""
+WRITES = {
+    "AssignVariableOp": "assign",
+    "AssignAddVariableOp": "assign_add",
+    "AssignSubVariableOp": "assign_sub",
+    **{
+        f"ResourceScatter{op}": f"scatter_{op.lower()}"
+        for op in ("Add", "Sub", "Mul", "Div", "Min", "Max", "Update")
+    },
+}
+"""The ops that can write to an aggregated variable, and the variable's method for each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +45,16 @@ class Program:
     """A traced step. Only `resources` and `updates` hold objects of the process that traced it.
 
     Attributes:
-        graph: Takes the batch's tensors, the steps done, the batch's rows and those of the input's
-            first batch. It gives a float64 scalar for each of `names`.
+        graph: Takes the batch's tensors, the steps done, and the rows of the input's first
+            batch. It gives a float64 scalar for each of `names`.
         lasts: Those names of which the last step's value is reported, and no mean.
-        results: Gives the metrics, by `result_names`, when a run ends. It takes the totals of the
-            variables in `summed`, in that order.
+        results: Gives the metrics, by `result_names`, when a run ends. Each of its inputs is the
+            output of a read of a variable in `summed`, and takes that variable's total.
         resources: By the graphs' numbers: a variable, or the handle of a table or the like.
         summed: By their numbers, the variables of which each replica holds a term.
         aggregated: The numbers of those to which each replica writes what its own rows give.
         updates: By the "update" of an "apply" node, the optimizer and the weights that it is given.
+            Its "counts" say how many tensors each one's gradient is: none, one, or two if sparse.
     """
 
     graph: Graph
@@ -55,6 +66,16 @@ class Program:
     summed: dict[int, Value]
     aggregated: frozenset[int]
     updates: list[tuple[Optimizer, list[Variable]]]
+
+    def sparse_weights(self) -> set[int]:
+        """Returns the ids of the weights that get a sparse gradient."""
+        updates = [node.attrs for node in self.graph.walk() if node.op == "apply"]
+        return {
+            id(weight)
+            for attrs in updates
+            for weight, count in zip(self.updates[attrs["update"]][1], attrs["counts"], strict=True)
+            if count == 2
+        }
 
 
 Trace = Callable[[BatchForm, bool], Program]

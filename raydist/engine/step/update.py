@@ -9,7 +9,6 @@ import tensorflow as tf
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current, on_host
 from raydist.engine.compat import optimizer_compat
-from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import kernels
 from raydist.engine.types import Gradient, Optimizer, Tensor, Variable
@@ -20,27 +19,17 @@ class Updater:
 
     An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
     What is noted here goes into variables, since a step may call it inside an `if`.
-
-    Attributes:
-        recorded: In a dry run, each optimizer and the weights that `apply_gradients` was given.
     """
 
     def __init__(self, built: BuiltModel) -> None:
         self.built, replicas = built, built.replicas
         self._comm = comm = replicas.comm
-        self.recorded: list[tuple[Optimizer, list[Variable]]] | None = None
         # The ring times itself, and TensorFlow's deterministic mode has no clock.
         self._timed = comm.size > replicas.local and not (comm.ring or built.config.deterministic)
         with replicas.scope():
             self._nonfinite = tf.Variable(0.0, trainable=False)
         with tf.device("CPU:0"):
             self._waited = tf.Variable(0, dtype=tf.float64, trainable=False)
-
-    @property
-    def variables(self) -> list[Variable]:
-        """What it writes to that is no part of the job's state."""
-        stand_ins = [v for sharded in self.built.sharded.values() for v in sharded.variables]
-        return [self._nonfinite, self._waited, *self._comm.variables, *stand_ins]
 
     @property
     def waited(self) -> float:
@@ -65,14 +54,14 @@ class Updater:
         with self._comm.after(_dense([*own.values(), *summed])):
             own = {key: tf.identity(part) for key, part in own.items()}
         if grads:
-            self.apply(optimizer, self.merge(summed[: len(grads)], weights), weights, own)
+            self.apply(optimizer, summed[: len(grads)], weights, own)
         return summed[len(grads) :]
 
-    def all_reduce(self, grads: Sequence[Gradient], weight: Tensor = None) -> list[Gradient]:
-        """Sums gradients over all replicas of all workers, each times its replica's `weight`."""
+    def all_reduce(self, grads: Sequence[Gradient]) -> list[Gradient]:
+        """Sums gradients over all replicas of all workers."""
         with self._timing(grads) as summed:
             dtype = self.built.config.gradient_dtype
-            summed += gradients.all_reduce(self._comm, grads, dtype, weight)
+            summed += gradients.all_reduce(self._comm, grads, dtype)
         return summed
 
     @contextlib.contextmanager
@@ -84,19 +73,6 @@ class Updater:
         if started is not None and _dense(results):
             with on_host():
                 self._waited.assign_add(_time_after(results) - started, read_value=False)
-
-    def merge(self, summed: Sequence[Gradient], sources: Sequence[object]) -> list[Gradient]:
-        """Some lookups merge repeated indices in their gradient, but each knew only its own rows'."""
-        by_key = self.built.variables.by_key
-        wanted = [by_key[key] for key in self.built.splitting_of(training=True).merged]
-        ids = {id(each) for variable in wanted for each in (variable, copies.backing(variable))}
-        can_merge = not self._comm.fixed_shapes
-        return [
-            gradients.merged(gradient)
-            if can_merge and id(source) in ids and isinstance(gradient, tf.IndexedSlices)
-            else gradient
-            for gradient, source in zip(summed, sources, strict=True)
-        ]
 
     def apply(
         self,
@@ -158,24 +134,6 @@ class Updater:
         count = counter.read_value()
         counter.assign(0.0, read_value=False)
         return tf.cast(count, tf.float64)
-
-
-class MovingStatistics:
-    """One replica's batch norm statistics before a step, if replicas have to agree on them after."""
-
-    def __init__(self, built: BuiltModel, training: bool) -> None:
-        self.variables = built.statistics if training and built.replicas.count > 1 else []
-        self._before = copies.read(self.variables)
-
-    def changes(self, rows: Rows) -> list[Tensor]:
-        """This replica's terms of the change since then, to be all-reduced."""
-        share = tf.reduce_sum(rows.sizes[current.index]) / rows.totals
-        pairs = zip(copies.read(self.variables), self._before, strict=True)
-        return [(new - old) * tf.cast(share, old.dtype) for new, old in pairs]
-
-    def apply(self, summed: Sequence[Tensor]) -> None:
-        for variable, old, change in zip(self.variables, self._before, summed, strict=True):
-            copies.of(variable).assign(old + change)
 
 
 def _dense(values: Sequence[Gradient]) -> list[Tensor]:

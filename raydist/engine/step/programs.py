@@ -1,0 +1,123 @@
+"""`Programs`: which traced step a batch takes, and its graph for the replicas."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from raydist.engine.partition.division import Layout
+from raydist.engine.partition.graph import Graph
+from raydist.engine.partition.partition import Operand, Partition
+from raydist.engine.step import forms
+from raydist.engine.step.program import BatchForm, Program, Trace
+from raydist.engine.step.tracing import AsksForReplicaError
+from raydist.engine.types import Array
+from raydist.errors import RaydistError
+
+T = TypeVar("T")
+# With less of a step divided than this, it is worth a second trace that knows the batch's size.
+_WELL_DIVIDED = 0.9
+
+
+class Programs:
+    """One model's traced steps.
+
+    The choice of one depends on the job and on the batch's shapes, and never on earlier batches. So a
+    job that is resumed computes the same bits.
+    """
+
+    def __init__(self, trace: Trace, layout: Layout) -> None:
+        self._trace, self.layout = trace, layout
+        self._known: dict[Hashable, Any] = {}
+
+    def forget(self) -> None:
+        """The model has changed, so its steps are traced anew."""
+        self._known.clear()
+
+    def program(self, form: BatchForm, training: bool) -> Program:
+        return self._cached(("program", form, training), lambda: self._trace(form, training))
+
+    def partition(self, form: BatchForm, training: bool, fixed_rows: int = 0) -> Partition:
+        def make() -> Partition:
+            program, operands = self.program(form, training), [*form.operands, *[Operand(())] * 2]
+            layout = dataclasses.replace(self.layout, fixed_rows=fixed_rows)
+            return Partition(program.graph, operands, layout, program.summed, program.aggregated)
+
+        return self._cached(("partition", form, training, fixed_rows), make)
+
+    def for_replicas(self, form: BatchForm, training: bool, layout: Layout) -> Graph:
+        if layout.pieces == 1 and not layout.fixed_rows:
+            return self.program(form, training).graph
+        return self.partition(form, training, layout.fixed_rows).for_replicas(layout)
+
+    def choose(
+        self,
+        form: BatchForm,
+        training: bool,
+        totals: Array,
+        batch_size: int,
+        measure: Callable[[], Array],
+    ) -> tuple[Sequence[BatchForm], Array]:
+        """Returns the forms that some steps take, and for each step the number of its own.
+
+        Sizes stay open, unless the step's code needs them as numbers, as `x.shape[0]` does.
+
+        Args:
+            form: The open form of all their batches.
+            totals: Each step's rows.
+            measure: Returns for each step the shapes of its dense tensors, end to end.
+        """
+        if self._can_trace(form, training):
+            usual = self._of_usual_size(form, training, batch_size)
+            return [form, usual], ((totals == batch_size) & (usual is not form)).astype(int)
+        sizes, numbers = np.unique(totals, return_inverse=True)
+        found = [forms.with_rows(form, int(size)) for size in sizes]
+        is_open = any(not isinstance(n, int) for each in found[0].operands for n in each.shape)
+        if not is_open or all(self._can_trace(each, training) for each in found):
+            return found, numbers
+        rows, numbers = np.unique(measure(), axis=0, return_inverse=True)
+        ends, found = np.cumsum([len(operand.shape) for operand in form.operands]), []
+        for row in rows:
+            by_rows = forms.with_rows(form, int(row[0]))
+            shapes = [each.tolist() for each in np.split(row, ends[:-1])]
+            is_enough = self._can_trace(by_rows, training)
+            found.append(by_rows if is_enough else forms.with_shapes(form, shapes))
+        return found, numbers.ravel()
+
+    def _of_usual_size(self, form: BatchForm, training: bool, rows: int) -> BatchForm:
+        """Some ops can be divided only once their sizes are numbers."""
+
+        def divided(form: BatchForm) -> float:
+            return 1.0  # TMP
+
+        def best() -> BatchForm:
+            if self.layout.pieces == 1 or not rows or divided(form) >= _WELL_DIVIDED:
+                return form
+            static = forms.with_rows(form, rows)
+            is_better = self._can_trace(static, training) and divided(static) > divided(form) + 0.05
+            return static if is_better else form
+
+        return self._cached(("usual", form, training, rows), best)
+
+    def _can_trace(self, form: BatchForm, training: bool) -> bool:
+        try:
+            self.program(form, training)
+        except (RaydistError, AsksForReplicaError):
+            raise
+        except Exception:
+            # If it isn't for want of a size, the last trace raises it again.
+            return False
+        return True
+
+    def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._known:
+            try:
+                self._known[key] = make()
+            except RaydistError:
+                raise
+            except Exception as error:
+                self._known[key] = error
+        if isinstance(found := self._known[key], Exception):
+            raise found
+        return found  # type: ignore[no-any-return]

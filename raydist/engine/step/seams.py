@@ -1,0 +1,129 @@
+"""Marks the places in a traced step where raydist does the work itself."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import keras
+import tensorflow as tf
+
+from raydist.engine.comm import copies
+from raydist.engine.compat import keras_compat, optimizer_compat, trace_compat
+from raydist.engine.layers import ShardedEmbedding
+from raydist.engine.model import lookups, norms
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.partition import glue
+from raydist.engine.partition.graph import Node, Value, static_shape
+from raydist.engine.partition.reading import Seams
+from raydist.engine.sharding import tables
+from raydist.engine.types import Function, Gradient, Layer, Optimizer, Tensor, Variable
+
+
+class Marker:
+    """Leaves marks in one trace.
+
+    Attributes:
+        updates: As in a `Program`.
+    """
+
+    def __init__(self, resolved: ResolvedSpec) -> None:
+        self._resolved = resolved
+        self.seams, self.updates = Seams(), list[tuple[Optimizer, list[Variable]]]()
+
+    def updates_marked(self) -> contextlib.AbstractContextManager[None]:
+        optimizers = list(self._resolved.optimizers.values())
+        return keras_compat.patched_methods(optimizers, "apply", self._apply)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _apply(
+        self,
+        optimizer: Optimizer,
+        _: Function,
+        grads: Sequence[Gradient],
+        trainable_variables: Sequence[Variable] | None = None,
+    ) -> None:
+        if not len(grads):
+            return
+        weights = trainable_variables or optimizer_compat.optimized(optimizer)
+        # A seam with no variable would have no effect, and be dropped.
+        tensors, sparse, handle = [], [], copies.of(self._resolved.draws, 0).handle
+        for gradient, _ in zip(grads, weights, strict=True):
+            if isinstance(gradient, tf.IndexedSlices):
+                sparse.append(len(tensors))
+                tensors += [gradient.values, gradient.indices]
+            elif gradient is not None:
+                tensors.append(tf.convert_to_tensor(gradient))
+        attrs = {"gradients": len(tensors), "sparse": sparse, "update": len(self.updates)}
+        attrs |= {
+            "is_summed": True,
+            "counts": [(x is not None) + isinstance(x, tf.IndexedSlices) for x in grads],
+        }
+        self.updates.append((optimizer, list(map(trace_compat.container_of, weights))))
+        self.seams.mark(Node("apply", [], [], attrs), [*tensors, handle])
+
+    @contextlib.contextmanager
+    def tables_marked(self, *, are_sharded: bool) -> Iterator[None]:
+        """A plain `Embedding` reads only its rows. A sharded one asks the replicas that hold them."""
+        found = [x for x in self._resolved.layers if isinstance(x, ShardedEmbedding) and x.built]
+        regularized = [x.weights[0] for x in found if are_sharded and x.weights[0].regularizer]
+
+        def call(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
+            if not (are_sharded and isinstance(layer, ShardedEmbedding)):
+                return lookups.gather_rows(original, layer, inputs)
+            table = layer.weights[0]
+            fetch = functools.partial(self._of_table, "lookup", (None, table.shape[1]), table)
+            return tf.cast(tables.look_up(layer, inputs, fetch), layer.compute_dtype)
+
+        def penalty(table: Variable, _: Tensor) -> Tensor:
+            return tables.with_penalty_gradient(table, self._of_table("penalty", (), table))
+
+        before = [table.regularizer for table in regularized]
+        for table in regularized:
+            table.regularizer = functools.partial(penalty, table)
+        try:
+            with keras_compat.patched_embedding_call(call):
+                yield
+        finally:
+            for table, regularizer in zip(regularized, before, strict=True):
+                table.regularizer = regularizer
+
+    def _of_table(
+        self, op: str, shape: tuple[int | None, ...], table: Variable, *ids: Tensor
+    ) -> Tensor:
+        seam = Node(op, [], [Value(tf.as_dtype(table.dtype), shape)])
+        return self.seams.mark(seam, [copies.of(table, 0).handle, *ids])[0]
+
+    def norms_marked(
+        self, *, is_local: bool, takes_turns: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        """Each batch norm uses the statistics of a replica's rows, of a micro-batch, or of both."""
+
+        def call(
+            original: Function,
+            norm: keras.layers.BatchNormalization,
+            inputs: Tensor,
+            training: bool | None = None,
+            mask: Tensor = None,
+        ) -> Tensor:
+            spans_replicas = norm.synchronized or not is_local
+            if not (training and norm.trainable) or (spans_replicas and not takes_turns):
+                return original(norm, inputs, training=training, mask=mask)
+            group_sum = functools.partial(self._group_sum, spans_replicas, inputs)
+            return norms.in_groups(norm, inputs, mask, group_sum)
+
+        return keras_compat.patched_batch_norm_call(call)
+
+    def _group_sum(self, spans_replicas: bool, like: Tensor, values: Tensor) -> Tensor:
+        """Returns for each row the sum over the rows that are computed with it. That is its own gradient."""
+
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def summed(values: Tensor) -> tuple[Tensor, Function]:
+            output, attrs = (
+                Value(values.dtype, static_shape(values)),
+                {"spans_replicas": spans_replicas},
+            )
+            seam = Node("group_sum", [], [output], attrs, fn=glue.whole_group_sum)
+            backward = functools.partial(self._group_sum, spans_replicas, like)
+            return self.seams.mark(seam, [like, values])[0], lambda upstream: backward(upstream)
+
+        return summed(tf.convert_to_tensor(values))
