@@ -339,7 +339,7 @@ class Trainer:
             saved = self._store.newest(checked=False)
             end_step = None if steps is None else steps + (saved.record.step if saved else 0)
             goal = Goal(epochs, max_steps, end_step)
-            rehearsal.check_training(self._executor, input, goal.last_step, validation, saved)
+            rehearsal.check_training(self._executor, input, validation, saved)
             self._store.begin(saved, self._params)
             plan = Plan(
                 input,
@@ -369,7 +369,7 @@ class Trainer:
         executor, options = self._executor, evaluation.Options(steps)
 
         def work() -> dict[str, Any]:
-            rehearsal.check_evaluation(executor, input, steps, saved)
+            rehearsal.check_evaluation(executor, input, saved)
             return evaluation.evaluate(executor, input, saved.record, saved.state, options)
 
         scores = self._retrying(saved, work)

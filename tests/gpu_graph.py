@@ -253,7 +253,7 @@ def watch():
     def watched(self, rows, *bounds):
         result = run(self, rows, *bounds)
         if hasattr(self._run, "graph") and not hasattr(self, "is_read"):
-            self.is_read, built = True, self._built
+            self.is_read, built = True, self.body.built
             arguments = tf.nest.flatten([rows, loop.arguments(*bounds)])
             packed = len(tf.nest.flatten(rows.packed))
             faults, orders = read(self._run, arguments, packed, built.replicas.devices)

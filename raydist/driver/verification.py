@@ -108,7 +108,8 @@ class Verifier:
                 nudged = _gaps(self._take(alone, _nudged(ours.start), steps), theirs, tolerance)
                 differing = [n for n in differing if not gaps[n][0] <= _ROUNDING * nudged[n][0]]
             first = differing[0] if differing else None
-            if first and not executor.model.needs_xla:
+            # A TPU's cores can't call Python.
+            if first and not is_tpu:
                 first = self._first_layer(alone, ours.start, gaps[first][1], tolerance) or first
             largest = max(gaps, key=lambda name: gaps[name][0])
             workers = len(executor.group.workers)
@@ -121,14 +122,10 @@ class Verifier:
     def _first_layer(
         self, alone: Executor, start: State, step: int, tolerance: float
     ) -> str | None:
-        """Takes the steps again, eagerly, and compares what each layer gives in the last."""
+        """Takes the steps again, and compares what each layer gives in the last."""
         from raydist.engine.model import activations
 
-        courses = []
-        for executor in (self.executor, alone):
-            executor.factory = _with(executor.factory, eager=True)
-            courses.append(self._take(executor, start, step, records=True))
-        ours, theirs = courses
+        ours, theirs = (self._take(x, start, step, records=True) for x in (self.executor, alone))
         whole, tolerance = theirs.activations[0], max(tolerance, 1e-4)
         found = activations.first_gap(whole, ours.activations, theirs.rows, tolerance)
         return found and f"the layer {found[0]}, by {found[1]:.2g} at step {step}"

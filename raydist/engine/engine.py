@@ -88,9 +88,9 @@ class Engine:
         built, example = self.built, self.built.example
         if built.resolved.is_custom:
             staged = example.stage()
-            dry_run(built, self._trace, staged, training=self._training)
+            dry_run(built, self._trace, self._loops, staged, training=self._training)
             if self._training and not all(m.variables for m in built.resolved.spec.metrics):
-                dry_run(built, self._trace, staged, training=False)
+                dry_run(built, self._trace, self._loops, staged, training=False)
             self.state = ModelState(built)
         has_own_step, notes = built.resolved.has_own_step(training=True), []
         if built.batch_norm == "global" and built.num_microbatches > 1:
@@ -146,6 +146,7 @@ class Engine:
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
         if self.activations is None:
             return self._run(request, staged)
+        self._loops.forget()
         with activations.recording(self.activations):
             return self._run(request, staged)
 

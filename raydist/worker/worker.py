@@ -93,10 +93,10 @@ class Worker:
 
         return trial.all_reduce(self._replicas, dtype, size)
 
-    def tpu_refusal(self, padded: bool, training: bool) -> Exception | None:
+    def tpu_refusal(self) -> Exception | None:
         from raydist.engine.step import tpu
 
-        return tpu.refusal(self._engine.built, padded=padded, training=training)
+        return tpu.refusal(self._engine.built)
 
     def build(self, factory: ModelFactory, example: Handle, training: bool) -> dict[str, str]:
         """Returns what must match the others'."""
@@ -137,7 +137,7 @@ class Worker:
         self._engine.state.assign_settings(settings)
 
     def record_activations(self) -> None:
-        """In the runs that follow, which must be eager."""
+        """In the run that follows, whose step is traced anew."""
         self._engine.activations = {}
 
     def activations(self) -> Activations:

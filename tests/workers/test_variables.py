@@ -70,9 +70,7 @@ def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_log
         }
     for held in (trainer.variables(), *on_every_replica(trainer)):
         assert {name: each.tolist() for name, each in held.items()} == wanted
-    # Nothing drifts. The step's results do depend on the number of replicas.
-    (warning,) = warnings_logged()
-    assert "'count' doesn't add up over replicas" in warning
+    assert warnings_logged() == []
 
 
 def refusing():
@@ -89,7 +87,19 @@ def refusing():
 
 
 def test_three_scatters_refuse_sum_and_mean(make_trainer):
-    assert make_trainer(refusing, 2).train(numbers(), steps=1).metrics["loss"] == 2
+    eager = make_trainer(refusing, 2, name="eager", config=raydist.Config(eager=True))
+    assert eager.train(numbers(), steps=1).metrics["loss"] == 2
+
+    def model_fn():
+        least = mirrored([1.0], HOW.SUM)
+
+        def train_step(batch):
+            least.scatter_min(tf.IndexedSlices(batch.features["x"][:1], tf.constant([0])))
+
+        return raydist.ModelSpec(train_step=train_step, state={"least": least})
+
+    with pytest.raises(NotImplementedError, match="scatter_min"):
+        make_trainer(model_fn, 2).train(numbers(), steps=1)
 
 
 def test_a_write_with_no_aggregation_stays_local_and_its_drift_is_named(

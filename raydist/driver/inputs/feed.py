@@ -51,10 +51,6 @@ class Feed(BatchIterator):
         self._summary: Fingerprint | None = None
         self._overruns: set[int] = set()
 
-    @property
-    def has_short_batch(self) -> bool:
-        return self._data.has_short_batch
-
     def note_settings(self) -> None:
         """Notes the data's settings, before callbacks can change a value that its code names."""
         self._settings = self._data.settings()

@@ -11,7 +11,6 @@ from raydist.data.options import InputOptions
 from raydist.data.tasks import Handle
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
-from raydist.driver.inputs.feed import Feed
 from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
@@ -21,11 +20,10 @@ from raydist.worker.worker import Worker
 
 
 class _Use(NamedTuple):
-    """An input, and how many of its first batches are read, if not all."""
+    """An input, and whether it is trained on."""
 
     input: InputOptions
     training: bool
-    steps: int | None
 
 
 class _StandIn(Executor):
@@ -58,20 +56,17 @@ def check_options(config: Config, recovery: Recovery) -> None:
 def check_training(
     executor: Executor,
     input: InputOptions,
-    steps: int | None,
     validation: Validation | None,
     saved: Saved | None,
 ) -> None:
-    uses = [_Use(input, True, steps)]
+    uses = [_Use(input, True)]
     if validation:
-        uses += [_Use(each, False, validation.steps) for each in validation.inputs.values()]
+        uses += [_Use(each, False) for each in validation.inputs.values()]
     _check(executor, uses, saved)
 
 
-def check_evaluation(
-    executor: Executor, input: InputOptions, steps: int | None, saved: Saved
-) -> None:
-    _check(executor, [_Use(input, False, steps)], saved)
+def check_evaluation(executor: Executor, input: InputOptions, saved: Saved) -> None:
+    _check(executor, [_Use(input, False)], saved)
 
 
 def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> None:
@@ -97,22 +92,5 @@ def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> Non
 
 
 def _refusal(stand_in: Executor, use: _Use, record: Record) -> Exception | None:
-    assert stand_in.request
-    chips = int(stand_in.request.resources["TPU"])
-    with loaders.opened(
-        stand_in, use.input, record, lambda _: None, training=use.training
-    ) as loader:
-        is_padded = _is_padded(use, loader, chips)
-        return stand_in.group.call(Worker.tpu_refusal, is_padded, use.training)[0]
-
-
-def _is_padded(use: _Use, loader: loaders.Loader, chips: int) -> bool:
-    """As far as can be known without reading all of the input."""
-    input = use.input
-    if isinstance(feed := input.source, Feed):
-        return feed.has_short_batch or int(feed.first_block().rows[0]) % chips > 0
-    if input.batch_size is None:
-        return False
-    whole, rest = divmod(loader.iterator.start.order.rows, input.batch_size)
-    is_reached = use.steps is None or use.steps > whole
-    return input.batch_size % chips > 0 or (rest > 0 and is_reached and not input.drop_remainder)
+    with loaders.opened(stand_in, use.input, record, lambda _: None, training=use.training):
+        return stand_in.group.call(Worker.tpu_refusal)[0]

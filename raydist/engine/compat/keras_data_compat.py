@@ -25,7 +25,6 @@ class EpochReader:
         arrays: The data, if it is dense arrays of numbers. Each batch is then the indices of its rows.
         dataset: What gives the batches of any other data.
         given: The arrays of any kind, if the data is arrays. `batch_size` is then Keras's.
-        has_short_batch: Whether each epoch is known to end in one.
         overran: Whether Keras would have asked for a batch after the last one of this epoch.
     """
 
@@ -42,8 +41,6 @@ class EpochReader:
         self._ends: list[Function] = []
         patch(adapter, "on_epoch_end", self._ends.append)
         self.steps: int | None = self._epochs.num_batches
-        is_read_whole = is_arrays and not self._epochs.steps_per_epoch
-        self.has_short_batch: bool = is_read_whole and adapter.has_partial_batch
         self.overran = self._skips = False
 
     def reset(self) -> None:

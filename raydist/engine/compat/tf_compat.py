@@ -21,7 +21,6 @@ from tensorflow.python.eager.polymorphic_function import (
     polymorphic_function,
 )
 from tensorflow.python.framework import (
-    auto_control_deps_utils,
     config,
     random_seed,
     tensor_util,
@@ -35,7 +34,6 @@ from tensorflow.python.ops import (
 from raydist.engine.compat.patching import patch, patched
 from raydist.engine.types import (
     Array,
-    ConcreteFunction,
     Function,
     Graph,
     Strategy,
@@ -198,11 +196,6 @@ def patch_mirrored_writes(write: Function) -> None:
     patch(values, "_on_write_update_replica", write)
 
 
-def patched_replica_context(method: str, wrapper: Function) -> AbstractContextManager[None]:
-    """Layers call the context's `all_reduce` and `merge_call` themselves, with no hook."""
-    return patched(tf.distribute.get_replica_context(), method, wrapper)
-
-
 @contextlib.contextmanager
 def patched_variable_access(
     read_local: Function, write_local: Function, write_mirrored: Function
@@ -300,16 +293,6 @@ def with_autograph(fn: Function) -> Function:
         raise original
 
     return call
-
-
-def written_variables(function: ConcreteFunction) -> list[Variable]:
-    """The plain variables that a concrete function may write to."""
-    graph = function.graph
-    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-    unchanged = {id(graph.inputs[at]) for at in read_only}
-    written = {id(outer) for outer, inner in graph.captures if id(inner) not in unchanged}
-    plain = [copy for v in graph.variables for copy in getattr(v, "values", [v])]
-    return [copy for copy in plain if id(copy.handle) in written]
 
 
 def variable_names(object_graph: bytes) -> list[tuple[str, str]]:

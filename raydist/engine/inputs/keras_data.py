@@ -64,7 +64,6 @@ class KerasData:
         with tf.device("CPU:0"):
             self._reader = reader = keras_data_compat.EpochReader(**arguments)
         self.steps, self.end = reader.steps, reader.end
-        self.has_short_batch = reader.has_short_batch
         self._training, self._blocks = training, BlockReader()
         stages = tf_data_compat.upstream(
             [] if reader.dataset is None else [reader.dataset]

@@ -1,6 +1,7 @@
-"""Records what each layer gives, to find the first at which parts of a batch differ from the whole."""
+"""Records what each layer gives, to find the first at which the workers differ from one process."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,37 +10,46 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.comm.communicator import current
-from raydist.engine.compat import keras_compat
-from raydist.engine.types import Array, Function, Layer, Nest, Tensor
+from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.types import Array, Function, Layer, Nest
 from raydist.messages import Activations
 
 _VALUES_OF_ROW = 256
 
 
 @contextlib.contextmanager
-def recording(into: Activations) -> Iterator[list[Tensor]]:
-    """For eager calls. Yields a list that gets the outputs which are sparse or ragged."""
-    sparse: list[Tensor] = []
+def recording(into: Activations) -> Iterator[None]:
+    """For a step that is both traced and run in here, or that is eager.
+
+    A partitioned step calls a Python function on the chief alone, with all replicas' rows.
+    """
     names: dict[int, str] = {}
     found: list[tuple[int, str, Array]] = []
 
+    def keep(index: int, name: str, values: Array) -> None:
+        found.append((index, name, _sample(values)))
+
     def call(original: Function, layer: Layer, /, *args: Any, **kwargs: Any) -> Nest:
         outputs = original(layer, *args, **kwargs)
+        # To gather inside a loop would change how the loop is divided.
+        is_nested = getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+        if is_nested or tf_compat.is_in_xla():
+            return outputs
         if id(layer) not in names:
             name, taken = f"{layer.name!r} ({type(layer).__name__})", set(names.values())
             names[id(layer)] = f"{name}, number {len(names) + 1}" if name in taken else name
-        for at, output in enumerate(keras.tree.flatten(outputs) if tf.executing_eagerly() else ()):
-            if isinstance(output, tf.SparseTensor | tf.RaggedTensor):
-                sparse.append(output)
-            elif isinstance(output, tf.Tensor) and output.dtype.is_floating:
+        for at, output in enumerate(keras.tree.flatten(outputs)):
+            if isinstance(output, tf.Tensor) and output.dtype.is_floating:
                 name = names[id(layer)] + (f", output {at + 1}" if at else "")
-                found.append((current.index, name, sample(np.asarray(output))))
+                into.setdefault(name, [])
+                values = tf.cast(tf.stop_gradient(output), tf.float32)
+                tf.numpy_function(functools.partial(keep, current.index, name), [values], [])
         return outputs
 
     with keras_compat.patched_layer_calls(call):
-        yield sparse
+        yield
     for _, name, values in sorted(found, key=lambda each: each[0]):
-        into.setdefault(name, []).append(values)
+        into[name].append(values)
 
 
 def first_gap(
@@ -48,7 +58,7 @@ def first_gap(
     """The first layer that differs by more than `tolerance` of its largest value, and by how much."""
     for name, calls in whole.items():
         pieces = [piece for part in parts for piece in part.get(name, ())]
-        if len({piece.shape[1] for piece in (*calls, *pieces)}) > 1 or not pieces:
+        if len({piece.shape[1] for piece in (*calls, *pieces)}) > 1 or not (calls and pieces):
             continue
         wanted, got = np.concatenate(calls), np.concatenate(pieces)
         if not wanted.size or len(got) % len(wanted):
@@ -65,7 +75,7 @@ def first_gap(
     return None
 
 
-def sample(values: Array) -> Array:
+def _sample(values: Array) -> Array:
     by_row = values.reshape(len(values) if values.ndim else 1, int(np.prod(values.shape[1:])))
     # An odd stride doesn't stay in one channel.
     return by_row[:, :: by_row.shape[1] // _VALUES_OF_ROW | 1].astype(np.float64)

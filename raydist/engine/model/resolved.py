@@ -97,8 +97,12 @@ class ResolvedSpec:
     def custom_step(self, *, training: bool) -> StepFn | None:
         return self.spec.train_step if training else self.spec.eval_step
 
+    def has_spec_step(self, *, training: bool) -> bool:
+        """Whether the step runs a function of the `ModelSpec`, and not the compiled model."""
+        return bool(self.custom_step(training=training) or self.spec.loss_fn)
+
     def has_step(self, *, training: bool) -> bool:
-        return bool(self.custom_step(training=training) or self.spec.loss_fn or self.is_compiled)
+        return self.has_spec_step(training=training) or self.is_compiled
 
     def has_own_step(self, *, training: bool) -> bool:
         """Whether the model's `train_step` or `test_step` runs as written."""
@@ -109,7 +113,7 @@ class ResolvedSpec:
         return self._is_models_step(training) and not self.has_own_step(training=training)
 
     def _is_models_step(self, training: bool) -> bool:
-        return self.is_compiled and not (self.spec.loss_fn or self.custom_step(training=training))
+        return self.is_compiled and not self.has_spec_step(training=training)
 
     def metrics(self, *, compiled: bool) -> list[Metric]:
         """The spec's and the layers' metrics, and with `compiled` those from `model.compile`."""

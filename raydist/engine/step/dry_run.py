@@ -1,27 +1,38 @@
-"""Traces custom steps once, to find the variables that they make and that each optimizer updates."""
+"""Tries custom steps once, to find the variables that they make and that each optimizer updates."""
 
+from raydist.engine.comm import copies
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import build
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.resolved import unique
 from raydist.engine.sharding import slots
 from raydist.engine.step import forms
+from raydist.engine.step.loops import Loops
 from raydist.engine.step.program import Trace
+from raydist.engine.step.tracing import AsksForReplicaError
+from raydist.engine.step.unpartitioned.whole import Updates
 
 
-def dry_run(built: BuiltModel, trace: Trace, staged: Staged, *, training: bool) -> None:
-    """It changes no variable."""
+def dry_run(
+    built: BuiltModel, trace: Trace, loops: Loops, staged: Staged, *, training: bool
+) -> None:
+    """It changes no variable. All workers must do this together, since an eager step really runs."""
     spec, optimizers = built.resolved.spec, built.resolved.optimizers.values()
     has_unbuilt = spec.loss_fn and not all(metric.variables for metric in spec.metrics)
     if not (built.resolved.custom_step(training=training) or has_unbuilt):
         return
-    form = forms.form_of(staged.reader, with_features=True)
-    with built.replicas.scope():
+    updates = Updates()
+    if built.eager:
+        with copies.restoring(built.all_variables):
+            loops.rehearsal(staged, training, updates, eager=True).run(staged.rows, 0, 1, 0)
+    used = [optimizer for optimizer, _ in updates]
+    is_missed = any(not optimizer.built and optimizer not in used for optimizer in optimizers)
+    # Tracing also reaches the branches that a first step doesn't take.
+    if not built.eager or (training and is_missed):
         try:
-            updates = trace(form, training).updates
-        except (TypeError, ValueError):
-            # The step's code may need the number of rows.
-            updates = trace(forms.with_rows(form, int(staged.slices.totals[0])), training).updates
+            updates += _traced_updates(built, trace, staged, training)
+        except AsksForReplicaError:
+            loops.rehearsal(staged, training, updates, eager=False)
     with build.building(built.factory), built.replicas.scope(), slots.deferring(built.replicas):
         for optimizer in optimizers:
             weights = unique(w for caller, some in updates if caller is optimizer for w in some)
@@ -30,3 +41,13 @@ def dry_run(built: BuiltModel, trace: Trace, staged: Staged, *, training: bool) 
                 optimizer.build(weights)
     built.collect_variables()
     built.metrics.reset()
+
+
+def _traced_updates(built: BuiltModel, trace: Trace, staged: Staged, training: bool) -> Updates:
+    form = forms.form_of(staged.reader, with_features=True)
+    with built.replicas.scope():
+        try:
+            return trace(form, training).updates
+        except (TypeError, ValueError):
+            # The step's code may need the number of rows.
+            return trace(forms.with_rows(form, int(staged.slices.totals[0])), training).updates

@@ -2,20 +2,31 @@
 
 import dataclasses
 from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from raydist.engine.comm import sums
 from raydist.engine.comm.communicator import current, on_host, sizes_to_host
-from raydist.engine.inputs.batches import HostReader, Rows, ShardReader, Span
+from raydist.engine.inputs.batches import BatchReader, HostReader, Rows, ShardReader, Span
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.partition.shares import shape_of, zero_unless
 from raydist.engine.step import forms
 from raydist.engine.step.program import ROWS, BatchForm
-from raydist.engine.types import Tensor
+from raydist.engine.types import Nest, Tensor
 
 Sizes = dict[tuple[Hashable, ...], Tensor]
 """What a replica's graph is told, by the names that its "given" nodes have."""
+
+
+class OwnRows(NamedTuple):
+    """Where a replica's rows of a step lie, how many of them are real, and their place in the batch."""
+
+    reader: BatchReader
+    packed: Nest
+    span: Span
+    real: Tensor
+    first: Tensor
 
 
 @dataclasses.dataclass
@@ -92,17 +103,21 @@ class Feed:
         with on_host():
             return tf.stack([size for part in parts for size in part.shape])
 
-    def _parts(self, rows: Rows, used: Collection[int]) -> list[_Part]:
-        built, index, operands = self._built, current.index, self.form.operands
+    def own(self, rows: Rows) -> OwnRows:
+        built, index = self._built, current.index
         with on_host():
             start, first = rows.starts[index, 0], rows.firsts[index, 0]
             count = tf.reduce_sum(rows.sizes[index])
             size = tf.maximum(count, 1) if self.guarded else count
             span = Span(rows.elements[index], start, start + size)
         reader = self.reader if built.config.prefetch_to_device else HostReader(self.reader)
-        batch = forms.read(reader, rows.packed[index], span, with_features=built.resolved.is_custom)
+        return OwnRows(reader, rows.packed[index], span, count, first)
+
+    def _parts(self, rows: Rows, used: Collection[int]) -> list[_Part]:
+        (reader, packed, span, count, first), operands = self.own(rows), self.form.operands
+        batch = forms.read(reader, packed, span, with_features=self._built.resolved.is_custom)
         with on_host():
-            tensors = forms.flatten(batch, size)
+            tensors = forms.flatten(batch, span.stop - span.start)
         parts = []
         for tensor, operand in zip(tensors, operands, strict=True):
             shape = shape_of(tensor)

@@ -1,26 +1,23 @@
 """The loop as a TPU needs it: every shape fixed, and a run as one loop on each core.
 
-The host pads each replica's rows to one size with copies of a real row, which then weigh nothing.
+The host pads each replica's rows to one size with copies of a real row. The partitioner keeps
+those out of every sum.
 """
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Collection
 
 import tensorflow as tf
 
-from raydist import checks
-from raydist.engine.comm.communicator import current
 from raydist.engine.comm.replicas import TpuReplicas
-from raydist.engine.inputs.batches import ReadyBatch, Rows, Span, map_present
-from raydist.engine.model import padding
+from raydist.engine.inputs.batches import Rows, ShardReader, Span
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.model.loss import Microbatch, Total
 from raydist.engine.model.metrics import Results
-from raydist.engine.step.batch import Batch
-from raydist.engine.step.microbatches import Microbatches, repeat
-from raydist.engine.step.step import CheckedStep
-from raydist.engine.step.update import Updater
+from raydist.engine.step import forms
+from raydist.engine.step.feed import Feed, OwnRows, Sizes
+from raydist.engine.step.loop import repeat
+from raydist.engine.step.program import BatchForm
+from raydist.engine.step.step import CheckedStep, trace
 from raydist.engine.types import Nest, Tensor
 from raydist.errors import ConfigError, InputError
 
@@ -28,51 +25,57 @@ from raydist.errors import ConfigError, InputError
 _STEPS = 32
 
 
-@dataclasses.dataclass
-class _PaddedMicrobatches(Microbatches):
-    """Micro-batches that the host has cut and padded. If `guarded`, some rows are padding."""
+class PaddedFeed(Feed):
+    """Gives each core `fixed_rows` rows. If it is `guarded`, some of those are padding.
 
-    @contextlib.contextmanager
-    def cut(
-        self, rows: Rows, step: Tensor, number: Tensor, total: Total
-    ) -> Iterator[tuple[Microbatch, Batch]]:
-        size, span = rows.sizes[current.index, 0], Span(0, 0, self.static_rows)
-        real = tf.range(self.static_rows) < size if self.guarded else None
-        # What is gathered has each core's padding in it, and the noise of one process has none.
-        first_row, padded = (
-            current.id * self.static_rows,
-            self.built.replicas.count * self.static_rows,
-        )
-        batch = Batch(
-            self.reader, rows.packed, span, size, rows.totals, first_row, step, self.training
-        )
-        joined = self._joined(rows.firsts, self.static_rows, padded, None)
-        with self.built.seeds.in_use(), joined:
-            yield Microbatch(size, size / rows.totals, total, real=real), batch
+    On a core, the `packed` rows are the dense tensors that the host has cut with `padded`.
+    """
+
+    def __init__(
+        self, built: BuiltModel, reader: ShardReader, guarded: bool, fixed_rows: int
+    ) -> None:
+        super().__init__(built, reader, guarded)
+        self.fixed_rows = fixed_rows
+        if error := _refusal(built, self.form):
+            raise error
+
+    def padded(self, rows: Rows, step: Tensor, core: int) -> list[Tensor]:
+        """Returns, on the host, one core's tensors for one of a shard's steps."""
+        start, size = rows.starts[step, core, 0], tf.maximum(rows.sizes[step, core, 0], 1)
+        span = Span(rows.elements[step, core], start, start + size)
+        is_custom = self._built.resolved.is_custom
+        batch = forms.read(self.reader, rows.packed[core], span, with_features=is_custom)
+        picks = tf.minimum(tf.range(self.fixed_rows), size - 1)
+        return [tf.gather(each, picks) for each in forms.flatten(batch, size)]
+
+    def inputs(
+        self, rows: Rows, form: BatchForm, used: Collection[int]
+    ) -> tuple[list[Tensor], Sizes]:
+        known = {"first": rows.firsts, "count": rows.sizes}
+        return rows.packed, {(x, at): known[x] for x in known for at in range(len(rows.packed))}
+
+    def own(self, rows: Rows) -> OwnRows:
+        given = forms.Given(self.form, rows.packed)
+        return OwnRows(given, None, Span(0, 0, self.fixed_rows), rows.sizes, rows.firsts)
 
 
 class TpuLoop:
-    """A `Loop` in which each replica has `padded_rows` rows, of which some may be padding."""
+    """A `Loop` whose steps all have the same number of rows."""
 
-    def __init__(self, microbatches: Microbatches, updater: Updater, padded_rows: int) -> None:
-        self._built = built = microbatches.built
-        self._reader, self._training = microbatches.reader, microbatches.training
-        _check(built, padded=microbatches.guarded, training=self._training)
-        assert isinstance(built.replicas, TpuReplicas)
-        self._cores, self._padded_rows = built.replicas, padded_rows
-        self._steps = built.config.steps_per_run or _STEPS
-        padded = _PaddedMicrobatches(
-            built, ReadyBatch(self._reader), self._training, microbatches.guarded, padded_rows
-        )
-        self.body = CheckedStep(padded, updater, traced=True)
-        self._launch = self.body.trace(self._loop, microbatches.signature)
+    def __init__(self, body: CheckedStep, feed: PaddedFeed) -> None:
+        assert isinstance(body.built.replicas, TpuReplicas)
+        self.body, self._feed, self._cores = body, feed, body.built.replicas
+        self._steps = body.built.config.steps_per_run or _STEPS
+        self._launch = trace(self._loop, feed.signature)
+        results = functools.partial(body.built.metrics.local_results, body.step.results)
+        self._results = tf.function(results, autograph=False)
 
     def run(self, rows: Rows, offset: int, steps: int, step: int) -> tuple[Tensor, Results]:
         tables = []
         for done in range(0, steps, self._steps):
             bounds = map(tf.constant, (offset + done, min(steps - done, self._steps)))
             tables.append(self._launch(rows, *bounds, tf.constant(step + done, tf.int64)))
-        return tf.concat(tables, 0), self._built.metrics.local_results(training=self._training)
+        return tf.concat(tables, 0), self._results()
 
     def _loop(self, rows: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Tensor:
         # The stacks are always as high, so that nothing is compiled again for a shorter run.
@@ -81,85 +84,52 @@ class TpuLoop:
         with tf.device("CPU:0"):
             stacks = [self._stacked(rows, at, core) for core in range(self._cores.local)]
 
-        def on_core(
-            stack: Nest, sizes: Tensor, firsts: Tensor, totals: Tensor, steps: Tensor, step: Tensor
-        ) -> Nest:
+        def on_core(by_step: Nest, steps: Tensor, step: Tensor) -> Nest:
             def take_step(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:
-                leaves = iter(stack)
-                packed = map_present(lambda _: tf.gather(next(leaves), done), stacks[0])
-                size = tf.fill([self._cores.local, 1], tf.gather(sizes, done))
-                now = Rows(
-                    packed, None, None, size, tf.gather(firsts, done), tf.gather(totals, done)
-                )
-                row = self.body(now, step + tf.cast(done, tf.int64))[0]
-                return table.write(done, tf.cast(row, tf.float32))
+                packed, *bounds = tf.nest.map_structure(lambda x: tf.gather(x, done), by_step)
+                row = self.body(Rows(packed, None, None, *bounds), step + tf.cast(done, tf.int64))
+                return table.write(done, tf.cast(row[0], tf.float32))
 
             return repeat(0, steps, take_step, tf.TensorArray(tf.float32, size=self._steps)).stack()
 
         arguments = [
-            (_leaves(stack), sizes[:, core, 0], firsts[:, core, 0], totals, steps, step)
+            ((stack, sizes[:, core, 0], firsts[:, core, 0], totals), steps, step)
             for core, stack in enumerate(stacks)
         ]
         tables = self._cores.launch(on_core, arguments)
         with tf.device("CPU:0"):
             return tf.add_n([tf.cast(table[:steps], tf.float64) for table in tables])
 
-    def _stacked(self, rows: Rows, at: Tensor, core: int) -> Nest:
-        """One core's padded batch and features, for each of the steps `at`."""
-
-        def padded(step: Tensor) -> Nest:
-            start, size = rows.starts[step, core, 0], tf.maximum(rows.sizes[step, core, 0], 1)
-            where = rows.packed[core], Span(rows.elements[step, core], start, start + size)
-            features = self._reader.features(*where) if self._built.resolved.is_custom else None
-            picks = tf.minimum(tf.range(self._padded_rows), size - 1)
-            batch = self._reader.batch(*where)
-            return map_present(lambda leaf: tf.gather(_fixed(leaf), picks), (batch, features))
-
-        first = padded(at[0])
-        dtypes = [leaf.dtype for leaf in _leaves(first)]
-        stacks = iter(tf.map_fn(lambda step: _leaves(padded(step)), at, fn_output_signature=dtypes))
-        return map_present(lambda x: tf.ensure_shape(next(stacks), [self._steps, *x.shape]), first)
+    def _stacked(self, rows: Rows, at: Tensor, core: int) -> list[Tensor]:
+        """Returns one core's padded tensors, for each of the steps `at`."""
+        specs = forms.signature(forms.with_rows(self._feed.form, self._feed.fixed_rows))
+        padded = functools.partial(self._feed.padded, rows, core=core)
+        stacks = tf.map_fn(padded, at, fn_output_signature=[spec.dtype for spec in specs])
+        pairs = zip(stacks, specs, strict=True)
+        return [tf.ensure_shape(stack, [self._steps, *spec.shape]) for stack, spec in pairs]
 
 
-def _leaves(nest: Nest) -> list[Tensor]:
-    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+def refusal(built: BuiltModel) -> Exception | None:
+    """Returns what a TPU's step would raise, for a model on any device."""
+    with_features = built.resolved.is_custom
+    return _refusal(built, forms.form_of(built.example.reader, with_features=with_features))
 
 
-def _fixed(tensor: Tensor) -> Tensor:
-    is_dense = isinstance(tensor, tf.Tensor) and tensor.dtype != tf.string
-    if not (is_dense and tensor.shape[1:].is_fully_defined()):
-        raise InputError(
-            f"A TPU takes numbers in fixed shapes, but the batch has {tensor.dtype.name} of shape "
-            f"{tensor.shape}. Give the model's input a fixed length and the Input pad=..., and "
-            "turn text into ids in a transform."
-        )
-    return tensor
-
-
-def _check(built: BuiltModel, *, padded: bool, training: bool) -> None:
+def _refusal(built: BuiltModel, form: BatchForm) -> Exception | None:
     if built.eager:
-        raise ConfigError("run_eagerly can't be honoured on a TPU. Leave it out.")
-    if padded and (causes := padding.changed_by(built, training=training)):
-        raise InputError(
-            "On a TPU a batch that is short, or that the cores don't divide, is padded, and that "
-            f"would change {checks.listed(causes, 3)}. Use drop_remainder=True, and a batch_size "
-            "that is a multiple of the number of cores."
-        )
-
-
-def refusal(built: BuiltModel, *, padded: bool, training: bool) -> Exception | None:
-    """What `TpuLoop` would raise, for a model on any device."""
-    reader = built.example.reader
-
-    def cut(packed: Nest, at: Tensor) -> None:
-        where = packed, Span(at, at, at + 1)
-        features = reader.features(*where) if built.resolved.is_custom else None
-        map_present(_fixed, (reader.batch(*where), features))
-
-    try:
-        _check(built, padded=padded, training=training)
-        signature = reader.signature, tf.TensorSpec((), tf.int32)
-        tf.function(cut, autograph=False).get_concrete_function(*signature)
-    except (ConfigError, InputError) as error:
-        return error
+        return ConfigError("run_eagerly can't be honoured on a TPU. Leave it out.")
+    for spec, at in forms.places(form):
+        is_dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
+        if not is_dense or None in form.operands[at].shape:
+            return InputError(
+                f"A TPU takes numbers in fixed shapes, but the batch has {spec.dtype.name} of shape "
+                f"{spec.shape}. Give the model's input a fixed length and the Input pad=..., and "
+                "turn text into ids in a transform."
+            )
+        if form.operands[at].cut != "rows":
+            return InputError(
+                f"On a TPU each part of a batch must have the batch's rows as its first axis, but "
+                f"one has the shape {spec.shape}. Batch the data, and repeat for each row a value "
+                "that is the same for all."
+            )
     return None

@@ -66,6 +66,23 @@ class Tracer:
         self._resolved, self._options = resolved, options
 
     def __call__(self, form: BatchForm, training: bool) -> Program:
+        resolved = self._resolved
+        may_ask = resolved.has_spec_step(training=training) and copies.is_distributed(
+            resolved.draws
+        )
+        with trace_compat.noting_replica_context() as asked:
+            try:
+                program = self._trace(form, training)
+            except ModelError:
+                raise
+            except Exception:
+                if not (asked and may_ask):
+                    raise
+        if asked and may_ask:
+            raise AsksForReplicaError
+        return program
+
+    def _trace(self, form: BatchForm, training: bool) -> Program:
         resolved, options, marker = self._resolved, self._options, Marker(self._resolved)
         resolved.check_step(training=training)
         outcomes: list[one_process.Outcome] = []
@@ -90,26 +107,21 @@ class Tracer:
             function = tf.function(step, autograph=False, jit_compile=options.uses_xla)
             traced = function.get_concrete_function(forms.signature(form), *scalars)
         graph, handles = reading.read(traced, marker.seams, is_compiled=options.uses_xla)
-        return self._program(graph, trace_compat.owners_of(traced, handles), marker, outcomes[0])
+        resources = trace_compat.owners_of(traced, handles)
+        return self._program(graph, resources, marker, outcomes[0], training)
 
     @contextlib.contextmanager
     def _as_one_process(self, marker: Marker) -> Iterator[None]:
         resolved, options = self._resolved, self._options
-        may_ask = resolved.is_custom and copies.is_distributed(resolved.draws)
         with (
             trace_compat.as_plain_variables(),
             trace_compat.tracing_anew(),
-            trace_compat.noting_replica_context() as asked,
             contextlib.nullcontext() if resolved.is_live else tf_compat.seeded(options.seed),
             marker.updates_marked(),
             marker.tables_marked(are_sharded=options.has_peers),
             marker.norms_marked(is_local=options.has_local_norms, takes_turns=options.takes_turns),
         ):
-            try:
-                yield
-            finally:
-                if asked and may_ask:
-                    raise AsksForReplicaError from None
+            yield
 
     def _program(
         self,
@@ -117,6 +129,7 @@ class Tracer:
         resources: list[Variable | Tensor],
         marker: Marker,
         outcome: one_process.Outcome,
+        training: bool,
     ) -> Program:
         resolved, found = self._resolved, variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
@@ -130,7 +143,9 @@ class Tracer:
         metrics = numbered(found.groups["metrics"].values())
         statistics = numbered([v for x in resolved.batch_norms for v in x.non_trainable_weights])
         self._check_writes(graph, resources, numbered(found.by_key.values()))
-        aggregated = self._aggregated(graph, resources, metrics | statistics)
+        aggregated = frozenset[int]()
+        if resolved.has_spec_step(training=training):
+            aggregated = self._aggregated(graph, resources, metrics | statistics)
         terms = [v for v in found.local.values() if is_summed(v)]
         summed = {
             number: Value(resources[number].dtype, tuple(resources[number].shape))
@@ -174,7 +189,7 @@ class Tracer:
         self, graph: Graph, resources: Sequence[Variable | Tensor], others: Collection[int]
     ) -> frozenset[int]:
         """Returns the numbers of a `ModelSpec`'s variables that keep TensorFlow's meaning on replicas."""
-        if not (self._resolved.is_custom and self._options.has_peers) or self._options.takes_turns:
+        if not self._options.has_peers or self._options.takes_turns:
             return frozenset()
         found = frozenset(
             number

@@ -1,0 +1,102 @@
+"""Gives a replica its rows of the noise that one process would draw for the whole batch."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from raydist.engine.comm.communicator import on_host
+from raydist.engine.compat import tf_compat
+from raydist.engine.partition.local_ops import advanced
+from raydist.engine.types import Function, Tensor
+
+_PARAMETERS = ("alpha", "beta", "counts", "probs")
+
+
+class Part(NamedTuple):
+    """Where a replica's rows lie in the global batch.
+
+    Attributes:
+        rows: An `int` if the tensors' shapes have it, and else a tensor. Padding counts.
+        total: The rows of the global batch, or more.
+        can_skip: Whether the generator is a counter. A TPU's is not known to be.
+    """
+
+    first_row: Tensor
+    rows: int | Tensor
+    total: Tensor
+    can_skip: bool = True
+
+
+def shaped(part: Part, original: Function, shape: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Makes a draw of this shape. One that has no axis of rows is the same on all replicas."""
+    shape = tf.convert_to_tensor(shape)
+    static = tf_compat.static_shape_from(shape)
+    if (axis := _axis_of_rows(part, static)) is None:
+        return original(shape, *args, **options)
+    if axis == 0 and part.can_skip and original.__name__.startswith("stateless_random_"):
+        return _skipping(part, original, shape, **options)
+    for name in _PARAMETERS:
+        if rank := len(getattr(options.get(name), "shape", ())):
+            at = axis - (shape.shape[0] - rank)
+            if at >= 0 and options[name].shape[at] != 1:
+                options[name] = _padded(tf.convert_to_tensor(options[name]), part, at)
+    return _cut(lambda whole: original(whole, *args, **options), shape, part, axis)
+
+
+def categorical(
+    part: Part, original: Function, logits: Tensor, num_samples: Tensor, *args: Any, **options: Any
+) -> Tensor:
+    logits = tf.convert_to_tensor(logits)
+    if _axis_of_rows(part, logits.shape) != 0:
+        return original(logits, num_samples, *args, **options)
+    drawn = original(_padded(logits, part, 0), num_samples, *args, **options)
+    return _cut(lambda _: drawn, tf.stack([tf.shape(logits)[0], num_samples]), part, 0)
+
+
+def _axis_of_rows(part: Part, shape: tf.TensorShape) -> int | None:
+    """Returns the first axis whose size is open, or is the number of rows."""
+    rows = part.rows if type(part.rows) is int else None
+    sizes = [None] if shape.rank is None else shape.as_list()
+    return next((at for at, size in enumerate(sizes) if size in (None, rows)), None)
+
+
+def _along(part: Part, size: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns where an axis begins in the whole batch's, and that one's size.
+
+    An open size that is no multiple of the rows, such as a sequence's length, is whole already.
+    """
+    each = size // part.rows
+    has_rows = tf.equal(each * part.rows, size)
+    return tf.where(has_rows, each * part.first_row, 0), tf.where(has_rows, each * part.total, size)
+
+
+def _skipping(part: Part, original: Function, shape: Tensor, **options: Any) -> Tensor:
+    """Draws only this replica's values, by moving the generator's counter past the others'."""
+    # Each count gives 128 bits, and a value takes 32 of them at least.
+    each = 16 // max(tf.as_dtype(options.get("dtype") or options["minval"].dtype).size, 4)
+    with on_host():
+        sizes = tf.cast(shape, tf.int64)
+        size, first = tf.reduce_prod(sizes), _along(part, tf.cast(sizes[0], tf.int32))[0]
+        offset = tf.cast(first, tf.int64) * tf.reduce_prod(sizes[1:])
+        longer, start, length = tf.unstack(tf.stack([size + each, offset % each, size])[:, None])
+    options["counter"] = advanced(options["counter"], offset // each)
+    return tf.reshape(tf.slice(original(longer, **options), start, length), shape)
+
+
+def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: Part, axis: int) -> Tensor:
+    with on_host():
+        sizes = tf.cast(shape, tf.int32)
+        start, size = _along(part, sizes[axis])
+        is_axis = tf.range(tf.size(sizes)) == axis
+        whole, corner = tf.where(is_axis, size, sizes), tf.where(is_axis, start, 0)
+    return tf.reshape(tf.slice(draw(whole), corner, sizes), shape)
+
+
+def _padded(parameter: Tensor, part: Part, axis: int) -> Tensor:
+    """Returns a parameter of a draw with ones in place of the other replicas' rows."""
+    own = tf.shape(parameter)[axis]
+    start, size = _along(part, own)
+    paddings = [[0, 0]] * parameter.shape.rank
+    paddings[axis] = [start, size - start - own]
+    return tf.pad(parameter, paddings, constant_values=1)
