@@ -189,7 +189,7 @@ class LiveModel:
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
         found = variables.Variables(resolved)
-        variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
+        variables.check_same_vocabularies(resolved.vocabularies(), state.about)
         found.load_state_dict(
             found.matched(state, "model") | found.matched_slots(state) | found.matched_extras(state)
         )

@@ -63,9 +63,10 @@ class Stager:
     refuse_unlabelled: Callable[[str], None] = lambda fix: None
     _readers: dict[Schema, ShardReader] = dataclasses.field(default_factory=dict)
 
-    def reader(self, schema: Schema) -> ShardReader:
+    def reader(self, schema: Schema, given: ShardReader | None = None) -> ShardReader:
+        """Returns the same one for a schema each time. It may be `given` by another process."""
         if schema not in self._readers:
-            self._readers[schema] = self._build_reader(schema)
+            self._readers[schema] = given or self._build_reader(schema)
         return self._readers[schema]
 
     def stage(self, shard: Shard) -> Staged:
@@ -77,9 +78,9 @@ class Stager:
         staged.notes |= notes
         return staged
 
-    def example(self, shard: Shard) -> Example:
+    def example(self, shard: Shard, given: ShardReader | None = None) -> Example:
         """Takes a shard of one batch, for one replica."""
-        reader, rows = self.reader(shard.schema), int(shard.slices.totals[0])
+        reader, rows = self.reader(shard.schema, given), int(shard.slices.totals[0])
         reader.check(shard)
         stored, packed = int(shard.slices.elements[0, 0]), reader.pack(shard, set())
         element = reader.element(self.replicas.place(packed)[0], Span(stored, 0, rows))

@@ -55,6 +55,8 @@ class Targets:
             self._outputs = [self._match_output(model, target) for target in schema.targets]
         else:
             self._outputs = self._pair_outputs(model, schema.targets[0])
+            # The tensors lead to the whole model, and only their structure is needed from here.
+            self._paired = keras.tree.map_structure(lambda _: 0, self._paired)
         self.converters = [
             c for output in self._outputs for c in (output.label, output.weight) if c
         ]

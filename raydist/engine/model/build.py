@@ -53,6 +53,8 @@ def check_backend() -> None:
 def resolve(factory: ModelFactory) -> ResolvedSpec:
     """Calls `model_fn`. Do it while `building`."""
     returned = factory.model_fn()
+    if isinstance(returned, ResolvedSpec):
+        return returned
     return ResolvedSpec(returned, is_live=factory.is_live)
 
 
@@ -132,7 +134,7 @@ def rebuild(
             resolved.search()
     found = variables.Variables(resolved, replicas.rank)
     found.load_state_dict(found.matched(state, *variables.WEIGHTS) | found.matched_extras(state))
-    variables.check_same_vocabularies(variables.vocabularies(resolved), state.about)
+    variables.check_same_vocabularies(resolved.vocabularies(), state.about)
     refresh_constants(resolved)
     return resolved
 

@@ -1,6 +1,7 @@
 """`ResolvedSpec`: what `model_fn` returned, checked and in one form."""
 
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -8,7 +9,7 @@ import keras
 
 from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.compat.keras_compat import overrides
-from raydist.engine.model import reachable
+from raydist.engine.model import reachable, structure
 from raydist.engine.partition import draws
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
@@ -27,7 +28,7 @@ class ResolvedSpec:
         roots: The model and the layers in `state`.
         optimizers: By name. The first is the one that a loss is minimized with.
         draws: The variable that counts what `tf.random`'s stateful ops have drawn.
-        is_live: Whether it is the caller's own model, or a copy of that, and so built already.
+        is_live: Whether it is the caller's own model, or a stand-in for that, and so built already.
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
     """
 
@@ -85,6 +86,32 @@ class ResolvedSpec:
         """Those that are not frozen, and so use the statistics of a batch."""
         kind = keras.layers.BatchNormalization
         return [layer for layer in self.layers if isinstance(layer, kind) and layer.trainable]
+
+    @property
+    def trains_norms(self) -> bool:
+        return bool(self.batch_norms)
+
+    def places(self) -> structure.Places:
+        """Returns each weight's place in the model's structure."""
+        places = structure.Places()
+        for name, member in (*self.state.items(), ("", self.model)):
+            if isinstance(member, keras.Layer):
+                prefix = f"{name}/" if name else ""
+                places |= {at: prefix + each for at, each in structure.of_weights(member).items()}
+        return places
+
+    def learned(self) -> list[Variable]:
+        """Returns the weights that are made to be trained, frozen or not, and batch norm's statistics."""
+        kind, own = keras.layers.BatchNormalization, keras_compat.own_learnable_weights
+        return [w for x in self.layers for w in (x.weights if isinstance(x, kind) else own(x))]
+
+    def vocabularies(self) -> dict[str, int]:
+        """Returns a checksum for each lookup layer."""
+        return {
+            layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
+            for layer in self.layers
+            if hasattr(layer, "get_vocabulary")
+        }
 
     @property
     def is_narrow(self) -> bool:

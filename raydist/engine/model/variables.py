@@ -2,7 +2,6 @@
 
 import functools
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 
 import keras
@@ -78,11 +77,7 @@ class Variables:
     @functools.cached_property
     def names(self) -> dict[str, str]:
         """By key, the place in the model's structure of each weight, and of its slots."""
-        resolved, places = self._resolved, structure.Places()
-        for name, member in (*resolved.state.items(), ("", resolved.model)):
-            if isinstance(member, keras.Layer):
-                prefix = f"{name}/" if name else ""
-                places |= {at: prefix + each for at, each in structure.of_weights(member).items()}
+        places = self._resolved.places()
         for leaf in self.rates.values():
             slots = optimizer_compat.inner_optimizer(leaf).variables
             places |= structure.of_slots(slots, optimizer_compat.optimized(leaf), places)
@@ -241,21 +236,12 @@ def about(resolved: ResolvedSpec, variables: Variables) -> dict[str, Json]:
         "optimizers": [type(optimizer_compat.inner_optimizer(o)).__name__ for o in optimizers],
         "learning_rates": [None if rate is None else float(rate.numpy()) for rate in rates],
         "trainable": trainable(variables),
-        "vocabularies": vocabularies(resolved),
+        "vocabularies": resolved.vocabularies(),
     }
 
 
 def trainable(variables: Variables) -> list[bool]:
     return [bool(weight.trainable) for weight in variables.weights.values()]
-
-
-def vocabularies(resolved: ResolvedSpec) -> dict[str, int]:
-    """A checksum for each lookup layer."""
-    return {
-        layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
-        for layer in resolved.layers
-        if hasattr(layer, "get_vocabulary")
-    }
 
 
 def check_same_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, Json]) -> None:

@@ -13,7 +13,7 @@ from raydist.checkpoint import arrays, warm
 from raydist.checkpoint.arrays import Value
 from raydist.checkpoint.state import Checksums, ReplicaValues, State, Values
 from raydist.engine.comm import copies, writes
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import tf_compat
 from raydist.engine.model import build, reachable, settings, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
@@ -169,10 +169,7 @@ class ModelState:
         """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
         found = self._variables
         kept = set(map(id, [*self._built.trained, *found.groups["optimizer"].values()]))
-        for layer in self._built.resolved.layers:
-            is_norm = isinstance(layer, keras.layers.BatchNormalization)
-            weights = layer.weights if is_norm else keras_compat.own_learnable_weights(layer)
-            kept.update(map(id, weights))
+        kept.update(map(id, self._built.resolved.learned()))
         alike: Checksums = {}
         loose: Checksums = {}
         for key, variable in found.by_key.items():
