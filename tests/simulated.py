@@ -4,7 +4,9 @@ The oracle is the same function, as TensorFlow runs it on the whole batch.
 """
 
 import dataclasses
+import functools
 import itertools
+import operator
 import threading
 from concurrent import futures
 
@@ -18,7 +20,32 @@ from raydist.engine.partition.division import Layout
 from raydist.engine.partition.graph import Node, Value
 from raydist.engine.partition.partition import Operand, Partition
 
+STAND_INS = {}
+"""What replicas compute in place of an op that no CPU runs. It takes the attributes and the inputs."""
 _seams = []
+
+
+def is_partitioned():
+    """Returns whether the step is being traced for the replicas, and not for the oracle."""
+    return bool(_seams)
+
+
+def seam(node, inputs, alone):
+    """Marks a seam with one output. In the oracle's step `alone` takes its place."""
+    return _seams[-1].mark(node, inputs)[0] if _seams else alone(*inputs)
+
+
+def look_up(handle, ids):
+    return tf.raw_ops.ResourceGather(resource=handle, indices=ids, dtype=tf.float32)
+
+
+def random_shares(random, rows):
+    """Returns the rows of each of 1 to 3 replicas, of which some may have none, and a way to run."""
+    way, cuts = random.integers(4), sorted(random.integers(0, rows + 1, random.integers(1, 3)))
+    counts = np.diff([0, *cuts, rows]).tolist()
+    if way == 0:
+        return counts if random.integers(3) else [rows], {"microbatches": int(random.integers(2, 4))}
+    return counts, {"fixed_rows": max(counts)} if way == 1 else {}
 
 
 def descend(gradients, variables):
@@ -81,7 +108,9 @@ class _Threads(Communicator):
         self._exchange, self._replica, self._queue = exchange, replica, queue
 
     def all_reduce(self, value):
-        handed = tf.numpy_function(self._exchange.hand_in, [self._replica, value], tf.bool)
+        # Using the queue makes it wait for the last sum.
+        with tf.control_dependencies([tf.raw_ops.QueueSizeV2(handle=self._queue)]):
+            handed = tf.numpy_function(self._exchange.hand_in, [self._replica, value], tf.bool)
         with tf.control_dependencies([handed]):
             (number,) = tf.raw_ops.QueueDequeueV2(handle=self._queue, component_types=[tf.int32])
         total = tf.numpy_function(self._exchange.total, [number], value.dtype, stateful=False)
@@ -97,6 +126,8 @@ class _Replica:
         return self.handles[number]
 
     def seam(self, node, inputs):
+        if node.op == "lookup":
+            return [look_up(*inputs)]
         if node.op != "apply":
             return sums.all_sum(self.comm, inputs)
         count, end = node.attrs["gradients"], node.attrs["gradients"] + node.attrs["update"]
@@ -161,11 +192,14 @@ class Step:
         rewrites.rewrite(self.graph)
         numbers = {id(handle): at for at, handle in enumerate(self._handles)}
         self._variables = {numbers[id(each.handle)]: each for each in traced.variables}
-        self._summed = {numbers[id(x.handle)]: Value(x.dtype, tuple(x.shape)) for x in summed}
+        self._summed = {numbers[id(x.handle)]: Value(x.dtype, tuple(x.shape)) for x in summed if id(x.handle) in numbers}
         self._counters = None
         if draws.has_stateful(self.graph):
             self._make_stateless()
-        self.expected = self._alone(trace() if seams.nodes else traced)
+        replaced = [node for node in self.graph.walk() if node.op in STAND_INS]
+        for node in replaced:
+            node.fn = functools.partial(STAND_INS[node.op], node.attrs)
+        self.expected = self._alone(trace() if seams.nodes or replaced else traced)
 
     def _make_stateless(self):
         self._counters, handle, stream = (
@@ -262,11 +296,15 @@ class Step:
             inputs.append(tf.constant(array))
         return inputs, given
 
+    def _name(self, at):
+        source = self.graph.outputs[at].node if at < len(self.graph.outputs) else None
+        return source.name if source else f"value {at}"
+
     def check(self, counts, *, tolerance=1e-5, **options):
         """Runs it, and asserts that the outputs and variables are those of one process."""
         outcome = self.run(counts, **options)
         for at, (found, wanted) in enumerate(zip(outcome.values, self.expected, strict=True)):
-            assert_close(found, wanted, tolerance, f"value {at} with {counts} and {options}")
+            assert_close(found, wanted, tolerance, f"{self._name(at)} with {counts} and {options}")
         return outcome
 
 
@@ -283,7 +321,7 @@ def assert_close(found, wanted, tolerance, what):
 def _total(terms):
     """Text is joined, and booleans are added as `or` does it."""
     with np.errstate(all="ignore"):
-        return sum(terms[1:], terms[0])
+        return functools.reduce(operator.add, terms)
 
 
 def _side_by_side(calls, exchange):

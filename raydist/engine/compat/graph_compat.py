@@ -2,16 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python.distribute import values_util
 from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import control_flow_util_v2, script_ops
 
-from raydist.engine.compat.patching import patched
 from raydist.engine.types import Function, Graph, Tensor
 
 _CACHED_BODIES = {
@@ -89,21 +87,30 @@ def create_op(
 
 
 def bodies_of(op: tf.Operation, attr: str, inputs: Sequence[Tensor]) -> list[Graph]:
-    """Returns the graphs of the functions that an attribute names, which are given `inputs`.
-
-    A call's graph may have more outputs than the call, which a gradient has added since.
-    """
+    """Returns the graphs of a loop's or a condition's functions, which are given `inputs`."""
     cached = getattr(op, _CACHED_BODIES.get(attr, f"_{attr}"), None)
     if isinstance(cached, tf.Graph):
         return [cached]
-    functions, shapes = op.get_attr(attr), [tensor.shape for tensor in inputs]
-    # The graph as it was traced knows its variables' shapes, and the user's lines.
-    if attr == "f" and (traced := _function(op.graph, functions.name)._cached_graph):
-        return [traced]
-    return [
-        control_flow_util_v2.get_func_graph(op, shapes, function.name)
-        for function in (functions if isinstance(functions, list) else [functions])
-    ]
+    functions = op.get_attr(attr)
+    listed = functions if isinstance(functions, list) else [functions]
+    return [_parsed(op, function.name, inputs) for function in listed]
+
+
+def called_by(op: tf.Operation) -> Graph | None:
+    """Returns the graph of the function that an op calls, if it is a call.
+
+    That may have more outputs than the op, which a gradient has added since.
+    """
+    if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
+        name = op.get_attr("f").name
+        # The graph as it was traced knows its variables' shapes, and the user's lines.
+        return _function(op.graph, name)._cached_graph or _parsed(op, name, op.inputs)
+    # An old kind of function, which `tf.nn.ctc_loss` still uses, is called by its own name.
+    return None if op_def_registry.get(op.type) else _parsed(op, op.type, op.inputs)
+
+
+def _parsed(op: tf.Operation, name: str, inputs: Sequence[Tensor]) -> Graph:
+    return control_flow_util_v2.get_func_graph(op, [tensor.shape for tensor in inputs], name)
 
 
 def is_stateful(op: tf.Operation) -> bool:
@@ -130,8 +137,3 @@ def differentiated_by(token: str) -> str | None:
     inner = found._func.__wrapped__
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__, strict=True))
     return str(tf.compat.as_str(cells["token"].cell_contents))
-
-
-def as_plain_variables() -> AbstractContextManager[None]:
-    """In here, each distributed variable acts as its first copy, as it does for an export."""
-    return patched(values_util, "is_saving_non_distributed", lambda _: True, this_thread=True)

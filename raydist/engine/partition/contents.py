@@ -214,6 +214,7 @@ _OF_CONTENTS: dict[str, Callable[..., Any]] = {
     "ExpandDims": lambda _, x, axis: np.expand_dims(x, _fixed(axis).item()),
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attrs["squeeze_dims"]) or None),
     "BroadcastGradientArgs": _broadcast_axes,
+    "Transpose": lambda _, x, order: x.transpose(_fixed(order)),
     "Range": _range,
     "Fill": _fill,
     "DynamicStitch": _stitch,

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from raydist.engine.partition import containers
 from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.shapes import Shapes
-from raydist.engine.partition.sizes import Formula, Size, Symbol
+from raydist.engine.partition.sizes import Axis, Formula, Size, Symbol, symbols_in
 
 # What an open size is taken to be, if nothing tells.
 _USUAL_SIZE, _USUAL_TURNS = 64, 16
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
-_LOOKUPS = ("ResourceGather", "lookup", "CudnnRNN", "CudnnRNNV3")
+_LOOKUPS = ("ResourceGather", "lookup")
 _FREE = (
     *("Const", "constant", "resource", "ReadVariableOp", "AssignVariableOp", "apply", "Reshape"),
     *("ExpandDims", "Squeeze", "EnsureShape", "Shape", "ShapeN", "Size", "Rank", "next_draw"),
@@ -21,7 +21,9 @@ _FREE = (
 
 def is_heavy(node: Node) -> bool:
     """Returns whether it is worth dividing even if none of its inputs is."""
-    return node.op in _PRODUCTS or node.op in _LOOKUPS or node.op.startswith(_CONVOLUTIONS)
+    return (
+        node.op in _PRODUCTS or node.op in _LOOKUPS or node.op.startswith((*_CONVOLUTIONS, "Cudnn"))
+    )
 
 
 class Costs:
@@ -47,7 +49,11 @@ class Costs:
         return list(map(self.number, self._known.shapes[value] or ()))
 
     def elements(self, value: Value) -> int:
-        return math.prod(self.shape(value))
+        shape = self._known.shapes[value] or ()
+        unknown = [size for size in shape if any(isinstance(x, Axis) for x in symbols_in(size))]
+        # Where many sizes are unknown, most are small.
+        spared = _USUAL_SIZE ** max(len(unknown) - 3, 0)
+        return -(-math.prod(self.shape(value)) // spared)
 
     def runs(self, graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
         """Yields each node, and how often it runs. Every branch is taken to run."""
@@ -83,6 +89,9 @@ class Costs:
             return 0
         if node.op.startswith(_CONVOLUTIONS):
             return self._convolution(node)
+        if node.op.startswith("CudnnRNN"):
+            each = 2 * math.prod(self.shape(node.inputs[0])[:2]) * self.elements(node.inputs[3])
+            return 2 * each if "Backprop" in node.op else each
         rule = self._known.rules.get(node)
         if node.op in _PRODUCTS and rule:
             pairs = zip(rule.inputs, map(self.shape, node.inputs), strict=True)

@@ -90,7 +90,7 @@ class _Emitter:
         if node.bodies:
             loop = self._loop if node.op == "While" else self._each_turn
             return _shaped(node.outputs, loop(node, inputs, tensors))
-        return _create(node, inputs)
+        return _shaped(node.outputs, _create(node, inputs))
 
     def _value(self, value: Value, tensors: Tensors) -> Any:
         """Returns a tensor, or a number if it is known already."""
@@ -189,7 +189,8 @@ def _create(node: Node, inputs: list[Tensor]) -> list[Tensor]:
 def _shaped(values: Sequence[Value], tensors: Sequence[Any]) -> list[Any]:
     """Tells TensorFlow what is known of their shapes."""
     for value, tensor in zip(values, tensors, strict=True):
-        if value.shape is not None and tf.is_symbolic_tensor(tensor):
+        is_open = tf.is_symbolic_tensor(tensor) and not tensor.shape.is_fully_defined()
+        if is_open and value.shape is not None:
             tensor.set_shape(value.shape)
     return list(tensors)
 

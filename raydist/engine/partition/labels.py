@@ -23,6 +23,8 @@ class Scaled(NamedTuple):
 
 
 Labels = Sequence[Hashable | Scaled | None]
+OPAQUE: Labels = (None,)
+"""Stands for the labels of a kernel's scratch space, whose parts can't be put together."""
 
 
 class Entry(NamedTuple):
@@ -63,7 +65,6 @@ class Rule:
         fn: Takes the place of the op.
         local_fn: Takes its place if it is divided. It also gets the `Share` and the `Sharded` axis.
         follows_first: Whether it is divided exactly as its first input is.
-        opaque: The outputs whose parts can't be put together, such as a kernel's scratch space.
     """
 
     inputs: Sequence[Labels]
@@ -76,7 +77,6 @@ class Rule:
     fn: Function | None = None
     local_fn: Function | None = None
     follows_first: bool = False
-    opaque: Sequence[int] = ()
 
 
 class UnknownError(Exception):

@@ -150,6 +150,15 @@ def draw(node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tenso
     return tf.reshape(tf.concat(list(map(stretch, starts)), 0), local)
 
 
+def ctc_loss(node: Node, share: Share, sharded: Sharded, *inputs: Tensor) -> list[Tensor]:
+    logits, indices, values, lengths = inputs
+    total = tf.size(lengths) // shares.most(share.size, 1) * share.total
+    labels = tf.RaggedTensor.from_value_rowids(values, indices[:, 0], tf.cast(total, tf.int64))
+    own = tf.gather(labels, shares.take(share, sharded, tf.range(total))).to_sparse()
+    operands, dtypes = [logits, own.indices, own.values, lengths], [logits.dtype] * 2
+    return graph_compat.create_op(node.op, operands, dtypes, node.definition, node.name)
+
+
 def advanced(counter: Tensor, counts: Tensor) -> Tensor:
     words = tf.bitcast(counter, tf.int64)
     return tf.bitcast(words + tf.one_hot(0, tf.size(words), dtype=tf.int64) * counts, tf.uint64)

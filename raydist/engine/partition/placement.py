@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from raydist.engine.partition import containers, costs, sizes
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.labels import Labels, Rule, Scaled
+from raydist.engine.partition.labels import OPAQUE, Labels, Rule, Scaled
 from raydist.engine.partition.shapes import Shapes
-from raydist.engine.partition.shares import PARTIAL, REPLICATED, Placement, Sharded
+from raydist.engine.partition.shares import PARTIAL, REPLICATED, Opaque, Placement, Sharded
 from raydist.engine.partition.sizes import Size
 
 # These ops may take partial sums, and give one: in all inputs at once, or in one of those listed.
@@ -120,11 +120,11 @@ class Plan:
         for value in self._graph.outputs:
             wanted[value].add(PARTIAL)
         self._backwards(self._graph, wanted)
+        for value, taken in wanted.items():
+            placements = {self.placement(value), *taken}
+            if len(placements) > 1 and any(isinstance(each, Opaque) for each in placements):
+                self._rule_out([node for node, way in self.ways.items() if _has_opaque(way)])
         for node in self._graph.walk():
-            rule = self._known.rules.get(node)
-            for value in [node.outputs[at] for at in rule.opaque] if rule else ():
-                if wanted[value] - {self.placement(value)} and self.way(node).rows is not None:
-                    self._rule_out([node])
             if self._takes_turns and any(self._communicates(x, wanted) for x in node.bodies):
                 self._rule_out(_with_bodies(node))
 
@@ -228,14 +228,14 @@ class Plan:
         if None in found:
             return None
         unlabelled = REPLICATED if rule.merge else PARTIAL
-        outputs = [x if isinstance(x, Sharded) else unlabelled for x in found[len(padded) :]]
+        outputs = [unlabelled if x is REPLICATED or not x else x for x in found[len(padded) :]]
         return Way(found[: len(padded)], outputs, given.rows)
 
     def _sharding(
         self, value: Value, labels: Labels, name: Hashable, outer: Size, rows: Size
     ) -> Placement | None:
         """Returns `None` if the tensor has the label, but can't be proved to hold those rows."""
-        found: Placement | None = REPLICATED
+        found: Placement | None = Opaque(outer, rows) if labels is OPAQUE else REPLICATED
         for axis, label in enumerate(labels):
             each = label if isinstance(label, Scaled) else Scaled(label)
             if each.name == name:
@@ -451,6 +451,10 @@ class Plan:
         assert not self._whole.issuperset(nodes)
         self._whole.update(nodes)
         raise _StartAgainError
+
+
+def _has_opaque(way: Way) -> bool:
+    return any(isinstance(each, Opaque) for each in (*way.inputs, *way.outputs))
 
 
 def _terms(node: Node) -> range:

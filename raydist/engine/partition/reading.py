@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import raydist
 from raydist.engine.compat import graph_compat
+from raydist.engine.partition.expansions import EXPANSIONS
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like, static_shape
 from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.types import ConcreteFunction, Tensor
@@ -16,21 +17,16 @@ from raydist.engine.types import Graph as TfGraph
 
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tf, keras, raydist))
 _PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READING = (
-    *(
-        "ReadVariableOp",
-        "ResourceGather",
-        "ResourceGatherNd",
-        "VariableShape",
-        "VarIsInitializedOp",
-    ),
-    *("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"),
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *("VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"),
 )
 # TensorFlow calls these stateful, but their results follow from their inputs.
-_PURE = ("CheckNumerics", "CheckNumericsV2", "CudnnRNN", "CudnnRNNV3")
-_PURE += ("CudnnRNNBackprop", "CudnnRNNBackpropV3")  # type: ignore[assignment]
+_PURE = (
+    *("CheckNumerics", "CheckNumericsV2", "Empty", "DeepCopy"),
+    *("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3"),
+)
 _SEAM = "raydist seam "
 
 
@@ -117,8 +113,7 @@ class _Reader:
             for value, tensor in zip(inputs, op.outputs, strict=True):
                 value.shape = static_shape(tensor) if value.shape is None else value.shape
             return inputs
-        if kind in _CALLS:
-            (body,) = graph_compat.bodies_of(op, "f", op.inputs)
+        if body := _expanded(op) or graph_compat.called_by(op):
             return self.inline(body, inputs, into, scope.inside(op))[: len(op.outputs)]
         outputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in op.outputs]
         node = Node(kind, inputs, outputs, name=scope.prefix + op.name)
@@ -217,6 +212,20 @@ def note_effects(graph: Graph, resources: int) -> None:
         elif node.op in ("apply", "lookup", "penalty"):
             handles = frozenset(resource_number(v) for v in node.inputs if v.dtype == tf.resource)
             node.reads, node.writes = handles, handles if node.op == "apply" else frozenset()
+
+
+def _expanded(op: tf.Operation) -> TfGraph | None:
+    if op.type not in EXPANSIONS:
+        return None
+    attrs = graph_compat.definition_of(op)[1]
+    # The format has a letter for each axis of the first input, and of a gradient's second.
+    rank, count = len(attrs["data_format"]), 1 + ("Grad" in op.type)
+    specs = [
+        tf.TensorSpec(x.shape.with_rank(rank) if at < count else x.shape, x.dtype)
+        for at, x in enumerate(op.inputs)
+    ]
+    function = tf.function(lambda *inputs: EXPANSIONS[op.type](attrs, *inputs), autograph=False)
+    return function.get_concrete_function(*specs).graph
 
 
 def _source(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from raydist.engine.partition import containers, contents, rules, sizes
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.labels import Labels, Rule, Scaled
+from raydist.engine.partition.labels import OPAQUE, Labels, Rule, Scaled
 from raydist.engine.partition.sizes import Axis, Shape, Size
 from raydist.engine.types import Array
 
@@ -90,6 +90,8 @@ class Shapes:
 
     def _by_rule(self, node: Node, rule: Rule, at: int) -> Sketch:
         labels: Labels = rule.outputs[at]
+        if labels is OPAQUE:
+            return None
         shape = list(rule.shapes[at]) if rule.shapes else [None] * len(labels)
         if None in shape:
             lengths = {

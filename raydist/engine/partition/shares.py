@@ -31,7 +31,14 @@ class Sharded(NamedTuple):
     rows: Size
 
 
-Placement = Whole | Sharded
+class Opaque(NamedTuple):
+    """The placement of what a kernel has made of a replica's rows, and only another can read."""
+
+    outer: Size
+    rows: Size
+
+
+Placement = Whole | Sharded | Opaque
 
 
 class Padding(enum.Enum):

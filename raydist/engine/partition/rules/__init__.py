@@ -7,6 +7,7 @@ from raydist.engine.partition.rules import (  # noqa: F401 (each enters its rule
     reductions,
     reshaping,
     rowwise,
+    sequences,
     slicing,
     sources,
 )

@@ -52,3 +52,24 @@ def _segment_sum(op: Op) -> Rule:
 def _scatter_nd(op: Op) -> Rule:
     picks, shape = op.axes(0)[:-1], op.sizes(2)
     return Rule([picks, picks], [[None] * len(shape)], shapes=[shape])
+
+
+@rule("TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin")
+def _scatter_into(op: Op) -> Rule | None:
+    depth, picks = op.shape(1)[-1], len(op.shape(1)) - 1
+    if not isinstance(depth, int) or not picks:
+        return None
+    updates = [*[None] * picks, *op.axes(0)[depth:]]
+    return Rule([op.axes(0), [], updates], [op.axes(0)], range(depth))
+
+
+@rule("MatrixDiagPartV3")
+def _diagonal(op: Op) -> Rule:
+    leading = op.axes(0)[:-2]
+    return Rule([leading], [[*leading, *[None] * (op.output_rank() - len(leading))]])
+
+
+@rule("MatrixDiagV3")
+def _from_diagonal(op: Op) -> Rule:
+    leading = range(op.output_rank() - 2)
+    return Rule([leading], [[*leading, None, None]])

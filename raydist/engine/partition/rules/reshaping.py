@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import local_ops, sizes
@@ -74,3 +75,13 @@ def _tile(op: Op) -> Rule:
         if size == 1 and count is not None:
             entries[at] = [Entry(1, at, count)]
     return Rule([inputs], [outputs], shapes=[shape], entries=entries)
+
+
+@rule("SpaceToBatchND BatchToSpaceND")
+def _blocks_as_rows(op: Op) -> Rule:
+    """The long first axis has a copy of the rows for each place in a block."""
+    count, rank = math.prod(op.numbers(1)), len(op.shape(0))
+    grows, (rows, *_) = op.node.op == "SpaceToBatchND", op.shape(0)
+    short, long = [Scaled("row")], [Scaled("row", count)]
+    shape = [sizes.times(rows, count) if grows else sizes.over(rows, count), *[None] * (rank - 1)]
+    return Rule([short if grows else long], [long if grows else short], shapes=[shape])

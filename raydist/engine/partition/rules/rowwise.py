@@ -56,7 +56,7 @@ def _windowed(make: MakeRule) -> MakeRule:
 
 rule(
     """Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D AvgPool AvgPool3D Dilation2D LRN
-    ExtractImagePatches ExtractVolumePatches DepthToSpace SpaceToDepth ResizeArea ResizeBicubic
+    ExtractImagePatches DepthToSpace SpaceToDepth ResizeArea ResizeBicubic
     ResizeBilinear ResizeNearestNeighbor ResizeNearestNeighborGrad ScaleAndTranslate"""
 )(_windowed(_by_row(0)))
 rule("MaxPoolGrad MaxPool3DGrad LRNGrad")(_windowed(_by_row(0, 1, 2, like=0)))
@@ -83,9 +83,9 @@ def _warp(op: Op) -> Rule:
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
-def _cross_entropy(op: Op) -> Rule:
-    labels, shape = aligned(op.shape(0), op.shape(1))
-    return Rule(labels, [[0], [0, 1]], locked=[1], shapes=[shape[:1], shape])
+def _cross_entropy(op: Op) -> Rule | None:
+    """It can broadcast, but given open rows TensorFlow would take the output for one row."""
+    return Rule([[0, 1], [0, 1]], [[0], [0, 1]], locked=[1]) if op.shape(0) == op.shape(1) else None
 
 
 @rule("SparseSoftmaxCrossEntropyWithLogits")

@@ -7,7 +7,7 @@ from raydist.engine.partition.labels import Op, Rule
 from raydist.engine.partition.rules.table import rule, shape_entries, where_known
 
 
-@rule("Fill")
+@rule("Fill Empty")
 def _fill(op: Op) -> Rule:
     wanted = op.sizes(0)
     return Rule([], [where_known(wanted)], shapes=[wanted], entries=shape_entries(0, wanted))
