@@ -369,7 +369,7 @@ def coupled_heads():
     model = keras.Model(x, {name: layers.Dense(1, name=name)(hidden) for name in COUPLED})
     whole = [parts.worst(), parts.least(), parts.Median(), parts.root_mean_square]
     model.compile(
-        optimizers.SGD(0.02),
+        optimizers.SGD(0.01),
         {name: getattr(parts, name) for name in COUPLED},
         metrics={"spread": [*whole, parts.Smoothed(), "mae"]},
     )

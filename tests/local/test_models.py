@@ -62,56 +62,27 @@ def test_a_loss_fn_never_takes_the_place_of_a_models_own_step(make_trainer, kind
         make_trainer(spec_fn).train_and_evaluate(CASE.input(), CASE.input(), steps=1)
 
 
-def test_a_summed_compute_loss_is_named_only_where_it_is_wrong(make_trainer, warnings_logged):
-    make_trainer(of(SummedLoss), name="cut", config=CUT).train(CASE.input(), steps=1)
-    assert "SummedLoss.compute_loss, the loss is not a mean over rows" in warnings_logged()[0]
-    trainer = make_trainer(of(SummedLoss))
+def test_a_summed_compute_loss_is_that_of_the_whole_batch(make_trainer):
+    trainer = make_trainer(of(SummedLoss), config=CUT)
     trainer.train(CASE.input(), epochs=1)
     model = oracle.build(of(SummedLoss))
     model.fit(*oracle.arrays(CASE, model)[:2], batch_size=12, shuffle=False, verbose=0)
     oracle.assert_weights(trainer.variables(), model.get_weights())
 
 
-def test_compute_metrics_is_honoured_or_refused(make_trainer):
-    assert (
-        make_trainer(of(KeptMetric), config=CUT).train(CASE.input(), epochs=1).metrics["counted"]
-        == 60
-    )
-    with pytest.raises(raydist.ModelError, match="compute_metrics returns 'top'"):
-        make_trainer(of(LooseMetric), name="other").train(CASE.input(), steps=1)
+def test_compute_metrics_is_honoured(make_trainer):
+    kept = make_trainer(of(KeptMetric), config=CUT).train(CASE.input(), epochs=1)
+    assert kept.metrics["counted"] == 60
+    loose = make_trainer(of(LooseMetric), name="other", config=CUT).train(CASE.input(), steps=1)
+    model = oracle.build(of(LooseMetric))
+    first = {name: CASE.columns()[name][:12] for name in CASE.features}
+    assert loose.metrics["top"] == oracle.close(float(ops.max(model(first))))
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"hidden": lambda: [parts.Centring()]}, "the layer 'centring' (Centring) mixes rows"),
-        ({"hidden": models.normed}, "batch norm in 'batch_normalization'"),
-        ({"loss": keras.losses.Dice}, "the loss 'dice' needs all rows at once"),
-        ({"metrics": [parts.root_mean_square]}, "which accumulate rules out"),
-    ],
-)
-@pytest.mark.slow
-def test_a_limit_is_told_once_and_only_where_it_applies(
-    make_trainer, warnings_logged, options, said
-):
-    model_fn = functools.partial(models.regressor, **options)
-    make_trainer(model_fn, name="whole").train(PLAIN.input(), steps=1)
-    assert warnings_logged() == []
-    trainer = make_trainer(model_fn, config=CUT)
-    for _ in range(2):
-        trainer.train(PLAIN.input(), steps=1)
-        trainer.close()
-    (warning,) = warnings_logged()
-    assert said in warning
-
-
-def test_what_needs_the_whole_batch_is_refused_with_accumulate(make_trainer):
+def test_global_batch_norm_is_refused_with_accumulate(make_trainer):
     config = raydist.Config(accumulate=2, batch_norm="global")
     with pytest.raises(raydist.ConfigError, match="can't be honoured with accumulate"):
         make_trainer(models.noisy, config=config).train(PLAIN.input(), steps=1)
-    gathering = functools.partial(models.regressor, hidden=lambda: [parts.Centring(gathers=True)])
-    with pytest.raises(raydist.ModelError, match="gather can't be honoured with accumulate"):
-        make_trainer(gathering, config=CUT).train(PLAIN.input(), steps=1)
 
 
 def test_accumulate_leaves_a_jobs_choice_of_batch_norm_as_it_was(make_trainer, warnings_logged):
@@ -119,7 +90,7 @@ def test_accumulate_leaves_a_jobs_choice_of_batch_norm_as_it_was(make_trainer, w
         with make_trainer(models.noisy, config=config) as trainer:
             trainer.train(PLAIN.input(), steps=1)
     (warning,) = warnings_logged()
-    assert "accumulate rules out global statistics" in warning
+    assert "takes its statistics from each micro-batch" in warning
 
 
 class Jitter(layers.Layer):

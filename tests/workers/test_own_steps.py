@@ -3,11 +3,9 @@
 import keras
 import numpy as np
 import pytest
-import shared_workers
 import tensorflow as tf
 import unchanged
 from keras import layers, ops
-from shared_workers import scaling_of
 
 import raydist
 
@@ -151,26 +149,7 @@ def test_a_step_ends_as_in_keras(make_trainer, pool, warnings_logged, kind, work
         return model, history, [float(SEEN.result()), *map(float, counters)]
 
     unchanged.compare(program, workers)
-    assert ["inside an `if`" in each for each in warnings_logged()] == [True] * (kind is OldHabits)
-
-
-class MaskedMean(Small):
-    def train_step(self, data):
-        x, y = data
-        with tf.GradientTape() as tape:
-            weights = ops.exp(x[:, :1])
-            loss = ops.sum(weights * (self(x) - y) ** 2) / ops.sum(weights)
-        self.descend(tape, loss)
-        return {}
-
-
-def test_a_loss_that_is_neither_a_mean_nor_a_sum_is_named(make_trainer, warnings_logged):
-    model = MaskedMean()
-    model.compile("sgd")
-    raydist.fit(model, X, Y, verbose=0, scaling=scaling_of(2))
-    (warning,) = warnings_logged()
-    assert "MaskedMean.train_step" in warning
-    assert "mean_with_sample_weight" in warning
+    assert warnings_logged() == []
 
 
 class ByRow(Small):
@@ -184,15 +163,14 @@ class ByRow(Small):
         return {}
 
 
-def test_a_gradient_for_each_row_is_refused(make_trainer, monkeypatch):
-    monkeypatch.setattr(shared_workers, "TOGETHER", ())
-    model = ByRow()
-    model(X)
-    model.compile("sgd")
-    with pytest.raises(
-        raydist.ModelError, match=r"ByRow\.train_step takes gradients.* for each row"
-    ):
-        raydist.fit(model, X, Y, verbose=0, scaling=scaling_of(2))
+def test_a_gradient_inside_a_loop_over_the_rows(make_trainer):
+    def program(fit):
+        model = ByRow()
+        model(X)
+        model.compile("sgd")
+        return model, fit(model, X, Y, BATCH, verbose=0)
+
+    unchanged.compare(program, 2)
 
 
 class Pair(keras.Model):

@@ -1,8 +1,6 @@
 """Steps, layers and optimizers that need more than one worker's rows."""
 
-import functools
 import inspect
-import re
 
 import keras
 import models
@@ -14,7 +12,6 @@ import scipy.sparse
 import tensorflow as tf
 import unchanged
 from keras import layers, ops
-from shared_workers import scaling_of
 
 import raydist
 
@@ -119,27 +116,15 @@ class Gathering(keras.Model):
         return {"loss": loss, "total": self.total.result()}
 
 
-def test_rows_that_a_step_has_gathered_count_once(make_trainer, warnings_logged):
+@pytest.mark.parametrize("prepare", [raydist.gather, lambda x: x - ops.mean(x, 0)])
+def test_rows_that_a_step_has_gathered_or_mixed_count_once(make_trainer, warnings_logged, prepare):
     def program(fit):
-        model = Gathering()
+        model = Gathering(prepare)
         model.compile(keras.optimizers.SGD(0.02))
         return model, fit(model, X[:22], batch_size=10, verbose=0)
 
     unchanged.compare(program, 3)
     assert warnings_logged() == []
-
-
-@pytest.mark.parametrize(
-    "prepare", [lambda x: x - ops.mean(x, 0), lambda x: ops.matmul(x, ops.transpose(x))]
-)
-def test_rows_that_are_mixed_before_a_gathered_loss_are_named(
-    make_trainer, warnings_logged, prepare
-):
-    model = Gathering(prepare)
-    model.compile(keras.optimizers.SGD(0.02))
-    raydist.fit(model, X[:10], batch_size=10, verbose=0, scaling=scaling_of(2))
-    (warning,) = warnings_logged()
-    assert re.search(r"what the loss 'contrastive\w*' is given mixes rows", warning)
 
 
 def hardest(y_true, y_pred):
@@ -168,7 +153,7 @@ def mixing():
     ],
     ids=["hardest", "padding", "mixing", "small_sum"],
 )
-def test_what_the_first_rows_would_hide(make_trainer, warnings_logged, options):
+def test_what_only_some_rows_show(make_trainer, warnings_logged, options):
     y = Y.copy()
     y[10:13] = -100 if options.get("loss", list)() is unless_padding else y[10:13]
 
@@ -276,24 +261,52 @@ class Sometimes(layers.Layer):
         return ops.cond(x[0, 0] > -9, lambda: self.norm(x, training=training), lambda: x)
 
 
-class Stateful(layers.Layer):
-    def call(self, x, training=False):
-        return x + tf.random.normal(tf.shape(x)) if training else x
+def test_batch_norm_inside_an_if_and_an_added_variance(make_trainer, warnings_logged):
+    def program(fit):
+        hidden = [layers.Dense(4, "tanh"), Sometimes(), parts.Adding(ops.var)]
+        model = models.regressor(hidden=lambda: hidden)
+        return model, fit(model, X[:27], Y[:27], 11, verbose=0)
+
+    unchanged.compare(program, 2)
+    assert warnings_logged() == []
+
+
+def normed_in_groups(model, x, y, groups):
+    """Takes one step in which the batch norm is called on each group of rows by itself."""
+    first, norm, last = model.layers
+    with tf.GradientTape() as tape:
+        moments = [tf.nn.moments(first(x[rows]), 0) for rows in groups]
+        normed = [
+            tf.nn.batch_normalization(first(x[rows]), *pair, norm.beta, norm.gamma, norm.epsilon)
+            for rows, pair in zip(groups, moments, strict=True)
+        ]
+        loss = ops.mean((last(ops.concatenate(normed))[:, 0] - y.ravel()) ** 2)
+    model.optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+    for at, moving in enumerate((norm.moving_mean, norm.moving_variance)):
+        new = sum(len(rows) * pair[at] for rows, pair in zip(groups, moments, strict=True)) / len(x)
+        moving.assign(norm.momentum * moving + (1 - norm.momentum) * new)
 
 
 @pytest.mark.parametrize(
-    ("layer", "said"),
+    ("options", "workers", "groups"),
     [
-        (Sometimes, r"batch norm 'batch_normalization' is inside an `if`"),
-        (Stateful, r"tf\.random \(RandomStandardNormal\).*Use keras\.random"),
-        (functools.partial(parts.Adding, ops.var), r"'adding' is neither.*off by.*raydist\.gather"),
+        ({"batch_norm": "local"}, 3, 3),
+        ({"accumulate": 2}, 3, 2),
+        pytest.param({"accumulate": 2}, 0, 2, marks=pytest.mark.local),
+        ({"accumulate": 2, "batch_norm": "local"}, 2, 4),
     ],
 )
-def test_what_stays_inexact_is_named(make_trainer, warnings_logged, layer, said):
-    trainer = make_trainer(functools.partial(models.regressor, hidden=lambda: [layer()]), 2)
-    trainer.train(CASE.input(), epochs=2)
-    (warning,) = warnings_logged()
-    assert re.search(said, warning)
+def test_batch_norm_in_parts_of_the_batch(make_trainer, options, workers, groups):
+    def model_fn():
+        hidden = [layers.Dense(4, "tanh"), layers.BatchNormalization(momentum=0.5)]
+        return models.regressor(hidden=lambda: hidden)
+
+    trainer = make_trainer(model_fn, workers, config=raydist.Config(**options))
+    trainer.train(CASE.input(), steps=2)
+    model = oracle.build(model_fn)
+    for rows in slice(11), slice(11, 22):
+        normed_in_groups(model, X[rows], Y[rows], np.array_split(np.arange(11), groups))
+    oracle.assert_weights(trainer.variables(), model.get_weights())
 
 
 def test_a_job_keeps_the_batch_norm_that_it_began_with(make_trainer, warnings_logged):

@@ -155,7 +155,10 @@ class Tracer:
         _order_updates(graph, sorted(set(range(len(resources))) - metrics - statistics))
         reading.note_effects(graph, len(resources))
         rewrites.rewrite(graph)
-        split = deferring.split(graph, list(outcome.means), list(outcome.lasts), metrics, summed)
+        # A model's own step may also return plain numbers, which each step's history keeps.
+        is_own = not (outcome.means or resolved.is_custom)
+        sources = metrics if is_own else range(len(resources))
+        split = deferring.split(graph, list(outcome.means), list(outcome.lasts), sources, summed)
         return Program(graph, *split, resources, summed, aggregated, marker.updates)
 
     def _count_draws(self, graph: Graph, resources: list[Variable | Tensor], stream: Value) -> None:

@@ -1,0 +1,120 @@
+"""Any step that TensorFlow can trace gives the answer of one process."""
+
+import functools
+
+import keras
+import models
+import numpy as np
+import one_process
+import oracle
+import pytest
+import tensorflow as tf
+import unchanged
+from one_process import PROGRAMS
+
+import raydist
+from raydist.engine.step import tracing
+
+CASE = models.Case(None, rows=23, batch_size=11)
+CORE = ("layers_that_mix_rows", "unequal_parts_and_a_scalar")
+ON_DEVICES = ("conditions_loops_and_python", "graphs_as_batches")
+
+
+@pytest.mark.parametrize(
+    ("name", "workers", "devices"),
+    [
+        *(pytest.param(x, 3, 1, marks=[pytest.mark.core] * (x in CORE)) for x in PROGRAMS),
+        *(pytest.param(x, 2, 2) for x in ON_DEVICES),
+        *(pytest.param(x, n, 1, marks=pytest.mark.extended) for x in PROGRAMS for n in (1, 2)),
+    ],
+)
+def test_fit_ends_as_in_keras(make_trainer, pool, warnings_logged, name, workers, devices):
+    pool.devices = devices
+    unchanged.compare(PROGRAMS[name], workers)
+    assert [each for each in warnings_logged() if "repeat" not in each] == []
+
+
+@pytest.mark.parametrize("name", ["layers_that_mix_rows", "conditions_loops_and_python"])
+@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 2])
+def test_micro_batches_end_as_the_whole_batch(make_trainer, name, workers):
+    unchanged.compare(PROGRAMS[name], workers, config=raydist.Config(accumulate=3))
+
+
+def drawing():
+    """It has each kind of stateful op, and some have no seed."""
+    draws = one_process.applying(
+        lambda x: x + tf.random.normal(tf.shape(x), stddev=0.2),
+        lambda x: x + 0.1 * tf.stop_gradient(tf.random.shuffle(x)),
+        lambda x: x * tf.random.gamma(tf.shape(x), 9.0, 9.0),
+        lambda x: x + 0.1 * tf.random.poisson(tf.shape(x), 1.0),
+        lambda x: x + 0.1 * tf.cast(tf.random.categorical(x, 1), x.dtype),
+    )
+    return models.regressor(hidden=lambda: [keras.layers.Dense(4, "tanh"), *draws])
+
+
+def test_stateful_draws_are_alike_on_any_workers_and_through_a_resume(make_trainer):
+    def train(name, workers, *stops):
+        for stop in stops:
+            with make_trainer(drawing, workers, name=name) as trainer:
+                trainer.train(CASE.input(), max_steps=stop)
+        return trainer.variables()
+
+    unbroken = train("unbroken", 3, 6)
+    oracle.assert_same_bits(train("resumed", 3, 2, 6), unbroken)
+    oracle.assert_weights(train("alone", 0, 6), list(unbroken.values()))
+
+
+def stateful():
+    model = keras.Sequential([keras.Input((6,), batch_size=11), keras.layers.Reshape((2, 3))])
+    model.add(keras.layers.SimpleRNN(1, stateful=True))
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_a_trainer_resumes_a_stateful_layer(make_trainer):
+    case, model = models.Case(None, rows=33, batch_size=11), oracle.build(stateful)
+    model.fit(*oracle.arrays(case, model)[:2], batch_size=11, epochs=2, shuffle=False, verbose=0)
+    for workers, stop in (3, 2), (3, 6):
+        with make_trainer(stateful, workers) as trainer:
+            trainer.train(case.input(), max_steps=stop)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
+def in_float64(fit):
+    before = keras.config.floatx()
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    try:
+        model = models.regressor(
+            functools.partial(keras.optimizers.SGD, 0.05),
+            lambda: models.parts.spread,
+            lambda: [keras.layers.Dense(8, "tanh"), keras.layers.BatchNormalization()],
+        )
+        x, y = (np.float64(CASE.columns()[name]) for name in ("x", "value"))
+        return model, fit(model, x, y, 12, epochs=10, shuffle=False, verbose=0)
+    finally:
+        keras.config.set_floatx(before)
+        keras.config.set_dtype_policy(before)
+
+
+def test_what_is_left_of_the_gap_is_rounding(make_trainer):
+    ours = unchanged.compare(in_float64, 3)
+    keras.utils.set_random_seed(3)
+    theirs = unchanged.outcome_of(*in_float64(keras.Model.fit))
+    unchanged.assert_same(ours["variables"], theirs["variables"], 1e-11)
+
+
+@pytest.mark.local
+def test_batches_of_ever_new_shapes_are_traced_a_bounded_number_of_times(monkeypatch):
+    traces, trace = [], tracing.Tracer.__call__
+    monkeypatch.setattr(tracing.Tracer, "__call__", lambda *args: traces.append(1) or trace(*args))
+    rng = np.random.default_rng(0)
+    batches = [
+        (rng.normal(size=(2 + n, 20 - n, 4)), rng.normal(size=(2 + n, 1))) for n in range(12)
+    ]
+    spec = tf.TensorSpec((None, None, 4)), tf.TensorSpec((None, 1))
+    data = tf.data.Dataset.from_generator(lambda: batches, output_signature=spec)
+    model = one_process.sequential(keras.layers.GRU(2), shape=(None, 4))
+    raydist.fit(model, data, verbose=0, config=raydist.Config(accumulate=2))
+    assert int(model.optimizer.iterations) == 12
+    assert 1 <= len(traces) <= 2
