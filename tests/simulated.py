@@ -44,7 +44,9 @@ def random_shares(random, rows):
     way, cuts = random.integers(4), sorted(random.integers(0, rows + 1, random.integers(1, 3)))
     counts = np.diff([0, *cuts, rows]).tolist()
     if way == 0:
-        return counts if random.integers(3) else [rows], {"microbatches": int(random.integers(2, 4))}
+        return counts if random.integers(3) else [rows], {
+            "microbatches": int(random.integers(2, 4))
+        }
     return counts, {"fixed_rows": max(counts)} if way == 1 else {}
 
 
@@ -192,7 +194,11 @@ class Step:
         rewrites.rewrite(self.graph)
         numbers = {id(handle): at for at, handle in enumerate(self._handles)}
         self._variables = {numbers[id(each.handle)]: each for each in traced.variables}
-        self._summed = {numbers[id(x.handle)]: Value(x.dtype, tuple(x.shape)) for x in summed if id(x.handle) in numbers}
+        self._summed = {
+            numbers[id(x.handle)]: Value(x.dtype, tuple(x.shape))
+            for x in summed
+            if id(x.handle) in numbers
+        }
         self._counters = None
         if draws.has_stateful(self.graph):
             self._make_stateless()

@@ -62,9 +62,14 @@ def transformer():
 
 @entered
 def lstm():
-    recurrent = [layers.Bidirectional(layers.LSTM(128, return_sequences=True)), layers.GRU(128, dropout=0.1)]
+    recurrent = [
+        layers.Bidirectional(layers.LSTM(128, return_sequences=True)),
+        layers.GRU(128, dropout=0.1),
+    ]
     inputs = [keras.Input((None,), dtype="int32"), layers.Embedding(8000, 128, mask_zero=True)]
-    return classifier(keras.Sequential([*inputs, *recurrent, layers.Dense(2)]), labels(100), labels())
+    return classifier(
+        keras.Sequential([*inputs, *recurrent, layers.Dense(2)]), labels(100), labels()
+    )
 
 
 @entered
@@ -88,7 +93,9 @@ class Gan(keras.Model):
         start = [keras.Input((128,)), layers.Dense(8 * 8 * 128), layers.Reshape((8, 8, 128))]
         self.forger = keras.Sequential([*start, layers.BatchNormalization(), *rising])
         falling = [layers.Conv2D(n, 4, 2, "same", activation="leaky_relu") for n in (64, 128, 128)]
-        self.critic = keras.Sequential([keras.Input((64, 64, 3)), *falling, layers.Flatten(), layers.Dense(1)])
+        self.critic = keras.Sequential(
+            [keras.Input((64, 64, 3)), *falling, layers.Flatten(), layers.Dense(1)]
+        )
         self.optimizers = [keras.optimizers.Adam(), keras.optimizers.Adam()]
         self.built = True
 
@@ -163,7 +170,9 @@ class Contrastive(keras.Model):
             ]
         )
         falling = [layers.Conv2D(128, 3, 2, activation="relu") for _ in range(4)]
-        self.encoder = keras.Sequential([keras.Input((96, 96, 3)), *falling, layers.Flatten(), layers.Dense(128)])
+        self.encoder = keras.Sequential(
+            [keras.Input((96, 96, 3)), *falling, layers.Flatten(), layers.Dense(128)]
+        )
         self.probe = keras.Sequential([keras.Input((128,)), layers.Dense(10)])
         self.built = True
 
@@ -171,7 +180,9 @@ class Contrastive(keras.Model):
         unlabelled, (labelled, classes) = batch
         both, entropy = ops.concatenate([unlabelled, labelled]), ops.sparse_categorical_crossentropy
         with tf.GradientTape() as tape:
-            one, other = (ops.normalize(self.encoder(self.augment(both, training=True))) for _ in range(2))
+            one, other = (
+                ops.normalize(self.encoder(self.augment(both, training=True))) for _ in range(2)
+            )
             likeness, own = one @ ops.transpose(other) / 0.1, ops.arange(ops.shape(both)[0])
             loss = sum(ops.mean(entropy(own, x, True)) for x in (likeness, ops.transpose(likeness)))
             loss += ops.mean(entropy(classes, self.probe(self.encoder(labelled)), True))

@@ -52,8 +52,11 @@ class Builder:
 
     def hoist(self, node: Node) -> list[Value]:
         """Adds a node to the outermost graph that has its inputs, so that no loop repeats it."""
-        homes = [self._homes.get(value, self.top) for value in node.inputs]
+        homes = map(self.home, node.inputs)
         return self.add(node, max(homes, key=self._depths.__getitem__, default=self.top))
+
+    def home(self, value: Value) -> Graph:
+        return self._homes.get(value, self.top)
 
     def call(
         self,

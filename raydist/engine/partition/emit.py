@@ -86,7 +86,7 @@ class _Emitter:
             return _shaped(node.outputs, self._branch(node, tensors))
         inputs = [self._tensor(value, tensors) for value in node.inputs]
         if node.op in SEAMS:
-            return _shaped(node.outputs, self._replica.seam(node, _shaped(node.inputs, inputs)))
+            return _shaped(node.outputs, self._replica.seam(node, _as_declared(node, inputs)))
         if node.bodies:
             loop = self._loop if node.op == "While" else self._each_turn
             return _shaped(node.outputs, loop(node, inputs, tensors))
@@ -193,6 +193,20 @@ def _shaped(values: Sequence[Value], tensors: Sequence[Any]) -> list[Any]:
         if is_open and value.shape is not None:
             tensor.set_shape(value.shape)
     return list(tensors)
+
+
+def _as_declared(node: Node, inputs: list[Tensor]) -> list[Tensor]:
+    """Returns the terms of sums with the graph's shapes, by which all replicas pack them alike.
+
+    One that is given its own number as a constant may know more of a shape than the others do.
+    """
+    tensors = _shaped(node.inputs, inputs)
+    count = len(node.outputs) if node.op in ("all_sum", "sum_now", "apply") else 0
+    for at in range(len(tensors) - count, len(tensors)):
+        declared = tf.TensorShape(node.inputs[at].shape)
+        if tensors[at].shape.is_fully_defined() and not declared.is_fully_defined():
+            tensors[at] = tf.compat.v1.placeholder_with_default(tensors[at], declared)
+    return tensors
 
 
 def _can_compile(node: Node) -> bool:

@@ -23,7 +23,9 @@ def as_term(share: Share, is_mean: bool, part: Tensor) -> Tensor:
     if is_mean:
         with on_host():
             # With no rows at all, the mean is NaN in one process too.
-            size, total = (tf.cast(x, tf.float64) for x in (share.size, shares.most(share.total, 1)))
+            size, total = (
+                tf.cast(x, tf.float64) for x in (share.size, shares.most(share.total, 1))
+            )
             weight = tf.cast(size / total, part.dtype)
         part *= weight
     if share.padding is not Padding.STAND_IN:

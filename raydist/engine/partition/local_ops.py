@@ -66,7 +66,7 @@ def moments(axes: Sequence[int]) -> Merge:
         mean, square = tf.unstack(sums / count, 2)
         return [tf.cast(mean, dtype), tf.cast(tf.maximum(square - mean * mean, 0), dtype)]
 
-    return Merge(terms, finish, tf.float64)
+    return Merge(terms, finish, 2, tf.float64)
 
 
 def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.partition import containers, costs, glue, shares
+from raydist.engine.partition import containers, doubts, glue, shares
 from raydist.engine.partition.builder import Builder
 from raydist.engine.partition.division import Block, Division, Layout
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
@@ -18,9 +18,6 @@ from raydist.engine.partition.reading import resource_number
 from raydist.engine.partition.shapes import Shapes
 from raydist.engine.partition.shares import PARTIAL, REPLICATED, Padding, Placement, Sharded
 from raydist.engine.partition.sizes import Size
-
-# Their kernels may add in any order on a GPU.
-_UNORDERED = ("Segment", "Scatter", "Bincount", "Sparse", "CTC", "Resize", "Crop")
 
 
 @dataclasses.dataclass
@@ -57,7 +54,7 @@ class Lowering:
         self.origins = Origins()
         self._packed: dict[object, Value] = {}
         self._homes: dict[Node, Graph] = {}
-        self._may_differ: set[Value] = set()
+        self._may_differ = doubts.in_doubt(graph, plan) if layout.replicas > 1 else set()
         self._builder = builder = Builder(lambda value: self._get(value, plan.placement(value)))
         self._call = builder.call
         is_even = min(layout.replicas, layout.microbatches) > 1 and any(
@@ -138,11 +135,15 @@ class Lowering:
     def _collect(self, how: str, tensor: Value) -> Value:
         if self._layout.microbatches == 1:
             return tensor
+        assert self._builder.home(tensor) is self.graph
         return self._builder.hoist(Node("collect", [tensor], [like(tensor)], {"how": how}))[0]
 
     def _all_sum(self, term: Value, op: str = "all_sum") -> Value:
         if self._layout.replicas == 1:
             return term
+        # A loop or a branch may be a micro-batch's, and then so are the sums in it.
+        if self._layout.microbatches > 1 and self._builder.home(term) is not self.graph:
+            op = "sum_now"
         name = self._builder.source.name
         return self._builder.hoist(Node(op, [term], [like(term)], name=name))[0]
 
@@ -161,18 +162,6 @@ class Lowering:
             self._builder.source, way = node, self._plan.way(node)
             self._homes[node] = self._builder.graph
             self._keep(node.outputs, way.outputs, self._node(node, way))
-            if self._layout.replicas > 1 and self._is_in_doubt(node, way):
-                pairs = zip(node.outputs, way.outputs, strict=True)
-                self._may_differ.update(value for value, each in pairs if each is REPLICATED)
-
-    def _is_in_doubt(self, node: Node, way: Way) -> bool:
-        """Returns whether replicas that all compute this node may get different bits."""
-        if way.rows is not None or node.op == "python" or self._plan.is_folded(node):
-            return False
-        results = (value for body in node.bodies for value in body.outputs)
-        is_unordered = any(word in node.op for word in _UNORDERED)
-        is_new = costs.is_heavy(node) or is_unordered or not self._may_differ.isdisjoint(results)
-        return is_new or not self._may_differ.isdisjoint(node.inputs)
 
     def _node(self, node: Node, way: Way) -> Sequence[Value]:
         if node.op not in ("Const", "constant") and self._plan.is_folded(node):
@@ -234,7 +223,11 @@ class Lowering:
                     inputs[entry.operand], entry.position, entry.size, share
                 )
         elif rule.merge:
-            gives = Value(rule.merge.dtype or inputs[0].dtype)
+            each = self._new(node.outputs[0], REPLICATED).shape
+            count = rule.merge.count or self._layout.pieces
+            gives = Value(
+                rule.merge.dtype or inputs[0].dtype, None if each is None else (count, *each)
+            )
             term = self._call(rule.merge.terms, share, placement, *inputs, gives=gives, stays=True)
             shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
             term, results = self._collect("sum", term), list(map(like, node.outputs))
@@ -297,10 +290,6 @@ class Lowering:
             if is_loop
             else [self._agreed(node.inputs[0])]
         )
-        if is_loop and any(self._is_in_doubt(x, self._plan.way(x)) for x in node.bodies[1].walk()):
-            # One turn's doubt reaches the next through any variable that isn't a whole number.
-            floats = (x for body in node.bodies for x in body.inputs if not x.dtype.is_integer)
-            self._may_differ.update(x for x in floats if self._plan.placement(x) is REPLICATED)
         bodies = []
         for old in node.bodies:
             with self._builder.body(list(map(self._new, old.inputs, way.inputs))) as body:

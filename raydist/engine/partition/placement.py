@@ -426,9 +426,13 @@ class Plan:
     def _keep_effects_whole(self) -> None:
         """A part's ops may be computed again later, so they may use nothing that the step changes."""
         nodes = list(self._graph.walk())
-        written = {
-            each for node in nodes if node.op not in ("apply", "python") for each in node.writes
-        }
+        written, updated = set[int](), set[int]()
+        for node in nodes:
+            # An update waits for the parts' ops, unless some come after it.
+            written |= updated & node.reads if node.op != "apply" else set()
+            (updated if node.op == "apply" else written).update(
+                () if node.op == "python" else node.writes
+            )
         for node in nodes:
             if node.writes or written & node.reads:
                 self._whole.update(_with_bodies(node))

@@ -99,8 +99,7 @@ def _of_each_turn(graph: Graph) -> set[Value]:
 
 
 def _is_once(node: Node) -> bool:
-    has_sums = any(each.op == "all_sum" for body in node.bodies for each in body.walk())
-    return node.op in _WAITING or bool(node.writes) or has_sums
+    return node.op in _WAITING or bool(node.writes)
 
 
 def _collect_for_effects(graph: Graph) -> None:

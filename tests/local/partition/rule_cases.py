@@ -55,7 +55,10 @@ class Draw:
         rank = self.random.integers(max(least, 2 * self.is_plain), max(most, 2) + 1)
         shape = [self.size() for _ in range(rank)]
         # More would make large tensors.
-        shape = [2 if sum(isinstance(x, Rows) for x in shape[:at]) > 1 else n for at, n in enumerate(shape)]
+        shape = [
+            2 if sum(isinstance(x, Rows) for x in shape[:at]) > 1 else n
+            for at, n in enumerate(shape)
+        ]
         return shape if self.is_plain else [shape[at] for at in self.random.permutation(rank)]
 
     def axis(self, rank):
@@ -93,7 +96,11 @@ class Draw:
                 parts = [*sizes[:axis], size.outer, self._rows, size.inner, *sizes[axis + 1 :]]
                 ids = tf.range(self._count) if self.flag() and self.flag() else self._ids
                 sizes[axis] = self.traced(size)
-                made = tf.gather(made if size == Rows() else tf.reshape(made, parts), ids, axis=axis + (size != Rows()))
+                made = tf.gather(
+                    made if size == Rows() else tf.reshape(made, parts),
+                    ids,
+                    axis=axis + (size != Rows()),
+                )
                 made = made if size == Rows() else tf.reshape(made, sizes)
         return made
 
@@ -167,7 +174,11 @@ together(
     positive,
     2,
 )
-together("BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift TruncateDiv TruncateMod Equal NotEqual", counts, 2)
+together(
+    "BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift TruncateDiv TruncateMod Equal NotEqual",
+    counts,
+    2,
+)
 together("Invert", counts)
 together("LogicalNot", booleans)
 together("LogicalAnd LogicalOr", booleans, 2)
@@ -190,7 +201,10 @@ together("Softmax LogSoftmax L2Loss", positive)
 )
 def same_shapes(d):
     shape = d.shape()
-    names, inputs = next(k for k, v in CASES.items() if v is same_shapes), [d.floats(shape) for _ in "xy"]
+    names, inputs = (
+        next(k for k, v in CASES.items() if v is same_shapes),
+        [d.floats(shape) for _ in "xy"],
+    )
     return [call(name, *inputs) for name in names.split()]
 
 
@@ -226,7 +240,9 @@ def _(d):
 @case("RGBToHSV HSVToRGB AdjustHue AdjustSaturation AdjustContrastv2")
 def _(d):
     x = positive(d, [*d.shape(2), 3] if not d.is_plain else [d.size(), 2, 2, 3])
-    adjusted = [call(name, x, 0.3) for name in ("AdjustHue", "AdjustSaturation", "AdjustContrastv2")]
+    adjusted = [
+        call(name, x, 0.3) for name in ("AdjustHue", "AdjustSaturation", "AdjustContrastv2")
+    ]
     return call("RGBToHSV", x), call("HSVToRGB", x), adjusted
 
 
@@ -237,7 +253,13 @@ def _(d):
     bands = d.pick(0, (0, 1)) if d.number(shape[1]) > 1 else 0
     diagonals = tf.linalg.diag_part(x, k=bands)
     matrices = tf.linalg.band_part(x, 0, 1), tf.linalg.cholesky(x), tf.linalg.inv(x)
-    return matrices, call("FFT2D", z), call("IFFT2D", z), diagonals, tf.linalg.diag(diagonals, k=bands)
+    return (
+        matrices,
+        call("FFT2D", z),
+        call("IFFT2D", z),
+        diagonals,
+        tf.linalg.diag(diagonals, k=bands),
+    )
 
 
 @case("TopKV2 RFFT IRFFT")
@@ -267,15 +289,19 @@ convolution(
 )
 for kind, pool in (("Max", tf.nn.max_pool), ("Avg", tf.nn.avg_pool)):
     for suffix, spatial in (("", 2), ("3D", 3)):
-        CASES[f"{kind}Pool{suffix} {kind}Pool{suffix}Grad"] = lambda d, pool=pool, spatial=spatial: gradients(
-            lambda x: pool(x, 2, d.pick(1, 2), d.pick("SAME", "VALID")), images(d, spatial)
+        CASES[f"{kind}Pool{suffix} {kind}Pool{suffix}Grad"] = lambda d, pool=pool, spatial=spatial: (
+            gradients(
+                lambda x: pool(x, 2, d.pick(1, 2), d.pick("SAME", "VALID")), images(d, spatial)
+            )
         )
 
 
 @case("MaxPoolGradGrad")
 def _(d):
     x = images(d)
-    return call("MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 1, "SAME"), x * x, [1, 2, 2, 1], [1] * 4, "SAME")
+    return call(
+        "MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 1, "SAME"), x * x, [1, 2, 2, 1], [1] * 4, "SAME"
+    )
 
 
 @case("Dilation2D ExtractImagePatches")
@@ -316,20 +342,32 @@ for name, method in {
 @case("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
 def _(d):
     shape = [d.size(), d.size(3), 3, 2]
-    moves = d.floats([1 if d.flag() else shape[0], 8], 0, 0.1) + np.float32([1, 0, 0, 0, 1, 0, 0, 0])
+    moves = d.floats([1 if d.flag() else shape[0], 8], 0, 0.1) + np.float32(
+        [1, 0, 0, 0, 1, 0, 0, 0]
+    )
     inputs, options = (d.floats(shape), moves, [3, 4]), {"interpolation": "BILINEAR"}
     older = call("ImageProjectiveTransformV2", *inputs, **options)
     return older, call("ImageProjectiveTransformV3", *inputs, 0.5, **options)
 
 
-@case("InTopKV2 UpperBound LowerBound SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+@case(
+    "InTopKV2 UpperBound LowerBound SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits"
+)
 def _(d):
     shape = [d.size(), d.size(2)]
-    x, classes, rising = d.floats(shape), d.integers(shape[:1], shape[1]), tf.cumsum(positive(d, shape), 1)
+    x, classes, rising = (
+        d.floats(shape),
+        d.integers(shape[:1], shape[1]),
+        tf.cumsum(positive(d, shape), 1),
+    )
     return [
         call("InTopKV2", x, classes, 1),
         *(call(name, rising, x + 1) for name in ("UpperBound", "LowerBound")),
-        call("SoftmaxCrossEntropyWithLogits", x, positive(d, [1, shape[1]] if d.flag() else shape)),
+        call(
+            "SoftmaxCrossEntropyWithLogits",
+            x,
+            positive(d, [1, shape[1]] if d.flag() and x.shape[0] else shape),
+        ),
         call("SparseSoftmaxCrossEntropyWithLogits", x, classes),
     ]
 
@@ -348,7 +386,15 @@ each_of("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3", product)
 
 @case("Einsum")
 def _(d):
-    others = ["abc,cd->dab", "...a,a...->...", "ab,cb->", "aa,ab->b", "ab->b", "a...b,...b->a...", "ab,ac->bc"]
+    others = [
+        "abc,cd->dab",
+        "...a,a...->...",
+        "ab,cb->",
+        "aa,ab->b",
+        "ab->b",
+        "a...b,...b->a...",
+        "ab,ac->bc",
+    ]
     equation = d.pick(*others) if not d.is_plain else "...a,ab->...b"
     batch, sizes = d.shape(1, 2), {letter: d.size() for letter in "abcd"}
     shapes = [
@@ -361,7 +407,13 @@ def _(d):
 def reduction(name, d):
     shape = d.shape()
     usual = d.pick(Draw.floats, Draw.floats, counts)
-    make = {"Any": booleans, "All": booleans, "ReduceJoin": words, "Prod": positive, "EuclideanNorm": positive}
+    make = {
+        "Any": booleans,
+        "All": booleans,
+        "ReduceJoin": words,
+        "Prod": positive,
+        "EuclideanNorm": positive,
+    }
     x = make.get(name, usual)(d, shape)
     if name.startswith("Arg"):
         return call(name, x, d.axis(len(shape)))
@@ -390,7 +442,10 @@ def _(d):
 def _(d):
     x = d.floats()
     axis = d.axis(x.shape.rank)
-    sums = [call(name, x, axis, False, d.flag()) for name in ("Cumsum", "Cumprod", "CumulativeLogsumexp")]
+    sums = [
+        call(name, x, axis, False, d.flag())
+        for name in ("Cumsum", "Cumprod", "CumulativeLogsumexp")
+    ]
     return sums, tf.reverse(x, [axis]), tf.roll(x, d.small(), axis)
 
 
@@ -398,7 +453,9 @@ def _(d):
 def _(d):
     shape = d.shape(2)
     rows, steps = (0, 1) if d.is_plain else d.random.permutation(len(shape))[:2]
-    return tf.reverse_sequence(d.floats(shape), d.integers([shape[rows]], shape[steps]), steps, rows)
+    return tf.reverse_sequence(
+        d.floats(shape), d.integers([shape[rows]], shape[steps]), steps, rows
+    )
 
 
 @case("group_sum")
@@ -436,7 +493,10 @@ def _(d):
     shape = d.shape()
     sizes = d.traced(shape)
     # With numbers alone, TensorFlow might make a constant of it.
-    made = call("BroadcastTo", d.floats(d.stretched(shape)), sizes), call("Fill", sizes, d.floats([]))
+    made = (
+        call("BroadcastTo", d.floats(d.stretched(shape)), sizes),
+        call("Fill", sizes, d.floats([])),
+    )
     return [d.used(each, shape) for each in (*made, call("Empty", sizes, tf.float32, True))]
 
 
@@ -445,7 +505,10 @@ def _(d):
     shape = d.shape()
     x = d.floats(shape)
     times = [d.size() if n == 1 else d.small() for n in shape]
-    whole = [m if n == 1 else Rows(n.outer * m, n.inner) if isinstance(n, Rows) else n * m for n, m in zip(shape, times, strict=True)]
+    whole = [
+        m if n == 1 else Rows(n.outer * m, n.inner) if isinstance(n, Rows) else n * m
+        for n, m in zip(shape, times, strict=True)
+    ]
     return gradients(lambda x: d.used(tf.tile(x, d.traced(times)), whole), x)
 
 
@@ -454,12 +517,20 @@ def _(d):
     x, block = d.floats([d.size(), 4, d.size()]), d.pick(1, 2, 3)
     spread = tf.space_to_batch(x, [block], [[1, 1]])
     joined = d.floats([Rows(d.pick(1, 2), 2) if d.flag() else Rows(2), 2, 2])
-    return spread, tf.batch_to_space(spread + 1, [block], [[0, 1]]), tf.batch_to_space(joined, [2], [[0, 0]])
+    return (
+        spread,
+        tf.batch_to_space(spread + 1, [block], [[0, 1]]),
+        tf.batch_to_space(joined, [2], [[0, 0]]),
+    )
 
 
 def draw(name, d):
     shape = d.shape()
-    state = tf.constant([7], tf.uint64), tf.constant([2**64 - 2 if d.flag() else 5, 3], tf.uint64), 1
+    state = (
+        tf.constant([7], tf.uint64),
+        tf.constant([2**64 - 2 if d.flag() else 5, 3], tf.uint64),
+        1,
+    )
     bounds = [0, 99] if name.endswith("mIntV2") else []
     dtypes = [tf.int32, tf.int64] if "Int" in name else [tf.float32, tf.float64, tf.float16]
     dtype = d.pick(*dtypes)
@@ -538,7 +609,15 @@ def _(d):
     for size in shape:
         begin, end = stretch(d, size)
         usual = d.pick(slice(begin, end), slice(begin, None), slice(None, end))
-        odd = d.pick(0, -1, slice(None, None, -1), slice(None, None, 2), slice(-1, None), slice(0, 99), slice(None, -1))
+        odd = d.pick(
+            0,
+            -1,
+            slice(None, None, -1),
+            slice(None, None, 2),
+            slice(-1, None),
+            slice(0, 99),
+            slice(None, -1),
+        )
         index += [None] * (d.flag() and d.flag()) + [odd if d.flag() and d.flag() else usual]
     if d.flag():
         index[d.axis(len(index))] = ...
@@ -558,7 +637,9 @@ def _(d):
 def _(d):
     x = d.floats()
     padded = d.axes(x.shape.rank)
-    widths = [d.pick([1, 0], [0, 1], [1, 1]) if at in padded else [0, 0] for at in range(x.shape.rank)]
+    widths = [
+        d.pick([1, 0], [0, 1], [1, 1]) if at in padded else [0, 0] for at in range(x.shape.rank)
+    ]
     mirrored = gradients(lambda x: tf.pad(x, widths, "SYMMETRIC"), x)
     return tf.pad(x, widths), tf.pad(x, widths, constant_values=2.0), mirrored
 
@@ -626,14 +707,25 @@ def recurrent(node_attrs, x, hidden, cell, weights, lengths):
     output = tf.cumsum(x * weights + hidden + cell, steps) * is_real
     last = tf.reduce_sum(output, steps, keepdims=True)
     scratch = tf.reshape(tf.transpose(x, [2, steps, 1 - steps]), [-1])
-    return [output, last, last * 2 if node_attrs["rnn_mode"] == "lstm" else cell, scratch, tf.zeros(3, tf.int8)]
+    return [
+        output,
+        last,
+        last * 2 if node_attrs["rnn_mode"] == "lstm" else cell,
+        scratch,
+        tf.zeros(3, tf.int8),
+    ]
 
 
 def recurrent_gradient(node_attrs, x, hidden, cell, weights, lengths, *rest):
     steps, (upstream, of_last, of_cell, scratch, _) = 0 if node_attrs["time_major"] else 1, rest[3:]
     kept = tf.reshape(scratch, tf.gather(tf.shape(x), [2, steps, 1 - steps]))
     kept = tf.transpose(kept, np.argsort([2, steps, 1 - steps]))
-    return [upstream * kept, hidden * of_last, cell * of_cell, tf.reduce_sum(upstream * kept, [0, 1])]
+    return [
+        upstream * kept,
+        hidden * of_last,
+        cell * of_cell,
+        tf.reduce_sum(upstream * kept, [0, 1]),
+    ]
 
 
 simulated.STAND_INS.update(CudnnRNNV3=recurrent, CudnnRNNBackpropV3=recurrent_gradient)
@@ -641,7 +733,11 @@ simulated.STAND_INS.update(CudnnRNNV3=recurrent, CudnnRNNBackpropV3=recurrent_gr
 
 @case("CudnnRNNV3 CudnnRNNBackpropV3")
 def _(d):
-    attrs, rows, steps = {"time_major": d.flag(), "rnn_mode": d.pick("lstm", "gru")}, d.size(), d.size()
+    attrs, rows, steps = (
+        {"time_major": d.flag(), "rnn_mode": d.pick("lstm", "gru")},
+        d.size(),
+        d.size(),
+    )
     order = -1 if attrs["time_major"] else 1
     x, hidden = (d.floats([*[rows, n][::order], 2]) for n in (steps, 1))
     cell = hidden + 1 if attrs["rnn_mode"] == "lstm" else tf.constant(0.0)
@@ -649,7 +745,9 @@ def _(d):
 
     def run(name, *inputs):
         is_real = simulated.is_partitioned()
-        return call(name, *inputs, **attrs) if is_real else simulated.STAND_INS[name](attrs, *inputs)
+        return (
+            call(name, *inputs, **attrs) if is_real else simulated.STAND_INS[name](attrs, *inputs)
+        )
 
     output, last, last_cell, *scratch = run("CudnnRNNV3", *inputs)
     upstream = tf.cos(output), last * 3, cell
@@ -662,4 +760,8 @@ def _(d):
     x = d.floats()
     axes = d.axes(x.shape.rank) or [0]
     mean = tf.reduce_mean(x, axes, True)
-    return mean, tf.reduce_mean(tf.square(x - mean), axes, True), tf.reduce_mean(x - mean, axes, True)
+    return (
+        mean,
+        tf.reduce_mean(tf.square(x - mean), axes, True),
+        tf.reduce_mean(x - mean, axes, True),
+    )

@@ -23,7 +23,9 @@ class Maker:
             y = self.some(self.dense(x), 5)
             loss = tf.reduce_mean(tf.sin(y))
         zeros = tf.UnconnectedGradients.ZERO
-        simulated.descend(tape.gradient(loss, self.weights, unconnected_gradients=zeros), self.weights)
+        simulated.descend(
+            tape.gradient(loss, self.weights, unconnected_gradients=zeros), self.weights
+        )
         return loss, y, self.dense(x)
 
     def pick(self, *options):
@@ -35,7 +37,9 @@ class Maker:
         for _ in range(count):
             block = self.pick(*blocks)
             self.names.append(" " * self.depth + block.__name__)
-            x = tf.ensure_shape(block(self, x), x.shape if block not in RESHAPING else [None, WIDTH])
+            x = tf.ensure_shape(
+                block(self, x), x.shape if block not in RESHAPING else [None, WIDTH]
+            )
         self.depth -= 1
         return x
 
@@ -57,11 +61,18 @@ class Maker:
         return tf.tanh(x @ (tf.matmul(x, x, transpose_a=True) / 9 @ self.weights[0]))
 
     def mixed(self, x):
-        return x + self.pick(lambda: tf.roll(x, 1, 0), lambda: tf.cumsum(x) / 9, lambda: x[:1], lambda: x[::-1])()
+        return (
+            x
+            + self.pick(
+                lambda: tf.roll(x, 1, 0), lambda: tf.cumsum(x) / 9, lambda: x[:1], lambda: x[::-1]
+            )()
+        )
 
     def without_a_rule(self, x):
         ones = tf.zeros(tf.shape(x)[:1], tf.int32)
-        return self.pick(lambda: x * tf.math.segment_mean(x, ones), lambda: tf.math.special.dawsn(x))()
+        return self.pick(
+            lambda: x * tf.math.segment_mean(x, ones), lambda: tf.math.special.dawsn(x)
+        )()
 
     def placed(self, x):
         count = tf.shape(x)[0]
@@ -102,7 +113,11 @@ class Maker:
         return tf.cond(condition, lambda: one(x), lambda: other(x))
 
     def loop(self, x):
-        body, is_open, states = self.fixed(x), self.pick(True, False), tf.TensorArray(x.dtype, 0, True)
+        body, is_open, states = (
+            self.fixed(x),
+            self.pick(True, False),
+            tf.TensorArray(x.dtype, 0, True),
+        )
 
         def turn(at, x, states):
             return at + 1, tf.ensure_shape(body(x), x.shape), states.write(at, x)
@@ -133,7 +148,9 @@ class Maker:
         return blocks
 
     def doubled(self, x):
-        return self.pick(lambda: tf.concat([x, -x], 0), lambda: tf.repeat(x, 2, 0), lambda: tf.tile(x, [2, 1]))()
+        return self.pick(
+            lambda: tf.concat([x, -x], 0), lambda: tf.repeat(x, 2, 0), lambda: tf.tile(x, [2, 1])
+        )()
 
     def joined(self, x):
         both = self.some(tf.concat([x, self.other][:: self.pick(1, -1)], 0), keeps_rows=True)
@@ -148,7 +165,9 @@ class Maker:
         return tf.concat([x[:1], tf.boolean_mask(x, x[:, 0] > 0.0123)], 0)
 
     def generated(self, x):
-        return tf.random.stateless_normal([5, WIDTH], [1, 2], dtype=x.dtype) @ self.weights[0] + tf.reduce_mean(x)
+        return tf.random.stateless_normal([5, WIDTH], [1, 2], dtype=x.dtype) @ self.weights[
+            0
+        ] + tf.reduce_mean(x)
 
 
 PLAIN = (

@@ -78,7 +78,10 @@ FAULTS = {
     "Tile": lambda rule: {"outputs": unscaled(rule.outputs)},
     "Slice": lambda rule: {"entries": {}},
     "StatelessRandomUniformV2": lambda rule: {"local_fn": None},
-    "Pad": lambda rule: {"inputs": [range(len(rule.inputs[0]))], "outputs": [range(len(rule.inputs[0]))]},
+    "Pad": lambda rule: {
+        "inputs": [range(len(rule.inputs[0]))],
+        "outputs": [range(len(rule.inputs[0]))],
+    },
 }
 
 

@@ -1,7 +1,7 @@
 """Rules of ops that take each row by itself, such as convolutions."""
 
 from raydist.engine.partition.labels import Op, Rule, UnknownError
-from raydist.engine.partition.rules.table import MakeRule, aligned, rule, shape_entries
+from raydist.engine.partition.rules.table import MakeRule, rule, shape_entries
 
 
 def _last_axes_locked(count: int) -> MakeRule:
