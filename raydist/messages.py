@@ -135,6 +135,7 @@ class RunResult:
         values: What each step returned, by name.
         nonfinite: By step, whether a loss or a gradient was NaN or infinite.
         notes: What the user should be warned of, once.
+        remark: What the log should say once about the step's speed.
         waited: The seconds for which the run's rows were not ready.
         reducing: The seconds spent in reducing gradients.
         compiled: Whether the run began by compiling.
@@ -146,6 +147,7 @@ class RunResult:
     nonfinite: Array
     metrics: Metrics
     notes: frozenset[str] = frozenset()
+    remark: str = ""
     waited: float = 0.0
     reducing: float = 0.0
     compiled: bool = False

@@ -192,7 +192,9 @@ class ColumnDataset:
         rows = min(EXAMPLE_ROWS, cols.count(self._sample))
         columns = cols.select(self._sample, slice(rows))
         first = Batches(self.start, np.array([[rows]]), np.arange(rows), columns)
-        return split_for_workers(schema, Topology(1, 1, 1), None, first)[0]
+        (shard,) = split_for_workers(schema, Topology(1, 1, 1), None, first)
+        size = self.start.batch_size
+        return dataclasses.replace(shard, batch_rows=min(size, self.start.order.rows or size))
 
     def scan(self, name: str) -> list[str]:
         """The distinct values of a text column, sorted. Only that column is read."""

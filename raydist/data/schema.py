@@ -116,6 +116,7 @@ class Shard:
         ids: Each row's number in the source, for error messages, if rows have numbers.
         shapes: By column and stored batch, the sizes that may vary. That is the longest list of the
             global batch, or a nested tensor's shape.
+        batch_rows: If it is an example that has only the first rows of a batch, those of all of it.
     """
 
     schema: Schema
@@ -123,6 +124,7 @@ class Shard:
     slices: Slices
     ids: Array
     shapes: dict[str, Array]
+    batch_rows: int = 0
 
 
 class SchemaError(InputError):

@@ -224,6 +224,8 @@ class Executor:
         """The chief's result, with the group's times. `rows` are by rank."""
         workers = self.group.workers
         results = self.group.run(request, rows)
+        if results[0].remark:
+            self.log_once(results[0].remark)
         for note in sorted({note for result in results for note in result.notes}):
             self.warn_once(note)
         times = [(result.seconds, result.reducing) for result in results]

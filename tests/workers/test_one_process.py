@@ -31,13 +31,26 @@ ON_DEVICES = ("conditions_loops_and_python", "graphs_as_batches")
 def test_fit_ends_as_in_keras(make_trainer, pool, warnings_logged, name, workers, devices):
     pool.devices = devices
     unchanged.compare(PROGRAMS[name], workers)
-    assert [each for each in warnings_logged() if "repeat" not in each] == []
+    assert warnings_logged() == []
 
 
 @pytest.mark.parametrize("name", ["layers_that_mix_rows", "conditions_loops_and_python"])
 @pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 2])
 def test_micro_batches_end_as_the_whole_batch(make_trainer, name, workers):
     unchanged.compare(PROGRAMS[name], workers, config=raydist.Config(accumulate=3))
+
+
+def test_work_that_every_replica_repeats_is_named_once(make_trainer, caplog, warnings_logged):
+    def model_fn():
+        solve = lambda x: x @ tf.linalg.expm(tf.transpose(x) @ x / 99) + tf.sort(x, 0)  # noqa: E731
+        layer = keras.layers.Lambda(solve, output_shape=(6,), name="solver")
+        return models.regressor(hidden=lambda: [layer])
+
+    caplog.set_level("INFO", "raydist")
+    make_trainer(model_fn, 3).train_and_evaluate(CASE.input(), CASE.input(), epochs=2)
+    (line,) = (each for each in caplog.messages if "repeats" in each)
+    assert "solver" in line
+    assert warnings_logged() == []
 
 
 def drawing():

@@ -208,7 +208,7 @@ def backed_by(
 
 def build(model: KerasModel, inputs: Nest, labels: Nest, weights: Nest) -> None:
     """Creates the variables of the model, its losses, its metrics and its optimizer."""
-    if not all(isinstance(leaf, tf.Tensor) for leaf in tf.nest.flatten(inputs)):
+    if not all(isinstance(leaf, tf.Tensor | tf.TensorSpec) for leaf in tf.nest.flatten(inputs)):
         # Keras's own way would show the model ragged and sparse tensors as dense ones.
         with keras.StatelessScope():
             predictions = call(model, inputs, training=False)

@@ -68,7 +68,7 @@ class Block:
         """Returns the first rows. Parts of unequal length may refer to each other, and stay whole."""
         most = math.inf if "share" in self.nesting.cuts else EXAMPLE_ROWS
         first = dataclasses.replace(self.head(), rows=np.array([min(self.rows[0], most)]))
-        return first.split(Topology(1, 1, 1))[0]
+        return dataclasses.replace(first.split(Topology(1, 1, 1))[0], batch_rows=int(self.rows[0]))
 
     def first_parts(self) -> Parts:
         return self.batches[0]

@@ -36,15 +36,29 @@ class Example:
 
     Attributes:
         stage: Gives one step in which every replica has all the rows.
+        batch_rows: Those of the batch that they come from.
     """
 
     element: Nest
     reader: ShardReader
     stage: Callable[[], Staged]
+    batch_rows: int
 
     @property
     def batch(self) -> KerasBatch:
         return batches.unpacked(self.element)
+
+    @property
+    def sized(self) -> Nest:
+        """The specs of the whole batch if it is dense, since a model may take no other number of rows."""
+        leaves = [leaf for leaf in tf.nest.flatten(self.element) if leaf is not None]
+        if "share" in self.reader.cuts or not all(isinstance(x, tf.Tensor) for x in leaves):
+            return self.element
+
+        def spec(leaf: tf.Tensor) -> tf.TensorSpec:
+            return tf.TensorSpec([self.batch_rows, *leaf.shape[1:]][: leaf.shape.rank], leaf.dtype)
+
+        return batches.map_present(spec, self.element)
 
 
 @dataclasses.dataclass
@@ -87,7 +101,7 @@ class Stager:
         held = np.full((1, 1, self.replicas.local), rows)
         (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
         step = dataclasses.replace(shard, slices=slices)
-        return Example(element, reader, lambda: self.stage(step))
+        return Example(element, reader, lambda: self.stage(step), shard.batch_rows or rows)
 
     def _build_reader(self, schema: Schema) -> ShardReader:
         if schema.nesting is None:

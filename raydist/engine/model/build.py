@@ -1,6 +1,7 @@
 """Calls a user's `model_fn`, and refuses a model that raydist would not train as Keras does."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 
 import keras
@@ -139,16 +140,17 @@ def rebuild(
     return resolved
 
 
-def describe_inputs(inputs: Nest) -> Json:
+def describe_inputs(inputs: Nest, *, with_rows: bool = False) -> Json:
     """As JSON, so that the model can be built again without data."""
+    describe = functools.partial(describe_inputs, with_rows=with_rows)
     if inputs is None:
         return None
     if isinstance(inputs, Mapping):
-        return {"dict": {name: describe_inputs(member) for name, member in inputs.items()}}
+        return {"dict": {name: describe(member) for name, member in inputs.items()}}
     if isinstance(inputs, list | tuple):
-        return {"list" if isinstance(inputs, list) else "tuple": list(map(describe_inputs, inputs))}
+        return {"list" if isinstance(inputs, list) else "tuple": list(map(describe, inputs))}
     return {
-        "shape": [None, *inputs.shape[1:]],
+        "shape": list(inputs.shape) if with_rows else [None, *inputs.shape[1:]],
         "dtype": inputs.dtype.name,
         "ragged": isinstance(inputs, tf.RaggedTensor),
         "sparse": isinstance(inputs, tf.SparseTensor),
@@ -169,7 +171,7 @@ def symbolic(described: Json) -> Nest:
 
 
 def zeros(described: Json) -> Nest:
-    """A batch of one row."""
+    """Returns a batch of zeros. An open axis has the length 1."""
 
     def of(spec: keras.KerasTensor) -> Tensor:
         zeros = tf.zeros([size or 1 for size in spec.shape], spec.dtype)

@@ -11,6 +11,7 @@ from raydist.engine import devices
 from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.inputs.batches import unpacked
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import build, lookups, norms, settings
 from raydist.engine.model.metrics import MetricSet
@@ -140,7 +141,10 @@ class BuiltModel:
         resolved, (inputs, labels, _) = self.resolved, self.example.batch
         if resolved.has_own_step(training=True):
             self.example.reader.require_inputs()
-            build.build_own_steps(resolved, self.example.element)
+            example = self.example
+            build.build_own_steps(
+                resolved, example.element if self.model.run_eagerly else example.sized
+            )
             return
         for_training = resolved.uses_compiled_loss(training=True)
         for_evaluation = resolved.uses_compiled_loss(training=False)
@@ -148,7 +152,7 @@ class BuiltModel:
         if for_training or not was_built:
             self.example.reader.require_inputs()
         if for_training or (for_evaluation and inputs is not None and labels is not None):
-            keras_compat.build(self.model, *self.example.batch)
+            keras_compat.build(self.model, *unpacked(self.example.sized))
         elif not was_built:
             with keras.StatelessScope():  # It creates the weights without changing any.
                 keras_compat.call(self.model, inputs, training=False)

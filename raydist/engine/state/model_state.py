@@ -40,7 +40,7 @@ class ModelState:
         self.parts, resolved = Parts(built.variables, built.replicas), built.resolved
         self.about = variables.about(resolved, built.variables)
         if resolved.has_own_step(training=True):
-            self.about["element"] = build.describe_inputs(built.example.element)
+            self.about["element"] = build.describe_inputs(built.example.sized, with_rows=True)
         # Until they change, `model_fn` decides these, and checkpoints leave them out.
         extras = [] if resolved.follows_keras else built.variables.keys("extra")
         extras = [key for key in extras if _name(key) not in resolved.reached.seeds]

@@ -50,4 +50,4 @@ def _traced_updates(built: BuiltModel, trace: Trace, staged: Staged, training: b
             return trace(form, training).updates
         except (TypeError, ValueError):
             # The step's code may need the number of rows.
-            return trace(forms.with_rows(form, int(staged.slices.totals[0])), training).updates
+            return trace(forms.with_rows(form, built.example.batch_rows), training).updates

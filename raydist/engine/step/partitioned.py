@@ -44,7 +44,7 @@ class PartitionedStep:
         self._updater, self._feed, self._form, self._first_rows = updater, feed, form, first_rows
         self._program = program = programs.program(form, training)
         layout = dataclasses.replace(programs.layout, has_empty=feed.guarded, fixed_rows=fixed_rows)
-        self._graph = programs.for_replicas(form, training, layout)
+        self._graph = programs.for_replicas(form, training, layout, first_rows)
         used = {value for node in program.graph.nodes for value in node.uses}
         self._used = [at for at, x in enumerate(program.graph.inputs[:-2]) if x in used]
         self.lasts, self.notes = program.lasts, set[str]()

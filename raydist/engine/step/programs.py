@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from raydist.engine.partition import report
 from raydist.engine.partition.division import Layout
 from raydist.engine.partition.graph import Graph
 from raydist.engine.partition.partition import Operand, Partition
@@ -25,11 +26,15 @@ class Programs:
 
     The choice of one depends on the job and on the batch's shapes, and never on earlier batches. So a
     job that is resumed computes the same bits.
+
+    Attributes:
+        remark: A line for the log, about the first step of which each replica repeats much.
     """
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self._trace, self.layout = trace, layout
         self._known: dict[Hashable, Any] = {}
+        self.remark = ""
 
     def forget(self) -> None:
         """The model has changed, so its steps are traced anew."""
@@ -46,10 +51,15 @@ class Programs:
 
         return self._cached(("partition", form, training, fixed_rows), make)
 
-    def for_replicas(self, form: BatchForm, training: bool, layout: Layout) -> Graph:
+    def for_replicas(self, form: BatchForm, training: bool, layout: Layout, rows: int) -> Graph:
+        """Returns the graph that each replica runs. A usual batch has so many `rows`."""
         if layout.pieces == 1 and not layout.fixed_rows:
             return self.program(form, training).graph
-        return self.partition(form, training, layout.fixed_rows).for_replicas(layout)
+        partition = self.partition(form, training, layout.fixed_rows)
+        graph = partition.for_replicas(layout)
+        if layout.replicas > 1 and not self.remark:
+            self.remark = report.of(partition, graph, {ROWS: rows}, layout).note
+        return graph
 
     def choose(
         self,
@@ -89,7 +99,7 @@ class Programs:
         """Some ops can be divided only once their sizes are numbers."""
 
         def divided(form: BatchForm) -> float:
-            return 1.0  # TMP
+            return self.partition(form, training).divided({ROWS: rows})
 
         def best() -> BatchForm:
             if self.layout.pieces == 1 or not rows or divided(form) >= _WELL_DIVIDED:
