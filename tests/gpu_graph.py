@@ -22,6 +22,8 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # From ToNcclType in TensorFlow's nccl_manager.cc. The kernels' registrations don't say.
 NCCL_TYPES = (tf.float16, tf.float32, tf.float64, tf.int64)
 _OWN, _TENSORFLOWS = (os.path.dirname(each.__file__) + os.sep for each in (raydist, tf))
+# These make the ops of the traced step again, so those are the model's.
+_COPYING = ("_create", "_branch", "_loop")
 
 _graphs, _readings = {}, []
 _from_func_graph = atomic_function.from_func_graph
@@ -96,9 +98,11 @@ def _live(graph):
 
 
 def _origin(op):
-    """The line that made an op, outside TensorFlow. A gradient that TensorFlow wrote has none."""
+    """The line that made an op, outside TensorFlow. TensorFlow's gradients and the model's ops have none."""
     for frame in reversed(list(op.traceback or ())):
         if frame.filename.endswith(("backprop.py", "gradients_util.py")):
+            break
+        if frame.filename.endswith("emit.py") and frame.name in _COPYING:
             break
         if not frame.filename.startswith(_TENSORFLOWS) and "compat" not in frame.filename:
             return f"{frame.filename}:{frame.lineno}"
@@ -188,6 +192,8 @@ class Reading:
         for (tensor, place), name in zip(pairs, _names(op, op.op_def.input_arg), strict=True):
             is_copied = place == DEVICE and lies_on_host(name) and tensor.dtype != tf.resource
             is_meant = "sizes_to_host" in op.name or name == "seed" or _is_draw(tensor.op)
+            # TensorFlow's gradient of a loop keeps shapes in lists, and copies them back itself.
+            is_meant |= tensor.op.type == "TensorListPopBack" and tensor.dtype == tf.int32
             if is_copied and in_step and not is_meant:
                 self._fault(
                     op, f"needs its {name}, from {tensor.op.type}, copied to the host", tensor.op

@@ -144,3 +144,48 @@ def with_zeros_in(row):
 
 def rows_of(columns):
     return raydist.Input(columns, features="x", label="value", batch_size=12)
+
+
+def noisy_tagger():
+    """It has a masked loss, noise and batch norm."""
+    middle = [layers.Dense(4, "tanh"), layers.Dropout(0.3), layers.BatchNormalization()]
+    embedded = [keras.Input((7,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)]
+    model = keras.Sequential([*embedded, *middle, layers.Dense(3)])
+    model.compile(models.sgd(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+def with_loss_object(model_fn, *, asks, metrics=list):
+    """A step that leaves all joining of replicas to Keras's own objects."""
+    model, tracker, metrics = model_fn(), keras.metrics.Mean(name="tracked"), metrics()
+
+    def train_step(batch):
+        if asks:
+            replica()
+        with tf.GradientTape() as tape:
+            predictions = model(batch.inputs, training=True)
+            loss = model.loss(batch.labels, predictions)
+        weights = model.trainable_weights
+        raydist.apply_gradients(model.optimizer, tape.gradient(loss, weights), weights)
+        tracker.update_state(loss)
+        for metric in metrics:
+            metric.update_state(batch.labels, predictions)
+        return loss
+
+    return raydist.ModelSpec(model, train_step=train_step, metrics=[tracker, *metrics])
+
+
+def assert_trains_as_keras(trainer, model_fn, features="tokens", label="tags"):
+    """The batches are uneven, and the last has two rows. Returns both sides' metrics."""
+    case = models.Case(None, (features,), label, rows=24, batch_size=11)
+    result = trainer.train(case.input(), epochs=1)
+    model, losses = oracle.build(model_fn), []
+    for start in range(0, 24, 11):
+        model.reset_metrics()
+        x, y = (case.columns()[name][start:][:11] for name in (features, label))
+        losses.append(model.train_on_batch(x, y, return_dict=True))
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+    wanted = [each["loss"] for each in losses]
+    assert result.history["loss"].to_pylist() == oracle.close(wanted)
+    assert result.metrics["tracked"] == oracle.close(np.mean(wanted))
+    return result.metrics, losses

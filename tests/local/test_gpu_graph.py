@@ -12,7 +12,8 @@ from processes import ROOT, run
 
 import raydist
 from raydist.engine import devices
-from raydist.engine.step import default, microbatches
+from raydist.engine.partition import emit
+from raydist.engine.step.loop import repeat
 
 GPU = "/device:CPU:1"
 
@@ -45,7 +46,7 @@ def faults_of(step, monkeypatch, device=GPU):
 
     def loop(rows):
         with tf.device(GPU):
-            return microbatches.repeat(0, 3, lambda at, x: step(x) + rows[at], tf.ones(2))
+            return repeat(0, 3, lambda at, x: step(x) + rows[at], tf.ones(2))
 
     function = tf.function(loop, autograph=False).get_concrete_function(tf.TensorSpec([None, 2]))
     rows = types.SimpleNamespace(dtype=tf.float32, device=device)
@@ -69,9 +70,9 @@ def test_jit_compile_is_honoured_beside_a_gpu(make_trainer, monkeypatch, asked, 
         tf.config, "list_physical_devices", lambda kind="GPU": [gpu] * (kind == "GPU")
     )
     monkeypatch.setattr(devices, "accelerators", devices.accelerators.__wrapped__)
-    compiled = default.DefaultStep._compiled
+    compiled = emit._Emitter._compiled
     monkeypatch.setattr(
-        default.DefaultStep, "_compiled", lambda *args: calls.append(1) or compiled(*args)
+        emit._Emitter, "_compiled", lambda *args: calls.append(1) or compiled(*args)
     )
     case = models.Case(lambda: models.regressor(jit_compile=asked))
     make_trainer(case.model_fn).train(case.input(), steps=1)

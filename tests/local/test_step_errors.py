@@ -54,10 +54,6 @@ def untracked():
             ),
             "left out of checkpoints",
         ),
-        (
-            spec_of(train_step=lambda *args: tf.function(lambda: apply_zeros(*args))()),
-            "inside a tf.function",
-        ),
         (spec_of(loss_fn=apply_zeros), "only inside a ModelSpec's train_step"),
         (untracked, r"writes to 'count', which no checkpoint would hold"),
         (lambda: raydist.ModelSpec(state={"x": 3}, train_step=print), "must be a variable"),
@@ -67,6 +63,16 @@ def untracked():
 def test_steps_that_would_go_wrong_are_refused(make_trainer, model_fn, message):
     with pytest.raises(raydist.ModelError, match=message):
         make_trainer(model_fn).train(CASE.input(), steps=1)
+
+
+def test_gradients_may_be_applied_inside_a_tf_function(make_trainer):
+    def train_step(model, sgd, batch):
+        bias = model.weights[-1]
+        tf.function(lambda: raydist.apply_gradients(sgd, [tf.ones(1)], [bias]))()
+
+    trainer = make_trainer(spec_of(train_step=train_step))
+    trainer.train(CASE.input(), steps=3)
+    assert list(trainer.variables().values())[-1] == pytest.approx(-0.03)
 
 
 def test_accumulate_is_refused_with_a_train_step(make_trainer):

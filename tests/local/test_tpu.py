@@ -5,6 +5,7 @@ import sys
 import keras
 import models
 import pytest
+import tensorflow as tf
 from processes import ROOT, run
 from ray.train import ScalingConfig
 
@@ -72,7 +73,6 @@ def tpu(monkeypatch):
     [
         (with_text, rows(x=["a"] * 50), "the batch has string"),
         (any_length, rows(x=[[1], [2, 3]] * 25), "fixed shapes"),
-        (with_batch_norm, rows(55), "batch norm.*drop_remainder"),
         (lambda: models.regressor(run_eagerly=True), rows(), "run_eagerly"),
     ],
 )
@@ -83,18 +83,18 @@ def test_what_a_tpu_cannot_do_is_refused_before_one_is_asked_for(
         raydist.Trainer(model_fn, tmp_path, scaling=tpu).train(data, epochs=1)
 
 
-def test_so_is_a_short_batch_of_fit_and_what_it_can_do_is_not(tpu, tmp_path):
+def test_so_is_a_batch_with_a_part_that_has_no_rows(tpu):
+    data = tf.data.Dataset.from_tensors((tf.zeros((4, 6)), tf.zeros(4), 1.0))
+    with pytest.raises(raydist.InputError, match="rows as its first axis"):
+        raydist.fit(models.regressor(), data, scaling=tpu, verbose=0)
+
+
+def test_batches_that_need_padding_are_not_refused(tpu, tmp_path):
     x, y = (models.table(55)[name] for name in ("x", "value"))
-    with pytest.raises(raydist.InputError, match="batch norm"):
+    with pytest.raises(Waited):
         raydist.fit(with_batch_norm(), x, y, batch_size=10, scaling=tpu, verbose=0)
     with pytest.raises(Waited):
-        raydist.fit(with_batch_norm(), x, y, batch_size=11, scaling=tpu, verbose=0)
-    eight = ScalingConfig(use_tpu=True, resources_per_worker={"TPU": 8})
-    with pytest.raises(raydist.InputError, match="batch norm"):
-        raydist.fit(with_batch_norm(), x, y, batch_size=11, scaling=eight, verbose=0)
-    for data, limit in (rows(), {"epochs": 1}), (rows(55), {"steps": 5}):
-        with pytest.raises(Waited):
-            raydist.Trainer(with_batch_norm, tmp_path, scaling=tpu).train(data, **limit)
+        raydist.Trainer(with_batch_norm, tmp_path, scaling=tpu).train(rows(55), epochs=1)
 
 
 @pytest.mark.parametrize("option", [{"eager": True}, {"accumulate": 2}])

@@ -132,7 +132,7 @@ def test_local_batch_norm_keeps_one_set_of_statistics(
     assert warnings_logged() == []
 
 
-class Drifting(layers.Layer):
+class Remembering(layers.Layer):
     def build(self, shape):
         self.last = self.add_weight(name="last", shape=(), initializer="zeros", trainable=False)
 
@@ -141,10 +141,13 @@ class Drifting(layers.Layer):
         return x
 
 
-def test_a_weight_that_drifts_apart_is_named(make_trainer, warnings_logged):
-    train(make_trainer, functools.partial(models.regressor, hidden=lambda: [Drifting()]), 2)
-    (warning,) = warnings_logged()
-    assert "drifting/last" in warning
+def test_a_weight_that_is_written_from_rows_has_the_whole_batchs_value(
+    make_trainer, warnings_logged
+):
+    model_fn = functools.partial(models.regressor, hidden=lambda: [Remembering()])
+    weights, _ = train(make_trainer, model_fn, 2, steps=5)
+    assert next(iter(weights.values())) == pytest.approx(CASE.columns()["x"][-12:].mean(), abs=1e-6)
+    assert warnings_logged() == []
 
 
 def mixed(policy):

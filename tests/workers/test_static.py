@@ -4,6 +4,7 @@ import dataclasses
 
 import models
 import oracle
+import parts
 import pytest
 import specs
 
@@ -77,26 +78,29 @@ def test_a_custom_step_masks_by_its_weights(make_static):
     specs.assert_took_turns(made, 5)
 
 
-class OnlyInTraining(models.layers.Layer):
-    def call(self, x, training=False):
-        if training:
-            self.add_loss(models.ops.mean(x**2))
-        return x
+def minding_padding():
+    """Each part of it would change if a row of padding counted."""
+
+    def hidden():
+        dense, norm = models.normed(False)[:2]
+        penalized = models.layers.Dense(4, "tanh", activity_regularizer="l2")
+        return [dense, norm, parts.Centring(), parts.Adding(parts.averaged), penalized]
+
+    metrics = [parts.worst(), parts.root_mean_square]
+    return models.regressor(
+        lambda: models.sgd(global_clipnorm=1.0), lambda: parts.spread, hidden, metrics=metrics
+    )
 
 
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"hidden": lambda: models.normed(False)}, "batch norm"),
-        ({"hidden": models.regularized}, "activity regularizer"),
-        ({"hidden": lambda: [OnlyInTraining()]}, "add_loss"),
-        ({"metrics": [lambda y, prediction: prediction[0, 0]]}, "the metric"),
-    ],
-)
-def test_models_that_padding_would_change_are_told_to_drop_the_remainder(
-    make_static, options, cause
-):
-    with pytest.raises(raydist.InputError, match=rf"{cause}.*drop_remainder"):
-        make_static(lambda: models.regressor(**options)).train(
-            models.Case(None, rows=50).input(), epochs=1
-        )
+@pytest.mark.parametrize("devices", [1, 4])
+def test_padding_reaches_no_sum(make_static, monkeypatch, devices):
+    # Four cores get 3, 3, 3 and 2 rows, and of the last batch 1, 1, 1 and none.
+    case = models.Case(minding_padding, rows=47, batch_size=11)
+    monkeypatch.setitem(models.CASES, "minding padding", case)
+    oracle.assert_matches_keras(make_static, "minding padding", 1, devices, steps=10)
+
+
+@pytest.mark.group(1, 4)
+def test_a_step_on_each_core_leaves_its_padding_out(make_static):
+    made = make_static(lambda: specs.with_loss_object(specs.noisy_tagger, asks=True), devices=4)
+    specs.assert_trains_as_keras(made, specs.noisy_tagger)

@@ -7,6 +7,7 @@ import models
 import oracle
 import parts
 import pytest
+import specs
 import tensorflow as tf
 from keras import layers
 
@@ -40,43 +41,40 @@ def around(layer):
     return models.regressor(hidden=lambda: [layers.Dense(4, "tanh"), layer(), layers.Dense(3)])
 
 
-def mean_of_each_replica():
-    model, sgd = keras.Sequential([keras.Input((6,)), layers.Dense(1)]), models.sgd()
+def on_each_replica(mean, middle=layers.Identity):
+    """A step that asks for the replica, and so sees only that one's rows."""
+    model, sgd, peak = around(middle), models.sgd(), keras.metrics.Mean(name="peak")
 
     def train_step(batch):
+        specs.replica()
         with tf.GradientTape() as tape:
-            loss = tf.reduce_mean(tf.square(model(batch.inputs) - batch.labels))
+            errors = tf.square(model(batch.inputs) - batch.labels)
+            loss = tf.reduce_mean(errors) if mean else tf.reduce_sum(errors) / batch.global_size
+        peak.update_state(tf.reduce_max(errors))
         raydist.apply_gradients(sgd, tape.gradient(loss, model.weights), model.weights)
         return loss
 
-    return raydist.ModelSpec(model, optimizer=sgd, train_step=train_step)
-
-
-class Peak(models.Subclassed):
-    def __init__(self):
-        super().__init__()
-        self.peak = keras.metrics.Mean(name="peak")
-
-    def call(self, x):
-        hidden = self.hidden(x)
-        self.peak.update_state(tf.reduce_max(hidden))
-        return self.out(hidden)
+    return raydist.ModelSpec(model, optimizer=sgd, train_step=train_step, metrics=[peak])
 
 
 WRONG = {
-    "layer": (functools.partial(around, parts.Centring), None, "the layer 'centring'"),
+    "layer": (
+        functools.partial(on_each_replica, False, parts.Centring),
+        None,
+        "the layer 'centring'",
+    ),
     "local": (
         functools.partial(around, layers.BatchNormalization),
         "local",
-        "'batch_normalization'",
+        "the layer 'batch_normalization'",
     ),
-    "step": (mean_of_each_replica, None, "the loss at step 1"),
-    "metric": (functools.partial(models.subclassed, Peak), None, "the metric 'peak' at step 1"),
+    "step": (functools.partial(on_each_replica, True), None, "the loss at step 1"),
+    "metric": (functools.partial(on_each_replica, False), None, "the metric 'peak' at step 1"),
 }
 
 
 @pytest.mark.parametrize("name", WRONG)
-def test_what_is_wrong_on_purpose_is_named(make_trainer, warnings_logged, tmp_path, name):
+def test_what_is_wrong_on_purpose_is_named(make_trainer, tmp_path, name):
     model_fn, batch_norm, named = WRONG[name]
     trainer = make_trainer(model_fn, 3, config=raydist.Config(batch_norm=batch_norm))
     report = trainer.verify(CASE.input(), steps=2)
@@ -85,8 +83,6 @@ def test_what_is_wrong_on_purpose_is_named(make_trainer, warnings_logged, tmp_pa
     assert named in report.first
     assert "DIFFER" in str(report)
     assert files_in(tmp_path / "job") == {}
-    # The check at a job's start finds all but what was asked for.
-    assert ["off by" in each for each in warnings_logged()] == [True] * (not batch_norm)
 
 
 @pytest.mark.local

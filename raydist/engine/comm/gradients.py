@@ -78,6 +78,9 @@ def all_reduce(
 def _split(vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
     """TensorFlow copies all pieces unless all are aligned. So those, which come first, are split apart."""
     count = sum(length % ALIGNED_VALUES == 0 for length in lengths)
+    if vector.dtype == tf.int64:  # A GPU can't split those.
+        ends = list(itertools.accumulate(lengths, initial=0))
+        return [vector[start:stop] for start, stop in itertools.pairwise(ends)]
     if count in (0, len(lengths)):
         return list(tf.split(vector, lengths))
     ends = list(itertools.accumulate(lengths))[count - 1 :]

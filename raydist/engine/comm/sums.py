@@ -4,6 +4,7 @@ Where all replicas but one give zeros, a sum is also a gather or a broadcast. So
 booleans too, whose zeros are "" and False.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -43,10 +44,9 @@ def _sum_any(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     packed = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
     sizes = list(map(tf.size, tensors))
     with on_host():
-        lengths = tf.stack(sizes)
-    parts = tf.split(
-        tf.ensure_shape(comm.all_reduce_any(packed), [None]), lengths, num=len(tensors)
-    )
+        ends = tf.unstack(tf.cumsum([0, *sizes]), len(sizes) + 1)
+    total = tf.ensure_shape(comm.all_reduce_any(packed), [None])
+    parts = [total[start:stop] for start, stop in itertools.pairwise(ends)]
     return [tf.reshape(part, tf.shape(x)) for part, x in zip(parts, tensors, strict=True)]
 
 
@@ -55,7 +55,7 @@ def _sum_text(comm: Communicator, text: Tensor) -> Tensor:
     with on_host():
         flat = tf.reshape(text, [-1])
         own = tf.strings.length(flat)
-    lengths = sizes_to_host(all_sum(comm, [own])[0])
+    lengths = sizes_to_host(all_sum(comm, [tf.cast(own, tf.int64)])[0])
     with on_host():
         starts = tf.cumsum(lengths, exclusive=True)
         places = tf.ragged.range(starts, starts + own).flat_values

@@ -32,7 +32,8 @@ def recording(into: Activations) -> Iterator[None]:
     def call(original: Function, layer: Layer, /, *args: Any, **kwargs: Any) -> Nest:
         outputs = original(layer, *args, **kwargs)
         # To gather inside a loop would change how the loop is divided.
-        is_nested = getattr(tf.compat.v1.get_default_graph(), "is_control_flow_graph", False)
+        graph = tf.compat.v1.get_default_graph()
+        is_nested = graph is not current.graph and getattr(graph, "is_control_flow_graph", False)
         if is_nested or tf_compat.is_in_xla():
             return outputs
         if id(layer) not in names:

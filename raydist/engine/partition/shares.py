@@ -94,8 +94,10 @@ def local_length(length: Number, share: Share) -> Number:
 def shape_of(tensor: Tensor) -> list[Number]:
     if tensor.shape.is_fully_defined():
         return list(tensor.shape)
+    # On the host, this op would have the tensor itself copied there.
+    sizes = tf.shape(tensor)
     with on_host():
-        found = tf.unstack(tf.shape(tensor), tensor.shape.rank)
+        found = tf.unstack(sizes, tensor.shape.rank)
     return [
         open if fixed is None else fixed for fixed, open in zip(tensor.shape, found, strict=True)
     ]

@@ -168,6 +168,7 @@ class Feed:
                 for size in (part.count, *(x * tf.minimum(part.count, 1) for x in part.shape[1:]))
             ]
             term = tf.one_hot(current.id, self._comm.size, dtype=tf.int32)[:, None] * (own or [1])
+            term = tf.cast(term, tf.int64)
         table = sizes_to_host(sums.all_sum(self._comm, [term])[0])
         with on_host():
             columns, counts = iter(tf.unstack(table, axis=1)), []
@@ -210,9 +211,10 @@ def _has_first_row(part: _Part) -> Tensor:
 
 def _padded(tensor: Tensor, count: Tensor, first: Tensor, shape: Sequence[Tensor]) -> Tensor:
     """Returns a tensor of that shape, which has `count` of these rows from `first` on, and zeros."""
+    own = tf.shape(tensor)
     with on_host():
         before = tf.stack([first, *[0] * (len(shape) - 1)])
-        kept = tf.minimum(tf.shape(tensor), tf.stack([count, *shape[1:]]))
+        kept = tf.minimum(own, tf.stack([count, *shape[1:]]))
         widths = tf.stack([before, tf.stack(shape) - before - kept], 1)
     real = tf.slice(tensor, [0] * len(shape), kept)
     padded = tf.pad(real, widths, constant_values=tf.zeros((), tensor.dtype))

@@ -53,7 +53,9 @@ class CheckedStep:
         """By local replica: the results, then a number that is above 0 if something wasn't finite."""
         built, replicas = self.built, self.built.replicas
         skips = self._training and built.config.nonfinite == "skip"
-        saved = list(built.variables.by_key.values()) if skips else []
+        draws = built.resolved.draws
+        saved = [v for v in built.variables.by_key.values() if v is not draws] if skips else []
+        drawn = [copies.read([draws] * skips, index) for index in range(replicas.local)]
         before = [copies.read(saved, index) for index in range(replicas.local)]
         results = self.step(rows, step)
         names = self.names = list(results[0]) if self.names is None else self.names
@@ -65,10 +67,19 @@ class CheckedStep:
             bad = self._updater.take_nonfinite()
             bad += sum(tf.cast(~tf.math.is_finite(loss), tf.float64) for loss in losses)
             if skips:
-                copies.restore_unless(replicas.comm.all_reduce(bad) == 0, saved, before[index])
+                keep = replicas.comm.all_reduce(bad) == 0
+                copies.restore_unless(keep, saved, before[index])
+                _restore_counters(keep, copies.of(draws), *drawn[index])
             return tf.stack([*(results[index][name] for name in names), bad])
 
         return tf.stack(replicas.run(row))
+
+
+def _restore_counters(keep: Tensor, counters: tf.Variable, before: Tensor) -> None:
+    """They grow with zeros, so they need no `if`, for which a GPU would wait."""
+    now = counters.read_value()
+    grown = tf.size(now) - tf.size(before)
+    counters.assign(tf.where(keep, now, tf.pad(before, [[0, grown]])))
 
 
 def trace(loop: Function, signature: Rows) -> ConcreteFunction:

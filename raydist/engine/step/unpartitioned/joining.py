@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
-from raydist.engine.comm.communicator import current
+from raydist.engine.comm.communicator import current, on_host, sizes_to_host
 from raydist.engine.comm.peers import Peers, can_gather
 from raydist.engine.compat import keras_compat, replica_compat, tf_compat
 from raydist.engine.model import lookups
@@ -231,9 +231,12 @@ class Joining:
         gathered = self._peers.gather(own)
         if self._built.replicas.comm.fixed_shapes or not self._has_gathered:
             return gathered, True
-        is_cut = ~tf.reduce_all(list(map(self._is_repeated, own, gathered)))
-        pairs = zip(gathered, own, strict=True)
-        return [x[: tf.where(is_cut, tf.shape(x)[0], tf.shape(y)[0])] for x, y in pairs], is_cut
+        is_whole = sizes_to_host(tf.reduce_all(list(map(self._is_repeated, own, gathered))))
+        sizes = [(tf.shape(x)[0], tf.shape(y)[0]) for x, y in zip(gathered, own, strict=True)]
+        with on_host():
+            is_cut = tf.equal(is_whole, 0)
+            lengths = [tf.where(is_cut, *each) for each in sizes]
+        return [x[:n] for x, n in zip(gathered, lengths, strict=True)], is_cut
 
     def _is_whole_on_tpu(self, value: Tensor) -> bool:
         """No shape may depend on values there, so the step's own `gather` has to tell."""
@@ -259,10 +262,10 @@ class Joining:
             return self._term(value, self.share)
         first_row, rows, total, _ = self._part
         size = tf.shape(value)[0]
-        start, count = (size // total * each for each in (first_row, rows))
-        return tf.gather(
-            value, tf.where(was_cut, start, 0) + tf.range(tf.where(was_cut, count, size))
-        )
+        with on_host():
+            start, count = (size // total * each for each in (first_row, rows))
+            start, count = tf.where(was_cut, start, 0), tf.where(was_cut, count, size)
+        return tf.gather(value, start + tf.range(count))
 
     def _term(self, value: Tensor, factor: Tensor) -> Tensor:
         term = value * tf.cast(factor, value.dtype)

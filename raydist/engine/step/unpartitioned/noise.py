@@ -34,7 +34,9 @@ def shaped(part: Part, original: Function, shape: Tensor, *args: Any, **options:
     static = tf_compat.static_shape_from(shape)
     if (axis := _axis_of_rows(part, static)) is None:
         return original(shape, *args, **options)
-    if axis == 0 and part.can_skip and original.__name__.startswith("stateless_random_"):
+    # The other draws take a varying amount from the generator.
+    is_counted = "counter" in options and "truncated" not in original.__name__
+    if axis == 0 and part.can_skip and is_counted:
         return _skipping(part, original, shape, **options)
     for name in _PARAMETERS:
         if rank := len(getattr(options.get(name), "shape", ())):

@@ -41,6 +41,8 @@ class PerReplicaStep:
         self._built = built = updater.built
         self._updater, self._feed, self._training = updater, feed, training
         self._recorded, self.notes = recorded, set[str]()
+        if built.uses_xla:
+            self.notes.add("jit_compile=True is left out, since the step runs on each replica")
         if built.num_microbatches > 1:
             why = "is eager on several replicas" if built.eager else "asks for the replica context"
             raise ConfigError(
