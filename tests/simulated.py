@@ -182,6 +182,7 @@ class Step:
             flat = tf.function(
                 lambda *x: [each for each in tf.nest.flatten(fn(*x), True) if each is not None],
                 autograph=False,
+                jit_compile=is_compiled,
             )
             return flat.get_concrete_function(*specs)
 

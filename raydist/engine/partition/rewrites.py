@@ -3,7 +3,7 @@
 import dataclasses
 
 from raydist.engine.partition import local_ops
-from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.graph import Graph, Node, Value, like
 
 Changes = dict[Node, list[Node]]
 _KEEP_ZEROS = ("Reshape", "BroadcastTo", "RealDiv", "Mul", "Neg")
@@ -15,6 +15,8 @@ def rewrite(graph: Graph) -> None:
         for node in each.nodes:
             if node.op == "Reshape":
                 changes |= _sum_to(node)
+            elif node.op == "RealDiv":
+                changes |= _divided_first(node)
             elif node.op == "Mean":
                 changes |= _moments(node, nodes) or _residual(node)
         each.nodes = [made for node in each.nodes for made in changes.get(node, [node])]
@@ -37,6 +39,17 @@ def _sum_to(reshape: Node) -> Changes:
     return {
         reshape: [dataclasses.replace(reshape, op="sum_to", inputs=inputs, fn=local_ops.sum_to)]
     }
+
+
+def _divided_first(division: Node) -> Changes:
+    """The gradient of a mean is broadcast and then divided. The other order saves a pass."""
+    spread, divisor = _made_by(division.inputs[0], "BroadcastTo"), division.inputs[1]
+    if not spread or divisor.shape != ():
+        return {}
+    values, shape = spread.inputs
+    first = dataclasses.replace(division, inputs=[values, divisor], outputs=[like(values)])
+    second = dataclasses.replace(spread, inputs=[*first.outputs, shape], outputs=division.outputs)
+    return {division: [first, second]}
 
 
 def _centre_of(deviations: Node | None, outer: Node) -> Node | None:

@@ -17,10 +17,11 @@ CASES = {}
 
 
 class Rows(NamedTuple):
-    """The length of an axis that is `outer x rows x inner`."""
+    """The length of an axis that is `outer x rows x inner`. With `kind` 1 it is an open size of no batch."""
 
     outer: int = 1
     inner: int = 1
+    kind: int = 0
 
 
 class Draw:
@@ -28,12 +29,15 @@ class Draw:
 
     If it `is_plain`, the first size is the rows, and other choices keep off the first axis. So the
     op is sure to be divided.
+
+    Args:
+        ranges: For each kind of `Rows`, an input that counts up to its length in `lengths`.
     """
 
-    def __init__(self, seed, ids, rows, *, is_plain):
+    def __init__(self, seed, ranges, lengths, *, is_plain):
         self.random, self.is_plain = np.random.default_rng(seed), is_plain
-        self._ids, self._rows, self._drawn = ids, rows, 0
-        self._count = ids.shape[0] or tf.shape(ids)[0]
+        self._ranges, self._lengths, self._drawn = ranges, lengths, 0
+        self._counts = [each.shape[0] or tf.shape(each)[0] for each in ranges]
 
     def pick(self, *options):
         return options[self.random.integers(len(options))]
@@ -49,7 +53,9 @@ class Draw:
         if self.is_plain:
             return Rows() if self._drawn == 1 else self.small(max(least, 2))
         is_rows = self.random.random() < (0.6 if self._drawn == 1 else 0.3) and self._drawn < 9
-        return Rows(self.pick(1, 1, 2), self.pick(1, 1, 2)) if is_rows else self.small(least)
+        if is_rows:
+            return Rows(self.pick(1, 1, 2), self.pick(1, 1, 2))
+        return Rows(kind=1) if least < 4 and self.flag() and self.flag() else self.small(least)
 
     def shape(self, least=1, most=3):
         rank = self.random.integers(max(least, 2 * self.is_plain), max(most, 2) + 1)
@@ -72,12 +78,14 @@ class Draw:
         return [1 if self.flag() and self.flag() else n for n in shape[self.flag() :]]
 
     def number(self, size):
-        return size.outer * size.inner * self._rows if isinstance(size, Rows) else size
+        return (
+            size.outer * size.inner * self._lengths[size.kind] if isinstance(size, Rows) else size
+        )
 
     def traced(self, size):
         if isinstance(size, list):
             return [self.traced(each) for each in size]
-        return size.outer * size.inner * self._count if isinstance(size, Rows) else size
+        return size.outer * size.inner * self._counts[size.kind] if isinstance(size, Rows) else size
 
     def floats(self, shape=None, low=-1.0, high=1.0, dtype="float32"):
         shape = self.shape() if shape is None else shape
@@ -93,15 +101,12 @@ class Draw:
         made, sizes = tf.constant(values), list(map(self.number, shape))
         for axis, size in enumerate(shape):
             if isinstance(size, Rows):
-                parts = [*sizes[:axis], size.outer, self._rows, size.inner, *sizes[axis + 1 :]]
-                ids = tf.range(self._count) if self.flag() and self.flag() else self._ids
+                is_whole = self.flag() and self.flag()
+                ids = tf.range(self._counts[size.kind]) if is_whole else self._ranges[size.kind]
+                middle = [size.outer, self._lengths[size.kind], size.inner]
+                parts = tf.reshape(made, [*sizes[:axis], *middle, *sizes[axis + 1 :]])
                 sizes[axis] = self.traced(size)
-                made = tf.gather(
-                    made if size == Rows() else tf.reshape(made, parts),
-                    ids,
-                    axis=axis + (size != Rows()),
-                )
-                made = made if size == Rows() else tf.reshape(made, sizes)
+                made = tf.reshape(tf.gather(parts, ids, axis=axis + 1), sizes)
         return made
 
     def used(self, made, shape):
@@ -506,7 +511,7 @@ def _(d):
     x = d.floats(shape)
     times = [d.size() if n == 1 else d.small() for n in shape]
     whole = [
-        m if n == 1 else Rows(n.outer * m, n.inner) if isinstance(n, Rows) else n * m
+        m if n == 1 else n._replace(outer=n.outer * m) if isinstance(n, Rows) else n * m
         for n, m in zip(shape, times, strict=True)
     ]
     return gradients(lambda x: d.used(tf.tile(x, d.traced(times)), whole), x)
@@ -589,7 +594,7 @@ def _(d):
 
 def stretch(d, size):
     """Returns where a stretch of an axis begins and ends, often at whole copies of the rows."""
-    whole, unit = d.traced(size), d.traced(Rows(1, size.inner)) if isinstance(size, Rows) else 1
+    whole, unit = d.traced(size), d.traced(size._replace(outer=1)) if isinstance(size, Rows) else 1
     if d.is_plain or d.flag():
         return 0, whole
     return d.pick((0, unit), (whole - unit, whole), (1, whole), (0, 1), (0, whole // 2))

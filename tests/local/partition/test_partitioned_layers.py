@@ -1,6 +1,7 @@
 """A training step of Keras's layers gives one process's results, however it is divided."""
 
 import functools
+import itertools
 
 import keras
 import numpy as np
@@ -58,7 +59,7 @@ MODELS = {
 
 
 @functools.cache
-def step_of(name, is_open):
+def step_of(name, is_open, *, is_compiled=False):
     x, body = MODELS[name]
     keras.utils.set_random_seed(0)
     inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
@@ -73,13 +74,38 @@ def step_of(name, is_open):
         mean.update_state(logits)
         return loss
 
-    return simulated.Step(step, x, ids(), is_open=is_open, summed=[v.value for v in mean.variables])
+    summed = [each.value for each in mean.variables]
+    return simulated.Step(step, x, ids(), is_open=is_open, summed=summed, is_compiled=is_compiled)
 
 
-@pytest.mark.parametrize("shares", SHARES)
-@pytest.mark.parametrize("is_open", [True, False], ids=["open", "static"])
-@pytest.mark.parametrize("name", MODELS)
+# Each model meets two of the ways, and each way several models.
+WAYS = list(itertools.product([True, False], SHARES))
+PAIRS = [
+    (name, *WAYS[(3 * at + more) % len(WAYS)]) for more in (0, 5) for at, name in enumerate(MODELS)
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "is_open", "shares"),
+    [
+        x if at < len(MODELS) else pytest.param(*x, marks=pytest.mark.slow)
+        for at, x in enumerate(PAIRS)
+    ],
+)
 def test_a_step_is_that_of_one_process(name, is_open, shares):
     counts, options = SHARES[shares]
     outcome = step_of(name, is_open).check(counts, **options)
-    print("CALLS", name, is_open, shares, outcome.collectives)
+    assert outcome.partition.divided({"rows": 256}) > 0.9
+    if shares != "turns":
+        # The gradients take one. A batch norm adds two, and a condition on all rows one.
+        assert outcome.collectives == {"batch norm": 3, "branch": 2}.get(name, 1)
+
+
+def test_xla_compiles_what_lies_between_the_collectives():
+    assert step_of("batch norm", True, is_compiled=True).check((4, 3)).collectives == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dense", "lstm", "branch"])
+def test_a_compiled_step_may_have_noise_loops_and_branches(name):
+    step_of(name, True, is_compiled=True).check((4, 0, 3))

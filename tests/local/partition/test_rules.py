@@ -26,17 +26,23 @@ def check(cases, seed):
     random = np.random.default_rng([seed, zlib.crc32(cases[0].encode())])
     rows = int(random.integers(5, 8))
 
-    def step(ids):
+    def step(*ranges):
         made = {}
         for names in cases:
             with tf.name_scope(names.split()[0]):
-                draw = Draw([seed, zlib.crc32(names.encode())], ids, rows, is_plain=not seed)
+                draw = Draw(
+                    [seed, zlib.crc32(names.encode())], ranges, (rows, 3), is_plain=not seed
+                )
                 tensors = tf.nest.flatten(CASES[names](draw))
                 # A replica takes each shape from the rule, and not from the tensor.
                 made[names.split()[0]] = tensors + list(map(tf.shape, tensors))
         return made
 
-    traced = simulated.Step(step, np.arange(rows, dtype="int32"), is_open=bool(random.integers(2)))
+    ranges, is_open = (
+        (np.arange(n, dtype="int32") for n in (rows, 3)),
+        "all" if random.integers(3) else False,
+    )
+    traced = simulated.Step(step, *ranges, is_open=is_open, cuts=["rows", "whole"])
     counts, options = simulated.random_shares(random, rows)
     if "group_sum" in cases:
         options.pop("microbatches", None)  # It sums over each micro-batch by itself.
