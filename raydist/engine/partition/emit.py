@@ -225,12 +225,9 @@ def _stretches(
     outside = {node for node in nodes if not _can_compile(node)}
     while True:
         stretches = _cut(nodes, outside)
-        numbers = {node: at for at, (members, _) in enumerate(stretches) for node in members}
+        numbers: dict[Node | None, int] = {node: at for at, (members, _) in enumerate(stretches) for node in members}
         leaving = {
-            x: None
-            for node in nodes
-            for x in node.uses
-            if x.node and numbers.get(x.node) != numbers[node]
+            x: None for node in nodes for x in node.uses if numbers.get(x.node) != numbers[node]
         }
         leaving |= dict.fromkeys(graph.outputs)
         # No tensor list can enter or leave what XLA compiles.

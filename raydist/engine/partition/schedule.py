@@ -121,8 +121,15 @@ def _collect_for_effects(graph: Graph) -> None:
 
 def _move_into_turns(graph: Graph) -> None:
     varying = _of_each_turn(graph)
-    repeated = [node for node in graph.nodes if not varying.isdisjoint(node.outputs)]
-    members = set(repeated)
+    members, used_once = set[Node](), set(graph.outputs)
+    for node in reversed(graph.nodes):
+        # XLA compiles a loop only along with the ops that make its lists.
+        is_list = node.op.endswith(("TensorList", "TensorListReserve"))
+        if not varying.isdisjoint(node.outputs) or (is_list and used_once.isdisjoint(node.outputs)):
+            members.add(node)
+        else:
+            used_once.update(node.uses)
+    repeated = [node for node in graph.nodes if node in members]
     for node in graph.nodes:
         if node.op == "collect":
             needed = ancestors(node.inputs, lambda each: each not in members)

@@ -108,4 +108,4 @@ def test_xla_compiles_what_lies_between_the_collectives():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["dense", "lstm", "branch"])
 def test_a_compiled_step_may_have_noise_loops_and_branches(name):
-    step_of(name, True, is_compiled=True).check((4, 0, 3))
+    step_of(name, True, is_compiled=True).check((4, 0, 3), microbatches=2)
