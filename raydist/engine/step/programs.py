@@ -11,7 +11,7 @@ from raydist.engine.partition.division import Layout
 from raydist.engine.partition.graph import Graph
 from raydist.engine.partition.partition import Operand, Partition
 from raydist.engine.step import forms
-from raydist.engine.step.program import BatchForm, Program, Trace
+from raydist.engine.step.program import ROWS, BatchForm, Program, Trace
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.types import Array
 from raydist.errors import RaydistError
