@@ -5,7 +5,7 @@
 | module | job |
 |---|---|
 | `reading` | turns a traced function into a `Graph` (`graph`), which is plain data |
-| `rewrites`, `draws` | replace a few patterns, and stateful random ops |
+| `expansions`, `rewrites`, `draws` | replace fused ops, a few patterns, and stateful random ops |
 | `shapes` | finds each tensor's shape, in terms of the sizes that are open (`sizes`) |
 | `placement` | decides by `rules` which tensors are sharded, and which are partial sums |
 | `lowering` | builds the replica's graph, with its slices (`shares`) and its sums |

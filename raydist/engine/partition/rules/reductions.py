@@ -68,7 +68,7 @@ def _sum_to(op: Op) -> Rule | None:
 
 @rule("Cumsum Cumprod CumulativeLogsumexp ReverseV2")
 def _along_axes(op: Op) -> Rule:
-    return Rule([op.axes(0)], [op.axes(0)], op.axes_in(1, len(op.shape(0))))
+    return Rule([op.axes(0)], [op.axes(0)], locked=op.axes_in(1, len(op.shape(0))))
 
 
 @rule("Roll")
