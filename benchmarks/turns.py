@@ -67,7 +67,8 @@ def training(model, steps):
 
     @contextlib.contextmanager
     def case(data, code):
-        rows = inputs.rows_of(data / "parquet")
+        clicks = dict(zip(("x", "label"), work.clicks(), strict=True))
+        rows = inputs.rows_of(clicks if model == "recommender" else data / "parquet")
         with make_trainer(model, code) as trainer:
             yield lambda hooks: trainer.train(rows, steps=steps, hooks=hooks)
 
@@ -163,6 +164,10 @@ def own_pipelines(data):
 CASES = {
     "trainer": training("mlp", 469),
     "trainer_wide": training("wide", 30),
+    "trainer_cnn": training("cnn", 50),
+    "trainer_deep": training("deep", 150),
+    "trainer_transformer": training("transformer", 50),
+    "trainer_recommender": training("recommender", 400),
     "fit": fitting("mlp", 468),
     "fit_stored": fitting("mlp", 468, is_stored=True),
     "fit_normed": fitting("normed", 50),

@@ -96,12 +96,6 @@ def _transformer(layers, x):
     return layers.Flatten()(x)
 
 
-def _dropout(layers, x):
-    for width in (256, 128):
-        x = layers.Dropout(0.2)(layers.Dense(width, activation="relu")(x))
-    return x
-
-
 def _normed(layers, x):
     x = layers.Reshape((28, 28, 1))(x)
     for filters in (32, 64):
@@ -125,7 +119,6 @@ def _resnet(layers, x):
 
 
 _BODIES = {
-    "dropout": _dropout,
     "resnet": _resnet,
     **{name: _dense(*widths) for name, widths in WIDTHS.items()},
     "normed": _normed,

@@ -17,6 +17,7 @@ from raydist.engine.partition.graph import Node, Value, static_shape
 from raydist.engine.partition.reading import Seams
 from raydist.engine.sharding import tables
 from raydist.engine.types import Function, Gradient, Layer, Optimizer, Tensor, Variable
+from raydist.errors import ModelError
 
 
 class Marker:
@@ -77,6 +78,11 @@ class Marker:
         def penalty(table: Variable, _: Tensor) -> Tensor:
             return tables.with_penalty_gradient(table, self._of_table("penalty", (), table))
 
+        if regularized and self._resolved.has_own_step(training=True):
+            raise ModelError(
+                f"The model's own step would need the whole gradient of the regularizer of "
+                f"{regularized[0].path!r}. Use activity_regularizer, or the optimizer's weight_decay."
+            )
         before = [table.regularizer for table in regularized]
         for table in regularized:
             table.regularizer = functools.partial(penalty, table)
