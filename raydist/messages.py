@@ -40,7 +40,7 @@ class ModelFactory:
     dtype_policy: str | None = None
     floatx: str | None = None
     tensor_float: bool = True
-    # Whether `model_fn` gives the caller's own model, and in other processes a copy of that.
+    # Whether `model_fn` gives the caller's own model, and in other processes a stand-in for that.
     is_live: bool = False
     # Whether its `jit_compile=True` may be Keras's choice, and not the user's.
     has_auto_xla: bool = False
@@ -125,6 +125,18 @@ class RunRequest:
     step: int
     reset_metrics: bool
     batch_size: int
+
+
+class TraceWanted(BaseException):
+    """Ends a worker's call, which comes again once the caller of `fit` has traced a step.
+
+    Its arguments are the batch's form, and whether the step trains. Code that tries other forms
+    after an `Exception` lets this pass.
+    """
+
+
+class NotTracedError(Exception):
+    """Stands on a worker for what a trace has raised in the caller. Its arguments are the same."""
 
 
 @dataclass(frozen=True)

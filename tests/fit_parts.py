@@ -4,6 +4,7 @@ import collections
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(23, 3)).astype("f4"), RNG.normal(size=(23, 1)).astype("f4")
@@ -76,3 +77,29 @@ class Crash(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         if self.is_due():
             raise ZeroDivisionError
+
+
+def noisy():
+    """Returns a model that draws from `tf.random`, with a seed of the op's and with none."""
+
+    def jitter(x):
+        return x * tf.random.uniform(tf.shape(x), seed=5) + tf.random.normal(tf.shape(x))
+
+    dense, noise = keras.layers.Dense, keras.layers.Lambda(jitter, output_shape=(4,))
+    model = keras.Sequential([keras.Input((3,)), dense(4, "tanh"), noise, dense(1)])
+    model.compile("adam", "mse", metrics=["mae"])
+    return model
+
+
+class Freeze(keras.callbacks.Callback):
+    """Its changes count from the second epoch on, but for the last, after which nothing is traced."""
+
+    def on_train_batch_end(self, batch, logs=None):
+        if batch == 0:
+            self.model.reset_metrics()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.layers[0].trainable = epoch > 0
+        self.model.optimizer.epsilon = 0.1 * (epoch + 1)
+        if epoch == 0:
+            self.model.make_train_function(force=True)

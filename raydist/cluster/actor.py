@@ -13,7 +13,7 @@ from raydist.checkpoint import arrays
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.ports import Ports
 from raydist.cluster.stalls import Status
-from raydist.messages import Part, WorkerConfig
+from raydist.messages import NotTracedError, Part, TraceWanted, WorkerConfig
 from raydist.serialization import Serialized
 from raydist.worker.worker import Worker, load_engine
 
@@ -73,6 +73,8 @@ class WorkerActor:
                 serialization.forget()
             named = {name: _opened(value) for name, value in kwargs.items()}
             return getattr(self._worker, method)(*map(_opened, args), **named)
+        except (TraceWanted, NotTracedError) as error:
+            return failure.ForCaller(error)
         except Exception as error:
             return failure.capture(self._config.rank if self._config else 0, error)
 

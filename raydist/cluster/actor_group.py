@@ -13,7 +13,7 @@ from raydist.checkpoint.arrays import Piece
 from raydist.cluster import held, stalls, versions
 from raydist.cluster import request as requests
 from raydist.cluster.actor import Host
-from raydist.cluster.failure import Failure
+from raydist.cluster.failure import Failure, ForCaller
 from raydist.cluster.group import Held, Method, P, Parcel, Safety, T, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
@@ -205,6 +205,8 @@ class ActorGroup(WorkerGroup):
             for ref in ready:
                 rank = pending.pop(ref)
                 results[rank] = result = self._result(rank, ref)
+                if isinstance(result, ForCaller):
+                    raise result.error
                 if isinstance(result, Failure) and not result.is_echo:
                     raise result.to_error()
                 if isinstance(result, Failure) and echo is None:

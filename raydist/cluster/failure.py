@@ -44,6 +44,13 @@ class Failure:
         return error
 
 
+@dataclass(frozen=True)
+class ForCaller:
+    """Carries an exception that is no failure of the worker's, and that is raised as it is."""
+
+    error: BaseException
+
+
 def capture(rank: int, error: Exception) -> Failure:
     if isinstance(error, WorkerLostError):
         return Failure(rank, f"worker {rank}: {error}", is_lost=True, of_input=error.of_input)

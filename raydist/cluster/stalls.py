@@ -13,6 +13,7 @@ COPYING = (
     *("snapshot", "restore", "state_dict", "load_state_dict", "load_weights", "checksums"),
     *("get_variable", "set_variable", "apply_changes", "restart_optimizers", "repeat_writes"),
     *("warm_start_targets", "begin_evaluation", "end_evaluation", "read_parts", "read_own_parts"),
+    "reset_metrics",
 )
 
 

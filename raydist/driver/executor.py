@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
 from raydist import checks, serialization
 from raydist.checkpoint import arrays
@@ -25,12 +25,24 @@ from raydist.driver.inputs.dataset_cache import DatasetCache
 from raydist.driver.state import drift, transfer
 from raydist.errors import ConfigError, ModelError, WorkerLostError
 from raydist.log import logger
-from raydist.messages import HookCall, HookReply, ModelFactory, ModelInfo, RunRequest, RunResult
+from raydist.messages import (
+    HookCall,
+    HookReply,
+    ModelFactory,
+    ModelInfo,
+    NotTracedError,
+    RunRequest,
+    RunResult,
+    TraceWanted,
+)
 from raydist.recipe.phases import Settings
 from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
     from raydist.cluster.pool import ActorPool
+    from raydist.engine.shipping.source import Source
+
+T = TypeVar("T")
 
 
 class Executor:
@@ -38,7 +50,7 @@ class Executor:
 
     Attributes:
         holds: The checkpoint whose training state the workers hold, if there is one.
-        first_values: By key, what a fresh job's variables start from that `model_fn` doesn't bring.
+        source: What traces the steps of the model of `fit`, and matches inputs to it.
         max_workers: How many workers the next group may have, if fewer than were asked for.
         is_in_step: Whether all workers are known to hold the state of the job's current step.
         version: Goes up whenever the workers' variables may have changed.
@@ -55,7 +67,7 @@ class Executor:
         self.datasets = DatasetCache()
         self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
         self.holds: str | None = None
-        self.first_values: states.Arrays = {}
+        self.source: Source | None = None
         self.version = 0
         self.max_workers: int | None = None
         self._pool: ActorPool | None = None
@@ -183,15 +195,23 @@ class Executor:
 
     def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
-        group = self.group
+        group, source = self.group, self.source
+        reader = source and source.reader(example.get())
         if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
             factory = dataclasses.replace(
                 self.factory, model_fn=self._model_fn, batch_norm=record.batch_norm
             )
+            # New workers are still starting while this is traced.
+            first = None
+            if source and reader and not factory.config.eager:
+                topology = self.topology()
+                first = source.begin(factory, topology.workers * topology.devices, reader)
             with memory.advising(lambda: memory.OF_MODEL):
-                _check_alike(group.call(Worker.build, factory, example, training))
-                model = group.call(Worker.dry_run)[0]
+                _check_alike(group.call(Worker.build, factory, example, training, reader))
+                if first:
+                    group.call(Worker.deliver, first)
+                model = self._with_traces(lambda: group.call(Worker.dry_run))[0]
             # Workers may have traced other rows, but must take the same collectives.
             with memory.advising(lambda: memory.OF_MODEL):
                 if group.call(Worker.adopt, model.sparse_keys)[0]:
@@ -200,7 +220,7 @@ class Executor:
                 self.warn_once(note)
             self._model, self._can_train = model, training
         else:
-            group.call(Worker.check_example, example)
+            group.call(Worker.check_example, example, reader)
         return self._model
 
     def _can_go_on(self, record: Record) -> bool:
@@ -222,8 +242,14 @@ class Executor:
 
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
         """The chief's result, with the group's times. `rows` are by rank."""
-        workers = self.group.workers
-        results = self.group.run(request, rows)
+        group, source, workers = self.group, self.source, self.group.workers
+        if source and source.take_if_outdated(request.training):
+            group.call(Worker.forget_step, request.training)
+        if source and source.reset_keys and request.reset_metrics:
+            copies = states.joined(group.call(Worker.state_dict, source.reset_keys))
+            totals = {each.key: states.aggregate(each) for each in copies}
+            group.call(Worker.reset_metrics, source.reset_metrics(totals))
+        results = self._with_traces(lambda: group.run(request, rows))
         if results[0].remark:
             self.log_once(results[0].remark)
         for note in sorted({note for result in results for note in result.notes}):
@@ -242,6 +268,18 @@ class Executor:
             # The slowest worker waits for nobody, so its time is what the all-reduce itself takes.
             reducing=min(result.reducing for result in results),
         )
+
+    def _with_traces(self, call: Callable[[], T]) -> T:
+        """Makes a call of all workers, and again after each trace that they want for it."""
+        while self.source:
+            try:
+                return call()
+            except TraceWanted as wanted:
+                form, training = wanted.args
+            except NotTracedError as failed:
+                raise self.source.error(*failed.args) from None
+            self.group.call(Worker.deliver, self.source.trace(form, training))
+        return call()
 
     def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
         """Calls a hook or the scaffold on workers. What the chief alone writes, the others repeat."""

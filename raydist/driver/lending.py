@@ -96,7 +96,8 @@ class Lender:
                 self._mirror = self._mirror or Mirror(executor.factory, executor.model, self._fetch)
                 self._catch_up(mirror := self._mirror)
                 # A compiled step sees a plain attribute only as it was before the first step.
-                with_attributes = mirror.is_eager or not step
+                # The step of `fit` is traced in this process, so workers need none of them.
+                with_attributes = (mirror.is_eager or not step) and not executor.factory.is_live
                 lent = (
                     mirror.model,
                     stack.enter_context(mirror.lent(with_attributes=with_attributes)),

@@ -11,9 +11,11 @@ from raydist.engine.comm import copies, writes
 from raydist.engine.comm.communicator import TensorFlowCommunicator
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_compat
+from raydist.engine.inputs.batches import ShardReader
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.shipping.delivered import Delivered
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.parts import Parts
 from raydist.engine.step.dry_run import dry_run
@@ -38,21 +40,29 @@ class Engine:
     All workers get the same calls in the same order, so they agree on every collective.
 
     Attributes:
+        delivered: The steps of the model of `fit`, which its caller traces.
         activations: If it isn't `None`, it is filled in with what the layers give in each run.
     """
 
     def __init__(
-        self, factory: ModelFactory, replicas: Replicas, example: Shard, training: bool
+        self,
+        factory: ModelFactory,
+        replicas: Replicas,
+        example: Shard,
+        training: bool,
+        reader: ShardReader | None = None,
     ) -> None:
         if factory.config.deterministic:
             tf.config.experimental.enable_op_determinism()
         tf.config.experimental.enable_tensor_float_32_execution(factory.tensor_float)
         replicas.comm.forget()
         with tf_compat.ordered_sums():
-            self.built = built = BuiltModel(factory, replicas, example, training)
+            self.built = built = BuiltModel(factory, replicas, example, training, reader)
         self._training = training
         self._updater = Updater(built)
-        self._loops = Loops(self._updater, self._trace)
+        self.delivered = Delivered(built)
+        self._loops = Loops(self._updater, self.delivered if factory.is_live else self._trace)
+        self._loops_run = 0
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
         self.state = ModelState(built)
@@ -61,7 +71,7 @@ class Engine:
     @property
     def is_compiling(self) -> bool:
         """Whether a loop is being traced or first run, which may take long."""
-        return self._loops.is_compiling
+        return self._loops.is_compiling or self._loops.count > self._loops_run
 
     def _trace(self, form: BatchForm, training: bool) -> Program:
         built, replicas = self.built, self.built.replicas
@@ -144,6 +154,9 @@ class Engine:
         return bool(self.state.parts.sharded)
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
+        if self.built.factory.is_live:
+            with self.delivered.updates_as_traced(), self.delivered.tables_in_use():
+                return self._run(request, staged)
         if self.activations is None:
             return self._run(request, staged)
         self._loops.forget()
@@ -151,16 +164,19 @@ class Engine:
             return self._run(request, staged)
 
     def _run(self, request: RunRequest, staged: Staged) -> RunResult:
+        # A call that ends for want of a trace comes again, so nothing may have changed by then.
+        planned = list(self._loops.for_run(request, staged))
         if request.reset_metrics:
             self.built.metrics.reset()
-        waited, known = self._updater.waited, self._loops.count
+        waited, known = self._updater.waited, self._loops_run
         tables, notes = [], set(staged.notes)
-        for loop, done, steps in self._loops.for_run(request, staged):
+        for loop, done, steps in planned:
             table, metrics = loop.run(
                 staged.rows, request.offset + done, steps, request.step + done
             )
             tables.append(table.numpy())
             notes |= loop.body.step.notes
+        self._loops_run = self._loops.count
         *values, bad = np.concatenate(tables).T
         by_name = dict(zip(loop.body.names or (), values, strict=True))
         lasts = {name: float(by_name[name][-1]) for name in by_name if name in loop.body.step.lasts}
@@ -176,8 +192,14 @@ class Engine:
             rates=self.state.learning_rates() if request.training and is_chief else {},
         )
 
+    def forget_step(self, training: bool) -> None:
+        self.delivered.forget(training)
+        self._loops.forget()
+
     def refresh(self) -> None:
         """Call it after weights were assigned from outside."""
+        if self.built.factory.is_live:  # As in Keras, its step is traced anew only when it says so.
+            return
         with copies.alone(self.built.all_variables, 0):
             if build.refresh_constants(self.built.resolved):
                 self._loops.forget()

@@ -1,6 +1,7 @@
 """The job's model in the driver, for Keras callbacks to read and to change."""
 
 import contextlib
+import contextvars
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,6 +19,18 @@ from raydist.engine.types import Variable
 from raydist.errors import ModelError
 from raydist.messages import Changes, ModelFactory, ModelInfo
 
+_is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """No variable is fetched for this thread in here. Tracing a step uses them all, and needs no value."""
+    token = _is_unwatched.set(True)
+    try:
+        yield
+    finally:
+        _is_unwatched.reset(token)
+
 
 class Mirror:
     """A model whose variables are fetched from the workers when they are used, and not before.
@@ -32,6 +45,7 @@ class Mirror:
         self._resolved = resolved = _resolve(factory, info)
         self.model, self._optimizer, self._fetch = resolved.model, resolved.model.optimizer, fetch
         self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
+        self._tracker = self._loss_tracker()
         self._variables = variables.Variables(resolved)
         self._trainable = variables.trainable(self._variables)
         self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}
@@ -41,7 +55,7 @@ class Mirror:
         self._constants = [
             key
             for layer in resolved.layers
-            if isinstance(layer, keras.layers.Normalization)
+            if isinstance(layer, keras.layers.Normalization) and not resolved.is_live
             for key, variable in self._by_key.items()
             if any(variable is weight.value for weight in layer.weights)
         ]
@@ -50,8 +64,9 @@ class Mirror:
         self._used: set[str] | None = None
         self._wanted: set[str] = set()
         self._misses, self._is_busy, self._lock = 0, False, threading.RLock()
-        self._load(self._constants)
-        build.refresh_constants(resolved)
+        if self._constants:
+            self._load(self._constants)
+            build.refresh_constants(resolved)
         self._watching = contextlib.ExitStack()
         self._watching.enter_context(tf_compat.watching(list(self._by_key.values()), self._on_use))
 
@@ -75,8 +90,9 @@ class Mirror:
         finally:
             with self._lock:
                 self._used = None
-        variables.check_same_trainable(self._variables, self._trainable)
-        if self.model.optimizer is not self._optimizer:
+        if not self._resolved.is_live:
+            variables.check_same_trainable(self._variables, self._trainable)
+        if self.model.optimizer is not self._optimizer or self._loss_tracker() is not self._tracker:
             raise ModelError("A callback has compiled the model anew. Call fit again for that.")
         with self._busy():
             for key in sorted(used):
@@ -93,10 +109,14 @@ class Mirror:
         """From here on it is a model like any other."""
         self._watching.close()
 
+    def _loss_tracker(self) -> object:
+        """Each `compile` makes a new one."""
+        return keras_compat.loss_tracker(self.model) if self.model.compiled else None
+
     def _on_use(self, index: int) -> None:
         key = self._keys[index]
         with self._lock:
-            if self._is_busy:
+            if self._is_busy or _is_unwatched.get():
                 return
             # Data that draws from one of the model's generators must not have it set back.
             if key in self._seeds and (self._used is None or threading.get_ident() != self._thread):

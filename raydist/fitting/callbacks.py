@@ -2,20 +2,28 @@
 
 import types
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 from raydist.driver.inputs.feed import Feed
 from raydist.fitting.folders import Folder
 from raydist.hooks.base import Context
-from raydist.hooks.callbacks import KerasCallbacks
+from raydist.hooks.callbacks import KerasCallbacks, Logs
 from raydist.log import logger
+
+if TYPE_CHECKING:
+    from raydist.engine.live import LiveModel
+    from raydist.engine.shipping.source import Version
+
+_STEPS = {True: "train", False: "test"}
 
 
 class FitCallbacks(KerasCallbacks):
-    """Callbacks that are set up already, and that begin before the model is sent to the workers.
+    """Callbacks that are set up already, and that begin before the model's step is traced.
 
-    Keras compiles its step after the first batch has begun, with all that callbacks did until then.
+    Keras traces a step after its first batch has begun, with all that callbacks did until then, and
+    again only after `make_train_function(force=True)` or the like. This hook's state has the
+    attributes that each step was traced with, so a job that goes back or goes on gets the same graph.
     """
 
     def __init__(self, callbacks: list[Any], feed: Feed | None, validation: Feed | None) -> None:
@@ -46,8 +54,15 @@ class FitCallbacks(KerasCallbacks):
         """The model's plain attributes that the whole call has changed, which a later one sees."""
         return dict(self._state.get("left", {}))
 
+    def version_of(self, training: bool) -> "Version":
+        """Returns which trace of the training or the evaluation step Keras would have by now."""
+        step, traced = _STEPS[training], self._state.get("traced", {})
+        changes = traced.get(step, traced.get(_STEPS[True], self._live.attributes.unchanged))
+        return self._state.get("remade", {}).get(step, 0), changes
+
     def prepare(
         self,
+        live: "LiveModel",
         state: Mapping[str, Any] | None,
         initial_epoch: int,
         folder: Folder,
@@ -57,7 +72,7 @@ class FitCallbacks(KerasCallbacks):
         fresh = {"first": initial_epoch, "asked": initial_epoch, "id": uuid.uuid4().hex}
         self._set_position(state or fresh | folder.start)
         folder.job_id, self._is_stored = self._state.get("id"), folder.is_stored
-        self._changed_attributes = changed_attributes
+        self._live, self._changed_attributes = live, changed_attributes
         kinds = [type(each).__name__ for each in self._callbacks]
         # Without the callback that has stopped it, a job goes on.
         if any(
@@ -98,10 +113,39 @@ class FitCallbacks(KerasCallbacks):
             self._set_position(state)
 
     _has_begun, _begins_with_scripts_rate = False, True
+    # The stored job's sum of losses in its epoch so far, and their rows.
+    stored_loss = 0.0, 0
 
     def begin(self, context: Context) -> None:
         super().begin(context)
+        if not self._has_begun:
+            self._restore_attributes()
+            if "later" not in self._state:
+                self._fill_loss_tracker(context)
         self._has_begun, self._context = True, context
+
+    def get_state(self) -> Any:
+        if self._has_begun and self._is_stored:
+            self._state["later"] = self._live.attributes.changes()
+        return super().get_state()
+
+    def rewind(self, state: Any) -> None:
+        super().rewind(state)
+        if self._has_begun:
+            self._restore_attributes()
+
+    def _restore_attributes(self) -> None:
+        """Leaves the model as the callbacks had left it at the job's step."""
+        if "later" in self._state:
+            self._live.attributes.restore(self._state["later"])
+        self._live.take_remade_steps()
+
+    def _fill_loss_tracker(self, context: Context) -> None:
+        """A checkpoint with no "later" has the epoch's loss so far only in its record."""
+        loss, rows = self.stored_loss
+        if rows and not context.ends_epoch:
+            with context.model() as model:
+                self._keras.fill_loss_tracker(model, loss / rows, rows)
 
     def evaluate(self, own: Callable[[list[Any]], Any]) -> Mapping[str, Any]:
         """Runs a model's own `evaluate` in this process. It sends the callbacks their test events."""
@@ -123,6 +167,44 @@ class FitCallbacks(KerasCallbacks):
         # The data may read the model, which is brought up to date as it is lent.
         context.once((id(self), "run"), lambda _: None)
         super().before_run(context)
+        self._note_trace(context, None, training=True)
+
+    def _send_test(
+        self, context: Context, tag: int, event: str, *args: int, scores: Mapping[str, Any]
+    ) -> bool:
+        stops = super()._send_test(context, tag, event, *args, scores=scores)
+        if event == ("on_test_batch_begin" if self._by_test_batch else "on_test_begin"):
+            self._note_trace(context, (tag, args), training=False)
+        return stops
+
+    def _send(
+        self,
+        context: Context,
+        callbacks: list[Any],
+        event: str,
+        *args: int,
+        logs: Logs | None = None,
+        tag: Hashable = None,
+    ) -> bool:
+        stops = super()._send(context, callbacks, event, *args, logs=logs, tag=tag)
+        if callbacks and self._has_begun:
+            key = id(self), "remade", event, args, tag
+            for step in context.once(key, self._take_remade_steps):
+                traced, counts = self._state.get("traced", {}), self._state.get("remade", {})
+                self._state["traced"] = {each: traced[each] for each in traced if each != step}
+                self._state["remade"] = counts | {step: counts.get(step, 0) + 1}
+        return stops
+
+    def _take_remade_steps(self, _: object) -> list[str]:
+        self._live.restart_draws(steps := self._live.take_remade_steps())
+        return steps
+
+    def _note_trace(self, context: Context, key: Hashable, *, training: bool) -> None:
+        """Comes just before a batch, which is where Keras would trace a step that is new."""
+        step, traced = _STEPS[training], self._state.get("traced", {})
+        if self._has_begun and step not in traced:
+            changes = context.once((id(self), step, key), lambda _: self._live.attributes.changes())
+            self._state["traced"] = traced | {step: changes}
 
     def _without_workers(self) -> Context:
         direct = types.SimpleNamespace(

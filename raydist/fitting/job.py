@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from raydist import serialization
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
+from raydist.config import Recovery
 from raydist.driver import rerun
 from raydist.driver.inputs import loaders
 from raydist.driver.loop import Plan, TrainingLoop
@@ -40,6 +40,14 @@ class FitJob(Trainer):
         from raydist.engine import live
 
         self._model, self._live, self._folder = model, live.LiveModel(model), folder
+        if live.is_eager(model, options["config"]):
+            if scaling is not None:
+                logger.warning(
+                    "an eager model has no graph to send to workers, so fit trains it in this "
+                    "process. To use them, leave out run_eagerly=True and Config(eager=True)"
+                )
+                scaling, options["recovery"] = None, Recovery()
+            options["config"] = dataclasses.replace(options["config"], eager=True)
         super().__init__(self._live, folder.path, scaling=scaling, **options)
         self._executor.factory = self._factory = dataclasses.replace(
             self._factory, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
@@ -61,7 +69,7 @@ class FitJob(Trainer):
             )
 
     def start_workers(self) -> None:
-        """They import TensorFlow while the model is built and sent."""
+        """They import TensorFlow while the model is built and traced."""
         is_due = not (self._saved and self._saved.record.finished)
         request = self._executor.request
         # A TPU is asked for only once the model is known to suit it.
@@ -100,8 +108,10 @@ class FitJob(Trainer):
             describe(), model, folder.path
         )
         if self._saved:
-            live.set_attributes(attributes)
-        callbacks.prepare(self._state, epochs.start, folder, lambda: live.changed_since(attributes))
+            live.attributes.set(attributes)
+            callbacks.stored_loss = self._first.sums.get("loss", 0.0), self._first.rows
+        changed = functools.partial(live.attributes.changed_since, attributes)
+        callbacks.prepare(live, self._state, epochs.start, folder, changed)
         self._loop: TrainingLoop | None = None
         try:
             if self._saved and self._is_finished(input, validation, callbacks, epochs):
@@ -114,6 +124,7 @@ class FitJob(Trainer):
             memory.note_interruption(model, folder.path, start, describe())
             raise
         finally:
+            live.close()
             record = self._loop.record if self._loop else self._first
             folder.steps = record.step
             memory.note_columns(model, record)
@@ -129,7 +140,7 @@ class FitJob(Trainer):
                 feed.note_settings()
         settings = self._live.settings(self._factory.config, callbacks.callbacks) | self._arguments
         settings["validation_data"] = "given" if validation else "left out"
-        return memory.Description(settings, self._live.attributes())
+        return memory.Description(settings, self._live.attributes.get())
 
     def _is_finished(
         self, input: Input, validation: Validation | None, callbacks: FitCallbacks, epochs: range
@@ -156,7 +167,7 @@ class FitJob(Trainer):
         self, first_batch: Callable[[], Any], validation: Validation | None, callbacks: FitCallbacks
     ) -> None:
         assert self._saved
-        self._live.set_attributes(callbacks.attributes)
+        self._live.attributes.set(callbacks.attributes)
         self._live.build(first_batch(), validates=bool(validation))
         self._live.load(self._saved.state)
 
@@ -172,26 +183,24 @@ class FitJob(Trainer):
         if self._saved:
             self._load(first_batch, validation, callbacks)
             # The job has had what these write. Its variables are restored on the workers.
-            attributes = live.attributes()
+            attributes = live.attributes.get()
             # So a callback that notes the first learning rate gets the script's, as it did then.
             live.assign(self._settings)
             callbacks.begin_training(model, record.step, epochs)
             callbacks.resume_epoch(record.epoch)
-            live.set_attributes(attributes)
+            live.attributes.set(attributes)
         else:
-            attributes = live.attributes()
+            attributes = live.attributes.get()
             callbacks.begin_training(model, 0, epochs)
             if callbacks.first_epoch >= epochs:
                 callbacks.end_without_training()
                 return False
             callbacks.begin_first_batch()
-            callbacks.attributes = live.changed_since(attributes)
+            callbacks.attributes = live.attributes.changed_since(attributes)
             live.build(first_batch(), validates=bool(validation))
         self._saved = None  # Its arrays may be large.
-        if self._executor.request:
-            self._executor.first_values = live.freeze(
-                lambda value, reduce: serialization.serialize(value, "", reduce).open
-            )
+        request = self._executor.request
+        self._executor.source = live.source(callbacks.version_of, request and request.accelerator)
         return True
 
     def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
@@ -207,7 +216,7 @@ class FitJob(Trainer):
         """Leaves the callbacks and the data as the finished call did, since a later one may use them."""
         record = self._first
         logger.info("this call of fit was finished at step %d", record.step)
-        self._live.set_attributes(callbacks.left_attributes)
+        self._live.attributes.set(callbacks.left_attributes)
         callbacks.recall(self._model)
         epochs = record.epoch + (not record.ends_epoch)
         if feed := data.feed_of(input):

@@ -42,6 +42,8 @@ from raydist.worker.inputs import Prefetcher
 if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
     from raydist.engine.engine import Engine
+    from raydist.engine.inputs.batches import ShardReader
+    from raydist.engine.shipping.delivered import Delivery
 
 
 def load_engine() -> None:
@@ -98,12 +100,18 @@ class Worker:
 
         return tpu.refusal(self._engine.built)
 
-    def build(self, factory: ModelFactory, example: Handle, training: bool) -> dict[str, str]:
+    def build(
+        self,
+        factory: ModelFactory,
+        example: Handle,
+        training: bool,
+        reader: "ShardReader | None" = None,
+    ) -> dict[str, str]:
         """Returns what must match the others'."""
         from raydist.engine.engine import Engine
 
         self._inputs.staged.clear()
-        self._engine = Engine(factory, self._replicas, example.get(), training)
+        self._engine = Engine(factory, self._replicas, example.get(), training, reader)
         self._hooks = WorkerHooks(self._engine, self._rank)
         return self._engine.fingerprint()
 
@@ -143,9 +151,20 @@ class Worker:
     def activations(self) -> Activations:
         return self._engine.activations or {}
 
-    def check_example(self, example: Handle) -> None:
+    def check_example(self, example: Handle, reader: "ShardReader | None" = None) -> None:
         shard = example.get()
-        self._engine.built.stager.reader(shard.schema).check(shard)
+        self._engine.built.stager.reader(shard.schema, reader).check(shard)
+
+    def deliver(self, delivery: "Delivery") -> None:
+        self._engine.delivered.add(delivery)
+
+    def forget_step(self, training: bool) -> None:
+        self._engine.forget_step(training)
+
+    def reset_metrics(self, values: Mapping[str, Value]) -> None:
+        """Takes what the `reset_metrics` of the caller's model has left."""
+        self._engine.delivered.reset_held_metrics()
+        self._engine.state.load_state_dict(values)
 
     @property
     def phase(self) -> str:

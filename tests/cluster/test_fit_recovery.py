@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 import unchanged
 from faults import Faults
-from fit_parts import Tally, X, Y, network
+from fit_parts import Freeze, Tally, X, Y, network, noisy
 from shared_workers import scaling_of
 
 import raydist
@@ -45,6 +45,14 @@ def test_programs_end_as_in_keras_through_a_kill_and_ctrl_c_leaves_the_weights(l
         return model, fit(model, X, Y, 12, 2, 0, callbacks), [stop.best_epoch, stop.wait]
 
     assert unchanged.compare(program, 2, hooks=[note])["observed"] == [1, 0]
+
+    def frozen(*hooks):
+        """The step draws from `tf.random`, and a callback has had it traced again before the kill."""
+        keras.utils.set_random_seed(3)
+        model = noisy()
+        return unchanged.outcome_of(model, fit(model, X, Y, 8, 3, 0, [Freeze()], hooks=hooks))
+
+    unchanged.assert_same(frozen(Faults({7: kill})), frozen(), tolerance=0)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     model = network()

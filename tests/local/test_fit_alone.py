@@ -3,19 +3,20 @@
 import functools
 import pickle
 import tempfile
-import threading
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 import unchanged
-from fit_parts import Crash, Recorder, X, Y, network
+from fit_parts import Crash, Freeze, Recorder, X, Y, network, noisy
 
 import raydist
-from raydist import serialization
+from raydist.data.schema import Nesting
+from raydist.engine.inputs.elements import Elements
 from raydist.engine.live import LiveModel
 from raydist.fitting import folders
+from raydist.messages import ModelFactory
 
 ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
 
@@ -162,39 +163,64 @@ def test_another_back_end_is_refused(monkeypatch):
         raydist.fit(model, X, Y)
 
 
-def copy_of(model, batch):
+def test_an_eager_model_trains_in_this_process_and_the_log_says_so(warnings_logged):
+    def program(fit):
+        model = noisy()
+        model.compile("sgd", "mse", run_eagerly=True)
+        return model, fit(model, X, Y, 12, verbose=0, shuffle=False)
+
+    unchanged.compare(program, 2)
+    assert ["fit trains it in this process" in each for each in warnings_logged()] == [True]
+
+
+def test_a_job_that_goes_on_has_the_step_that_a_callback_had_traced(tmp_path, monkeypatch):
+    def program(fit, crash_at=None):
+        monkeypatch.setattr(folders, "_finished", {})
+        keras.utils.set_random_seed(3)
+        model, callbacks = noisy(), [Freeze(), Crash(crash_at)]
+        return model, fit(model, X[:16], Y[:16], 8, 3, 0, callbacks, shuffle=False)
+
+    unbroken = unchanged.compare(program, 0)
+    saving = {"model_dir": tmp_path, "checkpoints": raydist.Checkpoints(every_steps=1)}
+    with pytest.raises(ZeroDivisionError):
+        program(fit := functools.partial(raydist.fit, **saving), crash_at=6)
+    unchanged.assert_same(unchanged.outcome_of(*program(fit)), unbroken, tolerance=0)
+
+
+def sent(model, element, accelerator):
+    """Returns what workers would get: their `model_fn`, and the first step."""
     live = LiveModel(model)
-    live.build(batch, validates=False)
-    live.freeze(lambda value, reduce: serialization.serialize(value, "", reduce).open)
-    return pickle.loads(pickle.dumps(live))()
+    live.build(element, validates=False)
+    source = live.source(lambda _: (0, {}), accelerator)
+    spec = tf.data.Dataset.from_tensor_slices(element).batch(5).element_spec
+    reader = Elements(Nesting(("rows", "rows"), "", spec))
+    return source.model_fn, source.begin(ModelFactory(live, raydist.Config()), 2, reader)
 
 
-def test_what_cannot_be_sent_is_named():
-    model = network()
-    model.layers[1].guard = threading.Lock()
-    with pytest.raises(
-        raydist.ModelError, match=r"model\._layers\.2\.guard, a lock, can't be sent"
-    ):
-        copy_of(model, (X, Y))
+@pytest.mark.parametrize("accelerator", ["CPU", "GPU"])
+def test_the_step_is_traced_for_the_workers_devices(accelerator):
+    layers = keras.layers.LSTM(2), keras.layers.Dense(1)
+    model = keras.Sequential([keras.Input((3, 1)), *layers])
+    model.compile("sgd", "mse")
+    model_fn, delivery = pickle.loads(pickle.dumps(sent(model, (X[..., None], Y), accelerator)))
+    ops = {node.op for node in delivery.program(model_fn().shared).graph.walk()}
+    assert ("CudnnRNNV3" in ops, "While" in ops) == (accelerator == "GPU", accelerator == "CPU")
 
 
-def test_a_copy_keeps_an_attribute_that_is_named_like_tensorflows_own():
-    model = network()
-    model.layers[0]._self_attention_heads = 2
-    assert copy_of(model, (X, Y)).layers[0]._self_attention_heads == 2
+TOKEN = "hf_" + "q1W2e3R4" * 4
 
 
-def test_a_copy_of_a_deep_model_shares_what_the_model_shares():
-    outputs = inputs = keras.Input((3,))
-    for _ in range(300):
-        outputs = keras.layers.Identity()(outputs)
-    model = keras.Model(inputs, keras.layers.Dense(1)(outputs))
-    bias = model.layers[-1].bias
-    optimizer = keras.optimizers.AdamW(0.1, weight_decay=0.5)
-    optimizer.exclude_from_weight_decay([model.layers[-1].kernel])
-    model.compile(optimizer, lambda y, predicted: (y - predicted - 2 * bias) ** 2, run_eagerly=True)
-    copy = copy_of(model, (X, Y))
-    assert copy.layers[-1].bias is not bias
-    for each in (model, copy):
-        each.train_on_batch(X, Y)
-    unchanged.assert_same(copy.get_weights(), model.get_weights(), tolerance=0)
+def rate():
+    return 0.1 * bool(TOKEN)
+
+
+def test_workers_get_no_layer_no_secret_and_no_whole_sharded_table():
+    table = raydist.layers.ShardedEmbedding(100_000, 4)
+    noted = keras.layers.Lambda(lambda x: x[:, 0], output_shape=(4,))
+    noted.note = "a layer's own".upper()
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), table, noted])
+    model.compile(keras.optimizers.Adam(rate), "mse")
+    pickled = pickle.dumps(sent(model, (np.int32(X > 0), Y), "CPU"))
+    assert TOKEN.encode() not in pickled
+    assert len(pickled) < 400_000
+    assert noted.note.encode() not in pickled

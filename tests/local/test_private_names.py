@@ -76,6 +76,12 @@ PATCHED = [
     ("keras:Variable", "_direct_assign", "self value"),
     ("keras:Model", "_resolve_auto_jit_compile", "self"),
     ("keras:Model", "fit", "self x y"),
+    ("keras.src.backend.tensorflow.rnn", "_is_gpu_available", ""),
+    (
+        f"keras.src.backend.tensorflow{'.ops' * (keras_compat._VERSION >= (3, 16))}.nn",
+        "_cpu_only",
+        "",
+    ),
     *[("keras.src.trainers.trainer", "_uses_multi_replica_tf_distribute", "model")]
     * (keras_compat._VERSION >= (3, 16)),
     (EXTENDED, "_initialize_local_devices", "self cluster_resolver worker_device"),
@@ -184,6 +190,7 @@ def keras_data_owners():
 
 def tf_owners():
     import tensorflow as tf
+    from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.data.ops import snapshot_op
     from tensorflow.python.distribute import (
         collective_all_reduce_strategy,
@@ -220,6 +227,7 @@ def tf_owners():
         snapshot_op,
         script_ops,
         script_ops._py_funcs,
+        autograph,
         distribute_lib,
         values,
         collective_all_reduce_strategy.CollectiveAllReduceExtended,

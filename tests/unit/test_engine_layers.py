@@ -7,6 +7,7 @@ def test_no_subpackage_imports_one_above_it():
     graph = grimp.build_graph("raydist", cache_dir=None)
     layers = [
         "engine",
+        "shipping",
         {"state", "step"},
         "model",
         "sharding",

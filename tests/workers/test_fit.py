@@ -89,7 +89,9 @@ def test_callbacks_pay_for_what_they_use_and_a_second_call_keeps_the_workers(
 
     def counting(ranks, method, *args):
         if method.__name__ in ("state_dict", "apply_changes") and args and not ended:
-            moved.update(args[0] if method.__name__ == "state_dict" else list(args[0].values))
+            keys = args[0] if method.__name__ == "state_dict" else args[0].values
+            # Each epoch begins by resetting the metrics, in this process.
+            moved.update(key for key in keys if not key.startswith("metrics:"))
         return call_on(ranks, method, *args)
 
     monkeypatch.setattr(group, "call_on", counting)
@@ -188,7 +190,7 @@ def test_a_trainers_callbacks_are_exact_across_a_crash(make_trainer):
 
 
 class Wired(keras.Model):
-    """Keras makes it a functional model only as it is made, which a worker's import never sees."""
+    """Keras makes it a functional model only as it is made, so importing it is not enough."""
 
     def __init__(self):
         rows = keras.Input((3,))

@@ -38,10 +38,8 @@ def begin(
     executor: Executor, start: WarmStart | None, weights: Values, call: HookCall
 ) -> Checksums:
     """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
-    if executor.first_values:
-        executor.group.call(
-            Worker.load_state_dict, transfer.relayed(executor.group, executor.first_values)
-        )
+    if executor.source and (values := executor.source.first_values):
+        executor.group.call(Worker.load_state_dict, transfer.relayed(executor.group, values))
     as_built = _agree_on_first_state(executor)
     if start:
         warm_start.apply(start, weights, executor.group)

@@ -67,6 +67,13 @@ def finalize(model: KerasModel) -> None:
         model.optimizer.finalize_variable_values(model.trainable_weights)
 
 
+def fill_loss_tracker(model: KerasModel, loss: float, rows: int) -> None:
+    """Gives Keras's tracker the mean loss of so many rows, unless it has counted some."""
+    tracker = keras_compat.loss_tracker(model)
+    if not (has_own_step(model, training=True) or tracker.count.numpy()):
+        tracker.update_state(loss, sample_weight=rows)
+
+
 def keeps_own_state(callback: Callback) -> bool:
     """Tells a callback that says what its state is, as a hook does."""
     return all(callable(getattr(callback, name, None)) for name in ("get_state", "set_state"))

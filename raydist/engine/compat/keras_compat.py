@@ -132,6 +132,11 @@ def set_untracked(owner: object, name: str, value: object) -> None:
     put(owner, name, value)
 
 
+def set_own_trainable(owner: Layer | Variable, trainable: bool) -> None:
+    """A layer's public setter would also set the flags of all that the layer holds."""
+    put(owner, "_trainable", trainable)
+
+
 def will_build(owner: object) -> bool:
     """Whether it is a layer with a `build` of its own that has yet to be called."""
     is_unbuilt = isinstance(owner, keras.Layer) and not owner.built

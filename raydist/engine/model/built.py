@@ -11,7 +11,7 @@ from raydist.engine import devices
 from raydist.engine.comm import writes
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
-from raydist.engine.inputs.batches import unpacked
+from raydist.engine.inputs.batches import ShardReader, unpacked
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import build, lookups, norms, settings
 from raydist.engine.model.metrics import MetricSet
@@ -48,6 +48,9 @@ def describe(factory: ModelFactory, replicas: Replicas) -> Settings:
 class BuiltModel:
     """One worker's model, with all that a step needs of it. Making one needs no other worker.
 
+    Args:
+        reader: That of the example, if the model is a stand-in, which can't make one.
+
     Attributes:
         settings: What `model_fn` returned, as the chief describes it for training.
         all_variables: All that a step may write to.
@@ -58,7 +61,12 @@ class BuiltModel:
     """
 
     def __init__(
-        self, factory: ModelFactory, replicas: Replicas, example: Shard, training: bool
+        self,
+        factory: ModelFactory,
+        replicas: Replicas,
+        example: Shard,
+        training: bool,
+        reader: ShardReader | None = None,
     ) -> None:
         self.factory, self.replicas, self.can_train = factory, replicas, training
         self.config = config = factory.config
@@ -73,7 +81,7 @@ class BuiltModel:
             resolved.check_step(training=training)
             refuse = resolved.refuse_unlabelled
             self.stager = Stager(self.model, replicas, resolved.is_custom, config, refuse)
-            self.example = self.stager.example(example)
+            self.example = self.stager.example(example, reader)
             if not resolved.is_live:
                 self._build()
             self.seeds = Seeds(resolved)
@@ -96,10 +104,11 @@ class BuiltModel:
         if config.shard_optimizer and replicas.comm.fixed_shapes:
             raise ConfigError("shard_optimizer can't be honoured on a TPU. Leave it out.")
         self.trained = [] if resolved.spec.train_step else self.trainable
-        self.batch_norm = norms.choose(factory) if training and resolved.batch_norms else None
+        self.batch_norm = norms.choose(factory) if training and resolved.trains_norms else None
         self.collect_variables()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
-        tf.random.set_seed(config.seed + replicas.first)
+        if replicas.strategy or not resolved.is_live:
+            tf.random.set_seed(config.seed + replicas.first)
 
     def collect_variables(self) -> None:
         """Lists the variables, of which a dry run may have made more."""

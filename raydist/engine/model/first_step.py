@@ -8,17 +8,24 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.comm import copies
-from raydist.engine.compat import keras_compat, trace_compat
+from raydist.engine.compat import keras_compat, tf_compat, trace_compat
 from raydist.engine.model import reachable
 from raydist.engine.model.resolved import as_python
-from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Variable
+from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Tensor, Variable
+
+# No script is likely to have this one, so no op of a script's shares a state with one that has it.
+_SEED = 2**31 - 2
 
 
-def build(model: KerasModel, step: Function, element: Nest) -> bool:
-    """Tries `step` on one batch. Returns whether it draws from Keras's global seed generator."""
+def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[Tensor]]:
+    """Tries `step` on one batch.
+
+    Returns whether it draws from Keras's global seed generator, and the handles that its graph uses.
+    """
     generator = keras_compat.existing_seed_generator()
     reached = reachable.find({"model": model, "seed_generator": generator})
     applied: dict[Optimizer, list[Variable]] = {}
+    graphs: list[tf.Graph] = []
 
     def apply(
         optimizer: Optimizer, _: Function, grads: object, trainable_variables: Sequence[Any] = ()
@@ -28,21 +35,33 @@ def build(model: KerasModel, step: Function, element: Nest) -> bool:
     def run(element: Nest) -> None:
         as_python(step, eager=model.run_eagerly)(element)
 
+    def run_once(element: Nest) -> None:
+        # TensorFlow traces a function again if that has made variables, which takes as long.
+        if not graphs:
+            graphs.append(tf.compat.v1.get_default_graph())
+            run(element)
+
     with (
         keras_compat.patched_methods(list(reached.optimizers.values()), "apply", apply),
         keras_compat.recording_draws() as drawn,
         trace_compat.tracing_anew(),
     ):
         if model.run_eagerly:
-            with _undone(reached):
+            # The caller's `tf.random` must not move on, unless a layer is built from it here.
+            is_built = all(layer.built for layer in keras_compat.all_layers(model))
+            with (
+                _undone(reached),
+                tf_compat.seeded(_SEED) if is_built else contextlib.nullcontext(),
+            ):
                 run(element)
         else:
-            tf.function(run, autograph=False).get_concrete_function(element)
+            tf.function(run_once, autograph=False).get_concrete_function(element)
     for optimizer, weights in applied.items():
         if weights and not optimizer.built:
             with keras.name_scope(optimizer.name, caller=optimizer):
                 optimizer.build(weights)
-    return keras_compat.existing_seed_generator() in drawn
+    handles = [x for graph in graphs for x in graph.external_captures if x.dtype == tf.resource]
+    return keras_compat.existing_seed_generator() in drawn, handles
 
 
 @contextlib.contextmanager

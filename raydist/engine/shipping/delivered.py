@@ -1,0 +1,87 @@
+"""`Delivered`: the traced steps that one worker has from the caller of `fit`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import keras
+
+from raydist.engine.comm import copies
+from raydist.engine.model import reachable
+from raydist.engine.model.built import BuiltModel
+from raydist.engine.shipping import captured, programs
+from raydist.engine.shipping.parcels import Parcel
+from raydist.engine.shipping.stand_in import StandIn
+from raydist.engine.step.program import BatchForm, Program
+from raydist.messages import NotTracedError, TraceWanted
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """The caller's answer to a `TraceWanted`.
+
+    Attributes:
+        program: Is `None` if tracing has raised an error, which the caller keeps.
+        settings: The plain attributes of the optimizers and constraints, as the step was traced.
+    """
+
+    form: BatchForm
+    training: bool
+    program: Parcel | None
+    settings: reachable.Attributes
+
+
+class Delivered:
+    """A `Trace` that traces nothing. For a step that it lacks, it ends the worker's call to ask."""
+
+    def __init__(self, built: BuiltModel) -> None:
+        self._built, resolved = built, built.resolved
+        is_sent = isinstance(resolved, StandIn)
+        self._shared = resolved.shared if isinstance(resolved, StandIn) else {}
+        self._tables = resolved.tables if is_sent else captured.tables_of(resolved.model)  # type: ignore[attr-defined]
+        self._updating = reachable.find({"code": list(programs.updating_code(resolved).values())})
+        self._settings: reachable.Attributes = {}
+        self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
+
+    def __call__(self, form: BatchForm, training: bool) -> Program:
+        if (form, training) not in self._programs:
+            raise TraceWanted(form, training)
+        if program := self._programs[form, training]:
+            return program
+        raise NotTracedError(form, training)
+
+    def add(self, delivery: Delivery) -> None:
+        with self._built.replicas.scope():
+            program = delivery.program(self._shared) if delivery.program else None
+        self._programs[delivery.form, delivery.training] = program
+        self._settings = delivery.settings if delivery.training else self._settings
+
+    def forget(self, training: bool) -> None:
+        self._programs = {key: x for key, x in self._programs.items() if key[1] != training}
+
+    def reset_held_metrics(self) -> None:
+        """A metric that a Python function holds may keep some of its state in Python."""
+        with copies.alone(self._built.all_variables, 0):
+            for each in self._shared.values():
+                if isinstance(each, keras.Metric):
+                    each.reset_state()
+
+    @contextlib.contextmanager
+    def updates_as_traced(self) -> Iterator[None]:
+        """A worker traces the optimizers' updates itself, and must see what the caller's trace would."""
+        before = self._updating.attributes()
+        differing = reachable.changed(before, self._settings)
+        self._updating.set_attributes(differing)
+        try:
+            yield
+        finally:
+            self._updating.set_attributes({key: before[key] for key in differing if key in before})
+
+    @contextlib.contextmanager
+    def tables_in_use(self) -> Iterator[None]:
+        """Between runs, a mutable table's contents are those of its variable."""
+        for table in self._tables:
+            table.load()
+        yield
+        for table in self._tables:
+            table.store()

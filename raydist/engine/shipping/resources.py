@@ -1,0 +1,103 @@
+"""What a graph has only by a handle or by a name: tables, other resources, files and custom ops."""
+
+import gc
+import os
+import pathlib
+import sys
+import tempfile
+import types
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from raydist.engine.compat import pickling
+from raydist.engine.partition.graph import Graph, Node
+from raydist.engine.partition.reading import resource_number
+from raydist.engine.types import Tensor
+
+Resource = tf.saved_model.experimental.TrackableResource
+MUTABLE = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable
+
+
+def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
+    """Returns the variable or the resource that has each handle. A handle doesn't know its owner."""
+    holders = gc.get_referrers(*handles) if handles else []
+    # An object refers to its attributes either directly or through its dict.
+    holders += gc.get_referrers(*holders) if holders else []
+    found = {
+        id(value): holder
+        for holder in holders
+        if issubclass(type(holder), tf.Variable | Resource)
+        for value in vars(holder).values()
+    }
+    return [found.get(id(handle)) for handle in handles]
+
+
+def sendable(owner: object, handle: Tensor, number: int, graph: Graph) -> object:
+    """Returns the owner of one of a graph's handles, or a copy of a table that has no plain one.
+
+    A table that was loaded would otherwise be filled again, from a file that workers may not have.
+    """
+    if isinstance(owner, (tf.Variable, tf.lookup.StaticHashTable, *MUTABLE)):
+        return owner
+    uses = [
+        node
+        for node in graph.walk()
+        if node.op.startswith("LookupTable") and resource_number(node.inputs[0]) == number
+    ]
+    if not (typed := next((node for node in uses if "Tin" in node.attrs), None)):
+        return owner
+    key, value = (tf.as_dtype(typed.attrs[name]) for name in ("Tin", "Tout"))
+    items = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
+    is_static = items.values.shape.rank == 1 and not any(node.writes for node in uses)
+    return pickling.table(is_static, key, value, tf.zeros(items.values.shape[1:], value), items)
+
+
+def as_resource(owner: Any) -> object:
+    """Returns what `Program.resources` has for it."""
+    return owner if isinstance(owner, tf.Variable) else owner.resource_handle
+
+
+def reduce(resource: object) -> pickling.Reduced:
+    """Returns how to pickle a resource of any kind, such as a tokenizer's model."""
+    holder = tf.Module()
+    holder.resource = resource
+    with tempfile.TemporaryDirectory() as folder:
+        tf.saved_model.save(holder, folder)
+        paths = filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*"))
+        return _load, ({str(path.relative_to(folder)): path.read_bytes() for path in paths},)
+
+
+def _load(files: dict[str, bytes]) -> object:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in files.items():
+            (path := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        return tf.saved_model.load(folder).resource
+
+
+def inline_assets(graph: Graph) -> None:
+    """Puts the contents of each SavedModel's asset that the graph reads in the place of its path."""
+    for each in graph.graphs():
+        for at, node in enumerate(each.nodes):
+            source = node.inputs[0].node if node.op == "ReadFile" else None
+            if source and source.op == "constant" and os.path.isfile(path := source.attrs["value"]):
+                contents = pathlib.Path(os.fsdecode(path)).read_bytes()
+                each.nodes[at] = Node("constant", [], node.outputs, {"value": contents})
+
+
+def op_libraries(ops: Collection[str]) -> list[types.ModuleType]:
+    """Returns the modules whose import registers those of the ops that are not TensorFlow's own."""
+    custom = [op for op in ops if not hasattr(tf.raw_ops, op)]
+    return [
+        module
+        for module in (list(sys.modules.values()) if custom else ())
+        if any(_has_op(value, custom) for value in list(getattr(module, "__dict__", {}).values()))
+    ]
+
+
+def _has_op(value: object, ops: Collection[str]) -> bool:
+    """Returns whether it came from `tf.load_op_library`, and has one of the ops."""
+    is_library = type(value) is types.ModuleType and "_IS_TENSORFLOW_PLUGIN" in vars(value)
+    return is_library and any(op in vars(value) for op in ops)

@@ -1,0 +1,100 @@
+"""What a worker has in the place of the caller's model: its variables, and a few facts about it."""
+
+import dataclasses
+import types
+from collections.abc import Collection
+from typing import Any
+
+from raydist.engine.layers import ShardedEmbedding
+from raydist.engine.model import reachable
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.structure import Places
+from raydist.engine.model.variables import Variables
+from raydist.engine.shipping import captured
+from raydist.engine.shipping.parcels import Parcel, Shared
+from raydist.engine.types import Layer, Metric, Variable
+from raydist.spec import ModelSpec
+
+
+@dataclasses.dataclass
+class _Model:
+    """It lists no metrics, since the caller resets those."""
+
+    weights: list[Variable]
+    jit_compile: bool
+    steps_per_execution: int
+    metrics: Collection[Metric] = ()
+    run_eagerly: bool = False
+
+    def reset_metrics(self) -> None:
+        pass
+
+
+class StandIn(ResolvedSpec):
+    """It gives each variable the key and the place that the model gives it, and has no step of its own.
+
+    Attributes:
+        shared: All that the worker has of the caller's objects.
+        tables: The mutable ones that the step uses.
+    """
+
+    shared: Shared
+
+    def __init__(self, real: ResolvedSpec) -> None:
+        model, found = real.model, Variables(real)
+        self.model = self.returned = _Model(
+            list(model.weights), model.jit_compile, model.steps_per_execution
+        )
+        self.spec, self.state, self.roots = ModelSpec(self.model), {}, []
+        self.is_live = self.is_compiled = self.follows_keras = True
+        self.is_custom, self.optimizers, self.draws = False, real.optimizers, real.draws
+        self.reached = reachable.Reached(real.reached.variables, real.reached.seeds)
+        self.tables = captured.tables_of(model)
+        self._metrics = types.SimpleNamespace(variables=list(found.groups["metrics"].values()))
+        self._own_steps = {each: real.has_own_step(training=each) for each in (True, False)}
+        self._layers = [x for x in real.layers if isinstance(x, ShardedEmbedding) and x.built]
+        places = real.places()
+        self._places = [(each, places[id(each)]) for each in model.weights if id(each) in places]
+        self._learned, self._vocabularies = real.learned(), real.vocabularies()
+        self._trains_norms, self._is_narrow = real.trains_norms, real.is_narrow
+
+    @property
+    def layers(self) -> list[Layer]:
+        """Only those whose tables are to be sharded."""
+        return self._layers
+
+    @property
+    def trains_norms(self) -> bool:
+        return self._trains_norms
+
+    @property
+    def is_narrow(self) -> bool:
+        return self._is_narrow
+
+    def places(self) -> Places:
+        return {id(weight): place for weight, place in self._places}
+
+    def learned(self) -> list[Variable]:
+        return self._learned
+
+    def vocabularies(self) -> dict[str, int]:
+        return self._vocabularies
+
+    def has_own_step(self, *, training: bool) -> bool:
+        return self._own_steps[training]
+
+    def metrics(self, *, compiled: bool) -> list[Any]:
+        return [self._metrics] if compiled else []
+
+    def check_step(self, *, training: bool) -> None:
+        """The caller does that as it traces."""
+
+    def refuse_unlabelled(self, fix: str) -> None:
+        """The caller does that as it matches an input to the model."""
+
+
+def opened(parcel: Parcel) -> StandIn:
+    """Is the workers' `model_fn`."""
+    stand_in: StandIn = parcel(shared := Shared())
+    stand_in.shared = shared
+    return stand_in
