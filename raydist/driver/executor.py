@@ -196,7 +196,7 @@ class Executor:
     def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
         group, source = self.group, self.source
-        reader = source and source.reader(example.get())
+        reader = source.reader(example.get()) if source else None
         if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
             factory = dataclasses.replace(

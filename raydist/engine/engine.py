@@ -60,7 +60,8 @@ class Engine:
             self.built = built = BuiltModel(factory, replicas, example, training, reader)
         self._training = training
         self._updater = Updater(built)
-        self.delivered = Delivered(built)
+        if factory.is_live:
+            self.delivered = Delivered(built)
         self._loops = Loops(self._updater, self.delivered if factory.is_live else self._trace)
         self._loops_run = 0
         # Each replica starts with the initial value, which a sum would count several times.

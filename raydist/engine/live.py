@@ -24,6 +24,7 @@ from raydist.engine.model import build, first_step, settings, variables
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import captured
 from raydist.engine.shipping.attributes import Attributes
+from raydist.engine.shipping.parcels import Serialize
 from raydist.engine.shipping.source import Source, Version
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ModelError
@@ -118,11 +119,15 @@ class LiveModel:
     def __reduce__(self) -> tuple[object, ...]:
         return functools.partial, (self._source.model_fn,)
 
-    def source(self, version_of: Callable[[bool], Version], accelerator: str | None) -> Source:
+    def source(
+        self, version_of: Callable[[bool], Version], accelerator: str | None, serialize: Serialize
+    ) -> Source:
         """Returns what traces its steps. Workers start from its variables as they are now."""
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
-        self._source = Source(resolved, self._generator, self.attributes, version_of, accelerator)
+        self._source = Source(
+            resolved, self._generator, self.attributes, version_of, accelerator, serialize
+        )
         return self._source
 
     def settings(self, config: Config, callbacks: Iterable[Any]) -> Settings:

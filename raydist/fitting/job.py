@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from raydist import serialization
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
@@ -199,8 +200,8 @@ class FitJob(Trainer):
             callbacks.attributes = live.attributes.changed_since(attributes)
             live.build(first_batch(), validates=bool(validation))
         self._saved = None  # Its arrays may be large.
-        request = self._executor.request
-        self._executor.source = live.source(callbacks.version_of, request and request.accelerator)
+        accelerator = request.accelerator if (request := self._executor.request) else None
+        self._executor.source = live.source(callbacks.version_of, accelerator, serialize)
         return True
 
     def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
@@ -226,6 +227,11 @@ class FitJob(Trainer):
         if feed and feed.pass_of and (passes := feed.pass_of(epochs)):
             feed.begin(passes - 1)
             feed.end(passes - 1)
+
+
+def serialize(value: object, reduce: Callable[[object], Any]) -> Callable[[], Any]:
+    """Pickles for the engine, which may not import Ray's pickler."""
+    return serialization.serialize(value, "", reduce).open
 
 
 def _state_of(saved: Saved, folder: Folder) -> Any:

@@ -15,7 +15,7 @@ import raydist
 from raydist.data.schema import Nesting
 from raydist.engine.inputs.elements import Elements
 from raydist.engine.live import LiveModel
-from raydist.fitting import folders
+from raydist.fitting import folders, job
 from raydist.messages import ModelFactory
 
 ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
@@ -191,7 +191,7 @@ def sent(model, element, accelerator):
     """Returns what workers would get: their `model_fn`, and the first step."""
     live = LiveModel(model)
     live.build(element, validates=False)
-    source = live.source(lambda _: (0, {}), accelerator)
+    source = live.source(lambda _: (0, {}), accelerator, job.serialize)
     spec = tf.data.Dataset.from_tensor_slices(element).batch(5).element_spec
     reader = Elements(Nesting(("rows", "rows"), "", spec))
     return source.model_fn, source.begin(ModelFactory(live, raydist.Config()), 2, reader)

@@ -10,10 +10,12 @@ from raydist.engine.comm import copies
 from raydist.engine.model import reachable
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.shipping import captured, programs
-from raydist.engine.shipping.parcels import Parcel
+from raydist.engine.shipping.parcels import Parcel, Shared
 from raydist.engine.shipping.stand_in import StandIn
 from raydist.engine.step.program import BatchForm, Program
 from raydist.messages import NotTracedError, TraceWanted
+
+_ON_TABLES = "LookupTable", "python"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +38,10 @@ class Delivered:
 
     def __init__(self, built: BuiltModel) -> None:
         self._built, resolved = built, built.resolved
-        is_sent = isinstance(resolved, StandIn)
-        self._shared = resolved.shared if isinstance(resolved, StandIn) else {}
-        self._tables = resolved.tables if is_sent else captured.tables_of(resolved.model)  # type: ignore[attr-defined]
+        self._shared, self._tables = Shared(), captured.tables_of(resolved.model)
+        if isinstance(resolved, StandIn):
+            self._shared, self._tables = resolved.shared, resolved.tables
+        self._writes_tables = False
         self._updating = reachable.find({"code": list(programs.updating_code(resolved).values())})
         self._settings: reachable.Attributes = {}
         self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
@@ -54,6 +57,8 @@ class Delivered:
         with self._built.replicas.scope():
             program = delivery.program(self._shared) if delivery.program else None
         self._programs[delivery.form, delivery.training] = program
+        nodes = program.graph.walk() if program and self._tables else ()
+        self._writes_tables |= any(x.writes and x.op.startswith(_ON_TABLES) for x in nodes)
         self._settings = delivery.settings if delivery.training else self._settings
 
     def forget(self, training: bool) -> None:
@@ -83,5 +88,5 @@ class Delivered:
         for table in self._tables:
             table.load()
         yield
-        for table in self._tables:
+        for table in self._tables if self._writes_tables else ():
             table.store()

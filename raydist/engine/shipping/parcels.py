@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist import serialization
 from raydist.engine.compat import keras_compat, pickling
 from raydist.engine.model import reachable
 from raydist.engine.shipping import resources
@@ -20,6 +19,8 @@ Shared = dict[int, Any]
 """What a worker has unpickled so far, by the ids of the caller's objects."""
 Parcel = Callable[[Shared], Any]
 """It can be pickled, and gives its value."""
+Serialize = Callable[[object, Callable[[object], Any]], Callable[[], Any]]
+"""Takes a value and a reducer, and returns what unpickles it with the settings that its code reads."""
 
 _shared: contextvars.ContextVar[Shared] = contextvars.ContextVar("shared")
 _STATEFUL = (keras.Variable, tf.Variable, keras_compat.Saveable, resources.Resource)
@@ -32,7 +33,8 @@ class Packer:
         hollow: Keras variables that keep their shape, but come with no rows.
     """
 
-    def __init__(self, hollow: Collection[Variable]) -> None:
+    def __init__(self, serialize: Serialize, hollow: Collection[Variable]) -> None:
+        self._serialize = serialize
         self._hollow = {id(each) for variable in hollow for each in (variable, variable.value)}
         # It keeps them alive, so that no id comes twice.
         self._met: dict[int, object] = {}
@@ -53,7 +55,7 @@ class Packer:
         bound = {
             place: each for place, each in named if place[0] != "__main__" and _has_state(each)
         }
-        return functools.partial(_open, serialization.serialize((value, bound), "", self._reduce))
+        return functools.partial(_open, self._serialize((value, bound), self._reduce))
 
     def _refusal(self, code: Mapping[str, object]) -> ModelError | None:
         for name, each in code.items():
@@ -94,10 +96,10 @@ def _once(number: int, make: Callable[..., object], arguments: tuple[Any, ...]) 
     return shared[number]
 
 
-def _open(serialized: serialization.Serialized, shared: Shared) -> Any:
+def _open(unpickle: Callable[[], Any], shared: Shared) -> Any:
     token = _shared.set(shared)
     try:
-        value, bound = serialized.open()
+        value, bound = unpickle()
     finally:
         _shared.reset(token)
     for (module, name), each in bound.items():

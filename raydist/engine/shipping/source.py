@@ -16,7 +16,7 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import programs, stand_in
 from raydist.engine.shipping.attributes import Attributes, Values
 from raydist.engine.shipping.delivered import Delivery
-from raydist.engine.shipping.parcels import Packer
+from raydist.engine.shipping.parcels import Packer, Serialize
 from raydist.engine.step import forms
 from raydist.engine.step.program import BatchForm
 from raydist.engine.step.tracing import TraceOptions, Tracer
@@ -52,6 +52,7 @@ class Source:
         attributes: Attributes,
         version_of: Callable[[bool], Version],
         accelerator: str | None,
+        serialize: Serialize,
     ) -> None:
         self._resolved, self._generator, self._attributes = resolved, generator, attributes
         self._version_of, self._accelerator = version_of, accelerator
@@ -65,7 +66,7 @@ class Source:
         self.first_values: Arrays = {}
         self.reset_keys = self._reset_keys() if accelerator else []
         if accelerator:
-            self._pack_stand_in()
+            self._pack_stand_in(serialize)
 
     def reader(self, example: Shard) -> ShardReader:
         """Matches an input to the model's inputs and outputs, of which workers know nothing."""
@@ -127,7 +128,7 @@ class Source:
             others += [f"extra:{name}" for name in found.groups["extra"] if name not in seeds]
         return found.keys("metrics") + others
 
-    def _pack_stand_in(self) -> None:
+    def _pack_stand_in(self, serialize: Serialize) -> None:
         sent = stand_in.StandIn(self._resolved)
         tables = [layer.weights[0] for layer in sent.layers]
         ids, shapes = set(map(id, tables)), [table.shape for table in tables]
@@ -138,7 +139,7 @@ class Source:
         }
         code = programs.updating_code(self._resolved)
         code |= {f"The layer {layer.name!r}": layer for layer in sent.layers}
-        self._packer = Packer(hollow.values())
+        self._packer = Packer(serialize, hollow.values())
         self.model_fn = functools.partial(stand_in.opened, self._packer.pack(sent, code))
         self.first_values = {key: each.numpy() for key, each in hollow.items()}
 
