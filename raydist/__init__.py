@@ -18,6 +18,7 @@ from raydist.errors import (
     RaydistError,
     WorkerError,
 )
+from raydist.fitting.explain import explain
 from raydist.fitting.fit import fit
 from raydist.hooks import Hook
 from raydist.input import Input
@@ -53,6 +54,7 @@ __all__ = [
     "WarmStart",
     "WorkerError",
     "apply_gradients",
+    "explain",
     "fit",
     "gather",
     "hooks",

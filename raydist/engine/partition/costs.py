@@ -12,6 +12,10 @@ from raydist.engine.partition.sizes import Axis, Formula, Size, Symbol, symbols_
 _USUAL_SIZE, _USUAL_TURNS = 64, 16
 _PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+_FACTORIZATIONS = (
+    *("Svd", "Qr", "Lu", "Eig", "SelfAdjointEigV2", "Cholesky", "MatrixInverse", "MatrixSolve"),
+    *("MatrixDeterminant", "LogMatrixDeterminant", "MatrixSquareRoot"),
+)
 _LOOKUPS = ("ResourceGather", "lookup")
 _FREE = (
     *("Const", "constant", "resource", "ReadVariableOp", "AssignVariableOp", "apply", "Reshape"),
@@ -89,6 +93,8 @@ class Costs:
             return 0
         if node.op.startswith(_CONVOLUTIONS):
             return self._convolution(node)
+        if node.op in _FACTORIZATIONS:
+            return 4 * self.elements(node.inputs[0]) * min(self.shape(node.inputs[0])[-2:], default=1)
         if node.op.startswith("CudnnRNN"):
             each = 2 * math.prod(self.shape(node.inputs[0])[:2]) * self.elements(node.inputs[3])
             return 2 * each if "Backprop" in node.op else each

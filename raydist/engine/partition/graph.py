@@ -38,7 +38,7 @@ class Node:
         reads: The numbers of the variables and tables that it reads.
         writes: Likewise, those that it changes.
         name: Its name in the traced graph, which begins with its layer's.
-        line: The user's line that made it, if it is in no layer.
+        line: The user's line that made it, unless one of Keras's own layers did.
         is_compiled: Whether XLA is to compile it.
         on_host: Whether it runs on the host, and not on the replica's device.
     """

@@ -16,6 +16,7 @@ from raydist.engine.types import ConcreteFunction, Tensor
 from raydist.engine.types import Graph as TfGraph
 
 _LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tf, keras, raydist))
+_CALLERS = os.path.join(_LIBRARIES[1], "src", "layers", ""), _LIBRARIES[2]
 _PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READING = (
@@ -132,7 +133,7 @@ class _Reader:
             if graph_compat.is_stateful(op) and kind not in _PURE:
                 numbers = frozenset(map(resource_number, handles)) or frozenset([OUTSIDE])
                 node.reads, node.writes = numbers, frozenset() if kind in _READING else numbers
-        if "/" not in node.name and kind != "Const":
+        if kind not in ("Const", "ReadVariableOp") and not node.name.startswith("gradient"):
             node.line = _users_line(op)
         into.nodes.append(node)
         return outputs
@@ -187,7 +188,7 @@ class _Reader:
             function = graph_compat.python_function(token)
             call = PythonCall(function, dtypes, takes_tensors=op.type == "EagerPyFunc")
             node.fn = self._calls[token] = call
-        node.op, node.is_compiled, node.line = "python", False, _users_line(op)
+        node.op, node.is_compiled = "python", False
         return node
 
 
@@ -239,7 +240,10 @@ def _those(values: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
 
 
 def _users_line(op: tf.Operation) -> str:
-    for frame in reversed(list(op.traceback or ())):
+    for frame in reversed(op.traceback.get_user_frames() if op.traceback else ()):
         if not frame.filename.startswith(_LIBRARIES):
             return f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+        # Beyond these is only the line that calls a whole layer, or the whole step.
+        if frame.filename.startswith(_CALLERS):
+            break
     return ""

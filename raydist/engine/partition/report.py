@@ -26,7 +26,7 @@ class Repeated(NamedTuple):
     """Work that every replica repeats.
 
     Attributes:
-        where: Its layer, or else the line that made it.
+        where: Its layer, and the user's line that made it, as far as it has those.
         ops: TensorFlow's names for what it computes, the costliest first.
         share: Its part of the step's arithmetic, from 0 to 1.
     """
@@ -90,13 +90,17 @@ def of(
     """Returns the report for a batch with these open `sizes`. `for_replicas` gives the graph."""
     work = partition.arithmetic(sizes)
     total = max(sum(work.values()), 1)
-    places = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
-    for node, amount in work.items():
-        if amount and partition.is_repeated(node):
-            places[_where(node)][node.op] += amount
+    places = collections.defaultdict[str, list[Node]](list)
+    for node in sorted(work, key=lambda node: -work[node]):
+        if work[node] and partition.is_repeated(node):
+            places[_layer_of(node) or node.line or "the step"].append(node)
     replicated = [
-        Repeated(where, tuple(op for op, _ in ops.most_common(2)), ops.total() / total)
-        for where, ops in places.items()
+        Repeated(
+            where if nodes[0].line in ("", where) else f"{where} ({nodes[0].line})",
+            tuple(dict.fromkeys(node.op for node in nodes))[:2],
+            sum(work[node] for node in nodes) / total,
+        )
+        for where, nodes in places.items()
     ]
     traffic = _Traffic(Costs(partition.known, sizes), layout, partition.origins[replica_graph])
     sent = list(traffic.of(replica_graph)) if layout.replicas > 1 else []
@@ -110,11 +114,10 @@ def of(
     )
 
 
-def _where(node: Node) -> str:
+def _layer_of(node: Node) -> str:
     """A gradient's op has its forward op's scopes, so both count for the same layer."""
     scopes = [each for each in node.name.split("/")[:-1] if not each.endswith("_grad")]
-    path = "/".join(dict.fromkeys(each for each in scopes if each not in _WRAPPERS))
-    return node.line or path or node.name or node.op
+    return "/".join(dict.fromkeys(each for each in scopes if each not in _WRAPPERS))
 
 
 @dataclasses.dataclass

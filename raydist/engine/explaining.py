@@ -1,0 +1,84 @@
+"""Traces and partitions a live model's step as `fit` would, and reports on it."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.config import Config
+from raydist.data.schema import Shard
+from raydist.engine import live
+from raydist.engine.comm.replicas import Replicas
+from raydist.engine.compat import device_compat, keras_compat
+from raydist.engine.inputs import epochs
+from raydist.engine.inputs.blocks import Block, BlockReader
+from raydist.engine.inputs.staging import Stager
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.partition import report
+from raydist.engine.partition.division import Layout
+from raydist.engine.step import forms
+from raydist.engine.step.program import ROWS
+from raydist.engine.step.programs import Programs
+from raydist.engine.step.tracing import TraceOptions, Tracer
+from raydist.engine.types import KerasModel
+from raydist.errors import ConfigError, InputError, ModelError
+from raydist.messages import InputFn, ModelFactory
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstBatch:
+    """The first of a batch's rows, and how many it has."""
+
+    example: Shard
+    rows: int
+
+    @classmethod
+    def of_block(cls, block: Block) -> "FirstBatch":
+        if not block.batches:
+            raise InputError("The data has no batch to explain a step by.")
+        return cls(block.example(), int(block.rows[0]))
+
+    @classmethod
+    def of_input_fn(cls, source: InputFn) -> "FirstBatch":
+        reader = BlockReader()
+        reader.begin(epochs.first_epoch(source))
+        return cls.of_block(reader.read(1))
+
+
+def explain(
+    model: KerasModel, first: FirstBatch, config: Config, replicas: int, accelerator: str
+) -> report.Report:
+    if live.is_eager(model, config):
+        raise ModelError(
+            "An eager model has no graph to divide, so fit trains it in this process. Leave out "
+            "run_eagerly=True and Config(eager=True)."
+        )
+    if config.accumulate > 1 and keras_compat.overrides(model, "train_step"):
+        raise ConfigError("accumulate can't be honoured with a train_step. Leave it out.")
+    example = Stager(model, Replicas(), custom=False).example(first.example)
+    form = forms.form_of(example.reader, with_features=False)
+    element = example.element if form.is_element else example.batch
+    tensors = forms.flatten(element, tf.constant(first.rows))
+    shapes = [
+        [first.rows, *each.shape[1:]] if operand.cut == "rows" else list(each.shape)
+        for operand, each in zip(form.operands, tensors, strict=True)
+    ]
+    model_fn, layout = live.LiveModel(model), Layout(replicas, config.accumulate)
+    factory = ModelFactory(model_fn, config, is_live=True, has_auto_xla=live.may_have_auto_xla(model))
+    try:
+        model_fn.build(example.element, validates=False)
+        with keras_compat.fresh_globals(), device_compat.tracing_for(accelerator):
+            resolved = ResolvedSpec(model_fn(), is_live=True)
+            options = TraceOptions.of(resolved, factory, replicas, on_tpu=accelerator == "TPU")
+            programs = Programs(Tracer(resolved, options), layout)
+            measured = np.array([list(itertools.chain(*shapes))])
+            found, (at,) = programs.choose(form, True, np.array([first.rows]), first.rows, lambda: measured)
+            partition = programs.partition(found[at], True)
+    finally:
+        model_fn.close()
+    firsts = [(x.shape[0], shape[0]) for x, shape in zip(form.operands, shapes, strict=True) if shape]
+    sizes = {name: size for name, size in firsts if isinstance(name, str)} | {ROWS: first.rows}
+    graph = partition.for_replicas(layout) if layout.pieces > 1 else partition.graph
+    made = report.of(partition, graph, sizes, layout)
+    return dataclasses.replace(made, compiled=1.0) if accelerator == "TPU" else made
