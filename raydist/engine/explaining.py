@@ -65,7 +65,9 @@ def explain(
         for operand, each in zip(form.operands, tensors, strict=True)
     ]
     model_fn, layout = live.LiveModel(model), Layout(replicas, config.accumulate)
-    factory = ModelFactory(model_fn, config, is_live=True, has_auto_xla=live.may_have_auto_xla(model))
+    factory = ModelFactory(
+        model_fn, config, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
+    )
     try:
         model_fn.build(example.element, validates=False)
         with keras_compat.fresh_globals(), device_compat.tracing_for(accelerator):
@@ -73,11 +75,15 @@ def explain(
             options = TraceOptions.of(resolved, factory, replicas, on_tpu=accelerator == "TPU")
             programs = Programs(Tracer(resolved, options), layout)
             measured = np.array([list(itertools.chain(*shapes))])
-            found, (at,) = programs.choose(form, True, np.array([first.rows]), first.rows, lambda: measured)
+            found, (at,) = programs.choose(
+                form, True, np.array([first.rows]), first.rows, lambda: measured
+            )
             partition = programs.partition(found[at], True)
     finally:
         model_fn.close()
-    firsts = [(x.shape[0], shape[0]) for x, shape in zip(form.operands, shapes, strict=True) if shape]
+    firsts = [
+        (x.shape[0], shape[0]) for x, shape in zip(form.operands, shapes, strict=True) if shape
+    ]
     sizes = {name: size for name, size in firsts if isinstance(name, str)} | {ROWS: first.rows}
     graph = partition.for_replicas(layout) if layout.pieces > 1 else partition.graph
     made = report.of(partition, graph, sizes, layout)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -179,11 +180,14 @@ def _widened(size: Number) -> Tensor:
 
 
 def _product(factor: Number, *sizes: Number) -> Number:
-    return functools.reduce(lambda x, y: x * y, sizes if factor == 1 else (factor, *sizes))
+    return functools.reduce(operator.mul, sizes if factor == 1 else (factor, *sizes))
 
 
 def _broadcast(*sizes: Number) -> Number:
-    return functools.reduce(lambda x, y: tf.where(shares.is_zero(x - 1), y, x), sizes)
+    found = sizes[0]
+    for size in sizes[1:]:
+        found = tf.where(shares.is_zero(found - 1), size, found)
+    return found
 
 
 _FORMULAS: dict[str, Function] = {

@@ -56,7 +56,7 @@ class Costs:
         shape = self._known.shapes[value] or ()
         unknown = [size for size in shape if any(isinstance(x, Axis) for x in symbols_in(size))]
         # Where many sizes are unknown, most are small.
-        spared = _USUAL_SIZE ** max(len(unknown) - 3, 0)
+        spared: int = _USUAL_SIZE ** max(len(unknown) - 3, 0)
         return -(-math.prod(self.shape(value)) // spared)
 
     def runs(self, graph: Graph, times: int = 1) -> Iterator[tuple[Node, int]]:
@@ -94,7 +94,9 @@ class Costs:
         if node.op.startswith(_CONVOLUTIONS):
             return self._convolution(node)
         if node.op in _FACTORIZATIONS:
-            return 4 * self.elements(node.inputs[0]) * min(self.shape(node.inputs[0])[-2:], default=1)
+            return (
+                4 * self.elements(node.inputs[0]) * min(self.shape(node.inputs[0])[-2:], default=1)
+            )
         if node.op.startswith("CudnnRNN"):
             each = 2 * math.prod(self.shape(node.inputs[0])[:2]) * self.elements(node.inputs[3])
             return 2 * each if "Backprop" in node.op else each

@@ -132,7 +132,7 @@ class Division:
         size, padding = (fixed, Padding.FIXED) if fixed else (count, Padding.NONE)
         if may_be_empty:
             size, padding = self._builder.number(_at_least_one, count, total), Padding.STAND_IN
-        return Share(first, count, size, total, self.piece, self._layout.pieces, padding)  # type: ignore[arg-type]
+        return Share(first, count, size, total, self.piece, self._layout.pieces, padding)
 
 
 def _piece(replica: Number, turns: int, turn: Number) -> Number:

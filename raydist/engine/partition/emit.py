@@ -12,7 +12,7 @@ import tensorflow as tf
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.compat import graph_compat
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value
-from raydist.engine.types import Tensor
+from raydist.engine.types import Function, Tensor
 
 Tensors = MutableMapping[Value, Any]
 SEAMS = ("all_sum", "sum_now", "apply", "lookup", "penalty", "write")
@@ -174,7 +174,7 @@ class _Emitter:
         )
 
 
-_JOINS = {
+_JOINS: dict[str, Function] = {
     "sum": lambda old, new: old | new if old.dtype == tf.bool else old + new,
     "concat": lambda old, new: tf.concat([old, new], 0),
     "any": lambda old, _: old,
@@ -225,7 +225,9 @@ def _stretches(
     outside = {node for node in nodes if not _can_compile(node)}
     while True:
         stretches = _cut(nodes, outside)
-        numbers: dict[Node | None, int] = {node: at for at, (members, _) in enumerate(stretches) for node in members}
+        numbers: dict[Node | None, int] = {
+            node: at for at, (members, _) in enumerate(stretches) for node in members
+        }
         leaving = {
             x: None for node in nodes for x in node.uses if numbers.get(x.node) != numbers[node]
         }
@@ -241,14 +243,18 @@ def _stretches(
         yield members, results if is_compiled else None
 
 
+def _is_free(node: Node) -> bool:
+    """Returns whether it computes sizes, which it can do within XLA or outside."""
+    return node.op == "given" or (node.on_host and not (node.reads or node.writes))
+
+
 def _cut(nodes: Sequence[Node], outside: set[Node]) -> list[tuple[list[Node], bool]]:
     """Sizes are computed ahead of a stretch where they can be, so that they don't cut it."""
     stretches: list[tuple[list[Node], bool]] = []
-    is_free = lambda node: node.op == "given" or (node.on_host and not (node.reads or node.writes))  # noqa: E731
-    for is_inside, group in itertools.groupby(nodes, lambda x: x not in outside or is_free(x)):
+    for is_inside, group in itertools.groupby(nodes, lambda x: x not in outside or _is_free(x)):
         early, members, made = list[Node](), list[Node](), set[Value]()
         for node in group:
-            if not is_inside or (is_free(node) and made.isdisjoint(node.uses)):
+            if not is_inside or (_is_free(node) and made.isdisjoint(node.uses)):
                 early.append(node)
             else:
                 members.append(node)

@@ -42,13 +42,13 @@ class Merge(NamedTuple):
         terms: Takes the replica's `Share`, its `Sharded` axis and its inputs, and gives one term.
         finish: Takes the sum of all terms, and the first input's whole shape and type. It gives
             the outputs.
-        count: How many tensors like an output a term holds, if not one for each piece.
+        length: How many tensors like an output a term holds, if not one for each piece.
         dtype: That of a term, if it is not the first input's.
     """
 
     terms: Function
     finish: Function
-    count: int = 0
+    length: int = 0
     dtype: Any = None
 
 

@@ -12,7 +12,7 @@ from raydist.engine.partition import containers, doubts, glue, shares
 from raydist.engine.partition.builder import Builder
 from raydist.engine.partition.division import Block, Division, Layout
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
-from raydist.engine.partition.labels import Rule
+from raydist.engine.partition.labels import Merge, Rule
 from raydist.engine.partition.placement import ASSIGNS, Plan, Way
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.partition.shapes import Shapes
@@ -85,10 +85,8 @@ class Lowering:
         if shape is None:
             return like(value)
         axis = placement.axis if isinstance(placement, Sharded) else None
-        is_open = [at == axis or not isinstance(size, int) for at, size in enumerate(shape)]
-        return Value(
-            value.dtype, tuple(None if x else n for n, x in zip(shape, is_open, strict=True))
-        )  # type: ignore[misc]
+        static = [n if isinstance(n, int) and at != axis else None for at, n in enumerate(shape)]
+        return Value(value.dtype, tuple(static))
 
     def _get(self, value: Value, wanted: Placement | None) -> Value:
         """Returns the tensor that holds a value in some placement, and makes it if need be."""
@@ -211,29 +209,14 @@ class Lowering:
         sharded = next(x for x in (*way.outputs, *way.inputs) if isinstance(x, Sharded))
         share, placement = self._where(sharded)
         if node.op == "group_sum":
-            term = self._call(
-                glue.sum_of_rows, share, placement, inputs[1], gives=Value(inputs[1].dtype)
-            )
-            term.shape = inputs[1].shape and (1, *inputs[1].shape[1:])
-            total = self._all_sum(term, "sum_now") if node.attrs["spans_replicas"] else term
-            return [self._call(glue.spread, total, inputs[1], gives=like(inputs[1]))]
+            return self._group_sum(node, sharded, inputs[1])
         if isinstance(way.outputs[0], Sharded):
             for entry in rule.entries.get(way.outputs[0].axis, ()):
                 inputs[entry.operand] = self._with_local(
                     inputs[entry.operand], entry.position, entry.size, share
                 )
         elif rule.merge:
-            each = self._new(node.outputs[0], REPLICATED).shape
-            count = rule.merge.count or self._layout.pieces
-            gives = Value(
-                rule.merge.dtype or inputs[0].dtype, None if each is None else (count, *each)
-            )
-            term = self._call(rule.merge.terms, share, placement, *inputs, gives=gives, stays=True)
-            shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
-            term, results = self._collect("sum", term), list(map(like, node.outputs))
-            self.origins.values[term] = node.outputs[0], PARTIAL
-            arguments = self._all_sum(term), shape, node.inputs[0].dtype
-            return self._call(rule.merge.finish, *arguments, gives=results)  # type: ignore[no-any-return]
+            return self._merged(node, rule.merge, sharded, inputs)
         if PARTIAL in way.outputs and share.padding is Padding.FIXED:
             for at, each in enumerate(way.inputs):
                 if isinstance(each, Sharded):
@@ -252,6 +235,28 @@ class Lowering:
             else each
             for each, placement in zip(made, way.outputs, strict=True)
         ]
+
+    def _group_sum(self, node: Node, sharded: Sharded, part: Value) -> Sequence[Value]:
+        """The group is the rows that one replica, or all, compute at once."""
+        gives = Value(part.dtype, part.shape and (1, *part.shape[1:]))
+        term = self._call(glue.sum_of_rows, *self._where(sharded), part, gives=gives)
+        total = self._all_sum(term, "sum_now") if node.attrs["spans_replicas"] else term
+        return [self._call(glue.spread, total, part, gives=like(part))]
+
+    def _merged(
+        self, node: Node, merge: Merge, sharded: Sharded, inputs: list[Value]
+    ) -> Sequence[Value]:
+        each, length = (
+            self._new(node.outputs[0], REPLICATED).shape,
+            merge.length or self._layout.pieces,
+        )
+        term = Value(merge.dtype or inputs[0].dtype, None if each is None else (length, *each))
+        self._call(merge.terms, *self._where(sharded), *inputs, gives=term, stays=True)
+        term, results = self._collect("sum", term), list(map(like, node.outputs))
+        self.origins.values[term] = node.outputs[0], PARTIAL
+        shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
+        self._call(merge.finish, self._all_sum(term), shape, inputs[0].dtype, gives=results)
+        return results
 
     def _with_local(self, operand: Value, position: int, size: Size, share: shares.Share) -> Value:
         arguments = operand, position, self._builder.size(size), share

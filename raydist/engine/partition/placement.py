@@ -131,12 +131,9 @@ class Plan:
     def _forwards(self, graph: Graph) -> None:
         for node in graph.nodes:
             if node.op == "While":
-                way = self._loop(node)
-            elif node.bodies:
-                way = self._branches(node)
+                self._note(node, self._loop(node))
             else:
-                way = self._choose(node)
-            self._note(node, way)
+                self._note(node, self._branches(node) if node.bodies else self._choose(node))
 
     def _note(self, node: Node, way: Way | None) -> None:
         self.ways.pop(node, None)
@@ -351,7 +348,7 @@ class Plan:
         """Each variable of the loop takes the first placement that a turn gives it."""
         condition, body = node.bodies
         carried: list[Placement] = [REPLICATED] * len(node.inputs)
-        found = [
+        found: list[Placement] = [
             x if isinstance(x, Sharded) else REPLICATED for x in map(self.placement, node.inputs)
         ]
         holders = list(zip(node.inputs, body.inputs, body.outputs, node.outputs, strict=True))

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-import raydist
 from raydist.engine.compat import graph_compat
 from raydist.engine.partition.expansions import EXPANSIONS
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like, static_shape
@@ -15,8 +14,10 @@ from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.types import ConcreteFunction, Tensor
 from raydist.engine.types import Graph as TfGraph
 
-_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (tf, keras, raydist))
-_CALLERS = os.path.join(_LIBRARIES[1], "src", "layers", ""), _LIBRARIES[2]
+_TENSORFLOW, _KERAS = (os.path.dirname(each.__file__) for each in (tf, keras))
+_RAYDIST = os.sep.join(__file__.split(os.sep)[:-3])
+_LIBRARIES = tuple(each + os.sep for each in (_TENSORFLOW, _KERAS, _RAYDIST))
+_CALLERS = os.path.join(_KERAS, "src", "layers", ""), _RAYDIST + os.sep
 _PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READING = (

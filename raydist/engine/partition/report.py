@@ -141,7 +141,7 @@ class _Traffic:
 
     def _bytes(self, value: Value) -> int:
         width = 1 if value.dtype == tf.string else int(value.dtype.size)
-        if value not in self.origins.values:
+        if value not in self.origins.values or tf.TensorShape(value.shape).is_fully_defined():
             return width * math.prod(size or 1 for size in value.shape or ())
         whole, placement = self.origins.values[value]
         parts = self.layout.replicas if isinstance(placement, Sharded) else 1

@@ -37,7 +37,7 @@ def _needs(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
         for each in node.writes:
             found.update(readers.pop(each, ()))
             writer[each] = node
-        needs[node] = found  # type: ignore[assignment]
+        needs[node] = found
     return needs
 
 

@@ -92,7 +92,7 @@ class Shapes:
         labels: Labels = rule.outputs[at]
         if labels is OPAQUE:
             return None
-        shape = list(rule.shapes[at]) if rule.shapes else [None] * len(labels)
+        shape: list[Size | None] = list(rule.shapes[at]) if rule.shapes else [None] * len(labels)
         if None in shape:
             lengths = {
                 label: size

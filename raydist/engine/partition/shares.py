@@ -108,7 +108,8 @@ def _by_rows(tensor: Tensor, sharded: Sharded, rows: Number) -> tuple[Tensor, li
     shape, axis = shape_of(tensor), sharded.axis
     with on_host():
         each = shape[axis] // most(rows, 1)
-        before, after = sharded.outer, each // most(sharded.outer, 1)
+        before: Number = sharded.outer
+        after = each // most(before, 1)
         for size in shape[:axis]:
             before *= size
         for size in shape[axis + 1 :]:

@@ -24,7 +24,9 @@ class Inverse(keras.layers.Layer):
 
 
 def compiled(*layers, **options):
-    model = keras.Sequential([keras.Input((64,)), keras.layers.Dense(64), *layers, keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((64,)), keras.layers.Dense(64), *layers, keras.layers.Dense(1)]
+    )
     model.compile("adam", "mse", **options)
     return model
 
@@ -74,7 +76,10 @@ def test_it_takes_the_data_that_fit_takes(kind):
 
     columns = raydist.Input({"x": X, "y": Y}, label="y", batch_size=128)
     x = {"dataset": dataset(), "input_fn": raydist.Input(dataset), "columns": columns}[kind]
-    assert raydist.explain(compiled(), x).divided == raydist.explain(compiled(), X, Y, batch_size=128).divided
+    assert (
+        raydist.explain(compiled(), x).divided
+        == raydist.explain(compiled(), X, Y, batch_size=128).divided
+    )
 
 
 def test_it_refuses_what_has_no_graph():
@@ -115,7 +120,13 @@ def test_a_program_is_divided(path, monkeypatch, tmp_path):
     with pytest.raises(_FirstFit) as ended:
         runpy.run_path(str(path))
     keras.config.set_dtype_policy(policy)
-    print("NOTE", path.stem, ended.value.args[0].divided, ended.value.args[0].collectives, ended.value.args[0].replicated[:3])
+    print(
+        "NOTE",
+        path.stem,
+        ended.value.args[0].divided,
+        ended.value.args[0].collectives,
+        ended.value.args[0].replicated[:3],
+    )
     assert ended.value.args[0].divided >= 0.95
 
 
@@ -125,7 +136,11 @@ def test_the_benchmarks_models_are_divided(monkeypatch):
     import work
 
     for name in ["recommender", *work._BODIES]:
-        x = np.ones((work.BATCH, 8), "int32") if name == "recommender" else np.ones((work.BATCH, 784))
+        x = (
+            np.ones((work.BATCH, 8), "int32")
+            if name == "recommender"
+            else np.ones((work.BATCH, 784))
+        )
         model, x, y = zoo.classifier(work.build(keras, name), x, np.ones(work.BATCH, "int32"))
         r = raydist.explain(model, x, y, batch_size=work.BATCH)
         print("NOTE", name, r.divided, r.collectives)
