@@ -185,6 +185,17 @@ def _slice(node: Node, values: Array, begin: Array, size: Array) -> Any:
     return values[tuple(slice(start, None if n < 0 else start + n) for start, n in pairs)]
 
 
+def _split(node: Node, values: Array, lengths: Array, axis: Array) -> list[Array]:
+    if (_fixed(lengths) < 0).any():
+        raise _OpenError
+    return np.split(values, np.cumsum(_fixed(lengths))[:-1], int(_fixed(axis)))
+
+
+def _difference(node: Node, values: Array, others: Array) -> list[Array]:
+    (places,) = np.nonzero(~np.isin(_fixed(values), _fixed(others)))
+    return [values[places], entries(places.tolist())]
+
+
 def _cast(node: Node, values: Array) -> Array:
     if not node.inputs[0].dtype.is_integer:
         raise _OpenError
@@ -215,6 +226,10 @@ _OF_CONTENTS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attrs["squeeze_dims"]) or None),
     "BroadcastGradientArgs": _broadcast_axes,
     "Transpose": lambda _, x, order: x.transpose(_fixed(order)),
+    "ListDiff": _difference,
+    "SplitV": _split,
+    "ZerosLike": lambda _, x: np.full(x.shape, 0, object),
+    "OnesLike": lambda _, x: np.full(x.shape, 1, object),
     "Range": _range,
     "Fill": _fill,
     "DynamicStitch": _stitch,

@@ -114,8 +114,11 @@ class Plan:
         return is_pure and all(x is not None and None not in x.flat for x in found)
 
     def _attempt(self) -> None:
-        self.placements, self.ways = dict(self._inputs), {}
+        self.placements, self.ways, items = dict(self._inputs), {}, dict(self._items)
         self._forwards(self._graph)
+        # Ops that came before a container's first item took it to be whole.
+        if any(items.get(group, REPLICATED) != each for group, each in self._items.items()):
+            raise _StartAgainError
         wanted = collections.defaultdict[Value, set[Placement]](set)
         for value in self._graph.outputs:
             wanted[value].add(PARTIAL)
@@ -315,8 +318,7 @@ class Plan:
         group, wanted = self._groups[held], self.placement(held)
         is_first = access.put is not None and group not in self._items
         if item and is_first and (sharded := self._first_item(item, is_stacked=access.is_stacked)):
-            self._items[group] = sharded
-            raise _StartAgainError
+            self._items[group] = wanted = sharded
         if isinstance(wanted, Sharded):
             placed = wanted._replace(axis=wanted.axis + access.is_stacked)
             if node in self._whole or (item and not self._can_hold(item, placed)):

@@ -27,15 +27,16 @@ class Rows(NamedTuple):
 class Draw:
     """Makes random sizes and tensors, of which some hold the batch's rows.
 
-    If it `is_plain`, the first size is the rows, and other choices keep off the first axis. So the
-    op is sure to be divided.
+    Trials 0 and 1 are plain: ops work along the second axis, and the rows are on the first or the
+    second. So an op is sure to be divided in one, and to be tempted in the other.
 
     Args:
         ranges: For each kind of `Rows`, an input that counts up to its length in `lengths`.
     """
 
-    def __init__(self, seed, ranges, lengths, *, is_plain):
-        self.random, self.is_plain = np.random.default_rng(seed), is_plain
+    def __init__(self, trial, seed, ranges, lengths):
+        self.random = np.random.default_rng([trial, seed])
+        self.is_plain, self._trial = trial < 2, trial
         self._ranges, self._lengths, self._drawn = ranges, lengths, 0
         self._counts = [each.shape[0] or tf.shape(each)[0] for each in ranges]
 
@@ -51,14 +52,14 @@ class Draw:
     def size(self, least=1):
         self._drawn += 1
         if self.is_plain:
-            return Rows() if self._drawn == 1 else self.small(max(least, 2))
+            return Rows() if self._drawn == self._trial + 1 else self.small(max(least, 2))
         is_rows = self.random.random() < (0.6 if self._drawn == 1 else 0.3) and self._drawn < 9
         if is_rows:
             return Rows(self.pick(1, 1, 2), self.pick(1, 1, 2))
         return Rows(kind=1) if least < 4 and self.flag() and self.flag() else self.small(least)
 
     def shape(self, least=1, most=3):
-        rank = self.random.integers(max(least, 2 * self.is_plain), max(most, 2) + 1)
+        rank = 2 if self.is_plain else self.random.integers(least, most + 1)
         shape = [self.size() for _ in range(rank)]
         # More would make large tensors.
         shape = [
@@ -68,7 +69,7 @@ class Draw:
         return shape if self.is_plain else [shape[at] for at in self.random.permutation(rank)]
 
     def axis(self, rank):
-        return int(self.random.integers(self.is_plain, rank)) - rank * self.flag()
+        return 1 if self.is_plain else int(self.random.integers(rank)) - rank * self.flag()
 
     def axes(self, rank):
         return [1] if self.is_plain else [at for at in range(rank) if self.flag()]
@@ -251,13 +252,13 @@ def _(d):
     return call("RGBToHSV", x), call("HSVToRGB", x), adjusted
 
 
-@case("FFT2D IFFT2D MatrixBandPart Cholesky MatrixInverse MatrixDiagPartV3 MatrixDiagV3")
+@case("FFT2D IFFT2D MatrixBandPart Cholesky MatrixInverse MatrixSolve MatrixDiagPartV3 MatrixDiagV3")
 def _(d):
     shape = [d.size(), *[d.size()] * 2]
     x, z = d.floats(shape, 0, 0.01) + tf.eye(d.traced(shape[1])), complex_numbers(d, shape)
     bands = d.pick(0, (0, 1)) if d.number(shape[1]) > 1 else 0
     diagonals = tf.linalg.diag_part(x, k=bands)
-    matrices = tf.linalg.band_part(x, 0, 1), tf.linalg.cholesky(x), tf.linalg.inv(x)
+    matrices = tf.linalg.band_part(x, 0, 1), tf.linalg.cholesky(x), tf.linalg.inv(x), tf.linalg.solve(x, d.floats([*shape[:2], d.size()]))
     return (
         matrices,
         call("FFT2D", z),
@@ -270,7 +271,7 @@ def _(d):
 @case("TopKV2 RFFT IRFFT")
 def _(d):
     x = d.floats([*d.shape(1, 2), d.size(4)])
-    return tf.math.top_k(x, 2), tf.signal.irfft(tf.signal.rfft(x, [4]), [4])
+    return gradients(lambda x: tf.math.top_k(x, 2)[0], x), tf.math.top_k(x, tf.shape(x)[-1]), tf.signal.irfft(tf.signal.rfft(x, [4]), [4])
 
 
 def images(d, spatial=2, channels=2):
@@ -647,6 +648,13 @@ def _(d):
     ]
     mirrored = gradients(lambda x: tf.pad(x, widths, "SYMMETRIC"), x)
     return tf.pad(x, widths), tf.pad(x, widths, constant_values=2.0), mirrored
+
+
+@case("DenseBincount")
+def _(d):
+    shape = [d.size(), d.size()]
+    weights = d.floats(shape) if d.flag() else tf.zeros(0)
+    return call("DenseBincount", d.integers(shape), d.traced(d.size(3)), weights)
 
 
 @case("OneHot")

@@ -143,3 +143,12 @@ def test_every_process_makes_the_same_graph():
     environment = os.environ | {"PYTHONHASHSEED": "1"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.strip() == described_graph()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: tf.reduce_prod(x, 1), lambda x: tf.signal.frame(x, 2, 1, axis=1)],
+    ids=["product", "frames"],
+)
+def test_shapes_that_a_graph_computes_are_followed(fn):
+    assert not simulated.Step(with_gradient(fn), X).check((4, 3)).collectives

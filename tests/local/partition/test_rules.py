@@ -22,7 +22,7 @@ GROUPS = 6
 
 
 def check(cases, seed):
-    """Takes a step that holds all these cases, on random shares. Seed 0 makes the plain cases."""
+    """Takes a step that holds all these cases, on random shares."""
     random = np.random.default_rng([seed, zlib.crc32(cases[0].encode())])
     rows = int(random.integers(5, 8))
 
@@ -30,9 +30,7 @@ def check(cases, seed):
         made = {}
         for names in cases:
             with tf.name_scope(names.split()[0]):
-                draw = Draw(
-                    [seed, zlib.crc32(names.encode())], ranges, (rows, 3), is_plain=not seed
-                )
+                draw = Draw(seed, zlib.crc32(names.encode()), ranges, (rows, 3))
                 tensors = tf.nest.flatten(CASES[names](draw))
                 # A replica takes each shape from the rule, and not from the tensor.
                 made[names.split()[0]] = tensors + list(map(tf.shape, tensors))

@@ -19,7 +19,23 @@ rule("AdjustContrastv2")(_last_axes_locked(3))
 @rule("TopKV2 RFFT IRFFT")
 def _new_last_axis(op: Op) -> Rule:
     labels = [*op.axes(0)[:-1], None]
-    return Rule([labels], [labels] * op.output_count)
+    shapes = [[*op.shape(0)[:-1], *op.sizes(1)]] * 2 if op.node.op == "TopKV2" else []
+    return Rule([labels], [labels] * op.output_count, shapes=shapes)
+
+
+@rule("MatrixSolve")
+def _solve(op: Op) -> Rule:
+    leading = op.axes(0)[:-2]
+    return Rule([leading, op.axes(1)], [op.axes(1)], locked=op.axes(1)[-2:])
+
+
+@rule("DenseBincount")
+def _counts(op: Op) -> Rule | None:
+    """Weights that are empty stand for ones."""
+    is_weighed = 0 not in op.shape(2)
+    if len(op.shape(0)) != 2 or (is_weighed and op.shape(2) != op.shape(0)):
+        return None
+    return Rule([["row"], [], ["row"] * is_weighed], [["row", None]])
 
 
 def _by_row(*rows: int, like: int | None = None, shape: int | None = None) -> MakeRule:

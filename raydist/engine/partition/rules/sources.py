@@ -2,7 +2,7 @@
 
 import functools
 
-from raydist.engine.partition import local_ops
+from raydist.engine.partition import local_ops, sizes
 from raydist.engine.partition.labels import Op, Rule
 from raydist.engine.partition.rules.table import rule, shape_entries, where_known
 
@@ -34,6 +34,7 @@ def _whole_draw(op: Op) -> Rule:
 
 @rule("Range")
 def _range(op: Op) -> Rule | None:
-    if op.node.outputs[0].dtype.is_integer and op.entries(0) + op.entries(2) == [0, 1]:
-        return Rule([], [[]], shapes=[op.sizes(1)])
-    return None
+    (start,), (limit,), (stride,) = map(op.sizes, range(3))
+    if start != 0 or limit is None or not isinstance(stride, int):
+        return None
+    return Rule([], [[]], shapes=[[sizes.over(limit, stride)]])
