@@ -304,10 +304,9 @@ for kind, pool in (("Max", tf.nn.max_pool), ("Avg", tf.nn.avg_pool)):
 
 @case("MaxPoolGradGrad")
 def _(d):
-    x = images(d)
-    return call(
-        "MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 1, "SAME"), x * x, [1, 2, 2, 1], [1] * 4, "SAME"
-    )
+    # With strides of 1, TensorFlow's kernel may overwrite its input before it has read that.
+    x, window = images(d), [1, 2, 2, 1]
+    return call("MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 2, "SAME"), x * x, window, window, "SAME")
 
 
 @case("Dilation2D ExtractImagePatches")
