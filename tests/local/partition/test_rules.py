@@ -41,7 +41,7 @@ def check(cases, seed):
         "all" if random.integers(3) else False,
     )
     traced = simulated.Step(step, *ranges, is_open=is_open, cuts=["rows", "whole"])
-    counts, options = simulated.random_shares(random, rows)
+    counts, options = simulated.random_shares(random, rows) if seed else ((rows - 2, 2), {})
     if "group_sum" in cases:
         options.pop("microbatches", None)  # It sums over each micro-batch by itself.
     return traced.check(counts, **options).partition
