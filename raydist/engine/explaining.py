@@ -70,9 +70,14 @@ def explain(
     )
     try:
         model_fn.build(example.element, validates=False)
-        with keras_compat.fresh_globals(), device_compat.tracing_for(accelerator):
+        with keras_compat.fresh_globals():
             resolved = ResolvedSpec(model_fn(), is_live=True)
-            options = TraceOptions.of(resolved, factory, replicas, on_tpu=accelerator == "TPU")
+            generator = keras_compat.existing_seed_generator()
+        options = TraceOptions.of(resolved, factory, replicas, on_tpu=accelerator == "TPU")
+        with (
+            keras_compat.using_global_seed_generator(generator),
+            device_compat.tracing_for(accelerator, uses_xla=options.uses_xla),
+        ):
             programs = Programs(Tracer(resolved, options), layout)
             measured = np.array([list(itertools.chain(*shapes))])
             found, (at,) = programs.choose(

@@ -39,7 +39,8 @@ def explain(
     config = Config() if config is None else config
     checks.instance("config", config, Config, "raydist.Config")
     request = ResourceRequest(2, {}) if scaling is None else from_scaling(scaling)
-    input = data.as_input(x, y=y, batch_size=batch_size, shuffle=False)
+    unused = dict.fromkeys(("sample_weight", "steps_per_epoch", "class_weight"))
+    input = data.as_input(x, None, y=y, batch_size=batch_size, shuffle=False, **unused)
     first = _first_batch(input, model, config.seed)
     replicas = request.workers * request.devices
     return explaining.explain(model, first, config, replicas, request.accelerator)
