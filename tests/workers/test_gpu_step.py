@@ -7,9 +7,12 @@ test. These are the models, inputs and options that no other test gives them.
 import functools
 
 import keras
+import models
 import numpy as np
 import oracle
+import parts
 import pytest
+import specs
 import tensorflow as tf
 import unchanged
 from keras import layers
@@ -28,6 +31,21 @@ def test_more_models(make_trainer, name):
 def test_options_that_change_the_step(make_trainer):
     options = {"nonfinite": "skip", "prefetch_to_device": False, "batch_norm": "global"}
     oracle.assert_matches_keras(make_trainer, "worker_without_rows", 2, 2, **options)
+
+
+def test_stateful_draws_and_a_skipped_step(make_trainer):
+    def model_fn():
+        noise = parts.Drawing(lambda x, _: tf.random.normal(tf.shape(x), seed=3))
+        return models.regressor(hidden=lambda: [noise])
+
+    columns, found = models.table(36), []
+    columns["value"][15] = np.inf
+    for workers, devices in (2, 2), (0, 1):
+        config = raydist.Config(nonfinite="skip")
+        trainer = make_trainer(model_fn, workers, devices=devices, name=str(workers), config=config)
+        trainer.train(specs.rows_of(columns), epochs=1)
+        found.append(trainer.variables())
+    oracle.assert_weights(found[0], found[1].values())
 
 
 @pytest.mark.parametrize("name", ["gan", "bucketed_lstm", "mixed_precision"])

@@ -10,15 +10,10 @@ from raydist.engine.types import Function, Tensor
 
 
 class Peers:
-    """One replica's way to the others' parts of a batch. Unless it is `active`, it adds nothing.
-
-    Attributes:
-        weight: While a gradient is taken, the factor that this replica's will be summed with.
-    """
+    """One replica's way to the others' parts of a batch. Unless it is `active`, it adds nothing."""
 
     def __init__(self, comm: Communicator, active: Tensor | None) -> None:
         self._comm, self._active = comm, active
-        self.weight: Tensor | None = None
         self.exact_dtype = tf.float32 if comm.fixed_shapes else tf.float64
 
     def sum(self, vector: Tensor) -> Tensor:
@@ -28,11 +23,7 @@ class Peers:
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def summed(term: Tensor) -> tuple[Tensor, Function]:
             def backward(upstream: Tensor) -> Tensor:
-                upstream = tf.ensure_shape(tf.convert_to_tensor(upstream), term.shape)
-                if self.weight is None:
-                    return self.sum(upstream)
-                weight = tf.cast(self.weight, upstream.dtype)
-                return tf.math.divide_no_nan(self.sum(upstream * weight), weight)
+                return self.sum(tf.ensure_shape(tf.convert_to_tensor(upstream), term.shape))
 
             return self._all_reduce(term, is_fixed), backward
 

@@ -55,7 +55,7 @@ def _sum_text(comm: Communicator, text: Tensor) -> Tensor:
     with on_host():
         flat = tf.reshape(text, [-1])
         own = tf.strings.length(flat)
-    lengths = sizes_to_host(all_sum(comm, [tf.cast(own, tf.int64)])[0])
+    lengths = sizes_to_host(all_sum(comm, [tf.cast(own, tf.float64)])[0])
     with on_host():
         starts = tf.cumsum(lengths, exclusive=True)
         places = tf.ragged.range(starts, starts + own).flat_values

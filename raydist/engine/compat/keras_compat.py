@@ -105,15 +105,6 @@ def patched_layer_calls(call: Function) -> AbstractContextManager[None]:
     return patched(keras.Layer, "__call__", call)
 
 
-def patched_seed_draws(draw: Function) -> AbstractContextManager[None]:
-    """A random op is given a seed, and not the generator that it came from."""
-    return patched(keras.random.SeedGenerator, "next", draw)
-
-
-def reduction_axes(norm: keras.layers.BatchNormalization) -> list[int]:
-    return list(norm._reduction_axes)
-
-
 @contextlib.contextmanager
 def recording_draws() -> Iterator[list[keras.random.SeedGenerator]]:
     """The seed generators that this thread draws from in here."""
@@ -287,15 +278,6 @@ def stored(variable: Variable) -> tf.Variable | None:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def compiled_metrics(model: KerasModel) -> list[Metric]:
-    return list(model._compile_metrics.metrics) if model._compile_metrics else []
-
-
-def is_metric_list(metric: Metric) -> bool:
-    """Whether it only passes on what it is given, to the metrics of `compile`."""
-    return isinstance(metric, compile_utils.CompileMetrics | compile_utils.MetricsList)
-
-
 def wrapped_function(owner: object) -> object:
     """What a loss or a metric was made from, if that was a function."""
     return getattr(owner, "fn", None) or getattr(owner, "_fn", None)
@@ -342,14 +324,6 @@ def wiring(model: KerasModel) -> list[Any]:
             for output in node.outputs:
                 numbers.setdefault(id(output), f"number {len(numbers)}")
     return [*calls, [numbers.get(id(output)) for output in model.outputs]]
-
-
-def honours_row_weights(metric: Metric) -> bool:
-    """Known only of Keras's own. Its IoU metrics take a weight for each value."""
-    code = [type(metric).update_state, getattr(metric, "_fn", None) or type(metric)]
-    modules = [getattr(fn, "__module__", "") for fn in code]
-    is_known = all(module.startswith(("keras.", "raydist.")) for module in modules)
-    return is_known and not isinstance(metric, keras.metrics.IoU)
 
 
 def is_transient(owner: object, name: str) -> bool:

@@ -57,6 +57,14 @@ def new_counters() -> tf.Variable:
     return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
 
 
+def grown(counters: Tensor, length: Tensor) -> Tensor:
+    """Returns them with zeros up to that length. A GPU can't pad their type."""
+    known = tf.size(counters)
+    with on_host():
+        missing = tf.stack([length - known])
+    return tf.concat([tf.reshape(counters, [-1]), tf.zeros(missing, tf.int64)], 0)
+
+
 def has_stateful(graph: Graph) -> bool:
     return any(node.op in _COUNTED or node.op in _SEEDED for node in graph.walk())
 
@@ -105,10 +113,10 @@ def _next(
 ) -> list[Tensor]:
     """Returns an op's key, counter and algorithm, and moves its counter on."""
     counters, at = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), site * _STREAMS
+    known = tf.size(counters)
     with on_host():
-        length = tf.maximum(tf.size(counters), at + _STREAMS)
-        widths = [[0, length - tf.size(counters)]]
-    counters = tf.pad(tf.reshape(counters, [-1]), widths)
+        length = tf.maximum(known, at + _STREAMS)
+    counters = grown(counters, length)
     values = tf.constant(1, tf.int64) if shape is None else tf.reduce_prod(tf.cast(shape, tf.int64))
     drawn = tf.one_hot(at + stream, length, dtype=tf.int64) * values
     tf.raw_ops.AssignVariableOp(resource=handle, value=counters + drawn)

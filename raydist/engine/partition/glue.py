@@ -84,8 +84,9 @@ def real_rows(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
     """Returns the values or the indices of a sparse gradient, with no padding or with zeros for it."""
     if share.padding is not Padding.STAND_IN:
         return part if share.padding is Padding.NONE else shares.unpadded(share, sharded, part)
+    rows = shares.shape_of(part)[0]
     with on_host():
-        length = tf.shape(part)[0] * shares.least(share.count, 1)
+        length = rows * shares.least(share.count, 1)
     return part[:length]
 
 
@@ -93,8 +94,9 @@ def first_rows_only(replica: Number, is_fixed: bool, whole: Tensor) -> Tensor:
     """Returns the values or the indices of a sparse gradient that all replicas have, as a term."""
     if is_fixed:
         return first_only(replica, whole)
+    rows = shares.shape_of(whole)[0]
     with on_host():
-        length = tf.shape(whole)[0] * (1 - shares.least(replica, 1))
+        length = rows * (1 - shares.least(replica, 1))
     return whole[:length]
 
 
@@ -109,8 +111,9 @@ def assign(handle: Tensor, value: Tensor) -> list[Tensor]:
 
 def header(tensor: Tensor) -> Tensor:
     """Returns its rank and shape. Those of the other replicas' scalars are all zeros."""
+    rank, shape = tf.rank(tensor), tf.shape(tensor)
     with on_host():
-        described = tf.concat([[tf.rank(tensor)], tf.shape(tensor), [0] * HEADER], 0)
+        described = tf.concat([[rank], shape, [0] * HEADER], 0)
         return tf.cast(described[:HEADER], tf.int64)
 
 

@@ -168,7 +168,7 @@ class Feed:
                 for size in (part.count, *(x * tf.minimum(part.count, 1) for x in part.shape[1:]))
             ]
             term = tf.one_hot(current.id, self._comm.size, dtype=tf.int32)[:, None] * (own or [1])
-            term = tf.cast(term, tf.int64)
+            term = tf.cast(term, tf.float64)
         table = sizes_to_host(sums.all_sum(self._comm, [term])[0])
         with on_host():
             columns, counts = iter(tf.unstack(table, axis=1)), []

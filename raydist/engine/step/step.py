@@ -9,6 +9,7 @@ from raydist.engine.comm import copies
 from raydist.engine.compat import tf_compat
 from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.metrics import Results, Totals
+from raydist.engine.partition.draws import grown
 from raydist.engine.step.update import Updater
 from raydist.engine.types import ConcreteFunction, Function, Tensor
 from raydist.errors import ModelError
@@ -78,8 +79,7 @@ class CheckedStep:
 def _restore_counters(keep: Tensor, counters: tf.Variable, before: Tensor) -> None:
     """They grow with zeros, so they need no `if`, for which a GPU would wait."""
     now = counters.read_value()
-    grown = tf.size(now) - tf.size(before)
-    counters.assign(tf.where(keep, now, tf.pad(before, [[0, grown]])))
+    counters.assign(tf.where(keep, now, grown(before, tf.size(now))))
 
 
 def trace(loop: Function, signature: Rows) -> ConcreteFunction:
