@@ -5,6 +5,8 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+import raydist
+
 RNG = np.random.default_rng(5)
 # In batches of 7 the last has one row, so that some replicas have none.
 X, Y = RNG.normal(size=(15, 4)).astype("f4"), RNG.normal(size=(15, 1)).astype("f4")
@@ -161,6 +163,33 @@ def weighted_means_and_jacobians(fit):
 
     model = Own(cost)
     return model, fit(model, X, Y, BATCH, validation_data=(X, Y), **QUIET)
+
+
+@program
+def an_own_step_with_a_sharded_table_under_xla(fit):
+    table = raydist.layers.ShardedEmbedding(5, 3)
+    net = keras.Sequential([keras.Input((4,), dtype="int32"), table, layers.BatchNormalization()])
+    model = Own(lambda net, ids: ops.mean(ops.tanh(net(ids, training=True) + 1)), net)
+    model.jit_compile = True
+    return model, fit(model, np.int32(abs(X[:14]) * 3) % 5, batch_size=BATCH, **QUIET)
+
+
+class Noisy(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.generator = tf.random.Generator.from_seed(4)
+
+    def call(self, x):
+        return x + self.generator.normal(tf.shape(x), stddev=0.2)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@program
+def a_generator_of_tensorflows(fit):
+    model = sequential(layers.Dense(3), Noisy())
+    return model, fit(model, X, Y, BATCH, **QUIET)
 
 
 class ClipsEachRow(Own):

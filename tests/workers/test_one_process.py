@@ -77,6 +77,34 @@ def test_stateful_draws_are_alike_on_any_workers_and_through_a_resume(make_train
     oracle.assert_weights(train("alone", 0, 6), list(unbroken.values()))
 
 
+def generating():
+    return models.regressor(hidden=lambda: [keras.layers.Dense(3), one_process.Noisy()])
+
+
+def test_a_trainer_draws_from_a_generator_as_one_process_does(make_trainer):
+    model = oracle.build(generating)
+    model.fit(*oracle.arrays(CASE, model)[:2], batch_size=11, shuffle=False, verbose=0)
+    trainer = make_trainer(generating, 3)
+    trainer.train(CASE.input(), epochs=1)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
+def test_a_python_function_runs_once_in_a_step_on_the_whole_batch(make_trainer, tmp_path):
+    def note(rows):
+        with (tmp_path / "calls").open("a") as file:
+            file.write(f"{len(rows)} ")
+
+    class Noting(keras.layers.Layer):
+        def call(self, x, training=False):
+            if training:
+                tf.numpy_function(note, [x], [])
+            return x
+
+    model_fn = functools.partial(models.regressor, hidden=lambda: [Noting()])
+    make_trainer(model_fn, 3).train(CASE.input(), epochs=1)
+    assert (tmp_path / "calls").read_text() == "11 11 1 "
+
+
 def stateful():
     model = keras.Sequential([keras.Input((6,), batch_size=11), keras.layers.Reshape((2, 3))])
     model.add(keras.layers.SimpleRNN(1, stateful=True))
