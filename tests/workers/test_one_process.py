@@ -105,6 +105,30 @@ def test_a_python_function_runs_once_in_a_step_on_the_whole_batch(make_trainer, 
     assert (tmp_path / "calls").read_text() == "11 11 1 "
 
 
+class Branches(keras.layers.Layer):
+    """It calls its branches in an order that depends on the process, as that of a `set` does."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.branches = [
+            keras.Sequential([keras.Input((6,)), keras.layers.Dense(3), kind()]) for _ in range(2)
+        ]
+        self.step = -1 if tf.distribute.get_strategy().cluster_resolver.task_id else 1
+
+    def call(self, x, training=False):
+        return sum(each(x, training=training) for each in self.branches[:: self.step])
+
+
+def test_workers_that_trace_in_other_orders_are_refused_where_that_matters(make_trainer):
+    def train(kind):
+        model_fn = functools.partial(models.regressor, hidden=lambda: [Branches(kind)])
+        return make_trainer(model_fn, 3, name=kind.__name__).train(CASE.input(), steps=1)
+
+    assert train(keras.layers.ReLU).step == 1
+    with pytest.raises(raydist.ModelError, match="traced the step in different orders"):
+        train(keras.layers.BatchNormalization)
+
+
 def stateful():
     model = keras.Sequential([keras.Input((6,), batch_size=11), keras.layers.Reshape((2, 3))])
     model.add(keras.layers.SimpleRNN(1, stateful=True))

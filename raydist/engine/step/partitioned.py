@@ -14,6 +14,7 @@ from raydist.engine.partition.emit import emit
 from raydist.engine.partition.graph import Node
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.sharding import tables
+from raydist.engine.step import agreement
 from raydist.engine.step.feed import Feed
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.programs import Programs
@@ -45,6 +46,7 @@ class PartitionedStep:
         self._program = program = programs.program(form, training)
         layout = dataclasses.replace(programs.layout, has_empty=feed.guarded, fixed_rows=fixed_rows)
         self._graph = programs.for_replicas(form, training, layout, first_rows)
+        agreement.check(updater.built, program, self._graph)
         used = {value for node in program.graph.nodes for value in node.uses}
         self._used = [at for at, x in enumerate(program.graph.inputs[:-2]) if x in used]
         self.lasts, self.notes = program.lasts, set[str]()
