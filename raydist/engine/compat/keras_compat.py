@@ -18,7 +18,7 @@ from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
 from keras.src.saving import saving_lib
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.trainers import compile_utils, trainer
+from keras.src.trainers import trainer
 from keras.src.utils import naming, python_utils, rng_utils
 
 from raydist.engine.compat.patching import patch, patched, put

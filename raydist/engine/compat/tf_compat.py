@@ -21,6 +21,7 @@ from tensorflow.python.eager.polymorphic_function import (
     polymorphic_function,
 )
 from tensorflow.python.framework import (
+    auto_control_deps_utils,
     config,
     random_seed,
     tensor_util,
@@ -34,6 +35,7 @@ from tensorflow.python.ops import (
 from raydist.engine.compat.patching import patch, patched
 from raydist.engine.types import (
     Array,
+    ConcreteFunction,
     Function,
     Graph,
     Strategy,
@@ -293,6 +295,16 @@ def with_autograph(fn: Function) -> Function:
         raise original
 
     return call
+
+
+def written_variables(function: ConcreteFunction) -> list[Variable]:
+    """Returns the plain variables that a concrete function may write to."""
+    graph = function.graph
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    unchanged = {id(graph.inputs[at]) for at in read_only}
+    written = {id(outer) for outer, inner in graph.captures if id(inner) not in unchanged}
+    plain = [copy for v in graph.variables for copy in getattr(v, "values", [v])]
+    return [copy for copy in plain if id(copy.handle) in written]
 
 
 def variable_names(object_graph: bytes) -> list[tuple[str, str]]:

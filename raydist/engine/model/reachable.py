@@ -160,6 +160,8 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
         yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
     elif isinstance(value, tf_compat.TfFunctionType):
         yield "function", value.python_function
+    elif isinstance(value, tf.random.Generator):
+        yield "state", value.state
     elif isinstance(value, property | staticmethod | classmethod):
         yield "function", value.fget if isinstance(value, property) else value.__func__
     elif isinstance(value, type):

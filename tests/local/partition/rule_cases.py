@@ -252,13 +252,20 @@ def _(d):
     return call("RGBToHSV", x), call("HSVToRGB", x), adjusted
 
 
-@case("FFT2D IFFT2D MatrixBandPart Cholesky MatrixInverse MatrixSolve MatrixDiagPartV3 MatrixDiagV3")
+@case(
+    "FFT2D IFFT2D MatrixBandPart Cholesky MatrixInverse MatrixSolve MatrixDiagPartV3 MatrixDiagV3"
+)
 def _(d):
     shape = [d.size(), *[d.size()] * 2]
     x, z = d.floats(shape, 0, 0.01) + tf.eye(d.traced(shape[1])), complex_numbers(d, shape)
     bands = d.pick(0, (0, 1)) if d.number(shape[1]) > 1 else 0
     diagonals = tf.linalg.diag_part(x, k=bands)
-    matrices = tf.linalg.band_part(x, 0, 1), tf.linalg.cholesky(x), tf.linalg.inv(x), tf.linalg.solve(x, d.floats([*shape[:2], d.size()]))
+    matrices = (
+        tf.linalg.band_part(x, 0, 1),
+        tf.linalg.cholesky(x),
+        tf.linalg.inv(x),
+        tf.linalg.solve(x, d.floats([*shape[:2], d.size()])),
+    )
     return (
         matrices,
         call("FFT2D", z),
@@ -271,7 +278,11 @@ def _(d):
 @case("TopKV2 RFFT IRFFT")
 def _(d):
     x = d.floats([*d.shape(1, 2), d.size(4)])
-    return gradients(lambda x: tf.math.top_k(x, 2)[0], x), tf.math.top_k(x, tf.shape(x)[-1]), tf.signal.irfft(tf.signal.rfft(x, [4]), [4])
+    return (
+        gradients(lambda x: tf.math.top_k(x, 2)[0], x),
+        tf.math.top_k(x, tf.shape(x)[-1]),
+        tf.signal.irfft(tf.signal.rfft(x, [4]), [4]),
+    )
 
 
 def images(d, spatial=2, channels=2):
@@ -306,7 +317,9 @@ for kind, pool in (("Max", tf.nn.max_pool), ("Avg", tf.nn.avg_pool)):
 def _(d):
     # With strides of 1, TensorFlow's kernel may overwrite its input before it has read that.
     x, window = images(d), [1, 2, 2, 1]
-    return call("MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 2, "SAME"), x * x, window, window, "SAME")
+    return call(
+        "MaxPoolGradGrad", x, tf.nn.max_pool(x, 2, 2, "SAME"), x * x, window, window, "SAME"
+    )
 
 
 @case("Dilation2D ExtractImagePatches")
