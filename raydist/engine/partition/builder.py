@@ -183,6 +183,10 @@ def _product(factor: Number, *sizes: Number) -> Number:
     return functools.reduce(operator.mul, sizes if factor == 1 else (factor, *sizes))
 
 
+def _total(*sizes: Number) -> Number:
+    return sum(sizes[1:], sizes[0])
+
+
 def _broadcast(*sizes: Number) -> Number:
     found = sizes[0]
     for size in sizes[1:]:
@@ -191,7 +195,7 @@ def _broadcast(*sizes: Number) -> Number:
 
 
 _FORMULAS: dict[str, Function] = {
-    "sum": lambda *sizes: sum(sizes[1:], sizes[0]),
-    "quotient": lambda size, divisor: size // divisor,
+    "sum": _total,
+    "quotient": operator.floordiv,
     "broadcast": _broadcast,
 }

@@ -30,7 +30,8 @@ def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
     tf.function(trace, autograph=False).get_concrete_function(reader.signature, bound, bound)
     spec, operands, no_inputs = found[0], [Operand((ROWS,), "rows")], ""
     leaves = _present(spec)
-    for leaf, cut in zip(leaves, reader.cuts or ["rows"] * len(leaves), strict=True):
+    by_rows: list[Cut] = ["rows"] * len(leaves)
+    for leaf, cut in zip(leaves, reader.cuts or by_rows, strict=True):
         for own, inner, _ in _dense_specs(leaf, cut):
             first = {"rows": [ROWS], "share": [f"length {len(operands)}"], "whole": []}[own]
             operands.append(Operand((*first, *inner), own))
@@ -94,9 +95,10 @@ def _dense_specs(leaf: tf.TypeSpec, cut: Cut) -> list[tuple[Cut, list[int | None
     """Returns each dense tensor's cut, the sizes of its other axes, and its type."""
     inner = leaf.shape.as_list()[1:]
     if isinstance(leaf, tf.RaggedTensorSpec):
-        cuts: list[Cut] = [cut, *["share"] * (leaf.ragged_rank - 1)]  # type: ignore[list-item]
-        values = "share", inner[leaf.ragged_rank :], leaf.dtype
-        return [*((each, [], leaf.row_splits_dtype) for each in cuts), values]  # type: ignore[list-item]
+        share: Cut = "share"
+        cuts = [cut, *[share] * (leaf.ragged_rank - 1)]
+        values = share, inner[leaf.ragged_rank :], leaf.dtype
+        return [*((each, [], leaf.row_splits_dtype) for each in cuts), values]
     if isinstance(leaf, tf.SparseTensorSpec):
         shaped = cut, [0, *(size for size in inner if size is None)], tf.bool
         return [shaped, ("share", [len(inner) + 1], tf.int64), ("share", [], leaf.dtype)]

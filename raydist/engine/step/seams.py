@@ -47,7 +47,7 @@ class Marker:
             return
         weights = trainable_variables or optimizer_compat.optimized(optimizer)
         # A seam with no variable would have no effect, and be dropped.
-        tensors, sparse, handle = [], [], copies.of(self._resolved.draws, 0).handle
+        tensors, sparse, handle = list[Tensor](), [], copies.of(self._resolved.draws, 0).handle
         for gradient, _ in zip(grads, weights, strict=True):
             if isinstance(gradient, tf.IndexedSlices):
                 sparse.append(len(tensors))

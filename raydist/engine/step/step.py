@@ -1,6 +1,5 @@
 """`Step`, and the checks that go around any."""
 
-from collections.abc import Collection
 from typing import Protocol
 
 import tensorflow as tf
@@ -24,7 +23,7 @@ class Step(Protocol):
         notes: What the user should be warned of.
     """
 
-    lasts: Collection[str]
+    lasts: frozenset[str]
     notes: set[str]
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
@@ -42,12 +41,8 @@ class CheckedStep:
     """
 
     def __init__(self, step: Step, updater: Updater, training: bool) -> None:
-        self.step, self.built, self._updater, self._training = (
-            step,
-            updater.built,
-            updater,
-            training,
-        )
+        self.step, self.built = step, updater.built
+        self._updater, self._training = updater, training
         self.names: list[str] | None = None
 
     def __call__(self, rows: Rows, step: Tensor) -> Tensor:

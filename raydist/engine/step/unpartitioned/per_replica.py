@@ -33,7 +33,7 @@ class PerReplicaStep:
         recorded: For a dry run, a list that gets the updates, which are then not applied.
     """
 
-    lasts = ()
+    lasts = frozenset[str]()
 
     def __init__(
         self, updater: Updater, feed: Feed, training: bool, recorded: Updates | None = None

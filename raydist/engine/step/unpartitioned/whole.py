@@ -41,7 +41,7 @@ class WholeStep:
         recorded: For a dry run, a list that gets the updates, which are then not applied.
     """
 
-    lasts = ()
+    lasts = frozenset[str]()
 
     def __init__(
         self, updater: Updater, feed: Feed, training: bool, recorded: Updates | None = None
@@ -152,4 +152,4 @@ class _EagerSeams(Marker):
     ) -> Tensor:
         (found,) = (each for each in self._updater.built.tables if each.variable is table)
         compute = tables.exchange if op == "lookup" else tables.penalty
-        return self._replicas.run(lambda _: compute(found, *ids))[0]  # type: ignore[operator]
+        return self._replicas.run(lambda _: compute(found, *ids))[0]
