@@ -76,12 +76,6 @@ class WorkerConfig:
         return len(set(self.nodes)) > 1
 
 
-CallSite = tuple[str | int, int]
-"""A kind of loss or a metric's number, and which of its calls in a step."""
-DrawSite = tuple[str, int, int]
-"""A draw of noise in a step: its generator, how often that has drawn before, and its rank."""
-
-
 @dataclass(frozen=True)
 class ModelInfo:
     """What the driver needs to know about a model that it never sees.

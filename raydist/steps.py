@@ -5,9 +5,9 @@ from typing import Any
 
 
 def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[Any]) -> None:
-    """Sums `grads` over all replicas, and only then clips, checks and applies them.
+    """Has the optimizer clip, check and apply the gradients of the whole batch's loss.
 
-    Call it in a `train_step`, with the gradients of this replica's term of the loss.
+    Call it in a `train_step`. In one that runs on each replica, it first sums the replicas' gradients.
     """
     from raydist.engine.step import calls
 
@@ -15,10 +15,10 @@ def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[An
 
 
 def gather(tensor: Any) -> Any:
-    """All replicas' rows of `tensor`, in the order of the global batch. It has a gradient.
+    """Returns all replicas' rows of `tensor`, in the order of the global batch. It has a gradient.
 
-    Call it in a step, a layer or a loss, in the same order on all replicas. In one process, and in
-    `predict` or an export, it returns `tensor`.
+    Only a step that runs on each replica needs it, and all replicas must call it in the same order.
+    Any other step has the whole batch already, so there it returns `tensor`.
     """
     from raydist.engine.step import calls
 

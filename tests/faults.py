@@ -1,5 +1,6 @@
 """A layer and a hook through which a test does something to a job."""
 
+import functools
 import os
 import signal
 
@@ -8,21 +9,31 @@ import tensorflow as tf
 
 import raydist
 from raydist import hooks
+from raydist.engine.compat.patching import patch
+from raydist.engine.step.step import CheckedStep
 
 
-class Trap(keras.layers.Layer):
-    """Calls a Python function in every step, and changes nothing."""
+class Trap(keras.layers.Identity):
+    """Has every worker call a Python function as each step begins, and changes nothing.
+
+    One in the step itself would run on the chief alone.
+    """
 
     def __init__(self, fn):
         super().__init__()
         self.fn = fn
+        _spring_traps()
 
-    def call(self, x, training=False):
-        with tf.control_dependencies([tf.numpy_function(self.fn, [training], tf.bool)]):
-            return tf.identity(x)
 
-    def compute_output_shape(self, shape):
-        return shape
+@functools.cache
+def _spring_traps():
+    def step(original, self, rows, number):
+        traps = [each for each in self.built.resolved.layers if isinstance(each, Trap)]
+        sprung = [tf.numpy_function(each.fn, [self._training], tf.bool) for each in traps]
+        with tf.control_dependencies(sprung):
+            return original(self, rows, number)
+
+    patch(CheckedStep, "__call__", step)
 
 
 class Faults(raydist.Hook, hooks.SaveListener):

@@ -241,8 +241,12 @@ class Paired(layers.Dense):
 class TwiceOnTheChief(layers.Dense):
     """The same function everywhere, but on the chief its gradient is a sum of two products."""
 
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.is_chiefs = getattr(tf.distribute.get_strategy().cluster_resolver, "task_id", 1) == 0
+
     def call(self, x):
-        if getattr(tf.distribute.get_strategy().cluster_resolver, "task_id", None) == 0:
+        if self.is_chiefs:
             return (super().call(x) + super().call(x)) / 2
         return super().call(x)
 

@@ -1,7 +1,7 @@
 """All the TensorFlow and Keras code, and no Ray. Other packages load it only when they need it.
 
-Imports point one way: `probe`, `state` and `step`, then `model`, `sharding`, `inputs`, `comm` and
-`compat`.
+Imports point one way: `shipping`, `state` and `step`, then `model`, `sharding`, `partition`, `inputs`,
+`comm` and `compat`.
 """
 
 import contextlib

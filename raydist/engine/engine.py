@@ -152,6 +152,8 @@ class Engine:
         if self._training:
             self.built.shard_optimizers(sparse_keys)
             self.state.parts = Parts(self.built.variables, self.built.replicas)
+        if self.built.factory.is_live:
+            self.delivered.follow_sharding()
         return bool(self.state.parts.sharded)
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:

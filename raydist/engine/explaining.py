@@ -69,7 +69,7 @@ def explain(
         model_fn, config, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
     )
     try:
-        model_fn.build(example.element, validates=False)
+        model_fn.build(example.sized, validates=False)
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(model_fn(), is_live=True)
             generator = keras_compat.existing_seed_generator()

@@ -71,7 +71,7 @@ def first_batch(model: KerasModel, rows: Shard | InputFn) -> Nest:
     """Of an `Input`."""
     if isinstance(rows, InputFn):
         return next(iter(epochs.first_epoch(rows)))
-    return Stager(model, Replicas(), custom=False).example(rows).element
+    return Stager(model, Replicas(), custom=False).example(rows).for_step_of(model)
 
 
 def is_eager(model: KerasModel, config: Config) -> bool:

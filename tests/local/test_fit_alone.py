@@ -215,12 +215,13 @@ def rate():
 
 
 def test_workers_get_no_layer_no_secret_and_no_whole_sharded_table():
-    table = raydist.layers.ShardedEmbedding(100_000, 4)
+    table = raydist.layers.ShardedEmbedding(1_000_000, 4)
     noted = keras.layers.Lambda(lambda x: x[:, 0], output_shape=(4,))
     noted.note = "a layer's own".upper()
     model = keras.Sequential([keras.Input((3,), dtype="int32"), table, noted])
     model.compile(keras.optimizers.Adam(rate), "mse")
     pickled = pickle.dumps(sent(model, (np.int32(X > 0), Y), "CPU"))
     assert TOKEN.encode() not in pickled
-    assert len(pickled) < 400_000
+    # The table has 16 MB. The rest is mostly the source of the tests' modules.
+    assert len(pickled) < 4_000_000
     assert noted.note.encode() not in pickled

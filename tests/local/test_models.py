@@ -6,7 +6,6 @@ import keras
 import models
 import numpy as np
 import oracle
-import parts
 import pytest
 import tensorflow as tf
 from keras import layers, ops
@@ -93,31 +92,11 @@ def test_accumulate_leaves_a_jobs_choice_of_batch_norm_as_it_was(make_trainer, w
     assert "takes its statistics from each micro-batch" in warning
 
 
-class Jitter(layers.Layer):
-    def call(self, x):
-        return x + tf.random.normal(tf.shape(x))
-
-
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [
-        ({"hidden": lambda: [Jitter()], "run_eagerly": True}, "tf.random (RandomStandardNormal)"),
-        ({"hidden": lambda: [parts.Adding(lambda x: 0 * ops.sum(x))]}, "is 0 on the first rows"),
-    ],
-)
-def test_what_can_not_be_checked_is_named(make_trainer, warnings_logged, options, said):
-    model_fn = functools.partial(models.regressor, **options)
+def test_an_eager_model_says_that_it_is_computed_whole(make_trainer, warnings_logged):
+    model_fn = functools.partial(models.regressor, run_eagerly=True)
     make_trainer(model_fn, config=CUT).train(PLAIN.input(), steps=1)
     (warning,) = warnings_logged()
-    assert said in warning
-
-
-def stateful():
-    model = keras.Sequential(
-        [keras.Input((6, 1), batch_size=12), layers.SimpleRNN(1, stateful=True)]
-    )
-    model.compile("sgd", "mse")
-    return model
+    assert "computes the whole batch" in warning
 
 
 @pytest.mark.parametrize(
@@ -127,11 +106,7 @@ def stateful():
         (lambda: layers.Dense(1), "must return a compiled Keras 3 model"),
         (lambda: keras.Sequential([layers.Dense(1)]), "not compiled"),
         (lambda: models.regressor(optimizer=lambda: None), "no optimizer"),
-        (
-            lambda: raydist.ModelSpec(models.regressor(jit_compile=True), loss_fn=print),
-            "jit_compile",
-        ),
-        (stateful, "stateful=False"),
+        (lambda: raydist.ModelSpec(models.regressor(), loss_fn=print), "a loss for each row"),
     ],
 )
 def test_unusable_models_are_refused(make_trainer, model_fn, message):

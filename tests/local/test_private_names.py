@@ -37,10 +37,9 @@ PATCHED = [
     ("keras.random:SeedGenerator", "next", "self"),
     ("keras.optimizers:Adam", "apply", "self grads trainable_variables"),
     ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
-    ("tensorflow:GradientTape", "gradient", "self target sources"),
-    *(("tensorflow:GradientTape", name, "self") for name in ("jacobian", "batch_jacobian")),
+    ("tensorflow.python.distribute.values_util", "is_saving_non_distributed", ""),
+    ("tensorflow:distribute", "get_replica_context", ""),
     ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
-    ("tensorflow", "gradients", "ys xs"),
     (f"{FUNCTIONS}.atomic_function", "from_func_graph", "name graph"),
     (
         f"{FUNCTIONS}.concrete_function:ConcreteFunction",
@@ -58,13 +57,11 @@ PATCHED = [
     ),
     ("keras.layers:Embedding", "call", "self inputs"),
     ("keras.layers:BatchNormalization", "_moments", "self inputs mask"),
+    ("keras.layers:BatchNormalization", "call", "self inputs training mask"),
+    ("keras.layers:TextVectorization", "call", "self inputs"),
     ("keras.losses:Loss", "__call__", "self y_true y_pred sample_weight"),
     ("keras:Layer", "__call__", "self"),
     ("keras:Layer", "add_loss", "self loss"),
-    ("tensorflow.python.ops.gen_stateless_random_ops_v2", "stateless_truncated_normal_v2", "shape"),
-    ("tensorflow:random", "stateless_gamma", "shape seed alpha beta"),
-    ("tensorflow:random", "stateless_binomial", "shape seed counts probs"),
-    ("tensorflow:random", "stateless_categorical", "logits num_samples seed"),
     ("keras.optimizers:Adam", "update_step", "self gradient variable learning_rate"),
     ("keras.optimizers:SGD", "update_step", "self gradient variable learning_rate"),
     ("keras:Optimizer", "_clip_gradients", "self grads"),
@@ -168,6 +165,7 @@ def keras_owners():
     return [
         adam,
         norm,
+        models.keras.layers.TextVectorization(),
         saving_lib,
         model,
         model._functional,
@@ -234,6 +232,15 @@ def tf_owners():
     ]
 
 
+def graph_owners():
+    import tensorflow as tf
+    from tensorflow.python.ops import script_ops
+
+    function = tf.function(lambda: tf.constant(0)).get_concrete_function()
+    python = script_ops.EagerFunc(print, [], is_grad_func=False)
+    return [tf.Graph, tf.Operation, function._inference_function, script_ops, python]
+
+
 def ray_owners():
     import ray
     from ray.experimental import internal_kv
@@ -252,6 +259,8 @@ def ray_owners():
         ("engine.compat.tf_data_compat", tf_owners),
         ("engine.compat.keras_data_compat", keras_data_owners),
         ("engine.compat.pickling", tf_owners),
+        ("engine.compat.trace_compat", tf_owners),
+        ("engine.compat.graph_compat", graph_owners),
         ("ray_compat", ray_owners),
     ],
 )

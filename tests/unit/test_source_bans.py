@@ -17,10 +17,11 @@ PRIVATE_MODULE = re.compile(
 # What is banned: its pattern, and where it may be all the same.
 BANS = {
     "mocks": (r"\bunittest\b|\bimport mock\b", ()),
-    # Only the stack tells whether it is a model's own `fit` that calls raydist's.
+    # Only the stack tells whether it is a model's own `fit` that calls raydist's, and whether
+    # it is Keras or a user's step that asks for the replica context.
     "frame inspection": (
         r"currentframe|_getframe|inspect\.stack|\.f_back|\.f_globals",
-        ("fitting/overrides.py",),
+        ("fitting/overrides.py", "engine/compat/trace_compat.py"),
     ),
     # Only a worker's process defers imports.
     "edits to sys.modules": (

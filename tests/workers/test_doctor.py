@@ -32,13 +32,14 @@ def test_each_type_is_summed_and_the_steps_agree(workers, devices, kind):
 
 
 def test_steps_that_differ_are_a_problem(monkeypatch):
-    def mixing_rows(_):
+    def another_on_workers(_):
         import keras
+        import tensorflow as tf
 
-        centred = keras.layers.Lambda(lambda x: x - keras.ops.mean(x, axis=0), name="centred")
-        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(1), centred])
+        scaled = keras.layers.Rescaling(1 + tf.distribute.has_strategy())
+        model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(1), scaled])
         model.compile("sgd", "mse")
         return model
 
-    monkeypatch.setattr(training, "_model", mixing_rows)
+    monkeypatch.setattr(training, "_model", another_on_workers)
     assert findings(2, 1)[-1].startswith("problem: 3 steps differ from one CPU process, first in")

@@ -39,7 +39,7 @@ def test_stateful_draws_and_a_skipped_step(make_trainer):
         return models.regressor(hidden=lambda: [noise])
 
     columns, found = models.table(36), []
-    columns["value"][15] = np.inf
+    columns["value"][15] = 1e30
     for workers, devices in (2, 2), (0, 1):
         config = raydist.Config(nonfinite="skip")
         trainer = make_trainer(model_fn, workers, devices=devices, name=str(workers), config=config)

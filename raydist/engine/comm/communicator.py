@@ -13,7 +13,7 @@ import tensorflow as tf
 from raydist.engine.comm import links
 from raydist.engine.comm.ring import Ring
 from raydist.engine.compat import tf_compat
-from raydist.engine.types import Array, Graph, Strategy, Tensor, Variable
+from raydist.engine.types import Array, Function, Graph, Nest, Strategy, Tensor, Variable
 
 # A collective costs a fixed latency, so fewer is better; the cap bounds the packed copy.
 BUCKET_BYTES = 32 << 20
@@ -68,6 +68,10 @@ class Communicator(Protocol):
     def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
         """In groups to send at once. One that goes alone travels while later ones are computed."""
         return [[item] for item in items]
+
+    def meeting_in(self, loop: Callable[[], T]) -> T:
+        """Makes a loop that has collectives in it."""
+        return loop()
 
     def all_reduce(self, value: Tensor) -> Tensor:
         """The sum over all replicas. In a loop, its shape must stay the same."""
@@ -133,6 +137,18 @@ def sizes_to_host(sizes: Tensor) -> Tensor:
     """Those that replicas have exchanged. It adds no wait: the host has just waited for NCCL."""
     with on_host():
         return tf.cast(sizes, tf.int32, name="sizes_to_host")
+
+
+def pad(tensor: Tensor, widths: Nest) -> Tensor:
+    """Pads a tensor of any type with its zeros. A GPU pads int64 only as another type's bits."""
+    if tensor.dtype == tf.int64:
+        return tf.bitcast(tf.pad(tf.bitcast(tensor, tf.float64), widths), tf.int64)
+    return tf.pad(tensor, widths, constant_values=tf.zeros((), tensor.dtype))
+
+
+def not_inlined(fn: Function) -> Nest:
+    """TensorFlow's collectives meet only in loops of the same name, and inlining would rename those."""
+    return tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
 
 
 class SingleCommunicator(Communicator):
@@ -286,6 +302,10 @@ class TensorFlowCommunicator(Communicator):
         self.tokens = tf_compat.ordering_tokens(strategy)
         self._sites = [0] * len(self.tokens)
 
+    def meeting_in(self, loop: Callable[[], T]) -> T:
+        made: T = not_inlined(loop)()
+        return made
+
     def all_reduce(self, value: Tensor) -> Tensor:
         if value.dtype == tf.bfloat16:
             # TensorFlow gives NCCL no bfloat16. Nor can replicas add its bits in shares, since
@@ -343,7 +363,7 @@ class TensorFlowCommunicator(Communicator):
         with on_host():
             grade = tf.searchsorted(_SIZES, [length])[0]
             size = tf.gather(_SIZES, grade)
-        return tf.pad(vector, [[0, size - tf.size(vector)]]), {
+        return pad(vector, [[0, size - tf.size(vector)]]), {
             "group_size": self.size,
             "group_key": _GROUP,
             "instance_key": self._sites[current.index] % _KEYS * len(_SIZES) + grade,

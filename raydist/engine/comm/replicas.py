@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from raydist.engine.comm.communicator import Communicator, SingleCommunicator, current
+from raydist.engine.comm.communicator import Communicator, SingleCommunicator, current, not_inlined
 from raydist.engine.types import Function, Nest, Strategy, Tensor
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class TpuReplicas(Replicas):
             current.index = 0 if is_tpu else int(tf.get_static_value(current.id))
             current.on_tpu_core = True
             try:
-                return (fn if is_tpu or self.count == 1 else _not_inlined(fn))(*arguments)
+                return (fn if is_tpu or self.count == 1 else not_inlined(fn))(*arguments)
             finally:
                 del current.id, current.index, current.on_tpu_core
 
@@ -103,11 +103,6 @@ class TpuReplicas(Replicas):
 
     def place(self, arrays: Nest, to_device: Sequence[bool] = ()) -> list[Nest]:
         return super().place(arrays)
-
-
-def _not_inlined(fn: Function) -> Nest:
-    """CPUs' collectives meet only in loops of the same name, and inlining would rename them."""
-    return tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
 
 
 def _default_device() -> str:

@@ -37,6 +37,8 @@ def _sendable(tensor: Tensor) -> Tensor:
 
 
 def _as(dtype: tf.DType, total: Tensor) -> Tensor:
+    if dtype == tf.int32:
+        return sizes_to_host(total)
     return tf.complex(*tf.unstack(total, 2)) if dtype.is_complex else tf.cast(total, dtype)
 
 

@@ -100,6 +100,24 @@ def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> I
         yield
 
 
+def patched_text_call(call: Function) -> AbstractContextManager[None]:
+    return patched(keras.layers.TextVectorization, "call", call, this_thread=True)
+
+
+@contextlib.contextmanager
+def standardizing_apart(layer: Layer) -> Iterator[tuple[Function, bool]]:
+    """In here a `TextVectorization` leaves out a user's function that standardizes its text.
+
+    Yields that function, and whether the layer splits text in one of Keras's own ways.
+    """
+    given = layer._standardize
+    put(layer, "_standardize", None if callable(given) else given)
+    try:
+        yield given if callable(given) else lambda text: text, isinstance(layer._split, str)
+    finally:
+        put(layer, "_standardize", given)
+
+
 def patched_layer_calls(call: Function) -> AbstractContextManager[None]:
     """Keras has no hook on a layer's output."""
     return patched(keras.Layer, "__call__", call)

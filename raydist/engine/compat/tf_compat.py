@@ -14,7 +14,7 @@ from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute import collective_all_reduce_strategy, distribute_lib, values
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import (
     atomic_function,
     concrete_function,
@@ -47,7 +47,6 @@ NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Trackable = tf.__internal__.tracking.Trackable
 TfFunctionType = polymorphic_function.Function
 is_deterministic = config.is_op_determinism_enabled
-is_tape_recording = record.could_possibly_record
 static_shape_from = tensor_util.constant_value_as_shape
 
 _DRAWS = ("uniform", "normal", "uniform_int")

@@ -60,6 +60,10 @@ class Example:
 
         return batches.map_present(spec, self.element)
 
+    def for_step_of(self, model: KerasModel) -> Nest:
+        """Returns what a model's first step is tried on. An eager one needs real rows."""
+        return self.element if model.run_eagerly else self.sized
+
 
 @dataclasses.dataclass
 class Stager:

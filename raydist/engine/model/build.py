@@ -12,7 +12,7 @@ from raydist.checkpoint.state import State
 from raydist.engine import devices
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras_compat, tf_compat, variable_compat
 from raydist.engine.inputs import generators
 from raydist.engine.inputs.batches import map_present
 from raydist.engine.model import first_step, variables
@@ -107,6 +107,11 @@ def build_own_steps(resolved: ResolvedSpec, element: Nest) -> None:
         with contextlib.suppress(Exception):
             first_step.build(resolved.model, resolved.model.test_step, element)
     resolved.search()
+    # What a layer's `build` has assigned went to each weight's first copy alone.
+    for weight in resolved.model.weights:
+        first, *others = copies.all_of(weight)
+        for copy in () if variable_compat.keeper_of(weight) else others:
+            copy.assign(first)
 
 
 def refresh_constants(resolved: ResolvedSpec) -> bool:

@@ -150,10 +150,7 @@ class BuiltModel:
         resolved, (inputs, labels, _) = self.resolved, self.example.batch
         if resolved.has_own_step(training=True):
             self.example.reader.require_inputs()
-            example = self.example
-            build.build_own_steps(
-                resolved, example.element if self.model.run_eagerly else example.sized
-            )
+            build.build_own_steps(resolved, self.example.for_step_of(self.model))
             return
         for_training = resolved.uses_compiled_loss(training=True)
         for_evaluation = resolved.uses_compiled_loss(training=False)

@@ -45,6 +45,7 @@ def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[
         keras_compat.patched_methods(list(reached.optimizers.values()), "apply", apply),
         keras_compat.recording_draws() as drawn,
         trace_compat.tracing_anew(),
+        trace_compat.as_plain_variables(),
     ):
         if model.run_eagerly:
             # The caller's `tf.random` must not move on, unless a layer is built from it here.

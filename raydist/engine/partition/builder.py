@@ -125,7 +125,9 @@ class Builder:
             elif dtype != tf.int32:
                 made = self.number(_widened, self._symbol(symbol, tf.int32), dtype=dtype)
             elif isinstance(symbol, Axis):
-                made = self.number(_length, self._version_of(symbol.value), symbol.axis)
+                # On the host, this op would have the tensor itself copied there.
+                shape = self.call(tf.shape, self._version_of(symbol.value), gives=Value(tf.int32))
+                made = self.number(operator.getitem, shape, symbol.axis)
             else:
                 made = self.given("size", symbol)
             self._known[symbol, dtype] = made
@@ -169,10 +171,6 @@ def _key(part: Any) -> str:
         if isinstance(part, int | str)
         else f"{part.factor} {sorted(map(_key, part.powers))}"
     )
-
-
-def _length(tensor: Tensor, axis: int) -> Tensor:
-    return tf.shape(tensor)[axis]
 
 
 def _widened(size: Number) -> Tensor:

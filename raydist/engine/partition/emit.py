@@ -4,7 +4,7 @@ import collections
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -28,6 +28,10 @@ class Replica(Protocol):
 
     def seam(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Computes a node whose op is one of `SEAMS`."""
+
+    def meeting_in(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """Makes a loop in which the replicas meet."""
+        return loop()
 
 
 def emit(
@@ -88,8 +92,9 @@ class _Emitter:
         if node.op in SEAMS:
             return _shaped(node.outputs, self._replica.seam(node, _as_declared(node, inputs)))
         if node.bodies:
-            loop = self._loop if node.op == "While" else self._each_turn
-            return _shaped(node.outputs, loop(node, inputs, tensors))
+            kind = self._loop if node.op == "While" else self._each_turn
+            loop = functools.partial(kind, node, inputs, tensors)
+            return _shaped(node.outputs, self._replica.meeting_in(loop) if _meets(node) else loop())
         return _shaped(node.outputs, _create(node, inputs))
 
     def _value(self, value: Value, tensors: Tensors) -> Any:
@@ -129,14 +134,13 @@ class _Emitter:
         def turn(*carried: Tensor) -> list[Tensor]:
             return _shaped(body.inputs, self.run(body, carried, tensors))
 
-        # Turns that overlap would mix up their collectives.
-        meets = any(each.op in SEAMS for graph in node.bodies for each in graph.walk())
         made = tf.while_loop(
             lambda *carried: self.run(condition, carried, tensors)[0],
             turn,
             _shaped(body.inputs, inputs),
             [tf.TensorShape(value.shape) for value in body.inputs],
-            parallel_iterations=1 if meets else node.attrs["parallel_iterations"],
+            # Turns that overlap would mix up their collectives.
+            parallel_iterations=1 if _meets(node) else node.attrs["parallel_iterations"],
         )
         return list(made)
 
@@ -179,6 +183,10 @@ _JOINS: dict[str, Function] = {
     "concat": lambda old, new: tf.concat([old, new], 0),
     "any": lambda old, _: old,
 }
+
+
+def _meets(node: Node) -> bool:
+    return any(each.op in SEAMS for graph in node.bodies for each in graph.walk())
 
 
 def _create(node: Node, inputs: list[Tensor]) -> list[Tensor]:

@@ -320,7 +320,7 @@ class Plan:
         if item and is_first and (sharded := self._first_item(item, is_stacked=access.is_stacked)):
             self._items[group] = wanted = sharded
         if isinstance(wanted, Sharded):
-            placed = wanted._replace(axis=wanted.axis + access.is_stacked)
+            placed = Sharded(wanted.axis + access.is_stacked, wanted.outer, wanted.rows)
             if node in self._whole or (item and not self._can_hold(item, placed)):
                 self._hold_whole(held)
             wanted = placed
@@ -337,7 +337,7 @@ class Plan:
             ]
         for each in options:
             if isinstance(each, Sharded) and each.axis >= is_stacked and self._can_hold(item, each):
-                return each._replace(axis=each.axis - is_stacked)
+                return Sharded(each.axis - is_stacked, each.outer, each.rows)
         return None
 
     def _hold_whole(self, container: Value) -> None:

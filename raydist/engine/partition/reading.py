@@ -17,7 +17,8 @@ from raydist.engine.types import Graph as TfGraph
 _TENSORFLOW, _KERAS = (os.path.dirname(each.__file__) for each in (tf, keras))
 _RAYDIST = os.sep.join(__file__.split(os.sep)[:-3])
 _LIBRARIES = tuple(each + os.sep for each in (_TENSORFLOW, _KERAS, _RAYDIST))
-_CALLERS = os.path.join(_KERAS, "src", "layers", ""), _RAYDIST + os.sep
+_KERAS_SOURCE = os.path.join(_KERAS, "src", "")
+_CALLERS = os.path.join(_KERAS_SOURCE, "layers", ""), _RAYDIST + os.sep
 _PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READING = (
@@ -211,7 +212,7 @@ def note_effects(graph: Graph, resources: int) -> None:
         elif inner:
             node.reads = frozenset[int]().union(*(each.reads for each in inner))
             node.writes = frozenset[int]().union(*(each.writes for each in inner))
-        elif node.op in ("apply", "lookup", "penalty"):
+        elif node.op in ("apply", "lookup", "penalty", "by_rows"):
             handles = frozenset(resource_number(v) for v in node.inputs if v.dtype == tf.resource)
             node.reads, node.writes = handles, handles if node.op == "apply" else frozenset()
 
@@ -241,10 +242,13 @@ def _those(values: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
 
 
 def _users_line(op: tf.Operation) -> str:
+    found = ""
     for frame in reversed(op.traceback.get_user_frames() if op.traceback else ()):
         if not frame.filename.startswith(_LIBRARIES):
             return f"{os.path.basename(frame.filename)}, line {frame.lineno}"
         # Beyond these is only the line that calls a whole layer, or the whole step.
         if frame.filename.startswith(_CALLERS):
             break
-    return ""
+        part = frame.filename.removeprefix(_KERAS_SOURCE).partition(os.sep)[0]
+        found = f"Keras's {part}" if part in ("metrics", "regularizers") else found
+    return found

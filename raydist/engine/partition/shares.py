@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from raydist.engine.comm.communicator import on_host
+from raydist.engine.comm.communicator import on_host, pad
 from raydist.engine.partition.sizes import Size
 from raydist.engine.types import Tensor
 
@@ -152,7 +152,7 @@ def place(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
             widths = tf.stack([0, 0, share.first, share.total - share.first - share.count, 0, 0])
             widths = tf.reshape(widths, [3, 2])
         real = by_rows if share.padding is Padding.NONE else tf.slice(by_rows, [0, 0, 0], size)
-        whole = tf.pad(real, widths, constant_values=tf.zeros((), part.dtype))
+        whole = pad(real, widths)
     return _as_before(whole, shape, sharded.axis, each, share.total)
 
 

@@ -50,12 +50,15 @@ class Sharded:
         stored = variable_compat.mirrored(replicas.strategy, self.shards)
         variable_compat.hand_over(variable, self, layout.shape, stored)
 
+    def refusal(self) -> ModelError:
+        return ModelError(
+            f"{self.variable.path!r} is spread over the workers, so neither model_fn nor a step "
+            f"can use it whole. {self._fix}"
+        )
+
     def whole(self) -> tf.Variable:
         if self._fetch is None:
-            raise ModelError(
-                f"{self.variable.path!r} is spread over the workers, so neither model_fn nor a step "
-                f"can use it whole. {self._fix}"
-            )
+            raise self.refusal()
         self._is_captured |= tf.inside_function()
         return self._lent if self._fetched is not None else self._refill(self._fetch)
 

@@ -9,10 +9,12 @@ import keras
 from raydist.engine.comm import copies
 from raydist.engine.model import reachable
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.sharding import variable as sharding
 from raydist.engine.shipping import captured, programs
 from raydist.engine.shipping.parcels import Parcel, Shared
 from raydist.engine.shipping.stand_in import StandIn
 from raydist.engine.step.program import BatchForm, Program
+from raydist.engine.types import Variable
 from raydist.messages import NotTracedError, TraceWanted
 
 _ON_TABLES = "LookupTable", "python"
@@ -39,8 +41,10 @@ class Delivered:
     def __init__(self, built: BuiltModel) -> None:
         self._built, resolved = built, built.resolved
         self._shared, self._tables = Shared(), captured.tables_of(resolved.model)
+        self._wrappers: dict[int, Variable] = {}
         if isinstance(resolved, StandIn):
             self._shared, self._tables = resolved.shared, resolved.tables
+            self._wrappers = resolved.wrappers
         self._writes_tables = False
         self._updating = reachable.find({"code": list(programs.updating_code(resolved).values())})
         self._settings: reachable.Attributes = {}
@@ -60,6 +64,19 @@ class Delivered:
         nodes = program.graph.walk() if program and self._tables else ()
         self._writes_tables |= any(x.writes and x.op.startswith(_ON_TABLES) for x in nodes)
         self._settings = delivery.settings if delivery.training else self._settings
+        self.follow_sharding()
+
+    def follow_sharding(self) -> None:
+        """Lets go of each whole variable that has been sharded, and refuses a step that needs it."""
+        now = {number: copies.backing(each) for number, each in self._wrappers.items()}
+        new = {id(self._shared[number]): each for number, each in now.items()}
+        keepers = {id(copies.backing(x)): sharding.of(x) for x in self._wrappers.values()}
+        for program in filter(None, self._programs.values()):
+            program.resources = [new.get(id(each), each) for each in program.resources]
+            for number in program.used_whole():
+                if keeper := keepers.get(id(program.resources[number])):
+                    raise keeper.refusal()
+        self._shared.update(now)
 
     def forget(self, training: bool) -> None:
         self._programs = {key: x for key, x in self._programs.items() if key[1] != training}

@@ -122,7 +122,9 @@ class Source:
 
     def _reset_keys(self) -> list[str]:
         found, seeds = self._variables, self._resolved.reached.seeds
-        others = []
+        # Keras doesn't list a `tf.Variable` among the variables of the metric that has it.
+        held = reachable.find({"metrics": self._resolved.model.metrics}).paths
+        others = [key for key in found.keys("extra") if id(found.by_key[key]) in held]
         if keras_compat.overrides(self._resolved.model, "reset_metrics"):
             others = [key for key in found.keys("model") if not found.by_key[key].trainable]
             others += [f"extra:{name}" for name in found.groups["extra"] if name not in seeds]

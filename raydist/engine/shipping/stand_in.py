@@ -5,6 +5,8 @@ import types
 from collections.abc import Collection
 from typing import Any
 
+import keras
+
 from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.model import reachable
 from raydist.engine.model.resolved import ResolvedSpec
@@ -35,10 +37,12 @@ class StandIn(ResolvedSpec):
 
     Attributes:
         shared: All that the worker has of the caller's objects.
+        wrappers: The Keras variables in `shared`, by the numbers of the variables that they came with.
         tables: The mutable ones that the step uses.
     """
 
     shared: Shared
+    wrappers: dict[int, Variable]
 
     def __init__(self, real: ResolvedSpec) -> None:
         model, found = real.model, Variables(real)
@@ -96,5 +100,8 @@ class StandIn(ResolvedSpec):
 def opened(parcel: Parcel) -> StandIn:
     """Is the workers' `model_fn`."""
     stand_in: StandIn = parcel(shared := Shared())
+    numbers = {id(each): number for number, each in shared.items()}
+    wrappers = [each for each in shared.values() if isinstance(each, keras.Variable)]
     stand_in.shared = shared
+    stand_in.wrappers = {numbers[id(each.value)]: each for each in wrappers}
     return stand_in

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from raydist.engine.comm import sums
-from raydist.engine.comm.communicator import current, on_host, sizes_to_host
+from raydist.engine.comm.communicator import current, on_host, pad, sizes_to_host
 from raydist.engine.inputs.batches import BatchReader, HostReader, Rows, ShardReader, Span
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.partition.shares import shape_of, zero_unless
@@ -217,6 +217,6 @@ def _padded(tensor: Tensor, count: Tensor, first: Tensor, shape: Sequence[Tensor
         kept = tf.minimum(own, tf.stack([count, *shape[1:]]))
         widths = tf.stack([before, tf.stack(shape) - before - kept], 1)
     real = tf.slice(tensor, [0] * len(shape), kept)
-    padded = tf.pad(real, widths, constant_values=tf.zeros((), tensor.dtype))
+    padded = pad(real, widths)
     padded.set_shape([None, *tensor.shape[1:]] if tf.inside_function() else None)
     return padded

@@ -128,7 +128,7 @@ class Given(BatchReader):
         self._given, self._features = map_present(lambda leaf: _joined(leaf, pending), form.spec)
 
     def batch(self, packed: Nest, span: Span) -> KerasBatch:
-        return unpacked(self._given) if self._form.is_element else self._given  # type: ignore[no-any-return]
+        return unpacked(self._given) if self._form.is_element else self._given
 
     def element(self, packed: Nest, span: Span) -> Nest:
         is_element = self._form.is_element

@@ -1,7 +1,7 @@
 """`PartitionedStep`: each local replica computes its part of a traced step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -99,6 +99,9 @@ class _Replica:
             return []
         (table,) = (x for x in self._built.tables if copies.backing(x.variable) is variable)
         return [tables.exchange(table, inputs[1]) if node.op == "lookup" else tables.penalty(table)]
+
+    def meeting_in(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
+        return self._built.replicas.comm.meeting_in(loop)
 
     def _apply(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         optimizer, weights = self.program.updates[node.attrs["update"]]

@@ -67,6 +67,11 @@ class Program:
     aggregated: frozenset[int]
     updates: list[tuple[Optimizer, list[Variable]]]
 
+    def used_whole(self) -> set[int]:
+        """Returns the numbers of the resources that TensorFlow's own ops use, and not only seams."""
+        nodes = [*self.graph.walk(), *self.results.walk()]
+        return {number for node in nodes if node.definition for number in node.reads if number >= 0}
+
     def sparse_weights(self) -> set[int]:
         """Returns the ids of the weights that get a sparse gradient."""
         updates = [node.attrs for node in self.graph.walk() if node.op == "apply"]

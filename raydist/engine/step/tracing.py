@@ -15,7 +15,7 @@ from raydist.engine.model.metrics import is_summed
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition import draws, reading, rewrites
 from raydist.engine.partition.graph import Graph, Node, Value, ancestors
-from raydist.engine.step import deferring, forms, one_process
+from raydist.engine.step import deferring, forms, one_process, text
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.seams import Marker
@@ -118,6 +118,7 @@ class Tracer:
             trace_compat.tracing_anew(),
             contextlib.nullcontext() if resolved.is_live else tf_compat.seeded(options.seed),
             marker.updates_marked(),
+            text.marked(marker.seams),
             marker.tables_marked(are_sharded=options.has_peers),
             marker.norms_marked(is_local=options.has_local_norms, takes_turns=options.takes_turns),
         ):

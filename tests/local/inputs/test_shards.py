@@ -3,7 +3,6 @@
 import keras
 import numpy as np
 import probes
-import pytest
 import tensorflow as tf
 import unchanged
 from hypothesis import given, settings
@@ -91,9 +90,12 @@ def test_one_replica_trains_on_parts_of_unequal_length_and_scalars():
     unchanged.compare(program, 0)
 
 
-def test_a_step_that_is_cut_refuses_them():
-    with pytest.raises(raydist.InputError, match=r"unequal length.*first axis"):
-        raydist.fit(compiled_graph(), graphs(), shuffle=False, config=raydist.Config(accumulate=2))
+def test_micro_batches_of_them_end_as_the_whole_batch():
+    def program(fit):
+        model = compiled_graph()
+        return model, fit(model, graphs(), verbose=0, shuffle=False)
+
+    unchanged.compare(program, 0, config=raydist.Config(accumulate=2))
 
 
 def test_the_manuals_kind_of_source_trains_and_resumes(make_trainer):

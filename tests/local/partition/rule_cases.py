@@ -485,6 +485,13 @@ def _(d):
     return simulated.seam(node, inputs, node.fn)
 
 
+@case("by_rows")
+def _(d):
+    shape = [d.size(), d.small()]
+    node = Node("by_rows", [], [Value(tf.float32, (None, shape[1]))], fn=tf.sort)
+    return simulated.seam(node, [d.floats(shape)], node.fn)
+
+
 @case("Transpose ConjugateTranspose ExpandDims Squeeze")
 def _(d):
     shape = d.shape()

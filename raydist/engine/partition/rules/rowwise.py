@@ -83,6 +83,7 @@ rule("Conv2DBackpropInput Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInp
 )
 rule("ResizeBilinearGrad ResizeBicubicGrad ScaleAndTranslateGrad")(_by_row(0, 1, like=1))
 rule("InTopKV2 UpperBound LowerBound")(_by_row(0, 1))
+rule("by_rows")(_by_row(0))
 
 
 @rule("Conv2DBackpropFilter Conv3DBackpropFilterV2 DepthwiseConv2dNativeBackpropFilter")

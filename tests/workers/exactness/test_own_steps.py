@@ -149,7 +149,7 @@ def test_a_step_ends_as_in_keras(make_trainer, pool, warnings_logged, kind, work
         return model, history, [float(SEEN.result()), *map(float, counters)]
 
     unchanged.compare(program, workers)
-    assert warnings_logged() == []
+    assert ["in this process" in each for each in warnings_logged()] == [True] * (kind is Eager)
 
 
 class ByRow(Small):

@@ -120,7 +120,7 @@ class _Threads(Communicator):
 
 
 @dataclasses.dataclass
-class _Replica:
+class _Replica(emit.Replica):
     comm: Communicator
     handles: list
 

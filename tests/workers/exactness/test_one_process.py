@@ -40,6 +40,29 @@ def test_micro_batches_end_as_the_whole_batch(make_trainer, name, workers):
     unchanged.compare(PROGRAMS[name], workers, config=raydist.Config(accumulate=3))
 
 
+@pytest.mark.group(2, 2)
+def test_the_replicas_of_a_worker_meet_within_micro_batches(make_trainer):
+    found, config = [], raydist.Config(accumulate=3)
+    for workers, devices in (2, 2), (0, 1):
+        trainer = make_trainer(
+            models.noisy, workers, devices=devices, name=str(workers), config=config
+        )
+        trainer.train(CASE.input(), steps=2)
+        found.append(trainer.variables())
+    oracle.assert_weights(found[0], found[1].values())
+
+
+def test_fit_refuses_a_step_that_needs_a_sharded_table_whole(make_trainer):
+    def program(fit):
+        table = raydist.layers.ShardedEmbedding(5, 3)
+        net = keras.Sequential([keras.Input((4,), dtype="int32"), table])
+        model = one_process.Own(lambda net, ids: tf.reduce_sum(net(ids) * table.embeddings[0]), net)
+        return model, fit(model, np.ones((4, 4), "int32"), **one_process.QUIET)
+
+    with pytest.raises(raydist.ModelError, match="spread over the workers"):
+        unchanged.compare(program, 3)
+
+
 def test_work_that_every_replica_repeats_is_named_once(make_trainer, caplog, warnings_logged):
     def model_fn():
         solve = lambda x: x @ tf.linalg.expm(tf.transpose(x) @ x / 99) + tf.sort(x, 0)  # noqa: E731

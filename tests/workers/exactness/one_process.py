@@ -1,5 +1,7 @@
 """Programs whose answer depends on the whole batch. Each takes `fit`, and returns its model and history."""
 
+import functools
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -190,6 +192,27 @@ class Noisy(layers.Layer):
 def a_generator_of_tensorflows(fit):
     model = sequential(layers.Dense(3), Noisy())
     return model, fit(model, X, Y, BATCH, **QUIET)
+
+
+@program
+def text_that_is_split_in_the_model(fit):
+    def with_the_first_rows_words(text):
+        return tf.strings.lower(text) + " " + text[:1]
+
+    vectorize = functools.partial(layers.TextVectorization, vocabulary=["a", "b", "c", "a b"])
+    encoders = (
+        vectorize(output_mode="count", ngrams=2),
+        vectorize(output_mode="tf_idf", idf_weights=[0.1, 0.2, 0.3, 0.4], split="character"),
+        vectorize(output_sequence_length=3, standardize=with_the_first_rows_words),
+    )
+    text = keras.Input((), dtype="string")
+    # This one is padded to the batch's longest text.
+    padded = ops.mean(layers.Embedding(6, 2)(vectorize()(text)), 1)
+    joined = layers.Concatenate()([padded, *(ops.cast(each(text), "float32") for each in encoders)])
+    model = keras.Model(text, layers.Dense(1)(joined / 9))
+    model.compile("sgd", "mse")
+    texts = tf.constant([" ".join("ABcd"[: 1 + at % 4][:: (-1) ** at]) for at in range(15)])
+    return model, fit(model, texts, Y, BATCH, **QUIET)
 
 
 class ClipsEachRow(Own):
