@@ -25,11 +25,10 @@ def check(built: BuiltModel, program: Program, graph: Graph) -> None:
     own = float(zlib.crc32(repr((program.names, [hex(each) for each in sums])).encode()))
 
     def of_all(_: int) -> tf.Tensor:
-        return replicas.comm.all_reduce(
-            tf.one_hot(current.id, replicas.count, dtype=tf.float64) * own
-        )
+        return replicas.comm.all_reduce(tf.constant(own * np.eye(replicas.count)[current.id]))
 
-    if np.ptp(replicas.run(of_all)[0]):
+    # TensorFlow warns of a strategy that is run eagerly.
+    if np.ptp(tf.function(lambda: replicas.run(of_all)[0], autograph=False)()):
         raise ModelError(
             "The workers have traced the step in different orders, so they would add up different "
             "things. Make its code go the same way everywhere: sort the sets that it loops over."
