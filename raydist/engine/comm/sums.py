@@ -18,7 +18,8 @@ def all_sum(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor must have one shape on all replicas, which may change from step to step."""
     texts = {at: _sum_text(comm, x) for at, x in enumerate(tensors) if x.dtype == tf.string}
     sent = {at: _sendable(x) for at, x in enumerate(tensors) if at not in texts}
-    fixed = {at: x for at, x in sent.items() if x.shape.is_fully_defined()}
+    # A GPU can't split int64 as buckets are split.
+    fixed = {at: x for at, x in sent.items() if x.shape.is_fully_defined() and x.dtype != tf.int64}
     totals = dict(zip(fixed, gradients.all_reduce(comm, list(fixed.values())), strict=True))
     for dtype in dict.fromkeys(x.dtype for at, x in sent.items() if at not in fixed):
         members = {at: x for at, x in sent.items() if at not in fixed and x.dtype == dtype}

@@ -28,7 +28,8 @@ def check(built: BuiltModel, program: Program, graph: Graph) -> None:
         return replicas.comm.all_reduce(tf.constant(own * np.eye(replicas.count)[current.id]))
 
     # TensorFlow warns of a strategy that is run eagerly.
-    if np.ptp(tf.function(lambda: replicas.run(of_all)[0], autograph=False)()):
+    exchange = tf.function(lambda: replicas.run(of_all)[0], autograph=False)
+    if np.ptp(exchange.get_concrete_function()()):
         raise ModelError(
             "The workers have traced the step in different orders, so they would add up different "
             "things. Make its code go the same way everywhere: sort the sets that it loops over."
