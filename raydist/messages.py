@@ -194,13 +194,20 @@ class Part:
 
 @dataclass(frozen=True)
 class Changes:
-    """What was written to the driver's model: variables by key, and plain attributes by path."""
+    """What was done to the driver's model.
+
+    Attributes:
+        values: Variables, by key.
+        attributes: Plain attributes, by path.
+        remade: The steps, "train" and "test", that Keras was told to trace anew.
+    """
 
     values: dict[str, Array] = field(default_factory=dict)
     attributes: dict[str, Any] = field(default_factory=dict)
+    remade: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.values or self.attributes)
+        return bool(self.values or self.attributes or self.remade)
 
 
 CONTEXT = "context"

@@ -249,7 +249,13 @@ class Executor:
             copies = states.joined(group.call(Worker.state_dict, source.reset_keys))
             totals = {each.key: states.aggregate(each) for each in copies}
             group.call(Worker.reset_metrics, source.reset_metrics(totals))
-        results = self._with_traces(lambda: group.run(request, rows))
+
+        def run() -> list[RunResult]:
+            if source and (changes := source.take_python_changes()):
+                group.call(Worker.set_for_python, changes)
+            return group.run(request, rows)
+
+        results = self._with_traces(run)
         if results[0].remark:
             self.log_once(results[0].remark)
         for note in sorted({note for result in results for note in result.notes}):

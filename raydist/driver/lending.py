@@ -1,6 +1,7 @@
 """Lends hooks a model in the driver, and carries what they write to the workers."""
 
 import contextlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -31,6 +32,7 @@ class Lender:
         self._journal: dict[tuple[int, Hashable], tuple[Any, Changes]] = {}
         self._version, self._bytes, self._safe_step = -1, 0, 0
         self._is_lent = self._reads_snapshot = False
+        self._last_step = math.inf
 
     @contextlib.contextmanager
     def model(self, step: int, *, read_only: bool) -> Iterator[Any]:
@@ -67,7 +69,7 @@ class Lender:
         try:
             with contextlib.suppress(WorkerLostError):
                 if self._executor.is_in_step:
-                    self._catch_up(self._mirror)
+                    self._catch_up(self._mirror, has_gone_on=True)
                     self._mirror.fetch_all()
                     return
             if latest := self._checkpointer.latest:
@@ -94,14 +96,9 @@ class Lender:
                 from raydist.engine.mirror import Mirror
 
                 self._mirror = self._mirror or Mirror(executor.factory, executor.model, self._fetch)
-                self._catch_up(mirror := self._mirror)
-                # A compiled step sees a plain attribute only as it was before the first step.
-                # The step of `fit` is traced in this process, so workers need none of them.
-                with_attributes = (mirror.is_eager or not step) and not executor.factory.is_live
-                lent = (
-                    mirror.model,
-                    stack.enter_context(mirror.lent(with_attributes=with_attributes)),
-                )
+                self._catch_up(mirror := self._mirror, has_gone_on=step > self._last_step)
+                self._last_step = step
+                lent = mirror.model, stack.enter_context(mirror.lent(step))
             self._is_lent = True
             try:
                 yield lent
@@ -114,10 +111,11 @@ class Lender:
         with build.building(self._executor.factory):
             return self._executor.factory.model_fn()
 
-    def _catch_up(self, mirror: "Mirror") -> None:
+    def _catch_up(self, mirror: "Mirror", *, has_gone_on: bool) -> None:
         if self._version != self._executor.version:
             mirror.forget()
-            if mirror.is_eager:
+            # Only an eager step changes attributes, but a job that goes back has older ones.
+            if not self._executor.factory.is_live and (mirror.is_eager or not has_gone_on):
                 mirror.set_attributes(self._executor.group.call_on([0], Worker.attributes)[0])
             self._version = self._executor.version
 

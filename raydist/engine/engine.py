@@ -19,6 +19,7 @@ from raydist.engine.shipping.delivered import Delivered
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.parts import Parts
 from raydist.engine.step.dry_run import dry_run
+from raydist.engine.step.loop import Loop
 from raydist.engine.step.loops import Loops
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.step.tracing import TraceOptions, Tracer
@@ -158,7 +159,7 @@ class Engine:
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
         if self.built.factory.is_live:
-            with self.delivered.updates_as_traced(), self.delivered.tables_in_use():
+            with self.delivered.tables_in_use():
                 return self._run(request, staged)
         if self.activations is None:
             return self._run(request, staged)
@@ -168,7 +169,7 @@ class Engine:
 
     def _run(self, request: RunRequest, staged: Staged) -> RunResult:
         # A call that ends for want of a trace comes again, so nothing may have changed by then.
-        planned = list(self._loops.for_run(request, staged))
+        planned = self._planned(request, staged)
         if request.reset_metrics:
             self.built.metrics.reset()
         waited, known = self._updater.waited, self._loops_run
@@ -195,6 +196,18 @@ class Engine:
             rates=self.state.learning_rates() if request.training and is_chief else {},
         )
 
+    def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Loop, int, int]]:
+        attributes, planning = self.state.attributes, self._loops.for_run(request, staged)
+        if self.built.eager:
+            return list(planning)
+        if self.built.factory.is_live:
+            with self.delivered.updates_as_traced():
+                return list(planning)
+        if attributes.take_if_outdated(request.training):
+            self._loops.forget()
+        with attributes.as_traced(request.training):
+            return list(planning)
+
     def forget_step(self, training: bool) -> None:
         self.delivered.forget(training)
         self._loops.forget()
@@ -210,11 +223,13 @@ class Engine:
     @contextlib.contextmanager
     def between_runs(self, totals: Mapping[str, Array]) -> Iterator[list[Write]]:
         """For users' code that has the live model."""
-        built = self.built
+        built, before = self.built, variables.trainable(self.built.variables)
         with (
             writes.recording(built.variables.by_key, totals, built.replicas.rank) as written,
             self.state.lending(written),
         ):
             yield written
-        variables.check_same_trainable(built.variables, self.state.about["trainable"])
+        variables.check_same_trainable(
+            built.variables, before, variables.trainable(built.variables)
+        )
         self.refresh()

@@ -1,7 +1,6 @@
 """The caller's own model, as a `model_fn`."""
 
 import functools
-import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -20,19 +19,16 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.describer import KerasDescriber
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
-from raydist.engine.model import build, first_step, settings, variables
+from raydist.engine.model import build, first_step, reachable, remaking, settings, variables
+from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import captured
-from raydist.engine.shipping.attributes import Attributes
 from raydist.engine.shipping.parcels import Serialize
 from raydist.engine.shipping.source import Source, Version
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ModelError
 from raydist.messages import InputFn
 from raydist.recipe.phases import Settings
-
-# The functions that Keras had made of each model's steps, when its draws were last counted.
-_FUNCTIONS = weakref.WeakKeyDictionary[keras.Model, dict[str, weakref.ref[Any]]]()
 
 
 def check(model: object) -> None:
@@ -94,7 +90,8 @@ class LiveModel:
     """A `model_fn` that returns the model itself, once that is built. Workers get its stand-in."""
 
     def __init__(self, model: KerasModel) -> None:
-        self._model, self.attributes = model, Attributes(model)
+        self._model = model
+        self.attributes = Attributes(lambda: reachable.find({"model": model}), with_constants=True)
 
     def build(self, element: Nest, *, validates: bool) -> None:
         """Makes the variables that Keras would make in its first step, which has this batch."""
@@ -149,20 +146,12 @@ class LiveModel:
 
     def take_remade_steps(self) -> list[str]:
         """Returns the steps, "train" and "test", that Keras was told to trace anew since the last call."""
-        model, before = self._model, _FUNCTIONS.get(self._model, {})
-        model.make_train_function()
-        model.make_test_function()
-        now = {"train": model.train_function, "test": model.test_function}
-        _FUNCTIONS[model] = {step: weakref.ref(function) for step, function in now.items()}
-        return [step for step in before if before[step]() is not now[step]]
+        return remaking.take_remade_steps(self._model)
 
     def restart_draws(self, steps: Collection[str]) -> None:
-        """In a step that is traced anew, `tf.random`'s ops start from their seeds again."""
         if steps:
             counters = self._resolved().draws
-            # Each op has two counters for training, and then two for evaluation.
-            is_kept = [[step not in steps] for step in ("train", "test")]
-            counters.assign((counters.numpy().reshape(-1, 2, 2) * is_kept).ravel())
+            counters.assign(remaking.restarted_draws(counters.numpy(), steps))
 
     def load(self, state: State) -> None:
         with keras_compat.fresh_globals():
@@ -172,6 +161,6 @@ class LiveModel:
         found.load_state_dict(
             found.matched(state, "model") | found.matched_slots(state) | found.matched_extras(state)
         )
-        resolved.reached.set_attributes(state.about.get("attributes", {}))
+        Attributes(lambda: resolved.reached).set(state.about.get("attributes", {}))
         build.refresh_constants(resolved)
         self.attributes.mark_built()

@@ -13,7 +13,8 @@ from raydist.checkpoint.state import Arrays
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.batches import unpacked
-from raydist.engine.model import build, reachable, variables
+from raydist.engine.model import build, remaking, variables
+from raydist.engine.model.attributes import Attributes, Values, with_weights
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
 from raydist.errors import ModelError
@@ -47,7 +48,15 @@ class Mirror:
         self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
         self._tracker = self._loss_tracker()
         self._variables = variables.Variables(resolved)
-        self._trainable = variables.trainable(self._variables)
+        self._first_trainable = variables.trainable(self._variables)
+        weights = list(self._variables.weights.values())
+        reached = with_weights(resolved.reached, weights)
+        self._attributes, self._known = Attributes(lambda: reached), Values()
+        # The step of `fit` is traced in this process, so workers need none of its attributes.
+        if not resolved.is_live:
+            self._take_remade_steps()
+            self._attributes.mark_built()
+            self.set_attributes({})
         self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}
         self._keys = list(self._by_key)
         self._seeds = {f"extra:{path}" for path in resolved.reached.seeds}
@@ -74,14 +83,16 @@ class Mirror:
         """The workers' state has moved on."""
         self._fetched, self._misses = {}, 0
 
-    def set_attributes(self, attributes: reachable.Attributes) -> None:
-        self._resolved.reached.set_attributes(attributes)
+    def set_attributes(self, changes: Values) -> None:
+        """Takes those that differ on the workers from the model as it was built."""
+        if not self._resolved.is_live:
+            self._attributes.restore(changes)
+            self._known = self._attributes.get()
 
     @contextlib.contextmanager
-    def lent(self, *, with_attributes: bool) -> Iterator[Changes]:
+    def lent(self, step: int) -> Iterator[Changes]:
         """What is yielded is filled in as the block ends."""
-        changes, reached = Changes(), self._resolved.reached
-        attributes = reached.attributes() if with_attributes else {}
+        changes, trainable = Changes(), variables.trainable(self._variables)
         self._load([key for key in self._wanted.copy() if key not in self._fetched])
         self._thread = threading.get_ident()
         self._used = used = set[str]()
@@ -90,8 +101,6 @@ class Mirror:
         finally:
             with self._lock:
                 self._used = None
-        if not self._resolved.is_live:
-            variables.check_same_trainable(self._variables, self._trainable)
         if self.model.optimizer is not self._optimizer or self._loss_tracker() is not self._tracker:
             raise ModelError("A callback has compiled the model anew. Call fit again for that.")
         with self._busy():
@@ -99,8 +108,27 @@ class Mirror:
                 value = np.asarray(self._by_key[key].numpy())
                 if value.tobytes() != self._fetched[key].tobytes():
                     changes.values[key] = self._fetched[key] = value
-        if with_attributes:
-            changes.attributes.update(reachable.changed(attributes, reached.attributes()))
+        if not self._resolved.is_live:
+            changes.remade.extend(self._take_remade_steps())
+            changes.attributes.update(self._attributes.changed_since(self._known))
+            self._known |= changes.attributes
+            self._check_trainable(trainable, is_traced_anew=not step or "train" in changes.remade)
+
+    def _take_remade_steps(self) -> list[str]:
+        is_remakable = isinstance(self.model, keras.Model) and not self.is_eager
+        return remaking.take_remade_steps(self.model) if is_remakable else []
+
+    def _check_trainable(self, before: list[bool], *, is_traced_anew: bool) -> None:
+        """An optimizer has no state for a weight that was frozen when the model was built."""
+        now = variables.trainable(self._variables)
+        allowed = [new and first for new, first in zip(now, self._first_trainable, strict=True)]
+        variables.check_same_trainable(self._variables, allowed, now)
+        if now != before and not (is_traced_anew or self.is_eager):
+            raise ModelError(
+                "A callback has changed `trainable`, which a step that is traced already would not "
+                "see. Have it call model.make_train_function(force=True) too, or start a new phase: "
+                "a new model_dir with warm_start= set to this one."
+            )
 
     def fetch_all(self) -> None:
         self._load([key for key in self._keys if key not in self._fetched])

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
     from raydist.engine.engine import Engine
     from raydist.engine.inputs.batches import ShardReader
-    from raydist.engine.shipping.delivered import Delivery
+    from raydist.engine.shipping.delivered import Delivery, PythonChanges
 
 
 def load_engine() -> None:
@@ -158,6 +158,9 @@ class Worker:
     def deliver(self, delivery: "Delivery") -> None:
         self._engine.delivered.add(delivery)
 
+    def set_for_python(self, changes: "PythonChanges") -> None:
+        self._engine.delivered.set_for_python(changes)
+
     def forget_step(self, training: bool) -> None:
         self._engine.forget_step(training)
 
@@ -232,12 +235,12 @@ class Worker:
         self._engine.refresh()
 
     def apply_changes(self, changes: Changes) -> None:
-        self._engine.state.set_attributes(changes.attributes)
         self.load_state_dict(changes.values)
+        self._engine.state.attributes.apply(changes.attributes, changes.remade)
 
     def attributes(self) -> dict[str, Any]:
         """The model's plain attributes that have changed."""
-        return dict(self._engine.state.attributes())
+        return self._engine.state.attributes.changes()
 
     def load_weights(self, state: State, slots: Literal["none", "averages", "all"]) -> None:
         """The weights of `state`, and some of its optimizers' `slots`."""

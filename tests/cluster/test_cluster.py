@@ -53,8 +53,8 @@ def test_an_error_in_model_fn_reaches_the_caller_and_is_not_retried(tmp_path, le
 
 class Picky(keras.layers.Layer):
     def call(self, x):
-        tf.debugging.assert_less(x, 50.0, message="a value is too large")
-        return x
+        # Only the worker that has the row fails, which a condition on the whole batch wouldn't do.
+        return x + tf.gather([0.0], tf.cast(x > 50, tf.int32))
 
 
 def test_workers_live_until_one_is_killed_or_raises_an_error(tmp_path, leaves_nothing):
@@ -72,7 +72,7 @@ def test_workers_live_until_one_is_killed_or_raises_an_error(tmp_path, leaves_no
         columns["x"][35] = 99
         data = raydist.Input(columns, features="x", label="value", batch_size=12)
         with pytest.raises(
-            raydist.WorkerError, match=r"(?s)worker 1 raised.*in call.*a value is too large"
+            raydist.WorkerError, match=r"(?s)worker 1 raised.*picky.*is not in \[0, 1\)"
         ) as caught:
             trainer.train(data, epochs=2)
         assert caught.value.rank == 1

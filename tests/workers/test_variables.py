@@ -73,6 +73,41 @@ def test_mirrored_writes_aggregate_over_the_whole_job(make_trainer, warnings_log
     assert warnings_logged() == []
 
 
+def summing(asks_for_replica):
+    names = "share", "loss", "average", "gathered", "positions", "branch", "rows", "largest"
+    state = {name: mirrored(0.0, HOW.MEAN if name == "largest" else HOW.SUM) for name in names}
+
+    def train_step(batch):
+        if asks_for_replica:
+            replica()
+        x = batch.features["x"]
+        others, places = raydist.gather(x), batch.first_row + tf.range(tf.shape(x)[0])
+        written = {
+            "share": tf.reduce_sum(x) / batch.global_size,
+            "loss": keras.losses.MeanSquaredError()(x[:, None], 2 * x[:, None]),
+            "average": tf.nn.compute_average_loss(x, global_batch_size=7),
+            "gathered": tf.reduce_sum(others),
+            "positions": tf.reduce_sum(tf.gather(others[::-1], places) * x),
+            "branch": tf.cond(batch.step >= 0, lambda: tf.reduce_sum(x), lambda: 0.0),
+            "rows": tf.reduce_sum(batch.weights),
+            "largest": tf.reduce_max(x),
+        }
+        for name, value in written.items():
+            state[name].assign_add(value)
+
+    return raydist.ModelSpec(train_step=train_step, state=state)
+
+
+def test_each_replica_writes_what_a_step_on_its_own_rows_would(make_trainer):
+    found = []
+    for asks in False, True:
+        trainer = make_trainer(functools.partial(summing, asks), 2, name=str(asks))
+        trainer.train(numbers(7, 7), steps=1)
+        found.append(trainer.variables())
+    wanted = {"share": 4, "loss": 20, "average": 4, "gathered": 56, "positions": 84, "branch": 28}
+    assert found == [pytest.approx(wanted | {"rows": 7, "largest": 5.5})] * 2
+
+
 def refusing():
     state = {how.name: mirrored([1.0], how) for how in (HOW.SUM, HOW.MEAN)}
 

@@ -31,6 +31,10 @@ class Definition:
         protos = [tf.TensorShape(shape).as_proto() for shape in shapes]
         return Definition(self.attrs | {name: AttrValue(list={"shape": protos})}, self.functions)
 
+    def with_integers(self, **values: int) -> "Definition":
+        changed = {name: AttrValue(i=value) for name, value in values.items()}
+        return Definition(self.attrs | changed, self.functions)
+
 
 def typed(**dtypes: tf.DType) -> Definition:
     """Returns the definition of an op whose only attributes are these types."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -47,6 +47,20 @@ def leave_strategy(optimizer: Optimizer) -> None:
 def learning_rate_source(optimizer: Optimizer) -> object:
     """The variable, schedule or function behind `learning_rate`."""
     return inner_optimizer(optimizer)._learning_rate
+
+
+def set_learning_rate_source(optimizer: Optimizer, source: object) -> None:
+    put(inner_optimizer(optimizer), "_learning_rate", source)
+
+
+def is_kerases_own(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
+    """Returns whether only Keras's own classes take part in an update of these weights."""
+    objects = [
+        *parts(optimizer),
+        *map(learning_rate_source, leaves(optimizer)),
+        *(weight.constraint for weight in weights if weight.constraint is not None),
+    ]
+    return all(type(each).__module__.startswith(f"{keras.__name__}.") for each in objects)
 
 
 def spared_from_decay(optimizer: Optimizer) -> list[str]:

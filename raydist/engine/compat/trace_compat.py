@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils, values_util
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
+from tensorflow.python.ops import script_ops
 
 from raydist.engine.compat.patching import patched
 from raydist.engine.types import ConcreteFunction, Function, Tensor, Variable
@@ -46,6 +48,33 @@ def tracing_anew() -> AbstractContextManager[None]:
         return original(fresh[id(function)][1], *args, **kwargs)
 
     return patched(polymorphic_function.Function, "__call__", call, this_thread=True)
+
+
+def making_python_ops(make_op: Function) -> AbstractContextManager[None]:
+    """In here a Python function's op is `make_op(make, function)`, and `make` is TensorFlow's way."""
+
+    def call(original: Function, func: Function, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("is_grad_func"):
+            return original(func, *args, **kwargs)
+        return make_op(lambda function: original(function, *args, **kwargs), func)
+
+    return patched(script_ops, "_internal_py_func", call, this_thread=True)
+
+
+@contextlib.contextmanager
+def passing_scaled_losses(through: Function) -> Iterator[None]:
+    """In here each loss that would scale itself to the global batch on a replica goes `through`."""
+
+    def call(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+        loss = original(*args, **kwargs)
+        return loss if loss.shape.rank else through(loss)
+
+    with (
+        patched(keras.losses.Loss, "__call__", call, this_thread=True),
+        patched(tf.nn, "compute_average_loss", call, this_thread=True),
+        patched(tf.nn, "scale_regularization_loss", call, this_thread=True),
+    ):
+        yield
 
 
 @contextlib.contextmanager

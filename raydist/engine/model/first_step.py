@@ -84,4 +84,5 @@ def _undone(reached: reachable.Reached) -> Iterator[None]:
         stack.enter_context(copies.restoring(reached.all_variables()))
         with tf.variable_creator_scope(create):
             yield
-    reached.set_attributes(counters)
+    for key, value in reachable.changed(reached.attributes(), counters).items():
+        reached.assign(key, value)

@@ -56,26 +56,36 @@ class Reached:
         found = [*self.variables.values(), *self.seeds.values(), *held]
         return list({id(variable): variable for variable in found}.values())
 
+    def members(self) -> Iterator[tuple[str, object, Any]]:
+        """Yields the key, the owner and the value of each public attribute of the owners."""
+        for path, owner in self.owners.items():
+            for name, value in _values_of(owner).items():
+                if name[0] != "_" and name not in _KERAS_FLAGS:
+                    yield f"{path}/{name}", owner, value
+
     def attributes(self) -> Attributes:
         return {
-            f"{path}/{name}": value.item() if isinstance(value, np.generic) else value
-            for path, owner in self.owners.items()
-            for name, value in _values_of(owner).items()
-            if isinstance(value, Plain | np.number) and name[0] != "_" and name not in _KERAS_FLAGS
+            key: value.item() if isinstance(value, np.generic) else value
+            for key, _, value in self.members()
+            if isinstance(value, Plain | np.number)
         }
 
-    def set_attributes(self, attributes: Attributes) -> None:
-        for key, value in changed(self.attributes(), attributes).items() if attributes else ():
-            path, _, name = key.rpartition("/")
-            owner = self.owners.get(path)
-            if isinstance(owner, types.FunctionType | dict):
-                (owner if isinstance(owner, dict) else owner.__globals__)[name] = value
-            elif owner is not None:
-                keras_compat.set_untracked(owner, name, value)
+    def assign(self, key: str, value: object) -> None:
+        path, _, name = key.rpartition("/")
+        owner = self.owners.get(path)
+        if isinstance(owner, types.FunctionType | dict):
+            (owner if isinstance(owner, dict) else owner.__globals__)[name] = value
+        elif owner is not None:
+            keras_compat.set_untracked(owner, name, value)
 
 
 def changed(before: Attributes, now: Attributes) -> Attributes:
-    return {key: value for key, value in now.items() if repr(before.get(key, ...)) != repr(value)}
+    return {key: value for key, value in now.items() if _differ(before.get(key, ...), value)}
+
+
+def _differ(old: object, new: object) -> bool:
+    # NaN is not equal to itself, and 1 is equal to 1.0.
+    return old is not new and (old != new if isinstance(new, dict) else repr(old) != repr(new))
 
 
 def find(roots: Mapping[str, object]) -> Reached:

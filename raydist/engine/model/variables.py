@@ -254,8 +254,8 @@ def check_same_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, Json])
         )
 
 
-def check_same_trainable(variables: Variables, before: list[bool]) -> None:
-    flags = zip(variables.weights, trainable(variables), before, strict=True)
+def check_same_trainable(variables: Variables, before: list[bool], now: list[bool]) -> None:
+    flags = zip(variables.weights, now, before, strict=True)
     if changed := [name for name, new, old in flags if new != old]:
         raise ModelError(
             f"`trainable` has changed mid-job for {checks.listed(changed, 3)}. Start a new phase for "

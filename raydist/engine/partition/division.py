@@ -65,9 +65,6 @@ class Division:
         if layout.microbatches > 1:
             self.piece = builder.number(_piece, self.replica, layout.microbatches, self.turn)
 
-    def is_given(self, rows: Size) -> bool:
-        return rows in self._blocks
-
     def block(self, rows: Size) -> Share:
         """Returns the rows that a replica is given."""
         if (rows, True) not in self._shares:

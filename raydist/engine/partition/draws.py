@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.compat import graph_compat
-from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.types import Tensor
+from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value
+from raydist.engine.types import Array, Tensor
 
 _PHILOX, _COUNTS_FOR_VALUE = 1, 256
 _COUNTED = {
@@ -52,6 +52,14 @@ _SEEDED: dict[str, Callable[..., Tensor]] = {
 }
 
 
+# These learn from the batches that they have seen, which no seed can stand for.
+_LEARNING = ("LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler")
+
+
+def _is_draw(node: Node) -> bool:
+    return "seed2" in node.attrs and node.writes == {OUTSIDE} and node.op not in _LEARNING
+
+
 def new_counters() -> tf.Variable:
     """Returns the variable for a job's counters. It grows as ops first draw."""
     return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
@@ -66,7 +74,7 @@ def grown(counters: Tensor, length: Tensor) -> Tensor:
 
 
 def has_stateful(graph: Graph) -> bool:
-    return any(node.op in _COUNTED or node.op in _SEEDED for node in graph.walk())
+    return any(map(_is_draw, graph.walk()))
 
 
 def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> None:
@@ -82,12 +90,12 @@ def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> N
     for each in list(graph.graphs()):
         nodes = []
         for node in each.nodes:
-            if node.op not in _COUNTED and node.op not in _SEEDED:
+            if not _is_draw(node):
                 nodes.append(node)
                 continue
             seeds = node.attrs.get("seed", 0), node.attrs.get("seed2", 0)
+            start = functools.partial(_next, sites, *(seeds if any(seeds) else (seed, None)))
             sites += 1
-            start = functools.partial(_next, sites - 1, seeds if any(seeds) else (seed, -sites))
             state = [Value(tf.uint64, (1,)), Value(tf.uint64, (2,)), Value(tf.int32, ())]
             # Only the ops that take a shape count their values.
             inputs = [counters, stream, *node.inputs[: node.op in _COUNTED]]
@@ -98,20 +106,27 @@ def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> N
 
 def _stateless(node: Node, state: list[Value]) -> Node:
     made = dataclasses.replace(node, reads=frozenset(), writes=frozenset())
-    if node.op in _SEEDED:
-        made.op, made.inputs = "seeded_draw", [*state[:2], *node.inputs]
-        made.fn = functools.partial(_seeded, node.op, node.outputs[0].dtype)
-    else:
+    if node.op in _COUNTED:
         shape, *bounds = node.inputs
         made.op, made.inputs = _COUNTED[node.op], [shape, *state, *bounds]
         made.definition = graph_compat.typed(dtype=node.outputs[0].dtype, Tshape=shape.dtype)
+        return made
+    made.op, made.inputs = "seeded_draw", [*state[:2], *node.inputs]
+    if node.op in _SEEDED:
+        made.fn = functools.partial(_seeded, node.op, node.outputs[0].dtype)
+    else:
+        dtypes, made.is_compiled = [each.dtype for each in node.outputs], False
+        made.fn = functools.partial(_in_new_kernel, node.op, node.definition, dtypes)
     return made
 
 
 def _next(
-    site: int, seeds: tuple[int, int], handle: Tensor, stream: Tensor, shape: Tensor = None
+    site: int, seed: int, seed2: int | None, handle: Tensor, stream: Tensor, shape: Tensor = None
 ) -> list[Tensor]:
-    """Returns an op's key, counter and algorithm, and moves its counter on."""
+    """Returns an op's key, counter and algorithm, and moves its counter on.
+
+    An op with no seeds gives other numbers in each trace, so each stream gets its own second seed.
+    """
     counters, at = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), site * _STREAMS
     known = tf.size(counters)
     with on_host():
@@ -120,12 +135,42 @@ def _next(
     values = tf.constant(1, tf.int64) if shape is None else tf.reduce_prod(tf.cast(shape, tf.int64))
     drawn = tf.one_hot(at + stream, length, dtype=tf.int64) * values
     tf.raw_ops.AssignVariableOp(resource=handle, value=counters + drawn)
-    counter = tf.stack([tf.gather(counters, at + stream) * _COUNTS_FOR_VALUE, seeds[1]])
-    key = tf.constant([seeds[0]], tf.int64)
+    second = tf.cast(-1 - at - stream, tf.int64) if seed2 is None else seed2
+    counter = tf.stack([tf.gather(counters, at + stream) * _COUNTS_FOR_VALUE, second])
+    key = tf.constant([seed], tf.int64)
     return [tf.bitcast(key, tf.uint64), tf.bitcast(counter, tf.uint64), tf.constant(_PHILOX)]
 
 
-def _seeded(op: str, dtype: tf.DType, key: Tensor, counter: Tensor, *inputs: Tensor) -> Tensor:
+def _seeds(key: Tensor, counter: Tensor) -> Tensor:
     options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.int64}
-    seed = tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[2], **options)
-    return _SEEDED[op](seed, dtype, *inputs)
+    return tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[2], **options)
+
+
+def _seeded(op: str, dtype: tf.DType, key: Tensor, counter: Tensor, *inputs: Tensor) -> Tensor:
+    return _SEEDED[op](_seeds(key, counter), dtype, *inputs)
+
+
+def _in_new_kernel(
+    op: str,
+    definition: graph_compat.Definition,
+    dtypes: list[tf.DType],
+    key: Tensor,
+    counter: Tensor,
+    *inputs: Tensor,
+) -> list[Tensor]:
+    """Runs an op that has no stateless twin, such as a candidate sampler, with this call's seeds.
+
+    Seeds are attributes of a kernel. Eager execution would keep every kernel, and a session doesn't.
+    """
+
+    def run(seeds: Array, *arrays: Array) -> list[Array]:
+        with tf.Graph().as_default(), tf.device("CPU:0"):
+            seeded = definition.with_integers(seed=int(seeds[0]), seed2=int(seeds[1]))
+            made = graph_compat.create_op(op, list(map(tf.constant, arrays)), dtypes, seeded, "")
+            config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+            config.inter_op_parallelism_threads = -1
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            with tf.compat.v1.Session(config=config) as session:
+                return list(session.run(made))
+
+    return list(tf.numpy_function(run, [_seeds(key, counter), *inputs], dtypes))

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.partition import containers, doubts, glue, shares
+from raydist.engine.partition import containers, doubts, glue, own_rows, shares
 from raydist.engine.partition.builder import Builder
 from raydist.engine.partition.division import Block, Division, Layout
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
@@ -18,6 +18,9 @@ from raydist.engine.partition.reading import resource_number
 from raydist.engine.partition.shapes import Shapes
 from raydist.engine.partition.shares import PARTIAL, REPLICATED, Padding, Placement, Sharded
 from raydist.engine.partition.sizes import Size
+
+# These have a handle, but it is of a summary writer or an iterator, which the job has only once.
+_ONCE = ("Write", "IteratorGetNext")
 
 
 @dataclasses.dataclass
@@ -37,7 +40,7 @@ class Lowering:
     """One replica's graph. Its outputs are that replica's terms of the old graph's.
 
     Args:
-        aggregated: The numbers of the variables to which each replica writes what its own rows give.
+        aggregated: As in a `Partition`.
     """
 
     def __init__(
@@ -47,13 +50,16 @@ class Lowering:
         plan: Plan,
         layout: Layout,
         blocks: dict[Size, Block],
-        aggregated: Collection[int],
+        aggregated: Mapping[int, str],
     ) -> None:
         self._known, self._plan, self._layout, self._aggregated = known, plan, layout, aggregated
         self._versions: dict[tuple[Value, object], Value] = {}
         self.origins = Origins()
         self._packed: dict[object, Value] = {}
         self._homes: dict[Node, Graph] = {}
+        self._of_batch = own_rows.made_from_inputs(graph) if aggregated else set()
+        self._of_others = own_rows.made_from_others_rows(graph) if aggregated else set()
+        self._batch_rows = next((rows for rows in blocks if blocks[rows].is_batch), 0)
         self._may_differ = doubts.in_doubt(graph, plan) if layout.replicas > 1 else set()
         self._builder = builder = Builder(lambda value: self._get(value, plan.placement(value)))
         self._call = builder.call
@@ -169,8 +175,8 @@ class Lowering:
         if node.op == "apply":
             return self._update(node, way)
         if node.inputs and node.inputs[0].dtype == tf.resource:
-            if node.writes and resource_number(node.inputs[0]) in self._aggregated:
-                inputs = list(map(self._own, node.inputs))
+            if node.writes and (how := self._aggregated.get(resource_number(node.inputs[0]))):
+                inputs = [self._own(value, how) for value in node.inputs]
                 return self._copy(node, inputs, [], op="write", attrs={"op": node.op})
             if way.inputs[0] is PARTIAL:
                 return self._of_summed(node, way)
@@ -367,7 +373,7 @@ class Lowering:
         has_handles = any(x.dtype in (tf.resource, tf.variant) for x in node.inputs + node.outputs)
         is_outside = OUTSIDE in node.writes and not has_handles
         outputs = [REPLICATED] * len(node.outputs)
-        if self._layout.replicas == 1 or not (is_outside or node.op.startswith("Write")):
+        if self._layout.replicas == 1 or not (is_outside or node.op.startswith(_ONCE)):
             return self._copy(node, list(map(self._agreed, node.inputs)), outputs)
         inputs, replica = (
             [self._get(value, REPLICATED) for value in node.inputs],
@@ -396,24 +402,28 @@ class Lowering:
         )
         return call(glue.shaped, header, self._all_sum(flat), gives=self._new(value, REPLICATED))  # type: ignore[no-any-return]
 
-    def _own(self, value: Value) -> Value:
+    def _own(self, value: Value, aggregation: str) -> Value:
         """Returns what a replica would get if it ran the old graph on its own rows alone."""
         own, node = self._plan.placement(value), value.node
-        if isinstance(own, Sharded) and self._layout.microbatches > 1:
-            whole = self._get(value, REPLICATED)
-            if not self._division.is_given(own.rows):
-                return whole
-            where = self._division.block(own.rows), self._builder.sharded(own)
-            return self._call(shares.take, *where, whole, gives=self._new(value, own))  # type: ignore[no-any-return]
-        if isinstance(own, Sharded):
+        meaning = own_rows.meaning_of(node)
+        if meaning == "first_row":
+            first = self._division.block(self._batch_rows).first
+            return self._builder.on_host(tf.convert_to_tensor, first, gives=like(value))  # type: ignore[no-any-return]
+        if meaning:
+            return self._term(value) if meaning == "term" else self._get(value, REPLICATED)
+        is_opaque = not node or not node.inputs or node.reads or node.writes or node.bodies
+        if isinstance(own, Sharded) and (is_opaque or value not in self._of_others):
             return self._get(value, own)
-        if not node or not node.inputs or node.reads or node.writes or node.bodies:
-            return self._get(value, REPLICATED)
-        if (value, "own") not in self._versions:
-            inputs = list(map(self._own, node.inputs))
+        if not node or is_opaque:
+            # What a branch, a loop or Python makes of the whole batch is counted once.
+            is_once = aggregation == "sum" and node and (node.bodies or node.op == "python")
+            is_term = is_once and value in self._of_batch and value.dtype.is_numeric
+            return self._term(value) if is_term else self._get(value, REPLICATED)
+        if (value, aggregation) not in self._versions:
+            inputs = [self._own(each, aggregation) for each in node.inputs]
             outputs = [Value(each.dtype) for each in node.outputs]
             again = dataclasses.replace(node, inputs=inputs, outputs=outputs)
             self._builder.add(again, self._homes[node])
             for old, new in zip(node.outputs, outputs, strict=True):
-                self._versions[old, "own"] = new
-        return self._versions[value, "own"]
+                self._versions[old, aggregation] = new
+        return self._versions[value, aggregation]

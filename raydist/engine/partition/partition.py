@@ -1,7 +1,7 @@
 """`Partition`: the pass as a whole, from one process's graph to each replica's."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from raydist.engine.partition import sizes
@@ -34,7 +34,7 @@ class Partition:
 
     Args:
         summed: By their numbers, the type and shape of the variables of which each replica holds a term.
-        aggregated: The numbers of those to which each replica writes what its own rows give.
+        aggregated: Likewise, the aggregation of those to which each replica writes what its rows give.
     """
 
     def __init__(
@@ -43,9 +43,9 @@ class Partition:
         operands: Sequence[Operand],
         layout: Layout,
         summed: Mapping[int, Value] | None = None,
-        aggregated: Collection[int] = (),
+        aggregated: Mapping[int, str] | None = None,
     ) -> None:
-        self.graph, self._aggregated = graph, aggregated
+        self.graph, self._aggregated = graph, aggregated or {}
         self.origins: dict[Graph, Origins] = {}
         self._is_one_piece = layout.pieces == 1
         shapes = [

@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from raydist.engine.compat import graph_compat
 from raydist.engine.partition.expansions import EXPANSIONS
-from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like, static_shape
+from raydist.engine.partition.graph import (
+    OUTSIDE,
+    Graph,
+    Node,
+    Value,
+    ancestors,
+    like,
+    static_shape,
+)
 from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.types import ConcreteFunction, Tensor
 from raydist.engine.types import Graph as TfGraph
@@ -25,9 +33,10 @@ _READING = (
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
     *("VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"),
 )
+_CHECKS = ("CheckNumerics", "CheckNumericsV2")
 # TensorFlow calls these stateful, but their results follow from their inputs.
 _PURE = (
-    *("CheckNumerics", "CheckNumericsV2", "Empty", "DeepCopy"),
+    *(*_CHECKS, "Empty", "DeepCopy"),
     *("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3"),
 )
 _SEAM = "raydist seam "
@@ -67,9 +76,22 @@ def read(
             graph.nodes.append(Node("constant", [], [value], {"value": tensor.numpy()}))
         arguments.append(value)
     graph.outputs = reader.inline(function.graph, arguments, graph, _Scope("", is_compiled))
+    _keep_checks(graph)
     note_effects(graph, len(handles))
     graph.prune()
     return graph, handles
+
+
+def _keep_checks(graph: Graph) -> None:
+    """A check whose result nothing needs is there for its error, so that is its effect."""
+    checks = [node for node in graph.walk() if node.op in _CHECKS]
+    roots = [
+        value for node in graph.walk() if node.writes or not node.outputs for value in node.uses
+    ]
+    needed = ancestors([*graph.outputs, *roots]) if checks else ()
+    for node in checks:
+        if node not in needed:
+            node.reads = node.writes = frozenset([OUTSIDE])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -54,10 +54,46 @@ class _Trace:
     ops: list[object] | None
 
 
+def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
+    """Returns whether an update draws random numbers, calls Python or writes to other variables.
+
+    Those must happen as in one process, so such an update is part of the step's own graph.
+    """
+    if not optimizer.built or optimizer_compat.is_kerases_own(optimizer, weights):
+        return False
+    empty = _Empties([*weights, *optimizer.variables], set(), tf.TensorShape(None))
+    shown = [
+        variable_compat.stand_in(weight, stored, constrained=True)
+        for weight, stored in zip(weights, empty.stored, strict=False)
+    ]
+    function = tf.function(lambda grads: type(optimizer).apply(optimizer, grads, shown))
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in shown]
+    with (
+        tf.init_scope(),
+        variable_compat.shown_as(optimizer.variables, empty.stored[len(weights) :]),
+        tf_compat.no_strategy(),
+    ):
+        optimizer_compat.leave_strategy(optimizer)
+        try:
+            concrete = function.get_concrete_function(specs)
+        except Exception:
+            # The update itself will say why.
+            return False
+    graph, own = concrete.graph.as_graph_def(), set(map(id, empty.stored))
+    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
+    return any("seed2" in node.attr or "token" in node.attr for node in nodes) or any(
+        id(each) not in own for each in tf_compat.written_variables(concrete)
+    )
+
+
 def updates(optimizer: Optimizer) -> list[Update]:
     for part in optimizer_compat.parts(optimizer):
         if names := optimizer_compat.overridden(part):
             raise Entangled(f"{type(part).__name__} overrides {checks.listed(names)}")
+    if has_effects(optimizer, optimizer_compat.optimized(optimizer)):
+        raise Entangled(
+            "its update draws random numbers, calls Python or writes to other variables"
+        )
     found = []
     for leaf in filter(lambda leaf: leaf.built, optimizer_compat.leaves(optimizer)):
         kind = type(leaf).__name__

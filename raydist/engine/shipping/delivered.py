@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import keras
 
 from raydist.engine.comm import copies
-from raydist.engine.model import reachable
+from raydist.engine.model.attributes import Attributes, Values
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.shipping import captured, programs
@@ -18,6 +18,9 @@ from raydist.engine.types import Variable
 from raydist.messages import NotTracedError, TraceWanted
 
 _ON_TABLES = "LookupTable", "python"
+
+PythonChanges = dict[tuple[BatchForm, bool], Values]
+"""By traced step, the attributes that callbacks have changed of what its Python functions read."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Delivery:
     form: BatchForm
     training: bool
     program: Parcel | None
-    settings: reachable.Attributes
+    settings: Values
 
 
 class Delivered:
@@ -46,8 +49,8 @@ class Delivered:
             self._shared, self._tables = resolved.shared, resolved.tables
             self._wrappers = resolved.wrappers
         self._writes_tables = False
-        self._updating = reachable.find({"code": list(programs.updating_code(resolved).values())})
-        self._settings: reachable.Attributes = {}
+        self._updating, self._settings = programs.attributes_for_updates(resolved), Values()
+        self._for_python: dict[tuple[BatchForm, bool], Attributes] = {}
         self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
 
     def __call__(self, form: BatchForm, training: bool) -> Program:
@@ -64,7 +67,16 @@ class Delivered:
         nodes = program.graph.walk() if program and self._tables else ()
         self._writes_tables |= any(x.writes and x.op.startswith(_ON_TABLES) for x in nodes)
         self._settings = delivery.settings if delivery.training else self._settings
+        if program:
+            self._updating = programs.attributes_for_updates(self._built.resolved)
+            self._for_python[delivery.form, delivery.training] = programs.attributes_for_python(
+                program
+            )
         self.follow_sharding()
+
+    def set_for_python(self, changes: PythonChanges) -> None:
+        for key, values in changes.items():
+            self._for_python[key].set(values)
 
     def follow_sharding(self) -> None:
         """Lets go of each whole variable that has been sharded, and refuses a step that needs it."""
@@ -88,16 +100,9 @@ class Delivered:
                 if isinstance(each, keras.Metric):
                     each.reset_state()
 
-    @contextlib.contextmanager
-    def updates_as_traced(self) -> Iterator[None]:
+    def updates_as_traced(self) -> contextlib.AbstractContextManager[None]:
         """A worker traces the optimizers' updates itself, and must see what the caller's trace would."""
-        before = self._updating.attributes()
-        differing = reachable.changed(before, self._settings)
-        self._updating.set_attributes(differing)
-        try:
-            yield
-        finally:
-            self._updating.set_attributes({key: before[key] for key in differing if key in before})
+        return self._updating.set_to(self._settings)
 
     @contextlib.contextmanager
     def tables_in_use(self) -> Iterator[None]:

@@ -4,16 +4,21 @@ import dataclasses
 import functools
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
+from raydist.engine.compat import optimizer_compat
+from raydist.engine.model import reachable
+from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.shipping import resources
 from raydist.engine.shipping.parcels import Packer, Parcel, Shared
 from raydist.engine.step.program import Program
+from raydist.engine.types import Function
 
 
 def updating_code(resolved: ResolvedSpec) -> dict[str, object]:
@@ -25,8 +30,29 @@ def updating_code(resolved: ResolvedSpec) -> dict[str, object]:
     return found
 
 
-def pack(program: Program, packer: Packer) -> Parcel:
-    """Most of a graph is plain data, which the usual pickler takes far more quickly."""
+def attributes_for_updates(resolved: ResolvedSpec) -> Attributes:
+    """Returns those of all that `updating_code` holds and names."""
+    reached = reachable.find({"code": list(updating_code(resolved).values())})
+    # The weights' flags decide which gradients the graph has, and nothing about an update.
+    reached.paths.clear()
+    return Attributes(lambda: reached)
+
+
+def attributes_for_python(program: Program) -> Attributes:
+    """Returns those of all that the step's Python functions hold and name."""
+    calls = [node.fn for node in program.graph.walk() if isinstance(node.fn, PythonCall)]
+    reached = reachable.find({"code": [call.function for call in calls]})
+    attributes = Attributes(lambda: reached)
+    attributes.mark_built()
+    return attributes
+
+
+def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Parcel:
+    """Most of a graph is plain data, which the usual pickler takes far more quickly.
+
+    Args:
+        updating: What `updating_code` returns.
+    """
     graph = program.graph
     resources.inline_assets(graph)
     calls = {node.fn: node for node in graph.walk() if isinstance(node.fn, PythonCall)}
@@ -41,9 +67,26 @@ def pack(program: Program, packer: Packer) -> Parcel:
         f"The Python function {_name(call.function)} ({node.line or node.name})": call.function
         for call, node in calls.items()
     }
+    code |= updating if program.updates else {}
     libraries = resources.op_libraries({node.op for node in graph.walk() if node.definition})
-    objects = libraries, list(calls), _owners(program), program.updates
+    objects = libraries, list(calls), _owners(program), program.updates, _replaceable(program)
     return functools.partial(_open, stream.getvalue(), packer.pack(objects, code))
+
+
+def _replaceable(program: Program) -> list[tuple[Function, object, object]]:
+    """Returns how to give a worker each schedule and constraint, which a callback may have replaced."""
+    found: list[tuple[Function, object, object]] = []
+    for optimizer, weights in program.updates:
+        found += [
+            (optimizer_compat.set_learning_rate_source, x, optimizer_compat.learning_rate_source(x))
+            for x in optimizer_compat.leaves(optimizer)
+        ]
+        found += [(_constrain, x, x.constraint) for x in weights if isinstance(x, keras.Variable)]
+    return found
+
+
+def _constrain(weight: keras.Variable, constraint: object) -> None:
+    weight.constraint = constraint
 
 
 def _name(function: object) -> str:
@@ -60,7 +103,9 @@ def _owners(program: Program) -> list[object]:
 
 def _open(graphs: bytes, objects: Parcel, shared: Shared) -> Program:
     calls: Sequence[PythonCall]
-    _, calls, owners, updates = objects(shared)
+    _, calls, owners, updates, replaceable = objects(shared)
+    for give, owner, part in replaceable:
+        give(owner, part)
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: Any) -> PythonCall:

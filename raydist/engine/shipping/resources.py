@@ -1,5 +1,6 @@
 """What a graph has only by a handle or by a name: tables, other resources, files and custom ops."""
 
+import dataclasses
 import gc
 import os
 import pathlib
@@ -11,10 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist.engine.compat import pickling
+from raydist.engine.compat import pickling, tf_compat
 from raydist.engine.partition.graph import Graph, Node
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.types import Tensor
+from raydist.errors import ModelError
 
 Resource = tf.saved_model.experimental.TrackableResource
 MUTABLE = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable
@@ -28,7 +30,7 @@ def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
     found = {
         id(value): holder
         for holder in holders
-        if issubclass(type(holder), tf.Variable | Resource)
+        if issubclass(type(holder), tf.Variable | Resource | tf.summary.SummaryWriter)
         for value in vars(holder).values()
     }
     return [found.get(id(handle)) for handle in handles]
@@ -41,17 +43,42 @@ def sendable(owner: object, handle: Tensor, number: int, graph: Graph) -> object
     """
     if isinstance(owner, (tf.Variable, tf.lookup.StaticHashTable, *MUTABLE)):
         return owner
+    if isinstance(owner, tf.summary.SummaryWriter):
+        return _Writer(tf_compat.folder_of_writer(owner))
     uses = [
         node
         for node in graph.walk()
         if node.op.startswith("LookupTable") and resource_number(node.inputs[0]) == number
     ]
     if not (typed := next((node for node in uses if "Tin" in node.attrs), None)):
+        if owner is None:
+            raise _refusal(number, graph)
         return owner
     key, value = (tf.as_dtype(typed.attrs[name]) for name in ("Tin", "Tout"))
     items = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
     is_static = items.values.shape.rank == 1 and not any(node.writes for node in uses)
     return pickling.table(is_static, key, value, tf.zeros(items.values.shape[1:], value), items)
+
+
+def _refusal(number: int, graph: Graph) -> ModelError:
+    user = next(node for node in graph.walk() if node.definition and number in node.reads)
+    return ModelError(
+        f"The step's op {user.op} ({user.line or user.name}) uses state that only this process has, "
+        "such as an iterator or a queue. Pass its values with the batch: tf.data.Dataset.zip "
+        "joins two datasets."
+    )
+
+
+@dataclasses.dataclass
+class _Writer:
+    """Stands for a summary writer. A worker writes a file of its own to the same folder."""
+
+    folder: str
+
+    @property
+    def resource_handle(self) -> Tensor:
+        # Nothing flushes it when training ends, so it holds no event back.
+        return tf_compat.handle_of_writer(tf.summary.create_file_writer(self.folder, max_queue=0))
 
 
 def as_resource(owner: Any) -> object:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from raydist.checkpoint.state import Arrays
 from raydist.data.schema import Shard
@@ -12,10 +12,10 @@ from raydist.engine.compat import device_compat, keras_compat
 from raydist.engine.inputs.batches import ShardReader
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import reachable, variables
+from raydist.engine.model.attributes import Attributes, Values
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import programs, stand_in
-from raydist.engine.shipping.attributes import Attributes, Values
-from raydist.engine.shipping.delivered import Delivery
+from raydist.engine.shipping.delivered import Delivery, PythonChanges
 from raydist.engine.shipping.parcels import Packer, Serialize
 from raydist.engine.step import forms
 from raydist.engine.step.program import BatchForm
@@ -29,6 +29,18 @@ Version = tuple[int, Values]
 
 # New workers get the graphs that the last ones had. One that has been dropped is traced again.
 _MOST_KEPT = 32
+
+
+class _Traced(NamedTuple):
+    """A delivery, or the error of its trace.
+
+    Attributes:
+        for_python: The attributes that the step's Python functions can read, and their pickled values.
+    """
+
+    delivery: Delivery
+    error: Exception | None = None
+    for_python: tuple[Attributes, Values] | None = None
 
 
 class Source:
@@ -59,7 +71,8 @@ class Source:
         refuse = resolved.refuse_unlabelled
         self._stager = Stager(resolved.model, Replicas(), custom=False, refuse_unlabelled=refuse)
         self._variables = variables.Variables(resolved)
-        self._kept: dict[Hashable, tuple[Delivery, Exception | None]] = {}
+        self._kept: dict[Hashable, _Traced] = {}
+        self._for_python: dict[tuple[BatchForm, bool], tuple[Attributes, Values]] = {}
         self._errors: dict[tuple[BatchForm, bool], Exception] = {}
         self._held: dict[bool, Version] = {}
         self._packer: Packer | None = None
@@ -81,6 +94,7 @@ class Source:
         on_tpu = self._accelerator in ("TPU", "STATIC")
         self._options = TraceOptions.of(self._resolved, factory, replicas, on_tpu=on_tpu)
         self._held.clear()
+        self._for_python.clear()
         form = forms.form_of(reader, with_features=False)
         return self._delivery(form, True, (0, self._attributes.unchanged))
 
@@ -94,9 +108,19 @@ class Source:
         key = form, training, self._options, repr(version)
         found = self._kept.pop(key, None) or self._trace(form, training, version[1])
         self._kept = dict([*self._kept.items(), (key, found)][-_MOST_KEPT:])
-        if found[1]:
-            self._errors[form, training] = found[1]
-        return found[0]
+        if found.error:
+            self._errors[form, training] = found.error
+        if found.for_python:
+            self._for_python[form, training] = found.for_python
+        return found.delivery
+
+    def take_python_changes(self) -> PythonChanges:
+        """Returns what the workers' copies of Python functions lack, and takes it that they get it."""
+        changes = PythonChanges()
+        for key, (attributes, sent) in self._for_python.items():
+            if changed := _without_secrets(attributes.changed_since(sent)):
+                changes[key], self._for_python[key] = changed, (attributes, sent | changed)
+        return changes
 
     def error(self, form: BatchForm, training: bool) -> Exception:
         """Returns what a trace has raised, for a worker that has found no other to take its place."""
@@ -145,29 +169,32 @@ class Source:
         self.model_fn = functools.partial(stand_in.opened, self._packer.pack(sent, code))
         self.first_values = {key: each.numpy() for key, each in hollow.items()}
 
-    def _trace(
-        self, form: BatchForm, training: bool, changes: Values
-    ) -> tuple[Delivery, Exception | None]:
+    def _trace(self, form: BatchForm, training: bool, changes: Values) -> _Traced:
         with (
             mirror.unwatched(),
             self._attributes.as_of(changes),
             keras_compat.using_global_seed_generator(self._generator),
             device_compat.tracing_for(self._accelerator, uses_xla=self._options.uses_xla),
         ):
-            code = list(programs.updating_code(self._resolved).values())
-            settings = _without_secrets(reachable.find({"code": code}).attributes())
+            code = programs.updating_code(self._resolved)
+            settings = _without_secrets(programs.attributes_for_updates(self._resolved).get())
             try:
                 program = Tracer(self._resolved, self._options)(form, training)
             except RaydistError:
                 raise
             except Exception as error:
                 # It may be for want of a size, which the workers then ask for.
-                return Delivery(form, training, None, settings), error
-            parcel = programs.pack(program, self._packer) if self._packer else lambda _: program
-        return Delivery(form, training, parcel, settings), None
+                return _Traced(Delivery(form, training, None, settings), error)
+            parcel = (
+                programs.pack(program, self._packer, code) if self._packer else lambda _: program
+            )
+            attributes = programs.attributes_for_python(program)
+            values = attributes.get() if self._packer else {}
+        for_python = (attributes, values) if values else None
+        return _Traced(Delivery(form, training, parcel, settings), None, for_python)
 
 
-def _without_secrets(attributes: Mapping[str, Any]) -> reachable.Attributes:
+def _without_secrets(attributes: Mapping[str, Any]) -> Values:
     return {
         key: value
         for key, value in attributes.items()

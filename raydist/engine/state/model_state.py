@@ -14,11 +14,12 @@ from raydist.checkpoint.arrays import Value
 from raydist.checkpoint.state import Checksums, ReplicaValues, State, Values
 from raydist.engine.comm import copies, writes
 from raydist.engine.compat import tf_compat
-from raydist.engine.model import build, reachable, settings, variables
+from raydist.engine.model import build, settings, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.state import optimizers
+from raydist.engine.state.attribute_state import AttributeState
 from raydist.engine.state.parts import Parts
 from raydist.engine.types import Array, Variable
 from raydist.errors import ConfigError
@@ -46,8 +47,7 @@ class ModelState:
         extras = [key for key in extras if _name(key) not in resolved.reached.seeds]
         extras = [key for key in extras if key not in self.parts.sharded]
         self._first_extras = built.variables.state_dict(extras)
-        self._first_attributes = resolved.reached.attributes()
-        self._set_attributes: reachable.Attributes = {}
+        self.attributes = AttributeState(built)
 
     def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
         """Each local replica's value of these variables, by default of the replica-local ones."""
@@ -75,31 +75,16 @@ class ModelState:
             value = described[key] if key in left else found.state_dict([key])[key]
             groups[key.partition(":")[0]][_name(key)] = value
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
-        attributes = self.attributes()
-        about = self.about | ({"attributes": attributes} if attributes else {})
-        return State(groups, averages, about, found.names)
-
-    def attributes(self) -> reachable.Attributes:
-        """The plain attributes that callbacks have changed, or a step that runs as Python."""
-        resolved = self._built.resolved
-        if self._built.eager and resolved.follows_keras:
-            now = resolved.reached.attributes()
-            kept = {key: now[key] for key in self._set_attributes if key in now}
-            return kept | reachable.changed(self._first_attributes, now)
-        return dict(self._set_attributes)
-
-    def set_attributes(self, attributes: reachable.Attributes) -> None:
-        self._set_attributes |= attributes
-        self._built.resolved.reached.set_attributes(attributes)
+        return State(groups, averages, self.about | self.attributes.about(), found.names)
 
     def restore(self, state: State) -> list[str]:
         """Returns what the user should know about changes to `model_fn` that are honoured."""
         found, notes = self._variables, []
         self.load_weights(state)
-        variables.check_same_trainable(found, state.about["trainable"])
+        variables.check_same_trainable(found, state.about["trainable"], self.about["trainable"])
         variables.check_same_optimizers(self.about, state.about)
         self.load_state_dict(found.matched_slots(state))
-        self.set_attributes(state.about.get("attributes", {}))
+        self.attributes.restore(state.about)
         rates = state.about["learning_rates"], self.about["learning_rates"]
         for name, old, new in zip(found.rates, *rates, strict=True):
             # Callbacks may have changed a live model's rate already, so `assign_settings` does that.

@@ -17,10 +17,10 @@ _current = threading.local()
 
 
 @contextlib.contextmanager
-def handling(*, apply: Function | None = None, gather: Function | None = None) -> Iterator[None]:
-    """In this thread, the two calls go to these functions once their arguments are checked."""
+def handling(**handlers: Function | None) -> Iterator[None]:
+    """In this thread, the calls go to `apply` and `gather` once their arguments are checked."""
     before = dict(vars(_current))
-    _current.apply, _current.gather = apply, gather
+    vars(_current).update(handlers)
     try:
         yield
     finally:

@@ -102,6 +102,8 @@ class Loops:
         totals, form = staged.slices.totals[steps], self._feed(staged.reader, False).form
         is_partitioned = not (self._built.eager or self._asks_for_replica(form, training))
         if self._built.replicas.comm.fixed_shapes:
+            usual = forms.with_rows(form, int(totals[0]))
+            is_partitioned = is_partitioned and not self._asks_for_replica(usual, training)
             # One worker has all the cores, so it knows all their rows.
             sizes = staged.slices.sizes[steps].reshape(request.steps, -1).tolist()
             return [

@@ -19,8 +19,8 @@ from raydist.engine.step.feed import Feed
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.programs import Programs
 from raydist.engine.step.update import Updater
-from raydist.engine.types import Gradient, Tensor
-from raydist.errors import ModelError
+from raydist.engine.types import Gradient, Optimizer, Tensor
+from raydist.errors import ConfigError, ModelError
 
 
 class PartitionedStep:
@@ -110,6 +110,8 @@ class _Replica:
                 f"The optimizer {optimizer.name!r} is not used in the first step, so its variables "
                 "are not known. Call its build(variables) before training."
             )
+        if node.attrs["is_in_graph"]:
+            return self._after_update_in_graph(node, optimizer, inputs)
         grads, pending = list[Gradient](), iter(inputs)
         for weight, count in zip(weights, node.attrs["counts"], strict=True):
             parts = [next(pending) for _ in range(count)]
@@ -131,6 +133,20 @@ class _Replica:
             True: iter(self.updater.update(optimizer, grads, weights, carried)),
         }
         return [next(totals[fit]) for fit in fits]
+
+    def _after_update_in_graph(
+        self, node: Node, optimizer: Optimizer, inputs: list[Tensor]
+    ) -> list[Tensor]:
+        if self._built.config.gradient_dtype:
+            raise ConfigError(
+                f"gradient_dtype can't be honoured, since an update of {optimizer.name!r} draws random "
+                "numbers, calls Python or writes to other variables. Leave it out."
+            )
+        totals = [inputs[0], *inputs[len(inputs) - len(node.outputs) :]]
+        if not node.attrs["is_summed"]:
+            totals = sums.all_sum(self._built.replicas.comm, totals)
+        self.updater.count_nonfinite(totals[0])
+        return totals[1:]
 
     def _write(self, variable: tf.Variable, method: str, *operands: Tensor) -> None:
         """Writes as the step's own code would on this replica, with TensorFlow's meaning."""

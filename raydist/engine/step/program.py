@@ -1,7 +1,7 @@
 """`Program`: one process's step on a whole batch, as data. `BatchForm` is what it was traced for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from raydist.engine.partition.graph import Graph, Value
 from raydist.engine.partition.partition import Operand
@@ -52,9 +52,10 @@ class Program:
             output of a read of a variable in `summed`, and takes that variable's total.
         resources: By the graphs' numbers: a variable, or the handle of a table or the like.
         summed: By their numbers, the variables of which each replica holds a term.
-        aggregated: The numbers of those to which each replica writes what its own rows give.
+        aggregated: Likewise, the aggregation of those to which each replica writes what its rows give.
         updates: By the "update" of an "apply" node, the optimizer and the weights that it is given.
             Its "counts" say how many tensors each one's gradient is: none, one, or two if sparse.
+            If it "is_in_graph", the graph has the update's ops, and the node gets only `is_spoilt`.
     """
 
     graph: Graph
@@ -64,7 +65,7 @@ class Program:
     result_names: list[str]
     resources: list[Variable | Tensor]
     summed: dict[int, Value]
-    aggregated: frozenset[int]
+    aggregated: Mapping[int, str]
     updates: list[tuple[Optimizer, list[Variable]]]
 
     def used_whole(self) -> set[int]:
@@ -75,6 +76,7 @@ class Program:
     def sparse_weights(self) -> set[int]:
         """Returns the ids of the weights that get a sparse gradient."""
         updates = [node.attrs for node in self.graph.walk() if node.op == "apply"]
+        updates = [attrs for attrs in updates if not attrs["is_in_graph"]]
         return {
             id(weight)
             for attrs in updates

@@ -104,6 +104,8 @@ class Programs:
         def best() -> BatchForm:
             if self.layout.pieces == 1 or not rows or divided(form) >= _WELL_DIVIDED:
                 return form
+            if self.program(form, training).aggregated:
+                return form
             static = forms.with_rows(form, rows)
             is_better = self._can_trace(static, training) and divided(static) > divided(form) + 0.05
             return static if is_better else form

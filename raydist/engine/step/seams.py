@@ -15,7 +15,8 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition import glue
 from raydist.engine.partition.graph import Node, Value, static_shape
 from raydist.engine.partition.reading import Seams
-from raydist.engine.sharding import tables
+from raydist.engine.sharding import inspection, tables
+from raydist.engine.step import update
 from raydist.engine.types import Function, Gradient, Layer, Optimizer, Tensor, Variable
 from raydist.errors import ModelError
 
@@ -39,16 +40,25 @@ class Marker:
     def _apply(
         self,
         optimizer: Optimizer,
-        _: Function,
+        original: Function,
         grads: Sequence[Gradient],
         trainable_variables: Sequence[Variable] | None = None,
     ) -> None:
         if not len(grads):
             return
         weights = trainable_variables or optimizer_compat.optimized(optimizer)
+        if len(grads) != len(weights):
+            raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
+        is_in_graph = inspection.has_effects(optimizer, weights)
+        if is_in_graph:
+            optimizer_compat.leave_strategy(optimizer)
+            is_bad = update.is_spoilt(optimizer, grads)
+            original(grads, weights)
+            # All that is left for the seam is to count a step whose gradients aren't finite.
+            grads = [is_bad]
         # A seam with no variable would have no effect, and be dropped.
         tensors, sparse, handle = list[Tensor](), [], copies.of(self._resolved.draws, 0).handle
-        for gradient, _ in zip(grads, weights, strict=True):
+        for gradient in grads:
             if isinstance(gradient, tf.IndexedSlices):
                 sparse.append(len(tensors))
                 tensors += [gradient.values, gradient.indices]
@@ -57,6 +67,7 @@ class Marker:
         attrs = {"gradients": len(tensors), "sparse": sparse, "update": len(self.updates)}
         attrs |= {
             "is_summed": True,
+            "is_in_graph": is_in_graph,
             "counts": [(x is not None) + isinstance(x, tf.IndexedSlices) for x in grads],
         }
         self.updates.append((optimizer, list(map(trace_compat.container_of, weights))))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
@@ -10,12 +11,13 @@ from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, tf_compat, trace_compat
 from raydist.engine.inputs.batches import Span
+from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.model import build, variables
 from raydist.engine.model.metrics import is_summed
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.partition import draws, reading, rewrites
+from raydist.engine.partition import draws, own_rows, reading, rewrites
 from raydist.engine.partition.graph import Graph, Node, Value, ancestors
-from raydist.engine.step import deferring, forms, one_process, text
+from raydist.engine.step import calls, deferring, forms, one_process, python_writes, text
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.seams import Marker
@@ -86,11 +88,14 @@ class Tracer:
         resolved, options, marker = self._resolved, self._options, Marker(self._resolved)
         resolved.check_step(training=training)
         outcomes: list[one_process.Outcome] = []
+        aggregated = self._aggregated(training)
 
         def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
             given, zero = forms.Given(form, tensors), tf.constant(0)
             rows = tf.convert_to_tensor(given.rows)
             batch = Batch(given, None, Span(zero, 0, rows), None, rows, zero, number, training)
+            if any(not each.trainable for each in aggregated):
+                stack.enter_context(_own_rows_marked(batch))
             # Keras traces its step for the first batch's size, and again for any other.
             is_first_trace = keras_compat.is_of_first_trace(resolved.model, rows, first_rows)
             weight = tf.where(is_first_trace, rows, 1) if resolved.is_live else rows
@@ -103,15 +108,20 @@ class Tracer:
             return [stream, *outcomes[0].means.values(), *means, *lasts]
 
         scalars = tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.int32)
-        with self._as_one_process(marker):
+        with self._as_one_process(marker, aggregated), contextlib.ExitStack() as stack:
             function = tf.function(step, autograph=False, jit_compile=options.uses_xla)
             traced = function.get_concrete_function(forms.signature(form), *scalars)
         graph, handles = reading.read(traced, marker.seams, is_compiled=options.uses_xla)
         resources = trace_compat.owners_of(traced, handles)
-        return self._program(graph, resources, marker, outcomes[0], training)
+        program = self._program(graph, resources, marker, outcomes[0], aggregated)
+        # With a constant batch size, the graph no longer shows what a replica's own rows would give.
+        rows = [each.shape[0] for each in form.operands if each.cut == "rows"]
+        if program.aggregated and any(isinstance(each, int) for each in rows):
+            raise AsksForReplicaError
+        return program
 
     @contextlib.contextmanager
-    def _as_one_process(self, marker: Marker) -> Iterator[None]:
+    def _as_one_process(self, marker: Marker, aggregated: Sequence[Variable]) -> Iterator[None]:
         resolved, options = self._resolved, self._options
         with (
             trace_compat.as_plain_variables(),
@@ -119,6 +129,7 @@ class Tracer:
             contextlib.nullcontext() if resolved.is_live else tf_compat.seeded(options.seed),
             marker.updates_marked(),
             text.marked(marker.seams),
+            python_writes.shared(self._on_each_replica(but=aggregated)),
             marker.tables_marked(are_sharded=options.has_peers),
             marker.norms_marked(is_local=options.has_local_norms, takes_turns=options.takes_turns),
         ):
@@ -130,7 +141,7 @@ class Tracer:
         resources: list[Variable | Tensor],
         marker: Marker,
         outcome: one_process.Outcome,
-        training: bool,
+        may_aggregate: Sequence[Variable],
     ) -> Program:
         resolved, found = self._resolved, variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
@@ -144,13 +155,14 @@ class Tracer:
         metrics = numbered(found.groups["metrics"].values())
         statistics = numbered([v for x in resolved.batch_norms for v in x.non_trainable_weights])
         self._check_writes(graph, resources, numbered(found.by_key.values()))
-        aggregated = frozenset[int]()
-        if resolved.has_spec_step(training=training):
-            aggregated = self._aggregated(graph, resources, metrics | statistics)
+        updated = [marker.updates[x.attrs["update"]][1] for x in graph.walk() if _is_in_graph(x)]
+        aggregated = _written(
+            graph, resources, numbered(may_aggregate).difference(*map(numbered, updated))
+        )
         terms = [v for v in found.local.values() if is_summed(v)]
         summed = {
             number: Value(resources[number].dtype, tuple(resources[number].shape))
-            for number in sorted(numbered(terms) - aggregated)
+            for number in sorted(numbered(terms).difference(aggregated))
         }
         # Sums that wait travel with the gradients, unless the update has to come after them.
         _order_updates(graph, sorted(set(range(len(resources))) - metrics - statistics))
@@ -189,24 +201,66 @@ class Tracer:
                 "the variable, or the layer that has it, in raydist.ModelSpec(state={...})."
             )
 
-    def _aggregated(
-        self, graph: Graph, resources: Sequence[Variable | Tensor], others: Collection[int]
-    ) -> frozenset[int]:
-        """Returns the numbers of a `ModelSpec`'s variables that keep TensorFlow's meaning on replicas."""
-        if not self._options.has_peers or self._options.takes_turns:
-            return frozenset()
-        found = frozenset(
-            number
-            for number, each in enumerate(resources)
-            if isinstance(each, tf.Variable)
-            and number not in others
+    def _aggregated(self, training: bool) -> list[Variable]:
+        """Returns the variables of a `ModelSpec` that keep TensorFlow's meaning on replicas."""
+        resolved, options = self._resolved, self._options
+        is_spec = resolved.has_spec_step(training=training)
+        if not (is_spec and options.has_peers) or options.takes_turns:
+            return []
+        found = variables.Variables(resolved)
+        others = {id(v) for norm in resolved.batch_norms for v in norm.non_trainable_weights}
+        others.update(id(found.by_key[key]) for key in found.keys("metrics", "optimizer"))
+        return [
+            each
+            for each in found.by_key.values()
+            if id(each) not in others
             and (copies.is_local(each) or copies.aggregation(each) != "none")
-        )
-        reads = {number for _, number in _uses(graph, writes=False)} & found
-        is_odd = any(at in found and x.op not in WRITES for x, at in _uses(graph, writes=True))
-        if is_odd or any(copies.is_local(resources[number]) for number in reads):
-            raise AsksForReplicaError
-        return found
+        ]
+
+    def _on_each_replica(self, but: Sequence[Variable]) -> list[Variable]:
+        """Returns the variables of which each of several replicas has a copy that is never sharded."""
+        resolved = self._resolved
+        if not self._options.has_peers:
+            return []
+        found, left_out = variables.Variables(resolved), {id(x) for x in but if not x.trainable}
+        left_out.update(id(x) for x in found.groups["optimizer"].values() if len(x.shape))
+        tables = [x for x in resolved.layers if isinstance(x, ShardedEmbedding)]
+        left_out.update(id(weight) for layer in tables for weight in layer.weights)
+        needs_copies = copies.is_distributed(resolved.draws)
+        return [
+            each
+            for each in found.by_key.values()
+            if id(each) not in left_out and (copies.is_distributed(each) or not needs_copies)
+        ]
+
+
+@contextlib.contextmanager
+def _own_rows_marked(batch: Batch) -> Iterator[None]:
+    """Marks what a step on a replica would get otherwise than from its own rows."""
+    batch.global_size = own_rows.marked("total", batch.global_size)
+    batch.first_row = own_rows.marked("first_row", batch.first_row)
+    with (
+        calls.handling(gather=functools.partial(own_rows.marked, "gathered")),
+        trace_compat.passing_scaled_losses(functools.partial(own_rows.marked, "term")),
+    ):
+        yield
+
+
+def _is_in_graph(node: Node) -> bool:
+    return node.op == "apply" and node.attrs["is_in_graph"]
+
+
+def _written(
+    graph: Graph, resources: Sequence[Variable | Tensor], aggregated: Collection[int]
+) -> dict[int, str]:
+    """Returns the aggregation of each of these variables that the step writes to."""
+    reads = [number for _, number in _uses(graph, writes=False) if number in aggregated]
+    writes = [(x.op, number) for x, number in _uses(graph, writes=True) if number in aggregated]
+    if any(op not in WRITES for op, _ in writes) or any(
+        copies.is_local(resources[at]) for at in reads
+    ):
+        raise AsksForReplicaError
+    return {number: copies.aggregation(resources[number]) for _, number in writes}
 
 
 def _uses(graph: Graph, *, writes: bool) -> Iterator[tuple[Node, int]]:

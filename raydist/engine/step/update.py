@@ -117,16 +117,17 @@ class Updater:
                 context(),
             ):
                 optimizer_compat.leave_strategy(optimizer)
-                is_bad = ~_are_finite(summed)
-                # An overflow is part of loss scaling, until there is no scale left to lower.
-                if optimizer_compat.scales_loss(optimizer):
-                    is_bad &= optimizer.dynamic_scale <= 1
+                is_bad = is_spoilt(optimizer, summed)
                 optimizer.apply(summed, shown)
-            return tf.cast(is_bad, tf.float32)
+            return is_bad
 
         if compiles:
             apply = tf.function(apply, jit_compile=True, autograph=False)
-        copies.of(self._nonfinite).assign_add(apply(list(summed)), read_value=False)
+        self.count_nonfinite(apply(list(summed)))
+
+    def count_nonfinite(self, is_bad: Tensor) -> None:
+        """Takes what `is_spoilt` returns."""
+        copies.of(self._nonfinite).assign_add(is_bad, read_value=False)
 
     def take_nonfinite(self) -> Tensor:
         """How many updates had a gradient that is not finite, since this was last asked."""
@@ -134,6 +135,15 @@ class Updater:
         count = counter.read_value()
         counter.assign(0.0, read_value=False)
         return tf.cast(count, tf.float64)
+
+
+def is_spoilt(optimizer: Optimizer, summed: Sequence[Gradient]) -> Tensor:
+    """Returns 1.0 if a gradient is not finite, and else 0.0."""
+    is_bad = ~_are_finite(summed)
+    # An overflow is part of loss scaling, until there is no scale left to lower.
+    if optimizer_compat.scales_loss(optimizer):
+        is_bad &= optimizer.dynamic_scale <= 1
+    return tf.cast(is_bad, tf.float32)
 
 
 def _dense(values: Sequence[Gradient]) -> list[Tensor]:
@@ -159,10 +169,5 @@ def _suits_xla(
 
     So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
     """
-    objects = [
-        *optimizer_compat.parts(optimizer),
-        *map(optimizer_compat.learning_rate_source, optimizer_compat.leaves(optimizer)),
-        *(weight.constraint for weight in weights if weight.constraint is not None),
-    ]
-    is_keras = all(type(x).__module__.startswith(f"{keras.__name__}.") for x in objects)
+    is_keras = optimizer_compat.is_kerases_own(optimizer, weights)
     return is_keras and not any(isinstance(grad, tf.IndexedSlices) for grad in summed)

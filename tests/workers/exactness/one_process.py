@@ -290,3 +290,47 @@ def ragged_and_sparse_parts(fit):
     table = tf.sparse.from_dense(X[:9] * (X[:9] > 0.3))
     model = Own(cost)
     return model, fit(model, tf.data.Dataset.from_tensor_slices((bags, table)).batch(4), **QUIET)
+
+
+class Tracking(layers.Layer):
+    """Its Python function updates a metric, reads it, and writes a variable that the graph reads."""
+
+    def build(self, shape):
+        self.level = keras.metrics.Mean(name="level")
+        self.shift = self.add_weight(shape=shape[1:], initializer="zeros", trainable=False)
+
+    def track(self, x):
+        self.level.update_state(x**2)
+        self.shift.assign(self.shift + 0.1 * self.level.result() * tf.reduce_mean(x, 0))
+        return tf.zeros((), x.dtype)
+
+    def call(self, x):
+        self.level.update_state(x)
+        # In Keras, only a dependency orders the function among the uses of a variable.
+        x = x + 0.1 * tf.stop_gradient(self.level.result()) + self.shift
+        return x + tf.reshape(tf.py_function(self.track, [tf.stop_gradient(x)], x.dtype), ())
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@program
+def a_python_function_that_writes_variables(fit):
+    model = sequential(layers.Dense(3), Tracking())
+    history = fit(model, X, Y, BATCH, **QUIET)
+    # Keras may read the result for its log before the function has run.
+    del history.history["level"]
+    return model, history, model.layers[1].level.result()
+
+
+class Shaking(keras.optimizers.SGD):
+    def update_step(self, gradient, variable, learning_rate):
+        noise = tf.random.normal(variable.shape, seed=variable.shape.num_elements())
+        super().update_step(gradient + noise, variable, learning_rate)
+
+
+@program
+def an_optimizer_and_a_constraint_that_draw(fit):
+    shaken = lambda w: w + tf.random.uniform(w.shape, -0.01, 0.01, seed=9)  # noqa: E731
+    model = sequential(layers.Dense(5, kernel_constraint=shaken), optimizer=Shaking())
+    return model, fit(model, X[:14], Y[:14], BATCH, **QUIET)

@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 import unchanged
 from one_process import PROGRAMS
+from shared_workers import scaling_of
 
 import raydist
 from raydist.engine.step import tracing
@@ -76,6 +77,11 @@ def test_work_that_every_replica_repeats_is_named_once(make_trainer, caplog, war
     assert warnings_logged() == []
 
 
+def sampled(x):
+    true = tf.argmax(x, 1)[:, None]
+    return tf.random.log_uniform_candidate_sampler(true, 1, 4, True, 20).sampled_candidates
+
+
 def drawing():
     """It has each kind of stateful op, and some have no seed."""
     draws = one_process.applying(
@@ -84,6 +90,7 @@ def drawing():
         lambda x: x * tf.random.gamma(tf.shape(x), 9.0, 9.0),
         lambda x: x + 0.1 * tf.random.poisson(tf.shape(x), 1.0),
         lambda x: x + 0.1 * tf.cast(tf.random.categorical(x, 1), x.dtype),
+        lambda x: x + 0.01 * tf.cast(sampled(x), x.dtype),
     )
     return models.regressor(hidden=lambda: [keras.layers.Dense(4, "tanh"), *draws])
 
@@ -98,6 +105,71 @@ def test_stateful_draws_are_alike_on_any_workers_and_through_a_resume(make_train
     unbroken = train("unbroken", 3, 6)
     oracle.assert_same_bits(train("resumed", 3, 2, 6), unbroken)
     oracle.assert_weights(train("alone", 0, 6), list(unbroken.values()))
+
+
+def test_a_check_whose_result_is_not_used_still_fails_the_step(make_trainer):
+    def checked(x):
+        tf.debugging.check_numerics(tf.math.log(x), "no logarithm")
+        return x
+
+    model = one_process.sequential(*one_process.applying(checked))
+    with pytest.raises(Exception, match="no logarithm"):
+        raydist.fit(model, one_process.X, one_process.Y, verbose=0, scaling=scaling_of(3))
+
+
+def shaking():
+    return models.regressor(one_process.Shaking)
+
+
+def test_an_optimizer_that_draws_is_alike_on_any_workers_and_through_a_resume(make_trainer):
+    def train(name, workers, *stops):
+        for stop in stops:
+            with make_trainer(shaking, workers, name=name) as trainer:
+                trainer.train(CASE.input(), max_steps=stop)
+        return trainer.variables()
+
+    unbroken = train("unbroken", 3, 4)
+    oracle.assert_same_bits(train("resumed", 3, 2, 4), unbroken)
+    oracle.assert_weights(train("alone", 0, 4), list(unbroken.values()))
+
+
+class Scaled(keras.layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.shift = 1.0, np.zeros(4, "f4")
+
+    def call(self, x):
+        return self.scale * x + self.shift
+
+
+def freezable():
+    hidden = keras.layers.Dense(4, "tanh"), keras.layers.BatchNormalization(), Scaled()
+    return models.regressor(keras.optimizers.Adam, hidden=lambda: hidden)
+
+
+class Freeze(keras.callbacks.Callback):
+    """What it changes after the second epoch never counts, since nothing is traced after that."""
+
+    def on_epoch_end(self, epoch, logs=None):
+        dense, norm, scaled = self.model.layers[-4:-1]
+        dense.trainable = norm.trainable = False
+        scaled.scale, scaled.shift = 2.0 + epoch, scaled.shift + 0.5
+        if not epoch:
+            self.model.make_train_function(force=True)
+
+
+@pytest.mark.parametrize(
+    ("workers", "config"), [(3, {}), (3, {"shard_optimizer": True}), (2, {"eager": True})]
+)
+def test_a_trainers_callback_freezes_layers_as_in_keras(make_trainer, workers, config):
+    case, model = models.Case(None, rows=22, batch_size=11), oracle.build(freezable)
+    model.run_eagerly, options = "eager" in config, {"shuffle": False, "verbose": 0}
+    model.fit(*oracle.arrays(case, model)[:2], 11, 3, callbacks=[Freeze()], **options)
+    for stop in 3, 5, 6:
+        with make_trainer(freezable, workers, config=raydist.Config(**config)) as trainer:
+            hooks = [raydist.hooks.KerasCallbacks([Freeze()])]
+            trainer.train(case.input(), max_steps=stop, hooks=hooks)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
 
 
 def generating():

@@ -209,3 +209,93 @@ def test_a_step_that_needs_its_rows_is_traced_again_and_an_error_is_the_callers(
 def test_a_python_function_that_cannot_be_pickled_is_named(make_trainer):
     with pytest.raises(raydist.ModelError, match=r"<lambda>.*test_sent_graphs.py, line.*lock"):
         raydist.fit(interpreted(threading.Lock()), X, Y, verbose=0, scaling=scaling_of(2))
+
+
+class Weighted(keras.layers.Layer):
+    """Its graph bakes in `baked`, and its Python function reads the others at each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.baked, self.factor, self.offsets = np.ones(3, "f4"), 1.0, np.zeros(3, "f4")
+
+    def moved(self, x):
+        return x * np.float32(self.factor) + self.offsets
+
+    def call(self, x):
+        return tf.ensure_shape(tf.numpy_function(self.moved, [x], x.dtype), x.shape) * self.baked
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class Replace(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        weighted = self.model.layers[0]
+        weighted.factor, weighted.baked = 0.5 + epoch, weighted.baked * 2
+        weighted.offsets += 0.25
+        if not epoch:
+            self.model.make_train_function(force=True)
+
+
+def test_arrays_and_what_python_functions_read_follow_callbacks(
+    make_trainer, tmp_path, monkeypatch
+):
+    def program(fit, crash_at=None):
+        monkeypatch.setattr(folders, "_finished", {})
+        keras.utils.set_random_seed(3)
+        model = keras.Sequential([keras.Input((3,)), Weighted(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        callbacks = [Replace(), Crash(crash_at)]
+        return model, fit(model, X[:16], Y[:16], 8, 4, 0, callbacks, shuffle=False)
+
+    unbroken = unchanged.compare(program, 2)
+    saving = {"model_dir": tmp_path, "checkpoints": raydist.Checkpoints(every_steps=1)}
+    fit = functools.partial(raydist.fit, scaling=scaling_of(2), **saving)
+    with pytest.raises(ZeroDivisionError):
+        program(fit, crash_at=6)
+    unchanged.assert_same(unchanged.outcome_of(*program(fit)), unbroken, tolerance=0)
+
+
+def test_a_callback_replaces_a_schedule_and_a_constraint(make_trainer):
+    decay = keras.optimizers.schedules.ExponentialDecay
+
+    def replace(epoch, logs):
+        model.optimizer.learning_rate = decay(0.2, 2, 0.5)
+        model.layers[0].kernel.constraint = keras.constraints.MaxNorm(0.3)
+        model.make_train_function(force=True)
+
+    def program(fit):
+        nonlocal model
+        model = network(keras.optimizers.SGD(decay(0.01, 9, 0.9)))
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=replace)]
+        return model, fit(model, X, Y, 12, 2, 0, callbacks, shuffle=False)
+
+    model = None
+    unchanged.compare(program, 2)
+
+
+def test_a_step_writes_its_summaries_once(make_trainer, tmp_path):
+    writer = tf.summary.create_file_writer(str(tmp_path))
+
+    def summarized(x):
+        with writer.as_default():
+            tf.summary.write("rows", tf.shape(x)[0], step=0)
+        return x
+
+    layer = keras.layers.Lambda(summarized, output_shape=(3,))
+    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    raydist.fit(model, X, Y, 12, verbose=0, scaling=scaling_of(2))
+    files = map(str, tmp_path.glob("events.*"))
+    events = [each for file in files for each in tf.compat.v1.train.summary_iterator(file)]
+    rows = [tf.make_ndarray(each.tensor) for event in events for each in event.summary.value]
+    assert rows == [12, 11]
+
+
+def test_a_step_that_reads_an_iterator_is_refused_with_the_fix(make_trainer):
+    shifts = iter(tf.data.Dataset.range(9, output_type=tf.float32))
+    layer = keras.layers.Lambda(lambda x: x + next(shifts), output_shape=(3,))
+    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with pytest.raises(raydist.ModelError, match=r"IteratorGetNext.*Dataset\.zip"):
+        raydist.fit(model, X, Y, verbose=0, scaling=scaling_of(2))
