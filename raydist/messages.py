@@ -147,6 +147,7 @@ class RunResult:
         compiled: Whether the run began by compiling.
         seconds: How long the run took.
         rates: From the chief, the learning rates after the run.
+        summaries: From the chief of `fit`, what the steps gave to `tf.summary`.
     """
 
     values: dict[str, Array]
@@ -159,6 +160,7 @@ class RunResult:
     compiled: bool = False
     seconds: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)
+    summaries: list[Any] = field(default_factory=list)
 
 
 Activations = dict[str, list[Array]]

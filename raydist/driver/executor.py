@@ -256,6 +256,8 @@ class Executor:
             return group.run(request, rows)
 
         results = self._with_traces(run)
+        if source:
+            source.write_summaries(results[0].summaries)
         if results[0].remark:
             self.log_once(results[0].remark)
         for note in sorted({note for result in results for note in result.notes}):

@@ -15,6 +15,7 @@ from raydist.engine.inputs.batches import ShardReader
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
+from raydist.engine.shipping import summaries
 from raydist.engine.shipping.delivered import Delivered
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.parts import Parts
@@ -194,6 +195,7 @@ class Engine:
             compiled=self._loops.count > known,
             reducing=self._updater.waited - waited,
             rates=self.state.learning_rates() if request.training and is_chief else {},
+            summaries=summaries.take(),
         )
 
     def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Loop, int, int]]:

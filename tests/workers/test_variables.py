@@ -104,8 +104,8 @@ def test_each_replica_writes_what_a_step_on_its_own_rows_would(make_trainer):
         trainer = make_trainer(functools.partial(summing, asks), 2, name=str(asks))
         trainer.train(numbers(7, 7), steps=1)
         found.append(trainer.variables())
-    wanted = {"share": 4, "loss": 20, "average": 4, "gathered": 56, "positions": 84, "branch": 28}
-    assert found == [pytest.approx(wanted | {"rows": 7, "largest": 5.5})] * 2
+    wanted = {"share": 3, "loss": 13, "average": 3, "gathered": 42, "positions": 35, "branch": 21}
+    assert found == [pytest.approx(wanted | {"rows": 7, "largest": 4.5})] * 2
 
 
 def refusing():

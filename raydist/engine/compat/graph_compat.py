@@ -1,6 +1,7 @@
 """The private names that reading TensorFlow's graphs, and making their ops again, takes."""
 
 import dataclasses
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -130,7 +131,9 @@ def must_compile(op: tf.Operation) -> bool:
 def python_function(token: str) -> Function:
     """Returns the function that an op of `tf.numpy_function` or `tf.py_function` calls."""
     found = script_ops._py_funcs.get(token)
-    return found._func if isinstance(found, script_ops.EagerFunc) else found  # type: ignore[no-any-return]
+    wrapper = found._func if isinstance(found, script_ops.EagerFunc) else found
+    # AutoGraph has wrapped it, which would hide what it holds.
+    return inspect.getclosurevars(wrapper).nonlocals.get("func", wrapper)  # type: ignore[no-any-return]
 
 
 def differentiated_by(token: str) -> str | None:

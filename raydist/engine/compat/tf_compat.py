@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -311,15 +310,3 @@ def variable_names(object_graph: bytes) -> list[tuple[str, str]]:
     """The name that each variable of a checkpoint had, and its key."""
     nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(object_graph).nodes
     return [(attr.full_name, attr.checkpoint_key) for node in nodes for attr in node.attributes]
-
-
-def folder_of_writer(writer: Any) -> str:
-    folder: str = tf.compat.as_str(writer._init_op_fn.keywords["logdir"].numpy())
-    return folder if "://" in folder else os.path.abspath(folder)
-
-
-def handle_of_writer(writer: Any) -> Tensor:
-    """Returns a summary writer's handle, which keeps the writer open for as long as it lives."""
-    handle = tf.identity(writer._resource)
-    handle.writer = writer
-    return handle

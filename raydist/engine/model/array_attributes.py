@@ -36,7 +36,7 @@ def _is_array(value: Any) -> bool:
         size, dtype = value.size, value.dtype
     else:
         return False
-    return dtype.kind in "biufc" and dtype.isbuiltin == 1 and size <= _MOST_VALUES
+    return dtype.kind in "biufc" and size <= _MOST_VALUES
 
 
 def encoded(value: Any, *, is_first: bool) -> dict[str, Any]:

@@ -27,6 +27,7 @@ _RAYDIST = os.sep.join(__file__.split(os.sep)[:-3])
 _LIBRARIES = tuple(each + os.sep for each in (_TENSORFLOW, _KERAS, _RAYDIST))
 _KERAS_SOURCE = os.path.join(_KERAS, "src", "")
 _CALLERS = os.path.join(_KERAS_SOURCE, "layers", ""), _RAYDIST + os.sep
+_WRAPPERS = "patching.py", "trace_compat.py", "python_writes.py"
 _PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 _READING = (
@@ -269,7 +270,7 @@ def _users_line(op: tf.Operation) -> str:
         if not frame.filename.startswith(_LIBRARIES):
             return f"{os.path.basename(frame.filename)}, line {frame.lineno}"
         # Beyond these is only the line that calls a whole layer, or the whole step.
-        if frame.filename.startswith(_CALLERS):
+        if frame.filename.startswith(_CALLERS) and not frame.filename.endswith(_WRAPPERS):
             break
         part = frame.filename.removeprefix(_KERAS_SOURCE).partition(os.sep)[0]
         found = f"Keras's {part}" if part in ("metrics", "regularizers") else found

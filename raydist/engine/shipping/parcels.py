@@ -12,7 +12,7 @@ import tensorflow as tf
 from raydist.engine.compat import keras_compat, pickling
 from raydist.engine.model import reachable
 from raydist.engine.shipping import resources
-from raydist.engine.types import Variable
+from raydist.engine.types import Tensor, Variable
 from raydist.errors import ConfigError, ModelError
 
 Shared = dict[int, Any]
@@ -31,6 +31,9 @@ class Packer:
 
     Args:
         hollow: Keras variables that keep their shape, but come with no rows.
+
+    Attributes:
+        writers: By id, the handles of the summary writers that stay in this process.
     """
 
     def __init__(self, serialize: Serialize, hollow: Collection[Variable]) -> None:
@@ -39,6 +42,7 @@ class Packer:
         # It keeps them alive, so that no id comes twice.
         self._met: dict[int, object] = {}
         self._in_first: set[int] = set()
+        self.writers: dict[int, Tensor] = {}
 
     def pack(self, value: object, code: Mapping[str, object]) -> Parcel:
         """`code` is the user's objects in it that workers call, by what an error calls each."""

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +15,7 @@ from raydist.engine.model import reachable
 from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition.python_calls import PythonCall
-from raydist.engine.shipping import resources
+from raydist.engine.shipping import resources, summaries
 from raydist.engine.shipping.parcels import Packer, Parcel, Shared
 from raydist.engine.step.program import Program
 from raydist.engine.types import Function
@@ -55,6 +55,8 @@ def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Pa
     """
     graph = program.graph
     resources.inline_assets(graph)
+    writers = summaries.divert(graph, program.resources)
+    packer.writers |= {id(program.resources[at]): program.resources[at] for at in writers}
     calls = {node.fn: node for node in graph.walk() if isinstance(node.fn, PythonCall)}
     numbers = {id(call): number for number, call in enumerate(calls)}
 
@@ -69,7 +71,13 @@ def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Pa
     }
     code |= updating if program.updates else {}
     libraries = resources.op_libraries({node.op for node in graph.walk() if node.definition})
-    objects = libraries, list(calls), _owners(program), program.updates, _replaceable(program)
+    objects = (
+        libraries,
+        list(calls),
+        _owners(program, writers),
+        program.updates,
+        _replaceable(program),
+    )
     return functools.partial(_open, stream.getvalue(), packer.pack(objects, code))
 
 
@@ -93,9 +101,9 @@ def _name(function: object) -> str:
     return str(getattr(function, "__qualname__", type(function).__name__))
 
 
-def _owners(program: Program) -> list[object]:
-    found = list(program.resources)
-    numbers = [at for at, each in enumerate(found) if not isinstance(each, tf.Variable)]
+def _owners(program: Program, left_out: Collection[int]) -> list[object]:
+    found: list[Any] = [None if at in left_out else x for at, x in enumerate(program.resources)]
+    numbers = [at for at, each in enumerate(found) if not isinstance(each, tf.Variable | None)]
     for at, owner in zip(numbers, resources.owners_of([found[at] for at in numbers]), strict=True):
         found[at] = resources.sendable(owner, found[at], at, program.graph)
     return found

@@ -1,6 +1,5 @@
 """What a graph has only by a handle or by a name: tables, other resources, files and custom ops."""
 
-import dataclasses
 import gc
 import os
 import pathlib
@@ -12,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist.engine.compat import pickling, tf_compat
+from raydist.engine.compat import pickling
 from raydist.engine.partition.graph import Graph, Node
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.types import Tensor
@@ -30,7 +29,7 @@ def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
     found = {
         id(value): holder
         for holder in holders
-        if issubclass(type(holder), tf.Variable | Resource | tf.summary.SummaryWriter)
+        if issubclass(type(holder), tf.Variable | Resource)
         for value in vars(holder).values()
     }
     return [found.get(id(handle)) for handle in handles]
@@ -43,8 +42,6 @@ def sendable(owner: object, handle: Tensor, number: int, graph: Graph) -> object
     """
     if isinstance(owner, (tf.Variable, tf.lookup.StaticHashTable, *MUTABLE)):
         return owner
-    if isinstance(owner, tf.summary.SummaryWriter):
-        return _Writer(tf_compat.folder_of_writer(owner))
     uses = [
         node
         for node in graph.walk()
@@ -69,21 +66,9 @@ def _refusal(number: int, graph: Graph) -> ModelError:
     )
 
 
-@dataclasses.dataclass
-class _Writer:
-    """Stands for a summary writer. A worker writes a file of its own to the same folder."""
-
-    folder: str
-
-    @property
-    def resource_handle(self) -> Tensor:
-        # Nothing flushes it when training ends, so it holds no event back.
-        return tf_compat.handle_of_writer(tf.summary.create_file_writer(self.folder, max_queue=0))
-
-
 def as_resource(owner: Any) -> object:
     """Returns what `Program.resources` has for it."""
-    return owner if isinstance(owner, tf.Variable) else owner.resource_handle
+    return owner if isinstance(owner, tf.Variable | None) else owner.resource_handle
 
 
 def reduce(resource: object) -> pickling.Reduced:

@@ -1,7 +1,7 @@
 """`Source`: traces the steps of the caller's model, in the caller's process, as workers want them."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raydist.checkpoint.state import Arrays
@@ -14,7 +14,7 @@ from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import reachable, variables
 from raydist.engine.model.attributes import Attributes, Values
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.shipping import programs, stand_in
+from raydist.engine.shipping import programs, stand_in, summaries
 from raydist.engine.shipping.delivered import Delivery, PythonChanges
 from raydist.engine.shipping.parcels import Packer, Serialize
 from raydist.engine.step import forms
@@ -121,6 +121,9 @@ class Source:
             if changed := _without_secrets(attributes.changed_since(sent)):
                 changes[key], self._for_python[key] = changed, (attributes, sent | changed)
         return changes
+
+    def write_summaries(self, noted: Sequence[summaries.Summary]) -> None:
+        summaries.write(noted, self._packer.writers if self._packer else {})
 
     def error(self, form: BatchForm, training: bool) -> Exception:
         """Returns what a trace has raised, for a worker that has found no other to take its place."""

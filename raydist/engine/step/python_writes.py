@@ -24,9 +24,9 @@ def shared(variables: Collection[Variable]) -> AbstractContextManager[None]:
         if not (held := [each for each in reached if id(copies.backing(each)) in wanted]):
             return make(function)
         sums = [each for each in held if copies.is_local(each) and is_summed(each)]
-        # An assignment leaves all of a sum with the chief, and zero with the others.
+        # A maximum takes the whole sum, and assigning that leaves it all with the chief.
         for each in map(copies.backing, sums):
-            each.assign(each.read_value())
+            each.assign(tf.maximum(value := each.read_value(), value))
         watch = _Watch([each for each in held if not any(each is x for x in sums)])
         watched = functools.partial(_call, watch, function)
         returned = make(functools.update_wrapper(watched, function, updated=()))

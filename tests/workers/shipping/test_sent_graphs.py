@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import tempfile
 import threading
 
 import keras
@@ -274,22 +275,27 @@ def test_a_callback_replaces_a_schedule_and_a_constraint(make_trainer):
     unchanged.compare(program, 2)
 
 
-def test_a_step_writes_its_summaries_once(make_trainer, tmp_path):
-    writer = tf.summary.create_file_writer(str(tmp_path))
+class Summarized(keras.Sequential):
+    def train_step(self, data):
+        tf.summary.scalar("total", tf.reduce_sum(data[0]))
+        return super().train_step(data)
 
-    def summarized(x):
-        with writer.as_default():
-            tf.summary.write("rows", tf.shape(x)[0], step=0)
-        return x
 
-    layer = keras.layers.Lambda(summarized, output_shape=(3,))
-    model = keras.Sequential([keras.Input((3,)), layer, keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    raydist.fit(model, X, Y, 12, verbose=0, scaling=scaling_of(2))
-    files = map(str, tmp_path.glob("events.*"))
-    events = [each for file in files for each in tf.compat.v1.train.summary_iterator(file)]
-    rows = [tf.make_ndarray(each.tensor) for event in events for each in event.summary.value]
-    assert rows == [12, 11]
+def test_a_steps_summaries_go_to_the_callers_writer(make_trainer, tmp_path):
+    def program(fit):
+        model = Summarized([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+            writer = tf.summary.create_file_writer(folder)
+            with writer.as_default(step=7):
+                history = fit(model, X, Y, 12, verbose=0, shuffle=False)
+            writer.close()
+            (file,) = os.scandir(folder)
+            events = list(tf.compat.v1.train.summary_iterator(file.path))[1:]
+        totals = [tf.make_ndarray(each.summary.value[0].tensor) for each in events]
+        return model, history, totals
+
+    assert len(unchanged.compare(program, 2)["observed"]) == 2
 
 
 def test_a_step_that_reads_an_iterator_is_refused_with_the_fix(make_trainer):
