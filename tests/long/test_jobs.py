@@ -4,9 +4,11 @@ import re
 import runpy
 import sys
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import unchanged
 from examples import JOBS, needs_fashion
 from processes import run
 
@@ -98,6 +100,36 @@ def test_finetuning_beats_training_the_head_alone(job):
     head, whole = map(float, re.findall(r"accuracy ([\d.]+)%", job("finetune.py")))
     print(f"head: {head}%, all: {whole}%")
     assert 50 < head < whole
+
+
+def pretrained_classifier(hub, rng):
+    model = hub.models.ImageClassifier.from_preset("hf://timm/resnet18.a1_in1k", num_classes=2)
+    model.preprocessor.image_size, model.backbone.trainable = (32, 32), False
+    return model, rng.uniform(0, 255, (8, 40, 40, 3))
+
+
+def text_classifier_with_lora(hub, rng):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdef"]
+    preprocessor = hub.models.BertTextClassifierPreprocessor(hub.models.BertTokenizer(words), 8)
+    backbone = hub.models.BertBackbone(len(words), 2, 2, 16, 32, max_sequence_length=8)
+    backbone.enable_lora(2)
+    model = hub.models.BertTextClassifier(backbone, 2, preprocessor)
+    return model, [" ".join(rng.choice(words[5:], 2 + n % 3)) for n in range(8)]
+
+
+@pytest.mark.hub
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("make", [pretrained_classifier, text_classifier_with_lora])
+def test_a_task_of_kerashub_ends_as_in_keras(make_trainer, make):
+    import keras_hub
+
+    def program(fit):
+        model, x = make(keras_hub, np.random.default_rng(0))
+        model.compile(keras.optimizers.SGD(0.01), model.loss)
+        own = type(model).fit if fit is keras.Model.fit else fit
+        return model, own(model, x, np.arange(8) % 2, batch_size=5, epochs=2, verbose=0)
+
+    unchanged.compare(program, 2)
 
 
 @needs_fashion
