@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from raydist.engine.partition import local_ops
 from raydist.engine.partition.graph import Graph, Node, Value, like
+from raydist.engine.partition.rules import local_ops
 
 Changes = dict[Node, list[Node]]
 _KEEP_ZEROS = ("Reshape", "BroadcastTo", "RealDiv", "Mul", "Neg")

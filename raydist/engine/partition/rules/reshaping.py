@@ -5,8 +5,9 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
-from raydist.engine.partition import local_ops, sizes
+from raydist.engine.partition import sizes
 from raydist.engine.partition.labels import Entry, Labels, Op, Rule, Scaled
+from raydist.engine.partition.rules import local_ops
 from raydist.engine.partition.rules.table import rule, shape_entries
 from raydist.engine.partition.sizes import Size
 

@@ -2,8 +2,8 @@
 
 import functools
 
-from raydist.engine.partition import local_ops
 from raydist.engine.partition.labels import OPAQUE, Labels, Op, Rule
+from raydist.engine.partition.rules import local_ops
 from raydist.engine.partition.rules.table import rule
 
 

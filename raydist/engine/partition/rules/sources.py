@@ -2,8 +2,9 @@
 
 import functools
 
-from raydist.engine.partition import local_ops, sizes
+from raydist.engine.partition import sizes
 from raydist.engine.partition.labels import Op, Rule
+from raydist.engine.partition.rules import local_ops
 from raydist.engine.partition.rules.table import rule, shape_entries, where_known
 
 

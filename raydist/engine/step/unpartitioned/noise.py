@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.compat import tf_compat
-from raydist.engine.partition.local_ops import advanced
+from raydist.engine.partition.rules.local_ops import advanced
 from raydist.engine.types import Function, Tensor
 
 _PARAMETERS = ("alpha", "beta", "counts", "probs")
