@@ -39,6 +39,9 @@ PATCHED = [
     ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
     ("tensorflow.python.distribute.values_util", "is_saving_non_distributed", ""),
     ("tensorflow:distribute", "get_replica_context", ""),
+    ("tensorflow.python.ops.script_ops", "_internal_py_func", "func inp Tout"),
+    ("tensorflow:nn", "compute_average_loss", "per_example_loss"),
+    ("tensorflow:nn", "scale_regularization_loss", "regularization_loss"),
     ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
     (f"{FUNCTIONS}.atomic_function", "from_func_graph", "name graph"),
     (
