@@ -1,7 +1,7 @@
 """Runs the tiers in three pytest processes that all get the arguments given.
 
 Only one of them starts Ray, and it reports as it goes. It often waits, so the other two run beside
-it, one after the other, and each reports when it ends.
+it, and each reports when it ends.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ def pytest(*tiers, quiet):
 
 
 def main():
-    with ThreadPoolExecutor(1) as threads:
+    with ThreadPoolExecutor(2) as threads:
         beside = {tier: threads.submit(pytest, tier, quiet=True) for tier in ("unit", "local")}
         codes = {"workers, cluster, long": pytest("workers", "cluster", "long", quiet=False)}
     codes |= {tier: future.result() for tier, future in beside.items()}

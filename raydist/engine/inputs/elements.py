@@ -55,7 +55,9 @@ class Elements(ShardReader):
         def whole(leaf: tf.TensorSpec) -> Tensor:
             values, offsets, shapes = next(stored)
             with on_host():
-                start, stop, shape = offsets[at][None], offsets[at + 1][None], shapes[at]
+                # Indexing would make several times as many ops.
+                start, stop = tf.split(tf.gather(offsets, at + tf.constant([0, 1])), 2)
+                shape = tf.gather(shapes, at)
             tensor = tf.reshape(tf.strided_slice(values, start, stop), shape)
             # `ensure_shape` has no GPU kernel for some types, such as an image's.
             tensor.set_shape(leaf.shape)

@@ -16,6 +16,9 @@ from fit_parts import Crash, Recorder
 import raydist
 from raydist.fitting import folders
 
+# Each case runs a script several times.
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(100, 3)).astype("f4"), RNG.normal(size=(100, 1)).astype("f4")
 LATE = np.concatenate([Y[:99], -Y[99:]])
