@@ -58,7 +58,8 @@ class Engine:
             tf.config.experimental.enable_op_determinism()
         tf.config.experimental.enable_tensor_float_32_execution(factory.tensor_float)
         replicas.comm.forget()
-        with tf_compat.ordered_sums():
+        self._example = example
+        with tf_compat.ordered_sums(), _hinting_at_batches(example):
             self.built = built = BuiltModel(factory, replicas, example, training, reader)
         self._training = training
         self._updater = Updater(built)
@@ -101,7 +102,8 @@ class Engine:
         built, example = self.built, self.built.example
         if built.resolved.is_custom:
             staged = example.stage()
-            dry_run(built, self._trace, self._loops, staged, training=self._training)
+            with _hinting_at_batches(self._example):
+                dry_run(built, self._trace, self._loops, staged, training=self._training)
             if self._training and not all(m.variables for m in built.resolved.spec.metrics):
                 dry_run(built, self._trace, self._loops, staged, training=False)
             self.state = ModelState(built)
@@ -235,3 +237,17 @@ class Engine:
             built.variables, before, variables.trainable(built.variables)
         )
         self.refresh()
+
+
+@contextlib.contextmanager
+def _hinting_at_batches(example: Shard) -> Iterator[None]:
+    """Parts of unequal length may be a batch, such as a graph, or one row. Only the model can tell."""
+    try:
+        yield
+    except Exception as error:
+        if (nesting := example.schema.nesting) and set(nesting.cuts) != {"rows"}:
+            error.add_note(
+                "The parts of the input's elements share no batch axis. If an element is one row, "
+                "end the pipeline in .batch(n), with n the rows of one step over all workers."
+            )
+        raise

@@ -9,7 +9,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist import checks
 from raydist.data.schema import Nesting, Shard, Slices
 from raydist.data.sharding import Topology
 from raydist.engine.compat import tf_data_compat
@@ -89,8 +88,11 @@ class Pipeline:
         if not self._sample.batches:
             which = " for pipeline 0" if source.takes_context else ""
             raise InputError(f"The input_fn yields no rows{which}.")
-        if not (source.takes_context or batch_size):
-            _check_batched(self._sample)
+        if not is_whole and "whole" in self._sample.nesting.cuts:
+            raise InputError(
+                "The input_fn yields a part with no batch axis, of which each worker would have its "
+                'own. End the pipeline in .batch(n), or use shard="data" and no context.'
+            )
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
         self._sums_up = sums_up and not is_endless
         self.info = PipelineInfo(
@@ -246,9 +248,14 @@ class Pipeline:
 
 def _nesting_of(spec: Nest) -> Nesting:
     """Checks that a dataset's elements can be batches."""
-    for leaf in tf.nest.flatten(spec):
-        shape = getattr(leaf, "shape", tf.TensorShape([1]))
-        if isinstance(leaf, tf.data.DatasetSpec) or not shape.rank:
+    leaves = tf.nest.flatten(spec)
+    ranks = [getattr(leaf, "shape", tf.TensorShape([1])).rank for leaf in leaves]
+    has_rows = any(rank for leaf, rank in zip(leaves, ranks, strict=True) if leaves_of(leaf))
+    # A batch may have a scalar, but one for a label shows that it is a single row.
+    label = spec[1] if isinstance(spec, tuple) and len(spec) > 1 else None
+    for leaf, rank in zip(leaves, ranks, strict=True):
+        has_no_rows = rank is None or (not rank and (leaf is label or not has_rows))
+        if isinstance(leaf, tf.data.DatasetSpec) or has_no_rows:
             raise InputError(
                 f"The input_fn yields {leaf}, which has no batch axis. End the pipeline in "
                 ".batch(n), and give py_function results a shape with tf.ensure_shape."
@@ -266,14 +273,3 @@ def _first_block(dataset: Dataset, nesting: Nesting) -> Block:
 def _batch_size(dataset: Dataset) -> int | None:
     size = tf_data_compat.batch_size(dataset)
     return size if size > 0 else None
-
-
-def _check_batched(sample: Block) -> None:
-    """Where no stage shows the batching, a single row gives itself away by its first axes."""
-    parts = sample.first_parts()
-    if set(sample.nesting.cuts) != {"rows"}:
-        raise InputError(
-            f"The input_fn yields the shapes {checks.listed(tuple(part.shape) for part in parts)}, "
-            "which share no batch axis. End the pipeline in .batch(n), with n the rows of one step "
-            "over all workers."
-        )

@@ -28,7 +28,7 @@ def test_features_alone_train_a_model_that_needs_no_label(make_trainer):
     ("input_fn", "shard", "message"),
     [
         (lambda: eight().map(labelled), "auto", r"no batch axis.*\.batch\(n\)"),
-        (lambda: eight().map(lambda x: ([x, x], [x])), "auto", r"share no batch axis.*batch\(n\)"),
+        (lambda context: eight().batch(2).map(lambda x: (x, x, x[0])), "auto", 'shard="data"'),
         (lambda: eight().window(2), "auto", "no batch axis"),
         (lambda: [eight(), eight()], "auto", "must return one tf.data.Dataset"),
         (lambda: eight().take(0).batch(2), "auto", "yields no rows"),
@@ -40,6 +40,12 @@ def test_features_alone_train_a_model_that_needs_no_label(make_trainer):
 def test_unusable_pipelines(make_trainer, input_fn, shard, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(probes.counter).train(raydist.Input(input_fn, shard=shard), epochs=1)
+
+
+def test_rows_that_the_model_cannot_take_as_batches_point_to_batch(make_trainer):
+    rows = raydist.Input(lambda: eight().map(lambda _: (tf.ones(6), tf.ones(1))))
+    with pytest.raises(ValueError, match=r"share no batch axis.*batch\(n\)"):
+        make_trainer(models.regressor).train(rows, epochs=1)
 
 
 def test_duplicate_devices():

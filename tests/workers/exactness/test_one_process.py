@@ -172,6 +172,26 @@ def test_a_trainers_callback_freezes_layers_as_in_keras(make_trainer, workers, c
     oracle.assert_weights(trainer.variables(), model.get_weights())
 
 
+@pytest.mark.parametrize(
+    "name", ["unequal_parts_and_a_scalar", "graphs_as_batches", "rows_on_the_second_axis"]
+)
+def test_a_trainer_takes_any_batch_from_an_input_fn(make_trainer, name):
+    def made():
+        found = []
+        model, _ = PROGRAMS[name](lambda _, data, **options: found.append(data))
+        return model, found[0]
+
+    def model_fn():
+        keras.utils.set_random_seed(3)
+        return made()[0]
+
+    keras.utils.set_random_seed(3)
+    model, _ = PROGRAMS[name](keras.Model.fit)
+    trainer = make_trainer(model_fn, 3)
+    trainer.train(raydist.Input(lambda: made()[1]), epochs=2)
+    oracle.assert_weights(trainer.variables(), model.get_weights())
+
+
 def generating():
     return models.regressor(hidden=lambda: [keras.layers.Dense(3), one_process.Noisy()])
 
