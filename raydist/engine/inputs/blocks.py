@@ -217,11 +217,18 @@ def _cut_of(part: Any, rows: int) -> Cut:
 def _spec_of(leaf: Any) -> tf.TypeSpec | None:
     if leaf is None or isinstance(leaf, tf.experimental.Optional):
         return None
-    shape = [None, *leaf.shape[1:]][: len(leaf.shape)]
-    if isinstance(leaf, tf.RaggedTensor):
-        return tf.RaggedTensorSpec(shape, leaf.dtype, leaf.ragged_rank, leaf.row_splits.dtype)
-    kind = tf.SparseTensorSpec if isinstance(leaf, tf.SparseTensor) else tf.TensorSpec
-    return kind(shape, leaf.dtype)
+    return with_open_rows(tf.type_spec_from_value(leaf))
+
+
+def with_open_rows(spec: tf.TypeSpec | None) -> tf.TypeSpec | None:
+    """Returns the spec of any share of a part, or `None` if the part has no tensor."""
+    if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
+        return spec if leaves_of(spec) else None
+    shape = [None, *spec.shape[1:]][: len(spec.shape)]
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
+    kind = tf.SparseTensorSpec if isinstance(spec, tf.SparseTensorSpec) else tf.TensorSpec
+    return kind(shape, spec.dtype)
 
 
 def _bytes_in(part: Any) -> int:

@@ -98,7 +98,7 @@ class Pipeline:
         self.info = PipelineInfo(
             shard,
             batch_size,
-            self._nesting.text,
+            repr(dataset.element_spec),
             is_endless,
             None if rank else put(self._sample.example()),
             sources,
@@ -262,7 +262,7 @@ def _nesting_of(spec: Nest) -> Nesting:
             )
     if isinstance(spec, tuple) and not 1 <= len(spec) <= 3:
         raise InputError(f"The input_fn must yield {_FORMS}; got a tuple of {len(spec)}.")
-    return blocks.nesting_of(tf.nest.map_structure(lambda x: x if leaves_of(x) else None, spec))
+    return blocks.nesting_of(tf.nest.map_structure(blocks.with_open_rows, spec))
 
 
 def _first_block(dataset: Dataset, nesting: Nesting) -> Block:

@@ -71,6 +71,18 @@ def test_the_last_batching_is_the_global_batch(make_trainer, name):
     assert seen(make_trainer, BATCHINGS[name]) == [[0, 1, 2], [3, 4, 5], [6, 7]]
 
 
+@pytest.mark.parametrize("shard", ["data", "context"])
+def test_a_batch_size_that_the_spec_fixes_is_divided(make_trainer, shard):
+    def batches(rows, size):
+        return rows.batch(size, drop_remainder=True).map(labelled)
+
+    def own(context):
+        return batches(eight().shard(2, context.input_pipeline_id), 3)
+
+    source = own if shard == "context" else lambda: batches(eight(), 6)
+    assert list(map(sorted, seen(make_trainer, source))) == [list(range(6))]
+
+
 def by_thirds(rows):
     """Batches of the ids that leave the same remainder, of at most 3, 1 and 2 rows."""
     return rows.group_by_window(
