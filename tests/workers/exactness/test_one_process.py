@@ -95,10 +95,15 @@ def drawing():
     return models.regressor(hidden=lambda: [keras.layers.Dense(4, "tanh"), *draws])
 
 
-def test_stateful_draws_are_alike_on_any_workers_and_through_a_resume(make_trainer):
+def shaking():
+    return models.regressor(one_process.Shaking)
+
+
+@pytest.mark.parametrize("model_fn", [drawing, shaking])
+def test_stateful_draws_are_alike_on_any_workers_and_through_a_resume(make_trainer, model_fn):
     def train(name, workers, *stops):
         for stop in stops:
-            with make_trainer(drawing, workers, name=name) as trainer:
+            with make_trainer(model_fn, workers, name=name) as trainer:
                 trainer.train(CASE.input(), max_steps=stop)
         return trainer.variables()
 
@@ -115,22 +120,6 @@ def test_a_check_whose_result_is_not_used_still_fails_the_step(make_trainer):
     model = one_process.sequential(*one_process.applying(checked))
     with pytest.raises(Exception, match="no logarithm"):
         raydist.fit(model, one_process.X, one_process.Y, verbose=0, scaling=scaling_of(3))
-
-
-def shaking():
-    return models.regressor(one_process.Shaking)
-
-
-def test_an_optimizer_that_draws_is_alike_on_any_workers_and_through_a_resume(make_trainer):
-    def train(name, workers, *stops):
-        for stop in stops:
-            with make_trainer(shaking, workers, name=name) as trainer:
-                trainer.train(CASE.input(), max_steps=stop)
-        return trainer.variables()
-
-    unbroken = train("unbroken", 3, 4)
-    oracle.assert_same_bits(train("resumed", 3, 2, 4), unbroken)
-    oracle.assert_weights(train("alone", 0, 4), list(unbroken.values()))
 
 
 class Scaled(keras.layers.Layer):

@@ -167,6 +167,15 @@ def test_metrics_are_reset_as_they_say(make_trainer, kind):
     unchanged.compare(program, 2)
 
 
+def assert_a_crash_changes_nothing(program, folder, step):
+    unbroken = unchanged.compare(program, 2)
+    saving = {"model_dir": folder, "checkpoints": raydist.Checkpoints(every_steps=1)}
+    fit = functools.partial(raydist.fit, scaling=scaling_of(2), **saving)
+    with pytest.raises(ZeroDivisionError):
+        program(fit, crash_at=step)
+    unchanged.assert_same(unchanged.outcome_of(*program(fit)), unbroken, tolerance=0)
+
+
 def test_callbacks_that_freeze_and_reset_across_calls_and_a_crash(
     make_trainer, tmp_path, monkeypatch
 ):
@@ -178,12 +187,7 @@ def test_callbacks_that_freeze_and_reset_across_calls_and_a_crash(
         second = fit(model, X[:16], Y[:16], 8, 3, 0, [Freeze(), Crash(crash_at)], **options)
         return model, second, first.history
 
-    unbroken = unchanged.compare(program, 2)
-    saving = {"model_dir": tmp_path, "checkpoints": raydist.Checkpoints(every_steps=1)}
-    fit = functools.partial(raydist.fit, scaling=scaling_of(2), **saving)
-    with pytest.raises(ZeroDivisionError):
-        program(fit, crash_at=8)
-    unchanged.assert_same(unchanged.outcome_of(*program(fit)), unbroken, tolerance=0)
+    assert_a_crash_changes_nothing(program, tmp_path, step=8)
 
 
 class Counted(keras.layers.Layer):
@@ -249,12 +253,7 @@ def test_arrays_and_what_python_functions_read_follow_callbacks(
         callbacks = [Replace(), Crash(crash_at)]
         return model, fit(model, X[:16], Y[:16], 8, 4, 0, callbacks, shuffle=False)
 
-    unbroken = unchanged.compare(program, 2)
-    saving = {"model_dir": tmp_path, "checkpoints": raydist.Checkpoints(every_steps=1)}
-    fit = functools.partial(raydist.fit, scaling=scaling_of(2), **saving)
-    with pytest.raises(ZeroDivisionError):
-        program(fit, crash_at=6)
-    unchanged.assert_same(unchanged.outcome_of(*program(fit)), unbroken, tolerance=0)
+    assert_a_crash_changes_nothing(program, tmp_path, step=6)
 
 
 def test_a_callback_replaces_a_schedule_and_a_constraint(make_trainer):
