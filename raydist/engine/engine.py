@@ -11,7 +11,7 @@ from raydist.engine.comm import copies, writes
 from raydist.engine.comm.communicator import TensorFlowCommunicator
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_compat
-from raydist.engine.inputs.batches import ShardReader
+from raydist.engine.inputs.batches import ShardReader, unpacked
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
@@ -125,6 +125,9 @@ class Engine:
             for table in built.tables
             if table.is_made_whole
         ]
+        inputs = build.describe_inputs(example.batch[0])
+        if nesting := self._example.schema.nesting:
+            inputs = build.note_open_axes(inputs, unpacked(nesting.spec)[0])
         steps = getattr(built.model, "steps_per_execution", None) or 1
         return ModelInfo(
             steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
@@ -132,7 +135,7 @@ class Engine:
             settings=built.settings,
             keys=tuple(built.variables.by_key),
             local_keys=frozenset(built.variables.local),
-            inputs=build.describe_inputs(example.batch[0]),
+            inputs=inputs,
             batch=build.describe_inputs(example.sized, with_rows=True),
             features=example.reader.columns,
             sparse_keys=self._sparse_keys(),

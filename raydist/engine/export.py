@@ -132,7 +132,7 @@ def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
     server = Predictor(resolved, record.step, eager=False)
     if record.features:
         return server.on_columns(record.features, record.preparation)
-    return server.on_inputs(build.symbolic(record.inputs))
+    return server.on_inputs(build.symbolic(record.inputs, is_open=True))
 
 
 def _own_signature(resolved: ResolvedSpec, name: str, make: Function, gaps: _Gaps) -> TfFunction:
@@ -158,7 +158,7 @@ def _add_serve(archive: Any, resolved: ResolvedSpec, record: Record, gaps: _Gaps
     model = resolved.model
     if model is None or resolved.is_custom or not keras_compat.overrides(model, "call"):
         return
-    given = build.symbolic(record.inputs) if record.inputs else None
+    given = build.symbolic(record.inputs, is_open=True) if record.inputs else None
     if given is None or any(x.ragged or x.sparse for x in keras.tree.flatten(given)):
         return
     specs = keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), given)

@@ -350,3 +350,24 @@ def test_columns_whose_names_a_signature_cannot_have(make_trainer, tmp_path, nam
     trainer.export(tmp_path / "saved")
     served = serving(tmp_path / "saved")(column_1=X[:, 0], column_2=X[:, 1], c_d=X[:, 2])
     np.testing.assert_allclose(served, trainer.load_model()(X), atol=1e-6)
+
+
+def test_an_axis_that_the_pipeline_leaves_open_stays_open(make_trainer, tmp_path):
+    def model_fn():
+        layers = keras.layers.Embedding(20, 4, mask_zero=True), keras.layers.GRU(1)
+        model = keras.Sequential([keras.Input((None,), dtype="int32"), *layers])
+        model.compile("sgd", "mse")
+        return model
+
+    def input_fn():
+        lengths = tf.data.Dataset.range(1, 9, output_type=tf.int32)
+        return lengths.map(lambda n: (tf.range(1, n + 1), [1.0])).padded_batch(4)
+
+    trainer = make_trainer(model_fn)
+    trainer.train(raydist.Input(input_fn), epochs=1)
+    trainer.export(tmp_path / "export")
+    loaded, model = tf.saved_model.load(tmp_path / "export"), trainer.load_model()
+    for tokens in tf.range(1, 3)[None], tf.range(1, 12)[None]:
+        served = loaded.signatures["serving_default"](inputs=tokens)["prediction"]
+        np.testing.assert_allclose(served, model(tokens), atol=1e-6)
+        np.testing.assert_allclose(loaded.serve(tokens), model(tokens), atol=1e-6)

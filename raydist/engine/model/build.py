@@ -162,17 +162,33 @@ def describe_inputs(inputs: Nest, *, with_rows: bool = False) -> Json:
     }
 
 
-def symbolic(described: Json) -> Nest:
+def note_open_axes(described: Json, specs: Nest) -> Json:
+    """Adds to what `describe_inputs` made of a first batch the shapes that all batches fit."""
+    match described:
+        case {"dict": members}:
+            return {"dict": {name: note_open_axes(x, specs[name]) for name, x in members.items()}}
+        case {"list": members} | {"tuple": members}:
+            return {kind: list(map(note_open_axes, members, specs)) for kind in described}
+        case {"shape": shape} if len(shape) == len(specs.shape) and shape != list(specs.shape):
+            return described | {"open_shape": list(specs.shape)}
+    return described
+
+
+def symbolic(described: Json, *, is_open: bool = False) -> Nest:
+    """Returns inputs like the first batch's, or if it `is_open`, inputs that any batch fits."""
+    inner = functools.partial(symbolic, is_open=is_open)
     match described:
         case None:
             return None
         case {"dict": members}:
-            return {name: symbolic(member) for name, member in members.items()}
+            return {name: inner(member) for name, member in members.items()}
         case {"list": members}:
-            return list(map(symbolic, members))
+            return list(map(inner, members))
         case {"tuple": members}:
-            return tuple(map(symbolic, members))
-    return keras.KerasTensor(**described)
+            return tuple(map(inner, members))
+    shape = (is_open and described.get("open_shape")) or described["shape"]
+    options = {name: described[name] for name in described if not name.endswith("shape")}
+    return keras.KerasTensor(shape, **options)
 
 
 def zeros(described: Json) -> Nest:
