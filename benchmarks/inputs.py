@@ -68,7 +68,7 @@ def start_ray():
     """With an object store of a known size."""
     import ray
 
-    from raydist.ray_compat import private_node
+    from raydist.runtime.ray_compat import private_node
 
     with private_node():
         ray.init(

@@ -18,7 +18,7 @@ import report
 import work
 
 import raydist
-from raydist import runtime
+from raydist.runtime import connection
 
 WIDTH = 2048
 # With Adam, each layer is 50 MB of state.
@@ -103,7 +103,7 @@ def speed(args):
                 trainer.train(data, steps=steps * (args.turns + 1), hooks=[relay])
                 return relay.secs, sum(on_workers(trainer, lambda x: x.replicas.comm.ring.sent))
 
-        runtime.connect()
+        connection.connect()
         with ThreadPoolExecutor() as pool:
             (whole, whole_sent), (cut, cut_sent) = pool.map(train, (False, True))
         low, middle, high = statistics.quantiles(np.divide(whole, cut))

@@ -31,14 +31,16 @@ def start(data, job, name):
 
 def resume(data, job):
     """The share of rows that is decoded to finish the last tenth of an epoch."""
-    from raydist.data.blocks import Blocks
+    from raydist.data.blocks import BlockCache
 
     figures = {}
     for shuffle in (False, True):
         rows = rows_of(data / "large", 6000, shuffle=shuffle)
         with raydist.Trainer(model_fn, job / str(shuffle), params=("mlp", "")) as trainer:
             trainer.train(rows, steps=270)
-        with mock.patch.object(Blocks, "_read", autospec=True, side_effect=Blocks._read) as read:
+        with mock.patch.object(
+            BlockCache, "_read", autospec=True, side_effect=BlockCache._read
+        ) as read:
             trainer.train(rows, epochs=1)
         decoded = sum(
             blocks._pieces[at].rows

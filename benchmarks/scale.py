@@ -18,16 +18,16 @@ from ray import cloudpickle
 from ray.train import ScalingConfig
 
 import raydist
-from raydist import runtime
 from raydist.checkpoint.state import State
 from raydist.cluster import versions
 from raydist.cluster.actor import Host
 from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.request import ResourceRequest
-from raydist.cluster.stalls import Status
+from raydist.cluster.stalls import ProbeReply
 from raydist.data import order
 from raydist.driver import executor, schedule
 from raydist.messages import ModelInfo, RunResult
+from raydist.runtime import connection
 from raydist.worker.worker import WorkerSnapshot
 
 ROWS, ROW_BYTES, BATCH, STEPS_PER_RUN, RUNS = 320_000, 784, 4096, 4, 38
@@ -91,7 +91,7 @@ class WorkerPool:
                 self.orders.append((args, ref))
             return ref
 
-        answer = types.SimpleNamespace(remote=lambda: ray.put(Status("working")))
+        answer = types.SimpleNamespace(remote=lambda: ray.put(ProbeReply("working")))
         probe = types.SimpleNamespace(options=lambda **_: answer)
         return types.SimpleNamespace(call=types.SimpleNamespace(remote=remote), probe=probe)
 
@@ -163,7 +163,7 @@ def main():
         "--spread", type=float, default=0.1, help="workers' spread, from overlap.py"
     )
     args = parser.parse_args()
-    runtime.connect()
+    connection.connect()
     data = raydist.Input({"x": np.ones((ROWS, ROW_BYTES), "uint8")}, batch_size=BATCH, shuffle=True)
     head = [
         "ranks",

@@ -21,7 +21,7 @@ import psutil
 import ray
 from ray.cluster_utils import Cluster
 
-from raydist import ray_compat
+from raydist.runtime import ray_compat
 
 TESTS = str(Path(__file__).parent.parent / "tests")
 sys.path.append(TESTS)

@@ -3,7 +3,6 @@
 The names in `__all__` here, in `hooks` and in `layers` are the public API. The rest may change.
 """
 
-from raydist import accelerators as _accelerators
 from raydist import hooks, layers
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.csv import Csv
@@ -23,6 +22,7 @@ from raydist.fitting.fit import fit
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.job import Job
+from raydist.runtime import accelerators as _accelerators
 from raydist.spec import ModelSpec, Scaffold
 from raydist.steps import apply_gradients, gather
 from raydist.trainer import Trainer

@@ -9,12 +9,12 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from raydist import checks
 from raydist.checkpoint.store import Store
 from raydist.driver import times
 from raydist.errors import RaydistError
 from raydist.hooks import status
-from raydist.redact import redacted
+from raydist.util import checks
+from raydist.util.redact import redacted
 
 _WIDTH, _HEIGHT = 60, 8
 _KEYS: dict[str, Any] = {

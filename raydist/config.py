@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from raydist import checks
 from raydist.errors import ConfigError
+from raydist.util import checks
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from raydist.redact import redacted
+from raydist.util.redact import redacted
 
 E = TypeVar("E", bound="RaydistError")
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from raydist import checks
 from raydist.checkpoint.store import Store
 from raydist.hooks import status
+from raydist.util import checks
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.base import Hook, checked_hooks
+from raydist.util import checks
 
 StepFn = Callable[[Any], Any]
 

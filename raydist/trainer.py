@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from numpy.typing import NDArray
 
-from raydist import accelerators, checks, paths
 from raydist.checkpoint.store import Saved, Store
 from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.driver import evaluation, exports, following
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders, rehearsal
-from raydist.driver.loop import Plan, TrainingLoop
+from raydist.driver.loop import TrainingLoop, TrainingPlan
 from raydist.driver.recovery import with_recovery
 from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
@@ -33,9 +32,11 @@ from raydist.hooks.progress import with_display
 from raydist.hooks.status import RayMetrics
 from raydist.hooks.tensorboard import Events
 from raydist.input import Input
-from raydist.log import logger
 from raydist.messages import ModelFactory
+from raydist.runtime import accelerators
 from raydist.serialization import frameworks
+from raydist.util import checks, paths
+from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
@@ -341,7 +342,7 @@ class Trainer:
             goal = Goal(epochs, max_steps, end_step)
             rehearsal.check_training(self._executor, input, validation, saved)
             self._store.begin(saved, self._params)
-            plan = Plan(
+            plan = TrainingPlan(
                 input,
                 goal,
                 called,
@@ -355,7 +356,7 @@ class Trainer:
             del saved  # Its arrays may be large, and the first snapshot takes their place.
             return loop.run()
 
-    def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
+    def _build_loop(self, saved: Saved | None, plan: TrainingPlan) -> TrainingLoop:
         return TrainingLoop(self._executor, self._store, saved, plan)
 
     def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:

@@ -10,7 +10,7 @@ import pytest
 from models import CASES, STEPS
 
 import raydist
-from raydist import runtime
+from raydist.runtime import connection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ def assert_matches_keras(make_trainer, name, workers, devices=1, steps=STEPS, **
     case = CASES[name]
     config = raydist.Config(accumulate=case.accumulate, **config)
     if workers:  # Ray draws from `random` as it starts, which is where Keras takes its seeds.
-        runtime.connect()
+        connection.connect()
     with (
         ThreadPoolExecutor() as beside,
         make_trainer(case.model_fn, workers, devices=devices, config=config) as trainer,

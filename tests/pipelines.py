@@ -12,9 +12,9 @@ import traps
 def numbers(rows, blocks=4):
     import ray.data
 
-    from raydist import runtime
+    from raydist.runtime import connection
 
-    runtime.connect()
+    connection.connect()
     return ray.data.range(rows, override_num_blocks=blocks)
 
 

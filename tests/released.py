@@ -106,9 +106,9 @@ def rows_of(source, label="y", **options):
 def ray_dataset(data):
     import ray.data
 
-    from raydist import runtime
+    from raydist.runtime import connection
 
-    runtime.connect()
+    connection.connect()
     return rows_of(ray.data.from_arrow(pa.table(columns())))
 
 

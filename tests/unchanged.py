@@ -12,7 +12,7 @@ import numpy as np
 from shared_workers import scaling_of
 
 import raydist
-from raydist import runtime
+from raydist.runtime import connection
 
 PROGRAMS = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
@@ -26,7 +26,7 @@ def outcome(name, fit=None):
         assert count
         # Workers inherit Ray's working directory, which must outlast this program's.
         if fit.keywords["scaling"]:
-            runtime.connect()
+            connection.connect()
     keras.backend.clear_session(free_memory=False)
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         script = Path(folder, f"{name}.py")

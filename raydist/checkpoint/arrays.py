@@ -89,10 +89,10 @@ class LazyArray:
         return np.asarray(flat(self, 0, math.prod(self.shape)).reshape(self.shape), dtype)
 
 
-Value = Array | LazyArray
+StateValue = Array | LazyArray
 
 
-def flat(value: Value, start: int, stop: int) -> Array:
+def flat(value: StateValue, start: int, stop: int) -> Array:
     """Its values from `start` to `stop`, in C order. Only the pieces that have some are read."""
     if not isinstance(value, LazyArray):
         return np.reshape(value, -1)[start:stop]
@@ -118,7 +118,7 @@ def spans(start: int, stop: int) -> list[range]:
     return [range(at, min(at + PIECE_BYTES, stop)) for at in range(start, stop, PIECE_BYTES)]
 
 
-def pieces_of(value: Value) -> tuple[Piece, ...]:
+def pieces_of(value: StateValue) -> tuple[Piece, ...]:
     if isinstance(value, LazyArray):
         return value.pieces
     data = as_bytes(value)

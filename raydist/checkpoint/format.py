@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow.fs
 
-from raydist import outputs
 from raydist.checkpoint import arrays, shards
-from raydist.checkpoint.arrays import LazyArray, Value
+from raydist.checkpoint.arrays import LazyArray, StateValue
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.shards import Damaged, Entry, FilePiece
+from raydist.checkpoint.shards import Damaged, FilePiece, PieceLocation
 from raydist.checkpoint.state import ON_DRIVER, State
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
 from raydist.errors import CheckpointError
 from raydist.recipe.phases import Fingerprint, Phase
 from raydist.recipe.rows import Checksum
+from raydist.util import outputs
 
 VERSION = 2
 MANIFEST = "manifest.json"
 _READERS = 4
-Stored = TypeVar("Stored", Record, Cursor, Order, Column, Phase, Fingerprint, Checksum)
+StoredType = TypeVar("StoredType", Record, Cursor, Order, Column, Phase, Fingerprint, Checksum)
 
 
 def write(
@@ -35,7 +35,7 @@ def write(
     state: State,
     unchanged: Collection[str],
     cut_off: set[str],
-) -> list[Entry]:
+) -> list[PieceLocation]:
     """The manifest appears last and at once, so a folder that has one is whole.
 
     The arrays whose keys are `unchanged` go to shared files. `cut_off` is as for `shards.write`.
@@ -96,12 +96,12 @@ def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
     return _record(_read_manifest(filesystem, folder)["record"])
 
 
-def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[Entry]:
+def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[PieceLocation]:
     entries = _entries(_read_manifest(filesystem, folder), folder)
     return [entry for entry in entries if shards.is_shared(entry["file"])]
 
 
-def _entries(body: dict[str, Any], folder: str) -> Iterator[Entry]:
+def _entries(body: dict[str, Any], folder: str) -> Iterator[PieceLocation]:
     for group in body["arrays"].values():
         for entry in (entry for array in group for entry in _entries_of(array)):
             if not shards.NAME.fullmatch(entry["file"]):
@@ -109,7 +109,7 @@ def _entries(body: dict[str, Any], folder: str) -> Iterator[Entry]:
             yield entry
 
 
-def _entries_of(array: dict[str, Any]) -> list[Entry]:
+def _entries_of(array: dict[str, Any]) -> list[PieceLocation]:
     """In format 1 each array is one piece of one file."""
     return list(array.get("pieces", [{"file": shards.DRIVERS, **array}]))
 
@@ -158,7 +158,7 @@ def _dtype(name: str) -> np.dtype[Any]:
 def _loaded(state: State, *, checked: bool) -> State:
     is_small, values = not state.is_large, state.by_key()
 
-    def load(key: str) -> Value:
+    def load(key: str) -> StateValue:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:
             return np.asarray(values[key])
         for piece in arrays.pieces_of(values[key]) if checked else ():
@@ -213,7 +213,7 @@ def _phase(fields: dict[str, Any]) -> Phase:
     return _known(Phase, {**fields, "data": data})
 
 
-def _known(kind: type[Stored], fields: dict[str, Any]) -> Stored:
+def _known(kind: type[StoredType], fields: dict[str, Any]) -> StoredType:
     """A later release may add fields that are safe to pass over, and keep the version."""
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in names})

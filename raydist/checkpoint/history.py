@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist import outputs
-from raydist.log import logger
+from raydist.util import outputs
+from raydist.util.log import logger
 
 FILE = "history.parquet"
 FOLDER = "history"

@@ -15,7 +15,7 @@ from typing import Any, TextIO
 import pyarrow.fs
 
 from raydist.errors import CheckpointError
-from raydist.log import logger
+from raydist.util.log import logger
 
 NAME = "owner.json"
 RENEW_SECS = 5.0

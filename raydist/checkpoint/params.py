@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow.fs
 
-from raydist import paths
 from raydist.errors import CheckpointError
-from raydist.redact import MASK, is_secret, redacted
+from raydist.util import paths
+from raydist.util.redact import MASK, is_secret, redacted
 
 FILE = "params.json"
 _MOST_ITEMS, _MOST_DEPTH = 100_000, 8

@@ -15,12 +15,12 @@ import numpy as np
 import pyarrow as pa
 from pyarrow.fs import FileSystem
 
-from raydist import outputs, paths
 from raydist.checkpoint import arrays, params
 from raydist.checkpoint.arrays import Holder, Piece, Unreadable
 from raydist.errors import CheckpointError
-from raydist.log import logger
 from raydist.messages import Array
+from raydist.util import outputs, paths
+from raydist.util.log import logger
 
 DRIVERS, SHARED = "arrays.bin", "shared"
 # After the kind come a worker's rank, or the step that first had the file.
@@ -35,7 +35,7 @@ class Damaged(Unreadable):
     """A checkpoint whose files are not as they were written."""
 
 
-class Entry(TypedDict):
+class PieceLocation(TypedDict):
     """Where a piece is stored, as the manifest has it."""
 
     file: str
@@ -61,7 +61,7 @@ class FilePiece(Piece):
     folder: str
     path: str
     name: str
-    entry: Entry
+    entry: PieceLocation
 
     @property
     def size(self) -> int:
@@ -111,14 +111,14 @@ class Destination:
     filesystem: FileSystem
     folder: str
     step: int
-    stored: Mapping[str, Entry]
+    stored: Mapping[str, PieceLocation]
 
 
 ToWrite = tuple[Piece, bool]
 """A piece, and whether later checkpoints are likely to have it too."""
 
 
-def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list[Entry]:
+def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list[PieceLocation]:
     """Side by side on their holders' nodes, or else from here, one piece at a time.
 
     `cut_off` has the nodes that don't reach the folder, and gets those that turn out not to.
@@ -127,7 +127,7 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list
     for at, (piece, _) in enumerate(pieces):
         by_holder.setdefault(piece.holder, []).append(at)
 
-    def on_node(holder: Holder) -> list[Entry] | None:
+    def on_node(holder: Holder) -> list[PieceLocation] | None:
         own = [pieces[at] for at in by_holder[holder]]
         try:
             entries = holder.call(_write_if_in_reach, to, _new_name("shard", holder.rank), own)
@@ -141,9 +141,9 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list
 
     holders = [holder for holder in by_holder if holder and holder.node not in cut_off]
     with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-        written: dict[Holder | None, list[Entry] | None]
+        written: dict[Holder | None, list[PieceLocation] | None]
         written = dict(zip(holders, pool.map(on_node, holders), strict=True))
-    found: dict[int, Entry] = {}
+    found: dict[int, PieceLocation] = {}
     for holder, places in by_holder.items():
         name = _new_name("shard", holder.rank) if holder else DRIVERS
         entries = written.get(holder) or _write(to, name, [pieces[at] for at in places])
@@ -151,7 +151,9 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list
     return [found[at] for at in range(len(pieces))]
 
 
-def _write_if_in_reach(to: Destination, name: str, pieces: Sequence[ToWrite]) -> list[Entry] | None:
+def _write_if_in_reach(
+    to: Destination, name: str, pieces: Sequence[ToWrite]
+) -> list[PieceLocation] | None:
     """A node may have a folder of the same path on another disk, but not this checkpoint's in it."""
     try:
         is_there = to.filesystem.get_file_info(f"{to.folder}/{params.FILE}").is_file
@@ -160,7 +162,7 @@ def _write_if_in_reach(to: Destination, name: str, pieces: Sequence[ToWrite]) ->
     return _write(to, name, pieces) if is_there else None
 
 
-def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[Entry]:
+def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[PieceLocation]:
     entries, shared = [], _new_name("shared", to.step)
     streams: dict[str, pa.NativeFile] = {}
     with contextlib.ExitStack() as stack:
@@ -179,7 +181,9 @@ def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[Entry]:
                 streams[name] = stack.enter_context(opened)
             streams[name].write(bytes(-streams[name].tell() % _ALIGN))
             entries.append(
-                Entry(file=name, offset=streams[name].tell(), bytes=len(data), sha256=digest)
+                PieceLocation(
+                    file=name, offset=streams[name].tell(), bytes=len(data), sha256=digest
+                )
             )
             streams[name].write(data.data)
     written = [_path(to, name) for name in streams]
@@ -187,7 +191,7 @@ def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[Entry]:
     return entries
 
 
-def _is_intact(to: Destination, entry: Entry) -> bool:
+def _is_intact(to: Destination, entry: PieceLocation) -> bool:
     """Else one damaged file would spoil every checkpoint to come."""
     try:
         FilePiece(to.filesystem, to.folder, _path(to, entry["file"]), "", entry).check()

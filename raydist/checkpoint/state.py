@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from raydist.checkpoint import arrays
-from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.arrays import StateValue
 from raydist.messages import Array as Array
 
 Arrays = dict[str, Array]
-Values = dict[str, Value]
+StateValues = dict[str, StateValue]
 Checksums = dict[str, tuple[int, ...]]
 """By variable, one for each of a worker's replicas."""
 
@@ -33,7 +33,7 @@ class State:
             makes them up from a counter in the process. Format 1 has none.
     """
 
-    groups: dict[str, Values]
+    groups: dict[str, StateValues]
     averages: dict[str, str]
     about: dict[str, Any] = field(default_factory=dict)
     names: dict[str, str] = field(default_factory=dict)
@@ -50,12 +50,12 @@ class State:
     def hooks(self) -> Arrays:
         return {name: np.asarray(value) for name, value in self.groups["hooks"].items()}
 
-    def by_key(self) -> Values:
+    def by_key(self) -> StateValues:
         """As "group:path"."""
         groups = self.groups.items()
         return {f"{group}:{path}": value for group, each in groups for path, value in each.items()}
 
-    def with_values(self, by_key: Mapping[str, Value]) -> "State":
+    def with_values(self, by_key: Mapping[str, StateValue]) -> "State":
         groups = {
             group: {path: by_key.get(f"{group}:{path}", value) for path, value in values.items()}
             for group, values in self.groups.items()
@@ -65,7 +65,7 @@ class State:
     def loaded(self) -> "State":
         return self.with_values({key: np.asarray(value) for key, value in self.by_key().items()})
 
-    def weights(self) -> Values:
+    def weights(self) -> StateValues:
         return {**self.groups["model"], **self.groups["state"]}
 
     def for_use(self) -> "State":
@@ -81,7 +81,7 @@ class State:
         return loaded(self.for_use().weights())
 
 
-def loaded(values: Values) -> Arrays:
+def loaded(values: StateValues) -> Arrays:
     return {name: np.asarray(value) for name, value in values.items()}
 
 

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist import checks, outputs, paths
 from raydist.checkpoint import cleanup, format, history, keep, lease, params, shards
 from raydist.checkpoint.arrays import Lost
 from raydist.checkpoint.record import EPOCH_START, Record
@@ -22,7 +21,8 @@ from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import State
 from raydist.config import Checkpoints
 from raydist.errors import CheckpointError, ConfigError
-from raydist.log import logger
+from raydist.util import checks, outputs, paths
+from raydist.util.log import logger
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class Store:
         self._reported: set[str] = set()
         self._suspected: set[str] = set()
         self._cut_off: set[str] = set()
-        self._shared: list[shards.Entry] = []
+        self._shared: list[shards.PieceLocation] = []
         self._epoch_start: int | None = None
         self.last_written: str | None = None
         self.tail = history.Tail()

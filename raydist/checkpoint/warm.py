@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from raydist import checks
-from raydist.checkpoint.state import Values
+from raydist.checkpoint.state import StateValues
 from raydist.config import WarmStart
 from raydist.errors import CheckpointError
+from raydist.util import checks
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Wanted:
 class Match:
     """The values by variable, and for each other variable why it has none."""
 
-    values: Values = field(default_factory=dict)
+    values: StateValues = field(default_factory=dict)
     passed_over: dict[str, str] = field(default_factory=dict)
 
 
-def match(start: WarmStart, wanted: Mapping[str, Wanted], source: Values) -> Match:
+def match(start: WarmStart, wanted: Mapping[str, Wanted], source: StateValues) -> Match:
     if isinstance(start.rename, Mapping) and (unknown := sorted(set(start.rename) - set(wanted))):
         raise CheckpointError(
             f"rename has {checks.listed(unknown)}, but the model's variables are {checks.listed(wanted)}."

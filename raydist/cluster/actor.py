@@ -8,12 +8,13 @@ from typing import Any
 
 import ray
 
-from raydist import ray_compat, serialization
+from raydist import serialization
 from raydist.checkpoint import arrays
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.ports import Ports
-from raydist.cluster.stalls import Status
+from raydist.cluster.stalls import ProbeReply
 from raydist.messages import NotTracedError, Part, TraceWanted, WorkerConfig
+from raydist.runtime import ray_compat
 from raydist.serialization import Serialized
 from raydist.worker.worker import Worker, load_engine
 
@@ -92,7 +93,7 @@ class WorkerActor:
             return found, None
         return list(map(arrays.checksum, found)), found
 
-    def probe(self) -> Status:
+    def probe(self) -> ProbeReply:
         """Ray calls this in a thread of its own."""
         config = self._config if self._has_joined else None
         return probe.look(

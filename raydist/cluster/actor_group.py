@@ -8,7 +8,7 @@ from typing import Any
 
 import ray
 
-from raydist import runtime, serialization
+from raydist import serialization
 from raydist.checkpoint.arrays import Piece
 from raydist.cluster import held, stalls, versions
 from raydist.cluster import request as requests
@@ -19,7 +19,6 @@ from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
 from raydist.data.replay import RunShards
 from raydist.errors import WorkerLostError
-from raydist.log import Waiting, logger
 from raydist.messages import (
     HookCall,
     InputFn,
@@ -30,6 +29,8 @@ from raydist.messages import (
     WorkerConfig,
     WorkerInfo,
 )
+from raydist.runtime import connection
+from raydist.util.log import Waiting, logger
 from raydist.worker.worker import Worker
 
 # A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
@@ -74,8 +75,8 @@ class ActorGroup(WorkerGroup):
         self._nodes = [host.node_id for host in hosts]
         ips = [host.ip for host in hosts]
         if len(set(ips)) == 1:
-            ips = [runtime.LOOPBACK] * len(hosts)
-        addresses = tuple(map(runtime.join_address, ips, (host.port for host in hosts)))
+            ips = [connection.LOOPBACK] * len(hosts)
+        addresses = tuple(map(connection.join_address, ips, (host.port for host in hosts)))
         neighbours = collections.Counter(host.node_id for host in hosts)
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
@@ -119,7 +120,7 @@ class ActorGroup(WorkerGroup):
         )
 
     def introduce(self) -> None:
-        self.call(Worker.meet, held.Peers(self._actors))
+        self.call(Worker.meet, held.ShardFetcher(self._actors))
 
     def hold(self, parcels: Sequence[Sequence[Parcel]], safety: Safety) -> Held:
         made = {
@@ -139,7 +140,7 @@ class ActorGroup(WorkerGroup):
         self._await_copies(copying)
         found: Held = {}
         for rank, own in made.items():
-            source = held.Node(rank, self._nodes[rank])
+            source = held.NodeTasks(rank, self._nodes[rank])
             for parcel, (ref, _), where in zip(parcels[rank], own, copies[rank], strict=True):
                 if isinstance(checksums := self._result(rank, ref), Failure):
                     raise checksums.to_error()
@@ -180,7 +181,7 @@ class ActorGroup(WorkerGroup):
             return self._await_results(method, refs)
         except WorkerLostError:
             # Why a process has died or frozen is often only in its log.
-            runtime.keep_logs()
+            connection.keep_logs()
             raise
 
     def _await_results(self, method: str, refs: Mapping[int, Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from ray import cloudpickle
 
 from raydist.errors import RaydistError, WorkerError, WorkerLostError, also_a, is_out_of_memory
 from raydist.messages import NCCL_HELP, RING_BROKEN
-from raydist.redact import redacted
+from raydist.util.redact import redacted
 
 # What TensorFlow raises in a healthy worker when a peer has failed.
 _ECHO_CLASSES = ("AbortedError", "CancelledError", "UnavailableError")

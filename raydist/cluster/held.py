@@ -9,11 +9,11 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raydist import ray_compat
 from raydist.checkpoint.arrays import Holder, Lost, P, Piece, T
 from raydist.errors import WorkerLostError
-from raydist.log import Waiting
 from raydist.messages import COLD_SECS, Array, Part
+from raydist.runtime import ray_compat
+from raydist.util.log import Waiting
 
 # For one piece. Ray takes about half of that to give up on a node.
 FETCH_SECS = 90.0
@@ -25,7 +25,7 @@ def here() -> str:
 
 
 @dataclass(frozen=True)
-class Node(Holder):
+class NodeTasks(Holder):
     """Work is done there by a task, which goes on while its worker trains or is replaced."""
 
     rank: int
@@ -55,7 +55,7 @@ class HeldPiece(Piece):
     copies: tuple[tuple[str, Any], ...]
     index: int
     length: int
-    source: Node | None = None
+    source: NodeTasks | None = None
 
     @property
     def size(self) -> int:
@@ -113,7 +113,7 @@ def relay(piece: Piece, node: str, wait: Callable[[Any], object]) -> Iterator[He
 
 
 @dataclass(frozen=True)
-class Peers:
+class ShardFetcher:
     """Reads other workers' shards between runs."""
 
     actors: Sequence[Any]

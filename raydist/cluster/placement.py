@@ -8,11 +8,11 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
-from raydist import ray_compat, runtime
 from raydist.cluster import request as requests
 from raydist.cluster.request import ResourceRequest
 from raydist.errors import ClusterError, ConfigError
-from raydist.log import Waiting
+from raydist.runtime import connection, ray_compat
+from raydist.util.log import Waiting
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Reservation:
             workers=request.least,
             labels=request.labels and request.labels[: request.least],
         )
-        self._can_grow = not runtime.is_embedded() and ray_compat.has_autoscaler()
+        self._can_grow = not connection.is_embedded() and ray_compat.has_autoscaler()
         self._is_fixed = request.least == request.workers
         if self._is_fixed and not self._can_grow and not _fits_now(request):
             raise _shortage(request, "it has no autoscaler")
-        if runtime.is_embedded() and not _fits_now(self._least):
+        if connection.is_embedded() and not _fits_now(self._least):
             raise _shortage(self._least, "it has no autoscaler")
         ranks = range(request.workers)
         self._ranks = [list(ranks)] if self._is_fixed else [[rank] for rank in ranks]
@@ -152,7 +152,9 @@ def reserve(request: ResourceRequest) -> Reservation | BorrowedReservation:
     return BorrowedReservation(request, group) if group else Reservation(request)
 
 
-def leaves_room_for_data(request: ResourceRequest | None, cpus: int = runtime.SPARE_CPUS) -> bool:
+def leaves_room_for_data(
+    request: ResourceRequest | None, cpus: int = connection.SPARE_CPUS
+) -> bool:
     """Whether Ray Data would still get CPUs once `request`, if there is one, has been placed."""
     needed = 0 if request is None else request.workers * _adapted(request).resources.get("CPU", 0)
     return bool(ray.available_resources().get("CPU", 0) - needed >= cpus)
@@ -162,7 +164,7 @@ def _adapted(request: ResourceRequest) -> ResourceRequest:
     """On an embedded Ray, more workers than cores share them, unless the user set their CPUs."""
     if request.accelerator == "TPU":
         return _with_whole_host(request)
-    if request.cpus is not None or "CPU" not in request.resources or not runtime.is_embedded():
+    if request.cpus is not None or "CPU" not in request.resources or not connection.is_embedded():
         return request
     share = math.floor(min(ray_compat.cores() / request.workers, 1) * 1000) / 1000
     return dataclasses.replace(request, resources={**request.resources, "CPU": share})
@@ -186,7 +188,7 @@ def _nodes() -> list[dict[str, Any]]:
 def _fits_now(request: ResourceRequest) -> bool:
     """Workers with the same labels are checked together, and so are all of them."""
     nodes = _nodes()
-    if runtime.is_embedded():
+    if connection.is_embedded():
         nodes = [
             {**node, "Resources": {**node["Resources"], "CPU": ray_compat.cores()}}
             for node in nodes
@@ -212,7 +214,7 @@ def _shortage(request: ResourceRequest, why: str) -> ClusterError:
     lines = []
     for node in _nodes():
         has = {name: node["Resources"].get(name, 0) for name in request.resources}
-        if runtime.is_embedded() and "CPU" in has:
+        if connection.is_embedded() and "CPU" in has:
             has["CPU"] = ray_compat.cores()
         labels = "".join(f", {key}={node['Labels'].get(key)}" for key in sorted(keys))
         lines.append(f"  {node['NodeManagerAddress']}: {requests.describe(has)}{labels}")

@@ -8,7 +8,6 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raydist import ray_compat, runtime
 from raydist.cluster import placement, settings
 from raydist.cluster.actor import WorkerActor
 from raydist.cluster.actor_group import ActorGroup
@@ -17,7 +16,8 @@ from raydist.cluster.placement import Bundle
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.errors import WorkerLostError
-from raydist.log import logger
+from raydist.runtime import connection, ray_compat
+from raydist.util.log import logger
 
 _LOOK_SECS = 1.0
 
@@ -45,7 +45,7 @@ class ActorPool:
     """The resources that one group after another runs on. Bundles hold them, so a spare takes none."""
 
     def __init__(self, request: ResourceRequest, recovery: Recovery) -> None:
-        runtime.connect()
+        connection.connect()
         self._request, self._recovery = request, recovery
         self._reservation = placement.reserve(request)
         self._spares: list[_Process] = []
@@ -55,7 +55,7 @@ class ActorPool:
         self._release = weakref.finalize(
             self,
             _release,
-            runtime.current_job(),
+            connection.current_job(),
             self._reservation,
             self._spares,
         )
@@ -164,7 +164,7 @@ def _release(
     spares: list[_Process],
 ) -> None:
     """Ray does the same if the driver dies."""
-    if runtime.current_job() == job:
+    if connection.current_job() == job:
         while spares:
             ray.kill(spares.pop().actor)
         reservation.close()

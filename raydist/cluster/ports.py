@@ -12,10 +12,10 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from raydist import runtime
 from raydist.cluster import guard
-from raydist.log import logger
 from raydist.messages import RING_BROKEN, WorkerConfig
+from raydist.runtime import connection
+from raydist.util.log import logger
 
 # macOS's options that tie a socket to a device. Python has no names for them.
 _IP_BOUND_IF, _IPV6_BOUND_IF = 25, 125
@@ -34,12 +34,12 @@ class Ports:
 
     def __init__(self, one_machine: bool) -> None:
         self._one_machine = one_machine
-        self.ring = runtime.listen(one_machine)
+        self.ring = connection.listen(one_machine)
         self._reserved = guard.reserve()
         self.server_port: int = self._reserved.getsockname()[1]
         self._guard: socket.socket | None = None
         if not one_machine:
-            self._reserved.listen(runtime.BACKLOG)
+            self._reserved.listen(connection.BACKLOG)
 
     @contextlib.contextmanager
     def closed_to_others(self, config: WorkerConfig) -> Iterator[None]:
@@ -75,7 +75,7 @@ class Ports:
         """
         from raydist.engine.comm import links
 
-        servers = list(map(runtime.split_address, config.addresses))
+        servers = list(map(connection.split_address, config.addresses))
         hosts = [host for host, _ in servers]
         own, sources = hosts[config.rank], []
         try:

@@ -9,13 +9,13 @@ import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from raydist import runtime
-from raydist.cluster.stalls import Status
+from raydist.cluster.stalls import ProbeReply
+from raydist.runtime import connection
 
 _CONNECT_SECS = 0.5
 
 
-def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
+def look(phase: str, rank: int, addresses: Sequence[str]) -> ProbeReply:
     """Only the chief and the ring's neighbours are tried, so it takes no longer in a large group."""
     started = time.monotonic(), time.process_time()
     peers = (
@@ -24,10 +24,10 @@ def look(phase: str, rank: int, addresses: Sequence[str]) -> Status:
         else []
     )
     with ThreadPoolExecutor(3) as pool:
-        reached = pool.map(lambda peer: runtime.reaches(addresses[peer], _CONNECT_SECS), peers)
+        reached = pool.map(lambda peer: connection.reaches(addresses[peer], _CONNECT_SECS), peers)
         time.sleep(0.1)
     busy = (time.process_time() - started[1]) / (time.monotonic() - started[0])
-    return Status(
+    return ProbeReply(
         phase,
         _users_stack(),
         busy,

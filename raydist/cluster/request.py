@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from raydist import checks
 from raydist.errors import ConfigError
+from raydist.util import checks
 
 Resources = Mapping[str, float]
 

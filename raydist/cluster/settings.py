@@ -8,7 +8,7 @@ import ctypes
 import os
 from collections.abc import Mapping
 
-from raydist import accelerators
+from raydist.runtime import accelerators
 
 _DEFAULTS = {
     "TF_CPP_MIN_LOG_LEVEL": "3",

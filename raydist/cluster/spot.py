@@ -7,9 +7,9 @@ import time
 import urllib.error
 import urllib.request
 
-from raydist import ray_compat
 from raydist.errors import ClusterError
-from raydist.log import logger
+from raydist.runtime import ray_compat
+from raydist.util.log import logger
 
 POLL_SECS = 1.0
 _URLS = {"aws": "http://169.254.169.254", "gcp": "http://metadata.google.internal"}

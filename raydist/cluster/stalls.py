@@ -18,7 +18,7 @@ COPYING = (
 
 
 @dataclass(frozen=True)
-class Status:
+class ProbeReply:
     """A worker's answer to a probe.
 
     Attributes:
@@ -72,7 +72,7 @@ class Timeouts:
         return min(limit, max(LEAST_SECS, self._fixed or 2 * LEAST_SECS))
 
 
-def blame(statuses: Mapping[int, Status | None]) -> tuple[int, str]:
+def blame(statuses: Mapping[int, ProbeReply | None]) -> tuple[int, str]:
     """The stuck worker and what it does, from those that haven't finished. `None` is no answer."""
     answered = {rank: each for rank, each in statuses.items() if each}
     for rank in statuses.keys() - answered.keys():

@@ -18,7 +18,7 @@ class Watchdog:
         self._actors, self._timeouts, self._method = actors, timeouts, method
         self._started = time.monotonic()
         self._asked: dict[int, tuple[Any, float]] = {}
-        self._answers: dict[int, tuple[stalls.Status, float]] = {}
+        self._answers: dict[int, tuple[stalls.ProbeReply, float]] = {}
         self._phases: dict[int, str] = {}
 
     def stall(self, ranks: Sequence[int]) -> tuple[int, str] | None:

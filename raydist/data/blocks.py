@@ -17,7 +17,7 @@ from raydist.recipe.rows import Checksum
 KEEP_SHARE = 0.3
 
 
-class Blocks:
+class BlockCache:
     """A cache of decoded blocks.
 
     A block is no larger than a chunk of the order, so a window fetches only what it uses.

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.columns import Array, Columns, Ragged
 from raydist.data.schema import STRING, Label, Schema, SchemaError, Target
 from raydist.errors import InputError
+from raydist.util import checks
 
 Classes = Mapping[str, Sequence[Label]]
 """By output name, with "" for a model's only label."""

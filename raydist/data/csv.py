@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from raydist import checks, paths
 from raydist.data.schema import STRING
 from raydist.errors import ConfigError
+from raydist.util import checks, paths
 
 Location = str | os.PathLike[str]
 

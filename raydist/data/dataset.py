@@ -9,10 +9,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from raydist import checks
 from raydist.data import classes, decode, names, options, report, roles, transform
 from raydist.data import columns as cols
-from raydist.data.blocks import Blocks
+from raydist.data.blocks import BlockCache
 from raydist.data.columns import Columns
 from raydist.data.csv import Csv
 from raydist.data.decode import Decoder
@@ -22,8 +21,8 @@ from raydist.data.schema import EXAMPLE_ROWS, STRING, Schema, SchemaError, Shard
 from raydist.data.sharding import Sharding, Topology
 from raydist.data.source import (
     TASK_BYTES,
+    FilePart,
     KnownSchema,
-    Piece,
     PieceRead,
     Source,
     bundled,
@@ -33,7 +32,8 @@ from raydist.data.source import (
 from raydist.data.split import Batches, split_for_workers
 from raydist.data.tasks import Tasks, result_of
 from raydist.errors import InputError, also_a
-from raydist.log import logger
+from raydist.util import checks
+from raydist.util.log import logger
 
 # The rows from which shapes and sizes are learnt.
 SAMPLE_ROWS = 64
@@ -131,11 +131,11 @@ class ColumnDataset:
         return self._make_tasks()
 
     @functools.cached_property
-    def blocks(self) -> Blocks:
+    def blocks(self) -> BlockCache:
         order = self.start.order
         # A single window needs every row at once, so nothing is gained by dividing it.
         block_rows = order.chunk_rows if order.window_rows < order.rows else order.rows
-        return Blocks(
+        return BlockCache(
             self.source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=block_rows
         )
 
@@ -237,7 +237,7 @@ class ColumnDataset:
     def _locate(self, row: int) -> decode.Origin:
         return self.source.locate(row)
 
-    def _groups_to_scan(self, name: str) -> Iterable[Sequence[Piece]]:
+    def _groups_to_scan(self, name: str) -> Iterable[Sequence[FilePart]]:
         return bundled(self.source.pieces, lambda piece: piece.rows, TASK_BYTES // 16)
 
     def _read_sample(self, decoder: Decoder) -> Columns:
@@ -251,7 +251,7 @@ class ColumnDataset:
         read = functools.partial(_joined, decoder, reads)
         return self._compute(read, pieces)() if pieces[0].inputs else read()[0]
 
-    def _compute(self, fn: Callable[..., list[T]], pieces: Sequence[Piece]) -> Callable[[], T]:
+    def _compute(self, fn: Callable[..., list[T]], pieces: Sequence[FilePart]) -> Callable[[], T]:
         """Starts `fn` where the pieces' rows are, and returns a way to get its one result."""
         if pieces[0].in_driver:
             return lambda: fn()[0]

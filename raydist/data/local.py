@@ -17,7 +17,7 @@ from raydist.data.source import KnownSchema, Source
 from raydist.data.table import ColumnIterator, TableIterator
 from raydist.data.tasks import Handle, Tasks, ThreadTasks
 from raydist.errors import ConfigError, WorkerLostError
-from raydist.log import logger
+from raydist.util.log import logger
 
 _BATCH_SIZE = 1024
 _ALONE = Topology(1, 1, 1)
@@ -82,11 +82,11 @@ def in_object_store(value: object) -> Handle:
     """Puts a value where workers can fetch it. Unlike `ray_data_tasks`, it loads no Ray Data."""
     import ray
 
-    from raydist.data.executor.objects import Stored
+    from raydist.data.executor.objects import ObjectHandle
 
     if not ray.is_initialized():  # `ray.put` would start it again.
         raise WorkerLostError("Ray was shut down", of_input=True)
-    return Stored(ray.put(value))
+    return ObjectHandle(ray.put(value))
 
 
 def ray_data_tasks() -> Tasks:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from raydist import checks
 from raydist.errors import InputError
+from raydist.util import checks
 
 
 def key(name: str) -> str:

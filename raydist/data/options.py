@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
-from raydist import checks
 from raydist.data.schema import Label, Target
 from raydist.errors import ConfigError
+from raydist.util import checks
 
 Names = str | Sequence[str]
 ClassWeight = Mapping[Any, float]

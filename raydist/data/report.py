@@ -4,11 +4,11 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 
-from raydist import checks
 from raydist.data.decode import Origin
 from raydist.data.schema import Schema
 from raydist.data.source import Source, cell_fix
 from raydist.errors import InputError
+from raydist.util import checks
 
 _MOST_SHOWN, _MOST_FILES, _MOST_RANGES = 30, 5, 8
 # A label with more distinct numbers than this, and hardly any other value, is a quantity.

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from raydist import checks
 from raydist.data import names, options
 from raydist.data.options import InputOptions, targets
 from raydist.data.schema import STRING, Column, Schema, Target
 from raydist.data.source import Source
 from raydist.errors import ConfigError, InputError
+from raydist.util import checks
 
 MAX_COLUMNS = 20_000
 # pandas saves an unnamed index as a column, which nobody means as a feature.

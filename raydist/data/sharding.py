@@ -54,7 +54,7 @@ def subdivide(starts: Array, rows: Array, ways: int) -> tuple[Array, Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Stream:
+class _RowSequence:
     """A sequence of rows, of which each step takes `batch`. `spans` are its rows in the source."""
 
     order: Order
@@ -144,17 +144,17 @@ class Sharding:
             found += stream.source_spans(stream.order.spans(cursor.epoch, start, stop))
         return found
 
-    def _left(self, cursor: Cursor) -> Iterator[tuple[_Stream, int, int]]:
+    def _left(self, cursor: Cursor) -> Iterator[tuple[_RowSequence, int, int]]:
         """Each stream, with the positions in it that the epoch has left."""
         for stream in self._streams(cursor):
             start = min(cursor.position * stream.batch // cursor.batch_size, stream.order.rows)
             spare = (stream.order.rows - start) % stream.batch if self.drop_remainder else 0
             yield stream, start, stream.order.rows - spare
 
-    def _streams(self, cursor: Cursor) -> list[_Stream]:
+    def _streams(self, cursor: Cursor) -> list[_RowSequence]:
         order, workers = cursor.order, self.topology.workers
         if cursor.shard == "data":
-            return [_Stream(order, cursor.batch_size, [(0, order.rows)])]
+            return [_RowSequence(order, cursor.batch_size, [(0, order.rows)])]
         files = list(itertools.pairwise(np.cumsum([0, *self.files]).tolist()))
         shares = [files[rank::workers] for rank in range(workers)] if files else [[(0, order.rows)]]
         streams = []
@@ -168,5 +168,5 @@ class Sharding:
                 chunk_rows=max(window // order.stretch_chunks, 1),
                 window_rows=window,
             )
-            streams.append(_Stream(shard_order, batch, [(a, b) for a, b in spans if a < b]))
+            streams.append(_RowSequence(shard_order, batch, [(a, b) for a, b in spans if a < b]))
         return streams

@@ -27,7 +27,7 @@ TASK_BYTES = 16 << 20
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class FilePart:
     """Consecutive rows that can be read by themselves. `in_driver` rows need no task.
 
     Attributes:
@@ -103,7 +103,7 @@ class Source:
         warnings: About guesses other than those of types.
     """
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[FilePart]
     kinds: Mapping[str, Kind]
     where: str
     files: Sequence[int] | None = None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from raydist.errors import WorkerLostError
-from raydist.log import Waiting
+from raydist.util.log import Waiting
 
 Compute = Callable[..., Sequence[Any]]
 Produce = Callable[[], Iterable[tuple[Any, Any]]]

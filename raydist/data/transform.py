@@ -77,7 +77,7 @@ def _opened(serialized: Serialized, key: str | None) -> UserFunction:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Output(decode.Origin):
+class _Transformed(decode.Origin):
     """What a transform has returned for the rows `ids`."""
 
     ids: Array = dataclasses.field(default_factory=lambda: np.zeros(0, int))
@@ -116,7 +116,7 @@ class Transform:
         self, sample: Columns, seed: int, keep: Sequence[str] | None
     ) -> list[tuple[decode.Decoder, Columns, float]]:
         """A task: finds from `sample` what the transform returns, of which only `keep` is used."""
-        origin = _Output(f"In {WHERE} for the first rows", ids=np.arange(cols.count(sample)))
+        origin = _Transformed(f"In {WHERE} for the first rows", ids=np.arange(cols.count(sample)))
         started = time.monotonic()
         table = self._call(sample, np.random.default_rng([seed, 0, 0]), origin, keep)
         seconds = time.monotonic() - started
@@ -133,14 +133,18 @@ class Transform:
             position = cursor.position + step * cursor.batch_size
             rng = np.random.default_rng([cursor.order.seed, cursor.epoch, position])
             place = f"the batch at position {position} of epoch {cursor.epoch + 1}"
-            origin = _Output(f"In {WHERE} for {place}", ids=ids[row : row + rows])
+            origin = _Transformed(f"In {WHERE} for {place}", ids=ids[row : row + rows])
             batch = cols.select(columns, slice(row, row + rows))
             tables.append((origin, self._call(batch, rng, origin, list(self.decoder.kinds))))
             row += rows
         return self.decoder(tables)
 
     def _call(
-        self, batch: Columns, rng: np.random.Generator, origin: _Output, keep: Sequence[str] | None
+        self,
+        batch: Columns,
+        rng: np.random.Generator,
+        origin: _Transformed,
+        keep: Sequence[str] | None,
     ) -> pa.Table:
         given = {name: _for_user(batch[name], self.given[name]) for name in batch}
         try:
@@ -163,7 +167,7 @@ class Transform:
         return pa.table(arrays)
 
 
-def _failure(raised: Exception, origin: _Output, *, was_built: bool) -> BatchError:
+def _failure(raised: Exception, origin: _Transformed, *, was_built: bool) -> BatchError:
     problem = f"transform raised {type(raised).__name__}"
     error = origin.failure(f"{problem}.")
     if not was_built:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from raydist import checks
 from raydist.data.options import InputOptions
 from raydist.errors import InputError
+from raydist.util import checks
 
 # Values of any type, as JSON text. A transform gets them as Python objects.
 ANY_JSON = pa.opaque(pa.large_string(), "json", "raydist")

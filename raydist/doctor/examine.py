@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import ray
 
-from raydist import accelerators, runtime
 from raydist.cluster import placement
 from raydist.cluster.request import ResourceRequest
 from raydist.doctor import nodes, storage, training
-from raydist.doctor.report import Report
+from raydist.doctor.report import Findings
+from raydist.runtime import accelerators, connection
 
 
 def examine(
@@ -21,10 +21,10 @@ def examine(
     inputs: Sequence[str] = (),
 ) -> list[str]:
     """Returns the problems. With `gpus` or `tpu`, it first waits for an autoscaler to start those."""
-    runtime.connect()
+    connection.connect()
     # Only now, since an embedded Ray would inherit it. The workers are compared with a CPU.
     accelerators.leave_all()
-    report, request = Report(say), _request(gpus, tpu, say)
+    report, request = Findings(say), _request(gpus, tpu, say)
     with contextlib.closing(placement.reserve(request)) as reservation:
         if gpus or tpu:
             reservation.wait()

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raydist import accelerators, runtime
 from raydist.cluster import versions
-from raydist.doctor.report import Report
+from raydist.doctor.report import Findings
 from raydist.errors import RaydistError
 from raydist.messages import NO_GPU
+from raydist.runtime import accelerators, connection
 from raydist.worker.worker import load_engine
 
 T = TypeVar("T")
@@ -21,25 +21,25 @@ ANSWER_SECS = 120
 
 
 @dataclasses.dataclass(frozen=True)
-class _Description:
+class _NodeInfo:
     installed: versions.Versions
     builds: versions.Builds
     gpus: int
     address: str
 
 
-class _Examiner:
+class _ExaminerActor:
     """An actor that reports on its node. It leaves a TPU to the worker that tries it later."""
 
-    def describe(self, one_machine: bool) -> _Description:
+    def describe(self, one_machine: bool) -> _NodeInfo:
         accelerators.leave_tpu()
         builds = versions.builds()
         load_engine()
         from raydist.engine import devices
 
-        self._listener = runtime.listen(one_machine)
-        address = runtime.join_address(*self._listener.getsockname()[:2])
-        return _Description(versions.installed(), builds, devices.accelerators()["GPU"], address)
+        self._listener = connection.listen(one_machine)
+        address = connection.join_address(*self._listener.getsockname()[:2])
+        return _NodeInfo(versions.installed(), builds, devices.accelerators()["GPU"], address)
 
     def call(self, fn: Callable[..., T], *args: object) -> T:
         return fn(*args)
@@ -54,10 +54,10 @@ class Examiner:
 
 
 @contextlib.contextmanager
-def examiners(report: Report) -> Iterator[list[Examiner]]:
+def examiners(report: Findings) -> Iterator[list[Examiner]]:
     """Checks the nodes, and gives those that have answered."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    actor: Any = ray.remote(num_cpus=0)(_Examiner)
+    actor: Any = ray.remote(num_cpus=0)(_ExaminerActor)
     strategies = (NodeAffinitySchedulingStrategy(node["NodeID"], False) for node in nodes)
     actors = [actor.options(scheduling_strategy=each).remote() for each in strategies]
     try:
@@ -67,14 +67,14 @@ def examiners(report: Report) -> Iterator[list[Examiner]]:
             ray.kill(each)
 
 
-def _check(report: Report, nodes: Sequence[Any], actors: Sequence[Any]) -> list[Examiner]:
+def _check(report: Findings, nodes: Sequence[Any], actors: Sequence[Any]) -> list[Examiner]:
     one_machine = len({node["NodeManagerAddress"] for node in nodes}) == 1
     refs, found = [each.describe.remote(one_machine) for each in actors], []
     ray.wait(refs, num_returns=len(refs), timeout=ANSWER_SECS)
     for node, actor, ref in zip(nodes, actors, refs, strict=True):
         ip = node["NodeManagerAddress"]
         try:
-            described: _Description = ray.get(ref, timeout=1)
+            described: _NodeInfo = ray.get(ref, timeout=1)
         except ray.exceptions.RayError as error:
             report.problem(
                 f"{ip} can't load raydist and TensorFlow: {str(error).splitlines()[-1]} Install "
@@ -98,7 +98,7 @@ def _check(report: Report, nodes: Sequence[Any], actors: Sequence[Any]) -> list[
 
 
 def _check_devices(
-    report: Report, ip: str, declared: Mapping[str, float], described: _Description
+    report: Findings, ip: str, declared: Mapping[str, float], described: _NodeInfo
 ) -> None:
     installed = ", ".join(map(" ".join, described.installed.items()))
     tpus = f", {declared['TPU']:g} TPU" if declared.get("TPU") else ""
@@ -111,7 +111,7 @@ def _check_devices(
         report.problem(f"{ip} {mix_up}")
 
 
-def _check_versions(report: Report, by_node: Sequence[tuple[str, versions.Versions]]) -> None:
+def _check_versions(report: Findings, by_node: Sequence[tuple[str, versions.Versions]]) -> None:
     try:
         for warning in versions.compare(versions.installed(), by_node):
             report.problem(f"{warning}. Install the same version on every node.")
@@ -120,4 +120,6 @@ def _check_versions(report: Report, by_node: Sequence[tuple[str, versions.Versio
 
 
 def _unreachable(addresses: Sequence[str]) -> list[str]:
-    return [runtime.split_address(each)[0] for each in addresses if not runtime.reaches(each, 2)]
+    return [
+        connection.split_address(each)[0] for each in addresses if not connection.reaches(each, 2)
+    ]

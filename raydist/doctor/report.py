@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 @dataclasses.dataclass
-class Report:
+class Findings:
     """`say` takes a line on something that works. A problem comes with its fix."""
 
     say: Callable[[str], None]

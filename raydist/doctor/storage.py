@@ -6,19 +6,19 @@ from collections.abc import Sequence
 import pyarrow as pa
 import ray
 
-from raydist import outputs, paths
 from raydist.data.sources.files import find_files
 from raydist.doctor.nodes import ANSWER_SECS, Examiner
-from raydist.doctor.report import Report
+from raydist.doctor.report import Findings
 from raydist.errors import RaydistError
-from raydist.redact import redacted
+from raydist.util import outputs, paths
+from raydist.util.redact import redacted
 
 _ACCESS = "Check the bucket's name, and give the machine's role or service account access to it."
 _SHARE = "Put the input in a bucket, or in a folder that all nodes mount."
 
 
 def check(
-    report: Report, examiners: Sequence[Examiner], model_dir: str | None, inputs: Sequence[str]
+    report: Findings, examiners: Sequence[Examiner], model_dir: str | None, inputs: Sequence[str]
 ) -> None:
     if not (model_dir or inputs):
         report.say("storage is not checked: give --model-dir or --input")
@@ -30,7 +30,7 @@ def check(
         _check_read(report, examiners, location, paths.shown(location))
 
 
-def _check_model_dir(report: Report, examiners: Sequence[Examiner], model_dir: str) -> None:
+def _check_model_dir(report: Findings, examiners: Sequence[Examiner], model_dir: str) -> None:
     shown, probe = paths.shown(model_dir), paths.join(model_dir, f"doctor-{uuid.uuid4().hex}")
     is_bucket = "://" in model_dir and not model_dir.startswith("file://")
     try:
@@ -51,7 +51,7 @@ def _check_model_dir(report: Report, examiners: Sequence[Examiner], model_dir: s
         report.say(f"this machine writes, lists and deletes in {shown}{lasts}")
 
 
-def _check_read(report: Report, examiners: Sequence[Examiner], location: str, shown: str) -> None:
+def _check_read(report: Findings, examiners: Sequence[Examiner], location: str, shown: str) -> None:
     refs = [each.actor.call.remote(_why_unread, location) for each in examiners]
     ready, _ = ray.wait(refs, num_returns=len(refs), timeout=ANSWER_SECS)
     causes = [ray.get(ref) if ref in ready else "It gets no answer." for ref in refs]

@@ -8,7 +8,7 @@ import numpy as np
 from raydist.cluster.group import WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Config, Recovery
-from raydist.doctor.report import Report
+from raydist.doctor.report import Findings
 from raydist.driver.executor import Executor
 from raydist.driver.verification import Verifier
 from raydist.errors import RaydistError
@@ -27,7 +27,7 @@ _FIXES = {
 }
 
 
-def check(report: Report, request: ResourceRequest) -> None:
+def check(report: Findings, request: ResourceRequest) -> None:
     # A TPU draws other noise than a CPU does.
     factory = ModelFactory(functools.partial(_model, request.accelerator != "TPU"), Config())
     executor = Executor(factory, request, None, Recovery(max_failures=0, stall_secs=_STALL_SECS))
@@ -52,7 +52,7 @@ def check(report: Report, request: ResourceRequest) -> None:
         report.problem(f"3 steps differ from one CPU process, first in {found.first}. {fix}")
 
 
-def _check_sum(report: Report, group: WorkerGroup, dtype: str, fix: str) -> None:
+def _check_sum(report: Findings, group: WorkerGroup, dtype: str, fix: str) -> None:
     seconds, are_right = zip(*group.call(Worker.try_all_reduce, dtype, _SUM_BYTES), strict=True)
     what = f"all-reduce of {_SUM_BYTES >> 20} MiB of {dtype}"
     if all(are_right):

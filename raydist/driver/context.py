@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from raydist import checks, paths
 from raydist.checkpoint import state as states
 from raydist.checkpoint.state import Array, Arrays
 from raydist.data.options import InputOptions
@@ -20,6 +19,7 @@ from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context, Signatures, T
 from raydist.messages import Metrics, WorkerInfo
+from raydist.util import checks, paths
 from raydist.worker.worker import Worker
 
 

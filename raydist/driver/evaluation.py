@@ -17,8 +17,8 @@ from raydist.driver.times import Times
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
 from raydist.hooks.base import EvaluationHook
-from raydist.log import Waiting
 from raydist.messages import HookCall, Metrics
+from raydist.util.log import Waiting
 from raydist.worker.worker import Worker
 
 

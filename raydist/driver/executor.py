@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from raydist import checks, serialization
+from raydist import serialization
 from raydist.checkpoint import arrays
 from raydist.checkpoint import state as states
 from raydist.checkpoint.record import Record
@@ -24,7 +24,6 @@ from raydist.driver.health import Stragglers
 from raydist.driver.inputs.dataset_cache import DatasetCache
 from raydist.driver.state import drift, transfer
 from raydist.errors import ConfigError, ModelError, WorkerLostError
-from raydist.log import logger
 from raydist.messages import (
     HookCall,
     HookReply,
@@ -36,11 +35,13 @@ from raydist.messages import (
     TraceWanted,
 )
 from raydist.recipe.phases import Settings
+from raydist.util import checks
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
     from raydist.cluster.pool import ActorPool
-    from raydist.engine.shipping.source import Source
+    from raydist.engine.shipping.source import GraphSender
 
 T = TypeVar("T")
 
@@ -67,7 +68,7 @@ class Executor:
         self.datasets = DatasetCache()
         self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
         self.holds: str | None = None
-        self.source: Source | None = None
+        self.source: GraphSender | None = None
         self.version = 0
         self.max_workers: int | None = None
         self._pool: ActorPool | None = None
@@ -176,10 +177,10 @@ class Executor:
     def make_room_for_data(self, *, may_release: bool, then_start: bool) -> None:
         if self.request is None:
             return
-        from raydist import runtime
         from raydist.cluster import placement
+        from raydist.runtime import connection
 
-        runtime.connect()
+        connection.connect()
         idle.close()
         if placement.leaves_room_for_data(None if self._pool or not then_start else self.request):
             if then_start:

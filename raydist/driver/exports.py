@@ -7,7 +7,6 @@ import pathlib
 import tempfile
 from collections.abc import Iterator, Mapping
 
-from raydist import checks, outputs, paths
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.driver.executor import Executor
@@ -15,8 +14,9 @@ from raydist.driver.state import transfer
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import SAVED_MODEL, checked_signatures, is_keras_file
-from raydist.log import logger, root_logger_kept
 from raydist.messages import ModelFactory, UserCode
+from raydist.util import checks, outputs, paths
+from raydist.util.log import logger, root_logger_kept
 from raydist.worker.worker import Worker
 
 

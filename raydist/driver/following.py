@@ -8,7 +8,7 @@ from typing import TypeVar
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.store import Saved, Store
 from raydist.errors import CheckpointError
-from raydist.log import Waiting, logger
+from raydist.util.log import Waiting, logger
 
 T = TypeVar("T")
 

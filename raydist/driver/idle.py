@@ -60,6 +60,6 @@ def close() -> None:
 
 
 def _ray_job() -> object:
-    from raydist import runtime
+    from raydist.runtime import connection
 
-    return runtime.current_job()
+    return connection.current_job()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from raydist.checkpoint.arrays import Unreadable
 from raydist.checkpoint.preparation import preparation_of
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import Arrays, Checksums, Values
+from raydist.checkpoint.state import Arrays, Checksums, StateValues
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
 from raydist.data.iterator import BatchIterator
@@ -34,13 +34,13 @@ from raydist.errors import CheckpointError, ConfigError, WorkerLostError
 from raydist.hooks import best
 from raydist.hooks.base import EpochCutShort, Hook, SaveListener
 from raydist.hooks.status import Status
-from raydist.log import logger
 from raydist.recipe.phases import TRAINING, Settings
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """What one call of `train` was asked to do. Only `fit` sets the fields that have defaults.
 
     Attributes:
@@ -70,7 +70,9 @@ class Plan:
 class TrainingLoop:
     """One call of `train`, from a checkpoint or from nothing, up to a goal."""
 
-    def __init__(self, executor: Executor, store: Store, saved: Saved | None, plan: Plan) -> None:
+    def __init__(
+        self, executor: Executor, store: Store, saved: Saved | None, plan: TrainingPlan
+    ) -> None:
         self._executor, self._plan, self._called = executor, plan, time.monotonic()
         self._first = saved.record if saved else plan.first
         history = History(self._first.step, store.tail.rows)
@@ -84,7 +86,7 @@ class TrainingLoop:
         self._edits = Edits(executor, self._first, is_stored=plan.is_stored)
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
-        self._warm_weights: Values = {}
+        self._warm_weights: StateValues = {}
         self._first_hooks: tuple[dict[str, object], Arrays] = {}, {}
         self._has_begun = self._begin_writes = self._has_gone_back = False
         self._order_warning: str | None = None

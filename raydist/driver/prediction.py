@@ -13,7 +13,6 @@ import ray
 import ray.data
 from ray.data.extensions import ArrowTensorArray
 
-from raydist import accelerators, runtime
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
 from raydist.cluster.actor_group import serialized
@@ -29,6 +28,7 @@ from raydist.driver.inputs.dataset_cache import known_by
 from raydist.driver.inputs.loaders import input_fn
 from raydist.errors import ConfigError
 from raydist.messages import InputFn, UserCode
+from raydist.runtime import accelerators, connection
 from raydist.serialization import Serialized
 from raydist.worker.worker import load_engine
 
@@ -44,14 +44,14 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
         raise ConfigError(
             f"predict gives every row once, so it can't honour shard={input.shard!r}."
         )
-    runtime.connect()
+    connection.connect()
     parts, rows_in_call, job = _parts(executor, _for_prediction(input, saved), saved.record, keep)
     # Idle workers would hold what the predictors need.
     executor.make_room_for_data(may_release=True, then_start=False)
     gpus = executor.free_gpus()
     checkpoint = ray.put((saved.record, saved.state.for_use().loaded()))
     dataset = parts.map_batches(
-        _Predictor,
+        _PredictionActor,
         fn_constructor_args=(
             serialized(executor.factory),
             [checkpoint],
@@ -120,7 +120,7 @@ def _parts(
     return ray.data.range(len(parts), override_num_blocks=len(parts)), 1, (options, ray.put(parts))
 
 
-class _Predictor:
+class _PredictionActor:
     """A Ray Data actor that holds the model, and predicts one part of the input in each call."""
 
     def __init__(

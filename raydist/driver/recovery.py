@@ -6,7 +6,7 @@ from typing import TypeVar
 from raydist.driver.executor import Executor
 from raydist.driver.health import Failures
 from raydist.errors import WorkerLostError
-from raydist.log import logger
+from raydist.util.log import logger
 
 T = TypeVar("T")
 

@@ -13,9 +13,9 @@ from raydist.driver.inputs import fingerprints, loaders
 from raydist.driver.recovery import with_recovery
 from raydist.driver.schedule import Goal
 from raydist.errors import CheckpointError
-from raydist.log import logger
 from raydist.recipe import phases
 from raydist.recipe.phases import METRICS, TRAINING, Fingerprint, Settings
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 T = TypeVar("T")

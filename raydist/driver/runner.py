@@ -15,15 +15,15 @@ from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.times import Times
 from raydist.errors import NonFiniteError
-from raydist.log import logger
 from raydist.messages import Metrics, RunRequest, RunResult, is_loss
+from raydist.util.log import logger
 
 # So many skipped steps in a row are no bad batch, but a job that is going nowhere.
 MOST_SKIPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class CompletedRun:
     """A run that is done: the input's position before and after it, and each step's rows."""
 
     start: Cursor
@@ -62,7 +62,7 @@ class Runner:
             executor.model.steps_per_run, len(executor.group.workers), executor.recovery.stall_secs
         )
 
-    def run(self, step: int, due_steps: Sequence[int | None]) -> Run:
+    def run(self, step: int, due_steps: Sequence[int | None]) -> CompletedRun:
         """From `step`, up to the first of `due_steps` at most."""
         batches, times = self._batches, self._times
         with times.spending("input"):
@@ -88,7 +88,7 @@ class Runner:
                 result = dataclasses.replace(result, nonfinite=np.zeros(steps, bool))
             if line := times.new_advice():
                 logger.info("%s", line)
-        return Run(start, batches.cursor, rows.sizes, result)
+        return CompletedRun(start, batches.cursor, rows.sizes, result)
 
     def _advice(self, sizes: Array) -> str:
         return memory.advice(int(sizes.max()), self._topology, self._executor.model)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn, Self
 
-from raydist.log import logger
+from raydist.util.log import logger
 
 # `ray job stop` kills 3 s after its SIGTERM. If a run takes longer than this, a snapshot is saved.
 _PATIENCE_SECS = 1.0

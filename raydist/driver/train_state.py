@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from raydist.checkpoint.record import Record
 from raydist.driver import schedule
 from raydist.driver.result import History
-from raydist.driver.runner import Run
+from raydist.driver.runner import CompletedRun
 from raydist.driver.times import Times
 from raydist.messages import WorkerInfo
 
@@ -30,7 +30,7 @@ class TrainState:
     has_validation: bool
     times: Times = dataclasses.field(default_factory=Times)
     workers: Sequence[WorkerInfo] = ()
-    last_run: Run | None = None
+    last_run: CompletedRun | None = None
     rows: int = 0
     last_step: int | None = None
     steps_per_epoch: int | None = None
@@ -38,7 +38,7 @@ class TrainState:
     is_finished: bool = False
     failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
-    def advance(self, run: Run) -> None:
+    def advance(self, run: CompletedRun) -> None:
         record, (values, sizes) = self.record, run.counted
         self.last_run, self.rows = run, self.rows + int(run.sizes.sum())
         self.history.add(run.start.epoch, run.sizes, run.result.values)

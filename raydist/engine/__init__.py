@@ -9,7 +9,7 @@ import gc
 import os
 
 from raydist.engine.compat import lazy_imports
-from raydist.log import quiet_start
+from raydist.util.log import quiet_start
 
 # These are read when TensorFlow loads. A user's own setting wins.
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")

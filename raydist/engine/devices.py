@@ -4,7 +4,7 @@ import functools
 
 import tensorflow as tf
 
-from raydist.log import quiet_start
+from raydist.util.log import quiet_start
 
 
 @functools.cache

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist import checks
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.engine import serving_inputs
@@ -22,11 +21,12 @@ from raydist.engine.model.variables import Variables
 from raydist.engine.serving import Predictor
 from raydist.engine.types import Function, Nest, TfFunction
 from raydist.errors import ConfigError, ModelError
-from raydist.log import logger
 from raydist.messages import ModelFactory
+from raydist.util import checks
+from raydist.util.log import logger
 
 DEFAULT = "serving_default"
-Signatures = Mapping[str, Function | None] | None
+SignatureFunctions = Mapping[str, Function | None] | None
 
 
 def write_keras(resolved: ResolvedSpec, state: State, path: str) -> None:
@@ -62,7 +62,7 @@ def write_saved_model(
     resolved: ResolvedSpec,
     record: Record,
     folder: str,
-    signatures: Signatures,
+    signatures: SignatureFunctions,
     policy: str | None = None,
 ) -> None:
     gaps = _Gaps(resolved, record)
@@ -184,7 +184,11 @@ def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> 
 
 
 def per_replica(
-    factory: ModelFactory, record: Record, state: State, signatures: Signatures, replicas: Replicas
+    factory: ModelFactory,
+    record: Record,
+    state: State,
+    signatures: SignatureFunctions,
+    replicas: Replicas,
 ) -> dict[str, bytes]:
     """On each worker, in the strategy. The chief returns the files."""
     resolved = build.rebuild(factory, record.inputs, state.for_use(), replicas)

@@ -7,7 +7,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist import accelerators
 from raydist.checkpoint.state import State
 from raydist.config import Config
 from raydist.data.schema import Shard
@@ -23,12 +22,13 @@ from raydist.engine.model import build, first_step, reachable, remaking, setting
 from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import captured
-from raydist.engine.shipping.parcels import Serialize
-from raydist.engine.shipping.source import Source, Version
+from raydist.engine.shipping.packing import Serialize
+from raydist.engine.shipping.source import GraphSender, Version
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ModelError
 from raydist.messages import InputFn
 from raydist.recipe.phases import Settings
+from raydist.runtime import accelerators
 
 
 def check(model: object) -> None:
@@ -118,11 +118,11 @@ class LiveModel:
 
     def source(
         self, version_of: Callable[[bool], Version], accelerator: str | None, serialize: Serialize
-    ) -> Source:
+    ) -> GraphSender:
         """Returns what traces its steps. Workers start from its variables as they are now."""
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
-        self._source = Source(
+        self._source = GraphSender(
             resolved, self._generator, self.attributes, version_of, accelerator, serialize
         )
         return self._source

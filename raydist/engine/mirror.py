@@ -14,7 +14,7 @@ from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.batches import unpacked
 from raydist.engine.model import build, remaking, variables
-from raydist.engine.model.attributes import Attributes, Values, with_weights
+from raydist.engine.model.attributes import Attributes, AttributeValues, with_weights
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
 from raydist.errors import ModelError
@@ -51,7 +51,7 @@ class Mirror:
         self._first_trainable = variables.trainable(self._variables)
         weights = list(self._variables.weights.values())
         reached = with_weights(resolved.reached, weights)
-        self._attributes, self._known = Attributes(lambda: reached), Values()
+        self._attributes, self._known = Attributes(lambda: reached), AttributeValues()
         # The step of `fit` is traced in this process, so workers need none of its attributes.
         if not resolved.is_live:
             self._take_remade_steps()
@@ -83,7 +83,7 @@ class Mirror:
         """The workers' state has moved on."""
         self._fetched, self._misses = {}, 0
 
-    def set_attributes(self, changes: Values) -> None:
+    def set_attributes(self, changes: AttributeValues) -> None:
         """Takes those that differ on the workers from the model as it was built."""
         if not self._resolved.is_live:
             self._attributes.restore(changes)

@@ -5,7 +5,7 @@ import tempfile
 
 import tensorflow as tf
 
-from raydist.log import quiet_start
+from raydist.util.log import quiet_start
 
 
 class Profiler:

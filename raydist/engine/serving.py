@@ -12,7 +12,13 @@ from raydist.engine import serving_inputs
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat
 from raydist.engine.compat.keras_compat import overrides
-from raydist.engine.inputs.batches import BatchReader, ReadyBatch, Span, rows_in, whole_batches
+from raydist.engine.inputs.batches import (
+    BatchLocation,
+    BatchReader,
+    ReadyBatch,
+    rows_in,
+    whole_batches,
+)
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.declared import output_names
 from raydist.engine.inputs.epochs import first_epoch
@@ -24,7 +30,7 @@ from raydist.errors import ModelError
 from raydist.messages import InputFn
 
 Predictions = dict[str, Array]
-Columns = dict[str, Tensor]
+TensorColumns = dict[str, Tensor]
 
 
 class Predictor:
@@ -46,12 +52,12 @@ class Predictor:
             binding = self._stager.reader(shard.schema)
             binding.check(shard)
             self._functions[shard.schema] = self._compiled(
-                lambda packed, *span: self._columns(binding, packed, Span(*span)),
+                lambda packed, *span: self._columns(binding, packed, BatchLocation(*span)),
                 input_signature=[binding.signature, *[tf.TensorSpec((), tf.int32)] * 3],
             )
         function = self._functions[shard.schema]
         (packed,) = self._stager.stage(shard).rows.packed
-        for span in map(Span, *whole_batches(shard.slices)):
+        for span in map(BatchLocation, *whole_batches(shard.slices)):
             yield _as_arrays(function(packed, *map(tf.constant, span)), span.stop - span.start)
 
     def predict_pipeline(self, source: InputFn, keep: Sequence[str]) -> Iterator[Predictions]:
@@ -78,7 +84,7 @@ class Predictor:
         names = serving_inputs.input_names(list(by_name))
         signature = list(map(serving_inputs.column_spec, by_name.values(), names))
 
-        def serve(*tensors: Tensor) -> Columns:
+        def serve(*tensors: Tensor) -> TensorColumns:
             features = {
                 name: serving_inputs.prepare_column(converter, values, preparation)
                 for (name, converter), values in zip(by_name.items(), tensors, strict=True)
@@ -98,7 +104,7 @@ class Predictor:
             for spec, name in zip(specs, names, strict=True)
         ]
 
-        def serve(*tensors: Tensor) -> Columns:
+        def serve(*tensors: Tensor) -> TensorColumns:
             features = keras.tree.pack_sequence_as(inputs, tensors)
             return self._of_batch(features, features)
 
@@ -107,11 +113,13 @@ class Predictor:
     def _compiled(self, fn: Function, **options: object) -> Function:
         return fn if self._eager else tf.function(fn, autograph=False, **options)
 
-    def _of_batch(self, inputs: Nest, features: Nest, source: BatchReader | None = None) -> Columns:
-        span = Span(0, 0, tf.cast(rows_in(features), tf.int32))
+    def _of_batch(
+        self, inputs: Nest, features: Nest, source: BatchReader | None = None
+    ) -> TensorColumns:
+        span = BatchLocation(0, 0, tf.cast(rows_in(features), tf.int32))
         return self._columns(ReadyBatch(source), ((inputs, None, None), features), span)
 
-    def _columns(self, reader: BatchReader, packed: Nest, span: Span) -> Columns:
+    def _columns(self, reader: BatchReader, packed: Nest, span: BatchLocation) -> TensorColumns:
         size, step = span.stop - span.start, tf.constant(self._step, tf.int64)
         batch = Batch(reader, packed, span, size, size, tf.constant(0), step, training=False)
         if self._step_fn:
@@ -133,7 +141,7 @@ class Predictor:
         return dict(zip(keras.tree.flatten(names), keras.tree.flatten(outputs), strict=True))
 
 
-def _as_arrays(columns: Columns, rows: int) -> Predictions:
+def _as_arrays(columns: TensorColumns, rows: int) -> Predictions:
     result = {}
     for name, value in columns.items():
         value = tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value

@@ -19,7 +19,7 @@ import tensorflow as tf
 from raydist.checkpoint.preparation import Preparation
 from raydist.engine.inputs.converters import DENSE, RAGGED, FeatureConverter
 from raydist.engine.types import Nest, Tensor
-from raydist.log import logger
+from raydist.util.log import logger
 
 
 def input_names(columns: Sequence[str]) -> list[str]:

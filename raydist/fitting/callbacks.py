@@ -5,11 +5,11 @@ import uuid
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from raydist.driver.inputs.feed import Feed
+from raydist.driver.inputs.keras_iterator import KerasIterator
 from raydist.fitting.folders import Folder
 from raydist.hooks.base import Context
 from raydist.hooks.callbacks import KerasCallbacks, Logs
-from raydist.log import logger
+from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from raydist.engine.live import LiveModel
@@ -26,7 +26,9 @@ class FitCallbacks(KerasCallbacks):
     attributes that each step was traced with, so a job that goes back or goes on gets the same graph.
     """
 
-    def __init__(self, callbacks: list[Any], feed: Feed | None, validation: Feed | None) -> None:
+    def __init__(
+        self, callbacks: list[Any], feed: KerasIterator | None, validation: KerasIterator | None
+    ) -> None:
         super().__init__(callbacks)
         self.callbacks = callbacks
         self._feed, self._validation, self.shows_progress = feed, validation, True

@@ -9,14 +9,14 @@ from raydist.data import local
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.driver.inputs.dataset_cache import known_by
-from raydist.driver.inputs.feed import Feed
+from raydist.driver.inputs.keras_iterator import KerasIterator
 from raydist.errors import ConfigError
 from raydist.input import Input
 from raydist.messages import InputFn
 
 
 def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: Any) -> Input:
-    """The arguments are Keras's. `pass_of` is for validation data, as in `Feed`."""
+    """The arguments are Keras's. `pass_of` is for validation data, as in `KerasIterator`."""
     if isinstance(x, Input):
         if given := [
             name for name in arguments if name != "shuffle" and arguments[name] is not None
@@ -28,7 +28,7 @@ def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: A
         return x
     from raydist.engine.inputs.keras_data import KerasData
 
-    return Input(Feed(KerasData(training=pass_of is None, x=x, **arguments), pass_of))
+    return Input(KerasIterator(KerasData(training=pass_of is None, x=x, **arguments), pass_of))
 
 
 def with_shuffle(input: Input, shuffle: object) -> Input:
@@ -41,8 +41,8 @@ def with_shuffle(input: Input, shuffle: object) -> Input:
     return dataclasses.replace(input, shuffle=bool(shuffle))
 
 
-def feed_of(input: InputOptions | None) -> Feed | None:
-    return input.source if input and isinstance(input.source, Feed) else None
+def feed_of(input: InputOptions | None) -> KerasIterator | None:
+    return input.source if input and isinstance(input.source, KerasIterator) else None
 
 
 @dataclasses.dataclass

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING, Any
 
-from raydist import checks
 from raydist.cluster.request import ResourceRequest, from_scaling
 from raydist.config import Config
 from raydist.data import local
@@ -12,6 +11,7 @@ from raydist.driver.state import restore
 from raydist.fitting import data, memory
 from raydist.input import Input
 from raydist.messages import InputFn
+from raydist.util import checks
 
 if TYPE_CHECKING:
     from ray.train import ScalingConfig

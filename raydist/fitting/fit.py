@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from raydist import checks
 from raydist.config import Checkpoints, Config, Recovery
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
@@ -16,6 +15,7 @@ from raydist.fitting.job import FitJob
 from raydist.fitting.overrides import OwnValidation
 from raydist.hooks.base import Hook, checked_hooks
 from raydist.input import Input
+from raydist.util import checks
 
 if TYPE_CHECKING:
     from ray.train import ScalingConfig

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raydist import checks, paths
+from raydist.util import checks, paths
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ from raydist.checkpoint.store import Saved
 from raydist.config import Recovery
 from raydist.driver import rerun
 from raydist.driver.inputs import loaders
-from raydist.driver.loop import Plan, TrainingLoop
+from raydist.driver.loop import TrainingLoop, TrainingPlan
 from raydist.driver.schedule import Goal
 from raydist.driver.state import restore
 from raydist.driver.validation import Validation
@@ -23,10 +23,10 @@ from raydist.fitting.callbacks import FitCallbacks
 from raydist.fitting.folders import Folder
 from raydist.hooks import Hook
 from raydist.input import Input
-from raydist.log import logger
 from raydist.recipe import code
 from raydist.recipe.phases import TRAINING
 from raydist.trainer import Trainer
+from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from ray.train import ScalingConfig
@@ -204,7 +204,7 @@ class FitJob(Trainer):
         self._executor.source = live.source(callbacks.version_of, accelerator, serialize)
         return True
 
-    def _build_loop(self, saved: Saved | None, plan: Plan) -> TrainingLoop:
+    def _build_loop(self, saved: Saved | None, plan: TrainingPlan) -> TrainingLoop:
         first, is_stored = self._first, self._folder.is_stored
         plan = dataclasses.replace(plan, settings=self._settings, first=first, is_stored=is_stored)
         self._loop = super()._build_loop(saved, plan)

@@ -13,8 +13,8 @@ from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.input import Input
-from raydist.log import logger
 from raydist.messages import Metrics
+from raydist.util.log import logger
 
 P = ParamSpec("P")
 

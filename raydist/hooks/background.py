@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from raydist.log import logger
+from raydist.util.log import logger
 
 # How long one call may take before the logger counts as failing.
 PATIENCE_SECS = 10.0

@@ -7,10 +7,10 @@ from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from raydist import checks
 from raydist.data.options import InputOptions
 from raydist.errors import ConfigError
 from raydist.messages import WorkerInfo
+from raydist.util import checks
 
 T = TypeVar("T")
 SignatureFn = Callable[[Any], Any]

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context
+from raydist.util import checks
 
 
 @dataclasses.dataclass

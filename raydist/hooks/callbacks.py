@@ -6,11 +6,11 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-from raydist import checks
 from raydist.errors import CheckpointError, WorkerLostError
 from raydist.hooks.background import FAILING
 from raydist.hooks.base import Context, EpochCutShort, EvaluationHook, Hook
-from raydist.log import logger
+from raydist.util import checks
+from raydist.util.log import logger
 
 Logs = dict[str, Any]
 

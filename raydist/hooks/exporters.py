@@ -9,10 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from raydist import checks, outputs, paths
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Context, Hook, SignatureFn, Signatures
 from raydist.hooks.best import Best, value_of
+from raydist.util import checks, outputs, paths
 
 SAVED_MODEL = "saved_model.pb"
 # The endings of names that promise another format, and what to do instead. The first match counts.

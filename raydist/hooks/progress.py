@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tqdm import tqdm
 
 from raydist.hooks.base import Context, Hook, Logger
-from raydist.log import logger
+from raydist.util.log import logger
 
 
 class _Meter(Logger):

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from raydist import checks, paths
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Context, Hook, Logger
+from raydist.util import checks, paths
 
 
 class Reporter(Logger):

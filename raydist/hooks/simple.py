@@ -6,12 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from raydist import checks, outputs, paths
 from raydist.checkpoint.store import Store
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Context, Hook
-from raydist.log import Waiting
+from raydist.util import checks, outputs, paths
+from raydist.util.log import Waiting
 
 
 class Every(Hook):

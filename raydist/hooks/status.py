@@ -8,14 +8,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from raydist import outputs, paths
 from raydist.checkpoint import format
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Store
 from raydist.errors import CheckpointError
 from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Context, Hook
-from raydist.redact import redacted
+from raydist.util import outputs, paths
+from raydist.util.redact import redacted
 
 FILE = "raydist-status.json"
 WRITE_SECS = 3.0

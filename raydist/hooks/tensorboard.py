@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow.fs
 
-from raydist import checks, outputs, paths
 from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Context
 from raydist.hooks.reporters import Reporter
+from raydist.util import checks, outputs, paths
 
 _FLUSH_SECS, _UPLOAD_SECS = 1, 30
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from raydist import checks
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context, Hook
 from raydist.hooks.best import Best, require_validation, value_of
-from raydist.log import logger
+from raydist.util import checks
+from raydist.util.log import logger
 
 _CONDITIONS = ("no_decrease", "no_increase", "below", "above")
 _FRESH = {"sum": 0.0, "rows": 0, "best": None, "since": 0, "stopped": False}

@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from raydist import checks
 from raydist.errors import ConfigError
 from raydist.serialization import environment, frameworks, modules, pickling, selection, settings
 from raydist.serialization.modules import module_times as module_times
 from raydist.serialization.reach import FLAGS, Reach
 from raydist.serialization.settings import forget as forget
+from raydist.util import checks
 
 _IMPORTED_AS = uuid.uuid4().hex
 

@@ -8,9 +8,9 @@ import re
 import sys
 from collections.abc import Set
 
-from raydist import checks
 from raydist.errors import ConfigError
-from raydist.redact import MASK, is_secret
+from raydist.util import checks
+from raydist.util.redact import MASK, is_secret
 
 _PER_PROCESS = re.compile(
     r"(RAY|RAYDIST|TPU|SLURM|KUBERNETES|OMP|MKL|LD|DYLD|CONDA|XDG|SSH|MALLOC)_\w*|PYTHON\w*"

@@ -78,7 +78,7 @@ class Copy:
 
 def copy_of(value: object, meet: Meet = lambda *_: None) -> Copy:
     """Pickles as much of a value as can be, and never fails."""
-    stream, obstacles = _Stream(), list[type]()
+    stream, obstacles = _ChecksumWriter(), list[type]()
 
     def reduce(obj: object) -> Any:
         try:
@@ -95,7 +95,7 @@ def copy_of(value: object, meet: Meet = lambda *_: None) -> Copy:
     return Copy(b"".join(stream.chunks) if is_whole else None, stream.hash.digest(), obstacles)
 
 
-class _Stream:
+class _ChecksumWriter:
     """A file that takes the checksum of all that is written, and keeps only so much as may be sent."""
 
     def __init__(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from raydist.serialization import frameworks, modules
 
-Kind = Literal["attribute", "item", "cell", "flag", "result", "weights"]
+PlaceKind = Literal["attribute", "item", "cell", "flag", "result", "weights"]
 MISSING: Any = object()
 # A larger container is data, and is only ever handled as a whole.
 MOST_MEMBERS = 1000
@@ -29,13 +29,13 @@ class Place:
     """A module's name, and the steps from it to a value, as in `config.SETTINGS["rate"]`."""
 
     module: str
-    steps: tuple[tuple[Kind, Any], ...] = ()
+    steps: tuple[tuple[PlaceKind, Any], ...] = ()
 
     def __str__(self) -> str:
         shown = (_SHOWN.get(kind, ".<{}>").format(key) for kind, key in self.steps)
         return self.module + "".join(shown)
 
-    def at(self, key: object, kind: Kind = "attribute") -> "Place":
+    def at(self, key: object, kind: PlaceKind = "attribute") -> "Place":
         return Place(self.module, (*self.steps, (kind, key)))
 
     @property
@@ -72,7 +72,7 @@ class Place:
                 delattr(owner, key)
 
 
-def _member(owner: Any, kind: Kind, key: Any) -> Any:
+def _member(owner: Any, kind: PlaceKind, key: Any) -> Any:
     if kind == "attribute":
         # A class's own entry is wanted, and not what its bases or a descriptor make of it.
         return vars(owner)[key] if isinstance(owner, type) else getattr(owner, key)
@@ -87,7 +87,7 @@ def _member(owner: Any, kind: Kind, key: Any) -> Any:
     return [variable.numpy() for variable in frameworks.variables_of(owner)]
 
 
-def set_member(owner: Any, kind: Kind, key: Any, value: Any) -> None:
+def set_member(owner: Any, kind: PlaceKind, key: Any, value: Any) -> None:
     if kind == "attribute":
         # A frozen dataclass refuses `setattr`.
         (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, value)
@@ -129,7 +129,7 @@ def is_users_class(kind: type) -> bool:
     return kind.__module__ == "__main__" or bool(file and modules.is_users(file))
 
 
-def members(value: Any) -> Iterator[tuple[Kind, Any, Any]]:
+def members(value: Any) -> Iterator[tuple[PlaceKind, Any, Any]]:
     """The parts of a container or of a user's object, each with the step that leads to it.
 
     A library's object has none, since it would not survive being changed in part.

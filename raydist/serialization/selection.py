@@ -7,11 +7,11 @@ import sys
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from raydist.redact import is_secret
 from raydist.serialization import environment, frameworks, mentions, modules, places, settings
 from raydist.serialization.places import MISSING, Place
 from raydist.serialization.reach import FLAGS, Reach
 from raydist.serialization.settings import Setting
+from raydist.util.redact import is_secret
 
 # A value with more parts than this is data, and no more of it is searched for credentials.
 _MOST_SEARCHED = 20_000

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from raydist.checkpoint import warm
-from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.arrays import StateValue
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import FilePiece
 from raydist.checkpoint.state import Checksums, ReplicaValues, State
@@ -81,10 +81,10 @@ class Worker:
 
     def join(self, config: WorkerConfig | None, listener: socket.socket | None = None) -> None:
         """With no `config` there is no strategy."""
-        from raydist.engine.comm import joining, replicas
+        from raydist.engine.comm import group_setup, replicas
 
         self._rank, self._uses_ray = config.rank if config else 0, config is not None
-        self._replicas = joining.join(config, listener) if config else replicas.Replicas()
+        self._replicas = group_setup.join(config, listener) if config else replicas.Replicas()
 
     def devices(self) -> int:
         return self._replicas.local
@@ -164,7 +164,7 @@ class Worker:
     def forget_step(self, training: bool) -> None:
         self._engine.forget_step(training)
 
-    def reset_metrics(self, values: Mapping[str, Value]) -> None:
+    def reset_metrics(self, values: Mapping[str, StateValue]) -> None:
         """Takes what the `reset_metrics` of the caller's model has left."""
         self._engine.delivered.reset_held_metrics()
         self._engine.state.load_state_dict(values)
@@ -230,7 +230,7 @@ class Worker:
         """Each local replica's value of these variables, by default of the replica-local ones."""
         return self._engine.state.state_dict(keys)
 
-    def load_state_dict(self, values: Mapping[str, Value]) -> None:
+    def load_state_dict(self, values: Mapping[str, StateValue]) -> None:
         self._engine.state.load_state_dict(values)
         self._engine.refresh()
 

@@ -19,12 +19,13 @@ import stepped
 from processes import free_ports
 
 import raydist
-from raydist import cli, hooks, outputs, paths
+from raydist import cli, hooks
 from raydist.checkpoint import lease
 from raydist.checkpoint import store as stores
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Store
+from raydist.util import outputs, paths
 
 
 def save(store, step, size=3):

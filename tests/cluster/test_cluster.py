@@ -12,7 +12,7 @@ from processes import eventually, is_gone
 from ray.train import ScalingConfig
 
 import raydist
-from raydist import runtime
+from raydist.runtime import connection
 
 CASE = models.Case(models.regressor)
 
@@ -98,7 +98,7 @@ def test_a_request_that_can_never_fit_says_what_there_is(
 
 def test_a_worker_gets_a_process_that_has_run_no_task():
     """One that had started TensorFlow could join no group."""
-    runtime.connect()
+    connection.connect()
     used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(8)])
 
     class Own:

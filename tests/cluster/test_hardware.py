@@ -7,8 +7,8 @@ import ray
 from ray.train import ScalingConfig
 
 import raydist
-from raydist import runtime
 from raydist.doctor.examine import examine
+from raydist.runtime import connection
 
 pytestmark = [pytest.mark.hardware, pytest.mark.timeout(600)]
 NAMES = [
@@ -30,7 +30,7 @@ def oracle_on_the_cpu():
 
 
 def scaling_on(kind, workers=1, each=1):
-    runtime.connect()
+    connection.connect()
     if ray.cluster_resources().get(kind, 0) < workers * each:
         pytest.skip(f"needs {workers * each} {kind}")
     return ScalingConfig(

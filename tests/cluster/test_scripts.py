@@ -71,7 +71,7 @@ def test_a_job_on_one_machine_is_closed_to_other_hosts_and_users_and_leaves_no_f
     body = """
     import os, psutil
     from ray._common.usage import usage_lib
-    from raydist import ray_compat
+    from raydist.runtime import ray_compat
     raydist.fit(model_fn(), rows["x"], rows["y"], verbose=0, scaling=ScalingConfig(num_workers=2))
     assert not ray.get(ray.remote(lambda: usage_lib.usage_stats_enabled()).remote())
     family = psutil.Process().children(recursive=True)

@@ -111,7 +111,7 @@ def test_fit_knows_whether_raydist_came_too_late_to_share_the_gpus(tmp_path, is_
     code = f"""if True:
     import keras
     {"keras.ops.zeros(1)" * is_late}
-    from raydist import accelerators
+    from raydist.runtime import accelerators
     print(accelerators.are_gpus_shared())
     """
     command = ["env", "-u", "TF_FORCE_GPU_ALLOW_GROWTH", sys.executable, "-c", code]

@@ -5,7 +5,7 @@ from unittest.mock import Mock, call
 
 import tensorflow as tf
 
-from raydist.engine.comm import joining
+from raydist.engine.comm import group_setup
 from raydist.messages import WorkerConfig
 
 
@@ -18,10 +18,10 @@ def test_a_worker_takes_its_own_gpus_with_memory_growth_and_nccl(monkeypatch):
     monkeypatch.setattr(os, "environ", {**os.environ, "CUDA_VISIBLE_DEVICES": "0,1,2,3"})
     monkeypatch.setattr(tf, "config", config)
     monkeypatch.setattr(tf.distribute, "MultiWorkerMirroredStrategy", strategy)
-    monkeypatch.setattr(joining.tf_compat, "stop_broadcasting", Mock())
-    monkeypatch.setattr(joining, "build_replicas", Mock())
+    monkeypatch.setattr(group_setup.tf_compat, "stop_broadcasting", Mock())
+    monkeypatch.setattr(group_setup, "build_replicas", Mock())
 
-    joining.join(WorkerConfig(1, ("127.0.0.1:1", "127.0.0.1:2"), 1, 2, "GPU", gpus=("2", "3")))
+    group_setup.join(WorkerConfig(1, ("127.0.0.1:1", "127.0.0.1:2"), 1, 2, "GPU", gpus=("2", "3")))
 
     growth = config.experimental.set_memory_growth
     assert growth.call_args_list == [call("GPU:2", True), call("GPU:3", True)]

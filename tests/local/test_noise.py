@@ -21,7 +21,7 @@ DRAWS = {
 @pytest.mark.parametrize("replicas", [2, 256])
 def test_the_last_replica_draws_only_its_own_rows(name, replicas):
     rows, total = 3, 3 * replicas
-    shaped = functools.partial(noise.shaped, noise.Part(total - rows, rows, total))
+    shaped = functools.partial(noise.shaped, noise.RowRange(total - rows, rows, total))
 
     @tf.function(autograph=False)
     def share():

@@ -12,8 +12,9 @@ import pytest
 from processes import contents
 
 import raydist
-from raydist import cli, hooks, outputs
+from raydist import cli, hooks
 from raydist.hooks import background
+from raydist.util import outputs
 
 CASE = models.Case(models.regressor)
 

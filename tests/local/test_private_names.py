@@ -264,7 +264,7 @@ def ray_owners():
         ("engine.compat.pickling", tf_owners),
         ("engine.compat.trace_compat", tf_owners),
         ("engine.compat.graph_compat", graph_owners),
-        ("ray_compat", ray_owners),
+        ("runtime.ray_compat", ray_owners),
     ],
 )
 def test_private_names_still_exist(module, owners):

@@ -13,9 +13,9 @@ from examples import JOBS, needs_fashion
 from processes import run
 
 import raydist
-from raydist import runtime
 from raydist.checkpoint.store import Store
 from raydist.hooks.status import FILE
+from raydist.runtime import connection
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -135,7 +135,7 @@ def test_a_task_of_kerashub_ends_as_in_keras(make_trainer, make):
 @needs_fashion
 @pytest.mark.extended
 def test_streamed_images_are_learnt(job, tmp_path, monkeypatch):
-    runtime.connect()  # So that Ray's tasks run in another folder than the job.
+    connection.connect()  # So that Ray's tasks run in another folder than the job.
     monkeypatch.chdir(tmp_path)
     said = job("stream_images.py", "--data", "images", "--epochs", "1")
     assert float(re.search(r"([\d.]+)%", said)[1]) >= 75

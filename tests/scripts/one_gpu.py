@@ -7,14 +7,14 @@ import models
 import tensorflow as tf
 
 import raydist
-from raydist.engine.comm import joining, replicas
+from raydist.engine.comm import group_setup, replicas
 from raydist.messages import WorkerConfig
 
 if __name__ == "__main__":
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    joining._use_cpus = lambda _: ["CPU:1"]
-    joined = joining.join(WorkerConfig(0, ("127.0.0.1:1",), 1, 1))
+    group_setup._use_cpus = lambda _: ["CPU:1"]
+    joined = group_setup.join(WorkerConfig(0, ("127.0.0.1:1",), 1, 1))
     replicas.Replicas = lambda: joined
     gpu_graph.watch()
     for name in sys.argv[2:]:

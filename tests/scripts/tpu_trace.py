@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 import raydist
-from raydist.engine.comm import joining, replicas
+from raydist.engine.comm import group_setup, replicas
 from raydist.engine.step import tpu
 
 DEVICE = "/job:localhost/replica:0/task:0/device:{}:{}"
@@ -29,7 +29,7 @@ def posing_cores():
     strategy.extended._tpu_devices = np.array(
         [[DEVICE.format("CPU", each)] for each in range(2)], object
     )
-    return joining.build_replicas(strategy, is_tpu=True)
+    return group_setup.build_replicas(strategy, is_tpu=True)
 
 
 def count_sums(loop, *_):

@@ -15,13 +15,13 @@ import numpy as np
 import pytest
 
 import raydist
-from raydist import outputs, paths
 from raydist.checkpoint import format
 from raydist.checkpoint import store as stores
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Store
 from raydist.data.sources.files import find_files
+from raydist.util import outputs, paths
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 import raydist
 from raydist.cluster import stalls, versions
-from raydist.cluster.stalls import Status
+from raydist.cluster.stalls import ProbeReply
 from raydist.driver import schedule, times
 from raydist.driver.health import Failures, Stragglers
 from raydist.errors import WorkerLostError
@@ -38,13 +38,13 @@ def test_patience_adapts_to_runs_and_allows_for_compiling():
     ("stuck", "text"),
     [
         (None, "doesn't answer"),
-        (Status("working", stack="line 3"), "line 3"),
-        (Status("input"), "starved"),
-        (Status("working", busy=1.0), "still computing"),
+        (ProbeReply("working", stack="line 3"), "line 3"),
+        (ProbeReply("input"), "starved"),
+        (ProbeReply("working", busy=1.0), "still computing"),
     ],
 )
 def test_the_stuck_worker_is_blamed_and_not_those_that_wait(stuck, text):
-    rank, doing = stalls.blame({0: Status("working"), 1: stuck, 2: Status("working")})
+    rank, doing = stalls.blame({0: ProbeReply("working"), 1: stuck, 2: ProbeReply("working")})
     assert rank == 1
     assert text in doing
 
@@ -52,9 +52,9 @@ def test_the_stuck_worker_is_blamed_and_not_those_that_wait(stuck, text):
 def test_the_worker_that_most_cannot_reach_is_blamed():
     missed = {0: (2,), 1: (2,), 2: (0, 1)}
     assert (
-        stalls.blame({rank: Status("working", unreachable=each) for rank, each in missed.items()})[
-            0
-        ]
+        stalls.blame(
+            {rank: ProbeReply("working", unreachable=each) for rank, each in missed.items()}
+        )[0]
         == 2
     )
 

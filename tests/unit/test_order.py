@@ -17,7 +17,7 @@ from raydist.data.decode import Origin
 from raydist.data.order import Order
 from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
-from raydist.data.source import Piece, Source
+from raydist.data.source import FilePart, Source
 from raydist.data.spread import spread
 from raydist.data.table import TableIterator
 from raydist.data.tasks import ThreadTasks
@@ -72,7 +72,7 @@ def dataset_of(pieces, batch_size, topology, *, reads=None, memory=1 << 30, **op
                 reads.append(index)
             return [(Origin("here", first), pa.table({"id": np.arange(first, first + rows)}))]
 
-        return Piece([(Origin("here", first), rows)], read)
+        return FilePart([(Origin("here", first), rows)], read)
 
     firsts = np.cumsum([0, *pieces]).tolist()
     parts = [piece(i, firsts[i], rows) for i, rows in enumerate(pieces)]

@@ -9,13 +9,13 @@ import time
 import pytest
 from processes import contents
 
-from raydist import outputs
 from raydist.hooks import background
-from raydist.redact import redacted
+from raydist.util import outputs
+from raydist.util.redact import redacted
 
 KILLED_AT_EACH_LINE = """
 import itertools, os, pathlib, signal, sys
-from raydist import outputs
+from raydist.util import outputs
 
 root = pathlib.Path(sys.argv[1])
 for age in ("old", "new"):

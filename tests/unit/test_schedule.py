@@ -9,7 +9,7 @@ from raydist.checkpoint.keep import expendable
 from raydist.cluster.request import ResourceRequest, fits, matches, threads
 from raydist.data.order import Cursor, Order
 from raydist.driver import schedule
-from raydist.log import Waiting
+from raydist.util.log import Waiting
 
 
 def test_triggers():

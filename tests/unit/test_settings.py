@@ -15,8 +15,8 @@ from elsewhere import Elsewhere
 from reading import saved
 
 from raydist import serialization
-from raydist.redact import is_secret
 from raydist.serialization import pickling
+from raydist.util.redact import is_secret
 
 # Not literals, since the source of this module is sent too.
 SECRET, OTHER = uuid.uuid4().hex, uuid.uuid4().hex

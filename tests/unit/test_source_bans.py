@@ -10,7 +10,7 @@ import raydist
 
 PACKAGE = Path(raydist.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in PACKAGE.rglob("*.py")}
-COMPAT = ("engine/compat/", "ray_compat.py", "ray_data_compat.py")
+COMPAT = ("engine/compat/", "runtime/ray_compat.py", "runtime/ray_data_compat.py")
 PRIVATE_MODULE = re.compile(
     r"(keras\.src|tensorflow\.(python|core)|ray\.experimental|ray\.core)\b|.*\._[a-z]"
 )

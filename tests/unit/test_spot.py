@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from raydist import ray_compat
 from raydist.cluster import spot
+from raydist.runtime import ray_compat
 
 NOTICE = (200, json.dumps({"action": "terminate", "time": "2017-09-18T08:22:00Z"}))
 NOT_FOUND = (404, "<html><title>404 - Not Found</title></html>")

@@ -4,13 +4,13 @@ import pytest
 
 from raydist.cluster.request import ResourceRequest
 from raydist.doctor import training
-from raydist.doctor.report import Report
+from raydist.doctor.report import Findings
 
 
 def findings(workers, devices, accelerator="CPU"):
     lines = []
     request = ResourceRequest(workers, {"CPU": 1}, devices=devices, accelerator=accelerator)
-    training.check(Report(lines.append), request)
+    training.check(Findings(lines.append), request)
     return lines
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 from ray import cloudpickle
 
-from raydist import ray_compat, ray_data_compat
 from raydist.data.executor.nodes import Nodes
 from raydist.errors import WorkerLostError
+from raydist.runtime import ray_compat, ray_data_compat
 
 _DIFFERED = "differed"
 

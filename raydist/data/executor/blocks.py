@@ -4,11 +4,11 @@ import collections
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from raydist import ray_data_compat
 from raydist.data.executor.attempts import compare_attempts
 from raydist.data.executor.nodes import Nodes
-from raydist.data.executor.objects import Stored
-from raydist.data.executor.run import Run
+from raydist.data.executor.objects import ObjectHandle
+from raydist.data.executor.run import ExecutionConsumer
+from raydist.runtime import ray_data_compat
 from raydist.serialization import SettingsOf
 
 # A stream's shares of the object store: for Ray Data's operators, and for blocks that are done.
@@ -17,7 +17,7 @@ _MOST_DONE = 256
 # Each running task may hold three blocks, whatever the budget.
 _STREAM_BLOCK_BYTES = 32 << 20
 
-Block = tuple[Stored, int]
+DatasetBlock = tuple[ObjectHandle, int]
 """A block and the number of its rows, of which it has at least one."""
 
 
@@ -29,7 +29,7 @@ def with_settings(dataset: Any) -> Any:
     return copy
 
 
-class DatasetRun(Run):
+class DatasetRun(ExecutionConsumer):
     """Runs a Dataset. As an `epoch` of a stream, it pauses while enough blocks wait to be taken.
 
     Attributes:
@@ -39,11 +39,11 @@ class DatasetRun(Run):
     def __init__(self, dataset: Any, nodes: Nodes, epoch: int | None = None) -> None:
         self._dataset, self._epoch = with_settings(dataset), epoch
         self._store_bytes, self.taken_bytes = nodes.store_bytes(), 0
-        self._done: collections.deque[tuple[Block, int]] = collections.deque()
+        self._done: collections.deque[tuple[DatasetBlock, int]] = collections.deque()
         self._check: Callable[[], None] = lambda: None
         super().__init__(nodes, dataset.name or "dataset", kills=False)
 
-    def take(self, seconds: float = 0) -> Block | None:
+    def take(self, seconds: float = 0) -> DatasetBlock | None:
         """The next block, if it comes in time. An error is raised once those before it are taken."""
         with self.changed:
             self.changed.wait_for(lambda: self._done or self.has_ended, seconds)
@@ -90,7 +90,7 @@ class DatasetRun(Run):
     def receive(self, ref: Any, metadata: Any) -> None:
         self._check()
         if metadata.num_rows:
-            block = Stored(ref, self._roots), metadata.num_rows
+            block = ObjectHandle(ref, self._roots), metadata.num_rows
             with self.changed:
                 self._done.append((block, metadata.size_bytes))
                 self.changed.notify_all()

@@ -12,13 +12,13 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
-from raydist import ray_data_compat
 from raydist.data.executor import task
 from raydist.data.executor.nodes import Nodes
-from raydist.data.executor.objects import Stored
-from raydist.data.executor.run import Run
+from raydist.data.executor.objects import ObjectHandle
+from raydist.data.executor.run import ExecutionConsumer
 from raydist.data.tasks import Compute, Handle, Pending, Produce, settle
-from raydist.log import Waiting
+from raydist.runtime import ray_data_compat
+from raydist.util.log import Waiting
 
 # A task that keeps killing its process must end in an error. Calls to an actor also use up
 # tries until Ray has noticed that its node is gone.
@@ -28,7 +28,7 @@ _GROW_SECS = 1.0
 
 
 @dataclasses.dataclass(eq=False)
-class _Job:
+class _Call:
     """A call of a function. `whole` gives all its values, each with its summary."""
 
     code: Any
@@ -38,7 +38,7 @@ class _Job:
 
     def succeed(self, refs: Sequence[Any], ending: task.Ending) -> None:
         roots = frozenset([self.code]).union(*{each.if_ready().roots for each in self.inputs})
-        values = [Stored(ref, roots, ending.seconds) for ref in refs]
+        values = [ObjectHandle(ref, roots, ending.seconds) for ref in refs]
         settle(self.results, values)
         self.whole.set_result(list(zip(values, ending.summaries, strict=True)))
 
@@ -47,23 +47,23 @@ class _Job:
         self.whole.set_exception(error)
 
 
-class _Stage(Run):
+class _Stage(ExecutionConsumer):
     """An operator, which is handed each job once its inputs exist and a CPU is free for it."""
 
     def __init__(self, nodes: Nodes, set_up: Callable[[], None] | None) -> None:
         self._set_up, self._alive = set_up, nodes.alive()
         self._name = "raydist_transform" if set_up else "raydist_input"
-        self._waiting: list[_Job] = []
-        self._running: list[_Job] = []
+        self._waiting: list[_Call] = []
+        self._running: list[_Call] = []
         # By the number of each task: its job, and what it has given so far.
-        self._attempts: dict[int, tuple[_Job, list[Any]]] = {}
+        self._attempts: dict[int, tuple[_Call, list[Any]]] = {}
         self._numbers = itertools.count()
         self._kept_up = time.monotonic()
         super().__init__(nodes, self._name, kills=True)
 
-    def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int) -> _Job:
+    def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int) -> _Call:
         code = ray.put((cloudpickle.dumps(produce), returns))
-        job = _Job(code, inputs, [Pending() for _ in range(returns)], futures.Future())
+        job = _Call(code, inputs, [Pending() for _ in range(returns)], futures.Future())
         with self.changed:
             self._waiting.append(job)
             if self.has_ended:
@@ -160,7 +160,7 @@ class RayDataTasks:
         _close(self._stages, wait=True)
 
     def put(self, value: object) -> Handle:
-        return Stored(ray.put(value))
+        return ObjectHandle(ray.put(value))
 
     def submit(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from raydist import ray_compat, runtime
+from raydist.runtime import connection, ray_compat
 
 _LOOK_SECS = 1.0
 _MOST_CPUS = 256
@@ -28,14 +28,14 @@ class Nodes:
     """A view of the cluster that is a second old at most, so that new nodes get work at once."""
 
     def __init__(self) -> None:
-        runtime.connect()
+        connection.connect()
         self._looked = -math.inf
         self._credits: dict[str, float] = {}
-        self._is_embedded, self._ray_job = runtime.is_embedded(), runtime.current_job()
+        self._is_embedded, self._ray_job = connection.is_embedded(), connection.current_job()
 
     def is_connected(self) -> bool:
         """Returns whether the Ray that it was made in is still there."""
-        return runtime.current_job() == self._ray_job
+        return connection.current_job() == self._ray_job
 
     def cpus(self) -> int:
         """Returns how many CPUs the input may keep busy just now."""
@@ -84,7 +84,7 @@ class Nodes:
         alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
         self._alive: dict[str, dict[str, float]] = alive
         total = {node: alive[node].get("CPU", 0) for node in alive.keys() - draining}
-        unreal = runtime.SPARE_CPUS if self._is_embedded else 0
+        unreal = connection.SPARE_CPUS if self._is_embedded else 0
         self._shares = shares({node: max(free.get(node, 0) - unreal, 0) for node in total}, total)
         self._totals: dict[str, float] = ray.cluster_resources()
         self._looked = time.monotonic()

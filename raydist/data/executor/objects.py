@@ -13,7 +13,7 @@ from raydist.errors import InputError, RaydistError, WorkerLostError
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored:
+class ObjectHandle:
     """A `Handle` of an object that exists.
 
     Attributes:
@@ -26,7 +26,7 @@ class Stored:
 
     def __reduce__(self) -> tuple[object, ...]:
         # Each reference that another process borrows costs the driver messages.
-        return Stored, (self.ref,)
+        return ObjectHandle, (self.ref,)
 
     def get(self) -> Any:
         try:
@@ -37,7 +37,7 @@ class Stored:
     def wait(self, seconds: float) -> bool:
         return True
 
-    def if_ready(self) -> "Stored":
+    def if_ready(self) -> "ObjectHandle":
         return self
 
 

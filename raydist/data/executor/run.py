@@ -11,7 +11,7 @@ from typing import Any
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import plain_error
 from raydist.errors import RaydistError, WorkerLostError
-from raydist.ray_data_compat import THREAD_NAME, Execution
+from raydist.runtime.ray_data_compat import THREAD_NAME, Execution
 
 _CLOSE_SECS = 2.0
 _IDLE_SECS = 0.01
@@ -20,7 +20,7 @@ _IDLE_SECS = 0.01
 _ENDING_SECS = 0.5
 
 
-class Run(abc.ABC):
+class ExecutionConsumer(abc.ABC):
     """The `Consumer` of an execution, which sleeps while there is no work.
 
     Attributes:

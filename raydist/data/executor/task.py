@@ -11,10 +11,10 @@ from typing import Any
 
 import pandas as pd
 
-from raydist import accelerators
 from raydist.data.executor.objects import checked
 from raydist.data.tasks import Note
 from raydist.errors import InputError, RaydistError
+from raydist.runtime import accelerators
 
 # Ray sends a result of up to 100 KiB to the task's owner, and rows must not pass through the driver.
 _INLINE_BYTES = 102 << 10
@@ -29,7 +29,7 @@ class Ending(Note):
     error: RaydistError | None
 
 
-class _Block(pd.DataFrame):  # type: ignore[misc]
+class _ValueTable(pd.DataFrame):  # type: ignore[misc]
     """Ray Data's tasks must yield tables. This one is stored as the value that it stands for.
 
     An `Ending` has no rows, so the driver knows it without fetching it.
@@ -60,7 +60,7 @@ def prepare(set_up: Callable[[], None] | None = None) -> None:
         set_up()
 
 
-def run(arguments: Iterator[Any], number: int) -> Iterator[_Block]:
+def run(arguments: Iterator[Any], number: int) -> Iterator[_ValueTable]:
     """Runs one job. An error is returned, since a raised one would end the other jobs too."""
     prepare()
     (pickled, returns), *inputs = arguments
@@ -69,7 +69,7 @@ def run(arguments: Iterator[Any], number: int) -> Iterator[_Block]:
         produce = pickle.loads(pickled)
         started = time.monotonic()
         for value, summary in produce(*map(checked, inputs)):
-            yield _Block(value)
+            yield _ValueTable(value)
             summaries.append(summary)
     except RaydistError as caught:
         error = caught
@@ -77,5 +77,5 @@ def run(arguments: Iterator[Any], number: int) -> Iterator[_Block]:
         error = InputError(f"Reading the input failed:\n{traceback.format_exc()}")
     # Where Ray makes lost results again, their users find the error in their place.
     for _ in range(returns - len(summaries)):
-        yield _Block(error)
-    yield _Block(Ending(time.monotonic() - started, summaries, error))
+        yield _ValueTable(error)
+    yield _ValueTable(Ending(time.monotonic() - started, summaries, error))

@@ -46,7 +46,7 @@ def needs_free_cpus(input: InputOptions) -> bool:
     """Whether it is a Dataset with a sort, a shuffle or a join, whose tasks reserve CPUs."""
     if not is_dataset(input):
         return False
-    from raydist import ray_data_compat
+    from raydist.runtime import ray_data_compat
 
     return any(needs_cpu for _, needs_cpu in ray_data_compat.exchanges(input.source))
 

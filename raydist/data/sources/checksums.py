@@ -17,11 +17,11 @@ from raydist.recipe.rows import Checksum, Ranges
 
 _PIECES_IN_TASK = 8
 # A block's first row, and the ranges of it that are to be summed up.
-_Wanted = tuple[int, Ranges]
+_WantedRows = tuple[int, Ranges]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Result(Note):
+class _TaskResult(Note):
     checksum: Checksum
 
 
@@ -66,9 +66,9 @@ class RunningChecksum:
                     self._results.remove(result)
         return self._total
 
-    def _take(self, spans: Ranges) -> list[_Wanted]:
+    def _take(self, spans: Ranges) -> list[_WantedRows]:
         """A block that doesn't stay in memory is read in each epoch, and must count once."""
-        wanted: list[_Wanted] = [
+        wanted: list[_WantedRows] = [
             (start, [] if start in self._asked else self._known.missing(start, stop))
             for start, stop in spans
         ]
@@ -95,7 +95,9 @@ def read_again(input: InputOptions, source: Source, tasks: Tasks, old: Checksum)
     return sum((result_of(result, what).checksum for result in results), total)
 
 
-def _sum(places: Sequence[str], wanted: Sequence[_Wanted], blocks: Sequence[Columns]) -> Checksum:
+def _sum(
+    places: Sequence[str], wanted: Sequence[_WantedRows], blocks: Sequence[Columns]
+) -> Checksum:
     total = Checksum()
     for (first, ranges), block in zip(wanted, blocks, strict=True):
         if ranges:
@@ -107,22 +109,22 @@ def _sum(places: Sequence[str], wanted: Sequence[_Wanted], blocks: Sequence[Colu
 def _read_and_sum(
     read: Callable[..., list[Columns]],
     places: Sequence[str],
-    wanted: Sequence[_Wanted],
+    wanted: Sequence[_WantedRows],
     *inputs: object,
 ) -> list[object]:
     blocks = read(*inputs)
-    return [*blocks, _Result(_sum(places, wanted, blocks))]
+    return [*blocks, _TaskResult(_sum(places, wanted, blocks))]
 
 
 def _sum_pieces(
     decoder: Decoder,
     places: Sequence[str],
-    reads: Sequence[tuple[PieceRead, _Wanted]],
+    reads: Sequence[tuple[PieceRead, _WantedRows]],
     *inputs: object,
-) -> list[_Result]:
+) -> list[_TaskResult]:
     """Holds only one piece at a time."""
     total, pending = Checksum(), iter(inputs)
     for read, wanted in reads:
         blocks = read_blocks(decoder, [read], *itertools.islice(pending, read.inputs))
         total += _sum(places, [wanted], blocks)
-    return [_Result(total)]
+    return [_TaskResult(total)]

@@ -11,13 +11,13 @@ from ray.data.block import BlockAccessor
 
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
-from raydist.data.executor.blocks import Block, DatasetRun
+from raydist.data.executor.blocks import DatasetBlock, DatasetRun
 from raydist.data.executor.nodes import Nodes
 from raydist.data.options import InputOptions
-from raydist.data.source import Piece, Source, Tables, pick, pick_types
+from raydist.data.source import FilePart, Source, Tables, pick, pick_types
 from raydist.data.tasks import Patience, Tasks, result_of
 from raydist.errors import InputError
-from raydist.log import logger
+from raydist.util.log import logger
 
 _WHERE = "the Dataset"
 _BLOCKS_IN_TASK = 8
@@ -46,7 +46,7 @@ def narrowed(input: InputOptions, dataset: Dataset) -> tuple[Dataset, list[str]]
 
 
 def source_of(
-    input: InputOptions, blocks: Sequence[Block], tasks: Tasks, unread: Sequence[str]
+    input: InputOptions, blocks: Sequence[DatasetBlock], tasks: Tasks, unread: Sequence[str]
 ) -> Source:
     if not blocks:
         raise InputError("The Dataset has no rows.")
@@ -67,10 +67,10 @@ def source_of(
     return roles.note_left_out(source, input, places)
 
 
-def piece_of(first_row: int, block: Block) -> Piece:
+def piece_of(first_row: int, block: DatasetBlock) -> FilePart:
     handle, rows = block
     spans = [(Origin("The Dataset", first_row), rows)]
-    return Piece(spans, functools.partial(_read, first_row), [handle])
+    return FilePart(spans, functools.partial(_read, first_row), [handle])
 
 
 def read_block(block: Any, first_row: int, start: int, stop: int, wanted: Sequence[str]) -> Tables:
@@ -87,9 +87,9 @@ def _schemas(*blocks: Any) -> list[list[pa.Schema]]:
     return [[BlockAccessor.for_block(block).to_arrow().schema for block in blocks]]
 
 
-def _materialized(dataset: Dataset) -> list[Block]:
+def _materialized(dataset: Dataset) -> list[DatasetBlock]:
     nodes, patience = Nodes(), Patience("the Dataset to run")
-    run, blocks = DatasetRun(dataset, nodes), list[Block]()
+    run, blocks = DatasetRun(dataset, nodes), list[DatasetBlock]()
     room = _SPILLING_SHARE * nodes.store_bytes()
     try:
         while not run.is_used_up:

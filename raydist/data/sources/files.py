@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType
 
-from raydist import checks, paths
 from raydist.errors import InputError, RaydistError
-from raydist.log import logger
+from raydist.util import checks, paths
+from raydist.util.log import logger
 
 _WILDCARD = re.compile(r"[*?[]")
 _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}

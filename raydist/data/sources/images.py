@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 
-from raydist import checks
 from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
-from raydist.data.source import PIECE_BYTES, Piece, Source, Tables, bundled
+from raydist.data.source import PIECE_BYTES, FilePart, Source, Tables, bundled
 from raydist.data.sources.files import File
 from raydist.data.sources.reader import ReadRequest
 from raydist.errors import InputError
-from raydist.log import logger
+from raydist.util import checks
+from raydist.util.log import logger
 
 EXTENSIONS = ("jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff")
 _TYPES = {"image": pa.large_binary(), "path": pa.string(), "label": pa.string()}
@@ -38,7 +38,7 @@ def open_images(request: ReadRequest) -> Source:
         if is_chosen or stored != "path" or name in options.named(input)
     }
     pieces = [
-        Piece([(Origin(file.path), 1) for file in group], functools.partial(_read, group))
+        FilePart([(Origin(file.path), 1) for file in group], functools.partial(_read, group))
         for group in bundled(files, lambda file: file.size, PIECE_BYTES)
     ]
     kinds = types.unify([(where, schema)], input)

@@ -17,7 +17,7 @@ _DECODER = json.JSONDecoder()
 
 def lines(start: str, stream: io.TextIOWrapper, path: str, size: int) -> Iterator[str]:
     """Yields a line for each record. `start` was read from `stream` already, and has the `[`."""
-    array = _Array(start, stream, path, size)
+    array = _ArrayParser(start, stream, path, size)
     array.take("[")
     if not array.take("]"):
         yield array.record()
@@ -29,7 +29,7 @@ def lines(start: str, stream: io.TextIOWrapper, path: str, size: int) -> Iterato
         raise array.error("more follows the array. Save all records as one array.")
 
 
-class _Array:
+class _ArrayParser:
     """A position in a text, of which only the part that is not yet parsed is held."""
 
     def __init__(self, start: str, stream: io.TextIOWrapper, path: str, size: int) -> None:

@@ -28,7 +28,7 @@ _LEVELS = {"[": 1, "{": 1, "]": -1, "}": -1}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Block:
+class _Lines:
     """Consecutive records, one on each line.
 
     Attributes:
@@ -92,7 +92,7 @@ class JsonLinesReader(TableReader):
     def _may_mix(self, name: str) -> bool:
         return self._has_transform and name not in self._need_a_type
 
-    def _parse(self, block: _Block, wanted: Sequence[str]) -> pa.Table:
+    def _parse(self, block: _Lines, wanted: Sequence[str]) -> pa.Table:
         data = block.text.encode()
 
         def read(schema: pa.Schema | None = None) -> pa.Table:
@@ -112,7 +112,7 @@ class JsonLinesReader(TableReader):
         }
         return read(pa.schema(dates)).select(table.column_names) if dates else table
 
-    def _parse_slowly(self, block: _Block, wanted: Sequence[str], error: Exception) -> pa.Table:
+    def _parse_slowly(self, block: _Lines, wanted: Sequence[str], error: Exception) -> pa.Table:
         """Finds the line at fault. Keys that are not in use may change type as they like."""
         rows = _records(block, limits_depth=self._limits_depth)
         keys = list(dict.fromkeys(key for row in rows for key in row))
@@ -128,7 +128,7 @@ class JsonLinesReader(TableReader):
         return pa.table(columns)
 
 
-def _blocks(file: File) -> Iterator[tuple[_Block, str | None]]:
+def _blocks(file: File) -> Iterator[tuple[_Lines, str | None]]:
     """Yields the blocks that have records, each with any warning about the encoding."""
     with file.reading("JSON"), text.opened(file, None, _ENCODING_FIX) as (stream, decoded):
         start, before = stream.read(_BLOCK_CHARS), 0
@@ -136,7 +136,7 @@ def _blocks(file: File) -> Iterator[tuple[_Block, str | None]]:
         for lines, is_last in (_of_array if is_array else _of_lines)(start, stream, file.path):
             if not lines.isspace():
                 unit = "record" if is_array else "line"
-                yield _Block(lines, file.path, unit, before, is_last), decoded.warning
+                yield _Lines(lines, file.path, unit, before, is_last), decoded.warning
             before += lines.count("\n")
 
 
@@ -154,7 +154,7 @@ def _of_array(start: str, stream: io.TextIOWrapper, path: str) -> Iterator[tuple
         yield "".join(lines), len(start) < _BLOCK_CHARS
 
 
-def _records(block: _Block, *, limits_depth: bool) -> list[dict[str, Any]]:
+def _records(block: _Lines, *, limits_depth: bool) -> list[dict[str, Any]]:
     rows = []
     for at, line in enumerate(block.text.split("\n")):
         if not line.strip():
@@ -193,7 +193,7 @@ def _depth(kinds: Sequence[pa.DataType]) -> int:
     return depth
 
 
-def _mixed_types(block: _Block, key: str, error: Exception) -> InputError:
+def _mixed_types(block: _Lines, key: str, error: Exception) -> InputError:
     detail = "its values differ in type"
     if at := re.search(rf"/{re.escape(key)}\b.*(changed from .*) in row (\d+)", str(error)):
         detail = f"it {at[1]} near {block.place(int(at[2]))}"

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from raydist.data import decode, names, roles, types
 from raydist.data.options import InputOptions
-from raydist.data.source import Piece, Source
+from raydist.data.source import FilePart, Source
 from raydist.errors import InputError
 
 
@@ -33,7 +33,7 @@ def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
     if not input.transform:
         # The rows are in memory, so a bad value is reported now.
         decode.Decoder(kinds, input.defaults or {})([(origin, table)])
-    piece = Piece([(origin, rows)], lambda wanted, limit: [(origin, table)], in_driver=True)
+    piece = FilePart([(origin, rows)], lambda wanted, limit: [(origin, table)], in_driver=True)
     return Source([piece], kinds, where, left_out=sorted({*available} - {*wanted.values()}))
 
 

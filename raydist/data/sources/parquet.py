@@ -22,8 +22,8 @@ from raydist.data.decode import Origin
 from raydist.data.schema import STRING
 from raydist.data.source import (
     PIECE_BYTES,
+    FilePart,
     Guesses,
-    Piece,
     Source,
     Tables,
     bundled,
@@ -90,13 +90,13 @@ def open_parquet(request: ReadRequest) -> Source:
     return roles.note_left_out(source, input, places)
 
 
-def _pieces(groups: Sequence[_RowGroup], wanted: Sequence[str]) -> list[Piece]:
+def _pieces(groups: Sequence[_RowGroup], wanted: Sequence[str]) -> list[FilePart]:
     counts = collections.Counter(map(names.key, wanted))
     similar = [name for name in wanted if counts[names.key(name)] > 1]
     pieces = []
     for bundle in bundled(groups, lambda group: group.size, PIECE_BYTES):
         spans = [(Origin(group.file.path, group.first_row), group.rows) for group in bundle]
-        pieces.append(Piece(spans, functools.partial(_read, bundle, similar)))
+        pieces.append(FilePart(spans, functools.partial(_read, bundle, similar)))
     return pieces
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
-from raydist.data.source import PIECE_BYTES, TASK_BYTES, Piece, Source, Tables, bundled
+from raydist.data.source import PIECE_BYTES, TASK_BYTES, FilePart, Source, Tables, bundled
 from raydist.data.sources.files import File, log_passed_over
 from raydist.data.sources.reader import Convert, Details, Header, Reader, ReadRequest, Summary
 from raydist.data.tasks import Handle, Tasks
@@ -68,7 +68,7 @@ def _source(
     for handle, block in blocks:
         spans = [(summary.origin, summary.rows) for summary in block]
         converters = [(origin, inferred.converters.get(origin.where)) for origin, _ in spans]
-        pieces.append(Piece(spans, functools.partial(_read, converters), [handle]))
+        pieces.append(FilePart(spans, functools.partial(_read, converters), [handle]))
     schemas = [("", dict.fromkeys(wanted, pa.null()))]
     for where, found in inferred.types.items():
         schemas.append((where, {name: found[name] for name in wanted if name in found}))

@@ -8,7 +8,6 @@ from typing import Any
 
 import ray.data
 
-from raydist import ray_compat, ray_data_compat
 from raydist.data import options
 from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
 from raydist.data.decode import Origin
@@ -17,12 +16,13 @@ from raydist.data.executor.jobs import RayDataTasks
 from raydist.data.options import InputOptions
 from raydist.data.order import Cursor, plan_stream
 from raydist.data.sharding import Sharding, Topology
-from raydist.data.source import Piece
+from raydist.data.source import FilePart
 from raydist.data.sources import dataset as datasets
-from raydist.data.streams.epoch import Blocks, Epoch
+from raydist.data.streams.epoch import Epoch, PendingBlocks
 from raydist.data.tasks import Patience
 from raydist.errors import InputError
-from raydist.log import logger
+from raydist.runtime import ray_compat, ray_data_compat
+from raydist.util.log import logger
 
 WAITING_FOR = "the Dataset's next rows"
 _STUCK_SECS = 10.0
@@ -39,7 +39,7 @@ class StreamedDataset(ColumnDataset):
         self._ray_tasks = tasks = RayDataTasks()
         self._has_warned = False
         blocks, unread = self._run(epoch)
-        self._opened: Blocks | None = blocks
+        self._opened: PendingBlocks | None = blocks
         try:
             patience = Patience(WAITING_FOR)
             while not blocks.reach(SAMPLE_ROWS, 0.25):
@@ -81,7 +81,7 @@ class StreamedDataset(ColumnDataset):
     def _locate(self, row: int) -> Origin:
         return Origin("The Dataset", row)
 
-    def _groups_to_scan(self, name: str) -> Iterator[Sequence[Piece]]:
+    def _groups_to_scan(self, name: str) -> Iterator[Sequence[FilePart]]:
         what = f"a whole run of the Dataset, for the classes of {name!r}; classes=[...] spares that"
         logger.info("waiting for %s", what)
         blocks, patience = self._run(self._epoch)[0], Patience(what)
@@ -91,7 +91,7 @@ class StreamedDataset(ColumnDataset):
             while blocks.held:
                 yield [datasets.piece_of(*blocks.held.popleft())]
 
-    def _run(self, epoch: int) -> tuple[Blocks, Sequence[str]]:
+    def _run(self, epoch: int) -> tuple[PendingBlocks, Sequence[str]]:
         """Also returns the columns that are not read."""
         dataset = dataset_for(self._input, epoch, self._seed)
         for name, needs_cpu in ray_data_compat.exchanges(dataset):
@@ -109,7 +109,7 @@ class StreamedDataset(ColumnDataset):
                     name,
                 )
         dataset, unread = datasets.narrowed(self._input, dataset)
-        return Blocks(DatasetRun(dataset, self._ray_tasks.nodes, epoch)), unread
+        return PendingBlocks(DatasetRun(dataset, self._ray_tasks.nodes, epoch)), unread
 
 
 def dataset_for(input: InputOptions, epoch: int, seed: int) -> Any:

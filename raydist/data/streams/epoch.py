@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 
 from raydist.data.decode import Decoder
-from raydist.data.executor.blocks import Block, DatasetRun
+from raydist.data.executor.blocks import DatasetBlock, DatasetRun
 from raydist.data.order import WINDOW_BATCHES, Cursor
 from raydist.data.split import SEGMENT_BYTES
 from raydist.data.streams import tasks as stream_tasks
@@ -16,7 +16,7 @@ from raydist.data.tasks import Handle, Tasks, result_of
 from raydist.errors import InputError
 
 
-class Checksums:
+class WindowChecksums:
     """Of an epoch's rows, up to the end of each window."""
 
     def __init__(self) -> None:
@@ -41,15 +41,15 @@ class Window:
     index: int
     is_last: bool
     chunks: Sequence[tuple[int, int, Handle]]
-    checksums: Checksums
+    checksums: WindowChecksums
 
 
-class Blocks:
+class PendingBlocks:
     """A run of the Dataset, and those of its blocks that have come and are not used up."""
 
     def __init__(self, run: DatasetRun) -> None:
         self.run, self.rows = run, 0
-        self.held: collections.deque[tuple[int, Block]] = collections.deque()
+        self.held: collections.deque[tuple[int, DatasetBlock]] = collections.deque()
         weakref.finalize(self, run.close, wait=False)
 
     def reach(self, rows: int, seconds: float) -> bool:
@@ -64,7 +64,7 @@ class Blocks:
 class Epoch:
     """Cuts one window after another. Those before `start` are only checked."""
 
-    blocks: Blocks
+    blocks: PendingBlocks
     start: Cursor
     decoder: Decoder
     tasks: Tasks
@@ -73,7 +73,7 @@ class Epoch:
     position: int = 0
     index: int = 0
     is_over: bool = False
-    checksums: Checksums = dataclasses.field(default_factory=Checksums)
+    checksums: WindowChecksums = dataclasses.field(default_factory=WindowChecksums)
 
     def cut(self, seconds: float) -> Window | None:
         """The next one, if its rows come in time."""

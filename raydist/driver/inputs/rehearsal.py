@@ -14,8 +14,8 @@ from raydist.driver.inputs import loaders
 from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
-from raydist.log import logger
 from raydist.messages import ModelInfo
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 
@@ -26,7 +26,7 @@ class _Use(NamedTuple):
     training: bool
 
 
-class _StandIn(Executor):
+class _LocalExecutor(Executor):
     """Opens inputs as the job's executor will, for a worker in this process."""
 
     def start(self) -> WorkerGroup:
@@ -74,7 +74,7 @@ def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> Non
     request = executor.request
     if not request or request.accelerator != "TPU" or executor.has_workers:
         return
-    stand_in = _StandIn(executor.factory, request, executor.params, executor.recovery)
+    stand_in = _LocalExecutor(executor.factory, request, executor.params, executor.recovery)
     stand_in.datasets = executor.datasets
     record = saved.record if saved else restore.first_record()
     try:

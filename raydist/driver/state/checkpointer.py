@@ -21,7 +21,7 @@ from raydist.driver.hookset import HookSet
 from raydist.driver.result import History
 from raydist.driver.times import Times
 from raydist.errors import CheckpointError, WorkerLostError
-from raydist.log import logger
+from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from raydist import checks
 from raydist.checkpoint.state import Array, Checksums
 from raydist.cluster.group import WorkerGroup
 from raydist.errors import WorkerLostError
+from raydist.util import checks
 from raydist.worker.worker import Worker
 
 # Unlike processors round differently, and a GPU adds up sparse updates in no fixed order.

@@ -4,7 +4,7 @@ import sys
 
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import Checksums, Values
+from raydist.checkpoint.state import Checksums, StateValues
 from raydist.config import WarmStart
 from raydist.driver import hookset
 from raydist.driver.executor import Executor
@@ -35,7 +35,7 @@ def restore(executor: Executor, snapshot: Snapshot) -> None:
 
 
 def begin(
-    executor: Executor, start: WarmStart | None, weights: Values, call: HookCall
+    executor: Executor, start: WarmStart | None, weights: StateValues, call: HookCall
 ) -> Checksums:
     """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
     if executor.source and (values := executor.source.first_values):

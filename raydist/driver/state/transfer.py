@@ -8,12 +8,12 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from raydist.checkpoint import arrays
-from raydist.checkpoint.arrays import LazyArray, MemoryPiece, Piece, Value
+from raydist.checkpoint.arrays import LazyArray, MemoryPiece, Piece, StateValue
 from raydist.checkpoint.shards import FilePiece
 from raydist.checkpoint.state import State
 from raydist.cluster.group import Held, Parcel, Safety, WorkerGroup
-from raydist.log import logger
 from raydist.messages import Part
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 Sharded = Mapping[str, Sequence[tuple[int, Part]]]
@@ -76,7 +76,7 @@ def collect(
     by_key: dict[str, list[tuple[Piece, int]]] = {key: [] for key in wanted}
     for part in sorted(held, key=lambda part: part.start):
         by_key[part.key].append(held[part])
-    found: dict[str, Value] = {}
+    found: dict[str, StateValue] = {}
     for key, own in by_key.items():
         pieces, checksum = tuple(piece for piece, _ in own), sum(each for _, each in own)
         value = dataclasses.replace(wanted[key], pieces=pieces, checksum=checksum % 2**64)
@@ -84,7 +84,7 @@ def collect(
     return state.with_values(found)
 
 
-def within_reach(group: WorkerGroup, values: Mapping[str, Value]) -> dict[str, Value]:
+def within_reach(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[str, StateValue]:
     """Workers read a checkpoint's files themselves. If one can't, this process reads them."""
     stored = {
         key: value
@@ -98,9 +98,9 @@ def within_reach(group: WorkerGroup, values: Mapping[str, Value]) -> dict[str, V
     return {**values, **relayed(group, stored)}
 
 
-def relayed(group: WorkerGroup, values: Mapping[str, Value]) -> dict[str, Value]:
+def relayed(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[str, StateValue]:
     """Spreads their pieces over the workers' nodes, so that each worker can take those that it needs."""
-    ranks, found = itertools.cycle(range(len(group.workers))), dict[str, Value]()
+    ranks, found = itertools.cycle(range(len(group.workers))), dict[str, StateValue]()
     for key, value in values.items():
         sent = (group.relay(piece, next(ranks)) for piece in arrays.pieces_of(value))
         found[key] = LazyArray(value.dtype, value.shape, tuple(itertools.chain(*sent)))

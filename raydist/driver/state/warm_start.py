@@ -6,26 +6,26 @@ import tempfile
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist import checks, paths
 from raydist.checkpoint import format, store, warm
 from raydist.checkpoint.shards import Damaged
-from raydist.checkpoint.state import Values
+from raydist.checkpoint.state import StateValues
 from raydist.cluster.group import WorkerGroup
 from raydist.config import WarmStart
 from raydist.driver.state import transfer
 from raydist.errors import CheckpointError
-from raydist.log import logger
+from raydist.util import checks, paths
+from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 
-def apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
+def apply(start: WarmStart, source: StateValues, group: WorkerGroup) -> None:
     try:
         _apply(start, source, group)
     except Damaged:  # Its job has deleted it while the workers started.
         _apply(start, read(start), group)
 
 
-def _apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
+def _apply(start: WarmStart, source: StateValues, group: WorkerGroup) -> None:
     wanted = group.call_on([0], Worker.warm_start_targets)[0]
     found = warm.match(start, wanted, source)
     loaded = {wanted[name].key: array for name, array in found.values.items()}
@@ -43,7 +43,7 @@ def _apply(start: WarmStart, source: Values, group: WorkerGroup) -> None:
         say("warm start did not load: %s", checks.listed(reasons, 30))
 
 
-def read(start: WarmStart) -> Values:
+def read(start: WarmStart) -> StateValues:
     """On the driver, so that no worker needs to reach the source. A large checkpoint is only checked."""
     source = start.source
     if hasattr(source, "filesystem"):
@@ -78,7 +78,7 @@ def read(start: WarmStart) -> Values:
         ) from None
 
 
-def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> Values:
+def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> StateValues:
     """A folder's own note of its newest checkpoint may hold a path from where it once was."""
     from raydist.engine.state import import_weights
 

@@ -20,7 +20,7 @@ from raydist.engine.callbacks.encoding import (
     MAPPINGS,
     SEQUENCES,
     SIMPLE,
-    Encoder,
+    StateEncoder,
     attributes_of,
     kind_of,
 )
@@ -34,11 +34,11 @@ class Unrestorable(Exception):
     """A stored value needs an object that the callback doesn't have, such as a copy of the model."""
 
 
-class Decoder:
+class StateDecoder:
     """Gives back the values that were stored. It calls no code that the checkpoint chooses."""
 
     def __init__(self, model: KerasModel) -> None:
-        self._encoder = Encoder(model)
+        self._encoder = StateEncoder(model)
         self._shared: dict[int, Any] = {}
 
     def decode(self, stored: Any, old: Any = None) -> Any:

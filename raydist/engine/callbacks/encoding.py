@@ -70,7 +70,7 @@ SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Values:
+class SeenArray:
     """An array, with a digest of what it held when it was seen. It may be written to in place."""
 
     array: Array = dataclasses.field(compare=False)
@@ -78,7 +78,7 @@ class Values:
 
 
 @dataclasses.dataclass(frozen=True)
-class Opaque:
+class Unstorable:
     """A value that can't be stored.
 
     Attributes:
@@ -109,8 +109,8 @@ def attributes_of(owner: object) -> dict[str, Any]:
     return {name: value for name, value in (found | vars(owner)).items() if name not in given}
 
 
-class Encoder:
-    """Encodes values as they are now, with `Values` for arrays and `Opaque` for what has no form."""
+class StateEncoder:
+    """Encodes values as they are now, with `SeenArray` for arrays and `Unstorable` for what has no form."""
 
     def __init__(self, model: KerasModel) -> None:
         self._model, self._parents = model, set[int]()
@@ -129,7 +129,7 @@ class Encoder:
         if type(value) in (int, float, str, bool, types.NoneType):
             return value
         if id(value) in self._parents or value is self._model:
-            return Opaque(type(value).__name__)
+            return Unstorable(type(value).__name__)
         self._parents.add(id(value))
         try:
             encoded = self._encode_array(value) or self._encode_other(value)
@@ -169,7 +169,7 @@ class Encoder:
             array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype.isnative
         )
         if array.ndim and (is_native or array.dtype.name == "bfloat16"):
-            return Values(array, rows.digest(array))
+            return SeenArray(array, rows.digest(array))
         if array.dtype.names or array.dtype.name.startswith(("float128", "complex256", "void")):
             return None
         items = array.astype(np.int64) if array.dtype.kind in "mM" else array
@@ -196,7 +196,7 @@ class Encoder:
                 return tagged(name, self.encode(to_plain(value)))
         if (variables := self.own_variables(value)) is not None:
             held = [self.encode(np.asarray(each.numpy())) for each in variables]
-            return tagged("variables", held) if held else Opaque(type(value).__name__)
+            return tagged("variables", held) if held else Unstorable(type(value).__name__)
         if (state := _random_state(value)) is not None:
             return tagged("random", self.encode(state), of=type(value).__name__)
         if (table := _table_bytes(value)) is not None:
@@ -204,7 +204,7 @@ class Encoder:
             return tagged(type(value).__name__, self.encode(table), name=label)
         if _is_plain_object(value):
             return tagged("object", self._encode_dict(attributes_of(value)), of=_class_name(value))
-        return Opaque(type(value).__name__, _state_digest(value))
+        return Unstorable(type(value).__name__, _state_digest(value))
 
     def _encode_dict(self, value: dict[Any, Any]) -> Any:
         name = next(name for name, kind in MAPPINGS.items() if isinstance(value, kind))

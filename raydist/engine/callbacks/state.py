@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raydist.engine.callbacks import protocol
-from raydist.engine.callbacks.decoding import Decoder, Unrestorable
+from raydist.engine.callbacks.decoding import StateDecoder, Unrestorable
 from raydist.engine.callbacks.encoding import (
-    Encoder,
-    Opaque,
-    Values,
+    SeenArray,
+    StateEncoder,
+    Unstorable,
     attributes_of,
     kind_of,
     tagged,
@@ -50,13 +50,13 @@ class CallbackState:
         self._dumps = {name: _dumped(value) for name, value in kept.items()}
         self._names = set(now)
         others = {name: value for name, value in now.items() if self._dumps.get(name) is None}
-        first = Encoder(self._model).encode_all(others)
+        first = StateEncoder(self._model).encode_all(others)
         self._first = {name: value for name, value in first.items() if name in kept}
-        self._digests = {each.digest for each in _leaves(first) if isinstance(each, Opaque)}
+        self._digests = {each.digest for each in _leaves(first) if isinstance(each, Unstorable)}
 
     def get(self, *, has_ended: bool = False) -> dict[str, Any]:
         """Returns the changed attributes as JSON and arrays. `lost_in` tells which have no such form."""
-        encoder, now = Encoder(self._model), self._attributes()
+        encoder, now = StateEncoder(self._model), self._attributes()
         if protocol.keeps_own_state(self._callback):
             return dict(self._plain(encoder.encode_all({_OWN: self._callback.get_state()})))
         unsure = [name for name in now if not _is_same(now[name], self._dumps.get(name))]
@@ -69,7 +69,7 @@ class CallbackState:
 
     def reset(self) -> None:
         """Undoes what training has changed, but for what is in every state that `get` returns."""
-        changed, encoder = self.get(), Encoder(self._model)
+        changed, encoder = self.get(), StateEncoder(self._model)
         dumped = {name: marshal.loads(dump) for name in changed if (dump := self._dumps.get(name))}
         first = {name: self._first[name] for name in changed if name in self._first}
         restore(self._callback, self._model, self._plain(first | encoder.encode_all(dumped)))
@@ -93,10 +93,10 @@ class CallbackState:
             return {key: self._plain(item) for key, item in encoded.items()}
         if isinstance(encoded, list):
             return list(map(self._plain, encoded))
-        if isinstance(encoded, Opaque):
+        if isinstance(encoded, Unstorable):
             is_kept = encoded.digest is None or encoded.digest in self._digests
             return tagged("kept" if is_kept else "lost", encoded.kind)
-        return encoded.array if isinstance(encoded, Values) else encoded
+        return encoded.array if isinstance(encoded, SeenArray) else encoded
 
 
 def lost_in(stored: Mapping[str, Any]) -> list[str]:
@@ -111,7 +111,7 @@ def restore(
 
     A call that `is_finished` sends no `on_train_begin`, so what that would make is put back too.
     """
-    decoder, encoder, failed = Decoder(model), Encoder(model), lost_in(stored)
+    decoder, encoder, failed = StateDecoder(model), StateEncoder(model), lost_in(stored)
     if protocol.keeps_own_state(callback):
         # The callback may have got these methods for the sake of this very checkpoint.
         failed = [_OWN] if _OWN in failed else []
@@ -124,7 +124,7 @@ def restore(
         old = attributes_of(callback).get(name)
         # A file that `on_train_begin` has opened again must outlive the `None` of `on_train_end`.
         is_empty = isinstance(value, list | dict | None) and not value
-        if is_empty and any(isinstance(each, Opaque) for each in _leaves(encoder.encode(old))):
+        if is_empty and any(isinstance(each, Unstorable) for each in _leaves(encoder.encode(old))):
             continue
         try:
             vars(callback).update({name: decoder.decode(value, old)})
@@ -168,7 +168,7 @@ def _is_stateless(encoded: Any) -> bool:
     if isinstance(encoded, list) or (isinstance(encoded, dict) and not kind_of(encoded)):
         items = encoded.values() if isinstance(encoded, dict) else encoded
         return bool(encoded) and all(map(_is_stateless, items))
-    return isinstance(encoded, Opaque) and encoded.digest is None
+    return isinstance(encoded, Unstorable) and encoded.digest is None
 
 
 def _leaves(encoded: Any) -> Iterator[Any]:

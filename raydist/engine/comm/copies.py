@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.arrays import StateValue
 from raydist.engine.comm.communicator import current
 from raydist.engine.compat import keras_compat, tf_compat, variable_compat
 from raydist.engine.types import Tensor, Variable
@@ -16,7 +16,7 @@ from raydist.engine.types import Tensor, Variable
 
 def backing(variable: Variable) -> tf.Variable:
     """The TensorFlow variable that a variable of either library comes down to."""
-    if variable_compat.keeper_of(variable):
+    if variable_compat.storage_of(variable):
         return keras_compat.stored(variable)
     return variable.value if isinstance(variable, keras.Variable) else variable
 
@@ -55,9 +55,9 @@ def read(variables: Iterable[Variable], index: int | None = None) -> list[Tensor
     return [of(variable, index).read_value() for variable in variables]
 
 
-def set_total(variable: Variable, value: Tensor | Value | float, rank: int) -> None:
+def set_total(variable: Variable, value: Tensor | StateValue | float, rank: int) -> None:
     """Makes a variable read as `value`. Of a replica-local sum, the first replica holds it all."""
-    if keeper := variable_compat.keeper_of(variable):
+    if keeper := variable_compat.storage_of(variable):
         keeper.assign(value)
         return
     value = np.asarray(value, backing(variable).dtype.as_numpy_dtype)

@@ -163,13 +163,13 @@ def patch_for_kept_weights() -> None:
     """To be built on a weight, Keras asks it for a whole value of which it needs nothing."""
 
     def key(original: Function, optimizer: Optimizer, variable: Variable) -> object:
-        is_kept = variable_compat.keeper_of(variable)
+        is_kept = variable_compat.storage_of(variable)
         return original(optimizer, keras_compat.stored(variable) if is_kept else variable)
 
     def add(
         original: Function, optimizer: Optimizer, reference_variable: Variable, *a: Any, **k: Any
     ) -> Variable:
-        if variable_compat.keeper_of(reference_variable):
+        if variable_compat.storage_of(reference_variable):
             original = base_optimizer.BaseOptimizer.add_variable_from_reference
         return original(optimizer, reference_variable, *a, **k)
 

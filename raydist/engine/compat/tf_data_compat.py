@@ -22,7 +22,7 @@ from raydist.engine.compat.patching import patched
 from raydist.engine.compat.tf_compat import op_nodes
 from raydist.engine.types import Dataset, Function, Graph, Tensor, Variable
 
-Seeds = tuple[int | Tensor | None, int | Tensor | None]
+SeedPair = tuple[int | Tensor | None, int | Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Draw:
         stage: How many datasets were made before the one that it belongs to.
     """
 
-    seeds: Seeds
+    seeds: SeedPair
     has_seed: bool
     reshuffles: bool
     in_function: bool
@@ -53,7 +53,7 @@ class Stages:
 
 
 @contextlib.contextmanager
-def choosing_seeds(choose: Callable[[Draw], Seeds]) -> Iterator[Stages]:
+def choosing_seeds(choose: Callable[[Draw], SeedPair]) -> Iterator[Stages]:
     """`choose` gives each random op its seeds, which TensorFlow would derive from one counter.
 
     A `tf.function` keeps the seeds that it was traced with, so it is traced anew in each block.
@@ -64,7 +64,7 @@ def choosing_seeds(choose: Callable[[Draw], Seeds]) -> Iterator[Stages]:
     reshuffles: bool | None = None
     in_function = has_cleared = False
 
-    def get_seed(original: Function, seed: int | Tensor | None) -> Seeds:
+    def get_seed(original: Function, seed: int | Tensor | None) -> SeedPair:
         nonlocal has_cleared
         if reshuffles is None and not (in_function or has_cleared):
             # An op that runs now would get the last call's kernel, which has moved on.

@@ -19,7 +19,7 @@ watch = resource_variable_ops.variable_accessed
 _KEEPER = "_raydist_keeper"
 
 
-class Keeper(Protocol):
+class Storage(Protocol):
     """What answers when Keras or a user's code reads or writes such a variable."""
 
     def whole(self) -> tf.Variable: ...
@@ -38,16 +38,16 @@ def _kept(kind: type) -> type:
     return type(kind.__name__, (kind,), members)
 
 
-def keeper_of(variable: Variable) -> Keeper | None:
-    found: Keeper | None = getattr(variable, "__dict__", {}).get(_KEEPER)
+def storage_of(variable: Variable) -> Storage | None:
+    found: Storage | None = getattr(variable, "__dict__", {}).get(_KEEPER)
     return found
 
 
 def hand_over(
-    variable: keras.Variable, keeper: Keeper, shape: Sequence[int], stored: tf.Variable
+    variable: keras.Variable, keeper: Storage, shape: Sequence[int], stored: tf.Variable
 ) -> None:
     """From now on it has this `shape`, though it holds only what is `stored`."""
-    if not keeper_of(variable):
+    if not storage_of(variable):
         kind: Any = type(variable)
         variable.__class__ = _kept(kind)
     put(variable, _KEEPER, keeper)

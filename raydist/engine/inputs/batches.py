@@ -13,7 +13,7 @@ from raydist.engine.comm.communicator import on_host
 from raydist.engine.types import Array, KerasBatch, Nest, Tensor
 
 
-class Span(NamedTuple):
+class BatchLocation(NamedTuple):
     """Where a batch lies in packed rows: which stored batch, and which of the rows."""
 
     element: Tensor
@@ -44,13 +44,13 @@ class BatchReader(Protocol):
     cuts: Sequence[Cut] = ()
     suits_device: Sequence[bool] = ()
 
-    def batch(self, packed: Nest, span: Span) -> KerasBatch: ...
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch: ...
 
-    def element(self, packed: Nest, span: Span) -> Nest:
+    def element(self, packed: Nest, span: BatchLocation) -> Nest:
         """The batch in the form that a model's own step gets as `data`."""
         return keras.utils.pack_x_y_sample_weight(*self.batch(packed, span))
 
-    def features(self, packed: Nest, span: Span) -> Nest:
+    def features(self, packed: Nest, span: BatchLocation) -> Nest:
         """What a custom step sees as `batch.features`."""
         return self.batch(packed, span)[0]
 
@@ -82,10 +82,10 @@ class ReadyBatch(BatchReader):
     def __init__(self, source: BatchReader | None = None) -> None:
         self._source = source
 
-    def batch(self, packed: tuple[KerasBatch, Nest], span: Span) -> KerasBatch:
+    def batch(self, packed: tuple[KerasBatch, Nest], span: BatchLocation) -> KerasBatch:
         return packed[0]
 
-    def features(self, packed: tuple[KerasBatch, Nest], span: Span) -> Nest:
+    def features(self, packed: tuple[KerasBatch, Nest], span: BatchLocation) -> Nest:
         return packed[1]
 
     def require_inputs(self) -> None:
@@ -99,15 +99,15 @@ class HostReader(BatchReader):
     def __init__(self, source: BatchReader) -> None:
         self._source, self.cuts = source, source.cuts
 
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
         with on_host():
             return self._source.batch(packed, span)
 
-    def element(self, packed: Nest, span: Span) -> Nest:
+    def element(self, packed: Nest, span: BatchLocation) -> Nest:
         with on_host():
             return self._source.element(packed, span)
 
-    def features(self, packed: Nest, span: Span) -> Nest:
+    def features(self, packed: Nest, span: BatchLocation) -> Nest:
         with on_host():
             return self._source.features(packed, span)
 
@@ -125,7 +125,7 @@ def cutting(*, on_device: bool) -> contextlib.AbstractContextManager[object]:
 
 
 def whole_batches(slices: Slices) -> tuple[Array, Array, Array]:
-    """The fields of each step's `Span`, where one replica takes all of its rows at once."""
+    """The fields of each step's `BatchLocation`, where one replica takes all of its rows at once."""
     starts = slices.starts.ravel()
     return slices.elements.ravel(), starts, starts + slices.totals
 

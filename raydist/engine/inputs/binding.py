@@ -5,15 +5,15 @@ from collections.abc import Iterator, Sequence
 
 import keras
 
-from raydist import checks
 from raydist.data import names
 from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard
 from raydist.engine.inputs import converters
-from raydist.engine.inputs.batches import ShardReader, Span
+from raydist.engine.inputs.batches import BatchLocation, ShardReader
 from raydist.engine.inputs.declared import declared_inputs, name_at
 from raydist.engine.inputs.targets import Targets
 from raydist.engine.types import KerasBatch, KerasModel, Nest, Tensor
 from raydist.errors import InputError
+from raydist.util import checks
 
 
 class Binding(ShardReader):
@@ -85,7 +85,7 @@ class Binding(ShardReader):
         """A converter for each of the model's inputs, or `None` if the columns don't match them."""
         return self._inputs
 
-    def features(self, packed: Nest, span: Span) -> dict[str, Tensor]:
+    def features(self, packed: Nest, span: BatchLocation) -> dict[str, Tensor]:
         arrays = dict(zip(self._converters, packed, strict=True))
         return {name: c.cut(arrays[c], span) for name, c in self.feature_converters.items()}
 
@@ -98,7 +98,7 @@ class Binding(ShardReader):
         self._targets.check(shard)
         return packed
 
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
         arrays = dict(zip(self._converters, packed, strict=True))
         labels, weights = self._targets.batch(arrays, span)
         inputs = keras.tree.map_structure(lambda c: c and c.cut(arrays[c], span), self._inputs)

@@ -23,9 +23,9 @@ from raydist.errors import InputError
 BLOCK_BYTES = 32 << 20
 BLOCK_BATCHES = 4096
 
-Parts = list[Any]
+Components = list[Any]
 """A batch, flat: arrays, and ragged and sparse tensors."""
-Piece = tuple[Parts, int, int]
+BatchRange = tuple[Components, int, int]
 """A batch, and the first and the end of some of its rows."""
 
 
@@ -39,7 +39,7 @@ class Block:
     """
 
     nesting: Nesting
-    batches: Sequence[Parts]
+    batches: Sequence[Components]
     rows: Array
     size: int
     is_last: bool
@@ -55,7 +55,7 @@ class Block:
             shards.append(self._shard([(self.batches[0], 0, 1), *pieces], own))
         return shards
 
-    def whole(self, stand_in: Parts) -> Shard:
+    def whole(self, stand_in: Components) -> Shard:
         """Returns all rows, for the worker that has read them. Its slices are yet to be filled in."""
         (slices,) = spread.divide(self.rows, Topology(1, 1, 1))[1]
         pieces = ((batch, 0, rows) for batch, rows in zip(self.batches, self.rows, strict=True))
@@ -70,7 +70,7 @@ class Block:
         first = dataclasses.replace(self.head(), rows=np.array([min(self.rows[0], most)]))
         return dataclasses.replace(first.split(Topology(1, 1, 1))[0], batch_rows=int(self.rows[0]))
 
-    def first_parts(self) -> Parts:
+    def first_parts(self) -> Components:
         return self.batches[0]
 
     def first_checksum(self) -> int:
@@ -86,7 +86,7 @@ class Block:
 
         return tf.nest.map_structure(tensor, self.nesting.spec)
 
-    def _shard(self, pieces: Sequence[Piece], slices: Slices) -> Shard:
+    def _shard(self, pieces: Sequence[BatchRange], slices: Slices) -> Shard:
         cuts, stored = self.nesting.cuts, []
         if "share" in cuts:
             totals = [_rows_in(batch) for batch, _, _ in pieces]
@@ -122,11 +122,11 @@ class BlockReader:
     def begin(self, elements: Iterable[Nest], order: int | None = None) -> None:
         """Begins an epoch. If it has a checksum of its `order`, that stands for all its batches."""
         self._elements, self._checksum, self._order = _with_rows(elements), order or 0, order
-        self._next: tuple[Nest, Parts, int] | None = None
+        self._next: tuple[Nest, Components, int] | None = None
 
     def read(self, count: int = BLOCK_BATCHES, seconds: float = math.inf, least: int = 1) -> Block:
         """Returns `count` batches if there are so many. With `seconds`, it may stop after `least`."""
-        deadline, batches, rows, size = time.monotonic() + seconds, list[Parts](), [], 0
+        deadline, batches, rows, size = time.monotonic() + seconds, list[Components](), [], 0
         checksums, sums_up = [self._checksum], self.sums_up and self._order is None
         with tf.device("CPU:0"):
             self._next = self._next or next(self._elements, None)
@@ -146,7 +146,7 @@ class BlockReader:
             nesting, batches, np.array(rows, int), size, not self._next, np.array(checksums)
         )
 
-    def _note_form(self, element: Nest, parts: Parts, rows: int) -> None:
+    def _note_form(self, element: Nest, parts: Components, rows: int) -> None:
         """As in Keras, an axis has a static size until a batch comes with another."""
         cuts = [_cut_of(part, rows) for part in parts]
         shapes = [*cuts, *(() if self._is_fixed else (part.shape[1:] for part in parts))]
@@ -181,7 +181,7 @@ def shard_of(nesting: Nesting, stored: Sequence[tuple[Array, Any]], slices: Slic
     return Shard(Schema(nesting=nesting), dict(columns), slices, np.arange(0), shapes)
 
 
-def checksum(parts: Parts, before: int = 0) -> int:
+def checksum(parts: Components, before: int = 0) -> int:
     """Adds a batch to a checksum. Checkpoints store the result."""
     for array in (array for part in parts for array in _dense(part)):
         data = b"".join(array.ravel()) if array.dtype == object else np.ascontiguousarray(array)
@@ -191,7 +191,7 @@ def checksum(parts: Parts, before: int = 0) -> int:
     return before
 
 
-def _with_rows(elements: Iterable[Nest]) -> Iterator[tuple[Nest, Parts, int]]:
+def _with_rows(elements: Iterable[Nest]) -> Iterator[tuple[Nest, Components, int]]:
     """A batch with no rows is no step."""
     for element in elements:
         parts = [
@@ -203,7 +203,7 @@ def _with_rows(elements: Iterable[Nest]) -> Iterator[tuple[Nest, Parts, int]]:
             yield element, parts, rows
 
 
-def _rows_in(parts: Parts) -> int:
+def _rows_in(parts: Components) -> int:
     for part in parts:
         if len(part.shape):
             return int(part.shape[0])

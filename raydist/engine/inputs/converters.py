@@ -8,16 +8,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.schema import STRING, Column, SchemaError, Shard
 from raydist.engine.comm.communicator import on_host
-from raydist.engine.inputs.batches import Span, cutting, suits_device
+from raydist.engine.inputs.batches import BatchLocation, cutting, suits_device
 from raydist.engine.types import Array, Nest, Tensor
 from raydist.errors import InputError
+from raydist.util import checks
 
 DENSE, PADDED, RAGGED = "dense", "padded", "ragged"
-Shape = tuple[int | None, ...]
+PartialShape = tuple[int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class FeatureConverter:
     columns: tuple[Column, ...]
     dtype: str
     form: str
-    shape: Shape
+    shape: PartialShape
     length: int | None = None
     why: str = ""
 
@@ -73,11 +73,11 @@ class FeatureConverter:
             arrays = [np.stack(flat, 1, dtype=kind, casting="unsafe")]
         return arrays[0].reshape(len(shard.ids), *map(int, filter(None, self.shape)))
 
-    def cut(self, packed: Nest, span: Span) -> Tensor:
+    def cut(self, packed: Nest, span: BatchLocation) -> Tensor:
         with cutting(on_device=self.suits_device):
             return self._cut(packed, span)
 
-    def _cut(self, packed: Nest, span: Span) -> Tensor:
+    def _cut(self, packed: Nest, span: BatchLocation) -> Tensor:
         if self.form == DENSE:
             return tf.cast(packed[span.start : span.stop], self.dtype)
         values, offsets, widths = packed
@@ -104,7 +104,7 @@ class FeatureConverter:
             values = [tf.stack([tf.reshape(value, [-1]) for value in values], 1)]
         return tf.reshape(values[0], [-1, *self.shape])
 
-    def real(self, packed: Nest, span: Span) -> Tensor:
+    def real(self, packed: Nest, span: BatchLocation) -> Tensor:
         """Which positions of a padded converter are not padding."""
         _, offsets, widths = packed
         with on_host():
@@ -179,7 +179,7 @@ def for_input(columns: Sequence[Column], spec: keras.KerasTensor) -> FeatureConv
 
 
 def for_target(
-    columns: Sequence[Column], output: Shape | None, dtype: str | None = None
+    columns: Sequence[Column], output: PartialShape | None, dtype: str | None = None
 ) -> FeatureConverter:
     """The converter for a label or weight. A list runs along the output's first axis, if that may vary."""
     converter, first = plain(columns, dtype), columns[0]
@@ -222,15 +222,15 @@ def find_unstackable(columns: Sequence[Column]) -> Column | None:
     return None
 
 
-def _usual_shape(column: Column) -> Shape:
+def _usual_shape(column: Column) -> PartialShape:
     return (column.length, *column.shape[1:]) if column.is_list else column.shape
 
 
-def _size(shape: Shape) -> int:
+def _size(shape: PartialShape) -> int:
     return math.prod(size or 0 for size in shape)
 
 
-def _fitted(have: Shape, want: Shape, *, may_reshape: bool) -> Shape | None:
+def _fitted(have: PartialShape, want: PartialShape, *, may_reshape: bool) -> PartialShape | None:
     """The shape in which a row of shape `have` fits `want`."""
     for shape in (have, (*have, 1)):
         pairs = zip(shape, want, strict=False)

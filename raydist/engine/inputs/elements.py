@@ -6,8 +6,8 @@ from raydist.data import columns as cols
 from raydist.data.schema import Cut, Nesting, Shard
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.inputs.batches import (
+    BatchLocation,
     ShardReader,
-    Span,
     cutting,
     map_present,
     rows_of,
@@ -49,7 +49,7 @@ class Elements(ShardReader):
         columns = {name: cols.as_ragged(column) for name, column in shard.columns.items()}
         return [(each.values, each.offsets, shard.shapes[name]) for name, each in columns.items()]
 
-    def element(self, packed: Nest, span: Span) -> Nest:
+    def element(self, packed: Nest, span: BatchLocation) -> Nest:
         at, stored, cuts = span.element, iter(packed), iter(self.cuts)
 
         def whole(leaf: tf.TensorSpec) -> Tensor:
@@ -80,7 +80,7 @@ class Elements(ShardReader):
 
         return map_present(part, self._spec)
 
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
         return unpacked(self.element(packed, span))
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
-from raydist.engine.compat.tf_data_compat import Draw, Seeds, Stages
+from raydist.engine.compat.tf_data_compat import Draw, SeedPair, Stages
 from raydist.engine.inputs import generators, inspection
 from raydist.engine.inputs.caches import Caches
 from raydist.engine.types import Dataset, Function
@@ -108,11 +108,11 @@ class Epochs:
         self._once = _run_once(dataset, stages)
         return dataset, stages.made, varied
 
-    def _chooser(self, first: int, this_epoch: int, varied: set[int]) -> Callable[[Draw], Seeds]:
+    def _chooser(self, first: int, this_epoch: int, varied: set[int]) -> Callable[[Draw], SeedPair]:
         op_seeds, global_seed = random.Random(this_epoch), self._source.global_seed
         is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
 
-        def choose(draw: Draw) -> Seeds:
+        def choose(draw: Draw) -> SeedPair:
             outer, inner = draw.seeds
             is_seeded_inside = tf_compat.global_seed() != first
             # An op in a function starts again with each pass, so any seed of the user's fixes it.

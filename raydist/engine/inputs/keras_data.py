@@ -18,10 +18,10 @@ from raydist.engine.inputs.batches import map_present
 from raydist.engine.inputs.blocks import (
     BLOCK_BATCHES,
     BLOCK_BYTES,
+    BatchRange,
     Block,
     BlockReader,
-    Parts,
-    Piece,
+    Components,
 )
 from raydist.engine.types import Array, Nest
 from raydist.recipe.phases import Fingerprint, Settings
@@ -37,10 +37,10 @@ class _ArrayBlock(Block):
 
     arrays: Sequence[Array]
 
-    def first_parts(self) -> Parts:
+    def first_parts(self) -> Components:
         return [array[self.batches[0][0]] for array in self.arrays]
 
-    def _shard(self, pieces: Sequence[Piece], slices: Slices) -> Shard:
+    def _shard(self, pieces: Sequence[BatchRange], slices: Slices) -> Shard:
         picks = [indices[start:stop] for (indices,), start, stop in pieces]
         indices, rows = np.concatenate(picks), list(map(len, picks))
         stored = [

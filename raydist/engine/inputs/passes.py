@@ -19,7 +19,7 @@ _END_SECS = 0.1
 # The block that is in use, the next one, and the one that is being read.
 _BLOCKS_HELD = 3
 
-Share = Callable[[Block], tuple[Shard | None, list[Any]]]
+KeepBlock = Callable[[Block], tuple[Shard | None, list[Any]]]
 """Makes a block's shards: one that stays on this worker, or else a handle of each worker's."""
 
 
@@ -61,7 +61,7 @@ class DatasetPass:
         return next((block for span, block in self._blocks.items() if batch in span), None)
 
     def read_ahead(
-        self, first: int, count: int, share: Share
+        self, first: int, count: int, share: KeepBlock
     ) -> Future[tuple[Shard | None, Pulled]]:
         """Has the thread read so many batches from number `first`, unless it has that one."""
         if found := self.find(first):
@@ -86,7 +86,7 @@ class DatasetPass:
         if ending.is_alive() and not self._is_over and self._has_side_effects():
             ending.join()
 
-    def _pull(self, span: range, share: Share) -> tuple[Shard | None, Pulled]:
+    def _pull(self, span: range, share: KeepBlock) -> tuple[Shard | None, Pulled]:
         while self._done < span.start and not self._is_over:
             self.read(1)
         started = time.monotonic()

@@ -20,16 +20,16 @@ from raydist.engine.inputs.epochs import Epochs
 from raydist.engine.inputs.passes import DatasetPass
 from raydist.engine.types import Dataset, Nest
 from raydist.errors import ConfigError, InputError
-from raydist.log import quiet_start
 from raydist.messages import CONTEXT, InputFn, PipelineInfo, Pull, Pulled
 from raydist.recipe.phases import Fingerprint
+from raydist.util.log import quiet_start
 
 _Policy = tf.data.experimental.AutoShardPolicy
 _BY_POLICY = {_Policy.DATA: "data", _Policy.FILE: "file", _Policy.OFF: "off", _Policy.AUTO: "auto"}
 _FORMS = "features, (features, labels) or (features, labels, weights)"
 
 
-class _Context(tf.distribute.InputContext):  # type: ignore[misc]
+class _InputContext(tf.distribute.InputContext):  # type: ignore[misc]
     """TensorFlow's context, with an error that gives the fix."""
 
     def get_per_replica_batch_size(self, global_batch_size: int) -> int:
@@ -191,7 +191,7 @@ class Pipeline:
 
     def _dataset(self, epoch: int, pipeline: int, caches: Caches) -> Dataset:
         workers, devices = self._topology.workers, self._topology.devices
-        context = _Context(workers, pipeline, workers * devices)
+        context = _InputContext(workers, pipeline, workers * devices)
         self._latest = self._epochs.dataset(epoch, context, caches)
         return self._latest
 

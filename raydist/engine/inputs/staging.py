@@ -11,7 +11,7 @@ from raydist.data.schema import Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs import batches
-from raydist.engine.inputs.batches import Rows, ShardReader, Span
+from raydist.engine.inputs.batches import BatchLocation, Rows, ShardReader
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.elements import Elements
 from raydist.engine.types import KerasBatch, KerasModel, Nest
@@ -101,7 +101,7 @@ class Stager:
         reader, rows = self.reader(shard.schema, given), int(shard.slices.totals[0])
         reader.check(shard)
         stored, packed = int(shard.slices.elements[0, 0]), reader.pack(shard, set())
-        element = reader.element(self.replicas.place(packed)[0], Span(stored, 0, rows))
+        element = reader.element(self.replicas.place(packed)[0], BatchLocation(stored, 0, rows))
         held = np.full((1, 1, self.replicas.local), rows)
         (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
         step = dataclasses.replace(shard, slices=slices)

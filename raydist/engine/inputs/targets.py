@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from raydist import checks
 from raydist.data import columns as cols
 from raydist.data.schema import Schema, SchemaError, Shard, Target
 from raydist.engine.inputs import converters
-from raydist.engine.inputs.batches import Span
-from raydist.engine.inputs.converters import FeatureConverter, Shape
+from raydist.engine.inputs.batches import BatchLocation
+from raydist.engine.inputs.converters import FeatureConverter, PartialShape
 from raydist.engine.inputs.declared import declared_inputs, name_at, output_names
 from raydist.engine.types import KerasModel, Nest, Tensor
 from raydist.errors import InputError
+from raydist.util import checks
 
 _SPARSE = "sparse_categorical_crossentropy"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Output:
+class _TargetConverters:
     """The converters of one target.
 
     Attributes:
@@ -65,7 +65,9 @@ class Targets:
         for output in self._outputs:
             _check_indices(output, shard)
 
-    def batch(self, arrays: Mapping[FeatureConverter, Nest], span: Span) -> tuple[Nest, Nest]:
+    def batch(
+        self, arrays: Mapping[FeatureConverter, Nest], span: BatchLocation
+    ) -> tuple[Nest, Nest]:
         """The labels and the sample weights, from what each converter has packed."""
 
         def cut(converter: FeatureConverter | None) -> Tensor:
@@ -83,7 +85,7 @@ class Targets:
         labels = [label[..., None] if output.needs_axis else label for output, label in pairs]
         return self._by_output(labels), self._by_output(weights)
 
-    def _match_output(self, model: KerasModel, target: Target) -> _Output:
+    def _match_output(self, model: KerasModel, target: Target) -> _TargetConverters:
         known = keras.tree.flatten(self._names) if self._names else []
         if self._custom and (self._inputs is None or target.output not in (None, *known)):
             model, known, self._names = None, [], None
@@ -121,7 +123,7 @@ class Targets:
             # It may need real rows. If it fails on those too, that error is the one to show.
             return None
 
-    def _pair_outputs(self, model: KerasModel, target: Target) -> list[_Output]:
+    def _pair_outputs(self, model: KerasModel, target: Target) -> list[_TargetConverters]:
         """As Keras pairs a list `y`: with all outputs in order, or with those that have a loss."""
         paths, outputs = zip(*keras.tree.flatten_with_path(self._paired), strict=True)
         given = keras.tree.flatten(self._names) if self._names else [""] * len(paths)
@@ -144,7 +146,9 @@ class Targets:
             for at, output in enumerate(outputs)
         ]
 
-    def _output(self, target: Target, shape: Shape | None, loss: object) -> _Output:
+    def _output(
+        self, target: Target, shape: PartialShape | None, loss: object
+    ) -> _TargetConverters:
         columns = [self._schema.column(name) for name in target.label]
         label = converters.for_target(columns, shape) if columns else None
         weight = None
@@ -167,7 +171,7 @@ class Targets:
         is_binary = bool(shape and shape[-1] == 1 and label and 0 < len(label.shape) < len(shape))
         needs_axis = bool(is_binary and target.class_weight and not self._custom)
         ignored = config.get("ignore_class")
-        return _Output(target, label, weight, classes, ignored, has_indices, needs_axis)
+        return _TargetConverters(target, label, weight, classes, ignored, has_indices, needs_axis)
 
     def _by_output(self, values: Sequence[Tensor]) -> Nest:
         """One value for each output, in the structure of the model's outputs."""
@@ -229,7 +233,7 @@ def _has_several_losses(model: KerasModel) -> bool:
     return len(given) > 1 or not keras.tree.is_nested(loss)
 
 
-def _has_indices(label: FeatureConverter, output: Shape | None, loss: object) -> bool:
+def _has_indices(label: FeatureConverter, output: PartialShape | None, loss: object) -> bool:
     """Whether the label has no axis of classes, as the loss or the output's shape shows."""
     if _takes_indices(loss) or (label.form == converters.PADDED and len(label.shape) == 1):
         return True
@@ -242,7 +246,7 @@ def _takes_indices(loss: object) -> bool:
     return bool(getattr(loss, "__name__", loss) == _SPARSE)
 
 
-def _check_indices(output: _Output, shard: Shard) -> None:
+def _check_indices(output: _TargetConverters, shard: Shard) -> None:
     """On a GPU, an index outside the output would give NaN and no error."""
     if not output.classes or len(output.target.label) != 1:
         return
@@ -267,7 +271,7 @@ def _product(factors: Sequence[Tensor]) -> Tensor:
     return rest * low[(..., *[None] * (rest.shape.rank - low.shape.rank))]
 
 
-def _classes(label: Tensor, output: _Output) -> Tensor:
+def _classes(label: Tensor, output: _TargetConverters) -> Tensor:
     """The class of each row or position. By Keras's rule, a last axis longer than 1 is one-hot."""
     if label.shape.rank > 1 and label.shape[-1] == 1:
         label = tf.squeeze(label, -1)

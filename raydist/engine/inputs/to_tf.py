@@ -7,7 +7,7 @@ import tensorflow as tf
 from raydist.config import Config
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.engine.compat import tf_compat
-from raydist.engine.inputs.batches import Span, whole_batches
+from raydist.engine.inputs.batches import BatchLocation, whole_batches
 from raydist.engine.inputs.binding import Binding
 from raydist.engine.inputs.epochs import first_epoch
 from raydist.engine.types import Dataset, Nest, Tensor
@@ -38,7 +38,7 @@ def column_features(
             raise explain(error) from None
 
     def batches(packed: Nest, spans: tuple[Tensor, ...]) -> Dataset:
-        inputs = _as_written(lambda *span: binding.batch(packed, Span(*span))[0])
+        inputs = _as_written(lambda *span: binding.batch(packed, BatchLocation(*span))[0])
         return tf.data.Dataset.from_tensor_slices(spans).map(inputs)
 
     signature = tuple(binding.signature), (tf.TensorSpec((None,), tf.int32),) * 3

@@ -13,7 +13,7 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.model import array_attributes, reachable
 from raydist.engine.types import Variable
 
-Values = dict[str, Any]
+AttributeValues = dict[str, Any]
 """Data that JSON can hold, by the path of its owner, a slash and its name."""
 
 
@@ -29,18 +29,18 @@ class Attributes:
         self, find: Callable[[], reachable.Reached], *, with_constants: bool = False
     ) -> None:
         self._find, self._with_constants = find, with_constants
-        self._as_built: Values = {}
+        self._as_built: AttributeValues = {}
         self._first_arrays: dict[str, Any] = {}
-        self.unchanged: Values = {}
+        self.unchanged: AttributeValues = {}
 
-    def get(self) -> Values:
+    def get(self) -> AttributeValues:
         return self._values(self._find())
 
     def set(self, values: Mapping[str, Any]) -> None:
         if values:
             self._set(self._find(), values)
 
-    def changed_since(self, before: Values) -> Values:
+    def changed_since(self, before: AttributeValues) -> AttributeValues:
         return reachable.changed(before, self.get())
 
     def mark_built(self) -> None:
@@ -49,10 +49,10 @@ class Attributes:
         self._first_arrays = array_attributes.find(reached)
         self._as_built, self.unchanged = self._values(reached), self._constants(reached)
 
-    def as_built(self, keys: Mapping[str, Any]) -> Values:
+    def as_built(self, keys: Mapping[str, Any]) -> AttributeValues:
         return {key: self._as_built[key] for key in keys if key in self._as_built}
 
-    def changes(self) -> Values:
+    def changes(self) -> AttributeValues:
         """Returns what differs from the model as it was built, which a rerun of the script makes.
 
         The constants are always included, since loading a checkpoint computes them again.
@@ -60,16 +60,16 @@ class Attributes:
         reached = self._find()
         return reachable.changed(self._as_built, self._values(reached)) | self._constants(reached)
 
-    def restore(self, changes: Values) -> None:
+    def restore(self, changes: AttributeValues) -> None:
         """Makes the model what it was when `changes` returned these."""
         self.set(self._as_built | changes)
 
-    def as_of(self, changes: Values) -> contextlib.AbstractContextManager[None]:
+    def as_of(self, changes: AttributeValues) -> contextlib.AbstractContextManager[None]:
         """Restores them for a while."""
         return self.set_to(self._as_built | changes)
 
     @contextlib.contextmanager
-    def set_to(self, values: Values) -> Iterator[None]:
+    def set_to(self, values: AttributeValues) -> Iterator[None]:
         """Sets them for a while. What a trace in here does to any of them is undone too."""
         reached = self._find()
         before, arrays = self._values(reached), array_attributes.find(reached)
@@ -80,7 +80,7 @@ class Attributes:
             # A callback may hold an array too, so the same object goes back.
             self._set(reached, before, arrays)
 
-    def _values(self, reached: reachable.Reached) -> Values:
+    def _values(self, reached: reachable.Reached) -> AttributeValues:
         flags = {key: bool(owner.trainable) for key, owner in _freezable(reached).items()}
         arrays = {
             key: array_attributes.encoded(each, is_first=self._first_arrays.get(key, each) is each)
@@ -90,7 +90,7 @@ class Attributes:
         arrays = {key: each for key, each in arrays.items() if key not in derived}
         return reached.attributes() | arrays | flags | self._constants(reached)
 
-    def _constants(self, reached: reachable.Reached) -> Values:
+    def _constants(self, reached: reachable.Reached) -> AttributeValues:
         return {
             key: np.asarray(getattr(layer, name), np.float64).tolist()
             for key, (layer, name) in _normalizations(reached).items()

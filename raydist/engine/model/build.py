@@ -110,7 +110,7 @@ def build_own_steps(resolved: ResolvedSpec, element: Nest) -> None:
     # What a layer's `build` has assigned went to each weight's first copy alone.
     for weight in resolved.model.weights:
         first, *others = copies.all_of(weight)
-        for copy in () if variable_compat.keeper_of(weight) else others:
+        for copy in () if variable_compat.storage_of(weight) else others:
             copy.assign(first)
 
 

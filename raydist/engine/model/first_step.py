@@ -69,7 +69,7 @@ def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[
 def _undone(reached: reachable.Reached) -> Iterator[None]:
     """For a step that really runs. Its counters go back, but not what a layer's `build` sets."""
     settled = {path for path, owner in reached.owners.items() if not keras_compat.will_build(owner)}
-    counters: reachable.Attributes = {
+    counters: reachable.PlainAttributes = {
         key: value
         for key, value in reached.attributes().items()
         if type(value) is int and key.rpartition("/")[0] in settled

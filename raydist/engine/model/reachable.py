@@ -20,7 +20,7 @@ from raydist.engine.types import Metric, Optimizer, Variable
 from raydist.recipe.code import is_users, is_users_code
 
 Plain = bool | int | float | str | None
-Attributes = dict[str, Plain]
+PlainAttributes = dict[str, Plain]
 """By the path of their owner, a slash and their name."""
 
 _MOST_SETTINGS = 200
@@ -63,7 +63,7 @@ class Reached:
                 if name[0] != "_" and name not in _KERAS_FLAGS:
                     yield f"{path}/{name}", owner, value
 
-    def attributes(self) -> Attributes:
+    def attributes(self) -> PlainAttributes:
         return {
             key: value.item() if isinstance(value, np.generic) else value
             for key, _, value in self.members()
@@ -79,7 +79,7 @@ class Reached:
             keras_compat.set_untracked(owner, name, value)
 
 
-def changed(before: Attributes, now: Attributes) -> Attributes:
+def changed(before: PlainAttributes, now: PlainAttributes) -> PlainAttributes:
     return {key: value for key, value in now.items() if _differ(before.get(key, ...), value)}
 
 

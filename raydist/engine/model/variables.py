@@ -8,9 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist import checks
-from raydist.checkpoint.arrays import Value
-from raydist.checkpoint.state import State, Values
+from raydist.checkpoint.arrays import StateValue
+from raydist.checkpoint.state import State, StateValues
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, tf_compat
@@ -18,6 +17,7 @@ from raydist.engine.model import structure
 from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.types import Array, Json, Optimizer, Variable
 from raydist.errors import CheckpointError, ModelError
+from raydist.util import checks
 
 Named = dict[str, Variable]
 StateDict = dict[str, Array]
@@ -94,7 +94,7 @@ class Variables:
         """One local replica's values, on the host: a device has no room for a second copy."""
         return {key: tf_compat.to_host(copies.of(self.by_key[key], index)) for key in keys}
 
-    def load_state_dict(self, values: Mapping[str, Value], index: int | None = None) -> None:
+    def load_state_dict(self, values: Mapping[str, StateValue], index: int | None = None) -> None:
         """Sets the job's value of each variable, or with `index` only that local replica's copy."""
         for key, value in values.items():
             if index is None:
@@ -103,7 +103,7 @@ class Variables:
                 copy = copies.of(self.by_key[key], index)
                 copy.assign(np.asarray(value, copy.dtype.as_numpy_dtype))
 
-    def load_copies(self, stored: Iterable[tuple[str, Value]], replicas: Replicas) -> None:
+    def load_copies(self, stored: Iterable[tuple[str, StateValue]], replicas: Replicas) -> None:
         """On as many replicas as before, each gets its own value back, and so the same bits follow."""
         for key, values in stored:
             if values.shape == (replicas.count, *self.by_key[key].shape):
@@ -115,14 +115,14 @@ class Variables:
         keys = {id(self.by_key[key]): key for key in self.keys(*WEIGHTS, "optimizer")}
         return {keys[id(weight)]: keys[id(average)] for weight, average in self._averages}
 
-    def matched(self, state: State, *groups: str) -> Values:
+    def matched(self, state: State, *groups: str) -> StateValues:
         """A checkpoint's arrays by the keys of these groups' variables, unless they differ."""
-        found: Values = {}
+        found: StateValues = {}
         for group in groups:
             found |= self._matched(group, self.groups[group], state.groups[group], state)
         return found
 
-    def matched_slots(self, state: State) -> Values:
+    def matched_slots(self, state: State) -> StateValues:
         """Matches the group "optimizer", in which a rate may have become a schedule or the reverse."""
         named, arrays = self.groups["optimizer"], state.groups["optimizer"]
         if len(named) != len(arrays):
@@ -130,7 +130,7 @@ class Variables:
             arrays = {name: each for name, each in arrays.items() if not _RATE.search(name)}
         return self._matched("optimizer", named, arrays, state)
 
-    def _matched(self, group: str, named: Named, arrays: Values, state: State) -> Values:
+    def _matched(self, group: str, named: Named, arrays: StateValues, state: State) -> StateValues:
         if difference := self._difference(group, named, arrays, state):
             raise CheckpointError(
                 f"The checkpoint was written for another {group}: {difference}. {_NEW_PHASE}"
@@ -138,7 +138,7 @@ class Variables:
         pairs = zip(named, arrays.values(), strict=True)
         return {f"{group}:{name}": array for name, array in pairs}
 
-    def matched_extras(self, state: State) -> Values:
+    def matched_extras(self, state: State) -> StateValues:
         """By name. A checkpoint need not have them all."""
         stored = state.groups.get("extra", {})
         return {
@@ -150,7 +150,9 @@ class Variables:
     def differs(self, group: str, state: State) -> str | None:
         return self._difference(group, self.groups[group], state.groups[group], state)
 
-    def _difference(self, group: str, named: Named, arrays: Values, state: State) -> str | None:
+    def _difference(
+        self, group: str, named: Named, arrays: StateValues, state: State
+    ) -> str | None:
         for (our_name, variable), (name, array) in zip(named.items(), arrays.items(), strict=False):
             ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
             is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]

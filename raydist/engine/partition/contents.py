@@ -16,7 +16,7 @@ from raydist.engine.partition.graph import Node, Value
 from raydist.engine.partition.sizes import Formula, Product, Shape, Size
 from raydist.engine.types import Array
 
-Entry = Size | None
+Element = Size | None
 MOST_ENTRIES = 32
 
 
@@ -76,8 +76,8 @@ def _fixed(content: Array) -> Array:
     return content.astype(np.int64)
 
 
-def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., Entry]) -> Any:
-    def apply(left: Entry, right: Entry) -> Entry:
+def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., Element]) -> Any:
+    def apply(left: Element, right: Element) -> Element:
         if isinstance(left, int) and isinstance(right, int):
             return of_numbers(left, right)
         is_size = (isinstance(x, Product) or (x is not None and x >= 0) for x in (left, right))
@@ -86,7 +86,7 @@ def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., E
     return np.frompyfunc(apply, 2, 1)
 
 
-def _quotient(size: Size, divisor: Size) -> Entry:
+def _quotient(size: Size, divisor: Size) -> Element:
     # An open divisor may be 0, and then the step must fail as it does in one process.
     if not isinstance(divisor, int) or not divisor:
         return None
@@ -112,7 +112,7 @@ def _product(node: Node, values: Array, axes: Array) -> Any:
     return entries([total] if node.attrs["keep_dims"] else total)
 
 
-def slice_index(node: Node, *bounds: Sequence[Entry]) -> list[Any]:
+def slice_index(node: Node, *bounds: Sequence[Element]) -> list[Any]:
     """Returns a `StridedSlice`'s index as Python writes it. An unknown bound is `UNKNOWN`."""
     index: list[Any] = []
     for at, (begin, end, stride) in enumerate(zip(*bounds, strict=True)):

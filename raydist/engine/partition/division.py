@@ -34,7 +34,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class RowGroupDivision:
     """How the inputs with one length come divided.
 
     Attributes:
@@ -55,7 +55,12 @@ class Division:
     """
 
     def __init__(
-        self, builder: Builder, layout: Layout, blocks: dict[Size, Block], *, is_even: bool
+        self,
+        builder: Builder,
+        layout: Layout,
+        blocks: dict[Size, RowGroupDivision],
+        *,
+        is_even: bool,
     ) -> None:
         self._builder, self._layout, self._blocks, self._is_even = builder, layout, blocks, is_even
         self._shares: dict[tuple[Size, bool], Share] = {}

@@ -27,7 +27,7 @@ OPAQUE: Labels = (None,)
 """Stands for the labels of a kernel's scratch space, whose parts can't be put together."""
 
 
-class Entry(NamedTuple):
+class AxisCount(NamedTuple):
     """A number in an operand, such as a shape, that counts along the sharded axis."""
 
     operand: int
@@ -73,7 +73,7 @@ class Rule:
     outputs: Sequence[Labels]
     locked: Sequence[Hashable] = ()
     shapes: Sequence[Sequence[Size | None]] = ()
-    entries: Mapping[int, Sequence[Entry]] = dataclasses.field(default_factory=dict)
+    entries: Mapping[int, Sequence[AxisCount]] = dataclasses.field(default_factory=dict)
     is_mean: bool = False
     merge: Merge | None = None
     fn: Function | None = None
@@ -106,7 +106,7 @@ class Op:
     def output_rank(self, at: int = 0) -> int:
         return len(_known(self.node.outputs[at].shape))
 
-    def entries(self, at: int) -> list[contents.Entry]:
+    def entries(self, at: int) -> list[contents.Element]:
         """Returns the values of a small integer operand, flat. Some may be `None`."""
         content = self._known.contents.get(self.node.inputs[at])
         if content is not None:

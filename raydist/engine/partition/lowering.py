@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from raydist.engine.partition import containers, doubts, glue, own_rows, shares
 from raydist.engine.partition.builder import Builder
-from raydist.engine.partition.division import Block, Division, Layout
+from raydist.engine.partition.division import Division, Layout, RowGroupDivision
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
 from raydist.engine.partition.labels import Merge, Rule
 from raydist.engine.partition.placement import ASSIGNS, Plan, Way
@@ -49,7 +49,7 @@ class Lowering:
         known: Shapes,
         plan: Plan,
         layout: Layout,
-        blocks: dict[Size, Block],
+        blocks: dict[Size, RowGroupDivision],
         aggregated: Mapping[int, str],
     ) -> None:
         self._known, self._plan, self._layout, self._aggregated = known, plan, layout, aggregated

@@ -6,7 +6,7 @@ from typing import Literal
 
 from raydist.engine.partition import sizes
 from raydist.engine.partition.costs import Costs
-from raydist.engine.partition.division import Block, Layout
+from raydist.engine.partition.division import Layout, RowGroupDivision
 from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.lowering import Lowering, Origins
 from raydist.engine.partition.placement import Plan
@@ -52,11 +52,11 @@ class Partition:
             [sizes.of(x) if isinstance(x, str) else x for x in each.shape] for each in operands
         ]
         self.known = Shapes(graph, shapes)
-        self._blocks: dict[Size, Block] = {}
+        self._blocks: dict[Size, RowGroupDivision] = {}
         sharded = []
         for at, (value, operand) in enumerate(zip(graph.inputs, operands, strict=True)):
             if operand.cut != "whole" and (shape := self.known.shapes[value]):
-                self._blocks.setdefault(shape[0], Block(at, operand.cut == "rows"))
+                self._blocks.setdefault(shape[0], RowGroupDivision(at, operand.cut == "rows"))
                 sharded.append(value)
         # Padding is masked where rows are summed, so one padded replica is divided too.
         pieces = max(layout.pieces, 2) if layout.fixed_rows else layout.pieces

@@ -67,7 +67,7 @@ def read(
     captured, graph = function.captured_inputs, Graph()
     given = function.graph.inputs[: len(function.graph.inputs) - len(captured)]
     graph.inputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in given]
-    reader, handles, arguments = _Reader(seams or Seams()), list[Tensor](), list(graph.inputs)
+    reader, handles, arguments = _GraphReader(seams or Seams()), list[Tensor](), list(graph.inputs)
     for tensor in captured:
         value = Value(tensor.dtype, static_shape(tensor))
         if tensor.dtype == tf.resource:
@@ -105,7 +105,7 @@ class _Scope:
         return _Scope(f"{self.prefix}{op.name.rpartition('/')[0]}/".lstrip("/"), is_compiled)
 
 
-class _Reader:
+class _GraphReader:
     def __init__(self, seams: Seams) -> None:
         self._seams = seams
         self._calls: dict[str, PythonCall] = {}

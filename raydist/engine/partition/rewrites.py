@@ -5,13 +5,13 @@ import dataclasses
 from raydist.engine.partition.graph import Graph, Node, Value, like
 from raydist.engine.partition.rules import local_ops
 
-Changes = dict[Node, list[Node]]
+Replacements = dict[Node, list[Node]]
 _KEEP_ZEROS = ("Reshape", "BroadcastTo", "RealDiv", "Mul", "Neg")
 
 
 def rewrite(graph: Graph) -> None:
     for each in list(graph.graphs()):
-        nodes, changes = set(each.nodes), Changes()
+        nodes, changes = set(each.nodes), Replacements()
         for node in each.nodes:
             if node.op == "Reshape":
                 changes |= _sum_to(node)
@@ -28,7 +28,7 @@ def _made_by(value: Value, *ops: str) -> Node | None:
     return value.node if value.node and value.node.op in ops else None
 
 
-def _sum_to(reshape: Node) -> Changes:
+def _sum_to(reshape: Node) -> Replacements:
     """With open sizes, the gradient of a broadcast finds the axes to sum only as it runs."""
     summed, shape = reshape.inputs
     total = _made_by(summed, "Sum")
@@ -41,7 +41,7 @@ def _sum_to(reshape: Node) -> Changes:
     }
 
 
-def _divided_first(division: Node) -> Changes:
+def _divided_first(division: Node) -> Replacements:
     """The gradient of a mean is broadcast and then divided. The other order saves a pass."""
     spread, divisor = _made_by(division.inputs[0], "BroadcastTo"), division.inputs[1]
     if not spread or divisor.shape != ():
@@ -64,7 +64,7 @@ def _centre_of(deviations: Node | None, outer: Node) -> Node | None:
     return mean if is_same and is_kept and is_first and mean.outputs[0].dtype.is_floating else None
 
 
-def _moments(variance: Node, nodes: set[Node]) -> Changes:
+def _moments(variance: Node, nodes: set[Node]) -> Replacements:
     """`tf.nn.moments` takes the mean and then the variance, which would be two collectives."""
     squares = _made_by(variance.inputs[0], "SquaredDifference", "Square")
     is_direct = not squares or squares.op == "SquaredDifference"
@@ -77,7 +77,7 @@ def _moments(variance: Node, nodes: set[Node]) -> Changes:
     return {mean: [both], variance: []}
 
 
-def _residual(outer: Node) -> Changes:
+def _residual(outer: Node) -> Replacements:
     """It also takes the mean of the deviations, which is zero but for rounding."""
     mean = _centre_of(_made_by(outer.inputs[0], "Sub"), outer)
     if not mean or mean.op != "moments":

@@ -22,7 +22,7 @@ class _Facts:
     """What holds for a tensor in each branch or turn. For a container, it holds for each item."""
 
     shape: tuple[Size | None, ...] | None
-    content: tuple[contents.Entry, ...] | None = None
+    content: tuple[contents.Element, ...] | None = None
 
 
 class Shapes:

@@ -9,14 +9,14 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from raydist.engine.comm.communicator import Communicator, RingCommunicator, current
-from raydist.engine.sharding.layout import Layout
+from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.types import Tensor
 
 # For a smaller gradient, asking the others for their number of rows costs more than it can save.
 _LEAST_VALUES = 1 << 18
 
 
-def may_pay(comm: Communicator, cut: Layout) -> bool:
+def may_pay(comm: Communicator, cut: ShardLayout) -> bool:
     """For a weight that travels alone. All replicas give one answer, though their graphs may differ."""
     is_shared = len(set(cut.bounds)) == len(cut.bounds)
     is_large_matrix = len(cut.shape) == 2 and cut.bounds[-1] >= _LEAST_VALUES
@@ -25,14 +25,14 @@ def may_pay(comm: Communicator, cut: Layout) -> bool:
     return is_ring and is_shared and is_large_matrix and not tf.executing_eagerly()
 
 
-class Product:
+class FactoredGradient:
     """One replica's gradient of a matrix, which its graph may show to be `left.T @ right`.
 
     Attributes:
         offer: The factors side by side, or no rows unless those take fewer bytes than the gradient.
     """
 
-    def __init__(self, gradient: Tensor, cut: Layout, gradient_dtype: str | None) -> None:
+    def __init__(self, gradient: Tensor, cut: ShardLayout, gradient_dtype: str | None) -> None:
         self._gradient, self._cut, self._factors = gradient, cut, _factors_of(gradient)
         self.offer = self._offer(gradient_dtype)
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from raydist import checks
 from raydist.engine.compat import optimizer_compat, tf_compat, variable_compat
 from raydist.engine.types import Optimizer, Variable
+from raydist.util import checks
 
 # Tracing takes 30 ms for each variable, which these are spared.
 ELEMENTWISE = (
@@ -46,7 +46,7 @@ class Update:
 
 
 @dataclasses.dataclass
-class _Trace:
+class _TracedUpdate:
     """`ops` is `None` unless they are all elementwise."""
 
     used: list[Variable]
@@ -130,11 +130,11 @@ def traced(leaf: Optimizer) -> list[Update]:
 
 
 def _is_alike_in_parts(
-    leaf: Optimizer, weight: Variable, slots: Sequence[Variable], whole: _Trace
+    leaf: Optimizer, weight: Variable, slots: Sequence[Variable], whole: _TracedUpdate
 ) -> bool:
     """Python may ask for a variable's shape, which leaves no op behind."""
     rows = 3 if weight.shape[:1] == [2] else 2
-    shape = [rows, *weight.shape[1:]] if variable_compat.keeper_of(weight) else [rows]
+    shape = [rows, *weight.shape[1:]] if variable_compat.storage_of(weight) else [rows]
     try:
         return _trace(leaf, weight, slots, shape).ops == whole.ops
     except Exception:
@@ -143,7 +143,7 @@ def _is_alike_in_parts(
 
 def _trace(
     leaf: Optimizer, weight: Variable, slots: Sequence[Variable], shape: Sequence[int]
-) -> _Trace:
+) -> _TracedUpdate:
     """On variables that hold nothing. The weight and these slots are shown in this shape."""
     reshaped = set(map(id, [weight, *slots]))
     variables = [weight, *leaf.variables]
@@ -157,7 +157,7 @@ def _trace(
         function = tf.function(tf_compat.with_autograph(update), autograph=False)
         concrete = function.get_concrete_function(*specs)
     used, written = concrete.graph.variables, tf_compat.written_variables(concrete)
-    return _Trace(empty.real(used), empty.real(written), _ops(concrete.graph, shape))
+    return _TracedUpdate(empty.real(used), empty.real(written), _ops(concrete.graph, shape))
 
 
 class _Empties:

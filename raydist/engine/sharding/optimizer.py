@@ -14,14 +14,14 @@ from raydist.engine.comm.communicator import RingCommunicator, current
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, variable_compat
 from raydist.engine.sharding import factors, layout, tables, variable
-from raydist.engine.sharding.layout import Layout
+from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
-Bucket = Sequence[tuple[Variable, Layout]]
+Bucket = Sequence[tuple[Variable, ShardLayout]]
 
 
 @dataclasses.dataclass
-class Totals:
+class GradientTotals:
     """What an update has to know of all replicas' shards of the gradients.
 
     Attributes:
@@ -77,7 +77,7 @@ class ShardedOptimizer:
         dense = {id(weight): grads[id(weight)] for bucket in buckets for weight, _ in bucket}
         alone = [b for b in buckets if len(b) == 1 and factors.may_pay(self._comm, b[0][1])]
         products = {
-            id(weight): factors.Product(dense[id(weight)], cut, gradient_dtype)
+            id(weight): factors.FactoredGradient(dense[id(weight)], cut, gradient_dtype)
             for ((weight, cut),) in alone
         }
         rest = [bucket for bucket in buckets if id(bucket[0][0]) not in products]
@@ -119,7 +119,7 @@ class ShardedOptimizer:
 
     @contextlib.contextmanager
     def updating(
-        self, grads: Sequence[Gradient], weights: Sequence[Variable], totals: Totals
+        self, grads: Sequence[Gradient], weights: Sequence[Variable], totals: GradientTotals
     ) -> Iterator[None]:
         """Around the update: the stand-ins get their values before it, and give them to all after."""
         changed = {id(w) for g, w in zip(grads, weights, strict=True) if g is not None}
@@ -155,7 +155,7 @@ class ShardedOptimizer:
 
     def totals(
         self, grads: Sequence[Gradient], weights: Sequence[Variable], finite: Function
-    ) -> Totals:
+    ) -> GradientTotals:
         """One all-reduce, and only for an optimizer that clips by norms or scales the loss."""
         given = {id(w): g for g, w in zip(grads, weights, strict=True) if g is not None}
         terms = {}
@@ -168,13 +168,15 @@ class ShardedOptimizer:
                     terms[id(weight)] = square if counts else tf.zeros_like(square)
         scales_loss = optimizer_compat.scales_loss(self._optimizer)
         if not (terms or scales_loss):
-            return Totals(None, {})
+            return GradientTotals(None, {})
         is_bad = tf.cast(~finite(grads) if scales_loss else False, tf.float64)
         bad, *squares = tf.unstack(self._comm.all_reduce(tf.stack([is_bad, *terms.values()])))
-        return Totals(bad == 0 if scales_loss else None, dict(zip(terms, squares, strict=True)))
+        return GradientTotals(
+            bad == 0 if scales_loss else None, dict(zip(terms, squares, strict=True))
+        )
 
     @contextlib.contextmanager
-    def shown(self, totals: Totals, weights: Sequence[Variable]) -> Iterator[None]:
+    def shown(self, totals: GradientTotals, weights: Sequence[Variable]) -> Iterator[None]:
         """In here the optimizer works on this replica's shards."""
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
@@ -224,7 +226,7 @@ def _bounds(buckets: Sequence[Bucket]) -> list[list[int]]:
     return [layout.joined([cut for _, cut in bucket]) for bucket in buckets]
 
 
-def _own_part(whole: Gradient | tf.Variable, cut: Layout) -> Gradient:
+def _own_part(whole: Gradient | tf.Variable, cut: ShardLayout) -> Gradient:
     span, shape = cut.span(current.id), cut.shape_of(current.id)
     if cut.is_whole(current.id):
         return whole if isinstance(whole, tf.IndexedSlices) else tf.convert_to_tensor(whole)

@@ -8,7 +8,7 @@ from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat
 from raydist.engine.sharding import inspection, layout, slots, variable
 from raydist.engine.sharding.inspection import Update
-from raydist.engine.sharding.layout import Layout
+from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.sharding.optimizer import ShardedOptimizer
 from raydist.engine.types import Optimizer, Variable
 from raydist.errors import ConfigError, ModelError
@@ -76,7 +76,9 @@ def _can_cut(update: Update) -> bool:
     return is_mirrored and is_real and len(weight.shape) > 0 and math.prod(weight.shape) > 0
 
 
-def _buckets(updates: Sequence[Update], replicas: Replicas) -> list[list[tuple[Variable, Layout]]]:
+def _buckets(
+    updates: Sequence[Update], replicas: Replicas
+) -> list[list[tuple[Variable, ShardLayout]]]:
     """In each, the values of one replica come before those of the next."""
     cut = [each.weight for each in updates if each.is_elementwise]
     whole = [each.weight for each in updates if not each.is_elementwise]

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint import arrays
-from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.arrays import StateValue
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, optimizer_compat, variable_compat
 from raydist.engine.sharding import initial
-from raydist.engine.sharding.layout import Layout
-from raydist.engine.sharding.variable import Sharded
+from raydist.engine.sharding.layout import ShardLayout
+from raydist.engine.sharding.variable import ShardedStorage
 from raydist.engine.types import Tensor, Variable
 
 # A smaller slot isn't worth making twice.
@@ -51,7 +51,7 @@ class Deferred:
             self._made = variable_compat.mirrored(self._replicas.strategy, made)
         return self._made
 
-    def assign(self, value: Value | Tensor) -> None:
+    def assign(self, value: StateValue | Tensor) -> None:
         self.whole().assign(np.asarray(value) if isinstance(value, arrays.LazyArray) else value)
 
 
@@ -83,7 +83,7 @@ def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
 def fill_in(variables: Iterable[Variable], replicas: Replicas) -> None:
     """Those that came with no rows hold zeros, until the driver gives them their values."""
     for each in variables:
-        is_keras = isinstance(each, keras.Variable) and not variable_compat.keeper_of(each)
+        is_keras = isinstance(each, keras.Variable) and not variable_compat.storage_of(each)
         if is_keras and each.value.shape != each.shape:
             Deferred(each, each.shape, "zeros", replicas)
             if replicas.count == 1:
@@ -92,19 +92,19 @@ def fill_in(variables: Iterable[Variable], replicas: Replicas) -> None:
 
 def is_untouched(slot: Variable) -> bool:
     """Whether it is known to hold the constant that it began with."""
-    keeper = variable_compat.keeper_of(slot)
+    keeper = variable_compat.storage_of(slot)
     return isinstance(keeper, Deferred) and not keeper.is_made
 
 
 def settle(slot: Variable) -> None:
     """Makes a deferred slot an ordinary one."""
-    if isinstance(keeper := variable_compat.keeper_of(slot), Deferred):
+    if isinstance(keeper := variable_compat.storage_of(slot), Deferred):
         variable_compat.take_back(slot, keeper.whole())
 
 
-def shard_slot(slot: keras.Variable, layout: Layout, replicas: Replicas, fix: str) -> None:
-    keeper = variable_compat.keeper_of(slot)
+def shard_slot(slot: keras.Variable, layout: ShardLayout, replicas: Replicas, fix: str) -> None:
+    keeper = variable_compat.storage_of(slot)
     if isinstance(keeper, Deferred) and not keeper.is_made:
-        Sharded(slot, layout, replicas, fix, lambda at: keeper.constant(layout.shape_of(at)))
+        ShardedStorage(slot, layout, replicas, fix, lambda at: keeper.constant(layout.shape_of(at)))
     else:
-        Sharded(slot, layout, replicas, fix)
+        ShardedStorage(slot, layout, replicas, fix)

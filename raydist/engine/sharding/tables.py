@@ -16,14 +16,14 @@ from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, variable_compat
 from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.sharding import initial, layout
-from raydist.engine.sharding.variable import Sharded
+from raydist.engine.sharding.variable import ShardedStorage
 from raydist.engine.types import Function, Gradient, Layer, Tensor
 from raydist.errors import ModelError
 
 _PLAIN = "use keras.layers.Embedding"
 
 
-class Table(Sharded):
+class Table(ShardedStorage):
     """A replica has consecutive rows.
 
     Attributes:
@@ -62,14 +62,14 @@ class Table(Sharded):
         return exchange(self, ids)
 
 
-def rows_of(cut: layout.Layout, replica: int) -> range:
+def rows_of(cut: layout.ShardLayout, replica: int) -> range:
     span = cut.span(replica)
     return range(span.start // cut.shape[1], span.stop // cut.shape[1])
 
 
 def of(layer: Layer) -> Table | None:
     tables = map(
-        variable_compat.keeper_of, layer.weights if isinstance(layer, ShardedEmbedding) else ()
+        variable_compat.storage_of, layer.weights if isinstance(layer, ShardedEmbedding) else ()
     )
     return next((each for each in tables if isinstance(each, Table)), None)
 
@@ -174,7 +174,7 @@ def with_penalty_gradient(table: keras.Variable, total: Tensor) -> Tensor:
     return _with_gradient(table, total, lambda upstream: (tf.fill([1, width], upstream), past_end))
 
 
-def with_penalty(own: Gradient, summed: tf.IndexedSlices, table: Sharded) -> Gradient:
+def with_penalty(own: Gradient, summed: tf.IndexedSlices, table: ShardedStorage) -> Gradient:
     """A replica's part of a table's gradient, with that of the regularizer, which is dense."""
     if not (isinstance(table, Table) and table.regularizer):
         return own

@@ -1,4 +1,4 @@
-"""`Sharded`: a variable of which each replica holds a stretch of the values."""
+"""`ShardedStorage`: a variable of which each replica holds a stretch of the values."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,16 +8,16 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint import arrays
-from raydist.checkpoint.arrays import Value
+from raydist.checkpoint.arrays import StateValue
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import variable_compat
-from raydist.engine.sharding.layout import Layout
+from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.types import Array, Tensor, Variable
 from raydist.errors import ModelError
 
 
-class Sharded:
+class ShardedStorage:
     """The keeper of a Keras variable that still has its whole shape. `copies` gives its shards.
 
     Args:
@@ -31,7 +31,7 @@ class Sharded:
     def __init__(
         self,
         variable: keras.Variable,
-        layout: Layout,
+        layout: ShardLayout,
         replicas: Replicas,
         fix: str,
         initial: Callable[[int], Tensor] | None = None,
@@ -71,7 +71,7 @@ class Sharded:
                 self._lent.assign(self._fetched)
         return self._lent
 
-    def assign(self, value: Value | Tensor) -> None:
+    def assign(self, value: StateValue | Tensor) -> None:
         """Only this worker's shards of it are read."""
         if self._fetch or tf.inside_function():
             self.whole().assign(value)
@@ -102,12 +102,12 @@ class Sharded:
     def is_lent(self) -> bool:
         return self._fetch is not None
 
-    def _cut(self, value: Value | Tensor, replica: int) -> Array:
+    def _cut(self, value: StateValue | Tensor, replica: int) -> Array:
         span, dtype = self.layout.span(replica), copies.backing(self.variable).dtype
         own = arrays.flat(value, span.start, span.stop).reshape(self.layout.shape_of(replica))
         return np.array(own, dtype.as_numpy_dtype)
 
 
-def of(variable: Variable) -> Sharded | None:
-    keeper = variable_compat.keeper_of(variable)
-    return keeper if isinstance(keeper, Sharded) else None
+def of(variable: Variable) -> ShardedStorage | None:
+    keeper = variable_compat.storage_of(variable)
+    return keeper if isinstance(keeper, ShardedStorage) else None

@@ -7,19 +7,19 @@ from collections.abc import Iterator
 import keras
 
 from raydist.engine.comm import copies
-from raydist.engine.model.attributes import Attributes, Values
+from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.shipping import captured, programs
-from raydist.engine.shipping.parcels import Parcel, Shared
-from raydist.engine.shipping.stand_in import StandIn
+from raydist.engine.shipping.model_replica import ModelReplica
+from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.types import Variable
 from raydist.messages import NotTracedError, TraceWanted
 
 _ON_TABLES = "LookupTable", "python"
 
-PythonChanges = dict[tuple[BatchForm, bool], Values]
+PythonChanges = dict[tuple[BatchForm, bool], AttributeValues]
 """By traced step, the attributes that callbacks have changed of what its Python functions read."""
 
 
@@ -34,8 +34,8 @@ class Delivery:
 
     form: BatchForm
     training: bool
-    program: Parcel | None
-    settings: Values
+    program: Packed | None
+    settings: AttributeValues
 
 
 class Delivered:
@@ -45,11 +45,14 @@ class Delivered:
         self._built, resolved = built, built.resolved
         self._shared, self._tables = Shared(), captured.tables_of(resolved.model)
         self._wrappers: dict[int, Variable] = {}
-        if isinstance(resolved, StandIn):
+        if isinstance(resolved, ModelReplica):
             self._shared, self._tables = resolved.shared, resolved.tables
             self._wrappers = resolved.wrappers
         self._writes_tables = False
-        self._updating, self._settings = programs.attributes_for_updates(resolved), Values()
+        self._updating, self._settings = (
+            programs.attributes_for_updates(resolved),
+            AttributeValues(),
+        )
         self._for_python: dict[tuple[BatchForm, bool], Attributes] = {}
         self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
 

@@ -16,7 +16,7 @@ from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.shipping import resources, summaries
-from raydist.engine.shipping.parcels import Packer, Parcel, Shared
+from raydist.engine.shipping.packing import Packed, Packer, Shared
 from raydist.engine.step.program import Program
 from raydist.engine.types import Function
 
@@ -47,7 +47,7 @@ def attributes_for_python(program: Program) -> Attributes:
     return attributes
 
 
-def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Parcel:
+def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Packed:
     """Most of a graph is plain data, which the usual pickler takes far more quickly.
 
     Args:
@@ -109,7 +109,7 @@ def _owners(program: Program, left_out: Collection[int]) -> list[object]:
     return found
 
 
-def _open(graphs: bytes, objects: Parcel, shared: Shared) -> Program:
+def _open(graphs: bytes, objects: Packed, shared: Shared) -> Program:
     calls: Sequence[PythonCall]
     _, calls, owners, updates, replaceable = objects(shared)
     for give, owner, part in replaceable:

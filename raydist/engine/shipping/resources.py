@@ -17,7 +17,7 @@ from raydist.engine.partition.reading import resource_number
 from raydist.engine.types import Tensor
 from raydist.errors import ModelError
 
-Resource = tf.saved_model.experimental.TrackableResource
+TfResource = tf.saved_model.experimental.TrackableResource
 MUTABLE = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseHashTable
 
 
@@ -29,7 +29,7 @@ def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
     found = {
         id(value): holder
         for holder in holders
-        if issubclass(type(holder), tf.Variable | Resource)
+        if issubclass(type(holder), tf.Variable | TfResource)
         for value in vars(holder).values()
     }
     return [found.get(id(handle)) for handle in handles]

@@ -1,4 +1,4 @@
-"""`Source`: traces the steps of the caller's model, in the caller's process, as workers want them."""
+"""`GraphSender`: traces the steps of the caller's model, in the caller's process, as workers want them."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -12,11 +12,11 @@ from raydist.engine.compat import device_compat, keras_compat
 from raydist.engine.inputs.batches import ShardReader
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import reachable, variables
-from raydist.engine.model.attributes import Attributes, Values
+from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.shipping import programs, stand_in, summaries
+from raydist.engine.shipping import model_replica, programs, summaries
 from raydist.engine.shipping.delivered import Delivery, PythonChanges
-from raydist.engine.shipping.parcels import Packer, Serialize
+from raydist.engine.shipping.packing import Packer, Serialize
 from raydist.engine.step import forms
 from raydist.engine.step.program import BatchForm
 from raydist.engine.step.tracing import TraceOptions, Tracer
@@ -24,7 +24,7 @@ from raydist.errors import RaydistError
 from raydist.messages import ModelFactory
 from raydist.serialization.environment import holds_secret
 
-Version = tuple[int, Values]
+Version = tuple[int, AttributeValues]
 """How often a step has been remade, and the `Attributes.changes` that it is traced with."""
 
 # New workers get the graphs that the last ones had. One that has been dropped is traced again.
@@ -40,10 +40,10 @@ class _Traced(NamedTuple):
 
     delivery: Delivery
     error: Exception | None = None
-    for_python: tuple[Attributes, Values] | None = None
+    for_python: tuple[Attributes, AttributeValues] | None = None
 
 
-class Source:
+class GraphSender:
     """The caller's side of `Delivered`.
 
     Args:
@@ -72,7 +72,7 @@ class Source:
         self._stager = Stager(resolved.model, Replicas(), custom=False, refuse_unlabelled=refuse)
         self._variables = variables.Variables(resolved)
         self._kept: dict[Hashable, _Traced] = {}
-        self._for_python: dict[tuple[BatchForm, bool], tuple[Attributes, Values]] = {}
+        self._for_python: dict[tuple[BatchForm, bool], tuple[Attributes, AttributeValues]] = {}
         self._errors: dict[tuple[BatchForm, bool], Exception] = {}
         self._held: dict[bool, Version] = {}
         self._packer: Packer | None = None
@@ -122,7 +122,7 @@ class Source:
                 changes[key], self._for_python[key] = changed, (attributes, sent | changed)
         return changes
 
-    def write_summaries(self, noted: Sequence[summaries.Summary]) -> None:
+    def write_summaries(self, noted: Sequence[summaries.SummaryCall]) -> None:
         summaries.write(noted, self._packer.writers if self._packer else {})
 
     def error(self, form: BatchForm, training: bool) -> Exception:
@@ -158,7 +158,7 @@ class Source:
         return found.keys("metrics") + others
 
     def _pack_stand_in(self, serialize: Serialize) -> None:
-        sent = stand_in.StandIn(self._resolved)
+        sent = model_replica.ModelReplica(self._resolved)
         tables = [layer.weights[0] for layer in sent.layers]
         ids, shapes = set(map(id, tables)), [table.shape for table in tables]
         hollow = {
@@ -169,10 +169,10 @@ class Source:
         code = programs.updating_code(self._resolved)
         code |= {f"The layer {layer.name!r}": layer for layer in sent.layers}
         self._packer = Packer(serialize, hollow.values())
-        self.model_fn = functools.partial(stand_in.opened, self._packer.pack(sent, code))
+        self.model_fn = functools.partial(model_replica.opened, self._packer.pack(sent, code))
         self.first_values = {key: each.numpy() for key, each in hollow.items()}
 
-    def _trace(self, form: BatchForm, training: bool, changes: Values) -> _Traced:
+    def _trace(self, form: BatchForm, training: bool, changes: AttributeValues) -> _Traced:
         with (
             mirror.unwatched(),
             self._attributes.as_of(changes),
@@ -197,7 +197,7 @@ class Source:
         return _Traced(Delivery(form, training, parcel, settings), None, for_python)
 
 
-def _without_secrets(attributes: Mapping[str, Any]) -> Values:
+def _without_secrets(attributes: Mapping[str, Any]) -> AttributeValues:
     return {
         key: value
         for key, value in attributes.items()

@@ -14,10 +14,10 @@ from raydist.engine.partition.python_calls import PythonCall
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.types import Tensor
 
-Summary = tuple[int, str, Sequence[Any]]
+SummaryCall = tuple[int, str, Sequence[Any]]
 """The id of a writer's handle, one of TensorFlow's ops, and that op's other inputs."""
 
-_pending: list[Summary] = []
+_pending: list[SummaryCall] = []
 
 
 def divert(graph: Graph, resources: Sequence[object]) -> Collection[int]:
@@ -53,13 +53,13 @@ def _note(writer: int, op: str, *inputs: Any) -> None:
     _pending.append((writer, op, copy.deepcopy(inputs)))
 
 
-def take() -> list[Summary]:
+def take() -> list[SummaryCall]:
     """Returns what this worker's steps have noted since the last call."""
     taken, _pending[:] = list(_pending), []
     return taken
 
 
-def write(summaries: Sequence[Summary], handles: Mapping[int, Tensor]) -> None:
+def write(summaries: Sequence[SummaryCall], handles: Mapping[int, Tensor]) -> None:
     """Runs the ops in the caller, whose writers have these handles by id."""
     for writer, op, inputs in summaries:
         make = getattr(tf.raw_ops, op)

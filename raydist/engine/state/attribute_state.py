@@ -6,7 +6,7 @@ from typing import Any
 
 from raydist.engine.comm import copies
 from raydist.engine.model import reachable, remaking
-from raydist.engine.model.attributes import Attributes, Values, with_weights
+from raydist.engine.model.attributes import Attributes, AttributeValues, with_weights
 from raydist.engine.model.built import BuiltModel
 
 
@@ -17,11 +17,11 @@ class AttributeState:
         self._built, weights = built, list(built.variables.weights.values())
         self._attributes = Attributes(lambda: with_weights(built.resolved.reached, weights))
         self._attributes.mark_built()
-        self._set: Values = {}
-        self._traced: dict[str, Values] = {}
-        self._compiled: dict[str, Values] = {step: {} for step in remaking.STEPS.values()}
+        self._set: AttributeValues = {}
+        self._traced: dict[str, AttributeValues] = {}
+        self._compiled: dict[str, AttributeValues] = {step: {} for step in remaking.STEPS.values()}
 
-    def changes(self) -> Values:
+    def changes(self) -> AttributeValues:
         """Returns what callbacks have changed, or a step that runs as Python."""
         if self._built.eager and self._built.resolved.follows_keras:
             now = self._attributes.get()
@@ -38,7 +38,7 @@ class AttributeState:
         self._attributes.set(self._attributes.as_built(self._set) | stored)
         self._set, self._traced = stored, dict(about.get("traced", {}))
 
-    def apply(self, changes: Values, remade: Collection[str]) -> None:
+    def apply(self, changes: AttributeValues, remade: Collection[str]) -> None:
         self._set |= changes
         self._attributes.set(changes)
         if remade:

@@ -8,10 +8,9 @@ from typing import Literal
 import keras
 import numpy as np
 
-from raydist import checks
 from raydist.checkpoint import arrays, warm
-from raydist.checkpoint.arrays import Value
-from raydist.checkpoint.state import Checksums, ReplicaValues, State, Values
+from raydist.checkpoint.arrays import StateValue
+from raydist.checkpoint.state import Checksums, ReplicaValues, State, StateValues
 from raydist.engine.comm import copies, writes
 from raydist.engine.compat import tf_compat
 from raydist.engine.model import build, settings, variables
@@ -25,6 +24,7 @@ from raydist.engine.types import Array, Variable
 from raydist.errors import ConfigError
 from raydist.messages import Write
 from raydist.recipe.phases import Settings
+from raydist.util import checks
 
 
 class ModelState:
@@ -70,7 +70,7 @@ class ModelState:
         is_large = sum(each.nbytes for each in described.values()) > most_bytes
         left = {k for k in sized if is_large and described[k].shape and k not in found.local}
         left |= self.parts.sharded.keys()
-        groups: dict[str, Values] = {group: {} for group in found.groups}
+        groups: dict[str, StateValues] = {group: {} for group in found.groups}
         for key in keys:
             value = described[key] if key in left else found.state_dict([key])[key]
             groups[key.partition(":")[0]][_name(key)] = value
@@ -254,12 +254,12 @@ class ModelState:
             )
         return variable, array.astype(kind)
 
-    def _weights_of(self, state: State) -> Values:
+    def _weights_of(self, state: State) -> StateValues:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
         extras = {**self._first_extras, **self._variables.matched_extras(state)}
         return self._variables.matched(state, *WEIGHTS) | extras
 
-    def _value(self, key: str) -> Value:
+    def _value(self, key: str) -> StateValue:
         is_sharded = key in self.parts.sharded
         return self.parts.live(key) if is_sharded else self._variables.state_dict([key])[key]
 

@@ -5,7 +5,7 @@ import functools
 import keras
 import tensorflow as tf
 
-from raydist.engine.inputs.batches import BatchReader, Span
+from raydist.engine.inputs.batches import BatchLocation, BatchReader
 from raydist.engine.types import Nest, Tensor
 
 
@@ -27,7 +27,7 @@ class Batch:
         self,
         reader: BatchReader,
         packed: Nest,
-        span: Span,
+        span: BatchLocation,
         size: Tensor | None,
         total: Tensor,
         first_row: Tensor,

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
-from raydist import checks
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Function, Gradient, Nest, Optimizer, Tensor, Variable
 from raydist.errors import ModelError
+from raydist.util import checks
 
 _RESERVED = ("step", "epoch", "rows", "last_loss")
 _current = threading.local()

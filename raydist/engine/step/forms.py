@@ -11,7 +11,13 @@ import keras
 import tensorflow as tf
 
 from raydist.data.schema import Cut
-from raydist.engine.inputs.batches import BatchReader, ShardReader, Span, map_present, unpacked
+from raydist.engine.inputs.batches import (
+    BatchLocation,
+    BatchReader,
+    ShardReader,
+    map_present,
+    unpacked,
+)
 from raydist.engine.partition.partition import Operand
 from raydist.engine.step.program import ROWS, BatchForm
 from raydist.engine.types import KerasBatch, Nest, Tensor
@@ -23,7 +29,7 @@ def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
     found, is_element = [], bool(reader.cuts)
 
     def trace(packed: Nest, at: Tensor, stop: Tensor) -> None:
-        batch = read(reader, packed, Span(at, at, stop), with_features=with_features)
+        batch = read(reader, packed, BatchLocation(at, at, stop), with_features=with_features)
         found.append(map_present(tf.type_spec_from_value, batch))
 
     bound = tf.TensorSpec((), tf.int32)
@@ -42,7 +48,7 @@ def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
     return BatchForm(repr(spec), spec, is_element, tuple(operands), no_inputs)
 
 
-def read(reader: BatchReader, packed: Nest, span: Span, *, with_features: bool) -> Nest:
+def read(reader: BatchReader, packed: Nest, span: BatchLocation, *, with_features: bool) -> Nest:
     """Returns what a form's `spec` describes."""
     if reader.cuts:
         return reader.element(packed, span), None
@@ -127,14 +133,14 @@ class Given(BatchReader):
         self.rows = tensors[0].shape[0] or tf.shape(tensors[0])[0]
         self._given, self._features = map_present(lambda leaf: _joined(leaf, pending), form.spec)
 
-    def batch(self, packed: Nest, span: Span) -> KerasBatch:
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
         return unpacked(self._given) if self._form.is_element else self._given
 
-    def element(self, packed: Nest, span: Span) -> Nest:
+    def element(self, packed: Nest, span: BatchLocation) -> Nest:
         is_element = self._form.is_element
         return self._given if is_element else keras.utils.pack_x_y_sample_weight(*self._given)
 
-    def features(self, packed: Nest, span: Span) -> Nest:
+    def features(self, packed: Nest, span: BatchLocation) -> Nest:
         return self.batch(packed, span)[0] if self._form.is_element else self._features
 
     def require_inputs(self) -> None:

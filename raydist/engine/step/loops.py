@@ -13,13 +13,13 @@ from raydist.engine.inputs.batches import Rows, ShardReader
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.partition.division import Layout
 from raydist.engine.step import forms, loop
-from raydist.engine.step.feed import Feed
 from raydist.engine.step.loop import DefaultLoop, Loop
 from raydist.engine.step.partitioned import PartitionedStep
 from raydist.engine.step.program import BatchForm, Trace
 from raydist.engine.step.programs import Programs
 from raydist.engine.step.step import CheckedStep, Step, trace
-from raydist.engine.step.tpu import PaddedFeed, TpuLoop
+from raydist.engine.step.step_input import StepInput
+from raydist.engine.step.tpu import PaddedStepInput, TpuLoop
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.step.unpartitioned.per_replica import PerReplicaStep
 from raydist.engine.step.unpartitioned.whole import Updates, WholeStep
@@ -57,7 +57,7 @@ class Loops:
         self._updater, self._built = updater, updater.built
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
         self.programs = Programs(trace, layout)
-        self._feed = functools.cache(functools.partial(Feed, self._built))
+        self._feed = functools.cache(functools.partial(StepInput, self._built))
         self._loops: dict[Hashable, Loop] = {}
         self._measurers: dict[ShardReader, Function] = {}
         self.is_compiling, self.count = False, 0
@@ -146,13 +146,13 @@ class Loops:
             step = PartitionedStep(self._updater, self.programs, *arguments)
         return self._around(step, feed, training, eager=eager)
 
-    def _feed_for(self, reader: ShardReader, choice: _Choice) -> Feed:
+    def _feed_for(self, reader: ShardReader, choice: _Choice) -> StepInput:
         if choice.fixed_rows:
-            return PaddedFeed(self._built, reader, choice.guarded, choice.fixed_rows)
+            return PaddedStepInput(self._built, reader, choice.guarded, choice.fixed_rows)
         return self._feed(reader, choice.guarded)
 
     def _unpartitioned(
-        self, feed: Feed, training: bool, recorded: Updates | None, *, eager: bool
+        self, feed: StepInput, training: bool, recorded: Updates | None, *, eager: bool
     ) -> Step:
         built = self._built
         built.resolved.check_step(training=training)
@@ -160,9 +160,9 @@ class Loops:
         kind = WholeStep if eager and not is_divided else PerReplicaStep
         return kind(self._updater, feed, training, recorded)
 
-    def _around(self, step: Step, feed: Feed, training: bool, *, eager: bool) -> Loop:
+    def _around(self, step: Step, feed: StepInput, training: bool, *, eager: bool) -> Loop:
         body = CheckedStep(step, self._updater, training)
-        if isinstance(feed, PaddedFeed):
+        if isinstance(feed, PaddedStepInput):
             return TpuLoop(body, feed)
         return DefaultLoop(body, None if eager else feed.signature)
 

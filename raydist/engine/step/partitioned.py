@@ -15,9 +15,9 @@ from raydist.engine.partition.graph import Node
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.sharding import tables
 from raydist.engine.step import agreement
-from raydist.engine.step.feed import Feed
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.programs import Programs
+from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Gradient, Optimizer, Tensor
 from raydist.errors import ConfigError, ModelError
@@ -36,7 +36,7 @@ class PartitionedStep:
         self,
         updater: Updater,
         programs: Programs,
-        feed: Feed,
+        feed: StepInput,
         form: BatchForm,
         training: bool,
         first_rows: int,
@@ -59,7 +59,7 @@ class PartitionedStep:
         with on_host():
             inputs = [*tensors, step, tf.constant(self._first_rows)]
             active = sizes["count", 0] > 0 if self._feed.guarded else True
-        replica = _Replica(self._updater, self._program, active)
+        replica = _CurrentReplicaSeams(self._updater, self._program, active)
         turns = self._updater.built.num_microbatches
         terms = emit(self._graph, inputs, sizes | {("replica",): current.id}, replica, turns)
         return dict(zip(self._program.names, terms, strict=True))
@@ -68,12 +68,12 @@ class PartitionedStep:
         program, by_id = self._program, {id(copies.backing(v)): total for v, total in totals}
         read = [resource_number(x.node.inputs[0]) for x in program.results.inputs if x.node]
         inputs = [by_id[id(program.resources[number])] for number in read]
-        made = emit(program.results, inputs, {}, _Replica(self._updater, program, True))
+        made = emit(program.results, inputs, {}, _CurrentReplicaSeams(self._updater, program, True))
         return dict(zip(program.result_names, made, strict=True))
 
 
 @dataclasses.dataclass
-class _Replica:
+class _CurrentReplicaSeams:
     """What the current replica does at a graph's seams. Unless it is `active`, it has no rows."""
 
     updater: Updater

@@ -43,11 +43,11 @@ def _call(seams: reading.Seams, original: Function, layer: Layer, inputs: Tensor
 
 
 def _run(graph: Graph, rows: Tensor, *handles: Tensor) -> list[Tensor]:
-    return emit(graph, [rows], {}, _Tables(handles))
+    return emit(graph, [rows], {}, _LookupTables(handles))
 
 
 @dataclasses.dataclass
-class _Tables(Replica):
+class _LookupTables(Replica):
     """All that the layer's graph needs of a replica."""
 
     handles: Sequence[Tensor]

@@ -10,14 +10,14 @@ from collections.abc import Collection
 import tensorflow as tf
 
 from raydist.engine.comm.replicas import TpuReplicas
-from raydist.engine.inputs.batches import Rows, ShardReader, Span
+from raydist.engine.inputs.batches import BatchLocation, Rows, ShardReader
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.metrics import Results
 from raydist.engine.step import forms
-from raydist.engine.step.feed import Feed, OwnRows, Sizes
 from raydist.engine.step.loop import repeat
 from raydist.engine.step.program import BatchForm
 from raydist.engine.step.step import CheckedStep, trace
+from raydist.engine.step.step_input import OwnRows, Sizes, StepInput
 from raydist.engine.types import Nest, Tensor
 from raydist.errors import ConfigError, InputError
 
@@ -25,7 +25,7 @@ from raydist.errors import ConfigError, InputError
 _STEPS = 32
 
 
-class PaddedFeed(Feed):
+class PaddedStepInput(StepInput):
     """Gives each core `fixed_rows` rows. If it is `guarded`, some of those are padding.
 
     On a core, the `packed` rows are the dense tensors that the host has cut with `padded`.
@@ -42,7 +42,7 @@ class PaddedFeed(Feed):
     def padded(self, rows: Rows, step: Tensor, core: int) -> list[Tensor]:
         """Returns, on the host, one core's tensors for one of a shard's steps."""
         start, size = rows.starts[step, core, 0], tf.maximum(rows.sizes[step, core, 0], 1)
-        span = Span(rows.elements[step, core], start, start + size)
+        span = BatchLocation(rows.elements[step, core], start, start + size)
         is_custom = self._built.resolved.is_custom
         batch = forms.read(self.reader, rows.packed[core], span, with_features=is_custom)
         picks = tf.minimum(tf.range(self.fixed_rows), size - 1)
@@ -56,13 +56,13 @@ class PaddedFeed(Feed):
 
     def own(self, rows: Rows) -> OwnRows:
         given = forms.Given(self.form, rows.packed)
-        return OwnRows(given, None, Span(0, 0, self.fixed_rows), rows.sizes, rows.firsts)
+        return OwnRows(given, None, BatchLocation(0, 0, self.fixed_rows), rows.sizes, rows.firsts)
 
 
 class TpuLoop:
     """A `Loop` whose steps all have the same number of rows."""
 
-    def __init__(self, body: CheckedStep, feed: PaddedFeed) -> None:
+    def __init__(self, body: CheckedStep, feed: PaddedStepInput) -> None:
         assert isinstance(body.built.replicas, TpuReplicas)
         self.body, self._feed, self._cores = body, feed, body.built.replicas
         self._steps = body.built.config.steps_per_run or _STEPS

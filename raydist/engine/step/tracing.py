@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 import tensorflow as tf
 
-from raydist import checks
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, tf_compat, trace_compat
-from raydist.engine.inputs.batches import Span
+from raydist.engine.inputs.batches import BatchLocation
 from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.model import build, variables
 from raydist.engine.model.metrics import is_summed
@@ -24,6 +23,7 @@ from raydist.engine.step.seams import Marker
 from raydist.engine.types import Tensor, Variable
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
+from raydist.util import checks
 
 
 class AsksForReplicaError(Exception):
@@ -93,7 +93,9 @@ class Tracer:
         def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
             given, zero = forms.Given(form, tensors), tf.constant(0)
             rows = tf.convert_to_tensor(given.rows)
-            batch = Batch(given, None, Span(zero, 0, rows), None, rows, zero, number, training)
+            batch = Batch(
+                given, None, BatchLocation(zero, 0, rows), None, rows, zero, number, training
+            )
             if any(not each.trainable for each in aggregated):
                 stack.enter_context(_own_rows_marked(batch))
             # Keras traces its step for the first batch's size, and again for any other.

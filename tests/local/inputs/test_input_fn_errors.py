@@ -7,7 +7,7 @@ import tensorflow as tf
 from probes import eight, labelled
 
 import raydist
-from raydist.engine.comm import joining
+from raydist.engine.comm import group_setup
 from raydist.messages import WorkerConfig
 
 
@@ -50,7 +50,7 @@ def test_rows_that_the_model_cannot_take_as_batches_point_to_batch(make_trainer)
 
 def test_duplicate_devices():
     with pytest.raises(ValueError, match="would share a device"):
-        joining.join(WorkerConfig(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
+        group_setup.join(WorkerConfig(0, ("127.0.0.1:1", "127.0.0.1:1"), 1, 1))
 
 
 def test_options_for_columns_are_refused():

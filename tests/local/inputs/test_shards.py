@@ -11,7 +11,7 @@ from processes import ROOT
 
 import raydist
 from raydist.data.sharding import Topology
-from raydist.engine.inputs.batches import Span
+from raydist.engine.inputs.batches import BatchLocation
 from raydist.engine.inputs.blocks import BlockReader
 from raydist.engine.inputs.elements import Elements
 
@@ -48,7 +48,9 @@ def test_the_replicas_parts_put_together_are_the_batch(sizes, topology):
             packed = tf.nest.map_structure(tf.constant, elements.pack(shard, set()))
             for at in zip(*np.nonzero(slices.sizes[step]), strict=True):
                 start = slices.starts[step][at]
-                span = Span(slices.elements[step, at[0]], start, start + slices.sizes[step][at])
+                span = BatchLocation(
+                    slices.elements[step, at[0]], start, start + slices.sizes[step][at]
+                )
                 own = elements.element(packed, span)
                 assert own.pop("name") == batch["name"]
                 for name, part in own.items():

@@ -8,9 +8,9 @@ import tensorflow as tf
 from shared_workers import scaling_of
 
 import raydist
-from raydist import runtime
 from raydist.driver import executor
 from raydist.fitting import folders
+from raydist.runtime import connection
 
 AT = np.arange(200)
 TABLE = pd.DataFrame({"a": AT % 7, "b": AT % 5 / 4, "y": AT % 3})
@@ -72,7 +72,7 @@ def test_a_ray_dataset_is_compared_unless_it_is_random(make_trainer, warnings_lo
     def jitter(batch):
         return {**batch, "y": np.random.default_rng().normal(size=len(batch["y"]))}
 
-    runtime.connect()
+    connection.connect()
     assert [script(ray.data.from_pandas(TABLE)) for _ in range(2)] == [4, 4]
     with pytest.raises(raydist.CheckpointError, match="other values"):
         script(ray.data.from_pandas(LATE))

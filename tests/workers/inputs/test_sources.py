@@ -20,9 +20,9 @@ from raydist.data import order
 def dataset():
     import ray.data
 
-    from raydist import runtime
+    from raydist.runtime import connection
 
-    runtime.connect()
+    connection.connect()
     return ray.data.range(60, override_num_blocks=7).map_batches(
         lambda batch, columns=COLUMNS: {
             name: values[batch["id"]] for name, values in columns.items()
@@ -128,7 +128,7 @@ def test_ray_datas_private_names_still_exist():
     from ray.data import ActorPoolStrategy
     from test_private_names import private_attributes
 
-    from raydist import ray_data_compat
+    from raydist.runtime import ray_data_compat
 
     rows = pipelines.numbers(4).map_batches(
         pipelines.Jitter, fn_constructor_args=[None], compute=ActorPoolStrategy(size=1)

@@ -12,7 +12,7 @@ import ray.data
 import tensorflow as tf
 
 import raydist
-from raydist import runtime
+from raydist.runtime import connection
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = X[:, :1] * X[:, 1:2]
@@ -90,7 +90,7 @@ def test_the_functions_of_a_dataset_get_the_settings_or_refuse(make_trainer, mon
         rows = ray.data.range(4, override_num_blocks=1).map_batches(scaled)
         return raydist.Input(rows, label="y", batch_size=4, stream=True, shuffle=False)
 
-    runtime.connect()
+    connection.connect()
     monkeypatch.setitem(SETTINGS, "scale", 2.0)
     with make_trainer(model_fn) as trainer:
         trainer.train(stream(), epochs=1)

@@ -14,7 +14,7 @@ from raydist.data.csv import Csv
 from raydist.data.source import bundled
 from raydist.data.sources.csv import dialect, notes, records
 from raydist.data.sources.csv.dialect import Dialect
-from raydist.data.sources.csv.records import BLANK, MAX_ROW_CHARS, Record
+from raydist.data.sources.csv.records import BLANK, MAX_ROW_CHARS, CsvRecord
 from raydist.data.sources.files import File
 from raydist.errors import InputError
 
@@ -120,7 +120,7 @@ class Body:
                     return
                 yield "".join(bundle)
 
-    def _regular(self, row: Record) -> str:
+    def _regular(self, row: CsvRecord) -> str:
         text, syntax = "".join(row.lines), self._syntax
         if syntax.is_aligned:
             return " ".join(_aligned_cell(syntax.quote).findall(text)) + "\n"
@@ -130,7 +130,7 @@ class Body:
             return text.rsplit(syntax.delimiter, extra)[0] + "\n"
         return text[:-1] + syntax.delimiter * -extra + "\n"
 
-    def _checked(self, chunks: Iterator[str]) -> Iterator[Record]:
+    def _checked(self, chunks: Iterator[str]) -> Iterator[CsvRecord]:
         """Yields all records, blank ones too, and refuses those that can't be rows of the table."""
         syntax, path, width = self._syntax, self._file.path, self._width
         is_stated = bool(self._options.quote)
@@ -160,7 +160,7 @@ class Body:
             )
         self._is_checked = True
 
-    def _check_width(self, row: Record, at: int) -> None:
+    def _check_width(self, row: CsvRecord, at: int) -> None:
         """Refuses a row of another width than the table's, unless only empty cells make it so."""
         if not row.cells:
             raise dialect.too_long(self._file)
@@ -176,7 +176,7 @@ class Body:
                 f"on line {row.number}. Their last cells are taken as empty."
             )
 
-    def _wrong_width(self, row: Record, at: int, advice: str) -> InputError:
+    def _wrong_width(self, row: CsvRecord, at: int, advice: str) -> InputError:
         syntax = self._syntax
         between = f"{syntax.delimiter!r} is not what stands between cells"
         fix = f"If {between}, use Csv(path, delimiter=...)."

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from raydist.data import names
 from raydist.data.csv import Csv, quote_of
 from raydist.data.sources.csv import cells, header, notes, records
-from raydist.data.sources.csv.records import MAX_ROW_CHARS, Record, Syntax
+from raydist.data.sources.csv.records import MAX_ROW_CHARS, CsvRecord, Syntax
 from raydist.data.sources.files import File
 from raydist.errors import InputError
 
@@ -49,7 +49,7 @@ class _Attempt:
     """
 
     syntax: Syntax
-    rows: list[Record]
+    rows: list[CsvRecord]
     at: int = 0
     width: int = 0
     known: int = 0
@@ -206,6 +206,6 @@ def _read_as(
     return _Attempt(syntax, rows, at, width, known, (known, is_whole and len(titles) > 1, *fit))
 
 
-def _uncommented(row: Record) -> Record:
+def _uncommented(row: CsvRecord) -> CsvRecord:
     """NumPy writes a header as a comment."""
     return dataclasses.replace(row, cells=row.cells[1:]) if row.cells[0] == "#" else row

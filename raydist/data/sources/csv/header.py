@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from raydist.data import names
 from raydist.data.sources.csv import cells
-from raydist.data.sources.csv.records import Record
+from raydist.data.sources.csv.records import CsvRecord
 from raydist.errors import InputError
 
 FIX = "If the file has no header, name its columns: Csv(path, names=[...])."
 
 
-def find(rows: Sequence[Record], width: int, keys: set[str]) -> int:
+def find(rows: Sequence[CsvRecord], width: int, keys: set[str]) -> int:
     """Returns which row is the header, if most have `width` cells. `keys` are names that are sought."""
     fullest = max(_filled(row.cells) for row in rows)
 
@@ -45,13 +45,13 @@ def find(rows: Sequence[Record], width: int, keys: set[str]) -> int:
     return widest if has_like_rows or (width > 1 and _looks_like_row(first, columns)) else at
 
 
-def _columns(rows: Sequence[Record], width: int) -> list[list[str]]:
+def _columns(rows: Sequence[CsvRecord], width: int) -> list[list[str]]:
     return [
         [row.cells[at].strip() for row in rows if len(row.cells) == width] for at in range(width)
     ]
 
 
-def check(header: Record, below: Sequence[Record], keys: set[str], path: str) -> str | None:
+def check(header: CsvRecord, below: Sequence[CsvRecord], keys: set[str], path: str) -> str | None:
     """Refuses a header that looks like a row, or warns of it if something speaks for it."""
     titles = [cell.strip() for cell in header.cells]
     columns = _columns(below, len(titles))
@@ -103,7 +103,7 @@ def _is_year(cell: str) -> bool:
     return bool(re.fullmatch(r"19\d\d|20\d\d|2100", cell))
 
 
-def used_cells(row: Record) -> int:
+def used_cells(row: CsvRecord) -> int:
     """Counts a row's cells up to the last that is not empty."""
     return max((at + 1 for at, cell in enumerate(row.cells) if cell.strip()), default=0)
 

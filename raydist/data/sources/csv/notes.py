@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from raydist.data.sources.csv import cells, records
-from raydist.data.sources.csv.records import Record, Syntax
+from raydist.data.sources.csv.records import CsvRecord, Syntax
 
 # Notes are sought in this much of a file's end.
 TAIL_CHARS, _TAIL_LINES = 16 << 10, 40
@@ -34,7 +34,7 @@ class Pattern:
     is_padded: bool = False
 
 
-def pattern_of(rows: Sequence[Record], width: int) -> Pattern:
+def pattern_of(rows: Sequence[CsvRecord], width: int) -> Pattern:
     """Learns from the first half of the head's rows, since a short file's notes are among them."""
     rows = rows[: (len(rows) + 1) // 2]
     numbers = set()

@@ -40,7 +40,7 @@ class Syntax:
 
 # One is made for each row, and a frozen class is slower to make.
 @dataclasses.dataclass(slots=True)
-class Record:
+class CsvRecord:
     """The cells of one row, the lines that it takes, and the number of the first."""
 
     cells: list[str]
@@ -51,7 +51,7 @@ class Record:
 
 def each(
     lines: Iterable[str], syntax: Syntax, first: int = 1, *, with_blanks: bool = False
-) -> Iterator[Record]:
+) -> Iterator[CsvRecord]:
     """Yields the records. One that outgrows the limit on a cell is the last, and has no cells."""
     parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
     reader, done = _reader(parsed, syntax), 0
@@ -60,10 +60,10 @@ def each(
             taken = list(itertools.islice(kept, reader.line_num - done))
             is_blank = not (taken[1:] or any(cell.strip(BLANK) for cell in found))
             if with_blanks or not is_blank:
-                yield Record(found, taken, first + done, is_blank)
+                yield CsvRecord(found, taken, first + done, is_blank)
             done = reader.line_num
     except csv.Error:
-        yield Record([], list(itertools.islice(kept, reader.line_num - done)), first + done)
+        yield CsvRecord([], list(itertools.islice(kept, reader.line_num - done)), first + done)
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper,
 
 
 @contextlib.contextmanager
-def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[Record]]:
+def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[CsvRecord]]:
     with below_header(file, syntax) as (stream, _), long_cells():
         yield each(stream, syntax, syntax.skipped + 1)
 
@@ -99,7 +99,7 @@ def line_of(file: File, syntax: Syntax, row: int) -> int | None:
 
 
 def check_quotes(
-    record: Record, syntax: Syntax, path: str, is_stated: bool, numbers: Collection[int] = ()
+    record: CsvRecord, syntax: Syntax, path: str, is_stated: bool, numbers: Collection[int] = ()
 ) -> str | None:
     """Refuses a quote that swallows rows, and returns a warning of one that may.
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import sizes
-from raydist.engine.partition.labels import Entry, Labels, Op, Rule, Scaled
+from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled
 from raydist.engine.partition.rules import local_ops
 from raydist.engine.partition.rules.table import rule, shape_entries
 from raydist.engine.partition.sizes import Size
@@ -74,7 +74,7 @@ def _tile(op: Op) -> Rule:
         inputs.append(None if count is None or size == 1 else at)
         outputs.append(None if count is None else at if size == 1 else Scaled(at, count))
         if size == 1 and count is not None:
-            entries[at] = [Entry(1, at, count)]
+            entries[at] = [AxisCount(1, at, count)]
     return Rule([inputs], [outputs], shapes=[shape], entries=entries)
 
 

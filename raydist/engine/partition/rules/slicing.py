@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import contents, sizes
-from raydist.engine.partition.labels import Entry, Labels, Op, Rule, Scaled
+from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled
 from raydist.engine.partition.rules.table import rule
 from raydist.engine.partition.sizes import Size
 
@@ -46,12 +46,12 @@ def _split(op: Op) -> Rule:
         source: Labels = [None if at == axis else at for at in range(len(shape))]
         return Rule([[], source] if is_even else [source], [source] * count, shapes=shapes)
     source, *outputs = _in_blocks(len(shape), axis, [shape[axis], *lengths])
-    entries = {} if is_even else {axis: [Entry(1, at, n) for at, n in enumerate(lengths)]}
+    entries = {} if is_even else {axis: [AxisCount(1, at, n) for at, n in enumerate(lengths)]}
     return Rule([[], source] if is_even else [source], outputs, shapes=shapes, entries=entries)
 
 
 @dataclasses.dataclass
-class _Window:
+class _SliceLabels:
     """Collects the labels of a slice, one axis after another."""
 
     source: list[Hashable] = dataclasses.field(default_factory=list)
@@ -76,22 +76,24 @@ class _Window:
 
 @rule("Slice")
 def _slice(op: Op) -> Rule:
-    window, entries = _Window(), {}
+    window, entries = _SliceLabels(), {}
     bounds = zip(op.shape(0), op.sizes(1), op.entries(2), strict=True)
     for at, (whole, begin, length) in enumerate(bounds):
         if length == -1:
             length = None if begin is None else sizes.minus(whole, begin)
         if window.take(whole, begin, length) and begin is not None and length is not None:
-            entries[at] = [Entry(1, at, begin), Entry(2, at, length)]
+            entries[at] = [AxisCount(1, at, begin), AxisCount(2, at, length)]
     return Rule([window.source], [window.result], shapes=[window.shape], entries=entries)
 
 
-def _strided(op: Op, shape: Sequence[Size]) -> tuple[_Window, list[tuple[int, int, list[Entry]]]]:
+def _strided(
+    op: Op, shape: Sequence[Size]
+) -> tuple[_SliceLabels, list[tuple[int, int, list[AxisCount]]]]:
     """Returns a strided slice's labels, and for each of its axes in and out the bounds to adjust."""
     index = contents.slice_index(op.node, *map(op.entries, (1, 2, 3)))
     index += [] if ... in index else [...]
     named = sum(item is not None and item is not ... for item in index)
-    window, adjusted = _Window(), []
+    window, adjusted = _SliceLabels(), []
     for position, item in enumerate(index):
         for each in [slice(None, None, 1)] * (len(shape) - named) if item is ... else [item]:
             axis = len(window.source)
@@ -111,7 +113,9 @@ def _strided(op: Op, shape: Sequence[Size]) -> tuple[_Window, list[tuple[int, in
                     and end is not None
                 ):
                     given = (1, each.start, begin), (2, each.stop, end)
-                    found = [Entry(at, position, n) for at, bound, n in given if bound is not None]
+                    found = [
+                        AxisCount(at, position, n) for at, bound, n in given if bound is not None
+                    ]
                     adjusted.append((axis, len(window.result) - 1, found))
     return window, adjusted
 
@@ -144,7 +148,7 @@ def _strided_slice_grad(op: Op) -> Rule | None:
     if len(shape) < len(op.sizes(0)):
         return None
     window, adjusted = _strided(op, shape)
-    entries = {axis: [*found, Entry(0, axis, shape[axis])] for axis, _, found in adjusted}
+    entries = {axis: [*found, AxisCount(0, axis, shape[axis])] for axis, _, found in adjusted}
     return Rule([[], [], [], [], window.result], [window.source], shapes=[shape], entries=entries)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from raydist.engine.partition import sizes
 from raydist.engine.partition.graph import Node
-from raydist.engine.partition.labels import Entry, Known, Op, Rule, UnknownError
+from raydist.engine.partition.labels import AxisCount, Known, Op, Rule, UnknownError
 from raydist.engine.partition.sizes import Size
 
 MakeRule = Callable[[Op], Rule | None]
@@ -42,9 +42,9 @@ def aligned(*shapes: Sequence[Size]) -> tuple[list[list[Hashable]], list[Size]]:
     return labels, result
 
 
-def shape_entries(operand: int, shape: Sequence[Size | None]) -> dict[int, list[Entry]]:
+def shape_entries(operand: int, shape: Sequence[Size | None]) -> dict[int, list[AxisCount]]:
     """Returns the entries of an operand that is the output's shape."""
-    return {at: [Entry(operand, at, size)] for at, size in enumerate(shape) if size is not None}
+    return {at: [AxisCount(operand, at, size)] for at, size in enumerate(shape) if size is not None}
 
 
 def where_known(shape: Sequence[Size | None]) -> list[Hashable]:

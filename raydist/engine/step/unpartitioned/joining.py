@@ -42,7 +42,7 @@ class Joining:
     def __init__(
         self,
         built: BuiltModel,
-        part: noise.Part,
+        part: noise.RowRange,
         share: Tensor,
         rows: Tensor,
         active: Tensor | None,

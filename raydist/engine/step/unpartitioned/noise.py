@@ -13,7 +13,7 @@ from raydist.engine.types import Function, Tensor
 _PARAMETERS = ("alpha", "beta", "counts", "probs")
 
 
-class Part(NamedTuple):
+class RowRange(NamedTuple):
     """Where a replica's rows lie in the global batch.
 
     Attributes:
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     can_skip: bool = True
 
 
-def shaped(part: Part, original: Function, shape: Tensor, *args: Any, **options: Any) -> Tensor:
+def shaped(part: RowRange, original: Function, shape: Tensor, *args: Any, **options: Any) -> Tensor:
     """Makes a draw of this shape. One that has no axis of rows is the same on all replicas."""
     shape = tf.convert_to_tensor(shape)
     static = tf_compat.static_shape_from(shape)
@@ -47,7 +47,12 @@ def shaped(part: Part, original: Function, shape: Tensor, *args: Any, **options:
 
 
 def categorical(
-    part: Part, original: Function, logits: Tensor, num_samples: Tensor, *args: Any, **options: Any
+    part: RowRange,
+    original: Function,
+    logits: Tensor,
+    num_samples: Tensor,
+    *args: Any,
+    **options: Any,
 ) -> Tensor:
     logits = tf.convert_to_tensor(logits)
     if _axis_of_rows(part, logits.shape) != 0:
@@ -56,14 +61,14 @@ def categorical(
     return _cut(lambda _: drawn, tf.stack([tf.shape(logits)[0], num_samples]), part, 0)
 
 
-def _axis_of_rows(part: Part, shape: tf.TensorShape) -> int | None:
+def _axis_of_rows(part: RowRange, shape: tf.TensorShape) -> int | None:
     """Returns the first axis whose size is open, or is the number of rows."""
     rows = part.rows if type(part.rows) is int else None
     sizes = [None] if shape.rank is None else shape.as_list()
     return next((at for at, size in enumerate(sizes) if size in (None, rows)), None)
 
 
-def _along(part: Part, size: Tensor) -> tuple[Tensor, Tensor]:
+def _along(part: RowRange, size: Tensor) -> tuple[Tensor, Tensor]:
     """Returns where an axis begins in the whole batch's, and that one's size.
 
     An open size that is no multiple of the rows, such as a sequence's length, is whole already.
@@ -73,7 +78,7 @@ def _along(part: Part, size: Tensor) -> tuple[Tensor, Tensor]:
     return tf.where(has_rows, each * part.first_row, 0), tf.where(has_rows, each * part.total, size)
 
 
-def _skipping(part: Part, original: Function, shape: Tensor, **options: Any) -> Tensor:
+def _skipping(part: RowRange, original: Function, shape: Tensor, **options: Any) -> Tensor:
     """Draws only this replica's values, by moving the generator's counter past the others'."""
     # Each count gives 128 bits, and a value takes 32 of them at least.
     each = 16 // max(tf.as_dtype(options.get("dtype") or options["minval"].dtype).size, 4)
@@ -86,7 +91,7 @@ def _skipping(part: Part, original: Function, shape: Tensor, **options: Any) -> 
     return tf.reshape(tf.slice(original(longer, **options), start, length), shape)
 
 
-def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: Part, axis: int) -> Tensor:
+def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: RowRange, axis: int) -> Tensor:
     with on_host():
         sizes = tf.cast(shape, tf.int32)
         start, size = _along(part, sizes[axis])
@@ -95,7 +100,7 @@ def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: Part, axis: int)
     return tf.reshape(tf.slice(draw(whole), corner, sizes), shape)
 
 
-def _padded(parameter: Tensor, part: Part, axis: int) -> Tensor:
+def _padded(parameter: Tensor, part: RowRange, axis: int) -> Tensor:
     """Returns a parameter of a draw with ones in place of the other replicas' rows."""
     own = tf.shape(parameter)[axis]
     start, size = _along(part, own)

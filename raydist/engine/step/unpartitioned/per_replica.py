@@ -17,7 +17,7 @@ from raydist.engine.model.metrics import Results, Totals
 from raydist.engine.model.resolved import as_python, unique
 from raydist.engine.step import calls, one_process
 from raydist.engine.step.batch import Batch
-from raydist.engine.step.feed import Feed
+from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.unpartitioned import joining, noise
 from raydist.engine.step.unpartitioned.joining import Joining
 from raydist.engine.step.unpartitioned.whole import Updates
@@ -36,7 +36,7 @@ class PerReplicaStep:
     lasts = frozenset[str]()
 
     def __init__(
-        self, updater: Updater, feed: Feed, training: bool, recorded: Updates | None = None
+        self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
     ) -> None:
         self._built = built = updater.built
         self._updater, self._feed, self._training = updater, feed, training
@@ -65,10 +65,13 @@ class PerReplicaStep:
             share, active = count / rows.totals, count > 0 if self._feed.guarded else None
             size = span.stop - span.start
         size = int(size) if tf.executing_eagerly() else size
-        part, real, first_row = noise.Part(first, size, rows.totals), None, first
+        part, real, first_row = noise.RowRange(first, size, rows.totals), None, first
         if comm.fixed_shapes:
             # What is gathered has each core's padding in it, and the noise of one process has none.
-            part, first_row = noise.Part(first, size, comm.size * size, False), current.id * size
+            part, first_row = (
+                noise.RowRange(first, size, comm.size * size, False),
+                current.id * size,
+            )
             real = tf.range(size) < count if self._feed.guarded else None
         batch = Batch(reader, packed, span, count, rows.totals, first_row, step, self._training)
         joined = Joining(built, part, share, rows.totals, active, real, self.notes)

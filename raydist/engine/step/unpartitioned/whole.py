@@ -10,15 +10,15 @@ import tensorflow as tf
 from raydist.engine.comm import copies, gradients, sums
 from raydist.engine.comm.communicator import current
 from raydist.engine.compat import optimizer_compat, replica_compat, trace_compat
-from raydist.engine.inputs.batches import Rows, Span
+from raydist.engine.inputs.batches import BatchLocation, Rows
 from raydist.engine.model import metrics
 from raydist.engine.model.metrics import Results, Totals
 from raydist.engine.sharding import tables
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.step import one_process
 from raydist.engine.step.batch import Batch
-from raydist.engine.step.feed import Feed
 from raydist.engine.step.seams import Marker
+from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
@@ -44,7 +44,7 @@ class WholeStep:
     lasts = frozenset[str]()
 
     def __init__(
-        self, updater: Updater, feed: Feed, training: bool, recorded: Updates | None = None
+        self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
     ) -> None:
         self._built = built = updater.built
         self._feed, self._training = feed, training
@@ -55,7 +55,7 @@ class WholeStep:
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
         built, replicas = self._built, self._built.replicas
         given, zero = replicas.run(lambda _: self._feed.whole(rows))[0], tf.constant(0)
-        span, total = Span(zero, 0, rows.totals), rows.totals
+        span, total = BatchLocation(zero, 0, rows.totals), rows.totals
         batch = Batch(given, None, span, None, total, zero, step, self._training)
         with (
             self._on_first_copies(),

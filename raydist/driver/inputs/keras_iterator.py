@@ -12,8 +12,8 @@ from raydist.data.order import Cursor
 from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle, Ready
 from raydist.errors import InputError
-from raydist.log import Waiting
 from raydist.recipe.phases import Fingerprint
+from raydist.util.log import Waiting
 
 if TYPE_CHECKING:
     from raydist.engine.inputs.blocks import Block
@@ -26,7 +26,7 @@ KEPT_VALIDATION_BYTES = 64 << 20
 FIRST_SECS, MOST_SECS = 0.01, 0.5
 
 
-class Feed(BatchIterator):
+class KerasIterator(BatchIterator):
     """The source of an input that `fit` makes. A position counts batches.
 
     A fingerprint has the checksum of the epoch's first batch as its lower half, and that of all

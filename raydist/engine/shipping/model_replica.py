@@ -13,7 +13,7 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.structure import Places
 from raydist.engine.model.variables import Variables
 from raydist.engine.shipping import captured
-from raydist.engine.shipping.parcels import Parcel, Shared
+from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.types import Layer, Metric, Variable
 from raydist.spec import ModelSpec
 
@@ -32,7 +32,7 @@ class _Model:
         pass
 
 
-class StandIn(ResolvedSpec):
+class ModelReplica(ResolvedSpec):
     """It gives each variable the key and the place that the model gives it, and has no step of its own.
 
     Attributes:
@@ -97,9 +97,9 @@ class StandIn(ResolvedSpec):
         """The caller does that as it matches an input to the model."""
 
 
-def opened(parcel: Parcel) -> StandIn:
+def opened(parcel: Packed) -> ModelReplica:
     """Is the workers' `model_fn`."""
-    stand_in: StandIn = parcel(shared := Shared())
+    stand_in: ModelReplica = parcel(shared := Shared())
     numbers = {id(each): number for number, each in shared.items()}
     wrappers = [each for each in shared.values() if isinstance(each, keras.Variable)]
     stand_in.shared = shared

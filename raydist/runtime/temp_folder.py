@@ -9,8 +9,8 @@ import shutil
 import sys
 import tempfile
 
-from raydist import ray_compat
-from raydist.log import logger
+from raydist.runtime import ray_compat
+from raydist.util.log import logger
 
 # A socket's path may have 103 bytes, and Ray adds up to 68 to that of its folder.
 _LONGEST_PATH = 35

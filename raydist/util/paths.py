@@ -8,8 +8,8 @@ import re
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist.log import logger
-from raydist.redact import redacted
+from raydist.util.log import logger
+from raydist.util.redact import redacted
 
 _LASTING = "~/raydist"
 # Arrow's own limit is 15 minutes for each request, in silence.

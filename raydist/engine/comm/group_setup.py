@@ -5,15 +5,15 @@ import socket
 
 import tensorflow as tf
 
-from raydist import checks
 from raydist.engine.comm import communicator
 from raydist.engine.comm.replicas import Replicas, TpuReplicas
 from raydist.engine.comm.ring import Ring
 from raydist.engine.compat import tf_compat
 from raydist.engine.types import Strategy
 from raydist.errors import ClusterError, ConfigError
-from raydist.log import quiet_start
 from raydist.messages import NO_GPU, WorkerConfig
+from raydist.util import checks
+from raydist.util.log import quiet_start
 
 
 def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replicas:

@@ -17,13 +17,13 @@ from raydist.errors import ConfigError, ModelError
 
 Shared = dict[int, Any]
 """What a worker has unpickled so far, by the ids of the caller's objects."""
-Parcel = Callable[[Shared], Any]
+Packed = Callable[[Shared], Any]
 """It can be pickled, and gives its value."""
 Serialize = Callable[[object, Callable[[object], Any]], Callable[[], Any]]
 """Takes a value and a reducer, and returns what unpickles it with the settings that its code reads."""
 
 _shared: contextvars.ContextVar[Shared] = contextvars.ContextVar("shared")
-_STATEFUL = (keras.Variable, tf.Variable, keras_compat.Saveable, resources.Resource)
+_STATEFUL = (keras.Variable, tf.Variable, keras_compat.Saveable, resources.TfResource)
 
 
 class Packer:
@@ -44,7 +44,7 @@ class Packer:
         self._in_first: set[int] = set()
         self.writers: dict[int, Tensor] = {}
 
-    def pack(self, value: object, code: Mapping[str, object]) -> Parcel:
+    def pack(self, value: object, code: Mapping[str, object]) -> Packed:
         """`code` is the user's objects in it that workers call, by what an error calls each."""
         try:
             parcel = self._pack(value, list(code.values()))
@@ -53,7 +53,7 @@ class Packer:
         self._in_first = self._in_first or set(self._met)
         return parcel
 
-    def _pack(self, value: object, code: list[object]) -> Parcel:
+    def _pack(self, value: object, code: list[object]) -> Packed:
         # A worker's own import of a module would make other variables than the job's.
         named = reachable.find({"code": code}).globals.items()
         bound = {

@@ -1,4 +1,4 @@
-"""`Feed`: cuts a replica's part of a global batch out of a worker's rows."""
+"""`StepInput`: cuts a replica's part of a global batch out of a worker's rows."""
 
 import dataclasses
 from collections.abc import Collection, Hashable, Sequence
@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from raydist.engine.comm import sums
 from raydist.engine.comm.communicator import current, on_host, pad, sizes_to_host
-from raydist.engine.inputs.batches import BatchReader, HostReader, Rows, ShardReader, Span
+from raydist.engine.inputs.batches import BatchLocation, BatchReader, HostReader, Rows, ShardReader
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.partition.shares import shape_of, zero_unless
 from raydist.engine.step import forms
@@ -24,13 +24,13 @@ class OwnRows(NamedTuple):
 
     reader: BatchReader
     packed: Nest
-    span: Span
+    span: BatchLocation
     real: Tensor
     first: Tensor
 
 
 @dataclasses.dataclass
-class _Part:
+class _TensorPart:
     """A replica's part of one dense tensor.
 
     Attributes:
@@ -45,7 +45,7 @@ class _Part:
     shape: list[Tensor]
 
 
-class Feed:
+class StepInput:
     """Where a step gets its batches. Its methods are for use inside `Replicas.run`.
 
     Attributes:
@@ -109,11 +109,11 @@ class Feed:
             start, first = rows.starts[index, 0], rows.firsts[index, 0]
             count = tf.reduce_sum(rows.sizes[index])
             size = tf.maximum(count, 1) if self.guarded else count
-            span = Span(rows.elements[index], start, start + size)
+            span = BatchLocation(rows.elements[index], start, start + size)
         reader = self.reader if built.config.prefetch_to_device else HostReader(self.reader)
         return OwnRows(reader, rows.packed[index], span, count, first)
 
-    def _parts(self, rows: Rows, used: Collection[int]) -> list[_Part]:
+    def _parts(self, rows: Rows, used: Collection[int]) -> list[_TensorPart]:
         (reader, packed, span, count, first), operands = self.own(rows), self.form.operands
         batch = forms.read(reader, packed, span, with_features=self._built.resolved.is_custom)
         with on_host():
@@ -123,9 +123,9 @@ class Feed:
             shape = shape_of(tensor)
             if operand.cut == "share":
                 with on_host():
-                    parts.append(_Part(tensor, 0, shape[0] * tf.minimum(count, 1), shape))
+                    parts.append(_TensorPart(tensor, 0, shape[0] * tf.minimum(count, 1), shape))
             else:
-                parts.append(_Part(tensor, first, count, shape and [rows.totals, *shape[1:]]))
+                parts.append(_TensorPart(tensor, first, count, shape and [rows.totals, *shape[1:]]))
         # Columns come padded to the global batch's longest list, but each pipeline pads its own.
         is_settled = all(
             operands[at].cut == "rows" and not (self.form.is_element and None in operands[at].shape)
@@ -135,7 +135,7 @@ class Feed:
             self._align(parts, used)
         return parts
 
-    def _align(self, parts: Sequence[_Part], used: Collection[int]) -> None:
+    def _align(self, parts: Sequence[_TensorPart], used: Collection[int]) -> None:
         """Makes the replicas' parts those of one batch."""
         operands = self.form.operands
         sparse = [at for x, at in forms.places(self.form) if isinstance(x, tf.SparseTensorSpec)]
@@ -159,7 +159,7 @@ class Feed:
         for part, tensor in zip(scalars, sums.all_sum(self._comm, terms), strict=True):
             part.tensor = tensor
 
-    def _measure(self, parts: Sequence[_Part], cuts: Sequence[str]) -> Tensor:
+    def _measure(self, parts: Sequence[_TensorPart], cuts: Sequence[str]) -> Tensor:
         """Gives the parts the shapes of the whole. Returns whether any replica's has no rows."""
         with on_host():
             own = [
@@ -182,7 +182,7 @@ class Feed:
                     part.shape[axis] = part.tensor.shape[axis] or longest
             return tf.equal(tf.reduce_min(counts or [1]), 0)
 
-    def _with_stand_ins(self, parts: Sequence[_Part]) -> list[Tensor]:
+    def _with_stand_ins(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
         """A part with no rows gets the whole's first, which is sure to suit the step's shapes."""
         terms = []
         for part in parts:
@@ -197,14 +197,14 @@ class Feed:
             filled[-1].set_shape([None, *part.tensor.shape[1:]])
         return filled
 
-    def _joined(self, parts: Sequence[_Part]) -> list[Tensor]:
+    def _joined(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
         if self._comm.size == 1:
             return [part.tensor for part in parts]
         terms = [_padded(part.tensor, part.count, part.first, part.shape) for part in parts]
         return sums.all_sum(self._comm, terms)
 
 
-def _has_first_row(part: _Part) -> Tensor:
+def _has_first_row(part: _TensorPart) -> Tensor:
     with on_host():
         return tf.equal(part.first, 0) & (part.count > 0)
 

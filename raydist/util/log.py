@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-from raydist.redact import redacted
+from raydist.util.redact import redacted
 
 
-class _StandIn(logging.Handler):
+class _LastResortHandler(logging.Handler):
     """Does what Python does when no handler is set."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -23,7 +23,7 @@ class _StandIn(logging.Handler):
 
 
 def _is_set_up() -> bool:
-    return any(not isinstance(each, _StandIn) for each in logging.getLogger().handlers)
+    return any(not isinstance(each, _LastResortHandler) for each in logging.getLogger().handlers)
 
 
 class _Fallback(logging.Handler):
@@ -95,7 +95,7 @@ def _redirect(targets: dict[int, int]) -> None:
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
     """TensorFlow logs through absl, which sets up the root logger if that has no handler."""
-    root, stand_in = logging.getLogger(), _StandIn()
+    root, stand_in = logging.getLogger(), _LastResortHandler()
     root.addHandler(stand_in)
     try:
         yield

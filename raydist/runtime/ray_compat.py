@@ -11,7 +11,7 @@ from ray._common import utils as common_utils
 from ray._private import node, ray_constants, services, state, utils
 from ray.experimental import internal_kv
 
-from raydist.log import Waiting
+from raydist.util.log import Waiting
 
 
 def cores() -> int:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import ray
 
-from raydist import ray_compat, ray_folder
-from raydist.log import logger, quiet_start
+from raydist.runtime import ray_compat, temp_folder
+from raydist.util.log import logger, quiet_start
 
 # Logical CPUs beyond the real ones, on which Ray Data can run while workers hold the rest.
 SPARE_CPUS = 2
@@ -18,7 +18,7 @@ LOOPBACK = "127.0.0.1"
 # How many callers may wait at a port while its worker still imports TensorFlow.
 BACKLOG = 4096
 
-_embedded_nodes: dict[str, ray_folder.RayFolder] = {}
+_embedded_nodes: dict[str, temp_folder.RayFolder] = {}
 
 
 def connect() -> None:
@@ -49,7 +49,7 @@ def _start() -> None:
     logger.info("starting Ray on this machine")
     # Ray's child processes read these.
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    folder = ray_folder.RayFolder()
+    folder = temp_folder.RayFolder()
     settings["RAY_TMPDIR"] = folder.short_path
     try:
         with _environment(settings), ray_compat.private_node(), quiet_start():

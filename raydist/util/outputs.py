@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow.fs
 from pyarrow.fs import FileSystem, LocalFileSystem
 
-from raydist import paths
+from raydist.util import paths
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
