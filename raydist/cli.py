@@ -119,7 +119,8 @@ def _plot(curve: Sequence[Sequence[float]]) -> list[str]:
         return []
     steps, losses = np.transpose(curve)
     shown = np.interp(np.linspace(steps[0], steps[-1], _WIDTH), steps, losses)
-    low, high = shown.min(), shown.max()
+    low = shown.min()
+    high = shown.max()
     levels = np.rint((shown - low) / ((high - low) or 1) * (_HEIGHT - 1))
     labels = {_HEIGHT - 1: f"{high:.4g}", _HEIGHT // 2: "loss", 0: f"{low:.4g}"}
     lines = [

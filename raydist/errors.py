@@ -57,7 +57,8 @@ class WorkerLostError(WorkerError):
 
     def __init__(self, text: str, rank: int = -1, *, of_input: bool = False) -> None:
         super().__init__(text)
-        self.rank, self.of_input = rank, of_input
+        self.rank = rank
+        self.of_input = of_input
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -93,7 +93,8 @@ class Trainer:
             config = dataclasses.replace(config, deterministic=True)
         self._factory = ModelFactory(_with_params(model_fn, params), config, **_keras_settings())
         self._has_unused_params = params is not None and not _takes_params(model_fn)
-        self._params, self._policy = params, checkpoints
+        self._params = params
+        self._policy = checkpoints
         self._warm_start = (
             warm_start if isinstance(warm_start, WarmStart | None) else WarmStart(warm_start)
         )
@@ -367,7 +368,8 @@ class Trainer:
     def _score(
         self, input: Input, steps: int | None, name: str | None, saved: Saved
     ) -> dict[str, Any]:
-        executor, options = self._executor, evaluation.Options(steps)
+        executor = self._executor
+        options = evaluation.Options(steps)
 
         def work() -> dict[str, Any]:
             rehearsal.check_evaluation(executor, input, saved)

@@ -156,7 +156,8 @@ def _dtype(name: str) -> np.dtype[Any]:
 
 
 def _loaded(state: State, *, checked: bool) -> State:
-    is_small, values = not state.is_large, state.by_key()
+    is_small = not state.is_large
+    values = state.by_key()
 
     def load(key: str) -> StateValue:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:

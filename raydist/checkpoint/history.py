@@ -42,11 +42,13 @@ class Tail:
 
 def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: Tail) -> Tail:
     """Rows that the earlier files have are left out. Returns what the checkpoint holds."""
-    rows, earlier = since(tail.rows, tail.after), tail.earlier
+    rows = since(tail.rows, tail.after)
+    earlier = tail.earlier
     if len(rows) > SHARED_ROWS:
         # The last row may yet get an evaluation's scores.
         shared, rows = rows[:-1], rows[-1:]
-        first, last = shared["step"][0].as_py(), shared["step"][-1].as_py()
+        first = shared["step"][0].as_py()
+        last = shared["step"][-1].as_py()
         name = f"steps-{first:09d}-{last:09d}-{secrets.token_hex(4)}.parquet"
         _write(filesystem, f"{model_dir}/{FOLDER}/{name}", shared)
         earlier = (*earlier, name)

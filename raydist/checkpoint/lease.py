@@ -119,7 +119,8 @@ def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
     first = _read(filesystem, path)
     if not first or _is_gone(first):
         return
-    pid, host = first.get("pid"), first.get("host")
+    pid = first.get("pid")
+    host = first.get("host")
     logger.info("waiting to see whether process %s on %s still uses the model_dir", pid, host)
     for _ in range(4 * MISSED_RENEWALS):
         time.sleep(RENEW_SECS / 4)

@@ -163,7 +163,8 @@ def _write_if_in_reach(
 
 
 def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[PieceLocation]:
-    entries, shared = [], _new_name("shared", to.step)
+    entries = []
+    shared = _new_name("shared", to.step)
     streams: dict[str, pa.NativeFile] = {}
     with contextlib.ExitStack() as stack:
         for piece, is_lasting in pieces:

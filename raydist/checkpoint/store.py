@@ -111,7 +111,8 @@ class Store:
                 self.tail = history.read_tail(self.filesystem, saved.folder)
                 self._shared = format.shared_entries(self.filesystem, saved.folder)
             else:
-                self.tail, self._shared = history.Tail(), []
+                self.tail = history.Tail()
+                self._shared = []
                 outputs.write_to(self.filesystem, f"{self.model_dir}/{params.FILE}", self._params)
         except OSError as error:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None

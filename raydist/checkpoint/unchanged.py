@@ -14,17 +14,20 @@ class Unchanged:
     """
 
     def __init__(self, step: int, first: State) -> None:
-        self._step, self._checksums = step, _checksums(first)
+        self._step = step
+        self._checksums = _checksums(first)
 
     def of(self, step: int, state: State) -> set[str]:
         """Their keys."""
-        now, values = _checksums(state), state.by_key()
+        now = _checksums(state)
+        values = state.by_key()
         found = {key for key in now if now[key] == self._checksums.get(key)}
         if step == self._step:  # That shows nothing, so go by what can't be trained.
             weights = (key for key in values if key.startswith(("model:", "state:")))
             trainable = zip(weights, state.about.get("trainable", ()), strict=False)
             found &= {key for key, is_trainable in trainable if not is_trainable}
-        self._step, self._checksums = step, now
+        self._step = step
+        self._checksums = now
         return found if sum(values[key].nbytes for key in found) >= _LEAST_BYTES else set()
 
 

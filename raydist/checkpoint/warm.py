@@ -32,7 +32,8 @@ def match(start: WarmStart, wanted: Mapping[str, Wanted], source: StateValues) -
         raise CheckpointError(
             f"rename has {checks.listed(unknown)}, but the model's variables are {checks.listed(wanted)}."
         )
-    result, rename = Match(), start.rename or {}
+    result = Match()
+    rename = start.rename or {}
     by_tail: dict[str, list[str]] = {}
     for name in source:
         by_tail.setdefault(_tail(name), []).append(name)

@@ -57,7 +57,8 @@ class ActorGroup(WorkerGroup):
         stall_secs: float | None,
         check: Callable[[], None],
     ) -> None:
-        self._actors, self._check = list(actors), check
+        self._actors = list(actors)
+        self._check = check
         self._timeouts = stalls.Timeouts(stall_secs)
         self._joining: dict[int, Any] = {}
         try:
@@ -81,7 +82,8 @@ class ActorGroup(WorkerGroup):
         declared = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
         has_ring = request.accelerator == "CPU" and request.devices == 1 and len(hosts) > 1
         ring = tuple(zip(ips, (host.ring_port for host in hosts), strict=True)) if has_ring else ()
-        secret, nodes = secrets.token_bytes(16), tuple(map(self._nodes.index, self._nodes))
+        secret = secrets.token_bytes(16)
+        nodes = tuple(map(self._nodes.index, self._nodes))
         for rank, host in enumerate(hosts):
             # A node's workers must agree, since the order of the ring's calls depends on threads.
             cores = min(hosts[nodes[rank]].cores, int(declared[host.node_id]))
@@ -130,7 +132,8 @@ class ActorGroup(WorkerGroup):
         }
         self._gather("read_parts", {rank: own[-1][0] for rank, own in made.items()})
         copies = {r: [[(self._nodes[r], data)] for _, data in own] for r, own in made.items()}
-        seconds, copying = held.second_nodes(self._nodes) if safety != "none" else [], {}
+        seconds = held.second_nodes(self._nodes) if safety != "none" else []
+        copying = {}
         for rank in (rank for rank in made if seconds and seconds[rank]):
             node = seconds[rank] if safety == "second node" else None
             node = node or held.here()
@@ -169,7 +172,8 @@ class ActorGroup(WorkerGroup):
         ray.wait(refs, num_returns=len(refs), timeout=ECHO_SECS)
 
     def _await_join(self) -> None:
-        joining, self._joining = self._joining, {}
+        joining = self._joining
+        self._joining = {}
         self._gather("join", joining)
 
     def close(self) -> None:
@@ -188,8 +192,10 @@ class ActorGroup(WorkerGroup):
         """The results by rank. The first real failure is raised, since its peers may wait forever."""
         pending = {ref: rank for rank, ref in refs.items()}
         results: dict[int, Any] = {}
-        waiting, watch = Waiting(), Watchdog(self._actors, self._timeouts, method)
-        echo, deadline = None, float("inf")
+        waiting = Waiting()
+        watch = Watchdog(self._actors, self._timeouts, method)
+        echo = None
+        deadline = float("inf")
         while pending and time.monotonic() < deadline:
             # Each wait costs as much as there are workers, so a large group is waited for as a whole.
             wanted = len(pending) if len(pending) > 4 else 1
@@ -211,7 +217,8 @@ class ActorGroup(WorkerGroup):
                 if isinstance(result, Failure) and not result.is_echo:
                     raise result.to_error()
                 if isinstance(result, Failure) and echo is None:
-                    echo, deadline = result, time.monotonic() + ECHO_SECS
+                    echo = result
+                    deadline = time.monotonic() + ECHO_SECS
         if echo:
             raise echo.to_error()
         watch.done()

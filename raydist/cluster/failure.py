@@ -40,7 +40,8 @@ class Failure:
             original = cloudpickle.loads(self.pickled) if self.pickled else None
         error = also_a(WorkerError, original)
         error.args = (redacted(self.text),)
-        error.rank, error.is_out_of_memory = self.rank, self.is_out_of_memory
+        error.rank = self.rank
+        error.is_out_of_memory = self.is_out_of_memory
         return error
 
 
@@ -64,7 +65,8 @@ def capture(rank: int, error: Exception) -> Failure:
         return Failure(rank, f"worker {rank} lost its connection to a neighbour", is_echo=True)
     if isinstance(error, RaydistError):
         return Failure(rank, f"{error} (on worker {rank})", pickled)
-    trace, said = "".join(traceback.format_exception(error)).rstrip(), str(error).lower()
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    said = str(error).lower()
     if is_out_of_memory(error):
         text = f"{trace}\n\nworker {rank} ran out of memory."
         return Failure(rank, text, pickled, is_out_of_memory=True)

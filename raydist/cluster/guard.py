@@ -17,10 +17,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # Linux's socket options that Python has no names for.
-_SO_ATTACH_REUSEPORT_CBPF, _IP_MINTTL, _IPV6_MINHOPCOUNT = 51, 21, 73
+_SO_ATTACH_REUSEPORT_CBPF = 51
+_IP_MINTTL = 21
+_IPV6_MINHOPCOUNT = 73
 # From linux/filter.h: the operations of classic BPF, and the places that a load can name.
-_LOAD, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x05, 0x15, 0x06
-_PROTOCOL, _DEVICE, _IP_HEADER = -0x1000, -0x1000 + 8, -0x100000
+_LOAD = 0x20
+_JUMP = 0x05
+_JUMP_IF_EQUAL = 0x15
+_RETURN = 0x06
+_PROTOCOL = -0x1000
+_DEVICE = -0x1000 + 8
+_IP_HEADER = -0x100000
 _IPV4_SOURCE, _IPV6_SOURCE = _IP_HEADER + 12, _IP_HEADER + 8
 _IPV4 = 0x0800
 
@@ -32,7 +39,8 @@ class _Instruction(NamedTuple):
     skipped_if_not: int = 0
 
 
-_TO_GUARD, _TO_SERVER = _Instruction(_RETURN, 0), _Instruction(_RETURN, 1)
+_TO_GUARD = _Instruction(_RETURN, 0)
+_TO_SERVER = _Instruction(_RETURN, 1)
 
 
 def reserve(port: int = 0) -> socket.socket:
@@ -89,7 +97,8 @@ def _can_steer(sharing: socket.socket) -> bool:
 
 def _program(members: Sequence[str]) -> list[_Instruction]:
     """Returns the place, among the port's sockets, of the one that a new connection goes to."""
-    ipv4, ipv6 = [_Instruction(_LOAD, _IPV4_SOURCE)], []
+    ipv4 = [_Instruction(_LOAD, _IPV4_SOURCE)]
+    ipv6 = []
     for address in map(ipaddress.ip_address, members):
         if isinstance(address, ipaddress.IPv6Address) and not address.ipv4_mapped:
             # Four words must match. After one that doesn't, the rest of this address is skipped.

@@ -33,7 +33,8 @@ class NodeTasks(Holder):
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         ref = _call.options(**_on(self.node)).remote(fn, args, kwargs)
-        waiting, deadline = Waiting(), time.monotonic() + COLD_SECS
+        waiting = Waiting()
+        deadline = time.monotonic() + COLD_SECS
         while not ray.wait([ref], timeout=1)[0]:
             waiting.tick(lambda: f"the node of worker {self.rank} to save its shard")
             if time.monotonic() > deadline:
@@ -94,7 +95,8 @@ def second_nodes(nodes: Sequence[str]) -> list[str | None]:
 
     Those on the driver's node need none, since the job ends with that.
     """
-    distinct, leaving = list(dict.fromkeys(nodes)), ray_compat.draining_nodes()
+    distinct = list(dict.fromkeys(nodes))
+    leaving = ray_compat.draining_nodes()
     found: dict[str, str | None] = {}
     for at, node in enumerate(distinct):
         others = (*distinct[at + 1 :], *distinct[:at])

@@ -55,7 +55,8 @@ class Reservation:
 
     def wait(self) -> list[Bundle]:
         """Until there are enough. Call it with no worker running: it gives up draining nodes."""
-        waiting, count = Waiting(first_secs=5), -1
+        waiting = Waiting(first_secs=5)
+        count = -1
         while True:
             ready, draining = self._look()
             for at in draining:
@@ -82,7 +83,8 @@ class Reservation:
 
     def _look(self) -> tuple[list[Bundle], list[int]]:
         """The bundles that are ready, and which placement groups are on a draining node."""
-        draining, alive = ray_compat.draining_nodes(), {node["NodeID"] for node in _nodes()}
+        draining = ray_compat.draining_nodes()
+        alive = {node["NodeID"] for node in _nodes()}
         ready, leaving = [], []
         for at, group in enumerate(self._groups):
             table = ray.util.placement_group_table(group)

@@ -46,12 +46,14 @@ class ActorPool:
 
     def __init__(self, request: ResourceRequest, recovery: Recovery) -> None:
         connection.connect()
-        self._request, self._recovery = request, recovery
+        self._request = request
+        self._recovery = recovery
         self._reservation = placement.reserve(request)
         self._spares: list[_Process] = []
         self._in_use: list[Bundle] = []
         # With one throttle, `_check` would use it up during a long run, and `tend` would never act.
-        self._looks, self._checks = _Throttle(), _Throttle()
+        self._looks = _Throttle()
+        self._checks = _Throttle()
         self._release = weakref.finalize(
             self,
             _release,

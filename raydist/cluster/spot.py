@@ -23,7 +23,9 @@ _GCP_NOTICES = {
 
 def watch(cloud: str, address: str, url: str | None) -> None:
     """Returns once the node is draining."""
-    read, url, trouble = _aws if cloud == "aws" else _gcp, url or _URLS[cloud], ""
+    read = _aws if cloud == "aws" else _gcp
+    url = url or _URLS[cloud]
+    trouble = ""
     node_id = ray_compat.own_node(address)
     logger.info("watching %s for a notice to this machine", url)
     while True:

@@ -42,11 +42,13 @@ class Timeouts:
         self._runs: dict[bool, collections.deque[tuple[float, int]]] = {
             each: collections.deque(maxlen=20) for each in (True, False)
         }
-        self._training, self._steps = True, 1
+        self._training = True
+        self._steps = 1
 
     def expect(self, steps: int, *, training: bool) -> None:
         """Of the next run."""
-        self._training, self._steps = training, steps
+        self._training = training
+        self._steps = steps
 
     def observe(self, method: str, seconds: float) -> None:
         if method == "run":

@@ -28,7 +28,8 @@ class Builds(NamedTuple):
 
 def installed() -> Versions:
     """Without importing TensorFlow."""
-    found, (tensorflows, imported) = {"raydist": str(sys.modules["raydist"].__version__)}, builds()
+    found = {"raydist": str(sys.modules["raydist"].__version__)}
+    (tensorflows, imported) = builds()
     if tensorflows:
         found["tensorflow"] = tensorflows[imported or next(iter(tensorflows))]
     return found | _versions(["keras"])

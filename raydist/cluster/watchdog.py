@@ -15,7 +15,9 @@ class Watchdog:
     """Watches one call for a stalled worker. It sends no probe during a quick call."""
 
     def __init__(self, actors: Sequence[Any], timeouts: stalls.Timeouts, method: str) -> None:
-        self._actors, self._timeouts, self._method = actors, timeouts, method
+        self._actors = actors
+        self._timeouts = timeouts
+        self._method = method
         self._started = time.monotonic()
         self._asked: dict[int, tuple[Any, float]] = {}
         self._answers: dict[int, tuple[stalls.ProbeReply, float]] = {}

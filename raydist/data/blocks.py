@@ -29,7 +29,8 @@ class BlockCache:
     def __init__(
         self, source: Source, decoder: Decoder, tasks: Tasks, *, row_bytes: int, block_rows: int
     ) -> None:
-        self._source, self._pieces = source, source.pieces
+        self._source = source
+        self._pieces = source.pieces
         self._decoder = dataclasses.replace(decoder, packs_text=True)
         self._tasks = tasks
         self._task_rows = TASK_BYTES // row_bytes
@@ -61,9 +62,11 @@ class BlockCache:
         return needed, [self._held[first] for first in needed]
 
     def _covering(self, spans: Sequence[Span]) -> set[int]:
-        firsts, found = self._firsts, set[int]()
+        firsts = self._firsts
+        found = set[int]()
         for start, stop in spans:
-            low, high = bisect.bisect_right(firsts, start) - 1, bisect.bisect_left(firsts, stop)
+            low = bisect.bisect_right(firsts, start) - 1
+            high = bisect.bisect_left(firsts, stop)
             found.update(firsts[low:high])
         return found
 

@@ -23,7 +23,8 @@ def assign(schema: Schema, known: Classes, scan: Callable[[str], Sequence[Label]
     for target in schema.targets:
         name = target.label[0] if target.label else ""
         dtype = schema.column(name).dtype if name else None
-        is_text, stored = dtype == STRING, known.get(target.output or "")
+        is_text = dtype == STRING
+        stored = known.get(target.output or "")
         if stored and target.classes and tuple(stored) != target.classes:
             raise InputError(
                 f"classes is {checks.listed(target.classes)}, but this job was trained with "

@@ -83,7 +83,8 @@ class ColumnDataset:
                 learning, seed, used if input.features else None
             )
             assert self.transform.decoder and self.transform.decoder.expected
-            described, where = dict(self.transform.decoder.expected), transform.WHERE
+            described = dict(self.transform.decoder.expected)
+            where = transform.WHERE
             self.output_row_bytes = cols.row_bytes(self._sample)
         self.schema = roles.build_schema(input, list(described.values()), where)
         self.sharding, self.start = self._plan(
@@ -206,7 +207,8 @@ class ColumnDataset:
         decoder = dataclasses.replace(
             self._decoder, kinds={name: self._decoder.kinds[name]}, to_transform=False
         )
-        found, results = set[str](), collections.deque[Callable[[], set[str]]]()
+        found = set[str]()
+        results = collections.deque[Callable[[], set[str]]]()
         for group in self._groups_to_scan(name):
             reads = [PieceRead(piece.read, len(piece.inputs), [(0, piece.rows)]) for piece in group]
             results.append(self._compute(functools.partial(_distinct, decoder, reads), group))
@@ -242,7 +244,9 @@ class ColumnDataset:
 
     def _read_sample(self, decoder: Decoder) -> Columns:
         """The same rows whatever the source's pieces, since the order depends on their size."""
-        pieces, reads, left = [], [], SAMPLE_ROWS
+        pieces = []
+        reads = []
+        left = SAMPLE_ROWS
         for piece in self.source.pieces:
             if left > 0:
                 pieces.append(piece)

@@ -72,7 +72,8 @@ class Decoder:
         return cols.concat(parts, any_shapes=self.to_transform)
 
     def _table(self, table: pa.Table, origin: Origin) -> Columns:
-        present, result = set(table.column_names), {}
+        present = set(table.column_names)
+        result = {}
         for name, kind in self.kinds.items():
             if name not in present and name not in self.defaults:
                 raise origin.error(name, f"the column is missing here. {_fix(name)}")
@@ -99,7 +100,10 @@ class _ColumnReader:
     def __init__(
         self, name: str, origin: Origin, kind: types.Kind, default: Any, to_transform: bool
     ) -> None:
-        self._name, self._origin, self._kind, self._default = name, origin, kind, default
+        self._name = name
+        self._origin = origin
+        self._kind = kind
+        self._default = default
         self._leaf_default = default if default is not None and np.ndim(default) == 0 else None
         self._to_transform = to_transform
         self._lengths: Array | None = None
@@ -115,7 +119,8 @@ class _ColumnReader:
     def read(self, array: pa.Array) -> Values:
         if not self._kind.fits_tensor:
             raise _Irregular
-        shape, varying = types.tensor_shape(array.type), types.is_varying_tensor(array.type)
+        shape = types.tensor_shape(array.type)
+        varying = types.is_varying_tensor(array.type)
         items = self._item_shape(array.storage) if varying else None
         array = self._fill_rows(array.storage.field("data") if varying else types.plain(array))
         while types.is_any_list(array.type):
@@ -133,7 +138,8 @@ class _ColumnReader:
         if self._lengths is None:
             return values
         if items is not None:
-            self._lengths, self._inner = self._lengths // max(math.prod(items), 1), items
+            self._lengths = self._lengths // max(math.prod(items), 1)
+            self._inner = items
         values = values.reshape(self._lengths.sum(), *self._inner)
         if self._lengths.max(initial=0) * values[:1].nbytes > MAX_ROW_BYTES:
             raise self._origin.error(self._name, _TOO_LARGE, int(self._lengths.argmax()))

@@ -23,13 +23,15 @@ def to_numpy(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
     """Each row's value depends on that row alone, so blocks make no difference."""
     if leaf == types.ANY_JSON:
         return cols.objects([text and json.loads(text) for text in array.to_pylist()])
-    shape, shapes = types.tensor_shape(array.type), None
+    shape = types.tensor_shape(array.type)
+    shapes = None
     if types.is_varying_tensor(array.type):
         data, sizes = (
             array.storage.flatten()[array.storage.type.get_field_index(name)]
             for name in ("data", "shape")
         )
-        array, shapes = data, sizes.to_pylist()
+        array = data
+        shapes = sizes.to_pylist()
     array = types.plain(array)
     is_list_default = default is not None and np.ndim(default) > 0
     if not types.is_any_list(array.type):

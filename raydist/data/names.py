@@ -22,7 +22,8 @@ def _is_alike(one: str, other: str) -> bool:
 
 def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[str, str]:
     """The available name for each wanted one that has one. An exact match wins, and serves no other."""
-    wanted, exact = list(wanted), set(available)
+    wanted = list(wanted)
+    exact = set(available)
     taken = exact.intersection(wanted)
     by_key: dict[str, list[str]] = {}
     for name in available:

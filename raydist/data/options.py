@@ -136,7 +136,9 @@ def has_chosen(input: InputOptions) -> bool:
 
 
 def targets(input: InputOptions) -> tuple[Target, ...]:
-    label, weight, class_weight = input.label, input.weight, input.class_weight
+    label = input.label
+    weight = input.weight
+    class_weight = input.class_weight
     labels: Mapping[Any, object] = label if isinstance(label, Mapping) else {None: label}
     if not labels:
         raise ConfigError("label is an empty dict. Name a column for each output, or leave it out.")

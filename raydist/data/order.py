@@ -83,7 +83,8 @@ class Order:
             return []
         if not self.shuffle:
             return [(start, stop)]
-        start, stop = start // self.window_rows * self.window_rows, self.window_end(stop - 1)
+        start = start // self.window_rows * self.window_rows
+        stop = self.window_end(stop - 1)
         sources, bounds, _ = _chunks(self, epoch)
         first, last = np.searchsorted(bounds, [start, stop - 1], side="right") - 1
         return [

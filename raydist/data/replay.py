@@ -44,7 +44,8 @@ class ReplayBuffer:
     def __init__(
         self, iterator: BatchIterator, *, is_released: bool = False, stall_secs: float = math.inf
     ) -> None:
-        self.iterator, self._stall_secs = iterator, stall_secs
+        self.iterator = iterator
+        self._stall_secs = stall_secs
         self._is_released = is_released and iterator.replay_bytes > 0
         # The last one always stays, since it tells where the iterator stands.
         self._segments: list[Segment] = []
@@ -56,7 +57,9 @@ class ReplayBuffer:
         Returns `False` if the epoch's rows up to there are not those that the cursor was taken
         after, and then needs another `seek`. A fingerprint of 0 stands for any rows.
         """
-        self.cursor, self._topology, self._end_epoch = cursor, topology, end_epoch
+        self.cursor = cursor
+        self._topology = topology
+        self._end_epoch = end_epoch
         self._used, self._sent, self._is_cold = 0, set[str](), True
         for segment in self._segments:
             segment.drop_shards()
@@ -77,7 +80,8 @@ class ReplayBuffer:
         shards = segment.shards(self._topology)
         most_secs = max(self._stall_secs, COLD_SECS if self._is_cold else 0)
         wait_for(shards[0], "the input to be read", most_secs)
-        offset, self._is_cold = segment.steps_before(self.cursor.position), False
+        offset = segment.steps_before(self.cursor.position)
+        self._is_cold = False
         sizes = segment.rows[offset : offset + most_steps]
         self.cursor = self._cursor_after(segment, offset + len(sizes))
         self.iterator.note_use(segment, shards[0], self.cursor)
@@ -97,7 +101,8 @@ class ReplayBuffer:
         coming = self._segments[self._used : self._used + 2]
         found = {segment.key: segment.shards(self._topology) for segment in coming}
         ready = {key: shards for key, shards in found.items() if shards[0].if_ready()}
-        sent, self._sent = self._sent, set(ready)
+        sent = self._sent
+        self._sent = set(ready)
         return [
             {key: None if key in sent else shards[rank] for key, shards in ready.items()}
             for rank in range(self._topology.workers)

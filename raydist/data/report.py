@@ -10,7 +10,9 @@ from raydist.data.source import Source, cell_fix
 from raydist.errors import InputError
 from raydist.util import checks
 
-_MOST_SHOWN, _MOST_FILES, _MOST_RANGES = 30, 5, 8
+_MOST_SHOWN = 30
+_MOST_FILES = 5
+_MOST_RANGES = 8
 # A label with more distinct numbers than this, and hardly any other value, is a quantity.
 _MANY_NUMBERS, _FEW_WORDS = 20, 3
 _SYMBOL_LENGTH, _VOCABULARY = 2, 100
@@ -38,7 +40,8 @@ def rows(origins: Iterable[Origin]) -> str:
     """A sentence on where some rows, in rising order, come from."""
     ranges: dict[str, list[list[int]]] = {}
     for origin in origins:
-        found, row = ranges.setdefault(origin.where, []), origin.first_row
+        found = ranges.setdefault(origin.where, [])
+        row = origin.first_row
         if found and row - found[-1][1] <= 1:
             found[-1][1] = row
         else:

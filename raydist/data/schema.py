@@ -138,4 +138,6 @@ class SchemaError(InputError):
 
     def __init__(self, problem: str, column: str = "", row_id: int | None = None) -> None:
         super().__init__(problem)
-        self.problem, self.column, self.row_id = problem, column, row_id
+        self.problem = problem
+        self.column = column
+        self.row_id = row_id

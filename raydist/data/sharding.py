@@ -40,7 +40,8 @@ def build_slices(
     ends = sizes.reshape(len(sizes), math.prod(sizes.shape[1:])).cumsum(axis=1).reshape(sizes.shape)
     places = np.broadcast_to(elements, held.shape), starts, sizes, np.where(sizes, ends - sizes, 0)
     elements, starts, sizes, firsts = (array.astype(np.int32) for array in places)
-    totals, short = held.sum(axis=(1, 2)).astype(np.int32), (sizes == 0).any(axis=(1, 2, 3))
+    totals = held.sum(axis=(1, 2)).astype(np.int32)
+    short = (sizes == 0).any(axis=(1, 2, 3))
     return [
         Slices(elements[:, at], starts[:, at], sizes[:, at], firsts[:, at], totals, short)
         for at in range(held.shape[1])
@@ -69,7 +70,8 @@ class _RowSequence:
     def source_spans(self, spans: Sequence[Span]) -> Iterator[Span]:
         starts, firsts = self._bounds()
         for low, high in spans:
-            first, stop = np.searchsorted(firsts, low, "right") - 1, np.searchsorted(firsts, high)
+            first = np.searchsorted(firsts, low, "right") - 1
+            stop = np.searchsorted(firsts, high)
             for at in range(first, stop):
                 shift = int(starts[at] - firsts[at])
                 yield max(low, int(firsts[at])) + shift, min(high, int(firsts[at + 1])) + shift

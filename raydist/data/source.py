@@ -140,7 +140,8 @@ class PieceRead:
 
 def read_blocks(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> list[Columns]:
     """A block for each range. `inputs` are those of all the pieces, end to end."""
-    blocks, pending = [], iter(inputs)
+    blocks = []
+    pending = iter(inputs)
     for piece in reads:
         given = itertools.islice(pending, piece.inputs)
         columns = decoder(_head(piece.read(list(decoder.kinds), piece.limit, *given), piece.limit))

@@ -35,7 +35,8 @@ def collect(
 
     `blocks` hold every row needed, and `firsts` are their first rows, in rising order.
     """
-    ids, owned = plan.row_ids(cursor, sum(steps)), plan.owned(cursor, sum(steps))
+    ids = plan.row_ids(cursor, sum(steps))
+    owned = plan.owned(cursor, sum(steps))
     whole = Batches(cursor, owned, ids, cols.gather(ids, firsts, blocks))
     starts = itertools.accumulate(steps, initial=0)
     return [part_of(first, count, whole) for count, first in zip(steps, starts, strict=False)]
@@ -56,7 +57,8 @@ def split_for_workers(
     schema: Schema, topology: Topology, transform: Transform | None, batches: Batches
 ) -> list[Shard]:
     """Each worker's shard."""
-    owned, totals = batches.owned, batches.owned.sum(axis=1)
+    owned = batches.owned
+    totals = batches.owned.sum(axis=1)
     columns = cols.unpacked(batches.columns)
     if transform:
         columns = transform.apply(columns, batches.ids, totals, batches.cursor)

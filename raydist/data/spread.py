@@ -44,7 +44,8 @@ def spread(
     numbers = np.arange(1, count + 1)[:, None, None]
     if shard == CONTEXT:
         held = rows.reshape(-1, topology.devices, topology.workers).transpose(0, 2, 1)
-        elements, starts = numbers.reshape(-1, 1, topology.devices), np.zeros_like(held)
+        elements = numbers.reshape(-1, 1, topology.devices)
+        starts = np.zeros_like(held)
     else:
         owned, firsts = _over_steps(rows, batch_size)
         starts, held = subdivide(firsts, owned, topology.devices)

@@ -28,7 +28,9 @@ class ColumnIterator(BatchIterator):
     def __init__(
         self, dataset: ColumnDataset, schema: Schema, stall_secs: float = math.inf
     ) -> None:
-        self.dataset, self.start, self._stall_secs = dataset, dataset.start, stall_secs
+        self.dataset = dataset
+        self.start = dataset.start
+        self._stall_secs = stall_secs
         self.set_schema(schema)
         sample_secs = dataset.transform.seconds if dataset.transform else 0.0
         self._step_secs = sample_secs * max(self.start.batch_size / SAMPLE_ROWS, 1)
@@ -112,11 +114,13 @@ class TableIterator(ColumnIterator):
             handles = dataset.tasks.submit(collect, blocks, returns=len(parts))
             del blocks
             for part in parts:
-                done, handle = 0, handles.pop(0)
+                done = 0
+                handle = handles.pop(0)
                 while len(some := part[done : done + self._most_steps()]):
                     batches = functools.partial(split.part_of, done, len(some))
                     yield self._segment(cursor, some, batches, [handle])
-                    done, cursor = done + len(some), self._moved(cursor, len(some))
+                    done = done + len(some)
+                    cursor = self._moved(cursor, len(some))
 
     def _segment(
         self, cursor: Cursor, rows: Array, batches: Callable[..., Batches], inputs: Sequence[Handle]

@@ -69,8 +69,11 @@ class Patience:
     """Keeps a wait for the input from being silent, and ends it after `most_secs` of no progress."""
 
     def __init__(self, what: str, most_secs: float = math.inf) -> None:
-        self._what, self._most_secs, self._waiting = what, most_secs, Waiting()
-        self._progress, self._since = None, time.monotonic()
+        self._what = what
+        self._most_secs = most_secs
+        self._waiting = Waiting()
+        self._progress = None
+        self._since = time.monotonic()
 
     def tick(self, progress: Any = None) -> None:
         if progress != self._progress:
@@ -148,7 +151,8 @@ class ThreadTasks:
     parallelism = 1
 
     def __init__(self, keep: Callable[[Any], Handle] = Ready) -> None:
-        self._pool, self._keep = futures.ThreadPoolExecutor(1, "raydist-input"), keep
+        self._pool = futures.ThreadPoolExecutor(1, "raydist-input")
+        self._keep = keep
         # What Ray would give its object store.
         self.memory = int(0.3 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 

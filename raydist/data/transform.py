@@ -48,7 +48,9 @@ class UserFunction:
     """A transform that is serialized once in a call, and if it is a class built once in a process."""
 
     def __init__(self, given: Callable[..., Any]) -> None:
-        self._given, self._key, self.is_class = given, uuid.uuid4().hex, is_class(given)
+        self._given = given
+        self._key = uuid.uuid4().hex
+        self.is_class = is_class(given)
         self.pinned = Pinned(given, "transform")
 
     @functools.cached_property

@@ -134,7 +134,8 @@ def unify(
         for name, kind in schema.items():
             first_places.setdefault(name, {}).setdefault(kind, where)
     for name, places in first_places.items():
-        kinds[name], since = Kind(pa.null()), ""
+        kinds[name] = Kind(pa.null())
+        since = ""
         for kind, where in places.items():
             found = kind_of(kind)
             if not (found.fits_tensor or (input and input.transform)):
@@ -144,7 +145,8 @@ def unify(
                 problem = f"it is {kind} here, but {since}. Give it one type."
                 raise InputError(f"{where}, column {name!r}: {problem}")
             if widened != kinds[name]:
-                kinds[name], since = widened, f"{kind} in {where}"
+                kinds[name] = widened
+                since = f"{kind} in {where}"
         if not (input and input.transform) and not can_unify(places):
             raise InputError(
                 f"{where}, column {name!r}: it must hold either single values or lists that are "

@@ -24,7 +24,8 @@ def examine(
     connection.connect()
     # Only now, since an embedded Ray would inherit it. The workers are compared with a CPU.
     accelerators.leave_all()
-    report, request = Findings(say), _request(gpus, tpu, say)
+    report = Findings(say)
+    request = _request(gpus, tpu, say)
     with contextlib.closing(placement.reserve(request)) as reservation:
         if gpus or tpu:
             reservation.wait()
@@ -40,7 +41,8 @@ def examine(
 
 def _request(gpus: int | None, tpu: bool, say: Callable[[str], None]) -> ResourceRequest:
     """By default all free accelerators. CPU workers reserve so little that a busy cluster has it."""
-    free, total = ray.available_resources(), ray.cluster_resources()
+    free = ray.available_resources()
+    total = ray.cluster_resources()
     if tpu or (free.get("TPU") and not gpus):
         return ResourceRequest(1, {"TPU": 1}, accelerator="TPU")
     if count := gpus or int(free.get("GPU", 0)):

@@ -69,7 +69,8 @@ def examiners(report: Findings) -> Iterator[list[Examiner]]:
 
 def _check(report: Findings, nodes: Sequence[Any], actors: Sequence[Any]) -> list[Examiner]:
     one_machine = len({node["NodeManagerAddress"] for node in nodes}) == 1
-    refs, found = [each.describe.remote(one_machine) for each in actors], []
+    refs = [each.describe.remote(one_machine) for each in actors]
+    found = []
     ray.wait(refs, num_returns=len(refs), timeout=ANSWER_SECS)
     for node, actor, ref in zip(nodes, actors, refs, strict=True):
         ip = node["NodeManagerAddress"]
@@ -85,7 +86,8 @@ def _check(report: Findings, nodes: Sequence[Any], actors: Sequence[Any]) -> lis
             found.append((Examiner(ip, actor), described))
     if found:
         _check_versions(report, [(each.ip, its.installed) for each, its in found])
-    addresses, before = [its.address for _, its in found], len(report.problems)
+    addresses = [its.address for _, its in found]
+    before = len(report.problems)
     missed = ray.get([each.actor.call.remote(_unreachable, addresses) for each, _ in found])
     for (each, _), others in zip(found, missed, strict=True):
         if others:

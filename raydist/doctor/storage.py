@@ -31,7 +31,8 @@ def check(
 
 
 def _check_model_dir(report: Findings, examiners: Sequence[Examiner], model_dir: str) -> None:
-    shown, probe = paths.shown(model_dir), paths.join(model_dir, f"doctor-{uuid.uuid4().hex}")
+    shown = paths.shown(model_dir)
+    probe = paths.join(model_dir, f"doctor-{uuid.uuid4().hex}")
     is_bucket = "://" in model_dir and not model_dir.startswith("file://")
     try:
         outputs.write(probe, b"raydist doctor")

@@ -33,8 +33,11 @@ class DriverContext(Context):
         checkpointer: Checkpointer,
         check: Callable[[], None],
     ) -> None:
-        self._state, self._executor, self._checkpointer = state, executor, checkpointer
-        self._check, self.lender = check, Lender(executor, checkpointer)
+        self._state = state
+        self._executor = executor
+        self._checkpointer = checkpointer
+        self._check = check
+        self.lender = Lender(executor, checkpointer)
 
     @property
     def step(self) -> int:
@@ -157,7 +160,8 @@ class DriverContext(Context):
         return states.loaded(self._live_state("read the weights").weights())
 
     def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
-        path, state = paths.lasting(checks.path("path", path)), self._live_state("export")
+        path = paths.lasting(checks.path("path", path))
+        state = self._live_state("export")
         arguments = self._executor.factory, self._state.record, state, path, signatures
         if not self._executor.factory.is_live:
             return exports.export(*arguments)

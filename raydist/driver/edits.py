@@ -62,13 +62,16 @@ class Edits:
     """
 
     def __init__(self, executor: Executor, record: Record, *, is_stored: bool) -> None:
-        self._executor, self._record, self._is_stored = executor, record, is_stored
+        self._executor = executor
+        self._record = record
+        self._is_stored = is_stored
         self._stored = record.phases[-1].data if record.phases else {}
         self._loaders: dict[str, Loader] = {}
         self._data: dict[str, Fingerprint] = {}
         self._edits: dict[str, str | None] = {}
         self._changes: dict[str, str] = {}
-        self._is_new_phase, self.has_same_input = not record.phases, True
+        self._is_new_phase = not record.phases
+        self.has_same_input = True
         # A script that gives one Trainer several inputs in turn has not been edited.
         self._level = logging.INFO if executor.holds else logging.WARNING
 
@@ -82,7 +85,8 @@ class Edits:
             # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
             order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
             start = dataclasses.replace(start, order=order)
-        self._was_finished, self.has_same_input = record.finished, True
+        self._was_finished = record.finished
+        self.has_same_input = True
         changed = self.watch(TRAINING, loader)
         if saved and saved.shard == "file" and loader.iterator.is_unordered:
             changed = changed or "its files come in another order on each worker"
@@ -94,7 +98,8 @@ class Edits:
 
         Returns how the rows differ, if they do. An epoch that was begun then has to start again.
         """
-        before, self._loaders[role] = self._loaders.get(role), loader
+        before = self._loaders.get(role)
+        self._loaders[role] = loader
         if not self._is_stored or (before and before.origin == loader.origin):
             return None
         stored = self._data.pop(role, None) or self._stored.get(role)

@@ -86,9 +86,13 @@ def evaluate(
 def _run(
     executor: Executor, batches: ReplayBuffer, options: Options, *, is_live: bool
 ) -> tuple[Metrics, int]:
-    runner, waiting = Runner(executor, batches, Times(), training=False), Waiting()
+    runner = Runner(executor, batches, Times(), training=False)
+    waiting = Waiting()
     trigger = schedule.Trigger([hook.every_steps for hook in options.hooks], None, 0)
-    done, rows, epoch, is_stopped = 0, 0, batches.cursor.epoch, False
+    done = 0
+    rows = 0
+    epoch = batches.cursor.epoch
+    is_stopped = False
     sums: dict[str, float] = {}
     while batches.cursor.epoch == epoch and done != options.steps and not is_stopped:
         options.check()
@@ -96,7 +100,8 @@ def _run(
             hook.before_run(done)
         with executor.stepping("evaluate") if is_live else contextlib.nullcontext():
             run = runner.run(done, [options.steps, trigger.next_step(done)])
-        done, rows = done + len(run.sizes), rows + int(run.sizes.sum())
+        done = done + len(run.sizes)
+        rows = rows + int(run.sizes.sum())
         sums = schedule.add_up(sums, run.result.values, run.sizes)
         scores = {name: total / rows for name, total in sums.items()} | run.result.metrics
         for hook in options.hooks:

@@ -64,7 +64,10 @@ class Executor:
         params: object,
         recovery: Recovery,
     ) -> None:
-        self.factory, self.request, self.params, self.recovery = factory, request, params, recovery
+        self.factory = factory
+        self.request = request
+        self.params = params
+        self.recovery = recovery
         self.datasets = DatasetCache()
         self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
         self.holds: str | None = None
@@ -128,7 +131,8 @@ class Executor:
             raise ConfigError(
                 "This Trainer is in the middle of another call. From a hook, use context.evaluate."
             )
-        self._in_use, self.is_in_step = True, False
+        self._in_use = True
+        self.is_in_step = False
         try:
             if self._model_fn.has_changed():
                 logger.info("something that model_fn reads has changed, so it is called again")
@@ -138,7 +142,8 @@ class Executor:
             self.close()
             raise
         finally:
-            self._in_use, self.max_workers = False, None
+            self._in_use = False
+            self.max_workers = None
             self.datasets.end_call()
             self._model_fn.pause(watch=self._model is not None and not self.factory.is_live)
 
@@ -153,7 +158,8 @@ class Executor:
     def stepping(self, action: str) -> Iterator[None]:
         """Around work that may leave the workers anywhere if it fails."""
         self.require_in_step(action)
-        self.is_in_step, self.version = False, self.version + 1
+        self.is_in_step = False
+        self.version = self.version + 1
         yield
         self.is_in_step = True
 
@@ -219,7 +225,8 @@ class Executor:
                     group.introduce()
             for note in model.notes:
                 self.warn_once(note)
-            self._model, self._can_train = model, training
+            self._model = model
+            self._can_train = training
         else:
             group.call(Worker.check_example, example, reader)
         return self._model
@@ -243,7 +250,9 @@ class Executor:
 
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
         """The chief's result, with the group's times. `rows` are by rank."""
-        group, source, workers = self.group, self.source, self.group.workers
+        group = self.group
+        source = self.source
+        workers = self.group.workers
         if source and source.take_if_outdated(request.training):
             group.call(Worker.forget_step, request.training)
         if source and source.reset_keys and request.reset_metrics:
@@ -333,7 +342,8 @@ class Executor:
 
     def replace(self, cause: WorkerLostError | None = None) -> None:
         """Ends the group. `start` starts another on the resources that are left."""
-        group, self._group = self._group, None
+        group = self._group
+        self._group = None
         self.forget_model()
         if group:
             group.close()
@@ -358,7 +368,8 @@ class Executor:
 
     def _release(self) -> None:
         self.replace()
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool:
             pool.close()
 

@@ -20,7 +20,8 @@ def scores(store: Store, score: Callable[[Saved], T], timeout_secs: float | None
     done = max(store.steps(), default=0) - 1
     has_yielded = False
     while True:
-        waiting, deadline = Waiting(first_secs=5), time.monotonic() + (timeout_secs or math.inf)
+        waiting = Waiting(first_secs=5)
+        deadline = time.monotonic() + (timeout_secs or math.inf)
         while not (later := [step for step in store.steps() if step > done]):
             if (
                 has_yielded

@@ -25,7 +25,8 @@ class Failures:
     def add(self, error: WorkerLostError, safe_step: int) -> None:
         """`safe_step` is where the job can go on from. Raises if that was one failure too many."""
         if safe_step > self._furthest:
-            self._furthest, self.recent = safe_step, []
+            self._furthest = safe_step
+            self.recent = []
         self.recent.append(str(error))
         self._out_of_memory += error.is_out_of_memory
         if self._out_of_memory > self._most:
@@ -50,7 +51,9 @@ class Stragglers:
     """Finds a steadily slow worker: all end a run together, so it is the one that waits least."""
 
     def __init__(self) -> None:
-        self._suspect, self._seconds, self._runs = -1, 0.0, 0
+        self._suspect = -1
+        self._seconds = 0.0
+        self._runs = 0
         self._named: set[int] = set()
 
     def observe(self, times: Sequence[tuple[float, float]]) -> tuple[int, float] | None:
@@ -62,9 +65,12 @@ class Stragglers:
         usual = statistics.median(own[:rank] + own[rank + 1 :])
         is_slow = own[rank] > SLOW_RATIO * usual and own[rank] - usual > times[rank][0] / 4
         if not is_slow or rank != self._suspect:
-            self._suspect, self._seconds, self._runs = rank if is_slow else -1, 0.0, 0
+            self._suspect = rank if is_slow else -1
+            self._seconds = 0.0
+            self._runs = 0
             return None
-        self._seconds, self._runs = self._seconds + times[rank][0], self._runs + 1
+        self._seconds = self._seconds + times[rank][0]
+        self._runs = self._runs + 1
         if self._seconds < SLOW_SECS or self._runs < 5 or rank in self._named:
             return None
         self._named.add(rank)

@@ -31,7 +31,10 @@ class _WorkerHook(Hook):
         self, index: int, info: HookInfo, executor: Executor, on_write: Callable[[], None]
     ) -> None:
         super().__init__(every_steps=info.every_steps, every_secs=info.every_secs)
-        self._index, self.info, self._executor, self._on_write = index, info, executor, on_write
+        self._index = index
+        self.info = info
+        self._executor = executor
+        self._on_write = on_write
 
     def _send(self, context: Context, event: str) -> None:
         # A worker has to know that a hook has begun, to end it after an error.
@@ -57,7 +60,8 @@ class HookSet:
     """Calls all hooks in order. Those on workers come first, so the others see what they wrote."""
 
     def __init__(self, hooks: Sequence[Hook], listeners: Sequence[SaveListener]) -> None:
-        self._hooks, self._listeners = hooks, listeners
+        self._hooks = hooks
+        self._listeners = listeners
         self._on_workers: list[_WorkerHook] = []
         self._triggers: dict[int, schedule.Trigger] = {}
         self._begun: list[Hook | SaveListener] = []

@@ -27,10 +27,13 @@ class Lender:
     """The model of one call of `train`, and a journal of the changes since the last snapshot."""
 
     def __init__(self, executor: Executor, checkpointer: Checkpointer) -> None:
-        self._executor, self._checkpointer = executor, checkpointer
+        self._executor = executor
+        self._checkpointer = checkpointer
         self._mirror: Mirror | None = None
         self._journal: dict[tuple[int, Hashable], tuple[Any, Changes]] = {}
-        self._version, self._bytes, self._safe_step = -1, 0, 0
+        self._version = -1
+        self._bytes = 0
+        self._safe_step = 0
         self._is_lent = self._reads_snapshot = False
         self._last_step = math.inf
 
@@ -60,7 +63,9 @@ class Lender:
 
     def forget(self) -> None:
         """Empties the journal, for a job that goes back to take other steps than before."""
-        self._journal, self._bytes, self._safe_step = {}, 0, 0
+        self._journal = {}
+        self._bytes = 0
+        self._safe_step = 0
 
     def close(self) -> None:
         """Leaves the model with the state that was reached, or else with the newest snapshot's."""
@@ -124,7 +129,8 @@ class Lender:
             assert self._checkpointer.latest
             held = self._checkpointer.latest.state.by_key()
             return states.loaded({key: held[key] for key in keys if key in held})
-        group, is_local = self._executor.group, not self._executor.model.local_keys.isdisjoint(keys)
+        group = self._executor.group
+        is_local = not self._executor.model.local_keys.isdisjoint(keys)
         ranks = range(len(group.workers) if is_local else 1)
         found = states.joined(group.call_on(ranks, Worker.state_dict, list(keys)))
         return {each.key: states.aggregate(each) for each in found}
@@ -137,5 +143,6 @@ class Lender:
     def _forget_before_snapshot(self) -> None:
         latest = self._checkpointer.latest
         if latest and latest.record.step > self._safe_step:
-            self._safe_step, self._bytes = latest.record.step, 0
+            self._safe_step = latest.record.step
+            self._bytes = 0
             self._journal = {at: x for at, x in self._journal.items() if at[0] >= self._safe_step}

@@ -73,7 +73,9 @@ class TrainingLoop:
     def __init__(
         self, executor: Executor, store: Store, saved: Saved | None, plan: TrainingPlan
     ) -> None:
-        self._executor, self._plan, self._called = executor, plan, time.monotonic()
+        self._executor = executor
+        self._plan = plan
+        self._called = time.monotonic()
         self._first = saved.record if saved else plan.first
         history = History(self._first.step, store.tail.rows)
         self._state = state = TrainState(self._first, history, plan.goal, bool(plan.validation))
@@ -100,7 +102,9 @@ class TrainingLoop:
             return self._run()
 
     def _run(self) -> Result:
-        hooks, context, checkpointer = self._hooks, self._context, self._checkpointer
+        hooks = self._hooks
+        context = self._context
+        checkpointer = self._checkpointer
         hooks.call(Hook.before_job, context)
         checkpointer.restore_hooks()
         # No worker may come to read the checkpoint, and find it damaged.
@@ -142,7 +146,9 @@ class TrainingLoop:
 
     def _train(self) -> None:
         """From the newest snapshot to the end. After a lost worker it is called again."""
-        state, hooks, context = self._state, self._hooks, self._context
+        state = self._state
+        hooks = self._hooks
+        context = self._context
         while True:  # Again for a resized group or an older state.
             with self._open_input() as loader:
                 with state.times.spending("start"):
@@ -184,7 +190,9 @@ class TrainingLoop:
 
     def _fall_back(self, error: Unreadable) -> None:
         """To the newest whole checkpoint, or with none to the job's start."""
-        state, checkpointer, plan = self._state, self._checkpointer, self._plan
+        state = self._state
+        checkpointer = self._checkpointer
+        plan = self._plan
         record = checkpointer.fall_back(error)
         if self._begin_writes and (record is None or record == self._first):
             raise CheckpointError(
@@ -206,7 +214,8 @@ class TrainingLoop:
             self._first = record
             self._edits = Edits(self._executor, record, is_stored=self._plan.is_stored)
         logger.warning("the job goes back to step %d: %s", record.step, cause)
-        self._state.record, self._executor.holds = record, None
+        self._state.record = record
+        self._executor.holds = None
         self._state.history.go_back(record.step, self._checkpointer.store.tail.rows)
 
     @contextlib.contextmanager
@@ -266,9 +275,15 @@ class TrainingLoop:
 
     def _start_workers(self, loader: loaders.Loader) -> Runner | None:
         """Brings the workers to the job's state, unless that is lost."""
-        executor, state, context = self._executor, self._state, self._context
-        latest, goal, model = self._checkpointer.latest, self._plan.goal, executor.model
-        batches, warning, cursor = loader.batches, self._order_warning, state.record.cursor
+        executor = self._executor
+        state = self._state
+        context = self._context
+        latest = self._checkpointer.latest
+        goal = self._plan.goal
+        model = executor.model
+        batches = loader.batches
+        warning = self._order_warning
+        cursor = state.record.cursor
         state.workers = tuple(executor.group.workers)
         state.record = replace(
             state.record,
@@ -297,7 +312,8 @@ class TrainingLoop:
             if edited := self._edits.take(settings, has_told_of_order=has_told):
                 executor.group.call(Worker.assign_settings, edited)
         executor.set_up(hook_call(context))
-        executor.holds, executor.is_in_step = None, True
+        executor.holds = None
+        executor.is_in_step = True
         if warning:
             executor.warn_once(warning)
         left = None if goal.epochs is None else batches.steps_left(goal.epochs)
@@ -329,7 +345,8 @@ class TrainingLoop:
             self._executor.group.call(Worker.restart_optimizers, as_built)
             self._executor.version += 1
         self._checkpointer.snapshot(self._state.record)
-        self._has_begun, self._warm_weights = True, {}
+        self._has_begun = True
+        self._warm_weights = {}
         self._first_hooks = self._checkpointer.hook_states()
 
     def _due_steps(self) -> list[int | None]:
@@ -397,7 +414,8 @@ class TrainingLoop:
         """Leaves out the rest of this epoch. The input is then opened again, as after a resize."""
         state = self._state
         cursor = replace(loader.iterator.start, epoch=state.record.epoch + 1)
-        state.record, state.stop_at = replace(state.record, cursor=cursor), None
+        state.record = replace(state.record, cursor=cursor)
+        state.stop_at = None
         self._checkpointer.snapshot(state.record)
         self._hooks.end_on_workers(self._context)
 

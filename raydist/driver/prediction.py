@@ -130,7 +130,9 @@ class _PredictionActor:
         from raydist.engine.model.build import rebuild
         from raydist.engine.serving import Predictor
 
-        self._factory, self._job, self._keep = factory.open(), job.open().value, keep
+        self._factory = factory.open()
+        self._job = job.open().value
+        self._keep = keep
         record, state = ray.get(checkpoint[0])
         self._predictor = Predictor(
             rebuild(self._factory, record.inputs, state),
@@ -162,7 +164,8 @@ class _PredictionActor:
             source = sources.prepare(
                 dataclasses.replace(input, source=table), ThreadTasks, self._keep
             ).open()
-        kept, done = self._kept(source), 0
+        kept = self._kept(source)
+        done = 0
         dataset = local.dataset_of(input, source, ThreadTasks(), self._factory.config.seed)
         try:
             for shard in local.shards(dataset, dataclasses.replace(dataset.schema, targets=())):

@@ -40,8 +40,10 @@ class Rerun:
     def __init__(
         self, executor: Executor, record: Record, *, is_large: bool, is_stopped: bool
     ) -> None:
-        self._executor, self._record = executor, record
-        self._is_large, self._is_stopped = is_large, is_stopped
+        self._executor = executor
+        self._record = record
+        self._is_large = is_large
+        self._is_stopped = is_stopped
 
     def check(
         self,
@@ -97,7 +99,9 @@ class Rerun:
         def changes(new: Fingerprint) -> list[str]:
             return list(edits.data_changes(role, old, new, in_any_order=new.is_shuffled).values())
 
-        executor, record, training = self._executor, self._record, role == TRAINING
+        executor = self._executor
+        record = self._record
+        training = role == TRAINING
         if isinstance(input.source, BatchIterator):
             new = input.source.describe()
         elif is_input_fn(input):

@@ -70,7 +70,8 @@ class History:
         """To a checkpoint with these rows, which may be older than the one that this call began at."""
         self.forget_after(max(step, self._first_step))
         if step < self._first_step:
-            self._earlier, self._figures = earlier, {}
+            self._earlier = earlier
+            self._figures = {}
             self._first_step = self._step = step
 
     def table(self, after: int = 0) -> pa.Table:

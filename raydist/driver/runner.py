@@ -56,8 +56,12 @@ class Runner:
     def __init__(
         self, executor: Executor, batches: ReplayBuffer, times: Times, *, training: bool
     ) -> None:
-        self._executor, self._batches, self._times = executor, batches, times
-        self._training, self._skips, self._topology = training, 0, executor.topology()
+        self._executor = executor
+        self._batches = batches
+        self._times = times
+        self._training = training
+        self._skips = 0
+        self._topology = executor.topology()
         self._pacer = schedule.Pacer(
             executor.model.steps_per_run, len(executor.group.workers), executor.recovery.stall_secs
         )
@@ -68,7 +72,8 @@ class Runner:
         with times.spending("input"):
             start = batches.cursor
             rows = batches.take(schedule.run_length(step, self._pacer.steps, due_steps))
-        steps, started = len(rows.sizes), time.monotonic()
+        steps = len(rows.sizes)
+        started = time.monotonic()
         request = RunRequest(
             self._training, rows.offset, steps, step, start.position == 0, rows.batch_size
         )

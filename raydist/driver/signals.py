@@ -75,7 +75,8 @@ class Signals:
         raise KeyboardInterrupt if is_interactive else _Interrupt
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
-        self.insists, self.pending = self.pending is not None, number
+        self.insists = self.pending is not None
+        self.pending = number
         if self.insists or not self.deferred:
             self.leave()
         logger.warning(

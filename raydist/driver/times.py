@@ -26,7 +26,8 @@ class Times:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._seconds = dict.fromkeys(KINDS, 0.0)
-        self._kind, self._since = "start", clock()
+        self._kind = "start"
+        self._since = clock()
         self._has_advised = False
 
     @contextlib.contextmanager
@@ -55,16 +56,19 @@ class Times:
         return line
 
     def _switch(self, kind: str) -> str:
-        now, before = self._clock(), self._kind
+        now = self._clock()
+        before = self._kind
         self._seconds[before] += now - self._since
-        self._kind, self._since = kind, now
+        self._kind = kind
+        self._since = now
         return before
 
 
 def advice(seconds: Mapping[str, float]) -> str | None:
     """One line, if something takes longer than computing does."""
     steady = {kind: each for kind, each in seconds.items() if kind != "start"}
-    kind, total = max(steady, key=steady.__getitem__), sum(steady.values())
+    kind = max(steady, key=steady.__getitem__)
+    total = sum(steady.values())
     if kind == "compute" or total < _ADVICE_SECS:
         return None
     return f"{steady[kind] / total:.0%} of the time goes into {_ADVICE[kind]}"

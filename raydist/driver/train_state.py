@@ -39,7 +39,8 @@ class TrainState:
     failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
     def advance(self, run: CompletedRun) -> None:
-        record, (values, sizes) = self.record, run.counted
+        record = self.record
+        (values, sizes) = run.counted
         self.last_run, self.rows = run, self.rows + int(run.sizes.sum())
         self.history.add(run.start.epoch, run.sizes, run.result.values)
         if run.end.position == 0:

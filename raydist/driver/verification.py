@@ -126,7 +126,8 @@ class Verifier:
         from raydist.engine.model import activations
 
         ours, theirs = (self._take(x, start, step, records=True) for x in (self.executor, alone))
-        whole, tolerance = theirs.activations[0], max(tolerance, 1e-4)
+        whole = theirs.activations[0]
+        tolerance = max(tolerance, 1e-4)
         found = activations.first_gap(whole, ours.activations, theirs.rows, tolerance)
         return found and f"the layer {found[0]}, by {found[1]:.2g} at step {step}"
 
@@ -147,7 +148,8 @@ class Verifier:
         executor.forget_model()
         with loaders.opened(executor, self.input, record, seek, training=True) as loader:
             start = self._begin(executor, start, record)
-            runner, runs = Runner(executor, loader.batches, Times(), training=True), []
+            runner = Runner(executor, loader.batches, Times(), training=True)
+            runs = []
             for step in range(record.step, record.step + steps):
                 if records and step == record.step + steps - 1:
                     executor.group.call(Worker.record_activations)
@@ -184,10 +186,12 @@ def _gaps(ours: _Course, theirs: _Course, tolerance: float) -> dict[str, tuple[f
     """By name: the gap, its step, and whether it is over the tolerance."""
     found = {}
     for (name, step, one), (_, _, other) in zip(ours.values(), theirs.values(), strict=True):
-        one, other = one.astype(np.float64), other.astype(np.float64)
+        one = one.astype(np.float64)
+        other = other.astype(np.float64)
         is_same = (one == other) | (np.isnan(one) & np.isnan(other))
         gaps = np.nan_to_num(np.abs(one[~is_same] - other[~is_same]), nan=np.inf, posinf=np.inf)
-        gap, size = float(gaps.max(initial=0)), np.abs(other[np.isfinite(other)]).max(initial=1)
+        gap = float(gaps.max(initial=0))
+        size = np.abs(other[np.isfinite(other)]).max(initial=1)
         found[name] = gap, step, bool(gap > tolerance * size)
     return found
 

@@ -107,7 +107,8 @@ class Engine:
             if self._training and not all(m.variables for m in built.resolved.spec.metrics):
                 dry_run(built, self._trace, self._loops, staged, training=False)
             self.state = ModelState(built)
-        has_own_step, notes = built.resolved.has_own_step(training=True), []
+        has_own_step = built.resolved.has_own_step(training=True)
+        notes = []
         if built.batch_norm == "global" and built.num_microbatches > 1:
             notes.append(
                 "with accumulate, batch norm takes its statistics from each micro-batch, so the "
@@ -179,7 +180,8 @@ class Engine:
         if request.reset_metrics:
             self.built.metrics.reset()
         waited, known = self._updater.waited, self._loops_run
-        tables, notes = [], set(staged.notes)
+        tables = []
+        notes = set(staged.notes)
         for loop, done, steps in planned:
             table, metrics = loop.run(
                 staged.rows, request.offset + done, steps, request.step + done
@@ -204,7 +206,8 @@ class Engine:
         )
 
     def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Loop, int, int]]:
-        attributes, planning = self.state.attributes, self._loops.for_run(request, staged)
+        attributes = self.state.attributes
+        planning = self._loops.for_run(request, staged)
         if self.built.eager:
             return list(planning)
         if self.built.factory.is_live:
@@ -230,7 +233,8 @@ class Engine:
     @contextlib.contextmanager
     def between_runs(self, totals: Mapping[str, Array]) -> Iterator[list[Write]]:
         """For users' code that has the live model."""
-        built, before = self.built, variables.trainable(self.built.variables)
+        built = self.built
+        before = variables.trainable(self.built.variables)
         with (
             writes.recording(built.variables.by_key, totals, built.replicas.rank) as written,
             self.state.lending(written),

@@ -64,7 +64,8 @@ def explain(
         [first.rows, *each.shape[1:]] if operand.cut == "rows" else list(each.shape)
         for operand, each in zip(form.operands, tensors, strict=True)
     ]
-    model_fn, layout = live.LiveModel(model), Layout(replicas, config.accumulate)
+    model_fn = live.LiveModel(model)
+    layout = Layout(replicas, config.accumulate)
     factory = ModelFactory(
         model_fn, config, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
     )

@@ -192,7 +192,8 @@ def per_replica(
 ) -> dict[str, bytes]:
     """On each worker, in the strategy. The chief returns the files."""
     resolved = build.rebuild(factory, record.inputs, state.for_use(), replicas)
-    variables, stored = Variables(resolved), state.groups["replicas"]
+    variables = Variables(resolved)
+    stored = state.groups["replicas"]
     variables.load_copies([(k, stored[k]) for k in variables.local if k in stored], replicas)
     with tempfile.TemporaryDirectory() as folder:
         write_saved_model(resolved, record, folder, signatures, "expand_distributed_variables")

@@ -44,14 +44,17 @@ class Mirror:
         self, factory: ModelFactory, info: ModelInfo, fetch: Callable[[Sequence[str]], Arrays]
     ) -> None:
         self._resolved = resolved = _resolve(factory, info)
-        self.model, self._optimizer, self._fetch = resolved.model, resolved.model.optimizer, fetch
+        self.model = resolved.model
+        self._optimizer = resolved.model.optimizer
+        self._fetch = fetch
         self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
         self._tracker = self._loss_tracker()
         self._variables = variables.Variables(resolved)
         self._first_trainable = variables.trainable(self._variables)
         weights = list(self._variables.weights.values())
         reached = with_weights(resolved.reached, weights)
-        self._attributes, self._known = Attributes(lambda: reached), AttributeValues()
+        self._attributes = Attributes(lambda: reached)
+        self._known = AttributeValues()
         # The step of `fit` is traced in this process, so workers need none of its attributes.
         if not resolved.is_live:
             self._take_remade_steps()
@@ -72,7 +75,9 @@ class Mirror:
         self._fetched: Arrays = {}
         self._used: set[str] | None = None
         self._wanted: set[str] = set()
-        self._misses, self._is_busy, self._lock = 0, False, threading.RLock()
+        self._misses = 0
+        self._is_busy = False
+        self._lock = threading.RLock()
         if self._constants:
             self._load(self._constants)
             build.refresh_constants(resolved)
@@ -81,7 +86,8 @@ class Mirror:
 
     def forget(self) -> None:
         """The workers' state has moved on."""
-        self._fetched, self._misses = {}, 0
+        self._fetched = {}
+        self._misses = 0
 
     def set_attributes(self, changes: AttributeValues) -> None:
         """Takes those that differ on the workers from the model as it was built."""
@@ -92,7 +98,8 @@ class Mirror:
     @contextlib.contextmanager
     def lent(self, step: int) -> Iterator[Changes]:
         """What is yielded is filled in as the block ends."""
-        changes, trainable = Changes(), variables.trainable(self._variables)
+        changes = Changes()
+        trainable = variables.trainable(self._variables)
         self._load([key for key in self._wanted.copy() if key not in self._fetched])
         self._thread = threading.get_ident()
         self._used = used = set[str]()
@@ -186,7 +193,8 @@ def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:
     """The caller's own model, or one from `model_fn`. That stays off any GPU, which a worker may need."""
     with tf.device("CPU:0"), build.building(factory):
         resolved = build.resolve(factory)
-        model, element = resolved.model, build.zeros(info.batch)
+        model = resolved.model
+        element = build.zeros(info.batch)
         if model is None:
             raise ModelError("Keras callbacks need a model, and the ModelSpec has none.")
         if resolved.is_live:
@@ -207,7 +215,8 @@ def _paired(found: variables.Variables, info: ModelInfo) -> dict[str, Variable]:
     """By the workers' keys. Names may come from a counter, so a whole group pairs by position."""
     paired: dict[str, Variable] = {}
     for group in found.groups:
-        ours, theirs = found.keys(group), [key for key in info.keys if key.startswith(f"{group}:")]
+        ours = found.keys(group)
+        theirs = [key for key in info.keys if key.startswith(f"{group}:")]
         if len(ours) != len(theirs) or group == "extra":
             ours = theirs = [key for key in ours if key in theirs]
         paired |= {key: found.by_key[own] for key, own in zip(theirs, ours, strict=True)}

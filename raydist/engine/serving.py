@@ -43,7 +43,8 @@ class Predictor:
                 "There is no model. Say what to predict with raydist.ModelSpec(predict_step=...)."
             )
         self._stager = Stager(model, Replicas(), resolved.is_custom)
-        self._step, self._eager = step, eager
+        self._step = step
+        self._eager = eager
         self._functions: dict[Schema, Function] = {}
 
     def predict(self, shard: Shard) -> Iterator[Predictions]:
@@ -120,7 +121,8 @@ class Predictor:
         return self._columns(ReadyBatch(source), ((inputs, None, None), features), span)
 
     def _columns(self, reader: BatchReader, packed: Nest, span: BatchLocation) -> TensorColumns:
-        size, step = span.stop - span.start, tf.constant(self._step, tf.int64)
+        size = span.stop - span.start
+        step = tf.constant(self._step, tf.int64)
         batch = Batch(reader, packed, span, size, size, tf.constant(0), step, training=False)
         if self._step_fn:
             result = as_python(self._step_fn, eager=tf.executing_eagerly())(batch)

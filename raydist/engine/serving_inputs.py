@@ -79,7 +79,8 @@ def check_casts(converters: Nest, columns: Mapping[str, Tensor]) -> None:
 def fill_inputs(converters: Nest, inputs: Nest, preparation: Preparation) -> Nest | None:
     """Fills the gaps in a model's inputs. Returns `None` if they aren't what `converters` give."""
     inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs  # So its keys are sorted.
-    ordered, tensors = keras.tree.flatten(converters), keras.tree.flatten(inputs)
+    ordered = keras.tree.flatten(converters)
+    tensors = keras.tree.flatten(inputs)
     if isinstance(inputs, Mapping) and len(ordered) > 1:
         # Keras lets a model with a list of inputs be called with a dict of them by name.
         by_name = converters
@@ -96,7 +97,8 @@ def fill_inputs(converters: Nest, inputs: Nest, preparation: Preparation) -> Nes
 
 def _fill(converter: FeatureConverter, values: Tensor, preparation: Preparation) -> Tensor:
     """Puts each column's default in its gaps, in a tensor of one column or of several side by side."""
-    defaults, words = preparation.get("defaults", {}), preparation.get("missing", [])
+    defaults = preparation.get("defaults", {})
+    words = preparation.get("missing", [])
     given = [defaults.get(column.name) for column in converter.columns]
     has_default = [default is not None for default in given]
     if not any(has_default) or (are_gaps := _find_gaps(values, words)) is None:

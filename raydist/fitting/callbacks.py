@@ -31,7 +31,9 @@ class FitCallbacks(KerasCallbacks):
     ) -> None:
         super().__init__(callbacks)
         self.callbacks = callbacks
-        self._feed, self._validation, self.shows_progress = feed, validation, True
+        self._feed = feed
+        self._validation = validation
+        self.shows_progress = True
 
     @property
     def first_epoch(self) -> int:
@@ -58,7 +60,8 @@ class FitCallbacks(KerasCallbacks):
 
     def version_of(self, training: bool) -> "Version":
         """Returns which trace of the training or the evaluation step Keras would have by now."""
-        step, traced = _STEPS[training], self._state.get("traced", {})
+        step = _STEPS[training]
+        traced = self._state.get("traced", {})
         changes = traced.get(step, traced.get(_STEPS[True], self._live.attributes.unchanged))
         return self._state.get("remade", {}).get(step, 0), changes
 
@@ -73,8 +76,10 @@ class FitCallbacks(KerasCallbacks):
         """Takes up a stored job's `state`, or else starts that of a new job."""
         fresh = {"first": initial_epoch, "asked": initial_epoch, "id": uuid.uuid4().hex}
         self._set_position(state or fresh | folder.start)
-        folder.job_id, self._is_stored = self._state.get("id"), folder.is_stored
-        self._live, self._changed_attributes = live, changed_attributes
+        folder.job_id = self._state.get("id")
+        self._is_stored = folder.is_stored
+        self._live = live
+        self._changed_attributes = changed_attributes
         kinds = [type(each).__name__ for each in self._callbacks]
         # Without the callback that has stopped it, a job goes on.
         if any(
@@ -124,7 +129,8 @@ class FitCallbacks(KerasCallbacks):
             self._restore_attributes()
             if "later" not in self._state:
                 self._fill_loss_tracker(context)
-        self._has_begun, self._context = True, context
+        self._has_begun = True
+        self._context = context
 
     def get_state(self) -> Any:
         if self._has_begun and self._is_stored:
@@ -192,7 +198,8 @@ class FitCallbacks(KerasCallbacks):
         if callbacks and self._has_begun:
             key = id(self), "remade", event, args, tag
             for step in context.once(key, self._take_remade_steps):
-                traced, counts = self._state.get("traced", {}), self._state.get("remade", {})
+                traced = self._state.get("traced", {})
+                counts = self._state.get("remade", {})
                 self._state["traced"] = {each: traced[each] for each in traced if each != step}
                 self._state["remade"] = counts | {step: counts.get(step, 0) + 1}
         return stops
@@ -203,7 +210,8 @@ class FitCallbacks(KerasCallbacks):
 
     def _note_trace(self, context: Context, key: Hashable, *, training: bool) -> None:
         """Comes just before a batch, which is where Keras would trace a step that is new."""
-        step, traced = _STEPS[training], self._state.get("traced", {})
+        step = _STEPS[training]
+        traced = self._state.get("traced", {})
         if self._has_begun and step not in traced:
             changes = context.once((id(self), step, key), lambda _: self._live.attributes.changes())
             self._state["traced"] = traced | {step: changes}

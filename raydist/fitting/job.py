@@ -40,14 +40,17 @@ class FitJob(Trainer):
     ) -> None:
         from raydist.engine import live
 
-        self._model, self._live, self._folder = model, live.LiveModel(model), folder
+        self._model = model
+        self._live = live.LiveModel(model)
+        self._folder = folder
         if live.is_eager(model, options["config"]):
             if scaling is not None:
                 logger.warning(
                     "an eager model has no graph to send to workers, so fit trains it in this "
                     "process. To use them, leave out run_eagerly=True and Config(eager=True)"
                 )
-                scaling, options["recovery"] = None, Recovery()
+                scaling = None
+                options["recovery"] = Recovery()
             options["config"] = dataclasses.replace(options["config"], eager=True)
         super().__init__(self._live, folder.path, scaling=scaling, **options)
         self._executor.factory = self._factory = dataclasses.replace(
@@ -103,7 +106,9 @@ class FitJob(Trainer):
         epochs: range,
     ) -> None:
         """Trains, goes on with the stored job, or loads its result if that is finished."""
-        model, folder, live = self._model, self._folder, self._live
+        model = self._model
+        folder = self._folder
+        live = self._live
         describe = functools.partial(self._describe, input, validation, callbacks)
         self._settings, attributes = start = memory.as_script_made_it(
             describe(), model, folder.path
@@ -148,7 +153,8 @@ class FitJob(Trainer):
     ) -> bool:
         """Tells whether nothing is left to do. If no step is, it refuses a script that has changed."""
         record, path = self._first, self._store.model_dir
-        first, is_stopped = callbacks.first_epoch, callbacks.has_stopped_job()
+        first = callbacks.first_epoch
+        is_stopped = callbacks.has_stopped_job()
         if not is_stopped and first + record.epoch < epochs.stop:
             return False
         if (begun := first + record.epoch + (not record.ends_epoch)) > epochs.stop and record.step:
@@ -180,7 +186,9 @@ class FitJob(Trainer):
         epochs: int,
     ) -> bool:
         """Does what Keras does before its first step. Returns whether there is an epoch to train."""
-        model, live, record = self._model, self._live, self._first
+        model = self._model
+        live = self._live
+        record = self._first
         if self._saved:
             self._load(first_batch, validation, callbacks)
             # The job has had what these write. Its variables are restored on the workers.

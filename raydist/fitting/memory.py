@@ -46,7 +46,8 @@ def with_columns(first: Record, model: Any, input: InputOptions) -> Record:
     """
     if (trained := _trained.get(model)) is None:
         return first
-    old, weights = trained.record, list(map(id, model.weights))
+    old = trained.record
+    weights = list(map(id, model.weights))
     if id(trained.first_weight()) in weights:
         first = dataclasses.replace(first, features=old.features, columns=old.columns)
     if weights and id(trained.last_weight()) == weights[-1]:

@@ -192,7 +192,8 @@ class Hook:
     def __init__(self, *, every_steps: int | None = None, every_secs: float | None = None) -> None:
         # A subclass may have set either as a class attribute.
         if every_steps is not None or every_secs is not None:
-            self.every_steps, self.every_secs = every_steps, every_secs
+            self.every_steps = every_steps
+            self.every_secs = every_secs
 
     def begin(self, context: Context) -> None:
         """Called once the workers are ready."""

@@ -53,7 +53,8 @@ class KerasCallbacks(Hook):
         from raydist.engine.callbacks import protocol as known
         from raydist.engine.callbacks import state
 
-        self._keras, self._storing = known, state
+        self._keras = known
+        self._storing = state
         self._lost: set[str] = set()
         self._bars = [each for each in self._callbacks if known.is_a(each, "ProgbarLogger")]
         self._by_batch, self._by_test_batch = (
@@ -64,7 +65,8 @@ class KerasCallbacks(Hook):
         self._state: dict[str, Any] = dict(_FIRST_STATE)
 
     def before_job(self, context: Context) -> None:
-        self._state, self._has_started = dict(_FIRST_STATE), False
+        self._state = dict(_FIRST_STATE)
+        self._has_started = False
 
     def begin(self, context: Context) -> None:
         # A job that goes on has had what `on_train_begin` writes.
@@ -171,12 +173,19 @@ class KerasCallbacks(Hook):
         return bool(self._state["stopped"])
 
     def _set_position(self, state: Mapping[str, Any]) -> None:
-        self._state, self._scored, self._step = {**_FIRST_STATE, **state}, (-1, 0), -1
+        self._state = {**_FIRST_STATE, **state}
+        self._scored = (-1, 0)
+        self._step = -1
 
     def _start(self, model: Any, step: int, epochs: int | None) -> None:
-        self._model, self._epochs, self._stride = model, epochs, model.steps_per_execution
-        self._step, self._shown, self._scored = -1, step, (-1, 0)
-        model.stop_training, self._state["ended"] = False, False
+        self._model = model
+        self._epochs = epochs
+        self._stride = model.steps_per_execution
+        self._step = -1
+        self._shown = step
+        self._scored = (-1, 0)
+        model.stop_training = False
+        self._state["ended"] = False
         for callback in self._callbacks:
             if step and self._keras.is_a(callback, "CSVLogger"):
                 callback.append = True
@@ -210,7 +219,8 @@ class KerasCallbacks(Hook):
 
     def _put_back(self, model: Any, *, is_finished: bool = False) -> list[tuple[Any, str]]:
         """Restores the callbacks' attributes, and returns each one for which that failed."""
-        stored, failed = list(self._state["own"]), []
+        stored = list(self._state["own"])
+        failed = []
         for callback in self._callbacks:
             if found := next((each for each in stored if each[0] == type(callback).__name__), None):
                 stored = [each for each in stored if each is not found]
@@ -276,7 +286,8 @@ class KerasCallbacks(Hook):
         tag: Hashable = None,
     ) -> bool:
         """Returns whether a callback has asked to stop evaluating."""
-        shared, stops = dict(logs or {}), False
+        shared = dict(logs or {})
+        stops = False
 
         def call(callback: Any, model: Any) -> tuple[Logs, bool, bool]:
             vars(model).update(stop_training=self._state["flag"], stop_evaluating=stops)
@@ -350,8 +361,11 @@ class _TestEvents(EvaluationHook):
     def __init__(
         self, send: Any, every_steps: int | None, uses_averages: bool, overran: Any
     ) -> None:
-        self._send, self._overran, self._done = send, overran, 0
-        self.every_steps, self.uses_averages = every_steps, uses_averages
+        self._send = send
+        self._overran = overran
+        self._done = 0
+        self.every_steps = every_steps
+        self.uses_averages = uses_averages
         send("on_test_begin", scores={})
 
     def before_run(self, done: int) -> None:

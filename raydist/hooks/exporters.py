@@ -38,7 +38,8 @@ class Exporter(Hook):
         self, path: str | os.PathLike[str], signatures: Signatures, keep: int | None
     ) -> None:
         self._path = paths.lasting(checks.path("path", path))
-        self._signatures, self._keep = signatures, checks.optional_whole("keep", keep)
+        self._signatures = signatures
+        self._keep = checks.optional_whole("keep", keep)
         self._steps: list[int] = []
         checked_signatures(signatures, self._path)
 

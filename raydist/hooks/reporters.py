@@ -14,7 +14,8 @@ class Reporter(Logger):
 
     def begin(self, context: Context) -> None:
         self._last = context.step, context.rows, time.monotonic()
-        self._spent, self._scored = context.times, context.step
+        self._spent = context.times
+        self._scored = context.step
 
     def after_run(self, context: Context) -> None:
         step, rows, then = self._last
@@ -39,7 +40,8 @@ class Reporter(Logger):
             "steps_per_sec": (context.step - step) / seconds,
             "rows_per_sec": (context.rows - rows) / seconds,
         }
-        before, self._spent = self._spent, context.times
+        before = self._spent
+        self._spent = context.times
         shares = {
             f"time/{kind}": (each - before[kind]) / seconds for kind, each in self._spent.items()
         }
@@ -79,7 +81,8 @@ class MLflow(Reporter):
             raise ConfigError("The MLflow hook needs MLflow: pip install mlflow-skinny.") from None
         if experiment is not None:
             checks.instance("experiment", experiment, str, "name")
-        self._mlflow, self._experiment = mlflow, experiment
+        self._mlflow = mlflow
+        self._experiment = experiment
         self._client = mlflow.MlflowClient(tracking_uri)
         self._run_id: str | None = None
 
@@ -93,7 +96,8 @@ class MLflow(Reporter):
         self._is_own = active is None or self._experiment is not None
         if not self._is_own:
             self._run_id = active.info.run_id
-        self._model_dir, self._is_open = paths.resolve(context.model_dir)[1], False
+        self._model_dir = paths.resolve(context.model_dir)[1]
+        self._is_open = False
         self._background = BackgroundWriter("MLflow")
         self._background.send(self._open)
         # So that the first checkpoint has the run's id.
@@ -123,7 +127,8 @@ class MLflow(Reporter):
         return bool(self._run_id)
 
     def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
-        now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
+        now = int(time.time() * 1000)
+        metric = self._mlflow.entities.Metric
         metrics = [metric(name, each, now, context.step) for name, each in scalars.items()]
 
         def log() -> None:
@@ -164,7 +169,8 @@ class Tune(Hook):
 
         if not tune.get_context().get_trial_id():
             raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
-        self._report, self._reported = tune.report, context.step
+        self._report = tune.report
+        self._reported = context.step
 
     def after_run(self, context: Context) -> None:
         if self._is_due(context):

@@ -49,7 +49,8 @@ def current(store: Store) -> dict[str, Any]:
     found = read(store.location)
     if found.get("state") == "running" and not store.is_claimed():
         # It may have ended meanwhile, or another may have begun.
-        before, found = found, read(store.location)
+        before = found
+        found = read(store.location)
         if found.get("updated") == before.get("updated"):
             found["state"] = "dead"
     if "state" not in found:
@@ -105,7 +106,8 @@ class Status(Hook):
         self._write(context, "running")
 
     def after_run(self, context: Context) -> None:
-        curve, loss = self._curve, context.metrics.get("loss", math.nan)
+        curve = self._curve
+        loss = context.metrics.get("loss", math.nan)
         while curve and curve[-1][0] >= context.step:
             curve.pop()
         if len(curve) >= 2 * _CURVE_POINTS:

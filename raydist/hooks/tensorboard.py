@@ -26,7 +26,8 @@ class Events:
     ) -> None:
         filesystem, self._folder = paths.resolve(location)
         self._remote = None if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else location
-        self._background, self._purge_step = writer, purge_step
+        self._background = writer
+        self._purge_step = purge_step
         self._writer: Any = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._flushed = time.monotonic()

@@ -26,7 +26,8 @@ class _Watcher(Hook):
 
     def __init__(self, best: Best, every_steps: int | None, *settings: object) -> None:
         checks.instance("metric", best.metric, str, "metric's name")
-        self._best, self._metric = best, best.metric
+        self._best = best
+        self._metric = best.metric
         self._period = checks.optional_whole("every_steps", every_steps)
         if every_steps and best.metric.startswith("val_"):
             raise ConfigError(
@@ -56,7 +57,8 @@ class _Watcher(Hook):
             self._rows += int(sizes.sum())
         if context.step % self._period == 0 if self._period else context.ends_epoch:
             value = self._sum / self._rows if self._rows else value_of(context.metrics, name)
-            self._sum, self._rows = 0.0, 0
+            self._sum = 0.0
+            self._rows = 0
             self._check(context, value)
 
     def get_state(self) -> Any:
@@ -69,8 +71,11 @@ class _Watcher(Hook):
             self._load(state)
 
     def _load(self, state: dict[str, Any]) -> None:
-        self._sum, self._rows, self._best.value = state["sum"], state["rows"], state["best"]
-        self._since, self._stopped = state["since"], state["stopped"]
+        self._sum = state["sum"]
+        self._rows = state["rows"]
+        self._best.value = state["best"]
+        self._since = state["since"]
+        self._stopped = state["stopped"]
 
     def _check(self, context: Context, value: float) -> None:
         self._since = 0 if self._best.update(value) else self._since + 1

@@ -58,7 +58,8 @@ def read(code: types.CodeType) -> tuple[int, Uses]:
     """Returns a checksum of a function's instructions, and the names that they use."""
     steps = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
     numbers = {each.offset: at for at, each in enumerate(steps)}
-    program, uses = list[object](), Uses({*code.co_names, *code.co_freevars})
+    program = list[object]()
+    uses = Uses({*code.co_names, *code.co_freevars})
     is_method = code.co_qualname.rpartition(".")[0].rpartition(".")[2] not in ("", "<locals>")
     own = code.co_varnames[0] if is_method and code.co_argcount else "self"
     for at, step in enumerate(steps):
@@ -84,7 +85,8 @@ def read(code: types.CodeType) -> tuple[int, Uses]:
 def _note_use(
     uses: Uses, step: dis.Instruction, after: Sequence[dis.Instruction], *, is_of_self: bool
 ) -> None:
-    name, is_load = step.argval, step.opname in _LOADS and len(after) == 2
+    name = step.argval
+    is_load = step.opname in _LOADS and len(after) == 2
     if step.opname == "LOAD_GLOBAL":
         uses.globals.add(name)
     if is_load and _searches(*after):

@@ -39,7 +39,8 @@ def is_users(module: types.ModuleType | None) -> bool:
     """Tells the user's own modules from installed libraries, in which a search would drown."""
     if module is None:
         return True
-    package, file = module.__name__.partition(".")[0], vars(module).get("__file__") or ""
+    package = module.__name__.partition(".")[0]
+    file = vars(module).get("__file__") or ""
     is_library = package in _LIBRARIES or package in sys.stdlib_module_names or "-packages" in file
     return package == "__main__" or not is_library
 
@@ -142,7 +143,8 @@ class Describer:
         """Describes what the user's code names of an object of the user's, or of a namespace."""
         if not (is_users_code(type(value)) or type(value).__name__.endswith("Namespace")):
             return
-        members, state = _users_members(type(value)), set[str]()
+        members = _users_members(type(value))
+        state = set[str]()
         # What `build` sets is as it was the last time that the script came here.
         for name in self._uses.names.intersection(members) - {"build", "__init__"}:
             method = getattr(members[name], "fget", None) or inspect.unwrap(members[name])

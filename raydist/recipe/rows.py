@@ -147,7 +147,8 @@ def _of_arrow(array: pa.Array) -> Hashes:
 def _of_lists(values: NDArray[Any], offsets: NDArray[Any]) -> Hashes:
     """Rows of one length are hashed together, as if they were a plain array."""
     width = math.prod(values.shape[1:])
-    flat, found = values.reshape(-1), np.zeros(len(offsets) - 1, np.uint64)
+    flat = values.reshape(-1)
+    found = np.zeros(len(offsets) - 1, np.uint64)
     for length, rows in _by_value(np.diff(offsets)):
         if length * width:
             found[rows] = _of_bytes(
@@ -169,7 +170,8 @@ def _of_bytes(rows: NDArray[Any]) -> Hashes:
     data = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
     size = data.shape[1]
     factors = _mixed(np.arange(size // 4 + 4, dtype=np.uint64) + np.uint64(size))
-    words, rest = data[:, : size // 4 * 4].view(np.uint32), data[:, size // 4 * 4 :]
+    words = data[:, : size // 4 * 4].view(np.uint32)
+    rest = data[:, size // 4 * 4 :]
     found: Hashes = np.einsum("ij,j->i", words, factors[: size // 4], dtype=np.uint64)
     for at in range(size % 4):
         found += rest[:, at] * factors[size // 4 + at]

@@ -80,10 +80,13 @@ class Execution(StreamingExecutor, ExecutionCallback):
         # A pause is no stall, and raydist has limits of its own.
         context.execution_no_progress_timeout_s = -1
         super().__init__(context, f"{name}_{uuid.uuid4().hex[:8]}")
-        self.name, self.may_start_tasks = THREAD_NAME, True
+        self.name = THREAD_NAME
+        self.may_start_tasks = True
         # The default one hands each block over a step later, and a step can take 0.1 s.
         self._metadata_fetcher = InlineMetadataFetcher()
-        self._last, self._cluster, self._kills = last, cluster, kills
+        self._last = last
+        self._cluster = cluster
+        self._kills = kills
         maps = (op for op in last.post_order_iter() if isinstance(op, MapOperator))
         self._asked = {op: _reserve_no_cpu(op, cluster) for op in maps}
         self._bundles: Iterator[RefBundle] | None = None
@@ -184,8 +187,11 @@ def _configure(pool: Any, **changes: object) -> None:
 
 def _reserve_no_cpu(op: Any, cluster: Cluster) -> tuple[float, float]:
     """Also has the nodes take turns. Returns the CPUs that it asked for, and its most actors."""
-    args, context, most = op._ray_remote_args, op.data_context, math.inf
-    cpus, args["num_cpus"] = args["num_cpus"], 0
+    args = op._ray_remote_args
+    context = op.data_context
+    most = math.inf
+    cpus = args["num_cpus"]
+    args["num_cpus"] = 0
     for pool in op.get_autoscaling_actor_pools():
         most = pool.max_size()
         _configure(pool, per_actor_resource_usage=pool.per_actor_resource_usage().copy(cpu=0))
@@ -243,7 +249,8 @@ def open_plan(
     context = DataContext.get_current().copy()
     context.execution_options = ExecutionOptions()
     # The user's settings for their own functions must not drop or repeat anything here.
-    context.max_errored_blocks, context.retried_map_errors = 0, False
+    context.max_errored_blocks = 0
+    context.retried_map_errors = False
     context.memory_usage_poll_interval_s = None
     # A task would otherwise wait for a step of the executor after every other block.
     context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]

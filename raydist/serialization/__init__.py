@@ -142,7 +142,8 @@ class Pinned:
     """
 
     def __init__(self, fn: Callable[..., Any], what: str) -> None:
-        self.fn, self._what = fn, what
+        self.fn = fn
+        self._what = what
         self._serialized: Serialized | None = None
         self._checksum: bytes | None = None
 
@@ -158,11 +159,13 @@ class Pinned:
 
     def pause(self, *, watch: bool = True) -> None:
         """Ends a call of a Trainer. With `watch`, it notes how the settings stand for `has_changed`."""
-        self._checksum, self._serialized = checksum(self.fn) if watch else None, None
+        self._checksum = checksum(self.fn) if watch else None
+        self._serialized = None
 
     def has_changed(self) -> bool:
         """Whether the script has changed something that the function reads, since `pause`."""
-        before, self._checksum = self._checksum, None
+        before = self._checksum
+        self._checksum = None
         return before is not None and before != checksum(self.fn)
 
 

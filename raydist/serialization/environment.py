@@ -106,7 +106,8 @@ def capture(words: Set[str], at_import: Set[str], pickled: bytes) -> Environment
         at_import: Those in the modules that are imported for it.
         pickled: The code with its arguments, where a variable's name may be too.
     """
-    current, every = dict(os.environ), words | at_import
+    current = dict(os.environ)
+    every = words | at_import
     _had.update(current)
     names = _had & every
     if _READERS & every:
@@ -154,7 +155,9 @@ def _command_line() -> tuple[list[str], list[str]]:
         option, equals, value = argument.partition("=")
         if not (equals and re.fullmatch(r"[\w.-]+", option)):
             follows = before.startswith("-") and "=" not in before and not argument.startswith("-")
-            option, equals, value = before if follows else "", "", argument
+            option = before if follows else ""
+            equals = ""
+            value = argument
         if holds_secret(_attribute(option), value):
             masked.append(option)
             argument = f"{option}={MASK}" if equals else MASK

@@ -85,7 +85,8 @@ def custom_objects(words: Set[str], pickled: bytes) -> dict[str, object]:
 
 def has_variables(kind: type) -> bool:
     """Whether objects of this class are variables, or own some as a model does."""
-    keras, tf = sys.modules.get("keras"), sys.modules.get("tensorflow")
+    keras = sys.modules.get("keras")
+    tf = sys.modules.get("tensorflow")
     kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric) if keras else ()
     return bool(tf and issubclass(kind, (tf.Variable, *kinds)))
 
@@ -97,7 +98,8 @@ def is_loss(kind: type) -> bool:
 
 def kind_of(value: Any) -> str:
     """The name of a value's class, with its plain options if it is a layer."""
-    keras, options = sys.modules.get("keras"), {}
+    keras = sys.modules.get("keras")
+    options = {}
     if keras and issubclass(type(value), keras.Layer):
         with contextlib.suppress(NotImplementedError):
             options = {

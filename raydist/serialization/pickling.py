@@ -30,7 +30,8 @@ Meet = Callable[[Any, bool], None]
 def dump(value: object, stream: Any, meet: Meet, reduce: Reduce | None) -> None:
     """Pickles as cloudpickle does, but asks `reduce` first about each object."""
     pickler = _pickler()(stream, protocol=5)
-    pickler.meet, pickler.reduce = meet, reduce
+    pickler.meet = meet
+    pickler.reduce = reduce
     pickler.dump(value)
 
 
@@ -78,7 +79,8 @@ class Copy:
 
 def copy_of(value: object, meet: Meet = lambda *_: None) -> Copy:
     """Pickles as much of a value as can be, and never fails."""
-    stream, obstacles = _ChecksumWriter(), list[type]()
+    stream = _ChecksumWriter()
+    obstacles = list[type]()
 
     def reduce(obj: object) -> Any:
         try:
@@ -100,7 +102,8 @@ class _ChecksumWriter:
 
     def __init__(self) -> None:
         self.chunks: list[Any] = []
-        self.size, self.hash = 0, hashlib.sha256()
+        self.size = 0
+        self.hash = hashlib.sha256()
 
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
@@ -134,7 +137,8 @@ def wrapped_by(obj: object) -> Any:
 
 def importable_name(obj: Any) -> str | None:
     """The `module:name` under which other processes find a function or a class."""
-    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", "")
+    module = getattr(obj, "__module__", None)
+    name = getattr(obj, "__qualname__", "")
     found: Any = sys.modules.get(module) if module and module != "__main__" else None
     for part in name.split("."):
         found = getattr(found, part, None)

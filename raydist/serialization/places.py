@@ -64,7 +64,8 @@ class Place:
         set_member(self.parent.get(), *self.steps[-1], value)
 
     def delete(self) -> None:
-        owner, (kind, key) = self.parent.get(), self.steps[-1]
+        owner = self.parent.get()
+        (kind, key) = self.steps[-1]
         with contextlib.suppress(AttributeError, LookupError, TypeError):
             if kind == "item":
                 del owner[key]
@@ -113,7 +114,8 @@ def _set_flag(values: Any, name: str, value: object) -> None:
     if name not in values:
         flags = importlib.import_module("absl.flags")
         flags.DEFINE(flags.ArgumentParser(), name, None, "", values, allow_override=True)
-    values[name].value, values[name].using_default_value = value, False
+    values[name].value = value
+    values[name].using_default_value = False
 
 
 def is_flags(value: object) -> bool:

@@ -53,7 +53,9 @@ class Reach:
     def __init__(self) -> None:
         self.modules = modules.users_modules()
         self.found: dict[Place, Found] = {}
-        self.code, self.at_import, self.packages = Mentions(), set[str](), set[str]()
+        self.code = Mentions()
+        self.at_import = set[str]()
+        self.packages = set[str]()
         self.writers: list[set[str]] = []
         self.files: set[str] = set()
         self.unimported: dict[str, str] = {}
@@ -161,7 +163,8 @@ class Reach:
             return
         self.imported.add(name)
         code = mentions.compiled(modules.source_of(self.modules[name]))
-        whole, top = mentions.within(code), mentions.directly_in(code)
+        whole = mentions.within(code)
+        top = mentions.directly_in(code)
         self.at_import |= whole.names | whole.texts
         imported = top.imported(vars(sys.modules[name]).get("__package__"))
         self.packages.update(each.partition(".")[0] for each in imported)

@@ -43,8 +43,10 @@ def select(reach: Reach, *, with_variables: bool) -> list[Setting]:
 
 class _Selection:
     def __init__(self, reach: Reach, with_variables: bool) -> None:
-        self._reach, self._with_variables = reach, with_variables
-        self._secrets, self._words = environment.secrets(), reach.words
+        self._reach = reach
+        self._with_variables = with_variables
+        self._secrets = environment.secrets()
+        self._words = reach.words
         self._visits = collections.Counter[int]()
 
     def settings(self, place: Place, value: Any, is_named: bool) -> Iterator[Setting]:
@@ -107,7 +109,8 @@ def _encoded(text: str) -> bytes:
 
 
 def _has_secret(name: str, value: Any) -> bool:
-    queue, seen = collections.deque([(name, value)]), set[int]()
+    queue = collections.deque([(name, value)])
+    seen = set[int]()
     while queue and len(seen) < _MOST_SEARCHED:
         name, value = queue.popleft()
         if type(value) in (str, bytes):
@@ -155,7 +158,8 @@ def _is_assigned(place: Place, reach: Reach) -> bool:
 
 def _has_statement(place: Place, reach: Reach, pattern: str) -> bool:
     """Searches the script, a notebook and the user's modules. `{module}` is the place's module."""
-    module, script = sys.modules[place.module], vars(sys.modules["__main__"])
+    module = sys.modules[place.module]
+    script = vars(sys.modules["__main__"])
     aliases = [name for name, value in list(script.items()) if value is module]
     names = [place.module.rpartition(".")[2], *aliases]
     statement = re.compile(pattern.format(module=f"({'|'.join(map(re.escape, names))})"), re.M)

@@ -181,9 +181,11 @@ class _Opening:
     def folders(self, module: str) -> list[tuple[str, str]]:
         """Pairs of a folder of the sender's and the folder that stands for it here."""
         pairs = list(zip(self.senders_folders, own_folders(), strict=True))
-        theirs, ours = self.files.get(module, ""), getattr(sys.modules[module], "__file__", "")
+        theirs = self.files.get(module, "")
+        ours = getattr(sys.modules[module], "__file__", "")
         while theirs != ours and os.path.basename(theirs) == os.path.basename(ours) != "":
-            theirs, ours = os.path.dirname(theirs), os.path.dirname(ours)
+            theirs = os.path.dirname(theirs)
+            ours = os.path.dirname(ours)
         return [pair for pair in (*pairs, (theirs, ours)) if pair[0] and pair[0] != pair[1]]
 
 

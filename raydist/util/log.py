@@ -40,7 +40,8 @@ class _Fallback(logging.Handler):
 
 def _redact(record: logging.LogRecord) -> bool:
     if "://" in (text := record.getMessage()):
-        record.msg, record.args = redacted(text), None
+        record.msg = redacted(text)
+        record.args = None
     return True
 
 
@@ -95,7 +96,8 @@ def _redirect(targets: dict[int, int]) -> None:
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
     """TensorFlow logs through absl, which sets up the root logger if that has no handler."""
-    root, stand_in = logging.getLogger(), _LastResortHandler()
+    root = logging.getLogger()
+    stand_in = _LastResortHandler()
     root.addHandler(stand_in)
     try:
         yield

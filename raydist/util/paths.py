@@ -37,7 +37,8 @@ def _from_uri(uri: str) -> tuple[pyarrow.fs.FileSystem, str]:
         filesystem, path = pyarrow.fs.FileSystem.from_uri(uri + limit)
         return filesystem, path
     except (OSError, pa.ArrowException) as error:
-        kind, cause = type(error), redacted(str(error).replace(uri + limit, shown(uri)))
+        kind = type(error)
+        cause = redacted(str(error).replace(uri + limit, shown(uri)))
     raise (kind if issubclass(kind, pa.ArrowException) else OSError)(cause)
 
 

@@ -20,9 +20,13 @@ class WorkerContext:
     """The `hooks.Context` of a hook on a worker, with `rank` added. Requests go back to the driver."""
 
     def __init__(self, engine: "Engine", rank: int, call: HookCall, reply: HookReply) -> None:
-        self._engine, self._reply = engine, reply
-        self.rank, self.workers = rank, call.workers
-        self.step, self.epoch, self.metrics = call.step, call.epoch, call.metrics
+        self._engine = engine
+        self._reply = reply
+        self.rank = rank
+        self.workers = call.workers
+        self.step = call.step
+        self.epoch = call.epoch
+        self.metrics = call.metrics
 
     def stop(self) -> None:
         self._reply.stop = True
@@ -52,7 +56,8 @@ class WorkerHooks:
     """One worker's hooks and scaffold, which the driver calls between runs."""
 
     def __init__(self, engine: "Engine", rank: int) -> None:
-        self._engine, self._rank = engine, rank
+        self._engine = engine
+        self._rank = rank
         self._spec = spec = engine.built.resolved.spec
         self._hooks = [*spec.hooks, *spec.chief_hooks]
         self._begun: set[int] = set()
@@ -61,7 +66,8 @@ class WorkerHooks:
         """The hooks, and the names of the scaffold's functions."""
         hooks = []
         for index, hook in enumerate(self._hooks):
-            kind, chief_only = type(hook), index >= len(self._spec.hooks)
+            kind = type(hook)
+            chief_only = index >= len(self._spec.hooks)
             events = tuple(e for e in _EVENTS if overrides(hook, e))
             every = hook.every_steps, hook.every_secs
             hooks.append(HookInfo(kind.__name__, chief_only, *every, events))

@@ -83,7 +83,8 @@ class Worker:
         """With no `config` there is no strategy."""
         from raydist.engine.comm import group_setup, replicas
 
-        self._rank, self._uses_ray = config.rank if config else 0, config is not None
+        self._rank = config.rank if config else 0
+        self._uses_ray = config is not None
         self._replicas = group_setup.join(config, listener) if config else replicas.Replicas()
 
     def devices(self) -> int:

@@ -23,7 +23,8 @@ DatasetBlock = tuple[ObjectHandle, int]
 
 def with_settings(dataset: Any) -> Any:
     """Returns a copy of a Dataset whose functions get the settings that they read in this process."""
-    copy, code = ray_data_compat.with_own_context(dataset), ray_data_compat.users_code(dataset)
+    copy = ray_data_compat.with_own_context(dataset)
+    code = ray_data_compat.users_code(dataset)
     # Each task and actor unpickles the context before it calls them.
     copy.context.set_config("raydist", SettingsOf(code, "A function of the Dataset"))
     return copy
@@ -37,8 +38,10 @@ class DatasetRun(ExecutionConsumer):
     """
 
     def __init__(self, dataset: Any, nodes: Nodes, epoch: int | None = None) -> None:
-        self._dataset, self._epoch = with_settings(dataset), epoch
-        self._store_bytes, self.taken_bytes = nodes.store_bytes(), 0
+        self._dataset = with_settings(dataset)
+        self._epoch = epoch
+        self._store_bytes = nodes.store_bytes()
+        self.taken_bytes = 0
         self._done: collections.deque[tuple[DatasetBlock, int]] = collections.deque()
         self._check: Callable[[], None] = lambda: None
         super().__init__(nodes, dataset.name or "dataset", kills=False)

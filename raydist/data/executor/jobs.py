@@ -51,7 +51,8 @@ class _Stage(ExecutionConsumer):
     """An operator, which is handed each job once its inputs exist and a CPU is free for it."""
 
     def __init__(self, nodes: Nodes, set_up: Callable[[], None] | None) -> None:
-        self._set_up, self._alive = set_up, nodes.alive()
+        self._set_up = set_up
+        self._alive = nodes.alive()
         self._name = "raydist_transform" if set_up else "raydist_input"
         self._waiting: list[_Call] = []
         self._running: list[_Call] = []
@@ -109,7 +110,8 @@ class _Stage(ExecutionConsumer):
         Ray doesn't say which of them were there. If the node is cut off, Ray waits some 7 minutes
         for such a task. For an actor it doesn't.
         """
-        before, self._alive = self._alive, self._nodes.alive()
+        before = self._alive
+        self._alive = self._nodes.alive()
         if before - self._alive:
             with self.changed:
                 self._waiting[:0] = self._running
@@ -135,7 +137,9 @@ class _Stage(ExecutionConsumer):
         assert self.error
         for job in (*self._running, *self._waiting):
             job.fail(self.error)
-        self._running, self._waiting, self._attempts = [], [], {}
+        self._running = []
+        self._waiting = []
+        self._attempts = {}
         super()._end()
 
 

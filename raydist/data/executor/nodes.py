@@ -31,7 +31,8 @@ class Nodes:
         connection.connect()
         self._looked = -math.inf
         self._credits: dict[str, float] = {}
-        self._is_embedded, self._ray_job = connection.is_embedded(), connection.current_job()
+        self._is_embedded = connection.is_embedded()
+        self._ray_job = connection.current_job()
 
     def is_connected(self) -> bool:
         """Returns whether the Ray that it was made in is still there."""
@@ -80,7 +81,8 @@ class Nodes:
     def _look(self) -> None:
         if time.monotonic() - self._looked < _LOOK_SECS:
             return
-        free, draining = ray_compat.free_cpus(), ray_compat.draining_nodes()
+        free = ray_compat.free_cpus()
+        draining = ray_compat.draining_nodes()
         alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
         self._alive: dict[str, dict[str, float]] = alive
         total = {node: alive[node].get("CPU", 0) for node in alive.keys() - draining}

@@ -32,7 +32,8 @@ class ExecutionConsumer(abc.ABC):
         self.changed = threading.Condition()
         self.error: RaydistError | None = None
         self.has_ended = False
-        self._nodes, self._closed_at = nodes, math.inf
+        self._nodes = nodes
+        self._closed_at = math.inf
         self._thread = threading.Thread(None, self._run, THREAD_NAME, (name, kills), daemon=True)
         # Ray's own exit handler is older, so it runs after this one.
         atexit.register(self.close)

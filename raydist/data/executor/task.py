@@ -64,7 +64,9 @@ def run(arguments: Iterator[Any], number: int) -> Iterator[_ValueTable]:
     """Runs one job. An error is returned, since a raised one would end the other jobs too."""
     prepare()
     (pickled, returns), *inputs = arguments
-    started, summaries, error = time.monotonic(), [], None
+    started = time.monotonic()
+    summaries = []
+    error = None
     try:
         produce = pickle.loads(pickled)
         started = time.monotonic()

@@ -73,7 +73,8 @@ def prepare(
 
         stated = formats.CSV if isinstance(input.source, Csv) else None
         format, data_files = formats.classify(files, stated)
-        request, reader = ReadRequest(input, format.name, data_files, keep, known), format.reader
+        request = ReadRequest(input, format.name, data_files, keep, known)
+        reader = format.reader
         if isinstance(reader, type):
             return PreparedSource(
                 sequential.prepare(request, reader(request), tasks), True, _stamp(files)

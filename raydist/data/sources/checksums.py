@@ -29,7 +29,9 @@ class RunningChecksum:
     """The checksum of the rows that were read so far. The tasks that read them compute it."""
 
     def __init__(self, source: Source, known: Checksum) -> None:
-        self._places, self._known, self._total = source.places, known, known
+        self._places = source.places
+        self._known = known
+        self._total = known
         self._asked: set[int] = set()
         self._results: list[Handle] = []
         self._later: list[Callable[[], Checksum]] = []
@@ -82,7 +84,8 @@ def read_again(input: InputOptions, source: Source, tasks: Tasks, old: Checksum)
     edges = [0, *itertools.accumulate(piece.rows for piece in source.pieces)]
     pairs = zip(source.pieces, itertools.pairwise(edges), strict=True)
     needed = [(piece, (span[0], old.covered(*span))) for piece, span in pairs if old.covered(*span)]
-    total, results = Checksum(), []
+    total = Checksum()
+    results = []
     for group in bundled(needed, lambda _: 1, _PIECES_IN_TASK):
         reads = [(PieceRead(x.read, len(x.inputs), [(0, x.rows)]), wanted) for x, wanted in group]
         compute = functools.partial(_sum_pieces, decoder, source.places, reads)
@@ -123,7 +126,8 @@ def _sum_pieces(
     *inputs: object,
 ) -> list[_TaskResult]:
     """Holds only one piece at a time."""
-    total, pending = Checksum(), iter(inputs)
+    total = Checksum()
+    pending = iter(inputs)
     for read, wanted in reads:
         blocks = read_blocks(decoder, [read], *itertools.islice(pending, read.inputs))
         total += _sum(places, [wanted], blocks)

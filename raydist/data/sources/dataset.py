@@ -57,7 +57,9 @@ def source_of(
     ]
     schemas = [schema for result in results for schema in result_of(result, "the Dataset's schema")]
     wanted = roles.columns_to_read(input, schemas[0].names, _WHERE)
-    pieces, typed, first_row = [], [], 0
+    pieces = []
+    typed = []
+    first_row = 0
     for block, schema in zip(blocks, schemas, strict=True):
         pieces.append(piece_of(first_row, block))
         typed.append((f"The Dataset from row {first_row}", pick_types(schema, wanted, _WHERE)))
@@ -88,8 +90,10 @@ def _schemas(*blocks: Any) -> list[list[pa.Schema]]:
 
 
 def _materialized(dataset: Dataset) -> list[DatasetBlock]:
-    nodes, patience = Nodes(), Patience("the Dataset to run")
-    run, blocks = DatasetRun(dataset, nodes), list[DatasetBlock]()
+    nodes = Nodes()
+    patience = Patience("the Dataset to run")
+    run = DatasetRun(dataset, nodes)
+    blocks = list[DatasetBlock]()
     room = _SPILLING_SHARE * nodes.store_bytes()
     try:
         while not run.is_used_up:

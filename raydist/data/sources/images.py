@@ -26,7 +26,8 @@ _OTHER_IMAGE = re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)|\0\0\0\x0c(jP  |JXL
 
 
 def open_images(request: ReadRequest) -> Source:
-    input, files = request.input, _images(request)
+    input = request.input
+    files = _images(request)
     where = files[0].folder or files[0].path
     available = [name for name in _TYPES if name != "label" or any(file.below for file in files)]
     wanted = names.match(roles.columns_to_read(input, available, where), available, where)

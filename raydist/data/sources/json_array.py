@@ -33,8 +33,12 @@ class _ArrayParser:
     """A position in a text, of which only the part that is not yet parsed is held."""
 
     def __init__(self, start: str, stream: io.TextIOWrapper, path: str, size: int) -> None:
-        self._text, self._stream, self._path, self._size = start, stream, path, size
-        self._at, self._lines_before = 0, 0
+        self._text = start
+        self._stream = stream
+        self._path = path
+        self._size = size
+        self._at = 0
+        self._lines_before = 0
 
     def peek(self) -> str:
         """Moves to the next character that is no space, and returns it, or "" at the end."""
@@ -66,7 +70,8 @@ class _ArrayParser:
                     self._at = getattr(fault, "pos", self._at)
                     raise self.error(f"{getattr(fault, 'msg', fault)}.") from None
             else:
-                record, self._at = self._text[self._at : end], end
+                record = self._text[self._at : end]
+                self._at = end
                 return record.replace("\n", " ") + "\n"
 
     def error(self, problem: str) -> InputError:
@@ -78,5 +83,6 @@ class _ArrayParser:
     def _read_more(self) -> bool:
         if more := self._stream.read(self._size):
             self._lines_before += self._text.count("\n", 0, self._at)
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

@@ -131,7 +131,8 @@ class JsonLinesReader(TableReader):
 def _blocks(file: File) -> Iterator[tuple[_Lines, str | None]]:
     """Yields the blocks that have records, each with any warning about the encoding."""
     with file.reading("JSON"), text.opened(file, None, _ENCODING_FIX) as (stream, decoded):
-        start, before = stream.read(_BLOCK_CHARS), 0
+        start = stream.read(_BLOCK_CHARS)
+        before = 0
         is_array = bool(re.match(r"\s*\[", start))
         for lines, is_last in (_of_array if is_array else _of_lines)(start, stream, file.path):
             if not lines.isspace():

@@ -15,7 +15,8 @@ def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
     given = input.source
     is_arrow = isinstance(given, pa.Table | pa.RecordBatch)
     kind = "dict of arrays" if isinstance(given, Mapping) else "table" if is_arrow else "DataFrame"
-    origin, where = decode.Origin(f"The {kind}"), f"the {kind}"
+    origin = decode.Origin(f"The {kind}")
+    where = f"the {kind}"
     keys = list(given.column_names if is_arrow else given.keys())
     available = [str(key) for key in keys]
     wanted = names.match(roles.columns_to_read(input, available, where), available, where)

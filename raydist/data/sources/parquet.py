@@ -47,7 +47,9 @@ class _RowGroup:
 
 
 def open_parquet(request: ReadRequest) -> Source:
-    input, files, known = request.input, request.files, request.known.types
+    input = request.input
+    files = request.files
+    known = request.known.types
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(_footer, files))
     filled = [(groups[0].file, schema) for schema, groups in footers if groups]
@@ -152,7 +154,8 @@ def _read(
                 batches = parquet.iter_batches(limit, indices, columns, use_threads=False)
                 table = pa.Table.from_batches([next(batches)])
                 limit -= len(table)
-        table, partitions = pick(table, list(found), file.path), _partitions(file)
+        table = pick(table, list(found), file.path)
+        partitions = _partitions(file)
         for name, key in names.match(set(wanted) - set(found), list(partitions), file.path).items():
             value = pa.scalar(partitions[key], pa.string())
             table = table.append_column(name, pa.repeat(value, len(table)))

@@ -129,7 +129,8 @@ class TableReader(Reader[Types]):
         self, table: pa.Table, wanted: Sequence[str], file: File, **warnings: str | None
     ) -> tuple[pa.Table, Summary[Types]]:
         """The `wanted` columns. One that the table lacks is null in each row."""
-        found, nulls = names.match(wanted, table.column_names, file.path), pa.nulls(len(table))
+        found = names.match(wanted, table.column_names, file.path)
+        nulls = pa.nulls(len(table))
         columns = {name: table[found[name]] if name in found else nulls for name in wanted}
         types = {name: column.type for name, column in columns.items()}
         origin = Origin(file.path, counting=" (from 0)")

@@ -105,7 +105,8 @@ def _read(
     limit: int | None,
     tables: Sequence[pa.Table],
 ) -> Tables:
-    chosen, result = set(wanted), []
+    chosen = set(wanted)
+    result = []
     for (origin, convert), table in zip(converters, tables, strict=True):
         rows = table.select([name for name in table.column_names if name in chosen]).slice(0, limit)
         result.append((origin, convert(rows) if convert else rows))

@@ -36,9 +36,12 @@ class Decoded(io.RawIOBase):
     """
 
     def __init__(self, stream: pa.NativeFile, path: str, encoding: str | None, fix: str) -> None:
-        self._stream, self._path, self._fix = stream, path, fix
+        self._stream = stream
+        self._path = path
+        self._fix = fix
         self._decoder = codecs.getincrementaldecoder(encoding)() if encoding else None
-        self._encoding, self._ready = encoding, io.BytesIO()
+        self._encoding = encoding
+        self._ready = io.BytesIO()
         self.warning: str | None = None
 
     def readable(self) -> bool:

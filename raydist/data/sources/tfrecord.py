@@ -47,8 +47,10 @@ class TfRecordReader(Reader[_Lists]):
     ) -> Iterator[tuple[pa.Table, Summary[_Lists]]]:
         from raydist.engine.inputs import records
 
-        head, origin = _head(file), Origin(file.path, counting=" (from 0)")
-        seen, record_bytes = _first_features(file, head), max(map(len, head), default=0)
+        head = _head(file)
+        origin = Origin(file.path, counting=" (from 0)")
+        seen = _first_features(file, head)
+        record_bytes = max(map(len, head), default=0)
         features = _typed(seen)
         with _local(file) as path, records.opened(path, file.path, record_bytes) as batches:
             for batch in batches:

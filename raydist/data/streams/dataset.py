@@ -35,7 +35,9 @@ class StreamedDataset(ColumnDataset):
         self, input: InputOptions, *, batch_size: int, seed: int, topology: Topology, epoch: int
     ) -> None:
         # A copy, since the Trainer forgets an input once nothing else refers to it.
-        self._input, self._seed, self._epoch = dataclasses.replace(input), seed, epoch
+        self._input = dataclasses.replace(input)
+        self._seed = seed
+        self._epoch = epoch
         self._ray_tasks = tasks = RayDataTasks()
         self._has_warned = False
         blocks, unread = self._run(epoch)
@@ -60,7 +62,8 @@ class StreamedDataset(ColumnDataset):
         self.source = dataclasses.replace(source, pieces=())
 
     def epoch(self, start: Cursor) -> Epoch:
-        blocks, self._opened = self._opened, None
+        blocks = self._opened
+        self._opened = None
         if blocks is None or start.epoch != self._epoch:
             blocks = self._run(start.epoch)[0]
         decoder = dataclasses.replace(self._decoder, packs_text=True)
@@ -84,7 +87,8 @@ class StreamedDataset(ColumnDataset):
     def _groups_to_scan(self, name: str) -> Iterator[Sequence[FilePart]]:
         what = f"a whole run of the Dataset, for the classes of {name!r}; classes=[...] spares that"
         logger.info("waiting for %s", what)
-        blocks, patience = self._run(self._epoch)[0], Patience(what)
+        blocks = self._run(self._epoch)[0]
+        patience = Patience(what)
         while not blocks.run.is_used_up:
             blocks.reach(blocks.rows + 1, 0.25)
             patience.tick(blocks.rows)

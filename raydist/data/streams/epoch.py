@@ -48,7 +48,8 @@ class PendingBlocks:
     """A run of the Dataset, and those of its blocks that have come and are not used up."""
 
     def __init__(self, run: DatasetRun) -> None:
-        self.run, self.rows = run, 0
+        self.run = run
+        self.rows = 0
         self.held: collections.deque[tuple[int, DatasetBlock]] = collections.deque()
         weakref.finalize(self, run.close, wait=False)
 
@@ -56,7 +57,8 @@ class PendingBlocks:
         """Whether there are so many rows now, or all that there will be."""
         while self.rows < rows and (block := self.run.take(seconds)):
             self.held.append((self.rows, block))
-            self.rows, seconds = self.rows + block[1], 0
+            self.rows = self.rows + block[1]
+            seconds = 0
         return self.rows >= rows or self.run.is_used_up
 
 
@@ -77,7 +79,9 @@ class Epoch:
 
     def cut(self, seconds: float) -> Window | None:
         """The next one, if its rows come in time."""
-        first, batch, blocks = self.position, self.start.batch_size, self.blocks
+        first = self.position
+        batch = self.start.batch_size
+        blocks = self.blocks
         end = first + self.start.order.stream_window_rows(self.index)
         # It must be known whether another step follows, since the last one ends the epoch.
         beyond = end + (batch if self.drop_remainder else 1)
@@ -104,7 +108,9 @@ class Epoch:
             blocks.held.popleft()
         chunks = [(*bounds, handle) for bounds, handle in zip(cuts, handles, strict=True)]
         window = Window(start, stop, self.index, is_last, chunks, self.checksums)
-        self.position, self.index, self.is_over = end, self.index + 1, is_last
+        self.position = end
+        self.index = self.index + 1
+        self.is_over = is_last
         return window
 
 

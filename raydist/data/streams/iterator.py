@@ -89,8 +89,11 @@ class StreamIterator(ColumnIterator):
         low, high, chunk = next(each for each in window.chunks if at.position < each[1])
         stop = min(high, at.position + self._most_steps() * at.batch_size)
         positions = np.append(np.arange(at.position, stop, at.batch_size), stop)
-        rows, is_last = np.diff(positions), window.is_last and stop == window.stop
-        checksums, first, index = window.checksums, window.start, window.index
+        rows = np.diff(positions)
+        is_last = window.is_last and stop == window.stop
+        checksums = window.checksums
+        first = window.start
+        index = window.index
 
         def split(topology: Topology) -> list[Handle]:
             batches = functools.partial(

@@ -47,13 +47,16 @@ def make_window(
 
     `places` are each block's first row and its row count.
     """
-    first, names, tables = start.position, list(decoder.kinds), []
+    first = start.position
+    names = list(decoder.kinds)
+    tables = []
     for block, (begin, count) in zip(blocks, places, strict=True):
         if len(block) != count:
             raise remade()
         tables += read_block(block, begin, max(first - begin, 0), first + rows - begin, names)
     columns = decoder(tables)
-    check, order = Check(checksum(columns)), start.order.in_window(start.epoch, index, rows)
+    check = Check(checksum(columns))
+    order = start.order.in_window(start.epoch, index, rows)
     picks = (order[low - first : high - first] for low, high in cuts)
     return [check, *(Chunk(first + at, cols.select(columns, at)) for at in picks)]
 

@@ -122,7 +122,8 @@ def _holds_same_rows(dataset: ColumnDataset, input: InputOptions) -> bool:
     """Compares arrays with what training has read of them, which costs less than storing them anew."""
     if dataset.blocks.running is None:
         return False
-    old, source = dataset.blocks.running.total(), memory.open_memory(input, ())
+    old = dataset.blocks.running.total()
+    source = memory.open_memory(input, ())
     if (source.rows, source.kinds) != (dataset.source.rows, dataset.source.kinds):
         return False
     is_complete = not old.missing(0, source.rows)

@@ -59,7 +59,8 @@ def watch(
 ) -> Fingerprint | None:
     """Has the dataset sum up the rows that it reads. Returns a fingerprint to compare with `stored`."""
     running = dataset.blocks.running
-    known, now = running.total() if running else None, None
+    known = running.total() if running else None
+    now = None
     if stored and known and known.ranges == stored.checksum.ranges:
         now = dataclasses.replace(options, rows=dataset.source.rows, checksum=known)
     elif stored:

@@ -38,14 +38,19 @@ class KerasIterator(BatchIterator):
     """
 
     def __init__(self, data: "KerasData", pass_of: Callable[[int], int] | None = None) -> None:
-        self._data, self.pass_of, self.steps = data, pass_of, data.steps
+        self._data = data
+        self.pass_of = pass_of
+        self.steps = data.steps
         self.overran = False
         self.replay_bytes = KEPT_VALIDATION_BYTES if pass_of else KEPT_BYTES
         self._thread = futures.ThreadPoolExecutor(1, "raydist-feed")
         self._ahead: futures.Future[Segment] | None = None
         # The epoch that was last begun, its batches that were handed out, and the epoch to read.
-        self._epoch, self._handed, self._wanted = -1, 0, 0
-        self._seconds, self._is_read = FIRST_SECS, True
+        self._epoch = -1
+        self._handed = 0
+        self._wanted = 0
+        self._seconds = FIRST_SECS
+        self._is_read = True
         self._topology: Topology | None = None
         self._first: Block | None = None
         self._summary: Fingerprint | None = None
@@ -66,7 +71,8 @@ class KerasIterator(BatchIterator):
     def open(
         self, saved: Cursor | None, topology: Topology, put: Callable[[object], Handle]
     ) -> None:
-        self._topology, self.put = topology, put
+        self._topology = topology
+        self.put = put
         if self.pass_of:
             epochs = saved.epoch - (not saved.position) if saved else 0
             self.start = dataclasses.replace(BY_BATCH, epoch=self.pass_of(epochs))
@@ -78,9 +84,12 @@ class KerasIterator(BatchIterator):
         waiting = Waiting()
         while self._epoch < epoch:
             self.end(self._epoch)
-            self._epoch, self._handed, self._seconds = self._epoch + 1, 0, FIRST_SECS
+            self._epoch = self._epoch + 1
+            self._handed = 0
+            self._seconds = FIRST_SECS
             self._data.begin()
-            self._ahead, self._is_read = None, False
+            self._ahead = None
+            self._is_read = False
             waiting.tick(lambda: f"the data to reach epoch {epoch + 1}")
 
     def end(self, epoch: int) -> None:
@@ -106,7 +115,8 @@ class KerasIterator(BatchIterator):
         if cursor.epoch < self._epoch or (cursor.epoch == self._epoch and is_used):
             # Data can't be wound back, so a new pass over it takes this epoch's place.
             self.end(self._epoch)
-            self._epoch, self._ahead = cursor.epoch - 1, None
+            self._epoch = cursor.epoch - 1
+            self._ahead = None
         self._wanted = cursor.epoch
         if not (cursor.position and cursor.fingerprint):
             return True
@@ -118,7 +128,8 @@ class KerasIterator(BatchIterator):
             self.begin(self._wanted)
         elif self._epoch < self._wanted or not self._has_next():
             return None  # An epoch must not begin before its callbacks have run.
-        segment, self._ahead = self._peek(), None
+        segment = self._peek()
+        self._ahead = None
         self._handed = int(segment.positions[-1])
         self._wanted += segment.is_last
         return segment
@@ -142,7 +153,8 @@ class KerasIterator(BatchIterator):
         return ahead.done() and not ahead.exception()
 
     def _peek(self) -> Segment:
-        ahead, waiting = self._read_ahead(), Waiting()
+        ahead = self._read_ahead()
+        waiting = Waiting()
         while not futures.wait([ahead], 0.25).done:
             waiting.tick(lambda: "the data's next batches")
         return ahead.result()

@@ -67,7 +67,8 @@ class _ColumnLoader(Loader):
         self, input: InputOptions, batches: ReplayBuffer, describe: Callable[[], Fingerprint]
     ) -> None:
         assert isinstance(batches.iterator, ColumnIterator)
-        self._input, self._dataset = input, batches.iterator.dataset
+        self._input = input
+        self._dataset = batches.iterator.dataset
         self._schema = schema = batches.iterator.schema
         # A label may be names in one input and indices in another.
         labels = {name for target in schema.targets for name in target.label}
@@ -142,7 +143,8 @@ def _open(
         batches = cache.buffer(input, (own, training), lambda: buffer(own))
         return Loader(batches, own, functools.cache(own.describe))
     if is_input_fn(input):
-        source, group = input_fn(executor, input, record, training=training), executor.start()
+        source = input_fn(executor, input, record, training=training)
+        group = executor.start()
         pipeline = PipelineIterator(
             source, group, executor.topology(), executor.warn_once, training=training, saved=saved
         )

@@ -48,12 +48,15 @@ class PipelineIterator(BatchIterator):
         training: bool,
         saved: Cursor | None,
     ) -> None:
-        self._group, self._topology, self._warn = group, topology, warn
+        self._group = group
+        self._topology = topology
+        self._warn = warn
         self._name = TRAINING if training else "evaluation"
         if saved and saved.position:
             source = dataclasses.replace(source, begun_by=saved.shard)
         info = self._open(source)
-        self.example, self.is_endless = info.example, info.is_endless
+        self.example = info.example
+        self.is_endless = info.is_endless
         self._readers = range(1 if info.shard == "data" else topology.workers)
         self._batches, self._steps = spread.pace(info.shard, topology)
         self.start = Cursor(
@@ -69,10 +72,13 @@ class PipelineIterator(BatchIterator):
 
     def set_state(self, cursor: Cursor) -> bool:
         rounds = cursor.position // cursor.batch_size // self._steps
-        self._epoch, self._first = cursor.epoch, rounds * self._batches
-        self._is_new_pass, self._is_begun = not cursor.position, False
+        self._epoch = cursor.epoch
+        self._first = rounds * self._batches
+        self._is_new_pass = not cursor.position
+        self._is_begun = False
         # Workers wait for the first block, so that is short.
-        self._rounds, self._next_rounds = 1, 4
+        self._rounds = 1
+        self._next_rounds = 4
         return True
 
     def next_segment(self, *, wait: bool) -> Segment | None:
@@ -83,7 +89,8 @@ class PipelineIterator(BatchIterator):
         pull = Pull(self._epoch, self._first, *counts, wait, self._is_new_pass)
         method = Worker.pull if self._is_begun else Worker.first_pull
         found = self._group.call_on(self._readers, method, self._name, pull)
-        self._is_new_pass, self._is_begun = False, True
+        self._is_new_pass = False
+        self._is_begun = True
         if len(pulled := list(filter(None, found))) < len(found):
             return None
         if any(each.is_unsteady for each in pulled):
@@ -97,7 +104,8 @@ class PipelineIterator(BatchIterator):
         segment = self._segment(pulled)
         cost = max(max(each.size / PULL_BYTES, each.seconds / PULL_SECS) for each in pulled)
         fitting = int(batches / self._batches / max(cost, 1e-9))
-        self._first, self._rounds = pulled[0].span.stop, self._next_rounds
+        self._first = pulled[0].span.stop
+        self._rounds = self._next_rounds
         self._next_rounds = max(min(fitting, 8 * self._rounds, PULL_BATCHES), 1)
         if segment.is_last:
             self.set_state(dataclasses.replace(self.start, epoch=self._epoch + 1))
@@ -111,14 +119,18 @@ class PipelineIterator(BatchIterator):
         )
 
     def _segment(self, pulled: Sequence[Pulled]) -> Segment:
-        first, size, name = pulled[0].span.start, self.start.batch_size, self._name
+        first = pulled[0].span.start
+        size = self.start.batch_size
+        name = self._name
         shards: Sequence[Handle] = pulled[0].shards
         if shards:
-            places, rows = np.arange(len(pulled[0].rows) + 1), pulled[0].rows
+            places = np.arange(len(pulled[0].rows) + 1)
+            rows = pulled[0].rows
         else:
             lengths = [each.rows for each in pulled]
             places, slices = spread.spread(self.start.shard, self._topology, size, lengths)
-            shards, rows = [Ready(OwnBlock(name, first, own)) for own in slices], slices[0].totals
+            shards = [Ready(OwnBlock(name, first, own)) for own in slices]
+            rows = slices[0].totals
         batches, steps = self._batches, self._steps
 
         def fingerprint(position: int) -> int:

@@ -38,7 +38,8 @@ class SharingCheckpoint(Checkpoint):
         return Checkpoint, (self.path, self.filesystem)
 
     def _bring_in(self, name: str) -> None:
-        source, target = f"{shards.shared_folder(self.folder)}/{name}", f"{self.folder}/{name}"
+        source = f"{shards.shared_folder(self.folder)}/{name}"
+        target = f"{self.folder}/{name}"
         if not isinstance(self.filesystem, LocalFileSystem):
             self.filesystem.copy_file(source, target)
             return

@@ -60,9 +60,16 @@ class Checkpointer:
         history: History,
         times: Times,
     ) -> None:
-        self._executor, self._hooks, self._history, self._times = executor, hooks, history, times
-        self._policy, self._pacer, self._lock = policy, schedule.SnapshotPacer(), threading.Lock()
-        self.store, self.saves_unasked, self.keeps_epoch_start = store, True, False
+        self._executor = executor
+        self._hooks = hooks
+        self._history = history
+        self._times = times
+        self._policy = policy
+        self._pacer = schedule.SnapshotPacer()
+        self._lock = threading.Lock()
+        self.store = store
+        self.saves_unasked = True
+        self.keeps_epoch_start = False
         self._epoch_pacer = schedule.EpochPacer()
         self._go_on_from(saved)
         secs = policy.every_secs or (None if policy.every_steps else DEFAULT_SAVE_SECS)
@@ -111,7 +118,8 @@ class Checkpointer:
 
     def take_request(self, record: Record) -> bool:
         """Whether a save was asked for, and would store anything new."""
-        is_wanted, self._save_wanted = self._save_wanted, False
+        is_wanted = self._save_wanted
+        self._save_wanted = False
         is_saved = (record.step, record.scores) == (self._saved.step, self._saved.scores)
         return is_wanted and (self.is_changed or not is_saved or self._saved.is_only_epoch_start)
 
@@ -145,7 +153,8 @@ class Checkpointer:
         with self._lock, self._times.spending("checkpoints"):
             self._flush()
             self._write(snapshot)
-            self.is_changed, self.new_pins = False, []
+            self.is_changed = False
+            self.new_pins = []
 
     def wait(self) -> None:
         """Until the last save is whole."""
@@ -277,7 +286,8 @@ class Checkpointer:
         self._unsaved_start = None
         unchanged = self._unchanged.of(record.step, state) if self._unchanged else ()
         self.store.save(record, state, snapshot.history, unchanged)
-        self._stored, self._saved = self._saved, record
+        self._stored = self._saved
+        self._saved = record
 
     def _flush(self, *, wait: bool = True) -> None:
         """A save whose snapshot was lost is a failure like that of the workers, whose nodes had it."""

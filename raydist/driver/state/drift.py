@@ -37,7 +37,8 @@ def check(
         values = [each[0].values for each in group.call_on(ranks, Worker.state_dict, [key])]
         chiefs = values[0][0]
         gap = max(_gap(chiefs, copy) for own in values for copy in own)
-        worker, name = group.workers[odd[0]], key.partition(":")[2]
+        worker = group.workers[odd[0]]
+        name = key.partition(":")[2]
         # Of two, nothing tells which is right.
         rest = "worker 0" if len(group.workers) == 2 and worker.rank else "the other replicas"
         more = f", as do workers {checks.listed(odd[1:])}" if odd[1:] else ""
@@ -60,7 +61,8 @@ def check(
 
 def _gap(one: Array, other: Array) -> float:
     """The largest difference, as a share of the largest value."""
-    one, other = one.astype(np.float64), other.astype(np.float64)
+    one = one.astype(np.float64)
+    other = other.astype(np.float64)
     is_same = (one == other) | (np.isnan(one) & np.isnan(other))
     with np.errstate(all="ignore"):
         gap = np.abs(one - other)[~is_same].max(initial=0) / (np.nanmax(np.abs(one)) or 1e-30)

@@ -78,7 +78,8 @@ def collect(
         by_key[part.key].append(held[part])
     found: dict[str, StateValue] = {}
     for key, own in by_key.items():
-        pieces, checksum = tuple(piece for piece, _ in own), sum(each for _, each in own)
+        pieces = tuple(piece for piece, _ in own)
+        checksum = sum(each for _, each in own)
         value = dataclasses.replace(wanted[key], pieces=pieces, checksum=checksum % 2**64)
         found[key] = np.asarray(value) if is_small else value
     return state.with_values(found)
@@ -100,7 +101,8 @@ def within_reach(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[s
 
 def relayed(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[str, StateValue]:
     """Spreads their pieces over the workers' nodes, so that each worker can take those that it needs."""
-    ranks, found = itertools.cycle(range(len(group.workers))), dict[str, StateValue]()
+    ranks = itertools.cycle(range(len(group.workers)))
+    found = dict[str, StateValue]()
     for key, value in values.items():
         sent = (group.relay(piece, next(ranks)) for piece in arrays.pieces_of(value))
         found[key] = LazyArray(value.dtype, value.shape, tuple(itertools.chain(*sent)))

@@ -99,7 +99,8 @@ class StateDecoder:
         return [self.decode(x, olds[at] if at < len(olds) else None) for at, x in enumerate(stored)]
 
     def _decode_sequence(self, stored: dict[str, Any], old: Any) -> Any:
-        kind, items = SEQUENCES[stored[KIND]], self._decode_items(stored["value"], old)
+        kind = SEQUENCES[stored[KIND]]
+        items = self._decode_items(stored["value"], old)
         if "of" in stored:
             with contextlib.suppress(Unrestorable):
                 return tuple.__new__(_find_class(stored["of"], old), items)
@@ -110,7 +111,8 @@ class StateDecoder:
         return kind(items, stored["maxlen"]) if "maxlen" in stored else kind(items)
 
     def _assign(self, stored: list[Any], old: Any) -> Any:
-        variables, values = self._encoder.own_variables(old), list(map(self.decode, stored))
+        variables = self._encoder.own_variables(old)
+        values = list(map(self.decode, stored))
         if variables == []:
             return old  # They are the model's, and the checkpoint has them there.
         shapes = [tuple(each.shape) for each in variables or ()]

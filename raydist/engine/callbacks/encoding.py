@@ -113,14 +113,17 @@ class StateEncoder:
     """Encodes values as they are now, with `SeenArray` for arrays and `Unstorable` for what has no form."""
 
     def __init__(self, model: KerasModel) -> None:
-        self._model, self._parents = model, set[int]()
+        self._model = model
+        self._parents = set[int]()
         self._seen: dict[int, object] = {}
         self._shared: dict[int, int] = {}
         self._is_counting = False
 
     def encode_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Encodes several values. A list, dict or object that they hold twice is marked as one."""
-        self._seen, self._shared, self._is_counting = {}, {}, True
+        self._seen = {}
+        self._shared = {}
+        self._is_counting = True
         encoded = {name: self.encode(value) for name, value in values.items()}
         self._is_counting = False
         return {name: self.encode(x) for name, x in values.items()} if self._shared else encoded

@@ -31,15 +31,18 @@ class CallbackState:
     """
 
     def __init__(self, callback: Callback, model: KerasModel) -> None:
-        self._callback, self._model = callback, model
+        self._callback = callback
+        self._model = model
 
     def begin(self, on_train_begin: Callable[[], None], *, has_first_rate: bool) -> None:
         """Calls `on_train_begin`, and notes what the callback holds after that.
 
         With `has_first_rate`, a resumed job shows that method the script's learning rate again.
         """
-        before, used = self._attributes(), list[int]()
-        watched, count = self._variables(without_rate=has_first_rate), len(self._model.variables)
+        before = self._attributes()
+        used = list[int]()
+        watched = self._variables(without_rate=has_first_rate)
+        count = len(self._model.variables)
         with tf_compat.watching(watched, used.append):
             on_train_begin()
         now = self._attributes()
@@ -56,7 +59,8 @@ class CallbackState:
 
     def get(self, *, has_ended: bool = False) -> dict[str, Any]:
         """Returns the changed attributes as JSON and arrays. `lost_in` tells which have no such form."""
-        encoder, now = StateEncoder(self._model), self._attributes()
+        encoder = StateEncoder(self._model)
+        now = self._attributes()
         if protocol.keeps_own_state(self._callback):
             return dict(self._plain(encoder.encode_all({_OWN: self._callback.get_state()})))
         unsure = [name for name in now if not _is_same(now[name], self._dumps.get(name))]
@@ -69,7 +73,8 @@ class CallbackState:
 
     def reset(self) -> None:
         """Undoes what training has changed, but for what is in every state that `get` returns."""
-        changed, encoder = self.get(), StateEncoder(self._model)
+        changed = self.get()
+        encoder = StateEncoder(self._model)
         dumped = {name: marshal.loads(dump) for name in changed if (dump := self._dumps.get(name))}
         first = {name: self._first[name] for name in changed if name in self._first}
         restore(self._callback, self._model, self._plain(first | encoder.encode_all(dumped)))
@@ -111,7 +116,9 @@ def restore(
 
     A call that `is_finished` sends no `on_train_begin`, so what that would make is put back too.
     """
-    decoder, encoder, failed = StateDecoder(model), StateEncoder(model), lost_in(stored)
+    decoder = StateDecoder(model)
+    encoder = StateEncoder(model)
+    failed = lost_in(stored)
     if protocol.keeps_own_state(callback):
         # The callback may have got these methods for the sake of this very checkpoint.
         failed = [_OWN] if _OWN in failed else []

@@ -40,13 +40,15 @@ class Buffers:
     """One worker's."""
 
     def __init__(self, is_chief: bool) -> None:
-        self._is_chief, self._lock = is_chief, threading.Lock()
+        self._is_chief = is_chief
+        self._lock = threading.Lock()
         self._own: dict[int, list[_Buffer]] = {}
         self._common: dict[Hashable, list[_Buffer]] = {}
 
     def clear(self) -> None:
         """On all workers, for a new model."""
-        self._own, self._common = {}, {}
+        self._own = {}
+        self._common = {}
 
     def own(self, size: int) -> Array:
         """So many bytes. A large array that was new in each step might be paged in each time."""

@@ -169,7 +169,8 @@ class RingCommunicator(Communicator):
     ring: Ring
 
     def __init__(self, strategy: Strategy, ring: Ring) -> None:
-        self.ring, self.size = ring, strategy.num_replicas_in_sync
+        self.ring = ring
+        self.size = strategy.num_replicas_in_sync
         self.tokens = tf_compat.ordering_tokens(strategy)
         self.bucket_bytes = ring_bucket_bytes(links.hops(self.size))
         self._join_token = tf_compat.scratch_variable(tf.int32)
@@ -281,7 +282,8 @@ def _in_python(fns: Sequence[Callable[[Array], Array]], values: list[Tensor]) ->
         return [each(array) for each, array in zip(fns, arrays, strict=True)]
 
     values = list(map(tf.stop_gradient, values))
-    dtypes, handed = [value.dtype for value in values], list[Sequence[Tensor]]()
+    dtypes = [value.dtype for value in values]
+    handed = list[Sequence[Tensor]]()
     if sum((x.shape.num_elements() or 0) * x.dtype.size for x in values) < _UNCOPIED_BYTES:
         return list(tf.numpy_function(fn, values, dtypes))
     handing = tf.py_function(lambda *tensors: handed.append(tensors), values, [])
@@ -297,7 +299,8 @@ class TensorFlowCommunicator(Communicator):
     """
 
     def __init__(self, strategy: Strategy) -> None:
-        self._strategy, self.size = strategy, strategy.num_replicas_in_sync
+        self._strategy = strategy
+        self.size = strategy.num_replicas_in_sync
         # NCCL hangs unless all launch in one order, so ours take turns with the strategy's own.
         self.tokens = tf_compat.ordering_tokens(strategy)
         self._sites = [0] * len(self.tokens)
@@ -392,7 +395,8 @@ class TpuCommunicator(Communicator):
     fixed_shapes = True
 
     def __init__(self, strategy: Strategy) -> None:
-        self._strategy, self.size = strategy, strategy.num_replicas_in_sync
+        self._strategy = strategy
+        self.size = strategy.num_replicas_in_sync
 
     def all_reduce(self, value: Tensor) -> Tensor:
         if self.size == 1:

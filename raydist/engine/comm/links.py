@@ -31,8 +31,11 @@ class Link:
     """
 
     def __init__(self, size: int, place: int, out: socket.socket, into: socket.socket) -> None:
-        self.size, self.place, self.sent = size, place, 0
-        self._out, self._in = out, into
+        self.size = size
+        self.place = place
+        self.sent = 0
+        self._out = out
+        self._in = into
         self._shared: tuple[Array, Array] | None = None
         self._turn = 0
         self._arrival = select.poll()
@@ -53,7 +56,8 @@ class Link:
             return
         size = _PIECE_BYTES // sent.itemsize
         for at in range(0, longest, size):
-            piece, self._turn = slice(at, at + size), (self._turn + 1) % len(self._shared[0])
+            piece = slice(at, at + size)
+            self._turn = (self._turn + 1) % len(self._shared[0])
             outbox, inbox = (box[self._turn].view(sent.dtype) for box in self._shared)
             outbox[: len(sent[piece])] = sent[piece]
             self._out.sendall(b".")
@@ -68,7 +72,9 @@ class Link:
     def share_memory(self, secret: bytes) -> None:
         """If all of its ring can. The memory has no name, so it goes with its processes."""
         # A worker can't get a whole lap ahead of its neighbour, so no piece is written too soon.
-        size, descriptor, boxes = (self.size + 1) * _PIECE_BYTES, -1, []
+        size = (self.size + 1) * _PIECE_BYTES
+        descriptor = -1
+        boxes = []
         with contextlib.suppress(OSError, AttributeError):
             descriptor = os.memfd_create("raydist-ring")
             os.ftruncate(descriptor, size)

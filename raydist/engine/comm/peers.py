@@ -13,7 +13,8 @@ class Peers:
     """One replica's way to the others' parts of a batch. Unless it is `active`, it adds nothing."""
 
     def __init__(self, comm: Communicator, active: Tensor | None) -> None:
-        self._comm, self._active = comm, active
+        self._comm = comm
+        self._active = active
         self.exact_dtype = tf.float32 if comm.fixed_shapes else tf.float64
 
     def sum(self, vector: Tensor) -> Tensor:

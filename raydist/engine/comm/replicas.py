@@ -44,7 +44,8 @@ class Replicas:
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
         def on_replica(index: int) -> None:
-            current.index, current.id = index, self.first + index
+            current.index = index
+            current.id = self.first + index
             current.comm, current.graph = self.comm, tf.compat.v1.get_default_graph()
             results[index] = fn(index)
 

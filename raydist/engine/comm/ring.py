@@ -31,7 +31,8 @@ class Ring:
     """
 
     def __init__(self, config: WorkerConfig, listener: socket.socket) -> None:
-        self._rank, self._count = config.rank, len(config.ring)
+        self._rank = config.rank
+        self._count = len(config.ring)
         self.spans_nodes = config.spans_nodes
         self.buffers = buffers.Buffers(self._rank == 0)
         self._waits = _Waits(config.threads if self.spans_nodes else None)
@@ -60,7 +61,8 @@ class Ring:
 
     def sum(self, array: Array) -> Array:
         """Every worker gets the same bits."""
-        local, total = np.ascontiguousarray(array).reshape(-1), self._empty(array.size, array.dtype)
+        local = np.ascontiguousarray(array).reshape(-1)
+        total = self._empty(array.size, array.dtype)
         with self._timed():
             lane = self._for_small if array.nbytes <= _SMALL_BYTES else self._links
             self._sum(local, total, *lane)
@@ -84,7 +86,8 @@ class Ring:
         """The sum from `bounds[rank]` to `bounds[rank + 1]`. With `join` it sends what `sum` does."""
         sizes = np.diff(bounds)
         with self._timed():
-            summed, sizes = self._reordered(vector, sizes, self._order), sizes[self._order]
+            summed = self._reordered(vector, sizes, self._order)
+            sizes = sizes[self._order]
             for link in self._links:
                 chunks, sizes = _cut(summed, sizes, link)
                 summed = chunks[link.place - 1]
@@ -130,8 +133,11 @@ class Ring:
             link.hop(chunk(total, hop - 1), chunk(total, hop), None, size)
 
     def _pass_around(self, own: Array, bounds: Sequence[int], lane: Sequence[Link]) -> Array:
-        whole, ordered = self._empty(bounds[-1], own.dtype), np.diff(bounds)[self._order]
-        part, sizes, by_level = whole, ordered, []
+        whole = self._empty(bounds[-1], own.dtype)
+        ordered = np.diff(bounds)[self._order]
+        part = whole
+        sizes = ordered
+        by_level = []
         for link in lane:
             chunks, sizes = _cut(part, sizes, link)
             part = chunks[link.place]
@@ -148,7 +154,8 @@ class Ring:
         """Its parts, which have these sizes, in that order."""
         if len(self._links) == 1:
             return vector
-        parts, out = np.split(vector, np.cumsum(sizes)[:-1]), self._empty(vector.size, vector.dtype)
+        parts = np.split(vector, np.cumsum(sizes)[:-1])
+        out = self._empty(vector.size, vector.dtype)
         return np.concatenate([parts[at] for at in order], out=out)
 
     def _empty(self, size: int, dtype: np.dtype[Any]) -> Array:
@@ -166,13 +173,16 @@ class _Waits:
 
     def __init__(self, cores: int | None) -> None:
         self.seconds = 0.0
-        self._cores, self._calls, self._lock = cores, 0, threading.Lock()
+        self._cores = cores
+        self._calls = 0
+        self._lock = threading.Lock()
         self._began = self._spent = 0.0
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._calls:
-                self._began, self._spent = time.perf_counter(), 0.0
+                self._began = time.perf_counter()
+                self._spent = 0.0
             self._spent -= self._spent_elsewhere(is_outermost=not self._calls)
             self._calls += 1
 

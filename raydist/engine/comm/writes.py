@@ -18,7 +18,8 @@ def write_in_replica(
     original: Function, variable: Variable, update: Function, value: Tensor, **options: Any
 ) -> Variable:
     """ONLY_FIRST_REPLICA is the job's first replica, and a replica with no rows has no say."""
-    comm, how = current.comm, copies.aggregation(variable)
+    comm = current.comm
+    how = copies.aggregation(variable)
     is_refused = how == "mean" and not variable.dtype.is_floating
     if comm is None or comm.size == 1 or how == "none" or is_refused:
         return original(variable, update, value, **options)
@@ -56,7 +57,8 @@ def recording(
     Reading a replica-local variable would be a collective, so it gives its entry in `totals`.
     """
     keys = {id(copies.backing(variable)): key for key, variable in variables.items()}
-    totals, touched = dict(totals), set()
+    totals = dict(totals)
+    touched = set()
     writes: list[Write] = []
 
     def read_local(original: Function, variable: Variable) -> Tensor:
@@ -68,7 +70,8 @@ def recording(
     ) -> Variable:
         if id(variable) not in keys:
             return original(variable, value, *args, **kwargs)
-        key, method = keys[id(variable)], original.__name__
+        key = keys[id(variable)]
+        method = original.__name__
         value = np.asarray(value, variable.dtype.as_numpy_dtype)
         if method == "assign":
             copies.set_total(variable, value, rank)

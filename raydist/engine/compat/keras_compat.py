@@ -306,7 +306,8 @@ def constructor_arguments(owner: object, parameters: Iterable[inspect.Parameter]
 
     `get_config` would serialize functions with their file names, and fails for many a user's class.
     """
-    of_function, found = getattr(owner, "_fn_kwargs", None) or {}, {}
+    of_function = getattr(owner, "_fn_kwargs", None) or {}
+    found = {}
     for parameter in parameters:
         name, default = parameter.name, parameter.default
         with contextlib.suppress(Exception):  # A property may need the object to be built.

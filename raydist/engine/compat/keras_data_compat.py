@@ -81,7 +81,8 @@ class OwnEvaluation:
     """Calls a model's own `evaluate` as Keras's `fit` does. The arguments are its iterator's."""
 
     def __init__(self, model: KerasModel, **arguments: Any) -> None:
-        self._model, self._arguments = model, arguments
+        self._model = model
+        self._arguments = arguments
         self._epochs = TFEpochIterator(
             model.distribute_strategy, steps_per_execution=model.steps_per_execution, **arguments
         )
@@ -125,13 +126,15 @@ class _Indices:
     """The rows of each batch of arrays, in Keras's order. Its pipeline costs more than a small step."""
 
     def __init__(self, adapter: ArrayDataAdapter) -> None:
-        self._rows, self._batch_size = np.arange(adapter._num_samples), adapter._batch_size
+        self._rows = np.arange(adapter._num_samples)
+        self._batch_size = adapter._batch_size
         whole = ArrayDataAdapter(self._rows, batch_size=len(self._rows), shuffle=adapter._shuffle)
         self._orders = whole.get_tf_dataset() if adapter._shuffle else [self._rows]
         self._next: Array | None = None
 
     def __iter__(self) -> Iterator[Array]:
-        order, self._next = self._order() if self._next is None else self._next, None
+        order = self._order() if self._next is None else self._next
+        self._next = None
         for start in range(0, len(order), self._batch_size):
             # The last batch is read well ahead, whereas the workers wait for the first.
             if start + self._batch_size >= len(order):

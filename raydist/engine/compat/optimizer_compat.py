@@ -87,7 +87,8 @@ def slots(optimizer: Optimizer, variable: Variable) -> list[Variable]:
 
 def listed_slots(leaf: Optimizer) -> list[list[Variable]]:
     """By weight, what it has in lists with an entry for each, which is how Keras's keep them."""
-    count, own = len(leaf._trainable_variables), set(map(id, leaf.variables))
+    count = len(leaf._trainable_variables)
+    own = set(map(id, leaf.variables))
     lists = [
         each
         for name, each in vars(leaf).items()

@@ -23,7 +23,8 @@ def patched(
     owner: object, name: str, wrapper: Callable[..., Any], *, this_thread: bool = False
 ) -> Iterator[None]:
     """`patch` for a while. With `this_thread`, other threads still get the original."""
-    before, thread = vars(owner).get(name), threading.get_ident()
+    before = vars(owner).get(name)
+    thread = threading.get_ident()
 
     def in_this_thread(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:

@@ -17,7 +17,8 @@ def global_generators() -> list[object]:
 @contextlib.contextmanager
 def seeded_entropy(seed: int) -> Iterator[None]:
     """`default_rng()` and `random.Random()` in this thread start from `seed`, not from the system."""
-    for_python, for_numpy = random.Random(f"python {seed}"), random.Random(f"numpy {seed}")
+    for_python = random.Random(f"python {seed}")
+    for_numpy = random.Random(f"numpy {seed}")
 
     def bits(_: object, count: int) -> int:
         return for_numpy.getrandbits(count)

@@ -123,7 +123,8 @@ def _get_seed() -> tuple[int | None, random.Random | None]:
 
 
 def _set_seed(seed: int | None, generator: random.Random | None) -> None:
-    context.context()._seed, context.context()._rng = seed, generator
+    context.context()._seed = seed
+    context.context()._rng = generator
 
 
 def global_seed() -> int:

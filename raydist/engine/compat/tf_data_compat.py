@@ -167,7 +167,8 @@ def bypassed(cache: Dataset) -> Dataset:
 
 def upstream(datasets: Iterable[Dataset]) -> dict[int, Dataset]:
     """These and all that they read from, by id."""
-    found, pending = {}, list(datasets)
+    found = {}
+    pending = list(datasets)
     while pending:
         if id(dataset := pending.pop()) not in found:
             found[id(dataset)] = dataset

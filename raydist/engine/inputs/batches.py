@@ -97,7 +97,8 @@ class HostReader(BatchReader):
     """A reader of rows that are still on the host, so that only each batch is copied to the device."""
 
     def __init__(self, source: BatchReader) -> None:
-        self._source, self.cuts = source, source.cuts
+        self._source = source
+        self.cuts = source.cuts
 
     def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
         with on_host():
@@ -150,7 +151,8 @@ def rows_of(element: Nest, start: Tensor, stop: Tensor) -> Nest:
             return tensor[start:stop]
         first, size = (tf.cast([bound], tf.int64) for bound in (start, stop - start))
         inner = tensor.dense_shape[1:]
-        corner, shape = tf.concat([first, inner * 0], 0), tf.concat([size, inner], 0)
+        corner = tf.concat([first, inner * 0], 0)
+        shape = tf.concat([size, inner], 0)
         sliced = tf.sparse.slice(tensor, corner, shape)
         sliced.set_shape([None, *tensor.shape[1:]])
         return sliced

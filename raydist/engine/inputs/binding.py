@@ -27,7 +27,9 @@ class Binding(ShardReader):
     def __init__(
         self, model: KerasModel | None, schema: Schema, *, custom: bool, side_by_side: bool = False
     ) -> None:
-        self._schema, self._custom, self._side_by_side = schema, custom, side_by_side
+        self._schema = schema
+        self._custom = custom
+        self._side_by_side = side_by_side
         self._mismatch: InputError | None = None
         with self._tolerating():
             self._inputs = self._match_inputs(model)
@@ -67,7 +69,8 @@ class Binding(ShardReader):
         except InputError as error:
             if not self._custom:
                 raise
-            self._mismatch, self._inputs = error, None
+            self._mismatch = error
+            self._inputs = None
 
     def check(self, example: Shard) -> None:
         """The length of a list shows only in its rows."""
@@ -106,7 +109,8 @@ class Binding(ShardReader):
 
     def _match_inputs(self, model: KerasModel) -> Nest:
         """A converter for each input, in the structure that the model takes."""
-        schema, declared = self._schema, declared_inputs(model)
+        schema = self._schema
+        declared = declared_inputs(model)
         features = [schema.column(name) for name in schema.features]
         if declared is None:
             # A Sequential model has one input, even before it knows the shape.

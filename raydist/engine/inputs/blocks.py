@@ -116,17 +116,24 @@ class BlockReader:
     """
 
     def __init__(self, nesting: Nesting | None = None, *, sums_up: bool = False) -> None:
-        self.nesting, self._is_fixed, self.sums_up = nesting, nesting is not None, sums_up
+        self.nesting = nesting
+        self._is_fixed = nesting is not None
+        self.sums_up = sums_up
         self._shapes: list[object] = []
 
     def begin(self, elements: Iterable[Nest], order: int | None = None) -> None:
         """Begins an epoch. If it has a checksum of its `order`, that stands for all its batches."""
-        self._elements, self._checksum, self._order = _with_rows(elements), order or 0, order
+        self._elements = _with_rows(elements)
+        self._checksum = order or 0
+        self._order = order
         self._next: tuple[Nest, Components, int] | None = None
 
     def read(self, count: int = BLOCK_BATCHES, seconds: float = math.inf, least: int = 1) -> Block:
         """Returns `count` batches if there are so many. With `seconds`, it may stop after `least`."""
-        deadline, batches, rows, size = time.monotonic() + seconds, list[Components](), [], 0
+        deadline = time.monotonic() + seconds
+        batches = list[Components]()
+        rows = []
+        size = 0
         checksums, sums_up = [self._checksum], self.sums_up and self._order is None
         with tf.device("CPU:0"):
             self._next = self._next or next(self._elements, None)
@@ -152,7 +159,8 @@ class BlockReader:
         shapes = [*cuts, *(() if self._is_fixed else (part.shape[1:] for part in parts))]
         if shapes == self._shapes:
             return
-        self._shapes, known = shapes, self.nesting
+        self._shapes = shapes
+        known = self.nesting
         if known:
             cuts = [
                 new if old == "rows" else old for old, new in zip(known.cuts, cuts, strict=True)

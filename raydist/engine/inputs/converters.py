@@ -16,7 +16,9 @@ from raydist.engine.types import Array, Nest, Tensor
 from raydist.errors import InputError
 from raydist.util import checks
 
-DENSE, PADDED, RAGGED = "dense", "padded", "ragged"
+DENSE = "dense"
+PADDED = "padded"
+RAGGED = "ragged"
 PartialShape = tuple[int | None, ...]
 
 
@@ -133,7 +135,8 @@ class FeatureConverter:
     def _check_values(self, column: Column, shard: Shard, notes: set[str]) -> None:
         """A cast must not quietly change an id."""
         values = cols.flat(shard.columns[column.name])
-        kind, to = values.dtype, tf.as_dtype(self.dtype)
+        kind = values.dtype
+        to = tf.as_dtype(self.dtype)
         if kind.kind not in "iuf" or not values.size or kind.name == self.dtype:
             return
         if to.is_integer and not np.can_cast(kind, to.as_numpy_dtype):
@@ -155,12 +158,15 @@ class FeatureConverter:
 
 def for_input(columns: Sequence[Column], spec: keras.KerasTensor) -> FeatureConverter:
     """The converter for a `keras.Input`."""
-    first, want = columns[0], tuple(spec.shape[1:])
-    name, takes = ", ".join(col.name for col in columns), f"the model's input {spec.name!r} takes"
+    first = columns[0]
+    want = tuple(spec.shape[1:])
+    name = ", ".join(col.name for col in columns)
+    takes = f"the model's input {spec.name!r} takes"
     converter = plain(columns, spec.dtype)
     options = [(converter.form, converter.shape, converter.length)]
     if len(columns) == 1 and first.is_list:
-        inner, size = first.shape[1:], _size(first.shape[1:])
+        inner = first.shape[1:]
+        size = _size(first.shape[1:])
         if want[:1] == (None,):
             options = [(RAGGED if getattr(spec, "ragged", False) else PADDED, first.shape, None)]
         elif first.pad is not None:
@@ -182,7 +188,8 @@ def for_target(
     columns: Sequence[Column], output: PartialShape | None, dtype: str | None = None
 ) -> FeatureConverter:
     """The converter for a label or weight. A list runs along the output's first axis, if that may vary."""
-    converter, first = plain(columns, dtype), columns[0]
+    converter = plain(columns, dtype)
+    first = columns[0]
     if len(columns) == 1 and first.is_list and output:
         if output[0] is None:
             return dataclasses.replace(converter, form=PADDED, shape=first.shape, length=None)

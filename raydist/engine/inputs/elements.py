@@ -27,7 +27,8 @@ class Elements(ShardReader):
     """
 
     def __init__(self, nesting: Nesting) -> None:
-        self._spec, self.cuts = nesting.spec, nesting.cuts
+        self._spec = nesting.spec
+        self.cuts = nesting.cuts
         specs = [each for each in tf.nest.flatten(self._spec) if each is not None]
         stored = [
             (leaf, leaf is not _PLACE and _suits_device(spec))
@@ -50,7 +51,9 @@ class Elements(ShardReader):
         return [(each.values, each.offsets, shard.shapes[name]) for name, each in columns.items()]
 
     def element(self, packed: Nest, span: BatchLocation) -> Nest:
-        at, stored, cuts = span.element, iter(packed), iter(self.cuts)
+        at = span.element
+        stored = iter(packed)
+        cuts = iter(self.cuts)
 
         def whole(leaf: tf.TensorSpec) -> Tensor:
             values, offsets, shapes = next(stored)
@@ -74,7 +77,8 @@ class Elements(ShardReader):
 
         def part(spec: tf.TypeSpec) -> Tensor:
             with cutting(on_device=_suits_device(spec)):
-                leaves, cut = list(map(whole, leaves_of(spec))), next(cuts)
+                leaves = list(map(whole, leaves_of(spec)))
+                cut = next(cuts)
                 batch = tf.nest.pack_sequence_as(spec, leaves, expand_composites=True)
                 return batch if cut == "whole" else rows_of(batch, *bounds(cut))
 

@@ -58,7 +58,8 @@ class Epochs:
                 tf.device("CPU:0"),
             ):
                 return _call(source.fn, source.params, context)
-        first, this_epoch = _seed_of(source.seed, 0), _seed_of(source.seed, epoch)
+        first = _seed_of(source.seed, 0)
+        this_epoch = _seed_of(source.seed, epoch)
         with attached():
             dataset, made, varied = self._build(first, this_epoch, context)
         if varied & self._once:
@@ -109,7 +110,8 @@ class Epochs:
         return dataset, stages.made, varied
 
     def _chooser(self, first: int, this_epoch: int, varied: set[int]) -> Callable[[Draw], SeedPair]:
-        op_seeds, global_seed = random.Random(this_epoch), self._source.global_seed
+        op_seeds = random.Random(this_epoch)
+        global_seed = self._source.global_seed
         is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
 
         def choose(draw: Draw) -> SeedPair:

@@ -28,7 +28,9 @@ from raydist.recipe.phases import KERAS_VERSION, Fingerprint, Settings
 from raydist.recipe.rows import Checksum
 
 # One process reads the files of a pipeline to compare them, which should take a few seconds at most.
-MOST_FILES, MOST_FILE_BYTES, MOST_RECORD_BYTES = 100_000, 1 << 30, 128 << 20
+MOST_FILES = 100_000
+MOST_FILE_BYTES = 1 << 30
+MOST_RECORD_BYTES = 128 << 20
 
 _FOR_SPEED = ("Prefetch", "Cache", "Snapshot", "Options", "AssertCardinality")
 _SOURCES = ("TensorSlice", "Tensor", "SparseTensorSlice")
@@ -59,7 +61,8 @@ def of_input_fn(source: InputFn, build: Callable[[], Dataset]) -> Fingerprint:
 
 def pipeline_settings(dataset: Dataset) -> Settings:
     """Describes the stages, with their arguments and the user's functions in them."""
-    roots, counts = dict[str, object](), collections.Counter[str]()
+    roots = dict[str, object]()
+    counts = collections.Counter[str]()
     for kind, stage in _stages(dataset):
         counts[kind] += 1
         name = f"the pipeline's {kind}" + (f" {counts[kind]}" if counts[kind] > 1 else "")
@@ -80,10 +83,13 @@ def pipeline_settings(dataset: Dataset) -> Settings:
 
 def of_pipeline(dataset: Dataset) -> Fingerprint:
     """Sums up the rows and files that the pipeline starts from. It has no settings."""
-    stages, columns, unknown = _stages(dataset), [], None
+    stages = _stages(dataset)
+    columns = []
+    unknown = None
     kinds = {kind for kind, _ in stages}
     kinds = kinds.union(*(tf_data_compat.stage_ops(stage) for _, stage in stages))
-    reads_files, has_files = any(map(_READS_FILES.search, kinds)), False
+    reads_files = any(map(_READS_FILES.search, kinds))
+    has_files = False
     for kind, stage in stages:
         if kind not in (*_SOURCES, *_COMPUTED, *_READERS) and tf_data_compat.is_source(stage):
             unknown = f"it comes from a {kind}Dataset"
@@ -91,7 +97,8 @@ def of_pipeline(dataset: Dataset) -> Fingerprint:
         for tensor in (tensor for tensors in held for tensor in tensors):
             column = _on_host(tensor)
             if tensor.dtype == tf.string and _are_files(column.ravel()):
-                has_files, are_records = True, any("TFRecord" in each for each in kinds)
+                has_files = True
+                are_records = any("TFRecord" in each for each in kinds)
                 column, is_whole = _file_hashes(list(map(os.fsdecode, column.ravel())), are_records)
                 unknown = unknown if is_whole else "its files are remote, too large or too many"
             elif kind == "Tensor" and "Shuffle" in kinds and _are_positions(column):
@@ -122,7 +129,8 @@ def _of_columns(columns: Sequence[Array], is_shuffled: bool) -> Fingerprint:
     tables = collections.defaultdict(list)
     for at, column in enumerate(map(np.atleast_1d, columns)):
         tables[len(column)].append((str(at), column))
-    total, first = Checksum(), 0
+    total = Checksum()
+    first = 0
     for length, table in tables.items():
         total += rows.checksum(table, first)
         first += length
@@ -163,7 +171,8 @@ def _file_hashes(paths: Sequence[str], are_records: bool) -> tuple[Array, bool]:
     sizes = list(map(os.path.getsize, paths))
     if sum(sizes) > (MOST_RECORD_BYTES if are_records else MOST_FILE_BYTES):
         return np.array(sizes), False
-    hashes, disk = np.zeros(len(paths), np.int64), pyarrow.fs.LocalFileSystem()
+    hashes = np.zeros(len(paths), np.int64)
+    disk = pyarrow.fs.LocalFileSystem()
     for at, (path, size) in enumerate(zip(paths, sizes, strict=True)):
         with File(disk, os.path.abspath(path), size).open(buffer_size=1 << 20) as stream:
             for part in (

@@ -29,7 +29,8 @@ _MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds Python's and NumPy's global generators, and gives the caller's states back."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
     try:

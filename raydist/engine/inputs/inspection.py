@@ -24,7 +24,8 @@ _BY_POSITION = ("Take", "Skip", "TakeWhile", "Shard")
 
 def sources(dataset: Dataset) -> Sources:
     """Returns what workers must agree on, if each is to take its own part of the same rows."""
-    stages, generated = all_stages(dataset), 0
+    stages = all_stages(dataset)
+    generated = 0
     for stage in stages:
         if "GeneratorDataset" in stage_ops(stage):
             for element in stage.take(_VALUES_COMPARED):
@@ -64,7 +65,8 @@ def order_checksum(dataset: Dataset) -> int | None:
     if not any(map(tf_data_compat.determinism, drawing)) or _may_reorder(dataset, stages):
         return None
     for stage in stages:
-        kind, tensors = stage_kind(stage), tf_data_compat.stage_tensors(stage)
+        kind = stage_kind(stage)
+        tensors = tf_data_compat.stage_tensors(stage)
         has_no_seed = "seed" in tensors and not (tensors["seed"][0] or tensors["seed2"][0])
         is_open = any(re.search("PyFunc|Shuffle.*Dataset", op) for op in stage_ops(stage))
         if has_no_seed or is_open or kind == "Filter" or (stage in drawing and kind != "Map"):

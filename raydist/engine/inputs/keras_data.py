@@ -42,7 +42,8 @@ class _ArrayBlock(Block):
 
     def _shard(self, pieces: Sequence[BatchRange], slices: Slices) -> Shard:
         picks = [indices[start:stop] for (indices,), start, stop in pieces]
-        indices, rows = np.concatenate(picks), list(map(len, picks))
+        indices = np.concatenate(picks)
+        rows = list(map(len, picks))
         stored = [
             (
                 array.take(indices, 0, mode="clip").ravel(),
@@ -63,8 +64,10 @@ class KerasData:
     def __init__(self, *, training: bool, **arguments: Any) -> None:
         with tf.device("CPU:0"):
             self._reader = reader = keras_data_compat.EpochReader(**arguments)
-        self.steps, self.end = reader.steps, reader.end
-        self._training, self._blocks = training, BlockReader()
+        self.steps = reader.steps
+        self.end = reader.end
+        self._training = training
+        self._blocks = BlockReader()
         stages = tf_data_compat.upstream(
             [] if reader.dataset is None else [reader.dataset]
         ).values()
@@ -84,7 +87,8 @@ class KerasData:
 
     def sum_up(self) -> None:
         """Has all blocks get checksums."""
-        self._blocks.sums_up, given = True, self._arguments["x"]
+        self._blocks.sums_up = True
+        given = self._arguments["x"]
         if isinstance(given, tf.data.Dataset):
             self._order = inspection.order_checksum(given)
 
@@ -149,12 +153,14 @@ class KerasData:
         sums = itertools.accumulate(
             batches, lambda x, y: zlib.crc32(y.data, x), initial=self._checksum
         )
-        checksums, rows = np.array(list(sums)), np.array(list(map(len, batches)), int)
+        checksums = np.array(list(sums))
+        rows = np.array(list(map(len, batches)), int)
         self._checksum = int(checksums[-1])
         spec = map_present(
             lambda x: tf.TensorSpec((None, *x.shape[1:]), x.dtype), self._reader.arrays
         )
-        nesting, indices = blocks.nesting_of(spec), [[batch] for batch in batches]
+        nesting = blocks.nesting_of(spec)
+        indices = [[batch] for batch in batches]
         return _ArrayBlock(
             nesting, indices, rows, 8 * rows.sum(), not self._next, checksums, arrays
         )

@@ -40,10 +40,13 @@ class DatasetPass:
         sums_up: bool = False,
         order: int | None = None,
     ) -> None:
-        self._dataset, self._done, self._is_over = dataset, 0, False
+        self._dataset = dataset
+        self._done = 0
+        self._is_over = False
         with tf.device("CPU:0"):
             if skip and not (sums_up and order is None):
-                dataset, self._done = dataset.filter(_has_rows).skip(skip), skip
+                dataset = dataset.filter(_has_rows).skip(skip)
+                self._done = skip
             self._held = [iter(dataset)]
         self._reader = BlockReader(nesting, sums_up=sums_up)
         self._reader.begin(_elements(self._held), order)
@@ -53,7 +56,8 @@ class DatasetPass:
     def read(self, count: int) -> Block:
         """Returns the next `count` batches, or as many as are left."""
         block = self._reader.read(count)
-        self._done, self._is_over = self._done + count, block.is_last
+        self._done = self._done + count
+        self._is_over = block.is_last
         return block
 
     def find(self, batch: int) -> Future[tuple[Shard | None, Pulled]] | None:

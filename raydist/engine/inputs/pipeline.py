@@ -62,8 +62,12 @@ class Pipeline:
         *,
         sums_up: bool,
     ) -> None:
-        self._source, self._topology, self._rank, self._put = source, topology, rank, put
-        self._epochs, workers = Epochs(source), topology.workers
+        self._source = source
+        self._topology = topology
+        self._rank = rank
+        self._put = put
+        self._epochs = Epochs(source)
+        workers = topology.workers
         self._pass: DatasetPass | None = None
         self._epoch = -1
         if source.takes_context and source.shard not in ("auto", "off"):
@@ -166,7 +170,8 @@ class Pipeline:
 
     def ends_within(self, seconds: float) -> bool:
         """Whether its stages show that it ends, or else a trial pass ends in so long."""
-        dataset, deadline = self._own_dataset(0, ProbeCaches()), time.monotonic() + seconds
+        dataset = self._own_dataset(0, ProbeCaches())
+        deadline = time.monotonic() + seconds
         if self._latest is not None and inspection.must_end(self._latest):
             return True
         with contextlib.closing(DatasetPass(dataset)) as trial:
@@ -181,7 +186,8 @@ class Pipeline:
         return block.whole(self._sample.first_parts()), []
 
     def _end_pass(self) -> None:
-        current, self._pass = self._pass, None
+        current = self._pass
+        self._pass = None
         if current:
             current.close()
 

@@ -23,7 +23,9 @@ class Staged:
     def __init__(
         self, key: Hashable, reader: ShardReader, packed: list[Nest], slices: Slices
     ) -> None:
-        self.key, self.reader, self.slices = key, reader, slices
+        self.key = key
+        self.reader = reader
+        self.slices = slices
         self.notes: set[str] = set()
         indices = slices.elements, slices.starts, slices.sizes, slices.firsts, slices.totals
         with tf.device("CPU:0"):
@@ -89,7 +91,8 @@ class Stager:
 
     def stage(self, shard: Shard) -> Staged:
         """Another thread may call it while a run computes."""
-        reader, notes = self.reader(shard.schema), set[str]()
+        reader = self.reader(shard.schema)
+        notes = set[str]()
         to_device = reader.suits_device if self.config.prefetch_to_device else ()
         packed = self.replicas.place(reader.pack(shard, notes), to_device)
         staged = Staged(shard.schema, reader, packed, shard.slices)
@@ -98,9 +101,11 @@ class Stager:
 
     def example(self, shard: Shard, given: ShardReader | None = None) -> Example:
         """Takes a shard of one batch, for one replica."""
-        reader, rows = self.reader(shard.schema, given), int(shard.slices.totals[0])
+        reader = self.reader(shard.schema, given)
+        rows = int(shard.slices.totals[0])
         reader.check(shard)
-        stored, packed = int(shard.slices.elements[0, 0]), reader.pack(shard, set())
+        stored = int(shard.slices.elements[0, 0])
+        packed = reader.pack(shard, set())
         element = reader.element(self.replicas.place(packed)[0], BatchLocation(stored, 0, rows))
         held = np.full((1, 1, self.replicas.local), rows)
         (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
@@ -112,7 +117,8 @@ class Stager:
             if not any(target.label for target in schema.targets):
                 self.refuse_unlabelled("Name the column: Input(..., label=...).")
             return Binding(self.model, schema, custom=self.custom)
-        spec, reader = schema.nesting.spec, Elements(schema.nesting)
+        spec = schema.nesting.spec
+        reader = Elements(schema.nesting)
         if not isinstance(spec, tuple) or len(spec) < 2 or spec[1] is None:
             self.refuse_unlabelled("Have the data yield (features, labels).")
         return reader

@@ -48,7 +48,9 @@ class Targets:
     def __init__(
         self, model: KerasModel | None, schema: Schema, inputs: Nest, *, custom: bool
     ) -> None:
-        self._schema, self._inputs, self._custom = schema, inputs, custom
+        self._schema = schema
+        self._inputs = inputs
+        self._custom = custom
         self._names = output_names(model)
         self._paired = self._outputs_to_pair(model)
         if self._paired is None:
@@ -73,7 +75,8 @@ class Targets:
         def cut(converter: FeatureConverter | None) -> Tensor:
             return None if converter is None else converter.cut(arrays[converter], span)
 
-        labels, weights = [cut(output.label) for output in self._outputs], []
+        labels = [cut(output.label) for output in self._outputs]
+        weights = []
         for output, label in zip(self._outputs, labels, strict=True):
             factors = [cut(output.weight)]
             if output.label and output.label.form == converters.PADDED:
@@ -88,7 +91,9 @@ class Targets:
     def _match_output(self, model: KerasModel, target: Target) -> _TargetConverters:
         known = keras.tree.flatten(self._names) if self._names else []
         if self._custom and (self._inputs is None or target.output not in (None, *known)):
-            model, known, self._names = None, [], None
+            model = None
+            known = []
+            self._names = None
         if known and target.output is not None and target.output not in known:
             raise InputError(
                 f"label names the output {target.output!r}, but the model's outputs are "

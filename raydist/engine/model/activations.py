@@ -37,7 +37,8 @@ def recording(into: Activations) -> Iterator[None]:
         if is_nested or tf_compat.is_in_xla():
             return outputs
         if id(layer) not in names:
-            name, taken = f"{layer.name!r} ({type(layer).__name__})", set(names.values())
+            name = f"{layer.name!r} ({type(layer).__name__})"
+            taken = set(names.values())
             names[id(layer)] = f"{name}, number {len(names) + 1}" if name in taken else name
         for at, output in enumerate(keras.tree.flatten(outputs)):
             if isinstance(output, tf.Tensor) and output.dtype.is_floating:
@@ -61,13 +62,15 @@ def first_gap(
         pieces = [piece for part in parts for piece in part.get(name, ())]
         if len({piece.shape[1] for piece in (*calls, *pieces)}) > 1 or not (calls and pieces):
             continue
-        wanted, got = np.concatenate(calls), np.concatenate(pieces)
+        wanted = np.concatenate(calls)
+        got = np.concatenate(pieces)
         if not wanted.size or len(got) % len(wanted):
             continue
         # What has no rows comes whole from each part.
         wanted = np.tile(wanted, (len(got) // len(wanted), 1))
         if len(wanted) != rows:  # Several batches may be stacked, and in another order.
-            wanted, got = np.sort(wanted, axis=0), np.sort(got, axis=0)
+            wanted = np.sort(wanted, axis=0)
+            got = np.sort(got, axis=0)
         is_finite = np.isfinite(wanted) & np.isfinite(got)
         wanted, got = wanted[is_finite], got[is_finite]
         gap = float(np.abs(wanted - got).max(initial=0))

@@ -31,7 +31,8 @@ def _is_array(value: Any) -> bool:
         and not tf.is_symbolic_tensor(value)
         and value.dtype.is_numpy_compatible
     ):
-        size, dtype = value.shape.num_elements(), np.dtype(value.dtype.as_numpy_dtype)
+        size = value.shape.num_elements()
+        dtype = np.dtype(value.dtype.as_numpy_dtype)
     elif type(value) is np.ndarray:
         size, dtype = value.size, value.dtype
     else:
@@ -44,7 +45,8 @@ def encoded(value: Any, *, is_first: bool) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         kind = "list" if isinstance(value, list) else "tuple"
         return {"is_first": is_first and kind == "list", "kind": kind, "values": list(value)}
-    array, kind = np.asarray(value), "tensor" if tf.is_tensor(value) else "array"
+    array = np.asarray(value)
+    kind = "tensor" if tf.is_tensor(value) else "array"
     values = [array.dtype.str, list(array.shape), base64.b64encode(array.tobytes()).decode()]
     return {"is_first": is_first and kind == "array", "kind": kind, "values": values}
 

@@ -28,7 +28,8 @@ class Attributes:
     def __init__(
         self, find: Callable[[], reachable.Reached], *, with_constants: bool = False
     ) -> None:
-        self._find, self._with_constants = find, with_constants
+        self._find = find
+        self._with_constants = with_constants
         self._as_built: AttributeValues = {}
         self._first_arrays: dict[str, Any] = {}
         self.unchanged: AttributeValues = {}
@@ -72,7 +73,8 @@ class Attributes:
     def set_to(self, values: AttributeValues) -> Iterator[None]:
         """Sets them for a while. What a trace in here does to any of them is undone too."""
         reached = self._find()
-        before, arrays = self._values(reached), array_attributes.find(reached)
+        before = self._values(reached)
+        arrays = array_attributes.find(reached)
         self._set(reached, values)
         try:
             yield

@@ -26,7 +26,8 @@ from raydist.messages import ModelFactory
 def building(factory: ModelFactory) -> Iterator[None]:
     """The same seeds, names and settings in every process, leaving the caller's as they were."""
     check_backend()
-    floatx, seed = keras.config.floatx(), factory.config.seed
+    floatx = keras.config.floatx()
+    seed = factory.config.seed
     try:
         with keras_compat.fresh_globals(), contextlib.ExitStack() as stack:
             if factory.floatx:
@@ -74,7 +75,8 @@ def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bo
 
 def check_variables(found: variables.Variables, *, distributed: bool) -> None:
     for key, variable in found.by_key.items():
-        name, backing = variables.path(variable), copies.backing(variable)
+        name = variables.path(variable)
+        backing = copies.backing(variable)
         if getattr(variable, "overwrite_with_gradient", False):
             raise ModelError(
                 f"Variable {name!r} is overwritten by its gradient, as in float8 training, "

@@ -68,7 +68,9 @@ class BuiltModel:
         training: bool,
         reader: ShardReader | None = None,
     ) -> None:
-        self.factory, self.replicas, self.can_train = factory, replicas, training
+        self.factory = factory
+        self.replicas = replicas
+        self.can_train = training
         self.config = config = factory.config
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
@@ -147,7 +149,8 @@ class BuiltModel:
         return Variables(self.resolved).trainable
 
     def _build(self) -> None:
-        resolved, (inputs, labels, _) = self.resolved, self.example.batch
+        resolved = self.resolved
+        (inputs, labels, _) = self.example.batch
         if resolved.has_own_step(training=True):
             self.example.reader.require_inputs()
             build.build_own_steps(resolved, self.example.for_step_of(self.model))

@@ -22,7 +22,9 @@ class MetricSet:
     def __init__(
         self, resolved: ResolvedSpec, variables: Sequence[Variable], replicas: Replicas
     ) -> None:
-        self._resolved, self._variables, self._replicas = resolved, variables, replicas
+        self._resolved = resolved
+        self._variables = variables
+        self._replicas = replicas
 
     def reset(self) -> None:
         resolved = self._resolved

@@ -90,7 +90,8 @@ def _differ(old: object, new: object) -> bool:
 
 def find(roots: Mapping[str, object]) -> Reached:
     """The same paths come out in every process that has the same model."""
-    found, queue = Reached(), collections.deque[tuple[str, Any]](roots.items())
+    found = Reached()
+    queue = collections.deque[tuple[str, Any]](roots.items())
     held: set[int] = set()
     while queue:
         path, value = queue.popleft()

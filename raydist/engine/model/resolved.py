@@ -33,7 +33,8 @@ class ResolvedSpec:
     """
 
     def __init__(self, returned: object, *, is_live: bool = False) -> None:
-        self.returned, self.is_live = returned, is_live
+        self.returned = returned
+        self.is_live = is_live
         self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         self.model = model = spec.model
         if not isinstance(model, keras.Model) and (model is not None or spec is not returned):

@@ -16,7 +16,8 @@ from raydist.recipe.phases import KERAS_VERSION, METRICS, Settings
 
 def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
     """Call it before the model is built, or callbacks have had it, since both change it."""
-    spec, found = resolved.spec, variables.Variables(resolved)
+    spec = resolved.spec
+    found = variables.Variables(resolved)
     roots: dict[str, object] = {
         f"optimizer {name}".strip(): each for name, each in resolved.optimizers.items()
     }

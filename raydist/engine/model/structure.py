@@ -53,7 +53,8 @@ def of_slots(slots: Iterable[Variable], weights: Sequence[Variable], places: Pla
     for weight in weights:
         if isinstance(weight, keras.Variable) and id(weight) in places:
             by_prefix[weight.path.replace("/", "_")].append(places[id(weight)])
-    found, seen = {}, collections.Counter[str]()
+    found = {}
+    seen = collections.Counter[str]()
     for slot in slots:
         cuts = [at.start() for at in re.finditer("_", slot.name)]
         if cut := max((at for at in cuts if slot.name[:at] in by_prefix), default=0):

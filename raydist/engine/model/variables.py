@@ -45,7 +45,8 @@ class Variables:
     """
 
     def __init__(self, resolved: ResolvedSpec, rank: int = 0) -> None:
-        self._rank, self._resolved = rank, resolved
+        self._rank = rank
+        self._resolved = resolved
         optimizers = list(resolved.optimizers.values())
         metrics = resolved.metrics(compiled=resolved.is_compiled)
         model = _named(resolved.model.weights if resolved.model is not None else ())
@@ -154,11 +155,13 @@ class Variables:
         self, group: str, named: Named, arrays: StateValues, state: State
     ) -> str | None:
         for (our_name, variable), (name, array) in zip(named.items(), arrays.items(), strict=False):
-            ours, theirs = described(variable), f"{array.dtype.name} {array.shape}"
+            ours = described(variable)
+            theirs = f"{array.dtype.name} {array.shape}"
             is_renamed = group == "state" and our_name.split("/")[0] != name.split("/")[0]
             if ours != theirs or is_renamed:
                 return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
-            here, there = self.names.get(f"{group}:{our_name}"), state.names.get(f"{group}:{name}")
+            here = self.names.get(f"{group}:{our_name}")
+            there = state.names.get(f"{group}:{name}")
             if here and there and self._telling(group, here) != self._telling(group, there):
                 return f"its {name!r} is at {there!r}, where model_fn has {our_name!r} at {here!r}"
         if len(named) != len(arrays):

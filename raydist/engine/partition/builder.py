@@ -39,11 +39,14 @@ class Builder:
 
     @contextlib.contextmanager
     def body(self, inputs: Sequence[Value] = ()) -> Iterator[Graph]:
-        outer, source, self.graph = self.graph, self.source, Graph(list(inputs))
+        outer = self.graph
+        source = self.source
+        self.graph = Graph(list(inputs))
         self._depths[self.graph] = self._depths[outer] + 1
         self._homes.update(dict.fromkeys(inputs, self.graph))
         yield self.graph
-        self.graph, self.source = outer, source
+        self.graph = outer
+        self.source = source
 
     def add(self, node: Node, graph: Graph | None = None) -> list[Value]:
         graph = graph or self.graph

@@ -134,7 +134,8 @@ _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 
 
 def _stitch(node: Node, *operands: Array) -> Array:
-    places, values = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    places = operands[: len(operands) // 2]
+    values = operands[len(operands) // 2 :]
     pairs = zip(map(_fixed, places), values, strict=True)
     found = {int(at): x for some, each in pairs for at, x in zip(some.flat, each.flat, strict=True)}
     return entries([found.get(at) for at in range(max(found, default=-1) + 1)])

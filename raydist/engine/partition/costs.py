@@ -34,7 +34,8 @@ class Costs:
     """The costs of one graph's nodes, if the sizes that it is given have these `values`."""
 
     def __init__(self, known: Shapes, values: Mapping[str, int] | None = None) -> None:
-        self._known, self._values = known, values or {}
+        self._known = known
+        self._values = values or {}
 
     def number(self, size: Size) -> int:
         if isinstance(size, int):
@@ -78,7 +79,8 @@ class Costs:
         return min(filter(None, bounds), default=_USUAL_TURNS)
 
     def _bound(self, value: Value) -> int | None:
-        content, source = self._known.contents.get(value), value.node
+        content = self._known.contents.get(value)
+        source = value.node
         if content is not None and content.size == 1 and content.item() is not None:
             return max(self.number(content.item()), 0)
         # A gradient's loop counts up to where the forward loop stopped.

@@ -62,7 +62,10 @@ class Division:
         *,
         is_even: bool,
     ) -> None:
-        self._builder, self._layout, self._blocks, self._is_even = builder, layout, blocks, is_even
+        self._builder = builder
+        self._layout = layout
+        self._blocks = blocks
+        self._is_even = is_even
         self._shares: dict[tuple[Size, bool], Share] = {}
         self.replica: Scalar = builder.given("replica") if layout.replicas > 1 else 0
         self.turn: Scalar = builder.given("turn") if layout.microbatches > 1 else 0
@@ -73,7 +76,9 @@ class Division:
     def block(self, rows: Size) -> Share:
         """Returns the rows that a replica is given."""
         if (rows, True) not in self._shares:
-            block, layout, total = self._blocks[rows], self._layout, self._builder.size(rows)
+            block = self._blocks[rows]
+            layout = self._layout
+            total = self._builder.size(rows)
             first, count = (self._builder.given(x, block.input) for x in ("first", "count"))
             if layout.replicas == 1 and not layout.fixed_rows:
                 made = self._share(0, total, total, may_be_empty=False)
@@ -100,7 +105,8 @@ class Division:
         return self._builder.call(_within, *arguments, gives=gives)  # type: ignore[no-any-return]
 
     def _of_block(self, rows: Size) -> Share:
-        block, turns = self.block(rows), self._layout.microbatches
+        block = self.block(rows)
+        turns = self._layout.microbatches
         if turns == 1:
             return block
         start, count = self._part(block.count, turns, self.turn)
@@ -108,7 +114,8 @@ class Division:
         return self._share(first, count, block.total, may_be_empty=self._may_be_empty(rows))
 
     def _even(self, rows: Size) -> Share:
-        layout, total = self._layout, self._builder.size(rows)
+        layout = self._layout
+        total = self._builder.size(rows)
         before, together = self._part(total, layout.microbatches, self.turn)
         start, count = self._part(together, layout.replicas, self.replica)
         first = self._builder.number(_start, 0, self._builder.number(_sum, before, start), count)
@@ -133,7 +140,8 @@ class Division:
     ) -> Share:
         size, padding = (fixed, Padding.FIXED) if fixed else (count, Padding.NONE)
         if may_be_empty:
-            size, padding = self._builder.number(_at_least_one, count, total), Padding.STAND_IN
+            size = self._builder.number(_at_least_one, count, total)
+            padding = Padding.STAND_IN
         return Share(first, count, size, total, self.piece, self._layout.pieces, padding)
 
 

@@ -86,7 +86,8 @@ def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> N
         seed: Takes the place of the system's entropy, for ops that have no seed.
     """
     assert counters.node
-    effects, sites = frozenset([counters.node.attrs["number"]]), 0
+    effects = frozenset([counters.node.attrs["number"]])
+    sites = 0
     for each in list(graph.graphs()):
         nodes = []
         for node in each.nodes:
@@ -108,14 +109,17 @@ def _stateless(node: Node, state: list[Value]) -> Node:
     made = dataclasses.replace(node, reads=frozenset(), writes=frozenset())
     if node.op in _COUNTED:
         shape, *bounds = node.inputs
-        made.op, made.inputs = _COUNTED[node.op], [shape, *state, *bounds]
+        made.op = _COUNTED[node.op]
+        made.inputs = [shape, *state, *bounds]
         made.definition = graph_compat.typed(dtype=node.outputs[0].dtype, Tshape=shape.dtype)
         return made
-    made.op, made.inputs = "seeded_draw", [*state[:2], *node.inputs]
+    made.op = "seeded_draw"
+    made.inputs = [*state[:2], *node.inputs]
     if node.op in _SEEDED:
         made.fn = functools.partial(_seeded, node.op, node.outputs[0].dtype)
     else:
-        dtypes, made.is_compiled = [each.dtype for each in node.outputs], False
+        dtypes = [each.dtype for each in node.outputs]
+        made.is_compiled = False
         made.fn = functools.partial(_in_new_kernel, node.op, node.definition, dtypes)
     return made
 
@@ -127,7 +131,8 @@ def _next(
 
     An op with no seeds gives other numbers in each trace, so each stream gets its own second seed.
     """
-    counters, at = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64), site * _STREAMS
+    counters = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int64)
+    at = site * _STREAMS
     known = tf.size(counters)
     with on_host():
         length = tf.maximum(known, at + _STREAMS)

@@ -49,7 +49,9 @@ class _Emitter:
     def __init__(
         self, given: Mapping[tuple[Hashable, ...], Any], replica: Replica, turns: int
     ) -> None:
-        self._given, self._replica, self._turns = dict(given), replica, turns
+        self._given = dict(given)
+        self._replica = replica
+        self._turns = turns
         self._constants: dict[tuple[Value, tf.Graph], Tensor] = {}
         self._is_in_xla = False
 
@@ -260,7 +262,9 @@ def _cut(nodes: Sequence[Node], outside: set[Node]) -> list[tuple[list[Node], bo
     """Sizes are computed ahead of a stretch where they can be, so that they don't cut it."""
     stretches: list[tuple[list[Node], bool]] = []
     for is_inside, group in itertools.groupby(nodes, lambda x: x not in outside or _is_free(x)):
-        early, members, made = list[Node](), list[Node](), set[Value]()
+        early = list[Node]()
+        members = list[Node]()
+        made = set[Value]()
         for node in group:
             if not is_inside or (_is_free(node) and made.isdisjoint(node.uses)):
                 early.append(node)

@@ -18,7 +18,8 @@ def _per_channel(x: Tensor, data_format: str) -> tuple[list[int], Function]:
 def _batch_norm(attrs: dict[str, Any], values: Tensor, *vectors: Tensor) -> list[Tensor]:
     """What it keeps for the gradient is the mean and the variance, as the CPU's kernel does."""
     scale, offset, mean, variance = vectors
-    x, (axes, spread) = tf.cast(values, scale.dtype), _per_channel(values, attrs["data_format"])
+    x = tf.cast(values, scale.dtype)
+    (axes, spread) = _per_channel(values, attrs["data_format"])
     moving = [mean, variance]
     if attrs["is_training"]:
         mean, variance = tf.nn.moments(x, axes)
@@ -37,13 +38,16 @@ def _batch_norm_gradient(
 ) -> list[Tensor]:
     scale, mean, variance = vectors[:3]
     axes, spread = _per_channel(values, attrs["data_format"])
-    inverse, gradient = tf.math.rsqrt(variance + attrs["epsilon"]), tf.cast(upstream, scale.dtype)
+    inverse = tf.math.rsqrt(variance + attrs["epsilon"])
+    gradient = tf.cast(upstream, scale.dtype)
     normed = (tf.cast(values, scale.dtype) - spread(mean)) * spread(inverse)
-    of_scale, of_offset = tf.reduce_sum(gradient * normed, axes), tf.reduce_sum(gradient, axes)
+    of_scale = tf.reduce_sum(gradient * normed, axes)
+    of_offset = tf.reduce_sum(gradient, axes)
     if attrs["is_training"]:
         count = tf.reduce_prod(tf.cast(tf.gather(tf.shape(values), axes), scale.dtype))
         gradient -= spread(of_offset / count) + normed * spread(of_scale / count)
-    of_values, unused = gradient * spread(scale * inverse), tf.zeros(0, scale.dtype)
+    of_values = gradient * spread(scale * inverse)
+    unused = tf.zeros(0, scale.dtype)
     return [tf.cast(of_values, values.dtype), of_scale, of_offset, unused, unused]
 
 

@@ -111,7 +111,8 @@ def assign(handle: Tensor, value: Tensor) -> list[Tensor]:
 
 def header(tensor: Tensor) -> Tensor:
     """Returns its rank and shape. Those of the other replicas' scalars are all zeros."""
-    rank, shape = tf.rank(tensor), tf.shape(tensor)
+    rank = tf.rank(tensor)
+    shape = tf.shape(tensor)
     with on_host():
         described = tf.concat([[rank], shape, [0] * HEADER], 0)
         return tf.cast(described[:HEADER], tf.int64)
@@ -124,7 +125,8 @@ def _shape_in(header: Tensor) -> Tensor:
 
 
 def flat_term(replica: Number, header: Tensor, own: Tensor) -> Tensor:
-    flat, shape = tf.reshape(own, [-1]), _shape_in(header)
+    flat = tf.reshape(own, [-1])
+    shape = _shape_in(header)
     with on_host():
         length = tf.reduce_prod(shape, keepdims=True)
     if isinstance(replica, int):

@@ -101,7 +101,8 @@ class Graph:
 
     def prune(self) -> None:
         """Drops the nodes that neither an output nor an effect needs."""
-        needed, kept = set(self.outputs), []
+        needed = set(self.outputs)
+        kept = []
         for node in reversed(self.nodes):
             if node.writes or not needed.isdisjoint(node.outputs):
                 for body in node.bodies:

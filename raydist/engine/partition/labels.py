@@ -94,8 +94,11 @@ class Op:
     """What a rule may ask of a node. Whatever is not known raises `UnknownError`."""
 
     def __init__(self, node: Node, known: Known) -> None:
-        self.node, self.attrs, self._known = node, node.attrs, known
-        self.input_count, self.output_count = len(node.inputs), len(node.outputs)
+        self.node = node
+        self.attrs = node.attrs
+        self._known = known
+        self.input_count = len(node.inputs)
+        self.output_count = len(node.outputs)
 
     def shape(self, at: int) -> tuple[Size, ...]:
         return _known(self._known.shapes[self.node.inputs[at]])  # type: ignore[no-any-return]

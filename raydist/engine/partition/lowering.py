@@ -52,7 +52,10 @@ class Lowering:
         blocks: dict[Size, RowGroupDivision],
         aggregated: Mapping[int, str],
     ) -> None:
-        self._known, self._plan, self._layout, self._aggregated = known, plan, layout, aggregated
+        self._known = known
+        self._plan = plan
+        self._layout = layout
+        self._aggregated = aggregated
         self._versions: dict[tuple[Value, object], Value] = {}
         self.origins = Origins()
         self._packed: dict[object, Value] = {}
@@ -200,7 +203,8 @@ class Lowering:
         )
 
     def _folded(self, value: Value) -> Value:
-        content, gives = self._known.contents[value], self._new(value, REPLICATED)
+        content = self._known.contents[value]
+        gives = self._new(value, REPLICATED)
         if all(isinstance(size, int) for size in content.flat):
             attrs = {"value": np.array(content, value.dtype.as_numpy_dtype)}
             return self._builder.hoist(Node("constant", [], [gives], attrs))[0]
@@ -252,13 +256,12 @@ class Lowering:
     def _merged(
         self, node: Node, merge: Merge, sharded: Sharded, inputs: list[Value]
     ) -> Sequence[Value]:
-        each, length = (
-            self._new(node.outputs[0], REPLICATED).shape,
-            merge.length or self._layout.pieces,
-        )
+        each = self._new(node.outputs[0], REPLICATED).shape
+        length = merge.length or self._layout.pieces
         term = Value(merge.dtype or inputs[0].dtype, None if each is None else (length, *each))
         self._call(merge.terms, *self._where(sharded), *inputs, gives=term, stays=True)
-        term, results = self._collect("sum", term), list(map(like, node.outputs))
+        term = self._collect("sum", term)
+        results = list(map(like, node.outputs))
         self.origins.values[term] = node.outputs[0], PARTIAL
         shape = list(map(self._builder.size, self._known.shapes[node.inputs[0]] or ()))
         self._call(merge.finish, self._all_sum(term), shape, inputs[0].dtype, gives=results)
@@ -274,7 +277,8 @@ class Lowering:
         """A container's own idea of its items' shape leaves the sharded axis open."""
         own = self._plan.placement(containers.containers_of(node)[0])
         assert isinstance(own, Sharded)
-        item, share = containers.item_of(node, access), self._division.share(own.rows)
+        item = containers.item_of(node, access)
+        share = self._division.share(own.rows)
         shape = (self._known.shapes[item] or ())[access.is_stacked :] if item else ()
         if access.shape is not None:
             operand = inputs[access.shape]
@@ -317,7 +321,8 @@ class Lowering:
     def _update(self, node: Node, way: Way) -> Sequence[Value]:
         """Gradients go to the update as terms, unless all are known to be the same everywhere."""
         count = node.attrs["gradients"]
-        gradients, handles = node.inputs[:count], [self._get(x, None) for x in node.inputs[count:]]
+        gradients = node.inputs[:count]
+        handles = [self._get(x, None) for x in node.inputs[count:]]
         is_summed = all(self._plan.placement(x) is REPLICATED for x in gradients)
         is_summed = is_summed and self._may_differ.isdisjoint(gradients)
         inputs = [self._get(x, REPLICATED) for x in gradients] if is_summed else []
@@ -375,10 +380,8 @@ class Lowering:
         outputs = [REPLICATED] * len(node.outputs)
         if self._layout.replicas == 1 or not (is_outside or node.op.startswith(_ONCE)):
             return self._copy(node, list(map(self._agreed, node.inputs)), outputs)
-        inputs, replica = (
-            [self._get(value, REPLICATED) for value in node.inputs],
-            self._division.replica,
-        )
+        inputs = [self._get(value, REPLICATED) for value in node.inputs]
+        replica = self._division.replica
         is_first = self._builder.on_host(shares.is_zero, replica, gives=Value(tf.bool, ()))
         with self._builder.body() as first:
             first.outputs = self._copy(node, inputs, outputs)
@@ -404,7 +407,8 @@ class Lowering:
 
     def _own(self, value: Value, aggregation: str) -> Value:
         """Returns what a replica would get if it ran the old graph on its own rows alone."""
-        own, node = self._plan.placement(value), value.node
+        own = self._plan.placement(value)
+        node = value.node
         meaning = own_rows.meaning_of(node)
         if meaning == "first_row":
             first = self._division.block(self._batch_rows).first

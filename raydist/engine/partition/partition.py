@@ -45,7 +45,8 @@ class Partition:
         summed: Mapping[int, Value] | None = None,
         aggregated: Mapping[int, str] | None = None,
     ) -> None:
-        self.graph, self._aggregated = graph, aggregated or {}
+        self.graph = graph
+        self._aggregated = aggregated or {}
         self.origins: dict[Graph, Origins] = {}
         self._is_one_piece = layout.pieces == 1
         shapes = [

@@ -75,8 +75,12 @@ class Plan:
         *,
         takes_turns: bool,
     ) -> None:
-        self._graph, self._known, self._costs = graph, known, costs.Costs(known)
-        self.summed, self._pieces, self._takes_turns = summed, pieces, takes_turns
+        self._graph = graph
+        self._known = known
+        self._costs = costs.Costs(known)
+        self.summed = summed
+        self._pieces = pieces
+        self._takes_turns = takes_turns
         self._inputs = {value: Sharded(0, 1, self._shape(value)[0]) for value in sharded}
         self._batch_rows = list(dict.fromkeys(each.rows for each in self._inputs.values()))
         self._groups = _container_groups(graph)
@@ -248,7 +252,8 @@ class Plan:
     def _can_hold(self, value: Value, placement: Placement) -> bool:
         if not isinstance(placement, Sharded):
             return True
-        shape, block = self._shape(value), sizes.times(placement.outer, placement.rows)
+        shape = self._shape(value)
+        block = sizes.times(placement.outer, placement.rows)
         return placement.axis < len(shape) and bool(sizes.over(shape[placement.axis], block))
 
     def _shape(self, value: Value) -> tuple[Size, ...]:
@@ -315,7 +320,8 @@ class Plan:
 
     def _container(self, node: Node, access: containers.Access) -> Way:
         (held, *_), item = containers.containers_of(node), containers.item_of(node, access)
-        group, wanted = self._groups[held], self.placement(held)
+        group = self._groups[held]
+        wanted = self.placement(held)
         is_first = access.put is not None and group not in self._items
         if item and is_first and (sharded := self._first_item(item, is_stacked=access.is_stacked)):
             self._items[group] = wanted = sharded
@@ -425,7 +431,8 @@ class Plan:
     def _keep_effects_whole(self) -> None:
         """A part's ops may be computed again later, so they may use nothing that the step changes."""
         nodes = list(self._graph.walk())
-        written, updated = set[int](), set[int]()
+        written = set[int]()
+        updated = set[int]()
         for node in nodes:
             # An update waits for the parts' ops, unless some come after it.
             written |= updated & node.reads if node.op != "apply" else set()

@@ -18,7 +18,9 @@ class PythonCall:
     def __init__(
         self, function: Function, dtypes: Sequence[tf.DType], *, takes_tensors: bool
     ) -> None:
-        self.function, self._dtypes, self._takes_tensors = function, list(dtypes), takes_tensors
+        self.function = function
+        self._dtypes = list(dtypes)
+        self._takes_tensors = takes_tensors
         self._has_gradient = False
         self._recorded: tuple[tf.GradientTape, Sequence[Tensor], Nest] | None = None
 

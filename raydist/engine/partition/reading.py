@@ -64,10 +64,13 @@ def read(
     function: ConcreteFunction, seams: Seams | None = None, *, is_compiled: bool = False
 ) -> tuple[Graph, list[Tensor]]:
     """Returns the function's graph, and the handles of the variables and tables that it numbers."""
-    captured, graph = function.captured_inputs, Graph()
+    captured = function.captured_inputs
+    graph = Graph()
     given = function.graph.inputs[: len(function.graph.inputs) - len(captured)]
     graph.inputs = [Value(tensor.dtype, static_shape(tensor)) for tensor in given]
-    reader, handles, arguments = _GraphReader(seams or Seams()), list[Tensor](), list(graph.inputs)
+    reader = _GraphReader(seams or Seams())
+    handles = list[Tensor]()
+    arguments = list(graph.inputs)
     for tensor in captured:
         value = Value(tensor.dtype, static_shape(tensor))
         if tensor.dtype == tf.resource:
@@ -198,7 +201,8 @@ class _GraphReader:
                 graph = Graph()
                 graph.outputs = self.inline(source, node.inputs[1:], graph, scope)
                 node.bodies.append(graph)
-        node.op, node.inputs = "If" if len(names) == 2 else "Case", node.inputs[:1]
+        node.op = "If" if len(names) == 2 else "Case"
+        node.inputs = node.inputs[:1]
 
     def _python(self, op: tf.Operation, node: Node) -> Node:
         token = tf.compat.as_str(op.get_attr("token"))
@@ -213,7 +217,8 @@ class _GraphReader:
             function = graph_compat.python_function(token)
             call = PythonCall(function, dtypes, takes_tensors=op.type == "EagerPyFunc")
             node.fn = self._calls[token] = call
-        node.op, node.is_compiled = "python", False
+        node.op = "python"
+        node.is_compiled = False
         return node
 
 
@@ -231,7 +236,8 @@ def note_effects(graph: Graph, resources: int) -> None:
             note_effects(body, resources)
         inner = [each for body in node.bodies for each in body.nodes]
         if node.op == "python":
-            node.reads, node.writes = everything, everything
+            node.reads = everything
+            node.writes = everything
         elif inner:
             node.reads = frozenset[int]().union(*(each.reads for each in inner))
             node.writes = frozenset[int]().union(*(each.writes for each in inner))
@@ -245,7 +251,8 @@ def _expanded(op: tf.Operation) -> TfGraph | None:
         return None
     attrs = graph_compat.definition_of(op)[1]
     # The format has a letter for each axis of the first input, and of a gradient's second.
-    rank, count = len(attrs["data_format"]), 1 + ("Grad" in op.type)
+    rank = len(attrs["data_format"])
+    count = 1 + ("Grad" in op.type)
     specs = [
         tf.TensorSpec(x.shape.with_rank(rank) if at < count else x.shape, x.dtype)
         for at, x in enumerate(op.inputs)

@@ -11,7 +11,8 @@ _KEEP_ZEROS = ("Reshape", "BroadcastTo", "RealDiv", "Mul", "Neg")
 
 def rewrite(graph: Graph) -> None:
     for each in list(graph.graphs()):
-        nodes, changes = set(each.nodes), Replacements()
+        nodes = set(each.nodes)
+        changes = Replacements()
         for node in each.nodes:
             if node.op == "Reshape":
                 changes |= _sum_to(node)
@@ -43,7 +44,8 @@ def _sum_to(reshape: Node) -> Replacements:
 
 def _divided_first(division: Node) -> Replacements:
     """The gradient of a mean is broadcast and then divided. The other order saves a pass."""
-    spread, divisor = _made_by(division.inputs[0], "BroadcastTo"), division.inputs[1]
+    spread = _made_by(division.inputs[0], "BroadcastTo")
+    divisor = division.inputs[1]
     if not spread or divisor.shape != ():
         return {}
     values, shape = spread.inputs

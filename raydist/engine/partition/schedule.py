@@ -42,7 +42,8 @@ def _needs(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
 
 
 def _ordered(nodes: Sequence[Node], *, carries: bool) -> list[Node]:
-    needs, places = _needs(nodes), {node: at for at, node in enumerate(nodes)}
+    needs = _needs(nodes)
+    places = {node: at for at, node in enumerate(nodes)}
     users = collections.defaultdict[Node, list[Node]](list)
     for node in nodes:
         for each in needs[node]:
@@ -73,9 +74,11 @@ def _next_together(waiting: dict[str, list[Node]], *, carries: bool) -> list[Nod
     collects, sums, updates = waiting.values()
     if collects or (sums and not (carries and updates and not updates[0].attrs["is_summed"])):
         taken = collects or sums
-        done, taken[:] = list(taken), []
+        done = list(taken)
+        taken[:] = []
         return done
-    done, sums[:] = [updates.pop(0), *sums], []
+    done = [updates.pop(0), *sums]
+    sums[:] = []
     return done
 
 
@@ -104,7 +107,8 @@ def _is_once(node: Node) -> bool:
 
 def _collect_for_effects(graph: Graph) -> None:
     """A value that is the same in each turn, such as a size, may still be computed in one."""
-    varying, nodes = _of_each_turn(graph), list[Node]()
+    varying = _of_each_turn(graph)
+    nodes = list[Node]()
 
     def once(values: Sequence[Value]) -> dict[Value, Value]:
         found = {value: like(value) for value in values if value in varying}
@@ -121,7 +125,8 @@ def _collect_for_effects(graph: Graph) -> None:
 
 def _move_into_turns(graph: Graph) -> None:
     varying = _of_each_turn(graph)
-    members, used_once = set[Node](), set(graph.outputs)
+    members = set[Node]()
+    used_once = set(graph.outputs)
     for node in reversed(graph.nodes):
         # XLA compiles a loop only along with the ops that make its lists.
         is_list = node.op.endswith(("TensorList", "TensorListReserve"))
@@ -134,5 +139,6 @@ def _move_into_turns(graph: Graph) -> None:
         if node.op == "collect":
             needed = ancestors(node.inputs, lambda each: each not in members)
             node.bodies = [Graph([], [each for each in repeated if each in needed], node.inputs)]
-            node.op, node.inputs = "each_turn", []
+            node.op = "each_turn"
+            node.inputs = []
     graph.nodes = [node for node in graph.nodes if node not in members]

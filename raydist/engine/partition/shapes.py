@@ -62,7 +62,8 @@ class Shapes:
             sketch = static
         self.contents.pop(value, None)
         if content is not None and contents.is_small(value):
-            self.contents[value], sketch = content, content.shape
+            self.contents[value] = content
+            sketch = content.shape
         if sketch is None:
             self.shapes[value] = None
             return

@@ -105,7 +105,8 @@ def shape_of(tensor: Tensor) -> list[Number]:
 
 def _by_rows(tensor: Tensor, sharded: Sharded, rows: Number) -> tuple[Tensor, list[Number], Number]:
     """Returns the tensor as `[before, rows, after]`, its shape, and its axis's length for a row."""
-    shape, axis = shape_of(tensor), sharded.axis
+    shape = shape_of(tensor)
+    axis = sharded.axis
     with on_host():
         each = shape[axis] // most(rows, 1)
         before: Number = sharded.outer
@@ -134,7 +135,8 @@ def take(share: Share, sharded: Sharded, whole: Tensor) -> Tensor:
         part = tf.gather(by_rows, picks, axis=1)
     else:
         with on_host():
-            begin, size = tf.stack([0, share.first, 0]), tf.stack([-1, share.size, -1])
+            begin = tf.stack([0, share.first, 0])
+            size = tf.stack([-1, share.size, -1])
         part = tf.slice(by_rows, begin, size)
     return _as_before(part, shape, sharded.axis, each, share.size)
 

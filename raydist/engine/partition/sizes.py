@@ -98,7 +98,8 @@ def plus(*sizes: Size) -> Size:
 def minus(size: Size, other: Size) -> Size | None:
     """Returns the difference, if it is a number or a multiple of what both have in common."""
     unit = common(size, other)
-    left, right = over(size, unit), over(other, unit)
+    left = over(size, unit)
+    right = over(other, unit)
     if not (isinstance(left, int) and isinstance(right, int)):
         return None
     return times(unit, left - right) if left >= right or isinstance(unit, int) else None

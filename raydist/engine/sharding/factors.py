@@ -33,11 +33,14 @@ class FactoredGradient:
     """
 
     def __init__(self, gradient: Tensor, cut: ShardLayout, gradient_dtype: str | None) -> None:
-        self._gradient, self._cut, self._factors = gradient, cut, _factors_of(gradient)
+        self._gradient = gradient
+        self._cut = cut
+        self._factors = _factors_of(gradient)
         self.offer = self._offer(gradient_dtype)
 
     def _offer(self, gradient_dtype: str | None) -> Tensor:
-        dtype, width = self._gradient.dtype, sum(self._cut.shape)
+        dtype = self._gradient.dtype
+        width = sum(self._cut.shape)
         if not self._factors:
             with tf.control_dependencies([self._gradient]):
                 return tf.identity(tf.zeros((0, width), dtype))

@@ -19,7 +19,8 @@ _RESERVED = 64
 
 
 def is_constant(initializer: object) -> bool:
-    kind, known = type(initializer), keras.initializers
+    kind = type(initializer)
+    known = keras.initializers
     is_number = kind is known.Constant and np.isscalar(vars(initializer)["value"])
     return is_number or kind in (known.Zeros, known.Ones)
 

@@ -79,7 +79,8 @@ def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
         except Exception:
             # The update itself will say why.
             return False
-    graph, own = concrete.graph.as_graph_def(), set(map(id, empty.stored))
+    graph = concrete.graph.as_graph_def()
+    own = set(map(id, empty.stored))
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
     return any("seed2" in node.attr or "token" in node.attr for node in nodes) or any(
         id(each) not in own for each in tf_compat.written_variables(concrete)
@@ -109,7 +110,8 @@ def updates(optimizer: Optimizer) -> list[Update]:
 
 
 def traced(leaf: Optimizer) -> list[Update]:
-    weights, own = optimizer_compat.optimized(leaf), set(map(id, leaf.variables))
+    weights = optimizer_compat.optimized(leaf)
+    own = set(map(id, leaf.variables))
     try:
         traces = [_trace(leaf, weight, [], weight.shape) for weight in weights]
     except Exception as error:
@@ -156,7 +158,8 @@ def _trace(
     with variable_compat.shown_as(variables[1:], empty.stored[1:]), tf_compat.no_strategy():
         function = tf.function(tf_compat.with_autograph(update), autograph=False)
         concrete = function.get_concrete_function(*specs)
-    used, written = concrete.graph.variables, tf_compat.written_variables(concrete)
+    used = concrete.graph.variables
+    written = tf_compat.written_variables(concrete)
     return _TracedUpdate(empty.real(used), empty.real(written), _ops(concrete.graph, shape))
 
 

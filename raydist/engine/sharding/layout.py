@@ -63,7 +63,8 @@ def whole(shapes: Sequence[FixedShape], replicas: int) -> list[ShardLayout]:
     """Each goes to one replica: the largest first, to the one that has least."""
     loads, found = [0] * replicas, {}
     for at in sorted(range(len(shapes)), key=lambda at: -math.prod(shapes[at])):
-        owner, size = loads.index(min(loads)), math.prod(shapes[at])
+        owner = loads.index(min(loads))
+        size = math.prod(shapes[at])
         loads[owner] += size
         found[at] = ShardLayout(shapes[at], tuple(size * (r > owner) for r in range(replicas + 1)))
     return [found[at] for at in range(len(shapes))]

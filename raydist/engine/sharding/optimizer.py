@@ -43,7 +43,9 @@ class ShardedOptimizer:
     """
 
     def __init__(self, optimizer: Optimizer, replicas: Replicas, buckets: Sequence[Bucket]) -> None:
-        self._optimizer, self._comm, self._buckets = optimizer, replicas.comm, buckets
+        self._optimizer = optimizer
+        self._comm = replicas.comm
+        self._buckets = buckets
         self._layouts = {id(weight): cut for bucket in buckets for weight, cut in bucket}
         self._leaves = [leaf for leaf in optimizer_compat.leaves(optimizer) if leaf.built]
         self._slots = [slot for slot in optimizer.variables if variable.of(slot)]
@@ -97,7 +99,8 @@ class ShardedOptimizer:
         self, buckets: Sequence[Bucket], dense: Mapping[int, Tensor], gradient_dtype: str | None
     ) -> dict[int, Tensor]:
         packed = [_packed([dense[id(weight)] for weight, _ in bucket]) for bucket in buckets]
-        sent, found = [gradients.narrowed(each, gradient_dtype) for each in packed], {}
+        sent = [gradients.narrowed(each, gradient_dtype) for each in packed]
+        found = {}
         for bucket, own in zip(
             buckets, self._comm.reduce_scatter(sent, _bounds(buckets)), strict=True
         ):
@@ -227,13 +230,15 @@ def _bounds(buckets: Sequence[Bucket]) -> list[list[int]]:
 
 
 def _own_part(whole: Gradient | tf.Variable, cut: ShardLayout) -> Gradient:
-    span, shape = cut.span(current.id), cut.shape_of(current.id)
+    span = cut.span(current.id)
+    shape = cut.shape_of(current.id)
     if cut.is_whole(current.id):
         return whole if isinstance(whole, tf.IndexedSlices) else tf.convert_to_tensor(whole)
     if not isinstance(whole, tf.IndexedSlices):
         return tf.reshape(tf.reshape(whole, [-1])[span.start : span.stop], shape)
     # Repeated indices stay apart, as they would in one process.
-    values, places = whole.values, tf.cast(whole.indices, tf.int64)
+    values = whole.values
+    places = tf.cast(whole.indices, tf.int64)
     width = cut.bounds[-1] // cut.shape[0]
     if cut.by_rows:
         span = range(span.start // width, span.stop // width)
@@ -257,7 +262,8 @@ def _clip(
 ) -> list[Gradient]:
     """Keras's formulas, with the norms of the whole gradients."""
     if leaf.global_clipnorm:
-        norm, most = tf.sqrt(tf.add_n(squares)), leaf.global_clipnorm
+        norm = tf.sqrt(tf.add_n(squares))
+        most = leaf.global_clipnorm
         scale = most * tf.minimum(1 / norm, 1 / most) + (norm - norm)
         return [tf.convert_to_tensor(each) * tf.cast(scale, each.dtype) for each in grads]
     scales = (leaf.clipnorm / tf.maximum(tf.sqrt(each), leaf.clipnorm) for each in squares)

@@ -30,7 +30,9 @@ class Deferred:
     def __init__(
         self, slot: keras.Variable, shape: Sequence[int], initializer: object, replicas: Replicas
     ) -> None:
-        self._slot, self._initializer, self._replicas = slot, initializer, replicas
+        self._slot = slot
+        self._initializer = initializer
+        self._replicas = replicas
         self._made: tf.Variable | None = None
         variable_compat.hand_over(slot, self, shape, keras_compat.stored(slot))
 

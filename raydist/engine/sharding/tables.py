@@ -42,7 +42,8 @@ class Table(ShardedStorage):
 
         fix = f"Call the layer to get rows. For more, such as tied weights, {_PLAIN}."
         super().__init__(table, cut, replicas, fix, first_rows)
-        self.name, self.regularizer = layer.name, table.regularizer
+        self.name = layer.name
+        self.regularizer = table.regularizer
         self.is_made_whole = not initial.can_skip(initializer)
         if self.regularizer:
             table.regularizer = lambda _: with_penalty_gradient(table, penalty(self))
@@ -112,7 +113,8 @@ def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
         return ids.with_flat_values(look_up(layer, ids.flat_values, fetch))
     if isinstance(ids, tf.SparseTensor):
         raise ModelError(f"The layer {layer.name!r} takes dense or ragged ids, not sparse ones.")
-    ids, table = tf.cast(ids, tf.int64), layer.weights[0]
+    ids = tf.cast(ids, tf.int64)
+    table = layer.weights[0]
     count, width = table.shape
     flat = tf.reshape(tf.where(ids < 0, ids + count, ids), [-1])
     rows = _with_gradient(
@@ -124,7 +126,8 @@ def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
 
 def exchange(table: Table, ids: Tensor) -> Tensor:
     """All replicas learn the step's ids, and each fills in the rows that it has, once for each id."""
-    peers, own = Peers(table.replicas.comm, None), rows_of(table.layout, current.id)
+    peers = Peers(table.replicas.comm, None)
+    own = rows_of(table.layout, current.id)
     if table.replicas.on_host:  # As Keras's, which on a GPU gives zeros instead.
         count = table.layout.shape[0]
         unknown = tf.boolean_mask(ids, (ids < 0) | (ids >= count))

@@ -36,7 +36,10 @@ class ShardedStorage:
         fix: str,
         initial: Callable[[int], Tensor] | None = None,
     ) -> None:
-        self.variable, self.layout, self.replicas, self._fix = variable, layout, replicas, fix
+        self.variable = variable
+        self.layout = layout
+        self.replicas = replicas
+        self._fix = fix
         self.was_set = self._is_captured = False
         self._fetched: Array | None = None
         self._fetch: Callable[[], Array] | None = None
@@ -103,7 +106,8 @@ class ShardedStorage:
         return self._fetch is not None
 
     def _cut(self, value: StateValue | Tensor, replica: int) -> Array:
-        span, dtype = self.layout.span(replica), copies.backing(self.variable).dtype
+        span = self.layout.span(replica)
+        dtype = copies.backing(self.variable).dtype
         own = arrays.flat(value, span.start, span.stop).reshape(self.layout.shape_of(replica))
         return np.array(own, dtype.as_numpy_dtype)
 

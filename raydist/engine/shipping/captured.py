@@ -20,7 +20,8 @@ class Contents:
     """A mutable table, and a variable that holds its keys and values as bytes."""
 
     def __init__(self, table: tf.lookup.experimental.MutableHashTable) -> None:
-        self.table, self._dtypes = table, (table.key_dtype, table.value_dtype)
+        self.table = table
+        self._dtypes = (table.key_dtype, table.value_dtype)
         # A dense table exports its buckets, whose order matters.
         self._is_sorted = isinstance(table, tf.lookup.experimental.MutableHashTable)
         self.variable = tf_compat.scratch_variable(tf.uint8)
@@ -37,7 +38,8 @@ class Contents:
             )
             if self._is_sorted:
                 order = np.argsort(keys.numpy())
-                keys, values = tf.gather(keys, order), tf.gather(values, order)
+                keys = tf.gather(keys, order)
+                values = tf.gather(values, order)
             self._synced = _packed([_packed(keys), _packed(values)]).numpy()
             copies.set_total(self.variable, np.frombuffer(self._synced, np.uint8), 0)
 

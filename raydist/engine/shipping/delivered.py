@@ -42,17 +42,18 @@ class Delivered:
     """A `Trace` that traces nothing. For a step that it lacks, it ends the worker's call to ask."""
 
     def __init__(self, built: BuiltModel) -> None:
-        self._built, resolved = built, built.resolved
-        self._shared, self._tables = Shared(), captured.tables_of(resolved.model)
+        self._built = built
+        resolved = built.resolved
+        self._shared = Shared()
+        self._tables = captured.tables_of(resolved.model)
         self._wrappers: dict[int, Variable] = {}
         if isinstance(resolved, ModelReplica):
-            self._shared, self._tables = resolved.shared, resolved.tables
+            self._shared = resolved.shared
+            self._tables = resolved.tables
             self._wrappers = resolved.wrappers
         self._writes_tables = False
-        self._updating, self._settings = (
-            programs.attributes_for_updates(resolved),
-            AttributeValues(),
-        )
+        self._updating = programs.attributes_for_updates(resolved)
+        self._settings = AttributeValues()
         self._for_python: dict[tuple[BatchForm, bool], Attributes] = {}
         self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
 

@@ -45,13 +45,18 @@ class ModelReplica(ResolvedSpec):
     wrappers: dict[int, Variable]
 
     def __init__(self, real: ResolvedSpec) -> None:
-        model, found = real.model, Variables(real)
+        model = real.model
+        found = Variables(real)
         self.model = self.returned = _Model(
             list(model.weights), model.jit_compile, model.steps_per_execution
         )
-        self.spec, self.state, self.roots = ModelSpec(self.model), {}, []
+        self.spec = ModelSpec(self.model)
+        self.state = {}
+        self.roots = []
         self.is_live = self.is_compiled = self.follows_keras = True
-        self.is_custom, self.optimizers, self.draws = False, real.optimizers, real.draws
+        self.is_custom = False
+        self.optimizers = real.optimizers
+        self.draws = real.draws
         self.reached = reachable.Reached(real.reached.variables, real.reached.seeds)
         self.tables = captured.tables_of(model)
         self._metrics = types.SimpleNamespace(variables=list(found.groups["metrics"].values()))
@@ -59,8 +64,10 @@ class ModelReplica(ResolvedSpec):
         self._layers = [x for x in real.layers if isinstance(x, ShardedEmbedding) and x.built]
         places = real.places()
         self._places = [(each, places[id(each)]) for each in model.weights if id(each) in places]
-        self._learned, self._vocabularies = real.learned(), real.vocabularies()
-        self._trains_norms, self._is_narrow = real.trains_norms, real.is_narrow
+        self._learned = real.learned()
+        self._vocabularies = real.vocabularies()
+        self._trains_norms = real.trains_norms
+        self._is_narrow = real.is_narrow
 
     @property
     def layers(self) -> list[Layer]:

@@ -120,5 +120,6 @@ def _open(graphs: bytes, objects: Packed, shared: Shared) -> Program:
             return calls[int(number)]
 
     program: Program = Unpickler(io.BytesIO(graphs)).load()
-    program.resources, program.updates = list(map(resources.as_resource, owners)), updates
+    program.resources = list(map(resources.as_resource, owners))
+    program.updates = updates
     return program

@@ -66,8 +66,11 @@ class GraphSender:
         accelerator: str | None,
         serialize: Serialize,
     ) -> None:
-        self._resolved, self._generator, self._attributes = resolved, generator, attributes
-        self._version_of, self._accelerator = version_of, accelerator
+        self._resolved = resolved
+        self._generator = generator
+        self._attributes = attributes
+        self._version_of = version_of
+        self._accelerator = accelerator
         refuse = resolved.refuse_unlabelled
         self._stager = Stager(resolved.model, Replicas(), custom=False, refuse_unlabelled=refuse)
         self._variables = variables.Variables(resolved)
@@ -119,7 +122,8 @@ class GraphSender:
         changes = PythonChanges()
         for key, (attributes, sent) in self._for_python.items():
             if changed := _without_secrets(attributes.changed_since(sent)):
-                changes[key], self._for_python[key] = changed, (attributes, sent | changed)
+                changes[key] = changed
+                self._for_python[key] = (attributes, sent | changed)
         return changes
 
     def write_summaries(self, noted: Sequence[summaries.SummaryCall]) -> None:
@@ -133,7 +137,8 @@ class GraphSender:
         """Returns whether the workers have to forget a step, and takes it that they then do."""
         if training not in self._held:
             return False
-        held, now = self._held[training], self._version_of(training)
+        held = self._held[training]
+        now = self._version_of(training)
         # NaN is not equal to itself.
         if held == now or repr(held) == repr(now):
             return False
@@ -160,7 +165,8 @@ class GraphSender:
     def _pack_stand_in(self, serialize: Serialize) -> None:
         sent = model_replica.ModelReplica(self._resolved)
         tables = [layer.weights[0] for layer in sent.layers]
-        ids, shapes = set(map(id, tables)), [table.shape for table in tables]
+        ids = set(map(id, tables))
+        shapes = [table.shape for table in tables]
         hollow = {
             key: each
             for key, each in self._variables.by_key.items()

@@ -55,7 +55,8 @@ def _note(writer: int, op: str, *inputs: Any) -> None:
 
 def take() -> list[SummaryCall]:
     """Returns what this worker's steps have noted since the last call."""
-    taken, _pending[:] = list(_pending), []
+    taken = list(_pending)
+    _pending[:] = []
     return taken
 
 

@@ -14,7 +14,8 @@ class AttributeState:
     """As in Keras, a step keeps the values that it was traced with until a callback has it remade."""
 
     def __init__(self, built: BuiltModel) -> None:
-        self._built, weights = built, list(built.variables.weights.values())
+        self._built = built
+        weights = list(built.variables.weights.values())
         self._attributes = Attributes(lambda: with_weights(built.resolved.reached, weights))
         self._attributes.mark_built()
         self._set: AttributeValues = {}
@@ -51,7 +52,8 @@ class AttributeState:
         """Comes before a run. Returns whether its step has to be traced anew, and takes it that it is."""
         step = remaking.STEPS[training]
         traced = self._traced.setdefault(step, dict(self._set))
-        compiled, self._compiled[step] = self._compiled[step], traced
+        compiled = self._compiled[step]
+        self._compiled[step] = traced
         return compiled is not traced and repr(compiled) != repr(traced)
 
     def as_traced(self, training: bool) -> contextlib.AbstractContextManager[None]:

@@ -35,10 +35,13 @@ class ModelState:
     """
 
     def __init__(self, built: BuiltModel) -> None:
-        self._built, self._replicas, self._variables = built, built.replicas, built.variables
+        self._built = built
+        self._replicas = built.replicas
+        self._variables = built.variables
         self._set_aside: list[StateDict] = []
         self.load_state_dict = built.variables.load_state_dict
-        self.parts, resolved = Parts(built.variables, built.replicas), built.resolved
+        self.parts = Parts(built.variables, built.replicas)
+        resolved = built.resolved
         self.about = variables.about(resolved, built.variables)
         if resolved.has_own_step(training=True):
             self.about["element"] = build.describe_inputs(built.example.sized, with_rows=True)
@@ -168,7 +171,8 @@ class ModelState:
 
         A slot that has changed too was set by the user, and stays.
         """
-        now, by_key = self.checksums()[0], self._variables.by_key
+        now = self.checksums()[0]
+        by_key = self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
         kept = changed | {id(each.variable) for each in self.parts.sharded.values() if each.was_set}
         if changed:
@@ -244,7 +248,8 @@ class ModelState:
 
     def checked(self, name: str, value: object) -> tuple[Variable, Array]:
         variable = self.named(name)
-        array, dtype = np.asarray(value), copies.backing(variable).dtype
+        array = np.asarray(value)
+        dtype = copies.backing(variable).dtype
         kind = dtype.as_numpy_dtype
         fits = array.dtype.kind in "biuf" and array.shape == tuple(variable.shape)
         is_exact = fits and (dtype.is_floating or (array == array.astype(kind)).all())
@@ -265,7 +270,8 @@ class ModelState:
 
     def _replica_values(self, key: str, shown_as: str) -> ReplicaValues:
         """Of a sharded variable, the chief gives the whole and the others nothing."""
-        (group, _, name), variable = shown_as.partition(":"), self._variables.by_key[key]
+        (group, _, name) = shown_as.partition(":")
+        variable = self._variables.by_key[key]
         how = copies.aggregation(variable) if key in self._variables.local else "none"
         if key not in self.parts.sharded:
             values = np.stack(list(map(tf_compat.to_host, copies.all_of(variable))))

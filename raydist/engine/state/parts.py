@@ -46,7 +46,8 @@ class Parts:
     read_from: ReadFrom
 
     def __init__(self, variables: Variables, replicas: Replicas) -> None:
-        self._by_key, self._replicas = variables.by_key, replicas
+        self._by_key = variables.by_key
+        self._replicas = replicas
         found = {key: sharding.of(variable) for key, variable in self._by_key.items()}
         self.sharded = {key: each for key, each in found.items() if each}
 
@@ -60,7 +61,8 @@ class Parts:
 
     def held(self, key: str) -> list[tuple[int, Part]]:
         """The parts of a sharded variable, each with the rank that has it."""
-        size, bounds = self.described(key).dtype.itemsize, self.sharded[key].layout.bounds
+        size = self.described(key).dtype.itemsize
+        bounds = self.sharded[key].layout.bounds
         return [
             (replica // self._replicas.local, Part(key, span.start, span.stop))
             for replica, (start, stop) in enumerate(itertools.pairwise(bounds))
@@ -78,7 +80,9 @@ class Parts:
 
     def _read(self, part: Part) -> Array:
         size = self.described(part.key).dtype.itemsize
-        start, stop, first = part.start // size, part.stop // size, 0
+        start = part.start // size
+        stop = part.stop // size
+        first = 0
         if sharded := self.sharded.get(part.key):
             replica = bisect.bisect_right(sharded.layout.bounds, start) - 1
             first = sharded.layout.bounds[replica]

@@ -34,11 +34,16 @@ class Batch:
         step: Tensor,
         training: bool,
     ) -> None:
-        self._reader, self._packed, self._span, self._size = reader, packed, span, size
+        self._reader = reader
+        self._packed = packed
+        self._span = span
+        self._size = size
         self.tensors = reader.batch(packed, span)
         self.labels = self.tensors[1]
         self.global_size = tf.cast(total, keras.config.floatx())
-        self.first_row, self.step, self.training = first_row, step, training
+        self.first_row = first_row
+        self.step = step
+        self.training = training
         self.weights_were_read = False
 
     @property
@@ -62,7 +67,8 @@ class Batch:
     def weights(self) -> Nest:
         """Never `None`, and 0 on padding. If outputs have weights of their own, one for each."""
         self.weights_were_read = True
-        floatx, (_, start, stop) = keras.config.floatx(), self._span
+        floatx = keras.config.floatx()
+        (_, start, stop) = self._span
         if self._size is None:
             is_real = tf.ones([stop], floatx)
         else:

@@ -17,7 +17,8 @@ def dry_run(
     built: BuiltModel, trace: Trace, loops: Loops, staged: Staged, *, training: bool
 ) -> None:
     """It changes no variable. All workers must do this together, since an eager step really runs."""
-    spec, optimizers = built.resolved.spec, built.resolved.optimizers.values()
+    spec = built.resolved.spec
+    optimizers = built.resolved.optimizers.values()
     has_unbuilt = spec.loss_fn and not all(metric.variables for metric in spec.metrics)
     if not (built.resolved.custom_step(training=training) or has_unbuilt):
         return

@@ -26,7 +26,8 @@ from raydist.errors import InputError
 
 def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
     """Returns the form of all the reader's batches, in which the rows are left open."""
-    found, is_element = [], bool(reader.cuts)
+    found = []
+    is_element = bool(reader.cuts)
 
     def trace(packed: Nest, at: Tensor, stop: Tensor) -> None:
         batch = read(reader, packed, BatchLocation(at, at, stop), with_features=with_features)
@@ -34,7 +35,9 @@ def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
 
     bound = tf.TensorSpec((), tf.int32)
     tf.function(trace, autograph=False).get_concrete_function(reader.signature, bound, bound)
-    spec, operands, no_inputs = found[0], [Operand((ROWS,), "rows")], ""
+    spec = found[0]
+    operands = [Operand((ROWS,), "rows")]
+    no_inputs = ""
     leaves = _present(spec)
     by_rows: list[Cut] = ["rows"] * len(leaves)
     for leaf, cut in zip(leaves, reader.cuts or by_rows, strict=True):
@@ -129,7 +132,8 @@ class Given(BatchReader):
     """A reader of the one batch that these dense tensors make up."""
 
     def __init__(self, form: BatchForm, tensors: Sequence[Tensor]) -> None:
-        self._form, pending = form, iter(tensors[1:])
+        self._form = form
+        pending = iter(tensors[1:])
         self.rows = tensors[0].shape[0] or tf.shape(tensors[0])[0]
         self._given, self._features = map_present(lambda leaf: _joined(leaf, pending), form.spec)
 
@@ -151,12 +155,14 @@ class Given(BatchReader):
 def _joined(leaf: tf.TypeSpec, tensors: Iterator[Tensor]) -> Tensor:
     inner = leaf.shape.as_list()[1:]
     if isinstance(leaf, tf.RaggedTensorSpec):
-        lengths, made = [next(tensors) for _ in range(leaf.ragged_rank)], next(tensors)
+        lengths = [next(tensors) for _ in range(leaf.ragged_rank)]
+        made = next(tensors)
         for each, size in reversed(list(zip(lengths, inner, strict=False))):
             if size is None:
                 made = tf.RaggedTensor.from_row_lengths(made, each, validate=False)
             else:
-                size, rows = tf.constant(size, each.dtype), tf.size(each, each.dtype)
+                size = tf.constant(size, each.dtype)
+                rows = tf.size(each, each.dtype)
                 made = tf.RaggedTensor.from_uniform_row_length(made, size, rows, validate=False)
         return made
     if isinstance(leaf, tf.SparseTensorSpec):

@@ -69,7 +69,8 @@ def used_by(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
         if not isinstance(gradient, tf.Tensor) or {gradient.dtype, variable.dtype} != {tf.float32}:
             original(gradient, variable, learning_rate)
             return
-        var, rate = variable.handle, _scalar(learning_rate)
+        var = variable.handle
+        rate = _scalar(learning_rate)
         slots = [slot.value.handle for slot in optimizer_compat.slots(optimizer, variable)]
         if len(slots) == 2:
             tf.raw_ops.ResourceApplyAdam(

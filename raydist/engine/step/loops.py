@@ -54,13 +54,15 @@ class Loops:
     """
 
     def __init__(self, updater: Updater, trace: Trace) -> None:
-        self._updater, self._built = updater, updater.built
+        self._updater = updater
+        self._built = updater.built
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
         self.programs = Programs(trace, layout)
         self._feed = functools.cache(functools.partial(StepInput, self._built))
         self._loops: dict[Hashable, Loop] = {}
         self._measurers: dict[ShardReader, Function] = {}
-        self.is_compiling, self.count = False, 0
+        self.is_compiling = False
+        self.count = 0
 
     def forget(self) -> None:
         """The model has changed, so its steps are traced anew."""
@@ -77,18 +79,18 @@ class Loops:
 
     def for_run(self, request: RunRequest, staged: Staged) -> Iterator[tuple[Loop, int, int]]:
         """Yields each loop to run, with the request's steps before it and its own."""
-        self.is_compiling, done = True, 0
+        self.is_compiling = True
+        done = 0
         for choice, steps in itertools.groupby(self._choices(request, staged)):
-            key, count = (
-                (staged.reader, choice, request.training, request.batch_size),
-                len([*steps]),
-            )
+            key = (staged.reader, choice, request.training, request.batch_size)
+            count = len([*steps])
             self.is_compiling = key not in self._loops
             if self.is_compiling:
                 self._loops[key] = self._loop(*key)
                 self.count += 1
             yield self._loops[key], done, count
-            self.is_compiling, done = False, done + count
+            self.is_compiling = False
+            done = done + count
 
     def rehearsal(self, staged: Staged, training: bool, recorded: Updates, *, eager: bool) -> Loop:
         """Returns a loop of a step that isn't partitioned, which only records its updates."""
@@ -98,8 +100,10 @@ class Loops:
         return self._around(step, feed, training, eager=eager)
 
     def _choices(self, request: RunRequest, staged: Staged) -> list[_Choice]:
-        steps, training = slice(request.offset, request.offset + request.steps), request.training
-        totals, form = staged.slices.totals[steps], self._feed(staged.reader, False).form
+        steps = slice(request.offset, request.offset + request.steps)
+        training = request.training
+        totals = staged.slices.totals[steps]
+        form = self._feed(staged.reader, False).form
         is_partitioned = not (self._built.eager or self._asks_for_replica(form, training))
         if self._built.replicas.comm.fixed_shapes:
             usual = forms.with_rows(form, int(totals[0]))
@@ -138,7 +142,8 @@ class Loops:
         return False
 
     def _loop(self, reader: ShardReader, choice: _Choice, training: bool, batch_size: int) -> Loop:
-        feed, eager = self._feed_for(reader, choice), self._built.eager
+        feed = self._feed_for(reader, choice)
+        eager = self._built.eager
         if choice.form is None:
             step = self._unpartitioned(feed, training, None, eager=eager)
         else:
@@ -168,7 +173,8 @@ class Loops:
 
     def _measure(self, request: RunRequest, staged: Staged) -> Array:
         """Returns for each step the shapes of its global batch, which no worker knows alone."""
-        feed, replicas = self._feed(staged.reader, True), self._built.replicas
+        feed = self._feed(staged.reader, True)
+        replicas = self._built.replicas
 
         def measure(shard: Rows, offset: Tensor, steps: Tensor, _: Tensor) -> Tensor:
             def add(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:

@@ -61,7 +61,9 @@ def _models_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
 
 
 def _default_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
-    model, optimizer, training = resolved.model, resolved.optimizer, batch.training
+    model = resolved.model
+    optimizer = resolved.optimizer
+    training = batch.training
     weights = Variables(resolved).trainable if training else []
     with tf.GradientTape(watch_accessed_variables=training) as tape:
         if resolved.spec.loss_fn:
@@ -88,7 +90,8 @@ def _default_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
 
 def _as_keras_reports(resolved: ResolvedSpec, returned: Mapping[str, Any]) -> dict[str, Tensor]:
     """Keras reports the model's metrics in place of a step's results that have their names."""
-    found, results = dict(_flat(returned)), resolved.model.get_metrics_result()
+    found = dict(_flat(returned))
+    results = resolved.model.get_metrics_result()
     calls.check_names(found)
     return dict(results) if set(found) == set(results) else found
 

@@ -42,14 +42,18 @@ class PartitionedStep:
         first_rows: int,
         fixed_rows: int = 0,
     ) -> None:
-        self._updater, self._feed, self._form, self._first_rows = updater, feed, form, first_rows
+        self._updater = updater
+        self._feed = feed
+        self._form = form
+        self._first_rows = first_rows
         self._program = program = programs.program(form, training)
         layout = dataclasses.replace(programs.layout, has_empty=feed.guarded, fixed_rows=fixed_rows)
         self._graph = programs.for_replicas(form, training, layout, first_rows)
         agreement.check(updater.built, program, self._graph)
         used = {value for node in program.graph.nodes for value in node.uses}
         self._used = [at for at, x in enumerate(program.graph.inputs[:-2]) if x in used]
-        self.lasts, self.notes = program.lasts, set[str]()
+        self.lasts = program.lasts
+        self.notes = set[str]()
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
         return self._updater.built.replicas.run(lambda _: self._on_replica(rows, step))
@@ -65,7 +69,8 @@ class PartitionedStep:
         return dict(zip(self._program.names, terms, strict=True))
 
     def results(self, totals: Totals) -> Results:
-        program, by_id = self._program, {id(copies.backing(v)): total for v, total in totals}
+        program = self._program
+        by_id = {id(copies.backing(v)): total for v, total in totals}
         read = [resource_number(x.node.inputs[0]) for x in program.results.inputs if x.node]
         inputs = [by_id[id(program.resources[number])] for number in read]
         made = emit(program.results, inputs, {}, _CurrentReplicaSeams(self._updater, program, True))
@@ -112,7 +117,8 @@ class _CurrentReplicaSeams:
             )
         if node.attrs["is_in_graph"]:
             return self._after_update_in_graph(node, optimizer, inputs)
-        grads, pending = list[Gradient](), iter(inputs)
+        grads = list[Gradient]()
+        pending = iter(inputs)
         for weight, count in zip(weights, node.attrs["counts"], strict=True):
             parts = [next(pending) for _ in range(count)]
             given = tf.IndexedSlices(*parts) if count == 2 else parts[0] if count else None
@@ -152,7 +158,8 @@ class _CurrentReplicaSeams:
         """Writes as the step's own code would on this replica, with TensorFlow's meaning."""
         value = tf.IndexedSlices(*operands[::-1]) if len(operands) == 2 else operands[0]
         restored = [variable] if copies.is_local(variable) and self.active is not True else []
-        before, current.active = copies.read(restored), self.active
+        before = copies.read(restored)
+        current.active = self.active
         try:
             getattr(variable, method)(value)
         finally:

@@ -32,7 +32,8 @@ class Programs:
     """
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
-        self._trace, self.layout = trace, layout
+        self._trace = trace
+        self.layout = layout
         self._known: dict[Hashable, Any] = {}
         self.remark = ""
 
@@ -45,7 +46,8 @@ class Programs:
 
     def partition(self, form: BatchForm, training: bool, fixed_rows: int = 0) -> Partition:
         def make() -> Partition:
-            program, operands = self.program(form, training), [*form.operands, *[Operand(())] * 2]
+            program = self.program(form, training)
+            operands = [*form.operands, *[Operand(())] * 2]
             layout = dataclasses.replace(self.layout, fixed_rows=fixed_rows)
             return Partition(program.graph, operands, layout, program.summed, program.aggregated)
 
@@ -87,7 +89,8 @@ class Programs:
         if not is_open or all(self._can_trace(each, training) for each in found):
             return found, numbers
         rows, numbers = np.unique(measure(), axis=0, return_inverse=True)
-        ends, found = np.cumsum([len(operand.shape) for operand in form.operands]), []
+        ends = np.cumsum([len(operand.shape) for operand in form.operands])
+        found = []
         for row in rows:
             by_rows = forms.with_rows(form, int(row[0]))
             shapes = [each.tolist() for each in np.split(row, ends[:-1])]

@@ -42,10 +42,12 @@ class _Watch:
     """Tells whether a function's last call has changed any of the chief's copies of some variables."""
 
     def __init__(self, variables: Sequence[Variable]) -> None:
-        self.variables, self.before = variables, list[Tensor]()
+        self.variables = variables
+        self.before = list[Tensor]()
 
     def has_written(self) -> np.bool_:
-        pairs, self.before = zip(self.before, copies.read(self.variables, 0), strict=True), []
+        pairs = zip(self.before, copies.read(self.variables, 0), strict=True)
+        self.before = []
         return np.bool_(not all(np.array_equal(*pair) for pair in pairs))
 
     def values(self) -> list[Array]:

@@ -30,7 +30,8 @@ class Marker:
 
     def __init__(self, resolved: ResolvedSpec) -> None:
         self._resolved = resolved
-        self.seams, self.updates = Seams(), list[tuple[Optimizer, list[Variable]]]()
+        self.seams = Seams()
+        self.updates = list[tuple[Optimizer, list[Variable]]]()
 
     def updates_marked(self) -> contextlib.AbstractContextManager[None]:
         optimizers = list(self._resolved.optimizers.values())
@@ -57,7 +58,9 @@ class Marker:
             # All that is left for the seam is to count a step whose gradients aren't finite.
             grads = [is_bad]
         # A seam with no variable would have no effect, and be dropped.
-        tensors, sparse, handle = list[Tensor](), [], copies.of(self._resolved.draws, 0).handle
+        tensors = list[Tensor]()
+        sparse = []
+        handle = copies.of(self._resolved.draws, 0).handle
         for gradient in grads:
             if isinstance(gradient, tf.IndexedSlices):
                 sparse.append(len(tensors))
@@ -135,10 +138,8 @@ class Marker:
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def summed(values: Tensor) -> tuple[Tensor, Function]:
-            output, attrs = (
-                Value(values.dtype, static_shape(values)),
-                {"spans_replicas": spans_replicas},
-            )
+            output = Value(values.dtype, static_shape(values))
+            attrs = {"spans_replicas": spans_replicas}
             seam = Node("group_sum", [], [output], attrs, fn=glue.whole_group_sum)
             backward = functools.partial(self._group_sum, spans_replicas, like)
             return self.seams.mark(seam, [like, values])[0], lambda upstream: backward(upstream)

@@ -41,8 +41,10 @@ class CheckedStep:
     """
 
     def __init__(self, step: Step, updater: Updater, training: bool) -> None:
-        self.step, self.built = step, updater.built
-        self._updater, self._training = updater, training
+        self.step = step
+        self.built = updater.built
+        self._updater = updater
+        self._training = training
         self.names: list[str] | None = None
 
     def __call__(self, rows: Rows, step: Tensor) -> Tensor:

@@ -54,8 +54,10 @@ class StepInput:
     """
 
     def __init__(self, built: BuiltModel, reader: ShardReader, guarded: bool) -> None:
-        self._built, self._comm = built, built.replicas.comm
-        self.reader, self.guarded = reader, guarded
+        self._built = built
+        self._comm = built.replicas.comm
+        self.reader = reader
+        self.guarded = guarded
         self.form = forms.form_of(reader, with_features=built.resolved.is_custom)
 
     @property
@@ -63,7 +65,8 @@ class StepInput:
         """With the number of rows and steps left open, one trace serves every shard."""
         local = self._built.replicas.local
         bounds = tf.TensorSpec((None, local, self._built.num_microbatches), tf.int32)
-        elements, totals = tf.TensorSpec((None, local), tf.int32), tf.TensorSpec((None,), tf.int32)
+        elements = tf.TensorSpec((None, local), tf.int32)
+        totals = tf.TensorSpec((None,), tf.int32)
         return Rows([self.reader.signature] * local, elements, bounds, bounds, bounds, totals)
 
     def inputs(
@@ -74,14 +77,16 @@ class StepInput:
         Only those that are `used` are brought into line with the other replicas'.
         """
         parts = self._parts(rows, used)
-        tensors, sizes = [part.tensor for part in parts], Sizes()
+        tensors = [part.tensor for part in parts]
+        sizes = Sizes()
         pairs = enumerate(zip(self.form.operands, form.operands, strict=True))
         whole = [at for at, (own, wanted) in pairs if own.cut != wanted.cut and at in used]
         for at, tensor in zip(whole, self._joined([parts[at] for at in whole]), strict=True):
             tensors[at] = tensor
         for at, (part, operand) in enumerate(zip(parts, self.form.operands, strict=True)):
             if operand.cut != "whole":
-                sizes["first", at], sizes["count", at] = part.first, part.count
+                sizes["first", at] = part.first
+                sizes["count", at] = part.count
                 sizes["size", operand.shape[0]] = part.shape[0]
         sizes["size", ROWS] = rows.totals
         for tensor, operand in zip(tensors, form.operands, strict=True):
@@ -114,7 +119,8 @@ class StepInput:
         return OwnRows(reader, rows.packed[index], span, count, first)
 
     def _parts(self, rows: Rows, used: Collection[int]) -> list[_TensorPart]:
-        (reader, packed, span, count, first), operands = self.own(rows), self.form.operands
+        (reader, packed, span, count, first) = self.own(rows)
+        operands = self.form.operands
         batch = forms.read(reader, packed, span, with_features=self._built.resolved.is_custom)
         with on_host():
             tensors = forms.flatten(batch, span.stop - span.start)
@@ -171,7 +177,8 @@ class StepInput:
             term = tf.cast(term, tf.float64)
         table = sizes_to_host(sums.all_sum(self._comm, [term])[0])
         with on_host():
-            columns, counts = iter(tf.unstack(table, axis=1)), []
+            columns = iter(tf.unstack(table, axis=1))
+            counts = []
             for part, cut in zip(parts, cuts, strict=True):
                 counts.append(next(columns))
                 if cut == "share":
@@ -187,7 +194,8 @@ class StepInput:
         terms = []
         for part in parts:
             with on_host():
-                own, wanted = tf.cast(_has_first_row(part), tf.int32), tf.minimum(part.shape[0], 1)
+                own = tf.cast(_has_first_row(part), tf.int32)
+                wanted = tf.minimum(part.shape[0], 1)
             terms.append(_padded(part.tensor, own, 0, [wanted, *part.shape[1:]]))
         filled = []
         for part, row in zip(parts, sums.all_sum(self._comm, terms), strict=True):

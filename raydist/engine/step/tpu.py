@@ -41,7 +41,8 @@ class PaddedStepInput(StepInput):
 
     def padded(self, rows: Rows, step: Tensor, core: int) -> list[Tensor]:
         """Returns, on the host, one core's tensors for one of a shard's steps."""
-        start, size = rows.starts[step, core, 0], tf.maximum(rows.sizes[step, core, 0], 1)
+        start = rows.starts[step, core, 0]
+        size = tf.maximum(rows.sizes[step, core, 0], 1)
         span = BatchLocation(rows.elements[step, core], start, start + size)
         is_custom = self._built.resolved.is_custom
         batch = forms.read(self.reader, rows.packed[core], span, with_features=is_custom)
@@ -64,7 +65,9 @@ class TpuLoop:
 
     def __init__(self, body: CheckedStep, feed: PaddedStepInput) -> None:
         assert isinstance(body.built.replicas, TpuReplicas)
-        self.body, self._feed, self._cores = body, feed, body.built.replicas
+        self.body = body
+        self._feed = feed
+        self._cores = body.built.replicas
         self._steps = body.built.config.steps_per_run or _STEPS
         self._launch = trace(self._loop, feed.signature)
         results = functools.partial(body.built.metrics.local_results, body.step.results)

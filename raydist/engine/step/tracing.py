@@ -65,7 +65,8 @@ class Tracer:
     """A `Trace` of one model. Each call traces anew, and runs the user's Python."""
 
     def __init__(self, resolved: ResolvedSpec, options: TraceOptions) -> None:
-        self._resolved, self._options = resolved, options
+        self._resolved = resolved
+        self._options = options
 
     def __call__(self, form: BatchForm, training: bool) -> Program:
         resolved = self._resolved
@@ -85,13 +86,16 @@ class Tracer:
         return program
 
     def _trace(self, form: BatchForm, training: bool) -> Program:
-        resolved, options, marker = self._resolved, self._options, Marker(self._resolved)
+        resolved = self._resolved
+        options = self._options
+        marker = Marker(self._resolved)
         resolved.check_step(training=training)
         outcomes: list[one_process.Outcome] = []
         aggregated = self._aggregated(training)
 
         def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
-            given, zero = forms.Given(form, tensors), tf.constant(0)
+            given = forms.Given(form, tensors)
+            zero = tf.constant(0)
             rows = tf.convert_to_tensor(given.rows)
             batch = Batch(
                 given, None, BatchLocation(zero, 0, rows), None, rows, zero, number, training
@@ -145,7 +149,8 @@ class Tracer:
         outcome: one_process.Outcome,
         may_aggregate: Sequence[Variable],
     ) -> Program:
-        resolved, found = self._resolved, variables.Variables(self._resolved)
+        resolved = self._resolved
+        found = variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
         if draws.has_stateful(graph):
             self._count_draws(graph, resources, stream)
@@ -224,7 +229,8 @@ class Tracer:
         resolved = self._resolved
         if not self._options.has_peers:
             return []
-        found, left_out = variables.Variables(resolved), {id(x) for x in but if not x.trainable}
+        found = variables.Variables(resolved)
+        left_out = {id(x) for x in but if not x.trainable}
         left_out.update(id(x) for x in found.groups["optimizer"].values() if len(x.shape))
         tables = [x for x in resolved.layers if isinstance(x, ShardedEmbedding)]
         left_out.update(id(weight) for layer in tables for weight in layer.weights)

@@ -22,7 +22,8 @@ class Updater:
     """
 
     def __init__(self, built: BuiltModel) -> None:
-        self.built, replicas = built, built.replicas
+        self.built = built
+        replicas = built.replicas
         self._comm = comm = replicas.comm
         # The ring times itself, and TensorFlow's deterministic mode has no clock.
         self._timed = comm.size > replicas.local and not (comm.ring or built.config.deterministic)
@@ -68,7 +69,8 @@ class Updater:
     def _timing(self, grads: Sequence[Gradient]) -> Iterator[list[Gradient]]:
         """From when these are ready, until what is put into the list is."""
         is_timed = self._timed and not current.index and _dense(grads)
-        started, results = _time_after(grads) if is_timed else None, list[Gradient]()
+        started = _time_after(grads) if is_timed else None
+        results = list[Gradient]()
         yield results
         if started is not None and _dense(results):
             with on_host():

@@ -27,15 +27,20 @@ class Body:
     """
 
     def __init__(self, file: File, found: Dialect, options: Csv, *, is_verbatim: bool) -> None:
-        self._file, self._options, self._is_verbatim = file, options, is_verbatim
-        self._syntax, self._pattern, self._width = found.syntax, found.pattern, len(found.header)
+        self._file = file
+        self._options = options
+        self._is_verbatim = is_verbatim
+        self._syntax = found.syntax
+        self._pattern = found.pattern
+        self._width = len(found.header)
         self._may_be_short = found.may_be_short
         self._is_checked = self._lacks_line_end = False
         self.warnings: dict[str, str | None] = {"header": found.warning}
 
     def batches(self, nulls: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
         """Yields all cells as text, but for the `nulls` that have no quotes around them."""
-        options, done = self._arrow_options(nulls), 0
+        options = self._arrow_options(nulls)
+        done = 0
         if not self._syntax.is_aligned:
             with self._text() as chunks, contextlib.suppress(pa.ArrowInvalid):
                 for batch in pacsv.open_csv(_Utf8(chunks), **options):
@@ -55,7 +60,8 @@ class Body:
             done = max(done - len(table), 0)
 
     def _arrow_options(self, nulls: Sequence[str]) -> dict[str, Any]:
-        syntax, columns = self._syntax, [str(at) for at in range(self._width)]
+        syntax = self._syntax
+        columns = [str(at) for at in range(self._width)]
         blank = BLANK + syntax.delimiter
         return {
             "read_options": pacsv.ReadOptions(
@@ -121,7 +127,8 @@ class Body:
                 yield "".join(bundle)
 
     def _regular(self, row: CsvRecord) -> str:
-        text, syntax = "".join(row.lines), self._syntax
+        text = "".join(row.lines)
+        syntax = self._syntax
         if syntax.is_aligned:
             return " ".join(_aligned_cell(syntax.quote).findall(text)) + "\n"
         if row.is_blank or (extra := len(row.cells) - self._width) == 0:
@@ -132,16 +139,21 @@ class Body:
 
     def _checked(self, chunks: Iterator[str]) -> Iterator[CsvRecord]:
         """Yields all records, blank ones too, and refuses those that can't be rows of the table."""
-        syntax, path, width = self._syntax, self._file.path, self._width
+        syntax = self._syntax
+        path = self._file.path
+        width = self._width
         is_stated = bool(self._options.quote)
         numbers = frozenset() if self._is_verbatim else self._pattern.numbers
         # The lengths of the rows so far. Lone cells count once a longer row follows them,
         # since they may be notes.
         lengths: set[int] = set()
-        at, last, is_usual = -1, None, True
+        at = -1
+        last = None
+        is_usual = True
         for row in records.each(_lines(chunks), syntax, syntax.skipped + 1, with_blanks=True):
             if not row.is_blank:
-                at, length = at + 1, len(row.cells)
+                at = at + 1
+                length = len(row.cells)
                 if warning := records.check_quotes(row, syntax, path, is_stated, numbers):
                     self.warnings.setdefault("quotes", warning)
                 if length != width:

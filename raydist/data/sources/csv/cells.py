@@ -7,7 +7,12 @@ import re
 import pyarrow as pa
 import pyarrow.compute as pc
 
-WHOLE, POINT, COMMA, BOOLEAN, TEXT, EMPTY = "whole", "point", "comma", "boolean", "text", "empty"
+WHOLE = "whole"
+POINT = "point"
+COMMA = "comma"
+BOOLEAN = "boolean"
+TEXT = "text"
+EMPTY = "empty"
 
 _TYPES = {WHOLE: pa.int64(), BOOLEAN: pa.bool_(), TEXT: pa.large_string(), EMPTY: pa.null()}
 _MISSING = ["na", "n/a", "#n/a", "nan", "null", "none"]

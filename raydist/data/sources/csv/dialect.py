@@ -97,7 +97,8 @@ def _without_header(found: _Attempt, given: Sequence[str], path: str) -> Dialect
 
 
 def _with_header(found: _Attempt, keys: set[str], path: str) -> Dialect:
-    syntax, (row, *below) = found.syntax, found.rows[found.at :]
+    syntax = found.syntax
+    (row, *below) = found.rows[found.at :]
     titles = [cell.strip().strip(syntax.quote or "") for cell in row.cells]
     # NumPy writes a header as a comment.
     uncommented = [title.removeprefix("# ") for title in titles]

@@ -131,7 +131,8 @@ def _as_expected(name: str, fitting: _Candidates, chunks: _Chunks, want: Expecte
     """What a column that must not be text could be."""
     if fitting is None:
         return None
-    is_bool, file = want.dtype == "bool", Origin(chunks[0][0].where)
+    is_bool = want.dtype == "bool"
+    file = Origin(chunks[0][0].where)
     if want.is_exact:
         fitting = fitting & {BOOLEAN, WHOLE} if is_bool else fitting - {BOOLEAN}
     if is_bool and fitting == {WHOLE} and not all(stats.is_binary for _, stats in chunks):

@@ -27,7 +27,8 @@ class CsvReader(Reader[TableStats]):
         options = source if isinstance(source, Csv) else Csv(source)
         # The reader goes to every task, and a list of paths may be long.
         self._options = dataclasses.replace(options, path=request.files[0].path)
-        self._hints, self._expected = request.expected_names, inference.expectations(request)
+        self._hints = request.expected_names
+        self._expected = inference.expectations(request)
         self._advice = "" if options.names else header.FIX
         self._filled, self._refused = missing.words_by_column(request, options)
         self._is_verbatim = request.known.reads_verbatim
@@ -50,7 +51,8 @@ class CsvReader(Reader[TableStats]):
         line = functools.partial(records.line_of, file, syntax)
         origin = Origin(file.path, counting=" (from 0, below the header)", line=line)
         body = Body(file, detected, self._options, is_verbatim=self._is_verbatim)
-        bare, done = _BareWords(body, {**self._filled, **self._refused}, places), 0
+        bare = _BareWords(body, {**self._filled, **self._refused}, places)
+        done = 0
         for batch in body.batches():
             table, stats = self._cells(batch, places, bare.find(batch, done))
             details = syntax.delimiter, stats
@@ -102,7 +104,8 @@ class _BareWords:
         """Returns which cells of a batch they are, for the columns that have any."""
         found = {}
         for name, words in self._words.items():
-            column, listed = batch.column(self._places[name]), pa.array(words, pa.large_string())
+            column = batch.column(self._places[name])
+            listed = pa.array(words, pa.large_string())
             is_word = pc.is_in(pc.utf8_trim_whitespace(column), listed)
             if is_word.true_count:
                 is_text = self._are_text[name].slice(first_row, len(batch))

@@ -54,7 +54,8 @@ def each(
 ) -> Iterator[CsvRecord]:
     """Yields the records. One that outgrows the limit on a cell is the last, and has no cells."""
     parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
-    reader, done = _reader(parsed, syntax), 0
+    reader = _reader(parsed, syntax)
+    done = 0
     try:
         for found in reader:
             taken = list(itertools.islice(kept, reader.line_num - done))

@@ -6,7 +6,8 @@ from raydist.engine.partition.rules.table import rule
 
 @rule("OneHot")
 def _one_hot(op: Op) -> Rule:
-    axes, axis = op.axes(0), op.attrs["axis"] % (len(op.shape(0)) + 1)
+    axes = op.axes(0)
+    axis = op.attrs["axis"] % (len(op.shape(0)) + 1)
     shape = [*[None] * axis, *op.sizes(1), *[None] * (len(axes) - axis)]
     return Rule([axes], [[*axes[:axis], None, *axes[axis:]]], shapes=[shape])
 
@@ -28,14 +29,16 @@ def _gather(op: Op) -> Rule | None:
     (axis,), shared = op.axes_in(2, len(op.shape(0))), op.attrs.get("batch_dims", 0)
     if shared < 0:
         return None
-    axes, picks = op.axes(0), [("index", at) for at in op.axes(1)[shared:]]
+    axes = op.axes(0)
+    picks = [("index", at) for at in op.axes(1)[shared:]]
     output = [*axes[:axis], *picks, *axes[axis + 1 :]]
     return Rule([axes, [*axes[:shared], *picks]], [output], [axis])
 
 
 @rule("GatherNd")
 def _gather_nd(op: Op) -> Rule | None:
-    depth, picks = op.shape(1)[-1], [("index", at) for at in op.axes(1)[:-1]]
+    depth = op.shape(1)[-1]
+    picks = [("index", at) for at in op.axes(1)[:-1]]
     if not isinstance(depth, int):
         return None
     return Rule([op.axes(0), picks], [[*picks, *op.axes(0)[depth:]]], range(depth))
@@ -50,13 +53,15 @@ def _segment_sum(op: Op) -> Rule:
 
 @rule("ScatterNd")
 def _scatter_nd(op: Op) -> Rule:
-    picks, shape = op.axes(0)[:-1], op.sizes(2)
+    picks = op.axes(0)[:-1]
+    shape = op.sizes(2)
     return Rule([picks, picks], [[None] * len(shape)], shapes=[shape])
 
 
 @rule("TensorScatterUpdate TensorScatterAdd TensorScatterSub TensorScatterMax TensorScatterMin")
 def _scatter_into(op: Op) -> Rule | None:
-    depth, picks = op.shape(1)[-1], len(op.shape(1)) - 1
+    depth = op.shape(1)[-1]
+    picks = len(op.shape(1)) - 1
     if not isinstance(depth, int) or not picks:
         return None
     updates = [*[None] * picks, *op.axes(0)[depth:]]

@@ -111,7 +111,9 @@ def _neutral(op: str, dtype: tf.DType) -> Tensor:
 
 def draw(node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tensor) -> Tensor:
     """Returns the share's rows of a stateless draw. Its generator is a counter, which can skip."""
-    dtype, rank, axis = node.outputs[0].dtype, shape.shape[0], sharded.axis
+    dtype = node.outputs[0].dtype
+    rank = shape.shape[0]
+    axis = sharded.axis
     key, counter, *others = rest
 
     def drawn(shape: Tensor, counter: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from raydist.engine.partition.sizes import Size
 
 def _reduced(op: Op) -> tuple[list[int], Labels, list[Size | None]]:
     """Returns the axes that a reduction takes away, and its output's labels and shape."""
-    gone, shape = op.axes_in(1, len(op.shape(0))), op.shape(0)
+    gone = op.axes_in(1, len(op.shape(0)))
+    shape = op.shape(0)
     kept = [at for at in op.axes(0) if at not in gone or op.attrs.get("keep_dims")]
     return (
         gone,
@@ -53,7 +54,8 @@ def _moments(op: Op) -> Rule:
 
 @rule("sum_to")
 def _sum_to(op: Op) -> Rule | None:
-    shape, wanted = op.shape(0), op.sizes(1)
+    shape = op.shape(0)
+    wanted = op.sizes(1)
     extra = len(shape) - len(wanted)
     if None in wanted or extra < 0:
         return None
@@ -79,7 +81,8 @@ def _roll(op: Op) -> Rule:
 @rule("ReverseSequence")
 def _reverse_sequence(op: Op) -> Rule:
     rank = len(op.shape(0))
-    rows, steps = op.attrs.get("batch_dim", 0) % rank, op.attrs["seq_dim"] % rank
+    rows = op.attrs.get("batch_dim", 0) % rank
+    steps = op.attrs["seq_dim"] % rank
     return Rule([op.axes(0), [rows]], [op.axes(0)], [steps])
 
 

@@ -26,7 +26,8 @@ def _expand_dims(op: Op) -> Rule:
 
 @rule("Squeeze")
 def _squeeze(op: Op) -> Rule | None:
-    shape, gone = op.shape(0), [axis % len(op.shape(0)) for axis in op.attrs["squeeze_dims"]]
+    shape = op.shape(0)
+    gone = [axis % len(op.shape(0)) for axis in op.attrs["squeeze_dims"]]
     if not gone and not all(isinstance(size, int) for size in shape):
         return None
     gone = gone or [at for at, size in enumerate(shape) if size == 1]
@@ -39,7 +40,8 @@ def _squeeze(op: Op) -> Rule | None:
 
 @rule("Reshape")
 def _reshape(op: Op) -> Rule:
-    given, wanted = op.entries(1), op.sizes(1)
+    given = op.entries(1)
+    wanted = op.sizes(1)
     if wanted.count(None) == 1 and -1 in given:
         others = sizes.times(*(size for size in wanted if size is not None))
         wanted[given.index(-1)] = sizes.over(sizes.times(*op.shape(0)), others)
@@ -56,7 +58,8 @@ def _reshape(op: Op) -> Rule:
 
 @rule("BroadcastTo")
 def _broadcast_to(op: Op) -> Rule:
-    wanted, shape = op.sizes(1), op.shape(0)
+    wanted = op.sizes(1)
+    shape = op.shape(0)
     axes = range(len(wanted) - len(shape), len(wanted))
     labels = [None if size == 1 else at for at, size in zip(axes, shape, strict=True)]
     locked = [at for at, size in enumerate(wanted) if size is None]
@@ -81,8 +84,11 @@ def _tile(op: Op) -> Rule:
 @rule("SpaceToBatchND BatchToSpaceND")
 def _blocks_as_rows(op: Op) -> Rule:
     """The long first axis has a copy of the rows for each place in a block."""
-    count, rank = math.prod(op.numbers(1)), len(op.shape(0))
-    grows, (rows, *_) = op.node.op == "SpaceToBatchND", op.shape(0)
-    short, long = [Scaled("row")], [Scaled("row", count)]
+    count = math.prod(op.numbers(1))
+    rank = len(op.shape(0))
+    grows = op.node.op == "SpaceToBatchND"
+    (rows, *_) = op.shape(0)
+    short = [Scaled("row")]
+    long = [Scaled("row", count)]
     shape = [sizes.times(rows, count) if grows else sizes.over(rows, count), *[None] * (rank - 1)]
     return Rule([short if grows else long], [long if grows else short], shapes=[shape])

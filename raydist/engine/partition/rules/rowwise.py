@@ -94,7 +94,8 @@ def _filter_gradient(op: Op) -> Rule:
 
 @rule("ImageProjectiveTransformV2 ImageProjectiveTransformV3")
 def _warp(op: Op) -> Rule:
-    images, transforms = op.shape(0), op.shape(1)
+    images = op.shape(0)
+    transforms = op.shape(1)
     shape = [images[0], *op.sizes(2), images[3]]
     return Rule([["row"], ["row"] * (transforms[0] != 1)], [["row"]], shapes=[shape])
 

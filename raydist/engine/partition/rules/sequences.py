@@ -34,5 +34,6 @@ def _cudnn_gradient(op: Op) -> Rule | None:
 @rule("CTCLoss")
 def _ctc_loss(op: Op) -> Rule:
     """Its labels are a sparse tensor, which each replica takes whole, and picks its rows from."""
-    logits, local_fn = [0, 1, 2], functools.partial(local_ops.ctc_loss, op.node)
+    logits = [0, 1, 2]
+    local_fn = functools.partial(local_ops.ctc_loss, op.node)
     return Rule([logits, [], [], [1]], [[1], logits], [0, 2], local_fn=local_fn)

@@ -37,7 +37,8 @@ def _concat(op: Op) -> Rule:
 @rule("Split SplitV")
 def _split(op: Op) -> Rule:
     is_even = op.node.op == "Split"
-    shape, count = op.shape(is_even), op.output_count
+    shape = op.shape(is_even)
+    count = op.output_count
     (axis,) = op.axes_in(0 if is_even else 2, len(shape))
     found = [sizes.over(shape[axis], count)] * count if is_even else op.sizes(1)
     shapes = [_replaced(shape, axis, length) for length in found]
@@ -76,7 +77,8 @@ class _SliceLabels:
 
 @rule("Slice")
 def _slice(op: Op) -> Rule:
-    window, entries = _SliceLabels(), {}
+    window = _SliceLabels()
+    entries = {}
     bounds = zip(op.shape(0), op.sizes(1), op.entries(2), strict=True)
     for at, (whole, begin, length) in enumerate(bounds):
         if length == -1:
@@ -93,7 +95,8 @@ def _strided(
     index = contents.slice_index(op.node, *map(op.entries, (1, 2, 3)))
     index += [] if ... in index else [...]
     named = sum(item is not None and item is not ... for item in index)
-    window, adjusted = _SliceLabels(), []
+    window = _SliceLabels()
+    adjusted = []
     for position, item in enumerate(index):
         for each in [slice(None, None, 1)] * (len(shape) - named) if item is ... else [item]:
             axis = len(window.source)
@@ -154,7 +157,8 @@ def _strided_slice_grad(op: Op) -> Rule | None:
 
 @rule("Pack")
 def _pack(op: Op) -> Rule:
-    axes, axis = op.axes(0), op.attrs["axis"] % (len(op.shape(0)) + 1)
+    axes = op.axes(0)
+    axis = op.attrs["axis"] % (len(op.shape(0)) + 1)
     shape = [*[None] * axis, op.input_count, *[None] * (len(axes) - axis)]
     return Rule([axes] * op.input_count, [[*axes[:axis], None, *axes[axis:]]], shapes=[shape])
 

@@ -19,7 +19,8 @@ def _fill(op: Op) -> Rule:
     StatelessRandomUniformFullIntV2"""
 )
 def _draw(op: Op) -> Rule:
-    wanted, local_fn = op.sizes(0), functools.partial(local_ops.draw, op.node)
+    wanted = op.sizes(0)
+    local_fn = functools.partial(local_ops.draw, op.node)
     return Rule([], [where_known(wanted)], shapes=[wanted], local_fn=local_fn)
 
 

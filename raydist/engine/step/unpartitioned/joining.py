@@ -49,8 +49,13 @@ class Joining:
         real: Tensor | None,
         notes: set[str],
     ) -> None:
-        self._built, self._part, self._rows, self._notes = built, part, rows, notes
-        self.share, self.active, self.real = share, active, real
+        self._built = built
+        self._part = part
+        self._rows = rows
+        self._notes = notes
+        self.share = share
+        self.active = active
+        self.real = real
         self._peers = Peers(built.replicas.comm, active)
         self._graph = tf.compat.v1.get_default_graph()
         self._has_gathered = False
@@ -119,7 +124,8 @@ class Joining:
     def metric(self, update: Function, metric: Metric, /, *args: Any, **kwargs: Any) -> object:
         """A metric that may need all rows is given them, and only the first replica keeps its sums."""
         if type(metric).update_state is keras.metrics.Mean.update_state:
-            args, kwargs = self._for_mean(*args, **kwargs), {}
+            args = self._for_mean(*args, **kwargs)
+            kwargs = {}
         is_local = _goes_by_rows(metric, (args, kwargs)) and not self._has_gathered
         is_local |= isinstance(metric, keras.metrics.Mean | keras.metrics.Sum) and not any(
             map(can_gather, tf.nest.flatten((args, kwargs)))
@@ -264,7 +270,8 @@ class Joining:
         size = tf.shape(value)[0]
         with on_host():
             start, count = (size // total * each for each in (first_row, rows))
-            start, count = tf.where(was_cut, start, 0), tf.where(was_cut, count, size)
+            start = tf.where(was_cut, start, 0)
+            count = tf.where(was_cut, count, size)
         return tf.gather(value, start + tf.range(count))
 
     def _term(self, value: Tensor, factor: Tensor) -> Tensor:
@@ -322,7 +329,8 @@ def current_joining() -> Joining | None:
 @contextlib.contextmanager
 def joined(joining: Joining | None) -> Iterator[None]:
     """With `None`, the rows in here are the whole batch."""
-    before, _current.joining = current_joining(), joining
+    before = current_joining()
+    _current.joining = joining
     try:
         yield
     finally:

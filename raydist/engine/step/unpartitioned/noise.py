@@ -84,7 +84,8 @@ def _skipping(part: RowRange, original: Function, shape: Tensor, **options: Any)
     each = 16 // max(tf.as_dtype(options.get("dtype") or options["minval"].dtype).size, 4)
     with on_host():
         sizes = tf.cast(shape, tf.int64)
-        size, first = tf.reduce_prod(sizes), _along(part, tf.cast(sizes[0], tf.int32))[0]
+        size = tf.reduce_prod(sizes)
+        first = _along(part, tf.cast(sizes[0], tf.int32))[0]
         offset = tf.cast(first, tf.int64) * tf.reduce_prod(sizes[1:])
         longer, start, length = tf.unstack(tf.stack([size + each, offset % each, size])[:, None])
     options["counter"] = advanced(options["counter"], offset // each)
@@ -96,7 +97,8 @@ def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: RowRange, axis: 
         sizes = tf.cast(shape, tf.int32)
         start, size = _along(part, sizes[axis])
         is_axis = tf.range(tf.size(sizes)) == axis
-        whole, corner = tf.where(is_axis, size, sizes), tf.where(is_axis, start, 0)
+        whole = tf.where(is_axis, size, sizes)
+        corner = tf.where(is_axis, start, 0)
     return tf.reshape(tf.slice(draw(whole), corner, sizes), shape)
 
 

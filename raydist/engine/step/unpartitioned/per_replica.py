@@ -39,8 +39,11 @@ class PerReplicaStep:
         self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
     ) -> None:
         self._built = built = updater.built
-        self._updater, self._feed, self._training = updater, feed, training
-        self._recorded, self.notes = recorded, set[str]()
+        self._updater = updater
+        self._feed = feed
+        self._training = training
+        self._recorded = recorded
+        self.notes = set[str]()
         if built.uses_xla:
             self.notes.add("jit_compile=True is left out, since the step runs on each replica")
         if built.num_microbatches > 1:
@@ -65,13 +68,13 @@ class PerReplicaStep:
             share, active = count / rows.totals, count > 0 if self._feed.guarded else None
             size = span.stop - span.start
         size = int(size) if tf.executing_eagerly() else size
-        part, real, first_row = noise.RowRange(first, size, rows.totals), None, first
+        part = noise.RowRange(first, size, rows.totals)
+        real = None
+        first_row = first
         if comm.fixed_shapes:
             # What is gathered has each core's padding in it, and the noise of one process has none.
-            part, first_row = (
-                noise.RowRange(first, size, comm.size * size, False),
-                current.id * size,
-            )
+            part = noise.RowRange(first, size, comm.size * size, False)
+            first_row = current.id * size
             real = tf.range(size) < count if self._feed.guarded else None
         batch = Batch(reader, packed, span, count, rows.totals, first_row, step, self._training)
         joined = Joining(built, part, share, rows.totals, active, real, self.notes)
@@ -86,7 +89,8 @@ class PerReplicaStep:
         return {name: _muted(active, term) for name, term in terms.items()}
 
     def _take(self, batch: Batch, joined: Joining) -> dict[str, Tensor]:
-        resolved, apply = self._built.resolved, functools.partial(self._apply, joined.active)
+        resolved = self._built.resolved
+        apply = functools.partial(self._apply, joined.active)
         if step := resolved.custom_step(training=self._training):
             with calls.handling(apply=apply if self._training else None, gather=joined.gather):
                 return calls.scalars(as_python(step, eager=tf.executing_eagerly())(batch))

@@ -47,15 +47,18 @@ class WholeStep:
         self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
     ) -> None:
         self._built = built = updater.built
-        self._feed, self._training = feed, training
+        self._feed = feed
+        self._training = training
         self._seams = _EagerSeams(updater, recorded)
         self._results: Results = {}
         self.notes = {_NOTE} if built.replicas.count * built.num_microbatches > 1 else set()
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
         built, replicas = self._built, self._built.replicas
-        given, zero = replicas.run(lambda _: self._feed.whole(rows))[0], tf.constant(0)
-        span, total = BatchLocation(zero, 0, rows.totals), rows.totals
+        given = replicas.run(lambda _: self._feed.whole(rows))[0]
+        zero = tf.constant(0)
+        span = BatchLocation(zero, 0, rows.totals)
+        total = rows.totals
         batch = Batch(given, None, span, None, total, zero, step, self._training)
         with (
             self._on_first_copies(),
@@ -116,7 +119,9 @@ class _EagerSeams(Marker):
 
     def __init__(self, updater: Updater, recorded: Updates | None) -> None:
         super().__init__(updater.built.resolved)
-        self._updater, self._replicas, self._recorded = updater, updater.built.replicas, recorded
+        self._updater = updater
+        self._replicas = updater.built.replicas
+        self._recorded = recorded
         self._is_applying = False
 
     def _apply(
