@@ -1,4 +1,4 @@
-"""`Input`: where rows come from, and the part that each column plays."""
+"""Defines `Input`, which says where rows come from and what role each column has."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from raydist.data.options import InputOptions, is_input_fn
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Input(InputOptions):
-    """Rows for training or evaluation. It can be used again, and starts over each time.
+    """Describes rows for training or evaluation. It can be used again, and starts over each time.
 
     Attributes:
         source: A path, glob or URI, or a list of them, of Parquet, CSV, JSON Lines or TFRecord
@@ -34,20 +34,25 @@ class Input(InputOptions):
             as many rows. It runs anew in each epoch. A class is built once in each of a pool of
             actors, and its instances are called so.
         columns: The columns to read. By default, those in use, or all for a `transform`.
-        defaults: By column, the value that stands in for a null or a NaN.
+        defaults: By column, the value that replaces a null or a NaN.
         pad: What short lists are padded with, or a dict of that by column. By default 0 or "".
     """
 
     source: Any = dataclasses.field(repr=False)
 
     def class_names(self) -> list[Any] | dict[str, list[Any]]:
-        """The labels in the order of their indices. With a dict of labels, a dict of such lists."""
+        """Returns the labels in the order of their indices.
+
+        With a dict of labels, it returns a dict of such lists.
+        """
         from raydist.data import local
 
         return local.class_names(self)
 
     def to_tf(self) -> Any:
-        """One pass over the features in this process, as a `tf.data.Dataset` for Keras's `adapt`.
+        """Returns one pass over the features, as a `tf.data.Dataset` for Keras's `adapt`.
+
+        The rows are read in this process.
 
         It yields one tensor if the features are one column or go side by side, and else a dict.
         """

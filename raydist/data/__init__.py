@@ -1,1 +1,1 @@
-"""Reading rows, putting them in one global order and splitting them among workers."""
+"""Reads rows, puts them in one global order and splits them among workers."""

@@ -1,4 +1,4 @@
-"""A source's decoded rows, in blocks that are read when they are first needed."""
+"""Caches a source's decoded rows, in blocks that are read when they are first needed."""
 
 import bisect
 import dataclasses
@@ -18,11 +18,12 @@ KEEP_SHARE = 0.3
 
 
 class BlockCache:
-    """A cache of decoded blocks.
+    """Reads and decodes a source's blocks on demand, and caches their handles.
 
     A block is no larger than a chunk of the order, so a window fetches only what it uses.
 
     Attributes:
+        keeps: Whether the whole source fits in the cache. If not, blocks are evicted after use.
         running: The checksum of the rows that were read, once `watch` has been called.
     """
 
@@ -37,31 +38,41 @@ class BlockCache:
         self.keeps = source.rows * row_bytes <= KEEP_SHARE * tasks.memory
         self._piece_firsts = [0, *itertools.accumulate(piece.rows for piece in source.pieces)]
         self._firsts = sorted({*self._piece_firsts, *range(0, source.rows, block_rows)})
-        self._held: dict[int, Handle] = {}
+        self._cached: dict[int, Handle] = {}
         self.running: RunningChecksum | None = None
 
     def watch(self, known: Checksum) -> None:
-        """From now on, each row that is not `known` is added to that checksum as it is first read."""
+        """Starts to add rows to the checksum `known` as they are read, unless it covers them.
+
+        Cached blocks that it doesn't cover are evicted, so that they are read again.
+        """
         self.running = RunningChecksum(self._source, known)
         ends = dict(itertools.pairwise([*self._firsts, self._source.rows]))
-        self._held = {at: x for at, x in self._held.items() if not known.missing(at, ends[at])}
+        self._cached = {
+            first: block
+            for first, block in self._cached.items()
+            if not known.missing(first, ends[first])
+        }
 
     def fetch(self, spans: Sequence[Span], soon: Sequence[Span]) -> tuple[list[int], list[Handle]]:
-        """The blocks that cover `spans`, in rising order, and the first row of each.
+        """Returns the first rows and the handles of the blocks that cover `spans`, in rising order.
 
-        When streaming, only the blocks that cover `soon` stay, and no others are made.
+        If the source doesn't fit in the cache, only the blocks that cover `soon` are kept or read.
         """
         needed = sorted(self._covering(spans))
         wanted = None if self.keeps else self._covering(soon)
         if wanted is not None:
-            self._held = {first: block for first, block in self._held.items() if first in wanted}
-        missing = set(needed) - self._held.keys()
+            self._cached = {
+                first: block for first, block in self._cached.items() if first in wanted
+            }
+        missing = set(needed) - self._cached.keys()
         pieces = sorted({bisect.bisect_right(self._piece_firsts, first) - 1 for first in missing})
         for indices in bundled(pieces, lambda index: self._pieces[index].rows, self._task_rows):
             self._read(indices, wanted)
-        return needed, [self._held[first] for first in needed]
+        return needed, [self._cached[first] for first in needed]
 
     def _covering(self, spans: Sequence[Span]) -> set[int]:
+        """Returns the first row of each block that overlaps one of the spans."""
         firsts = self._firsts
         found = set[int]()
         for start, stop in spans:
@@ -71,21 +82,24 @@ class BlockCache:
         return found
 
     def _read(self, indices: Sequence[int], wanted: set[int] | None) -> None:
+        """Starts to read these pieces, and caches their `wanted` blocks, or all with `None`."""
         pieces = [self._pieces[index] for index in indices]
-        reads, spans = [], []
+        reads = []
+        spans = []
         for index, piece in zip(indices, pieces, strict=True):
             start, stop = self._piece_firsts[index : index + 2]
             bounds = [*sorted(self._covering([(start, stop)])), stop]
             ranges = [
                 (low - start, high - start)
                 for low, high in itertools.pairwise(bounds)
-                if low not in self._held and (wanted is None or low in wanted)
+                if low not in self._cached and (wanted is None or low in wanted)
             ]
             reads.append(PieceRead(piece.read, len(piece.inputs), ranges))
             spans += [(start + low, start + high) for low, high in ranges]
         read = functools.partial(read_blocks, self._decoder, reads)
         if pieces[0].in_driver:
-            handles = list(map(self._tasks.put, blocks := read()))
+            blocks = read()
+            handles = list(map(self._tasks.put, blocks))
             if self.running:
                 self.running.add_later(spans, blocks)
         else:
@@ -94,4 +108,4 @@ class BlockCache:
                 handles = self.running.submit(self._tasks, read, inputs, spans)
             else:
                 handles = self._tasks.submit(read, inputs, returns=len(spans))
-        self._held.update(zip((first for first, _ in spans), handles, strict=True))
+        self._cached.update(zip((first for first, _ in spans), handles, strict=True))

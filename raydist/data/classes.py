@@ -1,4 +1,4 @@
-"""Labels that stand for classes, and their indices."""
+"""Finds the classes of each label, and converts labels to class indices."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +14,17 @@ from raydist.errors import InputError
 from raydist.util import checks
 
 Classes = Mapping[str, Sequence[Label]]
-"""By output name, with "" for a model's only label."""
+"""The class labels by output name. The name is "" if the model has only one label."""
 
 
 def assign(schema: Schema, known: Classes, scan: Callable[[str], Sequence[Label]]) -> Schema:
-    """Gives each label its classes: those that were given, or are `known`, or are in the data."""
-    targets, columns = [], {column.name: column for column in schema.columns}
+    """Returns the schema with the classes of each label filled in.
+
+    They are those of the `Input`, or else the job's `known` ones, or else the values that `scan`
+    finds in a text column.
+    """
+    targets = []
+    columns = {column.name: column for column in schema.columns}
     for target in schema.targets:
         name = target.label[0] if target.label else ""
         dtype = schema.column(name).dtype if name else None
@@ -32,7 +37,13 @@ def assign(schema: Schema, known: Classes, scan: Callable[[str], Sequence[Label]
             )
         # Numbers are indices already, unless the job's classes are numbers too.
         applies = name and stored and is_text == isinstance(stored[0], str)
-        classes = target.classes or (stored if applies else scan(name) if is_text else None)
+        classes: Sequence[Label] | None = None
+        if target.classes:
+            classes = target.classes
+        elif applies:
+            classes = stored
+        elif is_text:
+            classes = scan(name)
         if classes is not None:
             if is_text != isinstance(classes[0], str):
                 shown = checks.listed(classes)
@@ -44,11 +55,13 @@ def assign(schema: Schema, known: Classes, scan: Callable[[str], Sequence[Label]
     return dataclasses.replace(schema, columns=tuple(columns.values()), targets=tuple(targets))
 
 
-def of(schema: Schema) -> dict[str, list[Any]]:
+def by_output(schema: Schema) -> dict[str, list[Any]]:
+    """Returns the classes of each label that has any, in the form of `Classes`."""
     return {t.output or "": list(t.classes) for t in schema.targets if t.classes}
 
 
 def _by_index(target: Target, classes: Sequence[Label]) -> tuple[tuple[int, float], ...] | None:
+    """Returns the target's class weights, keyed by class index in place of label."""
     if target.class_weight is None:
         return None
     index = {label: at for at, label in enumerate(classes)}
@@ -62,6 +75,7 @@ def _by_index(target: Target, classes: Sequence[Label]) -> tuple[tuple[int, floa
 
 
 def as_text(values: Array, name: str) -> pa.Array:
+    """Returns the values as a flat Arrow array of strings. `name` is their column, for errors."""
     try:
         return pa.array(values.ravel()).cast(pa.large_string())
     except pa.ArrowInvalid:
@@ -70,6 +84,10 @@ def as_text(values: Array, name: str) -> pa.Array:
 
 
 def to_indices(schema: Schema, columns: Columns, ids: Array) -> Columns:
+    """Returns the label columns that have classes, as class indices.
+
+    `ids` are the rows' numbers in the source, for the error about an unknown label.
+    """
     import pyarrow.compute as pc
 
     result: Columns = {}

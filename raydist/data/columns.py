@@ -1,4 +1,4 @@
-"""Rows in memory, by column, and the few things that are done with them."""
+"""Holds rows in memory by column, and selects, concatenates and measures them."""
 
 import bisect
 import dataclasses
@@ -15,7 +15,7 @@ from raydist.messages import Array as Array
 
 @dataclasses.dataclass(frozen=True)
 class Ragged:
-    """Lists of different lengths: row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+    """Holds lists of different lengths. Row `i` is `values[offsets[i] : offsets[i + 1]]`."""
 
     values: Array
     offsets: Array
@@ -35,24 +35,30 @@ Before a transform, rows that no tensor can hold are an object array too (`irreg
 """
 
 Columns = dict[str, Values]
-"""Until it is split among workers, text is an Arrow array, which needs no object for each row."""
+"""Columns by name.
+
+Until it is split among workers, text may be an Arrow array, which needs no object for each row.
+"""
 
 
 def unpacked(columns: Columns) -> Columns:
+    """Returns the columns with each Arrow array of text converted to an object array."""
     packed = {name: column for name, column in columns.items() if isinstance(column, pa.Array)}
     return columns | {name: text.to_numpy(zero_copy_only=False) for name, text in packed.items()}
 
 
 def objects(rows: Sequence[Any]) -> Array:
+    """Returns a one-dimensional object array of the rows, even if they are arrays of one shape."""
     return np.fromiter(rows, object, len(rows))
 
 
 def is_objects(column: Values) -> bool:
+    """Returns whether the column is an array with one Python object for each row."""
     return isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1
 
 
 def as_objects(column: Values) -> Array:
-    """An item for each row."""
+    """Converts a column to an array with one Python object for each row."""
     if isinstance(column, pa.Array):
         return np.asarray(column.to_numpy(zero_copy_only=False))
     if isinstance(column, Ragged):
@@ -61,6 +67,7 @@ def as_objects(column: Values) -> Array:
 
 
 def from_lengths(values: Array, lengths: Array) -> Values:
+    """Cuts `values` into lists. They are a plain array if all lengths are equal, else `Ragged`."""
     if len(lengths) and (lengths == lengths[0]).all():
         return values.reshape(len(lengths), lengths[0], *values.shape[1:])
     return Ragged(values, np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64))
@@ -74,38 +81,42 @@ def as_ragged(column: Values) -> Ragged:
 
 
 def flat(column: Values) -> Array:
+    """Returns the column's array of values, without the row boundaries of a `Ragged`."""
     return column.values if isinstance(column, Ragged) else column
 
 
 def row_of(column: Values, bad: Array) -> int:
-    """The first row with a value that `bad`, shaped like `flat(column)`, marks."""
+    """Returns the first row with a value that is marked in `bad`, a mask over `flat(column)`."""
     at = int(np.argmax(bad.reshape(len(bad), -1).any(axis=1)))
     return bisect.bisect_right(column.offsets, at) - 1 if isinstance(column, Ragged) else at
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
-    """`range(start, start + length)` for each pair, end to end."""
+    """Returns the concatenation of `range(start, start + length)` for each pair."""
     shifts = starts - (np.cumsum(lengths) - lengths)
     return np.asarray(np.repeat(shifts, lengths) + np.arange(lengths.sum()))
 
 
 def take(column: Values, rows: Array | slice) -> Values:
+    """Returns the given rows of one column."""
     if isinstance(column, pa.Array):
         # A mere slice would be pickled with all the rows that it leaves out.
         taken = pa.concat_arrays([column[rows]]) if isinstance(rows, slice) else column.take(rows)
         return cast(Values, taken)
     if not isinstance(column, Ragged):
         return column[rows]
-    starts, stops = column.offsets[:-1][rows], column.offsets[1:][rows]
-    return from_lengths(column.values[ranges(starts, stops - starts)], stops - starts)
+    starts = column.offsets[:-1][rows]
+    lengths = column.offsets[1:][rows] - starts
+    return from_lengths(column.values[ranges(starts, lengths)], lengths)
 
 
 def select(columns: Columns, rows: Array | slice) -> Columns:
+    """Returns the given rows of all columns."""
     return {name: take(column, rows) for name, column in columns.items()}
 
 
 def concat(parts: Sequence[Columns], *, any_shapes: bool = False) -> Columns:
-    """With `any_shapes`, rows that can't be joined otherwise become objects."""
+    """Concatenates the parts' rows. With `any_shapes`, rows of clashing shapes become objects."""
     if len(parts) == 1:
         return parts[0]
     result: Columns = {}
@@ -133,6 +144,7 @@ def _concat(parts: Sequence[Values]) -> Values:
 
 
 def _are_alike(parts: Sequence[Values]) -> bool:
+    """Returns whether all parts are plain arrays with one row shape, and all or none of objects."""
     forms = {
         (part.shape[1:], part.dtype == object) if isinstance(part, np.ndarray) else None
         for part in parts
@@ -141,7 +153,7 @@ def _are_alike(parts: Sequence[Values]) -> bool:
 
 
 def gather(ids: Array, firsts: Sequence[int], blocks: Sequence[Columns]) -> Columns:
-    """The rows `ids`, from blocks that begin at the rising rows `firsts`."""
+    """Returns the rows `ids`, in that order, from blocks that begin at the rising rows `firsts`."""
     by_id = np.argsort(ids)
     bounds = [*np.searchsorted(ids[by_id], firsts), len(ids)]
     targets = [by_id[low:high] for low, high in itertools.pairwise(bounds)]
@@ -160,11 +172,12 @@ def gather(ids: Array, firsts: Sequence[int], blocks: Sequence[Columns]) -> Colu
                 places[target] = start + rows
             result[name] = take(_concat(parts), places)
         elif _are_alike(parts):
-            # Straight into place, which spares a copy of the whole window.
+            # Writing each row straight into place spares a copy of the whole window.
             like = flat(parts[0])
-            result[name] = out = np.empty((len(ids), *like.shape[1:]), like.dtype)
+            out = np.empty((len(ids), *like.shape[1:]), like.dtype)
             for block, target, rows in used:
                 out[target] = flat(block[name])[rows]
+            result[name] = out
         else:
             in_id_order = _concat([take(block[name], rows) for block, _, rows in used])
             result[name] = take(in_id_order, np.argsort(by_id))
@@ -172,11 +185,12 @@ def gather(ids: Array, firsts: Sequence[int], blocks: Sequence[Columns]) -> Colu
 
 
 def count(columns: Columns) -> int:
+    """Returns the number of rows."""
     return len(next(iter(columns.values())))
 
 
 def row_bytes(sample: Columns) -> int:
-    """About how much memory a row takes."""
+    """Estimates the memory that one row takes."""
     arrays = [flat(column) for column in sample.values()]
     return max(math.ceil(sum(map(_size, arrays)) / count(sample)), 1)
 

@@ -1,4 +1,4 @@
-"""`Csv`: a source that states what would otherwise be guessed."""
+"""Defines `Csv`, a source whose format options are stated and not guessed."""
 
 import dataclasses
 import os
@@ -16,7 +16,7 @@ Location = str | os.PathLike[str]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Csv:
-    """CSV or TSV files, as the source of an `Input`. What is left as `None` is guessed.
+    """Describes CSV or TSV files, as the source of an `Input`. An option left as `None` is guessed.
 
     Attributes:
         path: A path, glob or URI, or a list of them. The files' extensions don't matter.
@@ -74,7 +74,10 @@ class Csv:
 
 
 def quote_of(options: Csv) -> str | None:
-    return '"' if options.quote in (None, True) else str(options.quote) if options.quote else None
+    """Returns the quote character, or `None` if quotes are ordinary text."""
+    if options.quote in (None, True):
+        return '"'
+    return str(options.quote) if options.quote else None
 
 
 def _check_character(name: str, value: object, examples: str) -> None:
@@ -102,13 +105,13 @@ def _checked_words(words: Any) -> tuple[str, ...]:
     is_list = np.iterable(words) and not isinstance(words, str | Mapping)
     found = tuple(words) if is_list else (words,)
     if not all(isinstance(word, str) for word in found):
-        rule = "missing must list words as they stand in the file, such as ['?', '-999']"
+        rule = "missing must list words as they appear in the file, such as ['?', '-999']"
         raise ConfigError(f"{rule}; got {words!r:.80}.")
     return tuple(word.strip() for word in found)
 
 
 def _checked_type(name: object, value: Any) -> str:
-    """Takes Python's, NumPy's and TensorFlow's types, and their names."""
+    """Returns the name of a type, given as Python's, NumPy's or TensorFlow's, or by name."""
     spelled = getattr(value, "name", value)
     try:
         dtype = np.dtype(str if spelled == STRING else spelled)

@@ -1,4 +1,4 @@
-"""An opened `Input` of columns: what its rows look like, and how they are ordered and sharded."""
+"""Opens an `Input` of columns: finds its schema, and plans its order and its sharding."""
 
 import collections
 import dataclasses
@@ -41,9 +41,15 @@ T = TypeVar("T")
 
 
 class ColumnDataset:
-    """An opened source with its schema, order and sharding, and `types` before any transform.
+    """Holds an opened source with its schema, order and sharding.
 
-    Making one checks all that the first rows can show. It needs `tasks` only for rows in the store.
+    Making one checks all that the first rows can show. It calls `tasks` only when there is work to
+    run as a task.
+
+    Attributes:
+        types: The type of each column, before any transform.
+        row_bytes: The estimated size of a row. `output_row_bytes` is that after the transform.
+        start: The cursor before the first step.
     """
 
     def __init__(
@@ -64,7 +70,8 @@ class ColumnDataset:
         decoder = Decoder(
             source.kinds, dict(input.defaults or {}), to_transform=bool(input.transform)
         )
-        self._sample = sample = self._read_sample(decoder)
+        sample = self._read_sample(decoder)
+        self._sample = sample
         described = decode.describe(sample, source.kinds)
         self._decoder = dataclasses.replace(decoder, expected=described)
         self.types = {name: column.dtype for name, column in described.items()}
@@ -94,7 +101,10 @@ class ColumnDataset:
     def _learn(
         self, given: transform.Transform, seed: int, keep: Sequence[str] | None
     ) -> tuple[transform.Transform, Columns]:
-        """A class may be costly to build, so only its pool does that."""
+        """Runs the transform on the first rows, to learn what it returns.
+
+        A class may be costly to build, so only its pool of actors does that.
+        """
         learn = functools.partial(given.learn, self._sample, seed, keep)
         try:
             if given.set_up:
@@ -110,7 +120,9 @@ class ColumnDataset:
     def _plan(
         self, input: InputOptions, batch_size: int, seed: int, topology: Topology, fingerprint: int
     ) -> tuple[Sharding, Cursor]:
-        where, rows = self.source.where, self.source.rows
+        """Returns the sharding, and the cursor before the first step."""
+        where = self.source.where
+        rows = self.source.rows
         files = self.source.files if input.shard == "file" else ()
         if files is None:
             raise InputError(f'shard="file" needs files, and {where} has none. Use shard="data".')
@@ -121,10 +133,7 @@ class ColumnDataset:
         if input.shard in ("file", "off"):
             start = dataclasses.replace(start, shard=input.shard, workers=topology.workers)
         if sharding.steps_left(start) == 0:
-            raise InputError(
-                f"drop_remainder=True leaves nothing: batch_size is {batch_size}, and there are "
-                f"only {rows} rows. Lower batch_size, or set drop_remainder=False."
-            )
+            raise no_full_batch(rows, batch_size)
         return sharding, start
 
     @functools.cached_property
@@ -141,6 +150,7 @@ class ColumnDataset:
         )
 
     def cancel(self) -> None:
+        """Cancels the dataset's tasks, if it has started any."""
         if "tasks" in vars(self):
             self.tasks.cancel()
 
@@ -149,16 +159,17 @@ class ColumnDataset:
         return self.sharding.topology
 
     def set_topology(self, topology: Topology) -> None:
-        """For iterators that are made from here on."""
+        """Sets the topology for the iterators that are made from now on."""
         self.sharding = dataclasses.replace(self.sharding, topology=topology)
 
     def schema_for(self, known: classes.Classes, features: Sequence[str] = ()) -> Schema:
-        """The schema for a job that has `known` classes, and was trained on these features."""
+        """Returns the schema for a job that has `known` classes, and was trained on `features`."""
         schema = classes.assign(self.schema, known, self.scan)
         if not features or len(features) == len(schema.features) == 1:
             return schema
         found = names.match(features, schema.features, self.source.where)
-        # Other names stand for the job's features in their order. The same names keep their meaning.
+        # Features that the user lists under other names are matched with the job's by position.
+        # If the names are the same, they are matched by name.
         if schema.features_given and not len(found) == len(features) == len(schema.features):
             return schema
         if len(found) < len(features):
@@ -170,16 +181,20 @@ class ColumnDataset:
         return dataclasses.replace(schema, features=tuple(found.values()), features_given=True)
 
     def guessed_numbers(self, among: Iterable[str]) -> list[str]:
-        """Those of the columns that are stored as text, and were taken for numbers."""
-        guessed, types = self.source.guesses.columns, self.types
+        """Returns which of these columns are stored as text, but were guessed to be numbers."""
+        guessed = self.source.guesses.columns
+        types = self.types
         return [name for name in among if name in guessed and types.get(name, STRING) != STRING]
 
     def has_types(self, known: KnownSchema) -> bool:
-        """Whether its guesses give text wherever the job has text."""
+        """Returns whether no column that the job knows as text was guessed to be numbers."""
         return not self.guessed_numbers(name for name in known.types if known.types[name] == STRING)
 
     def report(self, schema: Schema, taken: Collection[str] = ()) -> tuple[str, list[str]]:
-        """A line on the columns, and warnings. `taken` are the model's features, if it is known."""
+        """Returns a log line that lists the columns, and warnings about guesses.
+
+        `taken` are the features that the model takes, if those are known.
+        """
         features = [name for name in schema.features if name in taken] or schema.features
         unused = set() if self.transform else set(self.schema.features) - set(features)
         key = (*features, *(name for target in schema.targets for name in target.label))
@@ -189,7 +204,7 @@ class ColumnDataset:
         return self._reports[key]
 
     def example(self, schema: Schema) -> Shard:
-        """The first rows, as one batch."""
+        """Returns the first rows as a shard of one batch, to build the model on."""
         rows = min(EXAMPLE_ROWS, cols.count(self._sample))
         columns = cols.select(self._sample, slice(rows))
         first = Batches(self.start, np.array([[rows]]), np.arange(rows), columns)
@@ -198,7 +213,7 @@ class ColumnDataset:
         return dataclasses.replace(shard, batch_rows=min(size, self.start.order.rows or size))
 
     def scan(self, name: str) -> list[str]:
-        """The distinct values of a text column, sorted. Only that column is read."""
+        """Returns the distinct values of a text column, sorted. Only that column is read."""
         if name in self._scanned:
             return self._scanned[name]
         if self.types.get(name) != STRING:
@@ -221,6 +236,7 @@ class ColumnDataset:
         return values
 
     def explain(self, error: SchemaError) -> InputError:
+        """Returns the error for the user, with the file and the row that `error` is about."""
         if isinstance(error, transform.BatchError):
             places = report.rows(map(self._locate, sorted(error.ids)))
             explained = also_a(InputError, error.original)
@@ -240,10 +256,15 @@ class ColumnDataset:
         return self.source.locate(row)
 
     def _groups_to_scan(self, name: str) -> Iterable[Sequence[FilePart]]:
+        """Returns the pieces that `scan` reads, in a group for each task."""
         return bundled(self.source.pieces, lambda piece: piece.rows, TASK_BYTES // 16)
 
     def _read_sample(self, decoder: Decoder) -> Columns:
-        """The same rows whatever the source's pieces, since the order depends on their size."""
+        """Reads the first `SAMPLE_ROWS` rows.
+
+        The order depends on their size, so they must not depend on how the source is cut into
+        pieces.
+        """
         pieces = []
         reads = []
         left = SAMPLE_ROWS
@@ -252,11 +273,11 @@ class ColumnDataset:
                 pieces.append(piece)
                 reads.append(PieceRead(piece.read, len(piece.inputs), [(0, left)], left))
             left -= piece.rows
-        read = functools.partial(_joined, decoder, reads)
+        read = functools.partial(_read_concatenated, decoder, reads)
         return self._compute(read, pieces)() if pieces[0].inputs else read()[0]
 
     def _compute(self, fn: Callable[..., list[T]], pieces: Sequence[FilePart]) -> Callable[[], T]:
-        """Starts `fn` where the pieces' rows are, and returns a way to get its one result."""
+        """Starts `fn` where the pieces' rows are. Returns a function that waits for its result."""
         if pieces[0].in_driver:
             return lambda: fn()[0]
         inputs = [given for piece in pieces for given in piece.inputs]
@@ -264,7 +285,17 @@ class ColumnDataset:
         return lambda: result_of(handle, f"{self.source.where} to be read")
 
 
-def _joined(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> list[Columns]:
+def no_full_batch(rows: int, batch_size: int) -> InputError:
+    """Returns the error for an input whose only batch is short, and is to be dropped."""
+    return InputError(
+        f"drop_remainder=True leaves nothing: batch_size is {batch_size}, and there are only "
+        f"{rows} rows. Lower batch_size, or set drop_remainder=False."
+    )
+
+
+def _read_concatenated(
+    decoder: Decoder, reads: Sequence[PieceRead], *inputs: object
+) -> list[Columns]:
     blocks = read_blocks(decoder, reads, *inputs)
     try:
         return [cols.concat(blocks, any_shapes=decoder.to_transform)]
@@ -283,7 +314,7 @@ def _distinct(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> 
 
 
 def _fingerprint(sample: Columns) -> int:
-    """The same for the same values, whatever their width and the order of their columns."""
+    """Returns a checksum of the values, which ignores their precision and the columns' order."""
     total = 0
     for column in sample.values():
         values = cols.flat(column).ravel()

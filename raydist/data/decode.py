@@ -1,4 +1,4 @@
-"""Turns Arrow columns into NumPy, and refuses values that would corrupt a job."""
+"""Converts Arrow columns to NumPy, and refuses values that would corrupt a job."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,9 +24,12 @@ _NO_NULLS = "[[item for item in row if item is not None] for row in column]"
 
 @dataclass(frozen=True)
 class Origin:
-    """The place that some rows came from, for error messages. Rows are counted from 0.
+    """Says where some rows came from, for error messages. Rows are counted from 0.
 
     Attributes:
+        where: The name of the file or other source.
+        first_row: The number of the first of these rows in it.
+        counting: A note on how rows are counted, which follows a row's number if it has no line.
         line: Finds the line that a row is on, which may take a pass over the file.
     """
 
@@ -36,6 +39,7 @@ class Origin:
     line: Callable[[int], int | None] | None = None
 
     def place(self, name: str, row: int | None = None) -> str:
+        """Describes the place of a column, or of one of its cells."""
         if row is None:
             return f"{self.where}, column {name!r}"
         line = self.line and self.line(self.first_row + row)
@@ -46,19 +50,23 @@ class Origin:
         return InputError(f"{self.place(name, row)}: {problem}")
 
     def suggestion(self, name: str, expression: str) -> str:
+        """Returns a sentence that suggests `expression` as a transform of the column."""
         return types.suggestion(name, expression)
 
 
 class _Irregular(Exception):
-    """Values that a transform may have, though a model may not."""
+    """Signals values that a model can't take, but a transform may."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A converter of a source's tables to columns of one type, and with `expected` of one shape.
+    """Converts a source's tables to NumPy columns of the types in `kinds`.
 
-    With `packs_text`, a column of single strings or bytes stays an Arrow array. What goes
-    `to_transform` need not suit a model, so nulls and odd shapes pass.
+    Attributes:
+        defaults: By column, the value that replaces a null or a NaN.
+        expected: The columns as the first rows had them. Rows of other shapes are refused.
+        packs_text: Whether a column of single strings or bytes stays an Arrow array.
+        to_transform: Whether the rows go to a transform, so that nulls and odd shapes may pass.
     """
 
     kinds: Mapping[str, types.Kind]
@@ -76,7 +84,7 @@ class Decoder:
         result = {}
         for name, kind in self.kinds.items():
             if name not in present and name not in self.defaults:
-                raise origin.error(name, f"the column is missing here. {_fix(name)}")
+                raise origin.error(name, f"the column is missing here. {_default_advice(name)}")
             array = table[name] if name in present else pa.nulls(len(table))
             if isinstance(array, pa.ChunkedArray):
                 array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
@@ -95,7 +103,7 @@ class Decoder:
 
 
 class _ColumnReader:
-    """The decoder of one column. It peels lists off one by one, and tracks each item's row."""
+    """Decodes one column. It flattens nested lists level by level, and tracks each item's row."""
 
     def __init__(
         self, name: str, origin: Origin, kind: types.Kind, default: Any, to_transform: bool
@@ -147,6 +155,7 @@ class _ColumnReader:
         return column if shape is None else cols.flat(column).reshape(len(column), *shape)
 
     def _item_shape(self, storage: pa.StructArray) -> list[int]:
+        """Returns the shape that the tensors in a column share after their first axis."""
         self._refuse(_nulls(storage), "a value is null. Fill it in, or drop the row.")
         shapes = storage.field("shape").flatten().to_numpy().reshape(len(storage), -1)[:, 1:]
         odd = (shapes != shapes[0]).any(axis=1)
@@ -155,14 +164,16 @@ class _ColumnReader:
         return [int(size) for size in shapes[0]]
 
     def _fill_rows(self, array: pa.Array) -> pa.Array:
-        """Puts the default in place of each null list: a list as it is, and else an empty one."""
+        """Replaces each null list with the default.
+
+        A scalar default gives an empty list, or fills a list of fixed size.
+        """
         is_fixed = pa.types.is_fixed_size_list(array.type)
         if not array.null_count or not (is_fixed or self._kind.is_list):
             return array
         if self._default is None:
-            self._refuse(
-                _nulls(array), f"a value is null. {_fix(self._name)}", _FILL * (not is_fixed)
-            )
+            problem = f"a value is null. {_default_advice(self._name)}"
+            self._refuse(_nulls(array), problem, "" if is_fixed else _FILL)
         value = self._default
         if np.ndim(value) == 0:
             value = [None] * array.type.list_size if is_fixed else []
@@ -175,9 +186,10 @@ class _ColumnReader:
         return filled.take(np.where(_nulls(array), len(array), np.arange(len(array))))
 
     def filled(self, array: pa.Array) -> pa.Array:
+        """Casts single values to the column's type, and replaces nulls with the default."""
         default = self._leaf_default
         if array.null_count and default is None:
-            self._refuse(_nulls(array), f"a value is null. {_fix(self._name)}")
+            self._refuse(_nulls(array), f"a value is null. {_default_advice(self._name)}")
         try:
             array = array.cast(self._kind.leaf)
         except pa.ArrowException as error:
@@ -197,7 +209,7 @@ class _ColumnReader:
         if values.dtype.kind == "f" and not np.isfinite(values).all():
             self._refuse(np.isinf(values), "a value is infinite. Clip it, or drop the row.")
             if default is None:
-                self._refuse(np.isnan(values), f"a value is NaN. {_fix(self._name)}")
+                self._refuse(np.isnan(values), f"a value is NaN. {_default_advice(self._name)}")
             values = np.where(np.isnan(values), np.array(default, values.dtype), values)
         return values
 
@@ -210,15 +222,19 @@ class _ColumnReader:
             return Ragged(nothing, np.zeros(len(values) + 1, np.int64))
         if have != want.shape and not (want.is_list and have and have[1:] == want.shape[1:]):
             problem = f"rows have shape {have} here, but {want.shape} at first. Give all one shape."
-            self._refuse(np.ones(1, bool), problem, _CROP * (len(have) == len(want.shape) > 1))
+            can_crop = len(have) == len(want.shape) > 1
+            self._refuse(np.ones(1, bool), problem, _CROP if can_crop else "")
         return values
 
-    def _refuse(self, bad: Array, problem: str, mend: str = "") -> None:
-        """`mend` is what a transform could do about it."""
-        if bad.any() and self._to_transform:
+    def _refuse(self, bad: Array, problem: str, expression: str = "") -> None:
+        """Raises if `bad` marks any value. `expression` is a transform that would fix it."""
+        if not bad.any():
+            return
+        if self._to_transform:
             raise _Irregular
-        if bad.any():
-            raise self._error(bad, problem + (mend and self._origin.suggestion(self._name, mend)))
+        if expression:
+            problem += self._origin.suggestion(self._name, expression)
+        raise self._error(bad, problem)
 
     def _error(self, bad: Array, problem: str) -> InputError:
         row = int(np.argmax(bad)) // max(math.prod(self._inner), 1)
@@ -227,18 +243,22 @@ class _ColumnReader:
         return self._origin.error(self._name, problem, row)
 
 
-def _fix(name: str) -> str:
+def _default_advice(name: str) -> str:
     return f"Fix the data, or give a value for it: defaults={{{name!r}: ...}}."
 
 
 def _nulls(array: pa.Array) -> Array:
+    """Returns a mask of the nulls, or an empty one if there are none."""
     if not array.null_count:
         return np.zeros(0, bool)
     return np.asarray(array.is_null().to_numpy(zero_copy_only=False))
 
 
 def to_arrow(values: Any, name: str, origin: Origin, *, as_lists: bool = False) -> pa.Array:
-    """A user's array or list of rows. An array's rows have a fixed shape, unless `as_lists`."""
+    """Converts a user's array or list of rows to Arrow.
+
+    The rows of an array get a fixed shape, unless `as_lists` lets their length vary.
+    """
     try:
         if isinstance(values, pa.Array | pa.ChunkedArray):
             return values
@@ -283,6 +303,7 @@ def _dtype(leaf: pa.DataType) -> str:
 
 
 def describe(sample: Columns, kinds: Mapping[str, types.Kind]) -> dict[str, Column]:
+    """Returns the type and the row shape of each column of a decoded sample."""
     columns = {}
     for name, values in sample.items():
         array = cols.flat(values)
@@ -291,7 +312,7 @@ def describe(sample: Columns, kinds: Mapping[str, types.Kind]) -> dict[str, Colu
             kind = kinds[name]
             is_list = kind.is_list or any(isinstance(row, np.ndarray) for row in array)
             dtype = STRING if kind.is_text or kind.leaf == pa.null() else _dtype(kind.leaf)
-            columns[name] = Column(name, dtype, (None,) * is_list)
+            columns[name] = Column(name, dtype, (None,) if is_list else ())
         elif isinstance(values, Ragged):
             columns[name] = Column(name, dtype, (None, *array.shape[1:]))
         elif kinds[name].is_list and array.ndim > 1:

@@ -1,4 +1,4 @@
-"""Columns that no tensor can hold, as NumPy arrays for a transform.
+"""Converts columns that no tensor can hold to NumPy arrays, for a transform.
 
 Rows that have no common shape are the items of an array of objects.
 """
@@ -20,25 +20,26 @@ _EXACT_FLOAT = 2**53
 
 
 def to_numpy(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
-    """Each row's value depends on that row alone, so blocks make no difference."""
+    """Converts an Arrow column whose innermost type is `leaf`, with `default` in place of nulls.
+
+    Each row's value depends on that row alone, so the division into blocks makes no difference.
+    """
     if leaf == types.ANY_JSON:
         return cols.objects([text and json.loads(text) for text in array.to_pylist()])
     shape = types.tensor_shape(array.type)
     shapes = None
     if types.is_varying_tensor(array.type):
-        data, sizes = (
-            array.storage.flatten()[array.storage.type.get_field_index(name)]
-            for name in ("data", "shape")
-        )
-        array = data
-        shapes = sizes.to_pylist()
+        storage = array.storage
+        fields = storage.flatten()
+        array = fields[storage.type.get_field_index("data")]
+        shapes = fields[storage.type.get_field_index("shape")].to_pylist()
     array = types.plain(array)
     is_list_default = default is not None and np.ndim(default) > 0
     if not types.is_any_list(array.type):
         return _leaves(array, leaf, None if is_list_default else default)
     items = to_numpy(array.flatten(), leaf, None if is_list_default else default)
     ends = np.cumsum(array.value_lengths().fill_null(0).to_numpy())
-    rows: list[Any] = [_joined(row, leaf) for row in np.split(items, ends)[:-1]]
+    rows: list[Any] = [_stacked(row, leaf) for row in np.split(items, ends)[:-1]]
     for at, is_null in enumerate(array.is_null().to_pylist()):
         if is_null and default is None:
             rows[at] = None
@@ -52,15 +53,16 @@ def to_numpy(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
 
 
 def for_user(rows: Array, column: Column) -> Array:
-    """A copy of one batch, in the form that it would have if its block had no odd rows."""
+    """Returns a copy of a batch's column, as it would be if its block had no irregular rows."""
     rows = copy.deepcopy(rows)
     if column.is_list and column.length is None:
         return rows
     is_exact = column.dtype.startswith(("int", "uint", "bool"))
-    return _joined(rows, pa.from_numpy_dtype(column.dtype) if is_exact else pa.null())
+    return _stacked(rows, pa.from_numpy_dtype(column.dtype) if is_exact else pa.null())
 
 
 def _leaves(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
+    """Converts an Arrow array that is not of lists, with `default` in place of nulls and NaNs."""
     array = pa.nulls(len(array), leaf) if array.type == pa.null() else array.cast(leaf)
     if default is not None and array.null_count:
         array = array.fill_null(
@@ -74,8 +76,11 @@ def _leaves(array: pa.Array, leaf: pa.DataType, default: Any) -> Array:
     return values
 
 
-def _joined(items: Array, leaf: pa.DataType) -> Array:
-    """One plain array, if the items make one. A null among integers makes them floats, as in pandas."""
+def _stacked(items: Array, leaf: pa.DataType) -> Array:
+    """Returns the items as one plain array if they make one, and else as they are.
+
+    A null among integers makes them floats, as in pandas.
+    """
     if not len(items):
         return _leaves(pa.nulls(0), leaf, None)
     if items.dtype != object:

@@ -1,4 +1,4 @@
-"""`BatchIterator`, the one thing in which the kinds of source differ, and the segments that it gives."""
+"""Defines `BatchIterator`, which each kind of source implements, and the segments that it gives."""
 
 import abc
 import dataclasses
@@ -14,12 +14,12 @@ from raydist.messages import Array
 from raydist.recipe.phases import Fingerprint
 
 BY_BATCH = Cursor(Order(0, False, 0, 1, 1), 1)
-"""The start of a source that has an order of its own, and whose positions count batches."""
+"""The first cursor of a source that has an order of its own, and whose positions count batches."""
 
 
 @dataclasses.dataclass(eq=False)
 class Segment:
-    """Consecutive global batches of one epoch.
+    """A segment is some consecutive global batches of one epoch.
 
     Attributes:
         start: A cursor in that epoch. The segment's own cursors are copies with other positions.
@@ -27,8 +27,9 @@ class Segment:
         positions: The cursor's position before each batch, and then after the last.
         is_last: Whether it ends its epoch.
         split: Divides the batches among workers, and returns a handle of each worker's `Shard`.
-        fingerprint: Sums up the epoch's rows before a position, if they may differ in another run.
-        size: The bytes that it holds while it is kept for a replay.
+        fingerprint: Returns a checksum of the epoch's rows before a position. Only a source whose
+            rows may differ when it is read again has one.
+        size: The bytes that it takes while it is kept for a replay.
         batch_size: The rows of a full batch, if `start` doesn't say.
     """
 
@@ -44,7 +45,7 @@ class Segment:
     _shards: dict[Topology, Sequence[Handle]] = dataclasses.field(default_factory=dict, init=False)
 
     def shards(self, topology: Topology) -> Sequence[Handle]:
-        """Splits it, unless that has been done for this topology."""
+        """Returns each worker's shard. The split is cached for the latest topology."""
         if topology not in self._shards:
             self._shards = {topology: self.split(topology)}
         return self._shards[topology]
@@ -53,13 +54,15 @@ class Segment:
         self._shards = {}
 
     def is_before(self, cursor: Cursor) -> bool:
-        """Whether the cursor has passed all its batches."""
+        """Returns whether the cursor has passed all of the segment's batches."""
         return (self.start.epoch, self.positions[-2]) < (cursor.epoch, cursor.position)
 
     def steps_before(self, position: int) -> int:
+        """Returns how many of the segment's batches lie before a position."""
         return int(np.searchsorted(self.positions, position))
 
     def cursor_at(self, position: int) -> Cursor:
+        """Returns the cursor at a position, with the fingerprint of the rows before it."""
         cursor = dataclasses.replace(self.start, position=position)
         if self.fingerprint is None:
             return cursor
@@ -67,14 +70,14 @@ class Segment:
 
 
 class BatchIterator(abc.ABC):
-    """A source's global batches, in order and epoch after epoch. Its state is a `Cursor`.
+    """Gives a source's global batches, in order and epoch after epoch. Its state is a `Cursor`.
 
     Attributes:
         start: The cursor before the first step. Later epochs begin at copies of it.
         example: A shard of the first rows, which a model is built on.
-        lookahead: How many segments to have ready, with the one that is in use.
-        replay_bytes: How much of the used segments to keep for a failure. It is 0 for a source that
-            can go back by itself.
+        lookahead: How many segments to have ready, including the one that is in use.
+        replay_bytes: How many bytes of used segments to keep, to replay them after a failure. It is
+            0 for a source that can go back by itself.
         may_differ: Whether another run of the program may give other batches.
         is_unordered: Whether it has given up sharding by file, since workers had other orders.
         is_endless: Whether its first epoch is known to have no end.
@@ -84,12 +87,14 @@ class BatchIterator(abc.ABC):
     example: Handle
     lookahead = 2
     replay_bytes = 0
-    may_differ = is_unordered = is_endless = False
+    may_differ = False
+    is_unordered = False
+    is_endless = False
 
     def open(
         self, saved: Cursor | None, topology: Topology, put: Callable[[object], Handle]
     ) -> None:
-        """Readies one that is an `Input`'s own source for each new group of workers.
+        """Prepares for a new group of workers. Only an `Input`'s own source gets this call.
 
         Args:
             saved: The job's place in its training data.
@@ -98,7 +103,7 @@ class BatchIterator(abc.ABC):
         self.put = put
 
     def describe(self) -> Fingerprint:
-        """Returns what a script that is run again is compared by."""
+        """Returns the fingerprint by which a rerun tells whether the input has changed."""
         return Fingerprint(unknown=f"it comes from a {type(self).__name__}")
 
     @abc.abstractmethod
@@ -110,7 +115,7 @@ class BatchIterator(abc.ABC):
 
     @abc.abstractmethod
     def next_segment(self, *, wait: bool) -> Segment | None:
-        """Returns the next one, or `None` if it is not ready and the caller can't `wait`.
+        """Returns the next segment, or `None` if it is not ready and the caller can't `wait`.
 
         It is also `None` if the epoch has ended before the cursor that `set_state` was given.
         """
@@ -120,11 +125,11 @@ class BatchIterator(abc.ABC):
         return None
 
     def has_end(self) -> bool:
-        """Whether an epoch is known to end. It may take a few seconds to find out."""
+        """Returns whether an epoch is known to end. It may take a few seconds to find out."""
         return self.steps_left(self.start, 1) is not None
 
     def note_use(self, segment: Segment, shard: Handle, cursor: Cursor) -> None:  # noqa: B027
-        """Is told that a run takes the segment's batches up to `cursor`, and given one of its shards."""
+        """Notes that a run takes the segment's batches up to `cursor`. `shard` is the chief's."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends any work in the background. Whoever gives one to an `Input` calls this."""
+        """Ends any work in the background. Whoever gives an iterator to an `Input` calls this."""

@@ -26,7 +26,10 @@ _ALONE = Topology(1, 1, 1)
 def open_dataset(
     input: InputOptions, *, quiet: bool = False, known: KnownSchema | None = None
 ) -> ColumnDataset:
-    """Every row once, in the source's order."""
+    """Opens an input for one pass over all rows, in the source's order.
+
+    Unless `quiet`, it logs the columns and any warnings about them.
+    """
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
     if input.stream:
         from raydist.data.streams.dataset import StreamedDataset
@@ -49,6 +52,7 @@ def open_dataset(
 
 
 def dataset_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
+    """Returns the dataset of an opened source, sharded for one worker."""
     return ColumnDataset(
         input,
         source,
@@ -60,17 +64,18 @@ def dataset_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0)
 
 
 def iterator_of(
-    dataset: ColumnDataset, schema: Schema, stall_secs: float = math.inf, **of_stream: Any
+    dataset: ColumnDataset, schema: Schema, stall_secs: float = math.inf, **stream_options: Any
 ) -> ColumnIterator:
-    """Returns the iterator for this kind of dataset. Only a stream's loads Ray Data."""
+    """Returns the iterator for this kind of dataset. Ray Data is imported only for a stream."""
     if not dataset.start.order.is_stream:
         return TableIterator(dataset, schema, stall_secs)
     from raydist.data.streams.iterator import StreamIterator
 
-    return StreamIterator(cast(Any, dataset), schema, stall_secs, **of_stream)
+    return StreamIterator(cast(Any, dataset), schema, stall_secs, **stream_options)
 
 
 def shards(dataset: ColumnDataset, schema: Schema) -> Iterator[Shard]:
+    """Yields the shards of one epoch, for a single worker."""
     with contextlib.closing(iterator_of(dataset, schema)) as iterator:
         batches = ReplayBuffer(iterator)
         batches.seek(iterator.start, _ALONE, end_epoch=1)
@@ -90,12 +95,14 @@ def in_object_store(value: object) -> Handle:
 
 
 def ray_data_tasks() -> Tasks:
+    """Returns `Tasks` that run on Ray Data, which is imported only now."""
     from raydist.data.executor.jobs import RayDataTasks
 
     return RayDataTasks()
 
 
 def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
+    """Implements `Input.class_names`. The data is read only if `classes` is incomplete."""
     if input.label is None:
         raise ConfigError("class_names needs a label. Name its column: Input(..., label=...).")
     targets = options.targets(input)
@@ -103,7 +110,7 @@ def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:
     if len(found) < len(targets):
         dataset = open_dataset(input)
         try:
-            found = classes.of(dataset.schema_for({}))
+            found = classes.by_output(dataset.schema_for({}))
         except SchemaError as error:
             raise dataset.explain(error) from None
         finally:

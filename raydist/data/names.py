@@ -1,4 +1,4 @@
-"""Matches column names as people write them: `Sepal Length ` is `sepal_length`."""
+"""Matches column names loosely, so that `Sepal Length ` is `sepal_length`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,14 +6,22 @@ from collections.abc import Iterable, Sequence
 from raydist.errors import InputError
 from raydist.util import checks
 
+# A number in a name, with the separators before it.
+_NUMBER = re.compile(r"([\s_-]*)(\d+)")
+
 
 def key(name: str) -> str:
+    """Returns the name without case, spaces, underscores, hyphens or a byte order mark."""
     return re.sub(r"[\s_\ufeff-]+", "", name).casefold() or name
 
 
-def _is_alike(one: str, other: str) -> bool:
-    """Of names with one key. `x1_1` is not `x11`, and `t-1` is not `t1`."""
-    ours, theirs = (re.findall(r"([\s_-]*)(\d+)", name) for name in (one, other))
+def _have_same_numbers(one: str, other: str) -> bool:
+    """Returns whether two names with the same key also have the same numbers in them.
+
+    `x1_1` is not `x11`, and `t-1` is not `t1`.
+    """
+    ours = _NUMBER.findall(one)
+    theirs = _NUMBER.findall(other)
     return len(ours) == len(theirs) and all(
         digits == its_digits and {before, its_before} != {"-", ""}
         for (before, digits), (its_before, its_digits) in zip(ours, theirs, strict=True)
@@ -21,7 +29,10 @@ def _is_alike(one: str, other: str) -> bool:
 
 
 def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[str, str]:
-    """The available name for each wanted one that has one. An exact match wins, and serves no other."""
+    """Maps each wanted name to the available name that matches it, if there is one.
+
+    An exact match wins, and that column then matches no other name.
+    """
     wanted = list(wanted)
     exact = set(available)
     taken = exact.intersection(wanted)
@@ -34,7 +45,9 @@ def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[s
         if name in exact:
             candidates = [column for column in similar if column == name]
         else:
-            candidates = [like for like in similar if like not in taken and _is_alike(name, like)]
+            candidates = [
+                like for like in similar if like not in taken and _have_same_numbers(name, like)
+            ]
         if len(candidates) > 1:
             raise InputError(
                 f"{where} has several columns that could be {name!r}: {checks.listed(candidates)}. "
@@ -48,7 +61,10 @@ def match(wanted: Iterable[str], available: Sequence[str], where: str) -> dict[s
 def require(
     role: str, wanted: Iterable[str], available: Sequence[str], where: str, advice: str = ""
 ) -> dict[str, str]:
-    """As `match`, but a name with no column is an error."""
+    """Matches names as `match` does, but raises if one has no column.
+
+    `role` is the option's name.
+    """
     wanted = list(wanted)
     found = match(wanted, available, where)
     for name in wanted:

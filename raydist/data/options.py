@@ -1,4 +1,4 @@
-"""An `Input`'s options, checked, and the column names and targets that they spell."""
+"""Checks an `Input`'s options, and derives column names and targets from them."""
 
 import dataclasses
 import inspect
@@ -20,7 +20,7 @@ _SHARDS = ("auto", "data", "file", "off")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InputOptions:
-    """The fields of an `Input`, which documents them. Making one checks them."""
+    """Holds and checks the fields of an `Input`, which documents them."""
 
     source: Any = dataclasses.field(repr=False)
     _: dataclasses.KW_ONLY
@@ -82,7 +82,7 @@ class InputOptions:
 
 
 def is_a(value: object, module: str, name: str) -> bool:
-    """Without importing the module: if it isn't loaded, the value can't be from it."""
+    """Tests `isinstance` without importing the module: if it isn't loaded, no value is from it."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
@@ -91,7 +91,7 @@ def is_input_fn(input: InputOptions) -> bool:
 
 
 def stream_arguments(fn: Callable[..., object]) -> list[str]:
-    """Which of `epoch` and `seed` a stream's function takes."""
+    """Returns which of `epoch` and `seed` a stream's function takes."""
     signature = inspect.signature(fn)
     takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     taken = [name for name in ("epoch", "seed") if takes_any or name in signature.parameters]
@@ -106,7 +106,7 @@ def stream_arguments(fn: Callable[..., object]) -> list[str]:
 
 
 def mentioned(input: InputOptions) -> dict[str, tuple[str, ...]]:
-    """By option, the names that the rows which reach the model must have."""
+    """Returns, by option, the columns that rows must have when they reach the model."""
     found = targets(input)
     return {
         "label": tuple(name for target in found for name in target.label),
@@ -116,7 +116,7 @@ def mentioned(input: InputOptions) -> dict[str, tuple[str, ...]]:
 
 
 def required(input: InputOptions) -> dict[str, tuple[str, ...]]:
-    """By option, the names that the source must have."""
+    """Returns, by option, the columns that the source must have."""
     to_read = {
         "columns": () if input.columns is None else _names("columns", input.columns),
         "defaults": tuple(input.defaults or ()),
@@ -125,17 +125,18 @@ def required(input: InputOptions) -> dict[str, tuple[str, ...]]:
 
 
 def named(input: InputOptions) -> list[str]:
-    """Every name that the user spelled, which may or may not be in the source."""
+    """Returns every column name in the options, whether or not the source has it."""
     groups = [*mentioned(input).values(), *required(input).values()]
     return list(dict.fromkeys(name for group in groups for name in group))
 
 
 def has_chosen(input: InputOptions) -> bool:
-    """Whether only the columns that it names are read."""
+    """Returns whether only the columns that the input names are read."""
     return bool(input.columns or (input.features and not input.transform))
 
 
 def targets(input: InputOptions) -> tuple[Target, ...]:
+    """Returns a `Target` for each output, from `label`, `weight`, `class_weight` and `classes`."""
     label = input.label
     weight = input.weight
     class_weight = input.class_weight
@@ -189,7 +190,7 @@ def _names(role: str, value: object) -> tuple[str, ...]:
 
 
 def _class(value: object) -> Any:
-    """A class as a plain `str` or `int`, or `None` if it can't be one."""
+    """Returns a class label as a plain `str` or `int`, or `None` if it is neither."""
     if isinstance(value, numbers.Integral):
         return int(value)
     return str(value) if isinstance(value, str) else None

@@ -1,4 +1,4 @@
-"""The one global order of rows, as pure functions.
+"""Computes the one global order of rows, in pure functions.
 
 The row at each position of an epoch depends on the `Order` and the epoch alone. Checkpoints store
 an `Order` and a position in it, so what these functions return must never change.
@@ -23,7 +23,7 @@ STREAM_WINDOW_ROWS = 1 << 18
 
 @dataclass(frozen=True)
 class Order:
-    """An order of `rows` rows. With `shuffle`, they are mixed at three scales.
+    """Defines an order of `rows` rows. With `shuffle`, they are mixed at three scales.
 
     Stretches of `stretch_chunks` chunks are permuted, and taken `region_stretches` at a time as
     regions. The chunks of each region are permuted. Then the rows of each window are. So a window
@@ -45,17 +45,19 @@ class Order:
         return not self.rows and self.window_rows > 1
 
     def stream_window_rows(self, index: int) -> int:
+        """Returns the size of a stream's window. Each is four times the last, up to the limit."""
         return min(self.chunk_rows << 2 * min(index, 32), self.window_rows)
 
     def in_window(self, epoch: int, index: int, rows: int) -> Array:
-        """The order of a window's rows."""
+        """Returns the permutation of the `rows` rows of window number `index`."""
         return _permutation(rows, self.seed, epoch, 2 + index) if self.shuffle else np.arange(rows)
 
     def window_end(self, position: int) -> int:
+        """Returns the position at which the window that contains `position` ends."""
         return min((position // self.window_rows + 1) * self.window_rows, self.rows)
 
     def region_end(self, epoch: int, position: int) -> int:
-        """Where the region ends that the window of `position` reaches into."""
+        """Returns the end of the last region that the window of `position` reaches into."""
         if not self.shuffle:
             size = self.chunk_rows * self.stretch_chunks * self.region_stretches
             return min(self.window_end(position) + size, self.rows)
@@ -63,7 +65,7 @@ class Order:
         return int(ends[np.searchsorted(ends, self.window_end(position))])
 
     def row_ids(self, epoch: int, start: int, stop: int) -> Array:
-        """The rows at positions `start` to `stop` of an epoch."""
+        """Returns the source's row numbers at the positions `start` to `stop` of an epoch."""
         if not self.shuffle or start >= stop:
             return np.arange(start, stop)
         size = self.window_rows
@@ -78,7 +80,7 @@ class Order:
         return np.asarray(sources[chunk] + places - bounds[chunk])
 
     def spans(self, epoch: int, start: int, stop: int) -> list[tuple[int, int]]:
-        """Ranges of rows that hold all of `row_ids(epoch, start, stop)`, without listing those."""
+        """Returns ranges of rows that cover `row_ids(epoch, start, stop)`, without computing it."""
         if start >= stop:
             return []
         if not self.shuffle:
@@ -95,7 +97,7 @@ class Order:
 
 @dataclass(frozen=True)
 class Cursor:
-    """The next step's place: `position` rows of epoch number `epoch` are done.
+    """Marks the place of the next step: `position` rows of epoch number `epoch` are done.
 
     Where the order depends on the group, `workers` and `devices` say which group it was, and
     `position` moves by `batch_size` for each step. An `input_fn` has an order of no rows.
@@ -116,17 +118,24 @@ class Cursor:
 
 
 def plan_order(rows: int, row_bytes: int, batch_size: int, *, shuffle: bool, seed: int) -> Order:
-    """Windows of about equal size that fit `WINDOW_BYTES` and end where a batch does."""
+    """Returns an order whose windows have about equal sizes and end where a batch does.
+
+    A window fits `WINDOW_BYTES`, unless `WINDOW_BATCHES` batches are larger than that.
+    """
     most = max(min(WINDOW_BYTES // row_bytes, WINDOW_ROWS), WINDOW_BATCHES * batch_size)
     windows = -(-rows // most)
     window_rows = -(-rows // (windows * batch_size)) * batch_size
     chunk_rows = max(most // CHUNKS_IN_WINDOW, 1)
-    sizes = chunk_rows, window_rows, CHUNKS_IN_WINDOW, STRETCHES_IN_REGION
-    return Order(rows, shuffle, seed, *sizes)
+    return Order(
+        rows, shuffle, seed, chunk_rows, window_rows, CHUNKS_IN_WINDOW, STRETCHES_IN_REGION
+    )
 
 
 def plan_stream(row_bytes: int, batch_size: int, *, shuffle: bool, seed: int) -> Order:
-    """Windows of whole batches. With nothing to shuffle the first are short, so training starts soon."""
+    """Returns the order of a stream, in windows of whole batches.
+
+    Without `shuffle` the first windows are short, so that training starts soon.
+    """
     batches = max(min(WINDOW_BYTES // row_bytes, STREAM_WINDOW_ROWS) // batch_size, WINDOW_BATCHES)
     first = batches if shuffle else WINDOW_BATCHES
     return Order(0, shuffle, seed, first * batch_size, batches * batch_size)
@@ -134,7 +143,11 @@ def plan_stream(row_bytes: int, batch_size: int, *, shuffle: bool, seed: int) ->
 
 @functools.lru_cache(maxsize=4)
 def _chunks(order: Order, epoch: int) -> tuple[Array, Array, Array]:
-    """Each chunk's first row, in this epoch's order; the places between chunks; regions' ends."""
+    """Puts the chunks in this epoch's order.
+
+    Returns each chunk's first row in the source, the positions of the boundaries between chunks,
+    and the positions at which regions end.
+    """
     # One window mixes all rows by itself, and then the chunk size makes no difference.
     size = order.rows if order.window_rows >= order.rows else order.chunk_rows
     chunks = _permutation(-(-order.rows // size), order.seed, epoch, 0)

@@ -1,4 +1,4 @@
-"""The buffer between any source's iterator and the runs that take its batches."""
+"""Buffers segments between a source's iterator and the runs that take its batches."""
 
 import dataclasses
 import math
@@ -12,15 +12,19 @@ from raydist.errors import InputError
 from raydist.messages import COLD_SECS, Array
 
 RunShards = dict[str, Handle | None]
-"""A worker's shard for a run, and then its next one, by key. One that it has had already is `None`."""
+"""A worker's shard for a run and then its next shard, by the keys of their segments.
+
+A `None` handle means that the worker has been sent that shard already.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class RunInput:
-    """The rows of one run: `len(sizes)` steps, from step `offset` of each worker's shard.
+    """Holds the rows of one run: `len(sizes)` steps, from step `offset` of each worker's shard.
 
     Attributes:
-        to_send: What each worker is sent for it.
+        sizes: The rows of each step's global batch.
+        to_send: For each worker, the handles to send with the run.
     """
 
     offset: int
@@ -36,7 +40,8 @@ class ReplayBuffer:
     It asks for no more than that, so slow training holds the reading back. Call `seek` first.
 
     Args:
-        is_released: Whether used segments stay until `release`. If not, the oldest go by themselves.
+        is_released: Whether used segments stay until `release` is called. If not, the oldest are
+            dropped as the buffer fills.
     """
 
     cursor: Cursor
@@ -47,24 +52,26 @@ class ReplayBuffer:
         self.iterator = iterator
         self._stall_secs = stall_secs
         self._is_released = is_released and iterator.replay_bytes > 0
-        # The last one always stays, since it tells where the iterator stands.
+        # The last segment is never dropped, since it tells where the iterator stands.
         self._segments: list[Segment] = []
         self._used = 0
 
     def seek(self, cursor: Cursor, topology: Topology, end_epoch: int | None) -> bool:
-        """Goes on from the cursor, for workers that hold no shard yet. It ends before `end_epoch`.
+        """Moves to the cursor, for workers that have no shard yet. Reading ends before `end_epoch`.
 
-        Returns `False` if the epoch's rows up to there are not those that the cursor was taken
-        after, and then needs another `seek`. A fingerprint of 0 stands for any rows.
+        Returns `False` if the epoch's rows up to the cursor don't match its fingerprint. Another
+        `seek` is needed then. A fingerprint of 0 matches any rows.
         """
         self.cursor = cursor
         self._topology = topology
         self._end_epoch = end_epoch
-        self._used, self._sent, self._is_cold = 0, set[str](), True
+        self._used = 0
+        self._sent: set[str] = set()
+        self._is_cold = True
         for segment in self._segments:
             segment.drop_shards()
-        is_held = any(self._reaches(segment, cursor) for segment in self._segments)
-        if not (is_held or self._wind_to(cursor)):
+        is_buffered = any(self._reaches(segment, cursor) for segment in self._segments)
+        if not (is_buffered or self._fast_forward(cursor)):
             self._segments = []
             return False
         self._read_ahead()
@@ -92,12 +99,18 @@ class ReplayBuffer:
         return self.iterator.steps_left(self.cursor, end_epoch)
 
     def release(self, cursor: Cursor) -> bool:
-        """Lets go of what lies before the cursor. Returns whether the rest calls for a snapshot."""
+        """Drops the used segments before the cursor, which no failure can go back to any more.
+
+        Returns whether the other used segments still fill the buffer, so that a snapshot is due.
+        """
         self._drop_while(lambda: self._segments[0].is_before(cursor))
         return self._is_released and self._is_full()
 
     def _shards_to_send(self) -> list[RunShards]:
-        """Sending a shard is most of what a run costs the driver, so each is sent once."""
+        """Returns each worker's handles for this segment and the next, if that is ready.
+
+        Sending a shard is most of what a run costs the driver, so each is sent only once.
+        """
         coming = self._segments[self._used : self._used + 2]
         found = {segment.key: segment.shards(self._topology) for segment in coming}
         ready = {key: shards for key, shards in found.items() if shards[0].if_ready()}
@@ -109,16 +122,16 @@ class ReplayBuffer:
         ]
 
     def _read_ahead(self) -> bool:
-        """Has the next segments split, as far as that needs no wait. Returns whether there are any."""
-        segments, wanted = self._segments, self.iterator.lookahead
+        """Reads and splits the next segments, without waiting. Returns whether there are any."""
+        segments = self._segments
+        wanted = self.iterator.lookahead
         while self._used < len(segments) and segments[self._used].is_before(self.cursor):
             segments[self._used].drop_shards()
             self._used += 1
         self._drop_while(lambda: not self._is_released and self._is_full())
-        while (
-            len(segments) < self._used + wanted and not self._is_read() and self._read(wait=False)
-        ):
-            pass
+        while len(segments) < self._used + wanted and not self._is_exhausted():
+            if not self._read(wait=False):
+                break
         for segment in segments[self._used : self._used + wanted]:
             segment.shards(self._topology)
         return self._used < len(segments)
@@ -128,8 +141,8 @@ class ReplayBuffer:
             self._segments.append(segment)
         return segment is not None
 
-    def _is_read(self) -> bool:
-        """Whether the iterator has reached `end_epoch`."""
+    def _is_exhausted(self) -> bool:
+        """Returns whether the iterator has reached `end_epoch`."""
         last = self._segments[-1] if self._segments else None
         epoch = last.start.epoch + last.is_last if last else self.cursor.epoch
         return self._end_epoch is not None and epoch >= self._end_epoch
@@ -142,8 +155,8 @@ class ReplayBuffer:
             del self._segments[0]
             self._used -= 1
 
-    def _wind_to(self, cursor: Cursor) -> bool:
-        """Reads up to the segment that has the cursor's batch, and compares the rows before that."""
+    def _fast_forward(self, cursor: Cursor) -> bool:
+        """Reads up to the cursor's segment. Returns whether the rows match its fingerprint."""
         self._segments = []
         if not self.iterator.set_state(cursor):
             return False
@@ -159,7 +172,7 @@ class ReplayBuffer:
         return True
 
     def _reaches(self, segment: Segment, cursor: Cursor) -> bool:
-        """Whether the cursor is before one of the segment's batches, or just after the last."""
+        """Returns whether the cursor is at one of the segment's batches, or just after the last."""
         if cursor.epoch != segment.start.epoch:
             return segment.is_last and cursor == self._cursor_after(segment, len(segment.rows))
         return cursor.position in segment.positions and cursor == segment.cursor_at(cursor.position)

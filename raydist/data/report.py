@@ -21,7 +21,7 @@ _AMOUNT = re.compile(r"-?[$€£¥] ?-?[\d.,]+|-?[\d.,]+\s?[$€£¥%]")
 
 
 def columns(source: Source, schema: Schema, features: Sequence[str]) -> str:
-    """`features` are those that the model takes."""
+    """Returns a log line that lists the features that the model takes, the labels and the rest."""
     shown = map(schema.column, features[:_MOST_SHOWN])
     typed = (f"{column.name!r} ({column.dtype}{'[]' * len(column.shape)})" for column in shown)
     line = f"features: {', '.join(typed)}"
@@ -37,7 +37,7 @@ def columns(source: Source, schema: Schema, features: Sequence[str]) -> str:
 
 
 def rows(origins: Iterable[Origin]) -> str:
-    """A sentence on where some rows, in rising order, come from."""
+    """Returns a sentence that lists the files and the row ranges of `origins`, which are sorted."""
     ranges: dict[str, list[list[int]]] = {}
     for origin in origins:
         found = ranges.setdefault(origin.where, [])
@@ -50,7 +50,7 @@ def rows(origins: Iterable[Origin]) -> str:
     for where, found in list(ranges.items())[:_MOST_FILES]:
         shown = [f"{low} to {high}" if high > low else str(low) for low, high in found]
         noun = "row" if len(found) == 1 and found[0][0] == found[0][1] else "rows"
-        more = " and more" * (len(shown) > _MOST_RANGES)
+        more = " and more" if len(shown) > _MOST_RANGES else ""
         places.append(f"{where}, {noun} {', '.join(shown[:_MOST_RANGES])}{more}")
     if len(ranges) > _MOST_FILES:
         places.append(f"and {len(ranges) - _MOST_FILES} more files")
@@ -58,7 +58,7 @@ def rows(origins: Iterable[Origin]) -> str:
 
 
 def warnings(source: Source, unused: Collection[str] = ()) -> list[str]:
-    """Warnings of guesses that may be wrong."""
+    """Returns warnings about guesses that may be wrong, except for the `unused` columns."""
     found = list(source.warnings)
     used = [column for name, column in source.guesses.mixed.items() if name not in unused]
     if mixed := [column for column in used if column.numbers > column.others]:
@@ -68,9 +68,8 @@ def warnings(source: Source, unused: Collection[str] = ()) -> list[str]:
             f"{mixed[0]}, so the column is read as text, though it is mostly numbers.{others} If "
             f"that is right, say so: {as_text(mixed[0].name)}."
         )
-    if codes := [
-        name for name in source.guesses.codes if name not in unused and name in source.kinds
-    ]:
+    codes = [name for name in source.guesses.codes if name not in unused and name in source.kinds]
+    if codes:
         found.append(
             f"{checks.listed(codes)} of {source.where} is read as numbers, so "
             f"{source.guesses.codes[codes[0]]!r} loses its leading zeros. A model's string input gets it as "
@@ -80,7 +79,7 @@ def warnings(source: Source, unused: Collection[str] = ()) -> list[str]:
 
 
 def check_classes(source: Source, name: str, values: Sequence[str]) -> str | None:
-    """Refuses a text label whose values seem not to be meant as classes, or warns if they may be."""
+    """Refuses a text label whose values don't look like classes. Returns a warning if in doubt."""
     label = f"the label {name!r} of {source.where}"
     words = [text for text in values if not re.fullmatch(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?", text)]
     is_quantity = len(values) - len(words) > _MANY_NUMBERS and 0 < len(words) <= _FEW_WORDS
@@ -106,6 +105,7 @@ def check_classes(source: Source, name: str, values: Sequence[str]) -> str | Non
 
 
 def _check_spellings(label: str, values: Sequence[str]) -> str | None:
+    """Refuses, or returns a warning about, classes that differ only in case or spelling details."""
     spellings: dict[str, str] = {}
     warning = None
     for value in values:
@@ -123,6 +123,7 @@ def _check_spellings(label: str, values: Sequence[str]) -> str | None:
 
 
 def _check_booleans(label: str, values: Sequence[str]) -> str | None:
+    """Refuses, or returns a warning about, a label that has other values beside true and false."""
     others = [value for value in values if value.casefold() not in ("true", "false")]
     if not others or len(values) - len(others) != 2:
         return None
@@ -141,4 +142,5 @@ def _not_classes(problem: str) -> InputError:
 
 
 def as_text(name: str) -> str:
+    """Returns the code that has a CSV column read as text, for use in a message."""
     return f"Csv(path, types={{{name!r}: 'string'}})"

@@ -22,7 +22,7 @@ _PANDAS_INDEX = "__index_level_"
 def columns_to_read(
     input: InputOptions, available: Sequence[str], where: str, advice: str = ""
 ) -> list[str]:
-    """The columns in use, spelled as the user did, or else as the source does.
+    """Returns the columns in use, spelled as the user did, or else as the source does.
 
     `advice` ends the error for a name that is not available.
     """
@@ -49,6 +49,7 @@ def columns_to_read(
 
 
 def build_schema(input: InputOptions, columns: Sequence[Column], where: str) -> Schema:
+    """Returns the schema that gives these columns their roles: features, labels and weights."""
     by_name = {column.name: column for column in columns}
     wanted = options.mentioned(input)
     for role, group in wanted.items():
@@ -86,6 +87,7 @@ def _check_target(target: Target, schema: Schema) -> None:
 
 
 def _padded(columns: Sequence[Column], pad: object) -> tuple[Column, ...]:
+    """Returns the columns with the `pad` option applied to the lists among them."""
     lists = {column.name: column for column in columns if column.is_list}
     if isinstance(pad, Mapping):
         values = dict(pad)
@@ -97,7 +99,8 @@ def _padded(columns: Sequence[Column], pad: object) -> tuple[Column, ...]:
     for name, value in values.items():
         if name not in lists:
             raise InputError(f"pad names {name!r}, which is not a list column in use.")
-        if not _holds(dtype := lists[name].dtype, value):
+        dtype = lists[name].dtype
+        if not _can_hold(dtype, value):
             raise InputError(
                 f"Column {name!r} holds {dtype}, so it can't be padded with {value!r}."
             )
@@ -107,7 +110,7 @@ def _padded(columns: Sequence[Column], pad: object) -> tuple[Column, ...]:
     return tuple(lists.get(column.name, column) for column in columns)
 
 
-def _holds(dtype: str, value: object) -> bool:
+def _can_hold(dtype: str, value: object) -> bool:
     if dtype == STRING or not isinstance(value, numbers.Real):
         return dtype == STRING and isinstance(value, str)
     return np.dtype(dtype).kind == "f" or bool(np.array(value).astype(dtype) == value)
@@ -116,20 +119,23 @@ def _holds(dtype: str, value: object) -> bool:
 def note_left_out(
     source: Source, input: InputOptions, places: Iterable[tuple[str, Sequence[str]]]
 ) -> Source:
-    """`source`, with the columns that it leaves out, and a warning of those that turn up late.
+    """Returns `source` with its unread columns listed, and a warning if some appear only later.
 
-    A place is a file's or a block's name and its columns. Columns were chosen by the first.
+    `places` has the name and the columns of each file or block. The first of them decided which
+    columns are read.
     """
-    wheres: dict[tuple[str, ...], str] = {}
+    place_names: dict[tuple[str, ...], str] = {}
     for where, columns in places:
-        wheres.setdefault(tuple(columns), where)
-    found = {header: names.match(source.kinds, header, where) for header, where in wheres.items()}
-    _check_similar_names(found, wheres)
+        place_names.setdefault(tuple(columns), where)
+    found = {
+        header: names.match(source.kinds, header, where) for header, where in place_names.items()
+    }
+    _check_similar_names(found, place_names)
     left_out: dict[str, str] = {}
-    for columns, where in wheres.items():
+    for columns, where in place_names.items():
         read = set(found[columns].values())
         left_out = {name: where for name in columns if name not in read and name.strip()} | left_out
-    first = set(next(iter(wheres)))
+    first = set(next(iter(place_names)))
     late = [name for name in left_out if name not in first and not name.startswith(_PANDAS_INDEX)]
     warnings = list(source.warnings)
     if late and not options.has_chosen(input):
@@ -143,9 +149,9 @@ def note_left_out(
 
 
 def _check_similar_names(
-    found: dict[tuple[str, ...], dict[str, str]], wheres: dict[tuple[str, ...], str]
+    found: dict[tuple[str, ...], dict[str, str]], place_names: dict[tuple[str, ...], str]
 ) -> None:
-    """Names that stand side by side anywhere are two columns, however alike they are."""
+    """Refuses a loose match between two names that are separate columns in another file."""
     loose = {
         (name, stored): header
         for header in found
@@ -156,7 +162,7 @@ def _check_similar_names(
         for columns, matched in found.items():
             if matched.get(name, stored) != stored and stored in columns:
                 raise InputError(
-                    f"{wheres[lacking]} has {stored!r} but no {name!r}, and in {wheres[columns]} they "
-                    f"are two columns. Rename one, or list both in columns=[...] and give "
-                    f"defaults={{{name!r}: ...}}."
+                    f"{place_names[lacking]} has {stored!r} but no {name!r}, and in "
+                    f"{place_names[columns]} they are two columns. Rename one, or list both in "
+                    f"columns=[...] and give defaults={{{name!r}: ...}}."
                 )

@@ -1,4 +1,4 @@
-"""What a worker is told about its rows: their schema, and its shard of them."""
+"""Defines what a worker gets of the input: the schema of the rows, and its shard of them."""
 
 import functools
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ Cut = Literal["rows", "share", "whole"]
 
 @dataclass(frozen=True)
 class Column:
-    """A column's name, its NumPy type (or `STRING`) and the shape of one row.
+    """Describes a column: its name, its NumPy type (or `STRING`) and the shape of one row.
 
     Attributes:
         shape: It starts with `None` for a list, whose length may vary.
@@ -37,7 +37,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Target:
-    """The label and weights for one output, or with `output=None` for the model as a whole.
+    """Names the label and the weights of one output, or with `output=None` of the whole model.
 
     With `classes`, the label is given as an index into them.
     """
@@ -51,12 +51,12 @@ class Target:
 
 @dataclass(frozen=True)
 class Nesting:
-    """The form of batches that come as nested tensors, such as `(features, labels)`.
+    """Describes batches that come as nested tensors, such as `(features, labels)`.
 
     Attributes:
         cuts: How each tensor is divided. "rows" has the batch's rows. "share" has another length,
             and each worker gets the same share of it as of the rows. "whole" goes to every worker.
-        text: Stands for `spec` in comparisons.
+        text: `spec` as a string, which is compared in its place.
         spec: TensorFlow's spec of a batch.
     """
 
@@ -67,7 +67,7 @@ class Nesting:
 
 @dataclass(frozen=True)
 class Schema:
-    """The columns in use and the role of each. Nested tensors have a `nesting` in their place."""
+    """Lists the columns in use and their roles. Batches of nested tensors have only a `nesting`."""
 
     columns: tuple[Column, ...] = ()
     features: tuple[str, ...] = ()
@@ -85,16 +85,16 @@ class Schema:
 
 @dataclass(frozen=True)
 class Slices:
-    """The places of one worker's micro-batches in its rows, for consecutive steps.
+    """Locates one worker's micro-batches in its rows, for consecutive steps.
 
-    One of size 0 points at a stand-in row, which the step computes and then discards: models can't
-    be trusted with an empty tensor.
+    An empty micro-batch points at a dummy row, which the step computes and then discards, since
+    models can't be trusted with an empty tensor.
 
     Attributes:
         elements: By step and local replica, which stored batch the starts refer to.
-        starts: By step, local replica and micro-batch.
-        sizes: Likewise.
-        firsts: Likewise, its first row's place in the global batch.
+        starts: By step, local replica and micro-batch, its first row in that stored batch.
+        sizes: Indexed as `starts`, the rows of each micro-batch.
+        firsts: Indexed as `starts`, the place of its first row in the global batch.
         totals: By step, the rows over all workers.
         short: By step, whether any micro-batch on any worker is empty.
     """
@@ -109,14 +109,14 @@ class Slices:
 
 @dataclass(frozen=True)
 class Shard:
-    """One worker's rows of consecutive steps. All that a worker computes on comes as one of these.
+    """A shard is one worker's rows of consecutive steps. All input reaches a worker in this form.
 
     Attributes:
-        columns: The values. For nested tensors, a column is one tensor of all the batches, end to end.
+        columns: The values. For nested tensors, a column is one tensor's batches, concatenated.
         ids: Each row's number in the source, for error messages, if rows have numbers.
         shapes: By column and stored batch, the sizes that may vary. That is the longest list of the
             global batch, or a nested tensor's shape.
-        batch_rows: If it is an example that has only the first rows of a batch, those of all of it.
+        batch_rows: For an example with only the first rows of a batch, the whole batch's size.
     """
 
     schema: Schema
@@ -128,7 +128,7 @@ class Shard:
 
 
 class SchemaError(InputError):
-    """A value or column that doesn't fit the model. The driver adds the file and the row in it.
+    """Reports a value or column that doesn't fit the model. The driver adds the file and row.
 
     Attributes:
         as_text: Columns of numbers that the model takes as strings.

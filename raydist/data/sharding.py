@@ -1,4 +1,8 @@
-"""Which rows each worker gets at each step, for each way to shard. These are pure functions."""
+"""Computes which rows each worker gets at each step, for each way to shard, in pure functions.
+
+`Sharding` serves rows that raydist orders itself. The functions at the end serve data that comes in
+batches already: `fit`'s, and an `input_fn`'s.
+"""
 
 import dataclasses
 import itertools
@@ -17,7 +21,7 @@ Span = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
-    """The division of a global batch: among workers, their replicas, and micro-batches."""
+    """Says how a global batch is divided: among workers, their replicas, and micro-batches."""
 
     workers: int
     devices: int
@@ -30,44 +34,51 @@ def split(totals: Array | int, ways: int) -> Array:
 
 
 def build_slices(
-    elements: Array | int, starts: Array, held: Array, num_microbatches: int
+    elements: Array | int, starts: Array, replica_rows: Array, num_microbatches: int
 ) -> list[Slices]:
-    """Each worker's slices, from arrays by step, worker and replica.
+    """Returns each worker's `Slices`, from arrays that are indexed by step, worker and replica.
 
-    An empty micro-batch points at its replica's start, where the caller has seen to a stand-in row.
+    An empty micro-batch points at its replica's start, where the caller must have put a dummy row.
     """
-    starts, sizes = subdivide(starts, held, num_microbatches)
+    starts, sizes = subdivide(starts, replica_rows, num_microbatches)
     ends = sizes.reshape(len(sizes), math.prod(sizes.shape[1:])).cumsum(axis=1).reshape(sizes.shape)
-    places = np.broadcast_to(elements, held.shape), starts, sizes, np.where(sizes, ends - sizes, 0)
-    elements, starts, sizes, firsts = (array.astype(np.int32) for array in places)
-    totals = held.sum(axis=(1, 2)).astype(np.int32)
+    firsts = np.where(sizes, ends - sizes, 0).astype(np.int32)
+    elements = np.broadcast_to(elements, replica_rows.shape).astype(np.int32)
+    starts = starts.astype(np.int32)
+    sizes = sizes.astype(np.int32)
+    totals = replica_rows.sum(axis=(1, 2)).astype(np.int32)
     short = (sizes == 0).any(axis=(1, 2, 3))
     return [
         Slices(elements[:, at], starts[:, at], sizes[:, at], firsts[:, at], totals, short)
-        for at in range(held.shape[1])
+        for at in range(replica_rows.shape[1])
     ]
 
 
 def subdivide(starts: Array, rows: Array, ways: int) -> tuple[Array, Array]:
-    """Each part's start and rows, from each whole's. An empty part starts where its whole does."""
+    """Divides each range of rows into `ways` parts, and returns the parts' starts and sizes.
+
+    An empty part starts where its range does.
+    """
     sizes = split(rows, ways)
     return starts[..., None] + np.where(sizes > 0, np.cumsum(sizes, axis=-1) - sizes, 0), sizes
 
 
 @dataclasses.dataclass(frozen=True)
 class _RowSequence:
-    """A sequence of rows, of which each step takes `batch`. `spans` are its rows in the source."""
+    """Orders the source's rows in `spans`, of which each step takes `batch`."""
 
     order: Order
     batch: int
     spans: Sequence[Span]
 
     def rows(self, ids: Array) -> Array:
+        """Converts row numbers within the sequence to row numbers in the source."""
         starts, firsts = self._bounds()
         at = np.searchsorted(firsts, ids, side="right") - 1
         return np.asarray(starts[at] + ids - firsts[at])
 
     def source_spans(self, spans: Sequence[Span]) -> Iterator[Span]:
+        """Converts ranges of rows within the sequence to ranges in the source."""
         starts, firsts = self._bounds()
         for low, high in spans:
             first = np.searchsorted(firsts, low, "right") - 1
@@ -77,15 +88,17 @@ class _RowSequence:
                 yield max(low, int(firsts[at])) + shift, min(high, int(firsts[at + 1])) + shift
 
     def _bounds(self) -> tuple[Array, Array]:
+        """Returns where each span starts in the source, and where in the sequence."""
         spans = np.array(self.spans).reshape(-1, 2)
         return spans[:, 0], np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
 
 
 @dataclasses.dataclass(frozen=True)
 class Sharding:
-    """The assignment of rows to workers. `files` has the rows in each file, for "file".
+    """Assigns rows to workers. `files` has the row count of each file, to shard by "file".
 
-    "data" splits one stream among workers, "off" copies one to all, and "file" gives each its own.
+    "data" splits one sequence of rows among the workers, "off" copies one to all, and "file" gives
+    each worker its own.
     """
 
     topology: Topology
@@ -93,6 +106,7 @@ class Sharding:
     files: Sequence[int] = ()
 
     def check(self, shard: str, batch_size: int) -> None:
+        """Raises if this way to shard can't serve that many workers."""
         workers = self.topology.workers
         if shard == "file" and len(self.files) < workers:
             raise InputError(
@@ -106,60 +120,69 @@ class Sharding:
             )
 
     def steps_left(self, cursor: Cursor) -> int:
-        """In the cursor's epoch."""
-        return max(-(-(stop - start) // stream.batch) for stream, start, stop in self._left(cursor))
+        """Returns the number of steps left in the cursor's epoch."""
+        return max(
+            -(-(stop - start) // sequence.batch)
+            for sequence, start, stop in self._remaining(cursor)
+        )
 
     def steps_in_window(self, cursor: Cursor) -> int:
+        """Returns the number of steps left in the cursor's shuffle window."""
         rows = cursor.order.window_rows - cursor.position % cursor.order.window_rows
         return min(-(-rows // cursor.batch_size), self.steps_left(cursor))
 
     def owned(self, cursor: Cursor, steps: int) -> Array:
-        """How many rows each worker has, by step and worker."""
+        """Returns how many rows each worker has in the next steps, by step and worker."""
         sizes = [
-            np.clip(stop - start - stream.batch * np.arange(steps), 0, stream.batch)
-            for stream, start, stop in self._left(cursor)
+            np.clip(stop - start - sequence.batch * np.arange(steps), 0, sequence.batch)
+            for sequence, start, stop in self._remaining(cursor)
         ]
         if cursor.shard == "data":
             return split(sizes[0], self.topology.workers)
         return np.stack(sizes * (self.topology.workers // len(sizes)), axis=1)
 
     def row_ids(self, cursor: Cursor, steps: int) -> Array:
-        """The rows of the next steps: step by step, and within a step worker by worker."""
+        """Returns the rows of the next steps: step by step, and within a step worker by worker."""
         ids = []
-        for stream, start, stop in self._left(cursor):
-            stop = min(stop, start + steps * stream.batch)
-            ids.append(stream.rows(stream.order.row_ids(cursor.epoch, start, stop)))
+        for sequence, start, stop in self._remaining(cursor):
+            stop = min(stop, start + steps * sequence.batch)
+            ids.append(sequence.rows(sequence.order.row_ids(cursor.epoch, start, stop)))
         if cursor.shard == "data":
             return ids[0]
         owned = self.owned(cursor, steps)
-        stream_firsts = np.cumsum([0, *map(len, ids[:-1])])
-        starts = stream_firsts + np.cumsum(owned, axis=0) - owned
+        sequence_firsts = np.cumsum([0, *map(len, ids[:-1])])
+        starts = sequence_firsts + np.cumsum(owned, axis=0) - owned
         return np.asarray(np.concatenate(ids)[ranges(starts.ravel(), owned.ravel())])
 
     def spans(self, cursor: Cursor, steps: int, *, to_region_end: bool = False) -> list[Span]:
-        """Ranges of the source that hold the next steps' rows, or all that are needed soon."""
+        """Returns ranges of the source that cover the next steps' rows.
+
+        With `to_region_end`, they also cover the rest of the shuffle region, which is needed soon.
+        """
         found: list[Span] = []
-        for stream, start, stop in self._left(cursor):
-            stop = min(stop, start + steps * stream.batch)
+        for sequence, start, stop in self._remaining(cursor):
+            stop = min(stop, start + steps * sequence.batch)
             if to_region_end and start < stop:
-                stop = stream.order.region_end(cursor.epoch, stop - 1)
-            found += stream.source_spans(stream.order.spans(cursor.epoch, start, stop))
+                stop = sequence.order.region_end(cursor.epoch, stop - 1)
+            found += sequence.source_spans(sequence.order.spans(cursor.epoch, start, stop))
         return found
 
-    def _left(self, cursor: Cursor) -> Iterator[tuple[_RowSequence, int, int]]:
-        """Each stream, with the positions in it that the epoch has left."""
-        for stream in self._streams(cursor):
-            start = min(cursor.position * stream.batch // cursor.batch_size, stream.order.rows)
-            spare = (stream.order.rows - start) % stream.batch if self.drop_remainder else 0
-            yield stream, start, stream.order.rows - spare
+    def _remaining(self, cursor: Cursor) -> Iterator[tuple[_RowSequence, int, int]]:
+        """Yields each sequence, with the start and the stop of the positions left in the epoch."""
+        for sequence in self._sequences(cursor):
+            start = min(cursor.position * sequence.batch // cursor.batch_size, sequence.order.rows)
+            spare = (sequence.order.rows - start) % sequence.batch if self.drop_remainder else 0
+            yield sequence, start, sequence.order.rows - spare
 
-    def _streams(self, cursor: Cursor) -> list[_RowSequence]:
-        order, workers = cursor.order, self.topology.workers
+    def _sequences(self, cursor: Cursor) -> list[_RowSequence]:
+        """Returns a sequence for each worker to shard by "file", and else a single one."""
+        order = cursor.order
+        workers = self.topology.workers
         if cursor.shard == "data":
             return [_RowSequence(order, cursor.batch_size, [(0, order.rows)])]
         files = list(itertools.pairwise(np.cumsum([0, *self.files]).tolist()))
         shares = [files[rank::workers] for rank in range(workers)] if files else [[(0, order.rows)]]
-        streams = []
+        sequences = []
         for index, spans in enumerate(shares):
             batch = int(split(cursor.batch_size, workers)[index])
             window = order.window_rows // cursor.batch_size * batch
@@ -170,5 +193,5 @@ class Sharding:
                 chunk_rows=max(window // order.stretch_chunks, 1),
                 window_rows=window,
             )
-            streams.append(_RowSequence(shard_order, batch, [(a, b) for a, b in spans if a < b]))
-        return streams
+            sequences.append(_RowSequence(shard_order, batch, [(a, b) for a, b in spans if a < b]))
+        return sequences

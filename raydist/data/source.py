@@ -1,4 +1,4 @@
-"""What every kind of source comes down to: counted pieces of rows that can be read one by one."""
+"""Describes any opened source as counted pieces of rows, which can be read one by one."""
 
 import bisect
 import dataclasses
@@ -28,12 +28,14 @@ TASK_BYTES = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class FilePart:
-    """Consecutive rows that can be read by themselves. `in_driver` rows need no task.
+    """A piece is consecutive rows that can be read by themselves.
 
     Attributes:
-        spans: Where its rows come from, and how many come from there.
-        read: `read(names, limit, *inputs)` returns those of the columns that it has. With a `limit`
-            it may stop after that many rows.
+        spans: Each origin of its rows, with the number of rows from there.
+        read: `read(names, limit, *inputs)` returns the named columns that the piece has. With a
+            `limit` it may stop after that many rows.
+        inputs: The stored values that `read` needs, such as a Dataset's block.
+        in_driver: Whether the rows are in the driver's memory, so that reading needs no task.
     """
 
     spans: Sequence[tuple[Origin, int]]
@@ -48,7 +50,7 @@ class FilePart:
 
 @dataclasses.dataclass(frozen=True)
 class KnownSchema:
-    """A job's columns and classes, which a source that has to guess follows. Empty for a new job.
+    """Holds a job's columns and classes, which guide a source's guesses. A new job's is empty.
 
     Attributes:
         types: The job's columns, with their types where those are known.
@@ -65,7 +67,10 @@ class KnownSchema:
 
 @dataclasses.dataclass(frozen=True)
 class MixedColumn:
-    """A column that is text for some `cause`, with how many cells are numbers and how many not."""
+    """Describes a column that is read as text for some `cause`, though it has numbers.
+
+    `numbers` counts the cells that are numbers, and `others` the rest.
+    """
 
     name: str
     origin: Origin
@@ -80,11 +85,11 @@ class MixedColumn:
 
 @dataclasses.dataclass(frozen=True)
 class Guesses:
-    """The `columns` that are stored as text, so that their types had to be guessed.
+    """Records the `columns` that are stored as text, so that their types had to be guessed.
 
     Attributes:
-        mixed: Those that were taken for text, though they have numbers.
-        codes: Those that were taken for numbers, with a cell that so loses its leading zeros.
+        mixed: The columns that were taken for text, though they have numbers.
+        codes: The columns that were taken for numbers, each with a cell that loses leading zeros.
     """
 
     columns: frozenset[str] = frozenset()
@@ -94,13 +99,14 @@ class Guesses:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """An opened source.
+    """Describes an opened source: its pieces, and the kinds of its columns.
 
     Attributes:
-        files: The rows in each file, if there are files.
+        where: The source's name in messages.
+        files: The row count of each file, if there are files.
         left_out: The columns that are not read.
         places: The columns that only say where a row is stored, and so differ in a copy.
-        warnings: About guesses other than those of types.
+        warnings: Warnings about guesses, other than the guesses of types.
     """
 
     pieces: Sequence[FilePart]
@@ -117,7 +123,7 @@ class Source:
         return sum(piece.rows for piece in self.pieces)
 
     def locate(self, row: int) -> Origin:
-        """The origin whose first row is `row` of the whole source."""
+        """Returns the origin of a row of the whole source, with that row as its `first_row`."""
         origins, firsts = self._spans
         at = bisect.bisect_right(firsts, row) - 1
         return dataclasses.replace(origins[at], first_row=origins[at].first_row + row - firsts[at])
@@ -130,7 +136,7 @@ class Source:
 
 @dataclasses.dataclass(frozen=True)
 class PieceRead:
-    """A task's share of a piece: the `ranges` of rows to return, from so many `inputs`."""
+    """Tells a task which `ranges` of a piece's rows to return, and how many `inputs` it takes."""
 
     read: Callable[..., Tables]
     inputs: int
@@ -139,7 +145,7 @@ class PieceRead:
 
 
 def read_blocks(decoder: Decoder, reads: Sequence[PieceRead], *inputs: object) -> list[Columns]:
-    """A block for each range. `inputs` are those of all the pieces, end to end."""
+    """Reads and decodes a block for each range. `inputs` are all the pieces' inputs, in order."""
     blocks = []
     pending = iter(inputs)
     for piece in reads:
@@ -161,24 +167,26 @@ def _head(tables: Tables, limit: int | None) -> Tables:
 
 
 def pick(table: pa.Table, wanted: Sequence[str], where: str) -> pa.Table:
-    """Those of the columns that the table has, under the names asked for."""
+    """Returns the wanted columns that the table has, renamed to the names asked for."""
     found = names.match(wanted, table.column_names, where)
     return table.select(list(found.values())).rename_columns(list(found))
 
 
 def pick_types(schema: pa.Schema, wanted: Sequence[str], where: str) -> dict[str, pa.DataType]:
+    """Returns the types of the wanted columns that the schema has, by the names asked for."""
     found = names.match(wanted, schema.names, where)
     return {name: schema.field(stored).type for name, stored in found.items()}
 
 
 def bundled(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
-    """Consecutive items, as many at a time as fit in `most`, and at least one."""
+    """Yields lists of consecutive items whose sizes add up to at most `most`, or of one item."""
     bundle: list[T] = []
     used = 0
     for item in items:
         if bundle and used + size(item) > most:
             yield bundle
-            bundle, used = [], 0
+            bundle = []
+            used = 0
         bundle.append(item)
         used += size(item)
     if bundle:
@@ -186,5 +194,5 @@ def bundled(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator
 
 
 def cell_fix(name: str) -> str:
-    """For a cell that should be a number."""
+    """Returns the advice for a cell that should be a number."""
     return f"Fix the cell, or empty it and give a value for it: defaults={{{name!r}: ...}}."

@@ -20,7 +20,10 @@ SEGMENT_BYTES = 16 << 20
 
 @dataclasses.dataclass(frozen=True)
 class Batches:
-    """Consecutive global batches from `cursor`. `owned` is their rows by step and worker."""
+    """Holds the rows of consecutive global batches, which begin at `cursor`.
+
+    `owned` has the row counts by step and worker, and `ids` each row's number in the source.
+    """
 
     cursor: Cursor
     owned: Array
@@ -31,7 +34,7 @@ class Batches:
 def collect(
     plan: Sharding, cursor: Cursor, steps: Sequence[int], firsts: Sequence[int], *blocks: Columns
 ) -> list[Batches]:
-    """Puts the rows of a window in order, as several `Batches` of so many `steps` each.
+    """Gathers the rows of a window in order, as one `Batches` for each count in `steps`.
 
     `blocks` hold every row needed, and `firsts` are their first rows, in rising order.
     """
@@ -43,7 +46,9 @@ def collect(
 
 
 def part_of(first: int, steps: int, batches: Batches) -> Batches:
-    cursor, owned = batches.cursor, batches.owned
+    """Returns `steps` of the batches, from batch number `first`."""
+    cursor = batches.cursor
+    owned = batches.owned
     rows = slice(int(owned[:first].sum()), int(owned[: first + steps].sum()))
     return Batches(
         dataclasses.replace(cursor, position=cursor.position + first * cursor.batch_size),
@@ -56,7 +61,7 @@ def part_of(first: int, steps: int, batches: Batches) -> Batches:
 def split_for_workers(
     schema: Schema, topology: Topology, transform: Transform | None, batches: Batches
 ) -> list[Shard]:
-    """Each worker's shard."""
+    """Transforms the batches, converts labels to class indices, and returns each worker's shard."""
     owned = batches.owned
     totals = batches.owned.sum(axis=1)
     columns = cols.unpacked(batches.columns)
@@ -70,15 +75,16 @@ def split_for_workers(
         for column in schema.columns
         if column.is_list
     }
-    # A worker with no row in a batch holds the batch's first row as a stand-in.
+    # A worker with no row in a batch gets the batch's first row as a dummy row.
     kept = np.maximum(owned, 1)
     sources = np.where(owned > 0, places, places[:, :1])
-    starts, held = sharding.subdivide(np.cumsum(kept, axis=0) - kept, owned, topology.devices)
+    starts, replica_rows = sharding.subdivide(
+        np.cumsum(kept, axis=0) - kept, owned, topology.devices
+    )
     steps = np.arange(len(owned))[:, None, None]
+    by_worker = sharding.build_slices(steps, starts, replica_rows, topology.num_microbatches)
     shards = []
-    for worker, slices in enumerate(
-        sharding.build_slices(steps, starts, held, topology.num_microbatches)
-    ):
+    for worker, slices in enumerate(by_worker):
         picks = cols.ranges(sources[:, worker], kept[:, worker])
         rows = columns if topology.workers == 1 else cols.select(columns, picks)
         shards.append(Shard(schema, rows, slices, batches.ids[picks], widths))

@@ -1,4 +1,4 @@
-"""The iterators of rows that come as columns, which tasks transform and split."""
+"""Iterates over rows that come as columns, which tasks transform and split."""
 
 import dataclasses
 import functools
@@ -12,10 +12,11 @@ from raydist.data import split
 from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
 from raydist.data.iterator import BatchIterator, Segment
 from raydist.data.order import Cursor
-from raydist.data.schema import Schema
+from raydist.data.schema import Schema, Shard
 from raydist.data.sharding import Topology
 from raydist.data.split import SEGMENT_BYTES, Batches
 from raydist.data.tasks import Handle, Ready
+from raydist.data.transform import Transform
 from raydist.messages import Array
 
 # The share of the object store for segments that are made side by side.
@@ -23,7 +24,7 @@ _AHEAD_SHARE = 0.1
 
 
 class ColumnIterator(BatchIterator):
-    """What the iterators of tables and of streams share: sizing a segment, and the task that splits it."""
+    """Sizes segments and starts the tasks that split them, for both tables and streams."""
 
     def __init__(
         self, dataset: ColumnDataset, schema: Schema, stall_secs: float = math.inf
@@ -37,14 +38,18 @@ class ColumnIterator(BatchIterator):
         self._most_rows = 1
 
     def set_schema(self, schema: Schema) -> None:
-        """It holds for all segments that are split from now on."""
-        self.schema, self.example = schema, Ready(self.dataset.example(schema))
+        """Sets the schema of the example, and of all segments that are split from now on."""
+        self.example = Ready(self.dataset.example(schema))
+        self.schema = schema
 
     def note_use(self, segment: Segment, shard: Handle, cursor: Cursor) -> None:
         self._step_secs = shard.seconds / len(segment.rows)
 
     def _most_steps(self) -> int:
-        """Sizes the next segment. A slow transform gets short ones, so that rows keep coming."""
+        """Returns the most steps for the next segment.
+
+        A slow transform gets short segments, so that rows keep coming.
+        """
         dataset = self.dataset
         if not dataset.transform:
             return 2**31
@@ -52,17 +57,21 @@ class ColumnIterator(BatchIterator):
         by_size = SEGMENT_BYTES // (dataset.output_row_bytes * self.start.batch_size)
         return max(int(min(by_size, secs / self._step_secs if self._step_secs else math.inf)), 1)
 
-    def _plan_lookahead(self, rows: Array, making: int) -> None:
-        """Wants the segment in use, the next, which workers stage meanwhile, and so many being made."""
+    def _plan_lookahead(self, rows: Array, in_progress: int) -> None:
+        """Sets `lookahead`, after a segment whose batches have these `rows`.
+
+        It covers the segment in use, the next one, which workers prefetch, and as many of
+        `in_progress` more as fit in memory.
+        """
         self._most_rows = max(self._most_rows, int(rows.sum()))
         room = _AHEAD_SHARE * self.dataset.tasks.memory
         fitting = int(room / (self._most_rows * self.dataset.output_row_bytes))
-        self.lookahead = 2 + max(min(making, fitting), 1)
+        self.lookahead = 2 + max(min(in_progress, fitting), 1)
 
     def _split(
         self, batches: Callable[..., Batches], inputs: Sequence[Handle], topology: Topology
     ) -> list[Handle]:
-        """Starts the task that transforms `batches(*inputs)`, and gives each worker's shard."""
+        """Starts the task that transforms and splits `batches(*inputs)`. Returns the shards."""
         transform = self.dataset.transform
         return self.dataset.tasks.submit(
             functools.partial(_shards, self.schema, topology, transform, batches),
@@ -73,14 +82,14 @@ class ColumnIterator(BatchIterator):
 
 
 class TableIterator(ColumnIterator):
-    """The iterator of counted rows: files, arrays and Datasets that are held whole.
+    """Iterates over counted rows: files, arrays, and Datasets that are not streamed.
 
     The order is a function of the cursor, so it can begin anywhere. It is for one topology, the
     dataset's.
     """
 
     def set_state(self, cursor: Cursor) -> bool:
-        self._segments: Iterator[Segment] = self._read(self._moved(cursor, 0))
+        self._segments: Iterator[Segment] = self._read(self._advanced(cursor, 0))
         return True
 
     def next_segment(self, *, wait: bool) -> Segment:
@@ -90,12 +99,16 @@ class TableIterator(ColumnIterator):
         self._segments = iter(())  # The generator refers to this, and holds rows.
 
     def steps_left(self, cursor: Cursor, end_epoch: int) -> int:
-        steps_left, later = self.dataset.sharding.steps_left, end_epoch - cursor.epoch - 1
-        return 0 if later < 0 else steps_left(cursor) + later * steps_left(self.start)
+        later_epochs = end_epoch - cursor.epoch - 1
+        if later_epochs < 0:
+            return 0
+        sharding = self.dataset.sharding
+        return sharding.steps_left(cursor) + later_epochs * sharding.steps_left(self.start)
 
     def _read(self, cursor: Cursor) -> Iterator[Segment]:
-        """Yields one window's segments after another, and reads only the rows for those."""
-        dataset, plan = self.dataset, self.dataset.sharding
+        """Yields the segments from the cursor on, and reads their rows a window at a time."""
+        dataset = self.dataset
+        plan = dataset.sharding
         while True:
             steps = plan.steps_in_window(cursor)
             sizes = plan.owned(cursor, steps).sum(axis=1)
@@ -109,7 +122,7 @@ class TableIterator(ColumnIterator):
                 segment = self._segment(cursor, sizes, functools.partial(_only, collect), blocks)
                 del blocks  # A paused generator would keep these rows in the store.
                 yield segment
-                cursor = self._moved(cursor, steps)
+                cursor = self._advanced(cursor, steps)
                 continue
             handles = dataset.tasks.submit(collect, blocks, returns=len(parts))
             del blocks
@@ -119,8 +132,8 @@ class TableIterator(ColumnIterator):
                 while len(some := part[done : done + self._most_steps()]):
                     batches = functools.partial(split.part_of, done, len(some))
                     yield self._segment(cursor, some, batches, [handle])
-                    done = done + len(some)
-                    cursor = self._moved(cursor, len(some))
+                    done += len(some)
+                    cursor = self._advanced(cursor, len(some))
 
     def _segment(
         self, cursor: Cursor, rows: Array, batches: Callable[..., Batches], inputs: Sequence[Handle]
@@ -132,7 +145,8 @@ class TableIterator(ColumnIterator):
         is_last = len(rows) == dataset.sharding.steps_left(cursor)
         return Segment(cursor, rows, positions, is_last, lambda topology: shards)
 
-    def _moved(self, cursor: Cursor, steps: int) -> Cursor:
+    def _advanced(self, cursor: Cursor, steps: int) -> Cursor:
+        """Returns the cursor after so many steps, or the next epoch's if they end this one."""
         if steps < self.dataset.sharding.steps_left(cursor):
             return dataclasses.replace(cursor, position=cursor.position + steps * cursor.batch_size)
         return dataclasses.replace(self.start, epoch=cursor.epoch + 1)
@@ -145,8 +159,8 @@ def _only(collect: Callable[..., list[Batches]], *blocks: Any) -> Batches:
 def _shards(
     schema: Schema,
     topology: Topology,
-    transform: Any,
+    transform: Transform | None,
     batches: Callable[..., Batches],
     *inputs: Any,
-) -> Any:
+) -> list[Shard]:
     return split.split_for_workers(schema, topology, transform, batches(*inputs))

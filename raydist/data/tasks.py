@@ -1,4 +1,7 @@
-"""Where reading and splitting run: in a thread of this process, or on Ray Data."""
+"""Defines how reading and splitting run as tasks, and runs them in a thread of this process.
+
+`executor/` runs them on Ray Data.
+"""
 
 import math
 import os
@@ -16,34 +19,39 @@ Produce = Callable[[], Iterable[tuple[Any, Any]]]
 
 
 class Note:
-    """The base of a small result, which goes to the driver and so outlasts any node."""
+    """Marks a task's result as small. It is sent to the driver, and so outlasts any node."""
 
 
 class Handle(Protocol):
-    """A value that may be elsewhere, or not computed yet."""
+    """Refers to a value that may be elsewhere, or not computed yet."""
 
     @property
     def seconds(self) -> float:
-        """How long it took to compute, once it is ready."""
+        """Returns how long the value took to compute, once it is ready."""
 
-    def get(self) -> Any: ...
+    def get(self) -> Any:
+        """Waits for the value, and fetches it."""
 
     def wait(self, seconds: float) -> bool:
-        """Whether the value is ready, without fetching it. Raises if computing it failed."""
+        """Waits up to `seconds`, and returns whether the value is ready.
+
+        Raises if its task failed.
+        """
 
     def if_ready(self) -> "Handle | None":
-        """What a worker can be sent, if there is anything yet."""
+        """Returns a handle that can be sent to a worker, or `None` if there is no value yet."""
 
 
 class Tasks(Protocol):
-    """A runner of tasks: `parallelism` of them at once, with `memory` bytes for their values."""
+    """Runs tasks, `parallelism` of them at once, with `memory` bytes for their values."""
 
     memory: int
 
     @property
     def parallelism(self) -> int: ...
 
-    def put(self, value: object) -> Handle: ...
+    def put(self, value: object) -> Handle:
+        """Stores a value where tasks can read it."""
 
     def submit(
         self,
@@ -59,14 +67,14 @@ class Tasks(Protocol):
         """
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
-        """Runs generators of `(value, summary)`. Values stay where they are, and order is kept."""
+        """Runs generators of `(value, summary)`, and yields `(handle, summary)` in order."""
 
     def cancel(self) -> None:
-        """Gives up all tasks that have not ended."""
+        """Cancels all tasks that have not ended."""
 
 
 class Patience:
-    """Keeps a wait for the input from being silent, and ends it after `most_secs` of no progress."""
+    """Logs a long wait for the input, and raises after `most_secs` of no progress."""
 
     def __init__(self, what: str, most_secs: float = math.inf) -> None:
         self._what = what
@@ -76,8 +84,10 @@ class Patience:
         self._since = time.monotonic()
 
     def tick(self, progress: Any = None) -> None:
+        """Logs or raises if it is time to. A change in `progress` restarts the timeout."""
         if progress != self._progress:
-            self._progress, self._since = progress, time.monotonic()
+            self._progress = progress
+            self._since = time.monotonic()
         if time.monotonic() - self._since > self._most_secs:
             problem = f"the input is starved: no rows came for {self._most_secs:g} s"
             raise WorkerLostError(problem, of_input=True)
@@ -85,6 +95,7 @@ class Patience:
 
 
 def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
+    """Waits until the handle's value is ready. `what` names it in the log of a long wait."""
     patience = Patience(what, most_secs)
     while not handle.wait(0.25):
         patience.tick()
@@ -97,7 +108,7 @@ def result_of(handle: Handle, what: str) -> Any:
 
 @dataclass(frozen=True)
 class Ready:
-    """A `Handle` that has its value with it."""
+    """Holds its value itself, as a `Handle`."""
 
     value: Any
     seconds = 0.0
@@ -113,7 +124,7 @@ class Ready:
 
 
 class Pending(futures.Future[Handle]):
-    """A `Handle` of a task's result. Once that exists, it stands for the result's own handle."""
+    """Serves as the `Handle` of a task's result, and forwards to the real one once that exists."""
 
     def __reduce__(self) -> Any:
         return self.result(0).__reduce__()
@@ -132,8 +143,11 @@ class Pending(futures.Future[Handle]):
         return self.result() if self.done() and not self.exception() else None
 
 
-def settle(results: Sequence[Pending], outcome: Sequence[Handle] | BaseException) -> None:
-    """Gives a task's results their values or its error. The first comes last, as it stands for all."""
+def set_outcome(results: Sequence[Pending], outcome: Sequence[Handle] | BaseException) -> None:
+    """Gives a task's results their values, or its error.
+
+    The first result is set last, since callers take its readiness for that of all.
+    """
     for at, result in reversed(list(enumerate(results))):
         if isinstance(outcome, BaseException):
             result.set_exception(outcome)
@@ -142,7 +156,7 @@ def settle(results: Sequence[Pending], outcome: Sequence[Handle] | BaseException
 
 
 class ThreadTasks:
-    """`Tasks` in one thread. They run in order, so a task's inputs are ready when it starts.
+    """Runs `Tasks` in one thread, in order, so that a task's inputs are ready when it starts.
 
     Args:
         keep: Puts a task's result where its users can get it.
@@ -153,7 +167,7 @@ class ThreadTasks:
     def __init__(self, keep: Callable[[Any], Handle] = Ready) -> None:
         self._pool = futures.ThreadPoolExecutor(1, "raydist-input")
         self._keep = keep
-        # What Ray would give its object store.
+        # This is what Ray would give its object store.
         self.memory = int(0.3 * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
     def cancel(self) -> None:
@@ -174,9 +188,10 @@ class ThreadTasks:
 
         def run() -> None:
             try:
-                settle(results, list(map(self._keep, fn(*(each.get() for each in inputs)))))
+                values = fn(*(each.get() for each in inputs))
+                set_outcome(results, [self._keep(value) for value in values])
             except BaseException as error:
-                settle(results, error)
+                set_outcome(results, error)
 
         self._pool.submit(run)
         return list(results)

@@ -24,7 +24,7 @@ WHERE = "what transform returns"
 
 
 class BatchError(SchemaError):
-    """A transform has failed on the rows `ids` of the source. The driver adds their files.
+    """Reports that a transform failed on the source's rows `ids`. The driver adds their files.
 
     Attributes:
         original: What the transform raised, if that was in this process.
@@ -39,13 +39,16 @@ class BatchError(SchemaError):
 
 
 def is_class(transform: object) -> bool:
-    """Whether it makes the transform, rather than is one. `partial` may give it arguments."""
+    """Returns whether the transform is a class of callables, perhaps wrapped in a `partial`."""
     made = transform.func if isinstance(transform, functools.partial) else transform
     return isinstance(made, type) and any("__call__" in vars(base) for base in made.__mro__)
 
 
 class UserFunction:
-    """A transform that is serialized once in a call, and if it is a class built once in a process."""
+    """Wraps a user's transform, so that it is serialized only once in a call of the Trainer.
+
+    A class is instantiated only once in each process.
+    """
 
     def __init__(self, given: Callable[..., Any]) -> None:
         self._given = given
@@ -58,19 +61,19 @@ class UserFunction:
         return self._given() if self.is_class else self._given
 
     def set_up(self) -> None:
-        """An error is left to the first call, which can report it."""
+        """Instantiates the class ahead of time. An error is left for the first call to report."""
         with contextlib.suppress(Exception):
             _ = self.fn
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _opened, (self.pinned.serialized(), self._key if self.is_class else None)
+        return _unpickle, (self.pinned.serialized(), self._key if self.is_class else None)
 
 
 # A pool's actor serves one transform, and ends with it.
 _in_this_actor: dict[str, UserFunction] = {}
 
 
-def _opened(serialized: Serialized, key: str | None) -> UserFunction:
+def _unpickle(serialized: Serialized, key: str | None) -> UserFunction:
     if key is None:
         return UserFunction(serialized.open())
     if key not in _in_this_actor:
@@ -80,7 +83,7 @@ def _opened(serialized: Serialized, key: str | None) -> UserFunction:
 
 @dataclasses.dataclass(frozen=True)
 class _Transformed(decode.Origin):
-    """What a transform has returned for the rows `ids`."""
+    """Serves as the origin of a transform's output for the source's rows `ids`."""
 
     ids: Array = dataclasses.field(default_factory=lambda: np.zeros(0, int))
 
@@ -91,6 +94,7 @@ class _Transformed(decode.Origin):
         return ""
 
     def failure(self, problem: str, row: int | None = None) -> BatchError:
+        """Returns an error about one row of the batch, or about all its rows."""
         error = BatchError(problem)
         error.ids = (self.ids if row is None else self.ids[row : row + 1]).tolist()
         return error
@@ -98,10 +102,10 @@ class _Transformed(decode.Origin):
 
 @dataclasses.dataclass(frozen=True)
 class Transform:
-    """A transform, with the columns that it is given and the decoder for those that it returns.
+    """Applies a user's transform to the `given` columns, and decodes the columns that it returns.
 
     Attributes:
-        seconds: What it took for the first rows.
+        seconds: How long the transform took on the first rows.
     """
 
     user: UserFunction
@@ -111,13 +115,16 @@ class Transform:
 
     @property
     def set_up(self) -> Callable[[], None] | None:
-        """As `Tasks.submit` takes it."""
+        """Returns the `set_up` for `Tasks.submit`, which only a class needs."""
         return self.user.set_up if self.user.is_class else None
 
     def learn(
         self, sample: Columns, seed: int, keep: Sequence[str] | None
     ) -> list[tuple[decode.Decoder, Columns, float]]:
-        """A task: finds from `sample` what the transform returns, of which only `keep` is used."""
+        """Transforms `sample`, as a task, to learn the output's columns. Only `keep` are used.
+
+        Its one result is the output's decoder, the decoded output, and the seconds taken.
+        """
         origin = _Transformed(f"In {WHERE} for the first rows", ids=np.arange(cols.count(sample)))
         started = time.monotonic()
         table = self._call(sample, np.random.default_rng([seed, 0, 0]), origin, keep)
@@ -129,8 +136,10 @@ class Transform:
         return [(dataclasses.replace(decoder, expected=expected), result, seconds)]
 
     def apply(self, columns: Columns, ids: Array, totals: Array, cursor: Cursor) -> Columns:
+        """Transforms consecutive batches of `totals` rows. Each one's position seeds its rng."""
         assert self.decoder is not None
-        tables, row = [], 0
+        tables = []
+        row = 0
         for step, rows in enumerate(totals.tolist()):
             position = cursor.position + step * cursor.batch_size
             rng = np.random.default_rng([cursor.order.seed, cursor.epoch, position])
@@ -183,7 +192,10 @@ def _failure(raised: Exception, origin: _Transformed, *, was_built: bool) -> Bat
 
 
 def _for_user(values: Values, column: Column) -> Array:
-    """A copy, since kept rows must not change. Lists that vary come as an array of arrays."""
+    """Returns a copy of a column, since the transform must not change cached rows.
+
+    Lists of varying length become an array of arrays.
+    """
     if cols.is_objects(values) and (column.dtype, column.shape) != (STRING, ()):
         return irregular.for_user(cols.flat(values), column)
     if isinstance(values, np.ndarray) and not (column.is_list and column.length is None):

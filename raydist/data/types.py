@@ -1,4 +1,4 @@
-"""The Arrow types that a model can take, and how types that differ between files are widened."""
+"""Decides which Arrow types a model can take, and widens types that differ between files."""
 
 import contextlib
 from collections.abc import Collection, Iterable, Mapping
@@ -19,7 +19,7 @@ _RAY_TENSOR = b"ray.data.arrow"
 
 @dataclass(frozen=True)
 class Kind:
-    """A column's innermost type, and whether its rows are lists whose length may vary."""
+    """Holds a column's innermost type, and whether its rows are lists whose length may vary."""
 
     leaf: pa.DataType
     is_list: bool = False
@@ -35,6 +35,7 @@ class Kind:
 
 
 def is_open_list(kind: pa.DataType) -> bool:
+    """Returns whether the type is a list whose length may vary."""
     views = pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind)
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or views)
 
@@ -44,7 +45,10 @@ def is_any_list(kind: pa.DataType) -> bool:
 
 
 def is_varying_tensor(kind: pa.DataType) -> bool:
-    """Ray's and Arrow's types for tensors of several shapes hold `data` and `shape` for each row."""
+    """Returns whether the type is Ray's or Arrow's for tensors of several shapes.
+
+    Such a type stores `data` and `shape` for each row.
+    """
     return (
         isinstance(kind, pa.BaseExtensionType)
         and pa.types.is_struct(kind.storage_type)
@@ -53,13 +57,16 @@ def is_varying_tensor(kind: pa.DataType) -> bool:
 
 
 def tensor_shape(kind: pa.DataType) -> tuple[int, ...] | None:
-    """Ray's and Arrow's types for tensors of one shape store a row flat, and the shape apart."""
+    """Returns the shape of Ray's or Arrow's type for tensors of one shape, and else `None`.
+
+    Such a type stores each row flat.
+    """
     shape = getattr(kind, "shape", None) if isinstance(kind, pa.BaseExtensionType) else None
     return None if shape is None or None in shape else tuple(shape)
 
 
 def register_ray_tensors(schema: pa.Schema) -> bool:
-    """Teaches Arrow Ray's tensor types if `schema` lacks their shapes, and says whether it did."""
+    """Registers Ray's tensor types with Arrow if `schema` needs them. Returns whether it did."""
     metadata = (field.metadata or {} for field in schema)
     if not any(tags.get(b"ARROW:extension:name", b"").startswith(_RAY_TENSOR) for tags in metadata):
         return False
@@ -69,19 +76,21 @@ def register_ray_tensors(schema: pa.Schema) -> bool:
 
 
 def plain(array: pa.Array) -> pa.Array:
+    """Returns the array without its extension type or its dictionary encoding."""
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     return array.dictionary_decode() if isinstance(array, pa.DictionaryArray) else array
 
 
 def suggestion(name: str, expression: str) -> str:
-    """A transform that mends a column, which `expression` calls `column`."""
+    """Returns a sentence that suggests a transform, in which `expression` fixes `column`."""
     before, _, after = expression.rpartition("column")
     value = f"{before}batch[{name!r}]{after}"
     return f" A transform can mend it: transform=lambda batch, rng: {{**batch, {name!r}: {value}}}"
 
 
 def kind_of(kind: pa.DataType) -> Kind:
+    """Returns the `Kind` of an Arrow type. Text becomes the large types, and decimals floats."""
     if kind == ANY_JSON:
         return Kind(kind)
     is_list = is_open_list(kind) or is_varying_tensor(kind)
@@ -114,16 +123,17 @@ def _refusal(where: str, name: str, kind: pa.DataType, *, suggests: bool) -> Inp
         expression = f"[row[{kind[0].name!r}] for row in column]"
     elif pa.types.is_map(kind) or is_any_list(kind):
         expression = "[len(row) for row in column]"
+    advice = suggestion(name, expression) if suggests else ""
     return InputError(
         f"{where}, column {name!r}: a model can't take the type {kind}. Convert it to numbers, or "
-        f"leave it out by listing the others in features=[...].{suggestion(name, expression) * suggests}"
+        f"leave it out by listing the others in features=[...].{advice}"
     )
 
 
 def unify(
     schemas: Iterable[tuple[str, Mapping[str, pa.DataType]]], input: InputOptions | None
 ) -> dict[str, Kind]:
-    """One kind for each column, from the types that it has in each place.
+    """Returns one kind for each column, widened from its types in each file or block.
 
     An `input` with a transform may have any types. With no `input`, they are a transform's output.
     """
@@ -159,7 +169,7 @@ def unify(
 
 
 def can_unify(kinds: Collection[pa.DataType]) -> bool:
-    """Whether one NumPy array can hold values of all these types, as `unify` would widen them."""
+    """Returns whether one NumPy array can hold values of all these types, once widened."""
     widest: Kind | None = Kind(pa.null())
     for kind in kinds:
         widest = widest and _widen(widest, kind_of(kind))
@@ -184,7 +194,7 @@ def _widen(one: Kind, other: Kind) -> Kind | None:
 
 
 def _with_default(kind: Kind, name: str, default: object) -> Kind:
-    """A default that the column's own type can hold leaves that type as it is."""
+    """Returns `kind`, widened only if it can't hold the default."""
     try:
         value = pa.array([default], None if kind.fits_tensor else kind.leaf, from_pandas=True)
         given = kind_of(value.type) if not value.null_count else None

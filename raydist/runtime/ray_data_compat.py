@@ -1,4 +1,6 @@
-"""Every use of Ray Data's private names. Nothing of Ray is patched, and Ray's own thread schedules.
+"""Holds every use of Ray Data's private names.
+
+Nothing of Ray is patched, and Ray's own thread schedules.
 
 The public API has no way to give a running Dataset more input, nor to change what the steps of
 somebody else's Dataset reserve. docs/architecture.md has the reason for each name, with figures.
@@ -44,7 +46,7 @@ for _handler in logging.getLogger("ray.data").handlers:
 
 
 class Cluster(Protocol):
-    """What an execution needs to know of the cluster. `Nodes` describes each method."""
+    """Tells an execution about the cluster. `Nodes` describes each method."""
 
     def cpus(self) -> int: ...
 
@@ -56,13 +58,13 @@ class Cluster(Protocol):
 
 
 class Consumer(Protocol):
-    """What takes an execution's blocks. Its methods are called in the executor's thread."""
+    """Takes an execution's blocks. Its methods are called in the executor's thread."""
 
     def receive(self, ref: Any, metadata: BlockMetadata) -> None:
         """Takes the next block."""
 
     def after_step(self, execution: "Execution") -> None:
-        """May pause the execution, or end it by raising `StopIteration`."""
+        """Follows each scheduling step. It may block to pause, or raise `StopIteration` to end."""
 
 
 class Execution(StreamingExecutor, ExecutionCallback):
@@ -76,7 +78,8 @@ class Execution(StreamingExecutor, ExecutionCallback):
 
     def __init__(self, last: Any, name: str, cluster: Cluster, *, kills: bool) -> None:
         context = last.data_context
-        context.enable_progress_bars = context.print_on_execution_start = False
+        context.enable_progress_bars = False
+        context.print_on_execution_start = False
         # A pause is no stall, and raydist has limits of its own.
         context.execution_no_progress_timeout_s = -1
         super().__init__(context, f"{name}_{uuid.uuid4().hex[:8]}")
@@ -91,8 +94,8 @@ class Execution(StreamingExecutor, ExecutionCallback):
         self._asked = {op: _reserve_no_cpu(op, cluster) for op in maps}
         self._bundles: Iterator[RefBundle] | None = None
 
-    def feed(self, consumer: Consumer, callbacks: Sequence[Any]) -> None:
-        """Runs the plan to its end, and raises its error if it has one."""
+    def run_to_end(self, consumer: Consumer, callbacks: Sequence[Any]) -> None:
+        """Runs the plan and gives its blocks to `consumer`. Raises the plan's error, if any."""
         self._consumer = consumer
         self._bundles = self.execute(self._last, callbacks=[*callbacks, self])
         self.join()
@@ -108,6 +111,7 @@ class Execution(StreamingExecutor, ExecutionCallback):
         return any(op.num_active_tasks() for op in self._last.post_order_iter())
 
     def pool_size(self) -> int:
+        """Returns the number of actors that the last operator's pool is set to."""
         return int(self._last.get_autoscaling_actor_pools()[0].min_size())
 
     def grow_pool(self) -> None:
@@ -118,7 +122,7 @@ class Execution(StreamingExecutor, ExecutionCallback):
             _configure(pool, min_size=size, max_size=size, initial_size=size)
 
     def before_execution_starts(self, executor: Any) -> None:
-        self._backpressure_policies.append(_Limit(self._may_start_task))
+        self._backpressure_policies.append(_TaskLimit(self._may_start_task))
         self._cluster_autoscaler.on_executor_shutdown()
         self._cluster_autoscaler = _FixedCluster(self._cluster)  # type: ignore[assignment]
 
@@ -155,7 +159,7 @@ class Execution(StreamingExecutor, ExecutionCallback):
         return min(max(int(spare / cpus), 1), most) if cpus else most
 
 
-class _Limit(BackpressurePolicy):
+class _TaskLimit(BackpressurePolicy):
     """Lets an operator start a task when a function says so."""
 
     def __init__(self, allows: Callable[[Any], bool]) -> None:
@@ -186,7 +190,10 @@ def _configure(pool: Any, **changes: object) -> None:
 
 
 def _reserve_no_cpu(op: Any, cluster: Cluster) -> tuple[float, float]:
-    """Also has the nodes take turns. Returns the CPUs that it asked for, and its most actors."""
+    """Has an operator reserve no CPU, and place its tasks on the nodes in turn.
+
+    Returns the CPUs that it had asked for, and the most actors that it may have.
+    """
     args = op._ray_remote_args
     context = op.data_context
     most = math.inf
@@ -200,10 +207,10 @@ def _reserve_no_cpu(op: Any, cluster: Cluster) -> tuple[float, float]:
         threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(int(cpus)))}
         args["runtime_env"] = setup | {"env_vars": threads | setup.get("env_vars", {})}
     # Ray 2.64 is to drop this function. Ray would then spread the tasks over all nodes.
-    users = getattr(op, "_ray_remote_args_fn", None) or dict
+    users_options = getattr(op, "_ray_remote_args_fn", None) or dict
 
     def options() -> dict[str, Any]:
-        own = {**users(), "num_cpus": 0}
+        own = {**users_options(), "num_cpus": 0}
         given = args | own
         strategy = given.get("scheduling_strategy", context.scheduling_strategy)
         is_bound = context.execution_options.label_selector or any(map(given.get, _CONSTRAINTS))
@@ -215,7 +222,7 @@ def _reserve_no_cpu(op: Any, cluster: Cluster) -> tuple[float, float]:
 
 
 class _OpenInput(InputDataBuffer):
-    """An input that never ends. `poll` returns the arguments of the next task, if there is one."""
+    """Feeds an operator without end. `poll` returns the arguments of the next task, if any."""
 
     def __init__(self, context: DataContext, poll: Callable[[], Sequence[Any] | None]) -> None:
         self._poll = poll
@@ -266,20 +273,21 @@ def open_plan(
 
 
 def plan_of(dataset: Any, epoch: int | None) -> tuple[Any, Sequence[Any]]:
-    """Returns the last operator and the callbacks of a Dataset that is `with_own_context`."""
+    """Returns the last operator and the callbacks of a Dataset from `with_own_context`."""
     if epoch is not None:
-        # Seeded shuffles draw anew for each count, which a new process would begin again.
+        # Seeded shuffles depend on this count of executions, which a new process starts at 0.
         dataset.context._execution_idx = epoch
     plan, callbacks = get_execution_plan(dataset._logical_plan)
     return plan.dag, callbacks
 
 
 def pass_blocks_through(last: Any, fn: Callable[..., Iterator[Any]]) -> None:
-    """Has each task of a plan give `fn(number_of_its_operator, its_blocks, its_number)`."""
+    """Passes each task's output in a plan through `fn(operator_number, blocks, task_number)`."""
     for number, op in enumerate(last.post_order_iter()):
         # A map that follows a sort or a join runs in the last tasks of that.
         fused = getattr(op, "_fused_output_map_transformer", None)
-        if steps := op.get_map_transformer() if isinstance(op, MapOperator) else fused:
+        steps = op.get_map_transformer() if isinstance(op, MapOperator) else fused
+        if steps:
             steps.add_transform_fns([_step(functools.partial(fn, number))])
 
 

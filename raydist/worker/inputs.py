@@ -1,4 +1,4 @@
-"""A worker's input: the shards that it stages, and the pipelines that it reads."""
+"""Prefetches a worker's shards, and holds the `input_fn` pipelines that it reads."""
 
 import dataclasses
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -23,7 +23,7 @@ TRAINING = "training"
 
 @dataclasses.dataclass(frozen=True)
 class OwnBlock:
-    """Names rows that never leave their worker: a block of its own pipeline, by its first batch."""
+    """Names a block of a worker's own pipeline by its first batch. The rows stay on the worker."""
 
     pipeline: str
     first: int
@@ -45,7 +45,10 @@ class Prefetcher:
         self._thread = ThreadPoolExecutor(1, "raydist-stage")
 
     def stage(self, shards: RunShards, stager: "Stager", training: bool) -> "Staged":
-        """Returns this run's shard, and prefetches the next."""
+        """Returns this run's shard, and prefetches the next.
+
+        A `None` handle means that this worker has that shard already.
+        """
 
         def fetch(handle: Handle | None) -> "Staged":
             assert handle is not None
@@ -54,16 +57,20 @@ class Prefetcher:
                 shard = self.pipelines[shard.pipeline].shard(shard.first, shard.slices)
             return stager.stage(shard)
 
-        self.staged[training] = staged = {
+        staged = {
             key: self.staged.get(training, {}).get(key) or self._thread.submit(fetch, handle)
             for key, handle in shards.items()
         }
+        self.staged[training] = staged
         return self._result(next(iter(staged.values())))
 
     def open_pipeline(
         self, name: str, source: InputFn, topology: Topology, rank: int, *, uses_ray: bool
     ) -> PipelineInfo:
-        """Calls the `input_fn`, unless its caches are there. Those of earlier calls are freed."""
+        """Calls the `input_fn`, unless the open pipeline has caches that are still good for it.
+
+        The caches of the Trainer's earlier calls are freed.
+        """
         from raydist.engine.inputs.pipeline import Pipeline
 
         old = self.pipelines.get(name)
@@ -73,12 +80,14 @@ class Prefetcher:
             if other is old or not other.is_of_call(source):
                 other.close()
         put = in_object_store if uses_ray else Ready
-        new = self.pipelines[name] = Pipeline(source, topology, rank, put, sums_up=name == TRAINING)
+        new = Pipeline(source, topology, rank, put, sums_up=name == TRAINING)
+        self.pipelines[name] = new
         if old:
             new.take_over(old)
         return new.info
 
     def pull(self, name: str, pull: Pull) -> Pulled | None:
+        """Returns the requested block, or `None` if it is not ready and the request can't wait."""
         pipeline = self.pipelines[name]
         block = pipeline.request(pull)
         # An error is raised when its rows are needed, which may be never.

@@ -26,15 +26,16 @@ _DIFFERED = "differed"
 
 
 def remade() -> WorkerLostError:
+    """Returns the error for a Dataset whose task gave other rows when Ray ran it again."""
     problem = "rows were lost, and the Dataset gave other ones when Ray made them again"
     return WorkerLostError(problem, of_input=True)
 
 
 def compare_attempts(last: Any, nodes: Nodes) -> Callable[[], None]:
-    """Adds the comparison to each step of a plan. The checksums last as long as the plan does.
+    """Has each step of a plan compare its attempts. The checksums last as long as the plan.
 
-    Returns a function that raises if two attempts have differed. The task raises too, but Ray
-    takes an error in the place of a block that it has had already for the end of the task.
+    Returns a function that raises if two attempts have differed. The task raises too, but that is
+    not enough: if the error replaces a block that Ray has had already, Ray just ends the task.
     """
     prefix = f"raydist/blocks/{uuid.uuid4().hex}/"
     ray_data_compat.pass_blocks_through(last, functools.partial(_compared, prefix))
@@ -55,6 +56,7 @@ def compare_attempts(last: Any, nodes: Nodes) -> Callable[[], None]:
 
 
 def _compared(prefix: str, step: int, blocks: Iterator[Any], task: int) -> Iterator[Any]:
+    """Yields a task's blocks, and raises if one differs from that of an earlier attempt."""
     for index in itertools.count():
         key = f"{prefix}{step}/{task}/{index}"
         try:

@@ -1,4 +1,10 @@
-"""One run of a user's Dataset, as blocks in order."""
+"""Runs a user's Dataset once, and gives its blocks in order.
+
+Ray runs a task again when its process dies or one of its blocks is lost, and takes only the missing
+blocks from the new attempt. If the task shuffles with no seed, that would repeat some rows and drop
+others. So every task stores a checksum of each block before it yields it, in Ray's key-value store,
+which outlasts the nodes, and a later attempt compares its blocks with those.
+"""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -47,7 +53,10 @@ class DatasetRun(ExecutionConsumer):
         super().__init__(nodes, dataset.name or "dataset", kills=False)
 
     def take(self, seconds: float = 0) -> DatasetBlock | None:
-        """The next block, if it comes in time. An error is raised once those before it are taken."""
+        """Returns the next block, or `None` if none comes in time.
+
+        An error is raised only once the blocks before it have been taken.
+        """
         with self.changed:
             self.changed.wait_for(lambda: self._done or self.has_ended, seconds)
             if self._done:
@@ -61,6 +70,7 @@ class DatasetRun(ExecutionConsumer):
 
     @property
     def is_used_up(self) -> bool:
+        """Returns whether the Dataset has ended well, and all its blocks have been taken."""
         return self.has_ended and not (self._done or self.error)
 
     def _plan(self) -> tuple[Any, Sequence[Any]]:
@@ -68,7 +78,8 @@ class DatasetRun(ExecutionConsumer):
         options = context.execution_options
         options.preserve_order = True
         if self._epoch is not None:
-            limits, largest = options.resource_limits, context.target_max_block_size
+            limits = options.resource_limits
+            largest = context.target_max_block_size
             room = min(limits.object_store_memory, int(_WORKING_SHARE * self._store_bytes))
             options.resource_limits = limits.copy(object_store_memory=room)
             context.target_max_block_size = largest and min(largest, _STREAM_BLOCK_BYTES)

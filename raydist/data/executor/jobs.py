@@ -1,4 +1,4 @@
-"""`Tasks` on Ray Data, which schedules, retries and reports each of them."""
+"""Runs `Tasks` on Ray Data, which schedules, retries and reports each of them."""
 
 import dataclasses
 import functools
@@ -16,39 +16,48 @@ from raydist.data.executor import task
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import ObjectHandle
 from raydist.data.executor.run import ExecutionConsumer
-from raydist.data.tasks import Compute, Handle, Pending, Produce, settle
+from raydist.data.tasks import Compute, Handle, Pending, Produce, set_outcome
 from raydist.runtime import ray_data_compat
 from raydist.util.log import Waiting
 
 # A task that keeps killing its process must end in an error. Calls to an actor also use up
 # tries until Ray has noticed that its node is gone.
 _RETRIES, _ACTOR_RETRIES = 5, 12
-# A pool grows when jobs have waited this long for an actor.
+# A pool grows when calls have waited this long for an actor.
 _GROW_SECS = 1.0
 
 
 @dataclasses.dataclass(eq=False)
 class _Call:
-    """A call of a function. `whole` gives all its values, each with its summary."""
+    """Tracks one call of a function, which runs as a task of Ray Data.
+
+    Attributes:
+        code: A reference to the pickled function and the number of its results.
+        results: A handle for each value, if their number is known in advance.
+        outputs: Gives all the values' handles at once, each with its summary.
+    """
 
     code: Any
     inputs: Sequence[Any]
     results: list[Pending]
-    whole: futures.Future[list[tuple[Handle, Any]]]
+    outputs: futures.Future[list[tuple[Handle, Any]]]
 
-    def succeed(self, refs: Sequence[Any], ending: task.Ending) -> None:
+    def succeed(self, refs: Sequence[Any], report: task.CallReport) -> None:
         roots = frozenset([self.code]).union(*{each.if_ready().roots for each in self.inputs})
-        values = [ObjectHandle(ref, roots, ending.seconds) for ref in refs]
-        settle(self.results, values)
-        self.whole.set_result(list(zip(values, ending.summaries, strict=True)))
+        values = [ObjectHandle(ref, roots, report.seconds) for ref in refs]
+        set_outcome(self.results, values)
+        self.outputs.set_result(list(zip(values, report.summaries, strict=True)))
 
     def fail(self, error: BaseException) -> None:
-        settle(self.results, error)
-        self.whole.set_exception(error)
+        set_outcome(self.results, error)
+        self.outputs.set_exception(error)
 
 
-class _Stage(ExecutionConsumer):
-    """An operator, which is handed each job once its inputs exist and a CPU is free for it."""
+class _Scheduler(ExecutionConsumer):
+    """Hands each call to one Ray Data operator, once its inputs exist and a CPU is free.
+
+    With `set_up` the operator has a pool of actors, and otherwise it runs plain tasks.
+    """
 
     def __init__(self, nodes: Nodes, set_up: Callable[[], None] | None) -> None:
         self._set_up = set_up
@@ -56,21 +65,22 @@ class _Stage(ExecutionConsumer):
         self._name = "raydist_transform" if set_up else "raydist_input"
         self._waiting: list[_Call] = []
         self._running: list[_Call] = []
-        # By the number of each task: its job, and what it has given so far.
+        # By the number of each task: its call, and the values that it has yielded so far.
         self._attempts: dict[int, tuple[_Call, list[Any]]] = {}
         self._numbers = itertools.count()
         self._kept_up = time.monotonic()
         super().__init__(nodes, self._name, kills=True)
 
     def add(self, produce: Callable[..., Any], inputs: Sequence[Any], returns: int) -> _Call:
+        """Queues `produce(*inputs)`, which yields pairs of a value and its summary."""
         code = ray.put((cloudpickle.dumps(produce), returns))
-        job = _Call(code, inputs, [Pending() for _ in range(returns)], futures.Future())
+        call = _Call(code, inputs, [Pending() for _ in range(returns)], futures.Future())
         with self.changed:
-            self._waiting.append(job)
+            self._waiting.append(call)
             if self.has_ended:
                 self._end()
             self.changed.notify_all()
-        return job
+        return call
 
     def _plan(self) -> tuple[Any, Sequence[Any]]:
         retries = _ACTOR_RETRIES if self._set_up else _RETRIES
@@ -81,18 +91,21 @@ class _Stage(ExecutionConsumer):
         return bool(self._waiting or self._running)
 
     def _start(self) -> list[Any] | None:
-        """Returns the arguments of the next job that can start. Ray Data asks in each step."""
+        """Returns the arguments of the next call that can start. Ray Data asks in each step."""
         with self.changed:
-            ready = (job for job in self._waiting if all(map(_has_ended, job.inputs)))
-            if len(self._running) >= self._nodes.cpus() or not (job := next(ready, None)):
+            if len(self._running) >= self._nodes.cpus():
                 return None
-            self._waiting.remove(job)
-            if failed := next((each for each in job.inputs if not each.if_ready()), None):
-                job.fail(failed.exception())
+            ready = (call for call in self._waiting if all(map(_has_ended, call.inputs)))
+            call = next(ready, None)
+            if call is None:
                 return None
-            self._running.append(job)
-            self._attempts[next(self._numbers)] = job, []
-            return [job.code, *(each.if_ready().ref for each in job.inputs)]
+            self._waiting.remove(call)
+            if failed := next((each for each in call.inputs if not each.if_ready()), None):
+                call.fail(failed.exception())
+                return None
+            self._running.append(call)
+            self._attempts[next(self._numbers)] = call, []
+            return [call.code, *(each.if_ready().ref for each in call.inputs)]
 
     def after_step(self, execution: ray_data_compat.Execution) -> None:
         super().after_step(execution)
@@ -105,10 +118,10 @@ class _Stage(ExecutionConsumer):
             self._kept_up = time.monotonic()
 
     def _restart_after_loss(self) -> None:
-        """After the loss of a node, starts all running tasks again. The first to end counts.
+        """Starts all running tasks again if a node was lost. The first attempt to end counts.
 
-        Ray doesn't say which of them were there. If the node is cut off, Ray waits some 7 minutes
-        for such a task. For an actor it doesn't.
+        Ray doesn't say which tasks were on that node. If the node is cut off, Ray waits some 7
+        minutes for such a task, though not for an actor.
         """
         before = self._alive
         self._alive = self._nodes.alive()
@@ -119,24 +132,25 @@ class _Stage(ExecutionConsumer):
 
     def receive(self, ref: Any, metadata: Any) -> None:
         number = metadata.exec_stats.task_idx
-        job, refs = self._attempts[number]
+        call, refs = self._attempts[number]
         if metadata.num_rows:
             refs.append(ref)
             return
         del self._attempts[number]
-        if not job.whole.done():
-            ending = ray.get(ref)
+        if not call.outputs.done():
+            report = ray.get(ref)
             with self.changed:
-                (self._running if job in self._running else self._waiting).remove(job)
-            if ending.error:
-                job.fail(ending.error)
+                queue = self._running if call in self._running else self._waiting
+                queue.remove(call)
+            if report.error:
+                call.fail(report.error)
             else:
-                job.succeed(refs, ending)
+                call.succeed(refs, report)
 
     def _end(self) -> None:
         assert self.error
-        for job in (*self._running, *self._waiting):
-            job.fail(self.error)
+        for call in (*self._running, *self._waiting):
+            call.fail(self.error)
         self._running = []
         self._waiting = []
         self._attempts = {}
@@ -148,20 +162,23 @@ def _has_ended(handle: Any) -> bool:
 
 
 class RayDataTasks:
-    """`Tasks` on Ray Data. They take no CPU and join no placement group, so workers never starve them."""
+    """Runs `Tasks` on Ray Data.
+
+    They reserve no CPU and are in no placement group, so workers never starve them.
+    """
 
     def __init__(self) -> None:
         self.nodes = Nodes()
         self.memory = self.nodes.store_bytes()
-        self._stages: dict[bool, _Stage] = {}
-        weakref.finalize(self, _close, self._stages, wait=False)
+        self._schedulers: dict[bool, _Scheduler] = {}
+        weakref.finalize(self, _close, self._schedulers, wait=False)
 
     @property
     def parallelism(self) -> int:
         return self.nodes.cpus()
 
     def cancel(self) -> None:
-        _close(self._stages, wait=True)
+        _close(self._schedulers, wait=True)
 
     def put(self, value: object) -> Handle:
         return ObjectHandle(ray.put(value))
@@ -174,11 +191,11 @@ class RayDataTasks:
         returns: int,
         set_up: Callable[[], None] | None = None,
     ) -> list[Handle]:
-        job = self._stage(set_up).add(functools.partial(_without_summaries, fn), inputs, returns)
-        return list(job.results)
+        produce = functools.partial(_without_summaries, fn)
+        return list(self._scheduler(set_up).add(produce, inputs, returns).results)
 
     def produce(self, producers: Sequence[Produce]) -> Iterator[tuple[Handle, Any]]:
-        parts = [self._stage(None).add(producer, [], 0).whole for producer in producers]
+        parts = [self._scheduler(None).add(producer, [], 0).outputs for producer in producers]
         waiting = Waiting()
         for done, part in enumerate(parts):
             while not futures.wait([part], 0.25).done:
@@ -187,17 +204,17 @@ class RayDataTasks:
                 self.cancel()
             yield from part.result()
 
-    def _stage(self, set_up: Callable[[], None] | None) -> _Stage:
+    def _scheduler(self, set_up: Callable[[], None] | None) -> _Scheduler:
         is_pool = set_up is not None
-        if is_pool not in self._stages:
-            self._stages[is_pool] = _Stage(self.nodes, set_up)
-        return self._stages[is_pool]
+        if is_pool not in self._schedulers:
+            self._schedulers[is_pool] = _Scheduler(self.nodes, set_up)
+        return self._schedulers[is_pool]
 
 
 def _without_summaries(fn: Compute, *inputs: object) -> Iterable[tuple[Any, None]]:
     return ((value, None) for value in fn(*inputs))
 
 
-def _close(stages: dict[bool, _Stage], *, wait: bool) -> None:
-    while stages:
-        stages.popitem()[1].close(wait=wait)
+def _close(schedulers: dict[bool, _Scheduler], *, wait: bool) -> None:
+    while schedulers:
+        schedulers.popitem()[1].close(wait=wait)

@@ -1,4 +1,4 @@
-"""Which nodes the input runs on: those with CPUs to spare, in proportion to how many."""
+"""Chooses the nodes that the input runs on, in proportion to the CPUs that they can spare."""
 
 import math
 import time
@@ -9,15 +9,16 @@ import ray
 
 from raydist.runtime import connection, ray_compat
 
-_LOOK_SECS = 1.0
+_REFRESH_SECS = 1.0
 _MOST_CPUS = 256
 _NODE_ID = "ray.io/node-id"
 
 
 def shares(free: Mapping[str, float], total: Mapping[str, float]) -> dict[str, float]:
-    """The CPUs that the input may use on each node.
+    """Returns how many CPUs the input may use on each node.
 
-    Those are the free ones. If there are too few to feed the rest, it shares the workers' too.
+    Those are the free ones. If less than a third of the cluster's are free, it may use at least a
+    third of each node's, which it then shares with the workers.
     """
     if sum(free.values()) >= max(sum(total.values()) // 3, 1):
         return dict(free)
@@ -25,37 +26,37 @@ def shares(free: Mapping[str, float], total: Mapping[str, float]) -> dict[str, f
 
 
 class Nodes:
-    """A view of the cluster that is a second old at most, so that new nodes get work at once."""
+    """Gives a view of the cluster that is at most a second old, so new nodes get work at once."""
 
     def __init__(self) -> None:
         connection.connect()
-        self._looked = -math.inf
+        self._refreshed_at = -math.inf
         self._credits: dict[str, float] = {}
         self._is_embedded = connection.is_embedded()
         self._ray_job = connection.current_job()
 
     def is_connected(self) -> bool:
-        """Returns whether the Ray that it was made in is still there."""
+        """Returns whether the Ray session that this was made in is still running."""
         return connection.current_job() == self._ray_job
 
     def cpus(self) -> int:
         """Returns how many CPUs the input may keep busy just now."""
-        self._look()
+        self._refresh()
         return min(max(int(sum(self._shares.values())), 1), _MOST_CPUS)
 
     def alive(self) -> frozenset[str]:
-        self._look()
+        self._refresh()
         return frozenset(self._alive)
 
     def store_bytes(self) -> int:
-        """On the nodes that the input runs on, since that is where its blocks stay."""
-        self._look()
+        """Returns the size of the object stores on the input's nodes, where its blocks stay."""
+        self._refresh()
         used = [node for node, cpus in self._shares.items() if cpus] or list(self._shares)
         return int(sum(self._alive[node].get("object_store_memory", 0) for node in used))
 
     def resources(self) -> dict[str, float]:
         """Returns the resources of the whole cluster."""
-        self._look()
+        self._refresh()
         return self._totals
 
     def next_node(self) -> dict[str, Any]:
@@ -63,7 +64,7 @@ class Nodes:
 
         Nodes take turns. If the chosen one is gone, Ray tries those that have a share first.
         """
-        self._look()
+        self._refresh()
         weights = {node: cpus for node, cpus in self._shares.items() if cpus}
         if not weights or len(self._shares) == 1:
             return {}
@@ -78,15 +79,15 @@ class Nodes:
             "fallback_strategy": [{"label_selector": each} for each in fallbacks],
         }
 
-    def _look(self) -> None:
-        if time.monotonic() - self._looked < _LOOK_SECS:
+    def _refresh(self) -> None:
+        if time.monotonic() - self._refreshed_at < _REFRESH_SECS:
             return
         free = ray_compat.free_cpus()
         draining = ray_compat.draining_nodes()
         alive = {each["NodeID"]: each["Resources"] for each in ray.nodes() if each["Alive"]}
         self._alive: dict[str, dict[str, float]] = alive
         total = {node: alive[node].get("CPU", 0) for node in alive.keys() - draining}
-        unreal = connection.SPARE_CPUS if self._is_embedded else 0
-        self._shares = shares({node: max(free.get(node, 0) - unreal, 0) for node in total}, total)
+        surplus = connection.SPARE_CPUS if self._is_embedded else 0
+        self._shares = shares({node: max(free.get(node, 0) - surplus, 0) for node in total}, total)
         self._totals: dict[str, float] = ray.cluster_resources()
-        self._looked = time.monotonic()
+        self._refreshed_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Values in Ray's object store.
+"""Refers to values in Ray's object store, and unwraps Ray's errors.
 
 Workers import this, so it must not load Ray Data, which takes 50 MB and half a second.
 """
@@ -14,10 +14,10 @@ from raydist.errors import InputError, RaydistError, WorkerLostError
 
 @dataclasses.dataclass(frozen=True)
 class ObjectHandle:
-    """A `Handle` of an object that exists.
+    """Serves as the `Handle` of an object that is in the store already.
 
     Attributes:
-        roots: What Ray needs to make it again if its node is lost.
+        roots: The references that Ray needs to make the object again if its node is lost.
     """
 
     ref: Any
@@ -42,14 +42,17 @@ class ObjectHandle:
 
 
 def checked(value: Any) -> Any:
-    """Returns a job's result, or raises the error that a failed job has left in its place."""
+    """Returns a task's result, or raises the error that a failed task has left in its place."""
     if isinstance(value, RaydistError):
         raise value
     return value
 
 
 def plain_error(error: BaseException) -> RaydistError:
-    """What is inside Ray's wrappers. Only a loss is worth trying again."""
+    """Unwraps Ray's error: a `WorkerLostError` for a loss, which alone is worth a retry.
+
+    One of raydist's own errors is returned as it is, and any other becomes an `InputError`.
+    """
     cause = error
     while isinstance(cause, ray.exceptions.RayTaskError):
         cause = cause.cause

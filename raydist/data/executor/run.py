@@ -1,4 +1,4 @@
-"""Runs one plan of Ray Data in the background, and pauses it while nobody wants more."""
+"""Runs one plan of Ray Data in the background, and pauses it while no more output is wanted."""
 
 import abc
 import atexit
@@ -21,11 +21,11 @@ _ENDING_SECS = 0.5
 
 
 class ExecutionConsumer(abc.ABC):
-    """The `Consumer` of an execution, which sleeps while there is no work.
+    """Runs an `Execution` in a thread and takes its blocks. It sleeps while there is no work.
 
     Attributes:
         changed: Guards the subclass's state, and is notified whenever that changes.
-        error: Why it has ended, if that was before its time.
+        error: Why the execution has ended, if it ended early.
     """
 
     def __init__(self, nodes: Nodes, name: str, *, kills: bool) -> None:
@@ -34,7 +34,9 @@ class ExecutionConsumer(abc.ABC):
         self.has_ended = False
         self._nodes = nodes
         self._closed_at = math.inf
-        self._thread = threading.Thread(None, self._run, THREAD_NAME, (name, kills), daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, name=THREAD_NAME, args=(name, kills), daemon=True
+        )
         # Ray's own exit handler is older, so it runs after this one.
         atexit.register(self.close)
         self._thread.start()
@@ -52,6 +54,7 @@ class ExecutionConsumer(abc.ABC):
         """Takes the next block."""
 
     def close(self, *, wait: bool = True) -> None:
+        """Has the execution end soon. With `wait`, waits up to `_CLOSE_SECS` for that."""
         with self.changed:
             self._closed_at = min(self._closed_at, time.monotonic())
             self.changed.notify_all()
@@ -59,7 +62,10 @@ class ExecutionConsumer(abc.ABC):
             self._thread.join(_CLOSE_SECS)
 
     def after_step(self, execution: Execution) -> None:
-        """Keeps the executor's thread from spinning, which it does if it has no task to wait for."""
+        """Pauses Ray Data's thread while there is no work, and ends the execution once closed.
+
+        That thread would spin whenever it has no task to wait for.
+        """
         with self.changed:
             if self._has_work() and not execution.is_busy:
                 self.changed.wait(_IDLE_SECS)
@@ -73,7 +79,7 @@ class ExecutionConsumer(abc.ABC):
 
     def _execute(self, name: str, kills: bool) -> None:
         last, callbacks = self._plan()
-        Execution(last, name, self._nodes, kills=kills).feed(self, callbacks)
+        Execution(last, name, self._nodes, kills=kills).run_to_end(self, callbacks)
         if self._closed_at < math.inf:
             raise WorkerLostError("the input was closed", of_input=True)
 

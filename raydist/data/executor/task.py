@@ -1,4 +1,4 @@
-"""What a job does inside its task or actor of Ray Data."""
+"""Runs one call of a function inside a task or an actor of Ray Data."""
 
 import dataclasses
 import functools
@@ -21,8 +21,8 @@ _INLINE_BYTES = 102 << 10
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending(Note):
-    """A job's last output."""
+class CallReport(Note):
+    """Tells how a call went. It is the call's last output."""
 
     seconds: float
     summaries: list[Any]
@@ -30,15 +30,15 @@ class Ending(Note):
 
 
 class _ValueTable(pd.DataFrame):  # type: ignore[misc]
-    """Ray Data's tasks must yield tables. This one is stored as the value that it stands for.
+    """Wraps a value as a table, which Ray Data's tasks must yield. It unpickles as the value.
 
-    An `Ending` has no rows, so the driver knows it without fetching it.
+    The table of a `CallReport` has no rows, so the driver recognizes it without fetching it.
     """
 
     value: object = None
 
     def __init__(self, value: object) -> None:
-        super().__init__(index=range(0 if isinstance(value, Ending) else 1))
+        super().__init__(index=range(0 if isinstance(value, CallReport) else 1))
         self.value = value
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -52,16 +52,16 @@ class _ValueTable(pd.DataFrame):  # type: ignore[misc]
 def prepare(set_up: Callable[[], None] | None = None) -> None:
     """Prepares a process in which TensorFlow may parse records, or be used by a transform."""
     accelerators.leave_all()
-    # It would complain of each GPU that it doesn't find.
+    # TensorFlow would complain of each GPU that it doesn't find.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # Nor need Keras, which comes with it, load what it only plots with.
+    # Keras is loaded with TensorFlow, and need not import its plotting libraries here.
     os.environ["RAYDIST_LAZY_IMPORTS"] = "1"
     if set_up:
         set_up()
 
 
 def run(arguments: Iterator[Any], number: int) -> Iterator[_ValueTable]:
-    """Runs one job. An error is returned, since a raised one would end the other jobs too."""
+    """Runs one call. An error is yielded, since a raised one would end the other calls too."""
     prepare()
     (pickled, returns), *inputs = arguments
     started = time.monotonic()
@@ -77,7 +77,7 @@ def run(arguments: Iterator[Any], number: int) -> Iterator[_ValueTable]:
         error = caught
     except Exception:
         error = InputError(f"Reading the input failed:\n{traceback.format_exc()}")
-    # Where Ray makes lost results again, their users find the error in their place.
+    # If Ray is remaking lost results, whoever reads the missing ones finds the error instead.
     for _ in range(returns - len(summaries)):
         yield _ValueTable(error)
-    yield _ValueTable(Ending(time.monotonic() - started, summaries, error))
+    yield _ValueTable(CallReport(time.monotonic() - started, summaries, error))

@@ -1,1 +1,1 @@
-"""`stream=True`: a Dataset that runs anew in each epoch, and whose length isn't known."""
+"""Implements `stream=True`: a Dataset that runs anew in each epoch, and has no known length."""

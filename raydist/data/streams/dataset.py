@@ -1,4 +1,4 @@
-"""An opened stream. Its first rows stand in for the source, and its first run is not wasted."""
+"""Opens a stream. The schema comes from its first rows, and that run goes on as the first epoch."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,10 @@ _STUCK_SECS = 10.0
 
 
 class StreamedDataset(ColumnDataset):
-    """A `ColumnDataset` whose rows come from a new run in each epoch. It is opened on `epoch`."""
+    """Serves as the `ColumnDataset` of a stream, whose Dataset is run anew in each epoch.
+
+    Opening it starts the Dataset's run for `epoch`.
+    """
 
     def __init__(
         self, input: InputOptions, *, batch_size: int, seed: int, topology: Topology, epoch: int
@@ -38,15 +41,16 @@ class StreamedDataset(ColumnDataset):
         self._input = dataclasses.replace(input)
         self._seed = seed
         self._epoch = epoch
-        self._ray_tasks = tasks = RayDataTasks()
+        tasks = RayDataTasks()
+        self._ray_tasks = tasks
         self._has_warned = False
         blocks, unread = self._run(epoch)
         self._opened: PendingBlocks | None = blocks
         try:
             patience = Patience(WAITING_FOR)
-            while not blocks.reach(SAMPLE_ROWS, 0.25):
+            while not blocks.wait_for_rows(SAMPLE_ROWS, 0.25):
                 patience.tick(blocks.rows)
-            first = [block for _, block in blocks.held]
+            first = [block for _, block in blocks.queue]
             source = datasets.source_of(input, first, tasks, unread)
             super().__init__(
                 input,
@@ -62,6 +66,7 @@ class StreamedDataset(ColumnDataset):
         self.source = dataclasses.replace(source, pieces=())
 
     def epoch(self, start: Cursor) -> Epoch:
+        """Starts the epoch of `start`. It reuses the opening run, if that was for this epoch."""
         blocks = self._opened
         self._opened = None
         if blocks is None or start.epoch != self._epoch:
@@ -90,13 +95,13 @@ class StreamedDataset(ColumnDataset):
         blocks = self._run(self._epoch)[0]
         patience = Patience(what)
         while not blocks.run.is_used_up:
-            blocks.reach(blocks.rows + 1, 0.25)
+            blocks.wait_for_rows(blocks.rows + 1, 0.25)
             patience.tick(blocks.rows)
-            while blocks.held:
-                yield [datasets.piece_of(*blocks.held.popleft())]
+            while blocks.queue:
+                yield [datasets.piece_of(*blocks.queue.popleft())]
 
     def _run(self, epoch: int) -> tuple[PendingBlocks, Sequence[str]]:
-        """Also returns the columns that are not read."""
+        """Starts a run of the Dataset. Returns its blocks, and the columns that are not read."""
         dataset = dataset_for(self._input, epoch, self._seed)
         for name, needs_cpu in ray_data_compat.exchanges(dataset):
             if needs_cpu and sum(ray_compat.free_cpus().values()) < 1:
@@ -117,6 +122,7 @@ class StreamedDataset(ColumnDataset):
 
 
 def dataset_for(input: InputOptions, epoch: int, seed: int) -> Any:
+    """Returns the Ray Dataset of an epoch: the source itself, or what its function returns."""
     if not callable(input.source):
         return input.source
     taken = options.stream_arguments(input.source)
@@ -133,7 +139,7 @@ def dataset_for(input: InputOptions, epoch: int, seed: int) -> Any:
 
 @contextlib.contextmanager
 def _warning_if_stuck() -> Iterator[None]:
-    """The tasks that the source's function itself starts each wait for a CPU."""
+    """Warns if the source's function seems stuck: any task that it starts needs a free CPU."""
 
     def warn() -> None:
         if sum(ray_compat.free_cpus().values()) < 1:

@@ -1,4 +1,7 @@
-"""One epoch of a stream: the Dataset's blocks, regrouped into windows by their row counts alone."""
+"""Regroups the blocks of a stream's epoch into windows, and decodes and shuffles each in a task.
+
+The windows depend only on row counts, and not on where the Dataset's blocks end.
+"""
 
 import collections
 import dataclasses
@@ -6,24 +9,114 @@ import functools
 import weakref
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from raydist.data import columns as cols
+from raydist.data import sharding
+from raydist.data.columns import Array, Columns, Ragged
+from raydist.data.dataset import no_full_batch
 from raydist.data.decode import Decoder
+from raydist.data.executor.attempts import remade
 from raydist.data.executor.blocks import DatasetBlock, DatasetRun
 from raydist.data.order import WINDOW_BATCHES, Cursor
-from raydist.data.split import SEGMENT_BYTES
-from raydist.data.streams import tasks as stream_tasks
-from raydist.data.tasks import Handle, Tasks, result_of
+from raydist.data.sources.dataset import read_block
+from raydist.data.split import SEGMENT_BYTES, Batches
+from raydist.data.tasks import Handle, Note, Tasks, result_of
 from raydist.errors import InputError
 
 
+@dataclasses.dataclass(frozen=True)
+class _WindowChecksum(Note):
+    """Carries the checksum of one window's rows to the driver."""
+
+    checksum: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Holds some batches of a window, in training order. `ids` number the epoch's rows."""
+
+    ids: Array
+    columns: Columns
+
+
+def make_window(
+    decoder: Decoder,
+    start: Cursor,
+    index: int,
+    rows: int,
+    places: Sequence[tuple[int, int]],
+    ranges: Sequence[tuple[int, int]],
+    *blocks: Any,
+) -> list[_WindowChecksum | Chunk]:
+    """Decodes the window of `rows` rows from `start`, and puts them in order, as a task.
+
+    Returns their checksum, and a chunk for each of the `ranges` of positions. `places` has each
+    block's first row and its row count.
+    """
+    first = start.position
+    names = list(decoder.kinds)
+    tables = []
+    for block, (begin, count) in zip(blocks, places, strict=True):
+        if len(block) != count:
+            raise remade()
+        tables += read_block(block, begin, max(first - begin, 0), first + rows - begin, names)
+    columns = decoder(tables)
+    check = _WindowChecksum(checksum(columns))
+    order = start.order.in_window(start.epoch, index, rows)
+    picks = (order[low - first : high - first] for low, high in ranges)
+    return [check, *(Chunk(first + at, cols.select(columns, at)) for at in picks)]
+
+
+def batches_of(start: Cursor, offset: int, sizes: Array, workers: int, chunk: Chunk) -> Batches:
+    """Returns batches of the given `sizes`, from row `offset` of a chunk."""
+    rows = slice(offset, offset + int(sizes.sum()))
+    owned = sharding.split(sizes, workers)
+    return Batches(start, owned, chunk.ids[rows], cols.select(chunk.columns, rows))
+
+
+def checksum(columns: Columns) -> int:
+    """Returns a checksum of the values and their order, whatever blocks they came in.
+
+    Checkpoints store it, so it must never change.
+    """
+    total = 0
+    for name in sorted(columns):
+        column: Any = columns[name]
+        if isinstance(column, pa.Array):
+            _, ends, data = column.buffers()
+            offsets = np.frombuffer(ends, np.int64)[column.offset :][: len(column) + 1]
+            column = Ragged(np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets)
+        elif isinstance(column, np.ndarray) and column.ndim > 1:
+            column = cols.as_ragged(column)
+        if isinstance(column, Ragged):
+            total = _add(total, column.lengths.astype(np.int64))
+        total = _add(total, cols.flat(column))
+    return total
+
+
+def _add(total: int, value: object) -> int:
+    if not isinstance(value, np.ndarray):
+        return zlib.crc32(value if isinstance(value, bytes) else repr(value).encode(), total)
+    if value.dtype != object:
+        return zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data, total)
+    for item in value.ravel():
+        total = _add(total, item)
+    return total
+
+
 class WindowChecksums:
-    """Of an epoch's rows, up to the end of each window."""
+    """Keeps the running checksum of an epoch's rows, as of the end of each window."""
 
     def __init__(self) -> None:
         self.totals: list[int] = []
         self.coming: collections.deque[Handle] = collections.deque()
 
     def through(self, index: int) -> int:
+        """Waits for the windows up to and including `index`, and returns their checksum."""
         while len(self.totals) <= index:
             check = result_of(self.coming[0], "the Dataset's rows to be checked")
             before = self.totals[-1] if self.totals else 0
@@ -34,7 +127,7 @@ class WindowChecksums:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """The positions from `start` to `stop`, as chunks with their own first and last positions."""
+    """Covers the positions from `start` to `stop`, in chunks of `(start, stop, handle)`."""
 
     start: Cursor
     stop: int
@@ -45,26 +138,39 @@ class Window:
 
 
 class PendingBlocks:
-    """A run of the Dataset, and those of its blocks that have come and are not used up."""
+    """Holds a run of the Dataset, and the blocks that have arrived and are not used up yet.
+
+    Attributes:
+        rows: How many rows have arrived in all.
+        queue: The blocks, each paired with the number of its first row.
+    """
 
     def __init__(self, run: DatasetRun) -> None:
         self.run = run
         self.rows = 0
-        self.held: collections.deque[tuple[int, DatasetBlock]] = collections.deque()
+        self.queue: collections.deque[tuple[int, DatasetBlock]] = collections.deque()
         weakref.finalize(self, run.close, wait=False)
 
-    def reach(self, rows: int, seconds: float) -> bool:
-        """Whether there are so many rows now, or all that there will be."""
+    def wait_for_rows(self, rows: int, seconds: float) -> bool:
+        """Waits up to `seconds`. Returns whether so many rows have arrived, or all there are."""
         while self.rows < rows and (block := self.run.take(seconds)):
-            self.held.append((self.rows, block))
-            self.rows = self.rows + block[1]
+            self.queue.append((self.rows, block))
+            self.rows += block[1]
             seconds = 0
         return self.rows >= rows or self.run.is_used_up
+
+    def drop_before(self, row: int) -> None:
+        """Drops the blocks whose rows all come before this one."""
+        while self.queue:
+            first, (_, rows) = self.queue[0]
+            if first + rows > row:
+                break
+            self.queue.popleft()
 
 
 @dataclasses.dataclass
 class Epoch:
-    """Cuts one window after another. Those before `start` are only checked."""
+    """Cuts an epoch into one window after another. Those before `start` only get a checksum."""
 
     blocks: PendingBlocks
     start: Cursor
@@ -78,46 +184,36 @@ class Epoch:
     checksums: WindowChecksums = dataclasses.field(default_factory=WindowChecksums)
 
     def cut(self, seconds: float) -> Window | None:
-        """The next one, if its rows come in time."""
+        """Starts the next window's task and returns the window, or `None` if its rows are late."""
         first = self.position
         batch = self.start.batch_size
         blocks = self.blocks
         end = first + self.start.order.stream_window_rows(self.index)
         # It must be known whether another step follows, since the last one ends the epoch.
         beyond = end + (batch if self.drop_remainder else 1)
-        if not blocks.reach(beyond, seconds):
+        if not blocks.wait_for_rows(beyond, seconds):
             return None
         is_last = blocks.rows < beyond
         end = blocks.rows if is_last else end
-        stop = end - end % batch * self.drop_remainder
+        stop = end - end % batch if self.drop_remainder else end
         if stop == 0:
-            raise too_few(end, batch)
+            raise no_full_batch(end, batch) if end else InputError("The Dataset has no rows.")
         each = max(SEGMENT_BYTES // (self.row_bytes * batch), WINDOW_BATCHES) * batch
-        cuts = [(at, min(at + each, stop)) for at in range(first, stop, each)]
-        cuts = [(low, high) for low, high in cuts if high > self.start.position]
-        used = [(begin, block) for begin, block in blocks.held if begin < end]
+        ranges = [(at, min(at + each, stop)) for at in range(first, stop, each)]
+        ranges = [(low, high) for low, high in ranges if high > self.start.position]
+        used = [(begin, block) for begin, block in blocks.queue if begin < end]
         start = dataclasses.replace(self.start, position=first)
         places = [(begin, rows) for begin, (_, rows) in used]
         make = functools.partial(
-            stream_tasks.make_window, self.decoder, start, self.index, end - first, places, cuts
+            make_window, self.decoder, start, self.index, end - first, places, ranges
         )
         inputs = [stored for _, (stored, _) in used]
-        check, *handles = self.tasks.submit(make, inputs, returns=1 + len(cuts))
+        check, *handles = self.tasks.submit(make, inputs, returns=1 + len(ranges))
         self.checksums.coming.append(check)
-        while blocks.held and blocks.held[0][0] + blocks.held[0][1][1] <= end:
-            blocks.held.popleft()
-        chunks = [(*bounds, handle) for bounds, handle in zip(cuts, handles, strict=True)]
+        blocks.drop_before(end)
+        chunks = [(*bounds, handle) for bounds, handle in zip(ranges, handles, strict=True)]
         window = Window(start, stop, self.index, is_last, chunks, self.checksums)
         self.position = end
-        self.index = self.index + 1
+        self.index += 1
         self.is_over = is_last
         return window
-
-
-def too_few(rows: int, batch_size: int) -> InputError:
-    if not rows:
-        return InputError("The Dataset has no rows.")
-    return InputError(
-        f"drop_remainder=True leaves nothing: batch_size is {batch_size}, and there are only "
-        f"{rows} rows. Lower batch_size, or set drop_remainder=False."
-    )

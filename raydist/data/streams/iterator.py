@@ -1,4 +1,4 @@
-"""The iterator of a stream."""
+"""Iterates over a stream's batches."""
 
 import dataclasses
 import functools
@@ -11,9 +11,8 @@ from raydist.data.order import Cursor
 from raydist.data.schema import Schema
 from raydist.data.sharding import Topology
 from raydist.data.split import SEGMENT_BYTES
-from raydist.data.streams import tasks
 from raydist.data.streams.dataset import WAITING_FOR, StreamedDataset
-from raydist.data.streams.epoch import Epoch, Window
+from raydist.data.streams.epoch import Epoch, Window, batches_of
 from raydist.data.table import ColumnIterator
 from raydist.data.tasks import Handle, Patience
 from raydist.errors import RaydistError
@@ -24,7 +23,7 @@ _KEPT_SHARE = 0.1
 
 
 class StreamIterator(ColumnIterator):
-    """Runs the Dataset once in each epoch. To begin in the middle, it runs it up to there.
+    """Runs the Dataset once in each epoch. To begin mid-epoch, it runs it up to that point.
 
     Args:
         saved: The job's cursor, if this is its training data.
@@ -56,19 +55,21 @@ class StreamIterator(ColumnIterator):
         return True
 
     def next_segment(self, *, wait: bool) -> Segment | None:
-        at, epoch = self._cursor, self._epoch
+        at = self._cursor
+        epoch = self._epoch
         # A window is many batches, so a limit that suits a run would be too short for one.
         patience = Patience(WAITING_FOR, max(self._stall_secs, COLD_SECS))
         while self._window is None or self._window.stop <= at.position:
             try:
-                epoch = self._epoch = epoch or self.dataset.epoch(at)
+                epoch = epoch or self.dataset.epoch(at)
+                self._epoch = epoch
                 if epoch.is_over:
                     return None
                 window = epoch.cut(0.25 if wait else 0)
             except RaydistError:
                 if wait:
                     raise
-                return None  # It comes again when its rows are needed, which may be never.
+                return None  # The error recurs when these rows are needed, which may be never.
             if window is None and not wait:
                 return None
             self._window = window
@@ -85,7 +86,8 @@ class StreamIterator(ColumnIterator):
         self._epoch = None
 
     def _segment(self, window: Window) -> Segment:
-        at, dataset = self._cursor, self.dataset
+        at = self._cursor
+        dataset = self.dataset
         low, high, chunk = next(each for each in window.chunks if at.position < each[1])
         stop = min(high, at.position + self._most_steps() * at.batch_size)
         positions = np.append(np.arange(at.position, stop, at.batch_size), stop)
@@ -96,9 +98,7 @@ class StreamIterator(ColumnIterator):
         index = window.index
 
         def split(topology: Topology) -> list[Handle]:
-            batches = functools.partial(
-                tasks.span_of, at, at.position - low, rows, topology.workers
-            )
+            batches = functools.partial(batches_of, at, at.position - low, rows, topology.workers)
             return self._split(batches, [chunk], topology)
 
         def fingerprint(position: int) -> int:
@@ -115,7 +115,8 @@ class StreamIterator(ColumnIterator):
 
 
 def _is_alike(saved: Cursor, start: Cursor) -> bool:
-    """Whether the same options were chosen, for rows of roughly the same size."""
-    old, new = saved.order, start.order
+    """Returns whether the same options were chosen, for rows of roughly the same size."""
+    old = saved.order
+    new = start.order
     is_same = (saved.batch_size, old.shuffle, old.seed) == (start.batch_size, new.shuffle, new.seed)
     return old.is_stream and is_same and 1 / 4 <= old.window_rows / new.window_rows <= 4

@@ -1,4 +1,4 @@
-"""The inputs that a Trainer has opened, kept for as long as what was learnt of them holds."""
+"""Caches the inputs that a Trainer has opened, for as long as they have not changed."""
 
 import dataclasses
 import uuid
@@ -18,12 +18,17 @@ from raydist.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class _Opened:
+    """Pairs a dataset with the stamp that its files had when it was opened."""
+
     dataset: ColumnDataset
     stamp: sources.Stamp
 
 
 class DatasetCache:
-    """A Trainer's opened inputs. One is opened again if its files or its transform's settings change."""
+    """Holds a Trainer's opened inputs.
+
+    One is opened again if its files or its transform's settings change.
+    """
 
     def __init__(self) -> None:
         self._opened: weakref.WeakKeyDictionary[InputOptions, _Opened] = weakref.WeakKeyDictionary()
@@ -42,25 +47,28 @@ class DatasetCache:
         *,
         training: bool,
     ) -> ColumnDataset:
-        """Training keeps its rows for the whole call, so that a recovery changes nothing."""
-        held = self._in_call.get((input, training))
-        if training and held:
-            return held
+        """Returns the input's dataset, and calls `open` if there is none or it is out of date.
+
+        Training keeps its dataset for the Trainer's whole call, so that a recovery changes nothing.
+        """
+        cached = self._in_call.get((input, training))
+        if training and cached:
+            return cached
         known = known_by(record, input)
-        known = dataclasses.replace(
-            known, types={**known.types, **dict.fromkeys(self._texts.get(input, ()), STRING)}
-        )
+        as_text = dict.fromkeys(self._texts.get(input, ()), STRING)
+        known = dataclasses.replace(known, types={**known.types, **as_text})
         opened = self._opened.get(input)
         # Arrays can be written to between any two calls.
         may_have_changed = sources.is_in_memory(input) and not self._is_in_call(input)
         if (
             opened is None
-            or (may_have_changed and not _holds_same_rows(opened.dataset, input))
+            or (may_have_changed and not _has_same_rows(opened.dataset, input))
             or not opened.dataset.has_types(known)
             or opened.stamp != sources.stamp(input)
             or (opened.dataset.transform and opened.dataset.transform.user.pinned.has_changed())
         ):
-            opened = self._opened[input] = _Opened(*open(known))
+            opened = _Opened(*open(known))
+            self._opened[input] = opened
         self._in_call[input, training] = opened.dataset
         return opened.dataset
 
@@ -69,9 +77,15 @@ class DatasetCache:
         return self._opened[input].stamp
 
     def read_as_text(self, input: InputOptions, names: Iterable[str]) -> bool:
-        """Has the next `get` read these columns as text. Returns whether any was taken for numbers."""
+        """Has the next `get` read these columns as text.
+
+        Returns whether any of them was taken for numbers.
+        """
         dataset = self._opened[input].dataset if input in self._opened else None
-        if not dataset or dataset.transform or not (guessed := dataset.guessed_numbers(names)):
+        if not dataset or dataset.transform:
+            return False
+        guessed = dataset.guessed_numbers(names)
+        if not guessed:
             return False
         dataset.cancel()
         self._texts.setdefault(input, set()).update(guessed)
@@ -85,20 +99,29 @@ class DatasetCache:
     def buffer(
         self, input: InputOptions, origin: object, make: Callable[[], ReplayBuffer]
     ) -> ReplayBuffer:
-        """Returns the buffer of a source that can't go back by itself. It outlasts workers and calls."""
-        held_origin, held = self._buffers.get(input, (None, None))
-        if held is None or held_origin != origin:
-            self._buffers[input] = origin, (held := make())
-        return held
+        """Returns the buffer of a source that can't go back by itself.
+
+        It outlasts workers and calls, and is made anew only if `origin` changes.
+        """
+        cached_origin, cached = self._buffers.get(input, (None, None))
+        if cached is None or cached_origin != origin:
+            cached = make()
+            self._buffers[input] = origin, cached
+        return cached
 
     def holds(self, buffer: ReplayBuffer) -> bool:
-        return any(held is buffer for _, held in self._buffers.values())
+        """Returns whether the buffer is a cached one, whose iterator must stay open."""
+        return any(cached is buffer for _, cached in self._buffers.values())
 
     def key_of(self, input: InputOptions) -> tuple[str, str]:
-        """For an `InputFn`. By the next call its data may have changed, so that has other keys."""
+        """Returns the `InputFn.key` of an input.
+
+        Each call of the Trainer has other keys, since the data may have changed in between.
+        """
         return self._call, self._keys.setdefault(input, uuid.uuid4().hex)
 
     def end_call(self) -> None:
+        """Notes that the Trainer's call has ended, so the next checks its inputs for changes."""
         for dataset in set(self._in_call.values()):
             if dataset.transform:
                 dataset.transform.user.pinned.pause()
@@ -106,7 +129,7 @@ class DatasetCache:
         self._call = uuid.uuid4().hex
 
     def clear(self) -> None:
-        """Ends all that Ray runs or holds for them. `fit`'s data is in this process, and stays."""
+        """Ends all that Ray runs or stores for the inputs. `fit`'s data is local, and stays."""
         for input in [input for input in self._buffers if input.stream]:
             self._buffers.pop(input)[1].iterator.close()
         for dataset in {*self._in_call.values(), *(each.dataset for each in self._opened.values())}:
@@ -118,8 +141,11 @@ class DatasetCache:
         return any(each is input for each, _ in self._in_call)
 
 
-def _holds_same_rows(dataset: ColumnDataset, input: InputOptions) -> bool:
-    """Compares arrays with what training has read of them, which costs less than storing them anew."""
+def _has_same_rows(dataset: ColumnDataset, input: InputOptions) -> bool:
+    """Returns whether the input's arrays still match what training has read of them.
+
+    Comparing checksums costs less than storing the arrays anew.
+    """
     if dataset.blocks.running is None:
         return False
     old = dataset.blocks.running.total()
@@ -131,7 +157,11 @@ def _holds_same_rows(dataset: ColumnDataset, input: InputOptions) -> bool:
 
 
 def known_by(record: Record, input: InputOptions) -> KnownSchema:
-    """The job's features are what a transform returns, so they tell nothing of what it reads."""
+    """Returns what the job's record says about the columns of an input's source.
+
+    With a transform, the job's features are its output, so their types say nothing about the
+    source.
+    """
     features = {each.name: each.dtype for each in record.features}
     if input.transform:
         types = {**dict.fromkeys(features), **record.columns}

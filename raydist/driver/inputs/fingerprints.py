@@ -1,4 +1,4 @@
-"""Fingerprints of an `Input` of columns: files, arrays, a Ray Dataset or a stream."""
+"""Computes the fingerprint of an `Input` of columns: files, arrays, a Ray Dataset or a stream."""
 
 import dataclasses
 import sys
@@ -20,7 +20,7 @@ from raydist.recipe.rows import Checksum
 
 # A finished job compares files of up to this size in this process, and so starts no Ray.
 SMALL_BYTES = 64 << 20
-_OF_ROWS = (
+_ROW_OPTIONS = (
     "label",
     "features",
     "weight",
@@ -30,12 +30,12 @@ _OF_ROWS = (
     "defaults",
     "pad",
 )
-_OF_STEPS = ("batch_size", "shuffle", "drop_remainder", "stream")
+_STEP_OPTIONS = ("batch_size", "shuffle", "drop_remainder", "stream")
 
 
 def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> Fingerprint:
-    """Returns all that is known without reading a row."""
-    names = (*_OF_ROWS, *(_OF_STEPS if training else ()))
+    """Returns the part of the fingerprint that is known without reading a row."""
+    names = _ROW_OPTIONS + _STEP_OPTIONS if training else _ROW_OPTIONS
     options = {name: getattr(input, name) for name in names if getattr(input, name) is not None}
     if training and input.shard in ("file", "off"):
         options["shard"] = input.shard
@@ -44,7 +44,7 @@ def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> 
     # With other options, the same files give other rows.
     reading = input.columns, input.source if isinstance(input.source, Csv) else None
     settings = _describer(input).describe(options)
-    of_rows = {name: each for name, each in settings.items() if name not in _OF_STEPS}
+    of_rows = {name: each for name, each in settings.items() if name not in _STEP_OPTIONS}
     is_known = stamp or "the stream" in options
     return Fingerprint(
         settings,
@@ -57,7 +57,10 @@ def of_options(input: InputOptions, stamp: sources.Stamp, *, training: bool) -> 
 def watch(
     input: InputOptions, dataset: ColumnDataset, options: Fingerprint, stored: Fingerprint | None
 ) -> Fingerprint | None:
-    """Has the dataset sum up the rows that it reads. Returns a fingerprint to compare with `stored`."""
+    """Has the dataset keep a checksum of the rows that it reads.
+
+    With a `stored` fingerprint, returns the current one to compare with it.
+    """
     running = dataset.blocks.running
     known = running.total() if running else None
     now = None
@@ -109,7 +112,7 @@ def without_workers(
 
 
 def _describer(input: InputOptions) -> code.Describer:
-    """A transform may hold Keras's layers only if Keras is loaded."""
+    """Returns a describer for the input's code. A transform may hold layers if Keras is loaded."""
     if not (input.transform and "keras" in sys.modules):
         return code.Describer()
     from raydist.engine.describer import PipelineDescriber
@@ -120,6 +123,7 @@ def _describer(input: InputOptions) -> code.Describer:
 def _read_again(
     input: InputOptions, source: Source, tasks: Tasks, options: Fingerprint, stored: Fingerprint
 ) -> Fingerprint:
+    """Returns the source's fingerprint. Rows are read only if the count and stamp can't decide."""
     now = dataclasses.replace(options, rows=source.rows)
     if source.rows != stored.rows:
         return now

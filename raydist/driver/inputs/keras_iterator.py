@@ -1,4 +1,4 @@
-"""The iterator of `fit`'s own data, which is read in the driver as Keras reads it."""
+"""Iterates over `fit`'s own data, which the driver reads as Keras would."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,13 +27,14 @@ FIRST_SECS, MOST_SECS = 0.01, 0.5
 
 
 class KerasIterator(BatchIterator):
-    """The source of an input that `fit` makes. A position counts batches.
+    """Serves `fit`'s data as the source of an `Input`. Its positions count batches.
 
-    A fingerprint has the checksum of the epoch's first batch as its lower half, and that of all
-    batches so far as its upper. So most other orders show before anything has been passed over.
+    A cursor's fingerprint has the checksum of the epoch's first batch in its lower half, and that
+    of all batches so far in its upper half. So a changed order mostly shows at the first batch,
+    before any is skipped.
 
     Attributes:
-        pass_of: For validation data: which pass over it comes after so many epochs of training.
+        pass_of: For validation data, maps the epochs trained to the number of the pass over it.
         overran: Whether Keras would have asked for a batch after the epoch that was last finished.
     """
 
@@ -43,12 +44,12 @@ class KerasIterator(BatchIterator):
         self.steps = data.steps
         self.overran = False
         self.replay_bytes = KEPT_VALIDATION_BYTES if pass_of else KEPT_BYTES
-        self._thread = futures.ThreadPoolExecutor(1, "raydist-feed")
+        self._thread = futures.ThreadPoolExecutor(1, "raydist-batches")
         self._ahead: futures.Future[Segment] | None = None
         # The epoch that was last begun, its batches that were handed out, and the epoch to read.
         self._epoch = -1
-        self._handed = 0
-        self._wanted = 0
+        self._handed_out = 0
+        self._wanted_epoch = 0
         self._seconds = FIRST_SECS
         self._is_read = True
         self._topology: Topology | None = None
@@ -80,12 +81,12 @@ class KerasIterator(BatchIterator):
         self.example = Ready(self.first_block().example())
 
     def begin(self, epoch: int) -> None:
-        """Tells the data that this epoch begins, unless it knows. Those before are passed over."""
+        """Tells the data that this epoch begins, if it hasn't yet. Earlier epochs are skipped."""
         waiting = Waiting()
         while self._epoch < epoch:
             self.end(self._epoch)
-            self._epoch = self._epoch + 1
-            self._handed = 0
+            self._epoch += 1
+            self._handed_out = 0
             self._seconds = FIRST_SECS
             self._data.begin()
             self._ahead = None
@@ -103,7 +104,7 @@ class KerasIterator(BatchIterator):
             self._data.end()
 
     def first_block(self) -> "Block":
-        """Returns the first batch that was read."""
+        """Returns a block of the data's first batch, and reads that if it must."""
         if self._first is None:
             self.begin(0)
             self._peek()
@@ -111,13 +112,13 @@ class KerasIterator(BatchIterator):
         return self._first
 
     def set_state(self, cursor: Cursor) -> bool:
-        is_used = self._handed or (self._is_read and self._ahead is None)
+        is_used = self._handed_out or (self._is_read and self._ahead is None)
         if cursor.epoch < self._epoch or (cursor.epoch == self._epoch and is_used):
             # Data can't be wound back, so a new pass over it takes this epoch's place.
             self.end(self._epoch)
             self._epoch = cursor.epoch - 1
             self._ahead = None
-        self._wanted = cursor.epoch
+        self._wanted_epoch = cursor.epoch
         if not (cursor.position and cursor.fingerprint):
             return True
         self.begin(cursor.epoch)
@@ -125,13 +126,13 @@ class KerasIterator(BatchIterator):
 
     def next_segment(self, *, wait: bool) -> Segment | None:
         if wait:
-            self.begin(self._wanted)
-        elif self._epoch < self._wanted or not self._has_next():
+            self.begin(self._wanted_epoch)
+        elif self._epoch < self._wanted_epoch or not self._has_next():
             return None  # An epoch must not begin before its callbacks have run.
         segment = self._peek()
         self._ahead = None
-        self._handed = int(segment.positions[-1])
-        self._wanted += segment.is_last
+        self._handed_out = int(segment.positions[-1])
+        self._wanted_epoch += segment.is_last
         return segment
 
     def steps_left(self, cursor: Cursor, end_epoch: int) -> int | None:
@@ -144,15 +145,16 @@ class KerasIterator(BatchIterator):
                 self.end(segment.start.epoch)
 
     def close(self) -> None:
-        """Nothing reads the caller's data afterwards."""
+        """Ends the reading thread, so that nothing reads the caller's data afterwards."""
         self._thread.shutdown(cancel_futures=True)
 
     def _has_next(self) -> bool:
-        """Whether the next segment is there. If not, it is read meanwhile."""
+        """Returns whether the next segment is ready, and starts reading it if not."""
         ahead = self._read_ahead()
         return ahead.done() and not ahead.exception()
 
     def _peek(self) -> Segment:
+        """Waits for the next segment, and returns it without moving past it."""
         ahead = self._read_ahead()
         waiting = Waiting()
         while not futures.wait([ahead], 0.25).done:
@@ -161,12 +163,14 @@ class KerasIterator(BatchIterator):
 
     def _read_ahead(self) -> futures.Future[Segment]:
         if self._ahead is None:
-            self._ahead = self._thread.submit(self._read, self._epoch, self._handed, self._seconds)
+            self._ahead = self._thread.submit(
+                self._read, self._epoch, self._handed_out, self._seconds
+            )
             self._seconds = min(4 * self._seconds, MOST_SECS)
         return self._ahead
 
     def _read(self, epoch: int, first: int, seconds: float) -> Segment:
-        """Reads a block and splits it, in the feed's thread."""
+        """Reads a block for about `seconds` and splits it, in the reading thread."""
         block = self._data.read(seconds)
         self._is_read = block.is_last
         if not len(block.rows):
@@ -176,10 +180,12 @@ class KerasIterator(BatchIterator):
                 "that the job began with, use a new model_dir."
             )
         if first == 0:
-            self._first, self._checksum = self._first or block.head(), block.first_checksum()
+            self._first = self._first or block.head()
+            self._checksum = block.first_checksum()
         if block.is_last and self._data.overran:
             self._overruns.add(epoch)
-        lower, checksums = self._checksum, block.checksums
+        lower = self._checksum
+        checksums = block.checksums
         assert self._first
         segment = Segment(
             dataclasses.replace(BY_BATCH, epoch=epoch),

@@ -1,4 +1,4 @@
-"""Opens an `Input` for one job and one group of workers. Here each kind of source gets its iterator."""
+"""Opens an `Input` for one job and one group of workers, with the iterator for its source."""
 
 import contextlib
 import dataclasses
@@ -23,18 +23,19 @@ from raydist.errors import ConfigError
 from raydist.messages import COLD_SECS, InputFn
 from raydist.recipe.phases import Fingerprint
 
-# A file of text holds these as text, so they say nothing of how to read one.
+# A text file stores these types as text, so recording them wouldn't help to read one.
 _NOT_IN_TEXT = ("object", "datetime", "timedelta")
 
 
 @dataclasses.dataclass
 class Loader:
-    """An opened input: its batches, and what a job records of it.
+    """Holds an opened input: its batches, and what a job records about it.
 
     Attributes:
         origin: Is equal for loaders that read the same opened data, as those after a failure do.
         describe: Returns what is known of the input without reading its rows.
-        classes: As in `Record`, and so are `columns`.
+        classes: The labels' classes, for the job's `Record`.
+        columns: The source's columns with their types, for the job's `Record`.
     """
 
     batches: ReplayBuffer
@@ -48,20 +49,23 @@ class Loader:
         return self.batches.iterator
 
     def report(self, used: Sequence[Column]) -> tuple[str | None, list[str]]:
-        """Returns what to log of the columns, once the model has `used` some, and what to warn of."""
+        """Returns a log line on the columns, of which the model has `used` some, and warnings."""
         return None, []
 
     def watch(self, stored: Fingerprint | None) -> Fingerprint | None:
-        """Starts to sum up the rows. With a `stored` fingerprint, returns one to compare with it."""
+        """Starts a checksum of the rows that are read.
+
+        With a `stored` fingerprint, returns the current one to compare with it.
+        """
         return stored and self.describe()
 
     def fingerprint(self) -> Fingerprint:
-        """Returns that of the rows so far, once `watch` has been called."""
+        """Returns the fingerprint of the rows read so far, once `watch` has been called."""
         return self.describe()
 
 
 class _ColumnLoader(Loader):
-    """The `Loader` of files, arrays, Ray Datasets and streams."""
+    """Serves as the `Loader` of files, arrays, Ray Datasets and streams."""
 
     def __init__(
         self, input: InputOptions, batches: ReplayBuffer, describe: Callable[[], Fingerprint]
@@ -69,14 +73,15 @@ class _ColumnLoader(Loader):
         assert isinstance(batches.iterator, ColumnIterator)
         self._input = input
         self._dataset = batches.iterator.dataset
-        self._schema = schema = batches.iterator.schema
+        schema = batches.iterator.schema
+        self._schema = schema
         # A label may be names in one input and indices in another.
         labels = {name for target in schema.targets for name in target.label}
         columns = {
             name: None if name in labels or dtype.startswith(_NOT_IN_TEXT) else dtype
             for name, dtype in self._dataset.types.items()
         }
-        super().__init__(batches, self._dataset, describe, classes.of(schema), columns)
+        super().__init__(batches, self._dataset, describe, classes.by_output(schema), columns)
 
     def report(self, used: Sequence[Column]) -> tuple[str | None, list[str]]:
         return self._dataset.report(self._schema, {column.name for column in used})
@@ -103,7 +108,7 @@ def opened(
 ) -> Iterator[Loader]:
     """Opens `input`, starts the workers, and has them build the model unless they have it.
 
-    An error about a row gets the row's file.
+    An error about a row is raised with the row's file added.
 
     Args:
         seek: Puts the batches at their first step, so that reading starts while the model is built.
@@ -137,7 +142,8 @@ def _open(
     stall_secs = executor.recovery.stall_secs or COLD_SECS
     buffer = functools.partial(ReplayBuffer, is_released=training, stall_secs=stall_secs)
     cache = executor.datasets
-    if isinstance(own := input.source, BatchIterator):
+    if isinstance(input.source, BatchIterator):
+        own = input.source
         put = Ready if isinstance(executor.start(), LocalGroup) else local.in_object_store
         own.open(record.cursor, executor.topology(), put)
         batches = cache.buffer(input, (own, training), lambda: buffer(own))
@@ -179,6 +185,7 @@ def _build_model(executor: Executor, loader: Loader, record: Record, training: b
 
 
 def check(executor: Executor, input: InputOptions) -> None:
+    """Refuses an input with no batch size, or whose order can't survive a change of workers."""
     if not isinstance(input, InputOptions):
         raise ConfigError(f"input must be a raydist.Input; got a {type(input).__name__}.")
     if input.batch_size is None and not (
@@ -200,6 +207,7 @@ def check(executor: Executor, input: InputOptions) -> None:
 
 
 def input_fn(executor: Executor, input: InputOptions, record: Record, *, training: bool) -> InputFn:
+    """Returns all that a worker needs to call the input's `input_fn`."""
     config = executor.factory.config
     return InputFn(
         input.source,
@@ -216,17 +224,21 @@ def input_fn(executor: Executor, input: InputOptions, record: Record, *, trainin
 def _open_dataset(
     executor: Executor, input: InputOptions, epoch: int, may_release: bool, known: KnownSchema
 ) -> tuple[ColumnDataset, sources.Stamp]:
-    """Workers start meanwhile, unless a mistake in the input would show sooner without them."""
+    """Opens an input of columns, and returns its dataset and the stamp of its files.
+
+    If opening is slow, the workers start meanwhile. If not, a mistake in the input shows sooner
+    without them.
+    """
     assert input.batch_size
-    size, seed = input.batch_size, executor.factory.config.seed
+    size = input.batch_size
+    seed = executor.factory.config.seed
     if input.stream:
         from raydist.data.streams.dataset import StreamedDataset
 
         executor.start()
         topology = executor.topology()
-        return StreamedDataset(
-            input, batch_size=size, seed=seed, topology=topology, epoch=epoch
-        ), ()
+        stream = StreamedDataset(input, batch_size=size, seed=seed, topology=topology, epoch=epoch)
+        return stream, ()
     uses_ray = executor.request or sources.is_dataset(input)
     tasks = functools.cache(local.ray_data_tasks if uses_ray else ThreadTasks)
     if uses_ray and sources.is_in_memory(input) and not input.transform:

@@ -1,4 +1,4 @@
-"""The iterator of an `input_fn`. Workers read its rows, and only their counts come to the driver."""
+"""Iterates over an `input_fn`. Workers read its rows, and only their counts come to the driver."""
 
 import dataclasses
 import zlib
@@ -18,7 +18,7 @@ from raydist.recipe.phases import Fingerprint
 from raydist.worker.inputs import TRAINING, OwnBlock
 from raydist.worker.worker import Worker
 
-# What a worker reads as one block, at most.
+# These limit what a worker reads as one block.
 PULL_BYTES = 32 << 20
 PULL_SECS = 1.0
 PULL_BATCHES = 4096
@@ -28,7 +28,9 @@ _SORT = "Sort what it takes from a set or a folder, shuffle with a seed, and kee
 
 
 class PipelineIterator(BatchIterator):
-    """Making one calls the `input_fn`: on the chief, or on all workers if each reads its own part.
+    """Pulls the batches of an `input_fn` from the workers that read it.
+
+    Making one calls the `input_fn`: on the chief, or on all workers if each reads its own part.
 
     An epoch ends when no worker has a batch left. Until then, those without one add nothing.
 
@@ -58,6 +60,7 @@ class PipelineIterator(BatchIterator):
         self.example = info.example
         self.is_endless = info.is_endless
         self._readers = range(1 if info.shard == "data" else topology.workers)
+        # A round is so many batches of each pipeline, which make so many whole steps.
         self._batches, self._steps = spread.pace(info.shard, topology)
         self.start = Cursor(
             Order(0, False, source.seed, 1, 1),
@@ -82,7 +85,11 @@ class PipelineIterator(BatchIterator):
         return True
 
     def next_segment(self, *, wait: bool) -> Segment | None:
-        """A pass begins only when its rows are needed, so it never draws along with a model's build."""
+        """Pulls the next block from each worker that reads, and returns their segment.
+
+        A pass begins only when its rows are needed, so that it never draws random numbers while a
+        model is being built.
+        """
         if not (wait or self._is_begun):
             return None
         counts = self._rounds * self._batches, self._next_rounds * self._batches
@@ -91,7 +98,8 @@ class PipelineIterator(BatchIterator):
         found = self._group.call_on(self._readers, method, self._name, pull)
         self._is_new_pass = False
         self._is_begun = True
-        if len(pulled := list(filter(None, found))) < len(found):
+        pulled = list(filter(None, found))
+        if len(pulled) < len(found):
             return None
         if any(each.is_unsteady for each in pulled):
             self._warn(
@@ -99,7 +107,8 @@ class PipelineIterator(BatchIterator):
                 "so a split that it makes is not kept. If that isn't meant, have it change nothing "
                 "outside itself: shuffle a copy of a list, not the list"
             )
-        if not (batches := max(len(each.rows) for each in pulled)):
+        batches = max(len(each.rows) for each in pulled)
+        if not batches:
             return None
         segment = self._segment(pulled)
         cost = max(max(each.size / PULL_BYTES, each.seconds / PULL_SECS) for each in pulled)
@@ -131,7 +140,8 @@ class PipelineIterator(BatchIterator):
             places, slices = spread.spread(self.start.shard, self._topology, size, lengths)
             shards = [Ready(OwnBlock(name, first, own)) for own in slices]
             rows = slices[0].totals
-        batches, steps = self._batches, self._steps
+        batches = self._batches
+        steps = self._steps
 
         def fingerprint(position: int) -> int:
             begun = -(-position // (size * steps)) * batches - first
@@ -144,13 +154,17 @@ class PipelineIterator(BatchIterator):
         return Segment(start, rows, positions, is_last, lambda topology: shards, fingerprint)
 
     def _open(self, source: InputFn) -> PipelineInfo:
-        """Workers may each take a part of the rows only if they agree on the order of the whole."""
-        group, arguments = self._group, (self._name, source, self._topology)
+        """Has the workers open the pipeline, and checks that they agree on it.
+
+        They may each take a part of the rows only if they agree on the order of the whole.
+        """
+        group = self._group
+        arguments = self._name, source, self._topology
         ranks = range(len(group.workers))
-        is_each = source.takes_context or source.shard in ("file", "off")
-        found = group.call_on(ranks if is_each else [0], Worker.open_pipeline, *arguments)
+        opens_on_all = source.takes_context or source.shard in ("file", "off")
+        found = group.call_on(ranks if opens_on_all else [0], Worker.open_pipeline, *arguments)
         info = found[0]
-        if info.shard != "data" and not is_each:
+        if info.shard != "data" and not opens_on_all:
             found += group.call_on(ranks[1:], Worker.open_pipeline, *arguments)
         for rank, other in enumerate(found):
             if other != info:

@@ -1,4 +1,4 @@
-"""Finds in this process what a TPU can't do, since a TPU host takes minutes to come, and is paid for."""
+"""Checks in this process that a job can run on a TPU, whose host is costly and slow to start."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from raydist.worker.worker import Worker
 
 
 class _Use(NamedTuple):
-    """An input, and whether it is trained on."""
+    """Pairs an input with whether it is trained on."""
 
     input: InputOptions
     training: bool
@@ -34,15 +34,16 @@ class _LocalExecutor(Executor):
         return self._group
 
     def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
-        """Only calls `model_fn`, and tries no step."""
+        """Calls `model_fn` only, and tries no step."""
         self.group.call(Worker.build, self.factory, example, training)
         return ModelInfo(None, inputs=None, features=())
 
     def log_once(self, text: str, level: int = 0) -> None:
-        """The job's executor says all that again."""
+        """Logs nothing, since the job's executor will log the same."""
 
 
 def check_options(config: Config, recovery: Recovery) -> None:
+    """Refuses the options that a TPU can't honour."""
     for name, is_set in (
         ("eager", config.eager),
         ("accumulate", config.accumulate > 1),
@@ -59,6 +60,7 @@ def check_training(
     validation: Validation | None,
     saved: Saved | None,
 ) -> None:
+    """Raises if a TPU can't train the model on this input, or validate it."""
     uses = [_Use(input, True)]
     if validation:
         uses += [_Use(each, False) for each in validation.inputs.values()]
@@ -66,31 +68,33 @@ def check_training(
 
 
 def check_evaluation(executor: Executor, input: InputOptions, saved: Saved) -> None:
+    """Raises if a TPU can't evaluate the model on this input."""
     _check(executor, [_Use(input, False)], saved)
 
 
 def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> None:
-    """Once workers are there, they check each input themselves."""
+    """Builds the model locally on each input, unless workers are there to check for themselves."""
     request = executor.request
     if not request or request.accelerator != "TPU" or executor.has_workers:
         return
-    stand_in = _LocalExecutor(executor.factory, request, executor.params, executor.recovery)
-    stand_in.datasets = executor.datasets
+    local = _LocalExecutor(executor.factory, request, executor.params, executor.recovery)
+    local.datasets = executor.datasets
     record = saved.record if saved else restore.first_record()
     try:
         for use in uses:
             try:
-                refusal = _refusal(stand_in, use, record)
+                refusal = _refusal(local, use, record)
             except Exception:
-                # It may need the host's own files. If it doesn't, it fails there too.
+                # The model or input may need files on the TPU's host. If not, it fails there too.
                 logger.debug("the model could not be checked for a TPU", exc_info=True)
                 continue
             if refusal:
                 raise refusal
     finally:
-        stand_in.replace()
+        local.replace()
 
 
-def _refusal(stand_in: Executor, use: _Use, record: Record) -> Exception | None:
-    with loaders.opened(stand_in, use.input, record, lambda _: None, training=use.training):
-        return stand_in.group.call(Worker.tpu_refusal)[0]
+def _refusal(local: Executor, use: _Use, record: Record) -> Exception | None:
+    """Returns the error that says why a TPU can't run the model on this input, if it can't."""
+    with loaders.opened(local, use.input, record, lambda _: None, training=use.training):
+        return local.group.call(Worker.tpu_refusal)[0]

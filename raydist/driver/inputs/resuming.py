@@ -1,4 +1,4 @@
-"""What becomes of an epoch whose input gives other rows when it is read again."""
+"""Handles resuming in mid-epoch when the input gives other rows than it did before."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _STREAM_FIX = (
 
 
 def going_back(saved: Cursor) -> str:
-    """Says why a job goes back to its epoch's start."""
+    """Returns the warning that says why a job goes back to its epoch's start."""
     is_dataset = saved.order.is_stream or saved.order.rows
     fix = "Give the Dataset's shuffles a seed" if saved.order.rows else _STREAM_FIX
     return (
@@ -29,11 +29,13 @@ def going_back(saved: Cursor) -> str:
 def go_on_anyway(
     seek: Callable[[Cursor], bool], cursor: Cursor, start: Cursor, *, is_same: bool
 ) -> str:
-    """Finds a place for a job that can't go back, and returns what to tell the user of it.
+    """Seeks to a place for a job that can't go back, and returns the warning for the user.
 
-    If it `is_same` input, it goes on by counting batches. A stream has no order to count in.
+    If the input `is_same`, the job tries to go on after as many batches as it had done. Otherwise
+    the epoch starts again, as it always does for a stream, which has no order to count in.
     """
-    epoch, is_stream = cursor.epoch + 1, cursor.order.is_stream
+    epoch = cursor.epoch + 1
+    is_stream = cursor.order.is_stream
     if is_same and not is_stream and seek(dataclasses.replace(cursor, fingerprint=0)):
         return (
             f"the input gives other batches than before, so the rest of epoch {epoch} is not the "
