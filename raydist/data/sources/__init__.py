@@ -1,4 +1,4 @@
-"""Tells the kinds of source apart, and opens them."""
+"""Recognizes the kind of an `Input`'s source (files, memory or a Ray Dataset), and opens it."""
 
 import dataclasses
 import os
@@ -18,14 +18,17 @@ from raydist.data.tasks import Tasks
 from raydist.errors import InputError
 
 Stamp = tuple[tuple[str, int, int | None], ...]
-_NEW_JOB = KnownSchema()
+_NO_KNOWN_SCHEMA = KnownSchema()
 
 
 @dataclasses.dataclass(frozen=True)
 class PreparedSource:
-    """A source whose names have been checked, and the `stamp` of its files at that time.
+    """A prepared source is one that has passed the quick checks, and is ready to be opened.
 
-    If it `is_slow`, `open` has all its rows to read.
+    Attributes:
+        open: Opens the source.
+        is_slow: Whether `open` has to read all the rows.
+        stamp: The path, size and time of last change of each file, when the source was prepared.
     """
 
     open: Callable[[], Source]
@@ -43,7 +46,7 @@ def is_dataset(input: InputOptions) -> bool:
 
 
 def needs_free_cpus(input: InputOptions) -> bool:
-    """Whether it is a Dataset with a sort, a shuffle or a join, whose tasks reserve CPUs."""
+    """Returns whether the source is a Dataset whose sort, shuffle or join reserves CPUs."""
     if not is_dataset(input):
         return False
     from raydist.runtime import ray_data_compat
@@ -55,17 +58,22 @@ def prepare(
     input: InputOptions,
     tasks: Callable[[], Tasks],
     keep: Sequence[str] = (),
-    known: KnownSchema = _NEW_JOB,
+    known: KnownSchema = _NO_KNOWN_SCHEMA,
 ) -> PreparedSource:
-    """The pieces can also be asked for the `keep` columns, whatever their types.
+    """Makes the quick checks of a source, and returns the means to open it.
 
-    Readers are imported as needed, since every task's process imports this package.
+    Args:
+        input: The options that name the source.
+        tasks: Returns the runner of tasks. It is called only if the source needs tasks to open.
+        keep: More columns that the source's pieces must be able to read, whatever their types.
+        known: The job's columns and classes, which guide a format that has to guess types.
     """
+    # Readers are imported as needed, since every task's process imports this package.
     if is_dataset(input):
         from raydist.data.sources import dataset
 
-        is_held = is_a(input.source, "ray.data.dataset", "MaterializedDataset")
-        return PreparedSource(dataset.prepare(input, tasks), not is_held)
+        is_materialized = is_a(input.source, "ray.data.dataset", "MaterializedDataset")
+        return PreparedSource(dataset.prepare(input, tasks), is_slow=not is_materialized)
     if is_in_memory(input):
         return PreparedSource(lambda: memory.open_memory(input, keep))
     if files := _files(input):
@@ -90,7 +98,7 @@ def prepare(
 
 
 def stamp(input: InputOptions) -> Stamp:
-    """It changes when a file of the source is replaced, added or removed."""
+    """Returns a value that changes when a file of the source is replaced, added or removed."""
     return _stamp(_files(input))
 
 
@@ -99,13 +107,16 @@ def _stamp(files: Sequence[File]) -> Stamp:
 
 
 def _changed_at(file: File) -> int | None:
-    """On a disk, a copy or an archive may keep a file's time of modification, but not this one."""
+    """Returns when a file last changed, in nanoseconds.
+
+    A local file gives its ctime, since a copy or an archive can preserve the mtime.
+    """
     is_local = isinstance(file.filesystem, LocalFileSystem)
     return os.stat(file.path).st_ctime_ns if is_local else file.modified
 
 
 def _files(input: InputOptions) -> list[File]:
-    """Empty for a source of another kind."""
+    """Returns the source's files, or an empty list if the source is not made of paths."""
     source = input.source.path if isinstance(input.source, Csv) else input.source
     locations: Sequence[Any] = source if isinstance(source, list | tuple) else [source]
     are_paths = all(isinstance(location, str | os.PathLike) for location in locations)

@@ -1,4 +1,4 @@
-"""Arrow's IPC files and streams, and Feather."""
+"""Reads Arrow's IPC files and streams, and Feather."""
 
 from collections.abc import Iterator
 
@@ -9,14 +9,15 @@ from raydist.data import types
 from raydist.data.sources.files import File
 from raydist.data.sources.reader import TableReader
 
-_FILE, _OLD_FEATHER = b"ARROW1", b"FEA1"
+_FILE = b"ARROW1"
+_OLD_FEATHER = b"FEA1"
 # A stream begins with the marker of its first message.
 MAGIC = b"|".join([_FILE, _OLD_FEATHER, b"\xff{4}"])
 _TABLE_BYTES = 4 << 20
 
 
 class ArrowReader(TableReader):
-    """The reader of Arrow's own formats, which it tells apart by their first bytes."""
+    """Reads Arrow's own formats, which it tells apart by their first bytes."""
 
     def read(self, file: File) -> Iterator[pa.Table]:
         for batch in _batches(file):
@@ -47,6 +48,7 @@ def _batches(file: File) -> Iterator[pa.RecordBatch]:
 
 
 def _seekable(file: File) -> pa.NativeFile:
+    """Opens a file for random access. A compressed file is first read into memory."""
     if not file.codec():
         return file.filesystem.open_input_file(file.path)
     with file.open() as stream:

@@ -1,4 +1,4 @@
-"""A `ray.data.Dataset` as a source. Ray Data runs it once, and its blocks are kept."""
+"""Opens a `ray.data.Dataset` as a source. Ray Data runs it once, and its blocks are kept."""
 
 import functools
 import math
@@ -26,17 +26,21 @@ _SPILLING_SHARE = 0.8
 
 
 def prepare(input: InputOptions, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
+    """Checks the column names if the schema is known, and returns a function that runs the Dataset."""
     dataset, unread = narrowed(input, input.source)
 
     def read() -> Source:
         run = tasks()
-        return source_of(input, _materialized(dataset), run, unread)
+        return source_of(input, _materialize(dataset), run, unread)
 
     return read
 
 
 def narrowed(input: InputOptions, dataset: Dataset) -> tuple[Dataset, list[str]]:
-    """Only the columns in use, and the others' names, where the schema is known without a run."""
+    """Returns the Dataset with only the columns in use, and the names of the dropped columns.
+
+    It drops none if the Dataset is materialized, or must run to show its schema.
+    """
     if schema := dataset.schema(fetch_if_missing=False):
         wanted = roles.columns_to_read(input, schema.names, _WHERE)
         if len(wanted) < len(schema.names) and type(dataset).__name__ == "Dataset":
@@ -48,6 +52,7 @@ def narrowed(input: InputOptions, dataset: Dataset) -> tuple[Dataset, list[str]]
 def source_of(
     input: InputOptions, blocks: Sequence[DatasetBlock], tasks: Tasks, unread: Sequence[str]
 ) -> Source:
+    """Returns a source with one piece for each block. `unread` names the dropped columns."""
     if not blocks:
         raise InputError("The Dataset has no rows.")
     handles = [handle for handle, _ in blocks]
@@ -63,20 +68,22 @@ def source_of(
     for block, schema in zip(blocks, schemas, strict=True):
         pieces.append(piece_of(first_row, block))
         typed.append((f"The Dataset from row {first_row}", pick_types(schema, wanted, _WHERE)))
-        first_row += block[1]
+        _, rows = block
+        first_row += rows
     source = Source(pieces, types.unify(typed, input), _WHERE, left_out=unread)
     places = [(where, schema.names) for (where, _), schema in zip(typed, schemas, strict=True)]
     return roles.note_left_out(source, input, places)
 
 
 def piece_of(first_row: int, block: DatasetBlock) -> FilePart:
+    """Returns the piece that reads one block, which begins at `first_row` of the Dataset."""
     handle, rows = block
     spans = [(Origin("The Dataset", first_row), rows)]
     return FilePart(spans, functools.partial(_read, first_row), [handle])
 
 
 def read_block(block: Any, first_row: int, start: int, stop: int, wanted: Sequence[str]) -> Tables:
-    """Its rows from `start` to `stop`. The block begins at `first_row` of the Dataset."""
+    """Reads rows `start` to `stop` of a block that begins at `first_row` of the Dataset."""
     table = BlockAccessor.for_block(block).to_arrow().slice(start, stop - start)
     return [(Origin("The Dataset", first_row + start), pick(table, wanted, _WHERE))]
 
@@ -89,7 +96,8 @@ def _schemas(*blocks: Any) -> list[list[pa.Schema]]:
     return [[BlockAccessor.for_block(block).to_arrow().schema for block in blocks]]
 
 
-def _materialized(dataset: Dataset) -> list[DatasetBlock]:
+def _materialize(dataset: Dataset) -> list[DatasetBlock]:
+    """Runs the Dataset and returns all its blocks. It warns once if Ray will spill them to disk."""
     nodes = Nodes()
     patience = Patience("the Dataset to run")
     run = DatasetRun(dataset, nodes)

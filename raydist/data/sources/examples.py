@@ -33,7 +33,12 @@ _MESSAGES: Any = message_factory.GetMessages(
 
 @dataclasses.dataclass(frozen=True)
 class Feature:
-    """A feature, with no `dtype` while no record gives it a value. A list has one for each step."""
+    """Describes one feature of the records.
+
+    Attributes:
+        is_list: Whether it is a `SequenceExample`'s feature list, with values for each step.
+        dtype: Its type, or `None` as long as no record has given it a value.
+    """
 
     name: str
     is_list: bool
@@ -41,7 +46,11 @@ class Feature:
 
 
 def features(records: Iterable[bytes]) -> dict[str, Feature]:
-    """By column. Records that are joined end to end parse as one, with the features of all."""
+    """Returns the features of some records, by column name.
+
+    A feature list with the name of a context feature gets `[]` after its name. Records that are
+    concatenated parse as one record, with the features of all.
+    """
     found: dict[tuple[bool, str], str | None] = {}
     for data in records:
         example = _MESSAGES["Example"].FromString(data)

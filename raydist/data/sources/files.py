@@ -23,7 +23,12 @@ _CODECS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\x28\xb5\x2f\xfd": "zstd"}
 
 @dataclass(frozen=True)
 class File:
-    """A file, and the `folder` under which it was found, or `None` if it was named by itself."""
+    """Describes one file of a source.
+
+    Attributes:
+        folder: The folder in which the file was found, or `None` if it was named by itself.
+        modified: The time of its last modification in nanoseconds, if that is known.
+    """
 
     filesystem: FileSystem
     path: str
@@ -33,11 +38,12 @@ class File:
 
     @property
     def below(self) -> list[str]:
-        """The folders between `folder` and the file."""
+        """Returns the names of the folders between `folder` and the file."""
         return self.path[len(self.folder) :].strip("/").split("/")[:-1] if self.folder else []
 
     @contextlib.contextmanager
     def reading(self, kind: str, also: type[Exception] = OSError) -> Iterator[None]:
+        """Turns errors of reading, and errors of type `also`, into an `InputError` on this file."""
         try:
             yield
         except RaydistError:
@@ -49,6 +55,7 @@ class File:
             ) from None
 
     def codec(self) -> str | None:
+        """Returns the file's compression, as its first bytes show it, or `None` if it has none."""
         with self.filesystem.open_input_stream(self.path, compression=None) as stream:
             head = stream.read(1024)
         if _is_zlib_records(head):
@@ -56,12 +63,15 @@ class File:
         return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
 
     def open(self, buffer_size: int | None = None) -> pa.NativeFile:
-        """Its bytes, decompressed, whatever its name says."""
+        """Opens a stream of the file's decompressed bytes, whatever its extension is."""
         return self.filesystem.open_input_stream(self.path, self.codec(), buffer_size)
 
 
 def _is_zlib_records(head: bytes) -> bool:
-    """Text may begin as ZLIB does, with "x^", so what it inflates to must begin with a length."""
+    """Returns whether a file's first bytes are TFRecord that is compressed with ZLIB.
+
+    Text may begin with "x^" as ZLIB does, so the inflated bytes must begin with a record's length.
+    """
     try:
         return zlib.decompressobj().decompress(head, 8)[4:] == bytes(4)
     except zlib.error:
@@ -69,7 +79,7 @@ def _is_zlib_records(head: bytes) -> bool:
 
 
 def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
-    """Locations in the order given, and the files of a folder or a glob by name."""
+    """Returns the files of all locations in the given order, those of a folder or glob by path."""
     found: dict[str, File] = {}
     for location in (os.fspath(given) for given in locations):
         try:
@@ -83,7 +93,10 @@ def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
 
 
 def log_passed_over(passed: Iterable[str], why: str) -> None:
-    """Names files that give no rows. Each call lists a source anew, so nothing is said twice."""
+    """Logs the files that are skipped, and why.
+
+    Each call of a Trainer lists its source anew, so a message that was logged before is dropped.
+    """
     # A checksum or a lock is of less interest than a file that may hold rows.
     if ordered := sorted(set(passed), key=lambda path: ("/." in path, path)):
         _log_once(f"passed over, as {why}: {checks.listed(ordered)}")
@@ -95,6 +108,7 @@ def _log_once(message: str) -> None:
 
 
 def _find(location: str) -> list[File]:
+    """Returns the files of one location, which is a file, a folder or a glob."""
     filesystem, path = paths.resolve(location)
     info = _info(filesystem, path)
     if info.is_file:
@@ -118,7 +132,11 @@ def _find(location: str) -> list[File]:
 
 
 def _info(filesystem: FileSystem, path: str) -> FileInfo:
-    """Google's roles for objects don't allow a look at the bucket itself."""
+    """Returns what is at a path.
+
+    A GCS bucket is assumed to exist, since Google's roles for objects don't allow a look at the
+    bucket itself.
+    """
     is_bucket = filesystem.type_name == "gcs" and "/" not in path and not _WILDCARD.search(path)
     return FileInfo(path, FileType.Directory) if is_bucket else filesystem.get_file_info(path)
 
@@ -134,21 +152,22 @@ def _walk(
     is_deep = not pattern or pattern[0] == "**" or filesystem.type_name == "gcs"
     for entry in filesystem.get_file_info(FileSelector(folder or "/", recursive=is_deep)):
         parts = entry.path[len(folder) :].strip("/").split("/")
-        is_inner = not is_deep and not entry.is_file
-        if is_inner and not fnmatch.fnmatchcase(entry.base_name, pattern[0]):
+        is_subfolder = not is_deep and not entry.is_file
+        if is_subfolder and not fnmatch.fnmatchcase(entry.base_name, pattern[0]):
             continue
-        if not is_inner and not (entry.is_file and _matches(parts, pattern)):
+        if not is_subfolder and not (entry.is_file and _matches(parts, pattern)):
             continue
-        shown = list(itertools.takewhile(lambda name: not _is_hidden(name), parts))
-        if len(shown) < len(parts):
-            hidden.append("/".join([folder.rstrip("/"), *parts[: len(shown) + 1]]))
-        elif is_inner:
+        visible = list(itertools.takewhile(lambda name: not _is_hidden(name), parts))
+        if len(visible) < len(parts):
+            hidden.append("/".join([folder.rstrip("/"), *parts[: len(visible) + 1]]))
+        elif is_subfolder:
             yield from _walk(filesystem, entry.path, pattern[1:], hidden)
         else:
             yield entry
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Returns whether a path's parts match a glob's, or lie in a folder that matches."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
@@ -157,7 +176,7 @@ def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
 
 
 def _is_hidden(name: str) -> bool:
-    """Writers, desktops and editors leave markers, checksums and locks beside the data."""
+    """Returns whether a name is that of a marker, checksum or lock, which tools leave among data."""
     is_marker = name.startswith((".", "_", "~$")) and "=" not in name
     is_desktop = name.lower() in ("thumbs.db", "desktop.ini")
     return is_marker or is_desktop or name.endswith(("~", "_$folder$"))

@@ -1,4 +1,4 @@
-"""The table of file formats, and how a file's is told: by its name, or else by its first bytes."""
+"""Lists the file formats, and recognizes a file's by its name, or else by its first bytes."""
 
 import dataclasses
 import re
@@ -19,12 +19,12 @@ from raydist.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """A file format.
+    """Describes a file format.
 
     Attributes:
-        extensions: In lower case, with spaces between them.
-        reader: A `Reader` class. Or, if any rows can be read without those before them, a function
-            that lists the pieces of the files.
+        extensions: The format's extensions, in lower case and separated by spaces.
+        reader: A `Reader` class or, for a format with random access, a function that opens the
+            files as a source.
         magic: A regular expression for the first bytes of a file with no known extension.
     """
 
@@ -51,7 +51,10 @@ _DOCUMENT = r"(readme|licen[cs]e|notice|changelog|citation)(\.(txt|rst))?|.*\.(m
 
 
 def classify(files: Sequence[File], stated: Format | None) -> tuple[Format, list[File]]:
-    """The files' one format, unless it is `stated`, and those of them that hold data."""
+    """Returns the files' format, and the files without documents such as a README.
+
+    All files must have one format, unless it is `stated` or most of them are images.
+    """
     kept = [file for file in files if not (file.folder and re.fullmatch(_DOCUMENT, _name(file)))]
     log_passed_over({file.path for file in files} - {file.path for file in kept}, "documents")
     if not kept:
@@ -79,6 +82,7 @@ def _name(file: File) -> str:
 
 
 def _sniff(file: File) -> Format:
+    """Returns a file's format from its first bytes. Text that is not JSON counts as CSV."""
     with file.reading("data"), file.open() as stream:
         head = bytes(stream.read(4096))
     for format in FORMATS:

@@ -1,4 +1,7 @@
-"""A folder of images: `image` holds a file's bytes, `path` its path and `label` its subfolder."""
+"""Opens a folder of images as a source.
+
+The columns are `image` (a file's bytes), `path`, and `label` (its subfolder).
+"""
 
 import functools
 import re
@@ -18,11 +21,12 @@ from raydist.util.log import logger
 
 EXTENSIONS = ("jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff")
 _TYPES = {"image": pa.large_binary(), "path": pa.string(), "label": pa.string()}
-_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_JPEG = b"\xff\xd8\xff"
+_PNG = b"\x89PNG\r\n\x1a\n"
 _MAGIC = (_JPEG, _PNG, b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*")
-# The first bytes that show an image whatever its name is. Text may begin with "BM" too.
+# Recognizes an image with any extension. It is stricter than `_MAGIC`: text may begin with "BM".
 _IMAGE = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|BM.{4}\0{4}|RIFF.{4}WEBP|II\*\0|MM\0\*")
-_OTHER_IMAGE = re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)|\0\0\0\x0c(jP  |JXL )")
+_UNSUPPORTED_IMAGE = re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)|\0\0\0\x0c(jP  |JXL )")
 
 
 def open_images(request: ReadRequest) -> Source:
@@ -56,9 +60,8 @@ def _images(request: ReadRequest) -> list[File]:
     }
     if not request.known.reads_verbatim:
         with ThreadPoolExecutor(16) as pool:
-            for path, is_image in zip(
-                list(others), pool.map(_is_image, others.values()), strict=True
-            ):
+            are_images = pool.map(_is_image, others.values())
+            for path, is_image in zip(list(others), are_images, strict=True):
                 if is_image:
                     del others[path]
     if others:
@@ -69,7 +72,7 @@ def _images(request: ReadRequest) -> list[File]:
 def _is_image(file: File) -> bool:
     with file.reading("an image"), file.filesystem.open_input_stream(file.path, None) as stream:
         head = bytes(stream.read(16))
-    if _OTHER_IMAGE.match(head):
+    if _UNSUPPORTED_IMAGE.match(head):
         raise InputError(
             f"{file.path} is a HEIC, AVIF, JPEG 2000 or JPEG XL image, which can't be read. Convert "
             "it to JPEG or PNG, or choose the other files with a glob."
@@ -86,12 +89,14 @@ def _read(files: Sequence[File], wanted: Sequence[str], limit: int | None) -> Ta
     }
     found = names.match(wanted, list(makers), "").items()
     table = pa.table({name: pa.array(map(makers[key], files), _TYPES[key]) for name, key in found})
+    # With a table for each file, the error about a missing label names the right file.
     if any(column.null_count for column in table.columns):
         return [(Origin(file.path), table.slice(at, 1)) for at, file in enumerate(files)]
     return [(Origin(files[0].path), table)]
 
 
 def _contents(file: File) -> bytes:
+    """Returns an image's bytes. Raises if it is no image, or is a truncated JPEG or PNG."""
     with file.reading("an image"):
         with file.filesystem.open_input_stream(file.path, compression=None) as stream:
             data = bytes(stream.read())

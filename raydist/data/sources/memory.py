@@ -1,4 +1,4 @@
-"""A dict of arrays, an Arrow table or a DataFrame as a source."""
+"""Opens a dict of arrays, an Arrow table or a DataFrame as a source."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,9 +12,15 @@ from raydist.errors import InputError
 
 
 def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
+    """Returns a source of one piece in the driver, which can also read the `keep` columns."""
     given = input.source
     is_arrow = isinstance(given, pa.Table | pa.RecordBatch)
-    kind = "dict of arrays" if isinstance(given, Mapping) else "table" if is_arrow else "DataFrame"
+    if isinstance(given, Mapping):
+        kind = "dict of arrays"
+    elif is_arrow:
+        kind = "table"
+    else:
+        kind = "DataFrame"
     origin = decode.Origin(f"The {kind}")
     where = f"the {kind}"
     keys = list(given.column_names if is_arrow else given.keys())
@@ -39,6 +45,7 @@ def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
 
 
 def _to_arrow(values: Any, name: str, origin: decode.Origin) -> pa.Array:
+    """Converts one column to Arrow. In a pandas Series, NaN counts as a missing value."""
     if hasattr(values, "isna") and getattr(values, "ndim", None) == 1:
         try:
             return pa.array(values, from_pandas=True)

@@ -1,4 +1,4 @@
-"""Parquet files as a source. The driver reads footers and a sample, and tasks read the rows.
+"""Opens Parquet files as a source. The driver reads footers and a sample, and tasks read the rows.
 
 `ray.data.read_parquet` is not used: it can't read a chosen row group, and the helper actors that
 it starts take longer than a small job's whole read.
@@ -37,7 +37,7 @@ from raydist.errors import InputError
 
 @dataclass(frozen=True)
 class _RowGroup:
-    """A row group that has rows, and its uncompressed `size` in bytes."""
+    """Describes a row group that is not empty. `size` is its uncompressed size in bytes."""
 
     file: File
     index: int
@@ -47,6 +47,7 @@ class _RowGroup:
 
 
 def open_parquet(request: ReadRequest) -> Source:
+    """Reads and checks the files' footers, and returns a source of their row groups."""
     input = request.input
     files = request.files
     known = request.known.types
@@ -63,15 +64,18 @@ def open_parquet(request: ReadRequest) -> Source:
     asked = names.match(options.named(input), partitions, first.path)
     wanted = roles.columns_to_read(input, [*schema.names, *asked.values()], first.path)
     names.require("keep", request.keep, [*schema.names, *partitions], first.path)
-    keys = {}
+    partition_types = {}
     codes: dict[str, str] = {}
     for name in filter(wanted.__contains__, asked):
         values = [_partitions(file).get(asked[name]) or "0" for file, _ in filled]
         is_whole = all(re.fullmatch(r"-?\d{1,18}", value) for value in values)
-        keys[name] = pa.int64() if is_whole and known.get(name) != STRING else pa.string()
+        partition_types[name] = (
+            pa.int64() if is_whole and known.get(name) != STRING else pa.string()
+        )
         if is_whole and name not in known:
             codes.update((name, value) for value in values if re.match(r"0\d", value))
-    schemas, defaults = [(first.path, keys)], input.defaults or {}
+    schemas = [(first.path, partition_types)]
+    defaults = input.defaults or {}
     for file, schema in filled:
         found = pick_types(schema, wanted, file.path)
         for name in wanted:
@@ -85,7 +89,7 @@ def open_parquet(request: ReadRequest) -> Source:
         {name: kinds[name] for name in wanted},
         first.path,
         [sum(group.rows for group in groups) for _, groups in footers],
-        Guesses(frozenset(keys), codes=codes),
+        Guesses(frozenset(partition_types), codes=codes),
         left_out=[name for name in partitions if name not in asked.values()],
     )
     places = [(file.path, schema.names) for file, schema in filled]
@@ -93,6 +97,7 @@ def open_parquet(request: ReadRequest) -> Source:
 
 
 def _pieces(groups: Sequence[_RowGroup], wanted: Sequence[str]) -> list[FilePart]:
+    """Bundles consecutive row groups into pieces."""
     counts = collections.Counter(map(names.key, wanted))
     similar = [name for name in wanted if counts[names.key(name)] > 1]
     pieces = []
@@ -104,6 +109,7 @@ def _pieces(groups: Sequence[_RowGroup], wanted: Sequence[str]) -> list[FilePart
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
+    """Opens a Parquet file, and raises if its size has changed since it was listed."""
     with file.reading("Parquet"), file.filesystem.open_input_file(file.path) as stream:
         if stream.size() != file.size:
             raise _changed(file)
@@ -118,7 +124,9 @@ def _changed(file: File) -> InputError:
 
 
 def _footer(file: File) -> tuple[pa.Schema, list[_RowGroup]]:
-    groups, first_row = [], 0
+    """Returns a file's schema, and its row groups that are not empty."""
+    groups = []
+    first_row = 0
     with _opened(file) as parquet:
         for index in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(index)
@@ -129,6 +137,7 @@ def _footer(file: File) -> tuple[pa.Schema, list[_RowGroup]]:
 
 
 def _partitions(file: File) -> dict[str, str | None]:
+    """Returns the values that Hive-style folders, such as `year=2024`, give a file's rows."""
     pairs = (map(urllib.parse.unquote, name.split("=", 1)) for name in file.below if "=" in name)
     return {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
 
@@ -136,11 +145,16 @@ def _partitions(file: File) -> dict[str, str | None]:
 def _read(
     groups: Sequence[_RowGroup], similar: Sequence[str], wanted: Sequence[str], limit: int | None
 ) -> Tables:
-    """`similar` are columns in use with like names, of which none may stand in for another."""
+    """Reads the `wanted` columns of some row groups, and may stop after `limit` rows.
+
+    `similar` lists the columns in use whose names differ only in spelling. They take part in
+    matching names, so that none is mistaken for another.
+    """
     tables: Tables = []
     for _, in_file in itertools.groupby(groups, lambda group: group.file.path):
         chosen = list(in_file)
-        file, indices = chosen[0].file, [group.index for group in chosen]
+        file = chosen[0].file
+        indices = [group.index for group in chosen]
         with _opened(file) as parquet:
             found = names.match([*wanted, *similar], parquet.schema_arrow.names, file.path)
             if indices[-1] >= parquet.num_row_groups or any(

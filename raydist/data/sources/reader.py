@@ -1,4 +1,4 @@
-"""The interface of a file format's reader. A new format needs `TableReader.read` alone."""
+"""Defines the interface of a file format's reader. A new format needs only `TableReader.read`."""
 
 import abc
 import dataclasses
@@ -22,7 +22,12 @@ Convert = Callable[[pa.Table], pa.Table]
 
 @dataclasses.dataclass(frozen=True)
 class ReadRequest:
-    """The files of an `Input`, all of one `format`. `keep` names more columns, for `predict`."""
+    """Says which files of an `Input` to read, all of one format.
+
+    Attributes:
+        keep: More columns to read, which `predict` passes on.
+        known: The job's columns and classes, which guide a format that has to guess types.
+    """
 
     input: InputOptions
     format: str
@@ -32,27 +37,30 @@ class ReadRequest:
 
     @property
     def stated_types(self) -> Mapping[str, str]:
+        """Returns the types that the user gave as `Csv(types=...)`, by column."""
         return (isinstance(self.input.source, Csv) and self.input.source.types) or {}
 
     @property
     def expected_names(self) -> list[str]:
+        """Returns the column names that the options mention or that the job has used."""
         return [*options.named(self.input), *self.stated_types, *self.known.types]
 
     def no_rows(self) -> InputError:
+        """Returns the error for a source whose files are all empty."""
         others = ", nor have the other files" if self.files[1:] else ""
         return InputError(f"{self.files[0].path} has no rows{others}.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
-    """The column names that the start of a file shows.
+    """Holds the column names that the start of a file shows.
 
     Attributes:
-        may_grow: Whether rows name their own columns, so that later ones may have others.
-        is_whole: Whether all the file's rows were read.
-        is_sorted: Whether columns have no order but that of their names.
-        lists: The names that are a `SequenceExample`'s lists.
-        advice: For a user who names a column that is not there.
+        may_grow: Whether rows name their own columns, so that later rows may have more.
+        is_whole: Whether all the file's rows were read to find the names.
+        is_sorted: Whether the columns have no stored order, and so are sorted by name.
+        lists: The names that are a `SequenceExample`'s feature lists.
+        advice: What to add to the error if the user names a column that is not there.
     """
 
     names: Sequence[str]
@@ -65,12 +73,12 @@ class Header:
 
 @dataclasses.dataclass(frozen=True)
 class Summary(Generic[Details]):
-    """What the driver is told of one parsed table, whose rows stay in the object store.
+    """Describes one parsed table to the driver, while its rows stay in the object store.
 
     Attributes:
-        columns: All that its rows have, read or not.
-        details: Whatever `Reader.infer` needs.
-        warnings: By topic. Only the source's first on each topic is shown.
+        columns: All columns that its rows have, whether or not they were read.
+        details: Whatever `Reader.infer` needs to know.
+        warnings: Warnings by topic. Only the source's first warning on each topic is shown.
     """
 
     origin: Origin
@@ -82,7 +90,13 @@ class Summary(Generic[Details]):
 
 @dataclasses.dataclass(frozen=True)
 class Inferred:
-    """By file, the types of its columns, and how to convert its tables if they lack those types."""
+    """Holds the column types that a reader has inferred from all files.
+
+    Attributes:
+        types: The types of the columns, by file or by part of a file.
+        converters: By file, a function that gives a parsed table those types, if it lacks them.
+        guesses: What was guessed about the columns that are stored as text.
+    """
 
     types: Mapping[str, Types]
     converters: Mapping[str, Convert] = dataclasses.field(default_factory=dict)
@@ -90,28 +104,34 @@ class Inferred:
 
 
 class Reader(abc.ABC, Generic[Details]):
-    """A reader of files from start to end. Every task gets a copy, so it should hold little."""
+    """Reads the files of one format from start to end.
+
+    Every task gets a copy of the reader, so it should hold little.
+    """
 
     def __init__(self, request: ReadRequest) -> None:
         self.format = request.format
 
     @abc.abstractmethod
     def peek(self, file: File) -> Header:
-        """Runs on the driver, so that a wrong name is reported before anything starts."""
+        """Returns the column names at the start of a file.
+
+        It runs on the driver, so that a wrong name is reported before any task starts.
+        """
 
     @abc.abstractmethod
     def parse(
         self, file: File, wanted: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Summary[Details]]]:
-        """Runs in a task, and yields the `wanted` columns a few megabytes at a time."""
+        """Yields the `wanted` columns, a few megabytes at a time. It runs in a task."""
 
     @abc.abstractmethod
     def infer(self, summaries: Sequence[Summary[Details]]) -> Inferred:
-        """Runs on the driver, once all files are parsed."""
+        """Decides the columns' types. It runs on the driver, once all files are parsed."""
 
 
 class TableReader(Reader[Types]):
-    """A reader of a format that stores its columns' types. A subclass defines `read`."""
+    """Reads a format that stores its columns' types. A subclass defines `read`."""
 
     def read(self, file: File) -> Iterator[pa.Table]:
         """Yields the file's rows in order, with all their columns, a few megabytes at a time."""
@@ -128,7 +148,7 @@ class TableReader(Reader[Types]):
     def select(
         self, table: pa.Table, wanted: Sequence[str], file: File, **warnings: str | None
     ) -> tuple[pa.Table, Summary[Types]]:
-        """The `wanted` columns. One that the table lacks is null in each row."""
+        """Returns a table's `wanted` columns and its summary. A column that it lacks is all null."""
         found = names.match(wanted, table.column_names, file.path)
         nulls = pa.nulls(len(table))
         columns = {name: table[found[name]] if name in found else nulls for name in wanted}

@@ -19,7 +19,8 @@ def prepare(
     request: ReadRequest, reader: Reader[Details], tasks: Callable[[], Tasks]
 ) -> Callable[[], Source]:
     """Checks the first file's names now, and returns the function that reads all files."""
-    input, keep = request.input, request.keep
+    input = request.input
+    keep = request.keep
     files = [file for file in request.files if file.size]
     headers = ((file.path, reader.peek(file)) for file in files[:100])
     where, header = next((pair for pair in headers if pair[1].names), ("", Header([])))
@@ -30,12 +31,14 @@ def prepare(
         # A list that a stored job did not begin with would change the order of its rows.
         used = set(names.match(request.expected_names, header.names, where).values())
         available = [name for name in available if name in used or name not in header.lists]
-    late = []
+    late = []  # Names that are not in the header, but that later rows may have.
     if header.may_grow and (files[1:] or not header.is_whole):
         asked = dict.fromkeys(itertools.chain(*options.required(input).values(), keep))
         found = names.match(asked, header.names, where)
         late = [name for name in asked if name not in found]
-        available = (sorted if header.is_sorted else list)([*available, *late])
+        available += late
+        if header.is_sorted:
+            available.sort()
     wanted = roles.columns_to_read(input, available, where, header.advice)
     names.require("keep", keep, [*header.names, *late], where, header.advice)
     names.require("types", request.stated_types, header.names, where, header.advice)
@@ -62,6 +65,7 @@ def _source(
     blocks: Sequence[tuple[Handle, Sequence[Summary[Details]]]],
     wanted: Sequence[str],
 ) -> Source:
+    """Infers the columns' types from the summaries, and returns a source of the parsed blocks."""
     summaries = [summary for _, block in blocks for summary in block]
     inferred = reader.infer(summaries)
     pieces = []
@@ -78,6 +82,7 @@ def _source(
     log_passed_over(
         (file.path for file in request.files if file.path not in ends), "they have no rows"
     )
+    # In reverse, so that the first warning on each topic overwrites the later ones.
     warnings = (pair for summary in summaries[::-1] for pair in summary.warnings.items())
     firsts = list({topic: text for topic, text in warnings if text}.values())
     return Source(pieces, kinds, request.files[0].path, rows, inferred.guesses, warnings=firsts)
@@ -86,6 +91,8 @@ def _source(
 def _parse(
     reader: Reader[Details], wanted: Sequence[str], files: Sequence[File]
 ) -> Iterator[tuple[list[pa.Table], list[Summary[Details]]]]:
+    """Parses files in a task. Yields blocks of tables, each block with its tables' summaries."""
+
     def tables() -> Iterator[tuple[pa.Table, Summary[Details]]]:
         for file in files:
             done = 0
@@ -105,6 +112,7 @@ def _read(
     limit: int | None,
     tables: Sequence[pa.Table],
 ) -> Tables:
+    """Returns the `wanted` columns of a block's tables, converted to their inferred types."""
     chosen = set(wanted)
     result = []
     for (origin, convert), table in zip(converters, tables, strict=True):

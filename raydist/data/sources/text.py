@@ -19,7 +19,10 @@ _ENCODINGS = [*_UNICODE, *_CODE_PAGES, "gb18030", "big5hkscs"]
 
 
 def encoding_of(sample: bytes) -> str | None:
-    """Returns Latin-1 unless chardet rules it out, and `None` for bytes that are not text."""
+    """Returns the encoding that chardet detects, or `None` for bytes that are not text.
+
+    Latin-1 wins over other code pages unless chardet rules it out.
+    """
     import chardet
 
     candidates = chardet.detect_all(
@@ -29,10 +32,11 @@ def encoding_of(sample: bytes) -> str | None:
     return _LATIN_1 if _LATIN_1 in found and found[0] not in _UNICODE else found[0]
 
 
-class Decoded(io.RawIOBase):
-    """A stream of a file's text as UTF-8, with a `warning` if its encoding was a guess.
+class Utf8Stream(io.RawIOBase):
+    """Streams a file's text as UTF-8, whatever its encoding.
 
-    The encoding is detected where the file first differs from ASCII.
+    Unless it is given, the encoding is detected where the file first differs from ASCII. `warning`
+    is set if the file is then read as Latin-1, which is only a guess.
     """
 
     def __init__(self, stream: pa.NativeFile, path: str, encoding: str | None, fix: str) -> None:
@@ -59,12 +63,14 @@ class Decoded(io.RawIOBase):
         return ready
 
     def _detect(self, data: bytes) -> None:
+        """Sets the encoding from `data`. Latin-1 gets a warning, and other code pages an error."""
         self._encoding = encoding_of(data) or "utf-8"
         self._decoder = codecs.getincrementaldecoder(self._encoding)()
         if self._encoding in _UNICODE:
             return
         line = next((line for line in data.splitlines() if not line.isascii()), b"")
-        at = max(next((at for at, byte in enumerate(line) if byte > 127), 0) - 20, 0)
+        first_non_ascii = next((at for at, byte in enumerate(line) if byte > 127), 0)
+        at = max(first_non_ascii - 20, 0)
         shown = repr(line[at : at + 60].decode(self._encoding, "replace").strip())
         if self._encoding != _LATIN_1:
             raise InputError(
@@ -93,8 +99,12 @@ class Decoded(io.RawIOBase):
 @contextlib.contextmanager
 def opened(
     file: File, encoding: str | None, fix: str
-) -> Iterator[tuple[io.TextIOWrapper, Decoded]]:
-    """With every kind of line end turned into a newline. `fix` has a `{}` for an encoding."""
+) -> Iterator[tuple[io.TextIOWrapper, Utf8Stream]]:
+    """Opens a file as text, with every kind of line end turned into a newline.
+
+    It yields the text and the stream below it, which has any warning. `fix` is the advice that ends
+    messages, with a `{}` for an encoding.
+    """
     with file.open() as stream:
-        decoded = Decoded(stream, file.path, encoding, fix)
+        decoded = Utf8Stream(stream, file.path, encoding, fix)
         yield io.TextIOWrapper(decoded, "utf-8-sig"), decoded  # type: ignore[arg-type]

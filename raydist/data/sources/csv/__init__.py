@@ -1,1 +1,1 @@
-"""CSV and TSV files: their dialect, their records, and the types of their cells."""
+"""Reads CSV and TSV files: finds their dialect, parses their rows and infers their types."""

@@ -1,4 +1,4 @@
-"""The rows below a CSV file's header, which Arrow parses into cells of text."""
+"""Parses the rows below a CSV file's header into cells of text, with Arrow."""
 
 import contextlib
 import functools
@@ -20,10 +20,10 @@ from raydist.errors import InputError
 
 
 class Body:
-    """A file's rows, without the notes below them.
+    """Reads a CSV file's rows, without the header above them and any notes below.
 
     Arrow takes only rows of one width with one delimiter between cells. Other files are rewritten
-    for it record by record, which is slower. `warnings` has those so far, by topic.
+    for it record by record, which is slower. `warnings` holds the warnings so far, by topic.
     """
 
     def __init__(self, file: File, found: Dialect, options: Csv, *, is_verbatim: bool) -> None:
@@ -31,27 +31,29 @@ class Body:
         self._options = options
         self._is_verbatim = is_verbatim
         self._syntax = found.syntax
-        self._pattern = found.pattern
+        self._profile = found.profile
         self._width = len(found.header)
         self._may_be_short = found.may_be_short
-        self._is_checked = self._lacks_line_end = False
+        self._is_checked = False
+        self._lacks_line_end = False
         self.warnings: dict[str, str | None] = {"header": found.warning}
 
     def batches(self, nulls: Sequence[str] = ()) -> Iterator[pa.RecordBatch]:
-        """Yields all cells as text, but for the `nulls` that have no quotes around them."""
+        """Yields the rows with every cell as text. Unquoted cells that are in `nulls` become null."""
         options = self._arrow_options(nulls)
         done = 0
         if not self._syntax.is_aligned:
             with self._text() as chunks, contextlib.suppress(pa.ArrowInvalid):
-                for batch in pacsv.open_csv(_Utf8(chunks), **options):
+                for batch in pacsv.open_csv(_ChunkStream(chunks), **options):
                     # Only a cell with a line break can have swallowed rows.
                     if not self._is_checked and any(map(_has_line_break, batch.columns)):
                         self._check()
                     done += len(batch)
                     yield batch
                 return
+        # Arrow can't take the file as it is. The rows that were yielded above are skipped here.
         for text in self._rewritten():
-            # Only a row that is longer by itself makes a longer text.
+            # A text is over the limit only if it is a single row.
             if len(text) > MAX_ROW_CHARS:
                 raise dialect.too_long(self._file)
             with self._file.reading("CSV"):
@@ -83,7 +85,7 @@ class Body:
 
     @contextlib.contextmanager
     def _text(self) -> Iterator[Iterator[str]]:
-        """Opens the table's text, as chunks of which the last ends with a line end."""
+        """Opens the table's text as an iterator of chunks. The last chunk ends with a newline."""
 
         def chunks() -> Iterator[str]:
             chunk = stream.read(MAX_ROW_CHARS)
@@ -95,14 +97,16 @@ class Body:
             rest = self._without_notes(chunk + ahead)
             self._lacks_line_end = not rest.endswith("\n")
             # With a line end, a quote that the last line leaves open shows like any other.
-            rest += "\n" * self._lacks_line_end
+            if self._lacks_line_end:
+                rest += "\n"
             yield from (rest[at : at + MAX_ROW_CHARS] for at in range(0, len(rest), MAX_ROW_CHARS))
 
         with records.below_header(self._file, self._syntax) as (stream, decoded):
             yield chunks()
 
     def _without_notes(self, text: str) -> str:
-        at = notes.find(text, self._syntax, self._pattern, keeps_full_rows=self._is_verbatim)
+        """Cuts any notes off the file's last text, with a warning."""
+        at = notes.find(text, self._syntax, self._profile, keeps_full_rows=self._is_verbatim)
         if found := text[at:].strip():
             self.warnings["notes"] = (
                 f"{self._file.path} has notes or totals below its table, which are passed over: "
@@ -111,14 +115,17 @@ class Body:
         return text[:at]
 
     def _check(self) -> None:
+        """Checks every record of the file, in a separate pass."""
         with self._text() as chunks, records.long_cells():
-            for _ in self._checked(chunks):
+            for _ in self._checked_records(chunks):
                 pass
 
     def _rewritten(self) -> Iterator[str]:
-        """Yields the table's text, a few megabytes of whole records at a time, as Arrow takes it."""
+        """Yields the table's text in a form that Arrow takes, a few megabytes of rows at a time."""
         with self._text() as chunks:
-            bundles = bundled(map(self._regular, self._checked(chunks)), len, MAX_ROW_CHARS)
+            bundles = bundled(
+                map(self._normalized, self._checked_records(chunks)), len, MAX_ROW_CHARS
+            )
             while True:
                 with records.long_cells():
                     bundle = next(bundles, None)
@@ -126,7 +133,8 @@ class Body:
                     return
                 yield "".join(bundle)
 
-    def _regular(self, row: CsvRecord) -> str:
+    def _normalized(self, row: CsvRecord) -> str:
+        """Returns a record's text with the table's number of cells, and single delimiters."""
         text = "".join(row.lines)
         syntax = self._syntax
         if syntax.is_aligned:
@@ -137,22 +145,22 @@ class Body:
             return text.rsplit(syntax.delimiter, extra)[0] + "\n"
         return text[:-1] + syntax.delimiter * -extra + "\n"
 
-    def _checked(self, chunks: Iterator[str]) -> Iterator[CsvRecord]:
-        """Yields all records, blank ones too, and refuses those that can't be rows of the table."""
+    def _checked_records(self, chunks: Iterator[str]) -> Iterator[CsvRecord]:
+        """Yields all records, blank ones too, and raises at one that can't be a row of the table."""
         syntax = self._syntax
         path = self._file.path
         width = self._width
         is_stated = bool(self._options.quote)
-        numbers = frozenset() if self._is_verbatim else self._pattern.numbers
+        numbers = frozenset() if self._is_verbatim else self._profile.numbers
         # The lengths of the rows so far. Lone cells count once a longer row follows them,
         # since they may be notes.
         lengths: set[int] = set()
         at = -1
         last = None
         is_usual = True
-        for row in records.each(_lines(chunks), syntax, syntax.skipped + 1, with_blanks=True):
+        for row in records.parse(_lines(chunks), syntax, syntax.skipped + 1, with_blanks=True):
             if not row.is_blank:
-                at = at + 1
+                at += 1
                 length = len(row.cells)
                 if warning := records.check_quotes(row, syntax, path, is_stated, numbers):
                     self.warnings.setdefault("quotes", warning)
@@ -173,7 +181,7 @@ class Body:
         self._is_checked = True
 
     def _check_width(self, row: CsvRecord, at: int) -> None:
-        """Refuses a row of another width than the table's, unless only empty cells make it so."""
+        """Checks a row whose width differs from the table's. Raises unless empty cells explain it."""
         if not row.cells:
             raise dialect.too_long(self._file)
         if len(row.cells) > self._width:
@@ -204,8 +212,8 @@ class Body:
         )
 
 
-class _Utf8(io.RawIOBase):
-    """A byte stream of chunks of text, for Arrow's reader, which takes a short read as it comes."""
+class _ChunkStream(io.RawIOBase):
+    """Presents chunks of text as a byte stream for Arrow's reader, which accepts short reads."""
 
     def __init__(self, chunks: Iterator[str]) -> None:
         self._chunks = chunks
@@ -220,7 +228,7 @@ class _Utf8(io.RawIOBase):
 
 @functools.cache
 def _aligned_cell(quote: str | None) -> re.Pattern[str]:
-    """Returns the pattern of one cell, with its quotes, among spaces and tabs."""
+    """Returns the regex for one cell, with its quotes, where spaces and tabs separate cells."""
     quoted = r"(?:{0}[^{0}]*{0})+[^ \t\n]*|".format(re.escape(quote)) if quote else ""
     return re.compile(rf"{quoted}[^ \t\n]+")
 

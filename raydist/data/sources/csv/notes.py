@@ -11,20 +11,21 @@ from raydist.data.sources.csv import cells, records
 from raydist.data.sources.csv.records import CsvRecord, Syntax
 
 # Notes are sought in this much of a file's end.
-TAIL_CHARS, _TAIL_LINES = 16 << 10, 40
+TAIL_CHARS = 16 << 10
+_TAIL_LINES = 40
 _MARKED = re.compile(r"(?i)# |(data )?(source|note|footnote)s?\s*(:|$)")
 _TOTAL = re.compile(r"(?i)(grand )?(total|sum)s?:?")
 
 
 @dataclasses.dataclass(frozen=True)
-class Pattern:
-    """What a table's first rows are like.
+class TableProfile:
+    """Describes a table's first rows, with which its last lines are compared.
 
     Attributes:
-        numbers: The columns that hold mostly numbers.
-        has_gaps: Whether blank lines stand between rows.
-        has_marks: Whether rows begin as notes do.
-        is_padded: Whether a space follows each delimiter, as it does a comma in a sentence.
+        numbers: The indices of the columns that hold mostly numbers.
+        has_gaps: Whether there are blank lines between rows.
+        has_marks: Whether any row begins as a note does, with "Source:" or the like.
+        is_padded: Whether a space follows each delimiter, as it follows a comma in a sentence.
     """
 
     width: int
@@ -34,8 +35,8 @@ class Pattern:
     is_padded: bool = False
 
 
-def pattern_of(rows: Sequence[CsvRecord], width: int) -> Pattern:
-    """Learns from the first half of the head's rows, since a short file's notes are among them."""
+def profile_of(rows: Sequence[CsvRecord], width: int) -> TableProfile:
+    """Returns the profile of the first half of `rows`, since a short file's notes are among them."""
     rows = rows[: (len(rows) + 1) // 2]
     numbers = set()
     for at in range(width):
@@ -43,64 +44,74 @@ def pattern_of(rows: Sequence[CsvRecord], width: int) -> Pattern:
         filled = [cell for cell in found if cell and not cells.is_missing(cell)]
         if sum(map(cells.is_number, filled)) > len(filled) / 2:
             numbers.add(at)
-    return Pattern(
+    lines_in_rows = sum(len(row.lines) for row in rows[:-1])
+    return TableProfile(
         width,
         frozenset(numbers),
-        bool(rows) and rows[-1].number - rows[0].number > sum(len(row.lines) for row in rows[:-1]),
-        any(_MARKED.match(cell) for row in rows for cell in row.cells[:1]),
-        any(row.cells[1:] and _is_sentence(row.cells) for row in rows),
+        has_gaps=bool(rows) and rows[-1].number - rows[0].number > lines_in_rows,
+        has_marks=any(_MARKED.match(cell) for row in rows for cell in row.cells[:1]),
+        is_padded=any(row.cells[1:] and _is_sentence(row.cells) for row in rows),
     )
 
 
-def find(text: str, syntax: Syntax, pattern: Pattern, *, keeps_full_rows: bool) -> int:
+def find(text: str, syntax: Syntax, profile: TableProfile, *, keeps_full_rows: bool) -> int:
     """Returns where the notes begin in `text`, which ends a file, or its length if it has none.
 
     With `keeps_full_rows`, no line that has as many cells as the table is a note.
     """
     lines = list(io.StringIO(text[-TAIL_CHARS:]))[-_TAIL_LINES:]
-    start = at = len(text) - sum(map(len, lines))
-    found, is_after_gap = None, False
+    start = len(text) - sum(map(len, lines))
+    at = start
+    found = None
+    is_after_gap = False
     above: list[Sequence[str]] = []
     for line in lines:
-        row = next(records.each([line], syntax), None)
+        row = next(records.parse([line], syntax), None)
         if row is None:
-            is_after_gap = not pattern.has_gaps
+            is_after_gap = not profile.has_gaps
         elif (
-            # The first line may be a part of one, and a table needs a row.
+            # The first line may be incomplete, and a table needs at least one row.
             at > start
             and row.cells
             and not (syntax.quote and line.count(syntax.quote) % 2)
-            and not (keeps_full_rows and len(row.cells) == pattern.width)
+            and not (keeps_full_rows and len(row.cells) == profile.width)
             and (
-                _is_note(row.cells, syntax, pattern, is_after_gap, may_be_cut=line[-1] != "\n")
-                or _adds_up(row.cells, above[1:], pattern)
+                _is_note(row.cells, syntax, profile, is_after_gap, may_be_cut=line[-1] != "\n")
+                or _adds_up(row.cells, above[1:], profile)
             )
         ):
             found = found or at
         else:
-            found, is_after_gap = None, False
+            found = None
+            is_after_gap = False
             above.append(row.cells)
         at += len(line)
     return found or len(text)
 
 
 def _is_note(
-    row: Sequence[str], syntax: Syntax, pattern: Pattern, is_after_gap: bool, *, may_be_cut: bool
+    row: Sequence[str],
+    syntax: Syntax,
+    profile: TableProfile,
+    is_after_gap: bool,
+    *,
+    may_be_cut: bool,
 ) -> bool:
+    """Returns whether a line is a note. `may_be_cut` says that it may be a truncated last row."""
     first = row[0].strip()
     words = " ".join(row) if syntax.delimiter == " " else first
-    is_marked = bool(_MARKED.match(words)) and not pattern.has_marks
-    # Neither a row nor what is left of a cut one has a word where the table has numbers.
-    is_no_row = 0 in pattern.numbers and (cells.is_word(first) or first.startswith(("#", "*")))
-    if pattern.width == 1:
+    is_marked = bool(_MARKED.match(words)) and not profile.has_marks
+    # No row, not even a truncated one, has a word where the table has numbers.
+    is_no_row = 0 in profile.numbers and (cells.is_word(first) or first.startswith(("#", "*")))
+    if profile.width == 1:
         return is_after_gap and (is_no_row or is_marked)
     if _TOTAL.fullmatch(first):
         return is_no_row or (is_after_gap and not may_be_cut)
-    if syntax.delimiter == " " or pattern.is_padded:
+    if syntax.delimiter == " " or profile.is_padded:
         has_numbers = all(
-            at < len(row) and cells.is_number(row[at]) for at in pattern.numbers - {0}
+            at < len(row) and cells.is_number(row[at]) for at in profile.numbers - {0}
         )
-        is_prose = len(row) != pattern.width or not has_numbers
+        is_prose = len(row) != profile.width or not has_numbers
     else:
         is_prose = _is_sentence(row)
     if not is_prose:
@@ -112,11 +123,11 @@ def _is_note(
     return is_marked and not may_be_cut
 
 
-def _adds_up(row: Sequence[str], above: Sequence[Sequence[str]], pattern: Pattern) -> bool:
-    """Whether a row that is called a total is one: it has at least the sum of the last rows."""
-    if len(above) < 2 or len(row) != pattern.width or not _TOTAL.fullmatch(row[0].strip()):
+def _adds_up(row: Sequence[str], above: Sequence[Sequence[str]], profile: TableProfile) -> bool:
+    """Returns whether a row is a total: it is called one, and is at least the sum of those above."""
+    if len(above) < 2 or len(row) != profile.width or not _TOTAL.fullmatch(row[0].strip()):
         return False
-    for at in pattern.numbers:
+    for at in profile.numbers:
         with contextlib.suppress(ValueError, IndexError):
             total, *parts = (float(each[at].replace(",", ".") or 0) for each in (row, *above))
             if total >= math.fsum(parts) > max(parts) > 0:
@@ -125,5 +136,5 @@ def _adds_up(row: Sequence[str], above: Sequence[Sequence[str]], pattern: Patter
 
 
 def _is_sentence(row: Sequence[str]) -> bool:
-    """Whether it is one cell, apart from a spreadsheet's padding and the commas of a sentence."""
+    """Returns whether a row is one sentence, split only by its commas or a spreadsheet's padding."""
     return all(cell.startswith(" ") for cell in row[1:] if cell)

@@ -1,4 +1,4 @@
-"""CSV and TSV. Arrow parses the cells as text, and they get their types once all are parsed."""
+"""Reads CSV and TSV. Arrow parses the cells as text, and they get their types once all are parsed."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from raydist.data import names
 from raydist.data.csv import Csv
 from raydist.data.decode import Origin
-from raydist.data.sources.csv import cells, dialect, header, inference, missing, records
+from raydist.data.sources.csv import cells, dialect, inference, records
 from raydist.data.sources.csv.body import Body
 from raydist.data.sources.csv.cells import CellStats
 from raydist.data.sources.csv.inference import TableStats
@@ -19,7 +19,7 @@ from raydist.data.sources.reader import Header, Inferred, Reader, ReadRequest, S
 
 
 class CsvReader(Reader[TableStats]):
-    """The reader of CSV and TSV files, each of which may have its own dialect."""
+    """Reads CSV and TSV files, each of which may have its own dialect."""
 
     def __init__(self, request: ReadRequest) -> None:
         super().__init__(request)
@@ -29,8 +29,8 @@ class CsvReader(Reader[TableStats]):
         self._options = dataclasses.replace(options, path=request.files[0].path)
         self._hints = request.expected_names
         self._expected = inference.expectations(request)
-        self._advice = "" if options.names else header.FIX
-        self._filled, self._refused = missing.words_by_column(request, options)
+        self._advice = "" if options.names else dialect.NO_HEADER_FIX
+        self._words_to_fill, self._words_to_refuse = inference.missing_words(request, options)
         self._is_verbatim = request.known.reads_verbatim
 
     def peek(self, file: File) -> Header:
@@ -40,45 +40,47 @@ class CsvReader(Reader[TableStats]):
         self, file: File, wanted: Sequence[str]
     ) -> Iterator[tuple[pa.Table, Summary[TableStats]]]:
         detected = self._dialect(file, wanted)
-        syntax, titles = detected.syntax, detected.header
+        syntax = detected.syntax
+        titles = detected.header
         if not titles:
             return
         found = names.match(wanted, titles, file.path)
         if not found:
             names.require("The Input", wanted, titles, file.path, self._advice)
         at = {name: place for place, name in enumerate(titles)}
-        places = {name: at[stored] for name, stored in found.items()}
+        positions = {name: at[stored] for name, stored in found.items()}
         line = functools.partial(records.line_of, file, syntax)
         origin = Origin(file.path, counting=" (from 0, below the header)", line=line)
         body = Body(file, detected, self._options, is_verbatim=self._is_verbatim)
-        bare = _BareWords(body, {**self._filled, **self._refused}, places)
+        unquoted = _UnquotedWords(body, {**self._words_to_fill, **self._words_to_refuse}, positions)
         done = 0
         for batch in body.batches():
-            table, stats = self._cells(batch, places, bare.find(batch, done))
+            table, stats = self._cells(batch, positions, unquoted.find(batch, done))
             details = syntax.delimiter, stats
             yield table, Summary(origin, len(table), titles, details, dict(body.warnings))
             done += len(batch)
 
     def _cells(
-        self, batch: pa.RecordBatch, places: Mapping[str, int], bare: Mapping[str, pa.Array]
+        self, batch: pa.RecordBatch, positions: Mapping[str, int], unquoted: Mapping[str, pa.Array]
     ) -> tuple[pa.Table, dict[str, CellStats]]:
-        """Returns the columns at `places`, with a null for each missing value, and their statistics."""
-        columns = {name: _cleaned(batch.column(at)) for name, at in places.items()}
+        """Returns the columns at `positions`, with nulls for missing values, and their statistics."""
+        columns = {name: _cleaned(batch.column(at)) for name, at in positions.items()}
         if all(column.null_count for column in columns.values()):
             # A row of empty cells is a spreadsheet's blank line.
             filled = functools.reduce(pc.or_, (_cleaned(each).is_valid() for each in batch.columns))
             columns = {name: column.filter(filled) for name, column in columns.items()}
-            bare = {name: are_bare.filter(filled) for name, are_bare in bare.items()}
+            unquoted = {name: mask.filter(filled) for name, mask in unquoted.items()}
         stats = {}
         for name, column in columns.items():
             if stated := self._options.missing:
                 column = pc.if_else(pc.is_in(column, pa.array(stated, column.type)), None, column)
-            elif name in bare and name in self._filled:
-                column = pc.if_else(bare[name], None, column)
-            columns[name], stats[name] = column, cells.inspect(column, self._options.decimal)
-            if name in bare and name in self._refused:
+            elif name in unquoted and name in self._words_to_fill:
+                column = pc.if_else(unquoted[name], None, column)
+            columns[name] = column
+            stats[name] = cells.inspect(column, self._options.decimal)
+            if name in unquoted and name in self._words_to_refuse:
                 stats[name] = dataclasses.replace(
-                    stats[name], doubtful=cells.first(column, bare[name])
+                    stats[name], first_ambiguous=cells.first(column, unquoted[name])
                 )
         return pa.table(columns), stats
 
@@ -89,22 +91,23 @@ class CsvReader(Reader[TableStats]):
         return dialect.find(file, self._options, self._hints, wanted, self._is_verbatim)
 
 
-class _BareWords:
-    """A finder of the cells that are one of some words, with no quotes around it.
+class _UnquotedWords:
+    """Finds the cells that hold a word such as `NA` with no quotes around it.
 
-    Arrow shows quotes only by the nulls that it makes, so a file with such words is parsed twice.
+    Arrow shows quotes only through the nulls that it makes, so a file with such words is parsed
+    twice.
     """
 
-    def __init__(self, body: Body, words: missing.Words, places: Mapping[str, int]) -> None:
+    def __init__(self, body: Body, words: inference.Words, positions: Mapping[str, int]) -> None:
         self._body = body
-        self._words = {name: words[name] for name in words if name in places}
-        self._places = places
+        self._words = {name: words[name] for name in words if name in positions}
+        self._positions = positions
 
     def find(self, batch: pa.RecordBatch, first_row: int) -> dict[str, pa.Array]:
-        """Returns which cells of a batch they are, for the columns that have any."""
+        """Returns a mask of such cells in a batch, for each column that has one of the words."""
         found = {}
         for name, words in self._words.items():
-            column = batch.column(self._places[name])
+            column = batch.column(self._positions[name])
             listed = pa.array(words, pa.large_string())
             is_word = pc.is_in(pc.utf8_trim_whitespace(column), listed)
             if is_word.true_count:
@@ -114,13 +117,15 @@ class _BareWords:
 
     @functools.cached_property
     def _are_text(self) -> dict[str, pa.Array]:
+        """Parses the file again, and returns masks that are false at the unquoted words."""
         parts: dict[str, list[pa.Array]] = {name: [] for name in self._words}
         for batch in self._body.batches(nulls=list(set().union(*self._words.values()))):
             for name, found in parts.items():
-                found.append(batch.column(self._places[name]).is_valid())
+                found.append(batch.column(self._positions[name]).is_valid())
         return {name: pa.concat_arrays(found) for name, found in parts.items()}
 
 
 def _cleaned(column: pa.Array) -> pa.Array:
+    """Trims white space from each cell, and turns empty cells into nulls."""
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.equal(column, ""), None, column)

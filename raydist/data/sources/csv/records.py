@@ -1,4 +1,4 @@
-"""Walks a CSV file record by record, to find the lines that Arrow's reader can't tell."""
+"""Parses CSV record by record with Python's `csv`, which unlike Arrow tells each row's line."""
 
 import _csv
 import contextlib
@@ -24,10 +24,10 @@ _limit_lock = threading.RLock()
 
 @dataclasses.dataclass(frozen=True)
 class Syntax:
-    """The rules that split a file into cells.
+    """Holds the rules that split a file into cells.
 
     Attributes:
-        skipped: How many lines stand above its first row.
+        skipped: How many lines come before the first row of data.
         is_aligned: Whether any run of spaces and tabs is one delimiter.
     """
 
@@ -41,7 +41,7 @@ class Syntax:
 # One is made for each row, and a frozen class is slower to make.
 @dataclasses.dataclass(slots=True)
 class CsvRecord:
-    """The cells of one row, the lines that it takes, and the number of the first."""
+    """Holds one row's cells, the lines that it spans, and the number of its first line."""
 
     cells: list[str]
     lines: list[str]
@@ -49,10 +49,13 @@ class CsvRecord:
     is_blank: bool = False
 
 
-def each(
+def parse(
     lines: Iterable[str], syntax: Syntax, first: int = 1, *, with_blanks: bool = False
 ) -> Iterator[CsvRecord]:
-    """Yields the records. One that outgrows the limit on a cell is the last, and has no cells."""
+    """Yields the records in `lines`, whose first has the number `first`.
+
+    A record with a cell over the size limit is yielded with no cells, and is the last.
+    """
     parsed, kept = itertools.tee(line.removesuffix("\n") + "\n" for line in lines)
     reader = _reader(parsed, syntax)
     done = 0
@@ -69,7 +72,7 @@ def each(
 
 @contextlib.contextmanager
 def long_cells() -> Iterator[None]:
-    """Raises Python's limit on a cell for `each`. It is the whole process's, so it is put back."""
+    """Lifts the `csv` module's limit on a cell's size, and restores it, as it is process-wide."""
     with _limit_lock:
         limit = csv.field_size_limit(MAX_ROW_CHARS)
         try:
@@ -79,7 +82,8 @@ def long_cells() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper, text.Decoded]]:
+def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper, text.Utf8Stream]]:
+    """Opens a file as text, after the lines that `syntax` skips."""
     with file.reading("CSV"), text.opened(file, syntax.encoding, ENCODING_FIX) as (stream, decoded):
         for _ in range(syntax.skipped):
             stream.readline()
@@ -88,12 +92,13 @@ def below_header(file: File, syntax: Syntax) -> Iterator[tuple[io.TextIOWrapper,
 
 @contextlib.contextmanager
 def rows_of(file: File, syntax: Syntax) -> Iterator[Iterator[CsvRecord]]:
+    """Opens a file as an iterator of the records after the lines that `syntax` skips."""
     with below_header(file, syntax) as (stream, _), long_cells():
-        yield each(stream, syntax, syntax.skipped + 1)
+        yield parse(stream, syntax, syntax.skipped + 1)
 
 
 def line_of(file: File, syntax: Syntax, row: int) -> int | None:
-    """For messages, which must not fail if the file is gone."""
+    """Returns the number of a row's line, for a message, or `None` if the file can't be read."""
     with contextlib.suppress(InputError), rows_of(file, syntax) as rows:
         return next((record.number for record in itertools.islice(rows, row, None)), None)
     return None
@@ -102,10 +107,10 @@ def line_of(file: File, syntax: Syntax, row: int) -> int | None:
 def check_quotes(
     record: CsvRecord, syntax: Syntax, path: str, is_stated: bool, numbers: Collection[int] = ()
 ) -> str | None:
-    """Refuses a quote that swallows rows, and returns a warning of one that may.
+    """Raises if a quote in a record swallows rows, and returns a warning if it may.
 
-    With `is_stated`, the user vouches for balanced ones. The table's columns of `numbers` may
-    tell rows from prose.
+    With `is_stated`, the user has named the quote character, so balanced quotes are trusted.
+    `numbers` are the table's numeric columns, which help to tell swallowed rows from prose.
     """
     if not syntax.quote or not (record.lines[1:] or "\n" in "".join(record.cells[-1:])):
         return None
@@ -137,7 +142,10 @@ def check_quotes(
 
 
 def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
-    """Prose has commas, but seldom tabs, a number in one place, or as many on line after line."""
+    """Returns whether the lines of a quoted cell look like rows of a table.
+
+    Prose has commas too, but seldom tabs, a column of numbers, or as many commas on many lines.
+    """
     if len(rows[0]) == 1 or len(rows) < 3:
         return False
     has_numbers = any(all(map(cells.is_number, column)) for column in zip(*rows, strict=True))
@@ -145,10 +153,10 @@ def _are_a_table(rows: list[list[str]], delimiter: str) -> bool:
 
 
 def _reader(lines: Iterable[str], syntax: Syntax, *, strict: bool = False) -> "_csv.Reader":
+    if syntax.is_aligned:
+        lines = (line.replace("\t", " ").strip(" \n") + "\n" for line in lines)
     return csv.reader(
-        (line.replace("\t", " ").strip(" \n") + "\n" for line in lines)
-        if syntax.is_aligned
-        else lines,
+        lines,
         skipinitialspace=syntax.is_aligned,
         delimiter=syntax.delimiter,
         quotechar=syntax.quote,
