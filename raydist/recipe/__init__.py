@@ -1,1 +1,1 @@
-"""What a job was trained from, so that an edited script can be told from the same one run again."""
+"""Records what a job was trained from, to tell an edited script from the same one run again."""

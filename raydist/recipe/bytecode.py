@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 PYTHON = "Python {}.{}".format(*sys.version_info)
 
-_FILLERS = ("NOP", "EXTENDED_ARG")
+_IGNORED_OPS = ("NOP", "EXTENDED_ARG")
 _MUTATORS = (
     "append",
     "appendleft",
@@ -27,15 +27,16 @@ _LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 
 @dataclasses.dataclass
 class Uses:
-    """The names that some code uses. What it writes to holds state, and is no setting.
+    """Holds the names that some code uses. A name that it writes to is state, and not a setting.
 
     Attributes:
-        names: The attributes, variables and keys that it may read.
-        globals: Those of them that are globals of its module.
-        searched: Those that it looks into with a key that is no constant, or goes through whole.
-        written_on_self: The attributes of `self` that it assigns to or appends to.
-        written_attributes: Those of other objects.
-        written_variables: Likewise the globals, and the variables of an enclosing function.
+        names: The attributes, variables and keys that the code may read.
+        globals: The names that are globals of its module.
+        searched: The containers that it indexes with a key that is not constant, or iterates over.
+        written_on_self: The attributes of `self` that it assigns or mutates.
+        written_attributes: The attributes of other objects that it assigns or mutates.
+        written_variables: The globals, and the variables of an enclosing function, that it assigns
+            or mutates.
     """
 
     names: set[str] = dataclasses.field(default_factory=set)
@@ -46,6 +47,7 @@ class Uses:
     written_variables: set[str] = dataclasses.field(default_factory=set)
 
     def update(self, other: "Uses") -> None:
+        """Adds all names of `other`."""
         for name, found in vars(self).items():
             found |= vars(other)[name]
 
@@ -56,7 +58,7 @@ class Uses:
 @functools.lru_cache(maxsize=4096)
 def read(code: types.CodeType) -> tuple[int, Uses]:
     """Returns a checksum of a function's instructions, and the names that they use."""
-    steps = [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
+    steps = [each for each in dis.get_instructions(code) if each.opname not in _IGNORED_OPS]
     numbers = {each.offset: at for at, each in enumerate(steps)}
     program = list[object]()
     uses = Uses({*code.co_names, *code.co_freevars})
@@ -85,6 +87,7 @@ def read(code: types.CodeType) -> tuple[int, Uses]:
 def _note_use(
     uses: Uses, step: dis.Instruction, after: Sequence[dis.Instruction], *, is_of_self: bool
 ) -> None:
+    """Adds to `uses` what one instruction does with its name, given the two that come `after` it."""
     name = step.argval
     is_load = step.opname in _LOADS and len(after) == 2
     if step.opname == "LOAD_GLOBAL":

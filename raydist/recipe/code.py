@@ -32,11 +32,14 @@ _NO_SETTING = re.compile(
     r"(?i)name|seed|built|__(name|file|init)__|run_?(id|name)|(.*_|log)?(dir|path|folder)"
 )
 _ATOMS = (bool, int, float, complex, str, bytes, types.NoneType, np.generic, range, slice)
-_MOST_SHOWN, _MOST_LISTED = 40, 1000
+# The longest text that a setting shows, and the largest mapping that is described key by key.
+_MOST_SHOWN = 40
+# A longer list is described by one digest.
+_MOST_LISTED = 1000
 
 
 def is_users(module: types.ModuleType | None) -> bool:
-    """Tells the user's own modules from installed libraries, in which a search would drown."""
+    """Returns whether a module is the user's own, and not an installed library."""
     if module is None:
         return True
     package = module.__name__.partition(".")[0]
@@ -46,36 +49,45 @@ def is_users(module: types.ModuleType | None) -> bool:
 
 
 def is_users_code(code: type | types.FunctionType) -> bool:
+    """Returns whether a class or a function is defined in one of the user's own modules."""
     return is_users(sys.modules.get(code.__module__ or ""))
 
 
 def digest(value: object, version: str = "") -> str:
-    """Returns a setting that stands for a plain value, and doesn't show it."""
+    """Returns a short hash of a plain value as a setting, with any `version` that it depends on."""
     return f"#{zlib.crc32(ascii(value).encode()):08x}" + (f"@{version}" if version else "")
 
 
 def shown(value: object) -> str:
-    """Returns a setting that shows a plain value, if that is short."""
+    """Returns a plain value's text as a setting, or its digest if the text is long or ambiguous."""
     text = str(value)
     return text if 0 < len(text) <= _MOST_SHOWN and not text.startswith("#") else digest(value)
 
 
 class Describer:
-    """Walks from some objects to all that their code names. Subclasses know a library's objects."""
+    """Describes objects as settings, by walking to every value that their code names.
+
+    Subclasses add knowledge of a library's objects.
+    """
 
     def __init__(self) -> None:
         self._uses = bytecode.Uses(set(_ENTRY_POINTS))
         self._digests: dict[int, tuple[object, str]] = {}
 
     def describe(self, roots: Mapping[str, object]) -> Settings:
-        """Code that is found late may name more of an object that was passed, so this repeats."""
-        known = None
-        while known != (known := len(self._uses)):
+        """Returns the settings of `roots`, whose keys begin the settings' names.
+
+        Code that is found late may name more of an object that was visited, so the walk repeats
+        until no name is new.
+        """
+        while True:
+            known_names = len(self._uses)
             self.settings: Settings = {}
             self._seen: dict[int, tuple[str, object]] = {}
             for path, value in roots.items():
                 self.add(path, value, is_argument=True)
-        return self.settings
+            if len(self._uses) == known_names:
+                return self.settings
 
     def add_digest(self, path: str, value: object, compute: Callable[[], object]) -> None:
         """Describes a large value by a digest of what `compute` gives, which is called only once."""
@@ -84,7 +96,11 @@ class Describer:
         self.settings[path] = self._digests[id(value)][1]
 
     def add(self, path: str, value: Any, *, is_argument: bool = False) -> None:
-        """Describes one value. A library's `is_argument` counts whole, and its text is no secret."""
+        """Describes one value under the name `path`.
+
+        `is_argument` marks a root or an argument of a library's object. All its items count,
+        whether or not the user's code names them, and its strings are shown and not hashed.
+        """
         if isinstance(value, enum.Enum):
             value = value.name
         elif isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -104,6 +120,7 @@ class Describer:
             self.settings[path] = _name_of(value)
 
     def add_object(self, path: str, value: Any, is_argument: bool) -> None:
+        """Describes a value that is not plain, on the first visit. Subclasses extend this."""
         if isinstance(value, Mapping):
             self._add_mapping(path, value, is_argument)
         elif isinstance(value, list | tuple) and len(value) > _MOST_LISTED:
@@ -140,12 +157,12 @@ class Describer:
             self.add_attributes(path, value)
 
     def add_attributes(self, path: str, value: object) -> None:
-        """Describes what the user's code names of an object of the user's, or of a namespace."""
+        """Describes the attributes that the code names, of a user's object or of a namespace."""
         if not (is_users_code(type(value)) or type(value).__name__.endswith("Namespace")):
             return
         members = _users_members(type(value))
         state = set[str]()
-        # What `build` sets is as it was the last time that the script came here.
+        # `build` and `__init__` assign the same values in each run, so those are settings.
         for name in self._uses.names.intersection(members) - {"build", "__init__"}:
             method = getattr(members[name], "fget", None) or inspect.unwrap(members[name])
             if isinstance(method, types.FunctionType):
@@ -155,6 +172,7 @@ class Describer:
         self._add_named(path, members | _own_attributes(value), state)
 
     def _add_plain(self, path: str, value: Any, is_argument: bool) -> None:
+        """Describes a plain value. Paths are left out, and strings are hashed except in arguments."""
         if isinstance(value, os.PathLike) or (
             isinstance(value, str) and _LOCATION.fullmatch(value)
         ):
@@ -164,6 +182,7 @@ class Describer:
         self.settings[path] = digest(plain) if is_private else shown(plain)
 
     def _add_mapping(self, path: str, value: Mapping[Any, Any], is_argument: bool) -> None:
+        """Describes a mapping: the entries that the code names if it holds options, or else all."""
         is_searched = path.rpartition(".")[2] in self._uses.searched
         if not (is_argument or is_searched or self._uses.names.isdisjoint(value)):
             self._add_named(path, value)  # It holds options, and the code picks some.
@@ -176,6 +195,7 @@ class Describer:
                 self.add(f"{path}[{key if is_argument else at}]", item, is_argument=is_argument)
 
     def _add_function(self, path: str, function: types.FunctionType) -> None:
+        """Describes a function's bytecode, and the globals, closure and defaults that it reads."""
         checksum, code = bytecode.read(function.__code__)
         self._uses.update(code)
         self.settings[f"the code of {path}"] = digest(checksum, bytecode.PYTHON)
@@ -190,7 +210,7 @@ class Describer:
     def _add_named(
         self, path: str, members: Mapping[Any, object], state: Collection[str] = ()
     ) -> None:
-        """Describes the members that the code names, but for those in which it keeps `state`."""
+        """Describes the members that the code names, except those that it writes to, as `state`."""
         for name in sorted(self._uses.names.intersection(members) - self._uses.written_attributes):
             if name not in state:
                 self.add_setting(path, name, members[name])
@@ -202,6 +222,7 @@ class Describer:
 
 
 def _is_plain(value: object) -> bool:
+    """Returns whether a value is a scalar, a path, or a collection of scalars up to two deep."""
     if isinstance(value, list | tuple | set | frozenset):
         return all(isinstance(item, _ATOMS) or _is_flat(item) for item in value)
     return isinstance(value, (*_ATOMS, os.PathLike))
@@ -230,7 +251,7 @@ def _name_of(value: object) -> str:
 
 
 def _own_attributes(value: object) -> dict[str, Any]:
-    """Reads them without running a `__getattr__`, which may load or compute anything."""
+    """Returns an object's `__dict__` without running a `__getattr__`, which may do anything."""
     try:
         return dict(object.__getattribute__(value, "__dict__"))
     except (AttributeError, TypeError):
@@ -238,6 +259,6 @@ def _own_attributes(value: object) -> dict[str, Any]:
 
 
 def _users_members(kind: type) -> dict[str, Any]:
-    """Returns what a class and its bases define, as far as the user wrote them."""
+    """Returns the members that a class and its bases define, of the classes that the user wrote."""
     bases = filter(is_users_code, reversed(kind.__mro__))
     return {name: member for base in bases for name, member in vars(base).items()}

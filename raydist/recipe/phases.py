@@ -1,4 +1,4 @@
-"""The record of what a job was trained from, and how two such records differ."""
+"""Records the data and the settings that a job was trained with, and compares such records."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from raydist.recipe.rows import Checksum
 
 Settings = dict[str, str]
-"""Values as text, by names that users can read, such as `optimizer.beta_1`.
+"""Maps names that users can read, such as `optimizer.beta_1`, to values as text.
 
 A value that is too long or too private to show is a digest, which starts with "#". One that depends
 on a library's version ends with "@" and that version.
@@ -14,20 +14,22 @@ on a library's version ends with "@" and that version.
 
 TRAINING = ""
 """The key of the training data in `Phase.data`. Validation data goes by the prefix of its scores."""
-KERAS_VERSION, METRICS = "Keras's version", "the choice of metrics"
+KERAS_VERSION = "Keras's version"
+METRICS = "the choice of metrics"
 
 
 @dataclasses.dataclass(frozen=True)
 class Fingerprint:
-    """What is known of one input.
+    """Identifies one input, so that a later run can tell whether it has changed.
 
     Attributes:
-        settings: Its options, or the stages of its pipeline.
-        rows: How many it has, or 0 if that is not known.
-        checksum: Covers the rows that the job has read.
-        stamp: A digest of its files' names, sizes and times, or of the function that makes its rows.
+        settings: The input's options, or the stages of its pipeline.
+        rows: The number of rows, or 0 if that is not known.
+        checksum: The checksum of the rows that the job has read.
+        stamp: A digest of its files' names, sizes and times, or of the function that makes its
+            rows.
         is_shuffled: Whether training shuffles the rows, so that their stored order hardly matters.
-        unknown: What can't be compared of it, if anything.
+        unknown: Says which part of the input can't be compared, if any.
     """
 
     settings: Settings = dataclasses.field(default_factory=dict)
@@ -39,11 +41,14 @@ class Fingerprint:
 
     @property
     def is_complete(self) -> bool:
-        """Whether reading more rows would add nothing to it."""
+        """Returns whether the checksum covers every row."""
         return not self.checksum.missing(0, self.rows)
 
     def changed_rows(self, old: "Fingerprint", *, in_any_order: bool = False) -> str | None:
-        """Says how its rows differ from those of `old`. Both checksums must cover the same ranges."""
+        """Returns a phrase on how the rows differ from those of `old`, or `None` if not known to.
+
+        Both checksums must cover the same ranges.
+        """
         if not (self.rows and old.rows):
             return None
         if self.rows != old.rows:
@@ -56,7 +61,7 @@ class Fingerprint:
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    """A stretch of a job in which neither the data nor any setting changed.
+    """A phase is a stretch of a job in which neither the data nor any setting changed.
 
     A script may call `train` several times, with other data in each. When it is run again, each call
     is compared with its own phase.
@@ -82,6 +87,7 @@ def settings_after(phases: Sequence[Phase]) -> Settings:
 
 
 def edits_between(old: Settings, new: Settings) -> dict[str, str | None]:
+    """Returns the new value of each setting that differs, with `None` for one that is gone."""
     return {name: new.get(name) for name in {**new, **old} if old.get(name) != new.get(name)}
 
 
@@ -117,12 +123,14 @@ def of_other_versions(old: Settings, new: Settings) -> list[str]:
 
 
 def _version(value: str) -> str:
+    """Returns the library's version that a digest depends on, or ""."""
     return value.partition("@")[2] if value.startswith("#") else ""
 
 
 def _phrase(name: str, before: str | None, now: str | None) -> str:
+    """Says how one setting has changed. It shows the values unless either is a digest."""
     if any(value and value.startswith("#") for value in (before, now)):
-        return (
-            f"{name} {'is new' if before is None else 'is gone' if now is None else 'has changed'}"
-        )
+        if before is None:
+            return f"{name} is new"
+        return f"{name} is gone" if now is None else f"{name} has changed"
     return f"{name} was {before or 'the default'} and is now {now or 'the default'}"

@@ -1,4 +1,4 @@
-"""Checksums of rows that don't depend on how the rows are cut into files or blocks.
+"""Computes checksums of rows that don't depend on how the rows are cut into files or blocks.
 
 Each row is hashed by itself and the hashes are added up, so tasks can do that for any ranges in any
 order. Checkpoints store the sums, so what these functions return must never change.
@@ -25,10 +25,10 @@ _NULL = -0x5EED5EED5EED
 
 @dataclasses.dataclass(frozen=True)
 class Checksum:
-    """The checksum of some ranges of rows.
+    """Holds the checksum of some ranges of rows.
 
     Attributes:
-        ranges: The start and the stop of each, in rising order. No two touch.
+        ranges: The start and the stop of each range, in rising order. No two touch.
         ordered: A sum that changes if a row is changed or moved.
         unordered: A sum that changes only if a row is changed.
     """
@@ -38,15 +38,15 @@ class Checksum:
     unordered: int = 0
 
     def __add__(self, other: "Checksum") -> "Checksum":
-        """Joins the checksums of ranges that don't overlap."""
-        joined: list[list[int]] = []
+        """Combines the checksums of ranges that don't overlap."""
+        merged: list[list[int]] = []
         for start, stop in sorted([*self.ranges, *other.ranges], key=lambda each: each[0]):
-            if joined and joined[-1][1] >= start:
-                joined[-1][1] = max(joined[-1][1], stop)
+            if merged and merged[-1][1] >= start:
+                merged[-1][1] = max(merged[-1][1], stop)
             else:
-                joined.append([start, stop])
+                merged.append([start, stop])
         sums = self.ordered + other.ordered, self.unordered + other.unordered
-        return Checksum(joined, *(each % _MODULUS for each in sums))
+        return Checksum(merged, *(each % _MODULUS for each in sums))
 
     def covered(self, start: int, stop: int) -> list[tuple[int, int]]:
         """Returns the parts of a range that are in the checksum."""
@@ -65,7 +65,7 @@ class Checksum:
 def checksum(
     columns: Iterable[tuple[str, Any]], first: int, ranges: Ranges | None = None
 ) -> Checksum:
-    """Sums up `ranges` of a table whose first row has the number `first`, by default all its rows.
+    """Returns the checksum of `ranges` of a table, or of all its rows, numbered from `first`.
 
     Each column comes with its name. It is an array, an Arrow array of text, or has the `values` and
     `offsets` of ragged rows.
@@ -87,15 +87,15 @@ def digest(array: NDArray[Any]) -> int:
 
 
 def hashes(column: Any) -> Hashes:
-    """Returns a number for each row. A row gets the same in each form that its column may take."""
+    """Returns a hash for each row of a column, which is the same in each form that it may take."""
     if isinstance(column, pa.Array):
-        return _of_arrow(column)
+        return _hash_arrow(column)
     if not isinstance(column, np.ndarray):
-        return _of_lists(_numbers(column.values), column.offsets)
+        return _hash_lists(_numbers(column.values), column.offsets)
     if column.ndim > 1:
-        return _of_bytes(_numbers(column))
+        return _hash_bytes(_numbers(column))
     if column.dtype.kind in "OSUT":
-        return _of_objects(column)
+        return _hash_objects(column)
     # A narrower type holds the same values.
     is_whole = column.dtype.kind in "biumM"
     wide = column.real.astype(np.int64 if is_whole else np.float64, copy=False)
@@ -103,34 +103,34 @@ def hashes(column: Any) -> Hashes:
 
 
 def _numbers(values: NDArray[Any]) -> NDArray[Any]:
-    """Puts a hash in place of each value that is not a number."""
+    """Returns a numeric array unchanged, and replaces each value of any other by its hash."""
     is_numbers = values.dtype.kind not in "OSUT"
-    return values if is_numbers else _of_objects(values.reshape(-1)).reshape(values.shape)
+    return values if is_numbers else _hash_objects(values.reshape(-1)).reshape(values.shape)
 
 
-def _of_objects(items: NDArray[Any]) -> Hashes:
+def _hash_objects(items: NDArray[Any]) -> Hashes:
     sample = next((item for item in items if item is not None), None)
     if isinstance(sample, str | bytes | int | float | None):
         try:
-            return _of_arrow(
+            return _hash_arrow(
                 pa.array(items.tolist(), pa.large_binary() if _is_text(sample) else None)
             )
         except (pa.ArrowException, TypeError, OverflowError, UnicodeError):
             pass  # The items are of several types.
-    return np.fromiter(map(_of_object, items), np.uint64, len(items))
+    return np.fromiter(map(_hash_object, items), np.uint64, len(items))
 
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str | bytes)
 
 
-def _of_object(item: object) -> int:
+def _hash_object(item: object) -> int:
     if isinstance(item, np.ndarray):
         return int(hashes(item[None])[0])
     return zlib.crc32(ascii(item).encode())
 
 
-def _of_arrow(array: pa.Array) -> Hashes:
+def _hash_arrow(array: pa.Array) -> Hashes:
     if array.type == pa.null() or pa.types.is_boolean(array.type):
         array = array.cast(pa.int64())
     if pa.types.is_integer(array.type) or pa.types.is_floating(array.type):
@@ -138,33 +138,34 @@ def _of_arrow(array: pa.Array) -> Hashes:
     text = array.cast(pa.large_binary())
     _, offsets, data = text.buffers()
     edges = np.frombuffer(offsets, np.int64)[text.offset : text.offset + len(text) + 1]
-    found = _of_lists(np.frombuffer(data or b"", np.uint8), edges)
+    found = _hash_lists(np.frombuffer(data or b"", np.uint8), edges)
     if text.null_count:
         found[text.is_null().to_numpy(zero_copy_only=False)] = _NULL % _MODULUS
     return found
 
 
-def _of_lists(values: NDArray[Any], offsets: NDArray[Any]) -> Hashes:
-    """Rows of one length are hashed together, as if they were a plain array."""
+def _hash_lists(values: NDArray[Any], offsets: NDArray[Any]) -> Hashes:
+    """Hashes ragged rows. Rows of one length are hashed together, as if they were a dense array."""
     width = math.prod(values.shape[1:])
     flat = values.reshape(-1)
     found = np.zeros(len(offsets) - 1, np.uint64)
-    for length, rows in _by_value(np.diff(offsets)):
+    for length, rows in _group_by_value(np.diff(offsets)):
         if length * width:
-            found[rows] = _of_bytes(
+            found[rows] = _hash_bytes(
                 sliding_window_view(flat, length * width)[offsets[rows] * width]
             )
     return found
 
 
-def _by_value(values: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.intp]]]:
+def _group_by_value(values: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.intp]]]:
+    """Yields each distinct value with the indices at which it occurs."""
     order = np.argsort(values, kind="stable")
     distinct, starts = np.unique(values[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
 
 
-def _of_bytes(rows: NDArray[Any]) -> Hashes:
-    """Multiplies each 32-bit word of a row by a 64-bit number of its own, and adds the products."""
+def _hash_bytes(rows: NDArray[Any]) -> Hashes:
+    """Hashes each row's bytes: each 32-bit word gets a 64-bit factor, and the products are added."""
     if not rows.size:
         return np.zeros(len(rows), np.uint64)
     data = np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8)
@@ -180,7 +181,11 @@ def _of_bytes(rows: NDArray[Any]) -> Hashes:
 
 
 def _salted(values: Hashes, name: str) -> Hashes:
-    """Folds the high bits down first, since changes of the highest in two columns would cancel."""
+    """Multiplies a column's hashes by a factor that depends on its name.
+
+    The high bits are folded down first, since changes of the highest bit in two columns would
+    cancel.
+    """
     factor = _mixed(np.array([zlib.crc32(ascii(name).encode())], np.uint64)) | np.uint64(1)
     folded = values >> np.uint64(32)
     folded ^= values

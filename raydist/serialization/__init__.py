@@ -12,24 +12,29 @@ from typing import Any
 
 from raydist.errors import ConfigError
 from raydist.serialization import environment, frameworks, modules, pickling, selection, settings
+from raydist.serialization.dependencies import FLAGS, DependencySearch
 from raydist.serialization.modules import module_times as module_times
-from raydist.serialization.reach import FLAGS, Reach
 from raydist.serialization.settings import forget as forget
 from raydist.util import checks
 
-_IMPORTED_AS = uuid.uuid4().hex
+_IMPORT_ID = uuid.uuid4().hex
 
 
 @dataclass(frozen=True)
 class Serialized:
-    """Users' pickled code. Opening it may import TensorFlow or fail, which Ray must not be doing.
+    """Holds a user's pickled code, with all that another process needs to run it.
+
+    The code stays bytes until `open` is called. Unpickling it may import TensorFlow or fail, which
+    must not happen while Ray deserializes a call's arguments.
 
     Attributes:
-        what: What errors call it.
-        sender: Names the process that serialized it, which has all of the following already.
+        what: The code's name in error messages.
+        sender: Identifies the process that serialized it, which has the modules and settings
+            already.
         modules: The file of each module that is not installed, for a process that can't import it.
-        sources: By file. AutoGraph and tracebacks need them, and a notebook's are in no file.
-        settings: What the code reads in the user's modules, with absl's flags.
+        sources: The source of each file. AutoGraph and tracebacks need it, and a notebook's is not
+            on disk.
+        settings: The values that the code reads in the user's modules, and absl's flags.
         folders: The sender's home and working folders, which paths in settings may start with.
     """
 
@@ -44,7 +49,8 @@ class Serialized:
     folders: list[str]
 
     def open(self) -> Any:
-        with self._naming_secrets():
+        """Applies the modules and the settings to this process, and returns the unpickled value."""
+        with self._explaining_missing_secrets():
             self.apply()
             return pickle.loads(self.pickled)
 
@@ -60,8 +66,8 @@ class Serialized:
         settings.apply(self.settings, self.modules, self.folders, self.what)
 
     @contextlib.contextmanager
-    def _naming_secrets(self) -> Iterator[None]:
-        """A module's `os.environ[NAME]` fails as it is imported, if the variable was not sent."""
+    def _explaining_missing_secrets(self) -> Iterator[None]:
+        """Explains the `KeyError` of an `os.environ[NAME]` whose credential was not sent."""
         try:
             yield
         except KeyError as error:
@@ -73,49 +79,54 @@ class Serialized:
 def serialize(
     value: object, what: str, reduce: Callable[[object], Any] | None = None
 ) -> Serialized:
-    """Pickles a value with all that it reads.
+    """Pickles a value, together with the modules and the settings that its code reads.
 
-    `reduce` is asked first how to pickle each object, and answers for TensorFlow's variables.
+    `what` names the value in errors. `reduce` is asked first how to pickle each object, and takes
+    care of TensorFlow's variables.
     """
-    reach = Reach()
+    search = DependencySearch()
+    stream = io.BytesIO()
     try:
-        pickling.dump(value, stream := io.BytesIO(), reach.meet, reduce)
+        pickling.dump(value, stream, search.enqueue, reduce)
     except ConfigError:
         raise
     except Exception as error:
-        culprits = "" if reduce else _culprits(value)
+        culprits = "" if reduce else _unpicklable_parts(value)
         raise ConfigError(
             f"{what} can't be sent to workers{culprits}: {error}. Create such objects "
             "inside the function, and pass plain data in params."
         ) from error
-    return _with_settings(stream.getvalue(), what or "The model", reach, with_variables=not reduce)
+    return _with_settings(stream.getvalue(), what or "The model", search, with_variables=not reduce)
 
 
-def _with_settings(pickled: bytes, what: str, reach: Reach, *, with_variables: bool) -> Serialized:
-    reach.follow(pickled)
-    chosen = selection.select(reach, with_variables=with_variables)
-    known = reach.modules | reach.unimported
+def _with_settings(
+    pickled: bytes, what: str, search: DependencySearch, *, with_variables: bool
+) -> Serialized:
+    """Completes the search for what pickled code reads, and packs the code with the results."""
+    search.follow(pickled)
+    chosen = selection.select(search, with_variables=with_variables)
+    known = search.modules | search.unimported
     local = {name: file for name, file in known.items() if not modules.is_installed(file)}
     return Serialized(
         pickled,
         what,
         _this_process(),
         local,
-        {file: modules.source_of(file) for file in {*local.values(), *reach.files}},
-        environment.capture(reach.words, reach.at_import, pickled),
-        frameworks.capture(reach.packages),
+        {file: modules.source_of(file) for file in {*local.values(), *search.files}},
+        environment.capture(search.words, search.at_import, pickled),
+        frameworks.capture(search.packages),
         chosen,
         settings.own_folders(),
     )
 
 
 class SettingsOf:
-    """The settings of code that Ray sends itself. A process takes them on by unpickling this."""
+    """Carries the settings of code that Ray sends itself. Unpickling it applies them."""
 
     def __init__(self, code: object, what: str) -> None:
-        reach = Reach()
-        reach.copy_of(code)
-        self._serialized = _with_settings(pickle.dumps(None), what, reach, with_variables=True)
+        search = DependencySearch()
+        search.try_pickle(code)
+        self._serialized = _with_settings(pickle.dumps(None), what, search, with_variables=True)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Serialized.open, (self._serialized,)
@@ -125,20 +136,22 @@ class SettingsOf:
 
 
 def checksum(value: object) -> bytes:
-    """A checksum of a value and of all that it reads, which need not be fit to be sent."""
-    reach = Reach()
-    copy = reach.copy_of(value)
-    reach.follow(pickled := copy.pickled or b"")
-    variables = environment.capture(reach.words, reach.at_import, pickled)
-    found = sorted((str(place), each.copy.checksum) for place, each in reach.found.items())
-    parts = copy.checksum, found, variables, frameworks.capture(reach.packages)
+    """Returns a checksum of a value and of all that it reads, even if that can't be sent."""
+    search = DependencySearch()
+    result = search.try_pickle(value)
+    pickled = result.pickled or b""
+    search.follow(pickled)
+    variables = environment.capture(search.words, search.at_import, pickled)
+    found = sorted((str(place), each.result.checksum) for place, each in search.found.items())
+    parts = result.checksum, found, variables, frameworks.capture(search.packages)
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
 class Pinned:
-    """A user's function, which every process gets with the settings of its first sending in a call.
+    """Wraps a user's function, and serializes it only once in each call of a Trainer.
 
-    So a worker that replaces another computes what that one did.
+    So every process gets the same settings, and a worker that replaces another computes what that
+    one did.
     """
 
     def __init__(self, fn: Callable[..., Any], what: str) -> None:
@@ -154,26 +167,34 @@ class Pinned:
         return Serialized.open, (self.serialized(),)
 
     def serialized(self) -> Serialized:
+        """Returns the serialized function, which is cached until `pause`."""
         self._serialized = self._serialized or serialize(self.fn, self._what)
         return self._serialized
 
     def pause(self, *, watch: bool = True) -> None:
-        """Ends a call of a Trainer. With `watch`, it notes how the settings stand for `has_changed`."""
+        """Drops the cached form, at the end of a Trainer's call.
+
+        With `watch`, it takes a checksum of the settings, for `has_changed` to compare.
+        """
         self._checksum = checksum(self.fn) if watch else None
         self._serialized = None
 
     def has_changed(self) -> bool:
-        """Whether the script has changed something that the function reads, since `pause`."""
+        """Returns whether the script has changed anything that the function reads, since `pause`.
+
+        It answers once: further calls return false until the next `pause`.
+        """
         before = self._checksum
         self._checksum = None
         return before is not None and before != checksum(self.fn)
 
 
 def _this_process() -> str:
-    return f"{_IMPORTED_AS}-{os.getpid()}"
+    return f"{_IMPORT_ID}-{os.getpid()}"
 
 
-def _culprits(value: object) -> str:
+def _unpicklable_parts(value: object) -> str:
+    """Returns a phrase for an error, which names the objects in `value` that can't be pickled."""
     from ray.util import inspect_serializability
 
     found = inspect_serializability(value, depth=6, print_file=io.StringIO())[1]

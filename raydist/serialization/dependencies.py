@@ -1,4 +1,4 @@
-"""Follows users' code to all that it can read in their modules."""
+"""Finds every value that a user's code can read in the user's modules."""
 
 import collections
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 
 from raydist.serialization import frameworks, mentions, modules, pickling, places
 from raydist.serialization.mentions import Mentions
-from raydist.serialization.pickling import Copy
+from raydist.serialization.pickling import PickledValue
 from raydist.serialization.places import MISSING, Place
 
 FLAGS = Place("absl.flags").at("FLAGS")
@@ -25,34 +25,39 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property, functools.c
 
 
 @dataclasses.dataclass(frozen=True)
-class Found:
-    """A value at a place, and whether code names it or merely might read it."""
+class FoundValue:
+    """Holds a value that code can read. `is_named` is false if the code only might read it."""
 
     value: Any
-    copy: Copy
+    result: PickledValue
     is_named: bool
 
 
-class Reach:
-    """A search that starts from what a pickler `meet`s, and pickles what it finds to go on.
+class DependencySearch:
+    """Finds the values that pickled code can read in the user's modules.
 
-    Functions and classes of an importable module are pickled as their names, so a worker runs its
-    own import's. What they read is found here: their globals, their defaults and closures, and each
+    The search starts from the objects that a pickler reports to `enqueue`. It pickles each value
+    that it finds, to discover more code.
+
+    Functions and classes of an importable module are pickled by name, so a worker runs those of its
+    own import. This finds what they read: their globals, their defaults and closures, and each
     attribute of a module or a class whose name occurs anywhere in the code that was reached.
 
     Attributes:
+        modules: The file of each of the user's imported modules.
+        found: The values that were found, by place.
         code: What all the functions that were reached mention.
-        at_import: The names and texts of the modules that a worker imports for them.
-        packages: The top-level packages that this code imports or holds objects of.
+        at_import: The names and strings in the modules that a worker imports for those functions.
+        packages: The top-level packages that the code imports or holds objects of.
         writers: For each function, the names that it writes to.
         files: The files of the functions.
-        imported: The user's modules that a worker imports for them.
-        unimported: By name, the files of modules that they import and this process has not.
+        imported: The user's modules that a worker imports for the functions.
+        unimported: The file of each module that the functions import and this process has not.
     """
 
     def __init__(self) -> None:
         self.modules = modules.users_modules()
-        self.found: dict[Place, Found] = {}
+        self.found: dict[Place, FoundValue] = {}
         self.code = Mentions()
         self.at_import = set[str]()
         self.packages = set[str]()
@@ -60,105 +65,119 @@ class Reach:
         self.files: set[str] = set()
         self.unimported: dict[str, str] = {}
         self._queue = collections.deque[tuple[Any, bool]]()
-        self._met: dict[tuple[int, bool], object] = {}
-        self._copies: dict[int, tuple[object, Copy]] = {}
+        self._enqueued: dict[tuple[int, bool], object] = {}
+        self._results: dict[int, tuple[object, PickledValue]] = {}
         self._owners: dict[Place, Any] = {}
         self.imported: set[str] = set()
         self._has_flags = False
 
     @property
     def words(self) -> set[str]:
+        """Returns all names and strings in the code that was reached."""
         return self.code.names | self.code.texts | self.code.globals
 
-    def meet(self, obj: object, is_copied: bool) -> None:
+    def enqueue(self, obj: object, by_value: bool) -> None:
+        """Queues a callable or a module for a visit, once. `by_value` says how it is pickled."""
         is_code = callable(obj) or type(obj) is types.ModuleType
-        if is_code and (id(obj), is_copied) not in self._met:
-            self._met[id(obj), is_copied] = obj
-            self._queue.append((obj, is_copied))
+        if is_code and (id(obj), by_value) not in self._enqueued:
+            self._enqueued[id(obj), by_value] = obj
+            self._queue.append((obj, by_value))
 
     def follow(self, pickled: bytes) -> None:
-        """Goes on until nothing new turns up. `pickled` may hold the names of Keras's custom objects."""
-        count = None
-        while count != (count := (len(self.found), len(self._met))):
+        """Runs the search until nothing new turns up.
+
+        `pickled` is the pickled code, which may hold the names of Keras's custom objects.
+        """
+        while True:
+            counts_before = len(self.found), len(self._enqueued)
             while self._queue:
                 self._visit(*self._queue.popleft())
             for place, value, is_named in list(self._attributes()):
                 self._add(place, value, is_named)
             for name, value in frameworks.custom_objects(self.words, pickled).items():
                 self._add(CUSTOM_OBJECTS.at(name, "item"), value, name in self.code.texts)
+            if (len(self.found), len(self._enqueued)) == counts_before:
+                return
 
-    def copy_of(self, value: object) -> Copy:
-        if id(value) not in self._copies:
-            self._copies[id(value)] = value, pickling.copy_of(value, self.meet)
-        return self._copies[id(value)][1]
+    def try_pickle(self, value: object) -> PickledValue:
+        """Pickles a value, only once, and queues the code that it holds."""
+        if id(value) not in self._results:
+            self._results[id(value)] = value, pickling.try_pickle(value, self.enqueue)
+        return self._results[id(value)][1]
 
     def _add(self, place: Place, value: object, is_named: bool) -> None:
+        """Records a value that code can read."""
         known = self.found.get(place)
         if value is MISSING or value is sys.argv or (known and known.is_named >= is_named):
             return
-        self.found[place] = Found(value, self.copy_of(value), is_named)
+        self.found[place] = FoundValue(value, self.try_pickle(value), is_named)
         # A text may be the name of an environment variable or of an attribute.
         if isinstance(value, str) and is_named:
             self.code.texts.add(value)
 
-    def _visit(self, obj: Any, is_copied: bool) -> None:
+    def _visit(self, obj: Any, by_value: bool) -> None:
+        """Searches one queued module, function, class or callable object."""
         if type(obj) is types.ModuleType:
-            return self._open_module(obj.__name__)
+            self._add_module(obj.__name__)
+            return
         if places.is_flags(obj):
             self._has_flags = True
-            return None
+            return
         name = getattr(obj, "__module__", None)
         if isinstance(name, str):
             self.packages.add(name.partition(".")[0])
         if type(obj) is types.FunctionType and modules.is_users(obj.__code__.co_filename):
-            self._read(obj, is_copied)
+            self._visit_function(obj, by_value)
         if frameworks.has_variables(type(obj)) and type(obj).__module__ in self.modules:
-            self.meet(type(obj), False)
-        if not is_copied and (wrapped := pickling.wrapped_by(obj)):
-            self.meet(wrapped, False)
-        if not is_copied and name in self.modules and pickling.importable_name(obj):
-            self._import(name)
+            self.enqueue(type(obj), False)
+        if not by_value and (wrapped := pickling.wrapped_by(obj)):
+            self.enqueue(wrapped, False)
+        if not by_value and name in self.modules and pickling.importable_name(obj):
+            self._add_import(name)
             place = functools.reduce(Place.at, obj.__qualname__.split("."), Place(name))
-            self._open_definition(place, obj)
-        return None
+            self._add_definition(place, obj)
 
-    def _read(self, function: types.FunctionType, is_copied: bool) -> None:
+    def _visit_function(self, function: types.FunctionType, by_value: bool) -> None:
+        """Records what a user's function mentions, and the globals that it reads."""
         found = mentions.within(function.__code__)
         self.files.add(function.__code__.co_filename)
-        self._note(found, function.__globals__.get("__package__"))
-        # A function that is copied takes its globals along.
-        if not is_copied and (module := pickling.module_of(function)) in self.modules:
-            self._import(module)
+        self._add_mentions(found, function.__globals__.get("__package__"))
+        # A function that is pickled by value takes its globals along.
+        if not by_value and (module := pickling.module_of(function)) in self.modules:
+            self._add_import(module)
             for name in sorted(found.globals & function.__globals__.keys()):
                 if not _is_special(name):
                     self._add(Place(module).at(name), function.__globals__[name], True)
             if found.globals & {"globals", "eval"}:
-                self._open_module(module)
+                self._add_module(module)
 
-    def _note(self, found: Mentions, package: str | None) -> None:
+    def _add_mentions(self, found: Mentions, package: str | None) -> None:
+        """Records what some code mentions, and follows its imports."""
         self.code.add(found)
         self.writers.append(found.written)
         for name in sorted(found.imported(package)):
-            self._open_module(name)
+            self._add_module(name)
 
-    def _open_module(self, name: str) -> None:
-        """Code holds this module, and so can read its attributes."""
+    def _add_module(self, name: str) -> None:
+        """Records that code holds this module, and so can read its attributes."""
         self.packages.add(name.partition(".")[0])
         if name in sys.modules:
             module = sys.modules[name]
             is_folder = type(module) is types.ModuleType and not vars(module).get("__file__")
             if name in self.modules or (is_folder and "__path__" in vars(module)):
                 self._owners[Place(name)] = module
-                self._import(name)
+                self._add_import(name)
         elif name not in self.unimported and (file := modules.unimported_file(name)):
             # It has no functions here to follow, so any of its code may run.
             self.unimported[name] = file
             code = mentions.compiled(modules.source_of(file))
             is_package = os.path.basename(file) == "__init__.py"
-            self._note(mentions.within(code), name if is_package else name.rpartition(".")[0])
+            self._add_mentions(
+                mentions.within(code), name if is_package else name.rpartition(".")[0]
+            )
 
-    def _import(self, name: str) -> None:
-        """A worker will run this module's top, which may read plain settings of other modules."""
+    def _add_import(self, name: str) -> None:
+        """Records that a worker imports this module, and the plain values that it then reads."""
         if name in self.imported or name not in self.modules:
             return
         self.imported.add(name)
@@ -169,25 +188,26 @@ class Reach:
         imported = top.imported(vars(sys.modules[name]).get("__package__"))
         self.packages.update(each.partition(".")[0] for each in imported)
         for other in sorted({*imported, name.rpartition(".")[0]} & self.modules.keys()):
-            self._import(other)
+            self._add_import(other)
             for key, value in list(vars(sys.modules[other]).items()):
                 if key in top.names and not _is_special(key) and _is_plain(value):
                     self._add(Place(other).at(key), value, False)
 
-    def _open_definition(self, place: Place, obj: Any) -> None:
-        """A class or a function that a worker's import defines too."""
+    def _add_definition(self, place: Place, obj: Any) -> None:
+        """Searches a class or a function that a worker's import defines too."""
         if isinstance(obj, type):
             self._owners[place] = obj
             for base in obj.__bases__:
-                self.meet(base, False)
+                self.enqueue(base, False)
         elif type(obj) is types.FunctionType:
             self._owners[place] = obj
-            self._open_function(place, obj)
+            self._add_defaults_and_closure(place, obj)
         elif _has_cached_result(obj):
             for kind, key, value in places.members(obj()):
                 self._add(place.at(None, "result").at(key, kind), value, False)
 
-    def _open_function(self, place: Place, function: types.FunctionType) -> None:
+    def _add_defaults_and_closure(self, place: Place, function: types.FunctionType) -> None:
+        """Records the defaults and the closure of a user's function."""
         if modules.is_users(function.__code__.co_filename):
             cells = [place.at(name, "cell") for name in function.__code__.co_freevars]
             for each in (place.at("__defaults__"), place.at("__kwdefaults__"), *cells):
@@ -195,7 +215,7 @@ class Reach:
                     self._add(each, value, True)
 
     def _attributes(self) -> Iterator[tuple[Place, object, bool]]:
-        """What code may read of the modules, classes and flags that it holds."""
+        """Yields the place and value of each attribute or flag that code may read, and `is_named`."""
         words = self.code.names | self.code.texts
         is_dynamic = bool(_DYNAMIC & self.words)
         for place, owner in list(self._owners.items()):
@@ -215,21 +235,21 @@ class Reach:
                 elif (is_class or is_dynamic) and _is_plain(value):
                     yield place.at(name), value, False
                 elif is_dynamic and not is_class and _is_defined_in(place.module, value):
-                    self.meet(value, False)
+                    self.enqueue(value, False)
         if "absl.flags" in sys.modules and (self._has_flags or "FLAGS" in self.at_import):
             yield from self._flags(words)
 
     def _method(self, place: Place, method: Any) -> Iterator[tuple[Place, object, bool]]:
-        """A method is sent only if the script has put it there."""
+        """Yields a method if the script has patched it in, and otherwise queues it for a visit."""
         inner = (getattr(method, name, None) for name in ("__func__", "fget", "func"))
         function = next(filter(None, inner), method)
         if getattr(function, "__module__", None) == "__main__":
             yield place, method, True
         else:
-            self.meet(function, False)
+            self.enqueue(function, False)
 
     def _flags(self, words: set[str]) -> Iterator[tuple[Place, object, bool]]:
-        """The flags that the user has defined, and those of libraries that the code names."""
+        """Yields the flags that the user has defined, and those of libraries that the code names."""
         values = FLAGS.get()
         defined = values.flags_by_module_dict()
         users = ("__main__", sys.argv[0], *self.modules)
@@ -248,7 +268,7 @@ def _is_defined_in(module: str, value: Any) -> bool:
 
 
 def _is_plain(value: object, depth: int = 4) -> bool:
-    """Whether a value is small data, such as a number or a dict of texts."""
+    """Returns whether a value is small data, such as a number or a dict of strings."""
     kind = type(value)
     if issubclass(kind, _ATOMS):
         return True
@@ -260,6 +280,9 @@ def _is_plain(value: object, depth: int = 4) -> bool:
 
 
 def _has_cached_result(function: Any) -> bool:
-    """Whether it is like `functools.cache(get_settings)`, whose result a script can change."""
+    """Returns whether a function takes no arguments and has a cached result.
+
+    An example is `functools.cache(get_settings)`, whose result a script can change.
+    """
     is_cached = hasattr(function, "cache_info") and function.cache_info().currsize == 1
     return is_cached and not inspect.signature(function).parameters

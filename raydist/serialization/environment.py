@@ -1,4 +1,4 @@
-"""The environment variables and the command line that users' code reads."""
+"""Captures the environment variables and the command line that a user's code reads."""
 
 import dataclasses
 import functools
@@ -25,17 +25,18 @@ _SHORTEST_SECRET = 8
 _MOST_SEARCHED_BYTES = 1 << 18
 
 # The variables that this process has had. A Ray that it started may still have them.
-_had = set(os.environ)
+_known_names = set(os.environ)
 # By the name of each variable that was set here: which process sent it, and what it was before.
 _replaced: dict[str, tuple[str, str | None]] = {}
 
 
 def is_per_process(name: str) -> bool:
+    """Returns whether a variable describes its own process or machine, and so is never sent."""
     return bool(_PER_PROCESS.fullmatch(name))
 
 
 def secrets() -> dict[str, str]:
-    """The credentials in this process's environment that can be recognized in other values."""
+    """Returns the credentials in the environment that are long enough to recognize in other values."""
     return _secrets_among(tuple(os.environ.items()))
 
 
@@ -49,11 +50,12 @@ def _secrets_among(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
 
 
 def holds_secret(name: str, text: str) -> bool:
-    """Whether a text looks like a credential, or has one of the environment's in it."""
+    """Returns whether a string looks like a credential, or contains one from the environment."""
     return is_secret(name, text) or any(each in text for each in secrets().values())
 
 
 def lacking(names: list[str], reader: str) -> ConfigError:
+    """Returns the error for credentials that `reader` needs and this worker's environment lacks."""
     return ConfigError(
         f"{reader} needs the environment variable {checks.listed(names)}, which this worker lacks. "
         "It looks like a credential, so raydist doesn't send it. Set it on each node before `ray "
@@ -63,14 +65,15 @@ def lacking(names: list[str], reader: str) -> ConfigError:
 
 @dataclasses.dataclass(frozen=True)
 class Environment:
-    """The part of a process's environment that some code can read.
+    """Holds the part of a process's environment that some code can read.
 
     Attributes:
-        variables: Their values, with `None` for one that was deleted.
-        withheld: The names of the credentials that the code or its modules mention.
-        needed: The names of those that the code itself reads.
+        variables: The variables' values, with `None` for one that was deleted.
+        withheld: The names of the credentials that the code or its modules mention. They are not
+            sent.
+        needed: The names of the withheld credentials that the code itself reads.
         argv: The command line with its credentials masked, if the code may parse it.
-        masked: The options in it that were masked, and that the code reads.
+        masked: The options in `argv` that were masked, and that the code reads.
     """
 
     variables: dict[str, str | None]
@@ -80,6 +83,7 @@ class Environment:
     masked: list[str]
 
     def apply(self, sender: str, what: str) -> None:
+        """Sets the variables and `sys.argv` in this process. Raises if a credential is lacking."""
         if missing := [name for name in self.needed if name not in os.environ]:
             raise lacking(missing, what)
         if self.masked:
@@ -88,7 +92,7 @@ class Environment:
                 "looks like a credential, so raydist doesn't send it. Read it from an environment "
                 "variable that each node has, or pass it in params."
             )
-        # Ray lends one process to several drivers, such as the trials of Tune.
+        # Ray reuses one process for several drivers, such as the trials of Tune.
         for name in [name for name, (by, _) in _replaced.items() if by != sender]:
             _set(name, _replaced.pop(name)[1])
         for name, value in self.variables.items():
@@ -99,19 +103,19 @@ class Environment:
 
 
 def capture(words: Set[str], at_import: Set[str], pickled: bytes) -> Environment:
-    """What some code reads of this process's environment.
+    """Returns the part of this process's environment that some code can read.
 
     Args:
-        words: The names and texts in the code.
-        at_import: Those in the modules that are imported for it.
+        words: The names and strings in the code.
+        at_import: The names and strings in the modules that are imported for it.
         pickled: The code with its arguments, where a variable's name may be too.
     """
     current = dict(os.environ)
     every = words | at_import
-    _had.update(current)
-    names = _had & every
+    _known_names.update(current)
+    names = _known_names & every
     if _READERS & every:
-        names |= _computed(every) | _given(pickled)
+        names |= _computed_names(every) | _named_in_pickle(pickled)
     names = {name for name in names if not is_per_process(name)} - {"_"}
     withheld = {name for name in names if is_secret(name, current.get(name, ""))}
     argv, masked = _command_line() if _PARSERS & every else (None, [])
@@ -124,24 +128,27 @@ def capture(words: Set[str], at_import: Set[str], pickled: bytes) -> Environment
     )
 
 
-def _computed(words: Set[str]) -> set[str]:
-    """The variables that code may mean by `"APP_" + name`, `name.upper()` or `"$DATA/train"`."""
+def _computed_names(words: Set[str]) -> set[str]:
+    """Returns the variables that code may mean by `"APP_" + name`, `name.upper()` or `"$DATA/x"`."""
     prefixes = tuple(word for word in words if len(word) > 2 and word.endswith("_"))
     expanded = {name for word in words if "$" in word for name in re.findall(r"\$\{?(\w+)", word)}
     return {
         name
-        for name in _had
+        for name in _known_names
         if name.startswith(prefixes)
         or name in expanded
         or ("upper" in words and name.lower() in words)
     }
 
 
-def _given(pickled: bytes) -> set[str]:
-    """The variables whose names are texts in a pickle. A large one is data, and is not searched."""
+def _named_in_pickle(pickled: bytes) -> set[str]:
+    """Returns the variables whose names are strings in a pickle.
+
+    A large pickle is data, and is not searched.
+    """
     if len(pickled) > _MOST_SEARCHED_BYTES:
         return set()
-    encoded = {name: os.fsencode(name)[:255] for name in _had}
+    encoded = {name: os.fsencode(name)[:255] for name in _known_names}
     as_text = pickle.SHORT_BINUNICODE
     return {
         name for name, each in encoded.items() if as_text + bytes([len(each)]) + each in pickled
@@ -149,8 +156,9 @@ def _given(pickled: bytes) -> set[str]:
 
 
 def _command_line() -> tuple[list[str], list[str]]:
-    """`sys.argv` without its credentials, and the options that had them."""
-    argv, masked = [], []
+    """Returns `sys.argv` with its credentials masked, and the options that had them."""
+    argv = []
+    masked = []
     for before, argument in zip(["", *sys.argv], sys.argv, strict=False):
         option, equals, value = argument.partition("=")
         if not (equals and re.fullmatch(r"[\w.-]+", option)):
@@ -166,6 +174,7 @@ def _command_line() -> tuple[list[str], list[str]]:
 
 
 def _attribute(option: str) -> str:
+    """Returns the attribute under which argparse stores an option."""
     return option.lstrip("-").replace("-", "_")
 
 

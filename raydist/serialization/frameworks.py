@@ -1,4 +1,4 @@
-"""Keras's and TensorFlow's global settings and state. Neither is imported to look at them."""
+"""Captures and applies Keras's and TensorFlow's global settings, importing neither to read them."""
 
 import contextlib
 import dataclasses
@@ -14,7 +14,7 @@ _KERAS_DEFAULTS = {
     "epsilon": 1e-7,
     "image_data_format": "channels_last",
 }
-# What makes Keras look up names that are in a file or a config, and so not in the code.
+# These functions make Keras look up names that are in a file or a config, and so not in the code.
 _LOADERS = {
     "load_model",
     "model_from_json",
@@ -26,9 +26,10 @@ _LOADERS = {
 
 @dataclasses.dataclass(frozen=True)
 class Frameworks:
-    """The global settings that a script makes at its top.
+    """Holds the global settings of Keras and TensorFlow, which a script makes at its top.
 
     Attributes:
+        keras: The values in `keras.config`, by name.
         numpy_behavior: The arguments of `experimental_enable_numpy_behavior`, if it was called.
         are_used: Whether the code that gets these settings imports Keras or TensorFlow.
     """
@@ -38,26 +39,33 @@ class Frameworks:
     are_used: bool
 
     def apply(self) -> None:
-        """Keras takes seconds to import, so that is done only if a setting calls for it."""
+        """Applies the settings to this process.
+
+        Keras takes seconds to import, so it is imported only if a setting calls for that.
+        """
         if self.are_used and (self.numpy_behavior or self.keras not in ({}, _KERAS_DEFAULTS)):
             importlib.import_module("keras")
         if keras := sys.modules.get("keras"):
             for name, value in self.keras.items():
                 getattr(keras.config, f"set_{name}")(value)
-        if (tf := sys.modules.get("tensorflow")) and self.numpy_behavior not in (None, _numpy()):
+        if (tf := sys.modules.get("tensorflow")) and self.numpy_behavior not in (
+            None,
+            _numpy_behavior(),
+        ):
             tf.experimental.numpy.experimental_enable_numpy_behavior(*self.numpy_behavior or ())
 
 
 def capture(packages: Set[str]) -> Frameworks:
-    """The settings of this process, for code that imports these `packages`."""
+    """Returns the settings of this process, for code that imports these `packages`."""
     settings = {}
     if keras := sys.modules.get("keras"):
         settings = {name: getattr(keras.config, name)() for name in _KERAS_DEFAULTS}
         settings["dtype_policy"] = settings["dtype_policy"].name
-    return Frameworks(settings, _numpy(), bool(packages & {"keras", "tensorflow"}))
+    return Frameworks(settings, _numpy_behavior(), bool(packages & {"keras", "tensorflow"}))
 
 
-def _numpy() -> tuple[bool, str] | None:
+def _numpy_behavior() -> tuple[bool, str] | None:
+    """Returns the arguments with which TensorFlow's NumPy behavior was enabled, if it was."""
     # TensorFlow has no public way to ask.
     ops = sys.modules.get("tensorflow.python.framework.ops")
     if not ops or (mode := ops.get_dtype_conversion_mode().name.lower()) == "off":
@@ -66,12 +74,13 @@ def _numpy() -> tuple[bool, str] | None:
 
 
 def is_deterministic() -> bool:
+    """Returns whether TensorFlow is loaded, and has op determinism enabled."""
     config = sys.modules.get("tensorflow.python.framework.config")
     return bool(config and config.is_op_determinism_enabled())
 
 
 def custom_objects(words: Set[str], pickled: bytes) -> dict[str, object]:
-    """The objects that are registered with Keras, and that code or its arguments may name."""
+    """Returns the objects that are registered with Keras, and that code or its arguments may name."""
     if not (keras := sys.modules.get("keras")):
         return {}
     names = {
@@ -84,7 +93,7 @@ def custom_objects(words: Set[str], pickled: bytes) -> dict[str, object]:
 
 
 def has_variables(kind: type) -> bool:
-    """Whether objects of this class are variables, or own some as a model does."""
+    """Returns whether objects of this class are variables, or own some as a model does."""
     keras = sys.modules.get("keras")
     tf = sys.modules.get("tensorflow")
     kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric) if keras else ()
@@ -97,7 +106,7 @@ def is_loss(kind: type) -> bool:
 
 
 def kind_of(value: Any) -> str:
-    """The name of a value's class, with its plain options if it is a layer."""
+    """Returns the name of a value's class, with its plain options if it is a layer."""
     keras = sys.modules.get("keras")
     options = {}
     if keras and issubclass(type(value), keras.Layer):
@@ -111,4 +120,5 @@ def kind_of(value: Any) -> str:
 
 
 def variables_of(value: Any) -> list[Any]:
+    """Returns the variables of a layer or the like, or a list of the value if it is a variable."""
     return [value] if hasattr(value, "assign") else list(value.variables)

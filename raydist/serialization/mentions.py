@@ -1,4 +1,4 @@
-"""Reads from compiled code which names, texts and modules it mentions."""
+"""Reads from compiled code which names, strings and modules it mentions."""
 
 import dataclasses
 import dis
@@ -19,15 +19,15 @@ _OF_THIS_PROCESS = re.compile(
 
 @dataclasses.dataclass
 class Mentions:
-    """What some code mentions.
+    """Holds the names, strings and modules that some code mentions.
 
     Attributes:
-        globals: The global names that it reads.
+        globals: The global names that the code reads.
         names: The attributes that it reads, and the names that it imports.
         texts: Its string constants.
         imports: The modules that it may import, with leading dots where they are relative.
         written: The globals and attributes that it assigns, other than in `__init__`.
-        filled: Those that it puts items into.
+        filled: The globals and attributes that it puts items into.
     """
 
     globals: set[str] = dataclasses.field(default_factory=set)
@@ -38,11 +38,12 @@ class Mentions:
     filled: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: "Mentions") -> None:
+        """Adds all that `other` mentions."""
         for name, own in vars(self).items():
             own |= vars(other)[name]
 
     def imported(self, package: str | None) -> set[str]:
-        """The full names of its imports, for code in `package`."""
+        """Returns the absolute names of the imported modules, for code in `package`."""
         depth = package.count(".") + 1 if package else 0
         valid = (name for name in self.imports if len(name) - len(name.lstrip(".")) <= depth)
         return {importlib.util.resolve_name(name, package) for name in valid}
@@ -50,7 +51,7 @@ class Mentions:
 
 @functools.lru_cache(maxsize=4096)
 def within(code: types.CodeType) -> Mentions:
-    """What a function or a module mentions, with the functions that are defined in it."""
+    """Returns what a function or a module mentions, with the functions that are defined in it."""
     found = Mentions()
     found.add(directly_in(code))
     for constant in code.co_consts:
@@ -61,6 +62,7 @@ def within(code: types.CodeType) -> Mentions:
 
 @functools.lru_cache(maxsize=4096)
 def directly_in(code: types.CodeType) -> Mentions:
+    """Returns what a function or a module mentions, without the functions that are defined in it."""
     found = Mentions()
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     # The names in `cache[key] = value` start where the assignment to the item does.
@@ -86,7 +88,7 @@ def directly_in(code: types.CodeType) -> Mentions:
 
 @functools.lru_cache(maxsize=1024)
 def compiled(source: str) -> types.CodeType:
-    """A module's code. One that was edited into something invalid mentions nothing."""
+    """Compiles a module's source. Source that an edit has made invalid counts as empty."""
     try:
         return compile(source, "<module>", "exec", dont_inherit=True, optimize=2)
     except SyntaxError:
@@ -95,7 +97,7 @@ def compiled(source: str) -> types.CodeType:
 
 @functools.lru_cache(maxsize=1024)
 def per_process(module: types.CodeType) -> frozenset[str]:
-    """The globals that a module computes from its process or machine, as `os.cpu_count()` does."""
+    """Returns the globals that a module computes from its process or machine, such as a CPU count."""
     found: set[str] = set()
     depends = False
     for step in dis.get_instructions(module):
@@ -112,10 +114,12 @@ def per_process(module: types.CodeType) -> frozenset[str]:
 
 
 def _start(step: dis.Instruction) -> object:
+    """Returns the line and the column at which an instruction's expression begins."""
     return step.positions and (step.positions.lineno, step.positions.col_offset)
 
 
 def _imports(name: str, level: int, members: tuple[str, ...] | None) -> Iterator[str]:
+    """Yields each module that an import may load: the parents, the module, and its named members."""
     parts = name.split(".") if name else []
     for count in range(0 if level else 1, len(parts) + 1):
         yield "." * level + ".".join(parts[:count])
@@ -123,6 +127,7 @@ def _imports(name: str, level: int, members: tuple[str, ...] | None) -> Iterator
 
 
 def _texts(constant: object) -> Iterator[str]:
+    """Yields the strings in a constant, at any depth."""
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, tuple | frozenset):

@@ -15,22 +15,24 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 _RAYDIST = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, _RAYDIST, "<frozen ")
 
-# With TensorFlow there are thousands of modules, so the last look at them is kept.
-_last: tuple[dict[str, types.ModuleType], dict[str, str]] = {}, {}
+# With TensorFlow there are thousands of modules, so the last result of `users_modules` is cached.
+_cached: tuple[dict[str, types.ModuleType], dict[str, str]] = {}, {}
 
 
 def is_installed(file: str) -> bool:
+    """Returns whether a file belongs to Python, to raydist or to an installed package."""
     return file.startswith(_LIBRARIES) or any(folder in file for folder in _INSTALLED)
 
 
 @functools.cache
 def is_users(file: str) -> bool:
-    """Whether a file is not installed, or belongs to a project that was installed from its folder."""
+    """Returns whether a file is not installed, or is in a project installed from its folder."""
     return not is_installed(file) or (file in _project_files() and not file.startswith(_RAYDIST))
 
 
 @functools.cache
 def _project_files() -> frozenset[str]:
+    """Returns the files of the packages that were installed from a local folder."""
     # Conda builds every package from a folder.
     return frozenset(
         str(file.locate())
@@ -42,13 +44,13 @@ def _project_files() -> frozenset[str]:
 
 
 def users_modules() -> dict[str, str]:
-    """The file of each of the user's imported modules, after those that it imports."""
-    global _last
+    """Returns the file of each of the user's imported modules, after those that it imports."""
+    global _cached
     # Only `copy` is atomic: other threads may be importing.
     loaded = sys.modules.copy()
-    if loaded != _last[0]:
-        _last = loaded, _users_among(loaded)
-    return _last[1]
+    if loaded != _cached[0]:
+        _cached = loaded, _users_among(loaded)
+    return _cached[1]
 
 
 def _users_among(loaded: Mapping[str, types.ModuleType]) -> dict[str, str]:
@@ -65,14 +67,15 @@ def _users_among(loaded: Mapping[str, types.ModuleType]) -> dict[str, str]:
 
 
 def module_times() -> dict[str, float]:
-    """When each of the user's modules was last edited."""
+    """Returns when each of the user's imported modules was last edited."""
     files = users_modules().items()
     return {name: os.path.getmtime(file) for name, file in files if os.path.exists(file)}
 
 
 def unimported_file(name: str) -> str | None:
-    """The file of a user's module that this process has not imported. Nothing is run to find it."""
-    spec, folders = None, None
+    """Returns the file of a user's module that is not imported here, without running any code."""
+    spec = None
+    folders = None
     for count in range(1, name.count(".") + 2):
         part = ".".join(name.split(".")[:count])
         spec = getattr(sys.modules.get(part), "__spec__", None)
@@ -101,7 +104,7 @@ def provide(modules: Mapping[str, str], sources: Mapping[str, str]) -> None:
 
 
 class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An importer of users' modules from their sources. It is asked last, so an installed one wins.
+    """Imports users' modules from their sources. It is asked last, so an installed module wins.
 
     cloudpickle's `register_pickle_by_value` can't replace it. That makes no module importable, which
     an import inside a function and a `functools.cache` need; it runs none, so Keras's classes are
@@ -123,7 +126,7 @@ class _SourceImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             exec(compile(source, module.__file__, "exec"), vars(module))
 
     def get_source(self, name: str) -> str:
-        """AutoGraph drops `linecache`'s copy of a module's source, which then asks here."""
+        """Returns a module's source. `linecache` asks for it after AutoGraph drops the cached copy."""
         return self.modules[name][1]
 
 

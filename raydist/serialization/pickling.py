@@ -1,4 +1,4 @@
-"""Pickles with cloudpickle, and tells a caller which functions, classes and modules it meets."""
+"""Pickles with cloudpickle, and reports each function, class and module on the way to a callback."""
 
 import dataclasses
 import functools
@@ -23,39 +23,48 @@ MOST_BYTES = 256 << 20
 _RESOURCES = (io.TextIOWrapper, np.memmap)
 
 Reduce = Callable[[Any], Any]
-Meet = Callable[[Any, bool], None]
-"""Takes an object, and whether it is a function or a class that is pickled with all it refers to."""
+OnObject = Callable[[Any, bool], None]
+"""Takes each pickled object, and whether it is a function or a class that is pickled by value."""
 
 
-def dump(value: object, stream: Any, meet: Meet, reduce: Reduce | None) -> None:
+def dump(value: object, stream: Any, on_object: OnObject, reduce: Reduce | None) -> None:
     """Pickles as cloudpickle does, but asks `reduce` first about each object."""
     pickler = _pickler()(stream, protocol=5)
-    pickler.meet = meet
+    pickler.on_object = on_object
     pickler.reduce = reduce
     pickler.dump(value)
 
 
 @functools.cache
 def _pickler() -> Any:
+    """Returns the pickler's class, which is defined late so that Ray is imported only when needed."""
     from ray import cloudpickle
 
     base: Any = cloudpickle.CloudPickler
 
-    class MeetingPickler(base):  # type: ignore[misc]
+    class ReportingPickler(base):  # type: ignore[misc]
+        """Reports each object to `on_object`, and lets `reduce` override how it is pickled."""
+
         def reducer_override(self, obj: object) -> object:
             if name := _shared_name(obj):
-                self.meet(obj, False)
+                self.on_object(obj, False)
                 return pkgutil.resolve_name, (name,)
-            own = self.reduce(obj) if self.reduce else NotImplemented
-            copied = super().reducer_override(obj) if own is NotImplemented else NotImplemented
-            self.meet(obj, copied is not NotImplemented)
-            return copied if own is NotImplemented else own
+            custom = self.reduce(obj) if self.reduce else NotImplemented
+            if custom is not NotImplemented:
+                self.on_object(obj, False)
+                return custom
+            by_value = super().reducer_override(obj)
+            self.on_object(obj, by_value is not NotImplemented)
+            return by_value
 
-    return MeetingPickler
+    return ReportingPickler
 
 
 def _shared_name(obj: object) -> str | None:
-    """Each process has its own of these. A copy of the environment would hold its credentials."""
+    """Returns the importable name of `os.environ` or absl's flags, and `None` for anything else.
+
+    Each process has its own, and a copy of the environment would hold its credentials.
+    """
     if obj is os.environ:
         return "os:environ"
     flags = sys.modules.get("absl.flags")
@@ -63,42 +72,44 @@ def _shared_name(obj: object) -> str | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Copy:
-    """A value as it would be sent.
+class PickledValue:
+    """Holds the result of pickling a value as far as that is possible.
 
     Attributes:
-        pickled: It is `None` if the value is too large, or has `obstacles`.
-        checksum: Of all in the value that can be pickled.
-        obstacles: The types of the objects in it that can't leave their process.
+        pickled: The pickle, or `None` if the value is too large or has unpicklable objects.
+        checksum: The checksum of all in the value that can be pickled.
+        unpicklable: The types of the objects in the value that can't leave their process.
     """
 
     pickled: bytes | None
     checksum: bytes
-    obstacles: list[type]
+    unpicklable: list[type]
 
 
-def copy_of(value: object, meet: Meet = lambda *_: None) -> Copy:
+def try_pickle(value: object, on_object: OnObject = lambda *_: None) -> PickledValue:
     """Pickles as much of a value as can be, and never fails."""
     stream = _ChecksumWriter()
-    obstacles = list[type]()
+    unpicklable = list[type]()
 
     def reduce(obj: object) -> Any:
         try:
             return _reduced(obj)
         except Exception:
-            obstacles.append(type(obj))
+            unpicklable.append(type(obj))
             return str, (type(obj).__qualname__,)
 
     try:
-        dump(value, stream, meet, reduce)
+        dump(value, stream, on_object, reduce)
     except Exception:
-        obstacles.append(type(value))
-    is_whole = not obstacles and stream.size <= MOST_BYTES
-    return Copy(b"".join(stream.chunks) if is_whole else None, stream.hash.digest(), obstacles)
+        unpicklable.append(type(value))
+    is_whole = not unpicklable and stream.size <= MOST_BYTES
+    return PickledValue(
+        b"".join(stream.chunks) if is_whole else None, stream.hash.digest(), unpicklable
+    )
 
 
 class _ChecksumWriter:
-    """A file that takes the checksum of all that is written, and keeps only so much as may be sent."""
+    """Acts as a file that hashes all that is written, and keeps no more than `MOST_BYTES` of it."""
 
     def __init__(self) -> None:
         self.chunks: list[Any] = []
@@ -114,6 +125,7 @@ class _ChecksumWriter:
 
 
 def _reduced(obj: Any) -> Any:
+    """Returns how to pickle an object, or `NotImplemented` for the default. Raises if it can't be."""
     kind = type(obj)
     if issubclass(kind, type):
         return NotImplemented
@@ -131,12 +143,12 @@ def _reduced(obj: Any) -> Any:
 
 
 def wrapped_by(obj: object) -> Any:
-    """The function behind a decorator such as `functools.cache` or `tf.function`, if there is one."""
+    """Returns the function behind a decorator such as `functools.cache` or `tf.function`, if any."""
     return getattr(obj, "__dict__", {}).get("__wrapped__") if callable(obj) else None
 
 
 def importable_name(obj: Any) -> str | None:
-    """The `module:name` under which other processes find a function or a class."""
+    """Returns the `module:name` under which other processes find a function or a class, if any."""
     module = getattr(obj, "__module__", None)
     name = getattr(obj, "__qualname__", "")
     found: Any = sys.modules.get(module) if module and module != "__main__" else None
@@ -146,14 +158,17 @@ def importable_name(obj: Any) -> str | None:
 
 
 def module_of(function: types.FunctionType) -> str | None:
-    """The name of the importable module whose globals a function has."""
+    """Returns the name of the importable module whose globals a function has, if there is one."""
     name = function.__globals__.get("__name__")
     is_live = getattr(sys.modules.get(name or ""), "__dict__", None) is function.__globals__
     return name if is_live and name != "__main__" else None
 
 
 def _reduced_function(function: types.FunctionType) -> Any:
-    """A module's lambda or closure keeps that module's globals, where cloudpickle would copy them."""
+    """Pickles a lambda or closure of a user's module so that it keeps that module's globals.
+
+    cloudpickle would copy them.
+    """
     if not ((module := module_of(function)) and modules.is_users(function.__code__.co_filename)):
         return NotImplemented
     names = "__module__", "__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__"

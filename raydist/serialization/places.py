@@ -1,4 +1,4 @@
-"""Where a module keeps a value, in terms that hold in every process that imports it."""
+"""Addresses the values in a module, in terms that hold in every process that imports it."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ _SHOWN = {
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """A module's name, and the steps from it to a value, as in `config.SETTINGS["rate"]`."""
+    """A place is a module's name and the steps from it to a value, as in `config.SETTINGS["rate"]`."""
 
     module: str
     steps: tuple[tuple[PlaceKind, Any], ...] = ()
@@ -36,6 +36,7 @@ class Place:
         return self.module + "".join(shown)
 
     def at(self, key: object, kind: PlaceKind = "attribute") -> "Place":
+        """Returns the place that is one step further in."""
         return Place(self.module, (*self.steps, (kind, key)))
 
     @property
@@ -44,14 +45,18 @@ class Place:
 
     @property
     def name(self) -> str:
-        """The last name on the way to it."""
+        """Returns the last attribute name or string key among the steps."""
         return next((key for _, key in reversed(self.steps) if isinstance(key, str)), "")
 
     def is_inside(self, other: "Place") -> bool:
+        """Returns whether this place is `other`, or lies within it."""
         return self.module == other.module and self.steps[: len(other.steps)] == other.steps
 
     def get(self) -> Any:
-        """Its value in this process, or `MISSING`. An error in importing its module is raised."""
+        """Returns the value in this process, or `MISSING`.
+
+        A failure to import the module is raised.
+        """
         value = importlib.import_module(self.module)
         try:
             for kind, key in self.steps:
@@ -74,6 +79,7 @@ class Place:
 
 
 def _member(owner: Any, kind: PlaceKind, key: Any) -> Any:
+    """Returns the part of `owner` that one step leads to."""
     if kind == "attribute":
         # A class's own entry is wanted, and not what its bases or a descriptor make of it.
         return vars(owner)[key] if isinstance(owner, type) else getattr(owner, key)
@@ -89,9 +95,11 @@ def _member(owner: Any, kind: PlaceKind, key: Any) -> Any:
 
 
 def set_member(owner: Any, kind: PlaceKind, key: Any, value: Any) -> None:
+    """Sets the part of `owner` that one step leads to."""
     if kind == "attribute":
         # A frozen dataclass refuses `setattr`.
-        (setattr if isinstance(owner, type) else object.__setattr__)(owner, key, value)
+        setter = setattr if isinstance(owner, type) else object.__setattr__
+        setter(owner, key, value)
     elif kind == "item" and isinstance(owner, list) and key == len(owner):
         owner.append(value)
     elif kind == "item":
@@ -110,7 +118,11 @@ def _cell(function: types.FunctionType, name: str) -> types.CellType:
 
 
 def _set_flag(values: Any, name: str, value: object) -> None:
-    """The script may have defined the flag, or a module that is imported later and keeps this value."""
+    """Sets an absl flag, and defines it first if this process lacks it.
+
+    The script may have defined the flag, or a module that is imported later and then keeps this
+    value.
+    """
     if name not in values:
         flags = importlib.import_module("absl.flags")
         flags.DEFINE(flags.ArgumentParser(), name, None, "", values, allow_override=True)
@@ -119,6 +131,7 @@ def _set_flag(values: Any, name: str, value: object) -> None:
 
 
 def is_flags(value: object) -> bool:
+    """Returns whether a value is absl's `FlagValues`, without importing absl."""
     return (type(value).__module__, type(value).__name__) == (
         "absl.flags._flagvalues",
         "FlagValues",
@@ -132,7 +145,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def members(value: Any) -> Iterator[tuple[PlaceKind, Any, Any]]:
-    """The parts of a container or of a user's object, each with the step that leads to it.
+    """Yields the kind of step, the key and the value of each part of a container or user's object.
 
     A library's object has none, since it would not survive being changed in part.
     """

@@ -21,15 +21,15 @@ _MOST_INLINE_BYTES = 1 << 20
 # In the driver, by place: the Ray job, the checksum and the object of its last large value.
 _stored: dict[Place, tuple[object, bytes, Any]] = {}
 # In a worker, by place: the checksum of the driver's last value, and whether the worker has it.
-_seen: dict[Place, tuple[bytes, bool]] = {}
+_applied: dict[Place, tuple[bytes, bool]] = {}
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What the driver has at a place. A subclass says how a worker comes to have the same.
+    """Describes the driver's value at one place. Each subclass is a way for a worker to match it.
 
     Attributes:
-        checksum: It changes when the driver's value does.
+        checksum: Changes when the driver's value does.
         is_needed: Whether the job is refused if a worker can't have the value.
     """
 
@@ -39,37 +39,42 @@ class Setting:
 
     @property
     def is_new(self) -> bool:
-        checksum, is_met = _seen.get(self.place, (None, False))
-        return checksum != self.checksum or (self.is_needed and not is_met)
+        """Returns whether this process has yet to apply the setting, or needs it and failed to."""
+        checksum, is_applied = _applied.get(self.place, (None, False))
+        return checksum != self.checksum or (self.is_needed and not is_applied)
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
-        """Brings this process's `own` value into line, or returns why it can't."""
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
+        """Makes this process's `own` value match the driver's, or returns why it can't."""
         raise NotImplementedError
 
 
 @dataclasses.dataclass(frozen=True)
 class Sent(Setting):
-    """A value that replaces the worker's own, unless the two are equal.
+    """Carries a pickled value, which replaces the worker's own unless the two are equal.
 
     Attributes:
-        identity: Places that hold one object in the driver have the same, and share one here too.
-        stand_in: The kind of the worker's own value that will do if this can't be unpickled.
+        identity: The value's `id` in the driver. Places that share an object there share one here.
+        fallback_kind: If the value can't be unpickled, the worker's own will do if it is of this
+            kind.
     """
 
     pickled: Any
     identity: int
-    stand_in: str | None
+    fallback_kind: str | None
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
-        if own is not MISSING and pickling.copy_of(own).checksum == self.checksum:
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
+        if own is not MISSING and pickling.try_pickle(own).checksum == self.checksum:
             return None
         try:
-            if self.identity not in opening.loaded:
-                opening.loaded[self.identity] = pickle.loads(_fetched(self.pickled))
-            folders = opening.folders(self.place.module)
-            self.place.set(_merged(opening.loaded[self.identity], own, folders))
+            if self.identity not in context.loaded:
+                context.loaded[self.identity] = pickle.loads(_fetched(self.pickled))
+            folders = context.folders(self.place.module)
+            self.place.set(_merged(context.loaded[self.identity], own, folders))
         except Exception as error:
-            if self.identity not in opening.loaded and frameworks.kind_of(own) == self.stand_in:
+            if (
+                self.identity not in context.loaded
+                and frameworks.kind_of(own) == self.fallback_kind
+            ):
                 return None
             return f"can't be set there: {type(error).__name__}: {error}"
         return None
@@ -77,81 +82,85 @@ class Sent(Setting):
 
 @dataclasses.dataclass(frozen=True)
 class Deleted(Setting):
-    """A place that was sent before, and that the driver no longer has."""
+    """Deletes the value at a place that was sent before, and that the driver no longer has."""
 
-    def apply(self, own: Any, opening: "_Opening") -> None:
+    def apply(self, own: Any, context: "_ApplyContext") -> None:
         self.place.delete()
 
 
 @dataclasses.dataclass(frozen=True)
 class Resource(Setting):
-    """A lock, a connection, a model or the like. The worker's import must make one of its `kind`.
+    """Stands for a value that can't be sent, such as a lock, a connection or a model.
+
+    The worker's import must make one of the same `kind`.
 
     Attributes:
-        kind: It is `None` if the script has put it in place of the one that the import made.
-        obstacle: What keeps it from being sent.
-        keys: Those of a container, whose items follow as settings of their own.
+        kind: The value's kind, or `None` if the script has replaced the one that the import made.
+        unsendable: Names what can't be sent in the value, for the error message.
+        keys: The keys of a container, whose items follow as settings of their own.
     """
 
     kind: str | None
-    obstacle: str
+    unsendable: str
     keys: list[str | int] | None
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
         is_alike = frameworks.kind_of(own) == self.kind
         if is_alike and self.keys is not None:
             for key in reversed([key for _, key, _ in places.members(own) if key not in self.keys]):
                 self.place.at(key, "item").delete()
-        return None if is_alike else f"holds a {self.obstacle}, which can't leave its process"
+        return None if is_alike else f"holds a {self.unsendable}, which can't leave its process"
 
 
 @dataclasses.dataclass(frozen=True)
 class Large(Setting):
-    """A value that is too large to send, so the worker's import must make the same."""
+    """Stands for a value that is too large to send, so the worker's import must make the same."""
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
-        is_same = pickling.copy_of(own).checksum == self.checksum
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
+        is_same = pickling.try_pickle(own).checksum == self.checksum
         return None if is_same else f"takes more than {pickling.MOST_BYTES >> 20} MiB"
 
 
 @dataclasses.dataclass(frozen=True)
 class Secret(Setting):
-    """A credential that is not from the environment. The worker's import must make the same."""
+    """Stands for a credential that is not from the environment. The worker's import must make it."""
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
         return None if hint(own) == self.checksum else "looks like a credential"
 
 
 @dataclasses.dataclass(frozen=True)
 class FromEnvironment(Setting):
-    """A value that holds credentials of the environment, for which a worker takes its own.
+    """Stands for a value with credentials from the environment, for which a worker takes its own.
 
     Attributes:
-        template: The value with the variables' names in their places, if it is a text.
-        kind: Otherwise the worker's import must make one of this kind, as of a `Resource`.
+        variables: The names of the environment variables.
+        template: If the value is a string, the string with the variables' names in place of their
+            values.
+        kind: For any other value, the kind that the worker's import must make, as for a `Resource`.
     """
 
     variables: list[str]
     template: str | None
     kind: str | None
 
-    def apply(self, own: Any, opening: "_Opening") -> str | None:
+    def apply(self, own: Any, context: "_ApplyContext") -> str | None:
         missing = [name for name in self.variables if name not in os.environ]
         if missing and self.is_needed:
             raise environment.lacking(missing, str(self.place))
         if self.template and not missing:
             self.place.set(string.Template(self.template).substitute(os.environ))
-        is_met = not missing and (self.template or frameworks.kind_of(own) == self.kind)
-        return None if is_met else "holds a credential"
+        is_applied = not missing and (self.template or frameworks.kind_of(own) == self.kind)
+        return None if is_applied else "holds a credential"
 
 
 def hint(secret: object) -> bytes:
-    """A checksum that shows a change, and is too short to confirm a guess of the secret."""
+    """Returns a checksum that shows a change, and is too short to confirm a guess of the secret."""
     return hashlib.sha256(repr(secret).encode()).digest()[:2]
 
 
 def stored(place: Place, checksum: bytes, pickled: bytes) -> Any:
-    """A small value's bytes as they are, and a large one's as a reference."""
+    """Returns a small pickle as it is, and a large one as a reference into Ray's object store."""
     ray = sys.modules["ray"]
     if len(pickled) <= _MOST_INLINE_BYTES or not ray.is_initialized():
         return pickled
@@ -167,19 +176,26 @@ def _fetched(pickled: Any) -> Any:
 
 
 def own_folders() -> list[str]:
+    """Returns this process's home folder and working folder."""
     return [os.path.expanduser("~"), os.path.abspath(".")]
 
 
 @dataclasses.dataclass
-class _Opening:
-    """One application of settings, with the `files` and `own_folders` of the process that sent them."""
+class _ApplyContext:
+    """Holds what the settings share while they are applied.
+
+    Attributes:
+        files: The file of each of the sender's modules.
+        senders_folders: The sender's `own_folders`.
+        loaded: The values that were unpickled so far, by their `id` in the sender.
+    """
 
     files: Mapping[str, str]
     senders_folders: Sequence[str]
     loaded: dict[int, Any] = dataclasses.field(default_factory=dict)
 
     def folders(self, module: str) -> list[tuple[str, str]]:
-        """Pairs of a folder of the sender's and the folder that stands for it here."""
+        """Returns pairs of a folder of the sender's and the folder that corresponds to it here."""
         pairs = list(zip(self.senders_folders, own_folders(), strict=True))
         theirs = self.files.get(module, "")
         ours = getattr(sys.modules[module], "__file__", "")
@@ -190,16 +206,16 @@ class _Opening:
 
 
 def _merged(sent: Any, own: Any, folders: list[tuple[str, str]], depth: int = 4) -> Any:
-    """The sent value, with those of the worker's own parts that mean the same.
+    """Returns the sent value, but keeps the worker's own parts wherever they mean the same.
 
-    One that is equal may be compared by identity, as a sentinel is. A path may differ only because
-    the module, or the home folder, lies elsewhere on this node.
+    Code may compare an equal part by identity, as it does a sentinel. And a path may differ only
+    because the module, or the home folder, lies elsewhere on this node.
     """
     if not depth or type(sent) is not type(own) or isinstance(sent, int | float):
         return sent
     if isinstance(sent, str | os.PathLike):
         return own if any(str(sent).replace(*pair, 1) == str(own) for pair in folders) else sent
-    if pickling.copy_of(sent).checksum == pickling.copy_of(own).checksum:
+    if pickling.try_pickle(sent).checksum == pickling.try_pickle(own).checksum:
         return own
     owns = {key: value for _, key, value in places.members(own)}
     parts = [
@@ -221,18 +237,18 @@ def apply(
 
     So what the user's code keeps in a module here, such as a cache, lasts from one task to the next.
     """
-    news = [each for each in settings if each.is_new]
-    opening = _Opening(files, folders)
+    pending = [each for each in settings if each.is_new]
+    context = _ApplyContext(files, folders)
     # An import may read the settings of the modules before it, and may also change them.
-    for module in dict.fromkeys(each.place.module for each in news):
+    for module in dict.fromkeys(each.place.module for each in pending):
         # If the code does need a module that fails, its own import will say so.
         with contextlib.suppress(Exception):
             importlib.import_module(module)
-            if not all(each.place.module in sys.modules for each in news):
-                _apply([each for each in news if each.place.module == module], opening)
-    news = [each for each in news if each.place.module in sys.modules]
-    problems = _apply(news, opening)
-    if needed := [each.place for each in news if each.is_needed and each.place in problems]:
+            if not all(each.place.module in sys.modules for each in pending):
+                _apply([each for each in pending if each.place.module == module], context)
+    pending = [each for each in pending if each.place.module in sys.modules]
+    problems = _apply(pending, context)
+    if needed := [each.place for each in pending if each.is_needed and each.place in problems]:
         outer = [place for place in needed if place.parent not in needed]
         raise ConfigError(
             f"{what} reads settings that are not as an import of their modules leaves them, and "
@@ -241,18 +257,18 @@ def apply(
             "credential from an environment variable that each node has."
         )
     # What was known of the parts of a value that has been replaced no longer holds.
-    if replaced := {each.place for each in news} & _seen.keys():
-        for place in [place for place in _seen if any(map(place.is_inside, replaced))]:
-            del _seen[place]
-    _seen.update({each.place: (each.checksum, each.place not in problems) for each in news})
+    if replaced := {each.place for each in pending} & _applied.keys():
+        for place in [place for place in _applied if any(map(place.is_inside, replaced))]:
+            del _applied[place]
+    _applied.update({each.place: (each.checksum, each.place not in problems) for each in pending})
 
 
-def _apply(settings: Sequence[Setting], opening: _Opening) -> dict[Place, str]:
-    """Returns why each setting that could not be applied could not."""
-    problems = {each.place: each.apply(each.place.get(), opening) for each in settings}
+def _apply(settings: Sequence[Setting], context: _ApplyContext) -> dict[Place, str]:
+    """Applies settings, and returns the reason for each failure, by place."""
+    problems = {each.place: each.apply(each.place.get(), context) for each in settings}
     return {place: problem for place, problem in problems.items() if problem}
 
 
 def forget() -> None:
-    """Has the next `apply` also undo what code in this process did to the settings."""
-    _seen.clear()
+    """Makes the next `apply` set every setting again, which undoes this process's own changes."""
+    _applied.clear()

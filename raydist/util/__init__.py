@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of training: argument checks, logging, paths and files."""
+"""Holds small helpers that know nothing of training: argument checks, logging, paths and files."""

@@ -1,4 +1,4 @@
-"""What raydist says while it works."""
+"""Sets up raydist's logger, reports long waits, and keeps libraries from cluttering the output."""
 
 import contextlib
 import logging
@@ -14,7 +14,7 @@ from raydist.util.redact import redacted
 
 
 class _LastResortHandler(logging.Handler):
-    """Does what Python does when no handler is set."""
+    """Prints other libraries' warnings as Python does when no handler is set."""
 
     def emit(self, record: logging.LogRecord) -> None:
         is_shown = record.levelno >= logging.WARNING and record.name != logger.name
@@ -23,10 +23,11 @@ class _LastResortHandler(logging.Handler):
 
 
 def _is_set_up() -> bool:
+    """Returns whether the program has given the root logger a handler."""
     return any(not isinstance(each, _LastResortHandler) for each in logging.getLogger().handlers)
 
 
-class _Fallback(logging.Handler):
+class _FallbackHandler(logging.Handler):
     """Prints above any progress bar, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -46,14 +47,14 @@ def _redact(record: logging.LogRecord) -> bool:
 
 
 logger = logging.getLogger("raydist")
-logger.addHandler(_Fallback())
+logger.addHandler(_FallbackHandler())
 logger.addFilter(_redact)
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 
 
 class Waiting:
-    """Keeps a long wait from being silent: call `tick` while it lasts."""
+    """Logs a long wait, after `first_secs` and then each minute. Call `tick` while it lasts."""
 
     def __init__(self, first_secs: float = 30, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -61,6 +62,7 @@ class Waiting:
         self._due = first_secs
 
     def tick(self, what: Callable[[], str]) -> None:
+        """Logs what is being waited for, if a message is due. `what` is called only then."""
         waited = self._clock() - self._start
         if waited >= self._due:
             logger.info("waiting for %s (%.0f s so far)", what(), waited)
@@ -69,12 +71,12 @@ class Waiting:
 
 @contextlib.contextmanager
 def quiet_start() -> Iterator[None]:
-    """Holds back what native code prints while a library starts, and shows it if that fails."""
-    with tempfile.TemporaryFile() as held:
+    """Captures what native code prints while a library starts, and shows it only on failure."""
+    with tempfile.TemporaryFile() as captured:
         saved = {fd: os.dup(fd) for fd in (1, 2)}
         failed = True
         try:
-            _redirect(dict.fromkeys(saved, held.fileno()))
+            _redirect(dict.fromkeys(saved, captured.fileno()))
             yield
             failed = False
         finally:
@@ -82,8 +84,8 @@ def quiet_start() -> Iterator[None]:
             for copy in saved.values():
                 os.close(copy)
             if failed:
-                held.seek(0)
-                sys.stderr.write(held.read().decode(errors="replace"))
+                captured.seek(0)
+                sys.stderr.write(captured.read().decode(errors="replace"))
 
 
 def _redirect(targets: dict[int, int]) -> None:
@@ -95,11 +97,14 @@ def _redirect(targets: dict[int, int]) -> None:
 
 @contextlib.contextmanager
 def root_logger_kept() -> Iterator[None]:
-    """TensorFlow logs through absl, which sets up the root logger if that has no handler."""
+    """Keeps absl, which TensorFlow logs through, from setting up the root logger.
+
+    It does so whenever that logger has no handler, so a placeholder is added meanwhile.
+    """
     root = logging.getLogger()
-    stand_in = _LastResortHandler()
-    root.addHandler(stand_in)
+    placeholder = _LastResortHandler()
+    root.addHandler(placeholder)
     try:
         yield
     finally:
-        root.removeHandler(stand_in)
+        root.removeHandler(placeholder)

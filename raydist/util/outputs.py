@@ -1,4 +1,7 @@
-"""Puts files in place whole. What they replace stays until all of them are written."""
+"""Writes files and folders so that none is seen half written.
+
+The old ones stay until the new are complete.
+"""
 
 import contextlib
 import ctypes
@@ -14,18 +17,22 @@ from pyarrow.fs import FileSystem, LocalFileSystem
 
 from raydist.util import paths
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Linux's constants for `renameat2`.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def write(location: str, data: bytes) -> None:
+    """Writes a file at a path or URI atomically."""
     filesystem, path = paths.resolve(location)
     write_to(filesystem, path, data)
 
 
 def write_to(filesystem: FileSystem, path: str, data: bytes) -> None:
+    """Writes a file on `filesystem` atomically, and makes its folder if need be."""
     paths.make_folder(filesystem, path.rpartition("/")[0])
     is_local = isinstance(filesystem, LocalFileSystem)
-    # An object store takes one write whole by itself.
+    # In an object store, a single write is atomic already.
     with (
         _replacing(filesystem, path) if is_local else contextlib.nullcontext(path) as target,
         filesystem.open_output_stream(target, compression=None) as stream,
@@ -34,29 +41,34 @@ def write_to(filesystem: FileSystem, path: str, data: bytes) -> None:
 
 
 def upload_file(local: str, location: str) -> None:
+    """Copies a local file to a path or URI, where it appears only once it is complete."""
     filesystem, path = paths.resolve(location)
     with _replacing(filesystem, path) as part:
         _copy(local, filesystem, part)
 
 
 def upload_folder(local: str, location: str, *, mark: str) -> None:
-    """Other files that are there stay. The one named `mark` is there only while the folder is whole."""
+    """Copies a local folder to a path or URI. Other files that are there stay.
+
+    The file named `mark` exists only while the folder is complete. A local folder is swapped in one
+    step where that is possible.
+    """
     filesystem, path = paths.resolve(location)
     names = sorted(_files_in(local), key=lambda name: name == mark)
     is_local = isinstance(filesystem, LocalFileSystem)
     path = os.path.realpath(path) if is_local else path
     parent, _, own = path.rpartition("/")
-    as_one = is_local and _can_be_replaced(path, names)
-    staged = f"{parent}/.{own}.part" if as_one else f"{path}/.part"
+    is_swappable = is_local and _can_be_replaced(path, names)
+    staged = f"{parent}/.{own}.part" if is_swappable else f"{path}/.part"
     try:
         _delete(filesystem, staged)
         for name in names:
             _copy(os.path.join(local, name), filesystem, f"{staged}/{name}")
-        if as_one and os.path.exists(path):
+        if is_swappable and os.path.exists(path):
             shutil.copymode(path, staged)
-        if as_one and not os.path.exists(path):
+        if is_swappable and not os.path.exists(path):
             os.rename(staged, path)
-        elif not (as_one and _exchange(staged, path)):
+        elif not (is_swappable and _exchange(staged, path)):
             _move_files(filesystem, staged, path, names)
         sync(filesystem, parent or "/")
     finally:
@@ -64,6 +76,7 @@ def upload_folder(local: str, location: str, *, mark: str) -> None:
 
 
 def delete_folder(location: str, *, mark: str) -> None:
+    """Deletes a folder, beginning with the file `mark`, which says that the folder is complete."""
     filesystem, path = paths.resolve(location)
     with contextlib.suppress(FileNotFoundError):
         filesystem.delete_file(f"{path}/{mark}")
@@ -72,8 +85,10 @@ def delete_folder(location: str, *, mark: str) -> None:
 
 
 def sync(filesystem: FileSystem, *paths: str) -> None:
-    """So that a power cut can't leave a name with no data behind it."""
-    for path in paths if isinstance(filesystem, LocalFileSystem) else ():
+    """Flushes local files or folders to disk, so that a power cut can't leave a name with no data."""
+    if not isinstance(filesystem, LocalFileSystem):
+        return
+    for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -87,6 +102,7 @@ def sync(filesystem: FileSystem, *paths: str) -> None:
 
 @contextlib.contextmanager
 def _replacing(filesystem: FileSystem, path: str) -> Iterator[str]:
+    """Yields a temporary path to write to, which replaces `path` if the block succeeds."""
     part = f"{path}.part"
     try:
         yield part
@@ -113,7 +129,7 @@ def _files_in(folder: str) -> Iterator[str]:
 
 
 def _can_be_replaced(folder: str, names: Iterable[str]) -> bool:
-    """Whether another folder may take its place, with nothing lost."""
+    """Returns whether a folder that holds `names` can take this one's place, with nothing lost."""
     if not os.path.exists(folder):
         return True
     own = set(names)
@@ -123,14 +139,20 @@ def _can_be_replaced(folder: str, names: Iterable[str]) -> bool:
 
 
 def _exchange(one: str, other: str) -> bool:
-    """Swaps two folders in one step, which only Linux can, and not on every file system."""
+    """Swaps two folders atomically, and returns whether that worked.
+
+    Only Linux can do it, and not on every file system.
+    """
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     arguments = _AT_FDCWD, os.fsencode(one), _AT_FDCWD, os.fsencode(other), _RENAME_EXCHANGE
     return rename is not None and rename(*arguments) == 0
 
 
 def _move_files(filesystem: FileSystem, staged: str, folder: str, names: Sequence[str]) -> None:
-    """The old files are set aside, last name first, and come back if the new can't all move in."""
+    """Moves the staged files into `folder` one by one.
+
+    The old files are first set aside, last name first, and are put back if a move fails.
+    """
     aside = f"{folder}/.old-{secrets.token_hex(4)}"
     old = [name for name in names if filesystem.get_file_info(f"{folder}/{name}").is_file]
     moves = [(f"{folder}/{name}", f"{aside}/{name}") for name in reversed(old)]

@@ -11,13 +11,16 @@ import pyarrow.fs
 from raydist.util.log import logger
 from raydist.util.redact import redacted
 
-_LASTING = "~/raydist"
+_PERSISTENT_ROOT = "~/raydist"
 # Arrow's own limit is 15 minutes for each request, in silence.
 _GCS_RETRY_SECS = 60
 
 
 def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, str]:
-    """Local paths become absolute, since workers have another working directory."""
+    """Returns the file system and the path of a location.
+
+    Local paths become absolute, since workers have another working directory.
+    """
     text = os.fspath(location)
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*://", text):
         filesystem, path = _from_uri(text)
@@ -26,7 +29,7 @@ def resolve(location: str | os.PathLike[str]) -> tuple[pyarrow.fs.FileSystem, st
 
 
 def _from_uri(uri: str) -> tuple[pyarrow.fs.FileSystem, str]:
-    """Arrow's errors quote the URI, so none of them is passed on as it is."""
+    """Resolves a URI. Arrow's errors quote it with its credentials, so they are redacted."""
     if re.match(r"s3://[^/@]*:[^@]*[/?#\s][^@]*@", uri):
         cause = "write the secret's /, ? and # as %2F, %3F and %23, or use AWS_SECRET_ACCESS_KEY"
         raise pa.ArrowInvalid(f"{shown(uri)} is not a valid URI: {cause}")
@@ -43,7 +46,10 @@ def _from_uri(uri: str) -> tuple[pyarrow.fs.FileSystem, str]:
 
 
 def make_folder(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
-    """With its parents, but never a bucket, and with no right to the bucket itself."""
+    """Creates a folder and its parents.
+
+    It never creates a bucket, and needs no permission on the bucket itself.
+    """
     bucket, _, key = path.partition("/")
     if filesystem.type_name in ("gcs", "s3") and not key:
         return
@@ -56,30 +62,33 @@ def make_folder(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
 
 
 def shown(location: str) -> str:
-    """For messages: without its secrets, even if they hold spaces or quotes."""
+    """Returns a location with its credentials masked, even if they hold spaces or quotes."""
     if "://" not in location:
         return location
     return redacted(re.sub(r"""[\s'"]""", lambda found: f"%{ord(found[0]):02X}", location))
 
 
 def lasting(location: str | os.PathLike[str], *, may_come_along: bool = False) -> str:
-    """Ray deletes a job's working directory, so there a relative path is taken under `~/raydist`.
+    """Returns a location that outlasts a Ray job's working directory, which Ray deletes.
 
-    What is to be read `may_come_along` with the job, and is taken from there if it is nowhere else.
+    In such a directory, a relative path is taken under `~/raydist`. Any other location is returned
+    unchanged. With `may_come_along`, a file that was uploaded with the job is used instead, unless
+    `~/raydist` has one of that name.
     """
     text = os.fspath(location)
     is_relative = "://" not in text and not os.path.isabs(os.path.expanduser(text))
     is_temporary = "/runtime_resources/working_dir_files/" in os.getcwd()
     if not (is_relative and is_temporary):
         return text
-    is_kept = os.path.exists(os.path.join(os.path.expanduser(_LASTING), text))
-    came_along = os.path.exists(text) or os.path.exists(f"{text}.index")
-    return text if may_come_along and came_along and not is_kept else _moved(text)
+    is_kept = os.path.exists(os.path.join(os.path.expanduser(_PERSISTENT_ROOT), text))
+    was_uploaded = os.path.exists(text) or os.path.exists(f"{text}.index")
+    return text if may_come_along and was_uploaded and not is_kept else _under_persistent_root(text)
 
 
 @functools.cache
-def _moved(relative: str) -> str:
-    path = os.path.join(os.path.expanduser(_LASTING), relative)
+def _under_persistent_root(relative: str) -> str:
+    """Returns a relative path's location under `~/raydist`, and logs that once."""
+    path = os.path.join(os.path.expanduser(_PERSISTENT_ROOT), relative)
     logger.info(
         "%s is taken as %s, which outlasts this Ray job's working directory", relative, path
     )
@@ -87,7 +96,7 @@ def _moved(relative: str) -> str:
 
 
 def join(location: str | os.PathLike[str], name: str) -> str:
-    """A URI's options stay at its end."""
+    """Appends a name to a path or URI. A URI's options stay at its end."""
     text = os.fspath(location)
     path, mark, options = text.partition("?") if "://" in text else (text, "", "")
     return f"{path.rstrip('/')}/{name}{mark}{options}"
