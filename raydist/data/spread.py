@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from raydist.data.columns import Array
 from raydist.data.schema import Slices
 from raydist.data.sharding import Topology, build_slices, split, subdivide
-from raydist.messages import CONTEXT, Array
+from raydist.messages import CONTEXT
 
 
 def divide(rows: Array, topology: Topology) -> tuple[Array, list[Slices]]:

@@ -96,9 +96,9 @@ class Patience:
 
 def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
     """Waits until the handle's value is ready. `what` names it in the log of a long wait."""
-    patience = Patience(what, most_secs)
+    input_wait = Patience(what, most_secs)
     while not handle.wait(0.25):
-        patience.tick()
+        input_wait.tick()
 
 
 def result_of(handle: Handle, what: str) -> Any:

@@ -47,9 +47,9 @@ class StreamedDataset(ColumnDataset):
         blocks, unread = self._run(epoch)
         self._opened: PendingBlocks | None = blocks
         try:
-            patience = Patience(WAITING_FOR)
+            input_wait = Patience(WAITING_FOR)
             while not blocks.wait_for_rows(SAMPLE_ROWS, 0.25):
-                patience.tick(blocks.rows)
+                input_wait.tick(blocks.rows)
             first = [block for _, block in blocks.queue]
             source = datasets.source_of(input, first, tasks, unread)
             super().__init__(
@@ -93,10 +93,10 @@ class StreamedDataset(ColumnDataset):
         what = f"a whole run of the Dataset, for the classes of {name!r}; classes=[...] spares that"
         logger.info("waiting for %s", what)
         blocks = self._run(self._epoch)[0]
-        patience = Patience(what)
+        input_wait = Patience(what)
         while not blocks.run.is_used_up:
             blocks.wait_for_rows(blocks.rows + 1, 0.25)
-            patience.tick(blocks.rows)
+            input_wait.tick(blocks.rows)
             while blocks.queue:
                 yield [datasets.piece_of(*blocks.queue.popleft())]
 

@@ -58,7 +58,7 @@ class StreamIterator(ColumnIterator):
         at = self._cursor
         epoch = self._epoch
         # A window is many batches, so a limit that suits a run would be too short for one.
-        patience = Patience(WAITING_FOR, max(self._stall_secs, COLD_SECS))
+        input_wait = Patience(WAITING_FOR, max(self._stall_secs, COLD_SECS))
         while self._window is None or self._window.stop <= at.position:
             try:
                 epoch = epoch or self.dataset.epoch(at)
@@ -73,7 +73,7 @@ class StreamIterator(ColumnIterator):
             if window is None and not wait:
                 return None
             self._window = window
-            patience.tick(epoch.blocks.rows)
+            input_wait.tick(epoch.blocks.rows)
             # Windows before the cursor are only checked, and must not pile up meanwhile.
             behind = epoch.index - 1 - self.dataset.tasks.parallelism
             if window and window.stop <= at.position and behind >= 0:
