@@ -1,7 +1,7 @@
-"""All the TensorFlow and Keras code, and no Ray. Other packages load it only when they need it.
+"""Holds all the TensorFlow and Keras code, and no Ray. Other packages load it only on demand.
 
-Imports point one way: `shipping`, `state` and `step`, then `model`, `sharding`, `partition`, `inputs`,
-`comm` and `compat`.
+Imports point one way: `shipping`, `state` and `step`, then `model`, `sharding`, `partition`,
+`inputs`, `comm` and `compat`.
 """
 
 import contextlib

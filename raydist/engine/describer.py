@@ -21,7 +21,7 @@ _NO_SETTINGS = {
 
 
 class KerasDescriber(code.Describer):
-    """A `Describer` that takes the arguments of a Keras object for its settings."""
+    """Describes a Keras object by its constructor's arguments, and a layer by its contents too."""
 
     def add(self, path: str, value: Any, *, is_argument: bool = False) -> None:
         if isinstance(value, tf.Tensor):
@@ -90,7 +90,7 @@ class KerasDescriber(code.Describer):
 
 
 class PipelineDescriber(KerasDescriber):
-    """A describer of what prepares the rows. No checkpoint holds its state, so that counts too."""
+    """Describes an input pipeline's objects, with their state, since no checkpoint holds that."""
 
     def add_object(self, path: str, value: Any, is_argument: bool) -> None:
         super().add_object(path, value, is_argument)
@@ -100,9 +100,9 @@ class PipelineDescriber(KerasDescriber):
             self.settings[f"the scale of {path}"] = f"{size:.3g}"
         elif inspect.isfunction(value) and value.__module__.startswith(("keras.", "tensorflow.")):
             # Such as the size and the interpolation that a loader of images was given.
-            for name, held in inspect.getclosurevars(value).nonlocals.items():
-                if isinstance(held, bool | int | float | str | tuple | tf.Tensor):
-                    self.add_setting(path, name, held)
+            for name, captured in inspect.getclosurevars(value).nonlocals.items():
+                if isinstance(captured, bool | int | float | str | tuple | tf.Tensor):
+                    self.add_setting(path, name, captured)
 
 
 def _table_checksum(table: tf.lookup.StaticHashTable) -> int:
@@ -112,7 +112,7 @@ def _table_checksum(table: tf.lookup.StaticHashTable) -> int:
 
 @functools.cache
 def _parameters(kind: type) -> list[inspect.Parameter]:
-    """Returns those of the constructors that a library's classes among its bases have."""
+    """Returns the parameters that count as settings, from a class's non-user constructors."""
     found: dict[str, inspect.Parameter] = {}
     for base in kind.__mro__:
         constructor = vars(base).get("__init__")

@@ -1,4 +1,4 @@
-"""What TensorFlow sees of this machine's accelerators."""
+"""Counts the accelerators that TensorFlow sees on this machine."""
 
 import functools
 
@@ -9,6 +9,6 @@ from raydist.util.log import quiet_start
 
 @functools.cache
 def accelerators() -> dict[str, int]:
-    """The first look for GPUs prints an error of CUDA's on a machine that has none."""
+    """Returns the number of GPUs and of TPUs. It hides the error that CUDA prints with no GPU."""
     with quiet_start():
         return {kind: len(tf.config.list_physical_devices(kind)) for kind in ("GPU", "TPU")}

@@ -11,14 +11,13 @@ import tensorflow as tf
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
-from raydist.engine import serving_inputs
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model import build
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
-from raydist.engine.serving import Predictor
+from raydist.engine.serving import Predictor, fill_inputs
 from raydist.engine.types import Function, Nest, TfFunction
 from raydist.errors import ConfigError, ModelError
 from raydist.messages import ModelFactory
@@ -30,12 +29,13 @@ SignatureFunctions = Mapping[str, Function | None] | None
 
 
 def write_keras(resolved: ResolvedSpec, state: State, path: str) -> None:
+    """Saves the model as a `.keras` file, with the job's optimizer state if that fits."""
     model = resolved.model
     if model is None:
         raise ModelError(
             "A .keras file holds a model, and the ModelSpec has none. Export a SavedModel."
         )
-    if model.compiled and model.optimizer is not None and not _takes_optimizer(resolved, state):
+    if model.compiled and model.optimizer is not None and not _load_optimizer(resolved, state):
         logger.warning(
             "the .keras file gets a fresh optimizer: it can hold only the one that the model was "
             "compiled with, for all its trainable weights, and the job has trained otherwise"
@@ -43,8 +43,8 @@ def write_keras(resolved: ResolvedSpec, state: State, path: str) -> None:
     model.save(path)
 
 
-def _takes_optimizer(resolved: ResolvedSpec, state: State) -> bool:
-    """Gives the model's own optimizer the job's state, if that is what the job has trained with."""
+def _load_optimizer(resolved: ResolvedSpec, state: State) -> bool:
+    """Loads the job's state into the compiled optimizer, and returns whether that was possible."""
     optimizer = resolved.model.optimizer
     if list(resolved.optimizers.values()) != [optimizer]:
         return False
@@ -65,21 +65,25 @@ def write_saved_model(
     signatures: SignatureFunctions,
     policy: str | None = None,
 ) -> None:
-    gaps = _Gaps(resolved, record)
+    """Writes a SavedModel. A signature that is `None` is the default one.
+
+    `policy` is TensorFlow's `experimental_variable_policy`.
+    """
+    gaps = _GapFiller(resolved, record)
     # TensorFlow traces each function again as it saves it, so this has to last until then.
     with gaps.filled_by_model():
-        functions = {
-            name: _default_signature(resolved, record)
-            if make is None
-            else _own_signature(resolved, name, make, gaps)
-            for name, make in (signatures or {DEFAULT: None}).items()
-        }
+        functions = {}
+        for name, make in (signatures or {DEFAULT: None}).items():
+            if make is None:
+                functions[name] = _default_signature(resolved, record)
+            else:
+                functions[name] = _own_signature(resolved, name, make, gaps)
         variables = Variables(resolved)
         for name, function in functions.items():
             _check_reads_only(name, function, variables)
         archive = keras.export.ExportArchive()
         for root in resolved.roots:
-            # A model with its own steps may never be called, which is what marks it so.
+            # A model with its own steps may never be called, and only a call marks it as built.
             root.built |= resolved.has_own_step(training=True)
             archive.track(root)
         for name, function in functions.items():
@@ -90,12 +94,12 @@ def write_saved_model(
         archive.write_out(folder, options, verbose=False)
 
 
-class _Gaps:
-    """Fills the gaps in a model's inputs, for signatures that take those and not the columns.
+class _GapFiller:
+    """Fills in missing values, for signatures that take the model's inputs and not the columns.
 
     Attributes:
-        defaults: By column, the value that fills its gaps.
-        fills: How often it has done so.
+        defaults: By column, the value that replaces a missing one.
+        fills: How many calls of `fill` have recognized their inputs.
     """
 
     def __init__(self, resolved: ResolvedSpec, record: Record) -> None:
@@ -109,33 +113,36 @@ class _Gaps:
             self._converters = binding.input_converters
 
     def fill(self, inputs: Nest) -> Nest:
-        filled = serving_inputs.fill_inputs(self._converters, inputs, self._preparation)
+        """Returns the inputs with defaults filled in, or unchanged if they don't match the columns."""
+        filled = fill_inputs(self._converters, inputs, self._preparation)
         self.fills += filled is not None
         return inputs if filled is None else filled
 
     def filled_by_model(self) -> contextlib.AbstractContextManager[None]:
-        """Has the model fill its own inputs, since the user's signature may call it in any way.
+        """Returns a context in which the model fills its own inputs, however a signature calls it.
 
-        Not if a `predict_step` may give the model something other than the columns.
+        It does nothing if a `predict_step` may give the model something other than the columns.
         """
         model = self._resolved.model
         if self._converters is None or self._resolved.spec.predict_step:
             return contextlib.nullcontext()
-        if keras_compat.overrides(model, "predict_step") or not keras_compat.overrides(
-            model, "call"
-        ):
+        has_call = keras_compat.overrides(model, "call")
+        if keras_compat.overrides(model, "predict_step") or not has_call:
             return contextlib.nullcontext()
         return keras_compat.preparing_inputs(model, self.fill)
 
 
 def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
-    server = Predictor(resolved, record.step, eager=False)
+    predictor = Predictor(resolved, record.step, eager=False)
     if record.features:
-        return server.on_columns(record.features, record.preparation)
-    return server.on_inputs(build.symbolic(record.inputs, is_open=True))
+        return predictor.on_columns(record.features, record.preparation)
+    return predictor.on_inputs(build.symbolic(record.inputs, is_open=True))
 
 
-def _own_signature(resolved: ResolvedSpec, name: str, make: Function, gaps: _Gaps) -> TfFunction:
+def _own_signature(
+    resolved: ResolvedSpec, name: str, make: Function, gaps: _GapFiller
+) -> TfFunction:
+    """Builds and checks one of the user's signatures, and warns if it bypasses the defaults."""
     fills = gaps.fills
     function = make(resolved.returned)
     if getattr(function, "input_signature", None) is None:
@@ -153,7 +160,7 @@ def _own_signature(resolved: ResolvedSpec, name: str, make: Function, gaps: _Gap
     return function
 
 
-def _add_serve(archive: Any, resolved: ResolvedSpec, record: Record, gaps: _Gaps) -> None:
+def _add_serve(archive: Any, resolved: ResolvedSpec, record: Record, gaps: _GapFiller) -> None:
     """Adds Keras's own endpoint for calling the model on its inputs, which `TFSMLayer` looks for."""
     model = resolved.model
     if model is None or resolved.is_custom or not keras_compat.overrides(model, "call"):
@@ -168,6 +175,7 @@ def _add_serve(archive: Any, resolved: ResolvedSpec, record: Record, gaps: _Gaps
 
 
 def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> None:
+    """Raises if a signature updates a variable that is local to a replica, or aggregated."""
     written = set(map(id, tf_compat.written_variables(function.get_concrete_function())))
     shared = [
         path
@@ -190,7 +198,10 @@ def per_replica(
     signatures: SignatureFunctions,
     replicas: Replicas,
 ) -> dict[str, bytes]:
-    """On each worker, in the strategy. The chief returns the files."""
+    """Exports a SavedModel that has each replica's copy of the variables.
+
+    Every worker calls it, within the strategy. The chief returns the files' contents by path.
+    """
     resolved = build.rebuild(factory, record.inputs, state.for_use(), replicas)
     variables = Variables(resolved)
     stored = state.groups["replicas"]

@@ -1,4 +1,4 @@
-"""TensorFlow's profiler on one worker, which may share no disk with the driver."""
+"""Runs TensorFlow's profiler on one worker, which may share no disk with the driver."""
 
 import pathlib
 import tempfile
@@ -9,7 +9,7 @@ from raydist.util.log import quiet_start
 
 
 class Profiler:
-    """A profile that is being taken. Making one starts it."""
+    """Takes a profile, from its construction until `stop`."""
 
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory()
@@ -17,6 +17,7 @@ class Profiler:
             tf.profiler.experimental.start(self._folder.name)
 
     def stop(self) -> bytes:
+        """Stops profiling, and returns the contents of the `.xplane.pb` file."""
         with self._folder, quiet_start():
             tf.profiler.experimental.stop()
             return next(pathlib.Path(self._folder.name).rglob("*.xplane.pb")).read_bytes()

@@ -1,4 +1,4 @@
-"""The model that `raydist doctor` trains."""
+"""Defines the model that `raydist doctor` trains."""
 
 import keras
 from keras import layers
@@ -7,7 +7,7 @@ from raydist.engine.types import KerasModel
 
 
 def model(*, has_noise: bool) -> KerasModel:
-    """On a GPU it needs cuDNN and cuBLAS, and both an all-reduce and a gather."""
+    """Returns a small model that needs an all-reduce, a gather, and on a GPU cuDNN and cuBLAS."""
     built = keras.Sequential(
         [
             keras.Input((6,), dtype="int64"),

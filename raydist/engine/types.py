@@ -1,4 +1,4 @@
-"""Names for what signatures take. TensorFlow and Keras have no types that mypy can read."""
+"""Defines aliases for signatures, since TensorFlow and Keras have no types that mypy can read."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

@@ -1,7 +1,7 @@
-"""Every private name and patch of the way in which Keras's `fit` reads its data."""
+"""Holds every private name of the way in which Keras's `fit` reads its data."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -12,56 +12,85 @@ from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from raydist.engine.compat.patching import patch, put
+from raydist.engine.compat.patching import put
 from raydist.engine.types import Array, Dataset, Function, KerasModel, Nest
 
 train_validation_split = array_slicing.train_validation_split
 
 
+class _DeferredEnds:
+    """Wraps a Keras data adapter, and holds back its `on_epoch_end` calls until `flush`."""
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+        self._pending: list[Function] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+    def on_epoch_end(self) -> None:
+        self._pending.append(self._adapter.on_epoch_end)
+
+    def flush(self) -> None:
+        while self._pending:
+            self._pending.pop()()
+
+
+class _SourceEpochIterator(EpochIterator):  # type: ignore[misc]
+    """Counts steps and epochs as Keras does, but takes the batches from `source`."""
+
+    source: Iterable[Nest]
+
+    def _get_iterator(self) -> Iterable[Nest]:
+        return self.source
+
+
 class EpochReader:
-    """Keras's own iterator over epochs, so that all data gives the batches that it gives `fit`.
+    """Drives Keras's own iterator over epochs, so that any data gives the batches it gives `fit`.
 
     Attributes:
-        arrays: The data, if it is dense arrays of numbers. Each batch is then the indices of its rows.
-        dataset: What gives the batches of any other data.
-        given: The arrays of any kind, if the data is arrays. `batch_size` is then Keras's.
+        arrays: A copy of the data, if it is dense arrays of numbers. Each batch is then the indices
+            of its rows.
+        dataset: The dataset of batches, for any other data.
+        given: The data, if it is arrays of any kind. `batch_size` is then the one that Keras uses.
         overran: Whether Keras would have asked for a batch after the last one of this epoch.
     """
 
     def __init__(self, **arguments: Any) -> None:
-        self._epochs = EpochIterator(**arguments)
+        self._epochs = _SourceEpochIterator(**arguments)
         adapter = self._epochs.data_adapter
         self.arrays = _dense_arrays(adapter)
         self.dataset: Dataset | None = adapter.get_tf_dataset() if self.arrays is None else None
         is_arrays = isinstance(adapter, ArrayDataAdapter)
         self.given: Nest = adapter._inputs if is_arrays else None
         self.batch_size: int | None = adapter.batch_size if is_arrays else None
-        source = self.dataset if self.arrays is None else _Indices(adapter)
-        patch(self._epochs, "_get_iterator", lambda _: source)
-        self._ends: list[Function] = []
-        patch(adapter, "on_epoch_end", self._ends.append)
+        self._epochs.source = _Indices(adapter) if self.dataset is None else self.dataset
+        self._ends = _DeferredEnds(adapter)
+        self._epochs.data_adapter = self._ends
         self.steps: int | None = self._epochs.num_batches
-        self.overran = self._skips = False
+        self.overran = False
+        self._skips = False
 
     def reset(self) -> None:
+        """Goes back to the start of the data, as Keras does before it trains or evaluates."""
         self._epochs.reset()
         self.end()
 
     def begin(self) -> Iterator[Nest]:
-        """Tells the data that an epoch begins. Its batches may be read in another thread."""
-        self.overran = self._skips = False
+        """Begins an epoch, and returns its batches, which another thread may read."""
+        self.overran = False
+        self._skips = False
         executions = self._epochs._enumerate_iterator()
         first = list(itertools.islice(executions, 1))
         return self._batches(itertools.chain(first, executions))
 
     def skip(self) -> None:
-        """The batches that are left in this epoch are not read. Only its iterators are made."""
+        """Makes this epoch yield no more batches. Keras still makes the iterators that it would."""
         self._skips = True
 
     def end(self) -> None:
         """Tells the data that its epoch has ended. Reading ahead must not do that."""
-        while self._ends:
-            self._ends.pop()()
+        self._ends.flush()
 
     def _batches(self, executions: Iterator[tuple[int, int, Iterator[Nest]]]) -> Iterator[Nest]:
         with self._epochs.catch_stop_iteration():
@@ -78,7 +107,7 @@ class EpochReader:
 
 
 class OwnEvaluation:
-    """Calls a model's own `evaluate` as Keras's `fit` does. The arguments are its iterator's."""
+    """Calls a model's own `evaluate` as Keras's `fit` does. It takes the iterator's arguments."""
 
     def __init__(self, model: KerasModel, **arguments: Any) -> None:
         self._model = model
@@ -88,7 +117,8 @@ class OwnEvaluation:
         )
 
     def __call__(self, callbacks: list[Any]) -> dict[str, Any]:
-        model, given = self._model, self._arguments
+        model = self._model
+        given = self._arguments
         # It is set only for the moment, since the model could not be pickled with it.
         put(model, "_eval_epoch_iterator", self._epochs)
         try:
@@ -105,16 +135,15 @@ class OwnEvaluation:
 
 
 def _dense_arrays(adapter: Any) -> Nest:
-    """A copy, as Keras would make. `None` unless NumPy can gather the rows."""
+    """Returns a copy of the arrays, converted as by Keras, or `None` if NumPy can't gather rows."""
     if type(adapter) is not ArrayDataAdapter or adapter._shuffle == "batch":
         return None
     arrays = array_slicing.convert_to_sliceable(adapter._inputs, target_backend="tensorflow")
     leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
     is_dense = all(isinstance(leaf, np.ndarray | tf.Tensor) for leaf in leaves)
+    given = [leaf for leaf in keras.tree.flatten(adapter._inputs) if leaf is not None]
     # A sparse array has become a tuple of dense ones.
-    if not is_dense or len(leaves) != sum(
-        x is not None for x in keras.tree.flatten(adapter._inputs)
-    ):
+    if not is_dense or len(leaves) != len(given):
         return None
     if any(np.asarray(leaf[:1]).dtype.kind not in "biuf" for leaf in leaves):
         return None
@@ -123,7 +152,10 @@ def _dense_arrays(adapter: Any) -> Nest:
 
 
 class _Indices:
-    """The rows of each batch of arrays, in Keras's order. Its pipeline costs more than a small step."""
+    """Yields the row indices of each batch, in Keras's order.
+
+    Keras's own pipeline for arrays takes longer per batch than a small step does.
+    """
 
     def __init__(self, adapter: ArrayDataAdapter) -> None:
         self._rows = np.arange(adapter._num_samples)
@@ -136,7 +168,7 @@ class _Indices:
         order = self._order() if self._next is None else self._next
         self._next = None
         for start in range(0, len(order), self._batch_size):
-            # The last batch is read well ahead, whereas the workers wait for the first.
+            # Shuffles for the next epoch now, since workers wait for a first batch, not a last one.
             if start + self._batch_size >= len(order):
                 self._next = self._order()
             yield order[start : start + self._batch_size]

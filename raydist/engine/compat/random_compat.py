@@ -1,4 +1,4 @@
-"""Every private name and patch of Python's and NumPy's random generators."""
+"""Holds every private name and patch of Python's and NumPy's random generators."""
 
 import contextlib
 import random
@@ -10,13 +10,13 @@ from raydist.engine.compat.patching import patched
 
 
 def global_generators() -> list[object]:
-    """Those behind `random.random()` and `np.random.random()`."""
+    """Returns the generators behind `random.random()` and `np.random.random()`."""
     return [vars(random)["_inst"], vars(np.random.mtrand)["_rand"]]
 
 
 @contextlib.contextmanager
 def seeded_entropy(seed: int) -> Iterator[None]:
-    """`default_rng()` and `random.Random()` in this thread start from `seed`, not from the system."""
+    """Makes an unseeded `default_rng()` or `random.Random()` in this thread derive from `seed`."""
     for_python = random.Random(f"python {seed}")
     for_numpy = random.Random(f"numpy {seed}")
 

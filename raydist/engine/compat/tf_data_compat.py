@@ -1,4 +1,4 @@
-"""Every private name and patch of `tf.data`."""
+"""Holds every private name and patch of `tf.data`. A stage is one dataset of a pipeline."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from tensorflow.python.distribute import input_ops
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import random_seed
-from tensorflow.python.ops import gen_dataset_ops, script_ops
+from tensorflow.python.ops import script_ops
 
 from raydist.engine.compat.patching import patched
 from raydist.engine.compat.tf_compat import op_nodes
@@ -26,12 +26,12 @@ SeedPair = tuple[int | Tensor | None, int | Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Draw:
-    """A random op or dataset that is being made.
+class SeedRequest:
+    """Describes a random op or dataset that is being made, and needs its seeds.
 
     Attributes:
-        seeds: The two that TensorFlow would give it.
-        has_seed: Whether the user gave it one.
+        seeds: The two seeds that TensorFlow would give it.
+        has_seed: Whether the user gave it a seed.
         reshuffles: Whether it is a dataset that draws anew for each pass.
         in_function: Whether it is in a dataset's function, such as a `map`'s.
         stage: How many datasets were made before the one that it belongs to.
@@ -45,35 +45,39 @@ class Draw:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stages:
-    """The datasets that were made, in order, and those that were passed over meanwhile."""
+class RecordedStages:
+    """Lists the datasets that were made, in order, and those that were iterated meanwhile."""
 
     made: list[Dataset]
     consumed: list[Dataset]
 
 
 @contextlib.contextmanager
-def choosing_seeds(choose: Callable[[Draw], SeedPair]) -> Iterator[Stages]:
-    """`choose` gives each random op its seeds, which TensorFlow would derive from one counter.
+def choosing_seeds(choose: Callable[[SeedRequest], SeedPair]) -> Iterator[RecordedStages]:
+    """Lets `choose` seed each random op that this thread makes, and records the datasets made.
 
-    A `tf.function` keeps the seeds that it was traced with, so it is traced anew in each block.
+    TensorFlow would derive all seeds from one counter. A `tf.function` keeps the seeds that it was
+    traced with, so it is traced anew each time that this context is entered.
     """
     made: list[Dataset] = []
     consumed: list[Dataset] = []
     key = object()
     reshuffles: bool | None = None
-    in_function = has_cleared = False
+    in_function = False
+    has_cleared = False
 
     def get_seed(original: Function, seed: int | Tensor | None) -> SeedPair:
         nonlocal has_cleared
         if reshuffles is None and not (in_function or has_cleared):
-            # An op that runs now would get the last call's kernel, which has moved on.
+            # An op that runs now would get the last call's kernel, which has advanced its state.
             context.context().clear_kernel_cache()
             has_cleared = True
         seeds = original(seed)
-        return choose(Draw(seeds, seed is not None, bool(reshuffles), in_function, len(made)))
+        return choose(
+            SeedRequest(seeds, seed is not None, bool(reshuffles), in_function, len(made))
+        )
 
-    def noting(flag: str) -> Function:
+    def noting_reshuffle(flag: str) -> Function:
         def make(original: Function, *args: Any, **kwargs: Any) -> Dataset:
             nonlocal reshuffles
             given = inspect.signature(original).bind(*args, **kwargs)
@@ -90,7 +94,8 @@ def choosing_seeds(choose: Callable[[Draw], SeedPair]) -> Iterator[Stages]:
 
     def trace(original: Function, *args: Any, **kwargs: Any) -> None:
         nonlocal in_function
-        before, in_function = in_function, True
+        before = in_function
+        in_function = True
         try:
             original(*args, **kwargs)
         finally:
@@ -106,7 +111,7 @@ def choosing_seeds(choose: Callable[[Draw], SeedPair]) -> Iterator[Stages]:
             consumed.append(dataset)
         return original(dataset, *args, **kwargs)
 
-    def keyed(original: Function, *args: Any, **kwargs: Any) -> Any:
+    def with_new_cache_key(original: Function, *args: Any, **kwargs: Any) -> Any:
         found = original(*args, **kwargs)
         inner = found.context._replace(xla_context_id=(found.context.xla_context_id, key))
         return found._replace(context=inner)
@@ -114,24 +119,25 @@ def choosing_seeds(choose: Callable[[Draw], SeedPair]) -> Iterator[Stages]:
     wrap = functools.partial(patched, this_thread=True)
     with (
         wrap(random_seed, "get_seed", get_seed),
-        wrap(shuffle_op, "_shuffle", noting("reshuffle_each_iteration")),
-        wrap(random_op, "_random", noting("rerandomize_each_iteration")),
+        wrap(shuffle_op, "_shuffle", noting_reshuffle("reshuffle_each_iteration")),
+        wrap(random_op, "_random", noting_reshuffle("rerandomize_each_iteration")),
         wrap(tf.data.Dataset, "__init__", init),
         wrap(tf.data.Dataset, "__iter__", consume),
         wrap(tf.data.Dataset, "reduce", consume),
         wrap(tf.data.Dataset, "get_single_element", consume),
         wrap(StructuredFunctionWrapper, "__init__", trace),
-        wrap(function_context, "make_function_context", keyed),
+        wrap(function_context, "make_function_context", with_new_cache_key),
     ):
-        yield Stages(made, consumed)
+        yield RecordedStages(made, consumed)
 
 
 def is_cache(dataset: Dataset) -> bool:
+    """Returns whether a stage is a `cache` or a `snapshot`."""
     return isinstance(dataset, cache_op.CacheDataset | snapshot_op._SnapshotDataset)
 
 
 def has_cache(dataset: Dataset) -> bool:
-    """Whether it is a cache, or its own functions make one, as those of an `interleave` may."""
+    """Returns whether a stage is a cache, or its functions make one, as an `interleave`'s may."""
     kinds = ("CacheDataset", "SnapshotDataset")
     return is_cache(dataset) or any(op.startswith(kinds) for op in stage_ops(dataset))
 
@@ -139,7 +145,10 @@ def has_cache(dataset: Dataset) -> bool:
 def making_caches(
     choose: Callable[[Function, Dataset, str | Tensor], Dataset],
 ) -> contextlib.AbstractContextManager[None]:
-    """`rows.cache(filename)` is `choose(make, rows, filename)`, where `make` takes a file name."""
+    """Turns `rows.cache(filename)` in this thread into `choose(make, rows, filename)`.
+
+    `make` takes a file name, and returns the cache that TensorFlow would make.
+    """
 
     def cache(original: Function, rows: Dataset, filename: Any = "", name: Any = None) -> Dataset:
         known = tf.get_static_value(filename) if tf.is_tensor(filename) else filename
@@ -150,40 +159,48 @@ def making_caches(
 
 
 def new_memory() -> Tensor:
-    """Room for a cache's rows, which lasts as long as this handle or a dataset that uses it."""
-    return gen_dataset_ops.anonymous_memory_cache().handle
+    """Returns the handle of an empty cache, which lasts while the handle or a dataset needs it."""
+    return tf.raw_ops.AnonymousMemoryCache().handle
 
 
-def caching_in(memory: Tensor) -> contextlib.AbstractContextManager[None]:
-    """A cache that is made in here fills `memory`, or reads it if another has filled it."""
-    return patched(gen_dataset_ops, "dummy_memory_cache", lambda _: memory, this_thread=True)
+def stored_in(cache: Dataset, memory: Tensor) -> Dataset:
+    """Makes a new in-memory cache fill `memory`, or read it if another cache has filled it."""
+    cache._variant_tensor_attr = tf.raw_ops.CacheDatasetV2(
+        input_dataset=cache._inputs()[0]._variant_tensor,
+        filename="",
+        cache=memory,
+        **cache._common_args,
+    )
+    return cache
 
 
 def bypassed(cache: Dataset) -> Dataset:
-    """It still counts as a cache among the stages, but its rows pass straight through."""
+    """Makes rows pass straight through a cache, which still counts as one among the stages."""
     cache._variant_tensor_attr = cache._inputs()[0]._variant_tensor
     return cache
 
 
 def upstream(datasets: Iterable[Dataset]) -> dict[int, Dataset]:
-    """These and all that they read from, by id."""
+    """Returns these datasets and all that they read from, by id."""
     found = {}
     pending = list(datasets)
     while pending:
-        if id(dataset := pending.pop()) not in found:
+        dataset = pending.pop()
+        if id(dataset) not in found:
             found[id(dataset)] = dataset
             pending += dataset._inputs()
     return found
 
 
 def keep_alive(dataset: Dataset, *owners: object) -> None:
-    """A dataset's functions hold the variables that they use only weakly."""
+    """Keeps `owners` alive as long as the dataset, whose functions hold variables only weakly."""
     vars(dataset).setdefault("_raydist_kept", []).extend(owners)
 
 
 def used_by(dataset: Dataset) -> tuple[list[Variable], list[Function]]:
-    """The variables that a dataset's own functions use, and the Python functions that they call."""
-    variables, functions = [], []
+    """Returns the variables that a stage's functions use, and the Python functions they call."""
+    variables = []
+    functions = []
     for graph in stage_graphs(dataset):
         tokens = [node.attr["token"].s for node in op_nodes(graph) if "PyFunc" in node.op]
         variables += graph.variables
@@ -192,12 +209,12 @@ def used_by(dataset: Dataset) -> tuple[list[Variable], list[Function]]:
 
 
 def source_tensors(dataset: Dataset) -> list[Tensor]:
-    """What `from_tensor_slices` was given, if that made this dataset."""
+    """Returns the tensors of a `from_tensor_slices` stage, and none for any other stage."""
     return list(dataset._tensors) if type(dataset).__name__ == "_TensorSliceDataset" else []
 
 
 def all_stages(dataset: Dataset) -> list[Dataset]:
-    """Returns a pipeline's stages, last first. A reader of files has those of its names within."""
+    """Returns a pipeline's stages, last first, with the stages that list a reader's file names."""
     found = list(upstream([dataset]).values())
     inner = [vars(stage)["_impl"] for stage in found if is_source(stage) and "_impl" in vars(stage)]
     return [*found, *(stage for each in inner for stage in all_stages(each))]
@@ -225,17 +242,17 @@ def stage_functions(dataset: Dataset) -> list[Function]:
 
 
 def stage_ops(dataset: Dataset) -> set[str]:
-    """Returns the types of the ops in those functions."""
+    """Returns the types of the ops in a stage's functions."""
     return {node.op for graph in stage_graphs(dataset) for node in op_nodes(graph)}
 
 
 def stage_graphs(dataset: Dataset) -> list[Graph]:
-    """Returns the graphs of those functions."""
+    """Returns the graphs of a stage's functions."""
     return [each.function.graph for each in dataset._functions()]
 
 
 def determinism(dataset: Dataset) -> str | None:
-    """Returns "true", "false" or "default" for a stage that runs in parallel, and else `None`."""
+    """Returns a parallel stage's `deterministic` as "true", "false" or "default", else `None`."""
     if type(dataset).__name__ != "_ParallelInterleaveDataset":
         return getattr(dataset, "_deterministic", None)
     # This stage keeps it only in its op.
@@ -246,9 +263,8 @@ def determinism(dataset: Dataset) -> str | None:
     except tf.errors.OpError:
         return "default"
     nodes = tf.compat.v1.GraphDef.FromString(graph.numpy()).node
-    return str(
-        [x for x in nodes if "ParallelInterleave" in x.op][-1].attr["deterministic"].s.decode()
-    )
+    interleaves = [node for node in nodes if "ParallelInterleave" in node.op]
+    return str(interleaves[-1].attr["deterministic"].s.decode())
 
 
 def is_source(dataset: Dataset) -> bool:
@@ -256,12 +272,12 @@ def is_source(dataset: Dataset) -> bool:
 
 
 def auto_shard(dataset: Dataset, workers: int, rank: int) -> Dataset:
-    """One worker's part of a dataset, by the policy in its options."""
+    """Returns one worker's part of a dataset, by the policy in its options."""
     return input_ops.auto_shard_dataset(dataset, workers, rank)
 
 
 def batch_size(dataset: Dataset) -> int:
-    """The size of a dataset's last batching, or -1. TensorFlow's own op gives up at a `map`."""
+    """Returns the size of a dataset's last batching, or -1. TensorFlow's op gives up at a `map`."""
     for name in ("_batch_size", "_batch_size_t"):
         if hasattr(dataset, name):
             return int(getattr(dataset, name))

@@ -1,4 +1,7 @@
-"""How a batch is cut, in the graph, out of rows that were packed on the host."""
+"""Defines the readers, which cut batches in the graph out of rows that were packed on the host.
+
+`Elements` reads nested tensors. `Binding`, which reads named columns, has a module of its own.
+"""
 
 import abc
 import contextlib
@@ -14,7 +17,7 @@ from raydist.engine.types import Array, KerasBatch, Nest, Tensor
 
 
 class BatchLocation(NamedTuple):
-    """Where a batch lies in packed rows: which stored batch, and which of the rows."""
+    """Locates a batch in packed rows: the index of a stored batch, and a range of rows."""
 
     element: Tensor
     start: Tensor
@@ -22,7 +25,10 @@ class BatchLocation(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """Each local replica's packed rows, and `Slices`. Within a step, those have lost their first axis."""
+    """Holds each local replica's packed rows, and the fields of their `Slices` as tensors.
+
+    Within a step, those fields no longer have their first axis, which counts steps.
+    """
 
     packed: list[Nest]
     elements: Tensor
@@ -33,34 +39,36 @@ class Rows(NamedTuple):
 
 
 class BatchReader(Protocol):
-    """What cuts batches out of rows that were packed to fit `signature`.
+    """Cuts batches out of rows that were packed to fit `signature`.
 
     Attributes:
         suits_device: For each tensor of the signature, whether it is cut on the replica's device.
-        cuts: If its batches are a dataset's elements, how each of their tensors is divided.
+        cuts: If the batches are a dataset's elements, how each of their tensors is split.
     """
 
     signature: Nest = None
     cuts: Sequence[Cut] = ()
     suits_device: Sequence[bool] = ()
 
-    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch: ...
+    def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
+        """Returns the batch's inputs, labels and sample weights."""
+        ...
 
     def element(self, packed: Nest, span: BatchLocation) -> Nest:
-        """The batch in the form that a model's own step gets as `data`."""
+        """Returns the batch in the form that a model's own step gets as `data`."""
         return keras.utils.pack_x_y_sample_weight(*self.batch(packed, span))
 
     def features(self, packed: Nest, span: BatchLocation) -> Nest:
-        """What a custom step sees as `batch.features`."""
+        """Returns the value that a custom step sees as `batch.features`."""
         return self.batch(packed, span)[0]
 
     def require_inputs(self) -> None:
-        """Says why there are no inputs, if there are none."""
+        """Raises an `InputError` with the reason if the rows don't match the model's inputs."""
         return
 
 
 class ShardReader(BatchReader):
-    """A `BatchReader` that also packs the rows, for the shards of one schema.
+    """Packs the shards of one schema into arrays, and cuts batches out of those.
 
     Attributes:
         columns: The features that the model uses, if they come from columns.
@@ -70,14 +78,14 @@ class ShardReader(BatchReader):
 
     @abc.abstractmethod
     def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
-        """Returns arrays that fit `signature`, and adds to `notes` what the user should be warned of."""
+        """Returns arrays that fit `signature`, and adds any warnings for the user to `notes`."""
 
     def check(self, example: Shard) -> None:
         """Raises if the first rows don't suit the model."""
 
 
 class ReadyBatch(BatchReader):
-    """A reader of a batch that is cut already: `packed` is the batch and its features."""
+    """Passes on a batch that is cut already: `packed` is the batch and its features."""
 
     def __init__(self, source: BatchReader | None = None) -> None:
         self._source = source
@@ -94,7 +102,7 @@ class ReadyBatch(BatchReader):
 
 
 class HostReader(BatchReader):
-    """A reader of rows that are still on the host, so that only each batch is copied to the device."""
+    """Wraps a reader to cut on the host, so that only each batch is copied to the device."""
 
     def __init__(self, source: BatchReader) -> None:
         self._source = source
@@ -117,39 +125,41 @@ class HostReader(BatchReader):
 
 
 def suits_device(dtype: tf.DType | str) -> bool:
-    """TensorFlow keeps text and int32 on the host, even for a GPU."""
+    """Returns whether a GPU can hold this type. TensorFlow keeps text and int32 on the host."""
     return tf.as_dtype(dtype) not in (tf.string, tf.int32)
 
 
-def cutting(*, on_device: bool) -> contextlib.AbstractContextManager[object]:
+def cutting_scope(*, on_device: bool) -> contextlib.AbstractContextManager[object]:
+    """Returns the device scope to cut a batch in: the current device's, or the host's."""
     return contextlib.nullcontext() if on_device else on_host()
 
 
 def whole_batches(slices: Slices) -> tuple[Array, Array, Array]:
-    """The fields of each step's `BatchLocation`, where one replica takes all of its rows at once."""
+    """Returns the fields of each step's `BatchLocation`, if one replica takes whole batches."""
     starts = slices.starts.ravel()
     return slices.elements.ravel(), starts, starts + slices.totals
 
 
 def rows_in(element: Nest) -> Tensor:
-    """Returns the length of the first tensor that has an axis."""
+    """Returns a batch's number of rows: the length of its first tensor that has an axis."""
     first = next(x for x in tf.nest.flatten(element) if x is not None and x.shape.rank != 0)
     rows = first.nrows() if isinstance(first, tf.RaggedTensor) else tf.shape(first)[0]
     return tf.cast(rows, tf.int64)
 
 
 def map_present(fn: Callable[[Tensor], Tensor], nest: Nest) -> Nest:
-    """Labels and weights may be `None`, and stay so."""
+    """Applies `fn` to each leaf that isn't `None`, as missing labels and weights are."""
     return tf.nest.map_structure(lambda leaf: None if leaf is None else fn(leaf), nest)
 
 
 def rows_of(element: Nest, start: Tensor, stop: Tensor) -> Nest:
-    """Some rows of a dataset's element."""
+    """Returns the rows from `start` to `stop` of each tensor, whether dense, ragged or sparse."""
 
     def rows(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, tf.SparseTensor):
             return tensor[start:stop]
-        first, size = (tf.cast([bound], tf.int64) for bound in (start, stop - start))
+        first = tf.cast([start], tf.int64)
+        size = tf.cast([stop - start], tf.int64)
         inner = tensor.dense_shape[1:]
         corner = tf.concat([first, inner * 0], 0)
         shape = tf.concat([size, inner], 0)
@@ -161,7 +171,10 @@ def rows_of(element: Nest, start: Tensor, stop: Tensor) -> Nest:
 
 
 def unpacked(element: Nest) -> KerasBatch:
-    """A longer tuple is for a model's own step, and counts as inputs."""
+    """Splits a dataset's element into inputs, labels and sample weights.
+
+    A tuple of more than three is meant for a model's own step, and counts as inputs.
+    """
     if not isinstance(element, tuple) or len(element) > 3:
         return element, None, None
     inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(element)

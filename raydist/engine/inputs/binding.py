@@ -9,7 +9,7 @@ from raydist.data import names
 from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchLocation, ShardReader
-from raydist.engine.inputs.declared import declared_inputs, name_at
+from raydist.engine.inputs.converters import declared_inputs, name_at
 from raydist.engine.inputs.targets import Targets
 from raydist.engine.types import KerasBatch, KerasModel, Nest, Tensor
 from raydist.errors import InputError
@@ -17,11 +17,11 @@ from raydist.util import checks
 
 
 class Binding(ShardReader):
-    """The reader that gives one schema's columns to one model. A mismatch is an `InputError`.
+    """Reads one schema's columns as one model's batches. A mismatch is an `InputError`.
 
-    A `custom` step may use the columns in its own way, so for that a mismatch with the model's
-    inputs is raised only if it asks for them. With `side_by_side`, a model that declares no inputs
-    gets one tensor if the columns allow it.
+    A `custom` step may use the columns in its own way, so a mismatch with the model's inputs is
+    raised only if that step asks for them. With `side_by_side`, a model that declares no inputs
+    gets all columns stacked in one tensor, if they can be stacked.
     """
 
     def __init__(
@@ -31,12 +31,13 @@ class Binding(ShardReader):
         self._custom = custom
         self._side_by_side = side_by_side
         self._mismatch: InputError | None = None
-        with self._tolerating():
+        with self._deferring_mismatch():
             self._inputs = self._match_inputs(model)
         self._targets = Targets(model, schema, self._inputs, custom=custom)
         self._list_converters()
 
     def _list_converters(self) -> None:
+        """Collects all converters, and derives `columns`, `signature` and `suits_device`."""
         inputs = list(filter(None, keras.tree.flatten(self._inputs)))
         lists = {c.columns[0].name: c for c in inputs if c.form != converters.DENSE}
         dtypes = [(column.name, c.dtype) for c in inputs for column in c.columns]
@@ -51,11 +52,11 @@ class Binding(ShardReader):
         }
         self.feature_converters = {
             column.name: lists.get(column.name)
-            or converters.plain([column], served.get(column.name))
+            or converters.for_columns([column], served.get(column.name))
             for column in self.columns
         }
         features = list(self.feature_converters.values()) if self._custom else []
-        # A converter that serves twice, as an autoencoder's does, is packed once.
+        # A converter for both an input and a label, as an autoencoder's does, is packed once.
         self._converters = list(dict.fromkeys([*inputs, *features, *self._targets.converters]))
         self.signature = [converter.signature() for converter in self._converters]
         self.suits_device = [
@@ -63,7 +64,8 @@ class Binding(ShardReader):
         ]
 
     @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _deferring_mismatch(self) -> Iterator[None]:
+        """Keeps an `InputError` for `require_inputs` to raise later, if the step is custom."""
         try:
             yield
         except InputError as error:
@@ -73,8 +75,8 @@ class Binding(ShardReader):
             self._inputs = None
 
     def check(self, example: Shard) -> None:
-        """The length of a list shows only in its rows."""
-        with self._tolerating():
+        """Checks the first rows against the model, since only rows show the length of a list."""
+        with self._deferring_mismatch():
             for converter in filter(None, keras.tree.flatten(self._inputs)):
                 converter.pack(example, set())
         self._list_converters()
@@ -85,7 +87,7 @@ class Binding(ShardReader):
 
     @property
     def input_converters(self) -> Nest:
-        """A converter for each of the model's inputs, or `None` if the columns don't match them."""
+        """Returns a converter for each of the model's inputs, or `None` if no columns match."""
         return self._inputs
 
     def features(self, packed: Nest, span: BatchLocation) -> dict[str, Tensor]:
@@ -93,8 +95,8 @@ class Binding(ShardReader):
         return {name: c.cut(arrays[c], span) for name, c in self.feature_converters.items()}
 
     def inputs_from(self, features: dict[str, Tensor]) -> Nest:
-        """The model's inputs, from a tensor for each column."""
-        return keras.tree.map_structure(lambda c: c and c.join(features), self._inputs)
+        """Builds the model's inputs from a tensor for each column."""
+        return keras.tree.map_structure(lambda c: c and c.from_columns(features), self._inputs)
 
     def pack(self, shard: Shard, notes: set[str]) -> list[Nest]:
         packed = [converter.pack(shard, notes) for converter in self._converters]
@@ -108,7 +110,7 @@ class Binding(ShardReader):
         return inputs, labels, weights
 
     def _match_inputs(self, model: KerasModel) -> Nest:
-        """A converter for each input, in the structure that the model takes."""
+        """Returns a converter for each input, in the structure that the model takes."""
         schema = self._schema
         declared = declared_inputs(model)
         features = [schema.column(name) for name in schema.features]
@@ -116,8 +118,8 @@ class Binding(ShardReader):
             # A Sequential model has one input, even before it knows the shape.
             can_stack = self._side_by_side and not converters.find_unstackable(features)
             if isinstance(model, keras.Sequential) or len(features) == 1 or can_stack:
-                return converters.plain(features)
-            return {column.name: converters.plain([column]) for column in features}
+                return converters.for_columns(features)
+            return {column.name: converters.for_columns([column]) for column in features}
         specs = keras.tree.flatten_with_path(declared)
         wanted = [name_at(path, spec.name) for path, spec in specs]
         found = names.match(wanted, schema.features, "The Input")
@@ -146,7 +148,7 @@ class Binding(ShardReader):
 
 
 def _check_text(pairs: Sequence[tuple[Column, keras.KerasTensor]]) -> None:
-    """Text goes to string inputs, and nothing else does."""
+    """Raises unless text columns, and only those, go to string inputs."""
     wrong = [(col, spec) for col, spec in pairs if (col.dtype == STRING) != (spec.dtype == STRING)]
     if wrong:
         column, spec = wrong[0]

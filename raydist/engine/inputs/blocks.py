@@ -1,4 +1,4 @@
-"""Batches of nested tensors on the host: reading them in blocks, and cutting those into shards."""
+"""Reads batches of nested tensors in blocks on the host, and splits the blocks into shards."""
 
 import dataclasses
 import math
@@ -24,18 +24,20 @@ BLOCK_BYTES = 32 << 20
 BLOCK_BATCHES = 4096
 
 Components = list[Any]
-"""A batch, flat: arrays, and ragged and sparse tensors."""
+"""A batch as a flat list of components: arrays, and ragged and sparse tensors."""
 BatchRange = tuple[Components, int, int]
-"""A batch, and the first and the end of some of its rows."""
+"""A batch, and the start and stop of a range of its rows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    """Batches that follow one another in an epoch.
+    """A block is some consecutive batches of an epoch.
 
     Attributes:
-        rows: The rows of each batch. They are those of its first tensor that has an axis.
-        checksums: That of the epoch's earlier batches, and then the one after each batch.
+        rows: Each batch's number of rows, which is the length of its first tensor with an axis.
+        size: The bytes that the batches take.
+        is_last: Whether the epoch ends with this block.
+        checksums: The epoch's running checksum before the block, and then after each batch.
     """
 
     nesting: Nesting
@@ -46,7 +48,7 @@ class Block:
     checksums: Array
 
     def split(self, topology: Topology) -> list[Shard]:
-        """Returns each worker's rows of all batches."""
+        """Returns a shard for each worker, with that worker's rows of all batches."""
         bounds, slices = spread.divide(self.rows, topology)
         shards = []
         for rank, own in enumerate(slices):
@@ -55,30 +57,40 @@ class Block:
             shards.append(self._shard([(self.batches[0], 0, 1), *pieces], own))
         return shards
 
-    def whole(self, stand_in: Components) -> Shard:
-        """Returns all rows, for the worker that has read them. Its slices are yet to be filled in."""
+    def whole(self, dummy: Components) -> Shard:
+        """Returns one shard of all rows, for the worker that has read them.
+
+        A replica with no rows computes on the first row of `dummy`. The caller replaces the shard's
+        slices once the driver has planned the steps.
+        """
         (slices,) = spread.divide(self.rows, Topology(1, 1, 1))[1]
         pieces = ((batch, 0, rows) for batch, rows in zip(self.batches, self.rows, strict=True))
-        return self._shard([(stand_in, 0, 1), *pieces], slices)
+        return self._shard([(dummy, 0, 1), *pieces], slices)
 
     def head(self) -> "Block":
+        """Returns a block of only the first batch."""
         return dataclasses.replace(self, batches=self.batches[:1], rows=self.rows[:1])
 
     def example(self) -> Shard:
-        """Returns the first rows. Parts of unequal length may refer to each other, and stay whole."""
+        """Returns a shard of the first few rows, to build a model on.
+
+        Tensors of unequal length may refer to each other, so a batch that has such stays whole.
+        """
         most = math.inf if "share" in self.nesting.cuts else EXAMPLE_ROWS
         first = dataclasses.replace(self.head(), rows=np.array([min(self.rows[0], most)]))
         return dataclasses.replace(first.split(Topology(1, 1, 1))[0], batch_rows=int(self.rows[0]))
 
-    def first_parts(self) -> Components:
+    def first_components(self) -> Components:
+        """Returns the components of the first batch."""
         return self.batches[0]
 
     def first_checksum(self) -> int:
-        """Returns that of an epoch's first batch, or the one that stands for all its batches."""
-        return int(self.checksums[0]) or checksum(self.first_parts())
+        """Returns the checksum of an epoch's first batch, or of its order if that is known."""
+        return int(self.checksums[0]) or checksum(self.first_components())
 
     def first_batch(self) -> Nest:
-        parts = iter(self.first_parts())
+        """Returns the first batch as nested tensors."""
+        parts = iter(self.first_components())
 
         def tensor(spec: tf.TypeSpec | None) -> Any:
             part = spec and next(parts)
@@ -87,7 +99,9 @@ class Block:
         return tf.nest.map_structure(tensor, self.nesting.spec)
 
     def _shard(self, pieces: Sequence[BatchRange], slices: Slices) -> Shard:
-        cuts, stored = self.nesting.cuts, []
+        """Builds a shard that stores these ranges of rows end to end."""
+        cuts = self.nesting.cuts
+        stored = []
         if "share" in cuts:
             totals = [_rows_in(batch) for batch, _, _ in pieces]
         for at, cut in enumerate(cuts):
@@ -106,10 +120,10 @@ class Block:
 
 
 class BlockReader:
-    """Reads an epoch's batches in blocks. It looks one batch ahead, to know which block is the last.
+    """Reads an epoch's batches in blocks. It looks one batch ahead, to know the last block.
 
     Args:
-        nesting: Has the spec of all batches. Without it, that is learnt from the batches so far.
+        nesting: The form of all batches. Without it, the form is inferred from the batches so far.
 
     Attributes:
         sums_up: Whether blocks get checksums.
@@ -122,24 +136,29 @@ class BlockReader:
         self._shapes: list[object] = []
 
     def begin(self, elements: Iterable[Nest], order: int | None = None) -> None:
-        """Begins an epoch. If it has a checksum of its `order`, that stands for all its batches."""
+        """Begins an epoch. A checksum of its `order`, if given, replaces those of its batches."""
         self._elements = _with_rows(elements)
         self._checksum = order or 0
         self._order = order
         self._next: tuple[Nest, Components, int] | None = None
 
     def read(self, count: int = BLOCK_BATCHES, seconds: float = math.inf, least: int = 1) -> Block:
-        """Returns `count` batches if there are so many. With `seconds`, it may stop after `least`."""
+        """Returns the next `count` batches, or as many as are left.
+
+        With `seconds`, it stops early once the block is large, or once the time is up and it has
+        `least` batches.
+        """
         deadline = time.monotonic() + seconds
         batches = list[Components]()
         rows = []
         size = 0
-        checksums, sums_up = [self._checksum], self.sums_up and self._order is None
+        checksums = [self._checksum]
+        sums_up = self.sums_up and self._order is None
         with tf.device("CPU:0"):
             self._next = self._next or next(self._elements, None)
             while self._next and len(batches) < count:
                 element, parts, length = self._next
-                self._note_form(element, parts, length)
+                self._widen_nesting(element, parts, length)
                 batches.append(parts)
                 rows.append(length)
                 size += sum(map(_bytes_in, parts))
@@ -148,13 +167,14 @@ class BlockReader:
                 is_full = seconds < math.inf and size > BLOCK_BYTES
                 if is_full or (len(batches) >= least and time.monotonic() > deadline):
                     break
-        self._checksum, nesting = checksums[-1], self.nesting or nesting_of(None)
+        self._checksum = checksums[-1]
+        nesting = self.nesting or nesting_of(None)
         return Block(
             nesting, batches, np.array(rows, int), size, not self._next, np.array(checksums)
         )
 
-    def _note_form(self, element: Nest, parts: Components, rows: int) -> None:
-        """As in Keras, an axis has a static size until a batch comes with another."""
+    def _widen_nesting(self, element: Nest, parts: Components, rows: int) -> None:
+        """Widens `nesting` to fit this batch. As in Keras, a size is static until one differs."""
         cuts = [_cut_of(part, rows) for part in parts]
         shapes = [*cuts, *(() if self._is_fixed else (part.shape[1:] for part in parts))]
         if shapes == self._shapes:
@@ -168,19 +188,19 @@ class BlockReader:
         spec = known.spec if known and self._is_fixed else tf.nest.map_structure(_spec_of, element)
         if known and not self._is_fixed:
             pairs = zip(tf.nest.flatten(spec), tf.nest.flatten(known.spec), strict=True)
-            joined = [new and new.most_specific_common_supertype([old]) for new, old in pairs]
-            spec = tf.nest.pack_sequence_as(spec, joined)
+            widened = [new and new.most_specific_common_supertype([old]) for new, old in pairs]
+            spec = tf.nest.pack_sequence_as(spec, widened)
         self.nesting = nesting_of(spec, cuts)
 
 
 def nesting_of(spec: Nest, cuts: Sequence[Cut] = ()) -> Nesting:
-    """Without `cuts`, each tensor has the batch's rows."""
+    """Returns the `Nesting` of a batch's spec. Without `cuts`, each tensor is split by rows."""
     present = [each for each in tf.nest.flatten(spec) if each is not None]
     return Nesting(tuple(cuts or ["rows" for _ in present]), repr(spec), spec)
 
 
 def shard_of(nesting: Nesting, stored: Sequence[tuple[Array, Any]], slices: Slices) -> Shard:
-    """Makes a shard of each dense tensor's flat values, and its shape in each stored batch."""
+    """Builds a shard from each dense tensor's flat values and its shape in each stored batch."""
     shapes = {str(at): np.array(each, np.int64) for at, (_, each) in enumerate(stored)}
     columns = {
         name: Ragged(values, np.concatenate([[0], np.cumsum(shapes[name].prod(axis=1))]))
@@ -190,17 +210,18 @@ def shard_of(nesting: Nesting, stored: Sequence[tuple[Array, Any]], slices: Slic
 
 
 def checksum(parts: Components, before: int = 0) -> int:
-    """Adds a batch to a checksum. Checkpoints store the result."""
-    for array in (array for part in parts for array in _dense(part)):
-        data = b"".join(array.ravel()) if array.dtype == object else np.ascontiguousarray(array)
-        before = zlib.crc32(
-            data if isinstance(data, bytes) else data.ravel().view("u1").data, before
-        )
+    """Returns the checksum `before`, extended by a batch. Checkpoints store the result."""
+    for part in parts:
+        for array in _dense(part):
+            if array.dtype == object:
+                before = zlib.crc32(b"".join(array.ravel()), before)
+            else:
+                before = zlib.crc32(np.ascontiguousarray(array).ravel().view("u1").data, before)
     return before
 
 
 def _with_rows(elements: Iterable[Nest]) -> Iterator[tuple[Nest, Components, int]]:
-    """A batch with no rows is no step."""
+    """Yields each batch with its components and number of rows. An empty batch is left out."""
     for element in elements:
         parts = [
             tf_compat.view(leaf) if isinstance(leaf, tf.Tensor) else leaf
@@ -219,7 +240,10 @@ def _rows_in(parts: Components) -> int:
 
 
 def _cut_of(part: Any, rows: int) -> Cut:
-    return "whole" if not len(part.shape) else "rows" if part.shape[0] == rows else "share"
+    """Returns how a component is split between workers, in a batch of so many rows."""
+    if not len(part.shape):
+        return "whole"
+    return "rows" if part.shape[0] == rows else "share"
 
 
 def _spec_of(leaf: Any) -> tf.TypeSpec | None:
@@ -229,7 +253,7 @@ def _spec_of(leaf: Any) -> tf.TypeSpec | None:
 
 
 def with_open_rows(spec: tf.TypeSpec | None) -> tf.TypeSpec | None:
-    """Returns the spec of any share of a part, or `None` if the part has no tensor."""
+    """Returns the spec with a first axis of any length, or `None` if it describes no tensor."""
     if not isinstance(spec, tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec):
         return spec if leaves_of(spec) else None
     shape = [None, *spec.shape[1:]][: len(spec.shape)]
@@ -244,7 +268,7 @@ def _bytes_in(part: Any) -> int:
 
 
 def _dense(part: Any, rows: slice | None = None) -> list[Array]:
-    """Returns the dense arrays that make up a part, or some of its rows."""
+    """Returns the dense arrays that make up a component, or some of its rows."""
     if isinstance(part, np.ndarray):
         return [part if rows is None else part[rows]]
     with tf.device("CPU:0"):
@@ -253,7 +277,10 @@ def _dense(part: Any, rows: slice | None = None) -> list[Array]:
 
 
 def _share(part: Any, start: int, stop: int, total: int) -> list[Array]:
-    """Cuts a part that has a length of its own, and adds what `Elements` needs to cut it further."""
+    """Cuts a component whose length is not the batch's, in the same proportion as the rows.
+
+    The last array that it returns has the numbers that `Elements` needs to cut it further.
+    """
     length = part.shape[0]
     rows = slice(share_of(start, total, length), share_of(stop, total, length))
     return [*_dense(part, rows), np.array([start, total, length], np.int64)]

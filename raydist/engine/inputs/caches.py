@@ -1,4 +1,4 @@
-"""What an `input_fn`'s `cache` stages hold, kept from one call of the function to the next."""
+"""Keeps the contents of an `input_fn`'s `cache` stages from one call of it to the next."""
 
 import contextlib
 import fcntl
@@ -13,10 +13,12 @@ from raydist.engine.types import Dataset, Function, Tensor
 
 
 class Caches:
-    """One worker's caches for one `input_fn`.
+    """Holds one worker's caches for one `input_fn`.
 
     TensorFlow lets only one process write a file cache, so each worker has files of its own.
-    It reads one of so many `parts` of the rows.
+
+    Args:
+        parts: The number of parts that the rows are sharded into, of which this worker reads one.
     """
 
     def __init__(self, rank: int, parts: int) -> None:
@@ -25,10 +27,11 @@ class Caches:
         self._suffix = own if self._is_whole else f".part{rank}-of-{parts}"
         self._memory: dict[tuple[int, str], object] = {}
         self._files: dict[str, str] = {}
-        self._held = contextlib.ExitStack()
+        self._locks = contextlib.ExitStack()
 
     @property
     def are_used(self) -> bool:
+        """Returns whether the `input_fn` has made a cache."""
         return bool(self._memory or self._files)
 
     @property
@@ -37,8 +40,11 @@ class Caches:
 
     @contextlib.contextmanager
     def attached(self, *, in_memory: bool = True) -> Iterator[None]:
-        """Around a call of the function. Without `in_memory`, only files are taken over."""
-        places = itertools.count()
+        """Makes the `cache` stages that are created in this context use these caches.
+
+        With `in_memory=False` that holds only for files, and caches in memory start empty.
+        """
+        positions = itertools.count()
 
         def cache(make: Function, rows: Dataset, filename: str | Tensor) -> Dataset:
             if not isinstance(filename, str):
@@ -47,11 +53,10 @@ class Caches:
                 return make(self._file(filename))
             if tf.inside_function() or not in_memory:
                 return make("")
-            key = next(places), repr(rows.element_spec)
+            key = next(positions), repr(rows.element_spec)
             if key not in self._memory:
                 self._memory[key] = tf_data_compat.new_memory()
-            with tf_data_compat.caching_in(self._memory[key]):
-                return make("")
+            return tf_data_compat.stored_in(make(""), self._memory[key])
 
         with tf_data_compat.making_caches(cache):
             yield
@@ -62,28 +67,36 @@ class Caches:
     def close(self) -> None:
         self._memory.clear()
         self._files.clear()
-        self._held.close()
+        self._locks.close()
 
     def _file(self, given: str) -> str:
+        """Returns this worker's file prefix for the cache that the user has named `given`."""
         if given not in self._files:
             is_ready = self._is_whole and _is_complete(given)
-            self._files[given] = own = given if is_ready else given + self._suffix
+            own = given if is_ready else given + self._suffix
+            self._files[given] = own
             if not _is_complete(own):
-                self._take_over(own)
+                self._remove_stale_lock(own)
         return self._files[given]
 
-    def _take_over(self, prefix: str) -> None:
-        """TensorFlow's lock outlives a killed worker. The system's doesn't, and so tells if it's stale."""
-        # If another job holds it or the path is not local, TensorFlow's lock stands.
+    def _remove_stale_lock(self, prefix: str) -> None:
+        """Removes TensorFlow's lock file of a cache if its writer has died.
+
+        That file outlives a killed worker. An `flock` doesn't, and so shows whether it is stale.
+        """
+        # If another job has the lock or the path is not local, TensorFlow's lock stands.
         with contextlib.suppress(OSError):
-            held = os.open(f"{prefix}.held", os.O_CREAT | os.O_RDWR, 0o666)
-            self._held.callback(os.close, held)
-            fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock = os.open(f"{prefix}.held", os.O_CREAT | os.O_RDWR, 0o666)
+            self._locks.callback(os.close, lock)
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             os.remove(f"{prefix}_0.lockfile")
 
 
 class ProbeCaches(Caches):
-    """For a look at rows that may not be this worker's, of which nothing may be kept."""
+    """Notes whether an `input_fn` makes caches, but keeps no rows and writes no files.
+
+    It is for sampling rows that may belong to another worker.
+    """
 
     def __init__(self) -> None:
         super().__init__(0, 1)

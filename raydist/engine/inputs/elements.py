@@ -8,7 +8,7 @@ from raydist.engine.comm.communicator import on_host
 from raydist.engine.inputs.batches import (
     BatchLocation,
     ShardReader,
-    cutting,
+    cutting_scope,
     map_present,
     rows_of,
     suits_device,
@@ -16,25 +16,27 @@ from raydist.engine.inputs.batches import (
 )
 from raydist.engine.types import KerasBatch, Nest, Tensor
 
-# For a part with a length of its own: the worker's first row, the batch's rows, and that length.
-_PLACE = tf.TensorSpec((3,), tf.int64)
+# Stored with a tensor whose length is not the batch's: the worker's first row, the batch's number
+# of rows, and that length.
+_SHARE_POSITION = tf.TensorSpec((3,), tf.int64)
 
 
 class Elements(ShardReader):
-    """Gives a dataset's elements. Stored batch 0 is the stand-in for a replica that has no rows.
+    """Reads batches of nested tensors, which are stored end to end so that one loop takes many.
 
-    For each dense tensor it takes all batches' values, flat, their offsets, and their shapes.
+    Each dense tensor is packed as all batches' flat values, their offsets and their shapes. Stored
+    batch 0 is a dummy row, for a replica that has no rows.
     """
 
     def __init__(self, nesting: Nesting) -> None:
         self._spec = nesting.spec
         self.cuts = nesting.cuts
         specs = [each for each in tf.nest.flatten(self._spec) if each is not None]
-        stored = [
-            (leaf, leaf is not _PLACE and _suits_device(spec))
-            for spec, cut in zip(specs, self.cuts, strict=True)
-            for leaf in [*leaves_of(spec), *[_PLACE] * (cut == "share")]
-        ]
+        stored = []
+        for spec, cut in zip(specs, self.cuts, strict=True):
+            stored += [(leaf, _is_cut_on_device(spec)) for leaf in leaves_of(spec)]
+            if cut == "share":
+                stored.append((_SHARE_POSITION, False))
         offsets = tf.TensorSpec((None,), tf.int64)
         self.signature = [
             (
@@ -70,13 +72,13 @@ class Elements(ShardReader):
             if cut == "rows":
                 return span.start, span.stop
             with on_host():
-                first, total, length = tf.unstack(whole(_PLACE))
+                first, total, length = tf.unstack(whole(_SHARE_POSITION))
                 rows = first + tf.cast([0, span.start, span.stop], tf.int64)
                 base, start, stop = tf.unstack(tf.cast(share_of(rows, total, length), tf.int32))
                 return start - base, stop - base
 
         def part(spec: tf.TypeSpec) -> Tensor:
-            with cutting(on_device=_suits_device(spec)):
+            with cutting_scope(on_device=_is_cut_on_device(spec)):
                 leaves = list(map(whole, leaves_of(spec)))
                 cut = next(cuts)
                 batch = tf.nest.pack_sequence_as(spec, leaves, expand_composites=True)
@@ -89,15 +91,15 @@ class Elements(ShardReader):
 
 
 def share_of(row: Tensor, rows: Tensor, length: Tensor) -> Tensor:
-    """Returns the place in a part of `length` that matches a row of a batch of so many `rows`."""
+    """Scales a row's index in a batch of `rows` to a tensor of `length`, rounding up."""
     return -(-row * length // rows)
 
 
-def _suits_device(spec: tf.TypeSpec) -> bool:
-    """The rows of a ragged or sparse tensor are found by its indices, which the host must read."""
+def _is_cut_on_device(spec: tf.TypeSpec) -> bool:
+    """Returns whether a GPU can cut this tensor. The host must read ragged or sparse indices."""
     return isinstance(spec, tf.TensorSpec) and suits_device(spec.dtype)
 
 
 def leaves_of(element: Nest) -> list[Tensor]:
-    """Returns the dense tensors, or their specs, of which a ragged or sparse one has several."""
+    """Returns an element's dense tensors, or their specs. A ragged or sparse one has several."""
     return [leaf for leaf in tf.nest.flatten(element, expand_composites=True) if leaf is not None]

@@ -1,8 +1,8 @@
-"""Builds an `input_fn`'s dataset as it would be in some epoch of one process.
+"""Builds an `input_fn`'s dataset as it would be in any given epoch of a single process.
 
-One process calls the function once, and the dataset's state moves on with each pass. That state
-can't be stored, so here the function is called anew for each epoch, always with the same seeds,
-and only what a new pass would change is then derived from the epoch.
+A single process calls the function once, and the dataset's random state advances with each pass.
+That state can't be stored. So here the function is called anew for each epoch, always with the same
+seeds, and only the draws that a new pass would change get a seed derived from the epoch.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat, random_compat, tf_compat, tf_data_compat
-from raydist.engine.compat.tf_data_compat import Draw, SeedPair, Stages
+from raydist.engine.compat.tf_data_compat import RecordedStages, SeedPair, SeedRequest
 from raydist.engine.inputs import generators, inspection
 from raydist.engine.inputs.caches import Caches
 from raydist.engine.types import Dataset, Function
@@ -23,23 +23,24 @@ from raydist.errors import ConfigError, InputError
 from raydist.messages import InputFn
 
 _MAX_SEED = 2**31 - 1
-# What Keras and TensorFlow call a generator's variable.
-_KERAS_STATE, _TF_STATE = "seed_generator_state", "StateVar"
+# The names that Keras and TensorFlow give a generator's variable.
+_KERAS_STATE = "seed_generator_state"
+_TF_STATE = "StateVar"
 
 
 class Epochs:
-    """The datasets of one `input_fn`, for any epoch in any order.
+    """Builds the dataset of one `input_fn` for any epoch, in any order.
 
     Attributes:
-        is_unsteady: Whether a call has given other source rows than the call before.
+        is_unsteady: Whether a call of the function gave other source rows than the call before.
     """
 
     def __init__(self, source: InputFn) -> None:
         self._source = source
-        # A generator from outside the function would move on with each call.
-        outside = generators.held_by([source.fn, source.params])
+        # A generator from outside the function would advance with each call.
+        outside = generators.reachable_from([source.fn, source.params])
         self._outside = {id(rng): (rng, generators.get_state(rng)) for rng in outside}
-        # The stages that run only once, by their place among those made. A call shows which.
+        # The stages that run only once, by their index among those made. `_build` finds them.
         self._once: set[int] = set()
         self._checksums: dict[int, int] = {}
         self.is_unsteady = False
@@ -47,8 +48,9 @@ class Epochs:
     def dataset(
         self, epoch: int, context: tf.distribute.InputContext, caches: Caches | None = None
     ) -> Dataset:
-        """With `caches`, its cache stages hold what those of earlier calls were filled with."""
-        source, attached = self._source, caches.attached if caches else _unattached
+        """Returns an epoch's dataset. With `caches`, it reuses the rows cached by earlier calls."""
+        source = self._source
+        attached = caches.attached if caches else _unattached
         if epoch == source.reseeded_epoch:
             seed = _seed_of(source.seed, epoch)
             with (
@@ -70,7 +72,8 @@ class Epochs:
         drawing = _drawn_from([stage for at, stage in enumerate(made) if at not in self._once])
         if caches and drawing:
             before = _drawn_from([made[at] for at in self._once])
-            # Its later draws would depend on whether the cache is full, which after a restart it isn't.
+            # A generator that is used on both sides of a cache would give other draws once the cache
+            # is full, and after a restart it is empty.
             if set(map(id, before)) & set(map(id, drawing)):
                 caches.forget_memory()
         for generator in drawing:
@@ -78,7 +81,7 @@ class Epochs:
                 generators.set_state(*self._outside[id(generator)])
             # A Keras layer's counter starts afresh even if the search did not find the layer.
             if epoch or _KERAS_STATE in getattr(generator, "name", ""):
-                generators.branch(generator, this_epoch if epoch else 0)
+                generators.reseed(generator, this_epoch if epoch else 0)
         tensors = (each for stage in made for each in tf_data_compat.source_tensors(stage))
         checksum = inspection.first_rows_checksum(tensors)
         self.is_unsteady |= self._checksums.get(context.input_pipeline_id, checksum) != checksum
@@ -88,7 +91,10 @@ class Epochs:
     def _build(
         self, first: int, this_epoch: int, context: tf.distribute.InputContext
     ) -> tuple[Dataset, list[Dataset], set[int]]:
-        """The dataset, all stages made, and the places of those that got the epoch's own seed."""
+        """Calls the `input_fn` with fixed seeds.
+
+        Returns the dataset, all stages made, and the indices of those that got the epoch's seed.
+        """
         varied: set[int] = set()
         # Made here, since a `tf.function` that is traced again may make no variable.
         with tf.device("CPU:0"):
@@ -100,21 +106,27 @@ class Epochs:
             keras_compat.fresh_globals(),
             keras_compat.using_global_seed_generator(generator),
             tf_compat.seeded(first),
-            tf_data_compat.choosing_seeds(self._chooser(first, this_epoch, varied)) as stages,
+            tf_data_compat.choosing_seeds(self._seed_chooser(first, this_epoch, varied)) as stages,
             tf.device("CPU:0"),
         ):
             dataset = _call(self._source.fn, self._source.params, context)
-            # `set_random_seed` replaces it.
+            # The function may have replaced the global generator, by `set_random_seed`.
             tf_data_compat.keep_alive(dataset, generator, keras_compat.global_seed_generator())
         self._once = _run_once(dataset, stages)
         return dataset, stages.made, varied
 
-    def _chooser(self, first: int, this_epoch: int, varied: set[int]) -> Callable[[Draw], SeedPair]:
+    def _seed_chooser(
+        self, first: int, this_epoch: int, varied: set[int]
+    ) -> Callable[[SeedRequest], SeedPair]:
+        """Returns the function that seeds each random op.
+
+        That function adds to `varied` the index of each stage that it gives the epoch's seed.
+        """
         op_seeds = random.Random(this_epoch)
         global_seed = self._source.global_seed
         is_seeded_outside = global_seed not in (None, tf_compat.NO_GLOBAL_SEED)
 
-        def choose(draw: Draw) -> SeedPair:
+        def choose(draw: SeedRequest) -> SeedPair:
             outer, inner = draw.seeds
             is_seeded_inside = tf_compat.global_seed() != first
             # An op in a function starts again with each pass, so any seed of the user's fixes it.
@@ -135,7 +147,10 @@ class Epochs:
 
     @contextlib.contextmanager
     def _rewinding(self) -> Iterator[None]:
-        """Afterwards they stand where they stood, since another input may be drawing from them."""
+        """Resets the generators from outside the function to their first states, for a while.
+
+        They get their current states back afterwards, since another input may be drawing from them.
+        """
         with contextlib.ExitStack() as stack:
             for generator, state in self._outside.values():
                 stack.callback(generators.set_state, generator, generators.get_state(generator))
@@ -144,7 +159,7 @@ class Epochs:
 
 
 def first_epoch(source: InputFn) -> Dataset:
-    """As one process would see it."""
+    """Returns the dataset of epoch 0, as a single process would see it."""
     return Epochs(source).dataset(0, tf.distribute.InputContext())
 
 
@@ -156,8 +171,11 @@ def _seed_of(seed: int, epoch: int) -> int:
     return int(np.random.SeedSequence([seed, epoch]).generate_state(1)[0] >> 1)
 
 
-def _run_once(dataset: Dataset, stages: Stages) -> set[int]:
-    """The places of the stages before a cache, and of those that only the function itself read."""
+def _run_once(dataset: Dataset, stages: RecordedStages) -> set[int]:
+    """Returns the indices of the stages that a single process would run only once.
+
+    These are the stages before a cache, and those that only the `input_fn` itself has read.
+    """
     returned = tf_data_compat.upstream([dataset])
     cached = tf_data_compat.upstream(filter(tf_data_compat.is_cache, returned.values()))
     caches = filter(tf_data_compat.is_cache, stages.made)
@@ -167,15 +185,16 @@ def _run_once(dataset: Dataset, stages: Stages) -> set[int]:
 
 
 def _drawn_from(stages: list[Dataset]) -> list[generators.Generator]:
-    """The generators that these stages draw from while they run."""
+    """Returns the generators that these stages draw from while they run."""
     found = []
     for variables, functions in map(tf_data_compat.used_by, stages):
         found += [v for v in variables if _KERAS_STATE in v.name or _TF_STATE in v.name]
-        found += generators.held_by(functions)
+        found += generators.reachable_from(functions)
     return list({id(rng): rng for rng in found}.values())
 
 
 def _call(input_fn: Function, params: object, context: tf.distribute.InputContext) -> Dataset:
+    """Calls the `input_fn` with the arguments that it takes, and checks that it returns a dataset."""
     signature = inspect.signature(input_fn)
     given = {"context": context} | ({} if params is None else {"params": params})
     passed = {name: value for name, value in given.items() if name in signature.parameters}

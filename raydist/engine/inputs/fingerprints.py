@@ -1,7 +1,7 @@
-"""Fingerprints of arrays and of `tf.data` pipelines.
+"""Computes fingerprints of arrays and of `tf.data` pipelines, without reading a batch.
 
-No batch is read for them. A pipeline is known by its stages and by the rows or files that it starts
-from, so shuffling and random augmentation make no difference.
+A pipeline is identified by its stages and by the rows or files that it starts from, so shuffling
+and random augmentation make no difference.
 """
 
 import collections
@@ -42,12 +42,16 @@ _READS_FILES = re.compile("|".join([*_READERS, "ReadFile", "MatchingFiles", "CSV
 
 
 def of_arrays(arrays: Nest, *, is_shuffled: bool) -> Fingerprint:
+    """Returns the fingerprint of nested arrays of any kind that Keras takes."""
     leaves = (leaf for leaf in keras.tree.flatten(arrays) if leaf is not None)
     return _of_columns([part for leaf in leaves for part in _parts(leaf)], is_shuffled)
 
 
 def of_input_fn(source: InputFn, build: Callable[[], Dataset]) -> Fingerprint:
-    """Where the rows can't be compared, a digest of the function's code stands as their stamp."""
+    """Returns the fingerprint of an `input_fn`, whose dataset `build` returns.
+
+    If its rows can't be compared, a digest of the function's code becomes the fingerprint's stamp.
+    """
     if source.takes_context:
         found = Fingerprint(unknown="its input_fn makes a pipeline for each worker")
     else:
@@ -66,7 +70,7 @@ def pipeline_settings(dataset: Dataset) -> Settings:
     for kind, stage in _stages(dataset):
         counts[kind] += 1
         name = f"the pipeline's {kind}" + (f" {counts[kind]}" if counts[kind] > 1 else "")
-        # Python code runs along with the pipeline, and so what it names may be its state.
+        # Python code runs with the pipeline, so the values that it names may be state, not settings.
         runs_python = any("PyFunc" in op for op in tf_data_compat.stage_ops(stage))
         functions = [] if runs_python else tf_data_compat.stage_functions(stage)
         roots[name] = functions[0] if len(functions) == 1 else functions or "there"
@@ -82,7 +86,7 @@ def pipeline_settings(dataset: Dataset) -> Settings:
 
 
 def of_pipeline(dataset: Dataset) -> Fingerprint:
-    """Sums up the rows and files that the pipeline starts from. It has no settings."""
+    """Returns the fingerprint, without settings, of the rows and files a pipeline starts from."""
     stages = _stages(dataset)
     columns = []
     unknown = None
@@ -93,8 +97,8 @@ def of_pipeline(dataset: Dataset) -> Fingerprint:
     for kind, stage in stages:
         if kind not in (*_SOURCES, *_COMPUTED, *_READERS) and tf_data_compat.is_source(stage):
             unknown = f"it comes from a {kind}Dataset"
-        held = tf_data_compat.stage_tensors(stage).values() if kind in _SOURCES else ()
-        for tensor in (tensor for tensors in held for tensor in tensors):
+        given = tf_data_compat.stage_tensors(stage).values() if kind in _SOURCES else ()
+        for tensor in (tensor for tensors in given for tensor in tensors):
             column = _on_host(tensor)
             if tensor.dtype == tf.string and _are_files(column.ravel()):
                 has_files = True
@@ -102,9 +106,8 @@ def of_pipeline(dataset: Dataset) -> Fingerprint:
                 column, is_whole = _file_hashes(list(map(os.fsdecode, column.ravel())), are_records)
                 unknown = unknown if is_whole else "its files are remote, too large or too many"
             elif kind == "Tensor" and "Shuffle" in kinds and _are_positions(column):
-                column = np.sort(
-                    column
-                )  # Keras shuffles the starts of a time series' windows itself.
+                # Keras shuffles the starts of a time series' windows itself.
+                column = np.sort(column)
             columns.append(column)
     if any("PyFunc" in kind or "Generator" in kind for kind in kinds):
         unknown = "it runs a generator or other Python code"
@@ -118,14 +121,14 @@ def of_pipeline(dataset: Dataset) -> Fingerprint:
 
 
 def _stages(dataset: Dataset) -> list[tuple[str, Dataset]]:
-    """Returns those that decide what the batches are, from the sources on."""
+    """Returns the kind and dataset of each stage that affects the batches, sources first."""
     stages = reversed(tf_data_compat.all_stages(dataset))
     named = ((tf_data_compat.stage_kind(stage), stage) for stage in stages)
     return [(kind, stage) for kind, stage in named if kind not in _FOR_SPEED]
 
 
 def _of_columns(columns: Sequence[Array], is_shuffled: bool) -> Fingerprint:
-    """Arrays of one length are taken for the columns of one table."""
+    """Returns a fingerprint that treats arrays of equal length as the columns of one table."""
     tables = collections.defaultdict(list)
     for at, column in enumerate(map(np.atleast_1d, columns)):
         tables[len(column)].append((str(at), column))
@@ -134,7 +137,7 @@ def _of_columns(columns: Sequence[Array], is_shuffled: bool) -> Fingerprint:
     for length, table in tables.items():
         total += rows.checksum(table, first)
         first += length
-    # The parts of sparse or ragged rows are summed up apart, so only their order ties them together.
+    # The parts of sparse or ragged rows get separate checksums, so only their order ties them together.
     is_shuffled &= len(tables) == 1
     return Fingerprint(rows=max(tables, default=0), checksum=total, is_shuffled=is_shuffled)
 
@@ -149,11 +152,12 @@ def _parts(leaf: Any) -> list[Array]:
 
 
 def _on_host(tensor: tf.Tensor) -> Array:
-    """A dataset keeps ragged and sparse rows in variants."""
+    """Returns a tensor as an array. A variant, which has ragged or sparse rows, is serialized."""
     return tf_compat.view(tf.io.serialize_tensor(tensor) if tensor.dtype == tf.variant else tensor)
 
 
 def _are_positions(values: Array) -> bool:
+    """Returns whether the values are distinct integers, as indices of rows would be."""
     return values.ndim == 1 and values.dtype.kind == "i" and len(np.unique(values)) == len(values)
 
 
@@ -165,7 +169,7 @@ def _are_files(names: Array) -> bool:
 
 
 def _file_hashes(paths: Sequence[str], are_records: bool) -> tuple[Array, bool]:
-    """Returns a number for each file, and whether it stands for all that the file holds."""
+    """Returns a number for each file, and whether those are checksums of the files' contents."""
     if len(paths) > MOST_FILES or not all(map(os.path.isfile, paths)):
         return np.zeros(len(paths), np.int64), False
     sizes = list(map(os.path.getsize, paths))
@@ -175,15 +179,17 @@ def _file_hashes(paths: Sequence[str], are_records: bool) -> tuple[Array, bool]:
     disk = pyarrow.fs.LocalFileSystem()
     for at, (path, size) in enumerate(zip(paths, sizes, strict=True)):
         with File(disk, os.path.abspath(path), size).open(buffer_size=1 << 20) as stream:
-            for part in (
-                _records(stream) if are_records else iter(lambda: stream.read(1 << 20), b"")
-            ):
+            parts = _records(stream) if are_records else iter(lambda: stream.read(1 << 20), b"")
+            for part in parts:
                 hashes[at] = zlib.crc32(part, int(hashes[at]))
     return hashes, True
 
 
 def _records(stream: Any) -> Iterator[bytes]:
-    """Each process writes an `Example`'s features in an order of its own, so they are sorted."""
+    """Yields a TFRecord file's records, with the features of each `Example` sorted.
+
+    Each process writes those features in an order of its own.
+    """
     while header := stream.read(12):
         record = stream.read(min(int.from_bytes(header[:8], "little"), MOST_RECORD_BYTES) + 4)[:-4]
         try:

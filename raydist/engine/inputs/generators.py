@@ -1,4 +1,4 @@
-"""The random generators that users' code makes or holds."""
+"""Finds the random generators that users' code holds, and saves, restores and reseeds them."""
 
 import collections
 import contextlib
@@ -18,17 +18,18 @@ from raydist.engine.compat import random_compat
 from raydist.recipe.code import is_users
 
 Generator = Any
-"""Python's or NumPy's, or the variable that has the state of TensorFlow's or Keras's."""
+"""A generator of Python's or NumPy's, or the state variable of one of TensorFlow's or Keras's."""
 
 _KINDS = (random.Random, np.random.RandomState, np.random.BitGenerator)
 _LIBRARIES = ("tensorflow", "keras", "numpy", "raydist")
-# A search ends after this many objects, and passes over longer lists: those are data.
-_MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000
+# A search ends after this many objects, and skips longer containers, which are data.
+_MOST_OBJECTS = 20_000
+_MOST_ITEMS = 1000
 
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seeds Python's and NumPy's global generators, and gives the caller's states back."""
+    """Seeds Python's and NumPy's global generators, and restores their states afterwards."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     random.seed(seed)
@@ -40,13 +41,14 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def held_by(roots: Iterable[object]) -> list[Generator]:
-    """The generators that these functions and objects can reach, but for the global ones."""
+def reachable_from(roots: Iterable[object]) -> list[Generator]:
+    """Returns the generators that these functions and objects can reach, except global ones."""
     queue: collections.deque[Any] = collections.deque(roots)
     found = []
     seen = {id(generator): generator for generator in random_compat.global_generators()}
     while queue and len(seen) < _MOST_OBJECTS:
-        if id(value := queue.popleft()) not in seen:
+        value = queue.popleft()
+        if id(value) not in seen:
             seen[id(value)] = value
             if issubclass(type(value), keras.random.SeedGenerator):
                 found.append(value.state.value)
@@ -60,6 +62,7 @@ def held_by(roots: Iterable[object]) -> list[Generator]:
 
 
 def _referents(value: Any) -> list[object]:
+    """Returns the objects that the search visits next from `value`."""
     if type(value) is types.FunctionType:
         return _used_by(value)
     if issubclass(type(value), type):
@@ -72,7 +75,7 @@ def _referents(value: Any) -> list[object]:
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
-    """What it closes over, and what it names among its globals and in the user's modules."""
+    """Returns a function's defaults, its closure, and the globals and module members it names."""
     package = (function.__module__ or "").partition(".")[0]
     names = [] if package in _LIBRARIES else names_in(function.__code__)
     cells = [value for cell in function.__closure__ or () for value in gc.get_referents(cell)]
@@ -87,6 +90,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
 
 
 def names_in(code: types.CodeType) -> list[str]:
+    """Returns the global and attribute names that a code object uses, nested functions included."""
     inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
     return [*code.co_names, *(name for const in inner for name in names_in(const))]
 
@@ -105,10 +109,10 @@ def set_state(generator: Generator, state: object) -> None:
         generator.__setstate__(copy.deepcopy(state))
 
 
-def branch(generator: Generator, key: int) -> None:
-    """Moves a generator to a stream that depends on where it stands, and on `key`."""
+def reseed(generator: Generator, key: int) -> None:
+    """Reseeds a generator from its current state and `key`."""
     if isinstance(generator, tf.Variable):
-        # The other words hold the user's seed, by which two layers may be meant to agree.
+        # The state's other elements hold the user's seed, by which two layers may be meant to agree.
         generator[1].assign(key)
     elif isinstance(generator, random.Random):
         generator.seed(f"{generator.getrandbits(64)} {key}")

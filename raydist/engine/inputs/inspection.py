@@ -1,4 +1,4 @@
-"""What the stages of a `tf.data` pipeline show of its order, without a pass over it."""
+"""Infers the order of a `tf.data` pipeline's rows from its stages, without a pass over it."""
 
 import re
 import zlib
@@ -15,7 +15,8 @@ from raydist.engine.types import Dataset, Tensor
 from raydist.messages import Sources
 
 # So many of a tensor's rows, and of a generator's values, show whether their order differs.
-_ROWS_COMPARED, _VALUES_COMPARED = 256, 16
+_ROWS_COMPARED = 256
+_VALUES_COMPARED = 16
 _READER = re.compile("(TFRecord|TextLine|FixedLengthRecord|CSV)Dataset")
 # Stages and arguments that may depend on the machine, and change no row.
 _FOR_SPEED = re.compile("Cache|Snapshot|Prefetch|prefetch|parallel|buffer_output")
@@ -23,7 +24,7 @@ _BY_POSITION = ("Take", "Skip", "TakeWhile", "Shard")
 
 
 def sources(dataset: Dataset) -> Sources:
-    """Returns what workers must agree on, if each is to take its own part of the same rows."""
+    """Returns the facts that workers must agree on, if each is to take a part of the same rows."""
     stages = all_stages(dataset)
     generated = 0
     for stage in stages:
@@ -36,17 +37,21 @@ def sources(dataset: Dataset) -> Sources:
 
 
 def has_steady_files(dataset: Dataset) -> bool:
-    """Whether no race between threads can change the order in which it opens its files."""
+    """Returns whether the pipeline opens its files in an order that no thread race can change."""
     return not _may_reorder(dataset, _before(_readers(dataset)))
 
 
 def picks_by_position(dataset: Dataset) -> bool:
-    """Whether it takes or skips some of its files' rows, which a worker with fewer files can't do."""
+    """Returns whether the pipeline picks its files' rows by position, as `take` and `skip` do.
+
+    A worker that reads only some of the files would pick other rows.
+    """
     names = set(map(id, _before(_readers(dataset))))
     return any(stage_kind(x) in _BY_POSITION and id(x) not in names for x in all_stages(dataset))
 
 
 def must_end(dataset: Dataset) -> bool:
+    """Returns whether the pipeline's stages prove that it is finite."""
     stages = all_stages(dataset)
     kinds = {name for stage in stages for name in (stage_kind(stage), *stage_ops(stage))}
     may_go_on = any(re.match("Repeat|Generator|Random$|RandomDataset", kind) for kind in kinds)
@@ -54,11 +59,11 @@ def must_end(dataset: Dataset) -> bool:
 
 
 def order_checksum(dataset: Dataset) -> int | None:
-    """Sums up all that decides the order of a pipeline whose values differ in each run.
+    """Returns a checksum of all that decides the order of a pipeline with unrepeatable values.
 
     A parallel `map` that draws noise gives other values whatever the seed, so a checksum of its
-    batches says nothing of its rows. It is `None` for other pipelines, and where the stages leave
-    the order open.
+    batches says nothing of its rows. The result is `None` for other pipelines, and where the stages
+    don't determine the order.
     """
     stages = all_stages(dataset)
     drawing = [stage for stage in stages if any(map(_draws, stage_ops(stage)))]
@@ -87,21 +92,23 @@ def _draws(op: str) -> bool:
 
 
 def _readers(dataset: Dataset) -> list[Dataset]:
+    """Returns the stages whose functions open files."""
     return [stage for stage in all_stages(dataset) if any(map(_READER.match, stage_ops(stage)))]
 
 
 def _before(stages: list[Dataset]) -> list[Dataset]:
+    """Returns all stages that these stages read from, directly or not."""
     return [earlier for stage in stages for earlier in all_stages(stage)[1:]]
 
 
 def _may_reorder(dataset: Dataset, stages: list[Dataset]) -> bool:
-    """Whether one of these stages gives its elements as they get ready."""
+    """Returns whether one of these stages yields its elements in the order they get ready."""
     loose = {"false", "default"} if dataset.options().deterministic is False else {"false"}
     return any(tf_data_compat.determinism(stage) in loose for stage in stages)
 
 
 def _tensor_checksum(stages: list[Dataset]) -> int:
-    """Sums up the first rows of the stages' tensors, and the constants in their functions."""
+    """Returns a checksum of the stages' tensors' first rows, and of their functions' constants."""
     total = 0
     for stage in (stage for stage in stages if not _FOR_SPEED.search(stage_kind(stage))):
         given = tf_data_compat.stage_tensors(stage)

@@ -1,4 +1,4 @@
-"""Any data that Keras's `fit` takes, read in the caller's process."""
+"""Reads any data that Keras's `fit` takes, in the caller's process."""
 
 import dataclasses
 import itertools
@@ -26,18 +26,19 @@ from raydist.engine.inputs.blocks import (
 from raydist.engine.types import Array, Nest
 from raydist.recipe.phases import Fingerprint, Settings
 
-# Shapes that vary mostly show in so many batches, which saves tracing the step twice.
+# The first block has at least this many batches. Shapes that vary mostly show in them, which saves
+# tracing the step twice.
 _FIRST_BATCHES = 4
 _GATHERED_BYTES_A_SECOND = 500 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class _ArrayBlock(Block):
-    """A block of `arrays`, whose `batches` hold only the indices of their rows."""
+    """An array block is a block of `arrays` whose `batches` hold only the indices of their rows."""
 
     arrays: Sequence[Array]
 
-    def first_parts(self) -> Components:
+    def first_components(self) -> Components:
         return [array[self.batches[0][0]] for array in self.arrays]
 
     def _shard(self, pieces: Sequence[BatchRange], slices: Slices) -> Shard:
@@ -55,22 +56,23 @@ class _ArrayBlock(Block):
 
 
 class KerasData:
-    """The epochs of `fit`'s data, one after another. The arguments are those of Keras's iterator.
+    """Reads `fit`'s data in blocks, epoch after epoch. It takes the arguments of Keras's iterator.
 
     Attributes:
-        steps: The batches of an epoch, if Keras would know.
+        steps: The number of batches in an epoch, if Keras would know it.
+        end: Tells the data that its epoch has ended.
     """
 
     def __init__(self, *, training: bool, **arguments: Any) -> None:
         with tf.device("CPU:0"):
-            self._reader = reader = keras_data_compat.EpochReader(**arguments)
+            reader = keras_data_compat.EpochReader(**arguments)
+        self._reader = reader
         self.steps = reader.steps
         self.end = reader.end
         self._training = training
         self._blocks = BlockReader()
-        stages = tf_data_compat.upstream(
-            [] if reader.dataset is None else [reader.dataset]
-        ).values()
+        datasets = [] if reader.dataset is None else [reader.dataset]
+        stages = tf_data_compat.upstream(datasets).values()
         used = [tf_data_compat.used_by(stage) for stage in stages]
         self._variables = [variable for variables, _ in used for variable in variables]
         has_state = self._variables or any(functions for _, functions in used)
@@ -82,11 +84,11 @@ class KerasData:
 
     @property
     def overran(self) -> bool:
-        """Whether Keras would have asked for a batch after the last one that was read."""
+        """Returns whether Keras would have asked for a batch after the last one that was read."""
         return self._reader.overran
 
     def sum_up(self) -> None:
-        """Has all blocks get checksums."""
+        """Turns on checksums for the blocks that are read from now on."""
         self._blocks.sums_up = True
         given = self._arguments["x"]
         if isinstance(given, tf.data.Dataset):
@@ -94,7 +96,8 @@ class KerasData:
 
     def settings(self) -> Settings:
         """Describes how the data is batched, and the stages of a `tf.data` pipeline."""
-        reader, given = self._reader, self._arguments
+        reader = self._reader
+        given = self._arguments
         options = {"steps_per_epoch": given["steps_per_epoch"]}
         if reader.given is not None and self._training:
             options |= {"batch_size": reader.batch_size, "shuffle": given["shuffle"]}
@@ -106,8 +109,9 @@ class KerasData:
         return found | (fingerprints.pipeline_settings(given["x"]) if is_pipeline else {})
 
     def fingerprint(self) -> Fingerprint:
-        """Sums up the rows, without reading a batch. It has no settings."""
-        reader, given = self._reader, self._arguments
+        """Returns the fingerprint of the rows, without settings. It reads no batch."""
+        reader = self._reader
+        given = self._arguments
         if reader.given is not None:
             arrays = reader.given if reader.arrays is None else reader.arrays
             return fingerprints.of_arrays(arrays, is_shuffled=given["shuffle"] is True)
@@ -116,6 +120,7 @@ class KerasData:
         return Fingerprint(unknown=f"it comes from a {type(given['x']).__name__}")
 
     def begin(self) -> None:
+        """Begins the next epoch."""
         if not self._training:
             self._reader.reset()
         with tf.device("CPU:0"):
@@ -125,7 +130,7 @@ class KerasData:
         self._checksum = 0
 
     def skip(self) -> None:
-        """The rest of an epoch. It is read only if later epochs may depend on that."""
+        """Skips the rest of the epoch. Its batches are read only if later epochs may depend on it."""
         with tf.device("CPU:0"):
             if self._can_skip:
                 self._reader.skip()
@@ -133,7 +138,7 @@ class KerasData:
                 pass
 
     def read(self, seconds: float) -> Block:
-        """Reads for about so long. Another thread may call it."""
+        """Returns the next block, after about `seconds` of reading. Another thread may call it."""
         if self._reader.arrays is not None:
             return self._read_indices(min(seconds * _GATHERED_BYTES_A_SECOND, BLOCK_BYTES))
         # The driver keeps a model's variables up to date only if it sees them used.
@@ -143,13 +148,15 @@ class KerasData:
         )
 
     def _read_indices(self, most_bytes: float) -> Block:
+        """Returns a block of row indices, whose rows take about `most_bytes` once gathered."""
         arrays = [array for array in tf.nest.flatten(self._reader.arrays) if array is not None]
         with tf.device("CPU:0"):
             batches = self._next or list(itertools.islice(self._batches, 1))
             batch_bytes = sum(x[:1].nbytes for x in arrays) * sum(map(len, batches))
             count = max(min(int(most_bytes / max(batch_bytes, 1)), BLOCK_BATCHES), 1)
             batches += itertools.islice(self._batches, count)
-        batches, self._next = batches[:count], batches[count:]
+        self._next = batches[count:]
+        batches = batches[:count]
         sums = itertools.accumulate(
             batches, lambda x, y: zlib.crc32(y.data, x), initial=self._checksum
         )
@@ -167,8 +174,10 @@ class KerasData:
 
 
 def split_validation(arrays: Nest, validation_split: float) -> tuple[Nest, Nest]:
+    """Returns the training and the validation arrays, split as Keras's `fit` splits them."""
     return tuple(keras_data_compat.train_validation_split(arrays, validation_split))
 
 
 def unpack(data: Nest) -> tuple[Nest, Nest, Nest]:
+    """Returns the inputs, labels and sample weights of `data`, with `None` for missing ones."""
     return tuple(keras.utils.unpack_x_y_sample_weight(data))

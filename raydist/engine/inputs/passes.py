@@ -1,4 +1,4 @@
-"""One pass over a user's `tf.data` pipeline, which a thread reads ahead in blocks."""
+"""Makes one pass over a user's `tf.data` pipeline, which a thread reads ahead in blocks."""
 
 import threading
 import time
@@ -17,18 +17,18 @@ from raydist.messages import Pulled
 
 _END_SECS = 0.1
 # The block that is in use, the next one, and the one that is being read.
-_BLOCKS_HELD = 3
+_BLOCKS_KEPT = 3
 
-KeepBlock = Callable[[Block], tuple[Shard | None, list[Any]]]
-"""Makes a block's shards: one that stays on this worker, or else a handle of each worker's."""
+ShardBlock = Callable[[Block], tuple[Shard | None, list[Any]]]
+"""Makes a block's shards: one that stays on this worker, or else a handle for each worker."""
 
 
 class DatasetPass:
-    """One pass over a dataset, from batch number `skip` on.
+    """Reads one pass over a dataset, from batch number `skip` on.
 
     Args:
-        sums_up: Whether blocks get checksums. Then the batches that are skipped are read too.
-        order: A checksum that stands for all batches, and spares that.
+        sums_up: Whether blocks get checksums. If so, the skipped batches have to be read too.
+        order: A checksum that replaces those of the batches, so that skipped ones aren't read.
     """
 
     def __init__(
@@ -56,28 +56,31 @@ class DatasetPass:
     def read(self, count: int) -> Block:
         """Returns the next `count` batches, or as many as are left."""
         block = self._reader.read(count)
-        self._done = self._done + count
+        self._done += count
         self._is_over = block.is_last
         return block
 
     def find(self, batch: int) -> Future[tuple[Shard | None, Pulled]] | None:
-        """Returns the block with this batch, if it is held or being read."""
+        """Returns the block that has this batch, if it is in memory or being read."""
         return next((block for span, block in self._blocks.items() if batch in span), None)
 
     def read_ahead(
-        self, first: int, count: int, share: KeepBlock
+        self, first: int, count: int, make_shards: ShardBlock
     ) -> Future[tuple[Shard | None, Pulled]]:
-        """Has the thread read so many batches from number `first`, unless it has that one."""
+        """Returns the block that has batch number `first`.
+
+        If there is none yet, the thread starts to read `count` batches from there.
+        """
         if found := self.find(first):
             return found
-        if len(self._blocks) == _BLOCKS_HELD:
+        if len(self._blocks) == _BLOCKS_KEPT:
             del self._blocks[next(iter(self._blocks))]
-        found = self._thread.submit(self._pull, range(first, first + count), share)
+        found = self._thread.submit(self._pull, range(first, first + count), make_shards)
         self._blocks[range(first, first + count)] = found
         return found
 
     def close(self) -> None:
-        """Ends it, and waits long only for stages that may still change what another pass would use.
+        """Ends the pass, and waits for its iterator only if that may still have side effects.
 
         TensorFlow first stops the stages and then joins the thread that tunes them. On a busy
         machine that thread often misses the signal, and sleeps on for up to a minute.
@@ -90,18 +93,20 @@ class DatasetPass:
         if ending.is_alive() and not self._is_over and self._has_side_effects():
             ending.join()
 
-    def _pull(self, span: range, share: KeepBlock) -> tuple[Shard | None, Pulled]:
+    def _pull(self, span: range, make_shards: ShardBlock) -> tuple[Shard | None, Pulled]:
+        """Reads a range of batches. Returns this worker's shard, and the reply for the driver."""
         while self._done < span.start and not self._is_over:
             self.read(1)
         started = time.monotonic()
         block = self.read(len(span))
         seconds = time.monotonic() - started
-        own, shards = share(block)
+        own, shards = make_shards(block)
         return own, Pulled(
             span, block.rows, block.checksums, block.is_last, block.size, seconds, shards
         )
 
     def _has_side_effects(self) -> bool:
+        """Returns whether a stage fills a cache, uses a variable or calls Python."""
         stages = tf_data_compat.upstream([self._dataset]).values()
         return any(
             tf_data_compat.has_cache(stage) or any(tf_data_compat.used_by(stage))
@@ -110,7 +115,7 @@ class DatasetPass:
 
 
 def _elements(held: list[tf.data.Iterator]) -> Iterator[Nest]:
-    """Keeps no reference to the iterator, so that `close` alone decides where that ends."""
+    """Yields the iterator's elements, but keeps no reference to it, so that `close` can free it."""
     while (element := next(held[0], None)) is not None:
         yield element
 

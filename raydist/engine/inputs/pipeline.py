@@ -1,4 +1,4 @@
-"""A user's `input_fn` on a worker: how its dataset is sharded, and the pass that is under way."""
+"""Runs a user's `input_fn` on a worker: shards its dataset, and keeps the pass under way."""
 
 import contextlib
 import dataclasses
@@ -30,7 +30,7 @@ _FORMS = "features, (features, labels) or (features, labels, weights)"
 
 
 class _InputContext(tf.distribute.InputContext):  # type: ignore[misc]
-    """TensorFlow's context, with an error that gives the fix."""
+    """Extends TensorFlow's context with an error that gives the fix."""
 
     def get_per_replica_batch_size(self, global_batch_size: int) -> int:
         replicas: int = self.num_replicas_in_sync
@@ -44,13 +44,14 @@ class _InputContext(tf.distribute.InputContext):  # type: ignore[misc]
 
 
 class Pipeline:
-    """An `input_fn`'s dataset, or one worker's part of it. Each epoch begins with a new call of it.
+    """Reads an `input_fn`'s dataset, or one worker's part of it. Each epoch calls the function.
 
-    Sharded by data, only the chief has one. It reads for all workers, and splits each block.
+    When sharding by data, only the chief has a pipeline. It reads for all workers, and splits each
+    block.
 
     Args:
         put: Puts a value where all workers can fetch it, and returns its handle.
-        sums_up: Whether blocks get checksums, by which a job that goes on notices other rows.
+        sums_up: Whether blocks get checksums, by which a resumed job notices that its rows differ.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class Pipeline:
         batch_size = None if source.takes_context else _batch_size(dataset)
         shard, sample = self._choose_shard(dataset, batch_size)
         is_whole = shard in ("data", "off")
-        # Before the sample, whose reading ahead moves the generators on by chance.
+        # Before the sample, whose reading ahead advances the generators by an unknown amount.
         sources = None if is_whole or workers == 1 else inspection.sources(dataset)
         self._caches = Caches(rank, 1 if is_whole else workers)
         if probe.are_used and (is_whole or (source.takes_context and not rank)):
@@ -109,33 +110,37 @@ class Pipeline:
         )
 
     def has_cached(self, source: InputFn) -> bool:
-        """Whether it has caches that are still good for `source`."""
+        """Returns whether this pipeline has caches that are still valid for `source`."""
         own = self._source
         is_same = source.key is not None and (source.key, source.shard) == (own.key, own.shard)
         return is_same and self._caches.are_used
 
     def is_of_call(self, source: InputFn) -> bool:
-        """Whether the same call of the Trainer has opened it."""
+        """Returns whether this pipeline and `source` come from the same call of the Trainer."""
         own = self._source.key
         return own is None or source.key is None or own[0] == source.key[0]
 
     def close(self) -> None:
-        """Frees its caches. A pass that writes no file stays, since a later call may go on with it."""
+        """Frees the caches. A pass that writes no file stays open, for a later call to continue."""
         if self._caches.has_files:
             self._end_pass()
         self._caches.close()
         self._latest = None
 
-    def give_up_pass(self, source: InputFn, info: PipelineInfo) -> tuple[DatasetPass | None, int]:
-        """Returns its pass and that one's epoch, if they suit another pipeline, and else ends it."""
-        own, other = self._source.key, source.key
+    def release_pass(self, source: InputFn, info: PipelineInfo) -> tuple[DatasetPass | None, int]:
+        """Returns the current pass and its epoch, for another pipeline to continue.
+
+        If that pipeline has another `Input` or another `info`, the pass is ended and is `None`.
+        """
+        own = self._source.key
+        other = source.key
         if not (own and other and own[1] == other[1] and self.info == info):
             self._end_pass()
         return self._pass, self._epoch
 
     def take_over(self, closed: "Pipeline") -> None:
-        """Goes on with a closed pipeline's pass, if that is of the same `Input`."""
-        self._pass, self._epoch = closed.give_up_pass(self._source, self.info)
+        """Continues a closed pipeline's pass, if both read the same `Input` in the same way."""
+        self._pass, self._epoch = closed.release_pass(self._source, self.info)
 
     def fingerprint(self) -> Fingerprint:
         """Describes the dataset that was built last, which has the same rows in each epoch."""
@@ -143,8 +148,8 @@ class Pipeline:
 
     def request(self, pull: Pull) -> Future[tuple[Shard | None, Pulled]]:
         """Returns the block that is asked for. If the pass under way lacks it, a new one begins."""
-        is_held = self._pass and self._epoch == pull.epoch and self._pass.find(pull.first)
-        if pull.is_new_pass or not is_held:
+        has_block = self._pass and self._epoch == pull.epoch and self._pass.find(pull.first)
+        if pull.is_new_pass or not has_block:
             self._end_pass()  # It may be writing a file cache.
             self._epoch = pull.epoch
             dataset = self._own_dataset(pull.epoch, self._caches)
@@ -153,37 +158,38 @@ class Pipeline:
                 dataset, self._nesting, skip=pull.first, order=order, sums_up=self._sums_up
             )
         assert self._pass
-        return self._pass.read_ahead(pull.first, pull.count, self._share)
+        return self._pass.read_ahead(pull.first, pull.count, self._make_shards)
 
     def hand_over(self, pulled: Pulled, next_count: int) -> Pulled:
-        """Starts on the block after this one, and returns what the driver is told."""
+        """Starts to read the block after this one, and returns the reply for the driver."""
         assert self._pass
-        self._pass.read_ahead(pulled.span.stop, next_count, self._share)
+        self._pass.read_ahead(pulled.span.stop, next_count, self._make_shards)
         return dataclasses.replace(pulled, is_unsteady=self._epochs.is_unsteady)
 
     def shard(self, first: int, slices: Slices) -> Shard:
-        """Returns the block that begins with this batch, for steps that take these slices of it."""
+        """Returns this worker's shard of the block that begins at batch `first`, with `slices`."""
         found = self._pass and self._pass.find(first)
         own = found and found.result()[0]
         assert own
         return dataclasses.replace(own, slices=slices)
 
     def ends_within(self, seconds: float) -> bool:
-        """Whether its stages show that it ends, or else a trial pass ends in so long."""
+        """Returns whether the stages prove the dataset finite, or a pass ends within `seconds`."""
         dataset = self._own_dataset(0, ProbeCaches())
         deadline = time.monotonic() + seconds
         if self._latest is not None and inspection.must_end(self._latest):
             return True
-        with contextlib.closing(DatasetPass(dataset)) as trial:
+        with contextlib.closing(DatasetPass(dataset)) as probe:
             while time.monotonic() < deadline:
-                if trial.read(1).is_last:
+                if probe.read(1).is_last:
                     return True
         return False
 
-    def _share(self, block: Block) -> tuple[Shard | None, list[Any]]:
+    def _make_shards(self, block: Block) -> tuple[Shard | None, list[Any]]:
+        """Returns a block as a shard for this worker, or as a handle of each worker's shard."""
         if self.info.shard == "data" and self._topology.workers > 1 and block.batches:
             return None, list(map(self._put, block.split(self._topology)))
-        return block.whole(self._sample.first_parts()), []
+        return block.whole(self._sample.first_components()), []
 
     def _end_pass(self) -> None:
         current = self._pass
@@ -196,14 +202,16 @@ class Pipeline:
         return self._by_file(dataset, self._rank) if self.info.shard == "file" else dataset
 
     def _dataset(self, epoch: int, pipeline: int, caches: Caches) -> Dataset:
-        workers, devices = self._topology.workers, self._topology.devices
+        workers = self._topology.workers
+        devices = self._topology.devices
         context = _InputContext(workers, pipeline, workers * devices)
         self._latest = self._epochs.dataset(epoch, context, caches)
         return self._latest
 
     def _choose_shard(self, dataset: Dataset, batch_size: int | None) -> tuple[str, Block | None]:
-        """Returns the way to shard, and the first batch if it took one to find out."""
-        shard, workers = self._source.shard, self._topology.workers
+        """Returns the way to shard, and the first batch if one was read to decide that."""
+        shard = self._source.shard
+        workers = self._topology.workers
         if self._source.takes_context:
             return CONTEXT, None
         if shard == "auto":
@@ -244,6 +252,7 @@ class Pipeline:
         )
 
     def _by_file(self, dataset: Dataset, rank: int) -> Dataset:
+        """Returns the part of the dataset that reads the files of worker `rank`."""
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = _Policy.FILE
         with tf.device("CPU:0"):
@@ -253,7 +262,7 @@ class Pipeline:
 
 
 def _nesting_of(spec: Nest) -> Nesting:
-    """Checks that a dataset's elements can be batches."""
+    """Returns the `Nesting` of a dataset's elements, and raises unless they can be batches."""
     leaves = tf.nest.flatten(spec)
     ranks = [getattr(leaf, "shape", tf.TensorShape([1])).rank for leaf in leaves]
     has_rows = any(rank for leaf, rank in zip(leaves, ranks, strict=True) if leaves_of(leaf))

@@ -20,7 +20,10 @@ _BATCH_BYTES = 4 << 20
 
 @contextlib.contextmanager
 def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Tensor]]:
-    """Batches of serialized records. An error in reading or parsing them names the file."""
+    """Opens a file as batches of serialized records.
+
+    An error in reading or parsing them becomes an `InputError` that names the file as `shown`.
+    """
     done = 0
 
     def batches() -> Iterator[Tensor]:
@@ -47,19 +50,23 @@ def opened(path: str, shown: str, record_bytes: int) -> Iterator[Iterator[Tensor
 
 
 def joined(batch: Tensor) -> bytes:
+    """Returns a batch of strings, concatenated."""
     return bytes(tf.strings.reduce_join(batch).numpy())
 
 
 def parse(batch: Tensor, features: Mapping[str, "Feature"]) -> dict[str, pa.Array]:
-    """A list of values for each row, or for a `SequenceExample`'s list, for each step of each row."""
-    context, lists = (
-        {
-            name: tf.io.RaggedFeature(tf.as_dtype(spec.dtype), spec.name, row_splits_dtype=tf.int64)
-            for name, spec in features.items()
-            if spec.is_list == is_list
-        }
-        for is_list in (False, True)
-    )
+    """Parses a batch of records into a column for each feature, with a list of values per row.
+
+    For a `SequenceExample`'s feature list, each row has such a list for each of its steps.
+    """
+    context = {}
+    lists = {}
+    for name, spec in features.items():
+        feature = tf.io.RaggedFeature(tf.as_dtype(spec.dtype), spec.name, row_splits_dtype=tf.int64)
+        if spec.is_list:
+            lists[name] = feature
+        else:
+            context[name] = feature
     found = tf.io.parse_example(batch, context) if context else {}
     if lists:
         found |= tf.io.parse_sequence_example(batch, sequence_features=lists)[1]
@@ -71,7 +78,7 @@ def _values(tensor: Tensor) -> pa.Array:
         return pa.LargeListArray.from_arrays(tensor.row_splits.numpy(), _values(tensor.values))
     if tensor.dtype != tf.string:
         return pa.array(tensor.numpy())
-    # Joined, so that Python makes no object for each.
+    # Concatenated, so that Python makes no object for each.
     offsets = np.concatenate([[0], np.cumsum(tf.strings.length(tensor).numpy(), dtype=np.int64)])
     buffers = map(pa.py_buffer, (offsets, joined(tensor)))
     return pa.Array.from_buffers(pa.large_binary(), len(tensor), [None, *buffers])

@@ -1,4 +1,4 @@
-"""The one way from a shard to the device: its rows are checked, packed and placed."""
+"""Stages shards: checks their rows, packs them, and places them on the replicas' devices."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -18,7 +18,12 @@ from raydist.engine.types import KerasBatch, KerasModel, Nest
 
 
 class Staged:
-    """Rows that are ready to be computed on. Those with one `key` can share a compiled loop."""
+    """Holds a shard's rows on the devices, ready for a run.
+
+    Attributes:
+        key: Staged shards with the same key can share a compiled loop.
+        notes: Warnings about the rows, for the user.
+    """
 
     def __init__(
         self, key: Hashable, reader: ShardReader, packed: list[Nest], slices: Slices
@@ -34,11 +39,11 @@ class Staged:
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """The first rows of an input, which a model is built on.
+    """Holds the first rows of an input, which a model is built on.
 
     Attributes:
-        stage: Gives one step in which every replica has all the rows.
-        batch_rows: Those of the batch that they come from.
+        stage: Stages one step in which every replica has all of these rows.
+        batch_rows: The number of rows in the batch that they come from.
     """
 
     element: Nest
@@ -52,7 +57,10 @@ class Example:
 
     @property
     def sized(self) -> Nest:
-        """The specs of the whole batch if it is dense, since a model may take no other number of rows."""
+        """Returns the specs of the whole batch, since a model may take no other number of rows.
+
+        If a tensor isn't dense, or has a length of its own, it returns the rows themselves.
+        """
         leaves = [leaf for leaf in tf.nest.flatten(self.element) if leaf is not None]
         if "share" in self.reader.cuts or not all(isinstance(x, tf.Tensor) for x in leaves):
             return self.element
@@ -63,17 +71,17 @@ class Example:
         return batches.map_present(spec, self.element)
 
     def for_step_of(self, model: KerasModel) -> Nest:
-        """Returns what a model's first step is tried on. An eager one needs real rows."""
+        """Returns the batch to try a model's first step on. An eager step needs real rows."""
         return self.element if model.run_eagerly else self.sized
 
 
 @dataclasses.dataclass
 class Stager:
-    """What checks rows against one model, packs them and places them on the replicas' devices.
+    """Checks rows against one model, packs them and places them on the replicas' devices.
 
     Attributes:
         custom: Whether a custom step may use the columns in its own way.
-        refuse_unlabelled: Is called with the fix, for rows that have no label.
+        refuse_unlabelled: Is called with advice for the user if rows have no label, and may raise.
     """
 
     model: KerasModel | None
@@ -84,13 +92,13 @@ class Stager:
     _readers: dict[Schema, ShardReader] = dataclasses.field(default_factory=dict)
 
     def reader(self, schema: Schema, given: ShardReader | None = None) -> ShardReader:
-        """Returns the same one for a schema each time. It may be `given` by another process."""
+        """Returns a schema's reader, which is cached. `given` is one from another process."""
         if schema not in self._readers:
             self._readers[schema] = given or self._build_reader(schema)
         return self._readers[schema]
 
     def stage(self, shard: Shard) -> Staged:
-        """Another thread may call it while a run computes."""
+        """Stages a shard. Another thread may call it while a run computes."""
         reader = self.reader(shard.schema)
         notes = set[str]()
         to_device = reader.suits_device if self.config.prefetch_to_device else ()
@@ -100,15 +108,15 @@ class Stager:
         return staged
 
     def example(self, shard: Shard, given: ShardReader | None = None) -> Example:
-        """Takes a shard of one batch, for one replica."""
+        """Makes an `Example` of a shard that has one batch, for one replica."""
         reader = self.reader(shard.schema, given)
         rows = int(shard.slices.totals[0])
         reader.check(shard)
         stored = int(shard.slices.elements[0, 0])
         packed = reader.pack(shard, set())
         element = reader.element(self.replicas.place(packed)[0], BatchLocation(stored, 0, rows))
-        held = np.full((1, 1, self.replicas.local), rows)
-        (slices,) = build_slices(stored, np.zeros_like(held), held, self.config.accumulate)
+        sizes = np.full((1, 1, self.replicas.local), rows)
+        (slices,) = build_slices(stored, np.zeros_like(sizes), sizes, self.config.accumulate)
         step = dataclasses.replace(shard, slices=slices)
         return Example(element, reader, lambda: self.stage(step), shard.batch_rows or rows)
 

@@ -10,8 +10,13 @@ from raydist.data import columns as cols
 from raydist.data.schema import Schema, SchemaError, Shard, Target
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchLocation
-from raydist.engine.inputs.converters import FeatureConverter, PartialShape
-from raydist.engine.inputs.declared import declared_inputs, name_at, output_names
+from raydist.engine.inputs.converters import (
+    FeatureConverter,
+    PartialShape,
+    declared_inputs,
+    name_at,
+    output_names,
+)
 from raydist.engine.types import KerasModel, Nest, Tensor
 from raydist.errors import InputError
 from raydist.util import checks
@@ -21,13 +26,14 @@ _SPARSE = "sparse_categorical_crossentropy"
 
 @dataclasses.dataclass(frozen=True)
 class _TargetConverters:
-    """The converters of one target.
+    """Holds the converters of one target's label and weight.
 
     Attributes:
-        classes: If the loss takes class indices, how many it has.
+        classes: The number of classes, if the loss takes class indices.
+        ignored: The class index that the loss ignores.
         has_indices: Whether each value of the label is known to be a class, and not one-hot.
-        needs_axis: Whether it is a binary mask with no last axis. Keras would take the mean of the
-            loss along its last positions, which could then not be weighed one by one.
+        needs_axis: Whether the label is a binary mask that needs a last axis. Without one, Keras
+            would average the loss over the last positions, which could then not be weighted singly.
     """
 
     target: Target
@@ -40,7 +46,7 @@ class _TargetConverters:
 
 
 class Targets:
-    """The labels and sample weights that one schema gives one model.
+    """Makes the labels and sample weights that one schema gives one model.
 
     `inputs` are the converters of the model's inputs, or `None` if no columns match those.
     """
@@ -57,20 +63,21 @@ class Targets:
             self._outputs = [self._match_output(model, target) for target in schema.targets]
         else:
             self._outputs = self._pair_outputs(model, schema.targets[0])
-            # The tensors lead to the whole model, and only their structure is needed from here.
+            # The tensors refer to the whole model, and only their structure is needed from here.
             self._paired = keras.tree.map_structure(lambda _: 0, self._paired)
         self.converters = [
             c for output in self._outputs for c in (output.label, output.weight) if c
         ]
 
     def check(self, shard: Shard) -> None:
+        """Raises if a label is a class index that the model's output doesn't have."""
         for output in self._outputs:
             _check_indices(output, shard)
 
     def batch(
         self, arrays: Mapping[FeatureConverter, Nest], span: BatchLocation
     ) -> tuple[Nest, Nest]:
-        """The labels and the sample weights, from what each converter has packed."""
+        """Returns a batch's labels and sample weights, given each converter's packed arrays."""
 
         def cut(converter: FeatureConverter | None) -> Tensor:
             return None if converter is None else converter.cut(arrays[converter], span)
@@ -80,7 +87,7 @@ class Targets:
         for output, label in zip(self._outputs, labels, strict=True):
             factors = [cut(output.weight)]
             if output.label and output.label.form == converters.PADDED:
-                factors.append(output.label.real(arrays[output.label], span))
+                factors.append(output.label.mask(arrays[output.label], span))
             if output.target.class_weight:
                 factors.append(_class_weights(_classes(label, output), output.target.class_weight))
             weights.append(_product([factor for factor in factors if factor is not None]))
@@ -89,6 +96,7 @@ class Targets:
         return self._by_output(labels), self._by_output(weights)
 
     def _match_output(self, model: KerasModel, target: Target) -> _TargetConverters:
+        """Returns a target's converters, fitted to the output that it names or to the only one."""
         known = keras.tree.flatten(self._names) if self._names else []
         if self._custom and (self._inputs is None or target.output not in (None, *known)):
             model = None
@@ -104,21 +112,25 @@ class Targets:
         at = known.index(target.output) if target.output in known else only
         shape = None if at is None else tuple(outputs[at].shape[1:])
         name = known[at] if known and at is not None else target.output
-        return self._output(target, shape, _loss_of(model, name, at))
+        return self._build_converters(target, shape, _loss_of(model, name, at))
 
     def _outputs_to_pair(self, model: KerasModel) -> Nest:
-        """The model's outputs, if the label is a list that has a column for each of them.
+        """Returns the model's outputs if the label lists a column for each, and else `None`.
 
-        Code of the user's, and a loss on only one output, get the columns side by side.
+        A custom step or loss, and a loss on only one output, get the columns side by side instead.
         """
         targets = self._schema.targets
         is_list = len(targets) == 1 and targets[0].output is None and len(targets[0].label) > 1
         if self._custom or not is_list or not _has_several_losses(model):
             return None
-        outputs = model.output if isinstance(model, keras.Function) else self._called(model)
+        outputs = (
+            model.output if isinstance(model, keras.Function) else self._symbolic_outputs(model)
+        )
         return outputs if len(keras.tree.flatten(outputs)) > 1 else None
 
-    def _called(self, model: KerasModel) -> Nest:
+    def _symbolic_outputs(self, model: KerasModel) -> Nest:
+        """Returns the model's outputs for symbolic inputs, or `None` if that call fails."""
+
         def symbolic(c: FeatureConverter) -> keras.KerasTensor:
             return keras.KerasTensor((None, *c.shape), c.dtype)
 
@@ -129,7 +141,7 @@ class Targets:
             return None
 
     def _pair_outputs(self, model: KerasModel, target: Target) -> list[_TargetConverters]:
-        """As Keras pairs a list `y`: with all outputs in order, or with those that have a loss."""
+        """Pairs label columns as Keras pairs a list `y`: with all outputs, or those with a loss."""
         paths, outputs = zip(*keras.tree.flatten_with_path(self._paired), strict=True)
         given = keras.tree.flatten(self._names) if self._names else [""] * len(paths)
         known = list(map(name_at, paths, given))
@@ -140,20 +152,19 @@ class Targets:
         is_keyed = any(isinstance(key, str) for path in paths for key in path)
         _check_pairs(target, [known[at] for at in places], is_keyed=is_keyed)
         columns = dict(zip(places, target.label, strict=True))
-        return [
-            self._output(
-                Target(known[at], (columns[at],), target.weight, None)
-                if at in columns
-                else Target(known[at], (), None, None),
-                tuple(output.shape[1:]),
-                losses[at],
-            )
-            for at, output in enumerate(outputs)
-        ]
+        paired = []
+        for at, output in enumerate(outputs):
+            if at in columns:
+                own = Target(known[at], (columns[at],), target.weight, None)
+            else:
+                own = Target(known[at], (), None, None)
+            paired.append(self._build_converters(own, tuple(output.shape[1:]), losses[at]))
+        return paired
 
-    def _output(
+    def _build_converters(
         self, target: Target, shape: PartialShape | None, loss: object
     ) -> _TargetConverters:
+        """Builds a target's converters, for an output with this shape of a row and this loss."""
         columns = [self._schema.column(name) for name in target.label]
         label = converters.for_target(columns, shape) if columns else None
         weight = None
@@ -162,7 +173,7 @@ class Targets:
             weight = converters.for_target([column], shape, keras.config.floatx())
             if column.is_list and label and label.form == converters.PADDED:
                 weight = dataclasses.replace(
-                    weight, form=label.form, shape=label.shape[:1], why=label.why
+                    weight, form=label.form, shape=label.shape[:1], required_by=label.required_by
                 )
         classes = shape[-1] if shape and _takes_indices(loss) else None
         if classes and target.classes and len(target.classes) > classes:
@@ -179,7 +190,7 @@ class Targets:
         return _TargetConverters(target, label, weight, classes, ignored, has_indices, needs_axis)
 
     def _by_output(self, values: Sequence[Tensor]) -> Nest:
-        """One value for each output, in the structure of the model's outputs."""
+        """Arranges one value for each target in the structure of the model's outputs."""
         if all(value is None for value in values):
             return None
         if self._paired is not None:
@@ -228,7 +239,7 @@ def _loss_of(model: KerasModel, name: str | None, at: int | None) -> object:
 
 
 def _has_several_losses(model: KerasModel) -> bool:
-    """Whether Keras itself would apply a loss to each of several outputs, if there are several."""
+    """Returns whether Keras itself would apply a loss to each output, if there are several."""
     loss = getattr(model, "loss", None)
     if loss is None or isinstance(model, keras.Sequential):
         return False
@@ -239,7 +250,7 @@ def _has_several_losses(model: KerasModel) -> bool:
 
 
 def _has_indices(label: FeatureConverter, output: PartialShape | None, loss: object) -> bool:
-    """Whether the label has no axis of classes, as the loss or the output's shape shows."""
+    """Returns whether the loss or the output's shape shows that the label has no class axis."""
     if _takes_indices(loss) or (label.form == converters.PADDED and len(label.shape) == 1):
         return True
     return bool(output and tf.TensorShape(output[:-1]).is_compatible_with(label.shape))
@@ -252,7 +263,7 @@ def _takes_indices(loss: object) -> bool:
 
 
 def _check_indices(output: _TargetConverters, shard: Shard) -> None:
-    """On a GPU, an index outside the output would give NaN and no error."""
+    """Raises if a class index is out of range. On a GPU, that would give NaN and no error."""
     if not output.classes or len(output.target.label) != 1:
         return
     name = output.target.label[0]
@@ -268,16 +279,17 @@ def _check_indices(output: _TargetConverters, shard: Shard) -> None:
 
 
 def _product(factors: Sequence[Tensor]) -> Tensor:
-    """Weights for rows and for positions in them, lined up by row."""
+    """Multiplies weights for rows and for positions within rows, aligned on their first axes."""
     if len(factors) < 2:
         return factors[0] if factors else None
     low, *others = sorted(factors, key=lambda factor: factor.shape.rank)
     rest = _product(others)
-    return rest * low[(..., *[None] * (rest.shape.rank - low.shape.rank))]
+    new_axes = [None] * (rest.shape.rank - low.shape.rank)
+    return rest * low[(..., *new_axes)]
 
 
 def _classes(label: Tensor, output: _TargetConverters) -> Tensor:
-    """The class of each row or position. By Keras's rule, a last axis longer than 1 is one-hot."""
+    """Returns each row's or position's class. As in Keras, a last axis longer than 1 is one-hot."""
     if label.shape.rank > 1 and label.shape[-1] == 1:
         label = tf.squeeze(label, -1)
     elif label.shape.rank > 1 and not output.has_indices:
@@ -286,7 +298,7 @@ def _classes(label: Tensor, output: _TargetConverters) -> Tensor:
 
 
 def _class_weights(classes: Tensor, weights: Sequence[tuple[int, float]]) -> Tensor:
-    """An unlisted class weighs 1."""
+    """Looks up the weight of each class in `classes`. An unlisted class weighs 1."""
     keys = tf.constant([key for key, _ in sorted(weights)], tf.int64)
     values = tf.constant([value for _, value in sorted(weights)], keras.config.floatx())
     at = tf.searchsorted(keys, tf.reshape(classes, [-1]), out_type=tf.int64)

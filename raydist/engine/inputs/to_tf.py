@@ -1,4 +1,4 @@
-"""`Input.to_tf`: the features as a `tf.data.Dataset` in this process."""
+"""Implements `Input.to_tf`, which gives the features as a `tf.data.Dataset` in this process."""
 
 from collections.abc import Callable, Iterator
 
@@ -17,6 +17,7 @@ _as_written = tf.autograph.experimental.do_not_convert
 
 
 def pipeline_features(input_fn: Callable[..., Dataset]) -> Dataset:
+    """Returns the features of an `input_fn`'s first epoch."""
     source = InputFn(input_fn, None, "auto", Config().seed, False, tf_compat.global_seed())
     return first_epoch(source).map(_as_written(lambda *element: element[0]))
 
@@ -27,6 +28,12 @@ def column_features(
     explain: Callable[[SchemaError], Exception],
     steps: int | None,
 ) -> Dataset:
+    """Returns the batches of features of the shards that `read` yields.
+
+    Args:
+        explain: Turns a `SchemaError` into the error to raise.
+        steps: The number of batches, if it is known.
+    """
     schema = Schema(tuple(map(schema.column, schema.features)), schema.features, True, ())
     binding = Binding(None, schema, custom=False, side_by_side=True)
 

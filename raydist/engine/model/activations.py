@@ -1,4 +1,4 @@
-"""Records what each layer gives, to find the first at which the workers differ from one process."""
+"""Records each layer's outputs, to find the first layer where workers differ from one process."""
 
 import contextlib
 import functools
@@ -19,9 +19,10 @@ _VALUES_OF_ROW = 256
 
 @contextlib.contextmanager
 def recording(into: Activations) -> Iterator[None]:
-    """For a step that is both traced and run in here, or that is eager.
+    """Records in `into` a sample of each layer's outputs.
 
-    A partitioned step calls a Python function on the chief alone, with all replicas' rows.
+    The step must be both traced and run in this context, or be eager. A partitioned step calls a
+    Python function on the chief alone, with all replicas' rows.
     """
     names: dict[int, str] = {}
     found: list[tuple[int, str, Array]] = []
@@ -57,7 +58,11 @@ def recording(into: Activations) -> Iterator[None]:
 def first_gap(
     whole: Activations, parts: Sequence[Activations], rows: int, tolerance: float
 ) -> tuple[str, float] | None:
-    """The first layer that differs by more than `tolerance` of its largest value, and by how much."""
+    """Returns the name of the first layer whose outputs differ, and the largest difference.
+
+    `whole` comes from one process and `parts` from the workers. `tolerance` is relative to the
+    layer's largest value.
+    """
     for name, calls in whole.items():
         pieces = [piece for part in parts for piece in part.get(name, ())]
         if len({piece.shape[1] for piece in (*calls, *pieces)}) > 1 or not (calls and pieces):
@@ -66,13 +71,14 @@ def first_gap(
         got = np.concatenate(pieces)
         if not wanted.size or len(got) % len(wanted):
             continue
-        # What has no rows comes whole from each part.
+        # An output with no batch axis comes whole from each worker.
         wanted = np.tile(wanted, (len(got) // len(wanted), 1))
         if len(wanted) != rows:  # Several batches may be stacked, and in another order.
             wanted = np.sort(wanted, axis=0)
             got = np.sort(got, axis=0)
         is_finite = np.isfinite(wanted) & np.isfinite(got)
-        wanted, got = wanted[is_finite], got[is_finite]
+        wanted = wanted[is_finite]
+        got = got[is_finite]
         gap = float(np.abs(wanted - got).max(initial=0))
         if gap > tolerance * np.abs(wanted).max(initial=0) + 1e-7:
             return name, gap
@@ -80,6 +86,7 @@ def first_gap(
 
 
 def _sample(values: Array) -> Array:
+    """Returns a few hundred evenly spaced values of each row."""
     by_row = values.reshape(len(values) if values.ndim else 1, int(np.prod(values.shape[1:])))
     # An odd stride doesn't stay in one channel.
     return by_row[:, :: by_row.shape[1] // _VALUES_OF_ROW | 1].astype(np.float64)

@@ -1,5 +1,6 @@
-"""The Python values of a model that a traced step bakes in, and that callbacks may change."""
+"""Reads and sets a model's Python values, which a trace bakes in and callbacks may change."""
 
+import base64
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,19 +11,27 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.compat import keras_compat
-from raydist.engine.model import array_attributes, reachable
+from raydist.engine.model import reachable
 from raydist.engine.types import Variable
+from raydist.recipe.code import is_users_code
+
+_MOST_VALUES = 1 << 16
+_MOST_ITEMS = 200
+
 
 AttributeValues = dict[str, Any]
-"""Data that JSON can hold, by the path of its owner, a slash and its name."""
+"""Attributes as data that JSON can hold. A key is the owner's path, a slash and the name."""
 
 
 class Attributes:
-    """Plain attributes, small arrays, `trainable` flags and the constants of `Normalization`.
+    """Tracks plain attributes, small arrays, `trainable` flags and `Normalization`'s constants.
 
     Args:
-        find: Returns the objects that have them.
-        with_constants: Whether the constants are among them. Without, they follow the weights.
+        find: Returns the objects that have the attributes.
+        with_constants: Whether to track those constants. If not, they follow the weights.
+
+    Attributes:
+        unchanged: The result of `changes` as long as nothing has changed since `mark_built`.
     """
 
     def __init__(
@@ -45,16 +54,18 @@ class Attributes:
         return reachable.changed(before, self.get())
 
     def mark_built(self) -> None:
-        """Takes the values from which `changes` counts. Until one changes, that returns `unchanged`."""
+        """Records the current values as the baseline that `changes` compares with."""
         reached = self._find()
-        self._first_arrays = array_attributes.find(reached)
-        self._as_built, self.unchanged = self._values(reached), self._constants(reached)
+        self._first_arrays = find_arrays(reached)
+        self._as_built = self._values(reached)
+        self.unchanged = self._constants(reached)
 
     def as_built(self, keys: Mapping[str, Any]) -> AttributeValues:
+        """Returns the baseline's values for these keys."""
         return {key: self._as_built[key] for key in keys if key in self._as_built}
 
     def changes(self) -> AttributeValues:
-        """Returns what differs from the model as it was built, which a rerun of the script makes.
+        """Returns the values that differ from the baseline, which a rerun of the script builds.
 
         The constants are always included, since loading a checkpoint computes them again.
         """
@@ -62,19 +73,19 @@ class Attributes:
         return reachable.changed(self._as_built, self._values(reached)) | self._constants(reached)
 
     def restore(self, changes: AttributeValues) -> None:
-        """Makes the model what it was when `changes` returned these."""
+        """Sets all values to what they were when `changes` returned this result."""
         self.set(self._as_built | changes)
 
     def as_of(self, changes: AttributeValues) -> contextlib.AbstractContextManager[None]:
-        """Restores them for a while."""
+        """Returns a context in which the values are as `restore` would set them."""
         return self.set_to(self._as_built | changes)
 
     @contextlib.contextmanager
     def set_to(self, values: AttributeValues) -> Iterator[None]:
-        """Sets them for a while. What a trace in here does to any of them is undone too."""
+        """Sets values for a while. Afterwards it also undoes any change that a trace has made."""
         reached = self._find()
         before = self._values(reached)
-        arrays = array_attributes.find(reached)
+        arrays = find_arrays(reached)
         self._set(reached, values)
         try:
             yield
@@ -85,8 +96,8 @@ class Attributes:
     def _values(self, reached: reachable.Reached) -> AttributeValues:
         flags = {key: bool(owner.trainable) for key, owner in _freezable(reached).items()}
         arrays = {
-            key: array_attributes.encoded(each, is_first=self._first_arrays.get(key, each) is each)
-            for key, each in array_attributes.find(reached).items()
+            key: encode_array(each, is_first=self._first_arrays.get(key, each) is each)
+            for key, each in find_arrays(reached).items()
         }
         derived = _normalizations(reached)
         arrays = {key: each for key, each in arrays.items() if key not in derived}
@@ -105,8 +116,10 @@ class Attributes:
         values: Mapping[str, Any],
         arrays: Mapping[str, Any] | None = None,
     ) -> None:
+        """Sets the values that differ. `arrays` are the objects to write arrays into, by key."""
         now = self._values(reached)
-        # What has since become an object, as Keras's `train_function` does, could not be put back.
+        # An attribute that has since become an object, as Keras's `train_function` does, is left
+        # alone, since the object could not be put back.
         plain = {
             key: value
             for key, value in reachable.changed(now, dict(values)).items()
@@ -119,16 +132,23 @@ class Attributes:
             if key in plain:
                 constant = tf.cast(np.array(plain.pop(key)), getattr(layer, name).dtype)
                 keras_compat.set_untracked(layer, name, constant)
-        held = self._first_arrays or array_attributes.find(reached)
+        originals = self._first_arrays or find_arrays(reached)
         for key, value in plain.items():
             if isinstance(value, dict):
-                into = arrays.get(key) if arrays else held.get(key) if value["is_first"] else None
-                value = array_attributes.decoded(value, into)
+                into = None
+                if arrays:
+                    into = arrays.get(key)
+                elif value["is_first"]:
+                    into = originals.get(key)
+                value = decode_array(value, into)
             reached.assign(key, value)
 
 
 def with_weights(reached: reachable.Reached, weights: Sequence[Variable]) -> reachable.Reached:
-    """Names weights by their order, since the shortest path to one depends on what has been built."""
+    """Returns `reached` with each weight's path replaced by its index in `weights`.
+
+    The shortest path to a weight depends on what has been built.
+    """
     paths = {at: x for at, x in reached.paths.items() if not isinstance(x[1], keras.Variable)}
     paths |= {id(weight): (f"weights.{at}", weight) for at, weight in enumerate(weights)}
     return dataclasses.replace(reached, paths=paths)
@@ -142,6 +162,7 @@ def _exists(reached: reachable.Reached, key: str) -> bool:
 
 
 def _freezable(reached: reachable.Reached) -> dict[str, Any]:
+    """Returns the layers and variables, by the key of their `trainable` flag."""
     return {
         f"{path}/trainable": owner
         for path, owner in reached.paths.values()
@@ -150,10 +171,75 @@ def _freezable(reached: reachable.Reached) -> dict[str, Any]:
 
 
 def _normalizations(reached: reachable.Reached) -> dict[str, tuple[Any, str]]:
-    """An adapted `Normalization` computes from copies of its weights."""
+    """Returns the layer and name of each constant that a `Normalization` copies from weights."""
     return {
         f"{path}/{name}": (layer, name)
         for path, layer in reached.owners.items()
         if isinstance(layer, keras.layers.Normalization) and layer.weights
         for name in ("mean", "variance")
     }
+
+
+def find_arrays(reached: reachable.Reached) -> dict[str, Any]:
+    """Returns the attributes that are small arrays, tensors or lists of numbers, by key.
+
+    Those of Keras's own classes are left out, since they follow from their other settings.
+    """
+    return {
+        key: value
+        for key, owner, value in reached.members()
+        if _is_array(value) and (not hasattr(owner, "get_config") or is_users_code(type(owner)))
+    }
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        is_short = 0 < len(value) <= _MOST_ITEMS and not hasattr(value, "_fields")
+        return is_short and all(type(each) in (bool, int, float) for each in value)
+    if (
+        isinstance(value, tf.Tensor)
+        and not tf.is_symbolic_tensor(value)
+        and value.dtype.is_numpy_compatible
+    ):
+        size = value.shape.num_elements()
+        dtype = np.dtype(value.dtype.as_numpy_dtype)
+    elif type(value) is np.ndarray:
+        size = value.size
+        dtype = value.dtype
+    else:
+        return False
+    return dtype.kind in "biufc" and size <= _MOST_VALUES
+
+
+def encode_array(value: Any, *, is_first: bool) -> dict[str, Any]:
+    """Encodes an array, tensor or list as data that JSON can hold.
+
+    `is_first` says that it is still the object that the model was built with, so that a change was
+    made in place.
+    """
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return {"is_first": is_first and kind == "list", "kind": kind, "values": list(value)}
+    array = np.asarray(value)
+    kind = "tensor" if tf.is_tensor(value) else "array"
+    values = [array.dtype.str, list(array.shape), base64.b64encode(array.tobytes()).decode()]
+    return {"is_first": is_first and kind == "array", "kind": kind, "values": values}
+
+
+def decode_array(record: dict[str, Any], into: Any = None) -> Any:
+    """Decodes the result of `encode_array`. It writes into `into` and returns that, if it fits."""
+    kind = record["kind"]
+    values = record["values"]
+    if kind == "list" and isinstance(into, list):
+        into[:] = values
+        return into
+    if kind in ("list", "tuple"):
+        return list(values) if kind == "list" else tuple(values)
+    array = np.frombuffer(base64.b64decode(values[2]), values[0]).reshape(values[1]).copy()
+    if kind == "tensor":
+        return tf.constant(array)
+    fits = isinstance(into, np.ndarray) and (into.shape, into.dtype) == (array.shape, array.dtype)
+    if not (fits and into.flags.writeable):
+        return array
+    into[...] = array
+    return into

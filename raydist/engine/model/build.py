@@ -1,4 +1,7 @@
-"""Calls a user's `model_fn`, and refuses a model that raydist would not train as Keras does."""
+"""Calls a user's `model_fn`, and makes the model's variables, from a batch or a checkpoint.
+
+It refuses a model that raydist would not train as Keras does.
+"""
 
 import contextlib
 import functools
@@ -24,7 +27,7 @@ from raydist.messages import ModelFactory
 
 @contextlib.contextmanager
 def building(factory: ModelFactory) -> Iterator[None]:
-    """The same seeds, names and settings in every process, leaving the caller's as they were."""
+    """Sets the same seeds, names and Keras settings in every process, and then restores them."""
     check_backend()
     floatx = keras.config.floatx()
     seed = factory.config.seed
@@ -45,6 +48,7 @@ def building(factory: ModelFactory) -> Iterator[None]:
 
 
 def check_backend() -> None:
+    """Raises unless Keras runs on TensorFlow."""
     if keras.backend.backend() != "tensorflow":
         raise ModelError(
             f"Keras was loaded with the {keras.backend.backend()!r} backend. "
@@ -53,7 +57,7 @@ def check_backend() -> None:
 
 
 def resolve(factory: ModelFactory) -> ResolvedSpec:
-    """Calls `model_fn`. Do it while `building`."""
+    """Calls `model_fn` and checks what it returns. Call it within `building`."""
     returned = factory.model_fn()
     if isinstance(returned, ResolvedSpec):
         return returned
@@ -61,7 +65,7 @@ def resolve(factory: ModelFactory) -> ResolvedSpec:
 
 
 def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bool:
-    """Returns whether the model was compiled with `jit_compile=True`."""
+    """Returns whether XLA compiles the step, by `jit_compile=True` or by Keras's own choice."""
     if not (resolved.is_compiled and resolved.model.jit_compile):
         return False
     eager = factory.config.eager or resolved.model.run_eagerly
@@ -74,6 +78,7 @@ def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bo
 
 
 def check_variables(found: variables.Variables, *, distributed: bool) -> None:
+    """Raises if a variable can't be trained on several replicas, or can't be saved."""
     for key, variable in found.by_key.items():
         name = variables.path(variable)
         backing = copies.backing(variable)
@@ -109,15 +114,16 @@ def build_own_steps(resolved: ResolvedSpec, element: Nest) -> None:
         with contextlib.suppress(Exception):
             first_step.build(resolved.model, resolved.model.test_step, element)
     resolved.search()
-    # What a layer's `build` has assigned went to each weight's first copy alone.
+    # A value that a layer's `build` has assigned went to each weight's first copy alone.
     for weight in resolved.model.weights:
         first, *others = copies.all_of(weight)
-        for copy in () if variable_compat.storage_of(weight) else others:
-            copy.assign(first)
+        if not variable_compat.storage_of(weight):
+            for copy in others:
+                copy.assign(first)
 
 
 def refresh_constants(resolved: ResolvedSpec) -> bool:
-    """`Normalization` computes from copies of its weights. Returns whether any was out of date."""
+    """Recomputes each `Normalization`'s copies of its weights. Returns whether any changed."""
     changed = False
     for layer in resolved.layers:
         if isinstance(layer, keras.layers.Normalization) and layer.weights:
@@ -130,8 +136,8 @@ def refresh_constants(resolved: ResolvedSpec) -> bool:
 def rebuild(
     factory: ModelFactory, inputs: Json, state: State, replicas: Replicas | None = None
 ) -> ResolvedSpec:
-    """The model in this process, holding the weights of `state`. By default it has no strategy."""
-    devices.accelerators()  # Quietly, before anything else looks for them.
+    """Builds the model in this process with the weights of `state`, by default with no strategy."""
+    devices.accelerators()  # The first search for GPUs prints an error, which this one hides.
     replicas = replicas or Replicas()
     with building(factory), replicas.scope():
         resolved = resolve(factory)
@@ -148,7 +154,7 @@ def rebuild(
 
 
 def describe_inputs(inputs: Nest, *, with_rows: bool = False) -> Json:
-    """As JSON, so that the model can be built again without data."""
+    """Describes inputs' structure, shapes and types as JSON, to rebuild the model without data."""
     describe = functools.partial(describe_inputs, with_rows=with_rows)
     if inputs is None:
         return None
@@ -165,7 +171,7 @@ def describe_inputs(inputs: Nest, *, with_rows: bool = False) -> Json:
 
 
 def note_open_axes(described: Json, specs: Nest) -> Json:
-    """Adds to what `describe_inputs` made of a first batch the shapes that all batches fit."""
+    """Adds to a first batch's description the shapes, from `specs`, that all batches fit."""
     match described:
         case {"dict": members}:
             return {"dict": {name: note_open_axes(x, specs[name]) for name, x in members.items()}}
@@ -177,7 +183,7 @@ def note_open_axes(described: Json, specs: Nest) -> Json:
 
 
 def symbolic(described: Json, *, is_open: bool = False) -> Nest:
-    """Returns inputs like the first batch's, or if it `is_open`, inputs that any batch fits."""
+    """Returns `KerasTensor`s like the described batch, or with `is_open`, that any batch fits."""
     inner = functools.partial(symbolic, is_open=is_open)
     match described:
         case None:
@@ -194,7 +200,7 @@ def symbolic(described: Json, *, is_open: bool = False) -> Nest:
 
 
 def zeros(described: Json) -> Nest:
-    """Returns a batch of zeros. An open axis has the length 1."""
+    """Returns a batch of zeros like the described one. An axis of unknown length gets length 1."""
 
     def of(spec: keras.KerasTensor) -> Tensor:
         zeros = tf.zeros([size or 1 for size in spec.shape], spec.dtype)

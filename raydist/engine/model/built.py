@@ -1,7 +1,8 @@
-"""`BuiltModel`: what `model_fn` returned, built on an example, with its variables and metrics."""
+"""Builds the result of `model_fn` on an example, and collects its variables, metrics and seeds."""
 
 import contextlib
 from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
 
 import keras
 import tensorflow as tf
@@ -15,8 +16,7 @@ from raydist.engine.inputs.batches import ShardReader, unpacked
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import build, lookups, norms, settings
 from raydist.engine.model.metrics import MetricSet
-from raydist.engine.model.resolved import unique
-from raydist.engine.model.seeds import Seeds
+from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.model.variables import Variables
 from raydist.engine.sharding import plan, slots, tables
 from raydist.engine.sharding.optimizer import ShardedOptimizer
@@ -24,6 +24,30 @@ from raydist.engine.types import Variable
 from raydist.errors import ConfigError
 from raydist.messages import ModelFactory
 from raydist.recipe.phases import Settings
+
+
+class Seeds:
+    """Collects the seed generators of a model's layers, and the global one behind `seed=None`.
+
+    They advance as in Keras, and checkpoints hold them. Create it in the strategy's scope.
+
+    Attributes:
+        names: By the id of each state, a name that is the same on all workers.
+    """
+
+    def __init__(self, resolved: ResolvedSpec) -> None:
+        self.generator = keras_compat.global_seed_generator()
+        if not resolved.is_live:
+            resolved.reached.seeds.setdefault("seed_generator", self.generator.state)
+        self.names = {id(state): name for name, state in resolved.reached.seeds.items()}
+        found = [g for layer in resolved.layers for g in keras_compat.own_seed_generators(layer)]
+        found += [g for g in resolved.state.values() if isinstance(g, keras.random.SeedGenerator)]
+        reached = resolved.reached.seeds.values()
+        self.states = unique([*(each.state for each in [self.generator, *found]), *reached])
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Returns a context that gives a replica's tracing thread the job's global generator."""
+        return keras_compat.using_global_seed_generator(self.generator)
 
 
 @contextlib.contextmanager
@@ -40,24 +64,24 @@ def _building(factory: ModelFactory, replicas: Replicas) -> Iterator[None]:
 
 def describe(factory: ModelFactory, replicas: Replicas) -> Settings:
     """Returns the `settings` that a `BuiltModel` would have, which needs no rows."""
-    devices.accelerators()  # Quietly, before anything else looks for them.
+    devices.accelerators()  # The first search for GPUs prints an error, which this one hides.
     with _building(factory, replicas):
         return settings.of_model(build.resolve(factory), factory.config)
 
 
 class BuiltModel:
-    """One worker's model, with all that a step needs of it. Making one needs no other worker.
+    """Holds one worker's model, with all that a step needs of it. Building needs no other worker.
 
     Args:
-        reader: That of the example, if the model is a stand-in, which can't make one.
+        reader: The example's reader, if the model is a proxy of `fit`'s, which can't make one.
 
     Attributes:
-        settings: What `model_fn` returned, as the chief describes it for training.
-        all_variables: All that a step may write to.
+        settings: The chief's description of what `model_fn` returned, when it trains.
+        all_variables: All variables that a step may write to.
         trained: The variables that an optimizer updates.
         batch_norm: The job's choice of "global" or "local", if it trains a batch norm.
-        tables: Those of its `ShardedEmbedding` layers, if there are several replicas.
-        sharded: By an optimizer's id, once `shard_optimizers` has cut its slots.
+        tables: The tables of its `ShardedEmbedding` layers, if there are several replicas.
+        sharded: The sharded optimizers by the original's id, after `shard_optimizers`.
     """
 
     def __init__(
@@ -71,12 +95,14 @@ class BuiltModel:
         self.factory = factory
         self.replicas = replicas
         self.can_train = training
-        self.config = config = factory.config
+        config = factory.config
+        self.config = config
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
         keras_compat.patch_embedding_call(lookups.look_up_sharded)
         with _building(factory, replicas):
-            self.resolved = resolved = build.resolve(factory)
+            resolved = build.resolve(factory)
+            self.resolved = resolved
             is_described = training and not (replicas.rank or resolved.is_live)
             self.settings = settings.of_model(resolved, config) if is_described else {}
             self.model = resolved.model
@@ -113,7 +139,7 @@ class BuiltModel:
             tf.random.set_seed(config.seed + replicas.first)
 
     def collect_variables(self) -> None:
-        """Lists the variables, of which a dry run may have made more."""
+        """Collects and checks the variables. Call it again after a dry run, which may make more."""
         self.variables = Variables(self.resolved, self.replicas.rank)
         build.check_variables(self.variables, distributed=self.replicas.strategy is not None)
         self.all_variables = unique([*self.variables.by_key.values(), *self.seeds.states])
@@ -122,12 +148,13 @@ class BuiltModel:
 
     @property
     def shards_optimizers(self) -> bool | None:
-        """`None` if that is left to each one's size.
+        """Returns whether optimizers are sharded, or `None` if each one's size decides.
 
-        By default a user's step gets whole slots, which it may read. And only the ring sends no more
-        bytes for it, unless those would be 16-bit ones.
+        By default a user's step gets whole slots, since it may read them. Sharding also sends more
+        bytes, except on the ring with no 16-bit `gradient_dtype`.
         """
-        config, resolved = self.config, self.resolved
+        config = self.config
+        resolved = self.resolved
         if self.replicas.count == 1 or config.shard_optimizer is not None:
             return self.replicas.count > 1 and config.shard_optimizer
         is_users = resolved.spec.train_step or resolved.has_own_step(training=True)
@@ -136,7 +163,10 @@ class BuiltModel:
         return None if may_pay and any(map(plan.is_large, resolved.optimizers.values())) else False
 
     def shard_optimizers(self, sparse_keys: Collection[str]) -> None:
-        """Takes the keys of the weights with sparse gradients. Every slot has its value after this."""
+        """Shards the optimizers that should be, and gives every slot its value.
+
+        `sparse_keys` are the keys of the weights that have sparse gradients.
+        """
         sparse = {id(self.variables.by_key[key]) for key in sparse_keys}
         for optimizer in self.resolved.optimizers.values():
             if found := plan.shard(optimizer, self.replicas, self.shards_optimizers, sparse):
@@ -149,8 +179,9 @@ class BuiltModel:
         return Variables(self.resolved).trainable
 
     def _build(self) -> None:
+        """Makes the variables of the model, its metrics and its optimizer."""
         resolved = self.resolved
-        (inputs, labels, _) = self.example.batch
+        inputs, labels, _ = self.example.batch
         if resolved.has_own_step(training=True):
             self.example.reader.require_inputs()
             build.build_own_steps(resolved, self.example.for_step_of(self.model))

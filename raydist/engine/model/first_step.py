@@ -13,14 +13,15 @@ from raydist.engine.model import reachable
 from raydist.engine.model.resolved import as_python
 from raydist.engine.types import Function, KerasModel, Nest, Optimizer, Tensor, Variable
 
-# No script is likely to have this one, so no op of a script's shares a state with one that has it.
+# No script is likely to use this seed, so ops that have it share no state with the script's.
 _SEED = 2**31 - 2
 
 
 def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[Tensor]]:
-    """Tries `step` on one batch.
+    """Makes the variables that Keras would make in a model's first `step`, and changes none.
 
-    Returns whether it draws from Keras's global seed generator, and the handles that its graph uses.
+    Returns whether the step draws from Keras's global seed generator, and the resource handles that
+    its graph uses.
     """
     generator = keras_compat.existing_seed_generator()
     reached = reachable.find({"model": model, "seed_generator": generator})
@@ -48,10 +49,10 @@ def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[
         trace_compat.as_plain_variables(),
     ):
         if model.run_eagerly:
-            # The caller's `tf.random` must not move on, unless a layer is built from it here.
+            # The caller's `tf.random` must not advance, unless a layer is built from it here.
             is_built = all(layer.built for layer in keras_compat.all_layers(model))
             with (
-                _undone(reached),
+                _undoing_step(reached),
                 tf_compat.seeded(_SEED) if is_built else contextlib.nullcontext(),
             ):
                 run(element)
@@ -66,8 +67,11 @@ def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[
 
 
 @contextlib.contextmanager
-def _undone(reached: reachable.Reached) -> Iterator[None]:
-    """For a step that really runs. Its counters go back, but not what a layer's `build` sets."""
+def _undoing_step(reached: reachable.Reached) -> Iterator[None]:
+    """Undoes an eager step's changes to variables and integer attributes.
+
+    The attributes of a layer that is built meanwhile stay as its `build` sets them.
+    """
     settled = {path for path, owner in reached.owners.items() if not keras_compat.will_build(owner)}
     counters: reachable.PlainAttributes = {
         key: value

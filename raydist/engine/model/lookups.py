@@ -1,8 +1,4 @@
-"""Makes an embedding lookup cost what its rows do.
-
-Keras reads the whole table before it gathers. Once a variable has had a sparse update, TensorFlow
-makes each such read a copy.
-"""
+"""Replaces the calls of two Keras layers in a step: `Embedding` and `BatchNormalization`."""
 
 import keras
 import tensorflow as tf
@@ -13,7 +9,11 @@ from raydist.engine.types import Function, Layer, Tensor
 
 
 def gather_rows(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
-    """Takes the place of `Embedding.call` in a step."""
+    """Replaces `Embedding.call` in a step, so that a lookup costs only as much as its rows.
+
+    Keras reads the whole table before it gathers. Once a variable has had a sparse update,
+    TensorFlow makes each such read a copy.
+    """
     table = layer.embeddings if isinstance(inputs, tf.Tensor) else None
     if not (isinstance(table, keras.Variable) and isinstance(table.value, tf.Variable)):
         return original(layer, inputs)
@@ -24,7 +24,7 @@ def gather_rows(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
 
 
 def look_up_sharded(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
-    """Takes its place on a worker, where a sharded table is not at hand."""
+    """Replaces `Embedding.call` on a worker, to fetch the rows of a table that is sharded."""
     if not (table := tables.of(layer)) or table.is_lent:
         return original(layer, inputs)
     return tf.cast(tables.look_up(layer, inputs, table.fetch), layer.compute_dtype)

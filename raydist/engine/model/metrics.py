@@ -1,4 +1,4 @@
-"""A model's metrics. Each replica updates its own copy, and a run ends by reducing them."""
+"""Resets and reduces a model's metrics. Each replica updates its own copy during a run."""
 
 from collections.abc import Callable, Sequence
 
@@ -17,7 +17,7 @@ Finish = Callable[[Totals], Results]
 
 
 class MetricSet:
-    """The variables that the metrics of a model and its spec keep."""
+    """Resets the metrics of a model and its spec, and aggregates their variables over replicas."""
 
     def __init__(
         self, resolved: ResolvedSpec, variables: Sequence[Variable], replicas: Replicas
@@ -27,6 +27,7 @@ class MetricSet:
         self._replicas = replicas
 
     def reset(self) -> None:
+        """Resets each local replica's copy of the metrics."""
         resolved = self._resolved
         metrics = list(resolved.model.metrics) if resolved.is_compiled else []
         # Keras resets only what the model lists, and a step may count on that.
@@ -37,15 +38,21 @@ class MetricSet:
                     resolved.model.reset_metrics()
                 for metric in unlisted:
                     metric.reset_state()
-            # A sum would count each replica's first value, which need not be 0.
-            for metric in [*metrics, *unlisted] if self._replicas.first + index else ():
+            if self._replicas.first + index == 0:
+                continue
+            # Only replica 0 keeps the initial value, which need not be 0 and must count once.
+            for metric in [*metrics, *unlisted]:
                 for variable in filter(is_summed, metric.variables):
                     copies.of(variable, index).assign(tf.zeros(variable.shape, variable.dtype))
 
     def reduce(self, index: int, values: Tensor, finish: Finish) -> tuple[Tensor, Results]:
-        """Inside `Replicas.run`: the sums of `values` over replicas, and the metrics' results."""
+        """Returns the sum of `values` over replicas, and the metrics' results.
+
+        Call it inside `Replicas.run`, on the local replica `index`.
+        """
         terms = [self._term(variable, index) for variable in self._variables]
-        comm, place = self._replicas.comm, self._replicas.first + index
+        comm = self._replicas.comm
+        place = self._replicas.first + index
         if comm.size <= 2:
             # Two terms give the same sum in either order, so one collective will do.
             summed, *flat = self._all_reduce([values, *terms])
@@ -57,14 +64,14 @@ class MetricSet:
         return summed, self._results(self._all_reduce(terms) if terms else [], finish)
 
     def local_results(self, finish: Finish) -> Results:
-        """Outside any replica, if they are all this worker's."""
+        """Returns the metrics' results outside any replica, if this worker has all replicas."""
         indices = range(self._replicas.local)
         with tf.device("CPU:0"):
             sums = [sum(self._term(variable, i) for i in indices) for variable in self._variables]
             return self._results(sums, finish)
 
     def _all_reduce(self, terms: Sequence[Tensor]) -> list[Tensor]:
-        """Each term's sum over replicas, flat, in one collective."""
+        """Returns each term's sum over replicas, flattened. It takes one collective."""
         packed = tf.concat([tf.reshape(term, [-1]) for term in terms], axis=0)
         return list(tf.split(self._replicas.comm.all_reduce(packed), list(map(tf.size, terms))))
 
@@ -76,7 +83,7 @@ class MetricSet:
         return finish(totals)
 
     def _term(self, variable: Variable, index: int) -> Tensor:
-        """This replica's term of the sum that gives the variable's aggregate."""
+        """Returns a local replica's term of the sum that gives the variable's aggregate."""
         value = tf.cast(copies.of(variable, index), tf.float64)
         if variable.aggregation == "sum":
             return value
@@ -91,8 +98,9 @@ def is_summed(variable: Variable) -> bool:
 
 
 def results(resolved: ResolvedSpec, *, training: bool, compiled: bool = True) -> Results:
-    """Returns the results of the metrics that a step reports, or of those that are not `compiled`."""
-    model, found = resolved.model, {}
+    """Returns the results of a step's metrics. `compiled=False` leaves out the compiled model's."""
+    model = resolved.model
+    found = {}
     is_models = resolved.uses_compiled_loss(training=training)
     if is_models and compiled:
         found = dict(model.get_metrics_result())
@@ -105,6 +113,6 @@ def results(resolved: ResolvedSpec, *, training: bool, compiled: bool = True) ->
 
 
 def has_only_keras_tracker(model: KerasModel) -> bool:
-    """Returns whether the model keeps no "loss" metric of its own, so that the driver's mean counts."""
+    """Returns whether the "loss" metric is Keras's own, which the driver's mean replaces."""
     named = [metric for metric in model.metrics if metric.name == "loss"]
     return named[-1:] == [keras_compat.loss_tracker(model)]

@@ -1,4 +1,4 @@
-"""Batch norm on the statistics of a part of the batch, and the choice of whether a job has that."""
+"""Applies batch norm to parts of the batch, and chooses whether a job does so."""
 
 import keras
 import tensorflow as tf
@@ -9,8 +9,9 @@ from raydist.messages import ModelFactory
 
 
 def choose(factory: ModelFactory) -> str:
-    """Returns the job's choice, for a model that has batch norm."""
-    wanted, kept = factory.config.batch_norm, factory.batch_norm
+    """Returns whether a job's batch norm is "global" or "local". A job keeps its first choice."""
+    wanted = factory.config.batch_norm
+    kept = factory.batch_norm
     if wanted and kept and wanted != kept:
         raise ConfigError(
             f'This job began with batch_norm="{kept}", and keeps it. Leave batch_norm out, or start '
@@ -24,8 +25,9 @@ def choose(factory: ModelFactory) -> str:
 def in_groups(
     norm: keras.layers.BatchNormalization, inputs: Tensor, mask: Tensor | None, group_sum: Function
 ) -> Tensor:
-    """Normalizes each row by the statistics of its group. The moving ones take their mean.
+    """Applies batch norm with the statistics of each row's group, and not of the whole batch.
 
+    The moving statistics are updated with the mean, over all rows, of their groups' statistics.
     `group_sum` returns for each row the sum over the rows of its group.
     """
     if getattr(norm, "renorm", False):
@@ -52,9 +54,7 @@ def in_groups(
         new = tf.reduce_mean(value, [0, *others]) * (1.0 - norm.momentum)
         moving.assign(tf.cast(moving, x.dtype) * norm.momentum + new)
     shape = [-1 if axis == channels else 1 for axis in range(x.shape.rank)]
-    gamma, beta = (
-        tf.reshape(tf.cast(getattr(norm, name), x.dtype), shape) if is_used else None
-        for name, is_used in (("gamma", norm.scale), ("beta", norm.center))
-    )
+    gamma = tf.reshape(tf.cast(norm.gamma, x.dtype), shape) if norm.scale else None
+    beta = tf.reshape(tf.cast(norm.beta, x.dtype), shape) if norm.center else None
     outputs = tf.nn.batch_normalization(x, mean, variance, beta, gamma, norm.epsilon)
     return tf.cast(outputs, norm.compute_dtype)

@@ -1,4 +1,4 @@
-"""Finds what a model reaches that Keras doesn't track: through losses, closures and globals."""
+"""Finds the state that a model reaches, even untracked by Keras: through closures and globals."""
 
 import collections
 import dataclasses
@@ -21,25 +21,26 @@ from raydist.recipe.code import is_users, is_users_code
 
 Plain = bool | int | float | str | None
 PlainAttributes = dict[str, Plain]
-"""By the path of their owner, a slash and their name."""
+"""Attributes by key, which is the owner's path, a slash and the name."""
 
 _MOST_SETTINGS = 200
 _ATOMS = (bool, int, float, str, bytes, type(None), np.generic)
-_CLOSED = {"tensorflow", "numpy", "pandas", "scipy", "pyarrow", "ray", "raydist"}
-# What Keras itself sets as it goes.
+_SKIPPED_PACKAGES = {"tensorflow", "numpy", "pandas", "scipy", "pyarrow", "ray", "raydist"}
+# Keras itself sets these attributes as it goes.
 _KERAS_FLAGS = ("built", "stop_training", "stop_evaluating", "stop_predicting")
 
 
 @dataclasses.dataclass
 class Reached:
-    """What was found, by the shortest path of attributes to it.
+    """Holds the objects that a search has found, each by the shortest path of attributes to it.
 
     Attributes:
-        variables: Without those of optimizers, metrics and seed generators.
-        owners: What has plain values that a step may read: objects, classes and dicts, and
+        variables: The variables, except those of optimizers, metrics and seed generators.
+        seeds: The states of the seed generators.
+        owners: The holders of plain values that a step may read: objects, classes and dicts, and
             functions with their globals.
-        globals: Each module, name and value that a user's function names.
-        paths: Of all that was met, by id.
+        globals: The globals that users' functions name, by module and name.
+        paths: The path and value of every object that was visited, by id.
     """
 
     variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
@@ -51,9 +52,10 @@ class Reached:
     paths: dict[int, tuple[str, object]] = dataclasses.field(default_factory=dict)
 
     def all_variables(self) -> list[Variable]:
+        """Returns each variable once, with those of optimizers, metrics and seed generators."""
         holders = *self.optimizers.values(), *self.metrics.values()
-        held = [variable for holder in holders for variable in holder.variables]
-        found = [*self.variables.values(), *self.seeds.values(), *held]
+        owned = [variable for holder in holders for variable in holder.variables]
+        found = [*self.variables.values(), *self.seeds.values(), *owned]
         return list({id(variable): variable for variable in found}.values())
 
     def members(self) -> Iterator[tuple[str, object, Any]]:
@@ -64,6 +66,7 @@ class Reached:
                     yield f"{path}/{name}", owner, value
 
     def attributes(self) -> PlainAttributes:
+        """Returns the owners' public attributes that are numbers, strings or `None`."""
         return {
             key: value.item() if isinstance(value, np.generic) else value
             for key, _, value in self.members()
@@ -71,15 +74,19 @@ class Reached:
         }
 
     def assign(self, key: str, value: object) -> None:
+        """Sets the attribute, dict item or global that `key` names, if its owner was found."""
         path, _, name = key.rpartition("/")
         owner = self.owners.get(path)
-        if isinstance(owner, types.FunctionType | dict):
-            (owner if isinstance(owner, dict) else owner.__globals__)[name] = value
+        if isinstance(owner, dict):
+            owner[name] = value
+        elif isinstance(owner, types.FunctionType):
+            owner.__globals__[name] = value
         elif owner is not None:
             keras_compat.set_untracked(owner, name, value)
 
 
 def changed(before: PlainAttributes, now: PlainAttributes) -> PlainAttributes:
+    """Returns the items of `now` that are new, or that differ from those of `before`."""
     return {key: value for key, value in now.items() if _differ(before.get(key, ...), value)}
 
 
@@ -89,10 +96,10 @@ def _differ(old: object, new: object) -> bool:
 
 
 def find(roots: Mapping[str, object]) -> Reached:
-    """The same paths come out in every process that has the same model."""
+    """Searches breadth first from `roots`. Every process with the same model gets the same paths."""
     found = Reached()
     queue = collections.deque[tuple[str, Any]](roots.items())
-    held: set[int] = set()
+    owned: set[int] = set()
     while queue:
         path, value = queue.popleft()
         if isinstance(value, _ATOMS) or id(value) in found.paths:
@@ -104,24 +111,27 @@ def find(roots: Mapping[str, object]) -> Reached:
             continue
         if isinstance(value, keras.random.SeedGenerator):
             found.seeds[path] = value.state
-            held.add(id(value.state))
+            owned.add(id(value.state))
         elif isinstance(value, keras.Optimizer | keras.Metric):
-            if id(value) not in held:
+            if id(value) not in owned:
                 kept = found.optimizers if isinstance(value, keras.Optimizer) else found.metrics
                 kept[path] = value
-            held.update(map(id, [*value.variables, getattr(value, "inner_optimizer", value)]))
-        is_kerases = isinstance(value, dict) and "._" in path[path.rfind(".") :]
-        if isinstance(value, keras_compat.Saveable) or (_has_settings(value) and not is_kerases):
+            owned.update(map(id, [*value.variables, getattr(value, "inner_optimizer", value)]))
+        is_private_dict = isinstance(value, dict) and "._" in path[path.rfind(".") :]
+        if isinstance(value, keras_compat.Saveable) or (
+            _has_settings(value) and not is_private_dict
+        ):
             found.owners[path] = value
         queue.extend((f"{path}.{name}", member) for name, member in _members(value, found))
     # A Keras variable may wrap one of TensorFlow's that the model holds too.
     wrappers = [v for v in found.variables.values() if isinstance(v, keras.Variable)]
-    held.update(id(keras_compat.stored(variable)) for variable in wrappers)
-    found.variables = {path: v for path, v in found.variables.items() if id(v) not in held}
+    owned.update(id(keras_compat.stored(variable)) for variable in wrappers)
+    found.variables = {path: v for path, v in found.variables.items() if id(v) not in owned}
     return found
 
 
 def _has_settings(value: Any) -> bool:
+    """Returns whether a value is a small dict with names as keys, or an object of the user's."""
     if isinstance(value, dict):
         is_named = all(isinstance(key, str) and key.isidentifier() for key in value)
         return len(value) <= _MOST_SETTINGS and is_named
@@ -135,6 +145,7 @@ def _has_settings(value: Any) -> bool:
 
 
 def _values_of(owner: Any) -> Mapping[str, Any]:
+    """Returns a function's globals that it names, a dict's items, or an object's attributes."""
     if isinstance(owner, types.FunctionType):
         names = filter(owner.__globals__.__contains__, generators.names_in(owner.__code__))
         return {name: owner.__globals__[name] for name in names}
@@ -153,11 +164,14 @@ def _package(value: Any) -> str:
 
 
 def _is_users_object(value: object) -> bool:
-    is_bag = _package(type(value)) in ("types", "argparse") and "Namespace" in type(value).__name__
-    return is_bag or (hasattr(value, "__dict__") and is_users_code(type(value)))
+    is_namespace = (
+        _package(type(value)) in ("types", "argparse") and "Namespace" in type(value).__name__
+    )
+    return is_namespace or (hasattr(value, "__dict__") and is_users_code(type(value)))
 
 
 def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
+    """Yields the name and value of each object that the search visits next from `value`."""
     if isinstance(value, dict):
         named = value.items()
         yield from ((k if isinstance(k, str) else at, x) for at, (k, x) in enumerate(named))
@@ -179,7 +193,7 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
         if is_users_code(value):
             yield from sorted(vars(value).items())
             yield "bases", value.__bases__
-    elif _is_open(value):
+    elif _is_searched(value):
         names = sorted(name for name in vars(value) if not keras_compat.is_transient(value, name))
         # Checkpoints name variables by these paths, and have none through such an attribute.
         names = [name for name in names if not name.startswith("_self_")]
@@ -188,16 +202,18 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
         yield "class", type(value)
 
 
-def _is_open(value: object) -> bool:
+def _is_searched(value: object) -> bool:
+    """Returns whether the search looks into this object's attributes."""
     if not hasattr(value, "__dict__") or isinstance(value, keras.KerasTensor):
         return False
     package = _package(type(value))
-    is_closed = package in _CLOSED or package in sys.stdlib_module_names
-    return not is_closed or isinstance(value, tf.Module) or _is_users_object(value)
+    is_skipped = package in _SKIPPED_PACKAGES or package in sys.stdlib_module_names
+    return not is_skipped or isinstance(value, tf.Module) or _is_users_object(value)
 
 
 def _named_by(function: types.FunctionType, found: Reached) -> Iterator[tuple[object, object]]:
-    if _package(function) in ("keras", *_CLOSED):
+    """Yields a function's closure, defaults and globals, and adds the globals to `found`."""
+    if _package(function) in ("keras", *_SKIPPED_PACKAGES):
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, value) for value in gc.get_referents(cell))

@@ -26,7 +26,10 @@ def take_remade_steps(model: KerasModel) -> list[str]:
 
 
 def restarted_draws(counters: Array, steps: Collection[str]) -> Array:
-    """In a step that is traced anew, `tf.random`'s ops start from their seeds again."""
+    """Returns the counters of `tf.random`'s ops, with those of `steps` set to 0.
+
+    In a step that is traced anew, these ops start from their seeds again.
+    """
     # Each op has two counters for training, and then two for evaluation.
     is_kept = [[step not in steps] for step in STEPS.values()]
     return np.ravel(counters.reshape(-1, 2, 2) * is_kept)

@@ -1,4 +1,4 @@
-"""`ResolvedSpec`: what `model_fn` returned, checked and in one form."""
+"""Checks the result of `model_fn`, and brings it into one form."""
 
 import weakref
 import zlib
@@ -21,22 +21,25 @@ _DRAWS = weakref.WeakKeyDictionary[keras.Model, Variable]()
 
 
 class ResolvedSpec:
-    """What `model_fn` returned, as a checked `ModelSpec`. A compiled model is one with nothing else.
+    """Holds the result of `model_fn` as a checked `ModelSpec`. A bare model is wrapped in one.
 
     Attributes:
         state: The members of the spec's `state`, by their names, sorted.
         roots: The model and the layers in `state`.
-        optimizers: By name. The first is the one that a loss is minimized with.
-        draws: The variable that counts what `tf.random`'s stateful ops have drawn.
-        is_live: Whether it is the caller's own model, or a stand-in for that, and so built already.
+        optimizers: The optimizers by name. The first is the one that a loss is minimized with.
+        draws: The variable that counts the draws of `tf.random`'s stateful ops.
+        is_custom: Whether the spec has a loss or a step function.
+        is_live: Whether the model is the caller's own, or a proxy of that, and so built already.
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
     """
 
     def __init__(self, returned: object, *, is_live: bool = False) -> None:
         self.returned = returned
         self.is_live = is_live
-        self.spec = spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
-        self.model = model = spec.model
+        spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
+        model = spec.model
+        self.spec = spec
+        self.model = model
         if not isinstance(model, keras.Model) and (model is not None or spec is not returned):
             kind = f"{type(model).__module__}.{type(model).__name__}"
             got = "None; is a `return` missing?" if model is None else f"a {kind}."
@@ -67,7 +70,7 @@ class ResolvedSpec:
                 )
 
     def search(self) -> None:
-        """Finds what the model reaches. Call it again when that has been built."""
+        """Finds the state that the model reaches. Call it again once the model is built."""
         roots = {"model": self.model, "seed_generator": keras_compat.existing_seed_generator()}
         self.reached = reachable.find(roots | {"state": self.state, "metrics": self.spec.metrics})
         self.reached.variables["draws"] = self.draws
@@ -75,7 +78,7 @@ class ResolvedSpec:
 
     @property
     def untracked(self) -> dict[str, Variable]:
-        """What the model reaches. It includes the weights."""
+        """Returns all variables and seed states that the search found, the weights included."""
         return self.reached.variables | self.reached.seeds
 
     @property
@@ -84,7 +87,7 @@ class ResolvedSpec:
 
     @property
     def batch_norms(self) -> list[Layer]:
-        """Those that are not frozen, and so use the statistics of a batch."""
+        """Returns the batch norm layers that are not frozen, and so use a batch's statistics."""
         kind = keras.layers.BatchNormalization
         return [layer for layer in self.layers if isinstance(layer, kind) and layer.trainable]
 
@@ -102,12 +105,15 @@ class ResolvedSpec:
         return places
 
     def learned(self) -> list[Variable]:
-        """Returns the weights that are made to be trained, frozen or not, and batch norm's statistics."""
-        kind, own = keras.layers.BatchNormalization, keras_compat.own_learnable_weights
-        return [w for x in self.layers for w in (x.weights if isinstance(x, kind) else own(x))]
+        """Returns the weights that were made trainable, frozen or not, and batch norm's statistics."""
+        weights: list[Variable] = []
+        for layer in self.layers:
+            is_norm = isinstance(layer, keras.layers.BatchNormalization)
+            weights += layer.weights if is_norm else keras_compat.own_learnable_weights(layer)
+        return weights
 
     def vocabularies(self) -> dict[str, int]:
-        """Returns a checksum for each lookup layer."""
+        """Returns a checksum of each lookup layer's vocabulary, by the layer's name."""
         return {
             layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
             for layer in self.layers
@@ -116,35 +122,38 @@ class ResolvedSpec:
 
     @property
     def is_narrow(self) -> bool:
+        """Returns whether a layer computes in 16 bits."""
         return any("16" in layer.compute_dtype for layer in self.layers)
 
     @property
     def optimizer(self) -> Optimizer:
+        """Returns the optimizer that a loss is minimized with, or `None` if there is none."""
         return next(iter(self.optimizers.values()), None)
 
     def custom_step(self, *, training: bool) -> StepFn | None:
         return self.spec.train_step if training else self.spec.eval_step
 
     def has_spec_step(self, *, training: bool) -> bool:
-        """Whether the step runs a function of the `ModelSpec`, and not the compiled model."""
+        """Returns whether the step runs a function of the `ModelSpec`, not the compiled model."""
         return bool(self.custom_step(training=training) or self.spec.loss_fn)
 
     def has_step(self, *, training: bool) -> bool:
         return self.has_spec_step(training=training) or self.is_compiled
 
     def has_own_step(self, *, training: bool) -> bool:
-        """Whether the model's `train_step` or `test_step` runs as written."""
+        """Returns whether the step is the model's override of `train_step` or `test_step`."""
         method = "train_step" if training else "test_step"
         return self._is_models_step(training) and overrides(self.model, method)
 
     def uses_compiled_loss(self, *, training: bool) -> bool:
+        """Returns whether the step is Keras's default one, on the compiled model."""
         return self._is_models_step(training) and not self.has_own_step(training=training)
 
     def _is_models_step(self, training: bool) -> bool:
         return self.is_compiled and not self.has_spec_step(training=training)
 
     def metrics(self, *, compiled: bool) -> list[Metric]:
-        """The spec's and the layers' metrics, and with `compiled` those from `model.compile`."""
+        """Returns the spec's and the layers' metrics, and with `compiled` those of `compile` too."""
         found = [*(self.model.metrics if compiled else ()), *self.spec.metrics]
         found += [metric for layer in self.layers for metric in keras_compat.own_metrics(layer)]
         if self.has_own_step(training=True) or self.has_own_step(training=False):
@@ -152,8 +161,9 @@ class ResolvedSpec:
         return unique(found)
 
     def check_step(self, *, training: bool) -> None:
-        """Refuses a step that is missing, or code of the model's that would be passed over."""
-        model, name = self.model, "train_step" if training else "eval_step"
+        """Raises if the step is missing, or if raydist would ignore code that the model overrides."""
+        model = self.model
+        name = "train_step" if training else "eval_step"
         if self.custom_step(training=training):
             return
         if not self.has_step(training=training):
@@ -180,6 +190,7 @@ class ResolvedSpec:
             )
 
     def refuse_unlabelled(self, fix: str) -> None:
+        """Raises an error that ends in `fix`, if the compiled loss needs labels."""
         model = self.model
         has_loss = self.uses_compiled_loss(training=True) and keras_compat.has_compiled_loss(model)
         if has_loss and not overrides(model, "compute_loss"):
@@ -188,12 +199,13 @@ class ResolvedSpec:
             )
 
     def _find_optimizers(self) -> dict[str, Optimizer]:
-        spec, model = self.spec, self.model
+        spec = self.spec
+        model = self.model
         given = {} if spec.optimizer is None else dict(_members("", spec.optimizer))
         compiled = getattr(model, "optimizer", None)
         if not given and compiled is not None:
             given = {"": compiled}
-        is_narrow = model is not None and model.dtype_policy.name == "mixed_float16"
+        is_float16 = model is not None and model.dtype_policy.name == "mixed_float16"
         for name, optimizer in given.items():
             if not isinstance(optimizer, keras.Optimizer):
                 raise ModelError(
@@ -201,7 +213,7 @@ class ResolvedSpec:
                 )
             # As `compile` does, so that small gradients survive 16 bits.
             is_settled = optimizer is compiled or optimizer_compat.scales_loss(optimizer)
-            if is_narrow and not spec.train_step and not is_settled:
+            if is_float16 and not spec.train_step and not is_settled:
                 given[name] = keras.optimizers.LossScaleOptimizer(optimizer)
         given |= {name: x for name, x in self.state.items() if isinstance(x, keras.Optimizer)}
         if self.has_own_step(training=True):
@@ -211,16 +223,18 @@ class ResolvedSpec:
 
 
 def unique(items: Iterable[T]) -> list[T]:
+    """Returns the items in order, without repeats of the same object."""
     return list({id(item): item for item in items}.values())
 
 
 def as_python(step: StepFn, *, eager: bool) -> StepFn:
-    """A step as `tf.function` would run it: its `if` and `while` work on tensors."""
+    """Returns a step as plain Python. Unless `eager`, AutoGraph converts its `if` and `while`."""
     step = getattr(step, "python_function", step)
     return step if eager else tf_compat.with_autograph(step)
 
 
 def _members(name: str, value: object) -> Iterator[tuple[str, Any]]:
+    """Yields each leaf of nested dicts and lists, with its keys joined by slashes."""
     if isinstance(value, Mapping | list | tuple):
         for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _members(f"{name}/{key}" if name else str(key), member)

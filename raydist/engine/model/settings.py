@@ -1,4 +1,4 @@
-"""The settings of a model, its loss and its optimizer, as the script has made them."""
+"""Describes the settings of a model, its loss and its optimizer, as the script has made them."""
 
 import keras
 import tensorflow as tf
@@ -15,7 +15,7 @@ from raydist.recipe.phases import KERAS_VERSION, METRICS, Settings
 
 
 def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
-    """Call it before the model is built, or callbacks have had it, since both change it."""
+    """Returns a model's settings. Call it before building and callbacks, which both change them."""
     spec = resolved.spec
     found = variables.Variables(resolved)
     roots: dict[str, object] = {
@@ -43,7 +43,7 @@ def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
 
 
 def variables_behind(found: variables.Variables) -> dict[str, Variable]:
-    """Returns the settings that are variables: learning rates, and single numbers such as a loss's."""
+    """Returns the settings that are variables: learning rates, and scalars such as a loss's."""
     rates = {name: variables.rate_variable(each) for name, each in found.rates.items()}
     numbers = {
         name: variable

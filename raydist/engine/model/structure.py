@@ -10,13 +10,14 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.types import Layer, Variable
 
 Places = dict[int, str]
-"""By a variable's id."""
+"""Each variable's place in the model, by its id."""
 
 
 def of_weights(root: Layer) -> Places:
-    """Such as `encoder:Dense/kernel` or `Dense.1/bias`, for the second `Dense` that has no name.
+    """Returns each weight's place, such as `encoder:Dense/kernel` or `Dense.1/bias`.
 
-    A layer or a weight goes by the attribute that holds it in a class of the user's, or else by its name.
+    The latter is in the second `Dense` that has no name. A layer or weight is labelled with the
+    attribute that holds it in a class of the user's, or else with its name.
     """
     kinds = {keras_compat.default_name(layer) for layer in keras_compat.all_layers(root)}
     # A name may be made from another that has a counter in it, as "forward_lstm_3" is.
@@ -48,7 +49,7 @@ def of_weights(root: Layer) -> Places:
 
 
 def of_slots(slots: Iterable[Variable], weights: Sequence[Variable], places: Places) -> Places:
-    """Such as `Dense/kernel/momentum`, for those that Keras has named after a weight."""
+    """Returns the places, such as `Dense/kernel/momentum`, of slots named after their weight."""
     by_prefix = collections.defaultdict(list)
     for weight in weights:
         if isinstance(weight, keras.Variable) and id(weight) in places:
@@ -65,6 +66,7 @@ def of_slots(slots: Iterable[Variable], weights: Sequence[Variable], places: Pla
 
 
 def _numbered(labels: Iterable[str]) -> Iterator[str]:
+    """Yields the labels, with ".1", ".2" and so on added to repeats."""
     seen = collections.Counter[str]()
     for label in labels:
         yield f"{label}.{seen[label]}" if seen[label] else label

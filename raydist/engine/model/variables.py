@@ -1,4 +1,4 @@
-"""A model's variables as named tensors, and how they are matched to a checkpoint's arrays."""
+"""Names a model's variables, and matches them to a checkpoint's arrays."""
 
 import functools
 import re
@@ -32,14 +32,14 @@ _NEW_PHASE = (
 
 
 class Variables:
-    """Keras's and TensorFlow's variables, by group and name. Each is listed once.
+    """Lists Keras's and TensorFlow's variables by group and name, each of them once.
 
-    The group "extra" has what the model reaches besides, such as a variable of its loss.
+    The group "extra" has the other variables that the model reaches, such as one in its loss.
 
     Attributes:
         weights: The groups "model" and "state" together.
         by_key: All groups' variables, as "group:name".
-        local: Those of them of which each replica has its own value.
+        local: The variables of which each replica has its own value, by key.
         aliases: The variables of `state` by their names there, even those that the model has too.
         rates: Each optimizer, by the name that hooks use for its learning rate.
     """
@@ -77,7 +77,7 @@ class Variables:
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
-        """By key, the place in the model's structure of each weight, and of its slots."""
+        """Returns the place in the model's structure of each weight and of its slots, by key."""
         places = self._resolved.places()
         for leaf in self.rates.values():
             slots = optimizer_compat.inner_optimizer(leaf).variables
@@ -92,7 +92,7 @@ class Variables:
         return [f"{group}:{name}" for group in groups for name in self.groups[group]]
 
     def state_dict(self, keys: Iterable[str], index: int = 0) -> StateDict:
-        """One local replica's values, on the host: a device has no room for a second copy."""
+        """Copies one local replica's values to the host. A device has no room for a second copy."""
         return {key: tf_compat.to_host(copies.of(self.by_key[key], index)) for key in keys}
 
     def load_state_dict(self, values: Mapping[str, StateValue], index: int | None = None) -> None:
@@ -105,19 +105,22 @@ class Variables:
                 copy.assign(np.asarray(value, copy.dtype.as_numpy_dtype))
 
     def load_copies(self, stored: Iterable[tuple[str, StateValue]], replicas: Replicas) -> None:
-        """On as many replicas as before, each gets its own value back, and so the same bits follow."""
+        """Restores each replica's own value, if the number of replicas is the same as before.
+
+        Training then goes on with the same bits.
+        """
         for key, values in stored:
             if values.shape == (replicas.count, *self.by_key[key].shape):
                 for index in range(replicas.local):
                     self.load_state_dict({key: np.asarray(values)[replicas.first + index]}, index)
 
     def averages(self) -> dict[str, str]:
-        """By the key of each weight that has a moving average, the key of that."""
+        """Maps the key of each weight that has a moving average to the key of that average."""
         keys = {id(self.by_key[key]): key for key in self.keys(*WEIGHTS, "optimizer")}
         return {keys[id(weight)]: keys[id(average)] for weight, average in self._averages}
 
     def matched(self, state: State, *groups: str) -> StateValues:
-        """A checkpoint's arrays by the keys of these groups' variables, unless they differ."""
+        """Returns a checkpoint's arrays by the keys of these groups, and raises on a mismatch."""
         found: StateValues = {}
         for group in groups:
             found |= self._matched(group, self.groups[group], state.groups[group], state)
@@ -125,7 +128,8 @@ class Variables:
 
     def matched_slots(self, state: State) -> StateValues:
         """Matches the group "optimizer", in which a rate may have become a schedule or the reverse."""
-        named, arrays = self.groups["optimizer"], state.groups["optimizer"]
+        named = self.groups["optimizer"]
+        arrays = state.groups["optimizer"]
         if len(named) != len(arrays):
             named = {name: each for name, each in named.items() if not _RATE.search(name)}
             arrays = {name: each for name, each in arrays.items() if not _RATE.search(name)}
@@ -140,7 +144,7 @@ class Variables:
         return {f"{group}:{name}": array for name, array in pairs}
 
     def matched_extras(self, state: State) -> StateValues:
-        """By name. A checkpoint need not have them all."""
+        """Returns a checkpoint's arrays for the group "extra", where name and shape match."""
         stored = state.groups.get("extra", {})
         return {
             f"extra:{name}": stored[name]
@@ -149,6 +153,7 @@ class Variables:
         }
 
     def differs(self, group: str, state: State) -> str | None:
+        """Describes the first mismatch between a group and a checkpoint's, or returns `None`."""
         return self._difference(group, self.groups[group], state.groups[group], state)
 
     def _difference(
@@ -162,14 +167,19 @@ class Variables:
                 return f"its {name!r} is {theirs}, where model_fn's {our_name!r} is {ours}"
             here = self.names.get(f"{group}:{our_name}")
             there = state.names.get(f"{group}:{name}")
-            if here and there and self._telling(group, here) != self._telling(group, there):
+            if (
+                here
+                and there
+                and self._comparable_place(group, here) != self._comparable_place(group, there)
+            ):
                 return f"its {name!r} is at {there!r}, where model_fn has {our_name!r} at {here!r}"
         if len(named) != len(arrays):
             return f"it has {len(arrays)} variables, and model_fn's has {len(named)}"
         return None
 
-    def _telling(self, group: str, name: str) -> str:
-        # Which weight a slot is of follows from the order, and can't be told if two have one path.
+    def _comparable_place(self, group: str, name: str) -> str:
+        """Returns the part of a variable's place that must be the same as in the checkpoint."""
+        # A slot's weight follows from the order, and its name can't tell two with the same path apart.
         if group == "optimizer":
             return name.rpartition("/")[2]
         # The model of `fit` is built with whatever the caller's own counters stand at.
@@ -189,26 +199,30 @@ def _by_rate(resolved: ResolvedSpec) -> dict[str, Optimizer]:
 
 
 def described(variable: Variable) -> str:
+    """Returns a variable's type and shape as text."""
     return f"{copies.backing(variable).dtype.name} {tuple(variable.shape)}"
 
 
 def path(variable: Variable) -> str:
+    """Returns a Keras variable's path, or a TensorFlow variable's name."""
     is_keras = isinstance(variable, keras.Variable)
     return str(variable.path if is_keras else variable.name.removesuffix(":0"))
 
 
 def _named(variables: Iterable[Variable], prefix: str = "") -> Named:
-    """By Keras's paths, with a suffix where several variables share one."""
+    """Returns the variables by their paths, with a suffix where several share one."""
     seen: dict[str, int] = {}
     result = {}
     for variable in unique(variables):
         name = prefix + path(variable)
-        seen[name] = count = seen.get(name, 0) + 1
+        count = seen.get(name, 0) + 1
+        seen[name] = count
         result[name if count == 1 else f"{name}:{count}"] = variable
     return result
 
 
 def _of_member(name: str, member: object) -> Iterable[tuple[str, Variable]]:
+    """Returns the named variables of one member of a spec's `state`."""
     if isinstance(member, keras.Variable | tf.Variable):
         return [(name, member)]
     if isinstance(member, keras.Optimizer):
@@ -228,13 +242,13 @@ def _of_member(name: str, member: object) -> Iterable[tuple[str, Variable]]:
 
 
 def rate_variable(optimizer: Optimizer) -> Variable | None:
-    """`None` for a schedule."""
+    """Returns the variable of an optimizer's learning rate, or `None` for a schedule."""
     rate = optimizer_compat.learning_rate_source(optimizer)
     return rate if isinstance(rate, keras.Variable) else None
 
 
 def about(resolved: ResolvedSpec, variables: Variables) -> dict[str, Json]:
-    """What `model_fn` decided that the variables' shapes don't show, as JSON."""
+    """Returns as JSON the choices of `model_fn` that the variables' shapes don't show."""
     optimizers = variables.rates.values()
     rates = map(rate_variable, optimizers)
     return {
