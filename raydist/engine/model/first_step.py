@@ -70,7 +70,7 @@ def build(model: KerasModel, step: Function, element: Nest) -> tuple[bool, list[
 def _undoing_step(reached: reachable.Reached) -> Iterator[None]:
     """Undoes an eager step's changes to variables and integer attributes.
 
-    The attributes of a layer that is built meanwhile stay as its `build` sets them.
+    The attributes of a layer that is built meanwhile keep their new values.
     """
     settled = {path for path, owner in reached.owners.items() if not keras_compat.will_build(owner)}
     counters: reachable.PlainAttributes = {
