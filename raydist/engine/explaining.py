@@ -28,7 +28,7 @@ from raydist.messages import InputFn, ModelFactory
 
 @dataclasses.dataclass(frozen=True)
 class FirstBatch:
-    """The first of a batch's rows, and how many it has."""
+    """Holds an example from the start of the first batch, and that batch's number of rows."""
 
     example: Shard
     rows: int
@@ -49,6 +49,7 @@ class FirstBatch:
 def explain(
     model: KerasModel, first: FirstBatch, config: Config, replicas: int, accelerator: str
 ) -> report.Report:
+    """Returns the report on a model's training step for this many replicas. It trains nothing."""
     if live.is_eager(model, config):
         raise ModelError(
             "An eager model has no graph to divide, so fit trains it in this process. Leave out "
@@ -87,10 +88,11 @@ def explain(
             partition = programs.partition(found[at], True)
     finally:
         model_fn.close()
-    firsts = [
-        (x.shape[0], shape[0]) for x, shape in zip(form.operands, shapes, strict=True) if shape
-    ]
-    sizes = {name: size for name, size in firsts if isinstance(name, str)} | {ROWS: first.rows}
+    sizes = {}
+    for operand, shape in zip(form.operands, shapes, strict=True):
+        if shape and isinstance(operand.shape[0], str):
+            sizes[operand.shape[0]] = shape[0]
+    sizes[ROWS] = first.rows
     graph = partition.for_replicas(layout) if layout.pieces > 1 else partition.graph
     made = report.of(partition, graph, sizes, layout)
     return dataclasses.replace(made, compiled=1.0) if accelerator == "TPU" else made

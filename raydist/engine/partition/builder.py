@@ -1,4 +1,4 @@
-"""`Builder`: adds raydist's own nodes to a replica's graph, and turns open sizes into tensors."""
+"""Adds raydist's own nodes to a replica's graph, and turns symbolic sizes into tensors."""
 
 import contextlib
 import dataclasses
@@ -22,15 +22,18 @@ class Builder:
     """Builds a graph and its bodies.
 
     Args:
-        version_of: Returns a tensor of the new graph that has the open axes of an old one.
+        version_of: Returns the new graph's tensor for an original value. Sizes that only that
+            tensor knows are read from it.
 
     Attributes:
+        top: The outermost graph.
         graph: The graph or the body that nodes are now added to.
-        source: The old node that is being replaced, whose name the new ones take.
+        source: The original node that is being lowered, whose name the new nodes take.
     """
 
     def __init__(self, version_of: Callable[[Value], Value]) -> None:
-        self.top = self.graph = Graph()
+        self.top = Graph()
+        self.graph = self.top
         self.source = Node("", [], [])
         self._version_of = version_of
         self._homes: dict[Value, Graph] = {}
@@ -39,6 +42,7 @@ class Builder:
 
     @contextlib.contextmanager
     def body(self, inputs: Sequence[Value] = ()) -> Iterator[Graph]:
+        """Yields a new body of a loop or a branch, to which nodes are added meanwhile."""
         outer = self.graph
         source = self.source
         self.graph = Graph(list(inputs))
@@ -49,6 +53,7 @@ class Builder:
         self.source = source
 
     def add(self, node: Node, graph: Graph | None = None) -> list[Value]:
+        """Appends a node to `graph`, or else to the current one, and returns its outputs."""
         graph = graph or self.graph
         graph.nodes.append(node)
         self._homes.update(dict.fromkeys(node.outputs, graph))
@@ -60,6 +65,7 @@ class Builder:
         return self.add(node, max(homes, key=self._depths.__getitem__, default=self.top))
 
     def home(self, value: Value) -> Graph:
+        """Returns the graph or the body in which a value is defined."""
         return self._homes.get(value, self.top)
 
     def call(
@@ -70,9 +76,15 @@ class Builder:
         stays: bool = False,
         **options: Any,
     ) -> Any:
-        """Adds a node that calls `fn`. Its arguments may be or hold values of the graph.
+        """Adds a node that calls `fn` when it is emitted, and returns `gives`.
 
-        It is hoisted unless it `stays`, as it must if it could fail where its branch isn't taken.
+        Args:
+            arguments: Those of `fn`. Values of the graph among them, nested ones too, become
+                tensors.
+            gives: The node's output, or a list of them.
+            stays: Whether the node stays in the current body, and is not hoisted. It must if it
+                could fail where its branch isn't taken.
+            options: Other fields of the `Node`.
         """
         inputs: list[Value] = []
 
@@ -90,23 +102,24 @@ class Builder:
         return gives
 
     def on_host(self, fn: Function, *arguments: Any, gives: Value | list[Value]) -> Any:
-        """Likewise for a computation with sizes."""
+        """Adds a node as `call` does, but on the host and uncompiled. It is for sizes."""
         return self.call(fn, *arguments, gives=gives, on_host=True, is_compiled=False)
 
     def number(self, fn: Function, *arguments: Any, dtype: tf.DType = tf.int32) -> Any:
-        """Returns an integer on the host, which is computed now if the arguments are known."""
+        """Returns the integer `fn(*arguments)`: at once for constants, and else as a host node."""
         if all(isinstance(each, int) for each in arguments):
             return fn(*arguments)
         return self.on_host(fn, *arguments, gives=Value(dtype, ()))
 
     def given(self, *name: Hashable) -> Value:
-        """Returns a number that the graph is told when it is emitted."""
+        """Returns an integer that the caller of `emit` supplies under this name."""
         if name not in self._known:
             node = Node("given", [], [Value(tf.int32, ())], {"name": name})
             (self._known[name],) = self.add(node, self.top)
         return self._known[name]
 
     def size(self, size: Size, dtype: tf.DType = tf.int32) -> Scalar:
+        """Returns a size as a constant, or as a value of the graph that computes it."""
         if isinstance(size, int):
             return size
         if (size, dtype) not in self._known:
@@ -143,10 +156,13 @@ class Builder:
 
 @dataclasses.dataclass(frozen=True)
 class _Slot:
+    """Stands for the node's input `at` among the arguments of a call."""
+
     at: int
 
 
 def _map(nest: Any, kind: type, fn: Function) -> Any:
+    """Applies `fn` to each instance of `kind` in nested arguments."""
     if isinstance(nest, kind):
         return fn(nest)
     if isinstance(nest, Share):
@@ -162,18 +178,16 @@ def _fill(fn: Function, template: Any, *inputs: Tensor) -> Any:
 
 
 def _key(part: Any) -> str:
-    """Returns a text by which sizes and symbols are put in order."""
+    """Returns a sort key for sizes and symbols that is the same in every process."""
     if isinstance(part, Axis):
         return f"{part.serial} {part.axis}"
     if isinstance(part, Formula):
         return f"{part.op}({sorted(map(_key, part.operands))})"
     if isinstance(part, tuple):
         return str(list(map(_key, part)))
-    return (
-        str(part)
-        if isinstance(part, int | str)
-        else f"{part.factor} {sorted(map(_key, part.powers))}"
-    )
+    if isinstance(part, int | str):
+        return str(part)
+    return f"{part.factor} {sorted(map(_key, part.powers))}"
 
 
 def _widened(size: Number) -> Tensor:

@@ -1,6 +1,7 @@
-"""Tensor lists and optionals, in which loops and branches keep what their gradients need.
+"""Describes the ops on containers, which are TensorFlow's tensor lists and optionals.
 
-All that one container holds has one placement.
+Loops and branches keep in them what their gradients need. All items of one container have the same
+placement.
 """
 
 from typing import NamedTuple
@@ -11,13 +12,13 @@ from raydist.engine.partition.graph import Node, Value
 
 
 class Access(NamedTuple):
-    """What an op does with a container.
+    """Says what an op does with a container.
 
     Attributes:
-        put: The input that goes into it.
-        got: The output that comes out of it.
-        shape: The operand that is an item's shape.
-        is_stacked: Whether that input or output is many items, along its first axis.
+        put: The index of the input that goes into the container.
+        got: The index of the output that comes out of it.
+        shape: The index of the input that holds an item's shape.
+        is_stacked: Whether the `put` or `got` tensor is many items, along its first axis.
     """
 
     put: int | None = None
@@ -54,7 +55,10 @@ def is_container(value: Value) -> bool:
 
 
 def access_of(node: Node) -> Access | None:
-    """Returns what the node does. A container that it puts into another counts as part of that."""
+    """Returns what a node does with a container, or `None` if it is no known container op.
+
+    A container that is nested in another counts as part of it, and not as an item.
+    """
     if node.op in _OF_ANY_TYPE:
         return Access() if is_container(node.outputs[0]) else None
     access = _ACCESSES.get(node.op)
@@ -66,10 +70,12 @@ def access_of(node: Node) -> Access | None:
 
 
 def item_of(node: Node, access: Access) -> Value | None:
+    """Returns the tensor that a node puts into a container or gets out of it, if any."""
     if access.put is not None:
         return node.inputs[access.put]
     return None if access.got is None else node.outputs[access.got]
 
 
 def containers_of(node: Node) -> list[Value]:
+    """Returns the containers among a node's inputs and outputs."""
     return list(filter(is_container, [*node.inputs, *node.outputs]))

@@ -1,6 +1,7 @@
-"""`Division`: which rows each replica has, of the batch and of any other axis that is divided."""
+"""Works out which rows each replica has, of the batch and of any other sharded axis."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import tensorflow as tf
@@ -15,12 +16,13 @@ from raydist.engine.types import Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Among how many a batch is divided.
+    """Says how a batch is divided among replicas and micro-batches.
 
     Attributes:
-        microbatches: The parts that each replica computes one after the other.
-        has_empty: Whether some part of the batch has no rows, or if shapes are fixed too few.
-        fixed_rows: What each replica's rows are padded to, if all shapes must be fixed.
+        replicas: The number of replicas.
+        microbatches: The number of pieces that each replica computes, one after the other.
+        has_empty: Whether some piece has no rows or, with `fixed_rows`, needs padding.
+        fixed_rows: The number of rows that each replica is padded to if shapes must be fixed, or 0.
     """
 
     replicas: int = 1
@@ -30,53 +32,60 @@ class Layout:
 
     @property
     def pieces(self) -> int:
+        """Returns into how many pieces a batch is divided in all."""
         return self.replicas * self.microbatches
 
 
 @dataclasses.dataclass(frozen=True)
-class RowGroupDivision:
-    """How the inputs with one length come divided.
+class ShardedInput:
+    """Identifies the first of the graph's sharded inputs that have one global length.
 
     Attributes:
-        input: The number of the first of them. The graph is given its "first" row and its "count".
-        is_batch: Whether they have the batch's rows, of which the `Layout` speaks.
+        input: Its index. At run time, the graph is given its "first" row and its row "count".
+        is_batch: Whether its rows are the batch's, which the `Layout` describes.
     """
 
     input: int
     is_batch: bool
 
 
-class Division:
-    """The shares of one graph.
+class RowSplitter:
+    """Adds the nodes that compute a replica's `Share` of each sharded size.
 
     Args:
-        blocks: By their length, the inputs that come divided.
-        is_even: Whether each micro-batch is one stretch of the batch, whatever rows a replica came with.
+        sharded_inputs: The inputs that come sharded, by the global length of their first axis.
+        is_even: Whether each micro-batch must be one contiguous range of the global batch, split
+            evenly among the replicas, whichever rows they were given.
+
+    Attributes:
+        replica: The index of the replica.
+        microbatch: The index of the current micro-batch.
+        piece: The index of that micro-batch among those of all replicas.
     """
 
     def __init__(
         self,
         builder: Builder,
         layout: Layout,
-        blocks: dict[Size, RowGroupDivision],
+        sharded_inputs: dict[Size, ShardedInput],
         *,
         is_even: bool,
     ) -> None:
         self._builder = builder
         self._layout = layout
-        self._blocks = blocks
+        self._sharded_inputs = sharded_inputs
         self._is_even = is_even
         self._shares: dict[tuple[Size, bool], Share] = {}
         self.replica: Scalar = builder.given("replica") if layout.replicas > 1 else 0
-        self.turn: Scalar = builder.given("turn") if layout.microbatches > 1 else 0
+        self.microbatch: Scalar = builder.given("microbatch") if layout.microbatches > 1 else 0
         self.piece = self.replica
         if layout.microbatches > 1:
-            self.piece = builder.number(_piece, self.replica, layout.microbatches, self.turn)
+            self.piece = builder.number(_piece, self.replica, layout.microbatches, self.microbatch)
 
     def block(self, rows: Size) -> Share:
-        """Returns the rows that a replica is given."""
+        """Returns the rows of an input that a replica is given, for all its micro-batches."""
         if (rows, True) not in self._shares:
-            block = self._blocks[rows]
+            block = self._sharded_inputs[rows]
             layout = self._layout
             total = self._builder.size(rows)
             first, count = (self._builder.given(x, block.input) for x in ("first", "count"))
@@ -91,75 +100,77 @@ class Division:
         return self._shares[rows, True]
 
     def share(self, rows: Size) -> Share:
-        """Returns the rows that a replica computes at once."""
+        """Returns the rows that a replica computes at once, of an axis with `rows` rows."""
         if (rows, False) not in self._shares:
-            is_given = rows in self._blocks and not self._is_even
+            is_given = rows in self._sharded_inputs and not self._is_even
             self._shares[rows, False] = self._of_block(rows) if is_given else self._even(rows)
         return self._shares[rows, False]
 
     def part(self, block: Value, rows: Size, gives: Value) -> Value | None:
-        """Returns that share of an input, unless the replica has to ask the others for it."""
-        if self._is_even or self._layout.microbatches == 1:
-            return None if self._is_even else block
+        """Returns the current micro-batch of an input, or `None` if it needs others' rows."""
+        if self._is_even:
+            return None
+        if self._layout.microbatches == 1:
+            return block
         arguments = self.block(rows), self.share(rows), block
         return self._builder.call(_within, *arguments, gives=gives)  # type: ignore[no-any-return]
 
     def _of_block(self, rows: Size) -> Share:
+        """Returns the current micro-batch of the rows that a replica is given."""
         block = self.block(rows)
-        turns = self._layout.microbatches
-        if turns == 1:
+        microbatches = self._layout.microbatches
+        if microbatches == 1:
             return block
-        start, count = self._part(block.count, turns, self.turn)
+        start, count = self._part(block.count, microbatches, self.microbatch)
         first = self._builder.number(_start, block.first, start, count)
         return self._share(first, count, block.total, may_be_empty=self._may_be_empty(rows))
 
     def _even(self, rows: Size) -> Share:
+        """Returns a share of an even split, first into micro-batches and then among replicas."""
         layout = self._layout
         total = self._builder.size(rows)
-        before, together = self._part(total, layout.microbatches, self.turn)
+        before, together = self._part(total, layout.microbatches, self.microbatch)
         start, count = self._part(together, layout.replicas, self.replica)
-        first = self._builder.number(_start, 0, self._builder.number(_sum, before, start), count)
+        offset = self._builder.number(operator.add, before, start)
+        first = self._builder.number(_start, 0, offset, count)
         if layout.fixed_rows and isinstance(total, int):
             size = -(-total // layout.pieces)
             return self._share(first, count if total % layout.pieces else size, total, fixed=size)
         return self._share(first, count, total, may_be_empty=self._may_be_empty(rows))
 
     def _may_be_empty(self, rows: Size) -> bool:
-        if rows in self._blocks:
-            return self._layout.has_empty or not self._blocks[rows].is_batch
+        if rows in self._sharded_inputs:
+            return self._layout.has_empty or not self._sharded_inputs[rows].is_batch
         return not isinstance(rows, int) or rows < self._layout.pieces
 
     def _part(self, total: Any, ways: int, index: Scalar) -> tuple[Any, Any]:
         if ways == 1:
             return 0, total
         gives = [Value(tf.int32, ()), Value(tf.int32, ())]
-        return tuple(self._builder.on_host(shares.even, total, ways, index, gives=gives))
+        return tuple(self._builder.on_host(shares.split_evenly, total, ways, index, gives=gives))
 
     def _share(
         self, first: Any, count: Any, total: Any, *, may_be_empty: bool = False, fixed: int = 0
     ) -> Share:
-        size, padding = (fixed, Padding.FIXED) if fixed else (count, Padding.NONE)
+        size = fixed or count
+        padding = Padding.FIXED if fixed else Padding.NONE
         if may_be_empty:
             size = self._builder.number(_at_least_one, count, total)
-            padding = Padding.STAND_IN
+            padding = Padding.DUMMY_ROW
         return Share(first, count, size, total, self.piece, self._layout.pieces, padding)
 
 
-def _piece(replica: Number, turns: int, turn: Number) -> Number:
-    return replica * turns + turn
-
-
-def _sum(one: Number, other: Number) -> Number:
-    return one + other
+def _piece(replica: Number, microbatches: int, microbatch: Number) -> Number:
+    return replica * microbatches + microbatch
 
 
 def _start(first: Number, start: Number, count: Number) -> Number:
-    """A part with no rows takes the first row that is at hand as its stand-in."""
-    return first + start * shares.least(count, 1)
+    """Returns a share's first row. An empty share takes the row `first` as its dummy row."""
+    return first + start * shares.minimum(count, 1)
 
 
 def _at_least_one(count: Number, total: Number) -> Number:
-    return shares.least(shares.most(count, 1), total)
+    return shares.minimum(shares.maximum(count, 1), total)
 
 
 def _within(block: Share, share: Share, tensor: Tensor) -> Tensor:

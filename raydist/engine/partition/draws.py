@@ -15,7 +15,8 @@ from raydist.engine.compat import graph_compat
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value
 from raydist.engine.types import Array, Tensor
 
-_PHILOX, _COUNTS_FOR_VALUE = 1, 256
+_PHILOX = 1
+_COUNTS_FOR_VALUE = 256
 _COUNTED = {
     "RandomUniform": "StatelessRandomUniformV2",
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -56,17 +57,17 @@ _SEEDED: dict[str, Callable[..., Tensor]] = {
 _LEARNING = ("LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler")
 
 
-def _is_draw(node: Node) -> bool:
+def _is_stateful_random(node: Node) -> bool:
     return "seed2" in node.attrs and node.writes == {OUTSIDE} and node.op not in _LEARNING
 
 
 def new_counters() -> tf.Variable:
-    """Returns the variable for a job's counters. It grows as ops first draw."""
+    """Returns the variable for a job's random counters. It grows when an op first runs."""
     return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
 
 
 def grown(counters: Tensor, length: Tensor) -> Tensor:
-    """Returns them with zeros up to that length. A GPU can't pad their type."""
+    """Returns the counters, extended with zeros to `length`. A GPU's `Pad` lacks their dtype."""
     known = tf.size(counters)
     with on_host():
         missing = tf.stack([length - known])
@@ -74,11 +75,12 @@ def grown(counters: Tensor, length: Tensor) -> Tensor:
 
 
 def has_stateful(graph: Graph) -> bool:
-    return any(map(_is_draw, graph.walk()))
+    """Returns whether the graph has a random op that `make_stateless` would rewrite."""
+    return any(map(_is_stateful_random, graph.walk()))
 
 
 def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> None:
-    """Rewrites the graph's draws.
+    """Replaces the graph's stateful random ops with stateless ones, in place.
 
     Args:
         counters: The handle of the variable from `new_counters`.
@@ -91,21 +93,26 @@ def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> N
     for each in list(graph.graphs()):
         nodes = []
         for node in each.nodes:
-            if not _is_draw(node):
+            if not _is_stateful_random(node):
                 nodes.append(node)
                 continue
             seeds = node.attrs.get("seed", 0), node.attrs.get("seed2", 0)
-            start = functools.partial(_next, sites, *(seeds if any(seeds) else (seed, None)))
+            if not any(seeds):
+                seeds = seed, None
+            start = functools.partial(_next, sites, *seeds)
             sites += 1
             state = [Value(tf.uint64, (1,)), Value(tf.uint64, (2,)), Value(tf.int32, ())]
             # Only the ops that take a shape count their values.
-            inputs = [counters, stream, *node.inputs[: node.op in _COUNTED]]
+            inputs = [counters, stream]
+            if node.op in _COUNTED:
+                inputs.append(node.inputs[0])
             nodes.append(Node("next_draw", inputs, state, fn=start, reads=effects, writes=effects))
             nodes.append(_stateless(node, state))
         each.nodes = nodes
 
 
 def _stateless(node: Node, state: list[Value]) -> Node:
+    """Returns the stateless version of a node. `state` is its key, counter and algorithm."""
     made = dataclasses.replace(node, reads=frozenset(), writes=frozenset())
     if node.op in _COUNTED:
         shape, *bounds = node.inputs
@@ -127,7 +134,7 @@ def _stateless(node: Node, state: list[Value]) -> Node:
 def _next(
     site: int, seed: int, seed2: int | None, handle: Tensor, stream: Tensor, shape: Tensor = None
 ) -> list[Tensor]:
-    """Returns an op's key, counter and algorithm, and moves its counter on.
+    """Returns an op's key, counter and algorithm, and advances its counter.
 
     An op with no seeds gives other numbers in each trace, so each stream gets its own second seed.
     """
@@ -147,6 +154,7 @@ def _next(
 
 
 def _seeds(key: Tensor, counter: Tensor) -> Tensor:
+    """Derives a pair of seeds from a key and a counter."""
     options = {"key": key, "counter": counter, "alg": _PHILOX, "dtype": tf.int64}
     return tf.raw_ops.StatelessRandomUniformFullIntV2(shape=[2], **options)
 
@@ -163,9 +171,10 @@ def _in_new_kernel(
     counter: Tensor,
     *inputs: Tensor,
 ) -> list[Tensor]:
-    """Runs an op that has no stateless twin, such as a candidate sampler, with this call's seeds.
+    """Runs an op with no stateless version, such as a candidate sampler, with this call's seeds.
 
-    Seeds are attributes of a kernel. Eager execution would keep every kernel, and a session doesn't.
+    Seeds are attributes of a kernel, so each call needs a new one. Eager execution would cache them
+    all, and a session doesn't.
     """
 
     def run(seeds: Array, *arrays: Array) -> list[Array]:

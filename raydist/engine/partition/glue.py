@@ -1,4 +1,4 @@
-"""The small computations that go around a replica's own ops."""
+"""Holds the small computations that lowering puts around a replica's own ops."""
 
 from collections.abc import Sequence
 
@@ -10,25 +10,28 @@ from raydist.engine.partition.shares import Number, Padding, Sharded, Share
 from raydist.engine.types import Tensor
 
 HEADER = 16
-"""The numbers that describe a tensor's shape to other replicas: its rank, and its sizes."""
+"""This many numbers describe a tensor's shape to other replicas: its rank, and its sizes."""
 
 
 def first_only(index: Number, tensor: Tensor) -> Tensor:
-    """Returns a whole tensor as a term of a sum."""
+    """Turns a replicated tensor into a partial sum: itself where `index` is 0, else zeros."""
     return shares.zero_unless(shares.is_zero(index), tensor)
 
 
 def as_term(share: Share, is_mean: bool, part: Tensor) -> Tensor:
-    """Returns what an op has reduced from a share's rows, as a term of the sum over all rows."""
+    """Turns a reduction over a share's rows into a term of the reduction over all rows.
+
+    A mean is weighted by the share's fraction of the rows, and a dummy row gives zeros.
+    """
     if is_mean:
         with on_host():
             # With no rows at all, the mean is NaN in one process too.
             size, total = (
-                tf.cast(x, tf.float64) for x in (share.size, shares.most(share.total, 1))
+                tf.cast(x, tf.float64) for x in (share.size, shares.maximum(share.total, 1))
             )
             weight = tf.cast(size / total, part.dtype)
         part *= weight
-    if share.padding is not Padding.STAND_IN:
+    if share.padding is not Padding.DUMMY_ROW:
         return part
     with on_host():
         is_real = shares.is_zero(share.size - share.count)
@@ -36,17 +39,19 @@ def as_term(share: Share, is_mean: bool, part: Tensor) -> Tensor:
 
 
 def pack(sizes: Sequence[Number], shape: Sequence[int], dtype: tf.DType) -> Tensor:
+    """Builds an integer tensor of this shape from a flat list of sizes."""
     entries = [tf.convert_to_tensor(size, dtype) for size in sizes]
     packed = tf.stack(entries) if shape else entries[0]
     return packed if len(shape) < 2 else tf.reshape(packed, shape)
 
 
 def with_local_length(operand: Tensor, position: int, length: Number, share: Share) -> Tensor:
+    """Returns a vector with the global `length` at `position` replaced by the local one."""
     return _with_entry(operand, position, shares.local_length(length, share))
 
 
 def _with_entry(vector: Tensor, position: int, entry: Number) -> Tensor:
-    """A vector that was packed is packed anew, so that TensorFlow still sees its constants."""
+    """Replaces one entry of a vector. It restacks the rest, so TensorFlow still sees constants."""
     if (known := tf.get_static_value(vector)) is not None:
         entries = known.tolist()
     else:
@@ -56,7 +61,10 @@ def _with_entry(vector: Tensor, position: int, entry: Number) -> Tensor:
 
 
 def item_shape(shape: Tensor, axis: int, rank: int, length: Number, share: Share) -> Tensor:
-    """Returns the shape of a container's items with a replica's length, or with -1 an open one."""
+    """Returns the shape of a container's items, with the local length along the sharded axis.
+
+    A `length` of -1 leaves that axis unknown.
+    """
     is_open = isinstance(length, int) and length < 0
     entry = length if is_open else shares.local_length(length, share)
     if shape.shape.rank == 1 and shape.shape[0] is not None:
@@ -68,35 +76,41 @@ def item_shape(shape: Tensor, axis: int, rank: int, length: Number, share: Share
 
 
 def sum_of_rows(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
+    """Sums a shard's real rows into one row."""
     real = part if share.padding is Padding.NONE else shares.unpadded(share, sharded, part)
     return tf.reduce_sum(real, 0, keepdims=True)
 
 
 def spread(total: Tensor, part: Tensor) -> Tensor:
+    """Broadcasts a sum of rows back to the shape of `part`."""
     return tf.broadcast_to(total, tf.shape(part))
 
 
 def whole_group_sum(_: Tensor, values: Tensor) -> Tensor:
+    """Computes an unsharded "group_sum" node, which gives each row the sum of all rows."""
     return spread(tf.reduce_sum(values, 0, keepdims=True), values)
 
 
 def real_rows(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
-    """Returns the values or the indices of a sparse gradient, with no padding or with zeros for it."""
-    if share.padding is not Padding.STAND_IN:
+    """Returns a shard of a sparse gradient's values or indices, with padding dropped or zeroed."""
+    if share.padding is not Padding.DUMMY_ROW:
         return part if share.padding is Padding.NONE else shares.unpadded(share, sharded, part)
     rows = shares.shape_of(part)[0]
     with on_host():
-        length = rows * shares.least(share.count, 1)
+        length = rows * shares.minimum(share.count, 1)
     return part[:length]
 
 
 def first_rows_only(replica: Number, is_fixed: bool, whole: Tensor) -> Tensor:
-    """Returns the values or the indices of a sparse gradient that all replicas have, as a term."""
+    """Keeps a replicated sparse gradient's values or indices on the first replica only.
+
+    The other replicas get no rows, or zeros if shapes are fixed.
+    """
     if is_fixed:
         return first_only(replica, whole)
     rows = shares.shape_of(whole)[0]
     with on_host():
-        length = rows * (1 - shares.least(replica, 1))
+        length = rows * (1 - shares.minimum(replica, 1))
     return whole[:length]
 
 
@@ -110,7 +124,7 @@ def assign(handle: Tensor, value: Tensor) -> list[Tensor]:
 
 
 def header(tensor: Tensor) -> Tensor:
-    """Returns its rank and shape. Those of the other replicas' scalars are all zeros."""
+    """Returns a tensor's rank and shape, padded to `HEADER` numbers. A scalar gives zeros."""
     rank = tf.rank(tensor)
     shape = tf.shape(tensor)
     with on_host():
@@ -125,6 +139,7 @@ def _shape_in(header: Tensor) -> Tensor:
 
 
 def flat_term(replica: Number, header: Tensor, own: Tensor) -> Tensor:
+    """Returns a replica's term in a broadcast: the first's tensor flattened, or as many zeros."""
     flat = tf.reshape(own, [-1])
     shape = _shape_in(header)
     with on_host():
@@ -135,4 +150,5 @@ def flat_term(replica: Number, header: Tensor, own: Tensor) -> Tensor:
 
 
 def shaped(header: Tensor, flat: Tensor) -> Tensor:
+    """Reshapes a flat tensor to the shape that a `header` describes."""
     return tf.reshape(flat, _shape_in(header))

@@ -1,4 +1,4 @@
-"""A step's graph as plain data, which can be rewritten, pickled and sent."""
+"""Holds a step's graph as plain data, which can be rewritten, pickled and sent."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -9,38 +9,43 @@ import tensorflow as tf
 from raydist.engine.types import Function
 
 StaticShape = tuple[int | None, ...] | None
-"""What TensorFlow knows of a shape while it traces. It is `None` if even the rank is unknown."""
+"""A static shape is what TensorFlow knows while it traces. It is `None` if the rank is unknown."""
 
-# Effects that are on no variable or table, such as printing, keep their order through this one.
+# The resource number of effects on no variable or table, such as printing. It keeps them in order.
 OUTSIDE = -1
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """One tensor of a graph. It has no `node` if it is an input of that graph."""
+    """A value is one tensor of a graph. It has no `node` if it is an input of that graph."""
 
     dtype: tf.DType
     shape: StaticShape = None
     node: "Node | None" = dataclasses.field(default=None, repr=False)
 
+    @property
+    def is_handle(self) -> bool:
+        """Returns whether it refers to a resource or a container, and holds no data itself."""
+        return self.dtype in (tf.variant, tf.resource)
+
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """One operation: an op of TensorFlow's, control flow, or one of raydist's own.
+    """A node is one operation: a TensorFlow op, control flow, or one of raydist's own ops.
 
     Attributes:
-        op: TensorFlow's name for it. Those of raydist's own ops are in lower case.
+        op: The op's type, such as "MatMul". Raydist's own types are in lower case.
         attrs: The op's attributes, as Python values.
-        definition: What `graph_compat` needs to make TensorFlow's op again.
-        fn: Computes the outputs from the inputs, if TensorFlow has no such op.
-        bodies: The branches of a "Case", or the condition and the body of a "While". They use
-            the values of the graphs around them directly.
-        reads: The numbers of the variables and tables that it reads.
-        writes: Likewise, those that it changes.
-        name: Its name in the traced graph, which begins with its layer's.
-        line: The user's line that made it, unless one of Keras's own layers did.
-        is_compiled: Whether XLA is to compile it.
-        on_host: Whether it runs on the host, and not on the replica's device.
+        definition: The description from which `graph_compat` creates the TensorFlow op again.
+        fn: If set, it is traced in place of the op, and computes the outputs from the inputs.
+        bodies: The branches of an "If" or a "Case", or the condition and the body of a "While".
+            They use the values of the enclosing graphs directly.
+        reads: The resource numbers of the variables and tables that the node reads.
+        writes: The resource numbers of the variables and tables that the node changes.
+        name: The op's name in the traced graph, which begins with its layer's name.
+        line: The user's source line that made the op, unless one of Keras's own layers did.
+        is_compiled: Whether XLA is to compile the node.
+        on_host: Whether the node runs on the host, and not on the replica's device.
     """
 
     op: str
@@ -66,36 +71,44 @@ class Node:
 
     @property
     def uses(self) -> list[Value]:
-        """Its inputs, and the values from outside that its bodies use."""
+        """Returns the node's inputs, and the outer values that its bodies capture."""
         if not self.bodies:
             return self.inputs
         return [*self.inputs, *(value for body in self.bodies for value in body.captures())]
 
+    def walk(self) -> Iterator["Node"]:
+        """Yields this node, and every node nested in its bodies."""
+        yield self
+        for body in self.bodies:
+            yield from body.walk()
+
 
 @dataclasses.dataclass(eq=False)
 class Graph:
-    """Nodes in an order in which they can run."""
+    """A graph is a list of nodes in topological order, with its inputs and outputs."""
 
     inputs: list[Value] = dataclasses.field(default_factory=list)
     nodes: list[Node] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
 
     def walk(self) -> Iterator[Node]:
-        """Yields its nodes, and those of all their bodies."""
+        """Yields every node, including those nested in branches and loops."""
         for node in self.nodes:
-            yield node
-            for body in node.bodies:
-                yield from body.walk()
+            yield from node.walk()
 
     def graphs(self) -> Iterator["Graph"]:
-        """Yields it, and every body within it."""
+        """Yields this graph, and every body nested in it."""
         yield self
         for node in self.walk():
             yield from node.bodies
 
+    def own_values(self) -> set[Value]:
+        """Returns the graph's inputs and its nodes' outputs, without those of nested bodies."""
+        return {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+
     def captures(self) -> list[Value]:
-        """Returns the values that it uses from the graphs around it."""
-        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        """Returns the values that this graph uses from the enclosing graphs."""
+        own = self.own_values()
         used = [*(value for node in self.nodes for value in node.uses), *self.outputs]
         return [value for value in dict.fromkeys(used) if value not in own]
 
@@ -112,15 +125,20 @@ class Graph:
         self.nodes = kept[::-1]
 
     def replace(self, new: dict[Value, Value]) -> None:
-        """Makes every use of a key a use of its value."""
-        for graph in self.graphs() if new else ():
+        """Replaces every use of a key of `new` with that key's value, in nested bodies too."""
+        if not new:
+            return
+        for graph in self.graphs():
             graph.outputs = [new.get(value, value) for value in graph.outputs]
             for node in graph.nodes:
                 node.inputs = [new.get(value, value) for value in node.inputs]
 
 
 def ancestors(values: Iterable[Value], stop: Function = lambda node: False) -> set[Node]:
-    """Returns the nodes that these values come from. It goes no further than those that `stop`."""
+    """Returns the nodes that the values depend on.
+
+    The search leaves out, and ends at, each node for which `stop` is true.
+    """
     found: set[Node] = set()
     pending = [value.node for value in values]
     while pending:
@@ -136,4 +154,5 @@ def static_shape(tensor: tf.Tensor | tf.TensorSpec) -> StaticShape:
 
 
 def like(value: Value) -> Value:
+    """Returns a new value with the same dtype and static shape."""
     return Value(value.dtype, value.shape)

@@ -1,4 +1,4 @@
-"""`Partition`: the pass as a whole, from one process's graph to each replica's."""
+"""Runs the whole pass, from the graph of one process's step to the graph of each replica."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,10 +6,10 @@ from typing import Literal
 
 from raydist.engine.partition import sizes
 from raydist.engine.partition.costs import Costs
-from raydist.engine.partition.division import Layout, RowGroupDivision
+from raydist.engine.partition.division import Layout, ShardedInput
 from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.lowering import Lowering, Origins
-from raydist.engine.partition.placement import Plan
+from raydist.engine.partition.propagation import Plan
 from raydist.engine.partition.schedule import schedule
 from raydist.engine.partition.shapes import Shapes
 from raydist.engine.partition.sizes import Size
@@ -17,12 +17,13 @@ from raydist.engine.partition.sizes import Size
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """How an input of the graph comes to a replica.
+    """Describes one input of the graph: its global shape, and how much of it a replica gets.
 
     Attributes:
-        shape: That of the whole. A string names an open size, which the replica is given. `None` is
-            one that it reads from the tensor.
-        cut: A replica has some of the batch's "rows", a "share" of another length, or the "whole".
+        shape: The global shape. A string names a symbolic size, whose value the replica is given.
+            `None` is a size that the replica reads from the tensor.
+        cut: How the first axis is sharded. A replica has some of the batch's "rows", a "share" of
+            an axis with another length, or the "whole" tensor.
     """
 
     shape: tuple[int | str | None, ...]
@@ -30,11 +31,19 @@ class Operand:
 
 
 class Partition:
-    """The analysis of one graph for some number of replicas and micro-batches.
+    """Holds the shapes and placements of one graph, for some number of replicas and micro-batches.
 
     Args:
-        summed: By their numbers, the type and shape of the variables of which each replica holds a term.
-        aggregated: Likewise, the aggregation of those to which each replica writes what its rows give.
+        operands: One for each of the graph's inputs.
+        summed: The dtype and shape of each variable that is a partial sum, such as a metric's, by
+            its resource number.
+        aggregated: The aggregation of each variable to which a replica writes a value from its own
+            rows alone, by its resource number.
+
+    Attributes:
+        known: The inferred shapes.
+        plan: The chosen placements.
+        origins: For each graph from `for_replicas`, how it maps back to the original graph.
     """
 
     def __init__(
@@ -53,36 +62,46 @@ class Partition:
             [sizes.of(x) if isinstance(x, str) else x for x in each.shape] for each in operands
         ]
         self.known = Shapes(graph, shapes)
-        self._blocks: dict[Size, RowGroupDivision] = {}
+        self._sharded_inputs: dict[Size, ShardedInput] = {}
         sharded = []
         for at, (value, operand) in enumerate(zip(graph.inputs, operands, strict=True)):
             if operand.cut != "whole" and (shape := self.known.shapes[value]):
-                self._blocks.setdefault(shape[0], RowGroupDivision(at, operand.cut == "rows"))
+                self._sharded_inputs.setdefault(shape[0], ShardedInput(at, operand.cut == "rows"))
                 sharded.append(value)
-        # Padding is masked where rows are summed, so one padded replica is divided too.
+        # Padding is masked where sharded rows are summed, so even one padded replica is sharded.
         pieces = max(layout.pieces, 2) if layout.fixed_rows else layout.pieces
-        takes_turns = layout.microbatches > 1
-        self.plan = Plan(graph, self.known, sharded, summed or {}, pieces, takes_turns=takes_turns)
+        self.plan = Plan(
+            graph,
+            self.known,
+            sharded,
+            summed or {},
+            pieces,
+            has_microbatches=layout.microbatches > 1,
+        )
 
     def arithmetic(self, sizes: Mapping[str, int]) -> dict[Node, int]:
-        """Returns an estimate for each node, if the open sizes that it is given have these values."""
+        """Estimates each node's arithmetic in one step, given the values of the named sizes."""
         costs = Costs(self.known, sizes)
         return {node: costs.arithmetic(node) * runs for node, runs in costs.runs(self.graph)}
 
     def is_repeated(self, node: Node) -> bool:
-        return not self._is_one_piece and self.plan.way(node).rows is None
+        """Returns whether the batch is divided, and yet the node is computed whole."""
+        return not self._is_one_piece and self.plan.sharding(node).rows is None
 
     def divided(self, sizes: Mapping[str, int]) -> float:
-        """Returns the share of the arithmetic that is divided among the replicas."""
+        """Returns the fraction of the arithmetic that is divided among the replicas."""
         work = self.arithmetic(sizes)
         repeated = sum(amount for node, amount in work.items() if self.is_repeated(node))
         return 1 - repeated / max(sum(work.values()), 1)
 
     def for_replicas(self, layout: Layout) -> Graph:
-        """Returns the graph that each runs. Only `has_empty` may differ from the first layout's."""
+        """Lowers and schedules the graph that each replica runs.
+
+        The layout may differ from the constructor's only in `has_empty`.
+        """
         lowered = Lowering(
-            self.graph, self.known, self.plan, layout, self._blocks, self._aggregated
+            self.graph, self.known, self.plan, layout, self._sharded_inputs, self._aggregated
         )
-        schedule(lowered.graph, takes_turns=layout.microbatches > 1)
+        schedule(lowered.graph, has_microbatches=layout.microbatches > 1)
         self.origins[lowered.graph] = lowered.origins
         return lowered.graph

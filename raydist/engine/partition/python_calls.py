@@ -1,4 +1,4 @@
-"""`PythonCall`: a step's `tf.py_function` or `tf.numpy_function`, in a form that can be sent."""
+"""Holds a step's `tf.py_function` or `tf.numpy_function` in a form that can be sent."""
 
 import functools
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from raydist.engine.types import Function, Nest, Tensor
 
 
 class PythonCall:
-    """Makes the op that calls a user's function. TensorFlow's own op names it only by a token.
+    """Creates the op that calls a user's function. TensorFlow's own op has only a token for it.
 
-    Attributes:
-        function: The user's.
+    Args:
+        function: The user's function.
+        dtypes: Those of its outputs.
+        takes_tensors: Whether it is a `tf.py_function`, and not a `tf.numpy_function`.
     """
 
     def __init__(
@@ -31,7 +33,7 @@ class PythonCall:
         return _listed(tf.py_function(function, inputs, self._dtypes))
 
     def gradient(self, dtypes: Sequence[tf.DType]) -> Function:
-        """Returns what makes the op of its gradient, which uses the tape of the last call."""
+        """Returns a function that creates the gradient's op, which uses the last call's tape."""
         self._has_gradient = True
         return functools.partial(self._differentiate, list(dtypes))
 
@@ -55,5 +57,5 @@ class PythonCall:
 
 
 def _listed(made: Nest) -> list[Tensor]:
-    """With no outputs, TensorFlow returns the op itself or nothing."""
+    """Returns an op's outputs as a list. With none, TensorFlow gives the op itself or `None`."""
     return made if isinstance(made, list) else []

@@ -1,4 +1,4 @@
-"""Turns a traced function into a `Graph`, with every call inlined and every effect noted."""
+"""Converts a traced function to a `Graph`, with every call inlined and every effect recorded."""
 
 import dataclasses
 import os
@@ -8,7 +8,6 @@ import keras
 import tensorflow as tf
 
 from raydist.engine.compat import graph_compat
-from raydist.engine.partition.expansions import EXPANSIONS
 from raydist.engine.partition.graph import (
     OUTSIDE,
     Graph,
@@ -19,6 +18,7 @@ from raydist.engine.partition.graph import (
     static_shape,
 )
 from raydist.engine.partition.python_calls import PythonCall
+from raydist.engine.partition.rewrites import EXPANSIONS
 from raydist.engine.types import ConcreteFunction, Tensor
 from raydist.engine.types import Graph as TfGraph
 
@@ -28,9 +28,9 @@ _LIBRARIES = tuple(each + os.sep for each in (_TENSORFLOW, _KERAS, _RAYDIST))
 _KERAS_SOURCE = os.path.join(_KERAS, "src", "")
 _CALLERS = os.path.join(_KERAS_SOURCE, "layers", ""), _RAYDIST + os.sep
 _WRAPPERS = "patching.py", "trace_compat.py", "python_writes.py"
-_PASSED_ON = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
+_IDENTITIES = ("Identity", "IdentityN", "StopGradient", "PreventGradient", "PlaceholderWithDefault")
 _PYTHON = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
-_READING = (
+_READ_ONLY = (
     *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
     *("VarIsInitializedOp", "LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2"),
 )
@@ -44,26 +44,34 @@ _SEAM = "raydist seam "
 
 
 class Seams:
-    """Marks the places in a traced step where raydist does the work itself, such as the update."""
+    """Records the seams of a traced step.
+
+    A seam is a place where raydist does the work itself, such as the optimizer's update.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
 
     def mark(self, seam: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Leaves an op in the graph that is being traced, which `read` replaces with `seam`."""
+        """Adds a placeholder op to the graph being traced, which `read` replaces with `seam`."""
         dtypes = [output.dtype for output in seam.outputs]
         token = f"{_SEAM}{len(self.nodes)}"
         self.nodes.append(seam)
         made = tf.raw_ops.PyFunc(input=list(inputs), token=token, Tout=dtypes)
-        for tensor, output in zip(made if dtypes else (), seam.outputs, strict=True):
+        if not dtypes:
+            return []
+        for tensor, output in zip(made, seam.outputs, strict=True):
             tensor.set_shape(output.shape)
-        return list(made) if dtypes else []
+        return list(made)
 
 
 def read(
     function: ConcreteFunction, seams: Seams | None = None, *, is_compiled: bool = False
 ) -> tuple[Graph, list[Tensor]]:
-    """Returns the function's graph, and the handles of the variables and tables that it numbers."""
+    """Returns the function's graph, and the handles of its variables and tables.
+
+    A handle's index in that list is its resource number in the graph.
+    """
     captured = function.captured_inputs
     graph = Graph()
     given = function.graph.inputs[: len(function.graph.inputs) - len(captured)]
@@ -87,7 +95,7 @@ def read(
 
 
 def _keep_checks(graph: Graph) -> None:
-    """A check whose result nothing needs is there for its error, so that is its effect."""
+    """Marks unused `CheckNumerics` nodes as effects, so that pruning keeps their errors."""
     checks = [node for node in graph.walk() if node.op in _CHECKS]
     roots = [
         value for node in graph.walk() if node.writes or not node.outputs for value in node.uses
@@ -95,11 +103,14 @@ def _keep_checks(graph: Graph) -> None:
     needed = ancestors([*graph.outputs, *roots]) if checks else ()
     for node in checks:
         if node not in needed:
-            node.reads = node.writes = frozenset([OUTSIDE])
+            node.reads = frozenset([OUTSIDE])
+            node.writes = frozenset([OUTSIDE])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scope:
+    """Holds what inlined ops inherit from their callers: a name prefix, and XLA compilation."""
+
     prefix: str
     is_compiled: bool
 
@@ -109,6 +120,8 @@ class _Scope:
 
 
 class _GraphReader:
+    """Copies the ops of a TensorFlow graph, and of all that it calls, into a `Graph`."""
+
     def __init__(self, seams: Seams) -> None:
         self._seams = seams
         self._calls: dict[str, PythonCall] = {}
@@ -137,8 +150,9 @@ class _GraphReader:
     def _add(
         self, op: tf.Operation, inputs: list[Value], into: Graph, scope: _Scope
     ) -> list[Value]:
+        """Adds the nodes for one op to a graph, and returns the values of its outputs."""
         kind = op.type
-        if kind in _PASSED_ON:
+        if kind in _IDENTITIES:
             for value, tensor in zip(inputs, op.outputs, strict=True):
                 value.shape = static_shape(tensor) if value.shape is None else value.shape
             return inputs
@@ -160,14 +174,18 @@ class _GraphReader:
             node.on_host = op.device.endswith("CPU:0") and not handles
             if graph_compat.is_stateful(op) and kind not in _PURE:
                 numbers = frozenset(map(resource_number, handles)) or frozenset([OUTSIDE])
-                node.reads, node.writes = numbers, frozenset() if kind in _READING else numbers
+                node.reads = numbers
+                node.writes = frozenset() if kind in _READ_ONLY else numbers
         if kind not in ("Const", "ReadVariableOp") and not node.name.startswith("gradient"):
             node.line = _users_line(op)
         into.nodes.append(node)
         return outputs
 
     def _loop(self, op: tf.Operation, node: Node, scope: _Scope) -> list[Value]:
-        """Only what changes from turn to turn stays a variable of the loop."""
+        """Reads a loop's bodies into `node`, and returns the values of all the op's outputs.
+
+        Only a tensor that changes between iterations stays a loop variable.
+        """
         sources = [graph_compat.bodies_of(op, each, op.outputs)[0] for each in ("cond", "body")]
         body = sources[1]
         changes = [
@@ -182,16 +200,18 @@ class _GraphReader:
                     node.inputs, node.outputs, changes, strict=True
                 )
             ]
-            graph.inputs = _those(arguments, changes)
+            graph.inputs = _select(arguments, changes)
             graph.outputs = self.inline(source, arguments, graph, scope)
             node.bodies.append(graph)
-        node.bodies[1].outputs = _those(node.bodies[1].outputs, changes)
+        node.bodies[1].outputs = _select(node.bodies[1].outputs, changes)
         results = [
             output if is_carried else outer
             for outer, output, is_carried in zip(node.inputs, node.outputs, changes, strict=True)
         ]
-        node.op, node.attrs = "While", {"parallel_iterations": op.get_attr("parallel_iterations")}
-        node.inputs, node.outputs = _those(node.inputs, changes), _those(node.outputs, changes)
+        node.op = "While"
+        node.attrs = {"parallel_iterations": op.get_attr("parallel_iterations")}
+        node.inputs = _select(node.inputs, changes)
+        node.outputs = _select(node.outputs, changes)
         return results
 
     def _branches(self, op: tf.Operation, node: Node, scope: _Scope) -> None:
@@ -205,6 +225,7 @@ class _GraphReader:
         node.inputs = node.inputs[:1]
 
     def _python(self, op: tf.Operation, node: Node) -> Node:
+        """Returns the node for an op that calls Python: a seam, or a user's function."""
         token = tf.compat.as_str(op.get_attr("token"))
         if token.startswith(_SEAM):
             seam = self._seams.nodes[int(token.removeprefix(_SEAM))]
@@ -223,13 +244,16 @@ class _GraphReader:
 
 
 def resource_number(handle: Value) -> int:
-    """Returns the number of a variable or table, or `OUTSIDE` for one that the step makes itself."""
+    """Returns the number of a variable or table, or `OUTSIDE` if the step itself creates it."""
     is_captured = handle.node and handle.node.op == "resource"
     return int(handle.node.attrs["number"]) if handle.node and is_captured else OUTSIDE
 
 
 def note_effects(graph: Graph, resources: int) -> None:
-    """Gives control flow its bodies' effects, and seams theirs. Python may touch any variable."""
+    """Sets `reads` and `writes` of control flow, seams and Python calls.
+
+    Control flow has its bodies' effects. Python may touch any of the `resources`.
+    """
     everything = frozenset(range(OUTSIDE, resources))
     for node in graph.nodes:
         for body in node.bodies:
@@ -243,16 +267,18 @@ def note_effects(graph: Graph, resources: int) -> None:
             node.writes = frozenset[int]().union(*(each.writes for each in inner))
         elif node.op in ("apply", "lookup", "penalty", "by_rows"):
             handles = frozenset(resource_number(v) for v in node.inputs if v.dtype == tf.resource)
-            node.reads, node.writes = handles, handles if node.op == "apply" else frozenset()
+            node.reads = handles
+            node.writes = handles if node.op == "apply" else frozenset()
 
 
 def _expanded(op: tf.Operation) -> TfGraph | None:
+    """Returns a graph of simpler ops that replaces a fused op, if `EXPANSIONS` has one."""
     if op.type not in EXPANSIONS:
         return None
     attrs = graph_compat.definition_of(op)[1]
     # The format has a letter for each axis of the first input, and of a gradient's second.
     rank = len(attrs["data_format"])
-    count = 1 + ("Grad" in op.type)
+    count = 2 if "Grad" in op.type else 1
     specs = [
         tf.TensorSpec(x.shape.with_rank(rank) if at < count else x.shape, x.dtype)
         for at, x in enumerate(op.inputs)
@@ -262,16 +288,18 @@ def _expanded(op: tf.Operation) -> TfGraph | None:
 
 
 def _source(tensor: Tensor) -> Tensor:
+    """Returns the tensor behind a chain of `Identity` ops."""
     while tensor.op.type == "Identity":
         tensor = tensor.op.inputs[0]
     return tensor
 
 
-def _those(values: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
+def _select(values: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
     return [value for value, is_wanted in zip(values, wanted, strict=True) if is_wanted]
 
 
 def _users_line(op: tf.Operation) -> str:
+    """Returns the user's line that made an op, or else the part of Keras that did, or ""."""
     found = ""
     for frame in reversed(op.traceback.get_user_frames() if op.traceback else ()):
         if not frame.filename.startswith(_LIBRARIES):
@@ -280,5 +308,6 @@ def _users_line(op: tf.Operation) -> str:
         if frame.filename.startswith(_CALLERS) and not frame.filename.endswith(_WRAPPERS):
             break
         part = frame.filename.removeprefix(_KERAS_SOURCE).partition(os.sep)[0]
-        found = f"Keras's {part}" if part in ("metrics", "regularizers") else found
+        if part in ("metrics", "regularizers"):
+            found = f"Keras's {part}"
     return found

@@ -1,4 +1,4 @@
-"""`Report`: how a step is divided, what it sends, and what each replica repeats."""
+"""Reports how a step is divided, what it sends, and what each replica repeats."""
 
 import collections
 import dataclasses
@@ -16,19 +16,19 @@ from raydist.engine.partition.partition import Partition
 from raydist.engine.partition.shares import Sharded
 
 NOTABLE = 0.1
-"""The share of a step that must be repeated for the log to say so."""
-_MOST_NAMED = 5
+"""This fraction of a step's arithmetic must be repeated for the log to mention it."""
+_MAX_LISTED = 5
 # The scopes that TensorFlow puts around a layer's name, or within it.
 _WRAPPERS = ("gradient_tape", "gradients", "while", "cond")
 
 
 class Repeated(NamedTuple):
-    """Work that every replica repeats.
+    """Describes work that every replica repeats.
 
     Attributes:
-        where: Its layer, and the user's line that made it, as far as it has those.
-        ops: TensorFlow's names for what it computes, the costliest first.
-        share: Its part of the step's arithmetic, from 0 to 1.
+        where: The work's layer, and the user's line that made it, as far as those are known.
+        ops: The types of its costliest TensorFlow ops, the costliest first.
+        share: Its fraction of the step's arithmetic, from 0 to 1.
     """
 
     where: str
@@ -38,12 +38,12 @@ class Repeated(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """How a training step is divided. The figures are estimates from its graph.
+    """Says how a training step is divided. The figures are estimates from its graph.
 
     Attributes:
-        replicas: Among how many it is divided.
-        divided: The share of its arithmetic that is divided among them, from 0 to 1.
-        compiled: The share that XLA compiles.
+        replicas: The number of replicas.
+        divided: The fraction of the step's arithmetic that is divided among them, from 0 to 1.
+        compiled: The fraction that XLA compiles.
         collectives: How often in a step a replica waits for the others. Gradients count as once.
         bytes: The size of all that a replica hands to those collectives.
         replicated: The costliest work that every replica repeats.
@@ -58,7 +58,7 @@ class Report:
 
     @property
     def note(self) -> str:
-        """A line for the log if much of the step is repeated, and otherwise ""."""
+        """Returns a line for the log if much of the step is repeated, and otherwise ""."""
         if 1 - self.divided < NOTABLE:
             return ""
         first = self.replicated[0]
@@ -87,7 +87,10 @@ class Report:
 def of(
     partition: Partition, replica_graph: Graph, sizes: Mapping[str, int], layout: Layout
 ) -> Report:
-    """Returns the report for a batch with these open `sizes`. `for_replicas` gives the graph."""
+    """Builds the report of a partition, given the values of its named `sizes`.
+
+    `replica_graph` comes from `partition.for_replicas`.
+    """
     work = partition.arithmetic(sizes)
     total = max(sum(work.values()), 1)
     places = collections.defaultdict[str, list[Node]](list)
@@ -110,18 +113,20 @@ def of(
         compiled=sum(amount for node, amount in work.items() if node.is_compiled) / total,
         collectives=sum(runs for runs, _ in sent),
         bytes=sum(runs * size for runs, size in sent),
-        replicated=sorted(replicated, key=lambda each: -each.share)[:_MOST_NAMED],
+        replicated=sorted(replicated, key=lambda each: -each.share)[:_MAX_LISTED],
     )
 
 
 def _layer_of(node: Node) -> str:
-    """A gradient's op has its forward op's scopes, so both count for the same layer."""
+    """Returns the path of a node's layer. A gradient's op counts for its forward op's layer."""
     scopes = [each for each in node.name.split("/")[:-1] if not each.endswith("_grad")]
     return "/".join(dict.fromkeys(each for each in scopes if each not in _WRAPPERS))
 
 
 @dataclasses.dataclass
 class _Traffic:
+    """Estimates what a replica sends in the collectives of its graph."""
+
     costs: Costs
     layout: Layout
     origins: Origins
@@ -129,15 +134,14 @@ class _Traffic:
     def of(self, graph: Graph, runs: int = 1) -> Iterator[tuple[int, int]]:
         """Yields how often each collective runs, and its bytes."""
         for node in graph.nodes:
-            if node.op in ("all_sum", "sum_now") or (
-                node.op == "apply" and not node.attrs["is_summed"]
-            ):
+            sums_gradients = node.op == "apply" and not node.attrs["is_summed"]
+            if node.op in ("all_sum", "sum_now") or sums_gradients:
                 yield runs, sum(self._bytes(x) for x in node.inputs if x.dtype != tf.resource)
-            turns = self.layout.microbatches if node.op == "each_turn" else 1
+            iterations = self.layout.microbatches if node.op == "each_microbatch" else 1
             if node.op == "While":
-                turns = self.costs.turns(self.origins.loops[node.bodies[0]])
+                iterations = self.costs.iterations(self.origins.loops[node.bodies[0]])
             for body in node.bodies:
-                yield from self.of(body, runs * turns)
+                yield from self.of(body, runs * iterations)
 
     def _bytes(self, value: Value) -> int:
         width = 1 if value.dtype == tf.string else int(value.dtype.size)

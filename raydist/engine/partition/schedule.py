@@ -1,4 +1,4 @@
-"""Orders a replica's graph so that sums which don't depend on each other travel together.
+"""Orders a replica's graph so that sums which don't depend on each other share one collective.
 
 All that can be computed comes first, and then one collective for all the sums that wait. The order
 follows from the graph alone, so it is the same on all replicas.
@@ -14,18 +14,21 @@ from raydist.engine.partition.graph import Graph, Node, Value, ancestors, like
 _WAITING = ("collect", "all_sum", "apply")
 
 
-def schedule(graph: Graph, *, takes_turns: bool) -> None:
-    """With `takes_turns`, what is computed for each micro-batch moves into "each_turn" nodes."""
-    if takes_turns:
+def schedule(graph: Graph, *, has_microbatches: bool) -> None:
+    """Orders the graph and fuses its collectives, in place.
+
+    With `has_microbatches`, the work of each micro-batch moves into "each_microbatch" nodes.
+    """
+    if has_microbatches:
         _collect_for_effects(graph)
     for each in list(graph.graphs()):
-        each.nodes = _ordered(each.nodes, carries=not takes_turns)
-    if takes_turns:
-        _move_into_turns(graph)
+        each.nodes = _ordered(each.nodes, update_takes_sums=not has_microbatches)
+    if has_microbatches:
+        _move_into_loops(graph)
 
 
 def _needs(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
-    """Returns what each node waits for: its inputs, and earlier uses of the variables it touches."""
+    """Returns what each node waits for: its inputs, and earlier uses of its resources."""
     needs: dict[Node, set[Node]] = {}
     writer: dict[int, Node] = {}
     readers = collections.defaultdict[int, list[Node]](list)
@@ -41,7 +44,11 @@ def _needs(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
     return needs
 
 
-def _ordered(nodes: Sequence[Node], *, carries: bool) -> list[Node]:
+def _ordered(nodes: Sequence[Node], *, update_takes_sums: bool) -> list[Node]:
+    """Sorts the nodes topologically, with collectives as late as possible and fused.
+
+    With `update_takes_sums`, waiting sums may share the collective of an update's gradients.
+    """
     needs = _needs(nodes)
     places = {node: at for at, node in enumerate(nodes)}
     users = collections.defaultdict[Node, list[Node]](list)
@@ -53,12 +60,13 @@ def _ordered(nodes: Sequence[Node], *, carries: bool) -> list[Node]:
     order: list[Node] = []
     while ready or any(waiting.values()):
         if not ready:
-            done = _next_together(waiting, carries=carries)
+            done = _next_together(waiting, update_takes_sums=update_takes_sums)
             order.append(_fused(done))
-        elif (node := nodes[heapq.heappop(ready)]).op in waiting:
-            waiting[node.op].append(node)
-            continue
         else:
+            node = nodes[heapq.heappop(ready)]
+            if node.op in waiting:
+                waiting[node.op].append(node)
+                continue
             done = [node]
             order.append(node)
         for each in done:
@@ -69,21 +77,25 @@ def _ordered(nodes: Sequence[Node], *, carries: bool) -> list[Node]:
     return order
 
 
-def _next_together(waiting: dict[str, list[Node]], *, carries: bool) -> list[Node]:
-    """An update that sums gradients takes along the sums that wait, such as those of metrics."""
+def _next_together(waiting: dict[str, list[Node]], *, update_takes_sums: bool) -> list[Node]:
+    """Removes and returns the waiting nodes that run next, as one.
+
+    An update that sums gradients takes along the waiting sums, such as those of metrics.
+    """
     collects, sums, updates = waiting.values()
-    if collects or (sums and not (carries and updates and not updates[0].attrs["is_summed"])):
+    update_takes_them = update_takes_sums and updates and not updates[0].attrs["is_summed"]
+    if collects or (sums and not update_takes_them):
         taken = collects or sums
         done = list(taken)
-        taken[:] = []
+        taken.clear()
         return done
     done = [updates.pop(0), *sums]
-    sums[:] = []
+    sums.clear()
     return done
 
 
 def _fused(nodes: Sequence[Node]) -> Node:
-    """The first node's attributes count. The others' inputs and outputs come after its own."""
+    """Fuses nodes into one that is like the first, with the inputs and outputs of all in order."""
     attrs = nodes[0].attrs
     if nodes[0].op == "collect":
         attrs = {"hows": [node.attrs["how"] for node in nodes]}
@@ -92,22 +104,27 @@ def _fused(nodes: Sequence[Node]) -> Node:
     return dataclasses.replace(nodes[0], inputs=inputs, outputs=outputs, attrs=attrs)
 
 
-def _of_each_turn(graph: Graph) -> set[Value]:
+def _per_microbatch(graph: Graph) -> set[Value]:
+    """Returns the values that are computed anew for each micro-batch."""
     found: set[Value] = set()
     for node in graph.nodes:
-        is_turn = node.op == "given" and node.attrs["name"] == ("turn",)
-        if is_turn or not (_is_once(node) or found.isdisjoint(node.uses)):
+        is_index = node.op == "given" and node.attrs["name"] == ("microbatch",)
+        if is_index or not (_is_once(node) or found.isdisjoint(node.uses)):
             found.update(node.outputs)
     return found
 
 
 def _is_once(node: Node) -> bool:
+    """Returns whether a node runs once in a step, and not once for each micro-batch."""
     return node.op in _WAITING or bool(node.writes)
 
 
 def _collect_for_effects(graph: Graph) -> None:
-    """A value that is the same in each turn, such as a size, may still be computed in one."""
-    varying = _of_each_turn(graph)
+    """Adds "collect" nodes for micro-batch values that run-once nodes or the outputs use.
+
+    Such a value, like a size, is the same for each micro-batch, although it is computed in one.
+    """
+    varying = _per_microbatch(graph)
     nodes = list[Node]()
 
     def once(values: Sequence[Value]) -> dict[Value, Value]:
@@ -120,11 +137,13 @@ def _collect_for_effects(graph: Graph) -> None:
             Graph(nodes=[node]).replace(once(node.uses))
         nodes.append(node)
     new = once(graph.outputs)
-    graph.nodes, graph.outputs = nodes, [new.get(value, value) for value in graph.outputs]
+    graph.nodes = nodes
+    graph.outputs = [new.get(value, value) for value in graph.outputs]
 
 
-def _move_into_turns(graph: Graph) -> None:
-    varying = _of_each_turn(graph)
+def _move_into_loops(graph: Graph) -> None:
+    """Turns each "collect" node into a loop over the micro-batches that computes its inputs."""
+    varying = _per_microbatch(graph)
     members = set[Node]()
     used_once = set(graph.outputs)
     for node in reversed(graph.nodes):
@@ -139,6 +158,6 @@ def _move_into_turns(graph: Graph) -> None:
         if node.op == "collect":
             needed = ancestors(node.inputs, lambda each: each not in members)
             node.bodies = [Graph([], [each for each in repeated if each in needed], node.inputs)]
-            node.op = "each_turn"
+            node.op = "each_microbatch"
             node.inputs = []
     graph.nodes = [node for node in graph.nodes if node not in members]

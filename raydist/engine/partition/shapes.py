@@ -1,4 +1,4 @@
-"""Finds each tensor's shape in terms of the open sizes, and each node's rule."""
+"""Infers each tensor's shape in terms of symbolic sizes, and finds each node's rule."""
 
 import dataclasses
 import functools
@@ -7,34 +7,34 @@ from typing import Any
 
 import numpy as np
 
-from raydist.engine.partition import containers, contents, rules, sizes
+from raydist.engine.partition import constant_folding, containers, rules, sizes
 from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.labels import OPAQUE, Labels, Rule, Scaled
 from raydist.engine.partition.sizes import Axis, Shape, Size
 from raydist.engine.types import Array
 
-Sketch = Sequence[Size | None] | None
-"""A shape of which some sizes may be unknown."""
+PartialShape = Sequence[Size | None] | None
+"""A partial shape is one of which some sizes, or even the rank, may be unknown."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Facts:
-    """What holds for a tensor in each branch or turn. For a container, it holds for each item."""
+    """Holds what is true of a tensor in every branch or iteration, or of a container's items."""
 
     shape: tuple[Size | None, ...] | None
-    content: tuple[contents.Element, ...] | None = None
+    content: tuple[constant_folding.Element, ...] | None = None
 
 
 class Shapes:
-    """What is known of a graph before it runs. All of it is proved, and none is guessed.
+    """Infers what is known of a graph before it runs. All of it is proved, and none is guessed.
 
     Attributes:
-        shapes: Of each value. A size that is known in no other way is that `Axis` itself.
-        contents: Of the small integer tensors.
-        rules: Of the nodes that have one.
+        shapes: Each value's global shape. A size that can't be inferred is a new `Axis` symbol.
+        contents: The entries of the small integer tensors, from constant folding.
+        rules: Each node's rule, or `None`. Control flow and container ops are left out.
     """
 
-    def __init__(self, graph: Graph, inputs: Sequence[Sketch]) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[PartialShape]) -> None:
         self.shapes: dict[Value, Shape] = {}
         self.contents: dict[Value, Array] = {}
         self.rules: dict[Node, Rule | None] = {}
@@ -42,7 +42,7 @@ class Shapes:
         # A container that is known to be empty has `None`.
         self._items: dict[Value, _Facts | None] = {}
         for value, shape in zip(graph.inputs, inputs, strict=True):
-            self._settle(value, shape)
+            self._record(value, shape)
         self._walk(graph)
 
     def _walk(self, graph: Graph) -> None:
@@ -56,40 +56,46 @@ class Shapes:
             else:
                 self._plain(node)
 
-    def _settle(self, value: Value, sketch: Sketch, content: Array | None = None) -> None:
+    def _record(self, value: Value, inferred: PartialShape, content: Array | None = None) -> None:
+        """Records a value's shape and content. Static sizes win, and unknown ones get symbols."""
         static = value.shape
-        if sketch is None or (static is not None and len(static) != len(sketch)):
-            sketch = static
+        if inferred is None or (static is not None and len(static) != len(inferred)):
+            inferred = static
         self.contents.pop(value, None)
-        if content is not None and contents.is_small(value):
+        if content is not None and constant_folding.is_small(value):
             self.contents[value] = content
-            sketch = content.shape
-        if sketch is None:
+            inferred = content.shape
+        if inferred is None:
             self.shapes[value] = None
             return
         serial = self._serials.setdefault(value, len(self._serials))
-        pairs = enumerate(zip(static or [None] * len(sketch), sketch, strict=True))
-        self.shapes[value] = tuple(
-            fixed
-            if fixed is not None
-            else sizes.of(Axis(value, at, serial))
-            if size is None
-            else size
-            for at, (fixed, size) in pairs
-        )
+        shape: list[Size] = []
+        for at, size in enumerate(inferred):
+            fixed = static[at] if static else None
+            if fixed is not None:
+                shape.append(fixed)
+            elif size is not None:
+                shape.append(size)
+            else:
+                shape.append(sizes.of(Axis(value, at, serial)))
+        self.shapes[value] = tuple(shape)
 
     def _plain(self, node: Node) -> None:
-        rule = self.rules[node] = rules.rule_for(node, self)
+        rule = rules.rule_for(node, self)
+        self.rules[node] = rule
         found = None
-        if node.outputs and all(map(contents.is_small, node.outputs)):
+        if node.outputs and all(map(constant_folding.is_small, node.outputs)):
             given = [self.contents.get(value) for value in node.inputs]
-            found = contents.evaluate(node, given, [self.shapes[value] for value in node.inputs])
+            found = constant_folding.evaluate(
+                node, given, [self.shapes[value] for value in node.inputs]
+            )
         for at, output in enumerate(node.outputs):
-            self._settle(output, rule and self._by_rule(node, rule, at), found and found[at])  # type: ignore[arg-type]
+            self._record(output, rule and self._by_rule(node, rule, at), found and found[at])  # type: ignore[arg-type]
             if containers.is_container(output):
                 self._items[output] = _Facts(None)
 
-    def _by_rule(self, node: Node, rule: Rule, at: int) -> Sketch:
+    def _by_rule(self, node: Node, rule: Rule, at: int) -> PartialShape:
+        """Returns the shape of output `at`, from the rule's shapes and its inputs' labels."""
         labels: Labels = rule.outputs[at]
         if labels is OPAQUE:
             return None
@@ -106,31 +112,32 @@ class Shapes:
         return shape
 
     def _container(self, node: Node, access: containers.Access) -> None:
-        held = [self._items[value] for value in node.inputs if containers.is_container(value)]
+        stored = [self._items[value] for value in node.inputs if containers.is_container(value)]
         if access.put is not None:
             facts = self._facts(node.inputs[access.put])
             assert facts
-            held.append(_Facts(facts.shape and facts.shape[1:]) if access.is_stacked else facts)
-        items = functools.reduce(_joined, held, None)
+            stored.append(_Facts(facts.shape and facts.shape[1:]) if access.is_stacked else facts)
+        items = functools.reduce(_common_facts, stored, None)
         for at, output in enumerate(node.outputs):
             if containers.is_container(output) or (at == access.got and not access.is_stacked):
                 self._adopt(output, items)
             elif at == access.got and items and items.shape is not None:
-                self._settle(output, [None, *items.shape])
+                self._record(output, [None, *items.shape])
             else:
-                self._settle(output, None)
+                self._record(output, None)
 
     def _loop(self, node: Node) -> None:
+        """Infers a loop's shapes, and repeats until the facts hold for every iteration."""
         condition, body = node.bodies
         carried = list(map(self._facts, node.inputs))
         while True:
             for value, facts in zip(body.inputs, carried, strict=True):
                 self._adopt(value, facts)
             self._walk(body)
-            joined = list(map(_joined, carried, self._results(body)))
-            if joined == carried:
+            merged = list(map(_common_facts, carried, self._results(body)))
+            if merged == carried:
                 break
-            carried = joined
+            carried = merged
         for value, facts in zip([*condition.inputs, *node.outputs], carried * 2, strict=True):
             self._adopt(value, facts)
         self._walk(condition)
@@ -139,7 +146,7 @@ class Shapes:
         for body in node.bodies:
             self._walk(body)
         for output, *each in zip(node.outputs, *map(self._results, node.bodies), strict=True):
-            self._adopt(output, functools.reduce(_joined, each))
+            self._adopt(output, functools.reduce(_common_facts, each))
 
     def _facts(self, value: Value) -> _Facts | None:
         if containers.is_container(value):
@@ -148,18 +155,23 @@ class Shapes:
         return _Facts(self.shapes[value], None if content is None else tuple(content.flat))
 
     def _adopt(self, value: Value, facts: _Facts | None) -> None:
+        """Records facts as the shape and content of a value, or of a container's items."""
         if containers.is_container(value):
             self._items[value] = facts
-            self._settle(value, None)
+            self._record(value, None)
             return
-        self._settle(value, facts.shape if facts else None)
+        self._record(value, facts.shape if facts else None)
         fixed: Any = self.shapes[value]
-        if facts and facts.content and contents.numbers(contents.entries(fixed)) is not None:
-            self._settle(value, None, np.reshape(contents.entries(facts.content), fixed))
+        if (
+            facts
+            and facts.content
+            and constant_folding.numbers(constant_folding.entries(fixed)) is not None
+        ):
+            self._record(value, None, np.reshape(constant_folding.entries(facts.content), fixed))
 
     def _results(self, body: Graph) -> list[_Facts | None]:
         """Returns the facts of a body's outputs, without the sizes that mean nothing outside it."""
-        inner = {*body.inputs, *(value for node in body.nodes for value in node.outputs)}
+        inner = body.own_values()
 
         def outside(entries: Sequence[Size | None] | None) -> tuple[Size | None, ...] | None:
             return None if entries is None else tuple(map(kept, entries))
@@ -172,7 +184,8 @@ class Shapes:
         return [each and _Facts(outside(each.shape), outside(each.content)) for each in found]
 
 
-def _joined(one: _Facts | None, other: _Facts | None) -> _Facts | None:
+def _common_facts(one: _Facts | None, other: _Facts | None) -> _Facts | None:
+    """Returns the facts that both have in common. `None`, an empty container, adds nothing."""
     if one is None or other is None:
         return one or other
 

@@ -1,4 +1,8 @@
-"""Where a tensor is, and the ops that move it between its whole and a replica's part."""
+"""Defines the placements, and the TensorFlow ops that lowering puts around a replica's own ops.
+
+Most of them reshard. `take` turns a replicated tensor into a shard. `place` turns a shard, and
+`first_only` a replicated tensor, into a term of a partial sum. An all-sum replicates that again.
+"""
 
 import dataclasses
 import enum
@@ -14,17 +18,21 @@ Number = int | Tensor
 
 
 class Whole(enum.Enum):
-    """The placements in which each replica has a tensor of the whole shape."""
+    """Lists the placements in which each replica has a tensor of the global shape."""
 
     REPLICATED = "each has the same"
     PARTIAL = "the tensor is the sum of theirs"
 
 
-REPLICATED, PARTIAL = Whole.REPLICATED, Whole.PARTIAL
+REPLICATED = Whole.REPLICATED
+PARTIAL = Whole.PARTIAL
 
 
 class Sharded(NamedTuple):
-    """The placement in which an axis is `outer x rows x inner`, and each replica has some rows."""
+    """Places a tensor so that each replica has some rows of one axis.
+
+    That axis is viewed as `outer x rows x inner`, which covers reshapes and concatenated batches.
+    """
 
     axis: int
     outer: Size
@@ -32,7 +40,7 @@ class Sharded(NamedTuple):
 
 
 class Opaque(NamedTuple):
-    """The placement of what a kernel has made of a replica's rows, and only another can read."""
+    """Places a kernel's scratch space for a replica's rows, which can't be resharded."""
 
     outer: Size
     rows: Size
@@ -42,23 +50,25 @@ Placement = Whole | Sharded | Opaque
 
 
 class Padding(enum.Enum):
-    """Which rows of a part may be copies of a real row, which must reach no sum."""
+    """Says which rows of a shard may be copies of a real row. Such copies must reach no sum."""
 
     NONE = "none"
-    STAND_IN = "its only row, since TensorFlow's kernels can't be trusted with an empty tensor"
+    DUMMY_ROW = "its only row, since TensorFlow's kernels can't be trusted with an empty tensor"
     FIXED = "its last rows, so that all parts have one size"
 
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """The rows that one replica computes at once.
+    """A share is the range of rows that one replica computes at once.
 
     Attributes:
-        first: Where they begin among all.
-        count: How many real ones there are.
-        size: How many there are with the padding.
-        total: How many all replicas have.
-        piece: Its number among all the `pieces`: each replica's micro-batches.
+        first: The offset of its first row among all rows.
+        count: The number of its real rows.
+        size: The number of its rows, with the padding.
+        total: The global number of rows.
+        piece: Its index among the `pieces`.
+        pieces: The number of replicas times the number of micro-batches.
+        padding: Which of its rows may be padding.
     """
 
     first: Number
@@ -70,28 +80,32 @@ class Share:
     padding: Padding
 
 
-def even(total: Number, ways: int, index: Number) -> tuple[Number, Number]:
-    """Returns where one of so many even parts begins, and its length."""
-    each, extra = total // ways, total % ways
-    return index * each + least(index, extra), each + least(most(extra - index, 0), 1)
+def split_evenly(total: Number, ways: int, index: Number) -> tuple[Number, Number]:
+    """Splits `total` into `ways` near-equal parts, and returns one part's start and length."""
+    each = total // ways
+    extra = total % ways
+    return index * each + minimum(index, extra), each + minimum(maximum(extra - index, 0), 1)
 
 
-def least(one: Number, other: Number) -> Number:
+def minimum(one: Number, other: Number) -> Number:
+    """Returns the smaller number, as a Python integer unless either is a tensor."""
     return tf.minimum(one, other) if tf.is_tensor(one) or tf.is_tensor(other) else min(one, other)
 
 
-def most(one: Number, other: Number) -> Number:
+def maximum(one: Number, other: Number) -> Number:
+    """Returns the larger number, as a Python integer unless either is a tensor."""
     return tf.maximum(one, other) if tf.is_tensor(one) or tf.is_tensor(other) else max(one, other)
 
 
 def local_length(length: Number, share: Share) -> Number:
-    """Returns the length of a replica's part of an axis."""
+    """Returns the length of a shard along an axis with this global length."""
     if length is share.total:
         return share.size
-    return length // most(share.total, 1) * share.size
+    return length // maximum(share.total, 1) * share.size
 
 
 def shape_of(tensor: Tensor) -> list[Number]:
+    """Returns a tensor's sizes: integers where they are static, and otherwise host tensors."""
     if tensor.shape.is_fully_defined():
         return list(tensor.shape)
     # On the host, this op would have the tensor itself copied there.
@@ -99,18 +113,18 @@ def shape_of(tensor: Tensor) -> list[Number]:
     with on_host():
         found = tf.unstack(sizes, tensor.shape.rank)
     return [
-        open if fixed is None else fixed for fixed, open in zip(tensor.shape, found, strict=True)
+        size if fixed is None else fixed for fixed, size in zip(tensor.shape, found, strict=True)
     ]
 
 
 def _by_rows(tensor: Tensor, sharded: Sharded, rows: Number) -> tuple[Tensor, list[Number], Number]:
-    """Returns the tensor as `[before, rows, after]`, its shape, and its axis's length for a row."""
+    """Returns the tensor as `[before, rows, after]`, its old shape, and the axis length per row."""
     shape = shape_of(tensor)
     axis = sharded.axis
     with on_host():
-        each = shape[axis] // most(rows, 1)
+        each = shape[axis] // maximum(rows, 1)
         before: Number = sharded.outer
-        after = each // most(before, 1)
+        after = each // maximum(before, 1)
         for size in shape[:axis]:
             before *= size
         for size in shape[axis + 1 :]:
@@ -119,30 +133,34 @@ def _by_rows(tensor: Tensor, sharded: Sharded, rows: Number) -> tuple[Tensor, li
     return tf.reshape(tensor, flat), shape, each
 
 
-def _as_before(
+def _restore_shape(
     by_rows: Tensor, shape: list[Number], axis: int, each: Number, rows: Number
 ) -> Tensor:
+    """Undoes `_by_rows`, for a tensor that now has this many `rows`."""
     with on_host():
         wanted = tf.stack([*shape[:axis], each * rows, *shape[axis + 1 :]])
     return tf.reshape(by_rows, wanted)
 
 
 def take(share: Share, sharded: Sharded, whole: Tensor) -> Tensor:
-    """Returns the share's rows of a whole tensor."""
+    """Returns the share's rows of a replicated tensor."""
     by_rows, shape, each = _by_rows(whole, sharded, share.total)
     if share.padding is Padding.FIXED:
-        picks = share.first + tf.minimum(tf.range(share.size), most(share.count, 1) - 1)
+        picks = share.first + tf.minimum(tf.range(share.size), maximum(share.count, 1) - 1)
         part = tf.gather(by_rows, picks, axis=1)
     else:
         with on_host():
             begin = tf.stack([0, share.first, 0])
             size = tf.stack([-1, share.size, -1])
         part = tf.slice(by_rows, begin, size)
-    return _as_before(part, shape, sharded.axis, each, share.size)
+    return _restore_shape(part, shape, sharded.axis, each, share.size)
 
 
 def place(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
-    """Returns a whole tensor with the share's real rows, and zeros. Those of all shares add up."""
+    """Returns a tensor of the global shape, with the share's real rows and zeros elsewhere.
+
+    The sum of these over all shares is the gathered tensor.
+    """
     by_rows, shape, each = _by_rows(part, sharded, share.size)
     if share.padding is Padding.FIXED:
         at = tf.range(share.total) - share.first
@@ -155,20 +173,20 @@ def place(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
             widths = tf.reshape(widths, [3, 2])
         real = by_rows if share.padding is Padding.NONE else tf.slice(by_rows, [0, 0, 0], size)
         whole = pad(real, widths)
-    return _as_before(whole, shape, sharded.axis, each, share.total)
+    return _restore_shape(whole, shape, sharded.axis, each, share.total)
 
 
 def unpadded(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
-    """Returns a part with zeros in place of its padding."""
+    """Returns a shard with zeros in place of its padding."""
     if isinstance(share.count, int) and share.count == share.size:
         return part
     by_rows, shape, each = _by_rows(part, sharded, share.size)
     real = zero_unless((tf.range(share.size) < share.count)[:, None], by_rows)
-    return _as_before(real, shape, sharded.axis, each, share.size)
+    return _restore_shape(real, shape, sharded.axis, each, share.size)
 
 
 def zero_unless(is_kept: bool | Tensor, tensor: Tensor) -> Tensor:
-    """It selects, since a product of zero and NaN would be NaN."""
+    """Returns the tensor where `is_kept`, and else zeros. It selects, since 0 * NaN is NaN."""
     if isinstance(is_kept, bool):
         return tensor if is_kept else tf.zeros_like(tensor)
     return tf.where(is_kept, tensor, tf.zeros((), tensor.dtype))

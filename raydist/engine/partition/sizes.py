@@ -1,4 +1,4 @@
-"""Sizes that are open while a step is traced, as products that can be compared and divided."""
+"""Represents symbolic sizes, unknown while a step is traced, as products that can be divided."""
 
 import collections
 import dataclasses
@@ -11,10 +11,10 @@ from raydist.engine.partition.graph import Value
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """The length of an axis of the tensor in which that length first appears.
+    """Stands for the length of one axis of the tensor in which that length first appears.
 
     Attributes:
-        serial: That tensor's place in the graph, by which all processes order symbols alike.
+        serial: That tensor's position in the graph, by which all processes order symbols alike.
     """
 
     value: Value
@@ -24,19 +24,19 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A size that follows from others. A "broadcast" is that of any that is not 1."""
+    """A formula is a size that follows from others. A "broadcast" is any operand that is not 1."""
 
     op: Literal["sum", "quotient", "broadcast"]
     operands: "tuple[Size, ...] | frozenset[Size]"
 
 
 Symbol = Axis | Formula | str
-"""An open size. A string names one that a step is given, such as the batch's rows."""
+"""A symbol is an unknown size. A string names one that a step is given, like the batch's rows."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """A positive number times some symbols. It is never negative."""
+    """A product is a positive number times powers of symbols. Its value is never negative."""
 
     factor: int
     powers: frozenset[tuple[Symbol, int]]
@@ -47,6 +47,7 @@ Shape = tuple[Size, ...] | None
 
 
 def of(symbol: Symbol) -> Product:
+    """Returns the size that is just this symbol."""
     return Product(1, frozenset([(symbol, 1)]))
 
 
@@ -56,7 +57,7 @@ def _parts(size: Size) -> tuple[int, collections.Counter[Symbol]]:
     return size, collections.Counter()
 
 
-def _joined(factor: int, powers: collections.Counter[Symbol]) -> Size:
+def _from_parts(factor: int, powers: collections.Counter[Symbol]) -> Size:
     return Product(factor, frozenset(powers.items())) if powers and factor else factor
 
 
@@ -64,26 +65,27 @@ def times(*sizes: Size) -> Size:
     if all(isinstance(size, int) for size in sizes):
         return math.prod(sizes)  # type: ignore[arg-type]
     factors, powers = zip(*map(_parts, sizes), strict=True)
-    return _joined(math.prod(factors), sum(powers, collections.Counter()))
+    return _from_parts(math.prod(factors), sum(powers, collections.Counter()))
 
 
 def over(size: Size, divisor: Size) -> Size | None:
-    """Returns the quotient if it is whole for all values of the symbols, and otherwise `None`."""
+    """Returns the quotient if it is an integer for all values of the symbols, or else `None`."""
     if divisor == 1:
         return size
-    (factor, powers), (by, lower) = _parts(size), _parts(divisor)
+    factor, powers = _parts(size)
+    by, lower = _parts(divisor)
     if not by or factor % by or (factor and lower - powers):
         return None
-    return _joined(factor // by, powers - lower)
+    return _from_parts(factor // by, powers - lower)
 
 
 def common(*sizes: Size) -> Size:
-    """Returns the greatest size that is known to divide them all."""
+    """Returns the greatest size that is known to divide all the sizes."""
     parts = [_parts(size) for size in sizes if size != 0] or [_parts(1)]
     shared = parts[0][1]
     for _, powers in parts[1:]:
         shared &= powers
-    return _joined(math.gcd(*(factor for factor, _ in parts)), shared)
+    return _from_parts(math.gcd(*(factor for factor, _ in parts)), shared)
 
 
 def plus(*sizes: Size) -> Size:
@@ -96,7 +98,10 @@ def plus(*sizes: Size) -> Size:
 
 
 def minus(size: Size, other: Size) -> Size | None:
-    """Returns the difference, if it is a number or a multiple of what both have in common."""
+    """Returns the difference if it is a number or a non-negative multiple of a common size.
+
+    Otherwise it returns `None`.
+    """
     unit = common(size, other)
     left = over(size, unit)
     right = over(other, unit)
@@ -106,7 +111,7 @@ def minus(size: Size, other: Size) -> Size | None:
 
 
 def broadcast(size: Size, other: Size) -> Size:
-    """Returns the length of an axis along which these two are broadcast."""
+    """Returns the length that results from broadcasting two axes with these lengths."""
     if other in (1, size) or (isinstance(size, int) and size != 1):
         return size
     if size == 1 or isinstance(other, int):
@@ -117,6 +122,7 @@ def broadcast(size: Size, other: Size) -> Size:
 
 
 def _broadcast_from(size: Size) -> frozenset[Size]:
+    """Returns the operands of a size that is a broadcast, and otherwise the size itself."""
     match list(symbols_in(size, deep=False)):
         case [Formula("broadcast", operands) as formula] if size == of(formula):
             return frozenset(operands)
@@ -124,8 +130,10 @@ def _broadcast_from(size: Size) -> frozenset[Size]:
 
 
 def symbols_in(size: Size, *, deep: bool = True) -> Iterator[Symbol]:
-    """Yields the symbols of a size. If it is `deep`, a formula gives those that it is made of."""
-    for symbol, _ in size.powers if isinstance(size, Product) else ():
+    """Yields the symbols of a size. With `deep`, a formula is replaced by its operands' symbols."""
+    if not isinstance(size, Product):
+        return
+    for symbol, _ in size.powers:
         if deep and isinstance(symbol, Formula):
             for operand in symbol.operands:
                 yield from symbols_in(operand)

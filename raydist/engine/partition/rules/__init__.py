@@ -1,16 +1,17 @@
-"""The rules, by family. An op that has none is computed whole, which is slow but never wrong."""
+"""Holds the sharding rules, by family of ops. `base` says how to write one.
 
-from raydist.engine.partition.rules import (  # noqa: F401 (each enters its rules in the table)
+An op that has no rule is computed whole on each replica, which is slow but never wrong.
+"""
+
+from raydist.engine.partition.labels import RULES, rule_for
+from raydist.engine.partition.rules import (  # noqa: F401 (importing a module registers its rules)
     elementwise,
     indexing,
-    products,
     reductions,
     reshaping,
     rowwise,
-    sequences,
     slicing,
     sources,
 )
-from raydist.engine.partition.rules.table import RULES, rule_for
 
 __all__ = ["RULES", "rule_for"]

@@ -1,7 +1,6 @@
-"""Rules of ops that take each value by itself, or keep its place."""
+"""Holds the rules of elementwise ops, and of others that leave each value in its place."""
 
-from raydist.engine.partition.labels import Op, Rule
-from raydist.engine.partition.rules.table import aligned, rule
+from raydist.engine.partition.labels import Op, Rule, aligned, rule
 
 
 @rule(
@@ -26,13 +25,14 @@ def _elementwise(op: Op) -> Rule:
 
 @rule("Equal NotEqual")
 def _comparison(op: Op) -> Rule | None:
-    # Without that error, shapes that don't fit give one scalar.
+    # With `incompatible_shape_error=False`, shapes that don't broadcast give one scalar.
     may_differ = not op.attrs.get("incompatible_shape_error", True) and op.shape(0) != op.shape(1)
     return None if may_differ and op.shape(0) and op.shape(1) else _elementwise(op)
 
 
 @rule("EnsureShape")
 def _ensure_shape(op: Op) -> Rule:
+    """Drops the check on a shard, whose shape is not the global one."""
     return Rule([op.axes(0)], [op.axes(0)], local_fn=lambda share, sharded, x: x)
 
 

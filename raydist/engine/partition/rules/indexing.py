@@ -1,7 +1,6 @@
-"""Rules of ops that pick or place values by their indices."""
+"""Holds the rules of ops that gather or scatter values by their indices."""
 
-from raydist.engine.partition.labels import Op, Rule
-from raydist.engine.partition.rules.table import rule
+from raydist.engine.partition.labels import Op, Rule, rule
 
 
 @rule("OneHot")
@@ -26,13 +25,14 @@ def _look_up(op: Op) -> Rule | None:
 
 @rule("GatherV2")
 def _gather(op: Op) -> Rule | None:
-    (axis,), shared = op.axes_in(2, len(op.shape(0))), op.attrs.get("batch_dims", 0)
-    if shared < 0:
+    (axis,) = op.axes_in(2, len(op.shape(0)))
+    batch_dims = op.attrs.get("batch_dims", 0)
+    if batch_dims < 0:
         return None
     axes = op.axes(0)
-    picks = [("index", at) for at in op.axes(1)[shared:]]
+    picks = [("index", at) for at in op.axes(1)[batch_dims:]]
     output = [*axes[:axis], *picks, *axes[axis + 1 :]]
-    return Rule([axes, [*axes[:shared], *picks]], [output], [axis])
+    return Rule([axes, [*axes[:batch_dims], *picks]], [output], [axis])
 
 
 @rule("GatherNd")

@@ -1,4 +1,4 @@
-"""What a replica computes for the few ops that can't simply run on its own rows."""
+"""Holds what a replica computes in place of the few ops that can't just run on its shards."""
 
 import functools
 import math
@@ -14,19 +14,19 @@ from raydist.engine.partition.labels import Merge
 from raydist.engine.partition.shares import Number, Padding, Sharded, Share
 from raydist.engine.types import Tensor
 
-# A replica's rows may be several stretches of a draw. For more than these, it makes all of it.
-_MOST_STRETCHES = 8
+# A shard may be several contiguous ranges of a random tensor. Beyond this many, all is generated.
+_MAX_RANGES = 8
 _EXTREMES = {"Max": tf.reduce_max, "Min": tf.reduce_min, "Any": tf.reduce_any, "All": tf.reduce_all}
 
 
 def sum_to(gradient: Tensor, shape: Tensor) -> Tensor:
-    """Undoes a broadcast in a gradient."""
+    """Sums a gradient down to `shape`, which undoes a broadcast."""
     axes = tf.raw_ops.BroadcastGradientArgs(s0=shape, s1=tf.shape(gradient, shape.dtype))[0]
     return tf.reshape(tf.reduce_sum(gradient, axes, keepdims=True), shape)
 
 
 def sum_over(axes: Sequence[int], leading: int, gradient: Tensor, shape: Tensor) -> Tensor:
-    """Is `sum_to`, where the axes are known. The `leading` ones are dropped."""
+    """Computes `sum_to` where the axes are known. The first `leading` axes are dropped."""
     if leading and set(axes) == set(range(leading)):
         return tf.reduce_sum(gradient, axes)
     summed = tf.reduce_sum(gradient, axes, keepdims=True) if axes else gradient
@@ -38,27 +38,31 @@ def add_all(*terms: Tensor) -> Tensor:
 
 
 def residual(mean: Tensor) -> Tensor:
-    """Returns the mean of the deviations from a mean: zero, or NaN if that isn't finite."""
+    """Returns the mean of the deviations from `mean`: zero, or NaN if `mean` isn't finite."""
     return mean * 0
 
 
 def squeeze(axes: Sequence[int], share: Share, sharded: Sharded, part: Tensor) -> Tensor:
+    """Squeezes only the given axes of a shard, even if there are none."""
     return tf.squeeze(part, list(axes)) if axes else part
 
 
 def whole_moments(values: Tensor, axes: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean and the variance of a tensor that isn't sharded along `axes`."""
     mean = tf.reduce_mean(values, axes, keepdims=True)
     return mean, tf.reduce_mean(tf.math.squared_difference(values, mean), axes, keepdims=True)
 
 
 def moments(axes: Sequence[int]) -> Merge:
-    """Returns the way to a mean and a variance in one collective, where the plain graph takes two."""
+    """Returns the `Merge` that finds a mean and a variance in one collective instead of two."""
 
     def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
         if share.padding is Padding.FIXED:
             part = shares.unpadded(share, sharded, part)
         sums = tf.stack(raw_moments(part, axes))
-        return sums if share.padding is Padding.NONE else _unless_empty(share, sums)
+        if share.padding is Padding.NONE:
+            return sums
+        return shares.zero_unless(shares.has_rows(share), sums)
 
     def finish(sums: Tensor, shape: Sequence[Number], dtype: tf.DType) -> list[Tensor]:
         with on_host():
@@ -70,9 +74,10 @@ def moments(axes: Sequence[int]) -> Merge:
 
 
 def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """Returns the sum of the values and that of their squares, in float64.
+    """Returns the sum of the values and the sum of their squares, in float64.
 
-    Those cancel badly, so they are made from the few sums about the values' own mean.
+    A variance from these two cancels badly. So the squares are summed about the local mean, and
+    only that small result is widened and shifted.
     """
     shape = shares.shape_of(values)
     with on_host():
@@ -84,12 +89,12 @@ def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return total, spread + centre * (2 * total - count * centre)
 
 
-def _unless_empty(share: Share, term: Tensor) -> Tensor:
-    return shares.zero_unless(shares.has_rows(share), term)
-
-
 def extreme(op: str, axes: Sequence[int], keeps_axes: bool) -> Merge:
-    """Returns the way to a maximum or the like: a table with each piece's own, which is reduced."""
+    """Returns the `Merge` of a Max, Min, Any or All.
+
+    Each piece puts its local result in its own row of a table of zeros. The all-sum fills the
+    table, which is then reduced.
+    """
     reduce = _EXTREMES[op]
 
     def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
@@ -103,30 +108,37 @@ def extreme(op: str, axes: Sequence[int], keeps_axes: bool) -> Merge:
 
 
 def _neutral(op: str, dtype: tf.DType) -> Tensor:
+    """Returns the reduction's identity element, which a piece with no rows contributes."""
     if dtype == tf.bool:
         return tf.constant(op == "All")
     low, high = (-math.inf, math.inf) if dtype.is_floating else (dtype.min, dtype.max)
     return tf.constant(low if op == "Max" else high, dtype)
 
 
-def draw(node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tensor) -> Tensor:
-    """Returns the share's rows of a stateless draw. Its generator is a counter, which can skip."""
+def random_shard(
+    node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tensor
+) -> Tensor:
+    """Generates only the share's rows of a stateless random op, by advancing its counter.
+
+    Where that wouldn't give the same numbers, or the rows are too scattered, it generates the whole
+    tensor and slices it.
+    """
     dtype = node.outputs[0].dtype
     rank = shape.shape[0]
     axis = sharded.axis
     key, counter, *others = rest
 
-    def drawn(shape: Tensor, counter: Tensor) -> Tensor:
+    def generate(shape: Tensor, counter: Tensor) -> Tensor:
         inputs = [shape, key, counter, *others]
         return graph_compat.create_op(node.op, inputs, [dtype], node.definition, node.name)[0]
 
     static = tf_compat.static_shape_from(shape).with_rank(rank)
     is_fixed = isinstance(sharded.outer, int) and static[:axis].is_fully_defined()
-    stretches = sharded.outer * static[:axis].num_elements() if is_fixed else math.inf
+    ranges = sharded.outer * static[:axis].num_elements() if is_fixed else math.inf
     # XLA pairs normal numbers in another way for each shape, and a TPU's generator is its own.
-    is_opaque = share.padding is Padding.FIXED or (node.is_compiled and "Normal" in node.op)
-    if is_opaque or not 0 < stretches <= _MOST_STRETCHES:
-        return shares.take(share, sharded, tf.ensure_shape(drawn(shape, counter), static))
+    cannot_skip = share.padding is Padding.FIXED or (node.is_compiled and "Normal" in node.op)
+    if cannot_skip or not 0 < ranges <= _MAX_RANGES:
+        return shares.take(share, sharded, tf.ensure_shape(generate(shape, counter), static))
     # Each count gives 128 bits, and a value takes 32 of them at least.
     per_count = 16 // max(dtype.size, 4)
     wide = functools.partial(tf.cast, dtype=tf.int64)
@@ -135,32 +147,36 @@ def draw(node: Node, share: Share, sharded: Sharded, shape: Tensor, *rest: Tenso
         local = tf.stack(
             [*whole[:axis], shares.local_length(whole[axis], share), *whole[axis + 1 :]]
         )
-        per_row = tf.reduce_prod(wide(shape)) // wide(stretches * shares.most(share.total, 1))
+        per_row = tf.reduce_prod(wide(shape)) // wide(ranges * shares.maximum(share.total, 1))
         length = per_row * wide(share.size)
-        rows = [stretch * share.total + share.first for stretch in range(int(stretches))]
+        rows = [at * share.total + share.first for at in range(int(ranges))]
         starts = [per_row * wide(row) for row in rows]
     after = static[axis + 1 :]
     is_aligned = after.is_fully_defined() and after.num_elements() % per_count == 0
 
-    def stretch(start: Tensor) -> Tensor:
+    def generate_range(start: Tensor) -> Tensor:
         with on_host():
             size = tf.cast(length + (0 if is_aligned else per_count), shape.dtype)[None]
-            skipped, wanted = (start % per_count)[None], length[None]
-        values = drawn(size, advanced(counter, start // per_count))
+            skipped = (start % per_count)[None]
+            wanted = length[None]
+        values = generate(size, advanced(counter, start // per_count))
         return values if is_aligned else tf.slice(values, skipped, wanted)
 
-    return tf.reshape(tf.concat(list(map(stretch, starts)), 0), local)
+    return tf.reshape(tf.concat(list(map(generate_range, starts)), 0), local)
 
 
 def ctc_loss(node: Node, share: Share, sharded: Sharded, *inputs: Tensor) -> list[Tensor]:
+    """Computes the CTC loss of the share's rows, whose labels it picks from the whole batch's."""
     logits, indices, values, lengths = inputs
-    total = tf.size(lengths) // shares.most(share.size, 1) * share.total
+    total = tf.size(lengths) // shares.maximum(share.size, 1) * share.total
     labels = tf.RaggedTensor.from_value_rowids(values, indices[:, 0], tf.cast(total, tf.int64))
     own = tf.gather(labels, shares.take(share, sharded, tf.range(total))).to_sparse()
-    operands, dtypes = [logits, own.indices, own.values, lengths], [logits.dtype] * 2
+    operands = [logits, own.indices, own.values, lengths]
+    dtypes = [logits.dtype] * 2
     return graph_compat.create_op(node.op, operands, dtypes, node.definition, node.name)
 
 
 def advanced(counter: Tensor, counts: Tensor) -> Tensor:
+    """Returns a random generator's counter, advanced by `counts`."""
     words = tf.bitcast(counter, tf.int64)
     return tf.bitcast(words + tf.one_hot(0, tf.size(words), dtype=tf.int64) * counts, tf.uint64)

@@ -1,4 +1,4 @@
-"""Rules of ops that give the same values another shape, or repeat them."""
+"""Holds the rules of ops that give the same values another shape, or repeat them."""
 
 import functools
 import itertools
@@ -6,9 +6,8 @@ import math
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import sizes
-from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled
+from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled, rule, shape_entries
 from raydist.engine.partition.rules import local_ops
-from raydist.engine.partition.rules.table import rule, shape_entries
 from raydist.engine.partition.sizes import Size
 
 
@@ -19,7 +18,9 @@ def _transpose(op: Op) -> Rule:
 
 @rule("ExpandDims")
 def _expand_dims(op: Op) -> Rule:
-    (axis,), axes, shape = op.axes_in(1, len(op.shape(0)) + 1), op.axes(0), op.shape(0)
+    shape = op.shape(0)
+    axes = op.axes(0)
+    (axis,) = op.axes_in(1, len(shape) + 1)
     labels = [*axes[:axis], None, *axes[axis:]]
     return Rule([axes], [labels], shapes=[[*shape[:axis], 1, *shape[axis:]]])
 
@@ -27,19 +28,20 @@ def _expand_dims(op: Op) -> Rule:
 @rule("Squeeze")
 def _squeeze(op: Op) -> Rule | None:
     shape = op.shape(0)
-    gone = [axis % len(op.shape(0)) for axis in op.attrs["squeeze_dims"]]
-    if not gone and not all(isinstance(size, int) for size in shape):
+    squeezed = [axis % len(op.shape(0)) for axis in op.attrs["squeeze_dims"]]
+    if not squeezed and not all(isinstance(size, int) for size in shape):
         return None
-    gone = gone or [at for at, size in enumerate(shape) if size == 1]
-    # A replica's one row must not be squeezed away with the rest.
-    local_fn = functools.partial(local_ops.squeeze, gone)
+    squeezed = squeezed or [at for at, size in enumerate(shape) if size == 1]
+    # A shard may have just one row, and that axis must not be squeezed with the others.
+    local_fn = functools.partial(local_ops.squeeze, squeezed)
     return Rule(
-        [op.axes(0)], [[at for at in op.axes(0) if at not in gone]], gone, local_fn=local_fn
+        [op.axes(0)], [[at for at in op.axes(0) if at not in squeezed]], squeezed, local_fn=local_fn
     )
 
 
 @rule("Reshape")
 def _reshape(op: Op) -> Rule:
+    """Labels every axis as a part of the flattened tensor, so a shard can move to another axis."""
     given = op.entries(1)
     wanted = op.sizes(1)
     if wanted.count(None) == 1 and -1 in given:
@@ -75,19 +77,23 @@ def _tile(op: Op) -> Rule:
     for at, (size, count) in enumerate(zip(op.shape(0), op.sizes(1), strict=True)):
         shape.append(None if count is None else sizes.times(size, count))
         inputs.append(None if count is None or size == 1 else at)
-        outputs.append(None if count is None else at if size == 1 else Scaled(at, count))
-        if size == 1 and count is not None:
+        if count is None:
+            outputs.append(None)
+        elif size == 1:
+            outputs.append(at)
             entries[at] = [AxisCount(1, at, count)]
+        else:
+            outputs.append(Scaled(at, count))
     return Rule([inputs], [outputs], shapes=[shape], entries=entries)
 
 
 @rule("SpaceToBatchND BatchToSpaceND")
 def _blocks_as_rows(op: Op) -> Rule:
-    """The long first axis has a copy of the rows for each place in a block."""
+    """Labels the long batch axis as one copy of the rows for each position in a block."""
     count = math.prod(op.numbers(1))
     rank = len(op.shape(0))
     grows = op.node.op == "SpaceToBatchND"
-    (rows, *_) = op.shape(0)
+    rows = op.shape(0)[0]
     short = [Scaled("row")]
     long = [Scaled("row", count)]
     shape = [sizes.times(rows, count) if grows else sizes.over(rows, count), *[None] * (rank - 1)]

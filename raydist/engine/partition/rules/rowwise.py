@@ -1,11 +1,22 @@
-"""Rules of ops that take each row by itself, such as convolutions."""
+"""Holds the rules of ops that treat each row by itself, such as convolutions and cuDNN's RNNs."""
 
-from raydist.engine.partition.labels import Op, Rule, UnknownError
-from raydist.engine.partition.rules.table import MakeRule, rule, shape_entries
+import functools
+
+from raydist.engine.partition.labels import (
+    OPAQUE,
+    Labels,
+    MakeRule,
+    Op,
+    Rule,
+    UnknownError,
+    rule,
+    shape_entries,
+)
+from raydist.engine.partition.rules import local_ops
 
 
 def _last_axes_locked(count: int) -> MakeRule:
-    """Returns the rule of ops that keep a shape, and work within its last axes."""
+    """Returns the rule of ops that keep their input's shape, and mix its last `count` axes."""
     return lambda op: Rule([op.axes(0)], [op.axes(0)], locked=op.axes(0)[-count:])
 
 
@@ -31,24 +42,24 @@ def _solve(op: Op) -> Rule:
 
 @rule("DenseBincount")
 def _counts(op: Op) -> Rule | None:
-    """Weights that are empty stand for ones."""
-    is_weighed = 0 not in op.shape(2)
-    if len(op.shape(0)) != 2 or (is_weighed and op.shape(2) != op.shape(0)):
+    """Shards a count for each row of a matrix. Empty weights stand for ones, and stay whole."""
+    has_weights = 0 not in op.shape(2)
+    if len(op.shape(0)) != 2 or (has_weights and op.shape(2) != op.shape(0)):
         return None
-    return Rule([["row"], [], ["row"] * is_weighed], [["row", None]])
+    return Rule([["row"], [], ["row"] if has_weights else []], [["row", None]])
 
 
 def _by_row(*rows: int, like: int | None = None, shape: int | None = None) -> MakeRule:
-    """Returns the rule of ops that take each row of some inputs by itself.
+    """Returns the rule of ops that can be sharded only along the first axis, which is the rows.
 
     Args:
-        rows: Those inputs.
+        rows: The inputs that have rows. All outputs do.
         like: The input whose shape the output has.
-        shape: The operand that is the output's shape.
+        shape: The input whose values are the output's shape.
     """
 
     def make(op: Op) -> Rule:
-        inputs = [["row"] * (at in rows) for at in range(op.input_count)]
+        inputs = [["row"] if at in rows else [] for at in range(op.input_count)]
         outputs = [["row", *[None] * (op.output_rank(at) - 1)] for at in range(op.output_count)]
         if shape is not None:
             wanted = op.sizes(shape)
@@ -61,7 +72,7 @@ def _by_row(*rows: int, like: int | None = None, shape: int | None = None) -> Ma
 
 
 def _windowed(make: MakeRule) -> MakeRule:
-    """A pooling window or a stride may span several rows."""
+    """Wraps a rule so that it doesn't apply where a window or a stride spans several rows."""
 
     def checked(op: Op) -> Rule | None:
         spans = (op.attrs.get(name, [1])[0] for name in ("ksize", "strides"))
@@ -97,15 +108,52 @@ def _warp(op: Op) -> Rule:
     images = op.shape(0)
     transforms = op.shape(1)
     shape = [images[0], *op.sizes(2), images[3]]
-    return Rule([["row"], ["row"] * (transforms[0] != 1)], [["row"]], shapes=[shape])
+    # A single transform applies to all images.
+    return Rule([["row"], [] if transforms[0] == 1 else ["row"]], [["row"]], shapes=[shape])
 
 
 @rule("SoftmaxCrossEntropyWithLogits")
 def _cross_entropy(op: Op) -> Rule | None:
-    """It can broadcast, but given open rows TensorFlow would take the output for one row."""
+    """Shards the rows if both inputs have one shape.
+
+    The op can broadcast, but with symbolic rows TensorFlow would infer an output of one row.
+    """
     return Rule([[0, 1], [0, 1]], [[0], [0, 1]], locked=[1]) if op.shape(0) == op.shape(1) else None
 
 
 @rule("SparseSoftmaxCrossEntropyWithLogits")
 def _sparse_cross_entropy(op: Op) -> Rule:
     return Rule([[0, 1], [0]], [[0], [0, 1]], locked=[1])
+
+
+def _recurrent(op: Op) -> tuple[Labels, Labels, Labels]:
+    """Returns the labels of a cuDNN RNN's sequence, hidden state and cell state."""
+    axes = ["step", "row"] if op.attrs.get("time_major", True) else ["row", "step"]
+    state = ["layer" if axis == "step" else axis for axis in axes]
+    is_lstm = op.attrs.get("rnn_mode", "lstm") == "lstm"
+    return [*axes, None], [*state, None], [*state, None] if is_lstm else []
+
+
+@rule("CudnnRNNV3")
+def _cudnn(op: Op) -> Rule | None:
+    sequence, hidden, cell = _recurrent(op)
+    outputs = [sequence, hidden, cell or OPAQUE, OPAQUE, OPAQUE]
+    made = Rule([sequence, hidden, cell, [], ["row"]], outputs, ["step", "layer"])
+    return None if op.attrs.get("dropout") else made
+
+
+@rule("CudnnRNNBackpropV3")
+def _cudnn_gradient(op: Op) -> Rule | None:
+    tensors = _recurrent(op)
+    sequence, hidden, cell = tensors
+    inputs = [*tensors, [], ["row"], sequence, hidden, cell or OPAQUE, *tensors, OPAQUE, OPAQUE]
+    made = Rule(inputs, [*tensors, []], ["step", "layer"], list(map(op.shape, range(4))))
+    return None if op.attrs.get("dropout") else made
+
+
+@rule("CTCLoss")
+def _ctc_loss(op: Op) -> Rule:
+    """Shards the logits. The target labels are sparse, so a replica picks its rows from all."""
+    logits = [0, 1, 2]
+    local_fn = functools.partial(local_ops.ctc_loss, op.node)
+    return Rule([logits, [], [], [1]], [[1], logits], [0, 2], local_fn=local_fn)

@@ -1,17 +1,19 @@
-"""Rules of ops that cut tensors apart, or join them."""
+"""Holds the rules of ops that slice, split, concatenate, stack or pad tensors."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
 
-from raydist.engine.partition import contents, sizes
-from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled
-from raydist.engine.partition.rules.table import rule
+from raydist.engine.partition import constant_folding, sizes
+from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled, rule
 from raydist.engine.partition.sizes import Size
 
 
-def _in_blocks(rank: int, axis: int, lengths: Sequence[Size], *others: Size) -> list[Labels]:
-    """Returns labels for tensors that are stretches of one axis, as multiples of a common block."""
-    block = sizes.common(*lengths, *others)
+def _in_blocks(rank: int, axis: int, lengths: Sequence[Size]) -> list[Labels]:
+    """Returns the labels of tensors with these `lengths` along one axis.
+
+    Each length is labelled as a multiple of the greatest block that divides them all.
+    """
+    block = sizes.common(*lengths)
     return [
         [Scaled(at, sizes.over(length, block) or 0) if at == axis else at for at in range(rank)]
         for length in lengths
@@ -27,8 +29,9 @@ def _concat(op: Op) -> Rule:
     shapes = list(map(op.shape, range(op.input_count - 1)))
     (axis,) = op.axes_in(-1, len(shapes[0]))
     lengths = [shape[axis] for shape in shapes]
-    *inputs, output = _in_blocks(len(shapes[0]), axis, [*lengths, total := sizes.plus(*lengths)])
-    # Parts of unequal length have no block in common, so their rows are joined whole.
+    total = sizes.plus(*lengths)
+    *inputs, output = _in_blocks(len(shapes[0]), axis, [*lengths, total])
+    # The axis can be sharded only if each length is a constant multiple of one block.
     is_even = all(isinstance(sizes.over(n, sizes.common(*lengths)), int) for n in lengths)
     shape = _replaced(shapes[0], axis, total)
     return Rule(inputs, [output], () if is_even else [axis], [shape])
@@ -37,7 +40,7 @@ def _concat(op: Op) -> Rule:
 @rule("Split SplitV")
 def _split(op: Op) -> Rule:
     is_even = op.node.op == "Split"
-    shape = op.shape(is_even)
+    shape = op.shape(1 if is_even else 0)
     count = op.output_count
     (axis,) = op.axes_in(0 if is_even else 2, len(shape))
     found = [sizes.over(shape[axis], count)] * count if is_even else op.sizes(1)
@@ -53,14 +56,14 @@ def _split(op: Op) -> Rule:
 
 @dataclasses.dataclass
 class _SliceLabels:
-    """Collects the labels of a slice, one axis after another."""
+    """Collects the labels of a slice's input and output, and its shape, one axis at a time."""
 
     source: list[Hashable] = dataclasses.field(default_factory=list)
     result: list[Hashable] = dataclasses.field(default_factory=list)
     shape: list[Size | None] = dataclasses.field(default_factory=list)
 
     def take(self, whole: Size, begin: Size | None, length: Size | None) -> bool:
-        """Adds an axis of which a stretch is kept, and returns whether that may be sharded."""
+        """Adds an axis of which a range is kept, and returns whether it may be sharded."""
         axis = len(self.source)
         self.shape.append(length)
         if begin is None or length is None:
@@ -91,14 +94,19 @@ def _slice(op: Op) -> Rule:
 def _strided(
     op: Op, shape: Sequence[Size]
 ) -> tuple[_SliceLabels, list[tuple[int, int, list[AxisCount]]]]:
-    """Returns a strided slice's labels, and for each of its axes in and out the bounds to adjust."""
-    index = contents.slice_index(op.node, *map(op.entries, (1, 2, 3)))
-    index += [] if ... in index else [...]
+    """Returns a strided slice's labels, and the bounds to make local for each shardable axis.
+
+    Each item of the list has the input's axis, the output's axis, and those bounds.
+    """
+    index = constant_folding.slice_index(op.node, *map(op.entries, (1, 2, 3)))
+    if ... not in index:
+        index.append(...)
     named = sum(item is not None and item is not ... for item in index)
     window = _SliceLabels()
     adjusted = []
     for position, item in enumerate(index):
-        for each in [slice(None, None, 1)] * (len(shape) - named) if item is ... else [item]:
+        expanded = [slice(None, None, 1)] * (len(shape) - named) if item is ... else [item]
+        for each in expanded:
             axis = len(window.source)
             if each is None:
                 window.result.append(None)
@@ -110,11 +118,8 @@ def _strided(
             else:
                 begin, end = _bounds(each, shape[axis])
                 length = None if begin is None or end is None else sizes.minus(end, begin)
-                if (
-                    window.take(shape[axis], begin, length)
-                    and begin is not None
-                    and end is not None
-                ):
+                can_shard = window.take(shape[axis], begin, length)
+                if can_shard and begin is not None and end is not None:
                     given = (1, each.start, begin), (2, each.stop, end)
                     found = [
                         AxisCount(at, position, n) for at, bound, n in given if bound is not None
@@ -125,8 +130,10 @@ def _strided(
 
 def _bounds(item: slice, size: Size) -> tuple[Size | None, Size | None]:
     """Returns where a slice begins and ends, if it is known to lie within the axis."""
-    bounds = 0 if item.start is None else item.start, size if item.stop is None else item.stop
-    if item.step != 1 or contents.UNKNOWN in bounds:
+    start = 0 if item.start is None else item.start
+    stop = size if item.stop is None else item.stop
+    bounds = start, stop
+    if item.step != 1 or constant_folding.UNKNOWN in bounds:
         return None, None
     if isinstance(size, int) and all(isinstance(bound, int) for bound in bounds):
         begin, end, _ = slice(*bounds).indices(size)

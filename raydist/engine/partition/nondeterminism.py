@@ -1,18 +1,19 @@
 """Finds the replicated values that may differ among replicas in their last bits.
 
 Kernels may add in any order on a GPU, and in another order on another kind of processor. So where
-such a value decides a branch or is written to a variable, all replicas take the first one's.
+such a value decides a branch or is written to a variable, all replicas take the first replica's.
 """
 
 from raydist.engine.partition import costs
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.placement import Plan
+from raydist.engine.partition.propagation import Plan
 from raydist.engine.partition.shares import REPLICATED
 
 _UNORDERED = ("Segment", "Scatter", "Bincount", "Sparse", "CTC", "Resize", "Crop")
 
 
-def in_doubt(graph: Graph, plan: Plan) -> set[Value]:
+def may_differ(graph: Graph, plan: Plan) -> set[Value]:
+    """Returns the replicated values that depend on a replicated op which may round differently."""
     found: set[Value] = set()
 
     def note(value: Value, *sources: Value) -> None:
@@ -23,6 +24,7 @@ def in_doubt(graph: Graph, plan: Plan) -> set[Value]:
         if node.op == "While":
             condition, body = node.bodies
             columns = node.inputs, body.outputs, body.inputs, condition.inputs, node.outputs
+            # Repeat until no more loop variables are affected.
             count = -1
             while count < len(found):
                 count = len(found)
@@ -36,9 +38,9 @@ def in_doubt(graph: Graph, plan: Plan) -> set[Value]:
                 walk(body)
                 for value, result in zip(node.outputs, body.outputs, strict=True):
                     note(value, result)
-        elif plan.way(node).rows is None and node.op != "python" and not plan.is_folded(node):
-            is_new = costs.is_heavy(node) or any(word in node.op for word in _UNORDERED)
-            if is_new or not found.isdisjoint(node.inputs):
+        elif plan.sharding(node).rows is None and node.op != "python" and not plan.is_folded(node):
+            is_source = costs.is_heavy(node) or any(word in node.op for word in _UNORDERED)
+            if is_source or not found.isdisjoint(node.inputs):
                 found.update(x for x in node.outputs if plan.placement(x) is REPLICATED)
 
     def walk(graph: Graph) -> None:

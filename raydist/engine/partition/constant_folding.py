@@ -1,6 +1,7 @@
-"""Works out the small integer tensors of a graph, which are its shapes, axes and bounds.
+"""Constant-folds the small integer tensors of a graph, which are its shapes, axes and bounds.
 
-An entry is a number, a `Product` of open sizes, or `None` where it is not known.
+A tensor's content is a NumPy array of objects. Each entry is a number, a `Product` of symbolic
+sizes, or `None` where it is not known.
 """
 
 import functools
@@ -17,24 +18,28 @@ from raydist.engine.partition.sizes import Formula, Product, Shape, Size
 from raydist.engine.types import Array
 
 Element = Size | None
-MOST_ENTRIES = 32
+MAX_ENTRIES = 32
 
 
 def is_small(value: Value) -> bool:
+    """Returns whether a tensor holds integers, and may have few enough of them to be folded."""
     shape = value.shape
     if value.dtype not in (tf.int32, tf.int64):
         return False
-    return shape is None or math.prod(size or 1 for size in shape) <= MOST_ENTRIES
+    return shape is None or math.prod(size or 1 for size in shape) <= MAX_ENTRIES
 
 
 def entries(values: Any) -> Array:
+    """Returns the values as a content: an array of objects."""
     return np.array(values, object)
 
 
 def numbers(content: Array | None) -> list[int] | None:
-    """Returns all entries, flat, if each is a plain number."""
-    flat = [] if content is None else list(content.flat)
-    return flat if content is not None and all(isinstance(each, int) for each in flat) else None
+    """Returns the flattened entries if all are plain numbers, and otherwise `None`."""
+    if content is None:
+        return None
+    flat = list(content.flat)
+    return flat if all(isinstance(each, int) for each in flat) else None
 
 
 def evaluate(
@@ -45,38 +50,42 @@ def evaluate(
     if op in ("Const", "constant"):
         value = node.attrs["value"]
         return [entries(np.asarray(tf.make_ndarray(value) if op == "Const" else value).tolist())]
-    if op in _OF_SHAPES:
-        return [None if each is None else entries(_OF_SHAPES[op](each)) for each in shapes]
+    if op in _FROM_SHAPES:
+        return [None if each is None else entries(_FROM_SHAPES[op](each)) for each in shapes]
     # A tensor whose values are unknown may still have its place among others that are known.
     given = [_unknown(s) if x is None else x for x, s in zip(given, shapes, strict=True)]
-    if op not in _OF_CONTENTS or any(each is None for each in given):
+    if op not in _FROM_CONTENTS or any(each is None for each in given):
         return None
     try:
-        made = _OF_CONTENTS[op](node, *given)
-    except (_OpenError, ArithmeticError, IndexError, ValueError):
+        made = _FROM_CONTENTS[op](node, *given)
+    except (_CannotFoldError, ArithmeticError, IndexError, ValueError):
         return None  # If the op itself is at fault, TensorFlow says so when it runs.
     found = [entries(each) for each in (made if isinstance(made, list) else [made])]
-    # Python's integers don't wrap around.
+    # Python's integers don't wrap around as TensorFlow's do, so an overflow isn't folded.
     factors = (x.factor if isinstance(x, Product) else x or 0 for each in found for x in each.flat)
     return found if all(abs(x) <= node.outputs[0].dtype.max for x in factors) else None
 
 
 def _unknown(shape: Shape) -> Array | None:
+    """Returns a content of `None` entries, if the shape is constant and small."""
     fixed = numbers(None if shape is None else entries(shape))
-    return None if fixed is None or math.prod(fixed) > MOST_ENTRIES else np.full(fixed, None)
+    return None if fixed is None or math.prod(fixed) > MAX_ENTRIES else np.full(fixed, None)
 
 
-class _OpenError(Exception):
-    """An operand that says what to do, such as an axis, is not known."""
+class _CannotFoldError(Exception):
+    """Signals that an op can't be folded, as when an input such as an axis is not constant."""
 
 
-def _fixed(content: Array) -> Array:
+def _constant(content: Array) -> Array:
+    """Returns a content as int64, and raises unless all its entries are constant."""
     if numbers(content) is None:
-        raise _OpenError
+        raise _CannotFoldError
     return content.astype(np.int64)
 
 
 def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., Element]) -> Any:
+    """Returns an elementwise function of two contents, from those for numbers and for sizes."""
+
     def apply(left: Element, right: Element) -> Element:
         if isinstance(left, int) and isinstance(right, int):
             return of_numbers(left, right)
@@ -87,7 +96,7 @@ def _arithmetic(of_numbers: Callable[[int, int], int], of_sizes: Callable[..., E
 
 
 def _quotient(size: Size, divisor: Size) -> Element:
-    # An open divisor may be 0, and then the step must fail as it does in one process.
+    # A symbolic divisor may be 0, and then the step must fail as it does in one process.
     if not isinstance(divisor, int) or not divisor:
         return None
     return sizes.over(size, divisor) or sizes.of(Formula("quotient", (size, divisor)))
@@ -106,8 +115,8 @@ _ARITHMETIC = {
 
 
 def _product(node: Node, values: Array, axes: Array) -> Any:
-    if values.ndim != 1 or _fixed(axes).size != 1:
-        raise _OpenError
+    if values.ndim != 1 or _constant(axes).size != 1:
+        raise _CannotFoldError
     total = functools.reduce(_times, values, 1)
     return entries([total] if node.attrs["keep_dims"] else total)
 
@@ -136,97 +145,98 @@ _MASKS = ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
 def _stitch(node: Node, *operands: Array) -> Array:
     places = operands[: len(operands) // 2]
     values = operands[len(operands) // 2 :]
-    pairs = zip(map(_fixed, places), values, strict=True)
+    pairs = zip(map(_constant, places), values, strict=True)
     found = {int(at): x for some, each in pairs for at, x in zip(some.flat, each.flat, strict=True)}
     return entries([found.get(at) for at in range(max(found, default=-1) + 1)])
 
 
 def _offsets(node: Node, axis: Array, *shapes: Array) -> list[Array]:
-    made, start = [], 0
+    made = []
+    start = 0
     for shape in shapes:
         made.append(np.zeros_like(shape))
-        made[-1][_fixed(axis)] = start
-        start = _ARITHMETIC["AddV2"](start, shape[_fixed(axis)])
+        made[-1][_constant(axis)] = start
+        start = _ARITHMETIC["AddV2"](start, shape[_constant(axis)])
     return made
 
 
 def _broadcast_axes(node: Node, *shapes: Array) -> list[Array]:
-    """Returns the axes along which each of two shapes is stretched to meet the other."""
+    """Returns for each of two shapes the axes along which it is broadcast to the other."""
     rank = max(map(len, shapes))
     left, right = ([1] * (rank - len(shape)) + list(shape) for shape in shapes)
     if any(
         None in pair or not (1 in pair or pair[0] == pair[1])
         for pair in zip(left, right, strict=True)
     ):
-        raise _OpenError
+        raise _CannotFoldError
     return [entries([at for at in range(rank) if each[at] == 1]) for each in (left, right)]
 
 
 def _range(node: Node, *bounds: Array) -> Any:
-    found = range(*map(int, map(_fixed, bounds)))
-    if len(found) > MOST_ENTRIES:
-        raise _OpenError
+    found = range(*map(int, map(_constant, bounds)))
+    if len(found) > MAX_ENTRIES:
+        raise _CannotFoldError
     return entries(list(found))
 
 
 def _fill(node: Node, shape: Array, value: Array) -> Array:
-    if _fixed(shape).prod() > MOST_ENTRIES:
-        raise _OpenError
-    return np.full(_fixed(shape), value.item(), object)
+    if _constant(shape).prod() > MAX_ENTRIES:
+        raise _CannotFoldError
+    return np.full(_constant(shape), value.item(), object)
 
 
 def _gather(node: Node, values: Array, places: Array, axis: Array) -> Any:
-    if node.attrs["batch_dims"] or (_fixed(places) < 0).any():
-        raise _OpenError
-    return np.take(values, _fixed(places), int(_fixed(axis)))
+    if node.attrs["batch_dims"] or (_constant(places) < 0).any():
+        raise _CannotFoldError
+    return np.take(values, _constant(places), int(_constant(axis)))
 
 
 def _slice(node: Node, values: Array, begin: Array, size: Array) -> Any:
-    pairs = zip(_fixed(begin), _fixed(size), strict=True)
+    pairs = zip(_constant(begin), _constant(size), strict=True)
     return values[tuple(slice(start, None if n < 0 else start + n) for start, n in pairs)]
 
 
 def _split(node: Node, values: Array, lengths: Array, axis: Array) -> list[Array]:
-    if (_fixed(lengths) < 0).any():
-        raise _OpenError
-    return np.split(values, np.cumsum(_fixed(lengths))[:-1], int(_fixed(axis)))
+    if (_constant(lengths) < 0).any():
+        raise _CannotFoldError
+    return np.split(values, np.cumsum(_constant(lengths))[:-1], int(_constant(axis)))
 
 
 def _difference(node: Node, values: Array, others: Array) -> list[Array]:
-    (places,) = np.nonzero(~np.isin(_fixed(values), _fixed(others)))
+    (places,) = np.nonzero(~np.isin(_constant(values), _constant(others)))
     return [values[places], entries(places.tolist())]
 
 
 def _cast(node: Node, values: Array) -> Array:
     if not node.inputs[0].dtype.is_integer:
-        raise _OpenError
+        raise _CannotFoldError
     return values
 
 
-_OF_SHAPES: dict[str, Callable[[tuple[Size, ...]], Any]] = {
+_FROM_SHAPES: dict[str, Callable[[tuple[Size, ...]], Any]] = {
     "Shape": list,
     "ShapeN": list,
     "Size": lambda shape: sizes.times(*shape),
     "Rank": len,
 }
-_OF_CONTENTS: dict[str, Callable[..., Any]] = {
+_FROM_CONTENTS: dict[str, Callable[..., Any]] = {
     **{op: lambda _, x, y, fn=fn: fn(x, y) for op, fn in _ARITHMETIC.items()},
     "Cast": _cast,
     "Prod": _product,
     "Pack": lambda node, *parts: np.stack(parts, node.attrs["axis"]),
     "Unpack": lambda node, x: list(np.moveaxis(x, node.attrs["axis"], 0)),
-    "ConcatV2": lambda _, *x: np.concatenate(x[:-1], int(_fixed(x[-1]))),
+    "ConcatV2": lambda _, *x: np.concatenate(x[:-1], int(_constant(x[-1]))),
     "ConcatOffset": _offsets,
     "StridedSlice": lambda node, x, *bounds: x[
-        tuple(slice_index(node, *(_fixed(each).tolist() for each in bounds)))
+        tuple(slice_index(node, *(_constant(each).tolist() for each in bounds)))
     ],
     "Slice": _slice,
     "GatherV2": _gather,
-    "Reshape": lambda _, x, shape: x.reshape(_fixed(shape)),
-    "ExpandDims": lambda _, x, axis: np.expand_dims(x, _fixed(axis).item()),
+    "Reshape": lambda _, x, shape: x.reshape(_constant(shape)),
+    "ExpandDims": lambda _, x, axis: np.expand_dims(x, _constant(axis).item()),
     "Squeeze": lambda node, x: x.squeeze(tuple(node.attrs["squeeze_dims"]) or None),
     "BroadcastGradientArgs": _broadcast_axes,
-    "Transpose": lambda _, x, order: x.transpose(_fixed(order)),
+    "Transpose": lambda _, x, order: x.transpose(_constant(order)),
     "ListDiff": _difference,
     "SplitV": _split,
     "ZerosLike": lambda _, x: np.full(x.shape, 0, object),
@@ -234,5 +244,5 @@ _OF_CONTENTS: dict[str, Callable[..., Any]] = {
     "Range": _range,
     "Fill": _fill,
     "DynamicStitch": _stitch,
-    "InvertPermutation": lambda _, x: entries(np.argsort(_fixed(x)).tolist()),
+    "InvertPermutation": lambda _, x: entries(np.argsort(_constant(x)).tolist()),
 }
