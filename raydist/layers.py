@@ -1,4 +1,4 @@
-"""Keras layers for models that are too large for one worker. Using one loads TensorFlow."""
+"""Exports Keras layers for models too large for one worker. Using one loads TensorFlow."""
 
 from typing import TYPE_CHECKING
 

@@ -1,1 +1,1 @@
-"""Groups of workers: one in this process, or Ray actors in a placement group."""
+"""Manages groups of workers: one worker in this process, or Ray actors in a placement group."""

@@ -11,15 +11,21 @@ from raydist.messages import NCCL_HELP, RING_BROKEN
 from raydist.util.redact import redacted
 
 # What TensorFlow raises in a healthy worker when a peer has failed.
-_ECHO_CLASSES = ("AbortedError", "CancelledError", "UnavailableError")
-_ECHO_TEXTS = ("collective ops is aborted", "coordination service", "coordinationservice")
+_SECONDARY_CLASSES = ("AbortedError", "CancelledError", "UnavailableError")
+_SECONDARY_TEXTS = ("collective ops is aborted", "coordination service", "coordinationservice")
 # The worker whose collective has failed gets those texts too. With these, it would fail again.
 _LASTING_TEXTS = ("does not support datatype", "invalid usage", "invalid argument")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception as plain data, since the real one may not survive pickling."""
+    """Holds a worker's exception as plain data, since the real one may not survive pickling.
+
+    Attributes:
+        is_echo: Whether it only follows from a peer's failure, as an aborted collective does.
+        is_lost: Whether the original was a `WorkerLostError`, from which the job can recover.
+        of_input: Whether that loss was in reading the input.
+    """
 
     rank: int
     text: str
@@ -30,7 +36,11 @@ class Failure:
     is_out_of_memory: bool = False
 
     def to_error(self) -> WorkerError:
-        # An echo with no cause beside it is the network's doing.
+        """Returns the error for the driver to raise.
+
+        If the original can be unpickled, the error is also an instance of its class.
+        """
+        # A secondary failure is raised only if no worker reports a cause: the network is at fault.
         if self.is_lost or self.is_echo:
             lost = WorkerLostError(self.text, self.rank, of_input=self.of_input)
             lost.is_out_of_memory = self.is_out_of_memory
@@ -47,12 +57,13 @@ class Failure:
 
 @dataclass(frozen=True)
 class ForCaller:
-    """Carries an exception that is no failure of the worker's, and that is raised as it is."""
+    """Carries an exception that is no failure of the worker, for the driver to raise as it is."""
 
     error: BaseException
 
 
 def capture(rank: int, error: Exception) -> Failure:
+    """Returns a worker's exception as a `Failure`, with its message and its kind."""
     if isinstance(error, WorkerLostError):
         return Failure(rank, f"worker {rank}: {error}", is_lost=True, of_input=error.of_input)
     from_tensorflow = type(error).__module__.startswith("tensorflow")
@@ -66,14 +77,15 @@ def capture(rank: int, error: Exception) -> Failure:
     if isinstance(error, RaydistError):
         return Failure(rank, f"{error} (on worker {rank})", pickled)
     trace = "".join(traceback.format_exception(error)).rstrip()
-    said = str(error).lower()
+    message = str(error).lower()
     if is_out_of_memory(error):
         text = f"{trace}\n\nworker {rank} ran out of memory."
         return Failure(rank, text, pickled, is_out_of_memory=True)
     is_echo = from_tensorflow and (
-        type(error).__name__ in _ECHO_CLASSES or any(text in said for text in _ECHO_TEXTS)
+        type(error).__name__ in _SECONDARY_CLASSES
+        or any(text in message for text in _SECONDARY_TEXTS)
     )
-    is_echo &= not any(text in said for text in _LASTING_TEXTS)
-    advice = f"\n\n{NCCL_HELP}" if from_tensorflow and "nccl" in said else ""
+    is_echo &= not any(text in message for text in _LASTING_TEXTS)
+    advice = f"\n\n{NCCL_HELP}" if from_tensorflow and "nccl" in message else ""
     text = f"worker {rank} raised {type(error).__name__}.\n\n{trace}{advice}"
     return Failure(rank, text, pickled, is_echo)

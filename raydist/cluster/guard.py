@@ -28,23 +28,27 @@ _RETURN = 0x06
 _PROTOCOL = -0x1000
 _DEVICE = -0x1000 + 8
 _IP_HEADER = -0x100000
-_IPV4_SOURCE, _IPV6_SOURCE = _IP_HEADER + 12, _IP_HEADER + 8
+_IPV4_SOURCE = _IP_HEADER + 12
+_IPV6_SOURCE = _IP_HEADER + 8
 _IPV4 = 0x0800
 
 
 class _Instruction(NamedTuple):
+    """Holds one instruction of classic BPF."""
+
     operation: int
     value: int
     skipped_if_equal: int = 0
     skipped_if_not: int = 0
 
 
+# The program returns a socket's index among those that share the port.
 _TO_GUARD = _Instruction(_RETURN, 0)
 _TO_SERVER = _Instruction(_RETURN, 1)
 
 
 def reserve(port: int = 0) -> socket.socket:
-    """Binds a port as gRPC does, which sockets must if they are to share it. 0 is any free one."""
+    """Binds a port with gRPC's options, which sockets must have to share it. 0 is any free port."""
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
         reserved = socket.socket(socket.AF_INET6)
@@ -86,7 +90,10 @@ def replace(reserved: socket.socket, members: Sequence[str]) -> socket.socket | 
 
 
 def _can_steer(sharing: socket.socket) -> bool:
-    """Linux refuses an empty program. A sandbox that only feigns the option takes any."""
+    """Returns whether this system runs BPF programs that choose among a port's sockets.
+
+    Linux refuses an empty program, while a sandbox that only feigns the option accepts any.
+    """
     if sys.platform == "linux":
         try:
             _attach(sharing, [])
@@ -96,7 +103,7 @@ def _can_steer(sharing: socket.socket) -> bool:
 
 
 def _program(members: Sequence[str]) -> list[_Instruction]:
-    """Returns the place, among the port's sockets, of the one that a new connection goes to."""
+    """Returns the BPF program that sends a new connection to the server or to the guard."""
     ipv4 = [_Instruction(_LOAD, _IPV4_SOURCE)]
     ipv6 = []
     for address in map(ipaddress.ip_address, members):
@@ -122,11 +129,12 @@ def _program(members: Sequence[str]) -> list[_Instruction]:
 
 
 def _to_server_if(loaded: int) -> list[_Instruction]:
+    """Returns instructions that choose the server if the value last loaded equals `loaded`."""
     return [_Instruction(_JUMP_IF_EQUAL, loaded, skipped_if_not=1), _TO_SERVER]
 
 
 def _attach(sharing: socket.socket, program: Sequence[_Instruction]) -> None:
-    """Hands it over as a `struct sock_fprog`: its length, and a pointer to its instructions."""
+    """Attaches a program as a `struct sock_fprog`: its length, and a pointer to its code."""
     packed = (struct.pack("HBBI", code, *skips, value % 2**32) for code, value, *skips in program)
     instructions = ctypes.create_string_buffer(b"".join(packed))
     described = struct.pack("HP", len(program), ctypes.addressof(instructions))

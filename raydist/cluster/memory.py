@@ -1,4 +1,4 @@
-"""What to change when a worker runs out of memory."""
+"""Adds advice on what to change to the error of a worker that has run out of memory."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ OF_MODEL = (
 
 
 def advice(batch_size: int, topology: Topology, model: ModelInfo) -> str:
-    """For a step. Both changes halve the rows that a replica computes at once."""
+    """Returns the advice for a step: ways to halve the rows that a replica computes at once."""
     parts = topology.workers * topology.devices * topology.num_microbatches
     rows = -(-batch_size // parts)
     if rows <= 1:
@@ -36,6 +36,7 @@ def advice(batch_size: int, topology: Topology, model: ModelInfo) -> str:
 
 @contextlib.contextmanager
 def advising(text: Callable[[], str]) -> Iterator[None]:
+    """Adds `text()` to an out-of-memory error that is raised in the block."""
     try:
         yield
     except Exception as error:

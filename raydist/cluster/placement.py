@@ -17,7 +17,10 @@ from raydist.util.log import Waiting
 
 @dataclasses.dataclass(frozen=True)
 class Bundle:
-    """One worker's bundle of a placement group, and its node. A borrowed one has several `place`s."""
+    """Identifies one worker's bundle of a placement group, and its node.
+
+    In a borrowed group one bundle may hold several workers, which `place` numbers.
+    """
 
     group: PlacementGroup
     index: int
@@ -26,14 +29,15 @@ class Bundle:
 
 
 class Reservation:
-    """The placement groups that hold the workers' resources.
+    """Holds the workers' resources, in placement groups of its own.
 
     A fixed group is placed all at once. An elastic one has a placement group for each worker, and
     those that are pending are what Ray's autoscaler sees as demand.
     """
 
     def __init__(self, request: ResourceRequest) -> None:
-        self._request = request = _adapted(request)
+        request = _adapted(request)
+        self._request = request
         self._least = dataclasses.replace(
             request,
             workers=request.least,
@@ -41,24 +45,27 @@ class Reservation:
         )
         self._can_grow = not connection.is_embedded() and ray_compat.has_autoscaler()
         self._is_fixed = request.least == request.workers
-        if self._is_fixed and not self._can_grow and not _fits_now(request):
+        if self._is_fixed and not self._can_grow and not _fits_nodes(request):
             raise _shortage(request, "it has no autoscaler")
-        if connection.is_embedded() and not _fits_now(self._least):
+        if connection.is_embedded() and not _fits_nodes(self._least):
             raise _shortage(self._least, "it has no autoscaler")
         ranks = range(request.workers)
         self._ranks = [list(ranks)] if self._is_fixed else [[rank] for rank in ranks]
         self._groups = [self._reserve(each) for each in self._ranks]
 
     def ready(self) -> list[Bundle]:
-        """Those that a worker may start on now."""
-        return self._look()[0]
+        """Returns the bundles that a worker may start on now."""
+        return self._poll()[0]
 
     def wait(self) -> list[Bundle]:
-        """Until there are enough. Call it with no worker running: it gives up draining nodes."""
+        """Waits until enough bundles are ready, and returns them.
+
+        Call it with no worker running, since it gives up the bundles on draining nodes.
+        """
         waiting = Waiting(first_secs=5)
         count = -1
         while True:
-            ready, draining = self._look()
+            ready, draining = self._poll()
             for at in draining:
                 remove_placement_group(self._groups[at])
                 self._groups[at] = self._reserve(self._ranks[at])
@@ -68,7 +75,7 @@ class Reservation:
             count = len(ready)
             if (
                 self._can_grow
-                and not _fits_now(self._least)
+                and not _fits_nodes(self._least)
                 and ray_compat.autoscaler_gave_up(self._groups[0])
             ):
                 raise _shortage(self._least, "its autoscaler may not start nodes that would do")
@@ -81,11 +88,12 @@ class Reservation:
         while self._groups:
             remove_placement_group(self._groups.pop())
 
-    def _look(self) -> tuple[list[Bundle], list[int]]:
-        """The bundles that are ready, and which placement groups are on a draining node."""
+    def _poll(self) -> tuple[list[Bundle], list[int]]:
+        """Returns the ready bundles, and the indices of the placement groups on draining nodes."""
         draining = ray_compat.draining_nodes()
         alive = {node["NodeID"] for node in _nodes()}
-        ready, leaving = [], []
+        ready = []
+        leaving = []
         for at, group in enumerate(self._groups):
             table = ray.util.placement_group_table(group)
             nodes = [table["bundles_to_node_id"][index] for index in range(len(self._ranks[at]))]
@@ -105,7 +113,7 @@ class Reservation:
 
 
 class BorrowedReservation:
-    """Room in the placement group that the driver runs in, such as a Tune trial's.
+    """Uses room in the placement group that the driver runs in, such as a Tune trial's.
 
     Trials that each held a little and waited for more would deadlock, so nothing more is asked for.
     """
@@ -146,10 +154,11 @@ class BorrowedReservation:
         return ready
 
     def close(self) -> None:
-        """The group is its owner's to remove."""
+        """Does nothing, since only the group's owner may remove it."""
 
 
 def reserve(request: ResourceRequest) -> Reservation | BorrowedReservation:
+    """Reserves the resources, inside the driver's own placement group if it runs in one."""
     group = ray.util.get_current_placement_group()
     return BorrowedReservation(request, group) if group else Reservation(request)
 
@@ -157,13 +166,17 @@ def reserve(request: ResourceRequest) -> Reservation | BorrowedReservation:
 def leaves_room_for_data(
     request: ResourceRequest | None, cpus: int = connection.SPARE_CPUS
 ) -> bool:
-    """Whether Ray Data would still get CPUs once `request`, if there is one, has been placed."""
+    """Returns whether Ray Data would still get `cpus` once `request`, if any, has been placed."""
     needed = 0 if request is None else request.workers * _adapted(request).resources.get("CPU", 0)
     return bool(ray.available_resources().get("CPU", 0) - needed >= cpus)
 
 
 def _adapted(request: ResourceRequest) -> ResourceRequest:
-    """On an embedded Ray, more workers than cores share them, unless the user set their CPUs."""
+    """Returns the request as it is made on this cluster.
+
+    A TPU worker takes all chips of its host. On an embedded Ray, more workers than cores share the
+    cores, unless the user has set their CPUs.
+    """
     if request.accelerator == "TPU":
         return _with_whole_host(request)
     if request.cpus is not None or "CPU" not in request.resources or not connection.is_embedded():
@@ -173,22 +186,25 @@ def _adapted(request: ResourceRequest) -> ResourceRequest:
 
 
 def _with_whole_host(request: ResourceRequest) -> ResourceRequest:
-    """The worker uses all its host's chips, so no other job may be given one."""
+    """Asks for all TPU chips of a host. The worker uses them all, so no other job may get one."""
     counts = [node["Resources"]["TPU"] for node in _nodes() if node["Resources"].get("TPU")]
     chips = min((each for each in counts if each >= request.resources["TPU"]), default=None)
     if chips and request.resources["TPU"] not in (1, chips):
         raise ConfigError(f"A worker takes all {chips:g} TPU chips of its host. Ask for as many.")
-    return dataclasses.replace(
-        request, resources={**request.resources, **({"TPU": chips} if chips else {})}
-    )
+    if not chips:
+        return request
+    return dataclasses.replace(request, resources={**request.resources, "TPU": chips})
 
 
 def _nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _fits_now(request: ResourceRequest) -> bool:
-    """Workers with the same labels are checked together, and so are all of them."""
+def _fits_nodes(request: ResourceRequest) -> bool:
+    """Returns whether the live nodes could hold the request if they were idle.
+
+    It checks all workers together, and then each set of workers with the same labels.
+    """
     nodes = _nodes()
     if connection.is_embedded():
         nodes = [
@@ -196,10 +212,8 @@ def _fits_now(request: ResourceRequest) -> bool:
             for node in nodes
         ]
     selectors = list(request.labels or ())
-    for selector, workers in [
-        ({}, request.workers),
-        *((each, selectors.count(each)) for each in selectors),
-    ]:
+    labelled = [(each, selectors.count(each)) for each in selectors]
+    for selector, workers in [({}, request.workers), *labelled]:
         usable = [node["Resources"] for node in nodes if requests.matches(selector, node["Labels"])]
         if not requests.fits(dataclasses.replace(request, workers=workers), usable):
             return False
@@ -212,6 +226,7 @@ def _free(request: ResourceRequest) -> str:
 
 
 def _shortage(request: ResourceRequest, why: str) -> ClusterError:
+    """Returns the error for a request that the cluster can never hold, with what its nodes have."""
     keys = {key for selector in request.labels or () for key in selector}
     lines = []
     for node in _nodes():

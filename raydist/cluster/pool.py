@@ -19,30 +19,35 @@ from raydist.errors import WorkerLostError
 from raydist.runtime import connection, ray_compat
 from raydist.util.log import logger
 
-_LOOK_SECS = 1.0
+_POLL_SECS = 1.0
 
 
 @dataclass(frozen=True)
 class _Process:
+    """Holds a worker's actor, and the bundle that it runs in."""
+
     actor: Any
     bundle: Bundle
 
 
 class _Throttle:
-    """Keeps questions to Ray a second apart."""
+    """Limits polls of Ray to one a second."""
 
     def __init__(self) -> None:
         self._last = time.monotonic()
 
     def is_due(self) -> bool:
-        if time.monotonic() - self._last < _LOOK_SECS:
+        if time.monotonic() - self._last < _POLL_SECS:
             return False
         self._last = time.monotonic()
         return True
 
 
 class ActorPool:
-    """The resources that one group after another runs on. Bundles hold them, so a spare takes none."""
+    """Holds the resources that one group after another runs on, and the spare processes.
+
+    The placement group's bundles hold those resources, so a spare takes none.
+    """
 
     def __init__(self, request: ResourceRequest, recovery: Recovery) -> None:
         connection.connect()
@@ -51,9 +56,9 @@ class ActorPool:
         self._reservation = placement.reserve(request)
         self._spares: list[_Process] = []
         self._in_use: list[Bundle] = []
-        # With one throttle, `_check` would use it up during a long run, and `tend` would never act.
-        self._looks = _Throttle()
-        self._checks = _Throttle()
+        # A shared throttle would be used up during a long run, and `tend` would never act.
+        self._tend_throttle = _Throttle()
+        self._check_throttle = _Throttle()
         self._release = weakref.finalize(
             self,
             _release,
@@ -63,8 +68,9 @@ class ActorPool:
         )
 
     def start(self, most: int | None) -> WorkerGroup:
-        """A group on as much as is there, with at most so many workers."""
-        self._in_use = bundles = self._reservation.wait()[:most]
+        """Starts a group on the bundles that are ready, with no more than `most` workers."""
+        bundles = self._reservation.wait()[:most]
+        self._in_use = bundles
         if not self._request.labels:  # Consecutive ranks exchange the most, so they share a node.
             nodes = [bundle.node_id for bundle in bundles]
             bundles.sort(key=lambda bundle: nodes.index(bundle.node_id))
@@ -76,17 +82,18 @@ class ActorPool:
         hosts = [actor.describe.remote(one_machine) for actor in actors]
         for actor in actors:
             actor.load.remote()
-        self._looks, self._checks = _Throttle(), _Throttle()
+        self._tend_throttle = _Throttle()
+        self._check_throttle = _Throttle()
         gpus = [self._gpus(bundle) for bundle in bundles if self._request.accelerator == "GPU"]
         return ActorGroup(
-            self._request, actors, hosts, gpus, self._recovery.stall_secs, self._check
+            self._request, actors, hosts, gpus, self._recovery.stall_secs, self._check_nodes
         )
 
     def tend(self, group: WorkerGroup, most: int | None) -> str | None:
-        """Between runs: refills the spares, and returns why the group should be replaced, if so."""
+        """Refills the spares between runs, and returns a reason to replace the group, if any."""
         wanted = min(most or self._request.workers, self._request.workers)
         is_fixed = self._request.least == self._request.workers
-        if not self._looks.is_due() and not (is_fixed and wanted > len(self._in_use)):
+        if not self._tend_throttle.is_due() and not (is_fixed and wanted > len(self._in_use)):
             return None
         ready = self._reservation.ready()
         if any(bundle not in ready for bundle in self._in_use):
@@ -94,25 +101,30 @@ class ActorPool:
         if len(ready[:wanted]) > len(self._in_use):
             return f"the group grows to {len(ready[:wanted])} workers"
         self._drop_lost_spares()
-        # Not before the first run, which their start would slow down.
+        # Spares start only after the first run, which they would slow down.
         while group.has_run and len(self._spares) < self._recovery.spares:
             bundle = min(ready, key=[each.bundle for each in self._spares].count)
-            self._spares.append(spare := self._spawn(bundle))
+            spare = self._spawn(bundle)
+            self._spares.append(spare)
             spare.actor.load.remote()
         return None
 
     def close(self) -> None:
         self._release()
 
-    def _check(self) -> None:
-        """An actor on a lost node that had not started yet would be waited for, and never fail."""
-        if self._checks.is_due():
+    def _check_nodes(self) -> None:
+        """Raises if a worker's node has died.
+
+        An actor that had not started there yet would never fail, and be waited for forever.
+        """
+        if self._check_throttle.is_due():
             alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
             for rank, bundle in enumerate(self._in_use):
                 if bundle.node_id not in alive:
                     raise WorkerLostError(f"the node of worker {rank} died", rank)
 
     def _take(self, bundle: Bundle) -> _Process:
+        """Returns a spare on the bundle's node, or else starts a process."""
         for spare in self._spares:
             if spare.bundle.node_id == bundle.node_id and spare.bundle in self._in_use:
                 self._spares.remove(spare)
@@ -120,7 +132,7 @@ class ActorPool:
         return self._spawn(bundle)
 
     def _gpus(self, bundle: Bundle) -> "ray.ObjectRef[list[str]]":
-        """Ray tells which GPUs a bundle has only to a task that takes them."""
+        """Returns the ids of a bundle's GPUs, which Ray tells only to a task that takes them."""
         count = self._request.devices
         own = slice(bundle.place * count, (bundle.place + 1) * count)
         if (
@@ -165,7 +177,10 @@ def _release(
     reservation: placement.Reservation | placement.BorrowedReservation,
     spares: list[_Process],
 ) -> None:
-    """Ray does the same if the driver dies."""
+    """Ends the spares and frees the resources, unless that connection to Ray has ended.
+
+    Ray does the same if the driver dies.
+    """
     if connection.current_job() == job:
         while spares:
             ray.kill(spares.pop().actor)

@@ -1,4 +1,4 @@
-"""A worker's ports, which are closed to every host outside its group.
+"""Reserves a worker's ports, and closes them to every host outside its group.
 
 TensorFlow's server runs any graph that it is sent, and always listens on all interfaces. So a guard
 takes its port first (see `guard.py`), and lets only the group's hosts through. On one machine the
@@ -18,7 +18,8 @@ from raydist.runtime import connection
 from raydist.util.log import logger
 
 # macOS's options that tie a socket to a device. Python has no names for them.
-_IP_BOUND_IF, _IPV6_BOUND_IF = 25, 125
+_IP_BOUND_IF = 25
+_IPV6_BOUND_IF = 125
 
 
 class Ports:
@@ -28,7 +29,7 @@ class Ports:
         one_machine: Whether all of the group's workers are on this machine.
 
     Attributes:
-        ring: Where the worker's neighbours in the ring call, until they all have.
+        ring: The socket that listens for the neighbours in the ring, until all have called.
         server_port: The port for TensorFlow's server.
     """
 
@@ -43,7 +44,7 @@ class Ports:
 
     @contextlib.contextmanager
     def closed_to_others(self, config: WorkerConfig) -> Iterator[None]:
-        """TensorFlow's server must be started in here."""
+        """Guards the port of TensorFlow's server, which must be started in the block."""
         if self._one_machine:
             # NCCL has ports of its own, which it opens on the interface that it picks.
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -77,7 +78,8 @@ class Ports:
 
         servers = list(map(connection.split_address, config.addresses))
         hosts = [host for host, _ in servers]
-        own, sources = hosts[config.rank], []
+        own = hosts[config.rank]
+        sources = []
         try:
             if hosts.index(own) == config.rank:
                 for server in (each for each in servers if each[0] != own):
@@ -108,7 +110,10 @@ def _servers(port: int, but: socket.socket | None) -> Iterator[list[socket.socke
 
 
 def _tie_to_loopback(server: socket.socket) -> bool:
-    """Returns whether it worked. Linux before 5.7 allows it only to root."""
+    """Binds a socket to the loopback device, and returns whether that worked.
+
+    Linux before 5.7 allows it only to root.
+    """
     try:
         if sys.platform == "linux":
             server.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

@@ -16,27 +16,25 @@ _CONNECT_SECS = 0.5
 
 
 def look(phase: str, rank: int, addresses: Sequence[str]) -> ProbeReply:
-    """Only the chief and the ring's neighbours are tried, so it takes no longer in a large group."""
-    started = time.monotonic(), time.process_time()
-    peers = (
-        sorted({each % len(addresses) for each in (0, rank - 1, rank + 1)} - {rank})
-        if addresses
-        else []
-    )
+    """Returns what this worker is doing, from a thread of its own, while a call may be stuck.
+
+    It tries to reach only the chief and its neighbours, so it takes no longer in a large group.
+    """
+    started = time.monotonic()
+    cpu_secs = time.process_time()
+    peers = []
+    if addresses:
+        peers = sorted({each % len(addresses) for each in (0, rank - 1, rank + 1)} - {rank})
     with ThreadPoolExecutor(3) as pool:
         reached = pool.map(lambda peer: connection.reaches(addresses[peer], _CONNECT_SECS), peers)
         time.sleep(0.1)
-    busy = (time.process_time() - started[1]) / (time.monotonic() - started[0])
-    return ProbeReply(
-        phase,
-        _users_stack(),
-        busy,
-        tuple(peer for peer, ok in zip(peers, reached, strict=True) if not ok),
-    )
+    busy = (time.process_time() - cpu_secs) / (time.monotonic() - started)
+    unreachable = tuple(peer for peer, ok in zip(peers, reached, strict=True) if not ok)
+    return ProbeReply(phase, _users_stack(), busy, unreachable)
 
 
 def _users_stack() -> str:
-    """From the first frame that is in neither Python's library nor the frameworks."""
+    """Returns the stack of a thread that runs users' code, from its first such frame, or ""."""
     specs = [
         importlib.util.find_spec(name) for name in ("raydist", "ray", "tensorflow", "keras", "tqdm")
     ]

@@ -1,4 +1,4 @@
-"""What a `ScalingConfig` asks for, and whether nodes can give it. These are pure functions."""
+"""Computes what a `ScalingConfig` asks for, and whether nodes can give it, by pure functions."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -24,13 +24,14 @@ _STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
 @dataclasses.dataclass(frozen=True)
 class ResourceRequest:
-    """The resources that a group of workers needs.
+    """Describes the resources that a group of workers needs.
 
     Attributes:
-        workers: How many there are at most.
-        cpus: What the user set for each worker, if anything.
+        workers: The most workers that the group may have.
+        resources: What each worker reserves.
+        cpus: The CPUs that the user has set for each worker, if any.
         devices: Each worker's replicas. For a TPU, only the worker can tell.
-        fewest: How few will do, if the group is elastic.
+        fewest: The fewest workers that will do, if the group is elastic.
     """
 
     workers: int
@@ -44,6 +45,7 @@ class ResourceRequest:
 
     @property
     def least(self) -> int:
+        """Returns the fewest workers that the group can start with."""
         return min(self.fewest or self.workers, self.workers)
 
     def __str__(self) -> str:
@@ -53,7 +55,10 @@ class ResourceRequest:
 
 
 def from_scaling(scaling: Any) -> ResourceRequest:
-    """`scaling` has no type here, since Ray's annotations are those of an older class."""
+    """Checks a Ray `ScalingConfig`, and returns the request that it makes.
+
+    `scaling` has no type here, since Ray's annotations are those of an older class.
+    """
     from ray.train import ScalingConfig
 
     checks.instance("scaling", scaling, ScalingConfig, "ray.train.ScalingConfig or None")
@@ -64,11 +69,9 @@ def from_scaling(scaling: Any) -> ResourceRequest:
                 f"raydist can't honour ScalingConfig({field.name}={value!r}). It takes "
                 f"{', '.join(_HONOURED)}."
             )
-    counts = (
-        scaling.num_workers
-        if isinstance(scaling.num_workers, tuple)
-        else (scaling.num_workers,) * 2
-    )
+    counts = scaling.num_workers
+    if not isinstance(counts, tuple):
+        counts = (counts,)
     fewest = checks.whole("ScalingConfig's num_workers", counts[0])
     workers = checks.whole("ScalingConfig's num_workers", counts[-1], least=fewest)
     if fewest < workers and scaling.placement_strategy != "PACK":
@@ -128,12 +131,12 @@ def _check_one_host(scaling: Any, workers: int) -> None:
 
 
 def room(request: ResourceRequest, has: Resources) -> int:
-    """For how many workers."""
+    """Returns how many of the request's workers fit into these resources."""
     return min(int(has.get(name, 0) / amount + 1e-6) for name, amount in request.resources.items())
 
 
 def fits(request: ResourceRequest, nodes: Sequence[Resources]) -> bool:
-    """Whether idle nodes with these totals could hold the workers."""
+    """Returns whether idle nodes with these totals could hold the workers."""
     rooms = [room(request, node) for node in nodes]
     if request.strategy == "STRICT_PACK":
         return max(rooms, default=0) >= request.workers
@@ -143,7 +146,7 @@ def fits(request: ResourceRequest, nodes: Sequence[Resources]) -> bool:
 
 
 def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
-    """Ray's label selectors: `value`, `in(a,b)`, or either behind a `!`."""
+    """Returns whether labels match a Ray selector: `value`, `in(a,b)`, or either behind a `!`."""
     for key, rule in selector.items():
         body = rule.removeprefix("!")
         is_list = body.startswith("in(") and body.endswith(")")
@@ -154,7 +157,7 @@ def matches(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
 
 
 def threads(cpus: float | None, cores: int, neighbours: int) -> int:
-    """An equal share of a node's cores, but no more than the CPUs that the user set."""
+    """Returns a worker's threads: its share of the node's cores, but no more than `cpus` if set."""
     share = cores // neighbours
     return max(min(share, int(cpus)) if cpus else share, 1)
 

@@ -1,4 +1,4 @@
-"""How a worker's process is set up, before it loads TensorFlow.
+"""Sets a worker's environment variables, before it loads TensorFlow.
 
 Ray's `runtime_env` could do that, but it would take each process a second longer to start.
 """
@@ -25,16 +25,23 @@ _MALLOPT = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3}
 
 
 def chosen() -> dict[str, str]:
-    """On the driver, whose own values win. Ray passes on none of its environment."""
+    """Returns the workers' environment variables. The driver's own values win over the defaults.
+
+    It is called on the driver, since Ray passes on none of the driver's environment.
+    """
     own = {name: os.environ.get(name, value) for name, value in _DEFAULTS.items()}
     passed = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
     return {**own, **passed, "KERAS_BACKEND": "tensorflow"}
 
 
 def apply(environment: Mapping[str, str], accelerator: str) -> None:
+    """Sets up this worker's process with the variables that the driver has chosen."""
     os.environ.update(environment)
     os.environ.setdefault("NCCL_DEBUG", "WARN")  # Otherwise its errors give no cause.
-    (accelerators.take_tpu if accelerator == "TPU" else accelerators.leave_tpu)()
+    if accelerator == "TPU":
+        accelerators.take_tpu()
+    else:
+        accelerators.leave_tpu()
     # glibc has read its variables already, and other C libraries have no such call.
     with contextlib.suppress(AttributeError, OSError, ValueError):
         for name, option in _MALLOPT.items():

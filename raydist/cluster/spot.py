@@ -1,4 +1,4 @@
-"""`raydist watch-spot`: turns a cloud's notice to a spot machine into a drain of its Ray node."""
+"""Implements `raydist watch-spot`, which drains a Ray node when its spot machine gets notice."""
 
 import datetime
 import http.client
@@ -22,10 +22,10 @@ _GCP_NOTICES = {
 
 
 def watch(cloud: str, address: str, url: str | None) -> None:
-    """Returns once the node is draining."""
-    read = _aws if cloud == "aws" else _gcp
+    """Polls the cloud's metadata server for a notice, and returns once this node is draining."""
+    read = _aws_deadline if cloud == "aws" else _gcp_deadline
     url = url or _URLS[cloud]
-    trouble = ""
+    last_error = ""
     node_id = ray_compat.own_node(address)
     logger.info("watching %s for a notice to this machine", url)
     while True:
@@ -33,16 +33,17 @@ def watch(cloud: str, address: str, url: str | None) -> None:
             if deadline := read(url):
                 break
         except (OSError, http.client.HTTPException, ValueError, KeyError) as error:
-            if str(error) != trouble:
+            if str(error) != last_error:
                 logger.warning("%s gave no answer, and is asked again: %s", url, error)
-            trouble = str(error)
+            last_error = str(error)
         time.sleep(POLL_SECS)
     if not ray_compat.drain(address, node_id, deadline):
         raise ClusterError(f"Ray refused to drain the node {node_id}.")
     logger.info("this machine ends in %.0f s, and its node is draining", deadline - time.time())
 
 
-def _aws(url: str) -> float | None:
+def _aws_deadline(url: str) -> float | None:
+    """Returns when AWS will end this machine, in seconds since 1970, or `None` with no notice."""
     token = _ask(f"{url}/latest/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "60"}, "PUT")
     try:
         notice = _ask(
@@ -55,7 +56,8 @@ def _aws(url: str) -> float | None:
     return datetime.datetime.fromisoformat(json.loads(notice)["time"]).timestamp()
 
 
-def _gcp(url: str) -> float | None:
+def _gcp_deadline(url: str) -> float | None:
+    """Returns when Google ends this machine, in seconds since 1970, or `None` with no notice."""
     for name, (notice, secs) in _GCP_NOTICES.items():
         answer = _ask(f"{url}/computeMetadata/v1/instance/{name}", {"Metadata-Flavor": "Google"})
         if answer.strip() == notice:

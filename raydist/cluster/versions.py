@@ -15,28 +15,31 @@ Versions = Mapping[str, str]
 _COMPARED = ("tensorflow", "keras")
 _TPU_BUILD = "tensorflow-tpu"
 _BUILDS = ("tensorflow", "tensorflow-cpu", _TPU_BUILD)
-# It says what a build was compiled for, so each has its own.
-_TELLTALE = "tensorflow/python/platform/build_info.py"
+# This file says what a build was compiled for, so it differs between builds.
+_BUILD_INFO = "tensorflow/python/platform/build_info.py"
 
 
 class Builds(NamedTuple):
-    """The packages of TensorFlow that are installed, by version, and the one whose files are there."""
+    """Holds the versions of the installed TensorFlow packages, and which one's files are in use."""
 
     versions: Versions
     imported: str | None
 
 
 def installed() -> Versions:
-    """Without importing TensorFlow."""
+    """Returns the versions of raydist, TensorFlow and Keras here, without importing TensorFlow."""
     found = {"raydist": str(sys.modules["raydist"].__version__)}
-    (tensorflows, imported) = builds()
+    tensorflows, imported = builds()
     if tensorflows:
         found["tensorflow"] = tensorflows[imported or next(iter(tensorflows))]
     return found | _versions(["keras"])
 
 
 def builds() -> Builds:
-    """They all own one folder, so the last to be installed has overwritten the others."""
+    """Returns the installed builds of TensorFlow.
+
+    They all own one folder, so the last to be installed has overwritten the others.
+    """
     found = _versions(_BUILDS)
     # A lone build is taken at its word, since its list of files takes long to read.
     owners = found if len(found) == 1 else filter(_owns_its_files, found)
@@ -44,7 +47,7 @@ def builds() -> Builds:
 
 
 def mix_up(found: Builds, *, has_tpu: bool) -> str | None:
-    """What is wrong with a node's builds, with the fix."""
+    """Returns what is wrong with a node's builds of TensorFlow, with the fix, or `None`."""
     version = found.versions.get(_TPU_BUILD)
     if version and found.imported != _TPU_BUILD:
         problem = f"has {_TPU_BUILD}, but {found.imported or 'another build'} has overwritten it"
@@ -68,8 +71,9 @@ def _versions(names: Sequence[str]) -> dict[str, str]:
 
 
 def _owns_its_files(name: str) -> bool:
+    """Returns whether TensorFlow's files on disk are the ones that this package installed."""
     for file in importlib.metadata.files(name) or ():
-        if str(file) == _TELLTALE and file.hash:
+        if str(file) == _BUILD_INFO and file.hash:
             with contextlib.suppress(OSError):
                 digest = hashlib.new(file.hash.mode, file.read_binary()).digest()
                 return base64.urlsafe_b64encode(digest).decode().rstrip("=") == file.hash.value

@@ -1,1 +1,1 @@
-"""`raydist doctor`: whether a job would work on this cluster."""
+"""Implements `raydist doctor`, which checks whether a job would work on this cluster."""

@@ -1,4 +1,4 @@
-"""The doctor's checks, in order."""
+"""Runs the doctor's checks, in order."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import ray
 
 from raydist.cluster import placement
 from raydist.cluster.request import ResourceRequest
-from raydist.doctor import nodes, storage, training
+from raydist.doctor import nodes, training
 from raydist.doctor.report import Findings
 from raydist.runtime import accelerators, connection
 
@@ -20,18 +20,22 @@ def examine(
     model_dir: str | None = None,
     inputs: Sequence[str] = (),
 ) -> list[str]:
-    """Returns the problems. With `gpus` or `tpu`, it first waits for an autoscaler to start those."""
+    """Runs all checks, and returns the problems.
+
+    With `gpus` or `tpu`, it first waits for an autoscaler to start those.
+    """
     connection.connect()
-    # Only now, since an embedded Ray would inherit it. The workers are compared with a CPU.
+    # The workers are compared with this process on a CPU. Accelerators are hidden only now, since
+    # an embedded Ray would inherit the setting.
     accelerators.leave_all()
     report = Findings(say)
     request = _request(gpus, tpu, say)
     with contextlib.closing(placement.reserve(request)) as reservation:
         if gpus or tpu:
             reservation.wait()
-        with nodes.examiners(report) as examiners:
+        with nodes.check(report) as actors:
             can_train = not report.problems
-            storage.check(report, examiners, model_dir, inputs)
+            nodes.check_storage(report, actors, model_dir, inputs)
     if can_train:
         training.check(report, request)
     if not report.problems:
@@ -40,7 +44,10 @@ def examine(
 
 
 def _request(gpus: int | None, tpu: bool, say: Callable[[str], None]) -> ResourceRequest:
-    """By default all free accelerators. CPU workers reserve so little that a busy cluster has it."""
+    """Returns the workers to test: by default all free accelerators, or else CPU workers.
+
+    Those reserve so little that even a busy cluster has room.
+    """
     free = ray.available_resources()
     total = ray.cluster_resources()
     if tpu or (free.get("TPU") and not gpus):

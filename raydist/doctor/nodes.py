@@ -1,35 +1,47 @@
-"""What each node has installed, which devices it sees, and whether it reaches the others."""
+"""Checks each node's packages, devices, network and access to storage, and notes the findings."""
 
 import contextlib
 import dataclasses
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import pyarrow as pa
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydist.cluster import versions
+from raydist.data.sources.files import find_files
 from raydist.doctor.report import Findings
 from raydist.errors import RaydistError
 from raydist.messages import NO_GPU
 from raydist.runtime import accelerators, connection
+from raydist.util import outputs, paths
+from raydist.util.redact import redacted
 from raydist.worker.worker import load_engine
 
 T = TypeVar("T")
 
-ANSWER_SECS = 120
+_ANSWER_SECS = 120
+_ACCESS = "Check the bucket's name, and give the machine's role or service account access to it."
+_SHARE = "Put the input in a bucket, or in a folder that all nodes mount."
 
 
 @dataclasses.dataclass(frozen=True)
 class _NodeInfo:
+    """Holds what a node has installed, its GPUs, and an address at which it listens."""
+
     installed: versions.Versions
     builds: versions.Builds
     gpus: int
     address: str
 
 
-class _ExaminerActor:
-    """An actor that reports on its node. It leaves a TPU to the worker that tries it later."""
+class _CheckActor:
+    """Runs checks on its node, as a Ray actor.
+
+    It leaves a TPU to the worker that tests it later.
+    """
 
     def describe(self, one_machine: bool) -> _NodeInfo:
         accelerators.leave_tpu()
@@ -46,32 +58,34 @@ class _ExaminerActor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Examiner:
-    """The way to one node."""
+class CheckedNode:
+    """Holds a node's address, and the actor that runs checks there."""
 
     ip: str
     actor: Any
 
 
 @contextlib.contextmanager
-def examiners(report: Findings) -> Iterator[list[Examiner]]:
-    """Checks the nodes, and gives those that have answered."""
+def check(report: Findings) -> Iterator[list[CheckedNode]]:
+    """Checks all nodes, and yields the actors on those that have answered, for further checks."""
     nodes = [node for node in ray.nodes() if node["Alive"]]
-    actor: Any = ray.remote(num_cpus=0)(_ExaminerActor)
+    actor: Any = ray.remote(num_cpus=0)(_CheckActor)
     strategies = (NodeAffinitySchedulingStrategy(node["NodeID"], False) for node in nodes)
     actors = [actor.options(scheduling_strategy=each).remote() for each in strategies]
     try:
-        yield _check(report, nodes, actors)
+        yield _check_nodes(report, nodes, actors)
     finally:
         for each in actors:
             ray.kill(each)
 
 
-def _check(report: Findings, nodes: Sequence[Any], actors: Sequence[Any]) -> list[Examiner]:
+def _check_nodes(
+    report: Findings, nodes: Sequence[Any], actors: Sequence[Any]
+) -> list[CheckedNode]:
     one_machine = len({node["NodeManagerAddress"] for node in nodes}) == 1
     refs = [each.describe.remote(one_machine) for each in actors]
     found = []
-    ray.wait(refs, num_returns=len(refs), timeout=ANSWER_SECS)
+    ray.wait(refs, num_returns=len(refs), timeout=_ANSWER_SECS)
     for node, actor, ref in zip(nodes, actors, refs, strict=True):
         ip = node["NodeManagerAddress"]
         try:
@@ -83,7 +97,7 @@ def _check(report: Findings, nodes: Sequence[Any], actors: Sequence[Any]) -> lis
             )
         else:
             _check_devices(report, ip, node["Resources"], described)
-            found.append((Examiner(ip, actor), described))
+            found.append((CheckedNode(ip, actor), described))
     if found:
         _check_versions(report, [(each.ip, its.installed) for each, its in found])
     addresses = [its.address for _, its in found]
@@ -125,3 +139,60 @@ def _unreachable(addresses: Sequence[str]) -> list[str]:
     return [
         connection.split_address(each)[0] for each in addresses if not connection.reaches(each, 2)
     ]
+
+
+def check_storage(
+    report: Findings, nodes: Sequence[CheckedNode], model_dir: str | None, inputs: Sequence[str]
+) -> None:
+    """Checks that `model_dir` can be written, and that every node can read the inputs."""
+    if not (model_dir or inputs):
+        report.say("storage is not checked: give --model-dir or --input")
+    if model_dir:
+        _check_model_dir(report, nodes, paths.lasting(model_dir))
+    for location in inputs:
+        # A job's driver makes paths absolute too, since other nodes have another working directory.
+        location = location if "://" in location else paths.resolve(location)[1]
+        _check_read(report, nodes, location, paths.shown(location))
+
+
+def _check_model_dir(report: Findings, nodes: Sequence[CheckedNode], model_dir: str) -> None:
+    shown = paths.shown(model_dir)
+    probe = paths.join(model_dir, f"doctor-{uuid.uuid4().hex}")
+    is_bucket = "://" in model_dir and not model_dir.startswith("file://")
+    try:
+        outputs.write(probe, b"raydist doctor")
+        filesystem, path = paths.resolve(probe)
+        try:
+            find_files([model_dir])
+            # Only the driver needs a model_dir, but a bucket is there to be reached from anywhere.
+            if is_bucket:
+                _check_read(report, nodes, probe, shown)
+        finally:
+            filesystem.delete_file(path)
+    except (OSError, pa.ArrowException, RaydistError) as error:
+        fix = _ACCESS if is_bucket else "Choose a folder that this user may write to."
+        report.problem(f"{shown} can't be a model_dir: {redacted(str(error))} {fix}")
+    else:
+        lasts = "" if is_bucket else " (a folder of this machine is lost with it)"
+        report.say(f"this machine writes, lists and deletes in {shown}{lasts}")
+
+
+def _check_read(report: Findings, nodes: Sequence[CheckedNode], location: str, shown: str) -> None:
+    refs = [each.actor.call.remote(_why_unread, location) for each in nodes]
+    ready, _ = ray.wait(refs, num_returns=len(refs), timeout=_ANSWER_SECS)
+    causes = [ray.get(ref) if ref in ready else "It gets no answer." for ref in refs]
+    for cause in dict.fromkeys(filter(None, causes)):
+        ips = [each.ip for each, its in zip(nodes, causes, strict=True) if its == cause]
+        advice = _ACCESS if "://" in location else _SHARE
+        report.problem(f"{', '.join(ips)} can't read {shown}: {cause} {advice}")
+    if not any(causes):
+        report.say(f"every node reads {shown}")
+
+
+def _why_unread(location: str) -> str | None:
+    """Returns why this node can't read a location, or `None` if it can."""
+    try:
+        find_files([location])[0].codec()
+    except (OSError, pa.ArrowException, RaydistError) as error:
+        return redacted(str(error))
+    return None

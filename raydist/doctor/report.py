@@ -1,4 +1,4 @@
-"""What the doctor has found."""
+"""Collects what the doctor finds."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 @dataclasses.dataclass
 class Findings:
-    """`say` takes a line on something that works. A problem comes with its fix."""
+    """Collects the problems that the doctor finds. `say` prints a line of the report."""
 
     say: Callable[[str], None]
     problems: list[str] = dataclasses.field(default_factory=list)
 
     def problem(self, text: str) -> None:
+        """Records and prints a problem, whose text should include the fix."""
         self.problems.append(text)
         self.say(f"problem: {text}")

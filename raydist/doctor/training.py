@@ -1,4 +1,4 @@
-"""Workers sum each type, and take a few steps that are compared with one CPU process."""
+"""Checks that workers sum each type correctly, and that a few steps match one CPU process."""
 
 import contextlib
 import functools
@@ -28,6 +28,7 @@ _FIXES = {
 
 
 def check(report: Findings, request: ResourceRequest) -> None:
+    """Starts the requested workers, and tests their all-reduce and three training steps."""
     # A TPU draws other noise than a CPU does.
     factory = ModelFactory(functools.partial(_model, request.accelerator != "TPU"), Config())
     executor = Executor(factory, request, None, Recovery(max_failures=0, stall_secs=_STALL_SECS))

@@ -1,4 +1,4 @@
-"""`ShardedEmbedding`. What it does on workers is in `sharding/tables.py`."""
+"""Defines `ShardedEmbedding`. What it does on workers is in `sharding/tables.py`."""
 
 from typing import Any
 
@@ -10,13 +10,15 @@ _MARK = "_raydist_is_sharded"
 
 
 class _ByMark(type):
+    """Makes `isinstance` take a marked Keras `Embedding` for a `ShardedEmbedding`."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         is_marked = cls is ShardedEmbedding and _MARK in getattr(instance, "__dict__", ())
         return is_marked or super().__instancecheck__(instance)
 
 
 class ShardedEmbedding(keras.layers.Embedding, metaclass=_ByMark):  # type: ignore[misc]
-    """Keras's `Embedding`, with its rows and their optimizer state spread over the workers.
+    """Spreads the rows of Keras's `Embedding`, and their optimizer state, over the workers.
 
     It takes the same arguments, and gives the same results. A step exchanges only the ids and rows
     that it touches. In one process, and in whatever is saved or exported, it is Keras's own class.

@@ -1,1 +1,1 @@
-"""The Ray runtime and the process around it: connecting, accelerators and Ray's private names."""
+"""Connects to Ray, sets up a process's accelerators, and holds Ray's private names."""

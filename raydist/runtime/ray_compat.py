@@ -1,4 +1,4 @@
-"""Every use of a Ray name that is private or meant for Ray's own developers."""
+"""Holds the uses of Ray Core's names that are private or meant for Ray's own developers."""
 
 import contextlib
 import json
@@ -15,19 +15,19 @@ from raydist.util.log import Waiting
 
 
 def cores() -> int:
-    """The cores that this process may use, with container limits taken into account."""
+    """Returns how many cores this process may use, with container limits taken into account."""
     return max(int(utils.get_num_cpus(override_docker_cpu_warning=True)), 1)
 
 
 def existing_address() -> str | None:
-    """The cluster that a plain `ray.init()` would join."""
+    """Returns the address of the cluster that a plain `ray.init()` would connect to, if any."""
     address: str | None = services.get_ray_address_from_environment(None, None)  # type: ignore[arg-type]
     return None if address == "local" else address
 
 
 @contextlib.contextmanager
 def private_node() -> Iterator[None]:
-    """A Ray started in here listens on loopback, and leaves out what only a cluster needs.
+    """Makes a Ray that starts in the block listen on loopback, without a cluster's services.
 
     Even with the dashboard and usage reports off, Ray starts a server that asks cloud metadata
     addresses where it is. Under `uv run` it would rebuild the environment for every worker.
@@ -49,7 +49,7 @@ def private_node() -> Iterator[None]:
 
 
 def temp_folder() -> str:
-    """The folder under which Ray would keep its own: `RAY_TMPDIR`, `TMPDIR` or `/tmp`."""
+    """Returns the folder under which Ray would keep its own: `RAY_TMPDIR`, `TMPDIR` or `/tmp`."""
     return str(common_utils.get_default_system_temp_dir())
 
 
@@ -75,7 +75,7 @@ def forget(prefix: str) -> None:
 
 
 def free_cpus() -> dict[str, float]:
-    """By the id of each live node."""
+    """Returns the free CPUs of each live node, by its id."""
     return {node: free.get("CPU", 0) for node, free in state.available_resources_per_node().items()}
 
 
@@ -88,7 +88,10 @@ def is_dead(actor: Any) -> bool:
 
 
 def has_autoscaler() -> bool:
-    """An autoscaler names the types of its nodes. Otherwise they are unnamed, or `node_<id>`."""
+    """Returns whether the cluster has an autoscaler.
+
+    An autoscaler names the types of its nodes, which otherwise are unnamed, or `node_<id>`.
+    """
     types = [each.ray_node_type_name for each in _status().cluster_resource_state.node_states]
     # The first version of the autoscaler reports here instead.
     legacy = internal_kv._internal_kv_get(ray_constants.DEBUG_AUTOSCALING_STATUS)
@@ -98,7 +101,7 @@ def has_autoscaler() -> bool:
 
 
 def autoscaler_gave_up(group: Any) -> bool:
-    """Whether the autoscaler has found that no nodes it may start would hold a placement group."""
+    """Returns whether the autoscaler has found that no nodes it may start would hold the group."""
     requests = _status().autoscaling_state.infeasible_gang_resource_requests
     return any(group.id.hex() in request.details for request in requests)
 
@@ -112,7 +115,7 @@ def _status() -> Any:
 
 
 def own_node(address: str) -> str:
-    """The id of the Ray node on this machine. It waits for that to have started."""
+    """Waits for a Ray node to have started on this machine, and returns its id."""
     waiting = Waiting(first_secs=10)
     while True:
         alive = [

@@ -1,1 +1,1 @@
-"""Replicas, their copies of variables, and the collectives between them."""
+"""Holds the replicas, their copies of variables, and the collectives between them."""

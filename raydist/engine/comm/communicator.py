@@ -1,4 +1,4 @@
-"""`Communicator`: the collectives between replicas, and the ways to carry them."""
+"""Defines the collectives between replicas, with an implementation for each kind of device."""
 
 import contextlib
 import functools
@@ -19,10 +19,13 @@ from raydist.engine.types import Array, Function, Graph, Nest, Strategy, Tensor,
 BUCKET_BYTES = 32 << 20
 # The ring's latency is far lower. Its small buckets travel while the next are computed, and a large
 # gradient goes alone, with no packing. A ring of many workers needs larger ones.
-_RING_BUCKET_BYTES, _BYTES_FOR_HOP = 4 << 20, 1 << 19
+_RING_BUCKET_BYTES = 4 << 20
+_BYTES_FOR_HOP = 1 << 19
+# From this size on, values reach the ring without a copy.
 _UNCOPIED_BYTES = 1 << 20
-# Far from the keys that the strategy counts up from 1.
-_GROUP = 1 << 20
+# Our group key is far from those that the strategy counts up from 1.
+_GROUP_KEY = 1 << 20
+# The lengths that a vector is padded to: eight for each doubling, each with its own instance key.
 _SIZES = [eighths << shift for shift in range(5, 28) for eighths in range(8, 16)]
 _KEYS = 2**31 // len(_SIZES)
 
@@ -32,7 +35,9 @@ Bounds = Sequence[int]
 
 
 class Communicator(Protocol):
-    """The collectives between a job's replicas. All call them in one order, inside `Replicas.run`.
+    """Runs the collectives between a job's replicas.
+
+    All replicas must call them in one order, inside `Replicas.run`.
 
     Attributes:
         size: The replicas of all workers.
@@ -50,56 +55,64 @@ class Communicator(Protocol):
 
     @property
     def variables(self) -> list[Variable]:
-        """All that it writes to."""
+        """Returns all variables that its collectives write to."""
         return list(self.tokens)
 
     def forget(self) -> None:
-        """On all workers: frees what it has kept for the last model."""
+        """Frees what it has kept for the last model. All workers must call it together."""
         return
 
     def after(self, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
-        """Ops in here wait for these, if a collective holds up all computing.
+        """Returns a scope whose ops wait for `values`, if a collective blocks all computing.
 
-        Each worker orders its ops in its own way. Where one computes before a collective what another
-        computes after it, each waits for the other's turn, and that work takes twice as long.
+        Each worker orders its ops in its own way. Where one computes before a collective what
+        another computes after it, each waits for the other's turn, and that work takes twice as
+        long.
         """
         return contextlib.nullcontext()
 
     def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
-        """In groups to send at once. One that goes alone travels while later ones are computed."""
+        """Groups the items into rounds of communication, each of which is sent at once.
+
+        By default each item goes alone, so that it travels while later ones are computed.
+        """
         return [[item] for item in items]
 
     def meeting_in(self, loop: Callable[[], T]) -> T:
-        """Makes a loop that has collectives in it."""
+        """Calls `loop`, which builds a loop, so that its collectives match across replicas."""
         return loop()
 
     def all_reduce(self, value: Tensor) -> Tensor:
-        """The sum over all replicas. In a loop, its shape must stay the same."""
+        """Returns the sum over all replicas. In a loop, the value's shape must stay the same."""
 
     def all_reduce_each(self, values: Sequence[Tensor]) -> list[Tensor]:
         return list(map(self.all_reduce, values))
 
     def all_reduce_any(self, vector: Tensor) -> Tensor:
-        """Likewise for a vector whose length changes from step to step."""
+        """Returns the sum over all replicas of a vector whose length may change between steps."""
         return self.all_reduce(vector)
 
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
-        """A row for each replica, which starts with its `value`.
+        """Returns a row for each replica, which starts with that replica's `value`.
 
-        Unless shapes are fixed, that is a float32 vector, and `longest` is the greatest length.
+        Unless shapes are fixed, `value` is a float32 vector, and `longest` is its greatest length
+        on any replica.
         """
 
     def reduce_scatter(self, vectors: Sequence[Tensor], bounds: Sequence[Bounds]) -> list[Tensor]:
-        """This replica's part of each vector's sum."""
+        """Returns this replica's part of each vector's sum over all replicas."""
         return [
             self.all_reduce(vector)[cuts[current.id] : cuts[current.id + 1]]
             for vector, cuts in zip(vectors, bounds, strict=True)
         ]
 
-    def join(
+    def concat_parts(
         self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
     ) -> list[Tensor]:
-        """The vectors of which these are this replica's parts. `keys` name them from step to step."""
+        """Returns each whole vector, given this replica's part of it.
+
+        `keys` identify the vectors from step to step, so that their memory can be reused.
+        """
         return [
             self.all_reduce(tf.pad(part, [[cuts[current.id], cuts[-1] - cuts[current.id + 1]]]))
             for part, cuts in zip(parts, bounds, strict=True)
@@ -107,11 +120,12 @@ class Communicator(Protocol):
 
 
 class _CurrentReplica(threading.local):
-    """The replica whose code this thread runs.
+    """Describes the replica whose code this thread runs.
 
     Attributes:
         index: Its place among this worker's replicas.
         id: Its place among the job's. On a TPU core that is a tensor.
+        comm: Its communicator, or `None` outside `Replicas.run`.
         graph: The graph in which it was started.
         active: Whether it has rows, and so a say in what is aggregated.
     """
@@ -128,31 +142,40 @@ current = _CurrentReplica()
 
 
 def on_host() -> contextlib.AbstractContextManager[object]:
-    """For sizes and offsets, which kernels read from the host. One on a GPU would be copied back."""
+    """Returns a scope for computing sizes and offsets on the CPU.
+
+    Kernels read those from the host, so one that was computed on a GPU would be copied back.
+    """
     is_compiled = current.on_tpu_core or tf_compat.is_in_xla()
     return contextlib.nullcontext() if is_compiled else tf.device("CPU:0")
 
 
 def sizes_to_host(sizes: Tensor) -> Tensor:
-    """Those that replicas have exchanged. It adds no wait: the host has just waited for NCCL."""
+    """Copies sizes that replicas have exchanged to the host, as int32.
+
+    That adds no wait, since the host has just waited for NCCL.
+    """
     with on_host():
         return tf.cast(sizes, tf.int32, name="sizes_to_host")
 
 
 def pad(tensor: Tensor, widths: Nest) -> Tensor:
-    """Pads a tensor of any type with its zeros. A GPU pads int64 only as another type's bits."""
+    """Pads a tensor of any type with zeros. A GPU can't pad int64, so that goes as float64 bits."""
     if tensor.dtype == tf.int64:
         return tf.bitcast(tf.pad(tf.bitcast(tensor, tf.float64), widths), tf.int64)
     return tf.pad(tensor, widths, constant_values=tf.zeros((), tensor.dtype))
 
 
 def not_inlined(fn: Function) -> Nest:
-    """TensorFlow's collectives meet only in loops of the same name, and inlining would rename those."""
+    """Wraps `fn` in a `tf.function` that is never inlined.
+
+    TensorFlow's collectives match only in loops of the same name, and inlining would rename those.
+    """
     return tf.function(fn, autograph=False, experimental_attributes={"_noinline": True})
 
 
 class SingleCommunicator(Communicator):
-    """The collectives of a job with one replica."""
+    """Implements the collectives for a job with one replica, which sends nothing."""
 
     size = 1
 
@@ -164,7 +187,7 @@ class SingleCommunicator(Communicator):
 
 
 class RingCommunicator(Communicator):
-    """Collectives around raydist's own ring, between CPU workers with one replica each."""
+    """Implements the collectives on raydist's own ring, for CPU workers with one replica each."""
 
     ring: Ring
 
@@ -173,15 +196,15 @@ class RingCommunicator(Communicator):
         self.size = strategy.num_replicas_in_sync
         self.tokens = tf_compat.ordering_tokens(strategy)
         self.bucket_bytes = ring_bucket_bytes(links.hops(self.size))
-        self._join_token = tf_compat.scratch_variable(tf.int32)
-        self._joined: dict[Hashable, list[Variable]] = {}
+        self._concat_token = tf_compat.scratch_variable(tf.int32)
+        self._kept_results: dict[Hashable, list[Variable]] = {}
         self._is_serial = tf.config.threading.get_inter_op_parallelism_threads() == 1
 
     def after(self, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
         return tf.control_dependencies(list(values)) if self._is_serial else super().after(values)
 
     def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
-        """With one thread nothing can travel meanwhile, so all share one trip to Python."""
+        """Puts all items in one round if there is one thread, since nothing can overlap then."""
         return [items] if self._is_serial and items else super().trips(items)
 
     def all_reduce(self, value: Tensor) -> Tensor:
@@ -191,7 +214,7 @@ class RingCommunicator(Communicator):
         return self._call([self.ring.sum] * len(values), values, [each.shape for each in values])
 
     def gather_rows(self, matrices: Sequence[Tensor]) -> list[Tensor]:
-        """Of each, all replicas' rows, or none if any replica has none."""
+        """Returns all replicas' rows of each matrix, or no rows if any replica has none."""
         shapes = [(None, each.shape[1]) for each in matrices]
         return self._call([self.ring.gather_rows] * len(matrices), matrices, shapes)
 
@@ -203,18 +226,19 @@ class RingCommunicator(Communicator):
         fns = [functools.partial(self.ring.reduce_scatter, bounds=cuts) for cuts in bounds]
         return self._call(fns, vectors, [[np.diff(cuts)[current.id]] for cuts in bounds])
 
-    def join(
+    def concat_parts(
         self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
     ) -> list[Tensor]:
-        """Workers may have the results' memory in common, so none of them may write to it.
+        """Returns each whole vector, in memory that the workers may share, so none may write to it.
 
-        TensorFlow would, to the last slice of a tensor that is left. So each is kept for two steps.
+        TensorFlow would overwrite a tensor of which only one slice is left in use. To prevent that,
+        variables keep each result for two steps.
         """
         pairs = zip(bounds, keys, strict=True)
         fns = [functools.partial(self.ring.join, bounds=cuts, key=key) for cuts, key in pairs]
         shapes = [cuts[-1:] for cuts in bounds]
         if self.ring.spans_nodes and not tf.executing_eagerly():
-            return list(map(self._join_apart, fns, parts, shapes))
+            return list(map(self._concat_overlapped, fns, parts, shapes))
         kept = [self._kept(key, part.dtype) for key, part in zip(keys, parts, strict=True)]
         for newer, older in kept:
             older.assign(newer, read_value=False)
@@ -225,29 +249,33 @@ class RingCommunicator(Communicator):
 
     def forget(self) -> None:
         self.ring.buffers.clear()
-        self._joined.clear()
+        self._kept_results.clear()
 
     @property
     def variables(self) -> list[Variable]:
-        return [*self.tokens, self._join_token, *itertools.chain(*self._joined.values())]
+        return [*self.tokens, self._concat_token, *itertools.chain(*self._kept_results.values())]
 
     def _kept(self, key: Hashable, dtype: tf.DType) -> list[Variable]:
-        if key not in self._joined:
-            self._joined[key] = [tf_compat.scratch_variable(dtype) for _ in range(2)]
-        return self._joined[key]
+        """Returns the two variables that keep a key's last two results."""
+        if key not in self._kept_results:
+            self._kept_results[key] = [tf_compat.scratch_variable(dtype) for _ in range(2)]
+        return self._kept_results[key]
 
-    def _join_apart(self, join: Callable[[Array], Array], part: Tensor, shape: object) -> Tensor:
-        """On the ring's second lane, and not behind every gradient, as a stateful op would be.
+    def _concat_overlapped(
+        self, concat: Callable[[Array], Array], part: Tensor, shape: object
+    ) -> Tensor:
+        """Concatenates on the ring's second channel, so that it overlaps the backward pass.
 
-        Reading the token keeps it in order, and keeps TensorFlow from folding it into a constant.
-        The result must be used, or TensorFlow leaves the op out.
+        The op is stateless, since a stateful one would wait for every gradient. Reading the token
+        keeps it in order, and keeps TensorFlow from folding it into a constant. The result must be
+        used, or TensorFlow leaves the op out.
         """
-        inputs = [tf.stop_gradient(part), self._join_token.read_value()]
-        joined = tf.numpy_function(lambda own, _: join(own), inputs, part.dtype, stateful=False)
-        with tf.control_dependencies([joined]):
-            self._join_token.assign([0], read_value=False)
-        joined.set_shape(shape)
-        return joined
+        inputs = [tf.stop_gradient(part), self._concat_token.read_value()]
+        whole = tf.numpy_function(lambda own, _: concat(own), inputs, part.dtype, stateful=False)
+        with tf.control_dependencies([whole]):
+            self._concat_token.assign([0], read_value=False)
+        whole.set_shape(shape)
+        return whole
 
     def _call(
         self,
@@ -255,14 +283,15 @@ class RingCommunicator(Communicator):
         values: Sequence[Tensor],
         shapes: Sequence[object],
     ) -> list[Tensor]:
-        """Each function on its value."""
+        """Applies each of the ring's functions to its value, in the same order on all workers."""
         if tf.executing_eagerly():
             return [tf.constant(fn(np.asarray(x))) for fn, x in zip(fns, values, strict=True)]
-        (token,), results = self.tokens, list[Tensor]()
-        for trip in self.trips(range(len(values))):
+        (token,) = self.tokens
+        results: list[Tensor] = []
+        for indices in self.trips(range(len(values))):
             # Writing to the token before and after keeps the calls in the same order on all workers.
             with tf.control_dependencies([token.assign(0, read_value=False)]):
-                made = _in_python([fns[i] for i in trip], [values[i] for i in trip])
+                made = _in_python([fns[i] for i in indices], [values[i] for i in indices])
             with tf.control_dependencies(made):
                 token.assign(0, read_value=False)
             results += made
@@ -272,18 +301,23 @@ class RingCommunicator(Communicator):
 
 
 def ring_bucket_bytes(hops: int) -> int:
+    """Returns the size of the ring's buckets, which grows with the hops that each one takes."""
     return min(max(_RING_BUCKET_BYTES, hops * _BYTES_FOR_HOP), BUCKET_BYTES)
 
 
 def _in_python(fns: Sequence[Callable[[Array], Array]], values: list[Tensor]) -> list[Tensor]:
-    """`numpy_function` copies what goes in, and `py_function` what comes out. Large values take both."""
+    """Adds ops that apply each NumPy function to its value.
+
+    `numpy_function` copies its inputs, and `py_function` its outputs. So large values go in through
+    a `py_function` and come out through a `numpy_function`, with no copy.
+    """
 
     def fn(*arrays: Array) -> list[Array]:
         return [each(array) for each, array in zip(fns, arrays, strict=True)]
 
     values = list(map(tf.stop_gradient, values))
     dtypes = [value.dtype for value in values]
-    handed = list[Sequence[Tensor]]()
+    handed: list[Sequence[Tensor]] = []
     if sum((x.shape.num_elements() or 0) * x.dtype.size for x in values) < _UNCOPIED_BYTES:
         return list(tf.numpy_function(fn, values, dtypes))
     handing = tf.py_function(lambda *tensors: handed.append(tensors), values, [])
@@ -292,10 +326,10 @@ def _in_python(fns: Sequence[Callable[[Array], Array]], values: list[Tensor]) ->
 
 
 class TensorFlowCommunicator(Communicator):
-    """TensorFlow's collectives: NCCL between GPUs, and gRPC between CPUs that stand in for them.
+    """Uses TensorFlow's collectives: NCCL between GPUs, and gRPC between CPUs that simulate them.
 
-    Its reduce-scatter is an all-reduce. TensorFlow's own runs on NCCL alone, and hands out the parts
-    in an order of devices that it picks itself.
+    Its reduce-scatter is an all-reduce. TensorFlow's own runs on NCCL alone, and hands out the
+    parts in an order of devices that it picks itself.
     """
 
     def __init__(self, strategy: Strategy) -> None:
@@ -303,7 +337,7 @@ class TensorFlowCommunicator(Communicator):
         self.size = strategy.num_replicas_in_sync
         # NCCL hangs unless all launch in one order, so ours take turns with the strategy's own.
         self.tokens = tf_compat.ordering_tokens(strategy)
-        self._sites = [0] * len(self.tokens)
+        self._calls_traced = [0] * len(self.tokens)
 
     def meeting_in(self, loop: Callable[[], T]) -> T:
         made: T = not_inlined(loop)()
@@ -314,14 +348,14 @@ class TensorFlowCommunicator(Communicator):
             # TensorFlow gives NCCL no bfloat16. Nor can replicas add its bits in shares, since
             # TensorFlow's all-to-all reaches only the GPUs of one process.
             return tf.cast(self.all_reduce(tf.cast(value, tf.float32)), value.dtype)
-        with self._side_by_side():
+        with self._traced_together():
             return tf_compat.all_reduce(self._strategy, value)
 
     def all_reduce_any(self, vector: Tensor) -> Tensor:
         if tf.executing_eagerly():
             return self.all_reduce(vector)
-        padded, options = self._graded(vector, tf.size(vector))
-        with self._side_by_side():
+        padded, options = self._pad_to_size_class(vector, tf.size(vector))
+        with self._traced_together():
             summed = tf.raw_ops.CollectiveReduceV2(
                 input=padded, merge_op="Add", final_op="Id", **options
             )
@@ -329,54 +363,58 @@ class TensorFlowCommunicator(Communicator):
 
     def all_gather(self, value: Tensor, longest: Tensor | None = None) -> Tensor:
         assert longest is not None
-        row, options = self._graded(tf.concat([[float(current.id)], value], 0), longest + 1)
+        row, options = self._pad_to_size_class(
+            tf.concat([[float(current.id)], value], 0), longest + 1
+        )
         if tf.executing_eagerly():
             # Local replicas take turns then, so none may block in an op.
             return tf.distribute.get_replica_context().all_gather(row[None], 0)[:, 1:]
-        with self._side_by_side():
+        with self._traced_together():
             gathered = tf.raw_ops.CollectiveGatherV2(input=row[None], **options)
-        # TensorFlow ranks devices by the links between them, so each row says whose it is.
+        # TensorFlow ranks devices by the links between them, so each row starts with its replica.
         is_of = gathered[:, 0] == tf.range(self.size, dtype=tf.float32)[:, None]
         return tf.gather(gathered, tf.argmax(tf.cast(is_of, tf.float32), 1))[:, 1:]
 
-    def join(
+    def concat_parts(
         self, parts: Sequence[Tensor], bounds: Sequence[Bounds], keys: Sequence[Hashable]
     ) -> list[Tensor]:
-        return list(map(self._join, parts, bounds))
+        return list(map(self._concat, parts, bounds))
 
-    def _join(self, own: Tensor, bounds: Bounds) -> Tensor:
+    def _concat(self, own: Tensor, bounds: Bounds) -> Tensor:
         sizes = np.diff(bounds).tolist()
         # A gather pads each to the longest, and a sum sends everything twice.
         if own.dtype != tf.float32 or max(sizes) * self.size > 2 * bounds[-1]:
-            return super().join([own], [bounds], [None])[0]
+            return super().concat_parts([own], [bounds], [None])[0]
         with on_host():
             longest = tf.constant(max(sizes))
         rows = self.all_gather(tf.pad(own, [[0, max(sizes) - sizes[current.id]]]), longest)
-        joined = tf.concat([rows[replica, :size] for replica, size in enumerate(sizes)], 0)
-        return tf.reshape(joined, bounds[-1:])
+        whole = tf.concat([rows[replica, :size] for replica, size in enumerate(sizes)], 0)
+        return tf.reshape(whole, bounds[-1:])
 
-    def _graded(self, vector: Tensor, length: Tensor) -> tuple[Tensor, dict[str, object]]:
-        """It padded to `length` or a little more, and the options of a collective for that size.
+    def _pad_to_size_class(
+        self, vector: Tensor, length: Tensor
+    ) -> tuple[Tensor, dict[str, object]]:
+        """Pads a vector to `length` or a little more, and returns it with its collective's options.
 
         TensorFlow ties a collective's key to the first shape that it sees, and the strategy's own
         have one key for a whole loop. So sizes are rounded up, and each has its own key.
         """
         # All workers trace their collectives in one order, so the keys agree.
-        self._sites[current.index] += 1
+        self._calls_traced[current.index] += 1
         with on_host():
-            grade = tf.searchsorted(_SIZES, [length])[0]
-            size = tf.gather(_SIZES, grade)
+            size_class = tf.searchsorted(_SIZES, [length])[0]
+            size = tf.gather(_SIZES, size_class)
         return pad(vector, [[0, size - tf.size(vector)]]), {
             "group_size": self.size,
-            "group_key": _GROUP,
-            "instance_key": self._sites[current.index] % _KEYS * len(_SIZES) + grade,
+            "group_key": _GROUP_KEY,
+            "instance_key": self._calls_traced[current.index] % _KEYS * len(_SIZES) + size_class,
             "ordering_token": [self.tokens[current.index].handle],
             "communication_hint": "nccl",
         }
 
     @contextlib.contextmanager
-    def _side_by_side(self) -> Iterator[None]:
-        """Local replicas trace a collective side by side, unless it is inside an `if`.
+    def _traced_together(self) -> Iterator[None]:
+        """Makes local replicas trace a collective at the same time, unless it is inside an `if`.
 
         Stateful ops run in the order of tracing. One replica's that follow the collective must not
         come before another's that lead up to it.
@@ -390,7 +428,7 @@ class TensorFlowCommunicator(Communicator):
 
 
 class TpuCommunicator(Communicator):
-    """Collectives between one host's TPU cores, or between CPUs that stand in for them."""
+    """Implements the collectives between one host's TPU cores, or CPUs that simulate them."""
 
     fixed_shapes = True
 

@@ -1,4 +1,7 @@
-"""Each local replica's copy of a variable, or its shard of a sharded one. Nothing here is a collective."""
+"""Reads and writes each local replica's copy of a variable, or its shard of a sharded one.
+
+Nothing here is a collective.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,7 +18,7 @@ from raydist.engine.types import Tensor, Variable
 
 
 def backing(variable: Variable) -> tf.Variable:
-    """The TensorFlow variable that a variable of either library comes down to."""
+    """Returns the TensorFlow variable behind a Keras variable, or a TensorFlow variable itself."""
     if variable_compat.storage_of(variable):
         return keras_compat.stored(variable)
     return variable.value if isinstance(variable, keras.Variable) else variable
@@ -26,16 +29,17 @@ def is_distributed(variable: Variable) -> bool:
 
 
 def is_local(variable: Variable) -> bool:
-    """Whether each replica has a value of its own."""
+    """Returns whether each replica has a value of its own."""
     return bool(backing(variable).synchronization == tf.VariableSynchronization.ON_READ)
 
 
 def aggregation(variable: Variable) -> str:
+    """Returns how replicas' values are combined: "none", "sum", "mean" or "only_first_replica"."""
     return str(backing(variable).aggregation.name.lower())
 
 
 def all_of(variable: Variable) -> Sequence[tf.Variable]:
-    """The plain variables that hold its copies, by local replica, or the one that all share."""
+    """Returns a variable's plain copy on each local replica, or the one copy that all share."""
     value = backing(variable)
     if not isinstance(value, tf.distribute.DistributedValues):
         return [value]
@@ -46,19 +50,23 @@ def all_of(variable: Variable) -> Sequence[tf.Variable]:
 
 
 def of(variable: Variable, index: int | None = None) -> tf.Variable:
-    """One local replica's copy, by default the current one's."""
+    """Returns one local replica's copy of a variable, by default the current replica's."""
     found = all_of(variable)
     return found[0] if len(found) == 1 else found[current.index if index is None else index]
 
 
 def read(variables: Iterable[Variable], index: int | None = None) -> list[Tensor]:
+    """Returns the variables' values on one local replica, by default the current one."""
     return [of(variable, index).read_value() for variable in variables]
 
 
 def set_total(variable: Variable, value: Tensor | StateValue | float, rank: int) -> None:
-    """Makes a variable read as `value`. Of a replica-local sum, the first replica holds it all."""
-    if keeper := variable_compat.storage_of(variable):
-        keeper.assign(value)
+    """Assigns this worker's copies so that the variable reads as `value`.
+
+    For a replica-local sum, the job's first replica gets the whole value, and the others zeros.
+    """
+    if storage := variable_compat.storage_of(variable):
+        storage.assign(value)
         return
     value = np.asarray(value, backing(variable).dtype.as_numpy_dtype)
     is_split = is_local(variable) and aggregation(variable) == "sum"
@@ -68,7 +76,7 @@ def set_total(variable: Variable, value: Tensor | StateValue | float, rank: int)
 
 @contextlib.contextmanager
 def restoring(variables: Sequence[Variable]) -> Iterator[None]:
-    """Undoes what is written to them in here."""
+    """Undoes all writes to the variables when the block ends."""
     written = [copy for variable in variables for copy in all_of(variable)]
     before = read(written)
     try:
@@ -79,15 +87,14 @@ def restoring(variables: Sequence[Variable]) -> Iterator[None]:
 
 
 def restore_unless(keep: Tensor, variables: Iterable[Variable], before: Iterable[Tensor]) -> None:
-    """On the current replica."""
+    """Sets the current replica's copies back to the values `before`, unless `keep` is true."""
     for variable, old in zip(variables, before, strict=True):
         copy = of(variable)
         if copy.shape.is_fully_defined():
             copy.assign(tf.where(keep, copy, old))
         else:
-            copy.assign(
-                tf.cond(tf.convert_to_tensor(keep), copy.read_value, partial(tf.identity, old))
-            )
+            kept = tf.cond(tf.convert_to_tensor(keep), copy.read_value, partial(tf.identity, old))
+            copy.assign(kept)
 
 
 @contextlib.contextmanager

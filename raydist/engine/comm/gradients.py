@@ -1,4 +1,4 @@
-"""The fused all-reduce of gradients, the dense ones in a few buffers, and sums of gradients."""
+"""All-reduces gradients in a few fused buffers, and does arithmetic on dense and sparse ones."""
 
 import itertools
 from collections.abc import Sequence
@@ -24,7 +24,8 @@ def plan_buckets(tensors: Sequence[tuple[tf.DType, int]], limit: float) -> list[
             continue
         bucket, used = filling.get(dtype, ([], 0))
         if not bucket or used + size > limit:
-            bucket, used = [], 0
+            bucket = []
+            used = 0
             buckets.append(bucket)
         bucket.append(position)
         filling[dtype] = bucket, used + size
@@ -36,10 +37,13 @@ def all_reduce(
     values: Sequence[Tensor],
     gradient_dtype: str | None = None,
 ) -> list[Tensor]:
-    """Each value's sum over replicas. Dense values need static shapes, and `None` stays `None`.
+    """Returns each value's sum over all replicas.
 
-    Sparse values are joined, not merged: Keras's Adam squares repeated ids one by one, so merging
-    them would change the answer. Dense float32 values travel as `gradient_dtype`.
+    Dense values need static shapes, and `None` stays `None`. Dense float32 values travel as
+    `gradient_dtype`.
+
+    Sparse values are concatenated, not merged: Keras's Adam squares repeated ids one by one, so
+    merging them would change the answer.
     """
     result = list(values)
     if comm.size == 1:
@@ -64,6 +68,7 @@ def all_reduce(
     sizes = [(values[i].dtype, lengths[i] * values[i].dtype.size) for i in dense]
     # The last layers' gradients are ready first, and can travel while the others are computed.
     buckets = [[dense[i] for i in each] for each in plan_buckets(sizes, comm.bucket_bytes)][::-1]
+    # Aligned values come first in a bucket, so that `_split` needn't copy them.
     buckets = [sorted(each, key=lambda i: bool(lengths[i] % ALIGNED_VALUES)) for each in buckets]
     packed = [tf.concat([tf.reshape(values[i], [-1]) for i in each], axis=0) for each in buckets]
     sent = [narrowed(each, gradient_dtype) for each in packed]
@@ -76,7 +81,11 @@ def all_reduce(
 
 
 def _split(vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
-    """TensorFlow copies all pieces unless all are aligned. So those, which come first, are split apart."""
+    """Splits a vector into pieces of these lengths, with as few copies as possible.
+
+    TensorFlow copies all pieces unless all are aligned. So the aligned ones, which come first, are
+    split separately.
+    """
     count = sum(length % ALIGNED_VALUES == 0 for length in lengths)
     if vector.dtype == tf.int64:  # A GPU can't split those.
         ends = list(itertools.accumulate(lengths, initial=0))
@@ -89,25 +98,28 @@ def _split(vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
 
 
 def narrowed(packed: Tensor, gradient_dtype: str | None) -> Tensor:
-    return (
-        tf.cast(packed, gradient_dtype) if gradient_dtype and packed.dtype == tf.float32 else packed
-    )
+    """Casts a float32 buffer to `gradient_dtype` for sending, if there is such a type."""
+    if gradient_dtype and packed.dtype == tf.float32:
+        return tf.cast(packed, gradient_dtype)
+    return packed
 
 
 def zero_unless(active: Tensor, value: Gradient) -> Gradient:
-    """A selection, not a product: zero times NaN is NaN."""
+    """Returns `value` if `active`, and else zeros. It selects, since zero times NaN is NaN."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(zero_unless(active, value.values), value.indices, value.dense_shape)
     return None if value is None else tf.where(active, value, tf.zeros_like(value))
 
 
 def scaled(value: Gradient, factor: Tensor | None) -> Gradient:
+    """Returns a dense or sparse gradient times `factor`. A factor of `None` changes nothing."""
     if isinstance(value, tf.IndexedSlices):
         return tf.IndexedSlices(scaled(value.values, factor), value.indices, value.dense_shape)
     return value if value is None or factor is None else value * tf.cast(factor, value.dtype)
 
 
 def with_static_shape(gradient: Gradient, variable: Variable) -> Gradient:
+    """Returns a gradient with its variable's static shape, as a loop's variables need."""
     if gradient is None:
         return None
     if isinstance(gradient, tf.IndexedSlices):
@@ -119,6 +131,7 @@ def with_static_shape(gradient: Gradient, variable: Variable) -> Gradient:
 
 
 def add(left: Tensor, right: Tensor) -> Tensor:
+    """Adds two dense gradients, or concatenates the rows of two sparse ones."""
     if isinstance(left, tf.IndexedSlices):
         values = tf.concat([left.values, right.values], axis=0)
         indices = tf.concat([left.indices, right.indices], axis=0)
@@ -127,14 +140,17 @@ def add(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _gather_equal(comm: Communicator, sparse: tf.IndexedSlices) -> tf.IndexedSlices:
-    """All replicas' rows, of which each has equally many."""
+    """Returns all replicas' rows of a sparse gradient, of which each has equally many."""
     parts = sparse.values, sparse.indices
-    joined = (tf.reshape(comm.all_gather(part), [-1, *part.shape[1:]]) for part in parts)
-    return tf.IndexedSlices(*joined, sparse.dense_shape)
+    gathered = (tf.reshape(comm.all_gather(part), [-1, *part.shape[1:]]) for part in parts)
+    return tf.IndexedSlices(*gathered, sparse.dense_shape)
 
 
 def _row_counts(comm: Communicator, slices: Sequence[tf.IndexedSlices]) -> Tensor:
-    """By digit, replica and variable, with zeros for the other replicas."""
+    """Returns this replica's row counts, in a tensor of shape `[digit, replica, variable]`.
+
+    The other replicas' entries are zeros, so a sum gives all replicas' counts.
+    """
     sizes = tf.stack([tf.size(sparse.indices) for sparse in slices])
     with on_host():
         counts = tf.one_hot(current.id, comm.size, dtype=tf.int32)[:, None] * sizes
@@ -144,7 +160,11 @@ def _row_counts(comm: Communicator, slices: Sequence[tf.IndexedSlices]) -> Tenso
 def _gather_unequal(
     comm: Communicator, slices: Sequence[tf.IndexedSlices], digits: Tensor
 ) -> list[tf.IndexedSlices]:
-    """All replicas' slices in replica order. Their bits make one buffer, so one gather does."""
+    """Returns all replicas' rows of each sparse gradient, in the order of replicas.
+
+    `digits` is the sum of `_row_counts`. The bits of all ids and rows are packed into one float32
+    buffer, so one all-gather is enough.
+    """
     digits = sizes_to_host(digits)
     tables = []
     for sparse in slices:

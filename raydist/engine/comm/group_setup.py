@@ -1,4 +1,4 @@
-"""Sets up a worker's devices, and joins it to the others."""
+"""Sets up a worker's devices, joins it to its group, and can test the group's all-reduce."""
 
 import os
 import socket
@@ -17,7 +17,10 @@ from raydist.util.log import quiet_start
 
 
 def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replicas:
-    """It must come before any other use of TensorFlow in the process."""
+    """Joins the group, and returns this worker's replicas.
+
+    It must come before any other use of TensorFlow in the process.
+    """
     if len(set(config.addresses)) < len(config.addresses):
         raise ConfigError(
             f"Workers would share a device: their addresses are {checks.listed(config.addresses)}. "
@@ -28,7 +31,7 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
     tf.config.threading.set_intra_op_parallelism_threads(config.threads)
     inter_op = max(min(config.threads, 2), config.devices)
     if config.ring and config.spans_nodes:
-        inter_op += 2  # One may wait in each of the ring's lanes while the others compute.
+        inter_op += 2  # One may wait in each of the ring's channels while others compute.
     tf.config.threading.set_inter_op_parallelism_threads(inter_op)
     if listener and not config.ring:
         listener.close()
@@ -36,7 +39,7 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
         return build_replicas(_tpu_strategy(), is_tpu=True)
     for name in ("TF_GRPC_WORKER_CACHE_QUEUES", "TF_GRPC_WORKER_CACHE_THREADS"):
         os.environ.setdefault(name, str(min(config.threads, 8)))
-    devices = (_use_gpus if config.accelerator == "GPU" else _use_cpus)(config)
+    devices = _use_gpus(config) if config.accelerator == "GPU" else _use_cpus(config)
     ring = Ring(config, listener) if config.ring and listener else None
     # A lone worker has no peers, so it opens no port.
     cluster = {"worker": list(config.addresses)} if len(config.addresses) > 1 else {}
@@ -47,7 +50,7 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
         num_accelerators={"GPU": len(config.gpus)},
         rpc_layer="grpc",
     )
-    # For the devices that stand in for GPUs, TensorFlow takes its own ring in place of NCCL.
+    # For the devices that simulate GPUs, TensorFlow takes its own ring in place of NCCL.
     implementation = "AUTO" if devices == ["CPU:0"] else "NCCL"
     options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
     with tf_compat.tuned_strategy(devices):
@@ -59,7 +62,7 @@ def join(config: WorkerConfig, listener: socket.socket | None = None) -> Replica
 def build_replicas(
     strategy: Strategy, rank: int = 0, ring: Ring | None = None, *, is_tpu: bool = False
 ) -> Replicas:
-    """The one place where a communicator is chosen."""
+    """Returns a strategy's replicas. This is the one place where a communicator is chosen."""
     if is_tpu:
         return TpuReplicas(strategy, 0, communicator.TpuCommunicator(strategy))
     if strategy.num_replicas_in_sync == 1:
@@ -70,7 +73,10 @@ def build_replicas(
 
 
 def _use_cpus(config: WorkerConfig) -> list[str]:
-    """Several logical devices stand in for accelerators, so none of them is the host's."""
+    """Hides the GPUs, and returns the replicas' devices.
+
+    Several logical CPUs simulate accelerators, so none of those is the host's `CPU:0`.
+    """
     with quiet_start():  # CUDA prints an error when it finds no GPU.
         tf.config.set_visible_devices([], "GPU")
     if config.devices == 1:
@@ -81,6 +87,7 @@ def _use_cpus(config: WorkerConfig) -> list[str]:
 
 
 def _use_gpus(config: WorkerConfig) -> list[str]:
+    """Checks that TensorFlow sees the GPUs that Ray has assigned, and returns their names."""
     found = tf.config.list_physical_devices("GPU")
     if len(found) != config.devices:
         raise ClusterError(

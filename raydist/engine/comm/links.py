@@ -1,4 +1,4 @@
-"""`Link`: a worker's two neighbours in one small ring, reached through shared memory or plain TCP."""
+"""Connects a worker to its neighbours in small rings, through shared memory or plain TCP."""
 
 import contextlib
 import hmac
@@ -17,17 +17,18 @@ from raydist.messages import Array, WorkerConfig
 # Small enough to stay in the processor's cache between being written and being added.
 _PIECE_BYTES = 1 << 20
 _GREETING_SECS = 10
-# Batch norm sends two such messages for each layer in a step.
-_SPIN_BYTES, _SPIN_SECS = 1 << 16, 0.001
+# Small messages are busy-waited for. Batch norm sends two of them for each layer in a step.
+_SPIN_BYTES = 1 << 16
+_SPIN_SECS = 0.001
 
 
 class Link:
-    """It sends to the next worker of its ring, and receives from the one before.
+    """Sends to the next worker of one ring, and receives from the previous one.
 
     Attributes:
         size: The workers in its ring.
-        place: This worker's among them.
-        sent: The bytes passed on.
+        place: This worker's index among them.
+        sent: The bytes that it has sent.
     """
 
     def __init__(self, size: int, place: int, out: socket.socket, into: socket.socket) -> None:
@@ -47,10 +48,13 @@ class Link:
         return self._shared is not None
 
     def hop(self, sent: Array, into: Array, plus: Array | None, longest: int) -> None:
-        """Passes `sent` on, and fills `into` with what comes in, added to `plus`."""
+        """Sends `sent`, and fills `into` with what it receives, added to `plus` if there is one.
+
+        `longest` is the most values that any worker of the ring sends in this hop.
+        """
         self.sent += sent.nbytes
         if self._shared is None:
-            self._swap(sent.view(np.uint8).data, into.view(np.uint8).data)
+            self._send_and_receive(sent.view(np.uint8).data, into.view(np.uint8).data)
             if plus is not None:
                 into += plus
             return
@@ -70,7 +74,10 @@ class Link:
                 np.add(inbox[: len(into[piece])], plus[piece], out=into[piece])
 
     def share_memory(self, secret: bytes) -> None:
-        """If all of its ring can. The memory has no name, so it goes with its processes."""
+        """Switches to shared memory, if all workers of the ring can.
+
+        The memory has no name, so it is freed with the processes.
+        """
         # A worker can't get a whole lap ahead of its neighbour, so no piece is written too soon.
         size = (self.size + 1) * _PIECE_BYTES
         descriptor = -1
@@ -80,26 +87,28 @@ class Link:
             os.ftruncate(descriptor, size)
             os.pwrite(descriptor, secret, 0)
             boxes.append(mmap.mmap(descriptor, size))
-        pid, theirs = self._trade(os.getpid(), descriptor)
+        pid, theirs = self._exchange(os.getpid(), descriptor)
         with contextlib.suppress(OSError), open(f"/proc/{pid}/fd/{theirs}", "rb") as file:
             if os.pread(file.fileno(), len(secret), 0) == secret:
                 boxes.append(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))
+        # Each worker needs both boxes: its own outbox, and the previous worker's as its inbox.
         fewest = len(boxes)
         for _ in range(self.size - 1):
-            fewest = min(fewest, *self._trade(fewest))
+            fewest = min(fewest, *self._exchange(fewest))
         if fewest == 2:
             outbox, inbox = (np.frombuffer(box, np.uint8) for box in boxes)
             self._shared = outbox.reshape(-1, _PIECE_BYTES), inbox.reshape(-1, _PIECE_BYTES)
         if descriptor >= 0:
             os.close(descriptor)
 
-    def _trade(self, *numbers: int) -> list[int]:
+    def _exchange(self, *numbers: int) -> list[int]:
+        """Sends some integers to the next worker, and returns those of the previous one."""
         theirs = np.empty(len(numbers), np.int64)
         self.hop(np.array(numbers, np.int64), theirs, None, len(numbers))
         return list(map(int, theirs))
 
-    def _swap(self, unsent: memoryview, unfilled: memoryview) -> None:
-        """Both at once, since a full buffer would otherwise block the whole ring."""
+    def _send_and_receive(self, unsent: memoryview, unfilled: memoryview) -> None:
+        """Sends and receives at once, since a full socket buffer would block the whole ring."""
         while len(unsent):
             with contextlib.suppress(BlockingIOError):
                 unsent = unsent[self._out.send(unsent, socket.MSG_DONTWAIT) :]
@@ -116,7 +125,7 @@ class Link:
             unfilled = self._receive(unfilled)
 
     def _spin(self) -> None:
-        """Waits awake for what is about to come, which takes less time than waking a core does."""
+        """Busy-waits briefly for a message, which is faster than waking a sleeping core."""
         deadline = time.perf_counter() + _SPIN_SECS
         while not self._arrival.poll(0) and time.perf_counter() < deadline:
             os.sched_yield()
@@ -128,16 +137,17 @@ class Link:
 
 
 def prime_factors(workers: int) -> list[int]:
-    """As the sizes of levels, they take the fewest hops."""
+    """Returns the prime factors of a count. As the sizes of levels, they take the fewest hops."""
     found: list[int] = []
     for factor in range(2, workers + 1):
         while workers % factor == 0:
-            found, workers = [*found, factor], workers // factor
+            found.append(factor)
+            workers //= factor
     return found
 
 
 def levels(workers: int) -> list[int]:
-    """The size of the rings on each level, for large arrays.
+    """Returns the size of the rings on each level, for large arrays.
 
     Levels send no more between nodes than one ring only if the first ones fill a node. With 24
     workers that would take knowing whether nodes hold 6 or 8, and placement must not change a sum.
@@ -147,26 +157,28 @@ def levels(workers: int) -> list[int]:
 
 
 def hops(workers: int) -> int:
-    """Those that a large reduce-scatter takes, and so does a gather."""
+    """Returns how many hops a large reduce-scatter takes. An all-gather takes as many."""
     return sum(size - 1 for size in levels(workers))
 
 
 def connect(
-    config: WorkerConfig, listener: socket.socket, lanes: Sequence[Sequence[int]]
+    config: WorkerConfig, listener: socket.socket, channels: Sequence[Sequence[int]]
 ) -> list[list[Link]]:
-    """A link for each level of each lane, given the sizes of their rings. It waits for the neighbours.
+    """Waits for the neighbours, and returns a link for each level of each channel.
 
-    The first level, which carries the most bytes, has consecutive ranks, as a node's workers do.
+    `channels` has the size of the rings on each level. The first level, which carries the most
+    bytes, has consecutive ranks, as a node's workers do.
     """
-    rings, outs = [], []
-    for sizes in lanes:
+    rings = []
+    outs = []
+    for sizes in channels:
         for level, size in enumerate(sizes):
             stride = math.prod(sizes[:level])
             first = config.rank - config.rank // stride % size * stride
             rings.append(range(first, first + size * stride, stride))
     for number, ranks in enumerate(rings):
-        following = ranks[(ranks.index(config.rank) + 1) % len(ranks)]
-        outs.append(call(config.ring[following], config.secret, number))
+        successor = ranks[(ranks.index(config.rank) + 1) % len(ranks)]
+        outs.append(call(config.ring[successor], config.secret, number))
     with listener:
         ins = dict(accept(listener, config.secret) for _ in rings)
     links = []
@@ -174,18 +186,21 @@ def connect(
         links.append(Link(len(ranks), ranks.index(config.rank), out, ins[number]))
         if len({config.nodes[rank] for rank in ranks}) == 1:
             links[-1].share_memory(config.secret)
-    return [[links.pop(0) for _ in sizes] for sizes in lanes]
+    return [[links.pop(0) for _ in sizes] for sizes in channels]
 
 
 def call(address: tuple[str, int], secret: bytes, number: int = 0) -> socket.socket:
-    """Connects to another worker, and says the group's secret and the number of a link."""
+    """Connects to another worker, and sends the group's secret and the number of a link."""
     connection = socket.create_connection(address)
     connection.sendall(secret + bytes([number]))
     return connection
 
 
 def accept(listener: socket.socket, secret: bytes) -> tuple[int, socket.socket]:
-    """The next caller that knows the group's secret, and the number of its link."""
+    """Waits for a caller that knows the group's secret.
+
+    Returns its link's number, and its socket.
+    """
     while True:
         caller = listener.accept()[0]
         caller.settimeout(_GREETING_SECS)

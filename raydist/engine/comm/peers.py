@@ -1,4 +1,4 @@
-"""`Peers`: sums and gathers in the middle of a forward pass, with their gradients."""
+"""Sums and gathers tensors in the middle of a forward pass, with their gradients."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,12 @@ from raydist.engine.types import Function, Tensor
 
 
 class Peers:
-    """One replica's way to the others' parts of a batch. Unless it is `active`, it adds nothing."""
+    """Sums and gathers tensors across replicas in the middle of a forward pass, with gradients.
+
+    A replica that is not `active` contributes nothing.
+
+    `exact_dtype` is the widest float that the devices can sum.
+    """
 
     def __init__(self, comm: Communicator, active: Tensor | None) -> None:
         self._comm = comm
@@ -18,22 +23,21 @@ class Peers:
         self.exact_dtype = tf.float32 if comm.fixed_shapes else tf.float64
 
     def sum(self, vector: Tensor) -> Tensor:
-        """Over all replicas. The gradient of a sum is the sum of its gradients."""
+        """Returns the sum over all replicas. Its gradient is the sum of the replicas' gradients."""
         is_fixed = vector.shape.is_fully_defined()
+        all_reduce = self._comm.all_reduce if is_fixed else self._comm.all_reduce_any
 
         @tf.custom_gradient  # type: ignore[untyped-decorator]
         def summed(term: Tensor) -> tuple[Tensor, Function]:
             def backward(upstream: Tensor) -> Tensor:
                 return self.sum(tf.ensure_shape(tf.convert_to_tensor(upstream), term.shape))
 
-            return self._all_reduce(term, is_fixed), backward
+            return all_reduce(term), backward
 
-        return summed(
-            vector if self._active is None else gradients.zero_unless(self._active, vector)
-        )
+        return summed(self._if_active(vector))
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """All replicas' rows of each, in order. Where other axes differ, they are padded with zeros."""
+        """Returns all replicas' rows of each tensor, in order. Other axes are padded with zeros."""
         shapes, offsets = self._lay_out(tensors)
         placed = list(map(self._place, tensors, shapes, offsets))
         for dtype in dict.fromkeys(tensor.dtype for tensor in placed):
@@ -44,17 +48,17 @@ class Peers:
                 placed[at] = tf.reshape(piece, shapes[at])
         return list(map(_like, placed, tensors))
 
-    def _all_reduce(self, vector: Tensor, is_fixed: bool) -> Tensor:
-        return (self._comm.all_reduce if is_fixed else self._comm.all_reduce_any)(vector)
+    def _if_active(self, tensor: Tensor) -> Tensor:
+        return tensor if self._active is None else gradients.zero_unless(self._active, tensor)
 
     def _lay_out(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """For each tensor, the shape of all replicas' together, and where this one's rows begin."""
+        """Returns each tensor's gathered shape, and the offset of this replica's rows in it."""
         size = self._comm.size
         if self._comm.fixed_shapes:
             shapes = [[size * tensor.shape[0], *tensor.shape[1:]] for tensor in tensors]
             return shapes, [current.id * tensor.shape[0] for tensor in tensors]
         own = tf.cast(tf.concat(list(map(tf.shape, tensors)), 0), tf.float64)
-        own = own if self._active is None else gradients.zero_unless(self._active, own)
+        own = self._if_active(own)
         table = self._comm.all_reduce(tf.one_hot(current.id, size, dtype=tf.float64)[:, None] * own)
         tables = tf.split(sizes_to_host(table), [tensor.shape.rank for tensor in tensors], 1)
         shapes = [
@@ -63,7 +67,7 @@ class Peers:
         return shapes, [tf.reduce_sum(each[: current.id, 0]) for each in tables]
 
     def _place(self, tensor: Tensor, shape: Tensor, offset: Tensor) -> Tensor:
-        """Among zeros, in a type that can be summed without loss."""
+        """Pads a tensor with zeros to its gathered shape, in a type that sums without loss."""
         is_short = tensor.dtype == tf.bool or (tensor.dtype.is_floating and tensor.dtype.size <= 4)
         tensor = tf.cast(tensor, tf.float32 if is_short else self.exact_dtype)
         if self._comm.fixed_shapes:
@@ -80,13 +84,14 @@ class Peers:
 
 
 def can_gather(value: object) -> bool:
-    """Whether it is a dense tensor of real numbers, with rows."""
+    """Returns whether a value is a dense tensor of real numbers or booleans, and no scalar."""
     if not isinstance(value, tf.Tensor) or not value.shape.rank:
         return False
     return bool(value.dtype.is_floating or value.dtype.is_integer or value.dtype == tf.bool)
 
 
 def _like(gathered: Tensor, tensor: Tensor) -> Tensor:
+    """Gives a gathered tensor the type of `tensor`, and its static shape but for the rows."""
     gathered = tf.cast(gathered, tensor.dtype)
     if not tf.executing_eagerly():
         gathered.set_shape([None, *tensor.shape[1:]])

@@ -1,4 +1,4 @@
-"""The replicas in this process: running code on each, and placing tensors on their devices."""
+"""Runs code on each replica of this process, and places tensors on the replicas' devices."""
 
 import contextlib
 import itertools
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Replicas:
-    """One worker's replicas, in the strategy that joins them to the others'. With none there is one.
+    """Holds one worker's replicas and their strategy. With no strategy there is one replica.
 
     Attributes:
         count: The replicas of all workers.
@@ -29,15 +29,18 @@ class Replicas:
         self.strategy: Strategy = strategy
         self.comm = comm or SingleCommunicator()
         self.devices = strategy.extended.worker_devices if strategy else [_default_device()]
-        self.rank, self.count, self.local = rank, self.comm.size, len(self.devices)
+        self.rank = rank
+        self.count = self.comm.size
+        self.local = len(self.devices)
         self.first = rank * self.local
         self.on_host = self.devices[0].endswith("CPU:0")
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Returns the scope in which new variables get a copy on each replica."""
         return self.strategy.scope() if self.strategy else contextlib.nullcontext()
 
     def run(self, fn: Callable[[int], T]) -> list[T]:
-        """`fn(local index)`, on every local replica."""
+        """Calls `fn(local index)` on every local replica, and returns the results."""
         if not self.strategy:
             return [fn(0)]
         results: dict[int, T] = {}
@@ -46,7 +49,8 @@ class Replicas:
         def on_replica(index: int) -> None:
             current.index = index
             current.id = self.first + index
-            current.comm, current.graph = self.comm, tf.compat.v1.get_default_graph()
+            current.comm = self.comm
+            current.graph = tf.compat.v1.get_default_graph()
             results[index] = fn(index)
 
         indices = self.strategy.experimental_distribute_values_from_function(
@@ -56,7 +60,10 @@ class Replicas:
         return [results[index] for index in range(self.local)]
 
     def place(self, arrays: Nest, to_device: Sequence[bool] = ()) -> list[Nest]:
-        """For each local replica, a structure of arrays as tensors: on the host, but for those marked."""
+        """Returns a structure of arrays as tensors, once for each local replica.
+
+        The tensors stay on the host, but for the leaves that `to_device` marks.
+        """
 
         def converted(array: Nest) -> Tensor:
             is_text = not tf.is_tensor(array) and array.dtype == object
@@ -74,10 +81,10 @@ class Replicas:
 
 
 class TpuReplicas(Replicas):
-    """One host's TPU cores. The strategy traces a step once, for all of them."""
+    """Holds one host's TPU cores. The strategy traces a step once, for all of them."""
 
     def launch(self, fn: Function, by_core: Sequence[Nest]) -> list[Tensor]:
-        """`fn(its arguments)` on every core."""
+        """Calls `fn` on every core with that core's arguments, and returns the results."""
         is_tpu = isinstance(self.strategy, tf.distribute.TPUStrategy)
 
         @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -86,7 +93,8 @@ class TpuReplicas(Replicas):
             current.index = 0 if is_tpu else int(tf.get_static_value(current.id))
             current.on_tpu_core = True
             try:
-                return (fn if is_tpu or self.count == 1 else not_inlined(fn))(*arguments)
+                body = fn if is_tpu or self.count == 1 else not_inlined(fn)
+                return body(*arguments)
             finally:
                 del current.id, current.index, current.on_tpu_core
 

@@ -1,7 +1,7 @@
-"""Sums tensors of any type and shape over all replicas, in as few collectives as can be.
+"""Sums and gathers tensors of any type and shape over all replicas, in few collectives.
 
-Where all replicas but one give zeros, a sum is also a gather or a broadcast. So it takes text and
-booleans too, whose zeros are "" and False.
+Where all replicas but one give zeros, a sum is also a gather or a broadcast. So `all_sum` takes
+text and booleans too, whose zeros are "" and False.
 """
 
 import itertools
@@ -15,7 +15,10 @@ from raydist.engine.types import Tensor
 
 
 def all_sum(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Each tensor must have one shape on all replicas, which may change from step to step."""
+    """Returns each tensor's sum over all replicas.
+
+    A tensor must have one shape on all replicas, which may change from step to step.
+    """
     texts = {at: _sum_text(comm, x) for at, x in enumerate(tensors) if x.dtype == tf.string}
     sent = {at: _sendable(x) for at, x in enumerate(tensors) if at not in texts}
     # A GPU can't split int64 as buckets are split.
@@ -24,11 +27,14 @@ def all_sum(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
     for dtype in dict.fromkeys(x.dtype for at, x in sent.items() if at not in fixed):
         members = {at: x for at, x in sent.items() if at not in fixed and x.dtype == dtype}
         totals.update(zip(members, _sum_any(comm, list(members.values())), strict=True))
-    return [texts[at] if at in texts else _as(x.dtype, totals[at]) for at, x in enumerate(tensors)]
+    return [
+        texts[at] if at in texts else _cast_back(x.dtype, totals[at])
+        for at, x in enumerate(tensors)
+    ]
 
 
 def _sendable(tensor: Tensor) -> Tensor:
-    """Returns it in one of the three types that every communicator adds without loss."""
+    """Casts a tensor to float32, float64 or int64, which every communicator adds without loss."""
     dtype = tensor.dtype
     if dtype.is_complex:
         return tf.stack([tf.math.real(tensor), tf.math.imag(tensor)])
@@ -37,13 +43,15 @@ def _sendable(tensor: Tensor) -> Tensor:
     return tf.cast(tensor, tf.int64)
 
 
-def _as(dtype: tf.DType, total: Tensor) -> Tensor:
+def _cast_back(dtype: tf.DType, total: Tensor) -> Tensor:
+    """Casts a sum back to the type that its tensor had before `_sendable`."""
     if dtype == tf.int32:
         return sizes_to_host(total)
     return tf.complex(*tf.unstack(total, 2)) if dtype.is_complex else tf.cast(total, dtype)
 
 
 def _sum_any(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Sums tensors of one type, whose shapes may change between steps, in one collective."""
     packed = tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0)
     sizes = list(map(tf.size, tensors))
     with on_host():
@@ -54,7 +62,7 @@ def _sum_any(comm: Communicator, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _sum_text(comm: Communicator, text: Tensor) -> Tensor:
-    """The replicas learn each text's length, and then add up its bytes."""
+    """Sums strings that only one replica each has: first their lengths, and then their bytes."""
     with on_host():
         flat = tf.reshape(text, [-1])
         own = tf.strings.length(flat)
@@ -66,5 +74,7 @@ def _sum_text(comm: Communicator, text: Tensor) -> Tensor:
         term = tf.scatter_nd(places[:, None], tf.cast(codes, tf.float32), [tf.reduce_sum(lengths)])
     codes = sizes_to_host(all_sum(comm, [term])[0])
     with on_host():
-        joined = tf.strings.reduce_join(tf.gather([bytes([code]) for code in range(256)], codes))
-        return tf.reshape(tf.strings.substr(joined, starts, lengths), tf.shape(text))
+        characters = tf.strings.reduce_join(
+            tf.gather([bytes([code]) for code in range(256)], codes)
+        )
+        return tf.reshape(tf.strings.substr(characters, starts, lengths), tf.shape(text))

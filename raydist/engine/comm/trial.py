@@ -8,12 +8,15 @@ from raydist.engine.comm.communicator import current
 from raydist.engine.comm.replicas import Replicas, TpuReplicas
 from raydist.engine.types import Tensor
 
-# bfloat16 holds their sum exactly.
+# The timed all-reduce has at most so many nonzero terms, so that bfloat16 holds their sum exactly.
 _MOST_TERMS = 24
 
 
 def all_reduce(replicas: Replicas, dtype: str, size: int) -> tuple[float, bool]:
-    """The least seconds that one of so many bytes took, and whether each value of it is right."""
+    """Times an all-reduce of `size` bytes, for `raydist doctor`.
+
+    Returns the fewest seconds of three tries, and whether every value of the sum is right.
+    """
     wanted = sum(1 + each % 3 for each in range(min(replicas.count, _MOST_TERMS)))
 
     def error(*_: object) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where TensorFlow's distributed variables would not keep their meaning across workers."""
+"""Makes writes to TensorFlow's distributed variables keep their meaning across workers."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,11 @@ from raydist.messages import Write
 def write_in_replica(
     original: Function, variable: Variable, update: Function, value: Tensor, **options: Any
 ) -> Variable:
-    """ONLY_FIRST_REPLICA is the job's first replica, and a replica with no rows has no say."""
+    """Aggregates the replicas' values for a write to a mirrored variable, and applies the result.
+
+    It replaces TensorFlow's `original`. Here ONLY_FIRST_REPLICA means the first replica of the
+    whole job, and a replica with no rows contributes nothing.
+    """
     comm = current.comm
     how = copies.aggregation(variable)
     is_refused = how == "mean" and not variable.dtype.is_floating
@@ -93,6 +97,7 @@ def recording(
 
 
 def repeat(variable: Variable, write: Write, rank: int) -> None:
+    """Applies a write that another worker has recorded to this worker's copies."""
     if write.method == "assign":
         copies.set_total(variable, write.value, rank)
     else:

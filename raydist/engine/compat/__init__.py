@@ -1,1 +1,1 @@
-"""Every private name and patch of TensorFlow and Keras, each with its reason."""
+"""Holds every private name and patch of TensorFlow and Keras, each with its reason."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from raydist.engine.compat.patching import patched
 
-# By the module of Keras that imports them: its name for each library.
+# For each module of Keras that imports such libraries: the name under which it keeps each.
 EXTRAS = {
     "keras.src.saving.file_editor": {"ipython": "IPython"},
     "keras.src.utils.audio_dataset_utils": {
@@ -31,7 +31,7 @@ _LIBRARIES = ("IPython", "matplotlib", "scipy", "sklearn")
 def _refuse(
     original: Callable[..., object], name: str, globals: Any = None, *args: Any, **kwargs: Any
 ) -> object:
-    """`__import__`, but it tells those modules, and no others, that the libraries are missing."""
+    """Wraps `__import__`, to tell only those Keras modules that the libraries are missing."""
     if name.partition(".")[0] in _LIBRARIES:
         importer = (globals or {}).get("__name__", "")
         if importer in EXTRAS or importer.startswith(_WRAPPERS):
@@ -40,7 +40,7 @@ def _refuse(
 
 
 class _LazyModule:
-    """A stand-in for a module, which imports it when it is first used."""
+    """Takes the place of a module, and imports it when one of its names is first used."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -53,7 +53,10 @@ class _LazyModule:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Import Keras in here. All of it still works, and loads a library when it first needs it."""
+    """Defers those libraries if Keras is first imported in the block.
+
+    All of Keras still works, and loads a library when it first needs it.
+    """
     if "keras" in sys.modules:
         yield
         return

@@ -1,4 +1,4 @@
-"""Every private name and patch of Keras's optimizers."""
+"""Holds every private name and patch of Keras's optimizers."""
 
 import contextlib
 import functools
@@ -12,7 +12,7 @@ from keras.src.optimizers import base_optimizer
 
 from raydist.engine.compat import keras_compat, variable_compat
 from raydist.engine.compat.patching import patch, patched, put
-from raydist.engine.types import Function, Optimizer, Variable
+from raydist.engine.types import Function, Optimizer, Tensor, Variable
 
 # What a subclass may override, and still update each variable by itself.
 _OF_ONE_VARIABLE = ("build", "update_step", "get_config", "from_config")
@@ -27,25 +27,28 @@ def inner_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 def leaves(optimizer: Optimizer) -> list[Optimizer]:
-    """Those that do its updates. Only a `MultiOptimizer` has several."""
+    """Returns the innermost optimizers, which do the updates.
+
+    Only a `MultiOptimizer` has several.
+    """
     inner = inner_optimizer(optimizer)
     return list(inner.optimizers) if type(inner).__name__ == "MultiOptimizer" else [inner]
 
 
 def parts(optimizer: Optimizer) -> list[Optimizer]:
-    """It, and all that it wraps."""
+    """Returns the optimizer and all optimizers that it wraps."""
     found = optimizer, inner_optimizer(optimizer), *leaves(optimizer)
     return list({id(each): each for each in found}.values())
 
 
 def leave_strategy(optimizer: Optimizer) -> None:
-    """Makes a built optimizer update the variables it is shown as in one process."""
+    """Makes a built optimizer forget its strategy, and update plain variables as in one process."""
     for part in parts(optimizer):
         part._distribution_strategy = tf.distribute.get_strategy()
 
 
 def learning_rate_source(optimizer: Optimizer) -> object:
-    """The variable, schedule or function behind `learning_rate`."""
+    """Returns the variable, schedule or function behind `learning_rate`."""
     return inner_optimizer(optimizer)._learning_rate
 
 
@@ -67,18 +70,19 @@ def spared_from_decay(optimizer: Optimizer) -> list[str]:
     """Returns what `exclude_from_weight_decay` was given: the names, and the number of variables."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     count = len(getattr(optimizer, "_exclude_from_weight_decay", ()))
-    return sorted(pattern.pattern.split("|") if pattern else ()) + [f"{count} variables"] * (
-        count > 0
-    )
+    excluded = sorted(pattern.pattern.split("|")) if pattern else []
+    if count:
+        excluded.append(f"{count} variables")
+    return excluded
 
 
 def optimized(optimizer: Optimizer) -> list[Variable]:
-    """The weights that it was built on."""
+    """Returns the weights that the optimizer was built on."""
     return list(inner_optimizer(optimizer)._trainable_variables)
 
 
 def slots(optimizer: Optimizer, variable: Variable) -> list[Variable]:
-    """What Adam or SGD keeps for a variable."""
+    """Returns the slots that Adam or SGD keeps for a variable."""
     index = optimizer._get_variable_index(variable)
     if isinstance(optimizer, keras.optimizers.SGD):
         return [optimizer.momentums[index]] if optimizer.momentum else []
@@ -86,7 +90,10 @@ def slots(optimizer: Optimizer, variable: Variable) -> list[Variable]:
 
 
 def listed_slots(leaf: Optimizer) -> list[list[Variable]]:
-    """By weight, what it has in lists with an entry for each, which is how Keras's keep them."""
+    """Returns each weight's slots, from the optimizer's lists that have an entry for each weight.
+
+    Keras's own optimizers keep all their slots in such lists.
+    """
     count = len(leaf._trainable_variables)
     own = set(map(id, leaf.variables))
     lists = [
@@ -99,7 +106,7 @@ def listed_slots(leaf: Optimizer) -> list[list[Variable]]:
 
 
 def moving_averages(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
-    """Each weight that the optimizer averages, with the variable that holds the average."""
+    """Returns each weight that the optimizer averages, with the variable that holds the average."""
     return [
         pair
         for leaf in leaves(optimizer)
@@ -111,12 +118,12 @@ def moving_averages(optimizer: Optimizer) -> list[tuple[Variable, Variable]]:
 
 
 def accumulators(leaf: Optimizer) -> list[Variable]:
-    """By weight, if it has `gradient_accumulation_steps`."""
+    """Returns each weight's gradient accumulator, or none without `gradient_accumulation_steps`."""
     return list(leaf._accumulated_gradients) if leaf.gradient_accumulation_steps else []
 
 
 def overridden(optimizer: Optimizer) -> list[str]:
-    """Keras's methods in whose place the user's code may see all variables at once."""
+    """Returns the names of overridden Keras methods that may see all variables at once."""
     kinds = type(optimizer).__mro__
     users = [kind for kind in kinds if not kind.__module__.startswith(("keras.", "tensorflow."))]
     names = {name for owner in (optimizer, *users[:-1]) for name in vars(owner)}
@@ -129,25 +136,25 @@ def overridden(optimizer: Optimizer) -> list[str]:
 
 
 def patched_update_step(optimizer: Optimizer, update: Function) -> AbstractContextManager[None]:
-    """Only a subclass could otherwise change how one variable is updated."""
+    """Wraps one optimizer's `update_step`, which otherwise only a subclass could change."""
     return patched(optimizer, "update_step", update)
 
 
 def patched_clipping(leaf: Optimizer, clip: Function) -> AbstractContextManager[None]:
-    """Keras takes the norms of the gradients that it is given."""
+    """Wraps one optimizer's clipping, since Keras would take the norms of a replica's shards."""
     return patched(leaf, "_clip_gradients", clip)
 
 
-def patched_finite_check(optimizer: Optimizer, check: Function) -> AbstractContextManager[None]:
-    """Loss scaling looks only at the gradients that it is given."""
-    return patched(optimizer, "check_finite", check)
+def patched_finite_check(optimizer: Optimizer, are_finite: Tensor) -> AbstractContextManager[None]:
+    """Gives loss scaling the verdict on all gradients, since it would check only one shard."""
+    return patched(optimizer, "check_finite", lambda *_: are_finite)
 
 
 @contextlib.contextmanager
-def updating(leaf: Optimizer, stand_ins: Mapping[int, Variable]) -> Iterator[None]:
-    """Its moving averages are of these, by the ids of the weights that it was built on."""
+def averaging(leaf: Optimizer, proxies: Mapping[int, Variable]) -> Iterator[None]:
+    """Makes the optimizer take its moving averages of proxies, which are given by weights' ids."""
     before = leaf._trainable_variables
-    put(leaf, "_trainable_variables", [stand_ins.get(id(each), each) for each in before])
+    put(leaf, "_trainable_variables", [proxies.get(id(each), each) for each in before])
     try:
         yield
     finally:
@@ -155,17 +162,20 @@ def updating(leaf: Optimizer, stand_ins: Mapping[int, Variable]) -> Iterator[Non
 
 
 def patched_new_slots(add_variable: Function) -> AbstractContextManager[None]:
-    """Keras gives a slot its whole value as it makes it."""
+    """Wraps `add_variable` in this thread, since Keras allocates a whole slot as it makes it."""
     return patched(keras.Optimizer, "add_variable", add_variable, this_thread=True)
 
 
 @functools.cache
-def patch_for_kept_weights() -> None:
-    """To be built on a weight, Keras asks it for a whole value of which it needs nothing."""
+def patch_for_sharded_weights() -> None:
+    """Lets optimizers be built on a sharded weight.
+
+    Keras reads the weight's whole `value`, though only to identify it and to place its slots.
+    """
 
     def key(original: Function, optimizer: Optimizer, variable: Variable) -> object:
-        is_kept = variable_compat.storage_of(variable)
-        return original(optimizer, keras_compat.stored(variable) if is_kept else variable)
+        has_storage = variable_compat.storage_of(variable)
+        return original(optimizer, keras_compat.stored(variable) if has_storage else variable)
 
     def add(
         original: Function, optimizer: Optimizer, reference_variable: Variable, *a: Any, **k: Any

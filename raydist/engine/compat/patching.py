@@ -1,4 +1,4 @@
-"""The one way to patch a library. A name that the library has dropped raises `AttributeError`."""
+"""Patches libraries' functions. A name that a library has dropped raises `AttributeError`."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def patch(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """From now on, `owner.name(...)` is `wrapper(original, ...)`."""
+    """Makes `owner.name(...)` call `wrapper(original, ...)` from now on."""
     original = getattr(owner, name)
 
     @functools.wraps(original, updated=())
@@ -22,7 +22,10 @@ def patch(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
 def patched(
     owner: object, name: str, wrapper: Callable[..., Any], *, this_thread: bool = False
 ) -> Iterator[None]:
-    """`patch` for a while. With `this_thread`, other threads still get the original."""
+    """Patches a function until the block ends.
+
+    With `this_thread`, other threads get the original.
+    """
     before = vars(owner).get(name)
     thread = threading.get_ident()
 
@@ -35,12 +38,17 @@ def patched(
     try:
         yield
     finally:
-        if before is None:
-            delattr(owner, name) if isinstance(owner, type) else vars(owner).pop(name)
-        else:
+        if before is not None:
             put(owner, name, before)
+        elif isinstance(owner, type):
+            delattr(owner, name)
+        else:
+            del vars(owner)[name]
 
 
 def put(owner: object, name: str, value: object) -> None:
-    # Not through an instance's `__setattr__`, with which Keras tracks state.
-    setattr(owner, name, value) if isinstance(owner, type) else vars(owner).update({name: value})
+    """Sets an attribute, bypassing an instance's `__setattr__`, in which Keras tracks state."""
+    if isinstance(owner, type):
+        setattr(owner, name, value)
+    else:
+        vars(owner)[name] = value

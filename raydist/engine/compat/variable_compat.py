@@ -1,4 +1,4 @@
-"""Keras variables whose whole value is not at hand, and the private names that those take."""
+"""Lets a Keras variable keep its whole shape while a `Storage` decides where its values are."""
 
 import copy
 import functools
@@ -16,11 +16,11 @@ from raydist.engine.compat.patching import patched, put
 from raydist.engine.types import Function, Strategy, Tensor, Variable
 
 watch = resource_variable_ops.variable_accessed
-_KEEPER = "_raydist_keeper"
+_STORAGE = "_raydist_storage"
 
 
 class Storage(Protocol):
-    """What answers when Keras or a user's code reads or writes such a variable."""
+    """Serves the reads and writes of a variable whose whole value is not at hand."""
 
     def whole(self) -> tf.Variable: ...
 
@@ -28,46 +28,50 @@ class Storage(Protocol):
 
 
 @functools.cache
-def _kept(kind: type) -> type:
+def _with_storage(kind: type) -> type:
+    """Returns a subclass of a variable's class that sends reads and writes to its storage."""
     members = {
-        "value": property(lambda variable: vars(variable)[_KEEPER].whole()),
-        # A tape knows a variable by this.
+        "value": property(lambda variable: vars(variable)[_STORAGE].whole()),
+        # A gradient tape identifies a variable by its handle.
         "handle": property(lambda variable: variable._value.handle),
-        "_direct_assign": lambda variable, value: vars(variable)[_KEEPER].assign(value),
+        "_direct_assign": lambda variable, value: vars(variable)[_STORAGE].assign(value),
     }
     return type(kind.__name__, (kind,), members)
 
 
 def storage_of(variable: Variable) -> Storage | None:
-    found: Storage | None = getattr(variable, "__dict__", {}).get(_KEEPER)
+    """Returns a variable's storage, or `None` for an ordinary variable."""
+    found: Storage | None = getattr(variable, "__dict__", {}).get(_STORAGE)
     return found
 
 
 def hand_over(
-    variable: keras.Variable, keeper: Storage, shape: Sequence[int], stored: tf.Variable
+    variable: keras.Variable, storage: Storage, shape: Sequence[int], stored: tf.Variable
 ) -> None:
-    """From now on it has this `shape`, though it holds only what is `stored`."""
+    """Attaches a storage to a variable, which then reports `shape` and holds only `stored`."""
     if not storage_of(variable):
         kind: Any = type(variable)
-        variable.__class__ = _kept(kind)
-    put(variable, _KEEPER, keeper)
-    variable._shape, variable._ndim, variable._value = tuple(shape), len(shape), stored
+        variable.__class__ = _with_storage(kind)
+    put(variable, _STORAGE, storage)
+    _set_value(variable, shape, stored)
 
 
 def take_back(variable: keras.Variable, stored: tf.Variable) -> None:
-    """From now on it is an ordinary variable, of the shape that is `stored`."""
-    if vars(variable).pop(_KEEPER, None):
+    """Detaches a variable's storage, and makes it an ordinary variable that holds `stored`."""
+    if vars(variable).pop(_STORAGE, None):
         variable.__class__ = type(variable).__bases__[0]
-    variable._shape, variable._ndim, variable._value = (
-        tuple(stored.shape),
-        len(stored.shape),
-        stored,
-    )
+    _set_value(variable, stored.shape, stored)
+
+
+def _set_value(variable: keras.Variable, shape: Sequence[int], stored: tf.Variable) -> None:
+    variable._shape = tuple(shape)
+    variable._ndim = len(shape)
+    variable._value = stored
 
 
 @contextmanager
 def shown_as(variables: Sequence[keras.Variable], stored: Sequence[tf.Variable]) -> Iterator[None]:
-    """`take_back` for a while."""
+    """Makes the variables ordinary ones that hold `stored`, until the block ends."""
     before = [(type(variable), dict(vars(variable))) for variable in variables]
     for variable, each in zip(variables, stored, strict=True):
         take_back(variable, each)
@@ -79,19 +83,23 @@ def shown_as(variables: Sequence[keras.Variable], stored: Sequence[tf.Variable])
             vars(variable).update(attributes)
 
 
-def stand_in(weight: Variable, stored: tf.Variable, *, constrained: bool) -> Variable:
-    """A variable that an optimizer takes for `weight`, and which holds what is `stored`."""
+def proxy(weight: Variable, stored: tf.Variable, *, constrained: bool) -> Variable:
+    """Returns a variable that holds `stored`, and that an optimizer takes for `weight`."""
     constraint = weight.constraint if constrained else None
     if not isinstance(weight, keras.Variable):
         stored._constraint = constraint
         return stored
-    take_back(other := copy.copy(weight), stored)
+    other = copy.copy(weight)
+    take_back(other, stored)
     other.constraint = constraint
     return other
 
 
 def like(variable: Variable, value: Tensor | tf.TensorShape, device: str) -> tf.Variable:
-    """A plain variable that an optimizer knows as that one. Given only a shape, it takes no memory."""
+    """Returns a plain variable that an optimizer identifies with `variable`.
+
+    Given only a shape as its value, it takes no memory.
+    """
     stored = keras_compat.stored(variable)
     assert stored is not None
     options = {"dtype": stored.dtype, "name": stored.name.rpartition(":")[0]}
@@ -106,7 +114,10 @@ def like(variable: Variable, value: Tensor | tf.TensorShape, device: str) -> tf.
 
 
 def mirrored(strategy: Strategy, copies: Sequence[tf.Variable]) -> tf.Variable:
-    """Unlike those that a strategy makes, its copies may differ in shape."""
+    """Returns a mirrored variable of these copies.
+
+    Unlike a strategy's, they may differ in shape.
+    """
     with tf.init_scope():
         return distribute_utils.create_mirrored_variable(
             strategy,
@@ -118,13 +129,17 @@ def mirrored(strategy: Strategy, copies: Sequence[tf.Variable]) -> tf.Variable:
 
 
 def patched_tables(add_weight: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`Embedding` has no hook on how its table is made. In `add_weight`, a variable is made at once."""
+    """Wraps `Embedding.add_weight` in this thread, since Keras has no hook on how a table is made.
 
-    def at_once(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    The wrapper gets the original, a version of it that makes its variable at once, and the
+    arguments.
+    """
+
+    def wrapper(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         def eagerly(*args: Any, **kwargs: Any) -> Any:
             with keras_compat.no_stateless_scope(), tf.init_scope():
                 return original(*args, **kwargs)
 
         return add_weight(original, eagerly, *args, **kwargs)
 
-    return patched(keras.layers.Embedding, "add_weight", at_once, this_thread=True)
+    return patched(keras.layers.Embedding, "add_weight", wrapper, this_thread=True)

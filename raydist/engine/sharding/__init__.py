@@ -1,1 +1,1 @@
-"""Variables of which each replica holds a shard: an optimizer's slots, and embedding tables."""
+"""Shards variables, so that each replica stores a slice: optimizers' slots, and embeddings."""

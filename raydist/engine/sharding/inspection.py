@@ -1,4 +1,4 @@
-"""Finds which slots are whose, and whether an update can be cut, by tracing it."""
+"""Traces an optimizer's update, to find each weight's slots and whether they can be sharded."""
 
 import collections
 import dataclasses
@@ -11,7 +11,7 @@ from raydist.engine.compat import optimizer_compat, tf_compat, variable_compat
 from raydist.engine.types import Optimizer, Variable
 from raydist.util import checks
 
-# Tracing takes 30 ms for each variable, which these are spared.
+# Tracing takes 30 ms for each variable, so these known optimizers are not traced.
 ELEMENTWISE = (
     *("SGD", "Adam", "AdamW", "Adamax", "Nadam", "RMSprop", "Adagrad", "Adadelta", "Ftrl", "Lion"),
     "ScheduleFreeAdamW",
@@ -29,12 +29,12 @@ _ELEMENTWISE_OPS = {
 
 
 class Entangled(Exception):
-    """An optimizer whose updates of two variables can't be made on two replicas."""
+    """Signals an optimizer that can't update two variables on two different replicas."""
 
 
 @dataclasses.dataclass
 class Update:
-    """How an optimizer updates one weight.
+    """Describes how an optimizer updates one weight.
 
     Attributes:
         is_elementwise: Whether each value is updated by itself, and alike in any shape.
@@ -47,7 +47,10 @@ class Update:
 
 @dataclasses.dataclass
 class _TracedUpdate:
-    """`ops` is `None` unless they are all elementwise."""
+    """Holds the variables and ops of a traced update.
+
+    `ops` is `None` unless all are elementwise.
+    """
 
     used: list[Variable]
     written: list[Variable]
@@ -61,16 +64,16 @@ def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
     """
     if not optimizer.built or optimizer_compat.is_kerases_own(optimizer, weights):
         return False
-    empty = _Empties([*weights, *optimizer.variables], set(), tf.TensorShape(None))
-    shown = [
-        variable_compat.stand_in(weight, stored, constrained=True)
-        for weight, stored in zip(weights, empty.stored, strict=False)
+    placeholders = _Placeholders([*weights, *optimizer.variables], set(), tf.TensorShape(None))
+    proxies = [
+        variable_compat.proxy(weight, stored, constrained=True)
+        for weight, stored in zip(weights, placeholders.stored, strict=False)
     ]
-    function = tf.function(lambda grads: type(optimizer).apply(optimizer, grads, shown))
-    specs = [tf.TensorSpec(each.shape, each.dtype) for each in shown]
+    function = tf.function(lambda grads: type(optimizer).apply(optimizer, grads, proxies))
+    specs = [tf.TensorSpec(each.shape, each.dtype) for each in proxies]
     with (
         tf.init_scope(),
-        variable_compat.shown_as(optimizer.variables, empty.stored[len(weights) :]),
+        variable_compat.shown_as(optimizer.variables, placeholders.stored[len(weights) :]),
         tf_compat.no_strategy(),
     ):
         optimizer_compat.leave_strategy(optimizer)
@@ -80,14 +83,16 @@ def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
             # The update itself will say why.
             return False
     graph = concrete.graph.as_graph_def()
-    own = set(map(id, empty.stored))
+    own = set(map(id, placeholders.stored))
     nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    return any("seed2" in node.attr or "token" in node.attr for node in nodes) or any(
-        id(each) not in own for each in tf_compat.written_variables(concrete)
-    )
+    # A random op has a `seed2`, and a call of Python a `token`.
+    if any("seed2" in node.attr or "token" in node.attr for node in nodes):
+        return True
+    return any(id(each) not in own for each in tf_compat.written_variables(concrete))
 
 
 def updates(optimizer: Optimizer) -> list[Update]:
+    """Returns how the optimizer updates each weight, or raises if it can't be sharded."""
     for part in optimizer_compat.parts(optimizer):
         if names := optimizer_compat.overridden(part):
             raise Entangled(f"{type(part).__name__} overrides {checks.listed(names)}")
@@ -110,6 +115,7 @@ def updates(optimizer: Optimizer) -> list[Update]:
 
 
 def traced(leaf: Optimizer) -> list[Update]:
+    """Returns how a leaf optimizer updates each weight, as found by tracing its `update_step`."""
     weights = optimizer_compat.optimized(leaf)
     own = set(map(id, leaf.variables))
     try:
@@ -134,7 +140,10 @@ def traced(leaf: Optimizer) -> list[Update]:
 def _is_alike_in_parts(
     leaf: Optimizer, weight: Variable, slots: Sequence[Variable], whole: _TracedUpdate
 ) -> bool:
-    """Python may ask for a variable's shape, which leaves no op behind."""
+    """Returns whether the update of a small shard has the same ops as that of the whole weight.
+
+    Python may read a variable's shape, which leaves no op behind.
+    """
     rows = 3 if weight.shape[:1] == [2] else 2
     shape = [rows, *weight.shape[1:]] if variable_compat.storage_of(weight) else [rows]
     try:
@@ -146,24 +155,34 @@ def _is_alike_in_parts(
 def _trace(
     leaf: Optimizer, weight: Variable, slots: Sequence[Variable], shape: Sequence[int]
 ) -> _TracedUpdate:
-    """On variables that hold nothing. The weight and these slots are shown in this shape."""
+    """Traces one weight's update on placeholders. The weight and these slots get this `shape`."""
     reshaped = set(map(id, [weight, *slots]))
     variables = [weight, *leaf.variables]
-    empty = _Empties(variables, reshaped, tf.TensorShape(shape))
+    placeholders = _Placeholders(variables, reshaped, tf.TensorShape(shape))
 
     def update(gradient: tf.Tensor, rate: tf.Tensor) -> None:
-        leaf.update_step(gradient, empty.stored[0], rate)
+        leaf.update_step(gradient, placeholders.stored[0], rate)
 
-    specs = tf.TensorSpec(shape, empty.stored[0].dtype), tf.TensorSpec((), keras.config.floatx())
-    with variable_compat.shown_as(variables[1:], empty.stored[1:]), tf_compat.no_strategy():
+    specs = (
+        tf.TensorSpec(shape, placeholders.stored[0].dtype),
+        tf.TensorSpec((), keras.config.floatx()),
+    )
+    with variable_compat.shown_as(variables[1:], placeholders.stored[1:]), tf_compat.no_strategy():
         function = tf.function(tf_compat.with_autograph(update), autograph=False)
         concrete = function.get_concrete_function(*specs)
     used = concrete.graph.variables
     written = tf_compat.written_variables(concrete)
-    return _TracedUpdate(empty.real(used), empty.real(written), _ops(concrete.graph, shape))
+    return _TracedUpdate(
+        placeholders.real(used), placeholders.real(written), _ops(concrete.graph, shape)
+    )
 
 
-class _Empties:
+class _Placeholders:
+    """Holds a placeholder for each variable, which takes no memory.
+
+    Those whose ids are in `reshaped` get `shape`.
+    """
+
     def __init__(
         self, variables: list[Variable], reshaped: set[int], shape: tf.TensorShape
     ) -> None:
@@ -174,10 +193,12 @@ class _Empties:
         self._real = dict(zip(map(id, self.stored), variables, strict=True))
 
     def real(self, stored: Sequence[tf.Variable]) -> list[Variable]:
+        """Returns the variable that each placeholder replaces. Other variables stay as they are."""
         return [self._real.get(id(each), each) for each in stored]
 
 
 def _ops(graph: tf.Graph, shape: Sequence[int]) -> list[object] | None:
+    """Returns the graph's ops in a form to compare, or `None` unless all are elementwise."""
     found: list[object] = []
     for op in graph.get_operations():
         tensors = [each for each in (*op.inputs, *op.outputs) if each.dtype != tf.resource]

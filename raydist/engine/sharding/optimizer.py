@@ -1,4 +1,4 @@
-"""`ShardedOptimizer`: reduce-scatter, the update of one replica's shards, and all-gather."""
+"""Runs a sharded update: reduce-scatter, the update of one replica's shards, and all-gather."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import RingCommunicator, current
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, variable_compat
-from raydist.engine.sharding import factors, layout, tables, variable
+from raydist.engine.sharding import factored, layout, tables, variable
 from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
@@ -22,10 +22,11 @@ Bucket = Sequence[tuple[Variable, ShardLayout]]
 
 @dataclasses.dataclass
 class GradientTotals:
-    """What an update has to know of all replicas' shards of the gradients.
+    """Holds what an update has to know about all replicas' shards of the gradients.
 
     Attributes:
-        squares: By the id of each weight that is clipped by a norm, that norm's square.
+        are_finite: Whether all gradients are finite, or `None` if the loss is not scaled.
+        squares: The squared norm of each gradient that is clipped by norms, by its weight's id.
     """
 
     are_finite: Tensor | None
@@ -33,13 +34,13 @@ class GradientTotals:
 
 
 class ShardedOptimizer:
-    """Runs a Keras optimizer, whose slots are cut already, on the current replica's shards.
+    """Runs a Keras optimizer, whose slots are sharded already, on the current replica's shards.
 
-    The optimizer itself does the update. It is shown a stand-in for each weight, which has only the
-    replica's values, and is told the norms and whether all is finite.
+    The optimizer itself does the update. It is given a proxy for each weight, which has only the
+    replica's values, and is told the gradients' norms and whether all gradients are finite.
 
     Attributes:
-        variables: Those in which the stand-ins are updated. They hold nothing from step to step.
+        variables: The proxies' scratch variables. No value in them is needed in the next step.
     """
 
     def __init__(self, optimizer: Optimizer, replicas: Replicas, buckets: Sequence[Bucket]) -> None:
@@ -49,7 +50,7 @@ class ShardedOptimizer:
         self._layouts = {id(weight): cut for bucket in buckets for weight, cut in bucket}
         self._leaves = [leaf for leaf in optimizer_compat.leaves(optimizer) if leaf.built]
         self._slots = [slot for slot in optimizer.variables if variable.of(slot)]
-        self._stand_ins: list[dict[int, Variable]] = [{} for _ in replicas.devices]
+        self._proxies: list[dict[int, Variable]] = [{} for _ in replicas.devices]
         self.variables = []
         for index, device in enumerate(replicas.devices):
             for weight in optimizer_compat.optimized(optimizer):
@@ -57,42 +58,44 @@ class ShardedOptimizer:
                     stored = table.shards[index]
                 elif cut := self._layouts.get(id(weight)):
                     shape = tf.TensorShape(cut.shape_of(replicas.first + index))
-                    self.variables.append(stored := variable_compat.like(weight, shape, device))
+                    stored = variable_compat.like(weight, shape, device)
+                    self.variables.append(stored)
                 else:
                     continue
-                made = variable_compat.stand_in(weight, stored, constrained=bool(table))
-                self._stand_ins[index][id(weight)] = made
+                made = variable_compat.proxy(weight, stored, constrained=bool(table))
+                self._proxies[index][id(weight)] = made
 
     def reduce_scatter(
         self, grads: Sequence[Gradient], weights: Sequence[Variable], gradient_dtype: str | None
     ) -> dict[int, Tensor]:
-        """By the id of each sharded weight that has a dense gradient, this replica's part of the sum."""
+        """Returns this replica's shard of each dense gradient's sum, by its sharded weight's id."""
         dense = {id(w): g for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.Tensor)}
         found: dict[int, Tensor] = {}
-        for trip in self._comm.trips(self._only(dense)):
-            found |= self._own_parts(trip, dense, gradient_dtype)
+        for buckets in self._comm.trips(self._only(dense)):
+            found |= self._own_parts(buckets, dense, gradient_dtype)
         return found
 
     def _own_parts(
         self, buckets: Sequence[Bucket], grads: Mapping[int, Tensor], gradient_dtype: str | None
     ) -> dict[int, Tensor]:
+        """Reduce-scatters one round's buckets, and sends a large matrix as factors if that pays."""
         dense = {id(weight): grads[id(weight)] for bucket in buckets for weight, _ in bucket}
-        alone = [b for b in buckets if len(b) == 1 and factors.may_pay(self._comm, b[0][1])]
+        alone = [b for b in buckets if len(b) == 1 and factored.may_pay(self._comm, b[0][1])]
         products = {
-            id(weight): factors.FactoredGradient(dense[id(weight)], cut, gradient_dtype)
+            id(weight): factored.FactoredGradient(dense[id(weight)], cut, gradient_dtype)
             for ((weight, cut),) in alone
         }
         rest = [bucket for bucket in buckets if id(bucket[0][0]) not in products]
-        offers = [product.offer for product in products.values()]
+        payloads = [product.payload for product in products.values()]
         with self._comm.after([g for key, g in dense.items() if key not in products]):
-            offers = cast(RingCommunicator, self._comm).gather_rows(offers) if offers else []
+            payloads = cast(RingCommunicator, self._comm).gather_rows(payloads) if payloads else []
         found = self._reduce_scatter(rest, dense, gradient_dtype)
 
-        def usual_way(bucket: Bucket, key: int, gradient: Tensor) -> Tensor:
+        def send_whole(bucket: Bucket, key: int, gradient: Tensor) -> Tensor:
             return self._reduce_scatter([bucket], {key: gradient}, gradient_dtype)[key]
 
-        for bucket, (key, product), rows in zip(alone, products.items(), offers, strict=True):
-            found[key] = product.own_part(rows, functools.partial(usual_way, bucket, key))
+        for bucket, (key, product), rows in zip(alone, products.items(), payloads, strict=True):
+            found[key] = product.own_part(rows, functools.partial(send_whole, bucket, key))
         return found
 
     def _reduce_scatter(
@@ -100,10 +103,9 @@ class ShardedOptimizer:
     ) -> dict[int, Tensor]:
         packed = [_packed([dense[id(weight)] for weight, _ in bucket]) for bucket in buckets]
         sent = [gradients.narrowed(each, gradient_dtype) for each in packed]
+        summed = self._comm.reduce_scatter(sent, _bounds(buckets))
         found = {}
-        for bucket, own in zip(
-            buckets, self._comm.reduce_scatter(sent, _bounds(buckets)), strict=True
-        ):
+        for bucket, own in zip(buckets, summed, strict=True):
             pieces = tf.split(own, [len(cut.span(current.id)) for _, cut in bucket])
             for (weight, cut), piece in zip(bucket, pieces, strict=True):
                 shaped = tf.reshape(piece, cut.shape_of(current.id))
@@ -111,20 +113,21 @@ class ShardedOptimizer:
         return found
 
     def own_part(self, summed: Gradient, weight: Variable) -> Gradient:
-        """Of a gradient that all replicas have whole."""
+        """Returns this replica's shard of a summed gradient that all replicas have whole."""
         table = variable.of(weight)
         cut = table.layout if table else self._layouts.get(id(weight))
         own = summed if summed is None or cut is None else _own_part(summed, cut)
         return tables.with_penalty(own, summed, table) if table and own is not None else own
 
     def stand_in(self, weight: Variable) -> Variable:
-        return self._stand_ins[current.index].get(id(weight), weight)
+        """Returns the current replica's proxy of a sharded weight, or else the weight itself."""
+        return self._proxies[current.index].get(id(weight), weight)
 
     @contextlib.contextmanager
     def updating(
         self, grads: Sequence[Gradient], weights: Sequence[Variable], totals: GradientTotals
     ) -> Iterator[None]:
-        """Around the update: the stand-ins get their values before it, and give them to all after."""
+        """Copies the weights into their proxies before the block, and all-gathers them after it."""
         changed = {id(w) for g, w in zip(grads, weights, strict=True) if g is not None}
         changed |= {id(weight) for weight, _ in optimizer_compat.moving_averages(self._optimizer)}
         buckets = self._only(changed)
@@ -133,39 +136,38 @@ class ShardedOptimizer:
         yield
         own = [_packed([self._stored(weight) for weight, _ in bucket]) for bucket in buckets]
         keys = [(id(self), *(id(weight) for weight, _ in bucket)) for bucket in buckets]
-        for bucket, packed in zip(
-            buckets, self._comm.join(own, _bounds(buckets), keys), strict=True
-        ):
+        gathered = self._comm.concat_parts(own, _bounds(buckets), keys)
+        for bucket, packed in zip(buckets, gathered, strict=True):
             pieces = tf.split(packed, [cut.bounds[-1] for _, cut in bucket])
             for (weight, cut), piece in zip(bucket, pieces, strict=True):
                 copies.of(weight).assign(tf.reshape(piece, cut.shape), read_value=False)
-        # As in Keras they come last, and may take norms.
+        # Constraints come last, as in Keras. They get the whole weight, since they may take norms.
         for gradient, weight in zip(grads, weights, strict=True):
-            if (
-                gradient is not None
-                and weight.constraint is not None
-                and id(weight) in self._layouts
-            ):
+            is_constrained = gradient is not None and weight.constraint is not None
+            if is_constrained and id(weight) in self._layouts:
                 self._constrain(weight, totals.are_finite)
 
     def _constrain(self, weight: Variable, is_updated: Tensor | None) -> None:
         copy = copies.of(weight)
         with copies.alone(optimizer_compat.optimized(self._optimizer)):
             new = weight.constraint(weight if isinstance(weight, keras.Variable) else copy)
-        copy.assign(
-            new if is_updated is None else tf.where(is_updated, new, copy), read_value=False
-        )
+        if is_updated is not None:
+            new = tf.where(is_updated, new, copy)
+        copy.assign(new, read_value=False)
 
     def totals(
         self, grads: Sequence[Gradient], weights: Sequence[Variable], finite: Function
     ) -> GradientTotals:
-        """One all-reduce, and only for an optimizer that clips by norms or scales the loss."""
-        given = {id(w): g for g, w in zip(grads, weights, strict=True) if g is not None}
+        """Returns the whole gradients' norms, and whether all are finite.
+
+        That takes one all-reduce, and only for an optimizer that clips by norms or scales the loss.
+        """
+        by_weight = {id(w): g for g, w in zip(grads, weights, strict=True) if g is not None}
         terms = {}
         for leaf in filter(lambda leaf: leaf.clipnorm or leaf.global_clipnorm, self._leaves):
             for at, weight in enumerate(optimizer_compat.optimized(leaf)):
-                if id(weight) in given:
-                    square = _square(self._before_clipping(leaf, at, given[id(weight)]))
+                if id(weight) in by_weight:
+                    square = _square(self._before_clipping(leaf, at, by_weight[id(weight)]))
                     # All replicas have the gradient of a weight that isn't sharded.
                     counts = self.stand_in(weight) is not weight or current.id == 0
                     terms[id(weight)] = square if counts else tf.zeros_like(square)
@@ -174,36 +176,31 @@ class ShardedOptimizer:
             return GradientTotals(None, {})
         is_bad = tf.cast(~finite(grads) if scales_loss else False, tf.float64)
         bad, *squares = tf.unstack(self._comm.all_reduce(tf.stack([is_bad, *terms.values()])))
-        return GradientTotals(
-            bad == 0 if scales_loss else None, dict(zip(terms, squares, strict=True))
-        )
+        are_finite = bad == 0 if scales_loss else None
+        return GradientTotals(are_finite, dict(zip(terms, squares, strict=True)))
 
     @contextlib.contextmanager
     def shown(self, totals: GradientTotals, weights: Sequence[Variable]) -> Iterator[None]:
-        """In here the optimizer works on this replica's shards."""
+        """Makes the optimizer work on this replica's shards, and on `totals`, inside the block."""
         with contextlib.ExitStack() as stack:
             enter = stack.enter_context
             enter(variable_compat.shown_as(self._slots, list(map(copies.of, self._slots))))
             if totals.are_finite is not None:
-                enter(
-                    optimizer_compat.patched_finite_check(
-                        self._optimizer, lambda *_: totals.are_finite
-                    )
-                )
+                enter(optimizer_compat.patched_finite_check(self._optimizer, totals.are_finite))
             for leaf in self._leaves:
                 own = set(map(id, optimizer_compat.optimized(leaf))) & totals.squares.keys()
                 if squares := [totals.squares[id(each)] for each in weights if id(each) in own]:
-                    enter(
-                        optimizer_compat.patched_clipping(
-                            leaf, functools.partial(_clip, leaf, squares)
-                        )
-                    )
+                    clip = functools.partial(_clip, leaf, squares)
+                    enter(optimizer_compat.patched_clipping(leaf, clip))
                 enter(optimizer_compat.patched_update_step(leaf, _unless_empty))
-                enter(optimizer_compat.updating(leaf, self._stand_ins[current.index]))
+                enter(optimizer_compat.averaging(leaf, self._proxies[current.index]))
             yield
 
     def _before_clipping(self, leaf: Optimizer, at: int, gradient: Gradient) -> Gradient:
-        """As Keras computes it. No collective can run where it does."""
+        """Returns the gradient that Keras will clip, after unscaling and accumulation.
+
+        It is computed again here, because no collective can run where Keras computes it.
+        """
         if optimizer_compat.scales_loss(self._optimizer):
             gradient = keras.ops.divide(gradient, copies.of(self._optimizer.dynamic_scale))
         if leaf.loss_scale_factor is not None:
@@ -216,7 +213,10 @@ class ShardedOptimizer:
         return copies.backing(self.stand_in(weight))
 
     def _only(self, ids: Mapping[int, object] | set[int]) -> list[Bucket]:
-        """The last layers' come first, as their gradients do."""
+        """Returns the buckets with only the weights of these ids.
+
+        The last layers' buckets come first, as their gradients do.
+        """
         kept = ([pair for pair in bucket if id(pair[0]) in ids] for bucket in self._buckets[::-1])
         return list(filter(None, kept))
 
@@ -230,6 +230,7 @@ def _bounds(buckets: Sequence[Bucket]) -> list[list[int]]:
 
 
 def _own_part(whole: Gradient | tf.Variable, cut: ShardLayout) -> Gradient:
+    """Returns the current replica's shard of a whole variable, or of a dense or sparse gradient."""
     span = cut.span(current.id)
     shape = cut.shape_of(current.id)
     if cut.is_whole(current.id):
@@ -260,10 +261,11 @@ def _square(gradient: Tensor) -> Tensor:
 def _clip(
     leaf: Optimizer, squares: list[Tensor], _: Function, grads: list[Tensor]
 ) -> list[Gradient]:
-    """Keras's formulas, with the norms of the whole gradients."""
+    """Clips shards of gradients by Keras's formulas, with the norms of the whole gradients."""
     if leaf.global_clipnorm:
         norm = tf.sqrt(tf.add_n(squares))
         most = leaf.global_clipnorm
+        # `norm - norm` is NaN for an infinite norm, which Keras passes on too.
         scale = most * tf.minimum(1 / norm, 1 / most) + (norm - norm)
         return [tf.convert_to_tensor(each) * tf.cast(scale, each.dtype) for each in grads]
     scales = (leaf.clipnorm / tf.maximum(tf.sqrt(each), leaf.clipnorm) for each in squares)
@@ -271,5 +273,6 @@ def _clip(
 
 
 def _unless_empty(original: Function, gradient: Gradient, shard: tf.Variable, rate: Tensor) -> None:
+    """Runs the optimizer's `update_step`, unless this replica has no values of the weight."""
     if shard.shape.num_elements():
         original(gradient, shard, rate)

@@ -20,13 +20,16 @@ _WHOLE_TABLE = "Use keras.layers.Embedding."
 
 
 def is_large(optimizer: Optimizer) -> bool:
+    """Returns whether an optimizer has enough state for sharding to pay."""
     return _bytes(optimizer.variables) >= LEAST_BYTES
 
 
 def shard(
     optimizer: Optimizer, replicas: Replicas, wanted: bool | None, sparse: Collection[int]
 ) -> ShardedOptimizer | None:
-    """The slots of a sharded table always go with its rows.
+    """Shards an optimizer's slots, and returns its wrapper, or `None` if nothing is sharded.
+
+    The slots of a sharded table are always split as its rows are.
 
     Args:
         wanted: Whether to shard the other weights' slots, or `None` for where that pays.
@@ -48,11 +51,12 @@ def shard(
                 f"shard_optimizer can't be honoured, since {cause} Leave it out."
             ) from None
         return None
-    others = [each for each in updates if _can_cut(each) and not variable.of(each.weight)]
+    others = [each for each in updates if _can_shard(each) and not variable.of(each.weight)]
     if not wanted:
         others = [each for each in others if id(each.weight) not in sparse and each.slots]
         pays = _bytes([slot for each in others for slot in each.slots]) >= LEAST_BYTES
-        others = others if wanted is None and pays else []
+        if wanted is not None or not pays:
+            others = []
     buckets = _buckets(others, replicas)
     layouts = {id(weight): cut for bucket in buckets for weight, cut in bucket}
     for update in updates:
@@ -62,14 +66,16 @@ def shard(
                 f"The optimizer {optimizer.name!r} needs all rows of {update.weight.path!r} at once, "
                 f"as for a norm. Use one like Adam or Adagrad for a ShardedEmbedding."
             )
-        if cut := table.layout if table else layouts.get(id(update.weight)):
+        cut = table.layout if table else layouts.get(id(update.weight))
+        if cut:
             for slot in update.slots:
                 fix = _WHOLE_TABLE if table else _WHOLE_OPTIMIZER
                 slots.shard_slot(slot, cut.for_slot(tuple(slot.shape)), replicas, fix)
     return ShardedOptimizer(optimizer, replicas, buckets) if buckets or tables else None
 
 
-def _can_cut(update: Update) -> bool:
+def _can_shard(update: Update) -> bool:
+    """Returns whether a weight is a mirrored array of floats, whose slots can be split."""
     weight = update.weight
     is_mirrored = copies.is_distributed(weight) and not copies.is_local(weight)
     is_real = copies.backing(weight).dtype.is_floating
@@ -79,7 +85,10 @@ def _can_cut(update: Update) -> bool:
 def _buckets(
     updates: Sequence[Update], replicas: Replicas
 ) -> list[list[tuple[Variable, ShardLayout]]]:
-    """In each, the values of one replica come before those of the next."""
+    """Lays out the weights' shards, and groups the weights into buckets that travel together.
+
+    In each bucket, the values of one replica come before those of the next.
+    """
     cut = [each.weight for each in updates if each.is_elementwise]
     whole = [each.weight for each in updates if not each.is_elementwise]
     found = []
@@ -88,7 +97,7 @@ def _buckets(
         found.append(list(zip(bucket, layouts, strict=True)))
     layouts = layout.whole([tuple(each.shape) for each in whole], replicas.count)
     by_id = dict(zip(map(id, whole), layouts, strict=True))
-    # Several, so that the replicas send side by side.
+    # These buckets are larger, so that several replicas send their weights at the same time.
     for bucket in _grouped(whole, replicas.comm.bucket_bytes * replicas.count):
         pairs = [(weight, by_id[id(weight)]) for weight in bucket]
         found.append(sorted(pairs, key=lambda pair: pair[1].bounds.count(0)))

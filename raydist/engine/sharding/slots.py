@@ -1,4 +1,7 @@
-"""Puts off making an optimizer's slots until it is known which of them are sharded."""
+"""Decides which of an optimizer's slots are sharded, and shards them.
+
+Making a large slot is put off until that is known, so that a sharded one is never whole.
+"""
 
 import contextlib
 import math
@@ -22,9 +25,9 @@ _LEAST_DEFERRED = 1 << 14
 
 
 class Deferred:
-    """The keeper of a slot that starts from a constant, and takes no memory until it is used.
+    """Stores a slot that starts from a constant, and takes no memory until the slot is used.
 
-    So one that is to be sharded is never whole.
+    So a slot that is to be sharded is never whole.
     """
 
     def __init__(
@@ -41,9 +44,11 @@ class Deferred:
         return self._made is not None
 
     def constant(self, shape: Sequence[int]) -> Tensor:
+        """Returns the slot's initial value in this shape."""
         return keras.initializers.get(self._initializer)(shape, self._slot.dtype)
 
     def whole(self) -> tf.Variable:
+        """Returns the whole slot, which it allocates on first use."""
         if self._made is None:
             made = []
             for device in self._replicas.devices:
@@ -58,7 +63,10 @@ class Deferred:
 
 
 def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
-    """For the slots that optimizers make in here. `settle` or `shard_slot` each of them later."""
+    """Returns a scope in which optimizers' new slots are deferred, if they are large.
+
+    Each must go through `settle` or `shard_slot` later.
+    """
 
     def add_variable(
         original: Callable[..., keras.Variable],
@@ -68,13 +76,13 @@ def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
         *args: object,
         **options: object,
     ) -> keras.Variable:
-        given = keras.initializers.get(initializer)
+        resolved = keras.initializers.get(initializer)
         is_plain = options.get("aggregation", "none") == "none" and len(args) < 2
-        if not (initial.is_constant(given) and is_plain) or math.prod(shape) < _LEAST_DEFERRED:
+        if not (initial.is_constant(resolved) and is_plain) or math.prod(shape) < _LEAST_DEFERRED:
             return original(optimizer, shape, initializer, *args, **options)
         with keras_compat.no_stateless_scope():
             slot = original(optimizer, (0,), "zeros", *args, **options)
-        Deferred(slot, shape, given, replicas)
+        Deferred(slot, shape, resolved, replicas)
         return slot
 
     if replicas.count == 1 or replicas.comm.fixed_shapes:
@@ -83,7 +91,10 @@ def deferring(replicas: Replicas) -> contextlib.AbstractContextManager[None]:
 
 
 def fill_in(variables: Iterable[Variable], replicas: Replicas) -> None:
-    """Those that came with no rows hold zeros, until the driver gives them their values."""
+    """Gives their whole shape to the variables that came from the driver with no rows.
+
+    They read as zeros until the driver sends their values.
+    """
     for each in variables:
         is_keras = isinstance(each, keras.Variable) and not variable_compat.storage_of(each)
         if is_keras and each.value.shape != each.shape:
@@ -93,20 +104,22 @@ def fill_in(variables: Iterable[Variable], replicas: Replicas) -> None:
 
 
 def is_untouched(slot: Variable) -> bool:
-    """Whether it is known to hold the constant that it began with."""
-    keeper = variable_compat.storage_of(slot)
-    return isinstance(keeper, Deferred) and not keeper.is_made
+    """Returns whether a slot is known to hold the constant that it began with."""
+    owner = variable_compat.storage_of(slot)
+    return isinstance(owner, Deferred) and not owner.is_made
 
 
 def settle(slot: Variable) -> None:
     """Makes a deferred slot an ordinary one."""
-    if isinstance(keeper := variable_compat.storage_of(slot), Deferred):
-        variable_compat.take_back(slot, keeper.whole())
+    owner = variable_compat.storage_of(slot)
+    if isinstance(owner, Deferred):
+        variable_compat.take_back(slot, owner.whole())
 
 
-def shard_slot(slot: keras.Variable, layout: ShardLayout, replicas: Replicas, fix: str) -> None:
-    keeper = variable_compat.storage_of(slot)
-    if isinstance(keeper, Deferred) and not keeper.is_made:
-        ShardedStorage(slot, layout, replicas, fix, lambda at: keeper.constant(layout.shape_of(at)))
+def shard_slot(slot: keras.Variable, cut: ShardLayout, replicas: Replicas, fix: str) -> None:
+    """Shards a slot. If it is still deferred, only this worker's shards are ever allocated."""
+    owner = variable_compat.storage_of(slot)
+    if isinstance(owner, Deferred) and not owner.is_made:
+        ShardedStorage(slot, cut, replicas, fix, lambda at: owner.constant(cut.shape_of(at)))
     else:
-        ShardedStorage(slot, layout, replicas, fix)
+        ShardedStorage(slot, cut, replicas, fix)

@@ -1,4 +1,4 @@
-"""The table of a `ShardedEmbedding` on workers: making it, looking rows up, and its regularizer."""
+"""Makes the table of a `ShardedEmbedding` on workers, looks up its rows, and regularizes it."""
 
 import contextlib
 import functools
@@ -24,10 +24,11 @@ _PLAIN = "use keras.layers.Embedding"
 
 
 class Table(ShardedStorage):
-    """A replica has consecutive rows.
+    """Stores an embedding table of which each replica has consecutive rows.
 
     Attributes:
-        regularizer: The user's. The variable's own adds that up over the replicas.
+        regularizer: The user's regularizer. The variable gets one that sums it over the replicas.
+        is_made_whole: Whether the initializer has to make the whole table for a moment.
     """
 
     def __init__(
@@ -47,7 +48,7 @@ class Table(ShardedStorage):
         self.is_made_whole = not initial.can_skip(initializer)
         if self.regularizer:
             table.regularizer = lambda _: with_penalty_gradient(table, penalty(self))
-        optimizer_compat.patch_for_kept_weights()
+        optimizer_compat.patch_for_sharded_weights()
 
     def fetch(self, ids: Tensor) -> Tensor:
         """Returns rows for a step that is not partitioned, or while the model is built."""
@@ -64,50 +65,55 @@ class Table(ShardedStorage):
 
 
 def rows_of(cut: layout.ShardLayout, replica: int) -> range:
+    """Returns the ids of the rows that a replica stores."""
     span = cut.span(replica)
     return range(span.start // cut.shape[1], span.stop // cut.shape[1])
 
 
 def of(layer: Layer) -> Table | None:
-    tables = map(
-        variable_compat.storage_of, layer.weights if isinstance(layer, ShardedEmbedding) else ()
-    )
+    """Returns a layer's sharded table, or `None` if it has none."""
+    if not isinstance(layer, ShardedEmbedding):
+        return None
+    tables = map(variable_compat.storage_of, layer.weights)
     return next((each for each in tables if isinstance(each, Table)), None)
 
 
 @contextlib.contextmanager
 def building(replicas: Replicas) -> Iterator[None]:
-    """A `ShardedEmbedding` that is built in here makes only this worker's rows."""
+    """Makes each `ShardedEmbedding` that is built in the block allocate only this worker's rows."""
 
     def add_weight(
-        original: Function, at_once: Function, layer: Layer, /, *args: Any, **options: Any
+        original: Function, eagerly: Function, layer: Layer, /, *args: Any, **options: Any
     ) -> Any:
         if not isinstance(layer, ShardedEmbedding) or options.get("name") != "embeddings":
             return original(layer, *args, **options)
-        table = at_once(
+        table = eagerly(
             layer, **{**options, "shape": (0, layer.output_dim), "initializer": "zeros"}
         )
         Table(layer, table, replicas, layer.embeddings_initializer)
         return table
 
-    with (
-        variable_compat.patched_tables(add_weight)
-        if replicas.count > 1
-        else contextlib.nullcontext()
-    ):
+    if replicas.count == 1:
+        yield
+        return
+    with variable_compat.patched_tables(add_weight):
         yield
 
 
 def cut(layer: Layer, replicas: Replicas) -> None:
-    """For one in the model of `fit`, which came built and with no rows. The driver sends them."""
+    """Shards the table of a `ShardedEmbedding` that `fit` has sent built and with no rows.
+
+    The driver sends the rows later.
+    """
     if isinstance(layer, ShardedEmbedding) and layer.built and replicas.count > 1 and not of(layer):
         Table(layer, layer.weights[0], replicas, keras.initializers.Zeros())
 
 
 def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
-    """The gradient is an `Embedding`'s: by the ids in the whole table, with repeated ones apart.
+    """Returns the table's rows for `ids`, given `fetch`, which does so for a vector of ids.
 
-    `fetch` returns the rows for a vector of ids.
+    The gradient is that of an `Embedding`: sparse, by ids in the whole table, with repeated ids not
+    merged.
     """
     if isinstance(ids, tf.RaggedTensor):
         return ids.with_flat_values(look_up(layer, ids.flat_values, fetch))
@@ -125,29 +131,32 @@ def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
 
 
 def exchange(table: Table, ids: Tensor) -> Tensor:
-    """All replicas learn the step's ids, and each fills in the rows that it has, once for each id."""
+    """Returns the rows for this replica's ids, from the replicas that store them.
+
+    All replicas learn the step's ids, and each fills in the rows that it has, once for each id.
+    """
     peers = Peers(table.replicas.comm, None)
     own = rows_of(table.layout, current.id)
-    if table.replicas.on_host:  # As Keras's, which on a GPU gives zeros instead.
+    if table.replicas.on_host:  # Keras raises only on a CPU too. A GPU gives zeros.
         count = table.layout.shape[0]
         unknown = tf.boolean_mask(ids, (ids < 0) | (ids >= count))
         text = f"The layer {table.name!r} was given an id that is not in [0, {count}). "
         text += "Raise its input_dim, or correct these ids:"
         tf.debugging.Assert(tf.size(unknown) == 0, [text, unknown])
-    (everyones,) = peers.gather([ids])
-    # This replica's own add none, so the order is the same on all.
-    ordered, places = tf.unique(tf.concat([everyones, ids], 0), tf.int64)
-    places = places[tf.size(everyones) :]
-    held = tf.where((ordered >= own.start) & (ordered < own.stop))[:, 0]
-    rows = tf.gather(copies.of(table.variable), tf.gather(ordered, held) - own.start)
+    (all_ids,) = peers.gather([ids])
+    # This replica's ids are among those already, so the order is the same on all replicas.
+    ordered, places = tf.unique(tf.concat([all_ids, ids], 0), tf.int64)
+    places = places[tf.size(all_ids) :]
+    stored = tf.where((ordered >= own.start) & (ordered < own.stop))[:, 0]
+    rows = tf.gather(copies.of(table.variable), tf.gather(ordered, stored) - own.start)
     wide = tf.stop_gradient(rows if rows.dtype.size >= 4 else tf.cast(rows, tf.float32))
-    placed = tf.math.unsorted_segment_sum(wide, held, tf.size(ordered))
+    placed = tf.math.unsorted_segment_sum(wide, stored, tf.size(ordered))
     summed = table.replicas.comm.all_reduce_any(tf.reshape(placed, [-1]))
     return tf.cast(tf.gather(tf.reshape(summed, [-1, rows.shape[1]]), places), rows.dtype)
 
 
 def _with_gradient(table: keras.Variable, value: Tensor, slices_of: Function) -> Tensor:
-    """`value`, whose gradient by the table has the values and indices `slices_of(upstream)`."""
+    """Returns `value`, and makes its gradient by the table the slices `slices_of(upstream)`."""
     shard = copies.of(table)
     variable_compat.watch(shard)
 
@@ -159,7 +168,7 @@ def _with_gradient(table: keras.Variable, value: Tensor, slices_of: Function) ->
             None,
         )
 
-    # By its handle, since to read a variable that has had sparse updates is to copy it.
+    # It gets the handle, because reading a variable that has had sparse updates copies it.
     return passed(shard.handle, tf.stop_gradient(value))
 
 
@@ -171,35 +180,41 @@ def penalty(table: Table) -> Tensor:
 
 
 def with_penalty_gradient(table: keras.Variable, total: Tensor) -> Tensor:
-    """Its gradient is one row past the table's end, which only says by how much it is scaled."""
+    """Returns the regularizer's `total`, with a marker as its gradient by the table.
+
+    The marker is one row past the table's end, and only tells `with_penalty` by how much the total
+    is scaled.
+    """
     count, width = table.shape
     past_end = tf.constant([count], tf.int64)
     return _with_gradient(table, total, lambda upstream: (tf.fill([1, width], upstream), past_end))
 
 
 def with_penalty(own: Gradient, summed: tf.IndexedSlices, table: ShardedStorage) -> Gradient:
-    """A replica's part of a table's gradient, with that of the regularizer, which is dense."""
+    """Adds the regularizer's dense gradient to a replica's shard of a table's gradient."""
     if not (isinstance(table, Table) and table.regularizer):
         return own
     is_past_end = tf.cast(summed.indices, tf.int64) == table.layout.shape[0]
     scale = tf.reduce_sum(tf.where(is_past_end, summed.values[:, 0], tf.zeros((), summed.dtype)))
     with tf.GradientTape() as tape:
-        tape.watch(rows := copies.of(table.variable).read_value())
+        rows = copies.of(table.variable).read_value()
+        tape.watch(rows)
         penalty = table.regularizer(rows)
     return tf.convert_to_tensor(own) + scale * tape.gradient(penalty, rows, None, "zero")
 
 
 def _check(layer: Layer, table: keras.Variable, replicas: Replicas) -> None:
+    """Raises if the layer can't be sharded."""
     problem = None
     if replicas.comm.fixed_shapes:
         problem = "a TPU's step has fixed shapes"
     elif layer.lora_rank or layer.lora_enabled or layer.quantization_mode:
         problem = "it has LoRA or is quantized"
-    elif table.constraint and not _goes_by_rows(
+    elif table.constraint and not _is_row_wise(
         table.constraint, table, functools.partial(tf.concat, axis=0)
     ):
         problem = "its constraint mixes rows, as one with axis=0 does and one with axis=1 doesn't"
-    elif table.regularizer and not _goes_by_rows(table.regularizer, table, tf.add_n):
+    elif table.regularizer and not _is_row_wise(table.regularizer, table, tf.add_n):
         problem = "its regularizer is no sum over rows, as L1 and L2 are"
     if problem:
         raise ModelError(
@@ -207,13 +222,13 @@ def _check(layer: Layer, table: keras.Variable, replicas: Replicas) -> None:
         )
 
 
-def _goes_by_rows(fn: Function, table: keras.Variable, join: Function) -> bool:
-    """Whether it gives the same on some rows whole and in two parts, be they small or large."""
+def _is_row_wise(fn: Function, table: keras.Variable, combine: Function) -> bool:
+    """Returns whether `fn` gives the same on some rows as on two parts of them, at any scale."""
     values = np.random.default_rng(0).normal(size=(7, table.shape[1]))
     with tf.init_scope():
         for scale in (1e-2, 1, 1e3):
             rows = tf.constant(values * scale, table.dtype)
-            parts = join([fn(rows[:2]), fn(rows[2:])])
+            parts = combine([fn(rows[:2]), fn(rows[2:])])
             if not np.allclose(np.float64(fn(rows)), np.float64(parts), rtol=0.02, atol=0):
                 return False
     return True

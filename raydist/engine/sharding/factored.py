@@ -16,67 +16,76 @@ from raydist.engine.types import Tensor
 _LEAST_VALUES = 1 << 18
 
 
-def may_pay(comm: Communicator, cut: ShardLayout) -> bool:
-    """For a weight that travels alone. All replicas give one answer, though their graphs may differ."""
-    is_shared = len(set(cut.bounds)) == len(cut.bounds)
-    is_large_matrix = len(cut.shape) == 2 and cut.bounds[-1] >= _LEAST_VALUES
-    # A GPU would have to wait for the host to choose the way.
+def may_pay(comm: Communicator, layout: ShardLayout) -> bool:
+    """Returns whether sending factors may save time, for a weight that has a bucket to itself.
+
+    All replicas give one answer, though their graphs may differ.
+    """
+    all_have_values = len(set(layout.bounds)) == len(layout.bounds)
+    is_large_matrix = len(layout.shape) == 2 and layout.bounds[-1] >= _LEAST_VALUES
+    # A GPU would have to wait for the host to choose between factors and gradient.
     is_ring = isinstance(comm, RingCommunicator)
-    return is_ring and is_shared and is_large_matrix and not tf.executing_eagerly()
+    return is_ring and all_have_values and is_large_matrix and not tf.executing_eagerly()
 
 
 class FactoredGradient:
-    """One replica's gradient of a matrix, which its graph may show to be `left.T @ right`.
+    """Holds one replica's gradient of a matrix, which its graph may show to be `left.T @ right`.
 
     Attributes:
-        offer: The factors side by side, or no rows unless those take fewer bytes than the gradient.
+        payload: The factors side by side, or no rows unless sending them saves bytes.
     """
 
-    def __init__(self, gradient: Tensor, cut: ShardLayout, gradient_dtype: str | None) -> None:
+    def __init__(self, gradient: Tensor, layout: ShardLayout, gradient_dtype: str | None) -> None:
         self._gradient = gradient
-        self._cut = cut
+        self._layout = layout
         self._factors = _factors_of(gradient)
-        self.offer = self._offer(gradient_dtype)
+        self.payload = self._payload(gradient_dtype)
 
-    def _offer(self, gradient_dtype: str | None) -> Tensor:
+    def _payload(self, gradient_dtype: str | None) -> Tensor:
         dtype = self._gradient.dtype
-        width = sum(self._cut.shape)
+        width = sum(self._layout.shape)
         if not self._factors:
             with tf.control_dependencies([self._gradient]):
                 return tf.identity(tf.zeros((0, width), dtype))
         sent_size = 2 if gradient_dtype and dtype == tf.float32 else dtype.size
-        own_bytes = self._cut.bounds[-1] * sent_size // (len(self._cut.bounds) - 1)
+        own_bytes = self._layout.bounds[-1] * sent_size // (len(self._layout.bounds) - 1)
         rows = tf.shape(self._factors[0])[0]
         rows = tf.where(rows < own_bytes // (width * dtype.size), rows, 0)
         return tf.ensure_shape(tf.concat([each[:rows] for each in self._factors], 1), (None, width))
 
-    def own_part(self, offers: Tensor, reduce_scatter: Callable[[Tensor], Tensor]) -> Tensor:
-        """Of the sum over replicas: from the rows that all have offered, or with none the usual way."""
+    def own_part(self, gathered: Tensor, reduce_scatter: Callable[[Tensor], Tensor]) -> Tensor:
+        """Returns this replica's shard of the gradient's sum over replicas.
+
+        It is computed from all replicas' factors, which are `gathered`. If that has no rows, the
+        whole gradient goes through `reduce_scatter`.
+        """
         if not (factors := self._factors):
             return reduce_scatter(self._gradient)
-        (height, width), span = self._cut.shape, self._cut.span(current.id)
+        height, width = self._layout.shape
+        span = self._layout.span(current.id)
 
-        def from_offers() -> Tensor:
-            first, last = span.start // width, -(-span.stop // width)
-            rows = tf.matmul(offers[:, first:last], offers[:, height:], transpose_a=True)
+        def from_factors() -> Tensor:
+            first = span.start // width
+            last = -(-span.stop // width)
+            rows = tf.matmul(gathered[:, first:last], gathered[:, height:], transpose_a=True)
             return tf.reshape(rows, [-1])[span.start - first * width :][: len(span)]
 
         def multiplied() -> Tensor:
             return tf.matmul(*factors, transpose_a=True)
 
-        # A replica that offers no rows will need the product, so it computes that before the gather.
-        is_needed = tf.size(self.offer) == 0
-        early = tf.cond(is_needed, multiplied, lambda: tf.zeros((0, width), offers.dtype))
+        # A replica that sends no rows will need the product, so it computes that before the gather.
+        is_needed = tf.size(self.payload) == 0
+        early = tf.cond(is_needed, multiplied, lambda: tf.zeros((0, width), gathered.dtype))
 
         def from_gradient() -> Tensor:
             product = tf.cond(is_needed, lambda: early, multiplied)
             return reduce_scatter(tf.ensure_shape(product, (height, width)))
 
-        return tf.cond(tf.size(offers) > 0, from_offers, from_gradient)
+        return tf.cond(tf.size(gathered) > 0, from_factors, from_gradient)
 
 
 def _factors_of(gradient: Tensor) -> list[Tensor]:
-    """None, if the graph has another use for their product."""
+    """Returns a gradient's two factors, or none if it is no such product or has other uses."""
     if not tf.is_symbolic_tensor(gradient) or gradient.consumers():
         return []
     op = gradient.op
