@@ -35,14 +35,14 @@ class Table(ShardedStorage):
         self, layer: Layer, table: keras.Variable, replicas: Replicas, initializer: Function
     ) -> None:
         shape = layer.input_dim, layer.output_dim
-        cut = layout.by_rows(shape, replicas.count)
+        table_layout = layout.by_rows(shape, replicas.count)
         _check(layer, table, replicas)
 
         def first_rows(replica: int) -> Tensor:
-            return initial.rows(initializer, shape, table.dtype, rows_of(cut, replica))
+            return initial.rows(initializer, shape, table.dtype, rows_of(table_layout, replica))
 
         fix = f"Call the layer to get rows. For more, such as tied weights, {_PLAIN}."
-        super().__init__(table, cut, replicas, fix, first_rows)
+        super().__init__(table, table_layout, replicas, fix, first_rows)
         self.name = layer.name
         self.regularizer = table.regularizer
         self.is_made_whole = not initial.can_skip(initializer)
@@ -64,10 +64,10 @@ class Table(ShardedStorage):
         return exchange(self, ids)
 
 
-def rows_of(cut: layout.ShardLayout, replica: int) -> range:
+def rows_of(table_layout: layout.ShardLayout, replica: int) -> range:
     """Returns the ids of the rows that a replica stores."""
-    span = cut.span(replica)
-    return range(span.start // cut.shape[1], span.stop // cut.shape[1])
+    span = table_layout.span(replica)
+    return range(span.start // table_layout.shape[1], span.stop // table_layout.shape[1])
 
 
 def of(layer: Layer) -> Table | None:
