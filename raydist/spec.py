@@ -1,4 +1,4 @@
-"""`ModelSpec`: what `model_fn` returns when a compiled Keras model is not enough."""
+"""Defines `ModelSpec`, which `model_fn` returns when a compiled Keras model is not enough."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -13,7 +13,7 @@ StepFn = Callable[[Any], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class Scaffold:
-    """The set-up that follows `model_fn`. Both functions take no argument.
+    """Holds the set-up functions that run after `model_fn`. Neither takes an argument.
 
     Attributes:
         init_fn: Called on the chief, for a fresh job only. What it assigns reaches all workers.
@@ -29,14 +29,14 @@ class Scaffold:
 
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
-    """A model and the steps around it. Each step takes a `batch`; see docs/steps.md.
+    """Describes a model and its custom steps. Each step takes a `batch`; see docs/steps.md.
 
     Attributes:
         model: A Keras model. If it is compiled, it needs no `loss_fn` and no `optimizer`.
         optimizer: A Keras optimizer, or for a `train_step` a list or a dict of them.
         loss_fn: Returns a loss for each row, or `(losses, counts)` for a mean over tokens.
-        train_step: Does all of a step on one replica. It returns a scalar or a dict of scalars,
-            which are summed over replicas.
+        train_step: Does a whole step on the global batch, and returns a scalar or a dict of
+            scalars. If the step runs on each replica, those are summed over replicas.
         eval_step: Likewise, for evaluation.
         predict_step: Returns a dict of columns, for `predict` and `export`.
         metrics: Keras metrics that the steps update. raydist resets and reduces them.
@@ -65,9 +65,8 @@ class ModelSpec:
             raise ConfigError(
                 "With a train_step and an eval_step, loss_fn would never be called. Leave it out."
             )
-        object.__setattr__(
-            self, "metrics", checks.each_a("metrics", self.metrics, object, "metric")
-        )
+        metrics = checks.each_a("metrics", self.metrics, object, "metric")
+        object.__setattr__(self, "metrics", metrics)
         if self.metrics and not (self.loss_fn or self.train_step or self.eval_step):
             raise ConfigError(
                 "Only a loss_fn or a step can update `metrics`. Pass these to model.compile."
@@ -76,9 +75,8 @@ class ModelSpec:
             checks.instance("state", self.state, Mapping, "dict of variables by name")
             checks.each_a("the names in state", self.state, str, "string")
         for name in ("hooks", "chief_hooks"):
-            object.__setattr__(
-                self, name, checked_hooks(name, getattr(self, name), on_workers=True)
-            )
+            hooks = checked_hooks(name, getattr(self, name), on_workers=True)
+            object.__setattr__(self, name, hooks)
         if self.scaffold is not None:
             checks.instance("scaffold", self.scaffold, Scaffold, "raydist.Scaffold")
 

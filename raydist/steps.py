@@ -1,4 +1,4 @@
-"""What a custom step calls."""
+"""Defines the functions that a user's custom step calls."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,8 @@ from typing import Any
 def apply_gradients(optimizer: Any, grads: Iterable[Any], variables: Iterable[Any]) -> None:
     """Has the optimizer clip, check and apply the gradients of the whole batch's loss.
 
-    Call it in a `train_step`. In one that runs on each replica, it first sums the replicas' gradients.
+    Call it in a `train_step`. In a step that runs on each replica, it first sums the replicas'
+    gradients.
     """
     from raydist.engine.step import calls
 

@@ -11,15 +11,16 @@ from raydist.engine.compat.patching import patched
 
 @contextlib.contextmanager
 def tracing_for(accelerator: str | None, *, uses_xla: bool) -> Iterator[None]:
-    """Keras chooses cuDNN's recurrent ops, and a convolution's layout, by the devices that it sees.
+    """Has Keras trace for the workers' `accelerator`, or with `None` for this process's devices.
 
-    With `None`, the step is for this process.
+    Keras chooses cuDNN's recurrent ops, and a convolution's layout, by the devices that it sees.
     """
     if accelerator is None:
         yield
         return
     # XLA has no kernels for cuDNN's ops.
-    is_gpu, is_cpu = accelerator == "GPU" and not uses_xla, accelerator not in ("GPU", "TPU")
+    is_gpu = accelerator == "GPU" and not uses_xla
+    is_cpu = accelerator not in ("GPU", "TPU")
     recurrent = importlib.import_module("keras.src.backend.tensorflow.rnn")
     # Keras 3.16 has moved it.
     convolutions = getattr(backend, "ops", backend).nn

@@ -1,4 +1,4 @@
-"""The private names that reading TensorFlow's graphs, and making their ops again, takes."""
+"""Holds the private names that are needed to read TensorFlow's graphs and to recreate their ops."""
 
 import dataclasses
 import inspect
@@ -23,16 +23,18 @@ _CACHED_BODIES = {
 
 @dataclasses.dataclass(frozen=True)
 class Definition:
-    """An op's attributes as TensorFlow stores them, and the functions that those name."""
+    """Holds an op's attributes as TensorFlow stores them, and the functions that they name."""
 
     attrs: dict[str, AttrValue]
     functions: tuple[Any, ...] = ()
 
     def with_shapes(self, name: str, shapes: Sequence[Any]) -> "Definition":
+        """Returns a copy in which the attribute `name` is this list of shapes."""
         protos = [tf.TensorShape(shape).as_proto() for shape in shapes]
         return Definition(self.attrs | {name: AttrValue(list={"shape": protos})}, self.functions)
 
     def with_integers(self, **values: int) -> "Definition":
+        """Returns a copy with these integer attributes set."""
         changed = {name: AttrValue(i=value) for name, value in values.items()}
         return Definition(self.attrs | changed, self.functions)
 
@@ -43,7 +45,7 @@ def typed(**dtypes: tf.DType) -> Definition:
 
 
 def definition_of(op: tf.Operation) -> tuple[Definition, dict[str, Any]]:
-    """Returns what makes the op again, and its attributes as Python values."""
+    """Returns an op's definition for `create_op`, and its attributes as Python values."""
     attrs = {name: value for name, value in op.node_def.attr.items() if name[0] != "_"}
     functions = tuple(each for name in _named(attrs) for each in _with_callees(op.graph, name))
     return Definition(attrs, functions), {name: _plain(value) for name, value in attrs.items()}
@@ -59,6 +61,7 @@ def _plain(attr: AttrValue) -> Any:
 
 
 def _named(attrs: Any) -> Iterator[str]:
+    """Yields the names of the functions that these attributes refer to."""
     for attr in attrs.values():
         if attr.HasField("func"):
             yield attr.func.name
@@ -73,6 +76,7 @@ def _function(graph: Graph, name: str) -> Any:
 
 
 def _with_callees(graph: Graph, name: str) -> Iterator[Any]:
+    """Yields a function's definition, after those of all the functions that it calls."""
     definition = _function(graph, name).cached_definition
     for node in definition.node_def:
         for callee in _named(node.attr):
@@ -92,7 +96,7 @@ def create_op(
 
 
 def bodies_of(op: tf.Operation, attr: str, inputs: Sequence[Tensor]) -> list[Graph]:
-    """Returns the graphs of a loop's or a condition's functions, which are given `inputs`."""
+    """Returns the graphs of the functions in a loop's or a branch's `attr`, which take `inputs`."""
     cached = getattr(op, _CACHED_BODIES.get(attr, f"_{attr}"), None)
     if isinstance(cached, tf.Graph):
         return [cached]
@@ -102,9 +106,9 @@ def bodies_of(op: tf.Operation, attr: str, inputs: Sequence[Tensor]) -> list[Gra
 
 
 def called_by(op: tf.Operation) -> Graph | None:
-    """Returns the graph of the function that an op calls, if it is a call.
+    """Returns the graph of the function that an op calls, or `None` if the op is no call.
 
-    That may have more outputs than the op, which a gradient has added since.
+    The graph may have more outputs than the op, if taking a gradient has added some since.
     """
     if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
         name = op.get_attr("f").name
@@ -123,7 +127,7 @@ def is_stateful(op: tf.Operation) -> bool:
 
 
 def must_compile(op: tf.Operation) -> bool:
-    """Returns whether it calls a function that has `jit_compile=True`."""
+    """Returns whether the op calls a function that has `jit_compile=True`."""
     attrs = op.node_def.attr
     return "_XlaMustCompile" in attrs and bool(attrs["_XlaMustCompile"].b)
 
@@ -132,12 +136,12 @@ def python_function(token: str) -> Function:
     """Returns the function that an op of `tf.numpy_function` or `tf.py_function` calls."""
     found = script_ops._py_funcs.get(token)
     wrapper = found._func if isinstance(found, script_ops.EagerFunc) else found
-    # AutoGraph has wrapped it, which would hide what it holds.
+    # AutoGraph's wrapper would hide the objects that the function refers to.
     return inspect.getclosurevars(wrapper).nonlocals.get("func", wrapper)  # type: ignore[no-any-return]
 
 
 def differentiated_by(token: str) -> str | None:
-    """Returns the token of the `tf.py_function` of which this one is the gradient, if it is one."""
+    """Returns the token of the forward `tf.py_function`, if `token` names its gradient function."""
     found = script_ops._py_funcs.get(token)
     if not getattr(found, "_is_grad_func", False):
         return None

@@ -1,4 +1,4 @@
-"""Every private name and patch of Keras. A lasting patch is cached, so it is made once."""
+"""Holds the private names and patches of Keras's models, layers, losses and global state."""
 
 import collections
 import contextlib
@@ -33,11 +33,12 @@ from raydist.engine.types import (
 )
 
 apply_mask = loss_module.apply_mask
-get_mask, set_mask = masking.get_keras_mask, masking.set_keras_mask
+get_mask = masking.get_keras_mask
+set_mask = masking.set_keras_mask
 global_seed_generator = seed_generator.global_seed_generator
 Saveable = KerasSaveable
 _VERSION = tuple(map(int, keras.version().split(".")[:2]))
-# TensorFlow's own bookkeeping. A layer may have a `_self_attention` that is none of it.
+# The prefixes of TensorFlow's tracking attributes. `_self_` alone would match `_self_attention`.
 _OF_TRACKING = tuple(
     f"_self_{name}"
     for name in ("setattr_", "tracked_", "unconditional_", "update_", "name_", "saveable_")
@@ -46,13 +47,14 @@ _OF_ONE_FIT = ("history", "train_function", "test_function", "predict_function")
 
 
 def row_weights_on_first_axis() -> AbstractContextManager[None]:
-    """Keras would line a row's weight up with the last axis of a loss that has several."""
+    """Aligns sample weights with a loss's first axis. Keras would use the last."""
 
     def reduce(
         original: Function, values: Tensor, sample_weight: Tensor = None, *args: Any, **kwargs: Any
     ) -> Tensor:
         if sample_weight is not None and len(sample_weight.shape) == 1 and len(values.shape) > 1:
-            sample_weight = sample_weight[(..., *[None] * (len(values.shape) - 1))]
+            new_axes = (None,) * (len(values.shape) - 1)
+            sample_weight = sample_weight[(..., *new_axes)]
         return original(values, sample_weight, *args, **kwargs)
 
     return patched(loss_module, "reduce_weighted_values", reduce, this_thread=True)
@@ -61,7 +63,10 @@ def row_weights_on_first_axis() -> AbstractContextManager[None]:
 def weighing_output_losses(
     model: KerasModel | None, weight: Tensor
 ) -> AbstractContextManager[None]:
-    """Keras weighs a batch by its static size in the loss that it reports for each output."""
+    """Gives a batch this `weight` in the mean loss that Keras reports for each output.
+
+    Keras would take the weight from the batch's static size.
+    """
     loss = getattr(model, "_compile_loss", None)
 
     def update(_: Metric, original: Function, values: Tensor, sample_weight: Tensor = None) -> Any:
@@ -78,22 +83,26 @@ def is_of_first_trace(model: KerasModel | None, rows: Tensor, first_rows: Tensor
 
 @functools.cache
 def patch_embedding_call(call: Function) -> None:
-    """Keras reads the whole table before it gathers."""
+    """Wraps `Embedding.call` for good, once for each `call`. Keras's reads the whole table."""
     patch(keras.layers.Embedding, "call", call)
 
 
-def patched_embedding_call(call: Function) -> AbstractContextManager[None]:
-    return patched(keras.layers.Embedding, "call", call, this_thread=True)
+def patched_embedding_call(call: Function, *, this_thread: bool) -> AbstractContextManager[None]:
+    """Wraps `Embedding.call` for the block. Keras's reads the whole table before it gathers."""
+    return patched(keras.layers.Embedding, "call", call, this_thread=this_thread)
 
 
 def patched_batch_norm_call(call: Function) -> AbstractContextManager[None]:
-    """Keras has no hook on which rows a batch norm takes its statistics from."""
+    """Wraps batch norm's `call`, since Keras has no hook on which rows give the statistics."""
     return patched(keras.layers.BatchNormalization, "call", call, this_thread=True)
 
 
 @contextlib.contextmanager
 def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> Iterator[None]:
-    """A model's own step calls its optimizers and metrics itself. `wrapper` gets the owner first."""
+    """Wraps a method of each of these objects, as `wrapper(owner, original, ...)`.
+
+    A model's own step calls its optimizers and metrics itself, so no argument can replace them.
+    """
     with contextlib.ExitStack() as stack:
         for owner in owners:
             stack.enter_context(patched(owner, name, functools.partial(wrapper, owner)))
@@ -101,14 +110,16 @@ def patched_methods(owners: Sequence[object], name: str, wrapper: Function) -> I
 
 
 def patched_text_call(call: Function) -> AbstractContextManager[None]:
+    """Wraps `TextVectorization.call`, which has no hook."""
     return patched(keras.layers.TextVectorization, "call", call, this_thread=True)
 
 
 @contextlib.contextmanager
 def standardizing_apart(layer: Layer) -> Iterator[tuple[Function, bool]]:
-    """In here a `TextVectorization` leaves out a user's function that standardizes its text.
+    """Has a `TextVectorization` skip the user's `standardize` function in the block.
 
-    Yields that function, and whether the layer splits text in one of Keras's own ways.
+    Yields that function, or else the identity, and whether the layer splits text in one of Keras's
+    own ways.
     """
     given = layer._standardize
     put(layer, "_standardize", None if callable(given) else given)
@@ -119,13 +130,13 @@ def standardizing_apart(layer: Layer) -> Iterator[tuple[Function, bool]]:
 
 
 def patched_layer_calls(call: Function) -> AbstractContextManager[None]:
-    """Keras has no hook on a layer's output."""
+    """Wraps every layer's `__call__`, since Keras has no hook on a layer's output."""
     return patched(keras.Layer, "__call__", call)
 
 
 @contextlib.contextmanager
 def recording_draws() -> Iterator[list[keras.random.SeedGenerator]]:
-    """The seed generators that this thread draws from in here."""
+    """Yields a list that collects the seed generators that this thread draws from."""
     drawn = []
 
     def draw(original: Function, generator: object, *args: Any, **kwargs: Any) -> Tensor:
@@ -137,26 +148,26 @@ def recording_draws() -> Iterator[list[keras.random.SeedGenerator]]:
 
 
 def set_untracked(owner: object, name: str, value: object) -> None:
-    """An attribute of an object or a class, without what Keras's `__setattr__` would add."""
+    """Sets an attribute of an object or a class, bypassing Keras's attribute tracking."""
     put(owner, name, value)
 
 
 def set_own_trainable(owner: Layer | Variable, trainable: bool) -> None:
-    """A layer's public setter would also set the flags of all that the layer holds."""
+    """Sets one `trainable` flag. A layer's public setter would also set its children's."""
     put(owner, "_trainable", trainable)
 
 
 def will_build(owner: object) -> bool:
-    """Whether it is a layer with a `build` of its own that has yet to be called."""
+    """Returns whether `owner` is a layer with a `build` of its own that has yet to be called."""
     is_unbuilt = isinstance(owner, keras.Layer) and not owner.built
     return is_unbuilt and not python_utils.is_default(type(owner).build)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def xla_as_asked() -> Iterator[None]:
-    """A model that is compiled in here has `jit_compile` only if it asks for that, and then keeps it.
+    """Gives a model that is compiled in the block `jit_compile` exactly if it asks for that.
 
-    Keras turns it on wherever it sees a GPU, and 3.16 drops it on several replicas.
+    Keras turns it on wherever it sees a GPU, and 3.16 turns it off on several replicas.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(keras.Model, "_resolve_auto_jit_compile", lambda *_: False))
@@ -168,32 +179,37 @@ def xla_as_asked() -> Iterator[None]:
 
 
 def fresh_globals() -> AbstractContextManager[None]:
-    """Layers are named as in a new process, and the caller's own Keras settings come back after."""
+    """Names layers as in a new process, and restores the caller's Keras settings afterwards."""
     kept = ("dtype_policy", seed_generator.GLOBAL_SEED_GENERATOR, rng_utils.GLOBAL_RANDOM_SEED)
     return _with_globals({"object_name_uids": collections.defaultdict(int)}, kept)
 
 
 def using_global_seed_generator(generator: object) -> AbstractContextManager[None]:
-    """Keras keeps one for each thread, and each replica is traced in a new thread."""
+    """Makes this the global seed generator for the block.
+
+    Keras keeps one for each thread, and each replica is traced in a new thread.
+    """
     return _with_globals({seed_generator.GLOBAL_SEED_GENERATOR: generator})
 
 
 def no_stateless_scope() -> AbstractContextManager[None]:
-    """In one, Keras would give a new variable its value later, and whole."""
+    """Suspends any `StatelessScope`, where Keras would initialize a variable later, and whole."""
     return _with_globals({"stateless_scope": None})
 
 
 def existing_seed_generator() -> keras.random.SeedGenerator | None:
-    """The global one. To make it would draw from Python's generator."""
+    """Returns the global seed generator, if any. Creating one would draw from Python's `random`."""
     return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
 
 
 def set_seed_generator(generator: keras.random.SeedGenerator) -> None:
+    """Sets this thread's global seed generator."""
     global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
 
 
 @contextlib.contextmanager
 def _with_globals(values: dict[str, object], kept: Sequence[str] = ()) -> Iterator[None]:
+    """Sets some of Keras's globals for the block, and then restores those and the `kept` ones."""
     before = {name: global_state.get_global_attribute(name) for name in (*values, *kept)}
     for name, value in values.items():
         global_state.set_global_attribute(name, value)
@@ -208,7 +224,7 @@ def _with_globals(values: dict[str, object], kept: Sequence[str] = ()) -> Iterat
 def backed_by(
     variables: Sequence[Variable], backing: Callable[[Variable], Variable]
 ) -> Iterator[None]:
-    """In here each Keras variable reads and writes `backing(its TensorFlow variable)`."""
+    """Has each Keras variable read and write `backing(its TensorFlow variable)` in the block."""
     variables = [v for v in variables if isinstance(v, keras.Variable)]
     before = [variable._value for variable in variables]
     for variable, value in zip(variables, before, strict=True):
@@ -232,13 +248,14 @@ def build(model: KerasModel, inputs: Nest, labels: Nest, weights: Nest) -> None:
 
 
 def call(model: KerasModel, inputs: Nest, *, training: bool) -> Nest:
+    """Calls the model, with `training` if its `call` takes that."""
     return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
 
 
 def preparing_inputs(
     model: KerasModel, prepare: Callable[[Nest], Nest]
 ) -> AbstractContextManager[None]:
-    """For a while, whoever calls the model in this thread has its inputs go through `prepare`."""
+    """Passes the model's inputs through `prepare`, whenever this thread calls it in the block."""
 
     def prepared_call(original: Callable[..., Nest], /, *args: Any, **kwargs: Any) -> Nest:
         return original(*map(prepare, args[:1]), *args[1:], **kwargs)
@@ -247,7 +264,7 @@ def preparing_inputs(
 
 
 def compute_loss(model: KerasModel, *args: Any, training: bool) -> Tensor:
-    """Also takes an override that has no `training` argument."""
+    """Calls the model's `compute_loss`, which may be an override with no `training` argument."""
     return model._compute_loss(*args, training=training)
 
 
@@ -256,7 +273,7 @@ def has_compiled_loss(model: KerasModel) -> bool:
 
 
 def has_unbuilt_scoring(model: KerasModel) -> bool:
-    """Whether its compiled loss or metrics have yet to make their variables."""
+    """Returns whether the compiled loss or metrics have yet to make their variables."""
     parts = model._compile_loss, model._compile_metrics
     return any(part is not None and not part.built for part in parts)
 
@@ -266,6 +283,7 @@ def loss_tracker(model: KerasModel) -> Metric:
 
 
 def overrides(model: KerasModel, method: str) -> bool:
+    """Returns whether the model or its class replaces this method of `keras.Model`."""
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
@@ -274,7 +292,7 @@ def has_own_fit(model: object) -> bool:
 
 
 def patched_fit(fit: Function) -> AbstractContextManager[None]:
-    """A model's own `fit` reaches Keras's through `super()`, which no argument can redirect."""
+    """Wraps `Model.fit`. An override calls it by `super()`, which no argument can redirect."""
     return patched(keras.Model, "fit", fit, this_thread=True)
 
 
@@ -283,7 +301,7 @@ def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:
 
 
 def backed_up_epochs(model: KerasModel) -> int:
-    """What `BackupAndRestore` has found to be done."""
+    """Returns how many epochs `BackupAndRestore` has found to be done."""
     return int(model._initial_epoch or 0)
 
 
@@ -292,12 +310,12 @@ def should_validate(model: KerasModel, epoch: int, validation_freq: object) -> b
 
 
 def stored(variable: Variable) -> tf.Variable | None:
-    """What holds its value, in any of Keras's scopes. `None` until it is initialized."""
+    """Returns the `tf.Variable` behind a variable, in any scope, or `None` if uninitialized."""
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
 def wrapped_function(owner: object) -> object:
-    """What a loss or a metric was made from, if that was a function."""
+    """Returns the function that a loss or a metric wraps, or `None`."""
     return getattr(owner, "fn", None) or getattr(owner, "_fn", None)
 
 
@@ -309,7 +327,8 @@ def constructor_arguments(owner: object, parameters: Iterable[inspect.Parameter]
     of_function = getattr(owner, "_fn_kwargs", None) or {}
     found = {}
     for parameter in parameters:
-        name, default = parameter.name, parameter.default
+        name = parameter.name
+        default = parameter.default
         with contextlib.suppress(Exception):  # A property may need the object to be built.
             value = getattr(owner, name, getattr(owner, f"_{name}", of_function.get(name, default)))
             is_computed = isinstance(getattr(type(owner), name, None), property)
@@ -322,7 +341,8 @@ def constructor_arguments(owner: object, parameters: Iterable[inspect.Parameter]
 
 def compiled_with(model: KerasModel) -> dict[str, Any]:
     """Returns the loss, its weights and the metrics, as `compile` was given them."""
-    loss, metrics = model._compile_loss, model._compile_metrics
+    loss = model._compile_loss
+    metrics = model._compile_metrics
     return {
         "loss": loss and loss._user_loss,
         "loss_weights": loss and loss._user_loss_weights,
@@ -346,19 +366,20 @@ def wiring(model: KerasModel) -> list[Any]:
 
 
 def is_transient(owner: object, name: str) -> bool:
-    """Whether an attribute leads to other models, or to what only this process has a use for."""
+    """Returns whether an attribute leads to other models, or is of use only in this process."""
     if name in _OF_ONE_FIT:
         return isinstance(owner, keras.Model)
     return name == "_outbound_nodes" or name.startswith(_OF_TRACKING)
 
 
 def all_layers(model: KerasModel) -> list[Layer]:
+    """Returns the model and all its layers, at any depth."""
     return list(model._flatten_layers())
 
 
 @contextlib.contextmanager
 def keeping_added_losses(layers: Sequence[Layer]) -> Iterator[None]:
-    """Undoes what other replicas do meanwhile to the `add_loss` terms, which layers hold."""
+    """Restores the layers' `add_loss` terms afterwards, as other replicas may change them."""
     before = [(layer, layer._losses[:]) for layer in layers]
     try:
         yield
@@ -380,7 +401,7 @@ def own_weights(layer: Layer) -> list[Variable]:
 
 
 def own_learnable_weights(layer: Layer) -> list[Variable]:
-    """Those made to be trained, whether or not they are frozen."""
+    """Returns the layer's own weights that were made trainable, whether or not they are frozen."""
     return list(layer._trainable_variables)
 
 
@@ -389,7 +410,7 @@ def own_metrics(layer: Layer) -> list[Metric]:
 
 
 def h5_places(model: KerasModel) -> dict[int, tuple[str, Layer, str]]:
-    """By a variable's id, where Keras would save it: the group, its owner and the key."""
+    """Returns the HDF5 group, layer and key under which Keras saves each variable, by its id."""
     places: dict[int, tuple[str, Layer, str]] = {}
 
     def walk(saveable: object, path: str) -> None:
@@ -418,7 +439,7 @@ def h5_places(model: KerasModel) -> dict[int, tuple[str, Layer, str]]:
 
 
 def default_name(layer: Layer) -> str:
-    """Without the counter that Keras adds."""
+    """Returns the name that Keras gives such a layer, without the counter that it adds."""
     return str(naming.to_snake_case(type(layer).__name__))
 
 

@@ -1,6 +1,7 @@
-"""Pickles variables, optimizers, and what a Python function in a step holds, by their attributes.
+"""Pickles variables, optimizers, and the objects of a step's Python functions, by their attributes.
 
-Keras's own pickling goes through a `.keras` file, which parts a variable from those who share it.
+Keras's own pickling goes through a `.keras` file, which gives each owner of a shared variable a
+copy of its own.
 """
 
 import collections
@@ -37,19 +38,20 @@ _BY_ATTRIBUTES = (
 )
 
 
-def reduce(obj: Any, *, is_hollow: bool = False) -> Reduced | None:
-    """Returns how to pickle an object, if the usual way won't do.
+def reduce(obj: Any, *, shape_only: bool = False) -> Reduced | None:
+    """Returns how to pickle an object, or `None` if the usual way will do.
 
-    A variable is made anew in the scope that unpickles it. If it `is_hollow`, it comes with no rows.
+    A variable is made anew in the strategy scope that unpickles it. With `shape_only`, it is sent
+    without its values, and its `tf.Variable` has no rows.
     """
     if isinstance(obj, _BY_ATTRIBUTES):
-        state = _attributes(obj, keeps_regularizer=is_hollow), _items(obj)
+        state = _attributes(obj, keeps_regularizer=shape_only), _items(obj)
         return _new, (type(obj), isinstance(obj, Functional)), state, None, None, _fill
     if isinstance(obj, tf.Variable):
         names = "trainable", "synchronization", "aggregation", "constraint", "shape", "dtype"
         options = {name: getattr(obj, name) for name in names}
         options |= {"name": obj.name.rpartition(":")[0] or None}
-        if is_hollow:
+        if shape_only:
             return _variable, ((0, *obj.shape[1:]), obj._unique_id, options | {"shape": None})
         value = np.asarray(obj.numpy())
         # Most of a new optimizer is zeros.
@@ -70,12 +72,12 @@ def reduce(obj: Any, *, is_hollow: bool = False) -> Reduced | None:
     # A function that is defined within a step has been rewritten by AutoGraph, and names this.
     if isinstance(obj, types.ModuleType) and obj is _autograph_operators():
         return _autograph_operators, ()
-    # What tracing has left in an attribute or a closure.
+    # A symbolic tensor that tracing has left in an attribute or a closure becomes `None`.
     return (type(None), ()) if tf.is_symbolic_tensor(obj) else None
 
 
 def table(is_static: bool, key: tf.DType, value: tf.DType, default: Tensor, items: Any) -> object:
-    """Returns a lookup table of these keys and values. With `None` for them, it can't be used yet."""
+    """Returns a lookup table of these keys and values. With `None`, it is uninitialized."""
     if items is None:
         return tf.lookup.StaticHashTable(index_lookup.get_null_initializer(key, value), default)
     if is_static:
@@ -86,11 +88,13 @@ def table(is_static: bool, key: tf.DType, value: tf.DType, default: Tensor, item
 
 
 def _attributes(obj: Any, *, keeps_regularizer: bool) -> dict[str, Any]:
-    found = {
-        name: None if is_transient else value
-        for name, value in vars(obj).items()
-        if not (is_transient := keras_compat.is_transient(obj, name)) or "_function" in name
-    }
+    """Returns the attributes to pickle, without those that lead to the rest of a model."""
+    found = {}
+    for name, value in vars(obj).items():
+        if not keras_compat.is_transient(obj, name):
+            found[name] = value
+        elif "_function" in name:
+            found[name] = None
     # These lead from a layer to all others of its model.
     if isinstance(obj, keras.Operation):
         found |= {"_inbound_nodes": [], "_outbound_nodes": []}
@@ -106,6 +110,7 @@ def _items(obj: Any) -> list[Any] | None:
 
 
 def _base(kind: type) -> Any:
+    """Returns the built-in type from which a class derives."""
     bases = collections.OrderedDict, dict, list, set, object
     return next(base for base in bases if issubclass(kind, base))
 
@@ -118,7 +123,8 @@ def _new(kind: type, is_functional: bool) -> object:
 
 
 def _fill(obj: Any, state: tuple[dict[str, Any], list[Any] | None]) -> None:
-    if vars(obj):  # It came before, and may have changed since.
+    """Sets an unpickled object's attributes and items."""
+    if vars(obj):  # An earlier payload has brought it, and it may have changed since.
         return
     vars(obj).update(state[0])
     if state[1]:
@@ -130,7 +136,7 @@ def _fill(obj: Any, state: tuple[dict[str, Any], list[Any] | None]) -> None:
 def _variable(value: Array | tuple[int, ...], known_as: str, options: dict[str, Any]) -> object:
     make = tf.zeros if isinstance(value, tuple) else tf.constant
     made = tf.Variable(make(value, options["dtype"]), **options)
-    # An optimizer knows its weights by this.
+    # An optimizer identifies its weights by this id.
     for copy in getattr(made, "values", [made]):
         copy._unique_id = known_as
     return made

@@ -1,4 +1,4 @@
-"""The private names and patches with which a worker's model is traced as one process's."""
+"""Holds the private names and patches with which a step is traced as one process's."""
 
 import contextlib
 import traceback
@@ -17,7 +17,7 @@ from raydist.engine.types import ConcreteFunction, Function, Tensor, Variable
 
 
 def as_plain_variables() -> AbstractContextManager[None]:
-    """In here, each distributed variable acts as its first copy, as it does for an export."""
+    """Has each distributed variable act as its first copy in the block, as in an export."""
     return patched(values_util, "is_saving_non_distributed", lambda _: True, this_thread=True)
 
 
@@ -27,31 +27,49 @@ def container_of(variable: Variable) -> Variable:
 
 
 def owners_of(function: ConcreteFunction, handles: Sequence[Tensor]) -> list[Variable | Tensor]:
-    """Returns for each of a function's handles its variable, or else the handle itself."""
-    owners = {id(copy.handle): v for v in function.variables for copy in getattr(v, "values", [v])}
+    """Returns the variable of each handle that a function captures, or else the handle itself."""
+    owners = {}
+    for variable in function.variables:
+        for copy in getattr(variable, "values", [variable]):
+            owners[id(copy.handle)] = variable
     return [container_of(owners[id(each)]) if id(each) in owners else each for each in handles]
 
 
+def patched_user_functions(call: Function, *, this_thread: bool) -> AbstractContextManager[None]:
+    """Sends each call of a user's `tf.function` to `call(original, function, ...)`.
+
+    A `tf.function` keeps its first trace, with whatever that captured, and has no way to drop it.
+    """
+
+    def if_users(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        package = str(getattr(function.python_function, "__module__", "")).partition(".")[0]
+        if package in ("tensorflow", "keras", "raydist"):
+            return original(function, *args, **kwargs)
+        return call(original, function, *args, **kwargs)
+
+    return patched(polymorphic_function.Function, "__call__", if_users, this_thread=this_thread)
+
+
 def tracing_anew() -> AbstractContextManager[None]:
-    """In here a user's `tf.function` neither uses nor keeps a trace, which may hold raydist's marks."""
+    """Calls a fresh copy of each user's `tf.function`, so no trace with seams is kept or reused."""
+    # Each original stays alive beside its copy, so that its id is not reused.
     fresh: dict[int, Any] = {}
 
     def call(original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        fn = function.python_function
-        package = str(getattr(fn, "__module__", "")).partition(".")[0]
-        if package in ("tensorflow", "keras", "raydist") or any(
-            function is x for _, x in fresh.values()
-        ):
+        if any(function is copy for _, copy in fresh.values()):
             return original(function, *args, **kwargs)
         if id(function) not in fresh:
-            fresh[id(function)] = function, function._clone(fn)
+            fresh[id(function)] = (function, function._clone(function.python_function))
         return original(fresh[id(function)][1], *args, **kwargs)
 
-    return patched(polymorphic_function.Function, "__call__", call, this_thread=True)
+    return patched_user_functions(call, this_thread=True)
 
 
 def making_python_ops(make_op: Function) -> AbstractContextManager[None]:
-    """In here a Python function's op is `make_op(make, function)`, and `make` is TensorFlow's way."""
+    """Has `make_op(make, function)` create the op of each `tf.py_function` or `tf.numpy_function`.
+
+    `make(function)` creates the op as TensorFlow would.
+    """
 
     def call(original: Function, func: Function, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("is_grad_func"):
@@ -63,7 +81,7 @@ def making_python_ops(make_op: Function) -> AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def passing_scaled_losses(through: Function) -> Iterator[None]:
-    """In here each loss that would scale itself to the global batch on a replica goes `through`."""
+    """Applies `through` to each scalar loss that a replica would scale to the global batch."""
 
     def call(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
         loss = original(*args, **kwargs)
@@ -79,13 +97,14 @@ def passing_scaled_losses(through: Function) -> Iterator[None]:
 
 @contextlib.contextmanager
 def noting_replica_context() -> Iterator[list[str]]:
-    """Yields a list that gets each module which asks for the replica context, but for Keras's own."""
+    """Yields a list that collects each module that asks for the replica context, except Keras's."""
     askers: list[str] = []
 
     def ask(original: Function) -> Any:
         modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         asker = next(name for name in modules if not name.startswith("raydist.engine.compat"))
-        askers.extend([] if asker.startswith("keras.") else [asker])
+        if not asker.startswith("keras."):
+            askers.append(asker)
         return original()
 
     with patched(tf.distribute, "get_replica_context", ask, this_thread=True):

@@ -1,1 +1,1 @@
-"""What `fit` sends to workers in place of the model: its variables, and the graphs of its steps."""
+"""Sends workers what `fit` needs in place of the model: its variables, and its steps' graphs."""

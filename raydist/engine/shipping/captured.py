@@ -1,4 +1,4 @@
-"""The state that a step uses and that no attribute of its model leads to, as variables of the job."""
+"""Adds to a job the state that its step uses, but that no attribute of its model leads to."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,8 @@ _VARIABLES = "_raydist_captured"
 _TABLES = "_raydist_tables"
 
 
-class Contents:
-    """A mutable table, and a variable that holds its keys and values as bytes."""
+class TableVariable:
+    """Keeps a mutable lookup table's keys and values in a variable, which checkpoints can hold."""
 
     def __init__(self, table: tf.lookup.experimental.MutableHashTable) -> None:
         self.table = table
@@ -40,46 +40,45 @@ class Contents:
                 order = np.argsort(keys.numpy())
                 keys = tf.gather(keys, order)
                 values = tf.gather(values, order)
-            self._synced = _packed([_packed(keys), _packed(values)]).numpy()
+            serialized = [tf.io.serialize_tensor(keys), tf.io.serialize_tensor(values)]
+            self._synced = tf.io.serialize_tensor(serialized).numpy()
             copies.set_total(self.variable, np.frombuffer(self._synced, np.uint8), 0)
 
     def load(self) -> None:
         """Copies the variable into the table, if it was assigned other bytes."""
-        if (held := copies.of(self.variable, 0).numpy().tobytes()) != self._synced:
-            keys, values = map(
-                tf.io.parse_tensor, tf.io.parse_tensor(held, tf.string), self._dtypes
-            )
+        stored = copies.of(self.variable, 0).numpy().tobytes()
+        if stored != self._synced:
+            serialized = tf.io.parse_tensor(stored, tf.string)
+            keys, values = map(tf.io.parse_tensor, serialized, self._dtypes)
             tf.raw_ops.LookupTableImportV2(
                 table_handle=self.table.resource_handle, keys=keys, values=values
             )
-            self._synced = held
+            self._synced = stored
 
 
 def attach(model: KerasModel, handles: Sequence[Tensor]) -> None:
-    """Has the model lead to what is behind a step's handles, such as a `tf.random.Generator`'s state.
+    """Makes the state behind a step's handles reachable from the model, if it isn't yet.
 
-    So that is saved, recovered and brought back as its other variables are.
+    A `tf.random.Generator`'s state is an example. It is then saved, recovered and copied back as
+    the model's other variables are.
     """
     roots = {"model": model, "seed_generator": keras_compat.existing_seed_generator()}
     stored = map(keras_compat.stored, reachable.find(roots).all_variables())
     known = {id(each.handle) for each in stored if each is not None}
     owners = resources.owners_of([each for each in handles if id(each) not in known])
-    tables = [Contents(owner) for owner in owners if isinstance(owner, resources.MUTABLE)]
+    tables = [TableVariable(owner) for owner in owners if isinstance(owner, resources.MUTABLE)]
     variables = [owner for owner in owners if isinstance(owner, tf.Variable)]
     keras_compat.set_untracked(model, _VARIABLES, [*variables, *(x.variable for x in tables)])
     keras_compat.set_untracked(model, _TABLES, tables)
 
 
-def tables_of(model: KerasModel) -> list[Contents]:
+def tables_of(model: KerasModel) -> list[TableVariable]:
+    """Returns the mutable tables that `attach` has found."""
     return list(vars(model).get(_TABLES, ()))
 
 
 def detach(model: KerasModel) -> None:
-    """Leaves the tables with the job's contents, and the model as it was before `attach`."""
+    """Loads the job's contents into the tables, and undoes `attach`."""
     vars(model).pop(_VARIABLES, None)
     for table in vars(model).pop(_TABLES, ()):
         table.load()
-
-
-def _packed(values: Tensor) -> Tensor:
-    return tf.io.serialize_tensor(values)

@@ -1,4 +1,4 @@
-"""`Delivered`: the traced steps that one worker has from the caller of `fit`."""
+"""Holds, on a worker, the traced steps that the caller of `fit` has sent."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.shipping import captured, programs
-from raydist.engine.shipping.model_replica import ModelReplica
+from raydist.engine.shipping.model_proxy import ModelProxy
 from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.types import Variable
@@ -20,16 +20,16 @@ from raydist.messages import NotTracedError, TraceWanted
 _ON_TABLES = "LookupTable", "python"
 
 PythonChanges = dict[tuple[BatchForm, bool], AttributeValues]
-"""By traced step, the attributes that callbacks have changed of what its Python functions read."""
+"""For each traced step, callbacks' changes to the attributes that its Python functions read."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    """The caller's answer to a `TraceWanted`.
+    """Carries one traced step to the workers, in answer to a `TraceWanted`.
 
     Attributes:
-        program: Is `None` if tracing has raised an error, which the caller keeps.
-        settings: The plain attributes of the optimizers and constraints, as the step was traced.
+        program: The packed `Program`, or `None` if tracing raised an error, which the caller keeps.
+        settings: The plain attributes of the optimizers and constraints when the step was traced.
     """
 
     form: BatchForm
@@ -39,7 +39,11 @@ class Delivery:
 
 
 class Delivered:
-    """A `Trace` that traces nothing. For a step that it lacks, it ends the worker's call to ask."""
+    """Implements `Trace` on a worker by looking up the steps that the `GraphSender` has sent.
+
+    For a step that it lacks it raises `TraceWanted`, which ends the worker's call so that the
+    driver can deliver the step.
+    """
 
     def __init__(self, built: BuiltModel) -> None:
         self._built = built
@@ -47,7 +51,7 @@ class Delivered:
         self._shared = Shared()
         self._tables = captured.tables_of(resolved.model)
         self._wrappers: dict[int, Variable] = {}
-        if isinstance(resolved, ModelReplica):
+        if isinstance(resolved, ModelProxy):
             self._shared = resolved.shared
             self._tables = resolved.tables
             self._wrappers = resolved.wrappers
@@ -65,54 +69,64 @@ class Delivered:
         raise NotTracedError(form, training)
 
     def add(self, delivery: Delivery) -> None:
+        """Unpacks a delivered step, and keeps it."""
         with self._built.replicas.scope():
             program = delivery.program(self._shared) if delivery.program else None
-        self._programs[delivery.form, delivery.training] = program
+        key = (delivery.form, delivery.training)
+        self._programs[key] = program
         nodes = program.graph.walk() if program and self._tables else ()
         self._writes_tables |= any(x.writes and x.op.startswith(_ON_TABLES) for x in nodes)
-        self._settings = delivery.settings if delivery.training else self._settings
+        if delivery.training:
+            self._settings = delivery.settings
         if program:
             self._updating = programs.attributes_for_updates(self._built.resolved)
-            self._for_python[delivery.form, delivery.training] = programs.attributes_for_python(
-                program
-            )
+            self._for_python[key] = programs.attributes_for_python(program)
         self.follow_sharding()
 
     def set_for_python(self, changes: PythonChanges) -> None:
+        """Applies callbacks' changes to the objects that the steps' Python functions read."""
         for key, values in changes.items():
             self._for_python[key].set(values)
 
     def follow_sharding(self) -> None:
-        """Lets go of each whole variable that has been sharded, and refuses a step that needs it."""
+        """Points the steps at the sharded variables, so that the whole ones can be freed.
+
+        Raises if a step needs the whole value of a sharded variable.
+        """
         now = {number: copies.backing(each) for number, each in self._wrappers.items()}
         new = {id(self._shared[number]): each for number, each in now.items()}
-        keepers = {id(copies.backing(x)): sharding.of(x) for x in self._wrappers.values()}
+        storages = {id(copies.backing(x)): sharding.of(x) for x in self._wrappers.values()}
         for program in filter(None, self._programs.values()):
             program.resources = [new.get(id(each), each) for each in program.resources]
             for number in program.used_whole():
-                if keeper := keepers.get(id(program.resources[number])):
-                    raise keeper.refusal()
+                if storage := storages.get(id(program.resources[number])):
+                    raise storage.refusal()
         self._shared.update(now)
 
     def forget(self, training: bool) -> None:
+        """Drops the training steps, or with `False` the evaluation steps."""
         self._programs = {key: x for key, x in self._programs.items() if key[1] != training}
 
     def reset_held_metrics(self) -> None:
-        """A metric that a Python function holds may keep some of its state in Python."""
+        """Resets the metrics that Python functions hold, which may keep state in Python."""
         with copies.alone(self._built.all_variables, 0):
             for each in self._shared.values():
                 if isinstance(each, keras.Metric):
                     each.reset_state()
 
     def updates_as_traced(self) -> contextlib.AbstractContextManager[None]:
-        """A worker traces the optimizers' updates itself, and must see what the caller's trace would."""
+        """Gives optimizers and constraints the attributes of the caller's trace, for the block.
+
+        A worker traces the optimizers' updates itself, and must see the same values.
+        """
         return self._updating.set_to(self._settings)
 
     @contextlib.contextmanager
     def tables_in_use(self) -> Iterator[None]:
-        """Between runs, a mutable table's contents are those of its variable."""
+        """Loads mutable tables from their variables before a run, and stores them back after it."""
         for table in self._tables:
             table.load()
         yield
-        for table in self._tables if self._writes_tables else ():
-            table.store()
+        if self._writes_tables:
+            for table in self._tables:
+                table.store()

@@ -22,7 +22,7 @@ from raydist.engine.types import Function
 
 
 def updating_code(resolved: ResolvedSpec) -> dict[str, object]:
-    """Returns the user's objects that a worker calls to update weights, by what an error calls each."""
+    """Returns the optimizers and constraints that a worker calls, by their names in errors."""
     found = {f"The optimizer {x.name!r}": x for x in resolved.optimizers.values()}
     for at, weight in enumerate(resolved.model.weights):
         if weight.constraint:
@@ -31,7 +31,7 @@ def updating_code(resolved: ResolvedSpec) -> dict[str, object]:
 
 
 def attributes_for_updates(resolved: ResolvedSpec) -> Attributes:
-    """Returns those of all that `updating_code` holds and names."""
+    """Returns the plain attributes of all objects that the optimizers and constraints can reach."""
     reached = reachable.find({"code": list(updating_code(resolved).values())})
     # The weights' flags decide which gradients the graph has, and nothing about an update.
     reached.paths.clear()
@@ -39,7 +39,7 @@ def attributes_for_updates(resolved: ResolvedSpec) -> Attributes:
 
 
 def attributes_for_python(program: Program) -> Attributes:
-    """Returns those of all that the step's Python functions hold and name."""
+    """Returns the plain attributes of all objects that the step's Python functions can reach."""
     calls = [node.fn for node in program.graph.walk() if isinstance(node.fn, PythonCall)]
     reached = reachable.find({"code": [call.function for call in calls]})
     attributes = Attributes(lambda: reached)
@@ -48,7 +48,10 @@ def attributes_for_python(program: Program) -> Attributes:
 
 
 def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Packed:
-    """Most of a graph is plain data, which the usual pickler takes far more quickly.
+    """Returns the payload of a `Program`.
+
+    The graphs are plain data, which the standard pickler takes far more quickly. Only the objects
+    that they refer to go through the `packer`.
 
     Args:
         updating: What `updating_code` returns.
@@ -61,15 +64,19 @@ def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Pa
     numbers = {id(call): number for number, call in enumerate(calls)}
 
     class Pickler(pickle.Pickler):
+        """Leaves out the Python functions, which go through the `packer`."""
+
         def persistent_id(self, obj: object) -> int | None:
             return numbers.get(id(obj))
 
-    Pickler(stream := io.BytesIO(), 5).dump(dataclasses.replace(program, resources=[], updates=[]))
+    stream = io.BytesIO()
+    Pickler(stream, 5).dump(dataclasses.replace(program, resources=[], updates=[]))
     code: dict[str, object] = {
         f"The Python function {_name(call.function)} ({node.line or node.name})": call.function
         for call, node in calls.items()
     }
-    code |= updating if program.updates else {}
+    if program.updates:
+        code |= updating
     libraries = resources.op_libraries({node.op for node in graph.walk() if node.definition})
     objects = (
         libraries,
@@ -82,7 +89,10 @@ def pack(program: Program, packer: Packer, updating: Mapping[str, object]) -> Pa
 
 
 def _replaceable(program: Program) -> list[tuple[Function, object, object]]:
-    """Returns how to give a worker each schedule and constraint, which a callback may have replaced."""
+    """Returns a setter, an owner and a value for each learning rate schedule and constraint.
+
+    A callback may have replaced those since the worker got their owners.
+    """
     found: list[tuple[Function, object, object]] = []
     for optimizer, weights in program.updates:
         found += [
@@ -102,6 +112,7 @@ def _name(function: object) -> str:
 
 
 def _owners(program: Program, left_out: Collection[int]) -> list[object]:
+    """Returns what to pickle for each resource, and `None` for those `left_out`."""
     found: list[Any] = [None if at in left_out else x for at, x in enumerate(program.resources)]
     numbers = [at for at, each in enumerate(found) if not isinstance(each, tf.Variable | None)]
     for at, owner in zip(numbers, resources.owners_of([found[at] for at in numbers]), strict=True):
@@ -112,10 +123,12 @@ def _owners(program: Program, left_out: Collection[int]) -> list[object]:
 def _open(graphs: bytes, objects: Packed, shared: Shared) -> Program:
     calls: Sequence[PythonCall]
     _, calls, owners, updates, replaceable = objects(shared)
-    for give, owner, part in replaceable:
-        give(owner, part)
+    for setter, owner, value in replaceable:
+        setter(owner, value)
 
     class Unpickler(pickle.Unpickler):
+        """Puts the Python functions back into the graphs."""
+
         def persistent_load(self, number: Any) -> PythonCall:
             return calls[int(number)]
 

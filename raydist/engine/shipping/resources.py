@@ -1,4 +1,8 @@
-"""What a graph has only by a handle or by a name: tables, other resources, files and custom ops."""
+"""Finds and sends what a graph refers to only by a handle or a name.
+
+That is lookup tables and other resources, variables that the model doesn't list, asset files and
+custom ops.
+"""
 
 import gc
 import os
@@ -22,7 +26,10 @@ MUTABLE = tf.lookup.experimental.MutableHashTable, tf.lookup.experimental.DenseH
 
 
 def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
-    """Returns the variable or the resource that has each handle. A handle doesn't know its owner."""
+    """Returns the variable or resource that owns each handle, or `None`.
+
+    A handle doesn't know its owner, so this asks the garbage collector.
+    """
     holders = gc.get_referrers(*handles) if handles else []
     # An object refers to its attributes either directly or through its dict.
     holders += gc.get_referrers(*holders) if holders else []
@@ -36,9 +43,10 @@ def owners_of(handles: Sequence[Tensor]) -> list[object | None]:
 
 
 def sendable(owner: object, handle: Tensor, number: int, graph: Graph) -> object:
-    """Returns the owner of one of a graph's handles, or a copy of a table that has no plain one.
+    """Returns what to pickle for one of a graph's handles: its owner, or a plain copy of a table.
 
-    A table that was loaded would otherwise be filled again, from a file that workers may not have.
+    A table from a SavedModel would otherwise be filled again, from a file that workers may not
+    have.
     """
     if isinstance(owner, (tf.Variable, tf.lookup.StaticHashTable, *MUTABLE)):
         return owner
@@ -47,7 +55,8 @@ def sendable(owner: object, handle: Tensor, number: int, graph: Graph) -> object
         for node in graph.walk()
         if node.op.startswith("LookupTable") and resource_number(node.inputs[0]) == number
     ]
-    if not (typed := next((node for node in uses if "Tin" in node.attrs), None)):
+    typed = next((node for node in uses if "Tin" in node.attrs), None)
+    if not typed:
         if owner is None:
             raise _refusal(number, graph)
         return owner
@@ -67,12 +76,12 @@ def _refusal(number: int, graph: Graph) -> ModelError:
 
 
 def as_resource(owner: Any) -> object:
-    """Returns what `Program.resources` has for it."""
+    """Returns an owner as `Program.resources` holds it: a variable itself, and else its handle."""
     return owner if isinstance(owner, tf.Variable | None) else owner.resource_handle
 
 
 def reduce(resource: object) -> pickling.Reduced:
-    """Returns how to pickle a resource of any kind, such as a tokenizer's model."""
+    """Returns how to pickle any resource, such as a tokenizer's model, as a SavedModel."""
     holder = tf.Module()
     holder.resource = resource
     with tempfile.TemporaryDirectory() as folder:
@@ -84,13 +93,14 @@ def reduce(resource: object) -> pickling.Reduced:
 def _load(files: dict[str, bytes]) -> object:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in files.items():
-            (path := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            path = pathlib.Path(folder, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
         return tf.saved_model.load(folder).resource
 
 
 def inline_assets(graph: Graph) -> None:
-    """Puts the contents of each SavedModel's asset that the graph reads in the place of its path."""
+    """Replaces each read of a constant path, such as an asset's, with the file's contents."""
     for each in graph.graphs():
         for at, node in enumerate(each.nodes):
             source = node.inputs[0].node if node.op == "ReadFile" else None
@@ -102,14 +112,16 @@ def inline_assets(graph: Graph) -> None:
 def op_libraries(ops: Collection[str]) -> list[types.ModuleType]:
     """Returns the modules whose import registers those of the ops that are not TensorFlow's own."""
     custom = [op for op in ops if not hasattr(tf.raw_ops, op)]
+    if not custom:
+        return []
     return [
         module
-        for module in (list(sys.modules.values()) if custom else ())
+        for module in list(sys.modules.values())
         if any(_has_op(value, custom) for value in list(getattr(module, "__dict__", {}).values()))
     ]
 
 
 def _has_op(value: object, ops: Collection[str]) -> bool:
-    """Returns whether it came from `tf.load_op_library`, and has one of the ops."""
+    """Returns whether a value is a module from `tf.load_op_library` that has one of the ops."""
     is_library = type(value) is types.ModuleType and "_IS_TENSORFLOW_PLUGIN" in vars(value)
     return is_library and any(op in vars(value) for op in ops)

@@ -1,4 +1,4 @@
-"""`GraphSender`: traces the steps of the caller's model, in the caller's process, as workers want them."""
+"""Traces the steps of `fit`'s model in the caller's process, as workers ask for them."""
 
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -14,7 +14,7 @@ from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import reachable, variables
 from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.shipping import model_replica, programs, summaries
+from raydist.engine.shipping import model_proxy, programs, summaries
 from raydist.engine.shipping.delivered import Delivery, PythonChanges
 from raydist.engine.shipping.packing import Packer, Serialize
 from raydist.engine.step import forms
@@ -25,17 +25,18 @@ from raydist.messages import ModelFactory
 from raydist.serialization.environment import holds_secret
 
 Version = tuple[int, AttributeValues]
-"""How often a step has been remade, and the `Attributes.changes` that it is traced with."""
+"""How often a step has been rebuilt, and the `Attributes.changes` that it is traced with."""
 
 # New workers get the graphs that the last ones had. One that has been dropped is traced again.
 _MOST_KEPT = 32
 
 
 class _Traced(NamedTuple):
-    """A delivery, or the error of its trace.
+    """Holds the result of one trace: its delivery, and its error if it failed.
 
     Attributes:
-        for_python: The attributes that the step's Python functions can read, and their pickled values.
+        for_python: The attributes that the step's Python functions can read, and the values that
+            were pickled with them.
     """
 
     delivery: Delivery
@@ -44,17 +45,19 @@ class _Traced(NamedTuple):
 
 
 class GraphSender:
-    """The caller's side of `Delivered`.
+    """Traces and packs the steps of the caller's model, for each worker's `GraphReceiver`.
 
     Args:
         generator: Takes the place of Keras's global seed generator.
-        version_of: Returns the version of the training step, or with `False` of the evaluation step.
-        accelerator: That of the workers, or `None` if the worker is this process.
+        version_of: Returns the version of the training step, or with `False` of the evaluation
+            step.
+        accelerator: The workers' kind of device, or `None` if the worker is this process.
 
     Attributes:
-        model_fn: The workers', if there are any.
-        first_values: By key, what that lacks: sharded tables and their slots, which no worker gets whole.
-        reset_keys: Those of the variables that `reset_metrics` needs.
+        model_fn: Makes the `ModelProxy` on a worker. It is set only if there is an `accelerator`.
+        first_values: The initial values that the proxy lacks, by key: sharded tables and their
+            slots, which no worker gets whole.
+        reset_keys: The keys of the variables that `reset_metrics` needs.
     """
 
     def __init__(
@@ -77,12 +80,12 @@ class GraphSender:
         self._kept: dict[Hashable, _Traced] = {}
         self._for_python: dict[tuple[BatchForm, bool], tuple[Attributes, AttributeValues]] = {}
         self._errors: dict[tuple[BatchForm, bool], Exception] = {}
-        self._held: dict[bool, Version] = {}
+        self._sent_versions: dict[bool, Version] = {}
         self._packer: Packer | None = None
         self.first_values: Arrays = {}
         self.reset_keys = self._reset_keys() if accelerator else []
         if accelerator:
-            self._pack_stand_in(serialize)
+            self._pack_proxy(serialize)
 
     def reader(self, example: Shard) -> ShardReader:
         """Matches an input to the model's inputs and outputs, of which workers know nothing."""
@@ -90,27 +93,30 @@ class GraphSender:
             return self._stager.reader(example.schema)
 
     def begin(self, factory: ModelFactory, replicas: int, reader: ShardReader) -> Delivery:
-        """For workers that have no step yet. Returns the job's first.
+        """Starts over for a new group of workers, and returns the job's first training step.
 
-        That decides how the optimizer is sharded, and so a job that goes on gets the same.
+        That step decides how the optimizer is sharded, so a resumed job gets the same one.
         """
         on_tpu = self._accelerator in ("TPU", "STATIC")
         self._options = TraceOptions.of(self._resolved, factory, replicas, on_tpu=on_tpu)
-        self._held.clear()
+        self._sent_versions.clear()
         self._for_python.clear()
         form = forms.form_of(reader, with_features=False)
         return self._delivery(form, True, (0, self._attributes.unchanged))
 
     def trace(self, form: BatchForm, training: bool) -> Delivery:
-        return self._delivery(
-            form, training, self._held.get(training) or self._version_of(training)
-        )
+        """Returns the step for this form, in the workers' version, or else the current one."""
+        version = self._sent_versions.get(training) or self._version_of(training)
+        return self._delivery(form, training, version)
 
     def _delivery(self, form: BatchForm, training: bool, version: Version) -> Delivery:
-        self._held[training] = version
-        key = form, training, self._options, repr(version)
+        """Returns a step from the cache of recent traces, or traces it."""
+        self._sent_versions[training] = version
+        key = (form, training, self._options, repr(version))
         found = self._kept.pop(key, None) or self._trace(form, training, version[1])
-        self._kept = dict([*self._kept.items(), (key, found)][-_MOST_KEPT:])
+        self._kept[key] = found
+        if len(self._kept) > _MOST_KEPT:
+            del self._kept[next(iter(self._kept))]
         if found.error:
             self._errors[form, training] = found.error
         if found.for_python:
@@ -118,7 +124,7 @@ class GraphSender:
         return found.delivery
 
     def take_python_changes(self) -> PythonChanges:
-        """Returns what the workers' copies of Python functions lack, and takes it that they get it."""
+        """Returns the changes that the workers' Python functions lack, and records them as sent."""
         changes = PythonChanges()
         for key, (attributes, sent) in self._for_python.items():
             if changed := _without_secrets(attributes.changed_since(sent)):
@@ -127,56 +133,58 @@ class GraphSender:
         return changes
 
     def write_summaries(self, noted: Sequence[summaries.SummaryCall]) -> None:
+        """Writes the summaries that a worker has recorded, with this process's writers."""
         summaries.write(noted, self._packer.writers if self._packer else {})
 
     def error(self, form: BatchForm, training: bool) -> Exception:
-        """Returns what a trace has raised, for a worker that has found no other to take its place."""
+        """Returns a trace's error, once a worker has found no other form to use."""
         return self._errors[form, training]
 
     def take_if_outdated(self, training: bool) -> bool:
-        """Returns whether the workers have to forget a step, and takes it that they then do."""
-        if training not in self._held:
+        """Returns whether the workers' version of a step is outdated, and if so forgets it."""
+        if training not in self._sent_versions:
             return False
-        held = self._held[training]
+        sent = self._sent_versions[training]
         now = self._version_of(training)
         # NaN is not equal to itself.
-        if held == now or repr(held) == repr(now):
+        if sent == now or repr(sent) == repr(now):
             return False
-        del self._held[training]
+        del self._sent_versions[training]
         return True
 
     def reset_metrics(self, values: Arrays) -> Arrays:
-        """Runs the model's own code on the job's values of `reset_keys`. Returns what it leaves."""
+        """Runs the model's `reset_metrics` on the values of `reset_keys`. Returns the new ones."""
         with mirror.unwatched():
             self._variables.load_state_dict(values)
             self._resolved.model.reset_metrics()
             return self._variables.state_dict(values)
 
     def _reset_keys(self) -> list[str]:
-        found, seeds = self._variables, self._resolved.reached.seeds
+        found = self._variables
+        seeds = self._resolved.reached.seeds
         # Keras doesn't list a `tf.Variable` among the variables of the metric that has it.
-        held = reachable.find({"metrics": self._resolved.model.metrics}).paths
-        others = [key for key in found.keys("extra") if id(found.by_key[key]) in held]
+        of_metrics = reachable.find({"metrics": self._resolved.model.metrics}).paths
+        others = [key for key in found.keys("extra") if id(found.by_key[key]) in of_metrics]
         if keras_compat.overrides(self._resolved.model, "reset_metrics"):
             others = [key for key in found.keys("model") if not found.by_key[key].trainable]
             others += [f"extra:{name}" for name in found.groups["extra"] if name not in seeds]
         return found.keys("metrics") + others
 
-    def _pack_stand_in(self, serialize: Serialize) -> None:
-        sent = model_replica.ModelReplica(self._resolved)
+    def _pack_proxy(self, serialize: Serialize) -> None:
+        sent = model_proxy.ModelProxy(self._resolved)
         tables = [layer.weights[0] for layer in sent.layers]
         ids = set(map(id, tables))
         shapes = [table.shape for table in tables]
-        hollow = {
+        shape_only = {
             key: each
             for key, each in self._variables.by_key.items()
             if id(each) in ids or (key.startswith("optimizer:") and each.shape in shapes)
         }
         code = programs.updating_code(self._resolved)
         code |= {f"The layer {layer.name!r}": layer for layer in sent.layers}
-        self._packer = Packer(serialize, hollow.values())
-        self.model_fn = functools.partial(model_replica.opened, self._packer.pack(sent, code))
-        self.first_values = {key: each.numpy() for key, each in hollow.items()}
+        self._packer = Packer(serialize, shape_only.values())
+        self.model_fn = functools.partial(model_proxy.unpack, self._packer.pack(sent, code))
+        self.first_values = {key: each.numpy() for key, each in shape_only.items()}
 
     def _trace(self, form: BatchForm, training: bool, changes: AttributeValues) -> _Traced:
         with (
@@ -192,15 +200,15 @@ class GraphSender:
             except RaydistError:
                 raise
             except Exception as error:
-                # It may be for want of a size, which the workers then ask for.
+                # The step may need fixed sizes, in which case the workers ask again with those.
                 return _Traced(Delivery(form, training, None, settings), error)
-            parcel = (
+            payload = (
                 programs.pack(program, self._packer, code) if self._packer else lambda _: program
             )
             attributes = programs.attributes_for_python(program)
             values = attributes.get() if self._packer else {}
         for_python = (attributes, values) if values else None
-        return _Traced(Delivery(form, training, parcel, settings), None, for_python)
+        return _Traced(Delivery(form, training, payload, settings), None, for_python)
 
 
 def _without_secrets(attributes: Mapping[str, Any]) -> AttributeValues:

@@ -1,4 +1,4 @@
-"""Brings what a step gives to `tf.summary` back to the caller of `fit`, whose writers can't be sent."""
+"""Carries a step's `tf.summary` calls back to `fit`'s caller, whose writers can't be pickled."""
 
 import copy
 import dataclasses
@@ -21,12 +21,16 @@ _pending: list[SummaryCall] = []
 
 
 def divert(graph: Graph, resources: Sequence[object]) -> Collection[int]:
-    """Has each op on a writer only note its inputs. Returns the writers' numbers."""
+    """Replaces each op on a summary writer with one that records its inputs.
+
+    Returns the writers' resource numbers.
+    """
     numbers = set()
     for each in list(graph.graphs()):
         for at, node in enumerate(each.nodes):
             if node.op.startswith(("Write", "Flush")) and "Summary" in node.op:
-                numbers.add(number := resource_number(node.inputs[0]))
+                number = resource_number(node.inputs[0])
+                numbers.add(number)
                 note = functools.partial(_note, id(resources[number]), node.op)
                 each.nodes[at] = dataclasses.replace(
                     node,
@@ -54,18 +58,16 @@ def _note(writer: int, op: str, *inputs: Any) -> None:
 
 
 def take() -> list[SummaryCall]:
-    """Returns what this worker's steps have noted since the last call."""
+    """Returns the calls that this worker's steps have recorded, and clears them."""
     taken = list(_pending)
-    _pending[:] = []
+    _pending.clear()
     return taken
 
 
 def write(summaries: Sequence[SummaryCall], handles: Mapping[int, Tensor]) -> None:
-    """Runs the ops in the caller, whose writers have these handles by id."""
+    """Runs recorded calls in the caller's process. `handles` has its writers' handles by id."""
     for writer, op, inputs in summaries:
         make = getattr(tf.raw_ops, op)
-        make(
-            **dict(
-                zip(inspect.signature(make).parameters, [handles[writer], *inputs], strict=False)
-            )
-        )
+        # Raw ops take only keyword arguments.
+        names = inspect.signature(make).parameters
+        make(**dict(zip(names, [handles[writer], *inputs], strict=False)))

@@ -1,1 +1,1 @@
-"""One step of training or evaluation, and the compiled loop around it."""
+"""Builds one step of training or evaluation, and the compiled loop around it."""

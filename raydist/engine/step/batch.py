@@ -1,4 +1,4 @@
-"""The `batch` that users' steps are given."""
+"""Defines the `batch` that users' steps are given."""
 
 import functools
 
@@ -10,15 +10,17 @@ from raydist.engine.types import Nest, Tensor
 
 
 class Batch:
-    """The rows of a step: the global batch, or one replica's rows if the step runs on each.
+    """Holds a step's rows: the global batch, or one replica's rows in a step on each replica.
 
-    A replica with no rows is given one of padding. `size` says how many are real, unless all are.
+    A replica with no rows is given one row of padding. `size` is the number of real rows, or `None`
+    if all are real.
 
     Attributes:
-        labels: `None` if the input has none.
-        global_size: The real rows over all replicas, as a float to divide by.
-        first_row: Where this replica's rows begin in the global batch, and so in what `gather` gives.
-        step: The steps done before this one. In an evaluation, its batches done.
+        labels: The labels, or `None` if the input has none.
+        global_size: The number of real rows over all replicas, as a float to divide by.
+        first_row: Where this replica's rows begin in the global batch, and so in `gather`'s result.
+        step: The number of steps done before this one. In an evaluation, the number of its batches
+            done.
         training: Whether this is a step of training.
         tensors: The inputs, labels and weights as Keras's own step takes them.
     """
@@ -48,27 +50,30 @@ class Batch:
 
     @property
     def features(self) -> Nest:
-        """A dict by column. From an `input_fn`, the features as it yields them."""
+        """Returns the features as a dict by column, or as an `input_fn` yields them."""
         return self._reader.features(self._packed, self._span)
 
     @functools.cached_property
     def element(self) -> Nest:
-        """What a model's own step gets as its `data`."""
+        """Returns the `data` argument of a model's own `train_step` or `test_step`."""
         self._reader.require_inputs()
         return self._reader.element(self._packed, self._span)
 
     @property
     def inputs(self) -> Nest:
-        """As the model takes them."""
+        """Returns the features in the structure that the model takes."""
         self._reader.require_inputs()
         return self.tensors[0]
 
     @property
     def weights(self) -> Nest:
-        """Never `None`, and 0 on padding. If outputs have weights of their own, one for each."""
+        """Returns the sample weights, or ones if there are none. Padding has weight 0.
+
+        If the outputs have weights of their own, there is a tensor for each.
+        """
         self.weights_were_read = True
         floatx = keras.config.floatx()
-        (_, start, stop) = self._span
+        _, start, stop = self._span
         if self._size is None:
             is_real = tf.ones([stop], floatx)
         else:
@@ -77,6 +82,7 @@ class Batch:
         def filled(weights: Tensor | None) -> Tensor:
             if weights is None:
                 return is_real
-            return is_real[(..., *[None] * (weights.shape.rank - 1))] * tf.cast(weights, floatx)
+            new_axes = (None,) * (weights.shape.rank - 1)
+            return is_real[(..., *new_axes)] * tf.cast(weights, floatx)
 
         return tf.nest.map_structure(filled, self.tensors[2])

@@ -1,4 +1,4 @@
-"""Tries custom steps once, to find the variables that they make and that each optimizer updates."""
+"""Tries a custom step once, to find the variables that it makes and that each optimizer updates."""
 
 from raydist.engine.comm import copies
 from raydist.engine.inputs.staging import Staged
@@ -10,13 +10,16 @@ from raydist.engine.step import forms
 from raydist.engine.step.loops import Loops
 from raydist.engine.step.program import Trace
 from raydist.engine.step.tracing import AsksForReplicaError
-from raydist.engine.step.unpartitioned.whole import Updates
+from raydist.engine.step.unpartitioned.whole_batch import Updates
 
 
 def dry_run(
     built: BuiltModel, trace: Trace, loops: Loops, staged: Staged, *, training: bool
 ) -> None:
-    """It changes no variable. All workers must do this together, since an eager step really runs."""
+    """Builds the metrics and optimizers that a custom step uses, and changes no variable.
+
+    All workers must call this together, since an eager step really runs.
+    """
     spec = built.resolved.spec
     optimizers = built.resolved.optimizers.values()
     has_unbuilt = spec.loss_fn and not all(metric.variables for metric in spec.metrics)
@@ -25,7 +28,7 @@ def dry_run(
     updates = Updates()
     if built.eager:
         with copies.restoring(built.all_variables):
-            loops.rehearsal(staged, training, updates, eager=True).run(staged.rows, 0, 1, 0)
+            loops.recording_loop(staged, training, updates, eager=True).run(staged.rows, 0, 1, 0)
     used = [optimizer for optimizer, _ in updates]
     is_missed = any(not optimizer.built and optimizer not in used for optimizer in optimizers)
     # Tracing also reaches the branches that a first step doesn't take.
@@ -33,7 +36,7 @@ def dry_run(
         try:
             updates += _traced_updates(built, trace, staged, training)
         except AsksForReplicaError:
-            loops.rehearsal(staged, training, updates, eager=False)
+            loops.recording_loop(staged, training, updates, eager=False)
     with build.building(built.factory), built.replicas.scope(), slots.deferring(built.replicas):
         for optimizer in optimizers:
             weights = unique(w for caller, some in updates if caller is optimizer for w in some)
@@ -45,6 +48,7 @@ def dry_run(
 
 
 def _traced_updates(built: BuiltModel, trace: Trace, staged: Staged, training: bool) -> Updates:
+    """Traces the step, and returns the optimizer calls that it makes."""
     form = forms.form_of(staged.reader, with_features=True)
     with built.replicas.scope():
         try:

@@ -1,7 +1,8 @@
-"""A batch as a list of dense tensors, which is how a traced step takes it.
+"""Converts between a batch and the flat list of dense tensors that a traced step takes.
 
-The first has the batch's rows and no values. A ragged tensor is its row lengths and its values. A
-sparse one is an empty tensor that has its shape, its indices and its values.
+The first tensor is a dummy, whose length is the batch's row count. A ragged tensor becomes its row
+lengths and its values. A sparse tensor becomes an empty tensor that carries its shape, its indices
+and its values.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from raydist.errors import InputError
 
 
 def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
-    """Returns the form of all the reader's batches, in which the rows are left open."""
+    """Returns the form that fits all the reader's batches, with the row count left open."""
     found = []
     is_element = bool(reader.cuts)
 
@@ -52,14 +53,14 @@ def form_of(reader: ShardReader, *, with_features: bool) -> BatchForm:
 
 
 def read(reader: BatchReader, packed: Nest, span: BatchLocation, *, with_features: bool) -> Nest:
-    """Returns what a form's `spec` describes."""
+    """Reads one batch, in the structure that `BatchForm.spec` describes."""
     if reader.cuts:
         return reader.element(packed, span), None
     return reader.batch(packed, span), reader.features(packed, span) if with_features else None
 
 
 def with_rows(form: BatchForm, rows: int) -> BatchForm:
-    """Returns the form of the batches that have so many rows."""
+    """Returns the form with its row count fixed."""
     operands = [
         Operand((rows, *each.shape[1:]), "rows") if each.cut == "rows" else each
         for each in form.operands
@@ -68,12 +69,13 @@ def with_rows(form: BatchForm, rows: int) -> BatchForm:
 
 
 def with_shapes(form: BatchForm, shapes: Sequence[Sequence[int]]) -> BatchForm:
-    """Returns the form of the batches whose dense tensors have these shapes.
+    """Returns the form with the shapes of its dense tensors fixed.
 
-    A part with a length of its own is given whole, since a number can't say how it is cut.
+    A tensor whose length is not the row count is then given whole to each replica, since a fixed
+    size can't say how it is split.
     """
     operands = list(with_rows(form, shapes[0][0]).operands)
-    for leaf, at in places(form):
+    for leaf, at in leaf_offsets(form):
         if isinstance(leaf, tf.TensorSpec):
             cut = operands[at].cut
             operands[at] = Operand(tuple(shapes[at]), "whole" if cut == "share" else cut)
@@ -81,6 +83,7 @@ def with_shapes(form: BatchForm, shapes: Sequence[Sequence[int]]) -> BatchForm:
 
 
 def signature(form: BatchForm) -> list[tf.TensorSpec]:
+    """Returns the spec of each dense tensor, to trace a step with."""
     dtypes = [each for leaf in _present(form.spec) for _, _, each in _dense_specs(leaf, "rows")]
     return [
         tf.TensorSpec([size if isinstance(size, int) else None for size in operand.shape], dtype)
@@ -88,8 +91,8 @@ def signature(form: BatchForm) -> list[tf.TensorSpec]:
     ]
 
 
-def places(form: BatchForm) -> Iterator[tuple[tf.TypeSpec, int]]:
-    """Yields the spec of each part of a batch, and the number of its first dense tensor."""
+def leaf_offsets(form: BatchForm) -> Iterator[tuple[tf.TypeSpec, int]]:
+    """Yields the spec of each leaf of a batch, and the index of its first dense tensor."""
     at = 1
     for leaf in _present(form.spec):
         yield leaf, at
@@ -101,12 +104,12 @@ def _present(nest: Nest) -> list[Nest]:
 
 
 def _dense_specs(leaf: tf.TypeSpec, cut: Cut) -> list[tuple[Cut, list[int | None], tf.DType]]:
-    """Returns each dense tensor's cut, the sizes of its other axes, and its type."""
+    """Returns the cut, the inner sizes and the dtype of each of a leaf's dense tensors."""
     inner = leaf.shape.as_list()[1:]
     if isinstance(leaf, tf.RaggedTensorSpec):
         share: Cut = "share"
-        cuts = [cut, *[share] * (leaf.ragged_rank - 1)]
-        values = share, inner[leaf.ragged_rank :], leaf.dtype
+        cuts = [cut] + [share] * (leaf.ragged_rank - 1)
+        values = (share, inner[leaf.ragged_rank :], leaf.dtype)
         return [*((each, [], leaf.row_splits_dtype) for each in cuts), values]
     if isinstance(leaf, tf.SparseTensorSpec):
         shaped = cut, [0, *(size for size in inner if size is None)], tf.bool
@@ -115,6 +118,7 @@ def _dense_specs(leaf: tf.TypeSpec, cut: Cut) -> list[tuple[Cut, list[int | None
 
 
 def flatten(batch: Nest, rows: Tensor) -> list[Tensor]:
+    """Returns the dense tensors of a batch that has this many `rows`."""
     found = [tf.zeros([rows], tf.bool)]
     for leaf in _present(batch):
         if isinstance(leaf, tf.RaggedTensor):
@@ -128,21 +132,23 @@ def flatten(batch: Nest, rows: Tensor) -> list[Tensor]:
     return found
 
 
-class Given(BatchReader):
-    """A reader of the one batch that these dense tensors make up."""
+class DenseBatchReader(BatchReader):
+    """Reads the one batch that a list of dense tensors makes up. It undoes `flatten`."""
 
     def __init__(self, form: BatchForm, tensors: Sequence[Tensor]) -> None:
         self._form = form
         pending = iter(tensors[1:])
         self.rows = tensors[0].shape[0] or tf.shape(tensors[0])[0]
-        self._given, self._features = map_present(lambda leaf: _joined(leaf, pending), form.spec)
+        self._data, self._features = map_present(
+            lambda leaf: _rebuild_leaf(leaf, pending), form.spec
+        )
 
     def batch(self, packed: Nest, span: BatchLocation) -> KerasBatch:
-        return unpacked(self._given) if self._form.is_element else self._given
+        return unpacked(self._data) if self._form.is_element else self._data
 
     def element(self, packed: Nest, span: BatchLocation) -> Nest:
         is_element = self._form.is_element
-        return self._given if is_element else keras.utils.pack_x_y_sample_weight(*self._given)
+        return self._data if is_element else keras.utils.pack_x_y_sample_weight(*self._data)
 
     def features(self, packed: Nest, span: BatchLocation) -> Nest:
         return self.batch(packed, span)[0] if self._form.is_element else self._features
@@ -152,7 +158,8 @@ class Given(BatchReader):
             raise InputError(self._form.no_inputs)
 
 
-def _joined(leaf: tf.TypeSpec, tensors: Iterator[Tensor]) -> Tensor:
+def _rebuild_leaf(leaf: tf.TypeSpec, tensors: Iterator[Tensor]) -> Tensor:
+    """Takes one leaf's dense tensors from the iterator, and returns the leaf."""
     inner = leaf.shape.as_list()[1:]
     if isinstance(leaf, tf.RaggedTensorSpec):
         lengths = [next(tensors) for _ in range(leaf.ragged_rank)]

@@ -1,4 +1,4 @@
-"""`Loop`, and the one that CPUs and GPUs take."""
+"""Defines `Step`, the checks around a step, and the `Loop` that runs several steps in one call."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -13,25 +13,35 @@ from raydist.engine.types import Nest, Tensor
 
 
 class Loop(Protocol):
-    """Several steps of training or evaluation in one call.
+    """Runs several steps of training or evaluation in one call.
 
-    Coping with micro-batches that have no rows costs a little, and only a very short batch needs
-    it. So a guarded loop is a separate one, which is built when it is first used.
+    Handling replicas or micro-batches with no rows costs a little, and only a very short batch
+    needs it. So the loop that pads them is a separate one, which is built when it is first used.
     """
 
     body: CheckedStep
 
     def run(self, rows: Rows, offset: int, steps: int, step: int) -> tuple[Tensor, Results]:
-        """What `body` gave in each step, summed over replicas, and the metrics' results."""
+        """Returns each step's row from `body`, summed over replicas, and the metrics' results.
+
+        Args:
+            offset: The index in `rows` of the first step to run.
+            steps: How many steps to run.
+            step: The number of steps done before these.
+        """
 
 
 def arguments(offset: int, steps: int, step: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the scalar arguments of `Loop.run` as tensors on the host."""
     with on_host():
         return tf.constant(offset), tf.constant(steps), tf.constant(step, tf.int64)
 
 
 class DefaultLoop:
-    """A `Loop` for any shapes: one graph for all local replicas, or with no `signature` eager."""
+    """Implements `Loop` for CPUs and GPUs, as one graph for all local replicas and any shapes.
+
+    With no `signature`, it runs eagerly.
+    """
 
     def __init__(self, body: CheckedStep, signature: Rows | None) -> None:
         self.body = body
@@ -47,16 +57,18 @@ class DefaultLoop:
             return table.write(done, self.body(of_step(shard, offset + done), now))
 
         table = repeat(0, steps, take_step, tf.TensorArray(tf.float64, size=steps)).stack()
-        built, finish = self.body.built, self.body.step.results
+        built = self.body.built
+        finish = self.body.step.results
         return built.replicas.run(lambda i: built.metrics.reduce(i, table[:, i], finish))[0]
 
 
 def of_step(shard: Rows, at: Tensor) -> Rows:
+    """Selects the row bounds of the shard's step `at`."""
     return Rows(shard.packed, *(by_step[at] for by_step in shard[1:]))
 
 
 def repeat(start: int, stop: Tensor, body: Callable[[Tensor, Nest], Nest], carried: Nest) -> Nest:
-    """`carried = body(i, carried)` in the graph."""
+    """Runs `carried = body(i, carried)` in a `tf.while_loop`, and returns the last value."""
     # One iteration at a time: they share collective keys, and overlap would undo the memory saved.
     return tf.while_loop(
         lambda i, _: i < stop,

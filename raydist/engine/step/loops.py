@@ -1,4 +1,4 @@
-"""`Loops`: one model's compiled loops, and the choice of one for each step."""
+"""Chooses the compiled loop that each step takes, and builds it on first use."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.tpu import PaddedStepInput, TpuLoop
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.step.unpartitioned.per_replica import PerReplicaStep
-from raydist.engine.step.unpartitioned.whole import Updates, WholeStep
+from raydist.engine.step.unpartitioned.whole_batch import Updates, WholeBatchStep
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Array, Function, Tensor
 from raydist.errors import RaydistError
@@ -30,27 +30,28 @@ from raydist.messages import RunRequest
 
 
 class _Choice(NamedTuple):
-    """What decides a step's loop, beside the input and whether it trains.
+    """Holds what decides a step's loop, beside the input and whether the step trains.
 
     Attributes:
-        form: What the batch is traced as, or `None` if the step isn't partitioned.
-        guarded: Whether a replica has no rows, or on a TPU too few.
-        fixed_rows: On a TPU, what each core's rows are padded to.
+        form: The form that the batch is traced with, or `None` if the step isn't partitioned.
+        has_padding: Whether some replica has no rows, or on a TPU fewer than `fixed_rows`.
+        fixed_rows: On a TPU, the row count that each core's part is padded to.
     """
 
     form: BatchForm | None
-    guarded: bool
+    has_padding: bool
     fixed_rows: int = 0
 
 
 class Loops:
-    """All workers must make the same loops in the same order, since that numbers the collectives.
+    """Builds and keeps one model's compiled loops.
 
-    So only what all know decides which loop a step takes.
+    All workers must build the same loops in the same order, since that numbers the collectives. So
+    a step's loop is chosen only from facts that all workers know.
 
     Attributes:
-        is_compiling: Set while a loop is traced and first run.
-        count: How many have been made.
+        is_compiling: Whether a loop is being traced, or run for the first time.
+        count: How many loops have been built.
     """
 
     def __init__(self, updater: Updater, trace: Trace) -> None:
@@ -58,27 +59,27 @@ class Loops:
         self._built = updater.built
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
         self.programs = Programs(trace, layout)
-        self._feed = functools.cache(functools.partial(StepInput, self._built))
+        self._input = functools.cache(functools.partial(StepInput, self._built))
         self._loops: dict[Hashable, Loop] = {}
         self._measurers: dict[ShardReader, Function] = {}
         self.is_compiling = False
         self.count = 0
 
     def forget(self) -> None:
-        """The model has changed, so its steps are traced anew."""
+        """Drops all loops and traces, because the model has changed."""
         self._loops.clear()
         self.programs.forget()
 
     def sparse_weights(self, reader: ShardReader) -> set[int]:
-        """Returns the ids of the weights whose gradients are sparse, as far as an open trace tells."""
+        """Returns the ids of the weights whose gradients are sparse in a trace with open sizes."""
         found: set[int] = set()
-        # A step that can't be traced so says why when it is first taken.
+        # If this trace fails, the error is raised when the step is first taken.
         with contextlib.suppress(Exception):
-            found = self.programs.program(self._feed(reader, False).form, True).sparse_weights()
+            found = self.programs.program(self._input(reader, False).form, True).sparse_weights()
         return found
 
     def for_run(self, request: RunRequest, staged: Staged) -> Iterator[tuple[Loop, int, int]]:
-        """Yields each loop to run, with the request's steps before it and its own."""
+        """Yields each loop that a run takes, the run's steps before it, and its number of steps."""
         self.is_compiling = True
         done = 0
         for choice, steps in itertools.groupby(self._choices(request, staged)):
@@ -90,20 +91,23 @@ class Loops:
                 self.count += 1
             yield self._loops[key], done, count
             self.is_compiling = False
-            done = done + count
+            done += count
 
-    def rehearsal(self, staged: Staged, training: bool, recorded: Updates, *, eager: bool) -> Loop:
-        """Returns a loop of a step that isn't partitioned, which only records its updates."""
+    def recording_loop(
+        self, staged: Staged, training: bool, recorded: Updates, *, eager: bool
+    ) -> Loop:
+        """Returns an unpartitioned loop that adds its updates to `recorded` and applies none."""
         fixed_rows = int(staged.slices.sizes.max()) if self._built.replicas.comm.fixed_shapes else 0
-        feed = self._feed_for(staged.reader, _Choice(None, False, fixed_rows))
-        step = self._unpartitioned(feed, training, recorded, eager=eager)
-        return self._around(step, feed, training, eager=eager)
+        step_input = self._input_for(staged.reader, _Choice(None, False, fixed_rows))
+        step = self._unpartitioned(step_input, training, recorded, eager=eager)
+        return self._around(step, step_input, training, eager=eager)
 
     def _choices(self, request: RunRequest, staged: Staged) -> list[_Choice]:
+        """Returns the choice of loop for each step of a run."""
         steps = slice(request.offset, request.offset + request.steps)
         training = request.training
         totals = staged.slices.totals[steps]
-        form = self._feed(staged.reader, False).form
+        form = self._input(staged.reader, False).form
         is_partitioned = not (self._built.eager or self._asks_for_replica(form, training))
         if self._built.replicas.comm.fixed_shapes:
             usual = forms.with_rows(form, int(totals[0]))
@@ -121,15 +125,17 @@ class Loops:
         short = staged.slices.short[steps].tolist()
         if is_partitioned:
             measure = functools.partial(self._measure, request, staged)
-            # A form with sizes may yet ask, if the open one failed before it came to that.
+            # A trace with fixed sizes may still ask for the replica, if the open one failed first.
             with contextlib.suppress(AsksForReplicaError):
-                found, at = self.programs.choose(
+                found, indices = self.programs.choose(
                     form, training, totals, request.batch_size, measure
                 )
-                return [_Choice(found[n], x) for n, x in zip(at, short, strict=True)]
+                pairs = zip(indices, short, strict=True)
+                return [_Choice(found[index], is_short) for index, is_short in pairs]
         return [_Choice(None, each) for each in short]
 
     def _asks_for_replica(self, form: BatchForm, training: bool) -> bool:
+        """Returns whether tracing shows that a `ModelSpec`'s step must run on each replica."""
         if not self._built.resolved.has_spec_step(training=training):
             return False
         try:
@@ -137,56 +143,62 @@ class Loops:
         except RaydistError:
             raise
         except Exception as error:
-            # Any other may be for want of a size, and else is raised again.
+            # Any other error may only mean that the step needs fixed sizes. If not, it comes again.
             return isinstance(error, AsksForReplicaError)
         return False
 
     def _loop(self, reader: ShardReader, choice: _Choice, training: bool, batch_size: int) -> Loop:
-        feed = self._feed_for(reader, choice)
+        step_input = self._input_for(reader, choice)
         eager = self._built.eager
         if choice.form is None:
-            step = self._unpartitioned(feed, training, None, eager=eager)
+            step = self._unpartitioned(step_input, training, None, eager=eager)
         else:
-            arguments = feed, choice.form, training, batch_size, choice.fixed_rows
-            step = PartitionedStep(self._updater, self.programs, *arguments)
-        return self._around(step, feed, training, eager=eager)
+            step = PartitionedStep(
+                self._updater,
+                self.programs,
+                step_input,
+                choice.form,
+                training,
+                batch_size,
+                choice.fixed_rows,
+            )
+        return self._around(step, step_input, training, eager=eager)
 
-    def _feed_for(self, reader: ShardReader, choice: _Choice) -> StepInput:
+    def _input_for(self, reader: ShardReader, choice: _Choice) -> StepInput:
         if choice.fixed_rows:
-            return PaddedStepInput(self._built, reader, choice.guarded, choice.fixed_rows)
-        return self._feed(reader, choice.guarded)
+            return PaddedStepInput(self._built, reader, choice.has_padding, choice.fixed_rows)
+        return self._input(reader, choice.has_padding)
 
     def _unpartitioned(
-        self, feed: StepInput, training: bool, recorded: Updates | None, *, eager: bool
+        self, step_input: StepInput, training: bool, recorded: Updates | None, *, eager: bool
     ) -> Step:
         built = self._built
         built.resolved.check_step(training=training)
         is_divided = built.resolved.has_spec_step(training=training) and built.replicas.count > 1
-        kind = WholeStep if eager and not is_divided else PerReplicaStep
-        return kind(self._updater, feed, training, recorded)
+        kind = WholeBatchStep if eager and not is_divided else PerReplicaStep
+        return kind(self._updater, step_input, training, recorded)
 
-    def _around(self, step: Step, feed: StepInput, training: bool, *, eager: bool) -> Loop:
+    def _around(self, step: Step, step_input: StepInput, training: bool, *, eager: bool) -> Loop:
         body = CheckedStep(step, self._updater, training)
-        if isinstance(feed, PaddedStepInput):
-            return TpuLoop(body, feed)
-        return DefaultLoop(body, None if eager else feed.signature)
+        if isinstance(step_input, PaddedStepInput):
+            return TpuLoop(body, step_input)
+        return DefaultLoop(body, None if eager else step_input.signature)
 
     def _measure(self, request: RunRequest, staged: Staged) -> Array:
-        """Returns for each step the shapes of its global batch, which no worker knows alone."""
-        feed = self._feed(staged.reader, True)
+        """Returns the shapes of each step's global batch, for which all workers exchange sizes."""
+        step_input = self._input(staged.reader, True)
         replicas = self._built.replicas
 
         def measure(shard: Rows, offset: Tensor, steps: Tensor, _: Tensor) -> Tensor:
             def add(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:
                 rows = loop.of_step(shard, offset + done)
                 # Each replica takes part in the exchange, so each one's answer is used.
-                return table.write(
-                    done, tf.reduce_max(replicas.run(lambda _: feed.shapes(rows)), 0)
-                )
+                shapes = replicas.run(lambda _: step_input.shapes(rows))
+                return table.write(done, tf.reduce_max(shapes, 0))
 
             return loop.repeat(0, steps, add, tf.TensorArray(tf.int32, size=steps)).stack()
 
         if staged.reader not in self._measurers:
-            self._measurers[staged.reader] = trace(measure, feed.signature)
+            self._measurers[staged.reader] = trace(measure, step_input.signature)
         arguments = loop.arguments(request.offset, request.steps, 0)
         return np.asarray(self._measurers[staged.reader](staged.rows, *arguments))

@@ -1,4 +1,4 @@
-"""A step as one process takes it, on a whole batch. Nothing here knows of replicas."""
+"""Defines a step as one process takes it, on a whole batch. Nothing here knows of replicas."""
 
 import dataclasses
 import functools
@@ -18,20 +18,23 @@ from raydist.errors import ModelError
 
 
 @dataclasses.dataclass
-class Outcome:
-    """What a step gives.
+class StepOutputs:
+    """Holds a step's results by name.
 
     Attributes:
         means: The scalars that are reported as their mean over the steps, such as the loss.
-        lasts: What is reported as the last step has it, such as the metrics' results.
+        lasts: The values that are reported from the last step, such as the metrics' results.
     """
 
     means: dict[str, Tensor]
     lasts: dict[str, Tensor]
 
 
-def step_of(resolved: ResolvedSpec, training: bool) -> Callable[[Batch], Outcome]:
-    """Returns the step. It calls each optimizer's `apply`, as it would in Keras."""
+def step_of(resolved: ResolvedSpec, training: bool) -> Callable[[Batch], StepOutputs]:
+    """Returns the step function: a `ModelSpec`'s, the model's own, or the default one.
+
+    It calls each optimizer's `apply`, as it would in Keras.
+    """
     if resolved.custom_step(training=training):
         return functools.partial(_custom_step, resolved)
     if resolved.has_own_step(training=training):
@@ -39,7 +42,9 @@ def step_of(resolved: ResolvedSpec, training: bool) -> Callable[[Batch], Outcome
     return functools.partial(_default_step, resolved)
 
 
-def _custom_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
+def _custom_step(resolved: ResolvedSpec, batch: Batch) -> StepOutputs:
+    """Calls a `ModelSpec`'s `train_step` or `eval_step`."""
+
     def apply(optimizer: Optimizer, *arguments: Nest) -> None:
         calls.check_listed(resolved, optimizer)
         optimizer.apply(*arguments)
@@ -48,19 +53,21 @@ def _custom_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
     assert step
     with calls.handling(apply=apply if batch.training else None):
         returned = as_python(step, eager=tf.executing_eagerly())(batch)
-    return Outcome(calls.scalars(returned), metrics.results(resolved, training=batch.training))
+    return StepOutputs(calls.scalars(returned), metrics.results(resolved, training=batch.training))
 
 
-def _models_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
+def _models_step(resolved: ResolvedSpec, batch: Batch) -> StepOutputs:
+    """Calls a model's override of Keras's `train_step` or `test_step`."""
     model = resolved.model
     step = model.train_step if batch.training else model.test_step
     returned = as_python(step, eager=tf.executing_eagerly())(batch.element)
     if not isinstance(returned, Mapping):
         raise ModelError(f"{step.__name__} must return a dict of results; got {returned!r:.80}.")
-    return Outcome({}, _as_keras_reports(resolved, returned))
+    return StepOutputs({}, _as_keras_reports(resolved, returned))
 
 
-def _default_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
+def _default_step(resolved: ResolvedSpec, batch: Batch) -> StepOutputs:
+    """Does what Keras's own step does, with the compiled loss or a `ModelSpec`'s `loss_fn`."""
     model = resolved.model
     optimizer = resolved.optimizer
     training = batch.training
@@ -85,11 +92,14 @@ def _default_step(resolved: ResolvedSpec, batch: Batch) -> Outcome:
         if not resolved.is_live and metrics.has_only_keras_tracker(model):
             lasts.pop("loss", None)
     lasts |= metrics.results(resolved, training=training, compiled=False)
-    return Outcome({"loss": tf.reduce_mean(tf.cast(loss, tf.float64))}, lasts)
+    return StepOutputs({"loss": tf.reduce_mean(tf.cast(loss, tf.float64))}, lasts)
 
 
 def _as_keras_reports(resolved: ResolvedSpec, returned: Mapping[str, Any]) -> dict[str, Tensor]:
-    """Keras reports the model's metrics in place of a step's results that have their names."""
+    """Returns a step's results, flattened, as Keras would log them.
+
+    If they have exactly the names of the model's metrics, Keras logs those metrics instead.
+    """
     found = dict(_flat(returned))
     results = resolved.model.get_metrics_result()
     calls.check_names(found)
@@ -105,6 +115,7 @@ def _flat(results: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _mean_loss(resolved: ResolvedSpec, batch: Batch) -> Tensor:
+    """Returns the mean of the `loss_fn`'s losses, plus the layers' own losses."""
     losses, counts = row_losses(resolved, batch)
     if counts is None:
         value = tf.reduce_mean(losses)
@@ -116,7 +127,7 @@ def _mean_loss(resolved: ResolvedSpec, batch: Batch) -> Tensor:
 
 
 def row_losses(resolved: ResolvedSpec, batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """Calls the `loss_fn`. Returns its losses times the rows' weights, and its counts if it has any."""
+    """Calls the `loss_fn`. Returns its losses times the sample weights, and its counts if any."""
     assert resolved.spec.loss_fn
     returned = as_python(resolved.spec.loss_fn, eager=tf.executing_eagerly())(batch)
     losses, counts = returned if isinstance(returned, tuple) else (returned, None)
@@ -127,11 +138,13 @@ def row_losses(resolved: ResolvedSpec, batch: Batch) -> tuple[Tensor, Tensor | N
             "or give a Keras loss reduction=None."
         )
     losses = tf.convert_to_tensor(losses)
-    losses = losses if losses.dtype.size >= 4 else tf.cast(losses, tf.float32)
+    if losses.dtype.size < 4:
+        losses = tf.cast(losses, tf.float32)
     return losses * _row_weights(batch, losses), counts
 
 
 def _row_weights(batch: Batch, losses: Tensor) -> Tensor:
+    """Returns the sample weights shaped to broadcast to `losses`, or 1 if none are to apply."""
     weights = batch.tensors[2]
     if weights is None:
         return 1

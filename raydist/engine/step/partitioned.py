@@ -1,8 +1,10 @@
-"""`PartitionedStep`: each local replica computes its part of a traced step."""
+"""Runs a traced step on the local replicas, each of which computes its part of the graph."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients, sums
@@ -11,10 +13,9 @@ from raydist.engine.inputs.batches import Rows
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.metrics import Results, Totals
 from raydist.engine.partition.emit import emit
-from raydist.engine.partition.graph import Node
+from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.reading import resource_number
 from raydist.engine.sharding import tables
-from raydist.engine.step import agreement
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.programs import Programs
 from raydist.engine.step.step_input import StepInput
@@ -24,32 +25,35 @@ from raydist.errors import ConfigError, ModelError
 
 
 class PartitionedStep:
-    """The `Step` of all that TensorFlow can trace.
+    """Implements `Step` for any step that TensorFlow can trace as one process's.
 
     Args:
-        form: What its batches are traced as.
-        first_rows: Those of the input's first batch.
-        fixed_rows: What the feed pads each replica's rows to, if shapes must be fixed.
+        form: The form that its batches are traced with.
+        first_rows: The row count of the input's first batch.
+        fixed_rows: The row count that each replica's part is padded to, if shapes must be fixed.
     """
 
     def __init__(
         self,
         updater: Updater,
         programs: Programs,
-        feed: StepInput,
+        step_input: StepInput,
         form: BatchForm,
         training: bool,
         first_rows: int,
         fixed_rows: int = 0,
     ) -> None:
         self._updater = updater
-        self._feed = feed
+        self._input = step_input
         self._form = form
         self._first_rows = first_rows
-        self._program = program = programs.program(form, training)
-        layout = dataclasses.replace(programs.layout, has_empty=feed.guarded, fixed_rows=fixed_rows)
+        program = programs.program(form, training)
+        self._program = program
+        layout = dataclasses.replace(
+            programs.layout, has_empty=step_input.has_padding, fixed_rows=fixed_rows
+        )
         self._graph = programs.for_replicas(form, training, layout, first_rows)
-        agreement.check(updater.built, program, self._graph)
+        _check_agreement(updater.built, program, self._graph)
         used = {value for node in program.graph.nodes for value in node.uses}
         self._used = [at for at, x in enumerate(program.graph.inputs[:-2]) if x in used]
         self.lasts = program.lasts
@@ -59,13 +63,13 @@ class PartitionedStep:
         return self._updater.built.replicas.run(lambda _: self._on_replica(rows, step))
 
     def _on_replica(self, rows: Rows, step: Tensor) -> dict[str, Tensor]:
-        tensors, sizes = self._feed.inputs(rows, self._form, self._used)
+        tensors, sizes = self._input.inputs(rows, self._form, self._used)
         with on_host():
             inputs = [*tensors, step, tf.constant(self._first_rows)]
-            active = sizes["count", 0] > 0 if self._feed.guarded else True
+            active = sizes["count", 0] > 0 if self._input.has_padding else True
         replica = _CurrentReplicaSeams(self._updater, self._program, active)
-        turns = self._updater.built.num_microbatches
-        terms = emit(self._graph, inputs, sizes | {("replica",): current.id}, replica, turns)
+        microbatches = self._updater.built.num_microbatches
+        terms = emit(self._graph, inputs, sizes | {("replica",): current.id}, replica, microbatches)
         return dict(zip(self._program.names, terms, strict=True))
 
     def results(self, totals: Totals) -> Results:
@@ -79,7 +83,11 @@ class PartitionedStep:
 
 @dataclasses.dataclass
 class _CurrentReplicaSeams:
-    """What the current replica does at a graph's seams. Unless it is `active`, it has no rows."""
+    """Emits the current replica's ops for the seams of a graph, such as all-reduces and updates.
+
+    Attributes:
+        active: Whether the replica has real rows.
+    """
 
     updater: Updater
     program: Program
@@ -90,10 +98,12 @@ class _CurrentReplicaSeams:
         return self.updater.built
 
     def handle(self, number: int) -> Tensor:
+        """Returns the handle of this replica's copy of a resource."""
         resource = self.program.resources[number]
         return copies.of(resource).handle if isinstance(resource, tf.Variable) else resource
 
     def seam(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
+        """Emits the ops of one seam, and returns its outputs."""
         if node.op in ("all_sum", "sum_now"):
             return sums.all_sum(self._built.replicas.comm, inputs)
         if node.op == "apply":
@@ -109,6 +119,7 @@ class _CurrentReplicaSeams:
         return self._built.replicas.comm.meeting_in(loop)
 
     def _apply(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        """Emits an optimizer's update. Returns the other sums that were sent with it."""
         optimizer, weights = self.program.updates[node.attrs["update"]]
         if not optimizer.built:
             raise ModelError(
@@ -121,28 +132,32 @@ class _CurrentReplicaSeams:
         pending = iter(inputs)
         for weight, count in zip(weights, node.attrs["counts"], strict=True):
             parts = [next(pending) for _ in range(count)]
-            given = tf.IndexedSlices(*parts) if count == 2 else parts[0] if count else None
-            grads.append(gradients.with_static_shape(given, weight))
+            gradient = None
+            if count == 1:
+                gradient = parts[0]
+            elif count == 2:
+                gradient = tf.IndexedSlices(*parts)
+            grads.append(gradients.with_static_shape(gradient, weight))
         if node.attrs["is_summed"]:
             self.updater.apply(optimizer, grads, weights)
             return []
-        # Sums that were waiting go along with the gradients, which saves a collective.
+        # Other pending sums are all-reduced together with the gradients, which saves a collective.
         others = inputs[len(inputs) - len(node.outputs) :]
         is_exact = not self._built.config.gradient_dtype
         fits = [is_exact and x.dtype == tf.float32 and x.shape.is_fully_defined() for x in others]
-        carried, apart = (
-            [x for x, fit in zip(others, fits, strict=True) if fit == wanted]
-            for wanted in (True, False)
-        )
-        totals = {
-            False: iter(sums.all_sum(self._built.replicas.comm, apart)),
-            True: iter(self.updater.update(optimizer, grads, weights, carried)),
-        }
-        return [next(totals[fit]) for fit in fits]
+        fused = [x for x, fit in zip(others, fits, strict=True) if fit]
+        separate = [x for x, fit in zip(others, fits, strict=True) if not fit]
+        separate_totals = iter(sums.all_sum(self._built.replicas.comm, separate))
+        fused_totals = iter(self.updater.update(optimizer, grads, weights, fused))
+        return [next(fused_totals if fit else separate_totals) for fit in fits]
 
     def _after_update_in_graph(
         self, node: Node, optimizer: Optimizer, inputs: list[Tensor]
     ) -> list[Tensor]:
+        """Counts non-finite gradients for an update whose ops are in the graph already.
+
+        Returns the all-reduced sums that were scheduled with it.
+        """
         if self._built.config.gradient_dtype:
             raise ConfigError(
                 f"gradient_dtype can't be honoured, since an update of {optimizer.name!r} draws random "
@@ -155,7 +170,7 @@ class _CurrentReplicaSeams:
         return totals[1:]
 
     def _write(self, variable: tf.Variable, method: str, *operands: Tensor) -> None:
-        """Writes as the step's own code would on this replica, with TensorFlow's meaning."""
+        """Writes to an aggregated variable as the step's code would under `strategy.run`."""
         value = tf.IndexedSlices(*operands[::-1]) if len(operands) == 2 else operands[0]
         restored = [variable] if copies.is_local(variable) and self.active is not True else []
         before = copies.read(restored)
@@ -165,3 +180,49 @@ class _CurrentReplicaSeams:
         finally:
             del current.active
         copies.restore_unless(self.active, restored, before)
+
+
+def _check_agreement(built: BuiltModel, program: Program, graph: Graph) -> None:
+    """Raises if the workers' traces differ in what they all-reduce. All must call this together.
+
+    A `Trainer`'s workers each trace for themselves, and Python may take another path in each
+    process, as a loop over a `set` of names does. `graph` is the graph that each replica runs.
+    """
+    replicas = built.replicas
+    if replicas.count == replicas.local or built.resolved.is_live:
+        return
+    sums = _sources_of_sums(built, program, graph)
+    description = repr((program.names, [hex(each) for each in sums]))
+    checksum = float(zlib.crc32(description.encode()))
+
+    def all_checksums(_: int) -> tf.Tensor:
+        return replicas.comm.all_reduce(tf.constant(checksum * np.eye(replicas.count)[current.id]))
+
+    # TensorFlow warns of a strategy that is run eagerly.
+    exchange = tf.function(lambda: replicas.run(all_checksums)[0], autograph=False)
+    if np.ptp(exchange.get_concrete_function()()):
+        raise ModelError(
+            "The workers have traced the step in different orders, so they would add up different "
+            "things. Make its code go the same way everywhere: sort the sets that it loops over."
+        )
+
+
+def _sources_of_sums(built: BuiltModel, program: Program, graph: Graph) -> list[int]:
+    """Returns for each all-reduced tensor a bit mask of the inputs and variables behind it."""
+    listed = (copies.backing(each) for each in built.variables.by_key.values())
+    bits = {id(each): 1 << at for at, each in enumerate(listed, len(graph.inputs))}
+    sources: dict[Value, int] = {value: 1 << at for at, value in enumerate(graph.inputs)}
+    found = []
+    for node in graph.walk():
+        own = 0
+        if node.op == "resource":
+            own = bits.get(id(program.resources[node.attrs["number"]]), 0)
+        for value in node.uses:
+            own |= sources.get(value, 0)
+        sources.update(dict.fromkeys(node.outputs, own))
+        sources.update({value: own for body in node.bodies for value in body.inputs})
+        if node.op in ("all_sum", "sum_now", "apply") and node.outputs:
+            terms = [sources.get(value, 0) for value in node.inputs[-len(node.outputs) :]]
+            sources.update(zip(node.outputs, terms, strict=True))
+            found += terms
+    return found

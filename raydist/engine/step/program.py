@@ -1,4 +1,4 @@
-"""`Program`: one process's step on a whole batch, as data. `BatchForm` is what it was traced for."""
+"""Defines `Program`, a traced step as data, and `BatchForm`, the batch signature that it is for."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from raydist.engine.partition.partition import Operand
 from raydist.engine.types import Nest, Optimizer, Tensor, Variable
 
 ROWS = "rows"
-"""The name of the open size that is the global batch's rows."""
+"""The symbol for the global batch's row count, in shapes that leave it open."""
 WRITES = {
     "AssignVariableOp": "assign",
     "AssignAddVariableOp": "assign_add",
@@ -23,14 +23,15 @@ WRITES = {
 
 @dataclasses.dataclass(frozen=True)
 class BatchForm:
-    """The types and shapes of a global batch. It can be hashed and pickled.
+    """Describes the types and shapes of a global batch. It can be hashed and pickled.
 
     Attributes:
-        text: Stands for `spec` in comparisons.
-        spec: A dataset's element, or else the inputs, labels and weights; and then the features.
-        is_element: Which of those it is.
+        text: The `repr` of `spec`, which is compared and hashed in its place.
+        spec: A pair of nested type specs. The first is a dataset's element, or else the inputs,
+            labels and weights. The second is the features, or `None`.
+        is_element: Whether the first of `spec` is a dataset's element.
         operands: The shape and the cut of each dense tensor of which the batch is made.
-        no_inputs: Why the columns give the model no inputs, if they don't.
+        no_inputs: The error message, if the columns give the model no inputs.
     """
 
     text: str
@@ -42,20 +43,25 @@ class BatchForm:
 
 @dataclasses.dataclass
 class Program:
-    """A traced step. Only `resources` and `updates` hold objects of the process that traced it.
+    """Holds a step that was traced as one process's, on the whole batch.
+
+    Only `resources` and `updates` hold objects of the process that traced it.
 
     Attributes:
-        graph: Takes the batch's tensors, the steps done, and the rows of the input's first
+        graph: Takes the batch's tensors, the steps done, and the row count of the input's first
             batch. It gives a float64 scalar for each of `names`.
-        lasts: Those names of which the last step's value is reported, and no mean.
-        results: Gives the metrics, by `result_names`, when a run ends. Each of its inputs is the
-            output of a read of a variable in `summed`, and takes that variable's total.
-        resources: By the graphs' numbers: a variable, or the handle of a table or the like.
-        summed: By their numbers, the variables of which each replica holds a term.
-        aggregated: Likewise, the aggregation of those to which each replica writes what its rows give.
-        updates: By the "update" of an "apply" node, the optimizer and the weights that it is given.
-            Its "counts" say how many tensors each one's gradient is: none, one, or two if sparse.
-            If it "is_in_graph", the graph has the update's ops, and the node gets only `is_spoilt`.
+        lasts: The names that are reported from the last step, not averaged over steps.
+        results: Computes the metrics, named by `result_names`, when a run ends. Each of its inputs
+            replaces a read of a variable in `summed`, and takes that variable's total.
+        resources: The variables, and the handles of tables and the like. The graphs refer to each
+            by its index here, its "number".
+        summed: The variables of which each replica holds a term, by number.
+        aggregated: The aggregation of each variable that every replica writes from its own rows, by
+            number.
+        updates: The optimizer and the weights of each "apply" node, indexed by the node's "update".
+            The node's "counts" say how many tensors each weight's gradient has: none, one, or two
+            if sparse. With "is_in_graph", the graph has the update's ops, and the node's only
+            gradient is the result of `nonfinite_flag`.
     """
 
     graph: Graph
@@ -69,7 +75,7 @@ class Program:
     updates: list[tuple[Optimizer, list[Variable]]]
 
     def used_whole(self) -> set[int]:
-        """Returns the numbers of the resources that TensorFlow's own ops use, and not only seams."""
+        """Returns the numbers of the resources that TensorFlow's own ops, not seams, use."""
         nodes = [*self.graph.walk(), *self.results.walk()]
         return {number for node in nodes if node.definition for number in node.reads if number >= 0}
 
@@ -86,4 +92,4 @@ class Program:
 
 
 Trace = Callable[[BatchForm, bool], Program]
-"""Returns the step of training, or with `False` that of evaluation. It raises what the step does."""
+"""Traces the training step, or with `False` the evaluation step. It raises what the step raises."""

@@ -1,4 +1,4 @@
-"""`Programs`: which traced step a batch takes, and its graph for the replicas."""
+"""Chooses the trace that each batch takes, and keeps the traces and their partitioned graphs."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
@@ -22,13 +22,13 @@ _WELL_DIVIDED = 0.9
 
 
 class Programs:
-    """One model's traced steps.
+    """Traces and partitions one model's steps on first use, and keeps the results.
 
-    The choice of one depends on the job and on the batch's shapes, and never on earlier batches. So a
-    job that is resumed computes the same bits.
+    The choice of a trace depends on the job and on the batch's shapes, never on earlier batches. So
+    a resumed job computes the same bits.
 
     Attributes:
-        remark: A line for the log, about the first step of which each replica repeats much.
+        remark: A line for the log about the first step in which the replicas repeat much work.
     """
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
@@ -38,23 +38,27 @@ class Programs:
         self.remark = ""
 
     def forget(self) -> None:
-        """The model has changed, so its steps are traced anew."""
+        """Drops all traces, because the model has changed."""
         self._known.clear()
 
     def program(self, form: BatchForm, training: bool) -> Program:
+        """Returns the step's trace for this form. A failed trace raises its error again."""
         return self._cached(("program", form, training), lambda: self._trace(form, training))
 
     def partition(self, form: BatchForm, training: bool, fixed_rows: int = 0) -> Partition:
+        """Returns the partitioner's plan for that trace."""
+
         def make() -> Partition:
             program = self.program(form, training)
-            operands = [*form.operands, *[Operand(())] * 2]
+            # The last two inputs are scalars: the steps done, and the first batch's row count.
+            operands = [*form.operands, Operand(()), Operand(())]
             layout = dataclasses.replace(self.layout, fixed_rows=fixed_rows)
             return Partition(program.graph, operands, layout, program.summed, program.aggregated)
 
         return self._cached(("partition", form, training, fixed_rows), make)
 
     def for_replicas(self, form: BatchForm, training: bool, layout: Layout, rows: int) -> Graph:
-        """Returns the graph that each replica runs. A usual batch has so many `rows`."""
+        """Returns the graph that each replica runs. `rows` is the usual batch size."""
         if layout.pieces == 1 and not layout.fixed_rows:
             return self.program(form, training).graph
         partition = self.partition(form, training, layout.fixed_rows)
@@ -71,18 +75,19 @@ class Programs:
         batch_size: int,
         measure: Callable[[], Array],
     ) -> tuple[Sequence[BatchForm], Array]:
-        """Returns the forms that some steps take, and for each step the number of its own.
+        """Returns the forms that a run's steps are traced with, and each step's index into them.
 
         Sizes stay open, unless the step's code needs them as numbers, as `x.shape[0]` does.
 
         Args:
-            form: The open form of all their batches.
-            totals: Each step's rows.
-            measure: Returns for each step the shapes of its dense tensors, end to end.
+            form: The open form of all the run's batches.
+            totals: Each step's row count.
+            measure: Returns for each step the shapes of its dense tensors, concatenated.
         """
         if self._can_trace(form, training):
             usual = self._of_usual_size(form, training, batch_size)
-            return [form, usual], ((totals == batch_size) & (usual is not form)).astype(int)
+            takes_usual = (totals == batch_size) & (usual is not form)
+            return [form, usual], takes_usual.astype(int)
         sizes, numbers = np.unique(totals, return_inverse=True)
         found = [forms.with_rows(form, int(size)) for size in sizes]
         is_open = any(not isinstance(n, int) for each in found[0].operands for n in each.shape)
@@ -99,7 +104,10 @@ class Programs:
         return found, numbers.ravel()
 
     def _of_usual_size(self, form: BatchForm, training: bool, rows: int) -> BatchForm:
-        """Some ops can be divided only once their sizes are numbers."""
+        """Returns the form for full batches: with fixed rows if that partitions better.
+
+        Some ops can be divided only once their sizes are numbers.
+        """
 
         def divided(form: BatchForm) -> float:
             return self.partition(form, training).divided({ROWS: rows})
@@ -121,11 +129,12 @@ class Programs:
         except (RaydistError, AsksForReplicaError):
             raise
         except Exception:
-            # If it isn't for want of a size, the last trace raises it again.
+            # The step may need fixed sizes. If not, the last form that is tried raises this again.
             return False
         return True
 
     def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Returns `make()`, computed once for each key. Other libraries' errors are kept too."""
         if key not in self._known:
             try:
                 self._known[key] = make()
@@ -133,6 +142,7 @@ class Programs:
                 raise
             except Exception as error:
                 self._known[key] = error
-        if isinstance(found := self._known[key], Exception):
+        found = self._known[key]
+        if isinstance(found, Exception):
             raise found
         return found  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Lets a step's Python function, which runs on the chief alone, use variables that every replica has."""
+"""Lets a step's Python function, which runs on the chief alone, use distributed variables."""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -16,30 +16,37 @@ from raydist.engine.types import Array, Function, Nest, Tensor, Variable
 
 
 def shared(variables: Collection[Variable]) -> AbstractContextManager[None]:
-    """In a trace in here, a function reads these variables whole, and all replicas get its writes."""
+    """Wraps each `tf.py_function` or `tf.numpy_function` that is traced in the block.
+
+    The function then reads the whole value of any of these variables, and its writes to them are
+    broadcast to all replicas.
+    """
     wanted = {id(copies.backing(each)) for each in variables}
 
     def make_op(make: Function, function: Function) -> Nest:
         reached = reachable.find({"function": function}).all_variables()
-        if not (held := [each for each in reached if id(copies.backing(each)) in wanted]):
+        used = [each for each in reached if id(copies.backing(each)) in wanted]
+        if not used:
             return make(function)
-        sums = [each for each in held if copies.is_local(each) and is_summed(each)]
-        # A maximum takes the whole sum, and assigning that leaves it all with the chief.
+        sums = [each for each in used if copies.is_local(each) and is_summed(each)]
+        # A maximum isn't linear, so the partitioner all-reduces the terms first. Assigning the
+        # total then leaves all of it with the chief.
         for each in map(copies.backing, sums):
-            each.assign(tf.maximum(value := each.read_value(), value))
-        watch = _Watch([each for each in held if not any(each is x for x in sums)])
-        watched = functools.partial(_call, watch, function)
+            value = each.read_value()
+            each.assign(tf.maximum(value, value))
+        detector = _WriteDetector([each for each in used if not any(each is x for x in sums)])
+        watched = functools.partial(_call, detector, function)
         returned = make(functools.update_wrapper(watched, function, updated=()))
-        if watch.variables:
-            has_written = tf.numpy_function(watch.has_written, [], tf.bool)
-            tf.cond(tf.reshape(has_written, ()), watch.assign_everywhere, lambda: None)
+        if detector.variables:
+            has_written = tf.numpy_function(detector.has_written, [], tf.bool)
+            tf.cond(tf.reshape(has_written, ()), detector.assign_everywhere, lambda: None)
         return returned
 
     return trace_compat.making_python_ops(make_op)
 
 
-class _Watch:
-    """Tells whether a function's last call has changed any of the chief's copies of some variables."""
+class _WriteDetector:
+    """Detects whether a Python function has changed the chief's copies of some variables."""
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         self.variables = variables
@@ -54,14 +61,15 @@ class _Watch:
         return [each.numpy() for each in copies.read(self.variables, 0)]
 
     def assign_everywhere(self) -> None:
+        """Adds the ops that give every replica the chief's values."""
         stored = list(map(copies.backing, self.variables))
         values = tf.numpy_function(self.values, [], [each.dtype for each in stored])
         for variable, value in zip(stored, values, strict=True):
             variable.assign(tf.ensure_shape(value, variable.shape))
 
 
-def _call(watch: _Watch, function: Function, /, *args: Any) -> Nest:
-    watch.before = copies.read(watch.variables, 0)
+def _call(detector: _WriteDetector, function: Function, /, *args: Any) -> Nest:
+    detector.before = copies.read(detector.variables, 0)
     # A distributed variable would wait for the other workers.
     with trace_compat.as_plain_variables():
         return function(*args)

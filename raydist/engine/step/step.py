@@ -1,4 +1,4 @@
-"""`Step`, and the checks that go around any."""
+"""Defines `Step`, and the checks that go around any step."""
 
 from typing import Protocol
 
@@ -16,11 +16,12 @@ from raydist.messages import is_loss
 
 
 class Step(Protocol):
-    """One step of training or evaluation, on all local replicas.
+    """Runs one step of training or evaluation on all local replicas.
 
     Attributes:
-        lasts: The names of the results of which the last step's is reported, and no mean.
-        notes: What the user should be warned of.
+        lasts: The names of the results that are reported from the last step, not averaged over
+            steps.
+        notes: Warnings for the user.
     """
 
     lasts: frozenset[str]
@@ -30,14 +31,16 @@ class Step(Protocol):
         """Returns each local replica's term of each result, as a float64 scalar."""
 
     def results(self, totals: Totals) -> Results:
-        """Returns the metrics' results, when a run ends."""
+        """Computes the metrics' results from their variables' totals, when a run ends."""
 
 
 class CheckedStep:
-    """The body of every loop: a `Step` whose results are checked, and which may be undone.
+    """Wraps a `Step` as the body of a loop, and checks that its losses and gradients are finite.
+
+    With `nonfinite="skip"`, it undoes a step in which they are not.
 
     Attributes:
-        names: Of the step's results, once it has been traced or run.
+        names: The names of the step's results, once it has been traced or run.
     """
 
     def __init__(self, step: Step, updater: Updater, training: bool) -> None:
@@ -48,15 +51,22 @@ class CheckedStep:
         self.names: list[str] | None = None
 
     def __call__(self, rows: Rows, step: Tensor) -> Tensor:
-        """By local replica: the results, then a number that is above 0 if something wasn't finite."""
-        built, replicas = self.built, self.built.replicas
+        """Runs the step, and returns a row for each local replica.
+
+        A row has the results, and then a number that is above 0 if something wasn't finite.
+        """
+        built = self.built
+        replicas = built.replicas
         skips = self._training and built.config.nonfinite == "skip"
         draws = built.resolved.draws
         saved = [v for v in built.variables.by_key.values() if v is not draws] if skips else []
-        drawn = [copies.read([draws] * skips, index) for index in range(replicas.local)]
+        counters = [draws] if skips else []
+        drawn = [copies.read(counters, index) for index in range(replicas.local)]
         before = [copies.read(saved, index) for index in range(replicas.local)]
         results = self.step(rows, step)
-        names = self.names = list(results[0]) if self.names is None else self.names
+        if self.names is None:
+            self.names = list(results[0])
+        names = self.names
         if any(set(result) != set(names) for result in results):
             raise ModelError("A step must return the same names every time, and on every replica.")
 
@@ -74,13 +84,17 @@ class CheckedStep:
 
 
 def _restore_counters(keep: Tensor, counters: tf.Variable, before: Tensor) -> None:
-    """They grow with zeros, so they need no `if`, for which a GPU would wait."""
+    """Restores the counters of random draws, unless `keep` is true.
+
+    A step may have added counters. Those start at zero, so padding `before` avoids a `tf.cond`, for
+    which a GPU would wait.
+    """
     now = counters.read_value()
     counters.assign(tf.where(keep, now, grown(before, tf.size(now))))
 
 
 def trace(loop: Function, signature: Rows) -> ConcreteFunction:
-    """Compiles a function of the rows, the first step's place in them, the steps and those done."""
+    """Traces `loop(rows, offset, steps, step)`. `Loop.run` describes the arguments."""
     scalars = [tf.TensorSpec((), dtype) for dtype in (tf.int32, tf.int32, tf.int64)]
     with tf_compat.ordered_sums():
         return tf.function(loop, autograph=False).get_concrete_function(signature, *scalars)

@@ -1,4 +1,4 @@
-"""`StepInput`: cuts a replica's part of a global batch out of a worker's rows."""
+"""Cuts a replica's part of the global batch out of its worker's shard, inside the graph."""
 
 import dataclasses
 from collections.abc import Collection, Hashable, Sequence
@@ -16,11 +16,17 @@ from raydist.engine.step.program import ROWS, BatchForm
 from raydist.engine.types import Nest, Tensor
 
 Sizes = dict[tuple[Hashable, ...], Tensor]
-"""What a replica's graph is told, by the names that its "given" nodes have."""
+"""The sizes and offsets that a replica's graph takes, by the names of its "given" nodes."""
 
 
 class OwnRows(NamedTuple):
-    """Where a replica's rows of a step lie, how many of them are real, and their place in the batch."""
+    """Locates a replica's rows of one step.
+
+    Attributes:
+        span: Where the rows lie in `packed`.
+        real: How many of them are not padding.
+        first: The index of the first one in the global batch.
+    """
 
     reader: BatchReader
     packed: Nest
@@ -31,12 +37,12 @@ class OwnRows(NamedTuple):
 
 @dataclasses.dataclass
 class _TensorPart:
-    """A replica's part of one dense tensor.
+    """Holds a replica's part of one dense tensor.
 
     Attributes:
         first: Where its rows begin among those of all replicas.
         count: How many real rows it has.
-        shape: That of the whole.
+        shape: The shape of the whole tensor, over all replicas.
     """
 
     tensor: Tensor
@@ -46,23 +52,23 @@ class _TensorPart:
 
 
 class StepInput:
-    """Where a step gets its batches. Its methods are for use inside `Replicas.run`.
+    """Gives a step its batch, from one reader's shards. Call its methods inside `Replicas.run`.
 
     Attributes:
-        guarded: Whether it copes with a replica that has no rows, which is given a stand-in.
-        form: That of all its batches.
+        has_padding: Whether a replica may have no rows. It is then given a dummy row.
+        form: The open form of all the reader's batches.
     """
 
-    def __init__(self, built: BuiltModel, reader: ShardReader, guarded: bool) -> None:
+    def __init__(self, built: BuiltModel, reader: ShardReader, has_padding: bool) -> None:
         self._built = built
         self._comm = built.replicas.comm
         self.reader = reader
-        self.guarded = guarded
+        self.has_padding = has_padding
         self.form = forms.form_of(reader, with_features=built.resolved.is_custom)
 
     @property
     def signature(self) -> Rows:
-        """With the number of rows and steps left open, one trace serves every shard."""
+        """Returns a shard's specs. Rows and steps are left open, so one trace serves all."""
         local = self._built.replicas.local
         bounds = tf.TensorSpec((None, local, self._built.num_microbatches), tf.int32)
         elements = tf.TensorSpec((None, local), tf.int32)
@@ -74,14 +80,14 @@ class StepInput:
     ) -> tuple[list[Tensor], Sizes]:
         """Returns this replica's tensors for a step that was traced for `form`, and their sizes.
 
-        Only those that are `used` are brought into line with the other replicas'.
+        Only the tensors whose indices are in `used` are aligned with the other replicas'.
         """
         parts = self._parts(rows, used)
         tensors = [part.tensor for part in parts]
         sizes = Sizes()
         pairs = enumerate(zip(self.form.operands, form.operands, strict=True))
         whole = [at for at, (own, wanted) in pairs if own.cut != wanted.cut and at in used]
-        for at, tensor in zip(whole, self._joined([parts[at] for at in whole]), strict=True):
+        for at, tensor in zip(whole, self._all_gather([parts[at] for at in whole]), strict=True):
             tensors[at] = tensor
         for at, (part, operand) in enumerate(zip(parts, self.form.operands, strict=True)):
             if operand.cut != "whole":
@@ -96,30 +102,35 @@ class StepInput:
             tensor.set_shape(static)
         return tensors, sizes
 
-    def whole(self, rows: Rows) -> forms.Given:
-        """Returns the global batch, on every replica."""
+    def whole(self, rows: Rows) -> forms.DenseBatchReader:
+        """Gathers the global batch on every replica, and returns a reader of it."""
         parts = self._parts(rows, range(len(self.form.operands)))
-        joined = iter(self._joined([part for part in parts if part.shape]))
-        return forms.Given(self.form, [next(joined) if x.shape else x.tensor for x in parts])
+        gathered = iter(self._all_gather([part for part in parts if part.shape]))
+        tensors = [next(gathered) if part.shape else part.tensor for part in parts]
+        return forms.DenseBatchReader(self.form, tensors)
 
     def shapes(self, rows: Rows) -> Tensor:
-        """Returns the shapes of the global batch's dense tensors, end to end."""
+        """Returns the shapes of the global batch's dense tensors, concatenated."""
         parts = self._parts(rows, range(len(self.form.operands)))
         with on_host():
             return tf.stack([size for part in parts for size in part.shape])
 
     def own(self, rows: Rows) -> OwnRows:
-        built, index = self._built, current.index
+        """Returns where this replica's rows are, without reading them."""
+        built = self._built
+        index = current.index
         with on_host():
-            start, first = rows.starts[index, 0], rows.firsts[index, 0]
+            start = rows.starts[index, 0]
+            first = rows.firsts[index, 0]
             count = tf.reduce_sum(rows.sizes[index])
-            size = tf.maximum(count, 1) if self.guarded else count
+            size = tf.maximum(count, 1) if self.has_padding else count
             span = BatchLocation(rows.elements[index], start, start + size)
         reader = self.reader if built.config.prefetch_to_device else HostReader(self.reader)
         return OwnRows(reader, rows.packed[index], span, count, first)
 
     def _parts(self, rows: Rows, used: Collection[int]) -> list[_TensorPart]:
-        (reader, packed, span, count, first) = self.own(rows)
+        """Reads this replica's part of each dense tensor, and aligns those in `used` if need be."""
+        reader, packed, span, count, first = self.own(rows)
         operands = self.form.operands
         batch = forms.read(reader, packed, span, with_features=self._built.resolved.is_custom)
         with on_host():
@@ -142,9 +153,15 @@ class StepInput:
         return parts
 
     def _align(self, parts: Sequence[_TensorPart], used: Collection[int]) -> None:
-        """Makes the replicas' parts those of one batch."""
+        """Changes the replicas' parts in place, so that together they form one batch.
+
+        It shifts sparse indices, pads inner axes alike, gives empty parts a dummy row, and
+        broadcasts the tensors that aren't split.
+        """
         operands = self.form.operands
-        sparse = [at for x, at in forms.places(self.form) if isinstance(x, tf.SparseTensorSpec)]
+        sparse = [
+            at for x, at in forms.leaf_offsets(self.form) if isinstance(x, tf.SparseTensorSpec)
+        ]
         sparse = [at for at in sparse if at + 1 in used]
         cut = sorted(at for at in {*used, *sparse} if operands[at].cut != "whole")
         is_any_empty = self._measure([parts[at] for at in cut], [operands[at].cut for at in cut])
@@ -155,9 +172,9 @@ class StepInput:
         members = [parts[at] for at in cut]
         for part in members:
             part.tensor = _padded(part.tensor, part.count, 0, [part.count, *part.shape[1:]])
-        if self.guarded or any(operands[at].cut == "share" for at in cut):
+        if self.has_padding or any(operands[at].cut == "share" for at in cut):
             kept = [part.tensor for part in members]
-            filled = tf.cond(is_any_empty, lambda: self._with_stand_ins(members), lambda: kept)
+            filled = tf.cond(is_any_empty, lambda: self._with_dummy_rows(members), lambda: kept)
             for part, tensor in zip(members, tf.nest.flatten(filled), strict=True):
                 part.tensor = tensor
         scalars = [parts[at] for at in used if operands[at].cut == "whole"]
@@ -166,13 +183,16 @@ class StepInput:
             part.tensor = tensor
 
     def _measure(self, parts: Sequence[_TensorPart], cuts: Sequence[str]) -> Tensor:
-        """Gives the parts the shapes of the whole. Returns whether any replica's has no rows."""
+        """Exchanges sizes with the other replicas, and sets each part's `shape` and `first`.
+
+        Returns whether any replica has a part with no rows.
+        """
         with on_host():
-            own = [
-                size
-                for part in parts
-                for size in (part.count, *(x * tf.minimum(part.count, 1) for x in part.shape[1:]))
-            ]
+            own = []
+            for part in parts:
+                own.append(part.count)
+                # A dummy row's sizes must not count.
+                own += [size * tf.minimum(part.count, 1) for size in part.shape[1:]]
             term = tf.one_hot(current.id, self._comm.size, dtype=tf.int32)[:, None] * (own or [1])
             term = tf.cast(term, tf.float64)
         table = sizes_to_host(sums.all_sum(self._comm, [term])[0])
@@ -189,8 +209,11 @@ class StepInput:
                     part.shape[axis] = part.tensor.shape[axis] or longest
             return tf.equal(tf.reduce_min(counts or [1]), 0)
 
-    def _with_stand_ins(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
-        """A part with no rows gets the whole's first, which is sure to suit the step's shapes."""
+    def _with_dummy_rows(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
+        """Returns the parts' tensors, with a dummy row in each that is empty.
+
+        The dummy is the batch's first row, which is sure to suit the step's shapes.
+        """
         terms = []
         for part in parts:
             with on_host():
@@ -205,7 +228,8 @@ class StepInput:
             filled[-1].set_shape([None, *part.tensor.shape[1:]])
         return filled
 
-    def _joined(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
+    def _all_gather(self, parts: Sequence[_TensorPart]) -> list[Tensor]:
+        """Returns the whole tensor of each part."""
         if self._comm.size == 1:
             return [part.tensor for part in parts]
         terms = [_padded(part.tensor, part.count, part.first, part.shape) for part in parts]
@@ -218,7 +242,7 @@ def _has_first_row(part: _TensorPart) -> Tensor:
 
 
 def _padded(tensor: Tensor, count: Tensor, first: Tensor, shape: Sequence[Tensor]) -> Tensor:
-    """Returns a tensor of that shape, which has `count` of these rows from `first` on, and zeros."""
+    """Returns zeros of this `shape`, with the tensor's first `count` rows from row `first`."""
     own = tf.shape(tensor)
     with on_host():
         before = tf.stack([first, *[0] * (len(shape) - 1)])

@@ -1,4 +1,4 @@
-"""The loop as a TPU needs it: every shape fixed, and a run as one loop on each core.
+"""Runs steps as a TPU needs them: with every shape fixed, and as one loop on each core.
 
 The host pads each replica's rows to one size with copies of a real row. The partitioner keeps
 those out of every sum.
@@ -21,26 +21,26 @@ from raydist.engine.step.step_input import OwnRows, Sizes, StepInput
 from raydist.engine.types import Nest, Tensor
 from raydist.errors import ConfigError, InputError
 
-# What one launch on the cores takes, unless `steps_per_run` says otherwise.
+# The steps in one launch on the cores, unless `steps_per_run` says otherwise.
 _STEPS = 32
 
 
 class PaddedStepInput(StepInput):
-    """Gives each core `fixed_rows` rows. If it is `guarded`, some of those are padding.
+    """Gives each core exactly `fixed_rows` rows. With `has_padding`, some of those may be padding.
 
-    On a core, the `packed` rows are the dense tensors that the host has cut with `padded`.
+    On a core, `Rows.packed` holds the dense tensors that the host has made with `padded`.
     """
 
     def __init__(
-        self, built: BuiltModel, reader: ShardReader, guarded: bool, fixed_rows: int
+        self, built: BuiltModel, reader: ShardReader, has_padding: bool, fixed_rows: int
     ) -> None:
-        super().__init__(built, reader, guarded)
+        super().__init__(built, reader, has_padding)
         self.fixed_rows = fixed_rows
         if error := _refusal(built, self.form):
             raise error
 
     def padded(self, rows: Rows, step: Tensor, core: int) -> list[Tensor]:
-        """Returns, on the host, one core's tensors for one of a shard's steps."""
+        """Returns one core's padded tensors for one step of a shard. It runs on the host."""
         start = rows.starts[step, core, 0]
         size = tf.maximum(rows.sizes[step, core, 0], 1)
         span = BatchLocation(rows.elements[step, core], start, start + size)
@@ -52,24 +52,27 @@ class PaddedStepInput(StepInput):
     def inputs(
         self, rows: Rows, form: BatchForm, used: Collection[int]
     ) -> tuple[list[Tensor], Sizes]:
-        known = {"first": rows.firsts, "count": rows.sizes}
-        return rows.packed, {(x, at): known[x] for x in known for at in range(len(rows.packed))}
+        sizes = Sizes()
+        for at in range(len(rows.packed)):
+            sizes["first", at] = rows.firsts
+            sizes["count", at] = rows.sizes
+        return rows.packed, sizes
 
     def own(self, rows: Rows) -> OwnRows:
-        given = forms.Given(self.form, rows.packed)
-        return OwnRows(given, None, BatchLocation(0, 0, self.fixed_rows), rows.sizes, rows.firsts)
+        reader = forms.DenseBatchReader(self.form, rows.packed)
+        return OwnRows(reader, None, BatchLocation(0, 0, self.fixed_rows), rows.sizes, rows.firsts)
 
 
 class TpuLoop:
-    """A `Loop` whose steps all have the same number of rows."""
+    """Implements `Loop` on a TPU, for steps that all have the same number of rows."""
 
-    def __init__(self, body: CheckedStep, feed: PaddedStepInput) -> None:
+    def __init__(self, body: CheckedStep, step_input: PaddedStepInput) -> None:
         assert isinstance(body.built.replicas, TpuReplicas)
         self.body = body
-        self._feed = feed
+        self._input = step_input
         self._cores = body.built.replicas
         self._steps = body.built.config.steps_per_run or _STEPS
-        self._launch = trace(self._loop, feed.signature)
+        self._launch = trace(self._loop, step_input.signature)
         results = functools.partial(body.built.metrics.local_results, body.step.results)
         self._results = tf.function(results, autograph=False)
 
@@ -81,7 +84,7 @@ class TpuLoop:
         return tf.concat(tables, 0), self._results()
 
     def _loop(self, rows: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Tensor:
-        # The stacks are always as high, so that nothing is compiled again for a shorter run.
+        # A shorter run repeats its last index, so that the shapes stay and nothing is recompiled.
         at = offset + tf.minimum(tf.range(self._steps), steps - 1)
         sizes, firsts, totals = (tf.gather(x, at) for x in (rows.sizes, rows.firsts, rows.totals))
         with tf.device("CPU:0"):
@@ -104,16 +107,16 @@ class TpuLoop:
             return tf.add_n([tf.cast(table[:steps], tf.float64) for table in tables])
 
     def _stacked(self, rows: Rows, at: Tensor, core: int) -> list[Tensor]:
-        """Returns one core's padded tensors, for each of the steps `at`."""
-        specs = forms.signature(forms.with_rows(self._feed.form, self._feed.fixed_rows))
-        padded = functools.partial(self._feed.padded, rows, core=core)
+        """Returns one core's padded tensors, stacked over the steps `at`."""
+        specs = forms.signature(forms.with_rows(self._input.form, self._input.fixed_rows))
+        padded = functools.partial(self._input.padded, rows, core=core)
         stacks = tf.map_fn(padded, at, fn_output_signature=[spec.dtype for spec in specs])
         pairs = zip(stacks, specs, strict=True)
         return [tf.ensure_shape(stack, [self._steps, *spec.shape]) for stack, spec in pairs]
 
 
 def refusal(built: BuiltModel) -> Exception | None:
-    """Returns what a TPU's step would raise, for a model on any device."""
+    """Returns the error that this model's step would raise on a TPU, if any. It needs no TPU."""
     with_features = built.resolved.is_custom
     return _refusal(built, forms.form_of(built.example.reader, with_features=with_features))
 
@@ -121,7 +124,7 @@ def refusal(built: BuiltModel) -> Exception | None:
 def _refusal(built: BuiltModel, form: BatchForm) -> Exception | None:
     if built.eager:
         return ConfigError("run_eagerly can't be honoured on a TPU. Leave it out.")
-    for spec, at in forms.places(form):
+    for spec, at in forms.leaf_offsets(form):
         is_dense = isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string
         if not is_dense or None in form.operands[at].shape:
             return InputError(

@@ -1,4 +1,4 @@
-"""`Tracer`: traces a step as one process would take it on the global batch. It needs no worker."""
+"""Traces a step as one process would take it on the global batch. That needs no worker."""
 
 import contextlib
 import dataclasses
@@ -16,10 +16,10 @@ from raydist.engine.model.metrics import is_summed
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition import draws, own_rows, reading, rewrites
 from raydist.engine.partition.graph import Graph, Node, Value, ancestors
-from raydist.engine.step import calls, deferring, forms, one_process, python_writes, text
+from raydist.engine.step import calls, deferred_metrics, forms, one_process, python_writes
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.program import WRITES, BatchForm, Program
-from raydist.engine.step.seams import Marker
+from raydist.engine.step.seams import SeamMarker
 from raydist.engine.types import Tensor, Variable
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
@@ -27,23 +27,23 @@ from raydist.util import checks
 
 
 class AsksForReplicaError(Exception):
-    """A `ModelSpec`'s step depends on which replica takes it, so it can't be traced as one process's."""
+    """Signals that a `ModelSpec`'s step depends on the replica, and so must run on each replica."""
 
 
 @dataclasses.dataclass(frozen=True)
 class TraceOptions:
-    """What a trace depends on, beside the model and the batch.
+    """Holds what a trace depends on, beside the model and the batch.
 
     Attributes:
         has_local_norms: Whether each replica's batch norms use its own rows' statistics.
-        takes_turns: Whether a replica computes several micro-batches.
+        has_microbatches: Whether a replica computes several micro-batches.
         has_peers: Whether there are several replicas.
-        seed: Takes the place of the system's entropy in `tf.random`.
+        seed: The seed of `tf.random`'s ops that would otherwise use the system's entropy.
     """
 
     uses_xla: bool = False
     has_local_norms: bool = False
-    takes_turns: bool = False
+    has_microbatches: bool = False
     has_peers: bool = False
     seed: int = 0
 
@@ -51,18 +51,19 @@ class TraceOptions:
     def of(
         cls, resolved: ResolvedSpec, factory: ModelFactory, replicas: int, *, on_tpu: bool = False
     ) -> "TraceOptions":
+        """Returns the options for a job on this many `replicas`."""
         config = factory.config
         return cls(
             uses_xla=not on_tpu and build.uses_xla(resolved, factory, replicas),
             has_local_norms=replicas > 1 and (config.batch_norm or factory.batch_norm) == "local",
-            takes_turns=config.accumulate > 1,
+            has_microbatches=config.accumulate > 1,
             has_peers=replicas > 1,
             seed=config.seed,
         )
 
 
 class Tracer:
-    """A `Trace` of one model. Each call traces anew, and runs the user's Python."""
+    """Implements `Trace` for one model. Each call traces anew, and so runs the user's Python."""
 
     def __init__(self, resolved: ResolvedSpec, options: TraceOptions) -> None:
         self._resolved = resolved
@@ -70,9 +71,8 @@ class Tracer:
 
     def __call__(self, form: BatchForm, training: bool) -> Program:
         resolved = self._resolved
-        may_ask = resolved.has_spec_step(training=training) and copies.is_distributed(
-            resolved.draws
-        )
+        is_spec_step = resolved.has_spec_step(training=training)
+        may_ask = is_spec_step and copies.is_distributed(resolved.draws)
         with trace_compat.noting_replica_context() as asked:
             try:
                 program = self._trace(form, training)
@@ -88,30 +88,30 @@ class Tracer:
     def _trace(self, form: BatchForm, training: bool) -> Program:
         resolved = self._resolved
         options = self._options
-        marker = Marker(self._resolved)
+        marker = SeamMarker(self._resolved)
         resolved.check_step(training=training)
-        outcomes: list[one_process.Outcome] = []
+        returned: list[one_process.StepOutputs] = []
         aggregated = self._aggregated(training)
 
         def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
-            given = forms.Given(form, tensors)
+            reader = forms.DenseBatchReader(form, tensors)
             zero = tf.constant(0)
-            rows = tf.convert_to_tensor(given.rows)
-            batch = Batch(
-                given, None, BatchLocation(zero, 0, rows), None, rows, zero, number, training
-            )
+            rows = tf.convert_to_tensor(reader.rows)
+            span = BatchLocation(zero, 0, rows)
+            batch = Batch(reader, None, span, None, rows, zero, number, training)
             if any(not each.trainable for each in aggregated):
                 stack.enter_context(_own_rows_marked(batch))
             # Keras traces its step for the first batch's size, and again for any other.
             is_first_trace = keras_compat.is_of_first_trace(resolved.model, rows, first_rows)
             weight = tf.where(is_first_trace, rows, 1) if resolved.is_live else rows
             with keras_compat.weighing_output_losses(resolved.model, weight):
-                outcomes[:] = [one_process.step_of(resolved, training)(batch)]
+                returned[:] = [one_process.step_of(resolved, training)(batch)]
+            # In Keras each trace has its own random state, so each gets its own stream of draws.
             is_second = False if resolved.is_custom else ~is_first_trace
             stream = 2 * (not training) + tf.cast(is_second, tf.int32)
-            lasts = list(map(tf.convert_to_tensor, outcomes[0].lasts.values()))
+            lasts = list(map(tf.convert_to_tensor, returned[0].lasts.values()))
             means = [tf.reduce_mean(tf.cast(each, tf.float64)) for each in lasts]
-            return [stream, *outcomes[0].means.values(), *means, *lasts]
+            return [stream, *returned[0].means.values(), *means, *lasts]
 
         scalars = tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.int32)
         with self._as_one_process(marker, aggregated), contextlib.ExitStack() as stack:
@@ -119,25 +119,29 @@ class Tracer:
             traced = function.get_concrete_function(forms.signature(form), *scalars)
         graph, handles = reading.read(traced, marker.seams, is_compiled=options.uses_xla)
         resources = trace_compat.owners_of(traced, handles)
-        program = self._program(graph, resources, marker, outcomes[0], aggregated)
-        # With a constant batch size, the graph no longer shows what a replica's own rows would give.
+        program = self._program(graph, resources, marker, returned[0], aggregated)
+        # With a constant batch size, the graph doesn't show what a replica's own rows would give.
         rows = [each.shape[0] for each in form.operands if each.cut == "rows"]
         if program.aggregated and any(isinstance(each, int) for each in rows):
             raise AsksForReplicaError
         return program
 
     @contextlib.contextmanager
-    def _as_one_process(self, marker: Marker, aggregated: Sequence[Variable]) -> Iterator[None]:
-        resolved, options = self._resolved, self._options
+    def _as_one_process(self, marker: SeamMarker, aggregated: Sequence[Variable]) -> Iterator[None]:
+        """Hides the distribution from the step's code, and marks its seams, for the block."""
+        resolved = self._resolved
+        options = self._options
         with (
             trace_compat.as_plain_variables(),
             trace_compat.tracing_anew(),
             contextlib.nullcontext() if resolved.is_live else tf_compat.seeded(options.seed),
             marker.updates_marked(),
-            text.marked(marker.seams),
+            marker.text_marked(),
             python_writes.shared(self._on_each_replica(but=aggregated)),
             marker.tables_marked(are_sharded=options.has_peers),
-            marker.norms_marked(is_local=options.has_local_norms, takes_turns=options.takes_turns),
+            marker.norms_marked(
+                is_local=options.has_local_norms, has_microbatches=options.has_microbatches
+            ),
         ):
             yield
 
@@ -145,10 +149,15 @@ class Tracer:
         self,
         graph: Graph,
         resources: list[Variable | Tensor],
-        marker: Marker,
-        outcome: one_process.Outcome,
+        marker: SeamMarker,
+        outputs: one_process.StepOutputs,
         may_aggregate: Sequence[Variable],
     ) -> Program:
+        """Finishes a traced graph as a `Program`.
+
+        It makes random ops stateless, checks the writes to variables, and splits off the metrics'
+        results.
+        """
         resolved = self._resolved
         found = variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
@@ -157,31 +166,34 @@ class Tracer:
         numbers = {id(each): number for number, each in enumerate(resources)}
 
         def numbered(some: Collection[Variable]) -> set[int]:
-            return {numbers[at] for v in some if (at := id(copies.backing(v))) in numbers}
+            ids = [id(copies.backing(variable)) for variable in some]
+            return {numbers[each] for each in ids if each in numbers}
 
         metrics = numbered(found.groups["metrics"].values())
         statistics = numbered([v for x in resolved.batch_norms for v in x.non_trainable_weights])
         self._check_writes(graph, resources, numbered(found.by_key.values()))
         updated = [marker.updates[x.attrs["update"]][1] for x in graph.walk() if _is_in_graph(x)]
-        aggregated = _written(
-            graph, resources, numbered(may_aggregate).difference(*map(numbered, updated))
-        )
+        candidates = numbered(may_aggregate).difference(*map(numbered, updated))
+        aggregated = _written(graph, resources, candidates)
         terms = [v for v in found.local.values() if is_summed(v)]
         summed = {
             number: Value(resources[number].dtype, tuple(resources[number].shape))
             for number in sorted(numbered(terms).difference(aggregated))
         }
-        # Sums that wait travel with the gradients, unless the update has to come after them.
+        # Updates aren't ordered with metrics or statistics, so their sums can join the gradients.
         _order_updates(graph, sorted(set(range(len(resources))) - metrics - statistics))
         reading.note_effects(graph, len(resources))
         rewrites.rewrite(graph)
         # A model's own step may also return plain numbers, which each step's history keeps.
-        is_own = not (outcome.means or resolved.is_custom)
+        is_own = not (outputs.means or resolved.is_custom)
         sources = metrics if is_own else range(len(resources))
-        split = deferring.split(graph, list(outcome.means), list(outcome.lasts), sources, summed)
+        split = deferred_metrics.split(
+            graph, list(outputs.means), list(outputs.lasts), sources, summed
+        )
         return Program(graph, *split, resources, summed, aggregated, marker.updates)
 
     def _count_draws(self, graph: Graph, resources: list[Variable | Tensor], stream: Value) -> None:
+        """Replaces stateful random ops with stateless ones, whose counters are in a variable."""
         counters = self._resolved.draws
         if not any(each is counters for each in resources):
             resources.append(counters)
@@ -194,13 +206,15 @@ class Tracer:
     def _check_writes(
         self, graph: Graph, resources: Sequence[Variable | Tensor], listed: Collection[int]
     ) -> None:
+        """Raises if the step writes to a variable that no checkpoint would hold."""
         needs_copies = copies.is_distributed(self._resolved.draws)
-        lost = [
-            each
-            for number in sorted({number for _, number in _uses(graph, writes=True)})
-            if isinstance(each := resources[number], tf.Variable)
-            and (number not in listed or (needs_copies and not copies.is_distributed(each)))
-        ]
+        lost = []
+        for number in sorted({number for _, number in _uses(graph, writes=True)}):
+            written = resources[number]
+            if not isinstance(written, tf.Variable):
+                continue
+            if number not in listed or (needs_copies and not copies.is_distributed(written)):
+                lost.append(written)
         if lost:
             names = checks.listed(list(map(variables.path, lost)), 3)
             raise ModelError(
@@ -209,10 +223,14 @@ class Tracer:
             )
 
     def _aggregated(self, training: bool) -> list[Variable]:
-        """Returns the variables of a `ModelSpec` that keep TensorFlow's meaning on replicas."""
-        resolved, options = self._resolved, self._options
+        """Returns the variables that a `ModelSpec`'s step may write from each replica's own rows.
+
+        These keep TensorFlow's meaning of `aggregation` and `synchronization`.
+        """
+        resolved = self._resolved
+        options = self._options
         is_spec = resolved.has_spec_step(training=training)
-        if not (is_spec and options.has_peers) or options.takes_turns:
+        if not (is_spec and options.has_peers) or options.has_microbatches:
             return []
         found = variables.Variables(resolved)
         others = {id(v) for norm in resolved.batch_norms for v in norm.non_trainable_weights}
@@ -225,7 +243,10 @@ class Tracer:
         ]
 
     def _on_each_replica(self, but: Sequence[Variable]) -> list[Variable]:
-        """Returns the variables of which each of several replicas has a copy that is never sharded."""
+        """Returns the variables of which each of several replicas has a whole copy.
+
+        It leaves out the non-trainable ones in `but`.
+        """
         resolved = self._resolved
         if not self._options.has_peers:
             return []
@@ -244,7 +265,10 @@ class Tracer:
 
 @contextlib.contextmanager
 def _own_rows_marked(batch: Batch) -> Iterator[None]:
-    """Marks what a step on a replica would get otherwise than from its own rows."""
+    """Marks the tensors that a step on each replica would not compute from its own rows alone.
+
+    With those marks, the partitioner can compute each replica's write to an aggregated variable.
+    """
     batch.global_size = own_rows.marked("total", batch.global_size)
     batch.first_row = own_rows.marked("first_row", batch.first_row)
     with (
@@ -261,30 +285,33 @@ def _is_in_graph(node: Node) -> bool:
 def _written(
     graph: Graph, resources: Sequence[Variable | Tensor], aggregated: Collection[int]
 ) -> dict[int, str]:
-    """Returns the aggregation of each of these variables that the step writes to."""
+    """Returns the aggregation of each of these variables that the step writes to, by number.
+
+    Raises `AsksForReplicaError` if the step reads a replica-local one, or writes in an unknown way.
+    """
     reads = [number for _, number in _uses(graph, writes=False) if number in aggregated]
     writes = [(x.op, number) for x, number in _uses(graph, writes=True) if number in aggregated]
-    if any(op not in WRITES for op, _ in writes) or any(
-        copies.is_local(resources[at]) for at in reads
-    ):
+    has_unknown_write = any(op not in WRITES for op, _ in writes)
+    if has_unknown_write or any(copies.is_local(resources[number]) for number in reads):
         raise AsksForReplicaError
     return {number: copies.aggregation(resources[number]) for _, number in writes}
 
 
 def _uses(graph: Graph, *, writes: bool) -> Iterator[tuple[Node, int]]:
-    """Yields TensorFlow's ops that write to a resource, or those that only read it, with its number."""
+    """Yields each TensorFlow op that writes a resource, or only reads it, with its number."""
     for node in graph.walk():
         if node.definition and bool(node.writes) == writes:
             yield from ((node, number) for number in node.reads if number >= 0)
 
 
 def _handle(graph: Graph, number: int) -> Value:
+    """Adds a node that gives a resource's handle, and returns the handle."""
     graph.nodes.insert(0, Node("resource", [], [Value(tf.resource, ())], {"number": number}))
     return graph.nodes[0].outputs[0]
 
 
 def _order_updates(graph: Graph, touched: Sequence[int]) -> None:
-    """An update keeps its place among the uses of these resources."""
+    """Makes these resources inputs of each update, so that it keeps its order among their uses."""
     if updates := [node for node in graph.walk() if node.op == "apply"]:
         handles = [_handle(graph, number) for number in touched]
         for node in updates:

@@ -1,30 +1,36 @@
-"""Where gradients are all-reduced, and then applied exactly as Keras does in one process."""
+"""All-reduces gradients, and applies them exactly as Keras does in one process.
+
+On CPUs, plain Adam and SGD use TensorFlow's fused kernels. XLA fuses other updates where it can.
+"""
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current, on_host
 from raydist.engine.compat import optimizer_compat
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.step import kernels
-from raydist.engine.types import Gradient, Optimizer, Tensor, Variable
+from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
 
 class Updater:
-    """The second half of every training step, on each replica: `update`, or its parts one by one.
+    """Does the second half of every training step, on each replica: all-reduce, then apply.
 
-    An optimizer is shown plain variables, so it clips, checks and applies, and never reduces.
-    What is noted here goes into variables, since a step may call it inside an `if`.
+    The optimizer is given plain variables, so it clips, checks and applies, and never reduces.
+    Counts and times are kept in variables, since a step may update inside a `tf.cond`.
     """
 
     def __init__(self, built: BuiltModel) -> None:
         self.built = built
         replicas = built.replicas
-        self._comm = comm = replicas.comm
+        comm = replicas.comm
+        self._comm = comm
         # The ring times itself, and TensorFlow's deterministic mode has no clock.
         self._timed = comm.size > replicas.local and not (comm.ring or built.config.deterministic)
         with replicas.scope():
@@ -34,7 +40,7 @@ class Updater:
 
     @property
     def waited(self) -> float:
-        """The seconds that this worker has spent in all-reduces, or in waiting for others to."""
+        """Returns the seconds that this worker has spent in all-reduces, waits included."""
         return self._comm.ring.seconds if self._comm.ring else float(self._waited)
 
     def update(
@@ -44,7 +50,7 @@ class Updater:
         weights: Sequence[Variable],
         others: Sequence[Tensor] = (),
     ) -> list[Tensor]:
-        """Sums and applies the gradients. Returns the sums of `others`, which travel with them."""
+        """All-reduces and applies the gradients. Returns the sums of `others`, sent with them."""
         own = {}
         if sharded := self.built.sharded.get(id(optimizer)):
             with self._timing(grads) as results:
@@ -67,7 +73,10 @@ class Updater:
 
     @contextlib.contextmanager
     def _timing(self, grads: Sequence[Gradient]) -> Iterator[list[Gradient]]:
-        """From when these are ready, until what is put into the list is."""
+        """Adds to `waited` the time from when `grads` are ready until the block's results are.
+
+        The block puts its results into the list that this yields.
+        """
         is_timed = self._timed and not current.index and _dense(grads)
         started = _time_after(grads) if is_timed else None
         results = list[Gradient]()
@@ -83,7 +92,12 @@ class Updater:
         weights: Sequence[Variable],
         own: Mapping[int, Tensor] | None = None,
     ) -> None:
-        """`own` has the gradients of which this replica has only its part, by their weights' ids."""
+        """Applies gradients that are summed over replicas already.
+
+        Args:
+            own: With a sharded optimizer, the gradients of which this replica has only its part, by
+                their weights' ids.
+        """
         if not (sharded := self.built.sharded.get(id(optimizer))):
             return self._apply(optimizer, summed, weights, contextlib.nullcontext)
         parts = [
@@ -92,8 +106,8 @@ class Updater:
         ]
         totals = sharded.totals(parts, weights, _are_finite)
         with sharded.updating(parts, weights, totals):
-            stand_ins = list(map(sharded.stand_in, weights))
-            return self._apply(optimizer, parts, stand_ins, lambda: sharded.shown(totals, weights))
+            proxies = list(map(sharded.stand_in, weights))
+            return self._apply(optimizer, parts, proxies, lambda: sharded.shown(totals, weights))
 
     def _apply(
         self,
@@ -102,25 +116,26 @@ class Updater:
         weights: Sequence[Variable],
         context: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
-        shown = [v if isinstance(v, keras.Variable) else copies.of(v) for v in weights]
+        """Calls the optimizer inside `context()`, with fused kernels or XLA if either suits it."""
+        plain = [v if isinstance(v, keras.Variable) else copies.of(v) for v in weights]
         on_tpu = self._comm.fixed_shapes
         on_cpu = not on_tpu and self.built.replicas.on_host
         compiles = (
             not (tf.executing_eagerly() or on_tpu)
             and _suits_xla(optimizer, summed, weights)
-            and not (on_cpu and kernels.do_all_of(optimizer))
+            and not (on_cpu and _kernel_does_all(optimizer))
         )
-        has_kernels = on_cpu and not compiles and kernels.exist_for(optimizer)
+        uses_kernel = on_cpu and not compiles and _has_kernel(optimizer)
 
         def apply(summed: Sequence[Gradient]) -> Tensor:
             with (
                 copies.alone(self.built.all_variables),
-                kernels.used_by(optimizer) if has_kernels else contextlib.nullcontext(),
+                _using_kernel(optimizer) if uses_kernel else contextlib.nullcontext(),
                 context(),
             ):
                 optimizer_compat.leave_strategy(optimizer)
-                is_bad = is_spoilt(optimizer, summed)
-                optimizer.apply(summed, shown)
+                is_bad = nonfinite_flag(optimizer, summed)
+                optimizer.apply(summed, plain)
             return is_bad
 
         if compiles:
@@ -128,18 +143,18 @@ class Updater:
         self.count_nonfinite(apply(list(summed)))
 
     def count_nonfinite(self, is_bad: Tensor) -> None:
-        """Takes what `is_spoilt` returns."""
+        """Adds a result of `nonfinite_flag` to this replica's count."""
         copies.of(self._nonfinite).assign_add(is_bad, read_value=False)
 
     def take_nonfinite(self) -> Tensor:
-        """How many updates had a gradient that is not finite, since this was last asked."""
+        """Returns how many updates had a gradient that is not finite, and resets the count."""
         counter = copies.of(self._nonfinite)
         count = counter.read_value()
         counter.assign(0.0, read_value=False)
         return tf.cast(count, tf.float64)
 
 
-def is_spoilt(optimizer: Optimizer, summed: Sequence[Gradient]) -> Tensor:
+def nonfinite_flag(optimizer: Optimizer, summed: Sequence[Gradient]) -> Tensor:
     """Returns 1.0 if a gradient is not finite, and else 0.0."""
     is_bad = ~_are_finite(summed)
     # An overflow is part of loss scaling, until there is no scale left to lower.
@@ -158,7 +173,7 @@ def _time_after(values: Sequence[Gradient]) -> Tensor:
 
 
 def _are_finite(values: Sequence[Gradient]) -> Tensor:
-    """One NaN or infinity spoils a sum, which is the cheapest pass over the values."""
+    """Returns whether all values are finite. It checks their sums, the cheapest pass over them."""
     wide = (x if x.dtype.size >= 4 else tf.cast(x, tf.float32) for x in _dense(values))
     sums = list(map(tf.reduce_sum, wide))
     return tf.reduce_all(list(map(tf.math.is_finite, sums)) or [True])
@@ -167,9 +182,93 @@ def _are_finite(values: Sequence[Gradient]) -> Tensor:
 def _suits_xla(
     optimizer: Optimizer, summed: Sequence[Gradient], weights: Sequence[Variable]
 ) -> bool:
-    """XLA fuses an update's many passes over memory into one, but it can't compile all code.
+    """Returns whether XLA should compile the update, which fuses its many passes over memory.
 
-    So it gets Keras's own classes alone, and no sparse gradient, whose size would vary.
+    XLA can't compile all code. So it gets only Keras's own classes, and no sparse gradient, whose
+    size would vary.
     """
     is_keras = optimizer_compat.is_kerases_own(optimizer, weights)
     return is_keras and not any(isinstance(grad, tf.IndexedSlices) for grad in summed)
+
+
+def _has_kernel(optimizer: Optimizer) -> bool:
+    """Returns whether one of TensorFlow's fused kernels computes this optimizer's update.
+
+    Those compute Keras's formulas for Adam and SGD. They need no compiling, which takes XLA seconds
+    for a deep model.
+    """
+    if "update_step" in vars(optimizer):
+        return False
+    if type(optimizer) is keras.optimizers.SGD:
+        return isinstance(optimizer.momentum, float)
+    if type(optimizer) not in (keras.optimizers.Adam, keras.optimizers.AdamW) or optimizer.amsgrad:
+        return False
+    # `_drift` is only a first-order correction, so beta's rounding error must be small.
+    return all(
+        isinstance(beta, float)
+        and math.isclose(1 - float(np.float32(beta)), 1 - beta, rel_tol=2e-5)
+        for beta in (optimizer.beta_1, optimizer.beta_2)
+    )
+
+
+def _kernel_does_all(optimizer: Optimizer) -> bool:
+    """Returns whether a fused kernel does the whole update, which leaves XLA nothing to fuse."""
+    others = ("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema")
+    return _has_kernel(optimizer) and not any(getattr(optimizer, name) for name in others)
+
+
+def _scalar(value: Tensor) -> Tensor:
+    return tf.reshape(tf.cast(value, tf.float32), [])
+
+
+def _drift(beta: float, step: Tensor) -> Tensor:
+    """Returns the ratio of the kernel's moving average to Keras's, after `step` steps.
+
+    They differ because the kernel rounds beta to float32 before it subtracts it from 1.
+    """
+    rounded, exact = (tf.constant(x, tf.float64) for x in (float(np.float32(beta)), beta))
+    return (1 - rounded**step) / (1 - exact**step)
+
+
+def _using_kernel(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
+    """Has the optimizer update dense float32 variables with a fused kernel, for one update.
+
+    The optimizer must see plain variables, not distributed ones.
+    """
+
+    @functools.cache
+    def scalars() -> dict[str, Tensor]:
+        if isinstance(optimizer, keras.optimizers.SGD):
+            return {"momentum": _scalar(optimizer.momentum), "use_nesterov": optimizer.nesterov}
+        step = tf.cast(optimizer.iterations + 1, tf.float32)
+        betas = {"beta1": _scalar(optimizer.beta_1), "beta2": _scalar(optimizer.beta_2)}
+        powers = {f"{name}_power": tf.pow(beta, step) for name, beta in betas.items()}
+        return {**betas, **powers, "epsilon": _scalar(optimizer.epsilon)}
+
+    @functools.cache
+    def correction() -> Tensor:
+        step = tf.cast(optimizer.iterations + 1, tf.float64)
+        return _scalar(tf.sqrt(_drift(optimizer.beta_2, step)) / _drift(optimizer.beta_1, step))
+
+    def update_step(
+        original: Function, gradient: Gradient, variable: Variable, learning_rate: Tensor
+    ) -> None:
+        if not isinstance(gradient, tf.Tensor) or {gradient.dtype, variable.dtype} != {tf.float32}:
+            original(gradient, variable, learning_rate)
+            return
+        var = variable.handle
+        rate = _scalar(learning_rate)
+        # Adam has two slots for each variable, SGD with momentum one, and plain SGD none.
+        slots = [slot.value.handle for slot in optimizer_compat.slots(optimizer, variable)]
+        if len(slots) == 2:
+            tf.raw_ops.ResourceApplyAdam(
+                var=var, m=slots[0], v=slots[1], lr=rate * correction(), grad=gradient, **scalars()
+            )
+        elif slots:
+            tf.raw_ops.ResourceApplyKerasMomentum(
+                var=var, accum=slots[0], lr=rate, grad=gradient, **scalars()
+            )
+        else:
+            tf.raw_ops.ResourceApplyGradientDescent(var=var, alpha=rate, delta=gradient)
+
+    return optimizer_compat.patched_update_step(optimizer, update_step)

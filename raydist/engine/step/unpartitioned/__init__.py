@@ -1,1 +1,1 @@
-"""The two steps that the partitioner can't take: one that runs on each replica, and an eager one."""
+"""Runs the steps that can't be partitioned: eager ones, and those that depend on the replica."""

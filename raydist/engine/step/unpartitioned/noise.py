@@ -14,12 +14,14 @@ _PARAMETERS = ("alpha", "beta", "counts", "probs")
 
 
 class RowRange(NamedTuple):
-    """Where a replica's rows lie in the global batch.
+    """Locates a replica's rows in the global batch.
 
     Attributes:
-        rows: An `int` if the tensors' shapes have it, and else a tensor. Padding counts.
-        total: The rows of the global batch, or more.
-        can_skip: Whether the generator is a counter. A TPU's is not known to be.
+        rows: The replica's row count, with padding. It is an `int` if the tensors' static shapes
+            have it, and else a tensor.
+        total: The global batch's row count, or more if replicas are padded.
+        can_skip: Whether the generator is counter-based, and so can skip ahead. A TPU's is not
+            known to be.
     """
 
     first_row: Tensor
@@ -29,12 +31,16 @@ class RowRange(NamedTuple):
 
 
 def shaped(part: RowRange, original: Function, shape: Tensor, *args: Any, **options: Any) -> Tensor:
-    """Makes a draw of this shape. One that has no axis of rows is the same on all replicas."""
+    """Replaces a stateless random op whose first argument is the shape to draw.
+
+    A draw that has no axis of rows is the same on all replicas.
+    """
     shape = tf.convert_to_tensor(shape)
     static = tf_compat.static_shape_from(shape)
-    if (axis := _axis_of_rows(part, static)) is None:
+    axis = _axis_of_rows(part, static)
+    if axis is None:
         return original(shape, *args, **options)
-    # The other draws take a varying amount from the generator.
+    # Other distributions use a varying number of random bits for each value, so they can't skip.
     is_counted = "counter" in options and "truncated" not in original.__name__
     if axis == 0 and part.can_skip and is_counted:
         return _skipping(part, original, shape, **options)
@@ -54,6 +60,7 @@ def categorical(
     *args: Any,
     **options: Any,
 ) -> Tensor:
+    """Replaces `stateless_categorical`: draws for all rows, and returns this replica's."""
     logits = tf.convert_to_tensor(logits)
     if _axis_of_rows(part, logits.shape) != 0:
         return original(logits, num_samples, *args, **options)
@@ -69,7 +76,7 @@ def _axis_of_rows(part: RowRange, shape: tf.TensorShape) -> int | None:
 
 
 def _along(part: RowRange, size: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns where an axis begins in the whole batch's, and that one's size.
+    """Returns this replica's offset along an axis, and the axis's size in the whole batch.
 
     An open size that is no multiple of the rows, such as a sequence's length, is whole already.
     """
@@ -93,6 +100,7 @@ def _skipping(part: RowRange, original: Function, shape: Tensor, **options: Any)
 
 
 def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: RowRange, axis: int) -> Tensor:
+    """Calls `draw` with the whole batch's shape, and returns this replica's slice."""
     with on_host():
         sizes = tf.cast(shape, tf.int32)
         start, size = _along(part, sizes[axis])
@@ -103,7 +111,7 @@ def _cut(draw: Callable[[Tensor], Tensor], shape: Tensor, part: RowRange, axis: 
 
 
 def _padded(parameter: Tensor, part: RowRange, axis: int) -> Tensor:
-    """Returns a parameter of a draw with ones in place of the other replicas' rows."""
+    """Pads a distribution's parameter with ones in place of the other replicas' rows."""
     own = tf.shape(parameter)[axis]
     start, size = _along(part, own)
     paddings = [[0, 0]] * parameter.shape.rank

@@ -1,4 +1,4 @@
-"""`PerReplicaStep`: a `ModelSpec`'s step under `strategy.run`, with TensorFlow's meaning."""
+"""Runs a `ModelSpec`'s step under `strategy.run`, on each replica's own rows."""
 
 import contextlib
 import functools
@@ -18,16 +18,16 @@ from raydist.engine.model.resolved import as_python, unique
 from raydist.engine.step import calls, one_process
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.step_input import StepInput
-from raydist.engine.step.unpartitioned import joining, noise
-from raydist.engine.step.unpartitioned.joining import Joining
-from raydist.engine.step.unpartitioned.whole import Updates
+from raydist.engine.step.unpartitioned import global_batch, noise
+from raydist.engine.step.unpartitioned.global_batch import GlobalBatchOps
+from raydist.engine.step.unpartitioned.whole_batch import Updates
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Function, Gradient, Nest, Optimizer, Tensor, Variable
 from raydist.errors import ConfigError, ModelError
 
 
 class PerReplicaStep:
-    """The `Step` of a `ModelSpec` that is eager on several replicas, or asks for the replica.
+    """Implements `Step` for a `ModelSpec` that is eager on replicas, or needs their context.
 
     Args:
         recorded: For a dry run, a list that gets the updates, which are then not applied.
@@ -36,11 +36,16 @@ class PerReplicaStep:
     lasts = frozenset[str]()
 
     def __init__(
-        self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
+        self,
+        updater: Updater,
+        step_input: StepInput,
+        training: bool,
+        recorded: Updates | None = None,
     ) -> None:
-        self._built = built = updater.built
+        built = updater.built
+        self._built = built
         self._updater = updater
-        self._feed = feed
+        self._input = step_input
         self._training = training
         self._recorded = recorded
         self.notes = set[str]()
@@ -53,7 +58,7 @@ class PerReplicaStep:
             )
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
-        with joining.intercepting(self._built):
+        with global_batch.intercepting(self._built):
             return self._built.replicas.run(lambda _: self._on_replica(rows, step))
 
     def results(self, totals: Totals) -> Results:
@@ -62,45 +67,49 @@ class PerReplicaStep:
             return {name: tf.convert_to_tensor(value) for name, value in found.items()}
 
     def _on_replica(self, rows: Rows, step: Tensor) -> dict[str, Tensor]:
-        built, comm = self._built, self._built.replicas.comm
-        reader, packed, span, count, first = self._feed.own(rows)
+        built = self._built
+        comm = built.replicas.comm
+        reader, packed, span, count, first = self._input.own(rows)
         with on_host():
-            share, active = count / rows.totals, count > 0 if self._feed.guarded else None
+            share = count / rows.totals
+            active = count > 0 if self._input.has_padding else None
             size = span.stop - span.start
         size = int(size) if tf.executing_eagerly() else size
         part = noise.RowRange(first, size, rows.totals)
         real = None
         first_row = first
         if comm.fixed_shapes:
-            # What is gathered has each core's padding in it, and the noise of one process has none.
+            # Gathered tensors include each core's padding, but one process's noise doesn't.
             part = noise.RowRange(first, size, comm.size * size, False)
             first_row = current.id * size
-            real = tf.range(size) < count if self._feed.guarded else None
+            real = tf.range(size) < count if self._input.has_padding else None
         batch = Batch(reader, packed, span, count, rows.totals, first_row, step, self._training)
-        joined = Joining(built, part, share, rows.totals, active, real, self.notes)
+        batch_ops = GlobalBatchOps(built, part, share, rows.totals, active, real, self.notes)
         with (
             built.seeds.in_use(),
-            self._taking_turns(),
+            self._keeping_added_losses(),
             self._with_common_statistics(share),
-            self._without_trace_unless(active),
-            joining.joined(joined),
+            self._muted_unless(active),
+            calls.handling(batch_ops=batch_ops),
         ):
-            terms = self._take(batch, joined)
+            terms = self._take(batch, batch_ops)
         return {name: _muted(active, term) for name, term in terms.items()}
 
-    def _take(self, batch: Batch, joined: Joining) -> dict[str, Tensor]:
+    def _take(self, batch: Batch, batch_ops: GlobalBatchOps) -> dict[str, Tensor]:
+        """Runs the user's step, or one around the `loss_fn`. Returns this replica's terms."""
         resolved = self._built.resolved
-        apply = functools.partial(self._apply, joined.active)
+        apply = functools.partial(self._apply, batch_ops.active)
         if step := resolved.custom_step(training=self._training):
-            with calls.handling(apply=apply if self._training else None, gather=joined.gather):
+            with calls.handling(apply=apply if self._training else None, gather=batch_ops.gather):
                 return calls.scalars(as_python(step, eager=tf.executing_eagerly())(batch))
         weights = self._built.trainable if self._training else []
         with tf.GradientTape(watch_accessed_variables=self._training) as tape:
-            with calls.handling(gather=joined.gather):
+            with calls.handling(gather=batch_ops.gather):
                 losses, counts = one_process.row_losses(resolved, batch)
-            loss = joined.mean_loss(losses, counts)
-            for term in (term for root in unique(resolved.roots) for term in root.losses):
-                loss += joined.scale(tf.cast(tf.reduce_sum(term), loss.dtype))
+            loss = batch_ops.mean_loss(losses, counts)
+            for root in unique(resolved.roots):
+                for term in root.losses:
+                    loss += batch_ops.scale(tf.cast(tf.reduce_sum(term), loss.dtype))
             scaled = resolved.optimizer.scale_loss(loss) if weights else None
         if weights:
             apply(resolved.optimizer, tape.gradient(scaled, weights), weights)
@@ -122,11 +131,14 @@ class PerReplicaStep:
                 f"The optimizer {optimizer.name!r} is not built. Call its build(variables) in model_fn."
             )
         shaped = map(gradients.with_static_shape, grads, weights)
-        with joining.joined(None):
+        with calls.handling(batch_ops=None):
             self._updater.update(optimizer, [_muted(active, each) for each in shaped], weights)
 
-    def _taking_turns(self) -> contextlib.AbstractContextManager[None]:
-        """Local replicas share one model, and swap turns at every `merge_call`."""
+    def _keeping_added_losses(self) -> contextlib.AbstractContextManager[None]:
+        """Protects this replica's `add_loss` terms from the other local replicas.
+
+        They share one model, and another one's thread runs at every `merge_call`.
+        """
 
         def merge_call(original: Function, /, *args: Any, **kwargs: Any) -> Nest:
             with keras_compat.keeping_added_losses(self._built.resolved.layers):
@@ -138,7 +150,10 @@ class PerReplicaStep:
 
     @contextlib.contextmanager
     def _with_common_statistics(self, share: Tensor) -> Iterator[None]:
-        """Batch norms that saw only their replica's rows still end with one set of moving statistics."""
+        """Averages the replicas' changes to moving statistics, by their shares of the rows.
+
+        So all replicas keep the same statistics, even where a layer saw only its replica's rows.
+        """
         norms = self._built.resolved.batch_norms if self._training else []
         statistics = [each for norm in norms for each in norm.non_trainable_weights]
         before = copies.read(statistics)
@@ -152,8 +167,8 @@ class PerReplicaStep:
             copies.of(variable).assign(old + change)
 
     @contextlib.contextmanager
-    def _without_trace_unless(self, active: Tensor | None) -> Iterator[None]:
-        """A stand-in row changes no variable, and gives zeros to the step's own all-reduces."""
+    def _muted_unless(self, active: Tensor | None) -> Iterator[None]:
+        """Keeps a dummy row from changing variables or adding to the step's own all-reduces."""
         if active is None:
             yield
             return
@@ -161,13 +176,14 @@ class PerReplicaStep:
         def all_reduce(original: Function, op: str, value: Nest, options: object = None) -> Nest:
             return original(op, tf.nest.map_structure(lambda x: _muted(active, x), value), options)
 
-        # The metrics see to that themselves, since some are given all replicas' rows.
-        theirs = {id(v) for metric in joining.metrics_of(self._built) for v in metric.variables}
-        local = [v for v in self._built.variables.local.values() if id(v) not in theirs]
+        # `GlobalBatchOps.metric` handles the metrics, since some are given all replicas' rows.
+        own_metrics = self._built.resolved.metrics(compiled=False)
+        of_metrics = {id(v) for metric in own_metrics for v in metric.variables}
+        local = [v for v in self._built.variables.local.values() if id(v) not in of_metrics]
         current.active = active
         try:
             with (
-                joining.undone_unless(active, local),
+                global_batch.undone_unless(active, local),
                 replica_compat.patched_replica_context("all_reduce", all_reduce),
             ):
                 yield

@@ -1,4 +1,4 @@
-"""`WholeStep`: an eager step has no graph to partition, so each worker computes the whole batch."""
+"""Runs an eager step, which has no graph to partition, on the whole batch in each worker."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from raydist.engine.sharding import tables
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.step import one_process
 from raydist.engine.step.batch import Batch
-from raydist.engine.step.seams import Marker
+from raydist.engine.step.seams import SeamMarker
 from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
@@ -32,8 +32,8 @@ Updates = list[tuple[Optimizer, list[Variable]]]
 """Each optimizer that a step has applied, and the weights that it was given."""
 
 
-class WholeStep:
-    """The `Step` of an eager compiled model, and of any eager step on one replica.
+class WholeBatchStep:
+    """Implements `Step` for an eager compiled model, and for any eager step on one replica.
 
     A worker's first replica computes it. The others take part only in the collectives.
 
@@ -44,22 +44,27 @@ class WholeStep:
     lasts = frozenset[str]()
 
     def __init__(
-        self, updater: Updater, feed: StepInput, training: bool, recorded: Updates | None = None
+        self,
+        updater: Updater,
+        step_input: StepInput,
+        training: bool,
+        recorded: Updates | None = None,
     ) -> None:
-        self._built = built = updater.built
-        self._feed = feed
+        built = updater.built
+        self._built = built
+        self._input = step_input
         self._training = training
         self._seams = _EagerSeams(updater, recorded)
         self._results: Results = {}
         self.notes = {_NOTE} if built.replicas.count * built.num_microbatches > 1 else set()
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
-        built, replicas = self._built, self._built.replicas
-        given = replicas.run(lambda _: self._feed.whole(rows))[0]
+        built = self._built
+        replicas = built.replicas
+        reader = replicas.run(lambda _: self._input.whole(rows))[0]
         zero = tf.constant(0)
         span = BatchLocation(zero, 0, rows.totals)
-        total = rows.totals
-        batch = Batch(given, None, span, None, total, zero, step, self._training)
+        batch = Batch(reader, None, span, None, rows.totals, zero, step, self._training)
         with (
             self._on_first_copies(),
             self._seeded(int(step)),
@@ -68,10 +73,10 @@ class WholeStep:
             self._seams.updates_marked(),
             self._seams.tables_marked(are_sharded=bool(built.tables)),
         ):
-            outcome = one_process.step_of(built.resolved, self._training)(batch)
-            self._results = {name: tf.convert_to_tensor(x) for name, x in outcome.lasts.items()}
+            outputs = one_process.step_of(built.resolved, self._training)(batch)
+            self._results = {name: tf.convert_to_tensor(x) for name, x in outputs.lasts.items()}
         return [
-            {name: gradients.zero_unless(replica == 0, x) for name, x in outcome.means.items()}
+            {name: gradients.zero_unless(replica == 0, x) for name, x in outputs.means.items()}
             for replica in range(replicas.first, replicas.first + replicas.local)
         ]
 
@@ -89,8 +94,9 @@ class WholeStep:
 
     @contextlib.contextmanager
     def _on_first_copies(self) -> Iterator[None]:
-        """In here, each variable's first copy has its whole value. Afterwards the others follow it."""
-        built, replicas = self._built, self._built.replicas
+        """Gives each variable's first copy its whole value, and updates the others afterwards."""
+        built = self._built
+        replicas = built.replicas
         if replicas.count == 1:
             yield
             return
@@ -101,21 +107,22 @@ class WholeStep:
         yield
         for variable in built.all_variables:
             first, *others = copies.all_of(variable)
-            for copy in () if sharding.of(variable) else others:
-                copy.assign(first)
+            if not sharding.of(variable):
+                for copy in others:
+                    copy.assign(first)
         for variable in summed:
             copies.set_total(variable, copies.of(variable, 0).numpy(), replicas.rank)
 
     def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
-        """`tf.random` then draws alike on all workers, and again after a resume."""
+        """Seeds `tf.random` by the step's number, so all workers and a resumed job draw alike."""
         if self._built.resolved.is_live and not self._built.replicas.strategy:
             return contextlib.nullcontext()
         entropy = np.random.SeedSequence([self._built.config.seed % 2**32, self._training, step])
         return replica_compat.seeded_on_first_draw(int(entropy.generate_state(1)[0] >> 1))
 
 
-class _EagerSeams(Marker):
-    """Does at once, on all local replicas, what a trace would leave a mark for."""
+class _EagerSeams(SeamMarker):
+    """Does the work of each seam at once on all local replicas, instead of marking it."""
 
     def __init__(self, updater: Updater, recorded: Updates | None) -> None:
         super().__init__(updater.built.resolved)

@@ -1,4 +1,4 @@
-"""Takes the metrics' results out of a step's graph. They are computed once, when a run ends."""
+"""Moves the metrics' results out of a step's graph, so that they are computed once for each run."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,9 +12,14 @@ def split(
     metrics: Collection[int],
     summed: Collection[int],
 ) -> tuple[list[str], frozenset[str], Graph, list[str]]:
-    """Returns a `Program`'s `names`, `lasts`, `results` and `result_names`.
+    """Removes the metrics' results from `graph`, and puts them in a graph of their own.
 
-    The graph comes with the outputs `means`, a scalar for each of `lasts`, and `lasts` as they are.
+    Returns a `Program`'s `names`, `lasts`, `results` and `result_names`.
+
+    Args:
+        graph: Its outputs are `means`, then a scalar for each of `lasts`, then `lasts` themselves.
+        metrics: The numbers of the resources of which a result must read one to be moved.
+        summed: The numbers of the variables of which each replica holds a term.
     """
     scalars = dict(zip([*means, *lasts], graph.outputs, strict=False))
     values = dict(zip(lasts, graph.outputs[len(means) + len(lasts) :], strict=True))
@@ -38,7 +43,10 @@ def split(
 def _known_afterwards(
     graph: Graph, metrics: Collection[int], summed: Collection[int]
 ) -> set[Value]:
-    """Returns the values that follow from the variables as the step leaves them, and use a metric's."""
+    """Returns the values that depend on `metrics`, and can be computed after the step.
+
+    Those need nothing but the variables as the step leaves them.
+    """
     written_later: set[int] = set()
     is_stale = {}
     for node in reversed(graph.nodes):

@@ -1,4 +1,4 @@
-"""What a worker has in the place of the caller's model: its variables, and a few facts about it."""
+"""Defines a worker's substitute for the caller's model: its variables, and a few facts."""
 
 import dataclasses
 import types
@@ -20,7 +20,10 @@ from raydist.spec import ModelSpec
 
 @dataclasses.dataclass
 class _Model:
-    """It lists no metrics, since the caller resets those."""
+    """Has the few attributes of a Keras model that a worker reads.
+
+    It lists no metrics, since the caller resets those.
+    """
 
     weights: list[Variable]
     jit_compile: bool
@@ -32,13 +35,17 @@ class _Model:
         pass
 
 
-class ModelReplica(ResolvedSpec):
-    """It gives each variable the key and the place that the model gives it, and has no step of its own.
+class ModelProxy(ResolvedSpec):
+    """Represents the caller's model on a worker. It is made in the caller's process, and pickled.
+
+    It gives each variable the key and the place that the model gives it, and has no step of its
+    own.
 
     Attributes:
-        shared: All that the worker has of the caller's objects.
-        wrappers: The Keras variables in `shared`, by the numbers of the variables that they came with.
-        tables: The mutable ones that the step uses.
+        shared: The worker's copies of the caller's objects, by the ids of the originals.
+        wrappers: The Keras variables in `shared`, each by the id of the caller's `tf.Variable` that
+            it wraps.
+        tables: The mutable lookup tables that the step uses.
     """
 
     shared: Shared
@@ -47,13 +54,14 @@ class ModelReplica(ResolvedSpec):
     def __init__(self, real: ResolvedSpec) -> None:
         model = real.model
         found = Variables(real)
-        self.model = self.returned = _Model(
-            list(model.weights), model.jit_compile, model.steps_per_execution
-        )
+        self.model = _Model(list(model.weights), model.jit_compile, model.steps_per_execution)
+        self.returned = self.model
         self.spec = ModelSpec(self.model)
         self.state = {}
         self.roots = []
-        self.is_live = self.is_compiled = self.follows_keras = True
+        self.is_live = True
+        self.is_compiled = True
+        self.follows_keras = True
         self.is_custom = False
         self.optimizers = real.optimizers
         self.draws = real.draws
@@ -71,7 +79,7 @@ class ModelReplica(ResolvedSpec):
 
     @property
     def layers(self) -> list[Layer]:
-        """Only those whose tables are to be sharded."""
+        """Returns only the `ShardedEmbedding` layers, whose tables the worker shards."""
         return self._layers
 
     @property
@@ -98,17 +106,18 @@ class ModelReplica(ResolvedSpec):
         return [self._metrics] if compiled else []
 
     def check_step(self, *, training: bool) -> None:
-        """The caller does that as it traces."""
+        """Does nothing, since the caller checks the step as it traces."""
 
     def refuse_unlabelled(self, fix: str) -> None:
-        """The caller does that as it matches an input to the model."""
+        """Does nothing, since the caller checks for labels as it matches an input to the model."""
 
 
-def opened(parcel: Packed) -> ModelReplica:
-    """Is the workers' `model_fn`."""
-    stand_in: ModelReplica = parcel(shared := Shared())
+def unpack(payload: Packed) -> ModelProxy:
+    """Unpickles a `ModelProxy`. Bound to its payload, this is the workers' `model_fn`."""
+    shared = Shared()
+    proxy: ModelProxy = payload(shared)
     numbers = {id(each): number for number, each in shared.items()}
     wrappers = [each for each in shared.values() if isinstance(each, keras.Variable)]
-    stand_in.shared = shared
-    stand_in.wrappers = {numbers[id(each.value)]: each for each in wrappers}
-    return stand_in
+    proxy.shared = shared
+    proxy.wrappers = {numbers[id(each.value)]: each for each in wrappers}
+    return proxy
