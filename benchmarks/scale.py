@@ -58,9 +58,9 @@ class StandIns:
         answers = {
             "build": {},
             "dry_run": ModelInfo(STEPS_PER_RUN, inputs=(), features=()),
-            "snapshot": WorkerSnapshot(None if rank else state, [], [], ({}, {})),
+            "snapshot": WorkerSnapshot(None if rank else state, {}, [], ({}, {})),
             "checksums": ({}, {}),
-            "state_dict": [],
+            "state_dict": {},
         }
         return answers.get(method)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from raydist.config import Config
@@ -77,6 +78,15 @@ class WorkerConfig:
 
 
 @dataclass(frozen=True)
+class NamedVariable:
+    """Describes a variable that hooks can get and set by name."""
+
+    key: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What the driver needs to know about a model that it never sees.
 
@@ -87,6 +97,8 @@ class ModelInfo:
         notes: What the user should be warned of.
         settings: Those of the model, its loss and its optimizer, if it is built for training.
         keys: Of all its variables. Each replica has its own value of the `local_keys`.
+        named: The variables that hooks can name. A learning rate with a schedule is `None`.
+        setting_keys: The key of the variable behind each setting that is one, such as a rate.
         sparse_keys: Those of the weights with sparse gradients, if the optimizer may be sharded.
         batch_norm: "global" or "local", if the model has batch norm.
         is_narrow: Whether a layer computes in 16 bits.
@@ -102,6 +114,8 @@ class ModelInfo:
     settings: dict[str, str] = field(default_factory=dict)
     keys: tuple[str, ...] = ()
     local_keys: frozenset[str] = frozenset()
+    named: dict[str, NamedVariable | None] = field(default_factory=dict)
+    setting_keys: dict[str, str] = field(default_factory=dict)
     sparse_keys: frozenset[str] = frozenset()
     batch_norm: str | None = None
     is_narrow: bool = False
@@ -183,33 +197,6 @@ class Write:
     method: str
     value: Any
     is_pending: bool = False
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some bytes of the variable `key`, counted in the whole of it."""
-
-    key: str
-    start: int
-    stop: int
-
-
-@dataclass(frozen=True)
-class Changes:
-    """What was done to the driver's model.
-
-    Attributes:
-        values: Variables, by key.
-        attributes: Plain attributes, by path.
-        remade: The steps, "train" and "test", that Keras was told to trace anew.
-    """
-
-    values: dict[str, Array] = field(default_factory=dict)
-    attributes: dict[str, Any] = field(default_factory=dict)
-    remade: list[str] = field(default_factory=list)
-
-    def __bool__(self) -> bool:
-        return bool(self.values or self.attributes or self.remade)
 
 
 CONTEXT = "context"
@@ -348,7 +335,7 @@ class HookCall:
     """A request to call a hook, or with `hook=None` a function of the scaffold.
 
     Attributes:
-        totals: The aggregate of each replica-local variable.
+        local: All replicas' copies of each replica-local variable, as `ReplicaValues` by key.
     """
 
     hook: int | None
@@ -357,16 +344,23 @@ class HookCall:
     epoch: int
     metrics: Metrics
     workers: tuple[WorkerInfo, ...]
-    totals: dict[str, Any] = field(default_factory=dict)
+    local: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
 class HookReply:
-    """What users' code on a worker asked for, and wrote."""
+    """Tells the driver what users' code on a worker has asked for and written.
+
+    Attributes:
+        written: The new values of the variables that it wrote on that worker, as a `StateUpdate`.
+        deferred: The new values of sharded variables. No worker has these yet, since other
+            workers' hooks may still have been reading the shards.
+    """
 
     stop: bool = False
     save: bool = False
-    writes: list[Write] = field(default_factory=list)
+    written: dict[str, Any] = field(default_factory=dict)
+    deferred: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

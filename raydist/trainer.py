@@ -1,6 +1,5 @@
 """`Trainer`: the entry point."""
 
-import dataclasses
 import functools
 import inspect
 import os
@@ -12,12 +11,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from numpy.typing import NDArray
 
 from raydist.checkpoint.store import Saved, Store
-from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
-from raydist.driver import evaluation, exports, following
-from raydist.driver.executor import Executor
+from raydist.driver import evaluation, exports, following, launch
 from raydist.driver.inputs import loaders, rehearsal
-from raydist.driver.loop import TrainingLoop, TrainingPlan
+from raydist.driver.loop import TrainingPlan
 from raydist.driver.recovery import with_recovery
 from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
@@ -26,17 +23,11 @@ from raydist.driver.verification import Verification, Verifier
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import Signatures, checked_hooks
+from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import Exporter
-from raydist.hooks.progress import with_display
-from raydist.hooks.status import RayMetrics
 from raydist.hooks.tensorboard import Events
 from raydist.input import Input
-from raydist.messages import ModelFactory
-from raydist.runtime import accelerators
-from raydist.serialization import frameworks
 from raydist.util import checks, paths
-from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
@@ -75,33 +66,16 @@ class Trainer:
         recovery: Recovery = Recovery(),
         warm_start: "WarmStart | str | os.PathLike[str] | Checkpoint | None" = None,
     ) -> None:
-        checks.instance("config", config, Config, "raydist.Config")
         checks.instance("checkpoints", checkpoints, Checkpoints, "raydist.Checkpoints")
-        checks.instance("recovery", recovery, Recovery, "raydist.Recovery")
-        if scaling is None and (recovery.spares or recovery.stall_secs):
-            raise ConfigError(
-                "spares and stall_secs need workers. Give scaling=ScalingConfig(...)."
-            )
-        if getattr(scaling, "use_tpu", False):
-            rehearsal.check_options(config, recovery)
-            accelerators.leave_tpu()
-        if os.environ.get("TF_CONFIG"):
-            logger.warning(
-                "TF_CONFIG is set, and is ignored: `scaling` decides what workers there are"
-            )
-        if frameworks.is_deterministic():
-            config = dataclasses.replace(config, deterministic=True)
-        self._factory = ModelFactory(_with_params(model_fn, params), config, **_keras_settings())
+        self._executor = launch.build_executor(
+            _with_params(model_fn, params), params, scaling, config, recovery
+        )
         self._has_unused_params = params is not None and not _takes_params(model_fn)
-        self._params = params
         self._policy = checkpoints
         self._warm_start = (
             warm_start if isinstance(warm_start, WarmStart | None) else WarmStart(warm_start)
         )
         self._store = Store(checks.path("model_dir", model_dir), checkpoints)
-        self._executor = Executor(
-            self._factory, None if scaling is None else from_scaling(scaling), params, recovery
-        )
 
     def train(
         self,
@@ -267,7 +241,7 @@ class Trainer:
                     saved, lambda: exports.export_per_replica(self._executor, *arguments)
                 )
             else:
-                exports.export(self._factory, *arguments)
+                exports.export(self._executor.factory, *arguments)
 
         self._store.using(checkpoint, export)
 
@@ -277,7 +251,7 @@ class Trainer:
         def load(saved: Saved) -> Any:
             from raydist.engine.model.build import rebuild
 
-            return rebuild(self._factory, saved.record.inputs, saved.state.for_use()).model
+            return rebuild(self._executor.factory, saved.record.inputs, saved.state.for_use()).model
 
         model = self._store.using(checkpoint, load)
         if model is None:
@@ -307,7 +281,7 @@ class Trainer:
         self,
         input: Input,
         validation: Validation | None,
-        exporters: Sequence[Hook],
+        exporters: Sequence[Exporter],
         limits: tuple[int | None, ...],
         hooks: Iterable[Hook],
         listeners: Iterable[SaveListener],
@@ -318,15 +292,7 @@ class Trainer:
             checks.optional_whole(name, each, least=0)
             for name, each in zip(names, limits, strict=True)
         )
-        own = checked_hooks("hooks", hooks)
-        if any(isinstance(hook, Exporter) for hook in own):
-            raise ConfigError("Pass exporters to train_and_evaluate(exporters=...), not as hooks.")
-        # Exporters come late, so that they get weights that another hook has put back.
-        called = [
-            *with_display(own),
-            *exporters,
-            *([RayMetrics()] if self._executor.request else []),
-        ]
+        called = launch.with_default_hooks(self._executor, hooks, exporters)
         listeners = checks.each_a(
             "listeners", listeners, SaveListener, "raydist.hooks.SaveListener"
         )
@@ -337,28 +303,18 @@ class Trainer:
             raise ConfigError(
                 "params is given, but neither model_fn nor an input_fn has an argument named params. Add one."
             )
-        with self._executor.in_use(), self._store.claimed():
-            saved = self._store.newest(checked=False)
-            end_step = None if steps is None else steps + (saved.record.step if saved else 0)
-            goal = Goal(epochs, max_steps, end_step)
-            rehearsal.check_training(self._executor, input, validation, saved)
-            self._store.begin(saved, self._params)
-            plan = TrainingPlan(
-                input,
-                goal,
-                called,
-                listeners,
-                self._policy,
-                validation,
-                self._warm_start,
-                delay_secs,
-            )
-            loop = self._build_loop(saved, plan)
-            del saved  # Its arrays may be large, and the first snapshot takes their place.
+        plan = TrainingPlan(
+            input,
+            Goal(epochs, max_steps),
+            called,
+            self._policy,
+            validation,
+            listeners,
+            self._warm_start,
+            delay_secs,
+        )
+        with launch.training_loop(self._executor, self._store, plan, steps) as loop:
             return loop.run()
-
-    def _build_loop(self, saved: Saved | None, plan: TrainingPlan) -> TrainingLoop:
-        return TrainingLoop(self._executor, self._store, saved, plan)
 
     def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:
         """For work on a checkpoint, which other workers can simply do again."""
@@ -423,16 +379,3 @@ def _with_params(model_fn: Any, params: Any) -> Callable[[], Any]:
 
 def _takes_params(fn: Any) -> bool:
     return callable(fn) and "params" in inspect.signature(fn).parameters
-
-
-def _keras_settings() -> dict[str, Any]:
-    """The settings that a model keeps from now on. The others go with the code as it is sent."""
-    settings = {}
-    if keras := sys.modules.get("keras"):
-        settings = {
-            "dtype_policy": keras.config.dtype_policy().name,
-            "floatx": keras.config.floatx(),
-        }
-    if tf := sys.modules.get("tensorflow"):
-        settings["tensor_float"] = tf.config.experimental.tensor_float_32_execution_enabled()
-    return settings

@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow.fs
 
 from raydist.checkpoint import arrays, shards
-from raydist.checkpoint.arrays import LazyArray, StateValue
+from raydist.checkpoint.arrays import LazyArray, Piece, StateValue
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.shards import Damaged, FilePiece, PieceLocation
+from raydist.checkpoint.shards import Damaged, FileEntry, InFile
 from raydist.checkpoint.state import ON_DRIVER, State
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
@@ -35,13 +35,13 @@ def write(
     state: State,
     unchanged: Collection[str],
     cut_off: set[str],
-) -> list[PieceLocation]:
+) -> list[FileEntry]:
     """The manifest appears last and at once, so a folder that has one is whole.
 
     The arrays whose keys are `unchanged` go to shared files. `cut_off` is as for `shards.write`.
     """
     filesystem, folder = to.filesystem, to.folder
-    pieces = {key: arrays.pieces_of(value) for key, value in state.by_key().items()}
+    pieces = {key: arrays.pieces_of(key, value) for key, value in state.by_key().items()}
     wanted = [(piece, key in unchanged) for key in pieces for piece in pieces[key]]
     entries = iter(written := shards.write(to, wanted, cut_off))
     groups = {
@@ -96,12 +96,12 @@ def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
     return _record(_read_manifest(filesystem, folder)["record"])
 
 
-def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[PieceLocation]:
+def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[FileEntry]:
     entries = _entries(_read_manifest(filesystem, folder), folder)
     return [entry for entry in entries if shards.is_shared(entry["file"])]
 
 
-def _entries(body: dict[str, Any], folder: str) -> Iterator[PieceLocation]:
+def _entries(body: dict[str, Any], folder: str) -> Iterator[FileEntry]:
     for group in body["arrays"].values():
         for entry in (entry for array in group for entry in _entries_of(array)):
             if not shards.NAME.fullmatch(entry["file"]):
@@ -109,7 +109,7 @@ def _entries(body: dict[str, Any], folder: str) -> Iterator[PieceLocation]:
             yield entry
 
 
-def _entries_of(array: dict[str, Any]) -> list[PieceLocation]:
+def _entries_of(array: dict[str, Any]) -> list[FileEntry]:
     """In format 1 each array is one piece of one file."""
     return list(array.get("pieces", [{"file": shards.DRIVERS, **array}]))
 
@@ -122,13 +122,14 @@ def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]
         if shards.is_shared(name) and not files[name].is_file:
             files[name] = filesystem.get_file_info(f"{shards.shared_folder(folder)}/{name}")
 
-    def opened(array: dict[str, Any]) -> LazyArray:
-        pieces = [
-            FilePiece(filesystem, folder, files[entry["file"]].path, _path(array), entry)
-            for entry in _entries_of(array)
-        ]
-        for piece in pieces:
-            piece.check_size(files[piece.entry["file"]].size)
+    def opened(group: str, array: dict[str, Any]) -> LazyArray:
+        pieces: list[Piece] = []
+        for entry in _entries_of(array):
+            file = files[entry["file"]]
+            location = InFile(filesystem, folder, file.path, entry)
+            location.check_size(file.size)
+            start = pieces[-1].stop if pieces else 0
+            pieces.append(Piece(f"{group}:{_path(array)}", start, start + entry["bytes"], location))
         value = LazyArray(_dtype(array["dtype"]), tuple(array["shape"]), tuple(pieces))
         # So no file can bring code along.
         if value.dtype.hasobject or value.nbytes != sum(piece.size for piece in pieces):
@@ -137,7 +138,7 @@ def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]
 
     stored = body["arrays"].items()
     return State(
-        {group: {_path(array): opened(array) for array in each} for group, each in stored},
+        {group: {_path(array): opened(group, array) for array in each} for group, each in stored},
         body["averages"],
         body["about"],
         {f"{group}:{x['path']}": x["name"] for group, each in stored for x in each if "path" in x},
@@ -162,7 +163,7 @@ def _loaded(state: State, *, checked: bool) -> State:
     def load(key: str) -> StateValue:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:
             return np.asarray(values[key])
-        for piece in arrays.pieces_of(values[key]) if checked else ():
+        for piece in arrays.pieces_of(key, values[key]) if checked else ():
             piece.check()
         return values[key]
 

@@ -1,12 +1,16 @@
 """Hooks' states as JSON and arrays, since a checkpoint holds no pickle."""
 
+import copy
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from raydist.checkpoint.state import Arrays
 from raydist.errors import ConfigError
+
+T = TypeVar("T")
 
 _ARRAY = "raydist.array"
 
@@ -27,6 +31,26 @@ def pack(value: object, name: str, arrays: Arrays) -> object:
             f"text keys of those; got {value!r:.80}."
         )
     return value
+
+
+def stored_as(key: str, default: object) -> Any:
+    """Declares a dataclass's field that checkpoints hold under another key than its name."""
+    return dataclasses.field(default_factory=lambda: copy.copy(default), metadata={"key": key})
+
+
+def to_dict(record: Any) -> dict[str, Any]:
+    """Returns a dataclass's fields, by the keys that checkpoints hold them under."""
+    return {_key(field): getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def from_dict(kind: type[T], stored: Mapping[str, Any]) -> T:
+    """Undoes `to_dict`. Missing keys leave their fields at the defaults, and others are ignored."""
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: stored[_key(field)] for field in fields if _key(field) in stored})
+
+
+def _key(field: dataclasses.Field[Any]) -> str:
+    return str(field.metadata.get("key", field.name))
 
 
 def unpack(value: object, arrays: Arrays) -> Any:

@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow.fs import FileSystem
 
 from raydist.checkpoint import arrays, params
-from raydist.checkpoint.arrays import Holder, Piece, Unreadable
+from raydist.checkpoint.arrays import Location, Piece, Unreadable, WorkerNode
 from raydist.errors import CheckpointError
 from raydist.messages import Array
 from raydist.util import outputs, paths
@@ -35,7 +35,7 @@ class Damaged(Unreadable):
     """A checkpoint whose files are not as they were written."""
 
 
-class PieceLocation(TypedDict):
+class FileEntry(TypedDict):
     """Where a piece is stored, as the manifest has it."""
 
     file: str
@@ -54,27 +54,23 @@ def shared_folder(folder: str) -> str:
 
 
 @dataclass(frozen=True)
-class FilePiece(Piece):
-    """A piece of the array `name`, for the checkpoint in `folder`."""
+class InFile(Location):
+    """Refers to a piece in the file at `path`, which belongs to the checkpoint in `folder`."""
 
     filesystem: FileSystem
     folder: str
     path: str
-    name: str
-    entry: PieceLocation
+    entry: FileEntry
 
-    @property
-    def size(self) -> int:
-        return self.entry["bytes"]
-
-    def blocks(self) -> Iterator[Array]:
+    def read(self, piece: Piece) -> Iterator[Array]:
         digest = hashlib.sha256()
         try:
             with self.filesystem.open_input_file(self.path) as file:
                 self.check_size(file.size())
                 file.seek(self.entry["offset"])
-                for span in arrays.spans(0, self.size):
-                    file.readinto(block := np.empty(len(span), np.uint8))
+                for span in arrays.spans(0, piece.size):
+                    block = np.empty(len(span), np.uint8)
+                    file.readinto(block)
                     digest.update(block.data)
                     yield block
         except FileNotFoundError:
@@ -82,12 +78,14 @@ class FilePiece(Piece):
         except OSError as error:
             raise CheckpointError(f"Can't read the checkpoint {self.folder}: {error}") from None
         if digest.hexdigest() != self.entry["sha256"]:
-            raise self._damaged(f"has {self.name!r} with a checksum that doesn't match")
+            name = piece.key.partition(":")[2]
+            raise self._damaged(f"has {name!r} with a checksum that doesn't match")
 
-    def check_size(self, of_file: int | None) -> None:
-        if of_file is None:
+    def check_size(self, file_size: int | None) -> None:
+        """Raises `Damaged` if the file is too short for the piece. `None` is a missing file."""
+        if file_size is None:
             raise self._damaged("is missing")
-        if self.entry["offset"] + self.size > of_file:
+        if self.entry["offset"] + self.entry["bytes"] > file_size:
             raise self._damaged("is cut short")
 
     def is_in_reach(self) -> bool:
@@ -111,23 +109,23 @@ class Destination:
     filesystem: FileSystem
     folder: str
     step: int
-    stored: Mapping[str, PieceLocation]
+    stored: Mapping[str, FileEntry]
 
 
 ToWrite = tuple[Piece, bool]
 """A piece, and whether later checkpoints are likely to have it too."""
 
 
-def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list[PieceLocation]:
+def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list[FileEntry]:
     """Side by side on their holders' nodes, or else from here, one piece at a time.
 
     `cut_off` has the nodes that don't reach the folder, and gets those that turn out not to.
     """
-    by_holder: dict[Holder | None, list[int]] = {}
+    by_holder: dict[WorkerNode | None, list[int]] = {}
     for at, (piece, _) in enumerate(pieces):
-        by_holder.setdefault(piece.holder, []).append(at)
+        by_holder.setdefault(piece.location.worker_node, []).append(at)
 
-    def on_node(holder: Holder) -> list[PieceLocation] | None:
+    def on_node(holder: WorkerNode) -> list[FileEntry] | None:
         own = [pieces[at] for at in by_holder[holder]]
         try:
             entries = holder.call(_write_if_in_reach, to, _new_name("shard", holder.rank), own)
@@ -141,9 +139,9 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list
 
     holders = [holder for holder in by_holder if holder and holder.node not in cut_off]
     with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
-        written: dict[Holder | None, list[PieceLocation] | None]
+        written: dict[WorkerNode | None, list[FileEntry] | None]
         written = dict(zip(holders, pool.map(on_node, holders), strict=True))
-    found: dict[int, PieceLocation] = {}
+    found: dict[int, FileEntry] = {}
     for holder, places in by_holder.items():
         name = _new_name("shard", holder.rank) if holder else DRIVERS
         entries = written.get(holder) or _write(to, name, [pieces[at] for at in places])
@@ -153,7 +151,7 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list
 
 def _write_if_in_reach(
     to: Destination, name: str, pieces: Sequence[ToWrite]
-) -> list[PieceLocation] | None:
+) -> list[FileEntry] | None:
     """A node may have a folder of the same path on another disk, but not this checkpoint's in it."""
     try:
         is_there = to.filesystem.get_file_info(f"{to.folder}/{params.FILE}").is_file
@@ -162,7 +160,7 @@ def _write_if_in_reach(
     return _write(to, name, pieces) if is_there else None
 
 
-def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[PieceLocation]:
+def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[FileEntry]:
     entries = []
     shared = _new_name("shared", to.step)
     streams: dict[str, pa.NativeFile] = {}
@@ -182,9 +180,7 @@ def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[PieceLo
                 streams[name] = stack.enter_context(opened)
             streams[name].write(bytes(-streams[name].tell() % _ALIGN))
             entries.append(
-                PieceLocation(
-                    file=name, offset=streams[name].tell(), bytes=len(data), sha256=digest
-                )
+                FileEntry(file=name, offset=streams[name].tell(), bytes=len(data), sha256=digest)
             )
             streams[name].write(data.data)
     written = [_path(to, name) for name in streams]
@@ -192,10 +188,11 @@ def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[PieceLo
     return entries
 
 
-def _is_intact(to: Destination, entry: PieceLocation) -> bool:
+def _is_intact(to: Destination, entry: FileEntry) -> bool:
     """Else one damaged file would spoil every checkpoint to come."""
+    location = InFile(to.filesystem, to.folder, _path(to, entry["file"]), entry)
     try:
-        FilePiece(to.filesystem, to.folder, _path(to, entry["file"]), "", entry).check()
+        Piece("", 0, entry["bytes"], location).check()
     except Damaged:
         return False
     return True

@@ -87,39 +87,43 @@ def loaded(values: StateValues) -> Arrays:
 
 @dataclass(frozen=True)
 class ReplicaValues:
-    """One worker's copies of a replica-local variable, along a first axis."""
+    """Holds several replicas' copies of one variable, stacked along a first axis.
 
-    group: str
-    name: str
+    Attributes:
+        aggregation: How the copies of a replica-local variable combine, such as "sum" or "mean".
+            It is "none" for a variable that is the same on all replicas.
+    """
+
     aggregation: str
     values: Array
 
-    @property
-    def key(self) -> str:
-        return f"{self.group}:{self.name}"
+    def total(self) -> Array:
+        """Returns the one value that the copies stand for together."""
+        values = self.values
+        if self.aggregation == "sum":
+            return np.asarray(values.sum(axis=0, dtype=values.dtype))
+        if self.aggregation == "mean" and (values != values[0]).any():
+            return np.asarray(values.mean(axis=0, dtype=np.float64).astype(values.dtype))
+        return np.asarray(values[0])
 
 
-def joined(by_worker: Sequence[Sequence[ReplicaValues]]) -> list[ReplicaValues]:
-    """All replicas' copies of each variable."""
-    return [
-        replace(each[0], values=np.concatenate([one.values for one in each]))
-        for each in zip(*by_worker, strict=True)
-    ]
+# What `load_state_dict` takes: by key, the job's value of a variable, or each replica's own copy.
+StateUpdate = dict[str, StateValue | ReplicaValues]
 
 
-def aggregate(copies: ReplicaValues) -> Array:
-    values = copies.values
-    if copies.aggregation == "sum":
-        return np.asarray(values.sum(axis=0, dtype=values.dtype))
-    if copies.aggregation == "mean" and (values != values[0]).any():
-        return np.asarray(values.mean(axis=0, dtype=np.float64).astype(values.dtype))
-    return np.asarray(values[0])
+def concatenated(by_worker: Sequence[Mapping[str, ReplicaValues]]) -> dict[str, ReplicaValues]:
+    """Puts the workers' results of `state_dict` together, into all replicas' copies by key."""
+    return {
+        key: replace(chiefs, values=np.concatenate([own[key].values for own in by_worker]))
+        for key, chiefs in by_worker[0].items()
+    }
 
 
-def with_copies(chiefs: State, copies: Sequence[ReplicaValues]) -> State:
-    """The chief's state, with the aggregate in place of its own copy of each local variable."""
+def with_copies(chiefs: State, copies: Mapping[str, ReplicaValues]) -> State:
+    """Returns the chief's state with the total and all copies of each replica-local variable."""
     groups = {group: dict(values) for group, values in chiefs.groups.items()}
-    for each in copies:
-        groups[each.group][each.name] = aggregate(each)
-    groups["replicas"] = {each.key: each.values for each in copies}
+    for key, each in copies.items():
+        group, _, name = key.partition(":")
+        groups[group][name] = each.total()
+    groups["replicas"] = {key: each.values for key, each in copies.items()}
     return replace(chiefs, groups=groups)

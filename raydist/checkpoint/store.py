@@ -70,7 +70,7 @@ class Store:
         self._reported: set[str] = set()
         self._suspected: set[str] = set()
         self._cut_off: set[str] = set()
-        self._shared: list[shards.PieceLocation] = []
+        self._shared: list[shards.FileEntry] = []
         self._epoch_start: int | None = None
         self.last_written: str | None = None
         self.tail = history.Tail()

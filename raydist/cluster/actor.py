@@ -10,10 +10,11 @@ import ray
 
 from raydist import serialization
 from raydist.checkpoint import arrays
+from raydist.checkpoint.arrays import Piece
 from raydist.cluster import failure, probe, settings, versions
 from raydist.cluster.ports import Ports
 from raydist.cluster.stalls import ProbeReply
-from raydist.messages import NotTracedError, Part, TraceWanted, WorkerConfig
+from raydist.messages import NotTracedError, TraceWanted, WorkerConfig
 from raydist.runtime import ray_compat
 from raydist.serialization import Serialized
 from raydist.worker.worker import Worker, load_engine
@@ -86,9 +87,12 @@ class WorkerActor:
             self._worker.join(config, self._ports.ring)
         self._has_joined = True
 
-    def hold(self, parts: Sequence[Part]) -> tuple[Any, Any]:
-        """Two objects: the parts' checksums or a `Failure`, and their bytes, which stay on this node."""
-        found = self.call(Worker.read_parts.__name__, parts)
+    def copy_out(self, pieces: Sequence[Piece]) -> tuple[Any, Any]:
+        """Returns two objects: the pieces' checksums or a `Failure`, and their bytes.
+
+        Ray keeps the second on this node until somebody asks for it.
+        """
+        found = self.call(Worker.read_pieces.__name__, pieces)
         if isinstance(found, failure.Failure):
             return found, None
         return list(map(arrays.checksum, found)), found

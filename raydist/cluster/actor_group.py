@@ -1,6 +1,7 @@
 """A group of workers that are Ray actors."""
 
 import collections
+import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,12 +10,12 @@ from typing import Any
 import ray
 
 from raydist import serialization
-from raydist.checkpoint.arrays import Piece
-from raydist.cluster import held, stalls, versions
+from raydist.checkpoint.arrays import InMemory, Location, Piece
+from raydist.cluster import object_store, stalls, versions
 from raydist.cluster import request as requests
 from raydist.cluster.actor import Host
 from raydist.cluster.failure import Failure, ForCaller
-from raydist.cluster.group import Held, Method, P, Parcel, Safety, T, WorkerGroup
+from raydist.cluster.group import Method, P, SnapshotPlace, T, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
 from raydist.data.replay import RunShards
@@ -121,41 +122,67 @@ class ActorGroup(WorkerGroup):
             "run", dict(enumerate(actor.call.remote("run", request, own) for actor, own in calls))
         )
 
-    def introduce(self) -> None:
-        self.call(Worker.meet, held.ShardFetcher(self._actors))
+    def connect_peers(self) -> None:
+        self.call(Worker.connect_to_peers, object_store.ShardFetcher(self._actors))
 
-    def hold(self, parcels: Sequence[Sequence[Parcel]], safety: Safety) -> Held:
-        made = {
-            rank: [self._actors[rank].hold.options(num_returns=2).remote(each) for each in own]
-            for rank, own in enumerate(parcels)
-            if own
+    def copy_out(
+        self, by_rank: Sequence[Sequence[Piece]], destination: SnapshotPlace
+    ) -> list[Piece]:
+        batches = {rank: object_store.batches(own) for rank, own in enumerate(by_rank) if own}
+        checksums: dict[int, list[Any]] = {}
+        objects: dict[int, list[Any]] = {}
+        for rank, own in batches.items():
+            method = self._actors[rank].copy_out.options(num_returns=2)
+            refs = [method.remote(batch) for batch in own]
+            checksums[rank] = [first for first, _ in refs]
+            objects[rank] = [second for _, second in refs]
+        self._gather("read_pieces", {rank: own[-1] for rank, own in checksums.items()})
+        copies = self._copy_to_second_nodes(objects, destination)
+        copied = []
+        for rank, own in batches.items():
+            source = object_store.NodeTasks(rank, self._nodes[rank])
+            for at, batch in enumerate(own):
+                locations: list[Location]
+                if destination == "driver's memory":
+                    sums, data = (self._value(rank, x[rank][at]) for x in (checksums, objects))
+                    locations = list(map(InMemory, data))
+                else:
+                    sums = self._value(rank, checksums[rank][at])
+                    where = tuple(copies[rank][at])
+                    locations = [
+                        object_store.InObjectStore(where, index, source)
+                        for index in range(len(batch))
+                    ]
+                copied += [
+                    dataclasses.replace(piece, location=location, checksum=checksum)
+                    for piece, location, checksum in zip(batch, locations, sums, strict=True)
+                ]
+        return copied
+
+    def _copy_to_second_nodes(
+        self, objects: Mapping[int, list[Any]], destination: SnapshotPlace
+    ) -> dict[int, list[list[tuple[str, Any]]]]:
+        """Returns, by rank and object, the node and the reference of each copy that there is then."""
+        copies = {
+            rank: [[(self._nodes[rank], ref)] for ref in refs] for rank, refs in objects.items()
         }
-        self._gather("read_parts", {rank: own[-1][0] for rank, own in made.items()})
-        copies = {r: [[(self._nodes[r], data)] for _, data in own] for r, own in made.items()}
-        seconds = held.second_nodes(self._nodes) if safety != "none" else []
+        if destination in ("driver's memory", "own node"):
+            return copies
         copying = {}
-        for rank in (rank for rank in made if seconds and seconds[rank]):
-            node = seconds[rank] if safety == "second node" else None
-            node = node or held.here()
-            copying[rank], refs = held.copy(node, [data for _, data in made[rank]])
-            for each, ref in zip(copies[rank], refs, strict=True):
-                each.append((node, ref))
+        for rank, other in enumerate(object_store.second_nodes(self._nodes)):
+            if other and rank in objects:
+                node = other if destination == "second node" else object_store.here()
+                copying[rank], refs = object_store.copy(node, objects[rank])
+                for each, ref in zip(copies[rank], refs, strict=True):
+                    each.append((node, ref))
         self._await_copies(copying)
-        found: Held = {}
-        for rank, own in made.items():
-            source = held.NodeTasks(rank, self._nodes[rank])
-            for parcel, (ref, _), where in zip(parcels[rank], own, copies[rank], strict=True):
-                if isinstance(checksums := self._result(rank, ref), Failure):
-                    raise checksums.to_error()
-                for at, part in enumerate(parcel):
-                    piece = held.HeldPiece(tuple(where), at, part.stop - part.start, source)
-                    found[part] = piece, checksums[at]
-        return found
+        return copies
 
     def relay(self, piece: Piece, rank: int) -> list[Piece]:
-        return list(
-            held.relay(piece, self._nodes[rank], lambda done: self._await_copies({rank: done}))
-        )
+        def wait(done: Any) -> None:
+            self._await_copies({rank: done})
+
+        return list(object_store.relay(piece, self._nodes[rank], wait))
 
     def _await_copies(self, done: Mapping[int, Any]) -> None:
         try:
@@ -236,6 +263,12 @@ class ActorGroup(WorkerGroup):
             cause = "ran out of memory." if is_memory else f"died: {_cause(error)}"
             text = f"{self._named(rank)} {cause}"
             return Failure(rank, text, is_lost=True, is_out_of_memory=is_memory)
+
+    def _value(self, rank: int, ref: Any) -> Any:
+        result = self._result(rank, ref)
+        if isinstance(result, Failure):
+            raise result.to_error()
+        return result
 
     def _named(self, rank: int) -> str:
         return self.workers[rank].label if self.workers else f"worker {rank}"

@@ -8,18 +8,15 @@ from typing import Concatenate, Literal, ParamSpec, TypeVar
 
 from raydist.checkpoint.arrays import Piece
 from raydist.data.replay import RunShards
-from raydist.messages import HookCall, Part, RunRequest, RunResult, WorkerInfo
+from raydist.messages import HookCall, RunRequest, RunResult, WorkerInfo
 from raydist.worker.worker import Worker
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Method = Callable[Concatenate[Worker, P], T]
-Parcel = Sequence[Part]
-"""Parts that travel as one object."""
-Held = dict[Part, tuple[Piece, int]]
-"""Where each part is, and its checksum."""
-Safety = Literal["none", "second node", "driver's node"]
-"""Where a second copy is kept."""
+# Where the pieces of a snapshot are put. All but the first are in the object store: on each
+# worker's own node alone, or also on another worker's node, or also on the driver's.
+SnapshotPlace = Literal["driver's memory", "own node", "second node", "driver's node"]
 
 
 class WorkerGroup(abc.ABC):
@@ -44,12 +41,14 @@ class WorkerGroup(abc.ABC):
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> list[RunResult]:
         """Has each worker take a run of steps on its own `rows`."""
 
-    def introduce(self) -> None:
+    def connect_peers(self) -> None:
         """Lets the workers read each other's shards."""
         raise NotImplementedError
 
-    def hold(self, parcels: Sequence[Sequence[Parcel]], safety: Safety) -> Held:
-        """Has each rank put its parcels where they outlive it."""
+    def copy_out(
+        self, by_rank: Sequence[Sequence[Piece]], destination: SnapshotPlace
+    ) -> list[Piece]:
+        """Has each worker copy its pieces to where they outlive it, and returns the copies."""
         raise NotImplementedError
 
     def relay(self, piece: Piece, rank: int) -> list[Piece]:

@@ -11,8 +11,8 @@ LEAST_SECS = 30.0
 STEADY = ("run", "pull", "call_hook", "try_all_reduce")
 COPYING = (
     *("snapshot", "restore", "state_dict", "load_state_dict", "load_weights", "checksums"),
-    *("get_variable", "set_variable", "apply_changes", "restart_optimizers", "repeat_writes"),
-    *("warm_start_targets", "begin_evaluation", "end_evaluation", "read_parts", "read_own_parts"),
+    *("learning_rates", "set_attributes", "restart_optimizers", "warm_start_targets"),
+    *("begin_evaluation", "end_evaluation", "read_pieces"),
     "reset_metrics",
 )
 

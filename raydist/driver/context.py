@@ -12,11 +12,12 @@ from raydist.checkpoint.state import Array, Arrays
 from raydist.data.options import InputOptions
 from raydist.driver import evaluation, exports, schedule
 from raydist.driver.executor import Executor
-from raydist.driver.lending import Lender
+from raydist.driver.model_access import ModelAccess
 from raydist.driver.state import transfer
 from raydist.driver.state.checkpointer import Checkpointer
 from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
+from raydist.hooks import variables
 from raydist.hooks.base import Context, Signatures, T
 from raydist.messages import Metrics, WorkerInfo
 from raydist.util import checks, paths
@@ -37,7 +38,7 @@ class DriverContext(Context):
         self._executor = executor
         self._checkpointer = checkpointer
         self._check = check
-        self.lender = Lender(executor, checkpointer)
+        self.model_access = ModelAccess(executor, checkpointer)
 
     @property
     def step(self) -> int:
@@ -137,7 +138,8 @@ class DriverContext(Context):
             state = self._checkpointer.store.pinned(name, step).state
             group = self._executor.require_in_step("load weights")
             group.call(Worker.load_weights, transfer.delivered(group, state), "averages")
-            self.mark_written()
+            self._executor.mark_written()
+            self._checkpointer.mark_changed()
         return step is not None
 
     def evaluate(self, input: InputOptions) -> Metrics:
@@ -145,15 +147,17 @@ class DriverContext(Context):
         return evaluation.evaluate_live(self._executor, input, self._state, options)
 
     def get(self, name: str) -> Any:
-        found = self._executor.require_in_step("read a variable").call(Worker.get_variable, name)
-        return states.aggregate(states.joined([[values] for values in found])[0])[()]
+        group = self._executor.require_in_step("read a variable")
+        named = self._executor.model.named
+        if name in named and named[name] is None:  # Only a worker can work out a schedule.
+            return group.call_on([0], Worker.learning_rates)[0][name][()]
+        key = variables.find(named, name).key
+        return self._executor.state_dict([key])[key][()]
 
     def set(self, name: str, value: object) -> None:
-        self._executor.require_in_step("set a variable").call(Worker.set_variable, name, value)
-        self.mark_written()
-
-    def mark_written(self) -> None:
-        self._executor.version += 1
+        self._executor.require_in_step("set a variable")
+        key, array = variables.checked(self._executor.model.named, name, value)
+        self._executor.load_state_dict({key: array})
         self._checkpointer.mark_changed()
 
     def weights(self) -> Arrays:
@@ -173,10 +177,10 @@ class DriverContext(Context):
                 model.set_weights(weights)
 
     def model(self, *, read_only: bool = False) -> AbstractContextManager[Any]:
-        return self.lender.model(self.step, read_only=read_only)
+        return self.model_access.model(self.step, read_only=read_only)
 
     def once(self, key: Hashable, fn: Callable[[Any], T]) -> T:
-        return self.lender.once(self.step, key, fn)
+        return self.model_access.once(self.step, key, fn)
 
     def start_profile(self) -> Callable[[], list[bytes]]:
         group = self._executor.require_in_step("profile")

@@ -73,7 +73,7 @@ class Edits:
         self._is_new_phase = not record.phases
         self.has_same_input = True
         # A script that gives one Trainer several inputs in turn has not been edited.
-        self._level = logging.INFO if executor.holds else logging.WARNING
+        self._level = logging.INFO if executor.loaded_checkpoint else logging.WARNING
 
     def resume(self, record: Record, loader: Loader) -> tuple[Cursor, str | None]:
         """Returns where the training data goes on, and what to tell the user of that."""

@@ -49,7 +49,8 @@ def evaluate_live(
         with state.times.spending("evaluation"):
             return evaluate(executor, input, state.record, None, options)
     except BaseException:
-        executor.is_in_step &= not options.restores
+        if options.restores:  # The workers may still have the weights that were being scored.
+            executor.mark_out_of_step()
         raise
 
 
@@ -75,11 +76,11 @@ def evaluate(
             used = weights and transfer.delivered(group, weights.for_use())
             group.call(Worker.begin_evaluation, used, uses_averages)
         executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
-        executor.version += 1
+        executor.mark_written()
         scores, rows = _run(executor, loader.batches, options, is_live=is_live)
         if options.restores:
             group.call(Worker.end_evaluation)
-            executor.version += 1
+            executor.mark_written()
         return {**scores, "step": record.step, "rows": rows}
 
 

@@ -4,16 +4,17 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from raydist import serialization
 from raydist.checkpoint import arrays
 from raydist.checkpoint import state as states
+from raydist.checkpoint.arrays import StateValue
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.state import State
+from raydist.checkpoint.state import Arrays, State
 from raydist.cluster import memory
-from raydist.cluster.group import LocalGroup, Safety, WorkerGroup
+from raydist.cluster.group import LocalGroup, SnapshotPlace, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.replay import RunShards
@@ -47,14 +48,14 @@ T = TypeVar("T")
 
 
 class Executor:
-    """The owner of a Trainer's worker group, and of the model and the inputs that it has open.
+    """Owns a job's group of workers, the model that they hold and the inputs that are open.
 
-    Attributes:
-        holds: The checkpoint whose training state the workers hold, if there is one.
-        source: What traces the steps of the model of `fit`, and matches inputs to it.
-        max_workers: How many workers the next group may have, if fewer than were asked for.
-        is_in_step: Whether all workers are known to hold the state of the job's current step.
-        version: Goes up whenever the workers' variables may have changed.
+    It also keeps track of what the workers' variables hold. Others tell it what they have done,
+    through the methods whose names begin with `mark`, and write none of its fields.
+
+    Args:
+        request: The resources of the workers, or `None` for one worker in this process.
+        datasets: Another executor's open inputs, to share them.
     """
 
     def __init__(
@@ -63,22 +64,82 @@ class Executor:
         request: ResourceRequest | None,
         params: object,
         recovery: Recovery,
+        datasets: DatasetCache | None = None,
     ) -> None:
         self.factory = factory
         self.request = request
         self.params = params
         self.recovery = recovery
-        self.datasets = DatasetCache()
+        self.datasets = datasets or DatasetCache()
         self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
-        self.holds: str | None = None
-        self.source: GraphSender | None = None
-        self.version = 0
-        self.max_workers: int | None = None
+        self._sender: GraphSender | None = None
+        self._max_workers: int | None = None
         self._pool: ActorPool | None = None
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
         self._logged: set[str] = set()
-        self.is_in_step = self._in_use = self._can_train = self._is_set_up = False
+        self._version = 0
+        self._loaded_checkpoint: str | None = None
+        self._is_in_step = False
+        self._in_use = False
+        self._can_train = False
+        self._is_set_up = False
+
+    @property
+    def version(self) -> int:
+        """Returns a number that goes up whenever the workers' variables may have changed."""
+        return self._version
+
+    @property
+    def is_in_step(self) -> bool:
+        """Tells whether all workers are known to hold the state of the job's current step."""
+        return self._is_in_step
+
+    @property
+    def loaded_checkpoint(self) -> str | None:
+        """Returns the folder of the checkpoint whose very state the workers hold, if there is one."""
+        return self._loaded_checkpoint
+
+    @property
+    def sender(self) -> "GraphSender | None":
+        """Returns what traces the steps of the model of `fit`. A `Trainer` has none."""
+        return self._sender
+
+    def mark_written(self) -> None:
+        """Notes that the workers' variables may have changed."""
+        self._version += 1
+
+    def mark_in_step(self) -> None:
+        """Notes that the workers hold the job's current state, and are about to train on from it."""
+        self._is_in_step = True
+        self._loaded_checkpoint = None
+
+    def mark_out_of_step(self) -> None:
+        """Notes that the workers' state is no longer known to be the job's."""
+        self._is_in_step = False
+
+    def mark_saved_as(self, folder: str | None) -> None:
+        """Notes which checkpoint equals the workers' state, so that the next call needn't load it."""
+        self._loaded_checkpoint = folder
+
+    def limit_workers(self, most: int | None) -> None:
+        """Limits the size of the next groups in this call. With `None`, the request decides it."""
+        self._max_workers = most
+
+    def use_sender(self, sender: "GraphSender") -> None:
+        """Has the workers take their steps as graphs from this process, as `fit` does."""
+        self._sender = sender
+
+    @contextlib.contextmanager
+    def using_factory(self, factory: ModelFactory) -> Iterator[None]:
+        """Builds models with another factory for a while, and forgets the last of them afterwards."""
+        before = self.factory
+        self.factory = factory
+        try:
+            yield
+        finally:
+            self.factory = before
+            self.forget_model()
 
     @property
     def group(self) -> WorkerGroup:
@@ -104,7 +165,7 @@ class Executor:
         if self._group is None:
             idle.close()
             self._pool = self._pool or start_pool(self.request, self.recovery)
-            self._group = self._pool.start(self.max_workers) if self._pool else LocalGroup()
+            self._group = self._pool.start(self._max_workers) if self._pool else LocalGroup()
             self._stragglers = Stragglers()
         return self._group
 
@@ -132,7 +193,7 @@ class Executor:
                 "This Trainer is in the middle of another call. From a hook, use context.evaluate."
             )
         self._in_use = True
-        self.is_in_step = False
+        self._is_in_step = False
         try:
             if self._model_fn.has_changed():
                 logger.info("something that model_fn reads has changed, so it is called again")
@@ -143,7 +204,7 @@ class Executor:
             raise
         finally:
             self._in_use = False
-            self.max_workers = None
+            self._max_workers = None
             self.datasets.end_call()
             self._model_fn.pause(watch=self._model is not None and not self.factory.is_live)
 
@@ -158,10 +219,10 @@ class Executor:
     def stepping(self, action: str) -> Iterator[None]:
         """Around work that may leave the workers anywhere if it fails."""
         self.require_in_step(action)
-        self.is_in_step = False
-        self.version = self.version + 1
+        self._is_in_step = False
+        self._version += 1
         yield
-        self.is_in_step = True
+        self._is_in_step = True
 
     def topology(self) -> Topology:
         """That of the group, or before it starts that of the request."""
@@ -202,8 +263,9 @@ class Executor:
 
     def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
         """Has each worker call `model_fn`, unless it holds a model that will do."""
-        group, source = self.group, self.source
-        reader = source.reader(example.get()) if source else None
+        group = self.group
+        sender = self._sender
+        reader = sender.reader(example.get()) if sender else None
         if self._model is None or (training and not self._can_go_on(record)):
             self.forget_model()
             factory = dataclasses.replace(
@@ -211,9 +273,9 @@ class Executor:
             )
             # New workers are still starting while this is traced.
             first = None
-            if source and reader and not factory.config.eager:
+            if sender and reader and not factory.config.eager:
                 topology = self.topology()
-                first = source.begin(factory, topology.workers * topology.devices, reader)
+                first = sender.begin(factory, topology.workers * topology.devices, reader)
             with memory.advising(lambda: memory.OF_MODEL):
                 _check_alike(group.call(Worker.build, factory, example, training, reader))
                 if first:
@@ -222,7 +284,7 @@ class Executor:
             # Workers may have traced other rows, but must take the same collectives.
             with memory.advising(lambda: memory.OF_MODEL):
                 if group.call(Worker.adopt, model.sparse_keys)[0]:
-                    group.introduce()
+                    group.connect_peers()
             for note in model.notes:
                 self.warn_once(note)
             self._model = model
@@ -244,30 +306,31 @@ class Executor:
 
     def forget_model(self) -> None:
         """The next `build` calls `model_fn` again."""
-        self._model = self.holds = None
-        self.version += 1
-        self._is_set_up = self.is_in_step = False
+        self._model = None
+        self._loaded_checkpoint = None
+        self._version += 1
+        self._is_set_up = False
+        self._is_in_step = False
 
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
         """The chief's result, with the group's times. `rows` are by rank."""
         group = self.group
-        source = self.source
+        sender = self._sender
         workers = self.group.workers
-        if source and source.take_if_outdated(request.training):
+        if sender and sender.take_if_outdated(request.training):
             group.call(Worker.forget_step, request.training)
-        if source and source.reset_keys and request.reset_metrics:
-            copies = states.joined(group.call(Worker.state_dict, source.reset_keys))
-            totals = {each.key: states.aggregate(each) for each in copies}
-            group.call(Worker.reset_metrics, source.reset_metrics(totals))
+        if sender and sender.reset_keys and request.reset_metrics:
+            totals = self.state_dict(sender.reset_keys)
+            group.call(Worker.reset_metrics, sender.reset_metrics(totals))
 
         def run() -> list[RunResult]:
-            if source and (changes := source.take_python_changes()):
+            if sender and (changes := sender.take_python_changes()):
                 group.call(Worker.set_for_python, changes)
             return group.run(request, rows)
 
         results = self._with_traces(run)
-        if source:
-            source.write_summaries(results[0].summaries)
+        if sender:
+            sender.write_summaries(results[0].summaries)
         if results[0].remark:
             self.log_once(results[0].remark)
         for note in sorted({note for result in results for note in result.notes}):
@@ -289,28 +352,40 @@ class Executor:
 
     def _with_traces(self, call: Callable[[], T]) -> T:
         """Makes a call of all workers, and again after each trace that they want for it."""
-        while self.source:
+        while self._sender:
             try:
                 return call()
             except TraceWanted as wanted:
                 form, training = wanted.args
             except NotTracedError as failed:
-                raise self.source.error(*failed.args) from None
-            self.group.call(Worker.deliver, self.source.trace(form, training))
+                raise self._sender.error(*failed.args) from None
+            self.group.call(Worker.deliver, self._sender.trace(form, training))
         return call()
 
-    def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
-        """Calls a hook or the scaffold on workers. What the chief alone writes, the others repeat."""
+    def state_dict(self, keys: Sequence[str]) -> Arrays:
+        """Reads the job's values of variables from the workers, by key."""
         group = self.group
-        local = states.joined(group.call(Worker.state_dict))
-        totals = {values.key: states.aggregate(values) for values in local}
-        call = dataclasses.replace(call, totals=totals)
+        # The chief can answer alone, unless each replica has a value of its own.
+        is_local = not self.model.local_keys.isdisjoint(keys)
+        ranks = range(len(group.workers) if is_local else 1)
+        copies = states.concatenated(group.call_on(ranks, Worker.state_dict, list(keys)))
+        return {key: each.total() for key, each in copies.items()}
+
+    def load_state_dict(self, values: Mapping[str, StateValue]) -> None:
+        """Sets variables on all workers, by key."""
+        self._version += 1
+        self.group.call(Worker.load_state_dict, transfer.within_reach(self.group, values))
+
+    def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
+        """Calls a hook or the scaffold on workers. What the chief alone writes, the others load."""
+        group = self.group
+        call = dataclasses.replace(call, local=states.concatenated(group.call(Worker.state_dict)))
         ranks = range(len(group.workers))
         replies = group.call_on([0] if chief_only else ranks, Worker.call_hook, call)
-        if chief_only and (made := [each for each in replies[0].writes if not each.is_pending]):
-            group.call_on(ranks[1:], Worker.repeat_writes, made)
-        if pending := [each for each in replies[0].writes if each.is_pending]:
-            group.call(Worker.repeat_writes, pending)
+        if chief_only and replies[0].written:
+            group.call_on(ranks[1:], Worker.load_state_dict, replies[0].written)
+        if replies[0].deferred:
+            self.load_state_dict(replies[0].deferred)
         return replies
 
     def snapshot(
@@ -321,24 +396,22 @@ class Executor:
         A large state stays on the workers' nodes. If it is `lasting`, it outlives any one of them.
         """
         group = self.group
-        parts = group.call(Worker.snapshot, check, arrays.SMALL_BYTES if self.request else math.inf)
-        drift.check(group, [part.checksums for part in parts], self.warn_once)
-        assert parts[0].state
-        # `fit` can't wind its data and callbacks back to a checkpoint, and has the whole model here.
-        safety: Safety = "driver's node" if self.factory.is_live else "second node"
-        state = transfer.collect(
-            group,
-            parts[0].state,
-            parts[0].sharded,
-            parts[0].checksums[0],
-            safety if lasting else "none",
-        )
-        state = states.with_copies(state, states.joined([part.copies for part in parts]))
-        return state, list(map(list, zip(*(part.hooks for part in parts), strict=True)))
+        most_bytes = arrays.SMALL_BYTES if self.request else math.inf
+        by_rank = group.call(Worker.snapshot, check, most_bytes)
+        drift.check(group, [each.checksums for each in by_rank], self.warn_once)
+        destination: SnapshotPlace = "own node"
+        if lasting:
+            # `fit` can't wind its data and callbacks back to a checkpoint, and has the whole model here.
+            destination = "driver's node" if self.factory.is_live else "second node"
+        chiefs = by_rank[0]
+        assert chiefs.state
+        state = transfer.collect(group, chiefs.state, chiefs.checksums[0], destination)
+        state = states.with_copies(state, states.concatenated([each.copies for each in by_rank]))
+        return state, list(map(list, zip(*(each.hooks for each in by_rank), strict=True)))
 
     def change_wanted(self) -> str | None:
         """Between runs: why the group should be replaced, if it should."""
-        return self._pool.tend(self.group, self.max_workers) if self._pool else None
+        return self._pool.tend(self.group, self._max_workers) if self._pool else None
 
     def replace(self, cause: WorkerLostError | None = None) -> None:
         """Ends the group. `start` starts another on the resources that are left."""

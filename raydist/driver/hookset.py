@@ -47,7 +47,7 @@ class _WorkerHook(Hook):
             context.stop()
         if any(reply.save for reply in replies):
             context.save()
-        if any(reply.writes for reply in replies):
+        if any(reply.written or reply.deferred for reply in replies):
             self._on_write()
 
     begin = functools.partialmethod(_send, event="begin")
@@ -169,7 +169,12 @@ class HookSet:
                 hook.rewind(plain.unpack(stored[name], arrays))
 
     def _named(self) -> dict[str, Hook]:
-        names = _numbered([type(hook).__name__ for hook in self._hooks])
+        names = _numbered(
+            [
+                hook.state_name if isinstance(hook, KerasCallbacks) else type(hook).__name__
+                for hook in self._hooks
+            ]
+        )
         return dict(zip(names, self._hooks, strict=True))
 
     def _timed(self) -> Iterator[tuple[Hook, schedule.Trigger]]:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from raydist.checkpoint.arrays import Unreadable
 from raydist.checkpoint.preparation import preparation_of
 from raydist.checkpoint.record import Record
@@ -32,7 +34,8 @@ from raydist.driver.train_state import TrainState
 from raydist.driver.validation import Validation, new_best
 from raydist.errors import CheckpointError, ConfigError, WorkerLostError
 from raydist.hooks import best
-from raydist.hooks.base import EpochCutShort, Hook, SaveListener
+from raydist.hooks.base import Hook, SaveListener
+from raydist.hooks.callbacks import EpochCutShort
 from raydist.hooks.status import Status
 from raydist.recipe.phases import TRAINING, Settings
 from raydist.util.log import logger
@@ -41,7 +44,7 @@ from raydist.worker.worker import Worker
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """What one call of `train` was asked to do. Only `fit` sets the fields that have defaults.
+    """Holds what one call of `train` or of `fit` was asked to do. Only `fit` sets the last three.
 
     Attributes:
         settings: Those of the model, if it is the caller's own. Otherwise the workers describe it.
@@ -52,11 +55,11 @@ class TrainingPlan:
     input: InputOptions
     goal: schedule.Goal
     hooks: Sequence[Hook]
-    listeners: Sequence[SaveListener]
     policy: Checkpoints
     validation: Validation | None
-    warm_start: WarmStart | None
-    delay_secs: float | None
+    listeners: Sequence[SaveListener] = ()
+    warm_start: WarmStart | None = None
+    delay_secs: float | None = None
     settings: Settings | None = None
     first: Record = field(default_factory=restore.first_record)
     is_stored: bool = True
@@ -82,9 +85,15 @@ class TrainingLoop:
         self._status = Status()
         self._hooks = HookSet([*plan.hooks, self._status], plan.listeners)
         self._checkpointer = Checkpointer(
-            executor, store, saved, plan.policy, self._hooks, history, state.times
+            executor,
+            store,
+            saved,
+            plan.policy,
+            self._hooks,
+            history,
+            state.times,
+            saves_unasked=plan.is_stored,
         )
-        self._checkpointer.saves_unasked = plan.is_stored
         self._edits = Edits(executor, self._first, is_stored=plan.is_stored)
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(state, executor, self._checkpointer, self._signals.check)
@@ -98,7 +107,7 @@ class TrainingLoop:
         return self._state.record
 
     def run(self) -> Result:
-        with contextlib.closing(self._checkpointer), contextlib.closing(self._context.lender):
+        with contextlib.closing(self._checkpointer), contextlib.closing(self._context.model_access):
             return self._run()
 
     def _run(self) -> Result:
@@ -141,7 +150,7 @@ class TrainingLoop:
         hooks.call(Hook.after_job, context)
         self._maybe_save()
         checkpointer.wait()
-        self._executor.holds = None if checkpointer.is_changed else checkpointer.folder
+        self._executor.mark_saved_as(None if checkpointer.is_changed else checkpointer.folder)
         return self._result()
 
     def _train(self) -> None:
@@ -215,14 +224,15 @@ class TrainingLoop:
             self._edits = Edits(self._executor, record, is_stored=self._plan.is_stored)
         logger.warning("the job goes back to step %d: %s", record.step, cause)
         self._state.record = record
-        self._executor.holds = None
+        self._executor.mark_saved_as(None)
         self._state.history.go_back(record.step, self._checkpointer.store.tail.rows)
 
     @contextlib.contextmanager
     def _open_input(self) -> Iterator[loaders.Loader]:
         """Opens the training data at the job's position, and has the workers build the model."""
         executor, state = self._executor, self._state
-        self._signals.deferred, executor.max_workers = False, self._stagger()[0]
+        self._signals.deferred = False
+        executor.limit_workers(self._stagger()[0])
         if self._checkpointer.latest is None:
             executor.forget_model()
         opening = loaders.opened(
@@ -268,7 +278,7 @@ class TrainingLoop:
         has_end = self._plan.goal.epochs is not None or saved.epoch or iterator.has_end()
         if not (has_end and (record := self._checkpointer.go_back())):
             return False
-        self._context.lender.forget()
+        self._context.model_access.clear_journal()
         self._go_back_to(record, resuming.going_back(saved))
         self._has_gone_back = True
         return True
@@ -299,7 +309,7 @@ class TrainingLoop:
         if latest is None:
             call = hook_call(context, event="init_fn")
             as_built = restore.begin(executor, self._plan.warm_start, self._warm_weights, call)
-        elif self._has_begun or executor.holds != self._checkpointer.folder:
+        elif self._has_begun or executor.loaded_checkpoint != self._checkpointer.folder:
             logger.info("resuming from step %d", latest.record.step)
             try:
                 restore.restore(executor, latest)
@@ -309,11 +319,13 @@ class TrainingLoop:
         if not self._has_begun:
             settings = self._plan.settings or model.settings
             has_told = bool(warning) or self._has_gone_back
-            if edited := self._edits.take(settings, has_told_of_order=has_told):
-                executor.group.call(Worker.assign_settings, edited)
+            edited = self._edits.take(settings, has_told_of_order=has_told)
+            # The checkpoint has just overwritten the script's new values of these variables.
+            keys = {name: key for name, key in model.setting_keys.items() if name in edited}
+            if keys:
+                executor.load_state_dict({keys[x]: np.asarray(float(edited[x])) for x in keys})
         executor.set_up(hook_call(context))
-        executor.holds = None
-        executor.is_in_step = True
+        executor.mark_in_step()
         if warning:
             executor.warn_once(warning)
         left = None if goal.epochs is None else batches.steps_left(goal.epochs)
@@ -343,7 +355,7 @@ class TrainingLoop:
         self._begin_writes |= self._checkpointer.is_changed
         if as_built is not None:
             self._executor.group.call(Worker.restart_optimizers, as_built)
-            self._executor.version += 1
+            self._executor.mark_written()
         self._checkpointer.snapshot(self._state.record)
         self._has_begun = True
         self._warm_weights = {}
@@ -399,7 +411,7 @@ class TrainingLoop:
 
     def _group_change(self) -> str | None:
         """Why the workers should be replaced, if they should."""
-        self._executor.max_workers = self._stagger()[0]
+        self._executor.limit_workers(self._stagger()[0])
         return self._executor.change_wanted()
 
     def _end_group(self, change: str | None) -> None:

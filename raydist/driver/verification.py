@@ -88,36 +88,38 @@ class Verifier:
     warm_start: WarmStart | None
 
     def run(self, steps: int) -> Verification:
-        executor, factory = self.executor, self.executor.factory
+        executor = self.executor
         # A GPU's usual rounding would hide a fault, or be taken for one.
-        executor.factory = dataclasses.replace(factory, tensor_float=False)
-        # What stands in for Keras takes each batch whole, and rounds no gradient.
-        plain = _with(executor.factory, accumulate=1, gradient_dtype=None, batch_norm=None)
-        alone = Executor(plain, None, executor.params, Recovery())
-        alone.datasets = executor.datasets
+        factory = dataclasses.replace(executor.factory, tensor_float=False)
+        # The one process that takes Keras's place has each batch whole, and rounds no gradient.
+        plain = _with(factory, accumulate=1, gradient_dtype=None, batch_norm=None)
+        alone = Executor(plain, None, executor.params, Recovery(), executor.datasets)
         try:
-            start = self.saved.state.loaded() if self.saved else None
-            ours = with_recovery(executor, lambda: self._take(executor, start, steps), lambda _: 0)
-            # A TPU multiplies in bfloat16.
-            is_tpu = executor.request and executor.request.accelerator == "TPU"
-            tolerance = _NARROW_TOLERANCE if executor.model.is_narrow or is_tpu else _TOLERANCE
-            theirs = self._take(alone, ours.start, steps)
-            gaps = _gaps(ours, theirs, tolerance)
-            differing = [name for name, (_, _, is_over) in gaps.items() if is_over]
-            if differing:
-                nudged = _gaps(self._take(alone, _nudged(ours.start), steps), theirs, tolerance)
-                differing = [n for n in differing if not gaps[n][0] <= _ROUNDING * nudged[n][0]]
-            first = differing[0] if differing else None
-            # A TPU's cores can't call Python.
-            if first and not is_tpu:
-                first = self._first_layer(alone, ours.start, gaps[first][1], tolerance) or first
-            largest = max(gaps, key=lambda name: gaps[name][0])
-            workers = len(executor.group.workers)
-            return Verification(not first, gaps[largest][0], largest, first, steps, workers)
+            with executor.using_factory(factory):
+                return self._compare(alone, steps)
         finally:
-            executor.factory = factory
-            executor.forget_model()
             alone.replace()
+
+    def _compare(self, alone: Executor, steps: int) -> Verification:
+        executor = self.executor
+        start = self.saved.state.loaded() if self.saved else None
+        ours = with_recovery(executor, lambda: self._take(executor, start, steps), lambda _: 0)
+        # A TPU multiplies in bfloat16.
+        is_tpu = executor.request and executor.request.accelerator == "TPU"
+        tolerance = _NARROW_TOLERANCE if executor.model.is_narrow or is_tpu else _TOLERANCE
+        theirs = self._take(alone, ours.start, steps)
+        gaps = _gaps(ours, theirs, tolerance)
+        differing = [name for name, (_, _, is_over) in gaps.items() if is_over]
+        if differing:
+            nudged = _gaps(self._take(alone, _nudged(ours.start), steps), theirs, tolerance)
+            differing = [n for n in differing if not gaps[n][0] <= _ROUNDING * nudged[n][0]]
+        first = differing[0] if differing else None
+        # A TPU's cores can't call Python.
+        if first and not is_tpu:
+            first = self._first_layer(alone, ours.start, gaps[first][1], tolerance) or first
+        largest = max(gaps, key=lambda name: gaps[name][0])
+        workers = len(executor.group.workers)
+        return Verification(not first, gaps[largest][0], largest, first, steps, workers)
 
     def _first_layer(
         self, alone: Executor, start: State, step: int, tolerance: float

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import tensorflow as tf
 
+from raydist.checkpoint.state import ReplicaValues
 from raydist.data.schema import Shard
-from raydist.engine.comm import copies, writes
+from raydist.engine.comm import copies
 from raydist.engine.comm.communicator import TensorFlowCommunicator
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_compat
@@ -18,21 +19,21 @@ from raydist.engine.model.built import BuiltModel
 from raydist.engine.shipping import summaries
 from raydist.engine.shipping.delivered import Delivered
 from raydist.engine.state.model_state import ModelState
-from raydist.engine.state.parts import Parts
+from raydist.engine.state.pieces import PieceReader
+from raydist.engine.state.recording import recording_writes
 from raydist.engine.step.dry_run import dry_run
 from raydist.engine.step.loop import Loop
 from raydist.engine.step.loops import Loops
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.step.update import Updater
-from raydist.engine.types import Array
 from raydist.messages import (
     Activations,
+    HookReply,
     ModelFactory,
     ModelInfo,
     RunRequest,
     RunResult,
-    Write,
 )
 
 
@@ -136,6 +137,8 @@ class Engine:
             settings=built.settings,
             keys=tuple(built.variables.by_key),
             local_keys=frozenset(built.variables.local),
+            named=self.state.named,
+            setting_keys=self.state.setting_keys(),
             inputs=inputs,
             batch=build.describe_inputs(example.sized, with_rows=True),
             features=example.reader.columns,
@@ -159,10 +162,10 @@ class Engine:
         """The last of building. Returns whether any variable is sharded."""
         if self._training:
             self.built.shard_optimizers(sparse_keys)
-            self.state.parts = Parts(self.built.variables, self.built.replicas)
+            self.state.pieces = PieceReader(self.built.variables, self.built.replicas)
         if self.built.factory.is_live:
             self.delivered.follow_sharding()
-        return bool(self.state.parts.sharded)
+        return bool(self.state.pieces.sharded)
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
         if self.built.factory.is_live:
@@ -193,6 +196,7 @@ class Engine:
         by_name = dict(zip(loop.body.names or (), values, strict=True))
         lasts = {name: float(by_name[name][-1]) for name in by_name if name in loop.body.step.lasts}
         is_chief = not self.built.replicas.rank
+        rates = self.state.learning_rates() if request.training and is_chief else {}
         return RunResult(
             by_name,
             bad > 0,
@@ -201,7 +205,7 @@ class Engine:
             self._loops.programs.remark,
             compiled=self._loops.count > known,
             reducing=self._updater.waited - waited,
-            rates=self.state.learning_rates() if request.training and is_chief else {},
+            rates={name: float(rate) for name, rate in rates.items()},
             summaries=summaries.take(),
         )
 
@@ -231,15 +235,18 @@ class Engine:
                 self._loops.forget()
 
     @contextlib.contextmanager
-    def between_runs(self, totals: Mapping[str, Array]) -> Iterator[list[Write]]:
-        """For users' code that has the live model."""
+    def between_runs(self, local: Mapping[str, ReplicaValues], reply: HookReply) -> Iterator[None]:
+        """Lets a hook on this worker use the variables, and notes in `reply` what it writes.
+
+        `local` has all replicas' copies of the replica-local variables.
+        """
         built = self.built
         before = variables.trainable(self.built.variables)
         with (
-            writes.recording(built.variables.by_key, totals, built.replicas.rank) as written,
-            self.state.lending(written),
+            recording_writes(built.variables.by_key, local, built.replicas.rank, reply.written),
+            self.state.showing_whole(reply.deferred),
         ):
-            yield written
+            yield
         variables.check_same_trainable(
             built.variables, before, variables.trainable(built.variables)
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,7 +19,7 @@ from raydist.engine.model.attributes import Attributes, AttributeValues, with_we
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
 from raydist.errors import ModelError
-from raydist.messages import Changes, ModelFactory, ModelInfo
+from raydist.messages import ModelFactory, ModelInfo
 
 _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
 
@@ -31,6 +32,24 @@ def unwatched() -> Iterator[None]:
         yield
     finally:
         _is_unwatched.reset(token)
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelChanges:
+    """Lists what a hook or a callback has done to the driver's model.
+
+    Attributes:
+        values: The variables that it changed, by key.
+        attributes: The plain attributes that it changed, by path.
+        remade: The steps, "train" and "test", that it told Keras to trace anew.
+    """
+
+    values: Arrays = dataclasses.field(default_factory=dict)
+    attributes: AttributeValues = dataclasses.field(default_factory=dict)
+    remade: list[str] = dataclasses.field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.values or self.attributes or self.remade)
 
 
 class Mirror:
@@ -96,9 +115,9 @@ class Mirror:
             self._known = self._attributes.get()
 
     @contextlib.contextmanager
-    def lent(self, step: int) -> Iterator[Changes]:
-        """What is yielded is filled in as the block ends."""
-        changes = Changes()
+    def recording_changes(self, step: int) -> Iterator[ModelChanges]:
+        """Lets the caller use the model, and yields a record that is filled in as the block ends."""
+        changes = ModelChanges()
         trainable = variables.trainable(self._variables)
         self._load([key for key in self._wanted.copy() if key not in self._fetched])
         self._thread = threading.get_ident()

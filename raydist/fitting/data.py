@@ -41,7 +41,7 @@ def with_shuffle(input: Input, shuffle: object) -> Input:
     return dataclasses.replace(input, shuffle=bool(shuffle))
 
 
-def feed_of(input: InputOptions | None) -> KerasIterator | None:
+def keras_iterator(input: InputOptions | None) -> KerasIterator | None:
     return input.source if input and isinstance(input.source, KerasIterator) else None
 
 
@@ -57,7 +57,7 @@ def start_of(input: Input, model: Any, seed: int, record: Record) -> Start:
     """Opens the input for a job that has the columns and classes of `record`."""
     from raydist.engine import live
 
-    if feed := feed_of(input):
+    if feed := keras_iterator(input):
         return Start(feed.steps, lambda: feed.first_block().first_batch())
     if is_input_fn(input):
         source = InputFn(input.source, None, "auto", seed, False, record.global_seed)

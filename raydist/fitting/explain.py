@@ -49,7 +49,7 @@ def explain(
 def _first_batch(input: Input, model: Any, seed: int) -> "FirstBatch":
     from raydist.engine.explaining import FirstBatch
 
-    if feed := data.feed_of(input):
+    if feed := data.keras_iterator(input):
         try:
             return FirstBatch.of_block(feed.first_block())
         finally:

@@ -10,10 +10,10 @@ from raydist.config import Checkpoints, Config, Recovery
 from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.fitting import data, folders, overrides
-from raydist.fitting.callbacks import FitCallbacks
-from raydist.fitting.job import FitJob
+from raydist.fitting.job import FitArguments, FitJob
 from raydist.fitting.overrides import OwnValidation
 from raydist.hooks.base import Hook, checked_hooks
+from raydist.hooks.callbacks import KerasCallbacks
 from raydist.input import Input
 from raydist.util import checks
 
@@ -84,11 +84,11 @@ def fit(
         )
         x, y, sample_weight = arrays
     config = dataclasses.replace(config, nonfinite=config.nonfinite or "continue")
-    options = {"config": config, "checkpoints": checkpoints, "recovery": recovery}
 
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(folders.for_call(model_dir))
-        job = stack.enter_context(FitJob(model, folder, scaling, **options))
+        job = FitJob(model, folder, scaling, config, checkpoints, recovery)
+        stack.callback(job.close)
         # A Ray Dataset may need the CPUs that workers would take.
         if not isinstance(x, Input):
             job.start_workers()
@@ -109,7 +109,7 @@ def fit(
             should_validate = live.check_validation_freq(model, validation_freq)
 
             def in_epoch(epoch: int) -> bool:
-                return should_validate(hook.first_epoch + epoch)
+                return should_validate(hook.position.first_epoch + epoch)
 
             valid_x, valid_y, weights = keras_data.unpack(validation_data)
             is_input = isinstance(valid_x, Input)
@@ -122,7 +122,9 @@ def fit(
             }
             if live.has_own_evaluate(model):
                 own = overrides.own_evaluation(model, valid_x, arguments)
-                validation = OwnValidation({}, None, None, in_epoch, lambda: hook.evaluate(own))
+                validation = OwnValidation(
+                    {}, None, None, in_epoch, lambda: hook.evaluate_with(job.call.context, own)
+                )
             else:
                 valid = data.as_input(
                     valid_x, lambda epochs: sum(map(in_epoch, range(epochs))), **arguments
@@ -132,11 +134,12 @@ def fit(
                 validation = Validation(
                     {"val_": valid}, None, steps if is_input else None, in_epoch
                 )
-        feeds = data.feed_of(input), data.feed_of(valid)
-        for feed in filter(None, feeds):
-            stack.callback(feed.close)
+        for each in input, valid:
+            if iterator := data.keras_iterator(each):
+                stack.callback(iterator.close)
         start = data.start_of(input, model, config.seed, job.first_record(input))
         params = {"verbose": verbose, "epochs": epochs, "steps": start.steps}
-        hook = FitCallbacks(protocol.listed(callbacks, model, **params), *feeds)
-        job.fit(input, start.first_batch, validation, hook, hooks, range(initial_epoch, epochs))
+        hook = KerasCallbacks(protocol.listed(callbacks, model, **params))
+        epoch_range = range(initial_epoch, epochs)
+        job.fit(FitArguments(input, start.first_batch, validation, hook, hooks, epoch_range))
     return model.history

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from raydist.util import checks, paths
 
@@ -28,10 +27,14 @@ class Folder:
     job_id: str | None = None
 
     @property
-    def start(self) -> dict[str, Any]:
-        """Returns what the earlier calls came to, as a checkpoint holds it."""
-        ids = [each.job_id for each in self.earlier if each.steps]
-        return {"earlier": sum(each.steps for each in self.earlier), "earlier_ids": ids}
+    def earlier_steps(self) -> int:
+        """Returns the steps that the script's earlier calls took, all together."""
+        return sum(each.steps for each in self.earlier)
+
+    @property
+    def earlier_ids(self) -> list[str | None]:
+        """Returns the `job_id` of each earlier call that took a step."""
+        return [each.job_id for each in self.earlier if each.steps]
 
 
 # By `model_dir`, the folder of each call that this process has finished there.

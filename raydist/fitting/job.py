@@ -1,4 +1,4 @@
-"""The `Trainer` behind one call of `fit`."""
+"""Runs the job behind one call of `fit`: it trains, goes on, or loads a finished result."""
 
 import contextlib
 import dataclasses
@@ -9,59 +9,96 @@ from typing import TYPE_CHECKING, Any
 from raydist import serialization
 from raydist.checkpoint import plain
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.store import Saved
-from raydist.config import Recovery
-from raydist.driver import rerun
+from raydist.checkpoint.store import Saved, Store
+from raydist.config import Checkpoints, Config, Recovery
+from raydist.driver import launch, rerun
 from raydist.driver.inputs import loaders
-from raydist.driver.loop import TrainingLoop, TrainingPlan
+from raydist.driver.loop import TrainingPlan
 from raydist.driver.schedule import Goal
 from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import CheckpointError, WorkerLostError
 from raydist.fitting import data, memory
-from raydist.fitting.callbacks import FitCallbacks
+from raydist.fitting.call import FitCall, FitRecord
 from raydist.fitting.folders import Folder
 from raydist.hooks import Hook
+from raydist.hooks.callbacks import FIT_STATE_NAME, KerasCallbacks, Position
 from raydist.input import Input
 from raydist.recipe import code
 from raydist.recipe.phases import TRAINING
-from raydist.trainer import Trainer
+from raydist.util import checks
 from raydist.util.log import logger
 
 if TYPE_CHECKING:
     from ray.train import ScalingConfig
 
 
-class FitJob(Trainer):
-    """A `Trainer` of a live model, whose workers may come from the last call and go to the next."""
+@dataclasses.dataclass(frozen=True)
+class FitArguments:
+    """Holds what a call of `fit` was asked to do, in the form that the job takes.
+
+    Attributes:
+        first_batch: Returns the batch on which the model is built.
+        epochs: Keras's numbers of the epochs to train, from `initial_epoch`.
+    """
+
+    input: Input
+    first_batch: Callable[[], Any]
+    validation: Validation | None
+    callbacks: KerasCallbacks
+    hooks: Iterable[Hook]
+    epochs: range
+
+    @property
+    def validation_input(self) -> Any:
+        return self.validation.inputs.get("val_") if self.validation else None
+
+
+class FitJob:
+    """Trains the caller's own model, on workers that may come from the last call and go to the next."""
 
     def __init__(
-        self, model: Any, folder: Folder, scaling: "ScalingConfig | None", **options: Any
+        self,
+        model: Any,
+        folder: Folder,
+        scaling: "ScalingConfig | None",
+        config: Config,
+        checkpoints: Checkpoints,
+        recovery: Recovery,
     ) -> None:
         from raydist.engine import live
 
-        self._model = model
-        self._live = live.LiveModel(model)
-        self._folder = folder
-        if live.is_eager(model, options["config"]):
+        checks.instance("checkpoints", checkpoints, Checkpoints, "raydist.Checkpoints")
+        if live.is_eager(model, config):
             if scaling is not None:
                 logger.warning(
                     "an eager model has no graph to send to workers, so fit trains it in this "
                     "process. To use them, leave out run_eagerly=True and Config(eager=True)"
                 )
                 scaling = None
-                options["recovery"] = Recovery()
-            options["config"] = dataclasses.replace(options["config"], eager=True)
-        super().__init__(self._live, folder.path, scaling=scaling, **options)
-        self._executor.factory = self._factory = dataclasses.replace(
-            self._factory, is_live=True, has_auto_xla=live.may_have_auto_xla(model)
-        )
-        self._saved = self._store.newest()
+                recovery = Recovery()
+            config = dataclasses.replace(config, eager=True)
+        self._model = model
+        self._live = live.LiveModel(model)
+        self._folder = folder
+        self._policy = checkpoints
         self._arguments: dict[str, str] = {}
-        self._state = _state_of(self._saved, folder) if self._saved else None
+        has_auto_xla = live.may_have_auto_xla(model)
+        self._executor = launch.build_executor(
+            functools.partial(self._live),
+            None,
+            scaling,
+            config,
+            recovery,
+            is_live=True,
+            has_auto_xla=has_auto_xla,
+        )
+        self._store = Store(folder.path, checkpoints)
+        self._saved = self._store.newest()
+        self._stored = _stored_call(self._saved, folder) if self._saved else None
         self._executor.adopt_idle()
         request = self._executor.request
-        if self._factory.has_auto_xla and request and request.workers * request.devices > 1:
+        if has_auto_xla and request and request.workers * request.devices > 1:
             logger.info(
                 "jit_compile is left out, as Keras leaves out its default on several replicas. To "
                 "ask for it, use a Trainer"
@@ -73,19 +110,21 @@ class FitJob(Trainer):
             )
 
     def start_workers(self) -> None:
-        """They import TensorFlow while the model is built and traced."""
+        """Starts the workers early, so that they import TensorFlow while the model is traced."""
+        executor = self._executor
         is_due = not (self._saved and self._saved.record.finished)
-        request = self._executor.request
         # A TPU is asked for only once the model is known to suit it.
-        if is_due and request and request.accelerator != "TPU" and not self._factory.config.stagger:
+        can_start = executor.request and executor.request.accelerator != "TPU"
+        if is_due and can_start and not executor.factory.config.stagger:
             with contextlib.suppress(WorkerLostError):  # Training tries again.
-                self._executor.start()
+                executor.start()
 
     def check(self, input: Input) -> None:
+        """Refuses an input that the job can't read."""
         loaders.check(self._executor, input)
 
     def note_arguments(self, **arguments: object) -> None:
-        """Takes those of `fit` that decide its history, and that no input knows of."""
+        """Notes the arguments of `fit` that decide its history, and that no input knows of."""
         self._arguments = {name: code.shown(value) for name, value in arguments.items()}
 
     def first_record(self, input: Input) -> Record:
@@ -96,168 +135,180 @@ class FitJob(Trainer):
             self._first = memory.with_columns(restore.first_record(), self._model, input)
         return self._first
 
-    def fit(
-        self,
-        input: Input,
-        first_batch: Callable[[], Any],
-        validation: Validation | None,
-        callbacks: FitCallbacks,
-        hooks: Iterable[Hook],
-        epochs: range,
-    ) -> None:
+    def fit(self, arguments: FitArguments) -> None:
         """Trains, goes on with the stored job, or loads its result if that is finished."""
         model = self._model
         folder = self._folder
-        live = self._live
-        describe = functools.partial(self._describe, input, validation, callbacks)
-        self._settings, attributes = start = memory.as_script_made_it(
-            describe(), model, folder.path
-        )
+        start = memory.as_script_made_it(self._describe(arguments), model, folder.path)
+        self._settings = start.settings
         if self._saved:
-            live.attributes.set(attributes)
-            callbacks.stored_loss = self._first.sums.get("loss", 0.0), self._first.rows
-        changed = functools.partial(live.attributes.changed_since, attributes)
-        callbacks.prepare(live, self._state, epochs.start, folder, changed)
-        self._loop: TrainingLoop | None = None
+            self._live.attributes.set(start.attributes)
+        self._attach_callbacks(arguments, start.attributes)
+        self._reached = self._first
         try:
-            if self._saved and self._is_finished(input, validation, callbacks, epochs):
-                self._load(first_batch, validation, callbacks)
-                self._recall(input, validation, callbacks)
-            elif self._begin(first_batch, validation, callbacks, epochs.stop):
-                limits = epochs.stop - callbacks.first_epoch, None, None  # A callback may set that.
-                self._train(input, validation, (), limits, [callbacks, *hooks], (), None)
+            if self._saved and self._is_finished(arguments):
+                self._load(arguments)
+                self._recall(arguments)
+            elif self._begin(arguments):
+                self._train(arguments)
         except BaseException:
-            memory.note_interruption(model, folder.path, start, describe())
+            memory.note_interruption(model, folder.path, start, self._describe(arguments))
             raise
         finally:
-            live.close()
-            record = self._loop.record if self._loop else self._first
-            folder.steps = record.step
-            memory.note_columns(model, record)
+            self._live.close()
+            folder.steps = self._reached.step
+            memory.note_columns(model, self._reached)
 
-    def _describe(
-        self, input: Input, validation: Validation | None, callbacks: FitCallbacks
-    ) -> memory.Description:
-        """Describes the call before any callback has run. Nothing is compared without a `model_dir`."""
+    def close(self) -> None:
+        """Leaves the workers running for a while, for the next call of `fit`."""
+        self._executor.leave_idle()
+
+    def _describe(self, arguments: FitArguments) -> memory.Description:
+        """Describes the call, to compare it with a stored one. Without a `model_dir` that is empty."""
         if not self._folder.is_stored:
             return memory.Description({}, {})
-        for each in input, *(validation.inputs.values() if validation else ()):
-            if feed := data.feed_of(each):
-                feed.note_settings()
-        settings = self._live.settings(self._factory.config, callbacks.callbacks) | self._arguments
-        settings["validation_data"] = "given" if validation else "left out"
+        for each in arguments.input, arguments.validation_input:
+            if iterator := data.keras_iterator(each):
+                iterator.note_settings()
+        config = self._executor.factory.config
+        settings = self._live.settings(config, arguments.callbacks.callbacks) | self._arguments
+        settings["validation_data"] = "given" if arguments.validation else "left out"
         return memory.Description(settings, self._live.attributes.get())
 
-    def _is_finished(
-        self, input: Input, validation: Validation | None, callbacks: FitCallbacks, epochs: range
-    ) -> bool:
+    def _attach_callbacks(self, arguments: FitArguments, attributes: dict[str, Any]) -> None:
+        """Puts the callbacks where the stored job stands, or else at the start of a new one."""
+        from raydist.engine.callbacks import state
+
+        callbacks = arguments.callbacks
+        initial_epoch = arguments.epochs.start
+        position, record = self._stored or (
+            Position(first_epoch=initial_epoch),
+            FitRecord.of_new_job(initial_epoch, self._folder),
+        )
+        # Without the callback that may have stopped it, a job goes on.
+        if state.is_any_missing(callbacks.callbacks, position.stored_callbacks):
+            position.stop_training = position.has_stopped = False
+        self._folder.job_id = record.job_id
+        self.call = FitCall(
+            self._live,
+            record,
+            self._first,
+            attributes,
+            data.keras_iterator(arguments.input),
+            data.keras_iterator(arguments.validation_input),
+            self._folder.is_stored,
+        )
+        callbacks.attach(self.call)
+        callbacks.go_to(position)
+
+    def _is_finished(self, arguments: FitArguments) -> bool:
         """Tells whether nothing is left to do. If no step is, it refuses a script that has changed."""
-        record, path = self._first, self._store.model_dir
-        first = callbacks.first_epoch
-        is_stopped = callbacks.has_stopped_job()
+        record = self._first
+        path = self._store.model_dir
+        epochs = arguments.epochs
+        validation = arguments.validation
+        first = arguments.callbacks.position.first_epoch
+        is_stopped = arguments.callbacks.has_stopped_job()
         if not is_stopped and first + record.epoch < epochs.stop:
             return False
-        if (begun := first + record.epoch + (not record.ends_epoch)) > epochs.stop and record.step:
+        begun = first + record.epoch + (not record.ends_epoch)
+        if begun > epochs.stop and record.step:
             change = f"the call asks for epochs={epochs.stop}, and the job has got to epoch {begun}"
             raise rerun.refusal(path, record, change, f"For that model, ask for epochs={begun}.")
-        if epochs.start < callbacks.initial_epoch:
-            change = f"initial_epoch was {callbacks.initial_epoch} and is now {epochs.start}"
+        if epochs.start < (asked := self.call.record.initial_epoch):
+            change = f"initial_epoch was {asked} and is now {epochs.start}"
             raise rerun.refusal(path, record, change, "For that model, put it back.")
         check = rerun.Rerun(self._executor, record, is_large=False, is_stopped=is_stopped)
-        inputs = {TRAINING: input, **(validation.inputs if validation else {})}
+        inputs = {TRAINING: arguments.input, **(validation.inputs if validation else {})}
         check.check(path, Goal(epochs.stop - first), inputs, self._settings)
         if validation and not validation.inputs:
             check.warn("the validation data", "the model's own evaluate reads it")
         return record.finished
 
-    def _load(
-        self, first_batch: Callable[[], Any], validation: Validation | None, callbacks: FitCallbacks
-    ) -> None:
+    def _load(self, arguments: FitArguments) -> None:
+        """Builds the model as the stored job did, and gives it the checkpoint's state."""
         assert self._saved
-        self._live.attributes.set(callbacks.attributes)
-        self._live.build(first_batch(), validates=bool(validation))
+        self._live.attributes.set(self.call.record.set_before_build)
+        self._live.build(arguments.first_batch(), validates=bool(arguments.validation))
         self._live.load(self._saved.state)
 
-    def _begin(
-        self,
-        first_batch: Callable[[], Any],
-        validation: Validation | None,
-        callbacks: FitCallbacks,
-        epochs: int,
-    ) -> bool:
+    def _begin(self, arguments: FitArguments) -> bool:
         """Does what Keras does before its first step. Returns whether there is an epoch to train."""
-        model = self._model
         live = self._live
-        record = self._first
+        callbacks = arguments.callbacks
+        epochs = arguments.epochs.stop
         if self._saved:
-            self._load(first_batch, validation, callbacks)
-            # The job has had what these write. Its variables are restored on the workers.
+            self._load(arguments)
+            # The job has had what these events write. Its variables are restored on the workers.
             attributes = live.attributes.get()
             # So a callback that notes the first learning rate gets the script's, as it did then.
             live.assign(self._settings)
-            callbacks.begin_training(model, record.step, epochs)
-            callbacks.resume_epoch(record.epoch)
+            callbacks.start(self._model, self._first.step, epochs)
+            callbacks.resume_epoch(self._first.epoch)
             live.attributes.set(attributes)
         else:
             attributes = live.attributes.get()
-            callbacks.begin_training(model, 0, epochs)
-            if callbacks.first_epoch >= epochs:
+            callbacks.start(self._model, 0, epochs)
+            if callbacks.position.first_epoch >= epochs:
                 callbacks.end_without_training()
                 return False
             callbacks.begin_first_batch()
-            callbacks.attributes = live.attributes.changed_since(attributes)
-            live.build(first_batch(), validates=bool(validation))
+            self.call.record.set_before_build = live.attributes.changed_since(attributes)
+            live.build(arguments.first_batch(), validates=bool(arguments.validation))
         self._saved = None  # Its arrays may be large.
-        accelerator = request.accelerator if (request := self._executor.request) else None
-        self._executor.source = live.source(callbacks.version_of, accelerator, serialize)
+        request = self._executor.request
+        accelerator = request.accelerator if request else None
+        self._executor.use_sender(live.source(self.call.version_of, accelerator, serialize))
         return True
 
-    def _build_loop(self, saved: Saved | None, plan: TrainingPlan) -> TrainingLoop:
-        first, is_stored = self._first, self._folder.is_stored
-        plan = dataclasses.replace(plan, settings=self._settings, first=first, is_stored=is_stored)
-        self._loop = super()._build_loop(saved, plan)
-        return self._loop
+    def _train(self, arguments: FitArguments) -> None:
+        # A callback may have chosen another first epoch than the call did.
+        epochs = arguments.epochs.stop - arguments.callbacks.position.first_epoch
+        plan = TrainingPlan(
+            arguments.input,
+            Goal(epochs),
+            launch.with_default_hooks(self._executor, [arguments.callbacks, *arguments.hooks]),
+            self._policy,
+            arguments.validation,
+            settings=self._settings,
+            first=self._first,
+            is_stored=self._folder.is_stored,
+        )
+        with launch.training_loop(self._executor, self._store, plan) as loop:
+            try:
+                loop.run()
+            finally:
+                self._reached = loop.record
 
-    def close(self) -> None:
-        self._executor.leave_idle()
-
-    def _recall(self, input: Input, validation: Validation | None, callbacks: FitCallbacks) -> None:
+    def _recall(self, arguments: FitArguments) -> None:
         """Leaves the callbacks and the data as the finished call did, since a later one may use them."""
         record = self._first
         logger.info("this call of fit was finished at step %d", record.step)
-        self._live.attributes.set(callbacks.left_attributes)
-        callbacks.recall(self._model)
+        self._live.attributes.set(self.call.record.set_by_whole_call)
+        arguments.callbacks.recall(self._model)
         epochs = record.epoch + (not record.ends_epoch)
-        if feed := data.feed_of(input):
-            feed.begin(epochs - 1)
-            feed.end(epochs - 1)
-        feed = data.feed_of(validation.inputs.get("val_")) if validation else None
-        if feed and feed.pass_of and (passes := feed.pass_of(epochs)):
-            feed.begin(passes - 1)
-            feed.end(passes - 1)
+        if training := self.call.training_data:
+            training.begin(epochs - 1)
+            training.end(epochs - 1)
+        validation = self.call.validation_data
+        if validation and validation.pass_of and (passes := validation.pass_of(epochs)):
+            validation.begin(passes - 1)
+            validation.end(passes - 1)
 
 
 def serialize(value: object, reduce: Callable[[object], Any]) -> Callable[[], Any]:
-    """Pickles for the engine, which may not import Ray's pickler."""
+    """Pickles a value for the engine, which may not import Ray's pickler."""
     return serialization.serialize(value, "", reduce).open
 
 
-def _state_of(saved: Saved, folder: Folder) -> Any:
-    stored = saved.record.hooks.get(FitCallbacks.__name__)
+def _stored_call(saved: Saved, folder: Folder) -> tuple[Position, FitRecord]:
+    """Returns what a checkpoint holds of its call of `fit`, unless this call can't go on with it."""
+    stored = saved.record.hooks.get(FIT_STATE_NAME)
     if stored is None:
         raise CheckpointError(
             f"{folder.path} holds a job of a Trainer, which fit can't go on with. Use a new model_dir."
         )
     state = plain.unpack(stored, saved.state.hooks)
-    start = folder.start
-    if state["earlier"] != start["earlier"]:
-        raise CheckpointError(
-            f"{folder.path} holds a call of fit that came after {state['earlier']} steps, but the "
-            f"calls before it now take {start['earlier']}. Delete that folder, to train it anew."
-        )
-    if state.get("earlier_ids", start["earlier_ids"]) != start["earlier_ids"]:
-        raise CheckpointError(
-            f"{folder.path} holds a call of fit that went on from another model: a call before it "
-            "has since been trained anew. Delete that folder, to train it anew too."
-        )
-    return state
+    record = plain.from_dict(FitRecord, state)
+    record.check_earlier_calls(folder)
+    return plain.from_dict(Position, state), record

@@ -151,10 +151,6 @@ class Context(Protocol):
         """Starts TensorFlow's profiler. The result stops it, and gives each worker's XSpace."""
 
 
-class EpochCutShort(Exception):
-    """Is raised from `before_last_save`, to end only the epoch after all, and not the job."""
-
-
 class EvaluationHook:
     """Code that is called within one evaluation. `Hook.before_evaluation` returns one.
 
@@ -257,24 +253,6 @@ class SaveListener:
 
     def end(self, context: Context) -> None:
         """Called when training ends, also after an error, if `begin` was."""
-
-
-class Logger(Hook):
-    """A hook whose `after_run` is also due after each evaluation, whatever its cadence."""
-
-    _evaluated_at = 0
-
-    def before_job(self, context: Context) -> None:
-        self._evaluated_at = 0
-
-    def after_evaluation(self, context: Context) -> None:
-        self._evaluated_at = context.step
-
-    def next_due_step(self, step: int) -> int | None:
-        return self._evaluated_at if self._evaluated_at == step + 1 else None
-
-    def has_last_work(self) -> bool:
-        return False
 
 
 def overrides(hook: Hook, method: str) -> bool:

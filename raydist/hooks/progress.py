@@ -6,11 +6,29 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from raydist.hooks.base import Context, Hook, Logger
+from raydist.hooks.base import Context, Hook
 from raydist.util.log import logger
 
 
-class _Meter(Logger):
+class LoggingHook(Hook):
+    """A hook whose `after_run` is also due after each evaluation, whatever its cadence."""
+
+    _evaluated_at = 0
+
+    def before_job(self, context: Context) -> None:
+        self._evaluated_at = 0
+
+    def after_evaluation(self, context: Context) -> None:
+        self._evaluated_at = context.step
+
+    def next_due_step(self, step: int) -> int | None:
+        return self._evaluated_at if self._evaluated_at == step + 1 else None
+
+    def has_last_work(self) -> bool:
+        return False
+
+
+class _Meter(LoggingHook):
     """A display of progress. Its rates leave out the first run, which is mostly compilation."""
 
     shows_progress = True

@@ -5,11 +5,12 @@ from typing import Any
 
 from raydist.errors import ConfigError
 from raydist.hooks.background import BackgroundWriter
-from raydist.hooks.base import Context, Hook, Logger
+from raydist.hooks.base import Context, Hook
+from raydist.hooks.progress import LoggingHook
 from raydist.util import checks, paths
 
 
-class Reporter(Logger):
+class Reporter(LoggingHook):
     """The base of loggers. It reports each step once, even if a failure has it taken again."""
 
     def begin(self, context: Context) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from raydist.errors import ConfigError
+from raydist.hooks import variables
 from raydist.hooks.base import Context, overrides
 from raydist.messages import HookCall, HookInfo, HookReply, Metrics
 
@@ -36,13 +37,14 @@ class WorkerContext:
 
     def get(self, name: str) -> Any:
         state = self._engine.state
-        if name in self._engine.built.variables.rates:
-            return state.get(name).values[0]
-        return np.asarray(state.named(name).numpy())[()]
+        found = self._engine.built.variables
+        if name in found.rates:
+            return state.learning_rates()[name][()]
+        return np.asarray(found.by_key[variables.find(state.named, name).key].numpy())[()]
 
     def set(self, name: str, value: object) -> None:
-        variable, array = self._engine.state.checked(name, value)
-        variable.assign(array)
+        key, array = variables.checked(self._engine.state.named, name, value)
+        self._engine.built.variables.by_key[key].assign(array)
 
     def evaluate(self, input: object) -> Metrics:
         raise ConfigError("Only a hook on the driver can evaluate. Pass it to train(hooks=...).")
@@ -76,7 +78,7 @@ class WorkerHooks:
 
     def call(self, call: HookCall) -> HookReply:
         reply = HookReply()
-        with self._engine.between_runs(call.totals) as reply.writes:
+        with self._engine.between_runs(call.local, reply):
             if call.hook is None:
                 getattr(self._spec.scaffold, call.event)()
             else:
@@ -90,9 +92,10 @@ class WorkerHooks:
 
     def end_after_error(self, call: HookCall) -> None:
         """No aggregate can be had now, so a replica-local variable reads as this worker's copy."""
-        totals = {copy.key: copy.values[0] for copy in self._engine.state.state_dict()}
+        own = self._engine.state.state_dict()
+        local = {key: dataclasses.replace(each, aggregation="none") for key, each in own.items()}
         for hook in sorted(self._begun, reverse=True):
-            self.call(dataclasses.replace(call, hook=hook, totals=totals))
+            self.call(dataclasses.replace(call, hook=hook, local=local))
 
     def states(self) -> list[object]:
         return [hook.get_state() for hook in self._hooks]

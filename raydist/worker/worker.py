@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from raydist.checkpoint import warm
-from raydist.checkpoint.arrays import StateValue
+from raydist.checkpoint.arrays import Piece, StateValue
 from raydist.checkpoint.record import Record
-from raydist.checkpoint.shards import FilePiece
+from raydist.checkpoint.shards import InFile
 from raydist.checkpoint.state import Checksums, ReplicaValues, State
 from raydist.data.replay import RunShards
 from raydist.data.sharding import Topology
@@ -19,13 +19,11 @@ from raydist.data.tasks import Handle
 from raydist.messages import (
     Activations,
     Array,
-    Changes,
     HookCall,
     HookReply,
     InputFn,
     ModelFactory,
     ModelInfo,
-    Part,
     PipelineInfo,
     Pull,
     Pulled,
@@ -33,7 +31,6 @@ from raydist.messages import (
     RunResult,
     UserCode,
     WorkerConfig,
-    Write,
 )
 from raydist.recipe.phases import Fingerprint, Settings
 from raydist.worker.hooks import WorkerHooks
@@ -59,15 +56,16 @@ class WorkerSnapshot:
     """One worker's part of a snapshot.
 
     Attributes:
-        state: From the chief. An array that has yet to be read from workers is only described.
-        sharded: From the chief: by key, each part of a sharded variable, with the rank that has it.
+        state: The variables, from the chief only. Large and sharded arrays are still on the workers.
+        copies: This worker's copies of the replica-local variables.
+        hooks: The state of each of its hooks.
+        checksums: The result of `Worker.checksums`, if it was asked for.
     """
 
     state: State | None
-    copies: list[ReplicaValues]
+    copies: dict[str, ReplicaValues]
     hooks: list[object]
     checksums: tuple[Checksums, Checksums]
-    sharded: dict[str, list[tuple[int, Part]]] = dataclasses.field(default_factory=dict)
 
 
 class Worker:
@@ -121,11 +119,12 @@ class Worker:
         return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
 
     def adopt(self, sparse_keys: frozenset[str]) -> bool:
-        """Returns whether it has to `meet` the others, to reach their shards."""
+        """Finishes the model. Returns whether it has sharded variables, and so needs its peers."""
         return self._engine.adopt(sparse_keys)
 
-    def meet(self, read_from: Callable[[int, Part], Array]) -> None:
-        self._engine.state.parts.read_from = read_from
+    def connect_to_peers(self, fetch: Callable[[int, Piece], Array]) -> None:
+        """Takes the function that reads a piece of a sharded variable from the worker of a rank."""
+        self._engine.state.pieces.fetch_from_peer = fetch
 
     def describe_model(self, factory: ModelFactory) -> Settings:
         """Calls `model_fn` only to describe what it returns."""
@@ -141,9 +140,6 @@ class Worker:
 
     def describe_pipeline(self, name: str) -> Fingerprint:
         return self._inputs.pipelines[name].fingerprint()
-
-    def assign_settings(self, settings: Settings) -> None:
-        self._engine.state.assign_settings(settings)
 
     def record_activations(self) -> None:
         """In the run that follows, whose step is traced anew."""
@@ -204,21 +200,18 @@ class Worker:
     def snapshot(self, check: bool, most_bytes: float = math.inf) -> WorkerSnapshot:
         state = self._engine.state
         checksums = state.checksums() if check and self._replicas.count > 1 else ({}, {})
-        own = state.state_dict(), self._hooks.states(), checksums
-        if self._rank:
-            return WorkerSnapshot(None, *own)
-        sharded = {key: state.parts.held(key) for key in state.parts.sharded}
-        return WorkerSnapshot(state.snapshot(most_bytes), *own, sharded)
+        copies = state.state_dict()
+        hooks = self._hooks.states()
+        chiefs = None if self._rank else state.snapshot(most_bytes)
+        return WorkerSnapshot(chiefs, copies, hooks, checksums)
 
-    def read_parts(self, parts: Sequence[Part]) -> list[Array]:
-        """Their bytes. Another thread may ask between runs."""
-        return self._engine.state.parts.read(parts)
+    def read_pieces(self, pieces: Sequence[Piece]) -> list[Array]:
+        """Returns the bytes of pieces that this worker has. Another thread may ask between runs."""
+        return list(map(self._engine.state.pieces.read, pieces))
 
-    def read_own_parts(self, by_rank: Sequence[Sequence[Part]]) -> list[Array]:
-        return self.read_parts(by_rank[self._rank])
-
-    def reaches(self, piece: FilePiece) -> bool:
-        return piece.is_in_reach()
+    def can_read(self, file: InFile) -> bool:
+        """Tells whether a checkpoint's file is within this worker's reach."""
+        return file.is_in_reach()
 
     def restore(self, state: State, hook_states: Sequence[Sequence[object]]) -> list[str]:
         """Returns what the user should know about changes to `model_fn`."""
@@ -227,17 +220,18 @@ class Worker:
         self._hooks.set_states(hook_states)
         return notes
 
-    def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
-        """Each local replica's value of these variables, by default of the replica-local ones."""
+    def state_dict(self, keys: Sequence[str] | None = None) -> dict[str, ReplicaValues]:
+        """Returns each local replica's copy of these variables, by default of the replica-local ones."""
         return self._engine.state.state_dict(keys)
 
-    def load_state_dict(self, values: Mapping[str, StateValue]) -> None:
+    def load_state_dict(self, values: Mapping[str, StateValue | ReplicaValues]) -> None:
+        """Sets variables by key. Whatever a hook or a callback writes reaches a worker this way."""
         self._engine.state.load_state_dict(values)
         self._engine.refresh()
 
-    def apply_changes(self, changes: Changes) -> None:
-        self.load_state_dict(changes.values)
-        self._engine.state.attributes.apply(changes.attributes, changes.remade)
+    def set_attributes(self, attributes: dict[str, Any], remade: Sequence[str]) -> None:
+        """Takes the plain attributes that a callback has set, and the steps that it had traced anew."""
+        self._engine.state.attributes.apply(attributes, remade)
 
     def attributes(self) -> dict[str, Any]:
         """The model's plain attributes that have changed."""
@@ -248,13 +242,8 @@ class Worker:
         self._engine.state.load_weights(state, slots)
         self._engine.refresh()
 
-    def get_variable(self, name: str) -> ReplicaValues:
-        """By the name that hooks use."""
-        return self._engine.state.get(name)
-
-    def set_variable(self, name: str, value: object) -> None:
-        self._engine.state.set(name, value)
-        self._engine.refresh()
+    def learning_rates(self) -> dict[str, Array]:
+        return self._engine.state.learning_rates()
 
     def checksums(self) -> tuple[Checksums, Checksums]:
         return self._engine.state.checksums()
@@ -265,10 +254,6 @@ class Worker:
 
     def warm_start_targets(self) -> dict[str, warm.Wanted]:
         return self._engine.state.warm_start_targets()
-
-    def repeat_writes(self, writes: Sequence[Write]) -> None:
-        self._engine.state.repeat(writes)
-        self._engine.refresh()
 
     def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
         self._engine.state.begin_evaluation(state, uses_averages)

@@ -8,12 +8,12 @@ import oracle
 import pytest
 import ray
 from faults import Faults
+from raydist.cluster.held import HeldPiece
 from sharding import LARGE
 
 import raydist
 from raydist.checkpoint import arrays
 from raydist.checkpoint.shards import FilePiece
-from raydist.cluster.held import HeldPiece
 from raydist.errors import WorkerLostError
 
 SHARDED = raydist.Config(shard_optimizer=True)

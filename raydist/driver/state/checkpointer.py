@@ -59,6 +59,8 @@ class Checkpointer:
         hooks: HookSet,
         history: History,
         times: Times,
+        *,
+        saves_unasked: bool,
     ) -> None:
         self._executor = executor
         self._hooks = hooks
@@ -68,7 +70,7 @@ class Checkpointer:
         self._pacer = schedule.SnapshotPacer()
         self._lock = threading.Lock()
         self.store = store
-        self.saves_unasked = True
+        self.saves_unasked = saves_unasked
         self.keeps_epoch_start = False
         self._epoch_pacer = schedule.EpochPacer()
         self._go_on_from(saved)

@@ -34,7 +34,7 @@ def check(
         usual = collections.Counter(each for _, each in copies).most_common(1)[0][0]
         odd = sorted({rank for rank, each in copies if each != usual})
         ranks = sorted({0, next(rank for rank, each in copies if each == usual), *odd})
-        values = [each[0].values for each in group.call_on(ranks, Worker.state_dict, [key])]
+        values = [each[key].values for each in group.call_on(ranks, Worker.state_dict, [key])]
         chiefs = values[0][0]
         gap = max(_gap(chiefs, copy) for own in values for copy in own)
         worker = group.workers[odd[0]]

@@ -38,11 +38,11 @@ def begin(
     executor: Executor, start: WarmStart | None, weights: StateValues, call: HookCall
 ) -> Checksums:
     """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
-    if executor.source and (values := executor.source.first_values):
-        executor.group.call(Worker.load_state_dict, transfer.relayed(executor.group, values))
+    if executor.sender and (values := executor.sender.first_values):
+        executor.load_state_dict(transfer.relayed(executor.group, values))
     as_built = _agree_on_first_state(executor)
     if start:
-        warm_start.apply(start, weights, executor.group)
+        warm_start.apply(start, weights, executor)
     if "init_fn" in executor.model.scaffold:
         executor.call_hook(call, chief_only=True)
     return as_built
@@ -52,9 +52,7 @@ def _agree_on_first_state(executor: Executor) -> Checksums:
     group = executor.group
     chiefs, *others = group.call(Worker.checksums)
     # The seed doesn't reach every source of randomness, such as NumPy's `default_rng()`.
-    has_local = others and any(
-        values.group != "metrics" for values in group.call(Worker.state_dict)[0]
-    )
+    has_local = others and any(not key.startswith("metrics:") for key in executor.model.local_keys)
     if has_local or any(checksums != chiefs for checksums in others):
         group.call(Worker.load_weights, executor.snapshot(check=False)[0], "all")
     return chiefs[0]

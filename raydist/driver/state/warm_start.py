@@ -9,27 +9,26 @@ import pyarrow.fs
 from raydist.checkpoint import format, store, warm
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import StateValues
-from raydist.cluster.group import WorkerGroup
 from raydist.config import WarmStart
-from raydist.driver.state import transfer
+from raydist.driver.executor import Executor
 from raydist.errors import CheckpointError
 from raydist.util import checks, paths
 from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 
-def apply(start: WarmStart, source: StateValues, group: WorkerGroup) -> None:
+def apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
     try:
-        _apply(start, source, group)
+        _apply(start, source, executor)
     except Damaged:  # Its job has deleted it while the workers started.
-        _apply(start, read(start), group)
+        _apply(start, read(start), executor)
 
 
-def _apply(start: WarmStart, source: StateValues, group: WorkerGroup) -> None:
-    wanted = group.call_on([0], Worker.warm_start_targets)[0]
+def _apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
+    wanted = executor.group.call_on([0], Worker.warm_start_targets)[0]
     found = warm.match(start, wanted, source)
     loaded = {wanted[name].key: array for name, array in found.values.items()}
-    group.call(Worker.load_state_dict, transfer.within_reach(group, loaded))
+    executor.load_state_dict(loaded)
     logger.info(
         "warm start loaded %d of %d variables: %s",
         len(loaded),

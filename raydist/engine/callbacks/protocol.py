@@ -29,7 +29,12 @@ def is_a(callback: Callback, *names: str) -> bool:
     return isinstance(callback, tuple(getattr(keras.callbacks, name) for name in names))
 
 
-def acts_on_batches(callback: Callback, *, training: bool) -> bool:
+def acting_on_batches(callbacks: Iterable[Callback], *, training: bool) -> list[Callback]:
+    """Returns the callbacks that need the events of each training or evaluation batch."""
+    return [each for each in callbacks if _acts_on_batches(each, training=training)]
+
+
+def _acts_on_batches(callback: Callback, *, training: bool) -> bool:
     """Some of Keras's own have methods for batches that do nothing, as they are set up."""
     kinds = keras.callbacks
     idle = kinds.Callback

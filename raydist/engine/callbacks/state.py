@@ -1,7 +1,8 @@
 """The part of a callback that a checkpoint holds: the attributes that training has changed."""
 
+import functools
 import marshal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from raydist.engine.callbacks import protocol
@@ -18,10 +19,101 @@ from raydist.engine.callbacks.protocol import Callback
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model.resolved import unique
 from raydist.engine.types import KerasModel, Variable
+from raydist.errors import CheckpointError
+from raydist.util.log import logger
 
 _OWN = "get_state()"
 MADE = "on_train_begin()"
 """The key of what that method has made and training has left alone, once a job has ended."""
+_FIX = "Keep such state as plain data, or give the callback get_state() and set_state(state)."
+
+# What a checkpoint holds of a list of callbacks: each one's class name and its changed attributes.
+StoredCallbacks = Sequence[Sequence[Any]]
+
+
+class CallbackStates:
+    """Saves and restores the states of a job's callbacks, which it matches by their class names."""
+
+    def __init__(self, callbacks: Sequence[Callback]) -> None:
+        self._callbacks = callbacks
+        self._states: list[tuple[Callback, CallbackState]] = []
+        self._warned_of: set[str] = set()
+
+    def begin(
+        self,
+        model: KerasModel,
+        on_train_begin: Callable[[Callback], None],
+        *,
+        is_stored: bool,
+        has_first_rate: bool,
+    ) -> None:
+        """Calls `on_train_begin` for each callback, and tracks its state if the job `is_stored`."""
+        self._states = []
+        for callback in self._callbacks:
+            begin = functools.partial(on_train_begin, callback)
+            if is_stored:
+                state = CallbackState(callback, model)
+                state.begin(begin, has_first_rate=has_first_rate)
+                self._states.append((callback, state))
+            else:
+                begin()
+
+    def get(self, *, has_ended: bool) -> list[Any]:
+        """Returns the `StoredCallbacks`, and warns once of each attribute that can't be stored."""
+        stored = [
+            (type(callback).__name__, state.get(has_ended=has_ended))
+            for callback, state in self._states
+        ]
+        lost = {f"{kind}.{name}" for kind, attributes in stored for name in lost_in(attributes)}
+        if new := ", ".join(sorted(lost - self._warned_of)):
+            logger.warning("checkpoints can't hold %s, so the job can't be resumed. %s", new, _FIX)
+        self._warned_of |= lost
+        return stored
+
+    def reset(self) -> None:
+        """Undoes what training has changed in each callback."""
+        for _, state in self._states:
+            state.reset()
+
+    def restore(
+        self, model: KerasModel, stored: StoredCallbacks, *, is_finished: bool = False
+    ) -> list[tuple[Callback, str]]:
+        """Puts back the stored attributes, and returns each one for which that failed."""
+        left = list(stored)
+        failed = []
+        for callback in self._callbacks:
+            kinds = [kind for kind, _ in left]
+            if (kind := type(callback).__name__) in kinds:
+                _, attributes = left.pop(kinds.index(kind))
+                names = restore(callback, model, attributes, is_finished=is_finished)
+                failed += [(callback, name) for name in names]
+        return failed
+
+    def resume(self, model: KerasModel, stored: StoredCallbacks) -> None:
+        """Puts back the stored attributes, and refuses to train on if any is missing."""
+        failed = self.restore(model, stored)
+        if lost := ", ".join(f"{type(callback).__name__}.{name}" for callback, name in failed):
+            raise CheckpointError(
+                f"The job can't be resumed, since its checkpoint doesn't hold {lost}. {_FIX} Or use "
+                "a new model_dir."
+            )
+
+    def recall(self, model: KerasModel, stored: StoredCallbacks) -> None:
+        """Puts back a finished job's attributes, and deletes each one that the checkpoint lacks."""
+        for callback, name in self.restore(model, stored, is_finished=True):
+            # Nothing trains on with it, so it is enough that the script can't use a wrong value.
+            vars(callback).pop(name, None)
+            logger.warning(
+                "the checkpoint doesn't hold %s.%s, so the callback no longer has that attribute",
+                type(callback).__name__,
+                name,
+            )
+
+
+def is_any_missing(callbacks: Sequence[Callback], stored: StoredCallbacks) -> bool:
+    """Tells whether a stored callback that training had changed is no longer among `callbacks`."""
+    kinds = {type(callback).__name__ for callback in callbacks}
+    return any(kind not in kinds and attributes.keys() - {MADE} for kind, attributes in stored)
 
 
 class CallbackState:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal
 
 import keras
@@ -10,8 +10,8 @@ import numpy as np
 
 from raydist.checkpoint import arrays, warm
 from raydist.checkpoint.arrays import StateValue
-from raydist.checkpoint.state import Checksums, ReplicaValues, State, StateValues
-from raydist.engine.comm import copies, writes
+from raydist.checkpoint.state import Checksums, ReplicaValues, State, StateUpdate, StateValues
+from raydist.engine.comm import copies
 from raydist.engine.compat import tf_compat
 from raydist.engine.model import build, settings, variables
 from raydist.engine.model.built import BuiltModel
@@ -19,12 +19,9 @@ from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.sharding import variable as sharding
 from raydist.engine.state import optimizers
 from raydist.engine.state.attribute_state import AttributeState
-from raydist.engine.state.parts import Parts
+from raydist.engine.state.pieces import PieceReader
 from raydist.engine.types import Array, Variable
-from raydist.errors import ConfigError
-from raydist.messages import Write
-from raydist.recipe.phases import Settings
-from raydist.util import checks
+from raydist.messages import NamedVariable
 
 
 class ModelState:
@@ -39,8 +36,7 @@ class ModelState:
         self._replicas = built.replicas
         self._variables = built.variables
         self._set_aside: list[StateDict] = []
-        self.load_state_dict = built.variables.load_state_dict
-        self.parts = Parts(built.variables, built.replicas)
+        self.pieces = PieceReader(built.variables, built.replicas)
         resolved = built.resolved
         self.about = variables.about(resolved, built.variables)
         if resolved.has_own_step(training=True):
@@ -48,15 +44,26 @@ class ModelState:
         # Until they change, `model_fn` decides these, and checkpoints leave them out.
         extras = [] if resolved.follows_keras else built.variables.keys("extra")
         extras = [key for key in extras if _name(key) not in resolved.reached.seeds]
-        extras = [key for key in extras if key not in self.parts.sharded]
+        extras = [key for key in extras if key not in self.pieces.sharded]
         self._first_extras = built.variables.state_dict(extras)
         self.attributes = AttributeState(built)
+        self.named = self._named_variables()
 
-    def state_dict(self, keys: Sequence[str] | None = None) -> list[ReplicaValues]:
-        """Each local replica's value of these variables, by default of the replica-local ones."""
-        found = self._variables
-        wanted = found.local if keys is None else keys
-        return [self._replica_values(key, key) for key in wanted]
+    def state_dict(self, keys: Sequence[str] | None = None) -> dict[str, ReplicaValues]:
+        """Returns each local replica's copy of these variables, by default of the replica-local ones.
+
+        Of a sharded variable, the chief returns the whole, and the other workers no copy.
+        """
+        wanted = self._variables.local if keys is None else keys
+        return {key: self._copies(key) for key in wanted}
+
+    def load_state_dict(self, values: Mapping[str, StateValue | ReplicaValues]) -> None:
+        """Sets variables by key, each to the job's value or to each replica's own copy."""
+        for key, value in values.items():
+            if isinstance(value, ReplicaValues):
+                self._variables.load_copies([(key, value.values)], self._replicas)
+            else:
+                self._variables.load_state_dict({key: value})
 
     def snapshot(self, most_bytes: float) -> State:
         """With the first local replica's copy of every variable.
@@ -69,13 +76,13 @@ class ModelState:
         keys = [key for key in found.by_key if key not in same]
         # Of a variable whose shape is open, only reading tells the size.
         sized = [key for key in keys if found.by_key[key].shape.is_fully_defined()]
-        described = {key: self.parts.described(key) for key in sized}
-        is_large = sum(each.nbytes for each in described.values()) > most_bytes
-        left = {k for k in sized if is_large and described[k].shape and k not in found.local}
-        left |= self.parts.sharded.keys()
+        lazy = {key: self.pieces.lazy(key) for key in sized}
+        is_large = sum(each.nbytes for each in lazy.values()) > most_bytes
+        left = {key for key in sized if is_large and lazy[key].shape and key not in found.local}
+        left |= self.pieces.sharded.keys()
         groups: dict[str, StateValues] = {group: {} for group in found.groups}
         for key in keys:
-            value = described[key] if key in left else found.state_dict([key])[key]
+            value = lazy[key] if key in left else found.state_dict([key])[key]
             groups[key.partition(":")[0]][_name(key)] = value
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
         return State(groups, averages, self.about | self.attributes.about(), found.names)
@@ -90,9 +97,10 @@ class ModelState:
         self.attributes.restore(state.about)
         rates = state.about["learning_rates"], self.about["learning_rates"]
         for name, old, new in zip(found.rates, *rates, strict=True):
-            # Callbacks may have changed a live model's rate already, so `assign_settings` does that.
-            if None not in (old, new) and old != new and not self._built.resolved.is_live:
-                self.set(name, new)
+            # Callbacks may have changed a live model's rate already, so the driver sets that one.
+            rate = self.named[name]
+            if rate and None not in (old, new) and old != new and not self._built.resolved.is_live:
+                self.load_state_dict({rate.key: new})
                 notes.append(
                     f"model_fn's learning rate was {old:g} and is now {new:g}, which applies from here"
                 )
@@ -104,11 +112,11 @@ class ModelState:
         found.load_copies(stored, self._replicas)
         return notes
 
-    def assign_settings(self, edited: Settings) -> None:
-        """Gives the script's new values to the variables that a checkpoint has just overwritten."""
-        for name, variable in settings.variables_behind(self._variables).items():
-            if name in edited:
-                copies.set_total(variable, float(edited[name]), self._replicas.rank)
+    def setting_keys(self) -> dict[str, str]:
+        """Returns the key of each variable that holds a setting, by the setting's name."""
+        keys = {id(variable): key for key, variable in self._variables.by_key.items()}
+        behind = settings.variables_behind(self._variables)
+        return {name: keys[id(variable)] for name, variable in behind.items()}
 
     def load_weights(
         self, state: State, slots: Literal["none", "averages", "all"] = "none"
@@ -118,11 +126,11 @@ class ModelState:
         self.load_state_dict(self._weights_of(state))
         if slots == "all":
             stored = found.matched(state, "optimizer").items()
-            self.load_state_dict({k: x for k, x in stored if k not in self.parts.sharded})
+            self.load_state_dict({k: x for k, x in stored if k not in self.pieces.sharded})
             # A shard is this worker's own, and may have begun as a copy of its former weights.
-            if self.parts.sharded and self.checksums()[0] != before:
+            if self.pieces.sharded and self.checksums()[0] != before:
                 self._start_slots(lambda slot: bool(sharding.of(slot)))
-            for sharded in self.parts.sharded.values():
+            for sharded in self.pieces.sharded.values():
                 sharded.was_set = False
         elif slots == "averages":
             slots_stored = zip(
@@ -142,7 +150,7 @@ class ModelState:
         # A step may write to a variable even when it isn't training.
         loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
         loose += found.keys("extra")
-        loose = [key for key in loose if key not in self.parts.sharded]
+        loose = [key for key in loose if key not in self.pieces.sharded]
         keys = dict.fromkeys([*weights, *loose, *found.local])
         self._set_aside = [found.state_dict(keys, index) for index in range(self._replicas.local)]
         self.load_state_dict(weights)
@@ -150,7 +158,7 @@ class ModelState:
     def end_evaluation(self) -> None:
         """Puts back all that training had."""
         for index, values in enumerate(self._set_aside):
-            self.load_state_dict(values, index)
+            self._variables.load_state_dict(values, index)
         self._set_aside = []
 
     def checksums(self) -> tuple[Checksums, Checksums]:
@@ -161,7 +169,7 @@ class ModelState:
         alike: Checksums = {}
         loose: Checksums = {}
         for key, variable in found.by_key.items():
-            if key not in found.local and key not in self.parts.sharded:
+            if key not in found.local and key not in self.pieces.sharded:
                 sums = tuple(map(arrays.checksum, map(tf_compat.peek, copies.all_of(variable))))
                 (alike if id(variable) in kept else loose)[key] = sums
         return alike, loose
@@ -174,7 +182,9 @@ class ModelState:
         now = self.checksums()[0]
         by_key = self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
-        kept = changed | {id(each.variable) for each in self.parts.sharded.values() if each.was_set}
+        kept = changed | {
+            id(each.variable) for each in self.pieces.sharded.values() if each.was_set
+        }
         if changed:
             self._start_slots(lambda slot: id(slot) not in kept)
 
@@ -186,24 +196,17 @@ class ModelState:
                         copies.set_total(slot, value, self._replicas.rank)
 
     @contextlib.contextmanager
-    def lending(self, written: list[Write]) -> Iterator[None]:
-        """Users' code sees sharded variables whole. What it writes to them is only added to the list.
+    def showing_whole(self, deferred: StateUpdate) -> Iterator[None]:
+        """Shows users' code each sharded variable whole. What it writes only goes into `deferred`.
 
-        Other workers' code may be reading this worker's shards meanwhile.
+        The shards stay as they are, since other workers' code may be reading them meanwhile.
         """
         with contextlib.ExitStack() as stack:
-            for key, sharded in self.parts.sharded.items():
-
-                def note(value: Array, key: str = key) -> None:
-                    written.append(Write(key, "assign", value, is_pending=True))
-
-                fetch = functools.partial(np.asarray, self.parts.live(key))
-                stack.enter_context(sharded.lent(fetch, note))
+            for key, storage in self.pieces.sharded.items():
+                fetch = functools.partial(np.asarray, self.pieces.lazy(key, readable=True))
+                on_change = functools.partial(deferred.__setitem__, key)
+                stack.enter_context(storage.lent(fetch, on_change))
             yield
-
-    def repeat(self, written: Sequence[Write]) -> None:
-        for write in written:
-            writes.repeat(self._variables.by_key[write.key], write, self._replicas.rank)
 
     def warm_start_targets(self) -> dict[str, warm.Wanted]:
         """What a warm start has to know of the weights."""
@@ -216,48 +219,23 @@ class ModelState:
             for name, weight in self._variables.groups[group].items()
         }
 
-    def learning_rates(self) -> dict[str, float]:
-        return {name: float(self.get(name).values[0]) for name in self._variables.rates}
+    def learning_rates(self) -> dict[str, Array]:
+        """Returns each optimizer's learning rate, which may come from a schedule, by its name."""
+        with copies.alone(self._built.all_variables, 0):
+            rates = self._variables.rates.items()
+            return {name: np.asarray(optimizer.learning_rate) for name, optimizer in rates}
 
-    def get(self, name: str) -> ReplicaValues:
-        if name in self._variables.rates:
-            with copies.alone(self._built.all_variables, 0):
-                rate = np.asarray(self._variables.rates[name].learning_rate)
-            return ReplicaValues("", name, "none", rate[None])
-        key = next(k for k, v in self._variables.by_key.items() if v is self.named(name))
-        return self._replica_values(key, f":{name}")
+    def _named_variables(self) -> dict[str, NamedVariable | None]:
+        found = self._variables
+        keys = {id(variable): key for key, variable in found.by_key.items()}
+        rates = {name: variables.rate_variable(each) for name, each in found.rates.items()}
 
-    def set(self, name: str, value: object) -> None:
-        copies.set_total(*self.checked(name, value), self._replicas.rank)
+        def described(variable: Variable) -> NamedVariable:
+            dtype = np.dtype(copies.backing(variable).dtype.as_numpy_dtype)
+            return NamedVariable(keys[id(variable)], dtype, tuple(variable.shape))
 
-    def named(self, name: str) -> Variable:
-        """The variable that a hook means."""
-        rates, aliases = self._variables.rates, self._variables.aliases
-        if name in rates:
-            if (variable := variables.rate_variable(rates[name])) is None:
-                raise ConfigError(
-                    f"{name} follows a schedule, so it can't be set. Give the optimizer a number."
-                )
-            return variable
-        if name not in aliases:
-            known = [*rates, *aliases]
-            raise ConfigError(
-                f"There is no variable {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
-            )
-        return aliases[name]
-
-    def checked(self, name: str, value: object) -> tuple[Variable, Array]:
-        variable = self.named(name)
-        array = np.asarray(value)
-        dtype = copies.backing(variable).dtype
-        kind = dtype.as_numpy_dtype
-        fits = array.dtype.kind in "biuf" and array.shape == tuple(variable.shape)
-        is_exact = fits and (dtype.is_floating or (array == array.astype(kind)).all())
-        if not is_exact:
-            raise ConfigError(
-                f"{name} is {variables.described(variable)}, so it can't be set to {value!r:.80}."
-            )
-        return variable, array.astype(kind)
+        named = rates | {name: each for name, each in found.aliases.items() if name not in rates}
+        return {name: None if each is None else described(each) for name, each in named.items()}
 
     def _weights_of(self, state: State) -> StateValues:
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
@@ -265,21 +243,20 @@ class ModelState:
         return self._variables.matched(state, *WEIGHTS) | extras
 
     def _value(self, key: str) -> StateValue:
-        is_sharded = key in self.parts.sharded
-        return self.parts.live(key) if is_sharded else self._variables.state_dict([key])[key]
+        if key in self.pieces.sharded:
+            return self.pieces.lazy(key, readable=True)
+        return self._variables.state_dict([key])[key]
 
-    def _replica_values(self, key: str, shown_as: str) -> ReplicaValues:
-        """Of a sharded variable, the chief gives the whole and the others nothing."""
-        (group, _, name) = shown_as.partition(":")
+    def _copies(self, key: str) -> ReplicaValues:
         variable = self._variables.by_key[key]
-        how = copies.aggregation(variable) if key in self._variables.local else "none"
-        if key not in self.parts.sharded:
+        aggregation = copies.aggregation(variable) if key in self._variables.local else "none"
+        if key not in self.pieces.sharded:
             values = np.stack(list(map(tf_compat.to_host, copies.all_of(variable))))
         elif self._replicas.rank:
-            values = np.empty((0, *variable.shape), self.parts.described(key).dtype)
+            values = np.empty((0, *variable.shape), self._value(key).dtype)
         else:
-            values = np.asarray(self.parts.live(key))[None]
-        return ReplicaValues(group, name, how, values)
+            values = np.asarray(self._value(key))[None]
+        return ReplicaValues(aggregation, values)
 
 
 def _name(key: str) -> str:

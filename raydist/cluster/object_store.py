@@ -9,9 +9,9 @@ from typing import Any, cast
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raydist.checkpoint.arrays import Holder, Lost, P, Piece, T
+from raydist.checkpoint.arrays import PIECE_BYTES, Location, Lost, P, Piece, T, WorkerNode
 from raydist.errors import WorkerLostError
-from raydist.messages import COLD_SECS, Array, Part
+from raydist.messages import COLD_SECS, Array
 from raydist.runtime import ray_compat
 from raydist.util.log import Waiting
 
@@ -25,7 +25,7 @@ def here() -> str:
 
 
 @dataclass(frozen=True)
-class NodeTasks(Holder):
+class NodeTasks(WorkerNode):
     """Work is done there by a task, which goes on while its worker trains or is replaced."""
 
     rank: int
@@ -50,24 +50,37 @@ class NodeTasks(Holder):
 
 
 @dataclass(frozen=True)
-class HeldPiece(Piece):
-    """The array at `index` of an object, of which `copies` has the node and the reference."""
+class InObjectStore(Location):
+    """Refers to the array at `index` of an object that holds a batch of pieces.
+
+    Attributes:
+        copies: The node and the reference of each copy of the object.
+        source: The node of the worker that the piece came from.
+    """
 
     copies: tuple[tuple[str, Any], ...]
     index: int
-    length: int
     source: NodeTasks | None = None
 
     @property
-    def size(self) -> int:
-        return self.length
-
-    @property
-    def holder(self) -> Holder | None:
+    def worker_node(self) -> WorkerNode | None:
         return self.source
 
-    def blocks(self) -> Iterator[Array]:
+    def read(self, piece: Piece) -> Iterator[Array]:
         yield _fetch(self.copies)[self.index]
+
+
+def batches(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Groups consecutive pieces, so that small ones share an object of at most `PIECE_BYTES`."""
+    found: list[list[Piece]] = []
+    room = 0
+    for piece in pieces:
+        if not found or piece.size > room:
+            found.append([])
+            room = PIECE_BYTES
+        found[-1].append(piece)
+        room -= piece.size
+    return found
 
 
 def _fetch(copies: Sequence[tuple[str, Any]]) -> Any:
@@ -104,14 +117,16 @@ def second_nodes(nodes: Sequence[str]) -> list[str | None]:
     return [None if node == here() else found[node] for node in nodes]
 
 
-def relay(piece: Piece, node: str, wait: Callable[[Any], object]) -> Iterator[HeldPiece]:
+def relay(piece: Piece, node: str, wait: Callable[[Any], object]) -> Iterator[Piece]:
     """Reads a piece here and sends it to a node, a block at a time."""
+    start = piece.start
     for block in piece.blocks():
         ref = ray.put([block])
         if node != here():
             done, (ref,) = copy(node, [ref])
             wait(done)
-        yield HeldPiece(((node, ref),), 0, len(block))
+        yield Piece(piece.key, start, start + len(block), InObjectStore(((node, ref),), 0))
+        start += len(block)
 
 
 @dataclass(frozen=True)
@@ -120,11 +135,11 @@ class ShardFetcher:
 
     actors: Sequence[Any]
 
-    def __call__(self, rank: int, part: Part) -> Array:
+    def __call__(self, rank: int, piece: Piece) -> Array:
         # That thread is free even while the others are asking for this worker's shards.
         call = self.actors[rank].call.options(concurrency_group="shards")
         try:
-            found = ray.get(call.remote("read_parts", [part]), timeout=FETCH_SECS)
+            found = ray.get(call.remote("read_pieces", [piece]), timeout=FETCH_SECS)
         except ray.exceptions.RayError:
             raise WorkerLostError(f"worker {rank} doesn't give its shard", rank) from None
         if not isinstance(found, list):

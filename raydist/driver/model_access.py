@@ -1,4 +1,4 @@
-"""Lends hooks a model in the driver, and carries what they write to the workers."""
+"""Gives hooks a Keras model in the driver, and sends what they write to it to the workers."""
 
 import contextlib
 import math
@@ -11,11 +11,10 @@ from raydist.checkpoint.state import Arrays
 from raydist.driver.executor import Executor
 from raydist.driver.state.checkpointer import Checkpointer
 from raydist.errors import ConfigError, WorkerLostError
-from raydist.messages import Changes
 from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
-    from raydist.engine.mirror import Mirror
+    from raydist.engine.mirror import Mirror, ModelChanges
 
 T = TypeVar("T")
 
@@ -23,49 +22,58 @@ T = TypeVar("T")
 JOURNAL_BYTES = 256 << 20
 
 
-class Lender:
-    """The model of one call of `train`, and a journal of the changes since the last snapshot."""
+class ModelAccess:
+    """Implements `context.model` and `context.once` for one call of `train`.
+
+    A callback can't be wound back, so it is never called twice for one event. Instead a journal
+    keeps what each call returned and wrote since the last snapshot. When a failure has steps taken
+    again, the journal's writes are sent again at the same places.
+    """
 
     def __init__(self, executor: Executor, checkpointer: Checkpointer) -> None:
         self._executor = executor
         self._checkpointer = checkpointer
         self._mirror: Mirror | None = None
-        self._journal: dict[tuple[int, Hashable], tuple[Any, Changes]] = {}
-        self._version = -1
-        self._bytes = 0
-        self._safe_step = 0
-        self._is_lent = self._reads_snapshot = False
+        # The executor's version that the mirror's values belong to, or `None` if they are stale.
+        self._mirror_version: int | None = None
         self._last_step = math.inf
+        self._is_in_use = False
+        self._reads_snapshot = False
+        self._journal: dict[tuple[int, Hashable], tuple[Any, ModelChanges]] = {}
+        self._journal_bytes = 0
+        self._journal_start = 0
 
     @contextlib.contextmanager
     def model(self, step: int, *, read_only: bool) -> Iterator[Any]:
-        with self._lent(step) as (model, changes):
+        """Yields the model. Afterwards its changes go to the workers, or are dropped if `read_only`."""
+        with self._recording_changes(step) as (model, changes):
             yield model
         if read_only:
-            self._version = -1
+            self._mirror_version = None
         else:
-            self._push(changes)
+            self._send(changes)
 
     def once(self, step: int, key: Hashable, fn: Callable[[Any], T]) -> T:
+        """Returns `fn(model)` and sends its changes. If the journal has both, `fn` is not called."""
         self._forget_before_snapshot()
         if (step, key) in self._journal:
-            self._version = -1
+            self._mirror_version = None
         else:
-            with self._lent(step) as (model, changes):
+            with self._recording_changes(step) as (model, changes):
                 result = fn(model)
             self._journal[step, key] = result, changes
-            self._bytes += sum(value.nbytes for value in changes.values.values())
-            if self._bytes > JOURNAL_BYTES:
+            self._journal_bytes += sum(value.nbytes for value in changes.values.values())
+            if self._journal_bytes > JOURNAL_BYTES:
                 self._checkpointer.request_snapshot()
         result, changes = self._journal[step, key]
-        self._push(changes)
+        self._send(changes)
         return result
 
-    def forget(self) -> None:
+    def clear_journal(self) -> None:
         """Empties the journal, for a job that goes back to take other steps than before."""
         self._journal = {}
-        self._bytes = 0
-        self._safe_step = 0
+        self._journal_bytes = 0
+        self._journal_start = 0
 
     def close(self) -> None:
         """Leaves the model with the state that was reached, or else with the newest snapshot's."""
@@ -87,28 +95,31 @@ class Lender:
             self._mirror.close()
 
     @contextlib.contextmanager
-    def _lent(self, step: int) -> Iterator[tuple[Any, Changes]]:
+    def _recording_changes(self, step: int) -> Iterator[tuple[Any, "ModelChanges"]]:
+        """Yields the model, and a record of its changes that is filled in as the block ends."""
+        from raydist.engine.mirror import Mirror, ModelChanges
+
         executor = self._executor
-        if self._is_lent:
+        if self._is_in_use:
             raise ConfigError("context.model() is in use already. Use the model of that block.")
         executor.require_in_step("use the model")
         with contextlib.ExitStack() as stack:
             if executor.factory.is_live and executor.request is None:
-                # The caller's own model is the one that is trained.
+                # The caller's own model is the one that is trained, so there is nothing to send.
                 self._checkpointer.mark_changed()
-                lent = self._live_model(), Changes()
+                model = self._live_model()
+                changes = ModelChanges()
             else:
-                from raydist.engine.mirror import Mirror
-
                 self._mirror = self._mirror or Mirror(executor.factory, executor.model, self._fetch)
-                self._catch_up(mirror := self._mirror, has_gone_on=step > self._last_step)
+                self._catch_up(self._mirror, has_gone_on=step > self._last_step)
                 self._last_step = step
-                lent = mirror.model, stack.enter_context(mirror.lent(step))
-            self._is_lent = True
+                model = self._mirror.model
+                changes = stack.enter_context(self._mirror.recording_changes(step))
+            self._is_in_use = True
             try:
-                yield lent
+                yield model, changes
             finally:
-                self._is_lent = False
+                self._is_in_use = False
 
     def _live_model(self) -> Any:
         from raydist.engine.model import build
@@ -117,32 +128,37 @@ class Lender:
             return self._executor.factory.model_fn()
 
     def _catch_up(self, mirror: "Mirror", *, has_gone_on: bool) -> None:
-        if self._version != self._executor.version:
+        """Has the mirror drop the values that it has fetched, if the workers' may have changed."""
+        if self._mirror_version != self._executor.version:
             mirror.forget()
             # Only an eager step changes attributes, but a job that goes back has older ones.
             if not self._executor.factory.is_live and (mirror.is_eager or not has_gone_on):
                 mirror.set_attributes(self._executor.group.call_on([0], Worker.attributes)[0])
-            self._version = self._executor.version
+            self._mirror_version = self._executor.version
 
     def _fetch(self, keys: Sequence[str]) -> Arrays:
-        if self._reads_snapshot:
-            assert self._checkpointer.latest
-            held = self._checkpointer.latest.state.by_key()
-            return states.loaded({key: held[key] for key in keys if key in held})
-        group = self._executor.group
-        is_local = not self._executor.model.local_keys.isdisjoint(keys)
-        ranks = range(len(group.workers) if is_local else 1)
-        found = states.joined(group.call_on(ranks, Worker.state_dict, list(keys)))
-        return {each.key: states.aggregate(each) for each in found}
+        if not self._reads_snapshot:
+            return self._executor.state_dict(keys)
+        assert self._checkpointer.latest
+        stored = self._checkpointer.latest.state.by_key()
+        return states.loaded({key: stored[key] for key in keys if key in stored})
 
-    def _push(self, changes: Changes) -> None:
+    def _send(self, changes: "ModelChanges") -> None:
+        executor = self._executor
+        if changes.values:
+            is_mirror_current = self._mirror_version == executor.version
+            executor.load_state_dict(changes.values)
+            if is_mirror_current:  # These values came from the mirror, so it still is.
+                self._mirror_version = executor.version
+        if changes.attributes or changes.remade:
+            executor.group.call(Worker.set_attributes, changes.attributes, changes.remade)
         if changes:
-            self._executor.group.call(Worker.apply_changes, changes)
             self._checkpointer.mark_changed()
 
     def _forget_before_snapshot(self) -> None:
+        """Drops the journal's entries for the steps that no failure can take the job back to."""
         latest = self._checkpointer.latest
-        if latest and latest.record.step > self._safe_step:
-            self._safe_step = latest.record.step
-            self._bytes = 0
-            self._journal = {at: x for at, x in self._journal.items() if at[0] >= self._safe_step}
+        if latest and latest.record.step > self._journal_start:
+            self._journal_start = start = latest.record.step
+            self._journal_bytes = 0
+            self._journal = {at: entry for at, entry in self._journal.items() if at[0] >= start}
