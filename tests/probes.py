@@ -46,7 +46,7 @@ def arrays_by_worker(trainer, group):
         f"{group}:{name}" for name in workers.call(Worker.snapshot, False)[0].state.groups[group]
     ]
     found = workers.call(Worker.state_dict, keys)
-    return [{each.name: each.values[0] for each in own} for own in found]
+    return [{key.partition(":")[2]: each.values[0] for key, each in own.items()} for own in found]
 
 
 def events_in(folder, tag):

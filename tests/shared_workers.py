@@ -6,10 +6,10 @@ import importlib
 import pytest
 import ray
 
-from raydist import Recovery, trainer
+from raydist import Recovery
 from raydist.cluster import actor_group
 from raydist.cluster.group import WorkerGroup
-from raydist.driver import executor
+from raydist.driver import executor, launch
 from raydist.messages import WorkerConfig
 from raydist.worker.worker import Worker
 
@@ -43,7 +43,9 @@ class SharedGroup(WorkerGroup):
             self.real = actors.start(None)
         self.workers = self.real.workers
         self.broken, self._on_gpus = False, False
-        self.introduce, self.hold, self.relay = self.real.introduce, self.real.hold, self.real.relay
+        self.connect_peers = self.real.connect_peers
+        self.copy_out = self.real.copy_out
+        self.relay = self.real.relay
 
     def pose_as_gpus(self):
         """From now on a test fails if a loop that it runs would be wrong or slow on GPUs."""
@@ -117,7 +119,7 @@ class Pool:
 
     def lend(self, monkeypatch):
         """Trainers get shared workers until `monkeypatch` is undone."""
-        start_pool, from_scaling = executor.start_pool, trainer.from_scaling
+        start_pool, from_scaling = executor.start_pool, launch.from_scaling
         self.devices = 1
         monkeypatch.setattr(
             executor,
@@ -127,7 +129,7 @@ class Pool:
             ),
         )
         monkeypatch.setattr(
-            trainer,
+            launch,
             "from_scaling",
             lambda scaling: dataclasses.replace(from_scaling(scaling), devices=self.devices),
         )

@@ -96,5 +96,5 @@ def test_numpy_behavior_arrives():
 def test_a_trainer_takes_over_the_scripts_op_determinism(tmp_path):
     with tf_compat.IsolatedSettings():
         tf.config.experimental.enable_op_determinism()
-        assert raydist.Trainer(models.regressor, tmp_path)._factory.config.deterministic
-    assert not raydist.Trainer(models.regressor, tmp_path)._factory.config.deterministic
+        assert raydist.Trainer(models.regressor, tmp_path)._executor.factory.config.deterministic
+    assert not raydist.Trainer(models.regressor, tmp_path)._executor.factory.config.deterministic

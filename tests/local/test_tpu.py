@@ -10,10 +10,9 @@ from processes import ROOT, run
 from ray.train import ScalingConfig
 
 import raydist
-from raydist import trainer
 from raydist.data import local
 from raydist.data.tasks import ThreadTasks
-from raydist.driver import executor
+from raydist.driver import executor, launch
 
 
 def test_a_slice_of_several_hosts_is_refused_by_name():
@@ -21,7 +20,7 @@ def test_a_slice_of_several_hosts_is_refused_by_name():
         use_tpu=True, num_workers=2, topology="2x2x2", accelerator_type="TPU-V4"
     )
     with pytest.raises(raydist.ConfigError, match=r"TPU-V4 2x2x2 .* takes 2 hosts"):
-        trainer.from_scaling(scaling)
+        launch.from_scaling(scaling)
 
 
 @pytest.mark.slow

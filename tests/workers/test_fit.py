@@ -84,7 +84,7 @@ def test_inputs_and_hooks(make_trainer, tmp_path):
 def test_callbacks_pay_for_what_they_use_and_a_second_call_keeps_the_workers(
     make_trainer, pool, monkeypatch
 ):
-    group = pool.get(raydist.trainer.from_scaling(scaling_of(2)))
+    group = pool.get(raydist.driver.launch.from_scaling(scaling_of(2)))
     call_on, run, moved, runs = group.call_on, group.run, collections.Counter(), []
 
     def counting(ranks, method, *args):

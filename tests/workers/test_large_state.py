@@ -8,12 +8,10 @@ import oracle
 import pytest
 import ray
 from faults import Faults
-from raydist.cluster.held import HeldPiece
 from sharding import LARGE
 
 import raydist
 from raydist.checkpoint import arrays
-from raydist.checkpoint.shards import FilePiece
 from raydist.errors import WorkerLostError
 
 SHARDED = raydist.Config(shard_optimizer=True)
@@ -41,8 +39,7 @@ def test_it_passes_the_driver_by_and_opens_on_any_workers(
         return trainer, Path(trainer.train(LARGE.input(), max_steps=steps).checkpoint.path)
 
     with monkeypatch.context() as patched:
-        for kind in (FilePiece, HeldPiece, arrays.MemoryPiece):
-            patched.setattr(kind, "blocks", small_only(kind.blocks))
+        patched.setattr(arrays.Piece, "blocks", small_only(arrays.Piece.blocks))
         _, folder = train(3, 7, config=SHARDED)
         sizes = [each.stat().st_size for each in folder.glob("shard-*")]
         assert sizes == [pytest.approx(200_000 * 16 * 4, rel=0.01)] * 3
