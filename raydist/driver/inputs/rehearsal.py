@@ -77,8 +77,9 @@ def _check(executor: Executor, uses: Iterable[_Use], saved: Saved | None) -> Non
     request = executor.request
     if not request or request.accelerator != "TPU" or executor.has_workers:
         return
-    local = _LocalExecutor(executor.factory, request, executor.params, executor.recovery)
-    local.datasets = executor.datasets
+    local = _LocalExecutor(
+        executor.factory, request, executor.params, executor.recovery, executor.datasets
+    )
     record = saved.record if saved else restore.first_record()
     try:
         for use in uses:
