@@ -1,6 +1,8 @@
 """The private names of TensorFlow, Keras and Ray that raydist uses or patches still exist."""
 
 import ast
+import contextlib
+import functools
 import importlib
 import inspect
 import os
@@ -8,12 +10,14 @@ import pkgutil
 import re
 import subprocess
 import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import models
+import numpy as np
 import pytest
+import tensorflow as tf
+from models import keras
 
 from raydist.engine.compat import keras_compat, patching
 
@@ -36,13 +40,11 @@ PATCHED = [
     ("keras.metrics:Sum", "update_state", "self values sample_weight"),
     ("keras.random:SeedGenerator", "next", "self"),
     ("keras.optimizers:Adam", "apply", "self grads trainable_variables"),
-    ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
     ("tensorflow.python.distribute.values_util", "is_saving_non_distributed", ""),
     ("tensorflow:distribute", "get_replica_context", ""),
     ("tensorflow.python.ops.script_ops", "_internal_py_func", "func inp Tout"),
     ("tensorflow:nn", "compute_average_loss", "per_example_loss"),
     ("tensorflow:nn", "scale_regularization_loss", "regularization_loss"),
-    ("keras.src.trainers.data_adapters.data_adapter:DataAdapter", "on_epoch_end", "self"),
     (f"{FUNCTIONS}.atomic_function", "from_func_graph", "name graph"),
     (
         f"{FUNCTIONS}.concrete_function:ConcreteFunction",
@@ -53,11 +55,15 @@ PATCHED = [
     *(
         (
             "tensorflow.python.ops.gen_stateless_random_ops_v2",
-            f"stateless_random_{kind}_v2",
+            f"stateless_{kind}_v2",
             "shape key counter",
         )
-        for kind in ("uniform", "normal", "uniform_int")
+        for kind in ("random_uniform", "random_normal", "random_uniform_int", "truncated_normal")
     ),
+    ("tensorflow:random", "stateless_gamma", "shape seed"),
+    ("tensorflow:random", "stateless_binomial", "shape seed"),
+    ("tensorflow:random", "stateless_categorical", "logits num_samples seed"),
+    ("keras:Sequential", "call", "self inputs"),
     ("keras.layers:Embedding", "call", "self inputs"),
     ("keras.layers:BatchNormalization", "_moments", "self inputs mask"),
     ("keras.layers:BatchNormalization", "call", "self inputs training mask"),
@@ -73,7 +79,6 @@ PATCHED = [
     ("keras:Optimizer", "add_variable_from_reference", "self reference_variable"),
     ("keras.optimizers:LossScaleOptimizer", "check_finite", "self grads"),
     ("keras.layers:Embedding", "add_weight", "self"),
-    ("keras:Variable", "_direct_assign", "self value"),
     ("keras:Model", "_resolve_auto_jit_compile", "self"),
     ("keras:Model", "fit", "self x y"),
     ("keras.src.backend.tensorflow.rnn", "_is_gpu_available", ""),
@@ -88,8 +93,16 @@ PATCHED = [
     (EXTENDED, "_update_config_proto", "self config_proto"),
     (VALUES, "_on_write_update_replica", "var update_fn value"),
     (f"{VALUES}:SyncOnReadVariable", "_get_cross_replica", "self"),
-    (f"{VALUES}:SyncOnReadVariable", "assign_add", "self value"),
-    (f"{VALUES}:MirroredVariable", "scatter_update", "self"),
+    (f"{VALUES}:SyncOnReadVariable", "value", "self"),
+    *(
+        (f"{VALUES}:{kind}Variable", name, "self value")
+        for kind in ("SyncOnRead", "Mirrored")
+        for name in ("assign", "assign_add", "assign_sub")
+    ),
+    *(
+        (f"{VALUES}:MirroredVariable", f"scatter_{how}", "self")
+        for how in ("add", "sub", "mul", "div", "min", "max", "update")
+    ),
     ("tensorflow:distribute.ReplicaContext", "all_reduce", "self reduce_op value options"),
     ("tensorflow:distribute.ReplicaContext", "merge_call", "self merge_fn"),
     ("tensorflow.python.framework.random_seed", "get_seed", "op_seed"),
@@ -101,11 +114,15 @@ PATCHED = [
         for name in ("__init__", "__iter__", "reduce", "get_single_element")
     ),
     ("tensorflow:data.Dataset", "cache", "self filename name"),
-    ("tensorflow.python.ops.gen_dataset_ops", "dummy_memory_cache", ""),
     ("tensorflow.python.eager.polymorphic_function.function_context", "make_function_context", ""),
     ("numpy.random.bit_generator", "randbits", "k"),
     ("random:Random", "seed", "self a version"),
     ("builtins", "__import__", "name globals"),
+]
+# Each private method that raydist overrides in a subclass of its own.
+OVERRIDDEN = [
+    ("keras.src.trainers.epoch_iterator:EpochIterator", "_get_iterator", "self"),
+    ("keras:Variable", "_direct_assign", "self value"),
 ]
 
 
@@ -115,23 +132,79 @@ def private_attributes(path):
         node.attr
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
-        and re.match("_[a-z]", node.attr)
+        and re.match("_[A-Za-z]", node.attr)
         and ast.unparse(node.value) not in ("self", "super()")
     }
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(("owner", "name", "arguments"), PATCHED)
+@pytest.mark.parametrize(("owner", "name", "arguments"), PATCHED + OVERRIDDEN)
 def test_a_patched_function_still_takes_what_its_wrapper_passes(owner, name, arguments):
     found = inspect.signature(getattr(pkgutil.resolve_name(owner), name)).parameters
     assert list(found)[: len(arguments.split())] == arguments.split()
 
 
-def test_every_patch_is_listed():
-    source = "".join(path.read_text() for path in COMPAT.glob("*.py"))
-    names = set(re.findall(r'\b(?:patch|patched|wrap)\(\s*[\w.]+, "(\w+)"', source))
-    assert len(names) > 15
-    assert names <= {name for _, name, _ in PATCHED}
+def arguments_of_patchers():
+    """The calls to make of each function that is told what to patch. Others get `print`s."""
+    model = models.regressor()
+    model.compute_metrics(None, tf.ones((1, 1)), tf.ones((1, 1)))
+    adam = keras.optimizers.Adam()
+    metrics = [keras.metrics.Mean(), keras.metrics.Sum(), model._compile_metrics._flat_metrics[0]]
+    return {
+        "tracing_for": [("GPU", False)],
+        "patched_methods": [(metrics, "update_state", print), ([adam], "apply", print)],
+        "preparing_inputs": [(model, print)],
+        "patched_update_step": [(adam, print), (keras.optimizers.SGD(), print)],
+        "patched_clipping": [(adam, print)],
+        "patched_finite_check": [(keras.optimizers.LossScaleOptimizer(adam), True)],
+        "patched_replica_context": [("all_reduce", print), ("merge_call", print)],
+        "seeded_entropy": [(0,)],
+        "watching": [([], print)],
+    }
+
+
+def patchers_in(path):
+    """The names of a module's functions that use `patch` or `patched`."""
+    return [
+        function.name
+        for function in ast.parse(path.read_text()).body
+        if isinstance(function, ast.FunctionDef)
+        and any(getattr(node, "id", None) in ("patch", "patched") for node in ast.walk(function))
+    ]
+
+
+def function_at(owner, name):
+    found = getattr(owner, name)
+    return inspect.unwrap(getattr(found, "__func__", found))
+
+
+def test_every_patch_is_listed_and_no_other(monkeypatch):
+    """Each function that patches is run, so the patches that it makes in a loop are seen too."""
+    made = {}
+    calls = arguments_of_patchers()
+
+    def note(owner, name, wrapper, **options):
+        made[function_at(owner, name)] = name
+        return contextlib.nullcontext()
+
+    # Deferring imports can't be undone, so its one patch is noted by hand.
+    note(importlib.import_module("builtins"), "__import__", None)
+    assert patchers_in(COMPAT / "lazy_imports.py") == ["deferred"]
+    for path in set(COMPAT.glob("*.py")) - {COMPAT / "patching.py", COMPAT / "lazy_imports.py"}:
+        module = importlib.import_module(f"raydist.engine.compat.{path.stem}")
+        for name in {"patch", "patched"} & set(vars(module)):
+            monkeypatch.setattr(module, name, note)
+        for name in patchers_in(path):
+            patcher = inspect.unwrap(getattr(module, name), stop=lambda f: hasattr(f, "cache_info"))
+            patcher = getattr(patcher, "__wrapped__", patcher)
+            names = list(inspect.signature(patcher).parameters)
+            for arguments in calls.pop(name, [[print] * len(names)]):
+                result = patcher(**dict(zip(names, arguments, strict=True)))
+                if inspect.isgenerator(result):
+                    list(result)
+    assert not calls
+    listed = {function_at(pkgutil.resolve_name(owner), name): name for owner, name, _ in PATCHED}
+    assert made == listed
 
 
 def test_a_patch_is_undone_and_a_missing_name_is_an_error():
@@ -156,123 +229,200 @@ def test_a_patch_is_undone_and_a_missing_name_is_an_error():
         patching.patch(Base, "triple", print)
 
 
-def keras_owners():
-    model = models.regressor(lambda: models.sgd(use_ema=True))
-    model.optimizer.build(model.trainable_weights)
-    adam = models.keras.optimizers.Adam(gradient_accumulation_steps=2)
-    adam.build(model.trainable_weights)
+# By module: each kind of object in `samples`, and the private names that the module uses on it.
+PRIVATE = {
+    "engine.compat.graph_compat": {
+        "graph": "_get_function _create_op_internal _add_function",
+        "op": "_is_stateful",
+        "atomic function": "_cached_graph",
+        "eager function": "_func _is_grad_func",
+        "script_ops": "_py_funcs",
+    },
+    "engine.compat.keras_compat": {
+        "model": "_loss_tracker _compile_loss _compile_metrics _symbolic_build _compute_loss "
+        "_call_has_training_arg _initial_epoch _should_eval",
+        "functional model": "_nodes_by_depth",
+        "layer": "_seed_generators _trainable_variables _non_trainable_variables _metrics "
+        "_flatten_layers _losses _trainable _outbound_nodes",
+        "text layer": "_standardize _split",
+        "compiled loss": "_user_loss _user_loss_weights",
+        "compiled metrics": "_user_metrics _user_weighted_metrics",
+        "wrapped metric": "_fn _fn_kwargs",
+        "keras variable": "_value _trainable",
+        "tensorboard": "_should_trace",
+        "saving_lib": "_walk_saveable _get_unique_name",
+    },
+    "engine.compat.keras_data_compat": {
+        "array adapter": "_inputs _batch_size _shuffle _num_samples",
+        "epoch iterator": "_enumerate_iterator",
+    },
+    "engine.compat.optimizer_compat": {
+        "adam": "_learning_rate _trainable_variables _distribution_strategy _get_variable_index "
+        "_momentums _velocities _accumulated_gradients _model_variables_moving_average _variables "
+        "_exclude_from_weight_decay _exclude_from_weight_decay_pattern",
+    },
+    "engine.compat.pickling": {
+        "tf variable": "_unique_id",
+        "tf.function": "_jit_compile _autograph",
+        "vocabulary table": "_num_oov_buckets _table",
+        "hash table": "_default_value _initializer",
+        "autograph": "_TRANSPILER",
+        "layer": "_inbound_nodes _outbound_nodes",
+        "keras variable": "_regularizer",
+    },
+    "engine.compat.random_compat": {"random": "_inst", "numpy's random": "_rand"},
+    "engine.compat.tf_compat": {
+        "eager context": "_seed _rng",
+        "strategy": "_get_variable_creator_initial_value _replica_ctx_all_reduce _cross_device_ops",
+        "distribute_lib": "_push_per_thread_mode _pop_per_thread_mode _get_default_replica_mode",
+        "collectives": "_launchers",
+        "launcher": "_ordering_token",
+        "tensor": "_numpy",
+        "op": "_set_attr",
+        "tf variable": "_handle",
+    },
+    "engine.compat.tf_data_compat": {
+        "cache": "_variant_tensor _variant_tensor_attr _common_args _inputs",
+        "slices": "_tensors",
+        "parallel map": "_functions _deterministic",
+        "map's function": "_func",
+        "batch": "_batch_size",
+        "map and batch": "_batch_size_t",
+        "rebatch": "_batch_sizes",
+        "tfrecord files": "_impl",
+        "function context": "_replace",
+        "snapshot_op": "_SnapshotDataset",
+        "script_ops": "_py_funcs",
+        "python functions": "_funcs",
+    },
+    "engine.compat.trace_compat": {"tf.function": "_clone"},
+    "engine.compat.variable_compat": {
+        "keras variable": "_shape _ndim _value _direct_assign",
+        "tf variable": "_unique_id _constraint",
+    },
+    "runtime.ray_compat": {
+        "ray": "_raylet _private",
+        "internal_kv": "_internal_kv_get _internal_kv_put _internal_kv_del",
+        "actor": "_actor_id",
+    },
+}
+# Strings that look like private names, and that no lookup could check.
+UNCHECKED = {
+    *("_self_", "_variant_", "_function", "_v2"),  # Parts of names.
+    *("_raydist_kept", "_raydist_storage"),  # raydist's own.
+    # The tests of loops, of a model's own `evaluate` and of the order of sums fail without these.
+    *("_body_graph", "_cond_graph", "_true_graph", "_false_graph", "_eval_epoch_iterator"),
+    *("_forward_input", "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"),
+}
+
+
+def keras_samples():
     from keras.src.saving import saving_lib
-
-    norm = models.keras.layers.BatchNormalization()
-    norm.build((None, 1))
-    return [
-        adam,
-        norm,
-        models.keras.layers.TextVectorization(),
-        saving_lib,
-        model,
-        model._functional,
-        model._compile_loss,
-        model._compile_metrics,
-        model.optimizer,
-        model.weights[0],
-        models.keras.metrics.MeanAbsoluteError(),
-        models.keras.callbacks.TensorBoard(),
-    ]
-
-
-def keras_data_owners():
-    import numpy as np
     from keras.src.trainers.epoch_iterator import EpochIterator
 
+    model = models.regressor()
+    adam = keras.optimizers.Adam(gradient_accumulation_steps=2, use_ema=True)
+    adam.exclude_from_weight_decay(var_names=["bias"])
+    adam.build(model.trainable_weights)
     epochs = EpochIterator(np.ones(2))
-    return [epochs, epochs.data_adapter]
+    return {
+        "model": model,
+        "functional model": model._functional,
+        "layer": model.layers[0],
+        "text layer": keras.layers.TextVectorization(),
+        "compiled loss": model._compile_loss,
+        "compiled metrics": model._compile_metrics,
+        "wrapped metric": keras.metrics.MeanAbsoluteError(),
+        "keras variable": model.weights[0],
+        "adam": adam,
+        "tensorboard": keras.callbacks.TensorBoard(),
+        "saving_lib": saving_lib,
+        "epoch iterator": epochs,
+        "array adapter": epochs.data_adapter,
+    }
 
 
-def tf_owners():
-    import tensorflow as tf
+def tensorflow_samples():
     from tensorflow.python.autograph.impl import api as autograph
     from tensorflow.python.data.ops import snapshot_op
-    from tensorflow.python.distribute import (
-        collective_all_reduce_strategy,
-        cross_device_ops,
-        distribute_lib,
-        values,
-    )
+    from tensorflow.python.distribute import cross_device_ops, distribute_lib
     from tensorflow.python.eager import context
     from tensorflow.python.eager.polymorphic_function import function_context
     from tensorflow.python.ops import script_ops
 
     tf.random.set_seed(0)
-    extended = tf.distribute.MirroredStrategy(["CPU:0"]).extended
-    collectives = cross_device_ops.CollectiveAllReduce(
-        extended.worker_devices, 1, tf.distribute.experimental.CommunicationOptions()
-    )
-    return [
-        extended,
-        collectives,
-        *collectives._launchers,
-        context.context(),
-        tf.constant(0),
-        tf.Operation,
-        tf.Variable(0),
-        tf.function(print),
-        tf.lookup.StaticVocabularyTable(
-            tf.lookup.KeyValueTensorInitializer(["a"], tf.zeros(1, "int64")), 1
-        ),
-        tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([0], [0]), 0),
-        tf.data.Dataset.range(1).batch(1).rebatch(1),
-        tf.data.Dataset.from_tensor_slices([1]),
-        *tf.data.Dataset.range(1).map(tf.abs)._functions(),
-        function_context.make_function_context(),
-        snapshot_op,
-        script_ops,
-        script_ops._py_funcs,
-        autograph,
-        distribute_lib,
-        values,
-        collective_all_reduce_strategy.CollectiveAllReduceExtended,
-    ]
-
-
-def graph_owners():
-    import tensorflow as tf
-    from tensorflow.python.ops import script_ops
-
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"]).extended
+    options = tf.distribute.experimental.CommunicationOptions()
+    collectives = cross_device_ops.CollectiveAllReduce(strategy.worker_devices, 1, options)
     function = tf.function(lambda: tf.constant(0)).get_concrete_function()
-    python = script_ops.EagerFunc(print, [], is_grad_func=False)
-    return [tf.Graph, tf.Operation, function._inference_function, script_ops, python]
+    words = tf.lookup.KeyValueTensorInitializer(["a"], tf.zeros(1, "int64"))
+    rows = tf.data.Dataset.from_tensor_slices([1])
+    mapped = rows.map(tf.abs, num_parallel_calls=2)
+    return {
+        "graph": function.graph,
+        "op": function.graph.get_operations()[0],
+        "atomic function": function._inference_function,
+        "eager function": script_ops.EagerFunc(print, [], is_grad_func=False),
+        "script_ops": script_ops,
+        "python functions": script_ops._py_funcs,
+        "tensor": tf.constant(0),
+        "tf variable": tf.Variable(0),
+        "tf.function": tf.function(print),
+        "function context": function_context.make_function_context(),
+        "autograph": autograph,
+        "vocabulary table": tf.lookup.StaticVocabularyTable(words, 1),
+        "hash table": tf.lookup.StaticHashTable(words, 0),
+        "eager context": context.context(),
+        "strategy": strategy,
+        "distribute_lib": distribute_lib,
+        "collectives": collectives,
+        "launcher": collectives._launchers[0],
+        "snapshot_op": snapshot_op,
+        "slices": rows,
+        "cache": rows.cache(),
+        "parallel map": mapped,
+        "map's function": mapped._functions()[0],
+        "batch": rows.batch(1),
+        "rebatch": rows.batch(1).rebatch(1),
+        "map and batch": rows.apply(tf.data.experimental.map_and_batch(tf.abs, 1)),
+        "tfrecord files": tf.data.TFRecordDataset(["never read"]),
+    }
 
 
-def ray_owners():
+@functools.cache
+def samples():
+    import random
+
     import ray
     from ray.experimental import internal_kv
 
-    return [ray, internal_kv, types.SimpleNamespace(_actor_id=ray.actor.ActorHandle._actor_id)]
+    return {
+        **keras_samples(),
+        **tensorflow_samples(),
+        "random": random,
+        "numpy's random": np.random.mtrand,
+        "ray": ray,
+        "internal_kv": internal_kv,
+        "actor": ray.actor.ActorHandle,
+    }
 
 
 @pytest.mark.core
-@pytest.mark.parametrize(
-    ("module", "owners"),
-    [
-        ("engine.compat.keras_compat", keras_owners),
-        ("engine.compat.optimizer_compat", keras_owners),
-        ("engine.compat.variable_compat", lambda: [*keras_owners(), *tf_owners()]),
-        ("engine.compat.tf_compat", tf_owners),
-        ("engine.compat.tf_data_compat", tf_owners),
-        ("engine.compat.keras_data_compat", keras_data_owners),
-        ("engine.compat.pickling", tf_owners),
-        ("engine.compat.trace_compat", tf_owners),
-        ("engine.compat.graph_compat", graph_owners),
-        ("runtime.ray_compat", ray_owners),
-    ],
-)
-def test_private_names_still_exist(module, owners):
+@pytest.mark.parametrize("module", PRIVATE)
+def test_each_private_name_is_still_on_its_owner(module):
     """Setting an attribute that has moved would raise nothing, so each is looked up here."""
-    names = private_attributes(Path(importlib.import_module(f"raydist.{module}").__file__))
-    known = {name for owner in owners() for name in dir(owner)}
-    assert names
-    assert names <= known
+    pairs = [(kind, name) for kind, names in PRIVATE[module].items() for name in names.split()]
+    assert [(kind, name) for kind, name in pairs if name not in dir(samples()[kind])] == []
+
+
+def test_every_private_name_is_listed_and_no_other():
+    patched = {name for _, name, _ in PATCHED}
+    paths = {f"engine.compat.{path.stem}": path for path in COMPAT.glob("*.py")}
+    paths["runtime.ray_compat"] = COMPAT.parents[1] / "runtime/ray_compat.py"
+    for module, path in paths.items():
+        strings = set(re.findall(r'"(_[a-z]\w+)"', path.read_text())) - patched - UNCHECKED
+        listed = {name for names in PRIVATE.get(module, {}).values() for name in names.split()}
+        assert private_attributes(path) | strings == listed, module
 
 
 @pytest.mark.slow
