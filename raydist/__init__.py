@@ -1,4 +1,4 @@
-"""Train Keras 3 models on Ray, with the same answer on any number of workers.
+"""Trains Keras 3 models on Ray, with the same answer on any number of workers.
 
 The names in `__all__` here, in `hooks` and in `layers` are the public API. The rest may change.
 """
@@ -29,7 +29,7 @@ from raydist.trainer import Trainer
 
 __version__ = "0.2.0"
 
-# Now, since a script makes its model before it calls `fit`.
+# This can't wait for `fit`, since a script makes its model before it calls that.
 _accelerators.share_gpus()
 
 __all__ = [

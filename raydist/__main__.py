@@ -1,4 +1,4 @@
-"""`python -m raydist`."""
+"""Runs the `raydist` command as `python -m raydist`."""
 
 import sys
 

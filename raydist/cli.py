@@ -1,4 +1,4 @@
-"""The `raydist` command."""
+"""Implements the `raydist` command: `status`, `doctor` and `watch-spot`."""
 
 import argparse
 import functools
@@ -16,8 +16,9 @@ from raydist.hooks import status
 from raydist.util import checks
 from raydist.util.redact import redacted
 
-_WIDTH, _HEIGHT = 60, 8
-_KEYS: dict[str, Any] = {
+_PLOT_WIDTH = 60
+_PLOT_HEIGHT = 8
+_STATUS_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(
         ["state", "error", "updated", "step", "last_step", "epoch", "workers", "rows_per_sec"]
     ),
@@ -28,30 +29,39 @@ _KEYS: dict[str, Any] = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class _RedactingParser(argparse.ArgumentParser):
+    """Parses arguments, and redacts credentials in any URI that its errors repeat."""
+
     def error(self, message: str) -> NoReturn:
         super().error(redacted(message))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="raydist")
+    """Runs the command, and returns its exit status."""
+    parser = _RedactingParser(prog="raydist")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    own = commands.add_parser("status", help="show where a job stands")
-    own.add_argument("model_dir", metavar="MODEL_DIR", help="the job's folder or URI")
-    own.add_argument("--json", action="store_true")
-    own.set_defaults(run=_status)
-    own = commands.add_parser("doctor", help="check the Ray cluster that is there, or this machine")
-    own.add_argument("--model-dir", help="check that checkpoints can be kept there")
-    own.add_argument("--input", action="append", default=[], help="check that all nodes read this")
-    wanted = own.add_mutually_exclusive_group()
+    command = commands.add_parser("status", help="show where a job stands")
+    command.add_argument("model_dir", metavar="MODEL_DIR", help="the job's folder or URI")
+    command.add_argument("--json", action="store_true")
+    command.set_defaults(run=_status)
+    command = commands.add_parser(
+        "doctor", help="check the Ray cluster that is there, or this machine"
+    )
+    command.add_argument("--model-dir", help="check that checkpoints can be kept there")
+    command.add_argument(
+        "--input", action="append", default=[], help="check that all nodes read this"
+    )
+    wanted = command.add_mutually_exclusive_group()
     wanted.add_argument("--gpus", type=int, metavar="N", help="wait for so many GPUs, and try them")
     wanted.add_argument("--tpu", action="store_true", help="wait for a TPU host, and try it")
-    own.set_defaults(run=_doctor)
-    own = commands.add_parser("watch-spot", help="drain this Ray node when its cloud gives notice")
-    own.add_argument("cloud", choices=("aws", "gcp"))
-    own.add_argument("--address", required=True, help="the head's, as HOST:6379")
-    own.add_argument("--metadata-url", help="in place of the cloud's metadata service")
-    own.set_defaults(run=_watch_spot)
+    command.set_defaults(run=_doctor)
+    command = commands.add_parser(
+        "watch-spot", help="drain this Ray node when its cloud gives notice"
+    )
+    command.add_argument("cloud", choices=("aws", "gcp"))
+    command.add_argument("--address", required=True, help="the head's, as HOST:6379")
+    command.add_argument("--metadata-url", help="in place of the cloud's metadata service")
+    command.set_defaults(run=_watch_spot)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))
@@ -66,27 +76,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _status(options: argparse.Namespace) -> int:
     store = Store(options.model_dir)
     found = status.current(store)
-    found = {name: found.get(name, default) for name, default in _KEYS.items()}
+    found = {name: found.get(name, default) for name, default in _STATUS_DEFAULTS.items()}
     found["checkpoints"] = store.steps(undamaged=True)
-    print(json.dumps(_strict(found)) if options.json else "\n".join(_lines(found)))
+    print(
+        json.dumps(_without_nonfinite(found)) if options.json else "\n".join(_status_lines(found))
+    )
     return 0
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no NaN."""
+def _without_nonfinite(value: Any) -> Any:
+    """Returns the value with `None` for each NaN or infinity in it, since JSON has neither."""
     if isinstance(value, dict):
-        return {name: _strict(each) for name, each in value.items()}
+        return {name: _without_nonfinite(each) for name, each in value.items()}
     if isinstance(value, list):
-        return list(map(_strict, value))
+        return list(map(_without_nonfinite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _lines(found: dict[str, Any]) -> list[str]:
-    last, rate, spent = (found.get(name) for name in ("last_step", "rows_per_sec", "times"))
-    age = (
-        f", last heard from {time.time() - found['updated']:,.0f} s ago" if found["updated"] else ""
-    )
-    failures = found.get("failures", [])
+def _status_lines(found: dict[str, Any]) -> list[str]:
+    """Returns the lines that `raydist status` prints."""
+    last = found["last_step"]
+    rate = found["rows_per_sec"]
+    spent = found["times"]
+    failures = found["failures"]
+    age = ""
+    if found["updated"]:
+        age = f", last heard from {time.time() - found['updated']:,.0f} s ago"
     rows = {
         "state": found["state"] + age,
         "step": f"{found['step']}{f' of {last}' if last else ''}, epochs done: {found['epoch']}",
@@ -107,28 +122,33 @@ def _lines(found: dict[str, Any]) -> list[str]:
         first, *rest = found["error"].splitlines()
         lines[1:1] = [f"{'error':<12}{first}", *(f"{'':<12}{line}" for line in rest[-20:])]
     lines += [f"  step {each['step']}: {each['cause'].splitlines()[0]}" for each in failures[-5:]]
-    lines += _plot(found.get("curve", []))
+    lines += _plot(found["curve"])
     # A metric's name or an error's text must not reach the terminal as control codes.
     return ["".join(char if char.isprintable() else "?" for char in line) for line in lines]
 
 
 def _plot(curve: Sequence[Sequence[float]]) -> list[str]:
+    """Returns the lines of a text plot of (step, loss) points, or none for fewer than two."""
     import numpy as np
 
     if len(curve) < 2:
         return []
     steps, losses = np.transpose(curve)
-    shown = np.interp(np.linspace(steps[0], steps[-1], _WIDTH), steps, losses)
+    shown = np.interp(np.linspace(steps[0], steps[-1], _PLOT_WIDTH), steps, losses)
     low = shown.min()
     high = shown.max()
-    levels = np.rint((shown - low) / ((high - low) or 1) * (_HEIGHT - 1))
-    labels = {_HEIGHT - 1: f"{high:.4g}", _HEIGHT // 2: "loss", 0: f"{low:.4g}"}
+    levels = np.rint((shown - low) / ((high - low) or 1) * (_PLOT_HEIGHT - 1))
+    labels = {_PLOT_HEIGHT - 1: f"{high:.4g}", _PLOT_HEIGHT // 2: "loss", 0: f"{low:.4g}"}
     lines = [
         f"{labels.get(row, ''):>10} |"
         + "".join("*" if each == row else " " for each in levels).rstrip()
-        for row in reversed(range(_HEIGHT))
+        for row in reversed(range(_PLOT_HEIGHT))
     ]
-    return ["", *lines, f"{'step':>10}  {steps[0]:<{_WIDTH // 2}.0f}{steps[-1]:>{_WIDTH // 2}.0f}"]
+    return [
+        "",
+        *lines,
+        f"{'step':>10}  {steps[0]:<{_PLOT_WIDTH // 2}.0f}{steps[-1]:>{_PLOT_WIDTH // 2}.0f}",
+    ]
 
 
 def _doctor(options: argparse.Namespace) -> int:

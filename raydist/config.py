@@ -1,4 +1,4 @@
-"""A job's options."""
+"""Defines a job's options: `Config`, `Checkpoints`, `Recovery` and `WarmStart`."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from raydist.util import checks
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """How steps are computed.
+    """Sets how steps are computed.
 
     Attributes:
         seed: Decides the initial weights, the order of shuffled rows and all noise.
@@ -23,19 +23,19 @@ class Config:
             to save memory. It is still one step.
         deterministic: Make TensorFlow use deterministic kernels, for the rest of the process.
         prefetch_to_device: Copy the coming steps' rows to each replica's device ahead of time.
-            Without it they stay in host memory until their step.
+            Otherwise they stay in host memory until their step.
         gradient_dtype: Send dense gradients as "bfloat16" or "float16", which halves the bytes and
             rounds the result. Between GPUs only "float16" saves bytes.
         nonfinite: What a NaN or infinite loss or gradient does: "stop" the job, "skip" the step, or
             "continue" as Keras does. `None` is "continue" for `fit` and "stop" for a `Trainer`.
         stagger: Start with one worker, and add worker k after min(60, 5k) seconds ("time") or at
             step int(8000 ln(k + 1)) ("step").
-        stagger_scale: Takes the place of the 5 or the 8000.
+        stagger_scale: Replaces the 5 or the 8000 in the formulas of `stagger`.
         batch_norm: Whether batch norm takes the statistics of the "global" batch, as one process
             does, or each replica's "local" ones, which is faster. `None` is global wherever it can
-            be. A stored job keeps the one that it began with.
+            be. A stored job keeps the kind that it began with.
         shard_optimizer: Whether each replica holds and updates only its share of the optimizer's
-            state. The result is the same. `None` does so where it is also faster.
+            state. The result is the same. `None` shards it where that is also faster.
     """
 
     seed: int = 0
@@ -73,7 +73,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoints:
-    """When checkpoints are written, and which are kept. One is also written when `train` ends.
+    """Sets when checkpoints are written, and which are kept. `train` also saves as it ends.
 
     Attributes:
         every_steps: Save at each multiple of this step.
@@ -82,7 +82,7 @@ class Checkpoints:
         keep_every_steps: Also save at each multiple of this step, and keep those for good.
         best: Also save and keep the step at which this metric was best, as `checkpoint="best"`.
             A `val_` metric is judged after each evaluation, and another at the end of each epoch.
-        mode: Whether "min" or "max" is best.
+        mode: Whether the lowest ("min") or the highest ("max") value of that metric is best.
     """
 
     every_steps: int | None = None
@@ -106,13 +106,14 @@ class Checkpoints:
 
 @dataclass(frozen=True, kw_only=True)
 class Recovery:
-    """What happens when a worker, an input task or a node dies or stalls.
+    """Sets what happens when a worker, an input task or a node dies or stalls.
 
     Attributes:
         max_failures: How many failures are recovered from with no progress in between.
-        stall_secs: How long a run or a wait for rows may take. By default it adapts to the times seen.
+        stall_secs: How long a run or a wait for rows may take before it counts as a failure. By
+            default the limit adapts to the times seen.
         spares: How many processes are kept ready, with TensorFlow imported. A failure replaces
-            every worker, so it takes one for each.
+            every worker, so it uses up one spare for each.
     """
 
     max_failures: int = 3
@@ -127,13 +128,13 @@ class Recovery:
 
 @dataclass(frozen=True)
 class WarmStart:
-    """Where a fresh job takes its first weights from.
+    """Names the weights that a job with no checkpoint starts from.
 
     Attributes:
         source: A `model_dir` or checkpoint of raydist's, a `.keras` or `.weights.h5` file, or a
             TensorFlow checkpoint or its folder.
-        include: A regular expression. Only variables whose name it is found in are loaded.
-        rename: For a variable's name here, its name in the source: a dict or a function.
+        include: A regular expression. Only variables with a match in their name are loaded.
+        rename: Maps a variable's name here to its name in the source, as a dict or a function.
     """
 
     source: Any = field(repr=False)

@@ -1,4 +1,4 @@
-"""The errors that raydist raises."""
+"""Defines the errors that raydist raises."""
 
 from typing import Any, TypeVar
 
@@ -8,38 +8,38 @@ E = TypeVar("E", bound="RaydistError")
 
 
 class RaydistError(Exception):
-    """The base of every error that raydist raises."""
+    """This is the base class of raydist's errors. It redacts credentials in a message's URIs."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class ConfigError(RaydistError, ValueError):
-    """An argument or option that can't be honoured."""
+    """Reports an argument or option that can't be honoured."""
 
 
 class InputError(RaydistError, ValueError):
-    """Data that can't be read, or that doesn't fit the model."""
+    """Reports data that can't be read, or that doesn't fit the model."""
 
 
 class ModelError(RaydistError, ValueError):
-    """A model that raydist can't train as it is written."""
+    """Reports a model that raydist can't train as it is written."""
 
 
 class CheckpointError(RaydistError):
-    """A checkpoint that is missing, damaged, unwritable or made for another model."""
+    """Reports a checkpoint that is missing, damaged, unwritable or made for another model."""
 
 
 class ClusterError(RaydistError, RuntimeError):
-    """A cluster that can't provide what was asked of it."""
+    """Reports a cluster that can't provide what was asked of it."""
 
 
 class NonFiniteError(RaydistError, FloatingPointError):
-    """A loss or a gradient that is NaN or infinite."""
+    """Reports a loss or a gradient that is NaN or infinite."""
 
 
 class WorkerError(RaydistError):
-    """A worker raised an exception or died.
+    """Reports that a worker raised an exception or died.
 
     The error is also an instance of the class that the worker raised, where Python allows that,
     so `except ValueError` works as it would in one process.
@@ -53,7 +53,10 @@ class WorkerError(RaydistError):
 
 
 class WorkerLostError(WorkerError):
-    """A death or a stall that is not the fault of users' code, so that trying again may help."""
+    """Reports a death or a stall that users' code didn't cause, so that trying again may help.
+
+    `of_input` says that the input failed, which must then be opened anew.
+    """
 
     def __init__(self, text: str, rank: int = -1, *, of_input: bool = False) -> None:
         super().__init__(text)
@@ -62,19 +65,23 @@ class WorkerLostError(WorkerError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """By its name, since this module doesn't import TensorFlow."""
+    """Tells whether Python or TensorFlow ran out of memory, without importing TensorFlow."""
     return isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError"
 
 
 def also_a(base: type[E], original: BaseException | None) -> E:
-    """An instance of both `base` and the class of `original`, with its attributes and no text."""
+    """Returns an error that is an instance of both `base` and the class of `original`.
+
+    It has the attributes of `original`, and no message yet. If the two classes can't be combined,
+    it is a plain `base`.
+    """
     if original is None:
         return base()
     kind = type(original)
     members: dict[str, Any] = {
         "__module__": "raydist",
         "__str__": lambda self: self.args[0],
-        # The class can't be found by name, so it travels on as a plain `base`.
+        # The class can't be found by name, so it is pickled as a plain `base`.
         "__reduce__": lambda self: (base, self.args, {"rank": getattr(self, "rank", -1)}),
     }
     name = kind.__name__ if issubclass(kind, RaydistError) else f"{base.__name__}({kind.__name__})"

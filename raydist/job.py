@@ -1,4 +1,4 @@
-"""`Job`: a job as its `model_dir` shows it."""
+"""Defines `Job`, which reads a job's status, history and weights from its `model_dir`."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -29,26 +29,29 @@ class Job:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "stopped", "failed" and "dead"."""
+        """Returns "running", "finished", "stopped", "failed" or "dead"."""
         return str(status.current(self._store)["state"])
 
     @property
     def params(self) -> Any:
-        """The `Trainer`'s `params` at the newest checkpoint, as JSON holds them."""
+        """Returns the `Trainer`'s `params` at the newest checkpoint, as JSON holds them."""
         return self._store.params()
 
     @property
     def history(self) -> pa.Table:
-        """As `Result.history`, for all steps up to the newest checkpoint."""
+        """Returns a table like `Result.history`, for all steps up to the newest checkpoint."""
         return self._store.history()
 
     @property
     def checkpoints(self) -> list[int]:
-        """The steps that have one, oldest first."""
+        """Returns the steps that have a checkpoint, oldest first."""
         return self._store.steps(undamaged=True)
 
     def variables(
         self, checkpoint: "int | str | os.PathLike[str] | Checkpoint | None" = None
     ) -> dict[str, NDArray[Any]]:
-        """As `Trainer.variables`."""
+        """Returns a checkpoint's weights by Keras path, as `Trainer.variables` does.
+
+        `checkpoint` is a step, a path, a `ray.train.Checkpoint` or "best"; by default the newest.
+        """
         return self._store.using(checkpoint, lambda saved: saved.state.final_weights())

@@ -1,4 +1,4 @@
-"""`Trainer`: the entry point."""
+"""Defines `Trainer`, which trains, evaluates and exports the model that a `model_fn` builds."""
 
 import functools
 import inspect
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
-from raydist.driver import evaluation, exports, following, launch
+from raydist.driver import evaluation, exports, launch
 from raydist.driver.inputs import loaders, rehearsal
 from raydist.driver.loop import TrainingPlan
 from raydist.driver.recovery import with_recovery
@@ -32,7 +32,7 @@ from raydist.util import checks, paths
 if TYPE_CHECKING:
     from ray.train import Checkpoint, ScalingConfig
 
-    Which = int | str | os.PathLike[str] | Checkpoint | None
+    CheckpointChoice = int | str | os.PathLike[str] | Checkpoint | None
 
 T = TypeVar("T")
 
@@ -40,14 +40,14 @@ T = TypeVar("T")
 class Trainer:
     """Trains the model that `model_fn` builds, and keeps its checkpoints in `model_dir`.
 
-    Workers start with the first call that needs them, and live until `close`. Where a method takes
-    a `checkpoint`, that is a step, a path, a `ray.train.Checkpoint` or "best"; by default the newest.
+    Workers start with the first call that needs them, and live until `close`. A method's
+    `checkpoint` is a step, a path, a `ray.train.Checkpoint` or "best"; by default the newest.
 
     Args:
         model_fn: Returns a compiled Keras model or a `ModelSpec`. It runs on every worker.
         model_dir: The job's folder or URI. If it has checkpoints, training goes on from the newest.
         params: Passed to `model_fn` and to an `input_fn`, as their `params` argument.
-        scaling: Ray Train's `ScalingConfig`. With `None`, all runs in this process.
+        scaling: Ray Train's `ScalingConfig`. With `None`, everything runs in this process.
         config: How steps are computed.
         checkpoints: When to save, and what to keep.
         recovery: What happens when a worker dies or stalls.
@@ -92,17 +92,16 @@ class Trainer:
 
         Args:
             input: The rows to train on.
-            epochs: The total for the `model_dir`, so a script run again only finishes the job.
-            max_steps: Likewise a total.
+            epochs: The total of epochs for the `model_dir`, with those of earlier calls. So a
+                script that is run again only finishes the job.
+            max_steps: The total of steps for the `model_dir`, counted in the same way.
             steps: How many more steps to take.
-            hooks: Called in this process, between runs.
-            listeners: Called around each save.
+            hooks: Are called in this process, between runs of steps.
+            listeners: Are called before and after each save.
             delay_secs: Start the workers now, and train once this long has passed. It turns
                 `stagger` off.
         """
-        return self._train(
-            input, None, (), (epochs, max_steps, steps), hooks, listeners, delay_secs
-        )
+        return self._train(input, None, (), epochs, max_steps, steps, hooks, listeners, delay_secs)
 
     def train_and_evaluate(
         self,
@@ -120,21 +119,21 @@ class Trainer:
         listeners: Iterable[SaveListener] = (),
         delay_secs: float | None = None,
     ) -> Result:
-        """As `train`. It also scores `valid` after each epoch, or as often as asked, and at the end.
+        """Trains as `train` does, and scores `valid` after each epoch and at the end.
 
-        The scores are `val_loss` and so on, or for a dict of inputs `val_<name>_loss`.
-        `eval_steps` limits each evaluation to so many batches.
+        The scores are `val_loss` and so on, or for a dict of inputs `val_<name>_loss`. With
+        `every_steps` or `every_secs`, it scores that often, and not after each epoch. `eval_steps`
+        limits each evaluation to that many batches. `exporters` write the model as training goes on
+        or ends. The other arguments are those of `train`.
         """
         every_steps = checks.optional_whole("every_steps", every_steps)
         checks.optional_seconds("every_secs", every_secs)
         inputs = _by_prefix(valid)
         for each in inputs.values():
             loaders.check(self._executor, each)
-        trigger = (
-            Trigger([every_steps], every_secs, time.monotonic())
-            if every_steps or every_secs
-            else None
-        )
+        trigger = None
+        if every_steps or every_secs:
+            trigger = Trigger([every_steps], every_secs, time.monotonic())
         validation = Validation(inputs, trigger, checks.optional_whole("eval_steps", eval_steps))
         checked = checks.each_a(
             "exporters",
@@ -143,7 +142,7 @@ class Trainer:
             "raydist.hooks.ExportLatest, ExportBest or ExportFinal",
         )
         return self._train(
-            train, validation, checked, (epochs, max_steps, steps), hooks, listeners, delay_secs
+            train, validation, checked, epochs, max_steps, steps, hooks, listeners, delay_secs
         )
 
     def evaluate(
@@ -152,14 +151,15 @@ class Trainer:
         *,
         steps: int | None = None,
         name: str | None = None,
-        checkpoint: "Which" = None,
+        checkpoint: "CheckpointChoice" = None,
     ) -> dict[str, Any]:
         """Scores a checkpoint on every row of `input`, or on its first `steps` batches.
 
         Returns `loss`, each metric by its Keras name, the checkpoint's `step` and the `rows` used.
         With a `name`, they also go to `tensorboard/<name>` in the `model_dir`.
         """
-        score = functools.partial(self._score, input, *_checked_scoring(steps, name))
+        steps, name = _check_steps_and_name(steps, name)
+        score = functools.partial(self._score, input, steps, name)
         return self._store.using(checkpoint, score, checked=False)
 
     def verify(self, input: Input, *, steps: int = 3) -> Verification:
@@ -173,9 +173,8 @@ class Trainer:
             raise ConfigError("verify needs workers to compare. Give scaling=ScalingConfig(...).")
         loaders.check(self._executor, input)
         with self._executor.in_use():
-            return Verifier(self._executor, input, self._store.newest(), self._warm_start).run(
-                steps
-            )
+            verifier = Verifier(self._executor, input, self._store.newest(), self._warm_start)
+            return verifier.run(steps)
 
     def follow(
         self,
@@ -185,22 +184,24 @@ class Trainer:
         name: str | None = None,
         timeout_secs: float | None = None,
     ) -> Iterator[dict[str, Any]]:
-        """Yields `evaluate`'s result for each checkpoint that another job writes to the `model_dir`.
+        """Yields `evaluate`'s result for each checkpoint that another job writes to `model_dir`.
 
-        It starts at the newest, and ends with that job's `train`, or after `timeout_secs` of no news.
+        It starts at the newest. It ends with that job's `train`, or when no checkpoint has come for
+        `timeout_secs`.
         """
-        steps, name = _checked_scoring(steps, name)
+        steps, name = _check_steps_and_name(steps, name)
         checks.optional_seconds("timeout_secs", timeout_secs)
         loaders.check(self._executor, input)
         score = functools.partial(self._score, input, steps, name)
-        return following.scores(self._store, score, timeout_secs)
+        return evaluation.follow(self._store, score, timeout_secs)
 
     def predict(
-        self, input: Input, *, keep: str | Sequence[str] = (), checkpoint: "Which" = None
+        self, input: Input, *, keep: str | Sequence[str] = (), checkpoint: "CheckpointChoice" = None
     ) -> Any:
-        """A lazy `ray.data.Dataset` in the input's order, which holds its own weights.
+        """Returns a checkpoint's predictions as a lazy `ray.data.Dataset`, in the input's order.
 
         It has a `prediction` column, or one for each named output, and the input's `keep` columns.
+        The Dataset holds its own copy of the weights.
         """
         from raydist.driver import prediction
 
@@ -218,17 +219,17 @@ class Trainer:
         path: str | os.PathLike[str],
         *,
         signatures: Signatures = None,
-        checkpoint: "Which" = None,
+        checkpoint: "CheckpointChoice" = None,
         per_replica: bool = False,
     ) -> None:
-        """Writes a SavedModel, or a `.keras` file if the path ends so.
+        """Writes the model as a SavedModel, or as a Keras file if `path` ends in `.keras`.
 
         Args:
             path: A local path or a URI.
-            signatures: The name of the default signature, which takes the input's columns. Or a dict
-                by name, of `None` for that one or of a function that takes what `model_fn` returned
-                and gives a `tf.function` with an input signature.
-            checkpoint: Whose weights to export.
+            signatures: A name for the default signature, which takes the input's columns, or a
+                dict of signatures by name. Each is `None` for the default one, or a function that
+                takes what `model_fn` returned and gives a `tf.function` with an input signature.
+            checkpoint: The checkpoint whose weights are exported.
             per_replica: Keep a variable for each of one worker's replicas.
         """
         place = paths.lasting(checks.path("path", path))
@@ -245,8 +246,8 @@ class Trainer:
 
         self._store.using(checkpoint, export)
 
-    def load_model(self, *, checkpoint: "Which" = None) -> Any:
-        """A plain Keras model in this process, from `model_fn` and a checkpoint's weights."""
+    def load_model(self, *, checkpoint: "CheckpointChoice" = None) -> Any:
+        """Returns a plain Keras model, built here by `model_fn`, with a checkpoint's weights."""
 
         def load(saved: Saved) -> Any:
             from raydist.engine.model.build import rebuild
@@ -260,10 +261,10 @@ class Trainer:
             )
         return model
 
-    def variables(self, *, checkpoint: "Which" = None) -> dict[str, NDArray[Any]]:
-        """A checkpoint's weights by Keras path, in the order of `model.weights`, and then its `state`.
+    def variables(self, *, checkpoint: "CheckpointChoice" = None) -> dict[str, NDArray[Any]]:
+        """Returns a checkpoint's weights by Keras path. It needs neither TensorFlow nor workers.
 
-        It needs neither TensorFlow nor workers.
+        They come in the order of `model.weights`, and a `ModelSpec`'s `state` follows.
         """
         return self._store.using(checkpoint, lambda saved: saved.state.final_weights())
 
@@ -282,17 +283,17 @@ class Trainer:
         input: Input,
         validation: Validation | None,
         exporters: Sequence[Exporter],
-        limits: tuple[int | None, ...],
+        epochs: int | None,
+        max_steps: int | None,
+        steps: int | None,
         hooks: Iterable[Hook],
         listeners: Iterable[SaveListener],
         delay_secs: float | None,
     ) -> Result:
-        names = ("epochs", "max_steps", "steps")
-        epochs, max_steps, steps = (
-            checks.optional_whole(name, each, least=0)
-            for name, each in zip(names, limits, strict=True)
-        )
-        called = launch.with_default_hooks(self._executor, hooks, exporters)
+        epochs = checks.optional_whole("epochs", epochs, least=0)
+        max_steps = checks.optional_whole("max_steps", max_steps, least=0)
+        steps = checks.optional_whole("steps", steps, least=0)
+        all_hooks = launch.with_default_hooks(self._executor, hooks, exporters)
         listeners = checks.each_a(
             "listeners", listeners, SaveListener, "raydist.hooks.SaveListener"
         )
@@ -306,7 +307,7 @@ class Trainer:
         plan = TrainingPlan(
             input,
             Goal(epochs, max_steps),
-            called,
+            all_hooks,
             self._policy,
             validation,
             listeners,
@@ -317,15 +318,16 @@ class Trainer:
             return loop.run()
 
     def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:
-        """For work on a checkpoint, which other workers can simply do again."""
+        """Returns the result of work on a checkpoint, which starts over if a worker is lost."""
         with self._executor.in_use():
             return with_recovery(self._executor, work, lambda _: saved.record.step)
 
     def _score(
         self, input: Input, steps: int | None, name: str | None, saved: Saved
     ) -> dict[str, Any]:
+        """Evaluates a checkpoint, and with a `name` writes the scores for TensorBoard."""
         executor = self._executor
-        options = evaluation.Options(steps)
+        options = evaluation.EvaluationOptions(steps)
 
         def work() -> dict[str, Any]:
             rehearsal.check_evaluation(executor, input, saved)
@@ -342,6 +344,7 @@ class Trainer:
 
 
 def _by_prefix(valid: Input | Mapping[str, Input]) -> dict[str, Input]:
+    """Returns the validation inputs by the prefix of their scores' names."""
     if not isinstance(valid, Mapping):
         return {"val_": valid}
     if not (valid and all(name and isinstance(name, str) for name in valid)):
@@ -349,7 +352,7 @@ def _by_prefix(valid: Input | Mapping[str, Input]) -> dict[str, Input]:
     return {f"val_{name}_": input for name, input in valid.items()}
 
 
-def _checked_scoring(steps: Any, name: Any) -> tuple[int | None, str | None]:
+def _check_steps_and_name(steps: Any, name: Any) -> tuple[int | None, str | None]:
     if name is not None and (
         not isinstance(name, str) or name in ("", ".", "..") or set(name) & set("/?\\")
     ):
@@ -358,6 +361,7 @@ def _checked_scoring(steps: Any, name: Any) -> tuple[int | None, str | None]:
 
 
 def _with_params(model_fn: Any, params: Any) -> Callable[[], Any]:
+    """Checks `model_fn`, and returns it with `params` bound if it takes them."""
     keras = sys.modules.get("keras")
     if not callable(model_fn) or (keras and isinstance(model_fn, keras.Layer)):
         raise ConfigError(

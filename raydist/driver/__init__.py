@@ -1,1 +1,1 @@
-"""The driver: it alone decides when to run, call hooks, save and stop."""
+"""Holds the driver, which alone decides when to run steps, call hooks, save and stop."""

@@ -1,4 +1,4 @@
-"""The `context` that hooks on the driver are given."""
+"""Implements the `context` that hooks on the driver are given."""
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -25,19 +25,19 @@ from raydist.worker.worker import Worker
 
 
 class DriverContext(Context):
-    """A `hooks.Context`, which documents its members. `check` raises if a signal has come."""
+    """Gives hooks access to the training loop's state. `hooks.Context` documents each member."""
 
     def __init__(
         self,
         state: TrainState,
         executor: Executor,
         checkpointer: Checkpointer,
-        check: Callable[[], None],
+        check_signals: Callable[[], None],
     ) -> None:
         self._state = state
         self._executor = executor
         self._checkpointer = checkpointer
-        self._check = check
+        self._check_signals = check_signals
         self.model_access = ModelAccess(executor, checkpointer)
 
     @property
@@ -114,12 +114,12 @@ class DriverContext(Context):
         return self._state.is_finished
 
     def stop(self) -> None:
-        self._state.stop_at = schedule.first(self.step, self._state.stop_at)
+        self._state.stop_at = schedule.earliest(self.step, self._state.stop_at)
 
     def save(self) -> None:
         self._checkpointer.request_save()
         if self.step == 0 and self._checkpointer.folder is None:
-            self._checkpointer.mark_changed()
+            self._checkpointer.mark_changed()  # Otherwise step 0 counts as saved already.
 
     def snapshot(self) -> None:
         self._checkpointer.request_snapshot()
@@ -143,13 +143,13 @@ class DriverContext(Context):
         return step is not None
 
     def evaluate(self, input: InputOptions) -> Metrics:
-        options = evaluation.Options(check=self._check)
+        options = evaluation.EvaluationOptions(check=self._check_signals)
         return evaluation.evaluate_live(self._executor, input, self._state, options)
 
     def get(self, name: str) -> Any:
         group = self._executor.require_in_step("read a variable")
         named = self._executor.model.named
-        if name in named and named[name] is None:  # Only a worker can work out a schedule.
+        if name in named and named[name] is None:  # A learning rate with a schedule is no variable.
             return group.call_on([0], Worker.learning_rates)[0][name][()]
         key = variables.find(named, name).key
         return self._executor.state_dict([key])[key][()]

@@ -1,4 +1,9 @@
-"""Finds the script's edits in a call that trains, and records what the job is trained from."""
+"""Compares the script with the stored job, and records what the job is trained from.
+
+A call that has steps to take reports the changes, and trains on. One that has none raises, since it
+would pass off the old model as the result of the new script. A `role` is an input's key in
+`Phase.data`: training, or the prefix of a validation input.
+"""
 
 import dataclasses
 import logging
@@ -14,7 +19,7 @@ from raydist.recipe.phases import TRAINING, Fingerprint, Phase, Settings
 
 _MOST_SHOWN = 6
 # `schedule.resume` says what becomes of an epoch when these change.
-_OF_ORDER = ("batch_size", "shuffle", "stream", "Config.seed")
+_ORDER_SETTINGS = ("batch_size", "shuffle", "stream", "Config.seed")
 
 
 def data_name(role: str) -> str:
@@ -32,28 +37,30 @@ def data_changes(
     return found
 
 
-def listed(changes: Iterable[str]) -> str:
+def summarize(changes: Iterable[str]) -> str:
+    """Joins the first few changes into one phrase, and says how many more there are."""
     texts = list(changes)
     more = f"; and {len(texts) - _MOST_SHOWN} more" if len(texts) > _MOST_SHOWN else ""
     return "; ".join(texts[:_MOST_SHOWN]) + more
 
 
 def _is_same_input(old: Fingerprint, new: Fingerprint, *, was_finished: bool) -> bool:
-    """Tells an input that draws at random from one that the script has put in its place.
+    """Tells whether `new` is the job's own input, perhaps drawn at random, and not a new one.
 
-    A call that was cut off is mostly run again as it was, and what it draws may be any of its
-    values. The call after a finished one may well bring other data, and the old steps must stay.
+    A call that was cut off is mostly run again unchanged, so other values are taken for other
+    random draws. The call after a finished one may well bring other data, so there the rows must
+    match: taking it for the same input could throw away the old steps.
     """
     changes = phases.changes(old.settings, new.settings)
     if not was_finished:
-        return old.rows == new.rows and changes.keys().isdisjoint(_OF_ORDER)
+        return old.rows == new.rows and changes.keys().isdisjoint(_ORDER_SETTINGS)
     if changes or new.changed_rows(old, in_any_order=True):
         return False
     return not new.unknown or (bool(new.stamp) and new.stamp == old.stamp)
 
 
 class Edits:
-    """One call's differences from the job that it goes on with, which is at `record`.
+    """Tracks how a call that trains differs from the job at `record`, and records its phase.
 
     A job that is not stored can't be run again, so nothing is recorded of it.
 
@@ -65,24 +72,27 @@ class Edits:
         self._executor = executor
         self._record = record
         self._is_stored = is_stored
-        self._stored = record.phases[-1].data if record.phases else {}
+        self._stored_data = record.phases[-1].data if record.phases else {}
         self._loaders: dict[str, Loader] = {}
         self._data: dict[str, Fingerprint] = {}
         self._edits: dict[str, str | None] = {}
-        self._changes: dict[str, str] = {}
+        self._data_changes: dict[str, str] = {}
         self._is_new_phase = not record.phases
+        self._was_finished = record.finished
         self.has_same_input = True
         # A script that gives one Trainer several inputs in turn has not been edited.
-        self._level = logging.INFO if executor.loaded_checkpoint else logging.WARNING
+        self._log_level = logging.INFO if executor.loaded_checkpoint else logging.WARNING
 
     def resume(self, record: Record, loader: Loader) -> tuple[Cursor, str | None]:
-        """Returns where the training data goes on, and what to tell the user of that."""
-        saved, start = record.cursor, loader.iterator.start
+        """Returns the cursor at which the training data goes on, and a warning if one is due."""
+        saved = record.cursor
+        start = loader.iterator.start
         if saved and record.phases and start.order.rows:
-            # The checksum of all rows takes the place of that of the first ones.
+            # `watch` compares all rows, so the cursor's checksum of the first ones is not used.
             start = dataclasses.replace(start, fingerprint=saved.fingerprint)
         if saved and saved.position and start.order.rows and self._executor.factory.is_live:
-            # `fit`'s shuffle counts from the next epoch. Some stored jobs were begun without it.
+            # A change of `fit`'s `shuffle` takes effect in the next epoch. Some stored jobs were
+            # begun without shuffling.
             order = dataclasses.replace(start.order, shuffle=saved.order.shuffle)
             start = dataclasses.replace(start, order=order)
         self._was_finished = record.finished
@@ -94,65 +104,72 @@ class Edits:
         return schedule.resume(saved, start, changed)
 
     def watch(self, role: str, loader: Loader) -> str | None:
-        """Compares an opened input with the job's, and has it sum up its rows from here on.
+        """Compares an opened input with the job's, and has it checksum its rows from here on.
 
-        Returns how the rows differ, if they do. An epoch that was begun then has to start again.
+        It returns a phrase for a difference that makes a begun epoch start again, or else `None`.
         """
         before = self._loaders.get(role)
         self._loaders[role] = loader
         if not self._is_stored or (before and before.origin == loader.origin):
             return None
-        stored = self._data.pop(role, None) or self._stored.get(role)
+        stored = self._data.pop(role, None) or self._stored_data.get(role)
         now = loader.watch(stored)
         if not (stored and now):
             return None
         changes = data_changes(role, stored, now)
         self._is_new_phase |= bool(changes)
         if role == TRAINING:
-            self._changes = changes
+            self._data_changes = changes
             self.has_same_input = _is_same_input(stored, now, was_finished=self._was_finished)
         elif changes:
-            self._say(changes.values())
+            self._report(changes.values())
         if now.unknown:
             text = f"{data_name(role)} can't be compared with what the job had: {now.unknown}"
             self._executor.log_once(text)
         if rows := now.changed_rows(stored):
             return f"it {rows}"
-        # A position that counts rows holds with other options too.
+        # A position that counts rows, and not batches, stays valid when the options change.
         counts_rows = loader.iterator.start.order.rows or loader.iterator.start.order.is_stream
-        return None if counts_rows else listed(changes.values()) or None
+        return None if counts_rows else summarize(changes.values()) or None
 
-    def take(self, settings: Settings, *, has_told_of_order: bool) -> Settings:
-        """Says what has changed in the model and the training data, and returns the new settings."""
+    def compare_settings(self, settings: Settings, *, has_told_of_order: bool) -> Settings:
+        """Logs the changes to the model and the training data, and returns the changed settings.
+
+        With `has_told_of_order`, it doesn't log those that a warning about the epoch has covered.
+        """
         old = phases.settings_after(self._record.phases)
         self._edits = phases.edits_between(old, settings)
         self._is_new_phase |= bool(self._edits)
         changes = phases.changes(old, settings) if old else {}
-        told = {"rows", *_OF_ORDER} if has_told_of_order else set()
+        told = {"rows", *_ORDER_SETTINGS} if has_told_of_order else set()
         if not self._executor.factory.is_live:  # The workers tell of these as they load the state.
             told |= {name for name in old.keys() & settings if name.endswith("/learning_rate")}
             told |= {"learning_rate"} & old.keys() & settings.keys()
-        self._say(text for name, text in {**self._changes, **changes}.items() if name not in told)
+        self._report(
+            text for name, text in {**self._data_changes, **changes}.items() if name not in told
+        )
         return {name: settings[name] for name in changes if name in settings}
 
-    def noted_in(self, record: Record) -> Record:
-        """Returns the record with this call's settings and the rows so far, if it has taken a step."""
+    def with_phases(self, record: Record) -> Record:
+        """Returns the record with this call's settings and checksums, once it has taken a step."""
         if not self._is_stored or record.step <= self._record.step:
             return record
         return dataclasses.replace(record, phases=self._phases())
 
     def _phases(self) -> tuple[Phase, ...]:
+        """Returns the job's phases, with a new one if the script has changed."""
         for role, loader in self._loaders.items():
             if not (role in self._data and self._data[role].is_complete):
                 self._data[role] = loader.fingerprint()
-        record, data = self._record, {**self._stored, **self._data}
+        record = self._record
+        data = {**self._stored_data, **self._data}
         if self._is_new_phase:
             return *record.phases, Phase(record.step, record.epoch, self._edits, data)
         return *record.phases[:-1], dataclasses.replace(record.phases[-1], data=data)
 
-    def _say(self, changes: Iterable[str]) -> None:
-        if text := listed(changes):
+    def _report(self, changes: Iterable[str]) -> None:
+        if text := summarize(changes):
             step = self._record.step
             self._executor.log_once(
-                f"the job goes on from step {step} with changes: {text}", self._level
+                f"the job goes on from step {step} with changes: {text}", self._log_level
             )

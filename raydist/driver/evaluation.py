@@ -1,11 +1,15 @@
-"""Evaluation: one pass over an input, with a checkpoint's weights or with the live ones."""
+"""Scores a checkpoint or the live weights on an input, and schedules validation in training."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 
 from raydist.checkpoint.record import Record
+from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import State
+from raydist.checkpoint.store import Saved, Store
 from raydist.data.options import InputOptions
 from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
@@ -15,21 +19,23 @@ from raydist.driver.runner import Runner
 from raydist.driver.state import transfer
 from raydist.driver.times import Times
 from raydist.driver.train_state import TrainState
-from raydist.errors import ConfigError
+from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import EvaluationHook
 from raydist.messages import HookCall, Metrics
-from raydist.util.log import Waiting
+from raydist.util.log import Waiting, logger
 from raydist.worker.worker import Worker
+
+_POLL_SECS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """How to evaluate.
+class EvaluationOptions:
+    """Holds the options of one evaluation.
 
     Attributes:
-        steps: The most batches.
-        check: Is called between runs, and may raise.
-        restores: Whether the workers are left as they were.
+        steps: The most batches to score.
+        check: Is called before each run, and raises if a signal has come.
+        restores: Whether the workers' state is put back afterwards.
         on_open: Is given the opened input before any row is read.
     """
 
@@ -41,9 +47,9 @@ class Options:
 
 
 def evaluate_live(
-    executor: Executor, input: InputOptions, state: TrainState, options: Options
+    executor: Executor, input: InputOptions, state: TrainState, options: EvaluationOptions
 ) -> Metrics:
-    """During training."""
+    """Scores the weights that the workers hold, between two runs of training."""
     executor.require_in_step("evaluate")
     try:
         with state.times.spending("evaluation"):
@@ -55,8 +61,17 @@ def evaluate_live(
 
 
 def evaluate(
-    executor: Executor, input: InputOptions, record: Record, weights: State | None, options: Options
+    executor: Executor,
+    input: InputOptions,
+    record: Record,
+    weights: State | None,
+    options: EvaluationOptions,
 ) -> Metrics:
+    """Makes one pass over the input, and returns the scores with the `step` and the `rows` used.
+
+    With `weights=None`, it scores the weights that the workers hold.
+    """
+
     def seek(loader: loaders.Loader) -> None:
         if loader.iterator.is_endless and options.steps is None:
             raise ConfigError(
@@ -77,16 +92,17 @@ def evaluate(
             group.call(Worker.begin_evaluation, used, uses_averages)
         executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
         executor.mark_written()
-        scores, rows = _run(executor, loader.batches, options, is_live=is_live)
+        scores, rows = _run_batches(executor, loader.batches, options, is_live=is_live)
         if options.restores:
             group.call(Worker.end_evaluation)
             executor.mark_written()
         return {**scores, "step": record.step, "rows": rows}
 
 
-def _run(
-    executor: Executor, batches: ReplayBuffer, options: Options, *, is_live: bool
+def _run_batches(
+    executor: Executor, batches: ReplayBuffer, options: EvaluationOptions, *, is_live: bool
 ) -> tuple[Metrics, int]:
+    """Runs the evaluation's steps and hooks, and returns the scores and the number of rows."""
     runner = Runner(executor, batches, Times(), training=False)
     waiting = Waiting()
     trigger = schedule.Trigger([hook.every_steps for hook in options.hooks], None, 0)
@@ -101,11 +117,52 @@ def _run(
             hook.before_run(done)
         with executor.stepping("evaluate") if is_live else contextlib.nullcontext():
             run = runner.run(done, [options.steps, trigger.next_step(done)])
-        done = done + len(run.sizes)
-        rows = rows + int(run.sizes.sum())
+        done += len(run.sizes)
+        rows += int(run.sizes.sum())
         sums = schedule.add_up(sums, run.result.values, run.sizes)
         scores = {name: total / rows for name, total in sums.items()} | run.result.metrics
         for hook in options.hooks:
             is_stopped |= bool(hook.after_run(done, scores))
         waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
     return scores, rows
+
+
+def follow(
+    store: Store, score: Callable[[Saved], Metrics], timeout_secs: float | None
+) -> Iterator[Metrics]:
+    """Yields the scores of each checkpoint that another job writes, from the newest one on.
+
+    It skips those that are deleted before their turn. It ends once the job has finished, or when
+    no checkpoint has come for `timeout_secs`.
+    """
+    done = max(store.steps(), default=0) - 1
+    has_yielded = False
+    while True:
+        waiting = Waiting(first_secs=5)
+        deadline = time.monotonic() + (timeout_secs or math.inf)
+        while not (later := [step for step in store.steps() if step > done]):
+            record = store.newest_record() if has_yielded else None
+            if record and record.finished and record.step <= done:
+                return
+            if time.monotonic() > deadline:
+                logger.info("no new checkpoint came for %g s", timeout_secs)
+                return
+            waiting.tick(lambda: f"a new checkpoint in {store.model_dir}")
+            time.sleep(_POLL_SECS)
+        done = later[0]
+        try:
+            saved = store.newest(done, checked=False)
+        except CheckpointError as error:
+            logger.warning("%s", error)
+            continue
+        if not saved or saved.record.is_only_epoch_start:
+            continue
+        try:
+            scores = score(saved)
+        except Damaged:
+            if not store.suspect(saved.folder):
+                raise
+            done -= 1  # The step is looked up again, and this time the store checks its files.
+            continue
+        has_yielded = True
+        yield scores

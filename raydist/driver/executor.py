@@ -1,4 +1,4 @@
-"""A Trainer's workers, which live from one call to the next, and what is asked of all of them."""
+"""Owns a job's workers from one call to the next, and makes the calls that go to all of them."""
 
 import contextlib
 import dataclasses
@@ -77,6 +77,7 @@ class Executor:
         self._pool: ActorPool | None = None
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
+        self._stragglers = Stragglers()
         self._logged: set[str] = set()
         self._version = 0
         self._loaded_checkpoint: str | None = None
@@ -97,7 +98,7 @@ class Executor:
 
     @property
     def loaded_checkpoint(self) -> str | None:
-        """Returns the folder of the checkpoint whose very state the workers hold, if there is one."""
+        """Returns the folder of the checkpoint whose exact state the workers hold, if any."""
         return self._loaded_checkpoint
 
     @property
@@ -110,7 +111,7 @@ class Executor:
         self._version += 1
 
     def mark_in_step(self) -> None:
-        """Notes that the workers hold the job's current state, and are about to train on from it."""
+        """Notes that the workers hold the job's current state, and are about to train from it."""
         self._is_in_step = True
         self._loaded_checkpoint = None
 
@@ -119,7 +120,7 @@ class Executor:
         self._is_in_step = False
 
     def mark_saved_as(self, folder: str | None) -> None:
-        """Notes which checkpoint equals the workers' state, so that the next call needn't load it."""
+        """Notes which checkpoint equals the workers' state, so the next call needn't load it."""
         self._loaded_checkpoint = folder
 
     def limit_workers(self, most: int | None) -> None:
@@ -132,7 +133,7 @@ class Executor:
 
     @contextlib.contextmanager
     def using_factory(self, factory: ModelFactory) -> Iterator[None]:
-        """Builds models with another factory for a while, and forgets the last of them afterwards."""
+        """Builds models with another factory within the block, and forgets them afterwards."""
         before = self.factory
         self.factory = factory
         try:
@@ -143,6 +144,7 @@ class Executor:
 
     @property
     def group(self) -> WorkerGroup:
+        """Returns the workers, which must have been started."""
         assert self._group is not None
         return self._group
 
@@ -152,16 +154,17 @@ class Executor:
 
     @property
     def model(self) -> ModelInfo:
+        """Returns the description of the workers' model, which must have been built."""
         assert self._model is not None
         return self._model
 
     @property
     def settings(self) -> Settings:
-        """Those of the model that the workers hold for training, if they hold one."""
+        """Returns the settings of the model that the workers have built for training, if any."""
         return self._model.settings if self._model else {}
 
     def start(self) -> WorkerGroup:
-        """Starts workers, unless there are some."""
+        """Returns the group of workers, and starts it first if there is none."""
         if self._group is None:
             idle.close()
             self._pool = self._pool or start_pool(self.request, self.recovery)
@@ -170,24 +173,29 @@ class Executor:
         return self._group
 
     def adopt_idle(self) -> None:
-        """Takes the workers that `leave_idle` has left, if they will do."""
-        if self.request and (found := idle.take(self._kind())):
-            (self._pool, self._group), self._stragglers = found, Stragglers()
+        """Takes over the workers that `leave_idle` has left, if they fit this executor."""
+        if self.request and (found := idle.take(self._idle_key())):
+            self._pool, self._group = found
+            self._stragglers = Stragglers()
 
     def leave_idle(self) -> None:
-        """As `close`, but the workers stay for a while."""
+        """Closes the executor, but leaves its workers running for a while, for the next `fit`."""
         if self._pool and self._group:
-            idle.keep(self._kind(), self._pool, self._group)
+            idle.keep(self._idle_key(), self._pool, self._group)
             self._pool = self._group = None
         self.close()
 
-    def _kind(self) -> object:
+    def _idle_key(self) -> object:
+        """Returns the options that two executors must share to use the same workers."""
         # TensorFlow's determinism can't be switched off again.
         return self.request, self.recovery, self.factory.config.deterministic
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """After any exception the workers may be out of step or stuck, so they are ended."""
+        """Reserves the executor for one call of the user's, such as `train`.
+
+        Any exception ends the workers, since they may then be out of step or stuck.
+        """
         if self._in_use:
             raise ConfigError(
                 "This Trainer is in the middle of another call. From a hook, use context.evaluate."
@@ -209,6 +217,7 @@ class Executor:
             self._model_fn.pause(watch=self._model is not None and not self.factory.is_live)
 
     def require_in_step(self, action: str) -> WorkerGroup:
+        """Returns the group, or raises that `action` can't be done if its state is not known."""
         if not self.is_in_step:
             raise ConfigError(
                 f"Can't {action} before `begin` or after an error: the workers' state is not known."
@@ -217,7 +226,7 @@ class Executor:
 
     @contextlib.contextmanager
     def stepping(self, action: str) -> Iterator[None]:
-        """Around work that may leave the workers anywhere if it fails."""
+        """Wraps work that changes the workers' state. If it fails, they count as out of step."""
         self.require_in_step(action)
         self._is_in_step = False
         self._version += 1
@@ -225,9 +234,10 @@ class Executor:
         self._is_in_step = True
 
     def topology(self) -> Topology:
-        """That of the group, or before it starts that of the request."""
+        """Returns the group's topology, or the requested one if no group has started."""
         request = self.request or ResourceRequest(1, {})
-        workers, devices = request.workers, request.devices
+        workers = request.workers
+        devices = request.devices
         if self._group:
             workers = len(self._group.workers)
         if self._group and request.accelerator == "TPU":
@@ -235,13 +245,18 @@ class Executor:
         return Topology(workers, devices, self.factory.config.accumulate)
 
     def free_gpus(self) -> int:
-        """For predictors. Returns how many each may take."""
+        """Ends workers that hold GPUs, and returns how many GPUs each predictor may take."""
         if not (self.request and self.request.accelerator == "GPU"):
             return 0
         self._release()
         return 1
 
     def make_room_for_data(self, *, may_release: bool, then_start: bool) -> None:
+        """Sees to it that a Ray Dataset finds CPUs to run on, or raises.
+
+        If too few are free, the workers are ended, provided that `may_release` allows it. With
+        `then_start`, workers that leave enough CPUs start now, so they load while the Dataset runs.
+        """
         if self.request is None:
             return
         from raydist.cluster import placement
@@ -249,7 +264,8 @@ class Executor:
 
         connection.connect()
         idle.close()
-        if placement.leaves_room_for_data(None if self._pool or not then_start else self.request):
+        yet_to_place = self.request if then_start and not self._pool else None
+        if placement.leaves_room_for_data(yet_to_place):
             if then_start:
                 self.start()
         elif self._pool and may_release:
@@ -262,50 +278,49 @@ class Executor:
             )
 
     def build(self, example: Handle, record: Record, *, training: bool) -> ModelInfo:
-        """Has each worker call `model_fn`, unless it holds a model that will do."""
+        """Has each worker build the model, unless it has one that fits, and describes that."""
         group = self.group
         sender = self._sender
         reader = sender.reader(example.get()) if sender else None
-        if self._model is None or (training and not self._can_go_on(record)):
-            self.forget_model()
-            factory = dataclasses.replace(
-                self.factory, model_fn=self._model_fn, batch_norm=record.batch_norm
-            )
-            # New workers are still starting while this is traced.
-            first = None
-            if sender and reader and not factory.config.eager:
-                topology = self.topology()
-                first = sender.begin(factory, topology.workers * topology.devices, reader)
-            with memory.advising(lambda: memory.OF_MODEL):
-                _check_alike(group.call(Worker.build, factory, example, training, reader))
-                if first:
-                    group.call(Worker.deliver, first)
-                model = self._with_traces(lambda: group.call(Worker.dry_run))[0]
-            # Workers may have traced other rows, but must take the same collectives.
-            with memory.advising(lambda: memory.OF_MODEL):
-                if group.call(Worker.adopt, model.sparse_keys)[0]:
-                    group.connect_peers()
-            for note in model.notes:
-                self.warn_once(note)
-            self._model = model
-            self._can_train = training
-        else:
+        if self._model is not None and (not training or self._can_continue_training(record)):
             group.call(Worker.check_example, example, reader)
-        return self._model
+            return self._model
+        self.forget_model()
+        factory = dataclasses.replace(
+            self.factory, model_fn=self._model_fn, batch_norm=record.batch_norm
+        )
+        # New workers are still starting while this is traced.
+        first_trace = None
+        if sender and reader and not factory.config.eager:
+            topology = self.topology()
+            first_trace = sender.begin(factory, topology.workers * topology.devices, reader)
+        with memory.advising(lambda: memory.OF_MODEL):
+            _check_alike(group.call(Worker.build, factory, example, training, reader))
+            if first_trace:
+                group.call(Worker.deliver, first_trace)
+            model = self._with_traces(lambda: group.call(Worker.dry_run))[0]
+            # Workers may have traced other rows, but must take the same collectives.
+            if group.call(Worker.adopt, model.sparse_keys)[0]:
+                group.connect_peers()
+        for note in model.notes:
+            self.warn_once(note)
+        self._model = model
+        self._can_train = training
+        return model
 
-    def _can_go_on(self, record: Record) -> bool:
-        """Whether the workers' model trains as the job of `record` has."""
+    def _can_continue_training(self, record: Record) -> bool:
+        """Tells whether the workers' model was built for training, with the job's batch norm."""
         norms = {record.batch_norm, self.model.batch_norm} - {None}
         return self._can_train and len(norms) < 2
 
     def set_up(self, call: HookCall) -> None:
-        """Calls `local_init_fn` on workers that haven't had that yet."""
+        """Calls the scaffold's `local_init_fn` on all workers, once for each built model."""
         if not self._is_set_up and "local_init_fn" in self.model.scaffold:
             self.call_hook(dataclasses.replace(call, event="local_init_fn"), chief_only=False)
         self._is_set_up = True
 
     def forget_model(self) -> None:
-        """The next `build` calls `model_fn` again."""
+        """Makes the next `build` call `model_fn` again."""
         self._model = None
         self._loaded_checkpoint = None
         self._version += 1
@@ -313,10 +328,12 @@ class Executor:
         self._is_in_step = False
 
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
-        """The chief's result, with the group's times. `rows` are by rank."""
+        """Has the workers take a run of steps, and returns the chief's result.
+
+        Its times are those of the whole group. `rows` has each worker's shards, by rank.
+        """
         group = self.group
         sender = self._sender
-        workers = self.group.workers
         if sender and sender.take_if_outdated(request.training):
             group.call(Worker.forget_step, request.training)
         if sender and sender.reset_keys and request.reset_metrics:
@@ -337,10 +354,11 @@ class Executor:
             self.warn_once(note)
         times = [(result.seconds, result.reducing) for result in results]
         if request.training and (slow := self._stragglers.observe(times)):
+            rank, ratio = slow
             logger.warning(
                 "%s is steadily slower: its part of a step takes %.1f times as long as the others'",
-                workers[slow[0]].label,
-                slow[1],
+                group.workers[rank].label,
+                ratio,
             )
         return dataclasses.replace(
             results[0],
@@ -351,7 +369,7 @@ class Executor:
         )
 
     def _with_traces(self, call: Callable[[], T]) -> T:
-        """Makes a call of all workers, and again after each trace that they want for it."""
+        """Returns `call()`. If the workers lack a traced step, it sends one and calls again."""
         while self._sender:
             try:
                 return call()
@@ -377,7 +395,10 @@ class Executor:
         self.group.call(Worker.load_state_dict, transfer.within_reach(self.group, values))
 
     def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
-        """Calls a hook or the scaffold on workers. What the chief alone writes, the others load."""
+        """Calls a hook or a function of the scaffold on workers, and returns their replies.
+
+        With `chief_only`, the other workers then load the variables that the chief has written.
+        """
         group = self.group
         call = dataclasses.replace(call, local=states.concatenated(group.call(Worker.state_dict)))
         ranks = range(len(group.workers))
@@ -391,9 +412,10 @@ class Executor:
     def snapshot(
         self, *, check: bool = True, lasting: bool = False
     ) -> tuple[State, list[list[object]]]:
-        """The variables, and each worker hook's state by rank. Replicas that have drifted are lost.
+        """Returns the workers' variables, and for each hook on workers its states by rank.
 
-        A large state stays on the workers' nodes. If it is `lasting`, it outlives any one of them.
+        With `check`, replicas that have drifted apart raise a `WorkerLostError`. A large state
+        stays in the nodes' object stores. If it is `lasting`, it outlives any one worker's node.
         """
         group = self.group
         most_bytes = arrays.SMALL_BYTES if self.request else math.inf
@@ -401,20 +423,22 @@ class Executor:
         drift.check(group, [each.checksums for each in by_rank], self.warn_once)
         destination: SnapshotPlace = "own node"
         if lasting:
-            # `fit` can't wind its data and callbacks back to a checkpoint, and has the whole model here.
+            # `fit` can't rewind its data and callbacks to a checkpoint, so its snapshot must not
+            # be lost. The driver's node has room for it, since the whole model is there.
             destination = "driver's node" if self.factory.is_live else "second node"
         chiefs = by_rank[0]
         assert chiefs.state
         state = transfer.collect(group, chiefs.state, chiefs.checksums[0], destination)
         state = states.with_copies(state, states.concatenated([each.copies for each in by_rank]))
-        return state, list(map(list, zip(*(each.hooks for each in by_rank), strict=True)))
+        by_hook = zip(*(each.hooks for each in by_rank), strict=True)
+        return state, [list(of_ranks) for of_ranks in by_hook]
 
-    def change_wanted(self) -> str | None:
-        """Between runs: why the group should be replaced, if it should."""
+    def reason_to_replace(self) -> str | None:
+        """Returns why the group should be replaced, or `None`. Call it between runs."""
         return self._pool.tend(self.group, self._max_workers) if self._pool else None
 
     def replace(self, cause: WorkerLostError | None = None) -> None:
-        """Ends the group. `start` starts another on the resources that are left."""
+        """Ends the group, so that the next `start` makes another on the resources that are left."""
         group = self._group
         self._group = None
         self.forget_model()
@@ -424,6 +448,7 @@ class Executor:
             self.datasets.clear()
 
     def end_hooks(self, call: HookCall) -> None:
+        """Calls `end` of the hooks on workers after an error, if those workers are still there."""
         if self._group and self._model:
             self._group.end_hooks(call)
 
@@ -436,10 +461,12 @@ class Executor:
         self.log_once(text, logging.WARNING)
 
     def close(self) -> None:
+        """Closes the open inputs, ends the workers and frees their resources."""
         self.datasets.clear()
         self._release()
 
     def _release(self) -> None:
+        """Ends the workers and frees their resources. Inputs stay open."""
         self.replace()
         pool = self._pool
         self._pool = None
@@ -448,6 +475,7 @@ class Executor:
 
 
 def start_pool(request: ResourceRequest | None, recovery: Recovery) -> "ActorPool | None":
+    """Returns a pool of actors for the request, or `None` for a job in this process."""
     if request is None:
         return None
     from raydist.cluster.pool import ActorPool
@@ -456,6 +484,7 @@ def start_pool(request: ResourceRequest | None, recovery: Recovery) -> "ActorPoo
 
 
 def _check_alike(signatures: Sequence[dict[str, str]]) -> None:
+    """Raises if any worker has built another model than the chief. `signatures` are by rank."""
     chiefs = signatures[0]
     for rank, own in enumerate(signatures):
         differences = [

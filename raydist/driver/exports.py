@@ -23,6 +23,7 @@ from raydist.worker.worker import Worker
 def export(
     factory: ModelFactory, record: Record, state: State, path: str, signatures: Signatures
 ) -> None:
+    """Rebuilds the model in this process, and writes it as a SavedModel or a `.keras` file."""
     signatures = checked_signatures(signatures, checks.path("path", path))
     from raydist.engine import export as writing
     from raydist.engine.model.build import building, rebuild
@@ -30,9 +31,11 @@ def export(
     program = rebuild(factory, record.inputs, state.for_use())
     with _staging(path) as folder, root_logger_kept(), building(factory):
         if is_keras_file(path):
-            writing.write_keras(program, state, local := os.path.join(folder, "model.keras"))
+            local = os.path.join(folder, "model.keras")
+            writing.write_keras(program, state, local)
         else:
-            writing.write_saved_model(program, record, local := folder, signatures)
+            local = folder
+            writing.write_saved_model(program, record, local, signatures)
         _upload(local, path)
     _warn_of_preparation(record, path, signatures)
 
@@ -40,6 +43,7 @@ def export(
 def export_per_replica(
     executor: Executor, record: Record, state: State, path: str, signatures: Signatures
 ) -> None:
+    """Has the workers make a SavedModel with a variable for each replica, and writes it."""
     if is_keras_file(path) or executor.request is None:
         raise ConfigError("per_replica=True needs a SavedModel's path, and a Trainer with workers.")
     state = transfer.delivered(executor.start(), state)
@@ -52,17 +56,18 @@ def export_per_replica(
     )[0]
     with _staging(path) as folder:
         for name, data in files.items():
-            (file := pathlib.Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+            file = pathlib.Path(folder, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
         _upload(folder, path)
     _warn_of_preparation(record, path, signatures)
 
 
 def _warn_of_preparation(record: Record, path: str, signatures: Signatures) -> None:
-    """Says what the `Input` did to its rows that the export leaves to whoever calls it."""
+    """Warns if the export's caller has to prepare rows as the `Input` did."""
     folder = os.path.dirname(path)
-    are_all_own = isinstance(signatures, Mapping) and None not in signatures.values()
-    if record.preparation.get("has_transform") and not are_all_own:
+    has_only_user_signatures = isinstance(signatures, Mapping) and None not in signatures.values()
+    if record.preparation.get("has_transform") and not has_only_user_signatures:
         _warn_once(
             folder,
             "the export doesn't run the Input's transform. It takes what that returns: "
@@ -83,13 +88,13 @@ def _warn_of_preparation(record: Record, path: str, signatures: Signatures) -> N
 
 @functools.cache
 def _warn_once(folder: str, text: str) -> None:
-    """Once for each folder, since an exporter writes there after every evaluation."""
+    """Warns once for each folder, since an exporter writes there after every evaluation."""
     logger.warning("%s", text)
 
 
 @contextlib.contextmanager
 def _staging(path: str) -> Iterator[str]:
-    """A folder in which to write the export first."""
+    """Yields a temporary folder, in which the export is written before it goes to `path`."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             yield folder

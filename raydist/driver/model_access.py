@@ -45,7 +45,7 @@ class ModelAccess:
 
     @contextlib.contextmanager
     def model(self, step: int, *, read_only: bool) -> Iterator[Any]:
-        """Yields the model. Afterwards its changes go to the workers, or are dropped if `read_only`."""
+        """Yields the model, and then sends its changes to the workers, unless `read_only`."""
         with self._recording_changes(step) as (model, changes):
             yield model
         if read_only:
@@ -54,7 +54,7 @@ class ModelAccess:
             self._send(changes)
 
     def once(self, step: int, key: Hashable, fn: Callable[[Any], T]) -> T:
-        """Returns `fn(model)` and sends its changes. If the journal has both, `fn` is not called."""
+        """Returns `fn(model)` and sends its changes, or replays both from the journal."""
         self._forget_before_snapshot()
         if (step, key) in self._journal:
             self._mirror_version = None

@@ -1,4 +1,4 @@
-"""`predict`: a Ray Dataset whose actors each hold the model, with no strategy."""
+"""Implements `predict` as a Ray Dataset, whose actors each hold a plain copy of the model."""
 
 import dataclasses
 import functools
@@ -32,11 +32,12 @@ from raydist.runtime import accelerators, connection
 from raydist.serialization import Serialized
 from raydist.worker.worker import load_engine
 
-# What one call of a predictor takes, so that several can share even a small input.
+# A part is what one call of a predictor takes. It is small, so that predictors share any input.
 _BATCHES_IN_PART = 64
 
 
 def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequence[str]) -> Any:
+    """Returns a lazy Ray Dataset of a checkpoint's predictions, with the input's `keep` columns."""
     for name in ("shuffle", "drop_remainder"):
         if getattr(input, name):
             raise ConfigError(f"predict gives every row, in the input's order. Leave out {name}.")
@@ -45,7 +46,9 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
             f"predict gives every row once, so it can't honour shard={input.shard!r}."
         )
     connection.connect()
-    parts, rows_in_call, job = _parts(executor, _for_prediction(input, saved), saved.record, keep)
+    parts, rows_in_call, reading = _parts(
+        executor, _for_prediction(input, saved), saved.record, keep
+    )
     # Idle workers would hold what the predictors need.
     executor.make_room_for_data(may_release=True, then_start=False)
     gpus = executor.free_gpus()
@@ -55,7 +58,7 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
         fn_constructor_args=(
             serialized(executor.factory),
             [checkpoint],
-            serialized(UserCode(job)),
+            serialized(UserCode(reading)),
             keep,
         ),
         batch_size=rows_in_call,
@@ -63,7 +66,7 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
         compute=ray.data.ActorPoolStrategy(
             min_size=1, max_size=executor.request.workers if executor.request else 1
         ),
-        # With none, workers that start later can't starve them.
+        # Predictors reserve no CPU, so workers that start later can't starve them.
         num_cpus=0,
         num_gpus=gpus,
         runtime_env={
@@ -79,21 +82,27 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
 
 
 def _for_prediction(input: InputOptions, saved: Saved) -> InputOptions:
-    """Only the features are read, by default those that the job was trained on."""
+    """Returns options that read only the features: by default, those that the job trained on."""
     if is_input_fn(input):
         return input
     trained = [column.name for column in saved.record.features]
-    features = input.features or trained or None
-    unused: dict[str, Any] = (
-        dict.fromkeys(["label", "weight", "class_weight", "classes"]) if features else {}
+    features = input.features or trained
+    if not features:
+        return dataclasses.replace(input, features=None)
+    return dataclasses.replace(
+        input, features=features, label=None, weight=None, class_weight=None, classes=None
     )
-    return dataclasses.replace(input, features=features, **unused)
 
 
 def _parts(
     executor: Executor, input: InputOptions, record: Record, keep: Sequence[str]
 ) -> tuple[Any, int, Any]:
-    """A Dataset, how many of its rows make one part, and what a predictor needs to read a part."""
+    """Returns a Dataset of parts, how many of its rows make one part, and how to read a part.
+
+    The last is an `InputFn`, or else a pair: the input's options, and a reference to a list of
+    sources. A row of the Dataset is then an index into that list. If the reference is `None`, the
+    Dataset has the input's own rows.
+    """
     if is_input_fn(input):
         return ray.data.range(1), 1, input_fn(executor, input, record, training=False)
     options = dataclasses.replace(input, source=None, stream=False)
@@ -108,11 +117,8 @@ def _parts(
         executor.warn_once(warning)
     if source.pieces[0].in_driver:
         ((_, table),) = source.pieces[0].read([], None)
-        return (
-            ray.data.from_blocks([table.slice(at, rows) for at in range(0, len(table), rows)]),
-            rows,
-            (options, None),
-        )
+        blocks = [table.slice(start, rows) for start in range(0, len(table), rows)]
+        return ray.data.from_blocks(blocks), rows, (options, None)
     parts = [
         dataclasses.replace(source, pieces=each, files=None)
         for each in bundled(source.pieces, lambda piece: piece.rows, rows)
@@ -121,17 +127,21 @@ def _parts(
 
 
 class _PredictionActor:
-    """A Ray Data actor that holds the model, and predicts one part of the input in each call."""
+    """Holds the model in a Ray Data actor, and predicts one part of the input in each call."""
 
     def __init__(
-        self, factory: Serialized, checkpoint: Sequence[Any], job: Serialized, keep: Sequence[str]
+        self,
+        factory: Serialized,
+        checkpoint: Sequence[Any],
+        reading: Serialized,
+        keep: Sequence[str],
     ) -> None:
         load_engine()
         from raydist.engine.model.build import rebuild
         from raydist.engine.serving import Predictor
 
         self._factory = factory.open()
-        self._job = job.open().value
+        self._reading = reading.open().value
         self._keep = keep
         record, state = ray.get(checkpoint[0])
         self._predictor = Predictor(
@@ -139,23 +149,21 @@ class _PredictionActor:
             record.step,
             eager=self._factory.config.eager,
         )
-        self._parts = (
-            None
-            if isinstance(self._job, InputFn) or self._job[1] is None
-            else ray.get(self._job[1])
-        )
+        self._parts = None
+        if not isinstance(self._reading, InputFn) and self._reading[1] is not None:
+            self._parts = ray.get(self._reading[1])
 
     @functools.cached_property
     def _input(self) -> InputOptions:
-        """A transform that is a class is built once, for all parts."""
-        input: InputOptions = self._job[0]
+        """Returns the input's options. A transform that is a class is built once, for all parts."""
+        input: InputOptions = self._reading[0]
         if input.transform and transform.is_class(input.transform):
             return dataclasses.replace(input, transform=input.transform())
         return input
 
     def __call__(self, table: pa.Table) -> Iterator[pa.Table]:
-        if isinstance(self._job, InputFn):
-            yield from map(_as_table, self._predictor.predict_pipeline(self._job, self._keep))
+        if isinstance(self._reading, InputFn):
+            yield from map(_as_table, self._predictor.predict_pipeline(self._reading, self._keep))
             return
         input = self._input
         if self._parts:
@@ -164,12 +172,12 @@ class _PredictionActor:
             source = sources.prepare(
                 dataclasses.replace(input, source=table), ThreadTasks, self._keep
             ).open()
-        kept = self._kept(source)
+        kept = self._kept_columns(source)
         done = 0
         dataset = local.dataset_of(input, source, ThreadTasks(), self._factory.config.seed)
         try:
             for shard in local.shards(dataset, dataclasses.replace(dataset.schema, targets=())):
-                for predictions in _merged(self._predictor.predict(shard)):
+                for predictions in _concatenated(self._predictor.predict(shard)):
                     result = _as_table(predictions)
                     for name in self._keep:
                         if name in predictions:
@@ -182,21 +190,22 @@ class _PredictionActor:
         except SchemaError as error:
             raise dataset.explain(error) from None
 
-    def _kept(self, source: Source) -> Any:
+    def _kept_columns(self, source: Source) -> Any:
+        """Reads a part's `keep` columns as one table, or returns `None` if there are none."""
         if not self._keep:
             return None
-        read = (
-            piece.read(self._keep, None, *(each.get() for each in piece.inputs))
-            for piece in source.pieces
-        )
-        tables = [pick(table, self._keep, origin.where) for each in read for origin, table in each]
-        joined = pa.concat_tables(tables, promote_options="permissive")
-        names.require("keep", self._keep, joined.column_names, source.where)
-        return joined
+        tables = []
+        for piece in source.pieces:
+            inputs = [each.get() for each in piece.inputs]
+            for origin, table in piece.read(self._keep, None, *inputs):
+                tables.append(pick(table, self._keep, origin.where))
+        kept = pa.concat_tables(tables, promote_options="permissive")
+        names.require("keep", self._keep, kept.column_names, source.where)
+        return kept
 
 
-def _merged(batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """Consecutive batches as one, as long as their rows have the same shapes."""
+def _concatenated(batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yields consecutive batches as one, as long as their rows have the same shapes."""
     for _, alike in itertools.groupby(
         batches, lambda batch: [each.shape[1:] for each in batch.values()]
     ):
@@ -206,12 +215,10 @@ def _merged(batches: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
 
 def _as_table(columns: dict[str, Any]) -> pa.Table:
     def column(values: Any) -> Any:
-        return (
-            pa.array(values.tolist())
-            if values.dtype == object
-            else pa.array(values)
-            if values.ndim == 1
-            else ArrowTensorArray.from_numpy(values)
-        )
+        if values.dtype == object:
+            return pa.array(values.tolist())
+        if values.ndim == 1:
+            return pa.array(values)
+        return ArrowTensorArray.from_numpy(values)
 
     return pa.table({name: column(values) for name, values in columns.items()})

@@ -1,4 +1,4 @@
-"""Recovery: replace the workers, go back to a safe step, and try again."""
+"""Recovers from a lost worker: ends the group, goes back to a safe step, and tries again."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -14,7 +14,10 @@ T = TypeVar("T")
 def with_recovery(
     executor: Executor, attempt: Callable[[], T], roll_back: Callable[[WorkerLostError], int]
 ) -> T:
-    """Calls `attempt` until no worker is lost in it. `roll_back` returns the step to go on from."""
+    """Returns `attempt()`, and calls it again after each lost worker, up to `max_failures`.
+
+    In between, it ends the group and calls `roll_back`, which returns the step to go on from.
+    """
     failures = Failures(executor.recovery.max_failures)
     while True:
         try:

@@ -18,13 +18,13 @@ from raydist.errors import NonFiniteError
 from raydist.messages import Metrics, RunRequest, RunResult, is_loss
 from raydist.util.log import logger
 
-# So many skipped steps in a row are no bad batch, but a job that is going nowhere.
+# After this many skipped steps in a row, the cause is not a bad batch, so the job stops.
 MOST_SKIPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class CompletedRun:
-    """A run that is done: the input's position before and after it, and each step's rows."""
+    """Holds a run's result, the input's cursors before and after it, and each step's row count."""
 
     start: Cursor
     end: Cursor
@@ -33,13 +33,13 @@ class CompletedRun:
 
     @functools.cached_property
     def counted(self) -> tuple[Arrays, Array]:
-        """What each step returned, and its rows, without the steps that were skipped."""
+        """Returns each step's values by name and its row count, without the skipped steps."""
         kept = ~self.result.nonfinite
         return {name: steps[kept] for name, steps in self.result.values.items()}, self.sizes[kept]
 
     @functools.cached_property
     def metrics(self) -> Metrics:
-        """What hooks are told of it."""
+        """Returns the run's part of `context.metrics`: mean values, `last_loss` and metrics."""
         values, sizes = self.counted
         rows = int(sizes.sum())
         means = {
@@ -60,24 +60,30 @@ class Runner:
         self._batches = batches
         self._times = times
         self._training = training
-        self._skips = 0
+        self._skips_in_a_row = 0
         self._topology = executor.topology()
         self._pacer = schedule.Pacer(
             executor.model.steps_per_run, len(executor.group.workers), executor.recovery.stall_secs
         )
 
     def run(self, step: int, due_steps: Sequence[int | None]) -> CompletedRun:
-        """From `step`, up to the first of `due_steps` at most."""
-        batches, times = self._batches, self._times
+        """Has the workers take one run from `step`. It goes past none of `due_steps`."""
+        batches = self._batches
+        times = self._times
         with times.spending("input"):
             start = batches.cursor
             rows = batches.take(schedule.run_length(step, self._pacer.steps, due_steps))
         steps = len(rows.sizes)
         started = time.monotonic()
         request = RunRequest(
-            self._training, rows.offset, steps, step, start.position == 0, rows.batch_size
+            training=self._training,
+            offset=rows.offset,
+            steps=steps,
+            step=step,
+            reset_metrics=start.position == 0,
+            batch_size=rows.batch_size,
         )
-        with times.spending("compute"), memory.advising(lambda: self._advice(rows.sizes)):
+        with times.spending("compute"), memory.advising(lambda: self._memory_advice(rows.sizes)):
             result = self._executor.run(request, rows.to_send)
             seconds = time.monotonic() - started
             if result.compiled:
@@ -95,32 +101,30 @@ class Runner:
                 logger.info("%s", line)
         return CompletedRun(start, batches.cursor, rows.sizes, result)
 
-    def _advice(self, sizes: Array) -> str:
+    def _memory_advice(self, sizes: Array) -> str:
         return memory.advice(int(sizes.max()), self._topology, self._executor.model)
 
     def _check_finite(self, result: RunResult, first_step: int) -> None:
+        """Raises or warns, as `Config.nonfinite` says, if a loss or a gradient was not finite."""
         bad = np.flatnonzero(result.nonfinite)
         good = np.flatnonzero(~result.nonfinite)
-        self._skips = (
-            len(result.nonfinite) - 1 - int(good[-1]) if len(good) else self._skips + len(bad)
-        )
+        if len(good):
+            self._skips_in_a_row = len(result.nonfinite) - 1 - int(good[-1])
+        else:
+            self._skips_in_a_row += len(bad)
         if not len(bad):
             return
-        losses = {
-            name: steps[bad[0]]
-            for name, steps in result.values.items()
-            if is_loss(name) and not np.isfinite(steps[bad[0]])
-        }
-        what = next(
-            (f"The {name} was {value}" for name, value in losses.items()),
-            "A gradient was not finite",
-        )
         if self._executor.factory.config.nonfinite == "continue":
             self._executor.warn_once(
                 "a loss or a gradient is not finite, and training goes on as in Keras. To stop or "
                 'to skip such steps, use Config(nonfinite="stop") or "skip"'
             )
             return
+        what = "A gradient was not finite"
+        for name, steps in result.values.items():
+            if is_loss(name) and not np.isfinite(steps[bad[0]]):
+                what = f"The {name} was {steps[bad[0]]}"
+                break
         what += f" at step {first_step + bad[0] + 1}"
         advice = (
             "Check that the labels fit the loss, or lower the learning rate, or clip the gradients."
@@ -130,8 +134,8 @@ class Runner:
                 f"{what}, and nothing from then on is saved. {advice} "
                 'To skip such steps, use Config(nonfinite="skip").'
             )
-        if self._skips >= MOST_SKIPS:
+        if self._skips_in_a_row >= MOST_SKIPS:
             raise NonFiniteError(
-                f"{what}, and the last {self._skips} steps were all skipped. {advice}"
+                f"{what}, and the last {self._skips_in_a_row} steps were all skipped. {advice}"
             )
         self._executor.warn_once(f"{what}; {len(bad)} of this run's steps changed nothing")

@@ -16,25 +16,31 @@ _Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 class _Interrupt(KeyboardInterrupt, SystemExit):
-    """With Ray loaded, a plain KeyboardInterrupt would end the program with the status 1."""
+    """Exits with Ctrl-C's status. With Ray loaded, a plain `KeyboardInterrupt` would give 1."""
 
     code = 128 + signal.SIGINT
 
 
 class Signals:
-    """The handler of SIGINT and SIGTERM during training.
+    """Handles SIGINT and SIGTERM during training.
 
-    A signal raises at once unless `deferred` is set, and a second one always does.
+    While `is_deferred` is set, the first signal is only noted, and the loop stops after its run.
+    Any other signal raises at once.
 
     Args:
         save_snapshot: Called in another thread, if stopping takes long.
+
+    Attributes:
+        pending: The number of the signal that has come, if one has.
+        is_repeated: Whether a second signal has come, which means to stop without saving.
     """
 
     def __init__(self, save_snapshot: Callable[[], None]) -> None:
         self._timer = threading.Timer(_PATIENCE_SECS, save_snapshot)
         self._timer.daemon = True
-        self._before: dict[int, _Handler] = {}
-        self.deferred = self.insists = False
+        self._previous_handlers: dict[int, _Handler] = {}
+        self.is_deferred = False
+        self.is_repeated = False
         self.pending: int | None = None
 
     def __enter__(self) -> Self:
@@ -42,31 +48,35 @@ class Signals:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.settle()
-        for number, handler in self._before.items():
+        self.stop_timer()
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def listen(self) -> None:
-        """Call it again once Ray has started, since that sets a handler of its own."""
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        """Installs the handlers. Call it again once Ray has started, since that sets its own."""
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in _SIGNALS:
             if signal.getsignal(number) not in (self._handle, signal.SIG_IGN, None):
-                self._before[number] = signal.signal(number, self._handle)
+                self._previous_handlers[number] = signal.signal(number, self._handle)
 
-    def settle(self) -> None:
+    def stop_timer(self) -> None:
+        """Cancels the save in the other thread, or waits for it unless the signal was repeated."""
         self._timer.cancel()
-        if self._timer.is_alive() and not self.insists:
+        if self._timer.is_alive() and not self.is_repeated:
             self._timer.join()
 
     def check(self) -> None:
+        """Raises if a signal has come."""
         if self.pending:
-            self.leave()
+            self._exit()
 
-    def leave(self) -> NoReturn:
-        """With the status that the signal would have given. A program's own handler is called."""
+    def _exit(self) -> NoReturn:
+        """Calls the program's own handler, if any, and raises to exit with the signal's status."""
         assert self.pending
-        handler = self._before.get(self.pending)
-        is_users = not getattr(handler, "__module__", "ray.").startswith("ray.")
-        if callable(handler) and is_users and handler is not signal.default_int_handler:
+        handler = self._previous_handlers.get(self.pending)
+        is_from_user = not getattr(handler, "__module__", "ray.").startswith("ray.")
+        if callable(handler) and is_from_user and handler is not signal.default_int_handler:
             handler(self.pending, None)
         if self.pending != signal.SIGINT:
             raise SystemExit(128 + self.pending)
@@ -75,10 +85,10 @@ class Signals:
         raise KeyboardInterrupt if is_interactive else _Interrupt
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
-        self.insists = self.pending is not None
+        self.is_repeated = self.pending is not None
         self.pending = number
-        if self.insists or not self.deferred:
-            self.leave()
+        if self.is_repeated or not self.is_deferred:
+            self._exit()
         logger.warning(
             "%s: saving and stopping; a second one stops without saving",
             signal.Signals(number).name,

@@ -1,4 +1,4 @@
-"""Where a job's time goes, and what to change if it doesn't go into computing."""
+"""Counts where a job's time goes, and advises on what to change if that is not computing."""
 
 import contextlib
 import time
@@ -21,7 +21,7 @@ _ADVICE_SECS = 30.0
 
 
 class Times:
-    """A job's seconds by kind. Each is counted once, for the innermost kind `spending` it."""
+    """Counts a job's seconds by kind. A second counts once, for the innermost `spending` block."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -32,6 +32,7 @@ class Times:
 
     @contextlib.contextmanager
     def spending(self, kind: str) -> Iterator[None]:
+        """Counts the block's time as `kind`."""
         outer = self._switch(kind)
         try:
             yield
@@ -39,23 +40,25 @@ class Times:
             self._switch(outer)
 
     def move(self, kind: str, seconds: float) -> None:
-        """Part of the time that is being spent turns out to have gone into `kind`."""
+        """Moves seconds from the current kind to `kind`, as when workers report a wait."""
         self._switch(self._kind)
         seconds = min(seconds, self._seconds[self._kind])
         self._seconds[self._kind] -= seconds
         self._seconds[kind] += seconds
 
     def seconds(self) -> dict[str, float]:
+        """Returns the seconds so far, by kind."""
         self._switch(self._kind)
         return dict(self._seconds)
 
     def new_advice(self) -> str | None:
-        """`advice`, the first time that there is any."""
+        """Returns the advice on speed the first time that there is any, and otherwise `None`."""
         line = None if self._has_advised else advice(self.seconds())
         self._has_advised |= bool(line)
         return line
 
     def _switch(self, kind: str) -> str:
+        """Starts counting for `kind`, and returns the kind that was counted until now."""
         now = self._clock()
         before = self._kind
         self._seconds[before] += now - self._since
@@ -65,7 +68,7 @@ class Times:
 
 
 def advice(seconds: Mapping[str, float]) -> str | None:
-    """One line, if something takes longer than computing does."""
+    """Returns a line of advice if something takes longer than computing does, or else `None`."""
     steady = {kind: each for kind, each in seconds.items() if kind != "start"}
     kind = max(steady, key=steady.__getitem__)
     total = sum(steady.values())

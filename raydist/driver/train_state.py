@@ -1,4 +1,4 @@
-"""The progress of one call of `train`."""
+"""Holds the progress of one call of `train`."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ from raydist.messages import WorkerInfo
 
 @dataclasses.dataclass
 class TrainState:
-    """The progress of one call of `train`. The loop changes it, and hooks read it.
+    """Holds the progress of one call of `train`. The loop changes it, and hooks read it.
 
     Attributes:
         record: The part that checkpoints hold, and that goes back after a failure.
-        rows: How many this call has computed.
-        last_step: Where the goal is reached, if that can be known.
+        rows: How many rows this call has trained on, with any that a failure made it repeat.
+        last_step: The step at which the goal is reached, if that can be known.
         stop_at: The step at which a hook asked to stop. It outlasts a failure.
         is_finished: Whether the record is finished, and its save is whole.
-        failures: The step and the cause of each.
+        failures: The step and the cause of each failure in this call.
     """
 
     record: Record
@@ -39,13 +39,17 @@ class TrainState:
     failures: list[tuple[int, str]] = dataclasses.field(default_factory=list)
 
     def advance(self, run: CompletedRun) -> None:
+        """Adds a completed run to the record and the history."""
         record = self.record
-        (values, sizes) = run.counted
-        self.last_run, self.rows = run, self.rows + int(run.sizes.sum())
+        values, sizes = run.counted
+        self.last_run = run
+        self.rows += int(run.sizes.sum())
         self.history.add(run.start.epoch, run.sizes, run.result.values)
         if run.end.position == 0:
-            self.history.note(run.result.metrics)
-        sums, rows = (record.sums, record.rows) if run.start.position else ({}, 0)
+            self.history.add_metrics(run.result.metrics)
+        # The sums start from zero in each epoch.
+        sums = record.sums if run.start.position else {}
+        rows = record.rows if run.start.position else 0
         self.record = dataclasses.replace(
             record,
             step=record.step + len(run.sizes),
@@ -58,7 +62,9 @@ class TrainState:
         )
 
     def goal_reached(self) -> str | None:
+        """Returns the name of the limit that the job has reached, such as "epochs", or `None`."""
         return self.goal.reached(self.record.step, self.record.epoch)
 
     def is_stopped(self) -> bool:
+        """Tells whether the job has reached the step at which a hook asked to stop."""
         return self.stop_at is not None and self.record.step >= self.stop_at

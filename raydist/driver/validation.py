@@ -1,4 +1,4 @@
-"""Evaluation during training, and the best step so far."""
+"""Schedules evaluation during training, and finds the best step so far."""
 
 import dataclasses
 import functools
@@ -19,12 +19,14 @@ from raydist.messages import Metrics
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
-    """What `train_and_evaluate` scores, and when: with no `trigger`, at the end of each epoch.
+    """Says which inputs are scored during training, and when.
 
     Attributes:
-        inputs: By the prefix of their scores.
-        in_epoch: For `fit`: whether an epoch, counted from 0, has a validation. As in Keras, that
-            takes the weights as they are, and what it writes stays.
+        inputs: The inputs, by the prefix of their scores' names, such as "val_".
+        trigger: When to score. With `None`, that is at the end of each epoch.
+        steps: The most batches to score of each input.
+        in_epoch: Tells whether an epoch of `fit`, counted from 0, ends with a validation. As in
+            Keras, that takes the weights as they are, and what it writes to variables stays.
     """
 
     inputs: Mapping[str, InputOptions]
@@ -33,18 +35,22 @@ class Validation:
     in_epoch: Callable[[int], bool] | None = None
 
     def next_step(self, step: int) -> int | None:
+        """Returns the next step at which the trigger fires, if it counts steps."""
         return self.trigger.next_step(step) if self.trigger else None
 
     def is_due(self, state: TrainState) -> bool:
-        record, trigger = state.record, self.trigger
+        """Tells whether a validation follows the run that has just ended."""
+        record = state.record
+        trigger = self.trigger
         if self.in_epoch:
             return record.ends_epoch and self.in_epoch(record.epoch - 1)
         is_due = trigger.fires(record.step, time.monotonic()) if trigger else record.ends_epoch
         return is_due or bool(state.goal_reached())
 
-    def is_owed(self, record: Record) -> bool:
-        """When training ends."""
-        is_due = not self.in_epoch or self.in_epoch(record.epoch - record.ends_epoch)
+    def is_due_at_end(self, record: Record) -> bool:
+        """Tells whether the step at which training has ended still has to be scored."""
+        last_epoch = record.epoch - 1 if record.ends_epoch else record.epoch
+        is_due = not self.in_epoch or self.in_epoch(last_epoch)
         return is_due and not record.is_scored
 
     def score(
@@ -55,11 +61,18 @@ class Validation:
         begin_hooks: Callable[[], list[EvaluationHook]],
         on_open: Callable[[str, Loader], object],
     ) -> Metrics:
+        """Evaluates each input with the workers' weights, and returns the scores with prefixes.
+
+        `begin_hooks` returns the hooks for one input. `on_open` is given each prefix and its
+        loader.
+        """
         scores: Metrics = {}
         for prefix, input in self.inputs.items():
             hooks = begin_hooks()
             watch = functools.partial(on_open, prefix)
-            options = evaluation.Options(self.steps, check, hooks, not self.in_epoch, watch)
+            options = evaluation.EvaluationOptions(
+                self.steps, check, hooks, restores=not self.in_epoch, on_open=watch
+            )
             found = evaluation.evaluate_live(executor, input, state, options)
             del found["step"], found["rows"]
             for hook in hooks:
@@ -69,7 +82,7 @@ class Validation:
 
 
 def new_best(record: Record, policy: Checkpoints) -> dict[str, object] | None:
-    """The new `Record.best`, if this step is the best so far by `Checkpoints(best=...)`."""
+    """Returns a new `Record.best` if this step is the best by `policy.best`, or else `None`."""
     name = policy.best
     if not name or not (record.is_scored if name.startswith("val_") else record.ends_epoch):
         return None

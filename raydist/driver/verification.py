@@ -1,4 +1,4 @@
-"""`Trainer.verify`: the same few steps on the workers and in this process, compared."""
+"""Implements `Trainer.verify`: takes the same few steps on the workers and here, and compares."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -21,20 +21,23 @@ from raydist.errors import ConfigError
 from raydist.messages import Activations, HookCall, Metrics, ModelFactory, is_loss
 from raydist.worker.worker import Worker
 
-_TOLERANCE, _NARROW_TOLERANCE = 1e-5, 1e-2
-# A gap counts as rounding up to so many times what a change in the weights' last bit makes.
-_ROUNDING = 10
+_TOLERANCE = 1e-5
+_NARROW_TOLERANCE = 1e-2  # For a model that computes in 16 bits.
+# A gap counts as rounding up to this many times the gap that the weights' last bit causes.
+_ROUNDING_FACTOR = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Verification:
-    """What `Trainer.verify` found. It is true if the workers agree with one process.
+    """Reports what `Trainer.verify` found. It is true if the workers agree with one process.
 
     Attributes:
+        agrees: Whether no difference is more than rounding.
         gap: The largest difference in any weight, loss or metric.
-        largest: Which one that is.
+        largest: The name of the value with that difference.
         first: The first layer, loss, metric or weight that differs, or `None`.
-        steps: How many were compared.
+        steps: How many steps were compared.
+        workers: How many workers took them.
     """
 
     agrees: bool
@@ -53,14 +56,15 @@ class Verification:
         lines = [
             f"{who} and one process {'agree' if self.agrees else 'DIFFER'} over {steps}.",
             f"  largest gap:      {self.gap:.2g}, in {self.largest}",
-            *([f"  first difference: {self.first}"] if self.first else []),
         ]
+        if self.first:
+            lines.append(f"  first difference: {self.first}")
         return "\n".join(lines)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Course:
-    """Some steps: where they began, what each reported, and what they ended with."""
+class _Trajectory:
+    """Holds a few steps' first state, each step's logs, and the last weights and activations."""
 
     start: State
     logs: list[Metrics]
@@ -69,7 +73,7 @@ class _Course:
     rows: int
 
     def values(self) -> Iterator[tuple[str, int, np.ndarray]]:
-        """Each one's name and step, in the order in which they come about."""
+        """Yields the name, step and value of each loss and metric, and then of each weight."""
         for step, logs in enumerate(self.logs, 1):
             for name in sorted(logs, key=lambda name: not is_loss(name)):
                 kind = "the loss" if name == "loss" else f"the metric {name!r}"
@@ -78,9 +82,18 @@ class _Course:
             yield f"the weight {name!r}", 1, value
 
 
+@dataclasses.dataclass(frozen=True)
+class _Gap:
+    """Holds the largest difference in one value between two trajectories, and the value's step."""
+
+    size: float
+    step: int
+    is_over_tolerance: bool
+
+
 @dataclasses.dataclass
 class Verifier:
-    """Runs from the newest checkpoint or from the job's first state, and stores nothing."""
+    """Compares the workers with one process, from `saved` or a fresh state. It stores nothing."""
 
     executor: Executor
     input: InputOptions
@@ -91,8 +104,8 @@ class Verifier:
         executor = self.executor
         # A GPU's usual rounding would hide a fault, or be taken for one.
         factory = dataclasses.replace(executor.factory, tensor_float=False)
-        # The one process that takes Keras's place has each batch whole, and rounds no gradient.
-        plain = _with(factory, accumulate=1, gradient_dtype=None, batch_norm=None)
+        # The reference, like plain Keras, has each batch whole and rounds no gradient.
+        plain = _with_config(factory, accumulate=1, gradient_dtype=None, batch_norm=None)
         alone = Executor(plain, None, executor.params, Recovery(), executor.datasets)
         try:
             with executor.using_factory(factory):
@@ -101,41 +114,60 @@ class Verifier:
             alone.replace()
 
     def _compare(self, alone: Executor, steps: int) -> Verification:
+        """Takes the steps on the workers and on `alone`, and judges each gap between the two."""
         executor = self.executor
         start = self.saved.state.loaded() if self.saved else None
-        ours = with_recovery(executor, lambda: self._take(executor, start, steps), lambda _: 0)
+        distributed = with_recovery(
+            executor, lambda: self._take_steps(executor, start, steps), lambda _: 0
+        )
         # A TPU multiplies in bfloat16.
         is_tpu = executor.request and executor.request.accelerator == "TPU"
         tolerance = _NARROW_TOLERANCE if executor.model.is_narrow or is_tpu else _TOLERANCE
-        theirs = self._take(alone, ours.start, steps)
-        gaps = _gaps(ours, theirs, tolerance)
-        differing = [name for name, (_, _, is_over) in gaps.items() if is_over]
+        reference = self._take_steps(alone, distributed.start, steps)
+        gaps = _gaps(distributed, reference, tolerance)
+        differing = [name for name, gap in gaps.items() if gap.is_over_tolerance]
         if differing:
-            nudged = _gaps(self._take(alone, _nudged(ours.start), steps), theirs, tolerance)
-            differing = [n for n in differing if not gaps[n][0] <= _ROUNDING * nudged[n][0]]
+            nudged = _gaps(
+                self._take_steps(alone, _nudged(distributed.start), steps), reference, tolerance
+            )
+            differing = [
+                name
+                for name in differing
+                if not gaps[name].size <= _ROUNDING_FACTOR * nudged[name].size
+            ]
         first = differing[0] if differing else None
-        # A TPU's cores can't call Python.
+        # Recording the layers' outputs calls Python, which a TPU's cores can't do.
         if first and not is_tpu:
-            first = self._first_layer(alone, ours.start, gaps[first][1], tolerance) or first
-        largest = max(gaps, key=lambda name: gaps[name][0])
+            first = (
+                self._first_differing_layer(alone, distributed.start, gaps[first].step, tolerance)
+                or first
+            )
+        largest = max(gaps, key=lambda name: gaps[name].size)
         workers = len(executor.group.workers)
-        return Verification(not first, gaps[largest][0], largest, first, steps, workers)
+        return Verification(not first, gaps[largest].size, largest, first, steps, workers)
 
-    def _first_layer(
+    def _first_differing_layer(
         self, alone: Executor, start: State, step: int, tolerance: float
     ) -> str | None:
-        """Takes the steps again, and compares what each layer gives in the last."""
+        """Takes the steps up to `step` again, and names the first layer whose output differs."""
         from raydist.engine.model import activations
 
-        ours, theirs = (self._take(x, start, step, records=True) for x in (self.executor, alone))
-        whole = theirs.activations[0]
+        distributed = self._take_steps(self.executor, start, step, records_activations=True)
+        reference = self._take_steps(alone, start, step, records_activations=True)
+        whole = reference.activations[0]
         tolerance = max(tolerance, 1e-4)
-        found = activations.first_gap(whole, ours.activations, theirs.rows, tolerance)
+        found = activations.first_gap(whole, distributed.activations, reference.rows, tolerance)
         return found and f"the layer {found[0]}, by {found[1]:.2g} at step {step}"
 
-    def _take(
-        self, executor: Executor, start: State | None, steps: int, *, records: bool = False
-    ) -> _Course:
+    def _take_steps(
+        self,
+        executor: Executor,
+        start: State | None,
+        steps: int,
+        *,
+        records_activations: bool = False,
+    ) -> _Trajectory:
+        """Builds the model anew, and trains it on the input's first batches, one step in a run."""
         record = self.saved.record if self.saved else restore.first_record()
 
         def seek(loader: loaders.Loader) -> None:
@@ -149,15 +181,15 @@ class Verifier:
 
         executor.forget_model()
         with loaders.opened(executor, self.input, record, seek, training=True) as loader:
-            start = self._begin(executor, start, record)
+            start = self._load_start(executor, start, record)
             runner = Runner(executor, loader.batches, Times(), training=True)
             runs = []
             for step in range(record.step, record.step + steps):
-                if records and step == record.step + steps - 1:
+                if records_activations and step == record.step + steps - 1:
                     executor.group.call(Worker.record_activations)
                 runs.append(runner.run(step, [step + 1]))
             end = executor.snapshot(check=False)[0].weights()
-            return _Course(
+            return _Trajectory(
                 start,
                 [{n: v for n, v in run.metrics.items() if n != "last_loss"} for run in runs],
                 states.loaded(end),
@@ -165,7 +197,8 @@ class Verifier:
                 int(runs[-1].sizes.sum()),
             )
 
-    def _begin(self, executor: Executor, start: State | None, record: Record) -> State:
+    def _load_start(self, executor: Executor, start: State | None, record: Record) -> State:
+        """Gives the workers `start`, or with `None` a fresh job's state, and returns that state."""
         group = executor.group
         call = HookCall(None, "init_fn", record.step, record.epoch, {}, tuple(group.workers))
         if start:
@@ -179,27 +212,32 @@ class Verifier:
         return start or executor.snapshot(check=False)[0].loaded()
 
 
-def _with(factory: ModelFactory, **changes: object) -> ModelFactory:
+def _with_config(factory: ModelFactory, **changes: object) -> ModelFactory:
     config = dataclasses.replace(factory.config, **changes)  # type: ignore[arg-type]
     return dataclasses.replace(factory, config=config)
 
 
-def _gaps(ours: _Course, theirs: _Course, tolerance: float) -> dict[str, tuple[float, int, bool]]:
-    """By name: the gap, its step, and whether it is over the tolerance."""
+def _gaps(distributed: _Trajectory, reference: _Trajectory, tolerance: float) -> dict[str, _Gap]:
+    """Returns the gap in each loss, metric and weight, by name."""
     found = {}
-    for (name, step, one), (_, _, other) in zip(ours.values(), theirs.values(), strict=True):
+    for (name, step, one), (_, _, other) in zip(
+        distributed.values(), reference.values(), strict=True
+    ):
         one = one.astype(np.float64)
         other = other.astype(np.float64)
         is_same = (one == other) | (np.isnan(one) & np.isnan(other))
         gaps = np.nan_to_num(np.abs(one[~is_same] - other[~is_same]), nan=np.inf, posinf=np.inf)
         gap = float(gaps.max(initial=0))
-        size = np.abs(other[np.isfinite(other)]).max(initial=1)
-        found[name] = gap, step, bool(gap > tolerance * size)
+        scale = np.abs(other[np.isfinite(other)]).max(initial=1)
+        found[name] = _Gap(gap, step, bool(gap > tolerance * scale))
     return found
 
 
 def _nudged(state: State) -> State:
-    """With the last bit of each weight changed. Adam can make a large gap of that, as of rounding."""
+    """Returns the state with the last bit of each weight changed.
+
+    Training from it shows how large a gap mere rounding can cause. With Adam, that may be large.
+    """
     rng = np.random.default_rng(0)
 
     def nudged(array: np.ndarray) -> np.ndarray:
@@ -208,5 +246,9 @@ def _nudged(state: State) -> State:
         signs = rng.integers(0, 2, array.shape, np.int8) * 2 - 1
         return np.asarray(array + np.spacing(array) * signs * (array != 0), array.dtype)
 
-    weights = (each for each in state.by_key().items() if each[0].startswith(("model:", "state:")))
-    return state.with_values({key: nudged(np.asarray(value)) for key, value in weights})
+    weights = {
+        key: nudged(np.asarray(value))
+        for key, value in state.by_key().items()
+        if key.startswith(("model:", "state:"))
+    }
+    return state.with_values(weights)
