@@ -1,4 +1,4 @@
-"""The caller's own model, as a `model_fn`."""
+"""Lets `fit` train the caller's own model, the live model, where a `Trainer` has a `model_fn`."""
 
 import functools
 from collections.abc import Callable, Collection, Iterable
@@ -32,6 +32,7 @@ from raydist.runtime import accelerators
 
 
 def check(model: object) -> None:
+    """Raises `ModelError` unless `fit` can train this model."""
     build.check_backend()
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
@@ -49,7 +50,7 @@ def check(model: object) -> None:
 
 
 def check_validation_freq(model: KerasModel, validation_freq: object) -> Callable[[int], bool]:
-    """Returns whether an epoch, counted from 0, ends in a validation."""
+    """Checks `validation_freq`. Returns a test of whether an epoch, from 0, has a validation."""
     keras_compat.should_validate(model, 0, validation_freq)
     return lambda epoch: keras_compat.should_validate(model, epoch, validation_freq)
 
@@ -58,13 +59,13 @@ def has_own_evaluate(model: KerasModel) -> bool:
     return keras_compat.overrides(model, "evaluate")
 
 
-def most_epochs(wanted: int) -> int:
-    """Keras has a switch that cuts all training short, for debugging."""
+def capped_epochs(wanted: int) -> int:
+    """Returns the epochs to train, under the limit that Keras's `max_epochs` sets for debugging."""
     return min(wanted, keras.config.max_epochs() or wanted)
 
 
 def first_batch(model: KerasModel, rows: Shard | InputFn) -> Nest:
-    """Of an `Input`."""
+    """Returns the first batch of an `Input`, in the form that the model's step takes."""
     if isinstance(rows, InputFn):
         return next(iter(epochs.first_epoch(rows)))
     return Stager(model, Replicas(), custom=False).example(rows).for_step_of(model)
@@ -74,32 +75,38 @@ def is_eager(model: KerasModel, config: Config) -> bool:
     return bool(config.eager or model.run_eagerly or tf.config.functions_run_eagerly())
 
 
-def holds_gpus() -> bool:
-    """Whether TensorFlow takes all memory of the GPUs in this process."""
+def takes_all_gpu_memory() -> bool:
+    """Returns whether TensorFlow takes all memory of the GPUs in this process."""
     gpus = tf.config.get_visible_devices("GPU")
     grow = all(map(tf.config.experimental.get_memory_growth, gpus))
     return not (grow or accelerators.are_gpus_shared())
 
 
 def may_have_auto_xla(model: KerasModel) -> bool:
-    """Where Keras sees an accelerator it turns `jit_compile` on, and keeps no note of who did."""
+    """Returns whether Keras, and not the user, may have turned `jit_compile` on.
+
+    Keras does so where it sees an accelerator, and doesn't record who made the choice.
+    """
     return bool(model.jit_compile and any(devices.accelerators().values()))
 
 
 class LiveModel:
-    """A `model_fn` that returns the model itself, once that is built. Workers get its stand-in."""
+    """Serves as a `model_fn` that returns the caller's own model, once that is built.
+
+    It is pickled as its `GraphSender`'s `model_fn`, so workers get a proxy of the model.
+    """
 
     def __init__(self, model: KerasModel) -> None:
         self._model = model
         self.attributes = Attributes(lambda: reachable.find({"model": model}), with_constants=True)
 
     def build(self, element: Nest, *, validates: bool) -> None:
-        """Makes the variables that Keras would make in its first step, which has this batch."""
+        """Makes the variables that Keras would make in its first step, on the batch `element`."""
         model = self._model
         draws, handles = first_step.build(model, model.train_step, element)
         if validates and keras_compat.has_unbuilt_scoring(model):
             first_step.build(model, model.test_step, element)
-        # The data may be drawing from the global one, so a step that doesn't gets another.
+        # The data may draw from the global generator, so a step that doesn't use it gets a dummy.
         generator = keras_compat.existing_seed_generator()
         self._generator = generator if draws else keras.random.SeedGenerator(0, "unused")
         captured.attach(model, handles)
@@ -119,7 +126,10 @@ class LiveModel:
     def source(
         self, version_of: Callable[[bool], Version], accelerator: str | None, serialize: Serialize
     ) -> GraphSender:
-        """Returns what traces its steps. Workers start from its variables as they are now."""
+        """Returns the sender that traces the model's steps for the workers.
+
+        The workers start from the variables' current values.
+        """
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
         self._source = GraphSender(
@@ -128,15 +138,14 @@ class LiveModel:
         return self._source
 
     def settings(self, config: Config, callbacks: Iterable[Any]) -> Settings:
-        """Describes the model, and the callbacks that decide its rate and when training ends."""
-        steering = KerasDescriber().describe(protocol.steering(callbacks))
-        return settings.of_model(self._resolved(), config) | steering
+        """Describes the model, and the callbacks that set its learning rate or end training."""
+        of_callbacks = KerasDescriber().describe(protocol.controlling_training(callbacks))
+        return settings.of_model(self._resolved(), config) | of_callbacks
 
     def assign(self, values: Settings) -> None:
         """Gives these values to the settings that are variables, such as the learning rate."""
-        for name, variable in settings.variables_behind(
-            variables.Variables(self._resolved())
-        ).items():
+        by_setting = settings.variables_behind(variables.Variables(self._resolved()))
+        for name, variable in by_setting.items():
             if name in values:
                 variable.assign(float(values[name]))
 
@@ -145,15 +154,17 @@ class LiveModel:
             return ResolvedSpec(self._model, is_live=True)
 
     def take_remade_steps(self) -> list[str]:
-        """Returns the steps, "train" and "test", that Keras was told to trace anew since the last call."""
+        """Returns the steps ("train", "test") marked for retracing since the last call."""
         return remaking.take_remade_steps(self._model)
 
     def restart_draws(self, steps: Collection[str]) -> None:
+        """Resets the counters of `tf.random`'s ops in these steps, as a new trace does in Keras."""
         if steps:
             counters = self._resolved().draws
             counters.assign(remaking.restarted_draws(counters.numpy(), steps))
 
     def load(self, state: State) -> None:
+        """Loads a checkpoint's variables and plain attributes into the built model."""
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
         found = variables.Variables(resolved)

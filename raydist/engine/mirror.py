@@ -1,4 +1,4 @@
-"""The job's model in the driver, for Keras callbacks to read and to change."""
+"""Keeps a copy of the job's model in the driver, for callbacks and hooks to read and change."""
 
 import contextlib
 import contextvars
@@ -26,7 +26,10 @@ _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """No variable is fetched for this thread in here. Tracing a step uses them all, and needs no value."""
+    """Turns off the fetching of variables for this thread, during the block.
+
+    Tracing a step uses every variable, but needs none of their values.
+    """
     token = _is_unwatched.set(True)
     try:
         yield
@@ -53,7 +56,7 @@ class ModelChanges:
 
 
 class Mirror:
-    """A model whose variables are fetched from the workers when they are used, and not before.
+    """Holds a model in the driver whose variables are fetched from the workers on first use.
 
     Args:
         fetch: Returns the job's values of variables, by their keys on the workers.
@@ -62,24 +65,26 @@ class Mirror:
     def __init__(
         self, factory: ModelFactory, info: ModelInfo, fetch: Callable[[Sequence[str]], Arrays]
     ) -> None:
-        self._resolved = resolved = _resolve(factory, info)
+        resolved = _resolve(factory, info)
+        self._resolved = resolved
         self.model = resolved.model
         self._optimizer = resolved.model.optimizer
         self._fetch = fetch
         self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
         self._tracker = self._loss_tracker()
         self._variables = variables.Variables(resolved)
-        self._first_trainable = variables.trainable(self._variables)
+        self._trainable_as_built = variables.trainable(self._variables)
         weights = list(self._variables.weights.values())
         reached = with_weights(resolved.reached, weights)
         self._attributes = Attributes(lambda: reached)
-        self._known = AttributeValues()
+        self._workers_attributes = AttributeValues()
         # The step of `fit` is traced in this process, so workers need none of its attributes.
         if not resolved.is_live:
             self._take_remade_steps()
             self._attributes.mark_built()
             self.set_attributes({})
-        self._by_key = {k: copies.backing(v) for k, v in _paired(self._variables, info).items()}
+        paired = _by_worker_key(self._variables, info)
+        self._by_key = {key: copies.backing(variable) for key, variable in paired.items()}
         self._keys = list(self._by_key)
         self._seeds = {f"extra:{path}" for path in resolved.reached.seeds}
         # `Normalization` computes from copies of its weights.
@@ -90,10 +95,11 @@ class Mirror:
             for key, variable in self._by_key.items()
             if any(variable is weight.value for weight in layer.weights)
         ]
-        # What was fetched and is still the job's; what is being used; what the data reads.
+        # The values that were fetched, and that the workers still have.
         self._fetched: Arrays = {}
+        # The keys used in the current `recording_changes` block, or `None` outside of one.
         self._used: set[str] | None = None
-        self._wanted: set[str] = set()
+        self._used_by_data: set[str] = set()
         self._misses = 0
         self._is_busy = False
         self._lock = threading.RLock()
@@ -104,24 +110,25 @@ class Mirror:
         self._watching.enter_context(tf_compat.watching(list(self._by_key.values()), self._on_use))
 
     def forget(self) -> None:
-        """The workers' state has moved on."""
+        """Drops the fetched values, since the workers' state has changed."""
         self._fetched = {}
         self._misses = 0
 
     def set_attributes(self, changes: AttributeValues) -> None:
-        """Takes those that differ on the workers from the model as it was built."""
+        """Sets the model's plain attributes from the workers' changes since the build."""
         if not self._resolved.is_live:
             self._attributes.restore(changes)
-            self._known = self._attributes.get()
+            self._workers_attributes = self._attributes.get()
 
     @contextlib.contextmanager
     def recording_changes(self, step: int) -> Iterator[ModelChanges]:
-        """Lets the caller use the model, and yields a record that is filled in as the block ends."""
+        """Lets the caller use the model, and yields a record that is filled in afterwards."""
         changes = ModelChanges()
         trainable = variables.trainable(self._variables)
-        self._load([key for key in self._wanted.copy() if key not in self._fetched])
+        self._load([key for key in self._used_by_data.copy() if key not in self._fetched])
         self._thread = threading.get_ident()
-        self._used = used = set[str]()
+        used = set[str]()
+        self._used = used
         try:
             yield changes
         finally:
@@ -133,11 +140,12 @@ class Mirror:
             for key in sorted(used):
                 value = np.asarray(self._by_key[key].numpy())
                 if value.tobytes() != self._fetched[key].tobytes():
-                    changes.values[key] = self._fetched[key] = value
+                    changes.values[key] = value
+                    self._fetched[key] = value
         if not self._resolved.is_live:
             changes.remade.extend(self._take_remade_steps())
-            changes.attributes.update(self._attributes.changed_since(self._known))
-            self._known |= changes.attributes
+            changes.attributes.update(self._attributes.changed_since(self._workers_attributes))
+            self._workers_attributes |= changes.attributes
             self._check_trainable(trainable, is_traced_anew=not step or "train" in changes.remade)
 
     def _take_remade_steps(self) -> list[str]:
@@ -145,9 +153,13 @@ class Mirror:
         return remaking.take_remade_steps(self.model) if is_remakable else []
 
     def _check_trainable(self, before: list[bool], *, is_traced_anew: bool) -> None:
-        """An optimizer has no state for a weight that was frozen when the model was built."""
+        """Refuses a change of `trainable` that the job can't follow.
+
+        A traced step doesn't see such a change, and an optimizer has no state for a weight that was
+        frozen when the model was built.
+        """
         now = variables.trainable(self._variables)
-        allowed = [new and first for new, first in zip(now, self._first_trainable, strict=True)]
+        allowed = [new and first for new, first in zip(now, self._trainable_as_built, strict=True)]
         variables.check_same_trainable(self._variables, allowed, now)
         if now != before and not (is_traced_anew or self.is_eager):
             raise ModelError(
@@ -157,33 +169,43 @@ class Mirror:
             )
 
     def fetch_all(self) -> None:
+        """Fetches every variable that is out of date."""
         self._load([key for key in self._keys if key not in self._fetched])
 
     def close(self) -> None:
-        """From here on it is a model like any other."""
+        """Stops watching the variables, which leaves an ordinary model."""
         self._watching.close()
 
     def _loss_tracker(self) -> object:
-        """Each `compile` makes a new one."""
+        """Returns Keras's loss tracker, which reveals a recompile: each makes a new one."""
         return keras_compat.loss_tracker(self.model) if self.model.compiled else None
 
     def _on_use(self, index: int) -> None:
+        """Fetches the variable at `index` if need be, just before it is read or written.
+
+        Outside `recording_changes` only the data uses variables. Those are noted, and are fetched
+        whenever a block begins.
+        """
         key = self._keys[index]
         with self._lock:
             if self._is_busy or _is_unwatched.get():
                 return
-            # Data that draws from one of the model's generators must not have it set back.
+            # If the data draws from one of the model's seed generators, a fetch would reset it.
             if key in self._seeds and (self._used is None or threading.get_ident() != self._thread):
                 return
             if self._used is None:
-                self._wanted.add(key)
+                self._used_by_data.add(key)
                 return
             if key not in self._fetched:
-                self._load([key, *self._likely_after(index)])
+                self._load([key, *self._keys_to_prefetch(index)])
             self._used.add(key)
 
-    def _likely_after(self, index: int) -> list[str]:
-        """Code that uses several variables tends to go on, so each fetch takes twice as many."""
+    def _keys_to_prefetch(self, index: int) -> list[str]:
+        """Returns the keys of the next variables in the same group, to prefetch them.
+
+        Code that uses several variables tends to use the rest too, so the number doubles with each
+        miss.
+        """
         self._misses += 1
         group = self._keys[index].partition(":")[0]
         stale = [
@@ -200,6 +222,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
+        """Keeps the mirror's own reads and writes from counting as uses."""
         with self._lock:
             self._is_busy = True
             try:
@@ -209,7 +232,10 @@ class Mirror:
 
 
 def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:
-    """The caller's own model, or one from `model_fn`. That stays off any GPU, which a worker may need."""
+    """Returns the caller's own model, or builds one from `model_fn`.
+
+    A new model is built on the CPU, since a worker may need the GPU.
+    """
     with tf.device("CPU:0"), build.building(factory):
         resolved = build.resolve(factory)
         model = resolved.model
@@ -230,13 +256,18 @@ def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:
     return resolved
 
 
-def _paired(found: variables.Variables, info: ModelInfo) -> dict[str, Variable]:
-    """By the workers' keys. Names may come from a counter, so a whole group pairs by position."""
+def _by_worker_key(found: variables.Variables, info: ModelInfo) -> dict[str, Variable]:
+    """Returns the driver's variables by the workers' keys.
+
+    Names may come from a counter and differ between processes, so a group of the same size is
+    matched by position. Other groups, and the extras, are matched by name.
+    """
     paired: dict[str, Variable] = {}
     for group in found.groups:
         ours = found.keys(group)
         theirs = [key for key in info.keys if key.startswith(f"{group}:")]
         if len(ours) != len(theirs) or group == "extra":
-            ours = theirs = [key for key in ours if key in theirs]
+            ours = [key for key in ours if key in theirs]
+            theirs = ours
         paired |= {key: found.by_key[own] for key, own in zip(theirs, ours, strict=True)}
     return paired

@@ -1,1 +1,1 @@
-"""`fit`: makes a `Trainer`'s job out of a live model, Keras's kinds of data, and callbacks."""
+"""Implements `fit`, which makes a job of the caller's own model, Keras's data and callbacks."""

@@ -1,4 +1,4 @@
-"""Does what one call of `fit` needs between its callbacks' events, and keeps the record of that."""
+"""Does the work of one call of `fit` between its callbacks' events, and keeps its record."""
 
 import dataclasses
 import uuid
@@ -27,16 +27,16 @@ class FitRecord:
 
     Keras traces a step after its first batch has begun, with all that callbacks did until then, and
     again only after `make_train_function(force=True)` or the like. So the record has the model's
-    plain attributes as each trace saw them, and a job that goes back or goes on gets the same graph.
+    plain attributes as each trace saw them, and a job that recovers or resumes gets the same graph.
 
     Attributes:
-        initial_epoch: The one that the job's first call asked for. A callback may choose a later one.
+        initial_epoch: The value in the job's first call. A callback may choose a later epoch.
         job_id: A random name, by which later calls notice that this job was trained anew.
         earlier_steps: The steps that the script's earlier calls of `fit` took.
         earlier_ids: The `job_id` of each of those calls.
         set_before_build: The attributes that callbacks had changed before the model was built.
-        set_since_build: Those that they have changed since, or `None` if that was never recorded.
-        set_by_whole_call: Those that the finished call has changed, which a later call sees.
+        set_since_build: The attributes changed since then, or `None` if that was never recorded.
+        set_by_whole_call: The attributes that the finished call has changed, for a later call.
         traced_with: By step, "train" or "test", the `set_since_build` of its current trace.
         times_remade: By step, how often callbacks have had it traced anew.
     """
@@ -94,7 +94,7 @@ class FitCall(FitEvents):
 
     def version_of(self, training: bool) -> "Version":
         """Returns which trace of the training or the evaluation step Keras would have by now."""
-        step = _step(training)
+        step = _step_name(training)
         traced = self.record.traced_with
         changes = traced.get(step, traced.get("train", self.live.attributes.unchanged))
         return self.record.times_remade.get(step, 0), changes
@@ -115,11 +115,11 @@ class FitCall(FitEvents):
         return plain.to_dict(self.record)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Takes the record of the step that the job goes back to."""
+        """Restores the record of the step that the job goes back to."""
         self.record = plain.from_dict(FitRecord, state)
 
     def restore_attributes(self) -> None:
-        """Leaves the model as the callbacks had left it at the record's step."""
+        """Restores the model's plain attributes, as the callbacks had left them at this step."""
         if self.record.set_since_build is not None:
             self.live.attributes.restore(self.record.set_since_build)
         self.live.take_remade_steps()
@@ -141,7 +141,7 @@ class FitCall(FitEvents):
 
     def before_batch(self, context: Context, key: Hashable, *, training: bool) -> None:
         """Notes the attributes for a step that has no trace, since Keras would trace it now."""
-        step = _step(training)
+        step = _step_name(training)
         if self.has_workers and step not in self.record.traced_with:
             changes = context.once((id(self), step, key), lambda _: self.live.attributes.changes())
             self.record.traced_with[step] = changes
@@ -166,7 +166,7 @@ class FitCall(FitEvents):
         return steps
 
     def _fill_loss_tracker(self, context: Context) -> None:
-        """Gives Keras's tracker the epoch's loss so far, which older checkpoints have only as a sum."""
+        """Gives Keras's tracker the epoch's loss so far, which old checkpoints have as a sum."""
         from raydist.engine.callbacks import protocol
 
         rows = self.first.rows
@@ -175,5 +175,5 @@ class FitCall(FitEvents):
                 protocol.fill_loss_tracker(model, self.first.sums.get("loss", 0.0) / rows, rows)
 
 
-def _step(training: bool) -> str:
+def _step_name(training: bool) -> str:
     return "train" if training else "test"

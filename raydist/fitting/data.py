@@ -1,4 +1,4 @@
-"""Makes an input of each kind of data that `fit` takes."""
+"""Turns each kind of data that `fit` takes into an `Input`, and previews its first batch."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,11 +16,13 @@ from raydist.messages import InputFn
 
 
 def as_input(x: Any, pass_of: Callable[[int], int] | None = None, **arguments: Any) -> Input:
-    """The arguments are Keras's. `pass_of` is for validation data, as in `KerasIterator`."""
+    """Returns `x` as an `Input`. The `arguments` are Keras's, and an `Input` takes none of them.
+
+    `pass_of` is given only for validation data, and is described in `KerasIterator`.
+    """
     if isinstance(x, Input):
-        if given := [
-            name for name in arguments if name != "shuffle" and arguments[name] is not None
-        ]:
+        given = [name for name in arguments if name != "shuffle" and arguments[name] is not None]
+        if given:
             raise ConfigError(
                 f"{given[0]} can't be used with an Input, which batches and labels its own rows, "
                 "and whose epoch is all of them. Leave it out."
@@ -42,26 +44,32 @@ def with_shuffle(input: Input, shuffle: object) -> Input:
 
 
 def keras_iterator(input: InputOptions | None) -> KerasIterator | None:
+    """Returns the input's `KerasIterator`, or `None` if it has another kind of source."""
     return input.source if input and isinstance(input.source, KerasIterator) else None
 
 
 @dataclasses.dataclass
-class Start:
-    """What has to be known of the training data before there are workers."""
+class InputPreview:
+    """Holds the facts about the training data that `fit` needs before there are workers.
+
+    Attributes:
+        steps: The number of steps in an epoch, or `None` if that is unknown.
+        first_batch: Returns the batch on which the model is built.
+    """
 
     steps: int | None
     first_batch: Callable[[], Any]
 
 
-def start_of(input: Input, model: Any, seed: int, record: Record) -> Start:
-    """Opens the input for a job that has the columns and classes of `record`."""
+def preview(input: Input, model: Any, seed: int, record: Record) -> InputPreview:
+    """Opens the input to preview it, with the columns and classes of the job's `record`."""
     from raydist.engine import live
 
-    if feed := keras_iterator(input):
-        return Start(feed.steps, lambda: feed.first_block().first_batch())
+    if iterator := keras_iterator(input):
+        return InputPreview(iterator.steps, lambda: iterator.first_block().first_batch())
     if is_input_fn(input):
         source = InputFn(input.source, None, "auto", seed, False, record.global_seed)
-        return Start(None, lambda: live.first_batch(model, source))
+        return InputPreview(None, lambda: live.first_batch(model, source))
     dataset = local.open_dataset(input, quiet=True, known=known_by(record, input))
 
     def first_batch() -> Any:
@@ -73,6 +81,7 @@ def start_of(input: Input, model: Any, seed: int, record: Record) -> Start:
         finally:
             dataset.cancel()
 
-    rows, size = dataset.start.order.rows, dataset.start.batch_size
+    rows = dataset.start.order.rows
+    size = dataset.start.batch_size
     steps = rows // size if input.drop_remainder else -(-rows // size)
-    return Start(steps if rows and input.shard in ("auto", "data") else None, first_batch)
+    return InputPreview(steps if rows and input.shard in ("auto", "data") else None, first_batch)

@@ -1,4 +1,4 @@
-"""`explain`: how a training step of `fit` would be divided."""
+"""Implements `explain`, which reports how a training step of `fit` would be divided."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ from raydist.data import local
 from raydist.data.options import is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.driver.state import restore
-from raydist.fitting import data, memory
+from raydist.fitting import data, earlier_calls
 from raydist.input import Input
 from raydist.messages import InputFn
 from raydist.util import checks
@@ -49,12 +49,12 @@ def explain(
 def _first_batch(input: Input, model: Any, seed: int) -> "FirstBatch":
     from raydist.engine.explaining import FirstBatch
 
-    if feed := data.keras_iterator(input):
+    if iterator := data.keras_iterator(input):
         try:
-            return FirstBatch.of_block(feed.first_block())
+            return FirstBatch.of_block(iterator.first_block())
         finally:
-            feed.close()
-    record = memory.with_columns(restore.first_record(), model, input)
+            iterator.close()
+    record = earlier_calls.with_columns(restore.first_record(), model, input)
     if is_input_fn(input):
         source = InputFn(input.source, None, "auto", seed, False, record.global_seed)
         return FirstBatch.of_input_fn(source)

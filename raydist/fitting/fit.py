@@ -1,4 +1,4 @@
-"""`fit`: Keras's, on any number of workers."""
+"""Implements `raydist.fit`, which is Keras's `fit` on any number of workers."""
 
 import contextlib
 import dataclasses
@@ -48,18 +48,20 @@ def fit(
     recovery: Recovery = Recovery(),
     hooks: Iterable[Hook] = (),
 ) -> Any:
-    """`model.fit(x, y, ...)` on workers. It returns the `History`, and leaves `model` trained.
+    """Runs `model.fit(x, y, ...)` on workers, leaves `model` trained, and returns the `History`.
 
-    The arguments up to `validation_freq` are Keras's. `x` and `validation_data` may also be an `Input`.
-    If the model has a `fit` of its own, that gets them, and each call of Keras's in it runs on workers.
+    The arguments up to `validation_freq` are Keras's. `x` and `validation_data` may also be an
+    `Input`. If the model overrides `fit`, that method gets these arguments, and each call of
+    Keras's `fit` that it makes runs on workers.
 
     Args:
-        model_dir: Where checkpoints go, so that the script, run again, goes on where it stopped.
-        scaling: Ray Train's `ScalingConfig`. With `None`, all runs in this process.
+        model_dir: The folder for checkpoints. With one, a script that is run again resumes where it
+            stopped.
+        scaling: Ray Train's `ScalingConfig`. With `None`, training runs in this process.
         config: How steps are computed.
         checkpoints: When to save, and what to keep.
         recovery: What happens when a worker dies or stalls.
-        hooks: Called in this process, between runs, after the callbacks.
+        hooks: Hooks that are called in this process between runs, after the callbacks.
     """
     from raydist.engine import live
     from raydist.engine.callbacks import protocol
@@ -68,7 +70,7 @@ def fit(
     live.check(model)
     if isinstance(x, Input) and "shuffle" in overrides.passed_to_fit():
         x = data.with_shuffle(x, shuffle)
-    epochs = live.most_epochs(checks.whole("epochs", epochs, least=0))
+    epochs = live.capped_epochs(checks.whole("epochs", epochs, least=0))
     initial_epoch = checks.whole("initial_epoch", initial_epoch, least=0)
     hooks = checked_hooks("hooks", hooks)
     checks.instance("config", config, Config, "raydist.Config")
@@ -86,7 +88,7 @@ def fit(
     config = dataclasses.replace(config, nonfinite=config.nonfinite or "continue")
 
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(folders.for_call(model_dir))
+        folder = stack.enter_context(folders.next_folder(model_dir))
         job = FitJob(model, folder, scaling, config, checkpoints, recovery)
         stack.callback(job.close)
         # A Ray Dataset may need the CPUs that workers would take.
@@ -108,8 +110,11 @@ def fit(
             job.note_arguments(validation_freq=validation_freq, validation_steps=validation_steps)
             should_validate = live.check_validation_freq(model, validation_freq)
 
-            def in_epoch(epoch: int) -> bool:
+            def has_validation(epoch: int) -> bool:
                 return should_validate(hook.position.first_epoch + epoch)
+
+            def count_validations(epochs: int) -> int:
+                return sum(map(has_validation, range(epochs)))
 
             valid_x, valid_y, weights = keras_data.unpack(validation_data)
             is_input = isinstance(valid_x, Input)
@@ -123,23 +128,25 @@ def fit(
             if live.has_own_evaluate(model):
                 own = overrides.own_evaluation(model, valid_x, arguments)
                 validation = OwnValidation(
-                    {}, None, None, in_epoch, lambda: hook.evaluate_with(job.call.context, own)
+                    {},
+                    None,
+                    None,
+                    has_validation,
+                    lambda: hook.evaluate_with(job.call.context, own),
                 )
             else:
-                valid = data.as_input(
-                    valid_x, lambda epochs: sum(map(in_epoch, range(epochs))), **arguments
-                )
+                valid = data.as_input(valid_x, count_validations, **arguments)
                 job.check(valid)
                 steps = checks.optional_whole("validation_steps", validation_steps)
                 validation = Validation(
-                    {"val_": valid}, None, steps if is_input else None, in_epoch
+                    {"val_": valid}, None, steps if is_input else None, has_validation
                 )
         for each in input, valid:
             if iterator := data.keras_iterator(each):
                 stack.callback(iterator.close)
-        start = data.start_of(input, model, config.seed, job.first_record(input))
-        params = {"verbose": verbose, "epochs": epochs, "steps": start.steps}
-        hook = KerasCallbacks(protocol.listed(callbacks, model, **params))
+        preview = data.preview(input, model, config.seed, job.first_record(input))
+        params = {"verbose": verbose, "epochs": epochs, "steps": preview.steps}
+        hook = KerasCallbacks(protocol.callback_list(callbacks, model, **params))
         epoch_range = range(initial_epoch, epochs)
-        job.fit(FitArguments(input, start.first_batch, validation, hook, hooks, epoch_range))
+        job.fit(FitArguments(input, preview.first_batch, validation, hook, hooks, epoch_range))
     return model.history

@@ -11,13 +11,14 @@ from raydist.util import checks, paths
 
 @dataclasses.dataclass
 class Folder:
-    """One call's `model_dir`.
+    """Describes the `model_dir` of one call of `fit`.
 
     Attributes:
-        is_stored: Whether it outlasts the call. If not, it holds only what hooks ask to keep.
-        earlier: The folders of the script's calls before it.
-        steps: The steps of its job, to be set when the call has finished.
-        job_id: Is drawn as its job begins, so a job that was trained anew has another.
+        is_stored: Whether the folder outlasts the call. If not, it holds only the checkpoints that
+            hooks ask for.
+        earlier: The folders of the script's earlier calls.
+        steps: The steps that its job has taken. It is set when the call ends.
+        job_id: A random name that its job gets as it begins, so a job trained anew has another.
     """
 
     path: str
@@ -42,14 +43,15 @@ _finished: dict[str, list[Folder]] = {}
 
 
 @contextlib.contextmanager
-def for_call(model_dir: str | os.PathLike[str] | None) -> Iterator[Folder]:
-    """Yields the next call's folder. A call that fails is not counted, so the next goes on with it."""
+def next_folder(model_dir: str | os.PathLike[str] | None) -> Iterator[Folder]:
+    """Yields the next call's folder. A call that fails is not counted, so the next resumes it."""
     if model_dir is None:
         with tempfile.TemporaryDirectory(prefix="raydist-", ignore_cleanup_errors=True) as path:
             yield Folder(path, is_stored=False)
         return
     root = paths.lasting(checks.path("model_dir", model_dir))
     done = _finished.setdefault(paths.resolve(root)[1].rstrip("/"), [])
-    folder = Folder(paths.join(root, f"fit-{len(done) + 1}") if done else root, earlier=done[:])
+    path = paths.join(root, f"fit-{len(done) + 1}") if done else root
+    folder = Folder(path, earlier=list(done))
     yield folder
     done.append(folder)

@@ -1,4 +1,4 @@
-"""Runs the job behind one call of `fit`: it trains, goes on, or loads a finished result."""
+"""Runs the job behind one call of `fit`: it trains, resumes, or loads a finished result."""
 
 import contextlib
 import dataclasses
@@ -18,7 +18,7 @@ from raydist.driver.schedule import Goal
 from raydist.driver.state import restore
 from raydist.driver.validation import Validation
 from raydist.errors import CheckpointError, WorkerLostError
-from raydist.fitting import data, memory
+from raydist.fitting import data, earlier_calls
 from raydist.fitting.call import FitCall, FitRecord
 from raydist.fitting.folders import Folder
 from raydist.hooks import Hook
@@ -55,7 +55,7 @@ class FitArguments:
 
 
 class FitJob:
-    """Trains the caller's own model, on workers that may come from the last call and go to the next."""
+    """Trains the caller's own model. Its workers may be reused by the next call of `fit`."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class FitJob:
                 "jit_compile is left out, as Keras leaves out its default on several replicas. To "
                 "ask for it, use a Trainer"
             )
-        if getattr(scaling, "use_gpu", False) and live.holds_gpus():
+        if getattr(scaling, "use_gpu", False) and live.takes_all_gpu_memory():
             logger.warning(
                 "TensorFlow may have taken all GPU memory in this process, and left none for workers "
                 "on this machine. Import raydist before making the model"
@@ -132,14 +132,14 @@ class FitJob:
         if self._saved:
             self._first = self._saved.record
         else:
-            self._first = memory.with_columns(restore.first_record(), self._model, input)
+            self._first = earlier_calls.with_columns(restore.first_record(), self._model, input)
         return self._first
 
     def fit(self, arguments: FitArguments) -> None:
         """Trains, goes on with the stored job, or loads its result if that is finished."""
         model = self._model
         folder = self._folder
-        start = memory.as_script_made_it(self._describe(arguments), model, folder.path)
+        start = earlier_calls.undo_interruption(self._describe(arguments), model, folder.path)
         self._settings = start.settings
         if self._saved:
             self._live.attributes.set(start.attributes)
@@ -152,28 +152,28 @@ class FitJob:
             elif self._begin(arguments):
                 self._train(arguments)
         except BaseException:
-            memory.note_interruption(model, folder.path, start, self._describe(arguments))
+            earlier_calls.note_interruption(model, folder.path, start, self._describe(arguments))
             raise
         finally:
             self._live.close()
             folder.steps = self._reached.step
-            memory.note_columns(model, self._reached)
+            earlier_calls.note_columns(model, self._reached)
 
     def close(self) -> None:
         """Leaves the workers running for a while, for the next call of `fit`."""
         self._executor.leave_idle()
 
-    def _describe(self, arguments: FitArguments) -> memory.Description:
-        """Describes the call, to compare it with a stored one. Without a `model_dir` that is empty."""
+    def _describe(self, arguments: FitArguments) -> earlier_calls.ModelDescription:
+        """Describes the call, to compare it with a stored one. With no `model_dir` it is empty."""
         if not self._folder.is_stored:
-            return memory.Description({}, {})
+            return earlier_calls.ModelDescription({}, {})
         for each in arguments.input, arguments.validation_input:
             if iterator := data.keras_iterator(each):
                 iterator.note_settings()
         config = self._executor.factory.config
         settings = self._live.settings(config, arguments.callbacks.callbacks) | self._arguments
         settings["validation_data"] = "given" if arguments.validation else "left out"
-        return memory.Description(settings, self._live.attributes.get())
+        return earlier_calls.ModelDescription(settings, self._live.attributes.get())
 
     def _attach_callbacks(self, arguments: FitArguments, attributes: dict[str, Any]) -> None:
         """Puts the callbacks where the stored job stands, or else at the start of a new one."""
@@ -187,7 +187,8 @@ class FitJob:
         )
         # Without the callback that may have stopped it, a job goes on.
         if state.is_any_missing(callbacks.callbacks, position.stored_callbacks):
-            position.stop_training = position.has_stopped = False
+            position.stop_training = False
+            position.has_stopped = False
         self._folder.job_id = record.job_id
         self.call = FitCall(
             self._live,
@@ -202,7 +203,7 @@ class FitJob:
         callbacks.go_to(position)
 
     def _is_finished(self, arguments: FitArguments) -> bool:
-        """Tells whether nothing is left to do. If no step is, it refuses a script that has changed."""
+        """Returns whether nothing is left to do. With no step left, it refuses a changed script."""
         record = self._first
         path = self._store.model_dir
         epochs = arguments.epochs
@@ -215,7 +216,8 @@ class FitJob:
         if begun > epochs.stop and record.step:
             change = f"the call asks for epochs={epochs.stop}, and the job has got to epoch {begun}"
             raise rerun.refusal(path, record, change, f"For that model, ask for epochs={begun}.")
-        if epochs.start < (asked := self.call.record.initial_epoch):
+        asked = self.call.record.initial_epoch
+        if epochs.start < asked:
             change = f"initial_epoch was {asked} and is now {epochs.start}"
             raise rerun.refusal(path, record, change, "For that model, put it back.")
         check = rerun.Rerun(self._executor, record, is_large=False, is_stopped=is_stopped)
@@ -233,15 +235,16 @@ class FitJob:
         self._live.load(self._saved.state)
 
     def _begin(self, arguments: FitArguments) -> bool:
-        """Does what Keras does before its first step. Returns whether there is an epoch to train."""
+        """Does what Keras does before its first step. Returns whether any epoch is left."""
         live = self._live
         callbacks = arguments.callbacks
         epochs = arguments.epochs.stop
         if self._saved:
             self._load(arguments)
-            # The job has had what these events write. Its variables are restored on the workers.
+            # The stored job already includes the changes that these events make. So the attributes
+            # are put back below, and the workers restore the variables from the checkpoint.
             attributes = live.attributes.get()
-            # So a callback that notes the first learning rate gets the script's, as it did then.
+            # A callback that notes the first learning rate must see the script's, as it did then.
             live.assign(self._settings)
             callbacks.start(self._model, self._first.step, epochs)
             callbacks.resume_epoch(self._first.epoch)
@@ -281,7 +284,7 @@ class FitJob:
                 self._reached = loop.record
 
     def _recall(self, arguments: FitArguments) -> None:
-        """Leaves the callbacks and the data as the finished call did, since a later one may use them."""
+        """Restores a finished call's callbacks and data, since a later call may use them."""
         record = self._first
         logger.info("this call of fit was finished at step %d", record.step)
         self._live.attributes.set(self.call.record.set_by_whole_call)
@@ -302,7 +305,7 @@ def serialize(value: object, reduce: Callable[[object], Any]) -> Callable[[], An
 
 
 def _stored_call(saved: Saved, folder: Folder) -> tuple[Position, FitRecord]:
-    """Returns what a checkpoint holds of its call of `fit`, unless this call can't go on with it."""
+    """Returns what a checkpoint holds of its call of `fit`, or raises if it can't be resumed."""
     stored = saved.record.hooks.get(FIT_STATE_NAME)
     if stored is None:
         raise CheckpointError(

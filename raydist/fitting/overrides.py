@@ -1,4 +1,4 @@
-"""A model's own `fit` and `evaluate`, which may prepare the data before they call Keras's."""
+"""Supports models that override `fit` or `evaluate`, for example to prepare their data."""
 
 import dataclasses
 import functools
@@ -22,14 +22,20 @@ _calls = threading.local()
 
 
 def passed_to_fit() -> frozenset[str]:
-    """Returns the names of the arguments that the current call was given, and so are no defaults."""
+    """Returns the names of the arguments that the current call of `fit` was given explicitly."""
     return frozenset(_calls.passed)
 
 
 def through_own_fit(fit: Callable[P, Any]) -> Callable[P, Any]:
-    """Has `fit` call a model's own `fit`, and take over each call of Keras's that this one makes."""
+    """Decorates `fit` so that it calls a model's own `fit`, if the model has one.
+
+    Each call of Keras's `fit` that the model's method makes then comes back to the decorated
+    function.
+    """
     signature = inspect.signature(fit)
-    ours = [name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY]
+    raydist_options = [
+        name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY
+    ]
 
     def direct(*args: Any, **kwargs: Any) -> Any:
         _calls.passed = signature.bind(*args, **kwargs).arguments
@@ -41,22 +47,25 @@ def through_own_fit(fit: Callable[P, Any]) -> Callable[P, Any]:
 
         if not keras_compat.has_own_fit(model) or _is_called_by_own_fit(model):
             return direct(model, *args, **kwargs)
-        options = {name: kwargs.pop(name) for name in ours if name in kwargs}
+        options = {name: kwargs.pop(name) for name in raydist_options if name in kwargs}
         return _call_own_fit(model, functools.partial(direct, **options), args, kwargs)
 
     return wrapper  # type: ignore[return-value]
 
 
 def _call_own_fit(model: Any, fit: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the model's own `fit`, with `fit` in the place of Keras's."""
     from raydist.engine.compat import keras_compat
 
-    is_training = has_trained = False
+    is_training = False
+    has_trained = False
 
     def take_over(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_training, has_trained
         if is_training:  # A callback trains another model, such as a probe.
             return original(*args, **kwargs)
-        is_training = has_trained = True
+        is_training = True
+        has_trained = True
         try:
             return fit(*args, **kwargs)
         finally:
@@ -74,9 +83,10 @@ def _call_own_fit(model: Any, fit: Callable[..., Any], args: Any, kwargs: Any) -
 
 
 def _is_called_by_own_fit(model: Any) -> bool:
-    """A model's `fit` may itself call `raydist.fit`, and must not prepare the data a second time.
+    """Returns whether the model's own `fit` is on the call stack.
 
-    Nothing but the stack tells such a call from one that comes from outside.
+    That method may itself call `raydist.fit`, which must then not call it a second time. Only the
+    stack tells such a call from one that comes from outside.
     """
     methods = [vars(each).get("fit") for each in (model, *type(model).__mro__)]
     codes = {getattr(inspect.unwrap(each), "__code__", None) for each in methods if each}
@@ -95,7 +105,7 @@ def _callers() -> Iterator[types.FrameType]:
 
 @dataclasses.dataclass(frozen=True)
 class OwnValidation(Validation):
-    """The validation of a model that overrides `evaluate`, which `run` calls in this process."""
+    """Validates a model that overrides `evaluate`. `run` calls that method in this process."""
 
     run: Callable[[], Mapping[str, Any]] = dict
 
@@ -105,7 +115,7 @@ class OwnValidation(Validation):
 
 
 def own_evaluation(model: Any, x: Any, arguments: Mapping[str, Any]) -> Callable[[list[Any]], Any]:
-    """Returns the way to call a model's own `evaluate` as Keras would, given the callbacks."""
+    """Returns a function that takes the callbacks and calls the model's own `evaluate`."""
     from raydist.engine.compat.keras_data_compat import OwnEvaluation
 
     name = type(model).__name__

@@ -1,13 +1,13 @@
-"""Code that is called between runs of steps."""
+"""Provides the hook API and the ready hooks. A hook is code that is called between runs."""
 
 from raydist.hooks.base import Context, EvaluationHook, Hook, SaveListener
 from raydist.hooks.callbacks import KerasCallbacks
 from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
+from raydist.hooks.monitoring import ReduceOnPlateau, StopOnMetric
 from raydist.hooks.progress import Log, Progress
 from raydist.hooks.reporters import MLflow, Tune
 from raydist.hooks.simple import Every, Profile, StopAt, WaitForStep
 from raydist.hooks.tensorboard import TensorBoard
-from raydist.hooks.watching import ReduceOnPlateau, StopOnMetric
 
 __all__ = [
     "Context",

@@ -1,4 +1,4 @@
-"""The best value of a metric so far, for all that keeps, exports or stops by it."""
+"""Tracks the best value of a metric, for early stopping, exports and the best checkpoint."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from raydist.util import checks
 
 @dataclasses.dataclass
 class Best:
-    """The best `value` of a metric so far. A change of `min_delta` or less is no improvement."""
+    """Tracks the best `value` of a metric. A change of `min_delta` or less is no improvement."""
 
     metric: str
     mode: str
@@ -19,7 +19,7 @@ class Best:
     value: float | None = None
 
     def update(self, value: float) -> bool:
-        """Returns whether `value` is the new best."""
+        """Records `value` if it is the new best, and returns whether it is. NaN never is."""
         if self.value is None:
             improves = not math.isnan(value)
         elif self.mode == "min":
@@ -33,12 +33,14 @@ class Best:
     def resume(
         self, metric: str | None = None, mode: str | None = None, value: float | None = None
     ) -> None:
-        """A stored value counts only if it was the best by the same metric and mode."""
+        """Takes a stored best value, unless that was the best by another metric or mode."""
         self.value = value if (metric, mode) == (self.metric, self.mode) else None
 
 
 def value_of(metrics: Mapping[str, object], name: str) -> float:
-    if not isinstance(found := metrics.get(name), float):
+    """Returns a scalar metric, or raises an error that lists the available ones."""
+    found = metrics.get(name)
+    if not isinstance(found, float):
         known = [key for key, value in metrics.items() if isinstance(value, float)]
         raise ConfigError(
             f"There is no metric {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
@@ -47,5 +49,6 @@ def value_of(metrics: Mapping[str, object], name: str) -> float:
 
 
 def require_validation(context: Context, metric: str) -> None:
+    """Refuses a `val_` metric in a job that has no validation data."""
     if metric.startswith("val_") and not context.has_validation:
         raise ConfigError(f"{metric} comes from an evaluation. Call train_and_evaluate, not train.")

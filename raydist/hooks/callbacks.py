@@ -23,7 +23,7 @@ FIT_STATE_NAME = "FitCallbacks"
 
 
 class EpochCutShort(Exception):
-    """Tells the loop that a callback has taken back its stop, so only the epoch ends, not the job."""
+    """Tells the loop to end only the epoch, since a callback has withdrawn its stop of the job."""
 
 
 @dataclasses.dataclass
@@ -75,8 +75,9 @@ class FitEvents(Protocol):
 class KerasCallbacks(Hook):
     """Runs Keras callbacks on the driver, with the calls, order and logs of Keras's `fit`.
 
-    Each call comes once, whatever fails, and what it writes takes effect at the same step as there.
-    The attributes that training has changed are in each checkpoint.
+    A callback gets each event once, even if a failure makes the job repeat steps. Its changes to
+    the model take effect at the same step as in Keras. Each checkpoint holds the callbacks'
+    attributes that training has changed.
     """
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
@@ -85,7 +86,7 @@ class KerasCallbacks(Hook):
         self.callbacks: list[Any] = checks.each_a(
             "callbacks", callbacks, base, "keras.callbacks.Callback"
         )
-        # These import Keras, which whoever has callbacks has done already.
+        # These modules import Keras. A program that has callbacks has imported it already.
         from raydist.engine.callbacks import protocol, state
 
         self._keras = protocol
@@ -103,7 +104,7 @@ class KerasCallbacks(Hook):
     # traces a step, so that the step sees what they set.
 
     def attach(self, fit: FitEvents) -> None:
-        """Makes these the callbacks of a call of `fit`, which has given them their model already."""
+        """Ties these callbacks to a call of `fit`, which has given them their model already."""
         self._fit = fit
         self.shows_progress = True
 
@@ -113,7 +114,7 @@ class KerasCallbacks(Hook):
         return FIT_STATE_NAME if self._fit else type(self).__name__
 
     def go_to(self, position: Position) -> None:
-        """Takes the position from which the next events follow."""
+        """Sets the position from which the next events follow."""
         self.position = position
         # The step up to which `position.batch` counts. It is `None` until a run begins.
         self._run_start: int | None = None
@@ -121,7 +122,7 @@ class KerasCallbacks(Hook):
         self._evaluated = (-1, 0)
 
     def start(self, model: Any, step: int, epochs: int | None) -> None:
-        """Sends `on_train_begin`, and then gives the callbacks of a resumed job their attributes."""
+        """Sends `on_train_begin`, and then restores the attributes of a resumed job's callbacks."""
         position = self.position
         self.go_to(position)
         self._model = model
@@ -149,7 +150,7 @@ class KerasCallbacks(Hook):
     def resume_epoch(self, epoch: int) -> None:
         """Sends `on_epoch_begin` again if a resumed job is in the middle of that epoch.
 
-        So callbacks make again what no checkpoint holds, such as a timer.
+        That lets callbacks recreate what no checkpoint holds, such as a timer.
         """
         position = self.position
         if position.epoch == epoch and not position.has_stopped:
@@ -167,7 +168,7 @@ class KerasCallbacks(Hook):
         self._send(cast(Context, _BeforeWorkers(self._model)), self.callbacks, "on_train_end")
 
     def recall(self, model: Any) -> None:
-        """Leaves the callbacks as they were after a call that an earlier run of the script finished."""
+        """Restores the callbacks of a call that an earlier execution of the script finished."""
         self._states.recall(model, self.position.stored_callbacks)
         model.stop_training = self.position.has_stopped
 
@@ -192,10 +193,10 @@ class KerasCallbacks(Hook):
             self._has_started = False
 
     def begin(self, context: Context) -> None:
-        # A job that goes on has had what `on_train_begin` writes.
-        goes_on = self.position.epoch >= 0 and not self.position.has_ended
+        # A resumed job's variables already include the changes that `on_train_begin` made.
+        is_resumed = self.position.epoch >= 0 and not self.position.has_ended
         had_started = self._has_started
-        with context.model(read_only=goes_on) as model:
+        with context.model(read_only=is_resumed) as model:
             if not had_started:
                 self._set_up(model, context)
                 self.start(model, context.step, context.total_epochs)
@@ -269,15 +270,15 @@ class KerasCallbacks(Hook):
         return self.position.has_stopped
 
     def get_state(self) -> Any:
-        of_fit = self._fit.get_state() if self._fit else {}
+        fit_state = self._fit.get_state() if self._fit else {}
         position = self.position
         if self._has_started:
             now = self._states.get(has_ended=position.has_ended)
             position = dataclasses.replace(position, stored_callbacks=now)
-        return plain.to_dict(position) | of_fit
+        return plain.to_dict(position) | fit_state
 
     def set_state(self, state: Any) -> None:
-        """Takes a stored position. After a failure no call comes again, so the attributes stay."""
+        """Restores the position. The callbacks keep their attributes: no event is repeated."""
         if self._fit:
             # The call has taken the checkpoint's position itself, and has gone on from there.
             if self._fit.has_workers:
@@ -288,7 +289,7 @@ class KerasCallbacks(Hook):
             self._load(state)
 
     def rewind(self, state: Any) -> None:
-        """Goes back to an earlier state with the callbacks' attributes too, since calls come again."""
+        """Restores the position and the callbacks' attributes, since events will be repeated."""
         if self._has_started:
             self._load(state)
             self._shown_step = 0
@@ -357,7 +358,7 @@ class KerasCallbacks(Hook):
     def _end_epoch(self, context: Context) -> None:
         epoch = self.position.first_epoch + self.position.epoch
         self._send(context, self.callbacks, "on_epoch_end", epoch, logs=self._epoch_logs(context))
-        # So that a job that is started again after an error doesn't log the epoch twice.
+        # Without a snapshot, a job that is run again after an error would log the epoch twice.
         if not all(self._keras.is_a(each, "History", "ProgbarLogger") for each in self.callbacks):
             context.snapshot()
 
@@ -432,7 +433,8 @@ class KerasCallbacks(Hook):
         try:
             getattr(callback, event)(*args, **kwargs)
         except OSError as error:
-            # A log that can't be opened is a wrong path, and no work is lost by saying so.
+            # Only a failed write of a `CSVLogger` is forgiven. If its file can't even be opened,
+            # the path is wrong, and raising that early loses no work.
             if not self._keras.is_a(callback, "CSVLogger") or event == "on_train_begin":
                 raise
             if not self._has_warned:
@@ -455,7 +457,7 @@ class _BeforeWorkers:
 
 @contextlib.contextmanager
 def _undone_if_lost(callback: Any) -> Iterator[None]:
-    """Undoes a call's changes to the callback if a worker is lost in it, since it then comes again."""
+    """Undoes a call's changes to the callback if a worker is lost, since that call is repeated."""
     before = dict(vars(callback))
     lists = [(each, len(each)) for each in before.values() if isinstance(each, list)]
     try:
@@ -468,7 +470,7 @@ def _undone_if_lost(callback: Any) -> Iterator[None]:
 
 
 class _TestEvents(EvaluationHook):
-    """Sends the callbacks the events of one evaluation, and with `every_steps` of its batches too."""
+    """Sends the callbacks the events of one evaluation, and with `every_steps` of its batches."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
-"""Exporters, for `train_and_evaluate`.
+"""Provides the exporters for `train_and_evaluate`, and checks an export's path and signatures.
 
-Each writes `path/<step>/`, the layout that TF Serving watches, or one file if `path` ends in `.keras`.
+An exporter writes a SavedModel to `path/<step>/`, the layout that TF Serving watches. If `path`
+ends in `.keras`, it writes that one file.
 """
 
 import os
@@ -15,7 +16,7 @@ from raydist.hooks.best import Best, value_of
 from raydist.util import checks, outputs, paths
 
 SAVED_MODEL = "saved_model.pb"
-# The endings of names that promise another format, and what to do instead. The first match counts.
+# Maps the file endings of other formats to advice on what to do instead. The first match counts.
 _OTHER_FORMATS = {
     ".keras": "Keras loads such a file only if its name ends in .keras, in lower case.",
     ".weights.h5": "For Keras's weights, call trainer.load_model().save_weights(path).",
@@ -32,7 +33,7 @@ _OTHER_FORMATS = {
 
 
 class Exporter(Hook):
-    """The base of exporters. It remembers the steps that it has exported, to keep the newest."""
+    """Serves as the base of the exporters. It records the exported steps, to delete old exports."""
 
     def __init__(
         self, path: str | os.PathLike[str], signatures: Signatures, keep: int | None
@@ -55,6 +56,7 @@ class Exporter(Hook):
             self._steps = state["steps"]
 
     def _is_own(self, state: Any) -> bool:
+        """Returns whether a stored state belongs to an exporter with the same path."""
         return bool(state["path"] == paths.resolve(self._path)[1])
 
     def _export(self, context: Context) -> None:
@@ -69,7 +71,7 @@ class Exporter(Hook):
 
 
 class ExportLatest(Exporter):
-    """Exports after each evaluation, and keeps the newest `keep` exports."""
+    """Exports the model after each evaluation, and keeps the newest `keep` exports."""
 
     def __init__(
         self, path: str | os.PathLike[str], *, keep: int = 5, signatures: Signatures = None
@@ -81,7 +83,10 @@ class ExportLatest(Exporter):
 
 
 class ExportBest(Exporter):
-    """Exports after each evaluation whose `metric` is the best so far."""
+    """Exports the model after each evaluation whose `metric` is the best so far.
+
+    `mode` says whether "min" or "max" is best. The newest `keep` exports are kept.
+    """
 
     def __init__(
         self,
@@ -117,7 +122,7 @@ class ExportBest(Exporter):
 
 
 class ExportFinal(Exporter):
-    """Exports when training ends."""
+    """Exports the model once, when training ends."""
 
     def __init__(self, path: str | os.PathLike[str], *, signatures: Signatures = None) -> None:
         super().__init__(path, signatures, None)
@@ -129,7 +134,7 @@ class ExportFinal(Exporter):
 def checked_signatures(
     signatures: Signatures, path: str
 ) -> Mapping[str, SignatureFn | None] | None:
-    """Checks the signatures against the kind of export that `path` names, and returns them by name."""
+    """Checks the signatures for the kind of export that `path` names, and returns them by name."""
     if is_keras_file(path) and signatures is not None:
         raise ConfigError(
             "A .keras file has no signatures. Export a SavedModel: give a folder's path."
@@ -153,7 +158,10 @@ def checked_signatures(
 
 
 def is_keras_file(path: str) -> bool:
-    """Whether `path` names a `.keras` file, or else a SavedModel. Any other format is refused."""
+    """Returns whether `path` names a `.keras` file rather than a SavedModel's folder.
+
+    It refuses a name whose ending suggests any other format.
+    """
     try:
         name = paths.resolve(path)[1].rpartition("/")[2]
     except (OSError, pa.ArrowException) as error:

@@ -1,4 +1,4 @@
-"""Hooks that show how training goes. `train` adds one of them unless it is given one."""
+"""Shows training's progress. `train` adds one of these hooks, unless it is given one."""
 
 import sys
 import time
@@ -11,7 +11,7 @@ from raydist.util.log import logger
 
 
 class LoggingHook(Hook):
-    """A hook whose `after_run` is also due after each evaluation, whatever its cadence."""
+    """Serves as the base of hooks that log. It has `after_run` called after each evaluation too."""
 
     _evaluated_at = 0
 
@@ -28,13 +28,14 @@ class LoggingHook(Hook):
         return False
 
 
-class _Meter(LoggingHook):
-    """A display of progress. Its rates leave out the first run, which is mostly compilation."""
+class _ProgressDisplay(LoggingHook):
+    """Formats the job's progress. Its rates omit the first run, which is mostly compilation."""
 
     shows_progress = True
 
     def begin(self, context: Context) -> None:
         self._first_step = context.step
+        # The time, the step and the rows at which the rates start to count.
         self._since: tuple[float, int, int] | None = None
 
     def before_run(self, context: Context) -> None:
@@ -42,31 +43,36 @@ class _Meter(LoggingHook):
             self._since = time.monotonic(), context.step, context.rows
 
     def _fields(self, context: Context) -> list[str]:
+        """Returns the parts of a progress line, with the most important ones first."""
         last = context.total_steps
         scalars = [
             f"{name} {value:.4g}"
             for name, value in context.logs.items()
             if isinstance(value, float)
         ]
-        first, scalars = scalars[:1], scalars[1:]
-        fields = [
+        main = [
             f"step {context.step}" + (f"/{last}" if last else ""),
             f"epoch {context.epoch + (not context.ends_epoch)}",
-            *first,
+            *scalars[:1],
         ]
+        details = scalars[1:]
         if self._since and context.step > self._since[1]:
-            then, step, rows = self._since
-            seconds = time.monotonic() - then
-            fields.append(f"{(context.rows - rows) / seconds:,.0f} rows/s")
-            scalars.append(f"{(context.step - step) / seconds:,.1f} steps/s")
+            start_time, start_step, start_rows = self._since
+            seconds = time.monotonic() - start_time
+            steps = context.step - start_step
+            main.append(f"{(context.rows - start_rows) / seconds:,.0f} rows/s")
+            details.append(f"{steps / seconds:,.1f} steps/s")
             if last:
-                left = seconds / (context.step - step) * (last - context.step)
-                fields.append(f"{tqdm.format_interval(left)} left")
-        return fields + scalars
+                seconds_left = seconds / steps * (last - context.step)
+                main.append(f"{tqdm.format_interval(seconds_left)} left")
+        return main + details
 
 
-class Log(_Meter):
-    """Logs a plain line every 10 seconds, or as often as asked, after each evaluation and at the end."""
+class Log(_ProgressDisplay):
+    """Logs a plain line of progress every 10 seconds, or as `every_steps` or `every_secs` says.
+
+    It also logs one after each evaluation, and one at the end.
+    """
 
     def __init__(self, *, every_steps: int | None = None, every_secs: float | None = None) -> None:
         if every_steps is None and every_secs is None:
@@ -75,18 +81,18 @@ class Log(_Meter):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
-        self._logged = context.step
+        self._logged_step = context.step
 
     def after_run(self, context: Context) -> None:
-        self._logged = context.step
+        self._logged_step = context.step
         logger.info("%s", ", ".join(self._fields(context)))
 
     def end(self, context: Context) -> None:
-        if context.step != self._logged:
+        if context.step != self._logged_step:
             self.after_run(context)
 
 
-class Progress(_Meter):
+class Progress(_ProgressDisplay):
     """Draws one progress bar, in a terminal or a notebook."""
 
     def __init__(self) -> None:
@@ -119,7 +125,10 @@ def _in_notebook() -> bool:
 
 
 def with_display(hooks: Sequence[Hook]) -> list[Hook]:
-    """A bar for a terminal or a notebook, and plain lines for a log."""
+    """Returns the hooks, with a progress display added unless one of them is such a display.
+
+    A terminal or a notebook gets a bar, and any other output gets plain lines.
+    """
     if any(hook.shows_progress for hook in hooks):
         return list(hooks)
     return [Progress() if sys.stderr.isatty() or _in_notebook() else Log(), *hooks]

@@ -1,6 +1,7 @@
-"""Hooks that hand a job's figures to MLflow and to Ray Tune."""
+"""Reports a job's metrics to TensorBoard, MLflow and Ray Tune."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from raydist.errors import ConfigError
@@ -11,58 +12,66 @@ from raydist.util import checks, paths
 
 
 class Reporter(LoggingHook):
-    """The base of loggers. It reports each step once, even if a failure has it taken again."""
+    """Serves as the base of the hooks that write scalars to a dashboard.
+
+    It reports each step once, even if a failure makes the job repeat the step.
+    """
 
     def begin(self, context: Context) -> None:
-        self._last = context.step, context.rows, time.monotonic()
-        self._spent = context.times
-        self._scored = context.step
+        self._start_interval(context)
+        self._scored_step = context.step
 
     def after_run(self, context: Context) -> None:
-        step, rows, then = self._last
-        if context.scores is not None and context.step > self._scored:
-            self._scored = context.step
-            scores = {
-                name: each for name, each in context.scores.items() if isinstance(each, float)
-            }
-            self._report(context, scores, are_scores=True)
-        if context.step <= step:
-            return
-        self._last = context.step, context.rows, time.monotonic()
-        seconds = self._last[2] - then
-        scalars = {
-            name: each
-            for name, each in context.metrics.items()
-            if isinstance(each, float)
-            and name != "last_loss"
-            and name not in (context.scores or ())
+        if context.scores is not None and context.step > self._scored_step:
+            self._scored_step = context.step
+            self._report(context, _scalars(context.scores), are_scores=True)
+        if context.step > self._reported_step:
+            left_out = {"last_loss", *(context.scores or ())}
+            metrics = {name: each for name, each in context.metrics.items() if name not in left_out}
+            scalars = _scalars(metrics) | self._end_interval(context) | dict(context.learning_rates)
+            self._report(context, scalars, are_scores=False)
+
+    def _start_interval(self, context: Context) -> None:
+        self._reported_step = context.step
+        self._reported_rows = context.rows
+        self._reported_at = time.monotonic()
+        self._reported_times = context.times
+
+    def _end_interval(self, context: Context) -> dict[str, float]:
+        """Returns the throughput and the shares of time since the last report, and starts anew."""
+        seconds = time.monotonic() - self._reported_at
+        rates = {
+            "steps_per_sec": (context.step - self._reported_step) / seconds,
+            "rows_per_sec": (context.rows - self._reported_rows) / seconds,
         }
-        scalars |= {
-            "steps_per_sec": (context.step - step) / seconds,
-            "rows_per_sec": (context.rows - rows) / seconds,
-        }
-        before = self._spent
-        self._spent = context.times
-        shares = {
-            f"time/{kind}": (each - before[kind]) / seconds for kind, each in self._spent.items()
-        }
-        self._report(context, scalars | shares | dict(context.learning_rates), are_scores=False)
+        for kind, spent in context.times.items():
+            rates[f"time/{kind}"] = (spent - self._reported_times[kind]) / seconds
+        self._start_interval(context)
+        return rates
 
     def before_last_save(self, context: Context) -> None:
         self.after_run(context)
 
     def _report(self, context: Context, scalars: dict[str, float], *, are_scores: bool) -> None:
+        """Writes the scalars of this step. `are_scores` says that they come from an evaluation."""
         raise NotImplementedError
 
 
-class MLflow(Reporter):
-    """Logs metrics, learning rates and the pace every 10 seconds, or as often as asked.
+def _scalars(values: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in values.items() if isinstance(value, float)}
 
-    A resumed job goes on in the same MLflow run. If one is active in this process, that is used.
+
+class MLflow(Reporter):
+    """Logs metrics, learning rates and throughput to MLflow, by default every 10 seconds.
+
+    A resumed job goes on in the same MLflow run. If a run is active in this process and no
+    `experiment` is given, that run is used.
 
     Args:
-        tracking_uri: By default MLflow's own, as from `MLFLOW_TRACKING_URI`.
-        experiment: Its name. It is made if need be.
+        tracking_uri: The tracking server. By default MLflow chooses, as from `MLFLOW_TRACKING_URI`.
+        experiment: The name of the experiment, which is created if it doesn't exist.
+        every_steps: Log at the multiples of this step instead.
+        every_secs: Log at this interval instead.
     """
 
     def __init__(
@@ -94,22 +103,22 @@ class MLflow(Reporter):
     def begin(self, context: Context) -> None:
         super().begin(context)
         active = self._mlflow.active_run()
-        self._is_own = active is None or self._experiment is not None
-        if not self._is_own:
+        self._owns_run = active is None or self._experiment is not None
+        if not self._owns_run:
             self._run_id = active.info.run_id
         self._model_dir = paths.resolve(context.model_dir)[1]
         self._is_open = False
         self._background = BackgroundWriter("MLflow")
         self._background.send(self._open)
-        # So that the first checkpoint has the run's id.
+        # The first checkpoint must have the run's id.
         self._background.wait()
 
     def _open(self) -> None:
-        """Called before each use, since a server that was down may have come back."""
+        """Opens the MLflow run if need be. Each use calls it, since a server may have come back."""
         if self._is_open:
             return
         client = self._client
-        if self._is_own and not self._resumes():
+        if self._owns_run and not self._resume_run():
             name = self._experiment or "Default"
             found = client.get_experiment_by_name(name)
             experiment = found.experiment_id if found else client.create_experiment(name)
@@ -117,7 +126,8 @@ class MLflow(Reporter):
         client.set_tag(self._run_id, "raydist.model_dir", self._model_dir)
         self._is_open = True
 
-    def _resumes(self) -> bool:
+    def _resume_run(self) -> bool:
+        """Marks the job's earlier MLflow run as running. Returns whether there is such a run."""
         try:
             if self._run_id:
                 self._client.update_run(self._run_id, "RUNNING")
@@ -142,7 +152,7 @@ class MLflow(Reporter):
         status = "FINISHED" if context.is_finished else "FAILED"
 
         def terminate() -> None:
-            if self._is_own and self._is_open:
+            if self._owns_run and self._is_open:
                 self._client.set_terminated(self._run_id, status)
 
         self._background.send(terminate)
@@ -158,8 +168,8 @@ class MLflow(Reporter):
 class Tune(Hook):
     """Reports `step`, `epoch` and the metrics to the Ray Tune trial that the job runs in.
 
-    It reports after each evaluation, or with none at the end of each epoch and of the job. Tune may
-    end the process at any report, so the step is saved first.
+    It reports after each evaluation, or after each epoch if the job has no validation, and at the
+    end of the job. Tune may end the process at any report, so the step is saved first.
     """
 
     def __init__(self) -> None:
@@ -170,8 +180,8 @@ class Tune(Hook):
 
         if not tune.get_context().get_trial_id():
             raise ConfigError("The Tune hook works only inside a Ray Tune trial.")
-        self._report = tune.report
-        self._reported = context.step
+        self._report_to_tune = tune.report
+        self._reported_step = context.step
 
     def after_run(self, context: Context) -> None:
         if self._is_due(context):
@@ -179,17 +189,17 @@ class Tune(Hook):
 
     def before_run(self, context: Context) -> None:
         if self._is_due(context):
-            self._tell(context)
+            self._report_once(context)
 
     def after_job(self, context: Context) -> None:
-        self._tell(context)
+        self._report_once(context)
 
     def _is_due(self, context: Context) -> bool:
         return context.scores is not None if context.has_validation else context.ends_epoch
 
-    def _tell(self, context: Context) -> None:
-        if context.step > self._reported:
-            self._reported = context.step
+    def _report_once(self, context: Context) -> None:
+        if context.step > self._reported_step:
+            self._reported_step = context.step
             context.wait_for_saves()
             # If the trial is stopped, this raises SystemExit.
-            self._report({**context.logs, "step": context.step, "epoch": context.epoch})
+            self._report_to_tune({**context.logs, "step": context.step, "epoch": context.epoch})

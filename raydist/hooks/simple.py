@@ -1,4 +1,4 @@
-"""Small hooks: calling a function, stopping at a point, waiting for another job, profiling."""
+"""Provides small hooks that call a function, stop the job, wait for another job, or profile."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ from raydist.util.log import Waiting
 
 
 class Every(Hook):
-    """Calls `fn(context)` every so many steps or seconds, or with neither after every run."""
+    """Calls `fn(context)` every so many steps or seconds. With neither, it does after every run."""
 
     def __init__(
         self,
@@ -56,14 +56,14 @@ class StopAt(Hook):
 
 
 class WaitForStep(Hook):
-    """Holds training until the job in `model_dir` has saved step `step` or a later one."""
+    """Delays training until another job, in `model_dir`, has saved step `step` or a later one."""
 
     def __init__(self, step: int, model_dir: str | os.PathLike[str]) -> None:
         self._step = checks.whole("step", step, least=0)
         self._store = Store(checks.path("model_dir", model_dir))
 
     def before_job(self, context: Context) -> None:
-        """It waits on the driver: on a worker, the wait would be taken for a stall."""
+        """Does nothing, but keeps this hook off the workers, where a wait looks like a stall."""
 
     def begin(self, context: Context) -> None:
         waiting = Waiting(first_secs=0)
@@ -86,12 +86,14 @@ class Profile(Hook):
         self._start = checks.whole("start", start, least=0)
         self._stop = checks.whole("stop", stop, least=self._start + 1)
         self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
+        # The workers that are being profiled, if any.
         self._workers: object = None
 
     def before_run(self, context: Context) -> None:
         # Workers that replace failed ones start profiling anew.
         if self._start <= context.step < self._stop and self._workers is not context.workers:
-            self._workers, self._collect = context.workers, context.start_profile()
+            self._stop_profile = context.start_profile()
+            self._workers = context.workers
 
     def after_run(self, context: Context) -> None:
         if context.step >= self._stop:
@@ -105,7 +107,7 @@ class Profile(Hook):
             self._workers = None
             log_dir = self._log_dir or paths.join(context.model_dir, "tensorboard/profile")
             writer = BackgroundWriter("Profile")
-            for rank, data in enumerate(self._collect()):
+            for rank, data in enumerate(self._stop_profile()):
                 name = f"plugins/profile/step-{self._start}/worker-{rank}.xplane.pb"
                 writer.send(functools.partial(outputs.write, paths.join(log_dir, name), data))
             writer.close()

@@ -1,4 +1,4 @@
-"""Hooks that every job has: the file behind `raydist status`, and Ray's metrics."""
+"""Publishes every job's status: in the file that `raydist status` reads, and as Ray's metrics."""
 
 import contextlib
 import functools
@@ -24,9 +24,10 @@ _FAILURES_KEPT = 100
 
 
 def read(model_dir: str) -> dict[str, Any]:
-    """Nothing, if there is no such file or it is damaged."""
+    """Returns the status file's contents, or an empty dict if it is missing or damaged."""
     filesystem, path = paths.resolve(paths.join(model_dir, FILE))
-    # From S3 Arrow gets the size, and then that many bytes: an update in between can cut them short.
+    # On S3, Arrow reads the size and then that many bytes. An update in between can truncate the
+    # text, so there is a second try.
     for _ in range(2):
         with (
             contextlib.suppress(OSError, ValueError, TypeError),
@@ -37,6 +38,7 @@ def read(model_dir: str) -> dict[str, Any]:
 
 
 def require_job(store: Store) -> None:
+    """Raises `CheckpointError` if the folder has neither a status file nor a checkpoint."""
     if not (read(store.location) or store.steps()):
         fix = "Check the path, or wait for it to start."
         if store.filesystem.get_file_info(f"{store.model_dir}/{format.MANIFEST}").is_file:
@@ -45,7 +47,11 @@ def require_job(store: Store) -> None:
 
 
 def current(store: Store) -> dict[str, Any]:
-    """The status file, or else what the checkpoints show. A job that has died can't say so itself."""
+    """Returns a job's status from its status file, or else from its newest checkpoint.
+
+    A job that has died can't record that, so it counts as dead if the file says "running" and no
+    process has a claim on the folder.
+    """
     found = read(store.location)
     if found.get("state") == "running" and not store.is_claimed():
         # It may have ended meanwhile, or another may have begun.
@@ -62,17 +68,22 @@ def current(store: Store) -> dict[str, Any]:
 
 
 class Status(Hook):
-    """The hook that keeps the status file, in the background. A failed write costs a warning."""
+    """Writes the status file in the background. A failed write costs only a warning."""
 
     @contextlib.contextmanager
     def recording(self, context: Context) -> Iterator[None]:
-        """Around all of a call's work, from before the workers start until the last save is whole."""
+        """Marks the job as running during the block, and then records how it ended.
+
+        The block spans all of a call's work, from before the workers start until the last save is
+        complete.
+        """
         before = read(context.model_dir)
         self._curve = [each for each in before.get("curve", []) if each[0] <= context.step]
         self._failures = before.get("failures", [])
         self._background = BackgroundWriter("the status file")
-        # When runs ended, and the rows by then. The first, which compiles, only starts the clock.
-        self._ends: list[tuple[float, int]] = []
+        # The time and the rows at the start and at the end of the interval that the rate covers.
+        # The first run compiles, so the first interval starts at its end.
+        self._interval: list[tuple[float, int]] = []
         self._rate: float | None = None
         self._write(context, "running")
         error = None
@@ -82,15 +93,17 @@ class Status(Hook):
             error = redacted(f"{type(raised).__name__}: {raised}")
             raise
         finally:
-            self._write(
-                context,
-                "failed" if error else "finished" if context.is_finished else "stopped",
-                error,
-            )
+            if error:
+                self._write(context, "failed", error)
+            else:
+                self._write(context, "finished" if context.is_finished else "stopped")
             self._background.close()
 
     def correct(self, context: Context) -> None:
-        """For a call with nothing to do: the last may have failed, or died after its last save."""
+        """Marks a finished job as finished, in a call of `train` that has nothing to do.
+
+        The previous call may have failed or died after its last save, and left another state.
+        """
         found = read(context.model_dir)
         if context.is_finished and found.get("state") in ("running", "failed"):
             found |= {
@@ -114,16 +127,16 @@ class Status(Hook):
             curve[:] = _thinned(curve)
         if math.isfinite(loss):
             curve.append([context.step, loss])
-        self._ends[1:] = [(time.monotonic(), context.rows)]
-        if time.monotonic() - self._written >= WRITE_SECS and self._background.is_idle:
+        self._interval[1:] = [(time.monotonic(), context.rows)]
+        if time.monotonic() - self._written_at >= WRITE_SECS and self._background.is_idle:
             self._write(context, "running")
 
     def _write(self, context: Context, state: str, error: str | None = None) -> None:
-        self._written = time.monotonic()
-        if self._ends[1:]:
-            (then, before), (now, rows) = self._ends
-            self._rate = (rows - before) / (now - then)
-            del self._ends[0]
+        self._written_at = time.monotonic()
+        if len(self._interval) == 2:
+            start_time, start_rows = self._interval.pop(0)
+            end_time, end_rows = self._interval[0]
+            self._rate = (end_rows - start_rows) / (end_time - start_time)
         failures = [{"step": step, "cause": cause} for step, cause in context.failures]
         status = {
             "state": state,
@@ -146,7 +159,7 @@ class Status(Hook):
 
 
 def _thinned(curve: list[list[float]]) -> list[list[float]]:
-    """The mean over each of `_CURVE_POINTS` equal spans of steps."""
+    """Shortens the loss curve to its mean over each of `_CURVE_POINTS` equal spans of steps."""
     spans: dict[float, list[list[float]]] = {}
     for point in curve:
         spans.setdefault(point[0] * _CURVE_POINTS // curve[-1][0], []).append(point)
@@ -154,7 +167,7 @@ def _thinned(curve: list[list[float]]) -> list[list[float]]:
 
 
 class RayMetrics(Hook):
-    """Gauges for Ray's Prometheus endpoint, tagged with the `model_dir`."""
+    """Sets gauges for Ray's Prometheus endpoint, which are tagged with the `model_dir`."""
 
     def begin(self, context: Context) -> None:
         from ray.util.metrics import Gauge
@@ -170,16 +183,19 @@ class RayMetrics(Hook):
                 "restarts": "How often the workers were replaced after a failure.",
             }.items()
         }
-        self._mark = time.monotonic(), context.rows
+        self._last_time = time.monotonic()
+        self._last_rows = context.rows
 
     def after_run(self, context: Context) -> None:
-        (then, rows), self._mark = self._mark, (time.monotonic(), context.rows)
+        now = time.monotonic()
         values = {
             "step": context.step,
             "loss": context.metrics.get("loss", math.nan),
-            "rows_per_second": (context.rows - rows) / (self._mark[0] - then),
+            "rows_per_second": (context.rows - self._last_rows) / (now - self._last_time),
             "input_wait_seconds": context.times["input"],
             "restarts": len(context.failures),
         }
+        self._last_time = now
+        self._last_rows = context.rows
         for name, value in values.items():
             self._gauges[name].set(value)

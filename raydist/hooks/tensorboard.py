@@ -1,4 +1,4 @@
-"""Writes a job's figures for TensorBoard."""
+"""Writes a job's metrics for TensorBoard."""
 
 import contextlib
 import os
@@ -15,11 +15,16 @@ from raydist.hooks.base import Context
 from raydist.hooks.reporters import Reporter
 from raydist.util import checks, outputs, paths
 
-_FLUSH_SECS, _UPLOAD_SECS = 1, 30
+_FLUSH_SECS = 1
+_UPLOAD_SECS = 30
 
 
 class Events:
-    """One folder of events, written in the background. Of a remote one, a copy is uploaded."""
+    """Writes TensorBoard's events to one folder, in the background.
+
+    For a remote folder it writes a local copy, and uploads that. With `purge_step`, TensorBoard
+    drops the folder's earlier events from that step on.
+    """
 
     def __init__(
         self, location: str, writer: BackgroundWriter, purge_step: int | None = None
@@ -31,7 +36,7 @@ class Events:
         self._writer: Any = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
         self._flushed = time.monotonic()
-        # The import is slow, and no fault of the disk's.
+        # The import is slow, so in the background it could be mistaken for a disk that hangs.
         import tensorboardX.event_file_writer  # noqa: F401
 
         writer.send(self._open)
@@ -39,6 +44,7 @@ class Events:
     def add(
         self, step: int, scalars: Mapping[str, Any], histograms: Mapping[str, Any] | None = None
     ) -> None:
+        """Queues one step's scalars and histograms. Scalars that aren't floats are left out."""
         from tensorboardX import summary
 
         found = [
@@ -79,10 +85,10 @@ class Events:
     def _flush(self) -> None:
         self._flushed = time.monotonic()
         self._writer.flush()
-        for name in os.listdir(self._folder) if self._remote else ():
-            outputs.upload_file(
-                os.path.join(self._folder, name), paths.join(str(self._remote), name)
-            )
+        if self._remote:
+            for name in os.listdir(self._folder):
+                local = os.path.join(self._folder, name)
+                outputs.upload_file(local, paths.join(self._remote, name))
 
     def _close(self) -> None:
         with self._scratch or contextlib.nullcontext():
@@ -92,11 +98,14 @@ class Events:
 
 
 class TensorBoard(Reporter):
-    """Writes metrics, learning rates and the pace after each run, or as often as asked.
+    """Writes metrics, learning rates and throughput for TensorBoard, by default after each run.
 
     Args:
-        log_dir: By default `tensorboard` in the `model_dir`. It gets `train` and `validation`.
-        histograms_every_steps: Also write a histogram of each weight at these steps.
+        log_dir: The folder that gets the subfolders `train` and `validation`. By default it is
+            `tensorboard` in the `model_dir`.
+        every_steps: Write at the multiples of this step instead.
+        every_secs: Write at this interval instead.
+        histograms_every_steps: Also write a histogram of each weight at the multiples of this step.
     """
 
     def __init__(
@@ -109,14 +118,16 @@ class TensorBoard(Reporter):
     ) -> None:
         super().__init__(every_steps=every_steps, every_secs=every_secs)
         self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
-        self._histograms = checks.optional_whole("histograms_every_steps", histograms_every_steps)
+        self._histogram_period = checks.optional_whole(
+            "histograms_every_steps", histograms_every_steps
+        )
 
     def begin(self, context: Context) -> None:
         super().begin(context)
         root = self._log_dir or paths.join(context.model_dir, "tensorboard")
-        # What a killed job wrote after its last checkpoint is void.
         names = ("train", "validation") if context.has_validation else ("train",)
         self._background = BackgroundWriter("TensorBoard")
+        # The purge step hides the events that a killed job wrote after its last checkpoint.
         self._events = {
             name: Events(paths.join(root, name), self._background, context.step + 1)
             for name in names
@@ -128,12 +139,12 @@ class TensorBoard(Reporter):
                 context.step, {name[4:]: each for name, each in scalars.items()}
             )
             return
-        is_due = self._histograms and context.step % self._histograms == 0
-        histograms = {
-            name: finite.astype(float)
-            for name, values in (context.weights() if is_due else {}).items()
-            if (finite := values[np.isfinite(values)]).size
-        }
+        histograms = {}
+        if self._histogram_period and context.step % self._histogram_period == 0:
+            for name, values in context.weights().items():
+                finite = values[np.isfinite(values)]
+                if finite.size:
+                    histograms[name] = finite.astype(float)
         self._events["train"].add(context.step, scalars, histograms)
 
     def end(self, context: Context) -> None:
@@ -142,5 +153,5 @@ class TensorBoard(Reporter):
         self._background.close()
 
     def next_due_step(self, step: int) -> int | None:
-        every = self._histograms
+        every = self._histogram_period
         return super().next_due_step(step) or ((step // every + 1) * every if every else None)

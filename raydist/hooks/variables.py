@@ -12,13 +12,14 @@ Named = Mapping[str, NamedVariable | None]
 
 
 def find(named: Named, name: str) -> NamedVariable:
-    """Returns the variable of that name. A learning rate that follows a schedule has none."""
+    """Returns the variable of that name. It refuses an unknown name, and a rate with a schedule."""
     if name not in named:
         known = list(named)
         raise ConfigError(
             f"There is no variable {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
         )
-    if (variable := named[name]) is None:
+    variable = named[name]
+    if variable is None:
         raise ConfigError(
             f"{name} follows a schedule, so it can't be set. Give the optimizer a number."
         )
@@ -26,10 +27,10 @@ def find(named: Named, name: str) -> NamedVariable:
 
 
 def checked(named: Named, name: str, value: object) -> tuple[str, Array]:
-    """Returns the variable's key and `value` in its type, unless the variable can't hold that."""
+    """Returns the variable's key, and `value` in its dtype. It refuses a value that doesn't fit."""
     variable = find(named, name)
     array = np.asarray(value)
-    # NumPy files bfloat16 under "V".
+    # NumPy gives bfloat16 the kind "V".
     is_float = variable.dtype.kind in "fV"
     fits = array.dtype.kind in "biuf" and array.shape == variable.shape
     if not (fits and (is_float or (array == array.astype(variable.dtype)).all())):

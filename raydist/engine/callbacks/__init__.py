@@ -1,1 +1,1 @@
-"""What it takes to run Keras's callbacks outside of its `fit`, and to keep their state."""
+"""Runs Keras's callbacks outside of Keras's `fit`, and stores their state in checkpoints."""

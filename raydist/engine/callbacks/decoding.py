@@ -1,4 +1,4 @@
-"""Gives a callback back the values that `encoding.py` has turned into JSON and arrays."""
+"""Restores the values of a callback that `encoding.py` has turned into JSON and arrays."""
 
 import collections
 import contextlib
@@ -31,18 +31,22 @@ _FACTORIES = {each.__name__: each for each in (list, dict, set, int, float, str)
 
 
 class Unrestorable(Exception):
-    """A stored value needs an object that the callback doesn't have, such as a copy of the model."""
+    """Signals that a stored value needs an object that the callback lacks, such as a model."""
 
 
 class StateDecoder:
-    """Gives back the values that were stored. It calls no code that the checkpoint chooses."""
+    """Decodes stored values. It calls no code that the checkpoint chooses."""
 
     def __init__(self, model: KerasModel) -> None:
         self._encoder = StateEncoder(model)
         self._shared: dict[int, Any] = {}
 
     def decode(self, stored: Any, old: Any = None) -> Any:
-        """Changes `old` in place where it can, since the program may hold the same list or object."""
+        """Returns the value that `stored` encodes. `old` is the value that it replaces.
+
+        Where possible it updates `old` in place, since the program may hold the same list or object
+        elsewhere.
+        """
         kind = kind_of(stored)
         if kind == "kept":
             return old
@@ -61,27 +65,28 @@ class StateDecoder:
             return self._decode_plain(stored, old)
         value = stored["value"]
         if kind == "object":
-            kind_wanted = _find_class(stored["of"], old)
-            owner = old if type(old) is kind_wanted else _blank(kind_wanted)
-            for name, member in value.items():
-                vars(owner).update({name: self.decode(member, attributes_of(owner).get(name))})
-            return owner
+            return self._decode_object(stored, old)
         if kind in MAPPINGS:
-            factory = [_FACTORIES.get(stored["factory"])] if kind == "defaultdict" else []
-            if None in factory and not isinstance(old, MAPPINGS[kind]):
-                raise Unrestorable
             is_alike = isinstance(old, MAPPINGS[kind])
-            return self._decode_plain(value, old if is_alike else MAPPINGS[kind](*factory))
+            return self._decode_plain(value, old if is_alike else _empty_mapping(stored))
         if kind in SEQUENCES:
             return self._decode_sequence(stored, old)
         return _decode_leaf(stored, self.decode(value), old)
 
+    def _decode_object(self, stored: dict[str, Any], old: Any) -> Any:
+        kind = _find_class(stored["of"], old)
+        owner = old if type(old) is kind else _blank(kind)
+        for name, member in stored["value"].items():
+            vars(owner).update({name: self.decode(member, attributes_of(owner).get(name))})
+        return owner
+
     def _decode_plain(self, stored: Any, old: Any) -> Any:
         if isinstance(stored, list):
             items = self._decode_items(stored, old)
-            if isinstance(old, list):
-                old[:] = items
-            return old if isinstance(old, list) else items
+            if not isinstance(old, list):
+                return items
+            old[:] = items
+            return old
         if isinstance(stored, dict):
             old = old if isinstance(old, dict) else {}
             pairs = [(self.decode(key), item) for key, item in stored.get(ITEMS, stored.items())]
@@ -94,7 +99,7 @@ class StateDecoder:
 
     def _decode_items(self, stored: list[Any], old: Any) -> list[Any]:
         olds = list(old) if isinstance(old, list | tuple | collections.deque) else []
-        # `[[]] * 3` holds one list three times, and must not get three values in turn.
+        # `[[]] * 3` holds one list three times. Updating that in place would mix three values.
         olds = olds if len(set(map(id, olds))) == len(olds) else []
         return [self.decode(x, olds[at] if at < len(olds) else None) for at, x in enumerate(stored)]
 
@@ -104,17 +109,22 @@ class StateDecoder:
         if "of" in stored:
             with contextlib.suppress(Unrestorable):
                 return tuple.__new__(_find_class(stored["of"], old), items)
-        if isinstance(old, kind) and isinstance(old, set | collections.deque):
+        if kind is set and isinstance(old, set):
             old.clear()
-            old.update(items) if isinstance(old, set) else old.extend(items)
+            old.update(items)
+            return old
+        if kind is collections.deque and isinstance(old, collections.deque):
+            old.clear()
+            old.extend(items)
             return old
         return kind(items, stored["maxlen"]) if "maxlen" in stored else kind(items)
 
     def _assign(self, stored: list[Any], old: Any) -> Any:
+        """Assigns stored values to the variables of `old` that aren't the model's."""
         variables = self._encoder.own_variables(old)
         values = list(map(self.decode, stored))
         if variables == []:
-            return old  # They are the model's, and the checkpoint has them there.
+            return old  # All its variables are the model's, which are restored with the model.
         shapes = [tuple(each.shape) for each in variables or ()]
         if variables is None or shapes != list(map(np.shape, values)):
             raise Unrestorable
@@ -123,10 +133,21 @@ class StateDecoder:
         return old
 
 
+def _empty_mapping(stored: Mapping[str, Any]) -> Any:
+    """Returns a new mapping of the stored kind. A `defaultdict` needs a built-in factory."""
+    if stored[KIND] != "defaultdict":
+        return MAPPINGS[stored[KIND]]()
+    if stored["factory"] not in _FACTORIES:
+        raise Unrestorable
+    return collections.defaultdict(_FACTORIES[stored["factory"]])
+
+
 def _decode_leaf(stored: Mapping[str, Any], value: Any, old: Any) -> Any:
+    """Builds a value that is no container, such as an array or a date, from its decoded data."""
     kind = stored[KIND]
     if kind in SIMPLE:
-        return SIMPLE[kind][2](value)
+        _, _, from_plain = SIMPLE[kind]
+        return from_plain(value)
     if kind in ("array", "scalar"):
         array = np.fromiter(value, stored["dtype"]).reshape(stored["shape"])
         return array[()] if kind == "scalar" else array
@@ -149,13 +170,18 @@ def _with_random_state(kind: str, state: Any, old: Any) -> Any:
     )
     if kind == "Generator":
         generator.bit_generator.state = state
+    elif kind == "Random":
+        generator.setstate(state)
     else:
-        (generator.setstate if kind == "Random" else generator.set_state)(state)
+        generator.set_state(state)
     return generator
 
 
 def _find_class(name: str, old: object) -> Any:
-    """Looks among the classes that the script has defined, and imports nothing."""
+    """Returns the class of that name, which is `old`'s, the user's own or a `Namespace`.
+
+    It looks only in modules that are loaded, and imports nothing.
+    """
     module, _, path = name.partition(":")
     if type(old).__qualname__ == path:
         return type(old)
@@ -168,4 +194,5 @@ def _find_class(name: str, old: object) -> Any:
 
 
 def _blank(kind: type) -> object:
+    """Returns an instance without calling the class's `__init__`."""
     return types.SimpleNamespace() if kind is types.SimpleNamespace else object.__new__(kind)

@@ -1,6 +1,6 @@
 """Turns a callback's values into JSON and arrays, since a checkpoint holds no pickle.
 
-Numbers, text, arrays, lists and dicts with text keys stand as they are. Any other value becomes a
+Numbers, text, arrays, lists and dicts with text keys stay as they are. Any other value becomes a
 dict with its `KIND` and a `value` that is encoded in turn.
 """
 
@@ -33,10 +33,10 @@ from raydist.recipe import rows
 from raydist.recipe.code import is_users_code
 
 KIND = "raydist.kind"
-# JSON has only text as keys.
+# JSON's keys are text, so a dict with other keys is stored as a list of pairs under this key.
 ITEMS = "raydist.items"
-# Their objects show or send what they are given, and training never depends on what they hold.
-_OUTPUTS = {
+# These packages' objects only show or send output, so training never depends on their state.
+_OUTPUT_PACKAGES = {
     "matplotlib",
     "logging",
     "tqdm",
@@ -53,7 +53,7 @@ MAPPINGS: dict[str, Any] = {
     each.__name__: each
     for each in (collections.Counter, collections.defaultdict, collections.OrderedDict, dict)
 }
-# By kind: its class, the way to plain data, and the way back.
+# Maps each kind to its class, a function that makes plain data of it, and the inverse function.
 SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, lambda x: np.frombuffer(x, np.uint8), bytes),
     "complex": (complex, lambda x: [x.real, x.imag], lambda x: complex(*x)),
@@ -70,8 +70,8 @@ SIMPLE: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class SeenArray:
-    """An array, with a digest of what it held when it was seen. It may be written to in place."""
+class DigestedArray:
+    """Holds an array and a digest of its contents, which reveals a later change in place."""
 
     array: Array = dataclasses.field(compare=False)
     digest: int
@@ -79,11 +79,12 @@ class SeenArray:
 
 @dataclasses.dataclass(frozen=True)
 class Unstorable:
-    """A value that can't be stored.
+    """Marks a value that can't be stored.
 
     Attributes:
-        digest: Changes with its state. It is `None` for what has none to lose, such as a file, a
-            function or the model.
+        kind: The name of the value's type.
+        digest: A value that changes with its state. It is `None` if there is no state to lose, as
+            for a file, a function or the model.
     """
 
     kind: str
@@ -91,41 +92,50 @@ class Unstorable:
 
 
 def tagged(kind: str, value: object = None, **more: object) -> dict[str, Any]:
+    """Returns the encoded form of a value that JSON has no type for."""
     return {KIND: kind, "value": value, **more}
 
 
 def kind_of(encoded: object) -> str | None:
+    """Returns the kind of a `tagged` value, or `None` for any other."""
     return encoded.get(KIND) if isinstance(encoded, dict) else None
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """Returns an object's attributes, with the lists and dicts that it has from a user's class."""
+    """Returns an object's attributes, including the containers that a user's class defines."""
     classes = filter(is_users_code, reversed(type(owner).__mro__))
-    found = {name: value for kind in classes for name, value in vars(kind).items()}
-    containers = list, dict, set, collections.deque
-    found = {k: x for k, x in found.items() if isinstance(x, containers) and not k.startswith("__")}
+    of_classes = {name: value for kind in classes for name, value in vars(kind).items()}
+    containers = {
+        name: value
+        for name, value in of_classes.items()
+        if isinstance(value, list | dict | set | collections.deque) and not name.startswith("__")
+    }
     # Keras sets these two on each callback.
-    given = ("_model", "params") if isinstance(owner, keras.callbacks.Callback) else ()
-    return {name: value for name, value in (found | vars(owner)).items() if name not in given}
+    set_by_keras = ("_model", "params") if isinstance(owner, keras.callbacks.Callback) else ()
+    found = containers | vars(owner)
+    return {name: value for name, value in found.items() if name not in set_by_keras}
 
 
 class StateEncoder:
-    """Encodes values as they are now, with `SeenArray` for arrays and `Unstorable` for what has no form."""
+    """Encodes values, with `DigestedArray` for arrays and `Unstorable` where it can't."""
 
     def __init__(self, model: KerasModel) -> None:
         self._model = model
         self._parents = set[int]()
         self._seen: dict[int, object] = {}
         self._shared: dict[int, int] = {}
-        self._is_counting = False
+        self._is_first_pass = False
 
     def encode_all(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Encodes several values. A list, dict or object that they hold twice is marked as one."""
+        """Encodes named values. A list, dict or object that occurs twice is marked as shared.
+
+        The first pass finds such values. Only if there are any does a second pass mark them.
+        """
         self._seen = {}
         self._shared = {}
-        self._is_counting = True
+        self._is_first_pass = True
         encoded = {name: self.encode(value) for name, value in values.items()}
-        self._is_counting = False
+        self._is_first_pass = False
         return {name: self.encode(x) for name, x in values.items()} if self._shared else encoded
 
     def encode(self, value: Any) -> Any:
@@ -138,7 +148,7 @@ class StateEncoder:
             encoded = self._encode_array(value) or self._encode_other(value)
         finally:
             self._parents.remove(id(value))
-        if self._is_counting and (isinstance(value, list | dict) or kind_of(encoded) == "object"):
+        if self._is_first_pass and (isinstance(value, list | dict) or kind_of(encoded) == "object"):
             if id(value) in self._seen:
                 self._shared.setdefault(id(value), len(self._shared))
             self._seen[id(value)] = value
@@ -147,7 +157,10 @@ class StateEncoder:
         return encoded
 
     def own_variables(self, value: Any) -> list[Variable] | None:
-        """Returns the variables that it holds and the model doesn't, if it is of a kind that has any."""
+        """Returns the variables of `value` that aren't the model's.
+
+        It returns `None` if `value` is not of a type that holds variables.
+        """
         if isinstance(value, keras.Variable | tf.Variable):
             found = [value]
         elif isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
@@ -156,13 +169,14 @@ class StateEncoder:
             found = value.variables
         else:
             return None
-        return [each for each in found if id(each) not in self._of_model]
+        return [each for each in found if id(each) not in self._model_variable_ids]
 
     @functools.cached_property
-    def _of_model(self) -> set[int]:
+    def _model_variable_ids(self) -> set[int]:
         return set(map(id, reachable.find({"model": self._model}).all_variables()))
 
     def _encode_array(self, value: Any) -> Any:
+        """Encodes a tensor or a NumPy value. It returns `None` for any other value."""
         if isinstance(value, tf.Tensor) and value.dtype not in (tf.variant, tf.resource):
             return tagged("tensor", self.encode(tf_compat.view(value)), dtype=value.dtype.name)
         if not isinstance(value, np.ndarray | np.generic):
@@ -172,7 +186,7 @@ class StateEncoder:
             array.dtype.kind in "biuf" and array.dtype.itemsize <= 8 and array.dtype.isnative
         )
         if array.ndim and (is_native or array.dtype.name == "bfloat16"):
-            return SeenArray(array, rows.digest(array))
+            return DigestedArray(array, rows.digest(array))
         if array.dtype.names or array.dtype.name.startswith(("float128", "complex256", "void")):
             return None
         items = array.astype(np.int64) if array.dtype.kind in "mM" else array
@@ -198,8 +212,8 @@ class StateEncoder:
             if isinstance(value, kind):
                 return tagged(name, self.encode(to_plain(value)))
         if (variables := self.own_variables(value)) is not None:
-            held = [self.encode(np.asarray(each.numpy())) for each in variables]
-            return tagged("variables", held) if held else Unstorable(type(value).__name__)
+            values = [self.encode(np.asarray(each.numpy())) for each in variables]
+            return tagged("variables", values) if values else Unstorable(type(value).__name__)
         if (state := _random_state(value)) is not None:
             return tagged("random", self.encode(state), of=type(value).__name__)
         if (table := _table_bytes(value)) is not None:
@@ -228,39 +242,46 @@ def _random_state(value: Any) -> object:
 
 
 def _table_bytes(value: Any) -> bytes | None:
-    """Returns a DataFrame or a Series in Arrow's stream format, if its columns have Arrow types."""
+    """Returns a DataFrame or a Series in Arrow's stream format, or `None` if that fails."""
     if not (is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series")):
         return None
     try:
         table = pa.Table.from_pandas(value.to_frame("values") if value.ndim == 1 else value)
     except (pa.ArrowException, ValueError, TypeError, OverflowError):
         return None
-    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+    sink = io.BytesIO()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
     return sink.getvalue()
 
 
 def _is_plain_object(value: object) -> bool:
-    """Tells an object whose state is all in its attributes. The data is wound forward by itself."""
+    """Returns whether the value is an object whose whole state is in its attributes.
+
+    A `PyDataset` doesn't count, since a resumed job brings its data up to date separately.
+    """
     if isinstance(value, keras.utils.PyDataset | type) or inspect.isroutine(value):
         return False
     bases = type(value).__mro__
     is_users = all(
         is_users_code(base) or base.__module__ in ("abc", "typing") for base in bases[:-1]
     )
-    is_known = isinstance(value, keras.callbacks.Callback) or type(value).__name__.endswith(
-        "Namespace"
-    )
+    is_namespace = type(value).__name__.endswith("Namespace")
+    is_known = is_namespace or isinstance(value, keras.callbacks.Callback)
     has_slots = any(vars(base).get("__slots__") for base in bases)
     return hasattr(value, "__dict__") and not has_slots and (is_known or is_users)
 
 
 def _state_digest(value: Any) -> object:
-    """What can't be pickled is a file, a lock or a connection, which the script makes anew."""
+    """Returns a digest of an unstorable value's state, or `None` if it has no state to lose.
+
+    A value that can't be pickled is taken for a file, a lock or a connection, which the script
+    makes anew.
+    """
     if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-        return object()  # How far it has got can't be seen, so it always counts as changed.
+        return object()  # An iterator's position can't be seen, so it always counts as changed.
     is_code = inspect.isroutine(value) or isinstance(value, type | types.ModuleType)
-    is_output = type(value).__module__.partition(".")[0] in _OUTPUTS
+    is_output = type(value).__module__.partition(".")[0] in _OUTPUT_PACKAGES
     if is_code or is_output or isinstance(value, keras.utils.PyDataset | functools.partial):
         return None
     try:

@@ -1,4 +1,4 @@
-"""What has to be known of Keras's callbacks to run them as its `fit` does."""
+"""Holds the facts about Keras's callbacks that it takes to run them as Keras's `fit` does."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -16,8 +16,8 @@ _TRAIN = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_ba
 _TEST = ("on_test_batch_begin", "on_test_batch_end")
 
 
-def listed(callbacks: Any, model: KerasModel, **params: Any) -> list[Callback]:
-    """Those of one call of `fit`, with a `History` and a progress bar."""
+def callback_list(callbacks: Any, model: KerasModel, **params: Any) -> list[Callback]:
+    """Returns the callbacks of one call of `fit`, with Keras's `History` and progress bar added."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         callbacks = keras.callbacks.CallbackList(
             callbacks, add_history=True, add_progbar=params["verbose"] != 0, model=model, **params
@@ -26,6 +26,7 @@ def listed(callbacks: Any, model: KerasModel, **params: Any) -> list[Callback]:
 
 
 def is_a(callback: Callback, *names: str) -> bool:
+    """Returns whether the callback is an instance of one of Keras's classes with these names."""
     return isinstance(callback, tuple(getattr(keras.callbacks, name) for name in names))
 
 
@@ -35,7 +36,10 @@ def acting_on_batches(callbacks: Iterable[Callback], *, training: bool) -> list[
 
 
 def _acts_on_batches(callback: Callback, *, training: bool) -> bool:
-    """Some of Keras's own have methods for batches that do nothing, as they are set up."""
+    """Returns whether the callback has a method for batches that does anything.
+
+    Some of Keras's own callbacks have such methods, which do nothing with their settings.
+    """
     kinds = keras.callbacks
     idle = kinds.Callback
     if isinstance(callback, kinds.ModelCheckpoint) and callback.save_freq == "epoch":
@@ -53,7 +57,10 @@ def _acts_on_batches(callback: Callback, *, training: bool) -> bool:
 
 
 def as_logs(model: KerasModel, figures: Mapping[str, Any], *, training: bool) -> dict[str, Any]:
-    """A model may keep Keras from reporting a loss."""
+    """Returns metrics as Keras's logs: sorted, with tensors in place of lists.
+
+    The loss is left out if the model keeps Keras from reporting one.
+    """
     has_loss = has_own_step(model, training=training) or "loss" in model.metrics_names
     return {
         name: tf.constant(value) if isinstance(value, list) else value
@@ -67,24 +74,24 @@ def has_own_step(model: KerasModel, *, training: bool) -> bool:
 
 
 def finalize(model: KerasModel) -> None:
-    """Keras ends by putting the moving averages in place of the weights."""
+    """Replaces the weights with the optimizer's moving averages, as Keras does after training."""
     if isinstance(model.optimizer, keras.Optimizer):
         model.optimizer.finalize_variable_values(model.trainable_weights)
 
 
 def fill_loss_tracker(model: KerasModel, loss: float, rows: int) -> None:
-    """Gives Keras's tracker the mean loss of so many rows, unless it has counted some."""
+    """Gives Keras's loss tracker the mean `loss` of `rows` rows, unless it has counted some."""
     tracker = keras_compat.loss_tracker(model)
     if not (has_own_step(model, training=True) or tracker.count.numpy()):
         tracker.update_state(loss, sample_weight=rows)
 
 
 def keeps_own_state(callback: Callback) -> bool:
-    """Tells a callback that says what its state is, as a hook does."""
+    """Returns whether the callback has `get_state` and `set_state`, as a hook does."""
     return all(callable(getattr(callback, name, None)) for name in ("get_state", "set_state"))
 
 
-def steering(callbacks: Iterable[Callback]) -> dict[str, Callback]:
-    """Returns Keras's callbacks that set the rate or end training, by the names of their classes."""
+def controlling_training(callbacks: Iterable[Callback]) -> dict[str, Callback]:
+    """Returns Keras's callbacks that set the learning rate or end training, by class name."""
     kinds = ("LearningRateScheduler", "ReduceLROnPlateau", "EarlyStopping")
     return {type(each).__name__: each for each in callbacks if is_a(each, *kinds)}

@@ -1,4 +1,4 @@
-"""The part of a callback that a checkpoint holds: the attributes that training has changed."""
+"""Saves and restores a callback's state, which is the attributes that training has changed."""
 
 import functools
 import marshal
@@ -8,7 +8,7 @@ from typing import Any
 from raydist.engine.callbacks import protocol
 from raydist.engine.callbacks.decoding import StateDecoder, Unrestorable
 from raydist.engine.callbacks.encoding import (
-    SeenArray,
+    DigestedArray,
     StateEncoder,
     Unstorable,
     attributes_of,
@@ -22,9 +22,10 @@ from raydist.engine.types import KerasModel, Variable
 from raydist.errors import CheckpointError
 from raydist.util.log import logger
 
-_OWN = "get_state()"
-MADE = "on_train_begin()"
-"""The key of what that method has made and training has left alone, once a job has ended."""
+# The key of the state of a callback that has its own `get_state`.
+_OWN_STATE = "get_state()"
+# The key, in a finished job, of the attributes that this method set and training left unchanged.
+_SET_BY_BEGIN = "on_train_begin()"
 _FIX = "Keep such state as plain data, or give the callback get_state() and set_state(state)."
 
 # What a checkpoint holds of a list of callbacks: each one's class name and its changed attributes.
@@ -78,19 +79,20 @@ class CallbackStates:
     def restore(
         self, model: KerasModel, stored: StoredCallbacks, *, is_finished: bool = False
     ) -> list[tuple[Callback, str]]:
-        """Puts back the stored attributes, and returns each one for which that failed."""
+        """Restores the stored attributes. Returns the callback and name of each one that failed."""
         left = list(stored)
         failed = []
         for callback in self._callbacks:
             kinds = [kind for kind, _ in left]
-            if (kind := type(callback).__name__) in kinds:
+            kind = type(callback).__name__
+            if kind in kinds:
                 _, attributes = left.pop(kinds.index(kind))
                 names = restore(callback, model, attributes, is_finished=is_finished)
                 failed += [(callback, name) for name in names]
         return failed
 
     def resume(self, model: KerasModel, stored: StoredCallbacks) -> None:
-        """Puts back the stored attributes, and refuses to train on if any is missing."""
+        """Restores the stored attributes, and refuses to resume the job if any is missing."""
         failed = self.restore(model, stored)
         if lost := ", ".join(f"{type(callback).__name__}.{name}" for callback, name in failed):
             raise CheckpointError(
@@ -101,7 +103,7 @@ class CallbackStates:
     def recall(self, model: KerasModel, stored: StoredCallbacks) -> None:
         """Puts back a finished job's attributes, and deletes each one that the checkpoint lacks."""
         for callback, name in self.restore(model, stored, is_finished=True):
-            # Nothing trains on with it, so it is enough that the script can't use a wrong value.
+            # No training follows, so it is enough that the script can't read a wrong value.
             vars(callback).pop(name, None)
             logger.warning(
                 "the checkpoint doesn't hold %s.%s, so the callback no longer has that attribute",
@@ -111,15 +113,18 @@ class CallbackStates:
 
 
 def is_any_missing(callbacks: Sequence[Callback], stored: StoredCallbacks) -> bool:
-    """Tells whether a stored callback that training had changed is no longer among `callbacks`."""
+    """Returns whether a stored callback that training had changed is not among `callbacks`."""
     kinds = {type(callback).__name__ for callback in callbacks}
-    return any(kind not in kinds and attributes.keys() - {MADE} for kind, attributes in stored)
+    return any(
+        kind not in kinds and attributes.keys() - {_SET_BY_BEGIN} for kind, attributes in stored
+    )
 
 
 class CallbackState:
-    """Tells a callback's state from its settings, by what has changed since training began.
+    """Tracks one callback's state: the attributes that have changed since training began.
 
-    A script that is run again makes all the rest anew, and so its edits to the callback count.
+    Its other attributes are settings. A script that is run again makes those anew, so an edit to
+    them takes effect.
     """
 
     def __init__(self, callback: Callback, model: KerasModel) -> None:
@@ -127,9 +132,10 @@ class CallbackState:
         self._model = model
 
     def begin(self, on_train_begin: Callable[[], None], *, has_first_rate: bool) -> None:
-        """Calls `on_train_begin`, and notes what the callback holds after that.
+        """Calls `on_train_begin`, and records the attributes after it as the baseline.
 
-        With `has_first_rate`, a resumed job shows that method the script's learning rate again.
+        `has_first_rate` says that a resumed job shows that method the script's learning rate again,
+        so reading the rate doesn't count as reading the model.
         """
         before = self._attributes()
         used = list[int]()
@@ -138,43 +144,57 @@ class CallbackState:
         with tf_compat.watching(watched, used.append):
             on_train_begin()
         now = self._attributes()
-        self._made = [name for name in now if now[name] is not before.get(name, ...)]
-        # What it has taken from the model is state: a later call would take it from the trained one.
+        self._set_by_begin = [name for name in now if now[name] is not before.get(name, ...)]
+        # Values read from the model are state, since a resumed job would read the trained model.
         is_from_model = used or len(self._model.variables) != count
-        kept = {name: x for name, x in now.items() if not (is_from_model and name in self._made)}
-        self._dumps = {name: _dumped(value) for name, value in kept.items()}
-        self._names = set(now)
-        others = {name: value for name, value in now.items() if self._dumps.get(name) is None}
+        kept = {
+            name: x for name, x in now.items() if not (is_from_model and name in self._set_by_begin)
+        }
+        self._baseline_dumps = {name: _dumped(value) for name, value in kept.items()}
+        self._baseline_names = set(now)
+        others = {
+            name: value for name, value in now.items() if self._baseline_dumps.get(name) is None
+        }
         first = StateEncoder(self._model).encode_all(others)
-        self._first = {name: value for name, value in first.items() if name in kept}
-        self._digests = {each.digest for each in _leaves(first) if isinstance(each, Unstorable)}
+        self._baseline = {name: value for name, value in first.items() if name in kept}
+        self._baseline_digests = {
+            each.digest for each in _leaves(first) if isinstance(each, Unstorable)
+        }
 
     def get(self, *, has_ended: bool = False) -> dict[str, Any]:
-        """Returns the changed attributes as JSON and arrays. `lost_in` tells which have no such form."""
+        """Returns the changed attributes as JSON and arrays. See `lost_in` for the rest."""
         encoder = StateEncoder(self._model)
         now = self._attributes()
         if protocol.keeps_own_state(self._callback):
-            return dict(self._plain(encoder.encode_all({_OWN: self._callback.get_state()})))
-        unsure = [name for name in now if not _is_same(now[name], self._dumps.get(name))]
-        made = [name for name in self._made if has_ended and name in now]
-        encoded = encoder.encode_all({name: now[name] for name in (*unsure, *made)})
-        changed = _changed({name: encoded[name] for name in unsure}, self._first)
-        if left := _changed({name: encoded[name] for name in made if name not in changed}, {}):
-            changed[MADE] = left
+            return dict(self._plain(encoder.encode_all({_OWN_STATE: self._callback.get_state()})))
+        maybe_changed = [
+            name for name in now if not _is_same(now[name], self._baseline_dumps.get(name))
+        ]
+        made = [name for name in self._set_by_begin if has_ended and name in now]
+        encoded = encoder.encode_all({name: now[name] for name in (*maybe_changed, *made)})
+        changed = _changed({name: encoded[name] for name in maybe_changed}, self._baseline)
+        unchanged = {name: encoded[name] for name in made if name not in changed}
+        if with_state := _changed(unchanged, {}):
+            changed[_SET_BY_BEGIN] = with_state
         return dict(self._plain(changed))
 
     def reset(self) -> None:
-        """Undoes what training has changed, but for what is in every state that `get` returns."""
+        """Undoes training's changes to the callback.
+
+        Attributes that `on_train_begin` took from the model stay, since every stored state has
+        them.
+        """
         changed = self.get()
         encoder = StateEncoder(self._model)
-        dumped = {name: marshal.loads(dump) for name in changed if (dump := self._dumps.get(name))}
-        first = {name: self._first[name] for name in changed if name in self._first}
+        dumps = {name: self._baseline_dumps.get(name) for name in changed}
+        dumped = {name: marshal.loads(dump) for name, dump in dumps.items() if dump}
+        first = {name: self._baseline[name] for name in changed if name in self._baseline}
         restore(self._callback, self._model, self._plain(first | encoder.encode_all(dumped)))
-        for name in changed.keys() - self._names:
+        for name in changed.keys() - self._baseline_names:
             vars(self._callback).pop(name, None)
 
     def _attributes(self) -> dict[str, Any]:
-        # The attributes of these two go with an open file or a line of the screen.
+        # The attributes of these two only describe an open file or a line on the screen.
         is_output = protocol.is_a(self._callback, "CSVLogger", "ProgbarLogger")
         is_left_out = is_output or protocol.keeps_own_state(self._callback)
         return {} if is_left_out else attributes_of(self._callback)
@@ -186,49 +206,58 @@ class CallbackState:
         return unique(each for each in map(keras_compat.stored, kept) if each is not None)
 
     def _plain(self, encoded: Any) -> Any:
+        """Replaces the encoder's markers with data that a checkpoint can hold.
+
+        An unstorable value is tagged "kept" if it has no state or is unchanged, and otherwise
+        "lost".
+        """
         if isinstance(encoded, dict):
             return {key: self._plain(item) for key, item in encoded.items()}
         if isinstance(encoded, list):
             return list(map(self._plain, encoded))
         if isinstance(encoded, Unstorable):
-            is_kept = encoded.digest is None or encoded.digest in self._digests
+            is_kept = encoded.digest is None or encoded.digest in self._baseline_digests
             return tagged("kept" if is_kept else "lost", encoded.kind)
-        return encoded.array if isinstance(encoded, SeenArray) else encoded
+        return encoded.array if isinstance(encoded, DigestedArray) else encoded
 
 
 def lost_in(stored: Mapping[str, Any]) -> list[str]:
     """Returns the attributes whose state could not be stored."""
-    return [name for name, value in stored.items() if name != MADE and "lost" in _kinds(value)]
+    return [
+        name for name, value in stored.items() if name != _SET_BY_BEGIN and "lost" in _kinds(value)
+    ]
 
 
 def restore(
     callback: Callback, model: KerasModel, stored: Mapping[str, Any], *, is_finished: bool = False
 ) -> list[str]:
-    """Puts stored attributes back, and returns those for which that could not be done.
+    """Restores a callback's stored attributes, and returns the names of those that failed.
 
-    A call that `is_finished` sends no `on_train_begin`, so what that would make is put back too.
+    A call that `is_finished` sends no `on_train_begin`, so the attributes that this method would
+    set are restored too.
     """
     decoder = StateDecoder(model)
     encoder = StateEncoder(model)
     failed = lost_in(stored)
     if protocol.keeps_own_state(callback):
-        # The callback may have got these methods for the sake of this very checkpoint.
-        failed = [_OWN] if _OWN in failed else []
-        if _OWN in stored and not failed:
-            callback.set_state(decoder.decode(stored[_OWN]))
-    made = stored.get(MADE, {}) if is_finished else {}
+        # The user may have added these methods in order to resume from this very checkpoint.
+        failed = [_OWN_STATE] if _OWN_STATE in failed else []
+        if _OWN_STATE in stored and not failed:
+            callback.set_state(decoder.decode(stored[_OWN_STATE]))
+    made = stored.get(_SET_BY_BEGIN, {}) if is_finished else {}
     for name, value in {**made, **stored}.items():
-        if name in (_OWN, MADE) or "lost" in _kinds(value):
+        if name in (_OWN_STATE, _SET_BY_BEGIN) or "lost" in _kinds(value):
             continue
         old = attributes_of(callback).get(name)
-        # A file that `on_train_begin` has opened again must outlive the `None` of `on_train_end`.
+        # `on_train_end` may have stored `None`, which must not replace a newly opened file.
         is_empty = isinstance(value, list | dict | None) and not value
         if is_empty and any(isinstance(each, Unstorable) for each in _leaves(encoder.encode(old))):
             continue
         try:
             vars(callback).update({name: decoder.decode(value, old)})
         except Unrestorable:
-            failed += [] if name in made else [name]
+            if name not in made:
+                failed.append(name)
     # Keras gives min_delta its sign when it picks a monitor_op, and will pick again.
     if getattr(callback, "monitor_op", True) is None and "min_delta" in stored:
         callback.min_delta = abs(callback.min_delta)
@@ -236,7 +265,10 @@ def restore(
 
 
 def _dumped(value: object) -> bytes | None:
-    """Dumps nested lists and dicts of plain values, many times faster than they can be encoded."""
+    """Serializes nested lists and dicts of plain values, or returns `None` for anything else.
+
+    Comparing such dumps is many times faster than encoding the values.
+    """
     try:
         return marshal.dumps(value, 2) if isinstance(value, list | dict) else None
     except ValueError:
@@ -248,7 +280,10 @@ def _is_same(value: object, dump: bytes | None) -> bool:
 
 
 def _changed(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]:
-    """Of an object that was there from the start, only the members that changed are kept."""
+    """Returns the encoded values that differ from `first`.
+
+    For an object that was there from the start, only the changed members are included.
+    """
     found = {}
     for name, value in now.items():
         before = first.get(name, ...)
@@ -261,7 +296,7 @@ def _changed(now: Mapping[str, Any], first: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _is_stateless(encoded: Any) -> bool:
-    """Tells a value that holds only files, functions and the like."""
+    """Returns whether an encoded value holds only files, functions and the like."""
     if kind_of(encoded) in ("tuple", "set"):
         encoded = encoded["value"]
     if isinstance(encoded, list) or (isinstance(encoded, dict) and not kind_of(encoded)):

@@ -1,4 +1,4 @@
-"""Hooks that act on a metric."""
+"""Monitors a metric: tracks its best value, and stops the job or lowers its rate on a plateau."""
 
 from typing import Any
 
@@ -11,14 +11,15 @@ from raydist.util import checks
 from raydist.util.log import logger
 
 _CONDITIONS = ("no_decrease", "no_increase", "below", "above")
-_FRESH = {"sum": 0.0, "rows": 0, "best": None, "since": 0, "stopped": False}
+_INITIAL_STATE = {"sum": 0.0, "rows": 0, "best": None, "since": 0, "stopped": False}
 
 
-class _Watcher(Hook):
-    """A hook that checks a metric: a `val_` one after each evaluation, and another at each epoch's
-    end or `every_steps`.
+class _MetricMonitor(Hook):
+    """Serves as the base of the hooks that check a metric, and counts checks with no improvement.
 
-    A loss is its mean since the last check, so no check depends on the length of runs.
+    A `val_` metric is checked after each evaluation. A training metric is checked at the end of
+    each epoch, or at the multiples of `every_steps`. A loss is averaged over the rows since the
+    last check, so no check depends on the length of runs.
     """
 
     _sum: float
@@ -34,10 +35,10 @@ class _Watcher(Hook):
                 f"{best.metric} is checked after each evaluation. Give every_steps to train_and_evaluate."
             )
         self._settings = [best.metric, self._period, *settings]
-        self._load(_FRESH)
+        self._load(_INITIAL_STATE)
 
     def before_job(self, context: Context) -> None:
-        self._load(_FRESH)
+        self._load(_INITIAL_STATE)
 
     def begin(self, context: Context) -> None:
         require_validation(context, self._metric)
@@ -53,20 +54,28 @@ class _Watcher(Hook):
             return
         values, sizes = context.step_values
         if name in values:
+            # Adding in order gives the same bits, however the steps are grouped into runs.
             self._sum = float(np.cumsum([self._sum, *(values[name] * sizes)])[-1])
             self._rows += int(sizes.sum())
-        if context.step % self._period == 0 if self._period else context.ends_epoch:
+        is_due = context.step % self._period == 0 if self._period else context.ends_epoch
+        if is_due:
             value = self._sum / self._rows if self._rows else value_of(context.metrics, name)
             self._sum = 0.0
             self._rows = 0
             self._check(context, value)
 
     def get_state(self) -> Any:
-        values = self._sum, self._rows, self._best.value, self._since, self._stopped
-        return {"settings": self._settings, **dict(zip(_FRESH, values, strict=True))}
+        return {
+            "settings": self._settings,
+            "sum": self._sum,
+            "rows": self._rows,
+            "best": self._best.value,
+            "since": self._checks_since_best,
+            "stopped": self._stopped,
+        }
 
     def set_state(self, state: Any) -> None:
-        """With other settings it is another hook, which starts afresh."""
+        """Restores the state. If that was stored with other settings, the hook starts anew."""
         if state["settings"] == self._settings:
             self._load(state)
 
@@ -74,27 +83,33 @@ class _Watcher(Hook):
         self._sum = state["sum"]
         self._rows = state["rows"]
         self._best.value = state["best"]
-        self._since = state["since"]
+        self._checks_since_best = state["since"]
         self._stopped = state["stopped"]
 
     def _check(self, context: Context, value: float) -> None:
-        self._since = 0 if self._best.update(value) else self._since + 1
+        self._checks_since_best = 0 if self._best.update(value) else self._checks_since_best + 1
         self._act(context, value)
 
     def _act(self, context: Context, value: float) -> None:
+        """Reacts to a check that has found the metric at `value`."""
         raise NotImplementedError
 
 
-class StopOnMetric(_Watcher):
-    """Stops the job for good, unless it is run again with other settings.
+class StopOnMetric(_MetricMonitor):
+    """Stops the job when a metric no longer improves, or when it passes a threshold.
+
+    The job then stays stopped, unless it is run again with other settings for this hook.
 
     Args:
-        metric: A `val_` metric is checked after each evaluation, and another at each epoch's end.
-        when: "no_decrease" or "no_increase" for `patience` checks, or "below" or "above" `threshold`.
-        patience: 3 by default.
-        min_delta: A smaller change is no improvement.
-        restore_best: Put the best check's weights in the last checkpoint.
-        every_steps: Check a training metric at these steps instead.
+        metric: The metric's name. A `val_` metric is checked after each evaluation, and a training
+            metric at the end of each epoch.
+        when: "no_decrease" or "no_increase" stops after `patience` checks with no improvement.
+            "below" or "above" stops when the metric passes `threshold`.
+        patience: The number of such checks, 3 by default.
+        threshold: The value for "below" and "above".
+        min_delta: A change of this size or less is no improvement.
+        restore_best: Whether the last checkpoint gets the weights of the best check.
+        every_steps: Check a training metric at the multiples of this step instead.
     """
 
     def __init__(
@@ -118,7 +133,7 @@ class StopOnMetric(_Watcher):
         self._threshold = None if threshold is None else checks.number("threshold", threshold)
         self._patience = checks.whole("patience", 3 if patience is None else patience)
         min_delta = checks.number("min_delta", min_delta, least=0)
-        self._kept_as = f"StopOnMetric {metric}" if restore_best else None
+        self._checkpoint_name = f"StopOnMetric {metric}" if restore_best else None
         best = Best(metric, "min" if when in ("no_decrease", "below") else "max", min_delta)
         super().__init__(best, every_steps, when, self._patience, self._threshold, min_delta)
 
@@ -126,17 +141,17 @@ class StopOnMetric(_Watcher):
         return bool(self._stopped)
 
     def has_last_work(self) -> bool:
-        return bool(self._kept_as)
+        return bool(self._checkpoint_name)
 
     def before_last_save(self, context: Context) -> None:
-        if self._kept_as:
-            context.load_checkpoint(self._kept_as)
+        if self._checkpoint_name:
+            context.load_checkpoint(self._checkpoint_name)
 
     def _act(self, context: Context, value: float) -> None:
-        if self._kept_as and self._since == 0:
-            context.keep_checkpoint(self._kept_as)
+        if self._checkpoint_name and self._checks_since_best == 0:
+            context.keep_checkpoint(self._checkpoint_name)
         if self._threshold is None:
-            stops = self._since >= self._patience
+            stops = self._checks_since_best >= self._patience
         else:
             stops = value < self._threshold if self._best.mode == "min" else value > self._threshold
         if stops:
@@ -145,10 +160,11 @@ class StopOnMetric(_Watcher):
             context.stop()
 
 
-class ReduceOnPlateau(_Watcher):
+class ReduceOnPlateau(_MetricMonitor):
     """Multiplies the learning rate by `factor` after `patience` checks with no improvement.
 
-    `metric` and `every_steps` are as for `StopOnMetric`.
+    `mode` says whether "min" or "max" is best, and the rate is never lowered below `min_rate`.
+    `metric`, `min_delta` and `every_steps` are as for `StopOnMetric`.
     """
 
     def __init__(
@@ -173,13 +189,14 @@ class ReduceOnPlateau(_Watcher):
 
     def begin(self, context: Context) -> None:
         super().begin(context)
-        # A schedule is refused now, and not at the first plateau.
+        # A rate that follows a schedule can't be set. This fails now, not at the first plateau.
         context.set("learning_rate", context.get("learning_rate"))
 
     def _act(self, context: Context, value: float) -> None:
-        if self._since >= self._patience:
-            self._since = 0
+        if self._checks_since_best >= self._patience:
+            self._checks_since_best = 0
             old = float(context.get("learning_rate"))
-            if (new := max(old * self._factor, self._min_rate)) < old:
+            new = max(old * self._factor, self._min_rate)
+            if new < old:
                 logger.info("step %d: the learning rate goes from %g to %g", context.step, old, new)
                 context.set("learning_rate", new)
