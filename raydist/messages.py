@@ -1,7 +1,7 @@
-"""The plain records that pass between the driver and the engine on each worker."""
+"""Defines the plain records that pass between the driver and the engine on each worker."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from raydist.config import Config
 
-# How long anything may take whose time can't be foreseen, such as building or compiling a model.
+# The timeout for work whose length can't be foreseen, such as building or compiling a model.
 COLD_SECS = 1800.0
 
-# How a worker words the loss of a neighbour, which is never the first cause of a failure.
+# A worker's error says this if it has lost a neighbour, which is never a failure's first cause.
 RING_BROKEN = "the ring of workers is broken"
 
 NO_GPU = (
@@ -28,12 +28,12 @@ NCCL_HELP = (
 Array = NDArray[Any]
 
 Metrics = dict[str, Any]
-"""By name: a float, or a list for a metric with several values."""
+"""Maps a metric's name to a float, or to a list if it has several values."""
 
 
 @dataclass(frozen=True)
 class ModelFactory:
-    """All it takes to build the same model in any process."""
+    """Holds all that it takes to build the same model in any process."""
 
     model_fn: Callable[[], Any]
     config: Config
@@ -41,24 +41,24 @@ class ModelFactory:
     dtype_policy: str | None = None
     floatx: str | None = None
     tensor_float: bool = True
-    # Whether `model_fn` gives the caller's own model, and in other processes a stand-in for that.
+    # Whether `model_fn` gives the caller's own model, and in other processes a proxy for it.
     is_live: bool = False
     # Whether its `jit_compile=True` may be Keras's choice, and not the user's.
     has_auto_xla: bool = False
-    # As in the job's `Record`.
+    # "global" or "local", if the job's `Record` has settled which batch norm it trains with.
     batch_norm: str | None = None
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """One worker's place in its group.
+    """Describes one worker's place in its group.
 
     Attributes:
-        addresses: Those of TensorFlow's servers, by rank.
+        addresses: The address of each worker's TensorFlow server, by rank.
         accelerator: "CPU", "GPU", "TPU", or "STATIC" for a TPU's step on CPUs.
         gpus: The ids that Ray gave this worker.
         ring: The host and port of each worker, if they sum gradients around a ring of their own.
-        secret: What a worker says to its neighbours there.
+        secret: The token with which a worker authenticates to its neighbours in the ring.
         nodes: A number for each worker's node.
     """
 
@@ -87,19 +87,29 @@ class NamedVariable:
 
 
 @dataclass(frozen=True)
+class WarmStartTarget:
+    """Describes a weight that a warm start may load. Keras's files name it by its `aliases`."""
+
+    key: str
+    shape: tuple[int, ...]
+    aliases: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class ModelInfo:
-    """What the driver needs to know about a model that it never sees.
+    """Tells the driver what it needs to know about a model that only the workers have.
 
     Attributes:
         inputs: The structure, types and shapes of what the model was built on, as JSON.
-        batch: Likewise, with the labels and weights.
+        batch: The same for a whole batch, with its labels and weights.
         features: The columns that it uses, in their order.
         notes: What the user should be warned of.
-        settings: Those of the model, its loss and its optimizer, if it is built for training.
-        keys: Of all its variables. Each replica has its own value of the `local_keys`.
+        settings: The settings of the model, its loss and its optimizer, if it is to be trained.
+        keys: The keys of all its variables.
+        local_keys: The keys of the variables of which each replica has its own value.
         named: The variables that hooks can name. A learning rate with a schedule is `None`.
-        setting_keys: The key of the variable behind each setting that is one, such as a rate.
-        sparse_keys: Those of the weights with sparse gradients, if the optimizer may be sharded.
+        setting_keys: For each setting that a variable holds, such as a rate, that variable's key.
+        sparse_keys: The keys of weights with sparse gradients, if the optimizer may be sharded.
         batch_norm: "global" or "local", if the model has batch norm.
         is_narrow: Whether a layer computes in 16 bits.
     """
@@ -125,7 +135,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class RunRequest:
-    """A request to take `steps` steps on a shard, from the shard's step `offset`."""
+    """Asks a worker to take `steps` steps on a shard, from the shard's step `offset`."""
 
     training: bool
     offset: int
@@ -136,20 +146,25 @@ class RunRequest:
 
 
 class TraceWanted(BaseException):
-    """Ends a worker's call, which comes again once the caller of `fit` has traced a step.
+    """Ends a worker's call, which is repeated once the caller of `fit` has traced a step.
 
-    Its arguments are the batch's form, and whether the step trains. Code that tries other forms
-    after an `Exception` lets this pass.
+    Its arguments are the batch's form, and whether the step trains. It is no `Exception`, so that
+    code that tries other forms after an error lets it pass.
     """
 
 
 class NotTracedError(Exception):
-    """Stands on a worker for what a trace has raised in the caller. Its arguments are the same."""
+    """Means on a worker that tracing a step has failed in the caller of `fit`.
+
+    Its arguments are those of `TraceWanted`.
+    """
 
 
 @dataclass(frozen=True)
 class RunResult:
-    """What a run gave. The chief's first three are reduced over all replicas; the rest is a worker's own.
+    """Holds one worker's results of a run.
+
+    The chief's `values`, `nonfinite` and `metrics` are reduced over all replicas.
 
     Attributes:
         values: What each step returned, by name.
@@ -178,7 +193,7 @@ class RunResult:
 
 
 Activations = dict[str, list[Array]]
-"""By layer, in the order in which they end: a few values of each row of each output."""
+"""Holds a few values of each row of each layer's outputs, in the order that layers finish."""
 
 
 def is_loss(name: str) -> bool:
@@ -187,7 +202,7 @@ def is_loss(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Write:
-    """An assignment that one worker made between runs, for the others to repeat.
+    """Describes an assignment that one worker made between runs, for the others to repeat.
 
     Attributes:
         is_pending: Whether that worker has yet to make it too, as for a sharded variable.
@@ -200,17 +215,18 @@ class Write:
 
 
 CONTEXT = "context"
-"""The way to shard of an `input_fn` that does so itself."""
+"""Names the sharding mode of an `input_fn` that takes a `context` and shards itself."""
 
 
 @dataclass(frozen=True)
 class InputFn:
-    """All it takes to build a user's pipeline on a worker.
+    """Holds all that it takes to build a user's pipeline on a worker.
 
     Attributes:
-        global_seed: As in `Record`, and so is `reseeded_epoch`.
+        global_seed: The job's `Record.global_seed`.
+        reseeded_epoch: The job's `Record.reseeded_epoch`.
         key: Names the Trainer's call and the `Input`. While it is the same, caches are kept.
-        begun_by: The way to shard of an epoch that is under way, which "auto" keeps to.
+        begun_by: The sharding mode of an epoch that is under way, which "auto" keeps to.
     """
 
     fn: Callable[..., Any]
@@ -230,11 +246,11 @@ class InputFn:
 
 @dataclass(frozen=True)
 class Sources:
-    """What a pipeline starts from.
+    """Describes the data that a `tf.data` pipeline starts from.
 
     Attributes:
         tensors: A checksum of its tensors and constants.
-        generated: One of the first values of its generators.
+        generated: A checksum of the first values of its generators.
         has_shard_stage: Whether it picks its part with `Dataset.shard`.
         is_racy: Whether the order ahead of that stage depends on a race between threads.
     """
@@ -247,12 +263,12 @@ class Sources:
 
 @dataclass(frozen=True)
 class PipelineInfo:
-    """What a worker found out about its pipeline. All workers must find the same.
+    """Describes a worker's pipeline. All workers' descriptions must be equal.
 
     Attributes:
-        batch_size: That of the global batch, if the pipeline shows one.
+        batch_size: The size of the global batch, if the pipeline shows one.
         example: A handle of a shard with the first rows.
-        sources: Those of pipeline 0, if each worker reads its own part.
+        sources: What pipeline 0 starts from, if each worker reads its own part.
     """
 
     shard: str
@@ -265,11 +281,11 @@ class PipelineInfo:
 
 @dataclass(frozen=True)
 class Pull:
-    """A request for the block of a pipeline that has batch number `first` of an epoch.
+    """Asks a worker for the block of its pipeline that has batch number `first` of an epoch.
 
     Attributes:
-        count: The batches of that block, if it has yet to be read.
-        next_count: Those of the block after it, which is read meanwhile.
+        count: The number of batches in that block, if it has yet to be read.
+        next_count: The number of batches in the next block, which is prefetched.
         wait: Whether to wait for it.
         is_new_pass: Whether the epoch begins anew, though the worker may hold that batch.
     """
@@ -284,12 +300,12 @@ class Pull:
 
 @dataclass(frozen=True)
 class Pulled:
-    """A block that a worker has read from its pipeline.
+    """Describes a block that a worker has read from its pipeline.
 
     Attributes:
         span: The numbers of its batches. A pipeline that has ended has fewer.
         rows: The rows of each batch.
-        checksums: That of the epoch's earlier batches, and then the one after each batch.
+        checksums: The epoch's running checksum before the block, and after each of its batches.
         size: Its bytes.
         seconds: How long it took to read.
         shards: A handle for each worker, if it was read for all of them.
@@ -308,7 +324,7 @@ class Pulled:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's rank (0 is the chief), process id and the address or name of its node."""
+    """Holds a worker's rank (0 is the chief), process id and the address or name of its node."""
 
     rank: int
     pid: int
@@ -321,7 +337,7 @@ class WorkerInfo:
 
 @dataclass(frozen=True)
 class HookInfo:
-    """A hook that lives on workers. `events` are the methods that it overrides."""
+    """Describes a hook that lives on workers. `events` are the methods that it overrides."""
 
     name: str
     chief_only: bool
@@ -332,7 +348,7 @@ class HookInfo:
 
 @dataclass(frozen=True)
 class HookCall:
-    """A request to call a hook, or with `hook=None` a function of the scaffold.
+    """Asks a worker to call a hook, or with `hook=None` a function of the scaffold.
 
     Attributes:
         local: All replicas' copies of each replica-local variable, as `ReplicaValues` by key.
@@ -365,6 +381,6 @@ class HookReply:
 
 @dataclass(frozen=True)
 class UserCode:
-    """Users' code that is neither `model_fn` nor an `input_fn`."""
+    """Marks users' code, other than `model_fn` or an `input_fn`, to be serialized for workers."""
 
     value: Any

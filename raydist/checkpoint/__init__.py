@@ -1,1 +1,1 @@
-"""Checkpoints: their format, their store and which to keep."""
+"""Stores a job's checkpoints: their format, their folders and which of them to keep."""

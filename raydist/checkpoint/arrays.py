@@ -130,7 +130,7 @@ StateValue = Array | LazyArray
 
 
 def flat(value: StateValue, start: int, stop: int) -> Array:
-    """Returns the values from `start` to `stop` in C order, reading only the pieces that have some."""
+    """Returns the values from `start` to `stop` in C order, reading only the pieces needed."""
     if not isinstance(value, LazyArray):
         return np.reshape(value, -1)[start:stop]
     found = np.empty((stop - start) * value.dtype.itemsize, np.uint8)

@@ -1,4 +1,4 @@
-"""Deletes checkpoints, and the shared files that none needs any more."""
+"""Decides which checkpoints to delete, and deletes them and the shared files that none needs."""
 
 from collections.abc import Collection, Mapping
 
@@ -11,10 +11,10 @@ _OWN_FILES = (format.MANIFEST, history.FILE, params.FILE)
 
 
 def delete(filesystem: FileSystem, folder: str) -> None:
-    """The manifest goes first. Files that raydist didn't write stay."""
+    """Deletes a checkpoint, the manifest first. Files that raydist didn't write stay."""
     for name in sorted(_files_in(filesystem, folder), key=lambda name: name != format.MANIFEST):
-        whole = name.removesuffix(".part")
-        if whole in _OWN_FILES or shards.NAME.fullmatch(whole):
+        final_name = name.removesuffix(".part")
+        if final_name in _OWN_FILES or shards.NAME.fullmatch(final_name):
             filesystem.delete_file(f"{folder}/{name}")
     is_there = filesystem.get_file_info(folder).type == FileType.Directory
     if is_there and not filesystem.get_file_info(FileSelector(folder)):
@@ -22,25 +22,33 @@ def delete(filesystem: FileSystem, folder: str) -> None:
 
 
 def delete_failed_tries(filesystem: FileSystem, folder: str, needed: Collection[str]) -> None:
+    """Deletes the array files in `folder` that aren't `needed`, which failed writes left behind."""
     for name in _files_in(filesystem, folder):
         if shards.NAME.fullmatch(name) and name not in needed:
             filesystem.delete_file(f"{folder}/{name}")
 
 
 def delete_unshared(filesystem: FileSystem, shared: str, checkpoints: Mapping[str, int]) -> None:
-    """`checkpoints` has the step of each folder with a manifest. No save may be under way.
+    """Deletes the files in the folder `shared` that no checkpoint refers to.
 
-    A checkpoint's manifest goes before its shared files can, so a kill leaves only too much.
+    `checkpoints` has the step of each folder with a manifest. No save may be under way. A manifest
+    is always deleted before its shared files, so a kill only leaves files to spare.
     """
-    found = filter(None, map(shards.NAME.fullmatch, _files_in(filesystem, shared)))
-    steps = {match[0]: int(match[2]) for match in found if match[1] == "shared"}
-    for folder, step in checkpoints.items() if steps else ():
+    unneeded = {}  # The step that first had each file, by its name.
+    for name in _files_in(filesystem, shared):
+        match = shards.NAME.fullmatch(name)
+        if match and match[1] == "shared":
+            unneeded[name] = int(match[2])
+    if not unneeded:
+        return
+    for folder, step in checkpoints.items():
         try:
             needed = {entry["file"] for entry in format.shared_entries(filesystem, folder)}
         except CheckpointError:  # Its manifest may yet come back from a backup.
-            needed = {name for name in steps if steps[name] <= step}
-        steps = {name: each for name, each in steps.items() if name not in needed}
-    for name in steps:
+            needed = {name for name, first_step in unneeded.items() if first_step <= step}
+        for name in needed:
+            unneeded.pop(name, None)
+    for name in unneeded:
         filesystem.delete_file(f"{shared}/{name}")
 
 

@@ -1,7 +1,8 @@
-"""One checkpoint on disk: files of raw arrays, then a manifest. See docs/checkpoints.md."""
+"""Writes and reads one checkpoint: raw arrays, then a manifest. See docs/checkpoints.md."""
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Collection, Iterator
@@ -15,7 +16,7 @@ from raydist.checkpoint import arrays, shards
 from raydist.checkpoint.arrays import LazyArray, Piece, StateValue
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import Damaged, FileEntry, InFile
-from raydist.checkpoint.state import ON_DRIVER, State
+from raydist.checkpoint.state import ON_DRIVER, State, StateValues
 from raydist.data.order import Cursor, Order
 from raydist.data.schema import Column
 from raydist.errors import CheckpointError
@@ -34,29 +35,32 @@ def write(
     record: Record,
     state: State,
     unchanged: Collection[str],
-    cut_off: set[str],
+    cut_off_nodes: set[str],
 ) -> list[FileEntry]:
-    """The manifest appears last and at once, so a folder that has one is whole.
+    """Writes the arrays and then the manifest, and returns where each piece is stored.
 
-    The arrays whose keys are `unchanged` go to shared files. `cut_off` is as for `shards.write`.
+    The manifest appears last and atomically, so a folder that has one is whole. The arrays whose
+    keys are `unchanged` go to shared files. `cut_off_nodes` is as for `shards.write`.
     """
-    filesystem, folder = to.filesystem, to.folder
+    filesystem = to.filesystem
+    folder = to.folder
     pieces = {key: arrays.pieces_of(key, value) for key, value in state.by_key().items()}
     wanted = [(piece, key in unchanged) for key in pieces for piece in pieces[key]]
-    entries = iter(written := shards.write(to, wanted, cut_off))
-    groups = {
-        group: [
-            {
-                "name": state.names.get(f"{group}:{path}", path),
-                "path": path,
-                "dtype": value.dtype.name,
-                "shape": list(value.shape),
-                "pieces": [next(entries) for _ in pieces[f"{group}:{path}"]],
-            }
-            for path, value in values.items()
-        ]
-        for group, values in state.groups.items()
-    }
+    written = shards.write(to, wanted, cut_off_nodes)
+    entries = iter(written)
+    groups: dict[str, list[dict[str, Any]]] = {group: [] for group in state.groups}
+    for group, values in state.groups.items():
+        for path, value in values.items():
+            key = f"{group}:{path}"
+            groups[group].append(
+                {
+                    "name": state.names.get(key, path),
+                    "path": path,
+                    "dtype": value.dtype.name,
+                    "shape": list(value.shape),
+                    "pieces": [next(entries) for _ in pieces[key]],
+                }
+            )
     body = {
         "record": dataclasses.asdict(record),
         "arrays": groups,
@@ -80,10 +84,14 @@ def write(
 def read(
     filesystem: pyarrow.fs.FileSystem, folder: str, *, checked: bool = True
 ) -> tuple[Record, State]:
-    """A large state's arrays stay in their files. Unless they are `checked`, only their sizes are."""
+    """Returns a checkpoint's record and state, or raises `Damaged`.
+
+    A large state's arrays stay in their files. If `checked`, they are read through to verify their
+    checksums. Otherwise only their files' sizes are verified.
+    """
     body = _read_manifest(filesystem, folder)
     try:
-        state = _loaded(_opened(filesystem, folder, body), checked=checked)
+        state = _load_small_arrays(_lazy_state(filesystem, folder, body), checked=checked)
     except Damaged:
         if not filesystem.get_file_info(f"{folder}/{MANIFEST}").is_file:
             raise FileNotFoundError(folder) from None  # Its job has deleted it meanwhile.
@@ -92,29 +100,32 @@ def read(
 
 
 def read_record(filesystem: pyarrow.fs.FileSystem, folder: str) -> Record:
-    """From the manifest alone."""
+    """Returns a checkpoint's record, reading only the manifest."""
     return _record(_read_manifest(filesystem, folder)["record"])
 
 
 def shared_entries(filesystem: pyarrow.fs.FileSystem, folder: str) -> list[FileEntry]:
+    """Returns the entries of the checkpoint's pieces that are in shared files."""
     entries = _entries(_read_manifest(filesystem, folder), folder)
     return [entry for entry in entries if shards.is_shared(entry["file"])]
 
 
 def _entries(body: dict[str, Any], folder: str) -> Iterator[FileEntry]:
+    """Yields the entry of every piece in a manifest, and refuses names that aren't raydist's."""
     for group in body["arrays"].values():
-        for entry in (entry for array in group for entry in _entries_of(array)):
+        for entry in itertools.chain.from_iterable(map(_entries_of, group)):
             if not shards.NAME.fullmatch(entry["file"]):
                 raise Damaged(f"{folder} is damaged: {entry['file']!r} is no file of raydist's.")
             yield entry
 
 
 def _entries_of(array: dict[str, Any]) -> list[FileEntry]:
-    """In format 1 each array is one piece of one file."""
+    """Returns the entries of an array's pieces. In format 1 each array is one piece of one file."""
     return list(array.get("pieces", [{"file": shards.DRIVERS, **array}]))
 
 
-def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]) -> State:
+def _lazy_state(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]) -> State:
+    """Returns the state that a manifest describes, with every array still in its files."""
     files = {}
     for name in {entry["file"] for entry in _entries(body, folder)}:
         # A checkpoint that was copied whole has its shared files with it.
@@ -122,7 +133,7 @@ def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]
         if shards.is_shared(name) and not files[name].is_file:
             files[name] = filesystem.get_file_info(f"{shards.shared_folder(folder)}/{name}")
 
-    def opened(group: str, array: dict[str, Any]) -> LazyArray:
+    def lazy_array(group: str, array: dict[str, Any]) -> LazyArray:
         pieces: list[Piece] = []
         for entry in _entries_of(array):
             file = files[entry["file"]]
@@ -131,22 +142,21 @@ def _opened(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]
             start = pieces[-1].stop if pieces else 0
             pieces.append(Piece(f"{group}:{_path(array)}", start, start + entry["bytes"], location))
         value = LazyArray(_dtype(array["dtype"]), tuple(array["shape"]), tuple(pieces))
-        # So no file can bring code along.
+        # Arrays of objects are refused, so that no file can bring code along.
         if value.dtype.hasobject or value.nbytes != sum(piece.size for piece in pieces):
             raise Damaged(f"{folder} is damaged: {_path(array)!r} is not an array of numbers.")
         return value
 
-    stored = body["arrays"].items()
-    return State(
-        {group: {_path(array): opened(group, array) for array in each} for group, each in stored},
-        body["averages"],
-        body["about"],
-        {f"{group}:{x['path']}": x["name"] for group, each in stored for x in each if "path" in x},
-    )
+    groups: dict[str, StateValues] = {}
+    names: dict[str, str] = {}
+    for group, stored in body["arrays"].items():
+        groups[group] = {_path(array): lazy_array(group, array) for array in stored}
+        names |= {f"{group}:{array['path']}": array["name"] for array in stored if "path" in array}
+    return State(groups, body["averages"], body["about"], names)
 
 
 def _path(array: dict[str, Any]) -> str:
-    """Format 1 has it as the name."""
+    """Returns an array's Keras path, which format 1 stores as its name."""
     return str(array.get("path", array["name"]))
 
 
@@ -156,15 +166,17 @@ def _dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name if name in np.sctypeDict else object)
 
 
-def _loaded(state: State, *, checked: bool) -> State:
+def _load_small_arrays(state: State, *, checked: bool) -> State:
+    """Reads a small state whole. Of a large one it reads only scalars and the driver's arrays."""
     is_small = not state.is_large
     values = state.by_key()
 
     def load(key: str) -> StateValue:
         if is_small or key.startswith(ON_DRIVER) or not values[key].shape:
             return np.asarray(values[key])
-        for piece in arrays.pieces_of(key, values[key]) if checked else ():
-            piece.check()
+        if checked:
+            for piece in arrays.pieces_of(key, values[key]):
+                piece.check()
         return values[key]
 
     with ThreadPoolExecutor(_READERS) as pool:
@@ -172,6 +184,7 @@ def _loaded(state: State, *, checked: bool) -> State:
 
 
 def _read_manifest(filesystem: pyarrow.fs.FileSystem, folder: str) -> dict[str, Any]:
+    """Returns the manifest's body, after checking its version and its checksum."""
     with filesystem.open_input_stream(f"{folder}/{MANIFEST}", compression=None) as stream:
         text = stream.read()
     try:
@@ -194,28 +207,34 @@ def _digest(version: int, body: object) -> str:
 
 
 def _record(fields: dict[str, Any]) -> Record:
+    """Builds a `Record` from JSON, and fills in the fields that earlier releases didn't store."""
     cursor = fields["cursor"]
-    cursor = cursor and _known(Cursor, {**cursor, "order": _known(Order, cursor["order"])})
+    if cursor:
+        cursor = _from_fields(Cursor, {**cursor, "order": _from_fields(Order, cursor["order"])})
     columns = ({**column, "shape": tuple(column["shape"])} for column in fields["features"])
-    features = tuple(_known(Column, column) for column in columns)
+    features = tuple(_from_fields(Column, column) for column in columns)
     if "global_seed" not in fields and cursor and cursor.position:
         fields = {**fields, "reseeded_epoch": cursor.epoch}
     if "batch_norm" not in fields:
         fields = {**fields, "batch_norm": "local"}
     fields = {"reads_verbatim": True, **fields}
     phases = tuple(map(_phase, fields.get("phases", ())))
-    return _known(Record, {**fields, "cursor": cursor, "features": features, "phases": phases})
+    return _from_fields(
+        Record, {**fields, "cursor": cursor, "features": features, "phases": phases}
+    )
 
 
 def _phase(fields: dict[str, Any]) -> Phase:
     data = {
-        role: _known(Fingerprint, {**each, "checksum": _known(Checksum, each["checksum"])})
+        role: _from_fields(
+            Fingerprint, {**each, "checksum": _from_fields(Checksum, each["checksum"])}
+        )
         for role, each in fields["data"].items()
     }
-    return _known(Phase, {**fields, "data": data})
+    return _from_fields(Phase, {**fields, "data": data})
 
 
-def _known(kind: type[StoredType], fields: dict[str, Any]) -> StoredType:
-    """A later release may add fields that are safe to pass over, and keep the version."""
+def _from_fields(kind: type[StoredType], fields: dict[str, Any]) -> StoredType:
+    """Builds a dataclass, and ignores unknown fields, which a later release may have added."""
     names = {field.name for field in dataclasses.fields(kind)}
     return kind(**{name: value for name, value in fields.items() if name in names})

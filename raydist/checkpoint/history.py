@@ -1,7 +1,7 @@
-"""A job's history in its `model_dir`.
+"""Stores a job's history in its `model_dir`.
 
-Each checkpoint holds the newest rows, and names the files in `history/` that hold those before.
-So a checkpoint's history is always its own, and a save doesn't write the whole of it again.
+Each checkpoint holds the newest rows, and names the files in `history/` that hold the earlier ones.
+So a checkpoint's history is always its own, and a save doesn't write all of it again.
 """
 
 import contextlib
@@ -24,29 +24,31 @@ _EARLIER = b"raydist.earlier"
 
 
 def empty() -> pa.Table:
-    whole = dict.fromkeys(["step", "epoch", "rows"], pa.int64())
-    return pa.schema({**whole, "loss": pa.float64()}).empty_table()
+    counts = dict.fromkeys(["step", "epoch", "rows"], pa.int64())
+    return pa.schema({**counts, "loss": pa.float64()}).empty_table()
 
 
 @dataclass(frozen=True)
 class Tail:
-    """A history's newest `rows`, and the names of the files that go up to step `after`."""
+    """Holds a history's newest `rows`, and the names of the files with the `earlier` ones."""
 
     rows: pa.Table = field(default_factory=empty)
     earlier: tuple[str, ...] = ()
 
     @property
     def after(self) -> int:
+        """Returns the last step that the earlier files cover, or 0 if there are none."""
         return int(self.earlier[-1].split("-")[2]) if self.earlier else 0
 
 
 def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: Tail) -> Tail:
-    """Rows that the earlier files have are left out. Returns what the checkpoint holds."""
+    """Writes the rows that no earlier file has, and returns the tail that the checkpoint holds."""
     rows = since(tail.rows, tail.after)
     earlier = tail.earlier
     if len(rows) > SHARED_ROWS:
         # The last row may yet get an evaluation's scores.
-        shared, rows = rows[:-1], rows[-1:]
+        shared = rows[:-1]
+        rows = rows[-1:]
         first = shared["step"][0].as_py()
         last = shared["step"][-1].as_py()
         name = f"steps-{first:09d}-{last:09d}-{secrets.token_hex(4)}.parquet"
@@ -58,7 +60,7 @@ def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: 
 
 
 def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
-    """Empty for a checkpoint that has no history."""
+    """Returns a checkpoint's tail, which is empty if it has no history."""
     path = f"{folder}/{FILE}"
     rows = _read(filesystem, path) if filesystem.get_file_info(path).is_file else None
     if rows is None:
@@ -67,35 +69,38 @@ def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
 
 
 def read(filesystem: pyarrow.fs.FileSystem, model_dir: str, tail: Tail) -> pa.Table:
+    """Returns the whole history: the rows of the earlier files, and then those of `tail`."""
     earlier = (_read(filesystem, f"{model_dir}/{FOLDER}/{name}") for name in tail.earlier)
     return joined([*(table for table in earlier if table is not None), tail.rows])
 
 
 def since(rows: pa.Table, step: int) -> pa.Table:
+    """Returns the rows that come after `step`."""
     return rows[int(rows["step"].to_numpy().searchsorted(step, "right")) :]
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
-    """A metric that has changed from one value to several keeps only its newer rows."""
+    """Concatenates tables. A metric whose type has changed keeps only its newer values."""
     tables = [table for table in tables if len(table)] or [empty()]
     newest = {f.name: f.type for table in tables for f in table.schema if f.type != pa.null()}
-    fitting = [
+    compatible = [
         table.select([f.name for f in table.schema if f.type == newest.get(f.name)])
         for table in tables
     ]
-    return pa.concat_tables(fitting, promote_options="default")
+    return pa.concat_tables(compatible, promote_options="default")
 
 
 def _write(filesystem: pyarrow.fs.FileSystem, path: str, rows: pa.Table) -> None:
     import pyarrow.parquet as pq
 
-    pq.write_table(rows, sink := pa.BufferOutputStream(), write_page_checksum=True)
+    sink = pa.BufferOutputStream()
+    pq.write_table(rows, sink, write_page_checksum=True)
     outputs.write_to(filesystem, path, sink.getvalue())
     outputs.sync(filesystem, path)
 
 
 def _read(filesystem: pyarrow.fs.FileSystem, path: str) -> pa.Table | None:
-    """A damaged history doesn't keep a job from going on."""
+    """Returns a file's rows, or warns and returns `None`: a damaged history doesn't stop a job."""
     import pyarrow.parquet as pq
 
     with contextlib.suppress(FileNotFoundError), filesystem.open_input_stream(path) as stream:

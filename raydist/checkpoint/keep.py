@@ -1,4 +1,4 @@
-"""Which checkpoints to keep."""
+"""Decides which checkpoints to keep."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,7 +6,7 @@ from raydist.config import Checkpoints
 
 
 def expendable(steps: Sequence[int], policy: Checkpoints, pinned: Iterable[int] = ()) -> set[int]:
-    """The steps, of those saved, whose checkpoints may be deleted."""
+    """Returns those of the saved `steps` whose checkpoints may be deleted."""
     every = policy.keep_every_steps
     old = {step for step in sorted(set(steps))[: -policy.keep] if not every or step % every}
     return old - set(pinned)

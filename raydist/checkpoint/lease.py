@@ -19,15 +19,20 @@ from raydist.util.log import logger
 
 NAME = "owner.json"
 RENEW_SECS = 5.0
-# A lease that is not renewed for this many turns is taken over.
+# A lease that misses this many renewals is taken over.
 MISSED_RENEWALS = 4
-# A shorter silence may be a clock that is off, so then the owner is watched for a turn.
+# A lease that looks older than this has expired. A younger one may come from a clock that is off,
+# so `is_held` waits to see whether it is renewed.
 _CLOCKS_DIFFER_SECS = 600
 
 
 @contextlib.contextmanager
 def held(filesystem: pyarrow.fs.FileSystem, folder: str) -> Iterator[None]:
-    """On a disk it is a lock, which ends with its process. On an object store it is best effort."""
+    """Holds `folder` for this process, or raises `CheckpointError` if another job has it.
+
+    On a disk this is a file lock, which ends with its process. Elsewhere, such as on an object
+    store, it is a lease that a thread renews, which is best effort.
+    """
     path = f"{folder}/{NAME}"
     owner = {
         "host": socket.gethostname(),
@@ -50,7 +55,7 @@ def held(filesystem: pyarrow.fs.FileSystem, folder: str) -> Iterator[None]:
 
 
 def is_held(filesystem: pyarrow.fs.FileSystem, folder: str) -> bool:
-    """Whether a living process holds it. It writes nothing."""
+    """Returns whether a living process holds `folder`. It writes nothing."""
     path = f"{folder}/{NAME}"
     owner = _read(filesystem, path)
     if not owner or _is_gone(owner):
@@ -72,7 +77,7 @@ def is_held(filesystem: pyarrow.fs.FileSystem, folder: str) -> bool:
 
 
 def _lock(file: TextIO, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
-    """False where the file system has no locks."""
+    """Locks `file`, or raises if it is locked. Returns false if the file system has no locks."""
     # `is_held` takes the lock for a moment.
     for pause in (0, 0.05, 0.25):
         time.sleep(pause)
@@ -87,7 +92,8 @@ def _lock(file: TextIO, filesystem: pyarrow.fs.FileSystem, path: str) -> bool:
 
 @contextlib.contextmanager
 def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any]) -> Iterator[None]:
-    _outwait(filesystem, path)
+    """Takes the lease, renews it in a thread, and gives it up at the end."""
+    _wait_for_expiry(filesystem, path)
     done = threading.Event()
 
     def write() -> None:
@@ -100,7 +106,8 @@ def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any])
                 write()
 
     write()
-    if (found := _read(filesystem, path)).get("token") != owner["token"]:
+    found = _read(filesystem, path)
+    if found.get("token") != owner["token"]:
         raise _in_use(path, found)
     renewer = threading.Thread(target=renew, name="raydist-lease", daemon=True)
     renewer.start()
@@ -114,8 +121,11 @@ def _leased(filesystem: pyarrow.fs.FileSystem, path: str, owner: dict[str, Any])
                 filesystem.delete_file(path)
 
 
-def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
-    """Clocks differ and process ids come again, so an owner is dead once it is seen not to renew."""
+def _wait_for_expiry(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
+    """Waits until the lease is free or has missed its renewals, and raises if it is renewed.
+
+    Clocks differ and process ids are reused, so the time and the id in the file can't settle that.
+    """
     first = _read(filesystem, path)
     if not first or _is_gone(first):
         return
@@ -132,12 +142,13 @@ def _outwait(filesystem: pyarrow.fs.FileSystem, path: str) -> None:
 
 
 def _is_gone(owner: dict[str, Any]) -> bool:
+    """Returns whether the owner was a process of this machine that has ended."""
     is_here = bool(owner.get("boot")) and owner["boot"] == _process_space()
     return is_here and not os.path.exists(f"/proc/{owner['pid']}")
 
 
 def _process_space() -> str:
-    """The same for two processes only if each can see the other's id."""
+    """Returns a text that is equal for two processes only if each can see the other's id."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
@@ -146,7 +157,7 @@ def _process_space() -> str:
 
 
 def _read(filesystem: pyarrow.fs.FileSystem, path: str) -> dict[str, Any]:
-    # From S3 Arrow gets the size, and then that many bytes: a renewal in between can cut them short.
+    # On S3, Arrow gets the size and then that many bytes. A renewal in between can cut them short.
     for _ in range(2):
         with (
             contextlib.suppress(FileNotFoundError, ValueError, TypeError),

@@ -1,4 +1,4 @@
-"""A job's `params` as JSON, for people and tools to read. Training never reads them back."""
+"""Stores a job's `params` as JSON, for people and tools. Training never reads them back."""
 
 import dataclasses
 import json
@@ -15,14 +15,17 @@ from raydist.util import paths
 from raydist.util.redact import MASK, is_secret, redacted
 
 FILE = "params.json"
-_MOST_ITEMS, _MOST_DEPTH = 100_000, 8
+_MOST_ITEMS = 100_000
+_MOST_DEPTH = 8
 
 
 def encode(params: object) -> bytes:
-    return json.dumps(_plain(params, 0)).encode()
+    """Returns `params` as JSON, with secrets masked."""
+    return json.dumps(_as_json(params, 0)).encode()
 
 
 def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> Any:
+    """Returns the params that are stored in `folder`, or `None` if it has none."""
     try:
         with filesystem.open_input_stream(f"{folder}/{FILE}") as stream:
             return json.loads(stream.read())
@@ -32,8 +35,8 @@ def read(filesystem: pyarrow.fs.FileSystem, folder: str) -> Any:
         raise CheckpointError(f"{folder}/{FILE} is damaged: it is not JSON.") from None
 
 
-def _plain(value: object, depth: int) -> object:
-    """What JSON can't hold, or only at great length, is described."""
+def _as_json(value: object, depth: int) -> object:
+    """Converts a value for JSON. One that doesn't fit, or is too large, becomes a description."""
     if isinstance(value, np.ndarray | np.generic):
         if value.size > _MOST_ITEMS:
             return f"<{value.dtype} array of shape {value.shape}>"
@@ -55,10 +58,9 @@ def _plain(value: object, depth: int) -> object:
     if depth >= _MOST_DEPTH or len(value) > _MOST_ITEMS:
         return f"<{type(value).__name__} of {len(value)} items>"
     if not isinstance(value, Mapping):
-        return [_plain(item, depth + 1) for item in value]
-    return {
-        redacted(str(key)): MASK
-        if isinstance(item, str) and is_secret(str(key), item)
-        else _plain(item, depth + 1)
-        for key, item in value.items()
-    }
+        return [_as_json(item, depth + 1) for item in value]
+    result = {}
+    for key, item in value.items():
+        is_masked = isinstance(item, str) and is_secret(str(key), item)
+        result[redacted(str(key))] = MASK if is_masked else _as_json(item, depth + 1)
+    return result

@@ -1,4 +1,4 @@
-"""Hooks' states as JSON and arrays, since a checkpoint holds no pickle."""
+"""Converts hooks' states to JSON and arrays, and back, since a checkpoint holds no pickle."""
 
 import copy
 import dataclasses
@@ -16,9 +16,10 @@ _ARRAY = "raydist.array"
 
 
 def pack(value: object, name: str, arrays: Arrays) -> object:
-    """A copy of `value` as JSON. Its arrays are added to `arrays`."""
+    """Returns a copy of the hook `name`'s state as JSON, and adds its arrays to `arrays`."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufV":
-        arrays[key := f"{name}/{len(arrays)}"] = value.copy()
+        key = f"{name}/{len(arrays)}"
+        arrays[key] = value.copy()
         return {_ARRAY: key}
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
@@ -31,6 +32,15 @@ def pack(value: object, name: str, arrays: Arrays) -> object:
             f"text keys of those; got {value!r:.80}."
         )
     return value
+
+
+def unpack(value: object, arrays: Arrays) -> Any:
+    """Undoes `pack`. The result has copies of the arrays, and lists in place of tuples."""
+    if isinstance(value, dict) and _ARRAY in value:
+        return arrays[value[_ARRAY]].copy()
+    if isinstance(value, dict):
+        return {key: unpack(item, arrays) for key, item in value.items()}
+    return [unpack(item, arrays) for item in value] if isinstance(value, list) else value
 
 
 def stored_as(key: str, default: object) -> Any:
@@ -51,11 +61,3 @@ def from_dict(kind: type[T], stored: Mapping[str, Any]) -> T:
 
 def _key(field: dataclasses.Field[Any]) -> str:
     return str(field.metadata.get("key", field.name))
-
-
-def unpack(value: object, arrays: Arrays) -> Any:
-    if isinstance(value, dict) and _ARRAY in value:
-        return arrays[value[_ARRAY]].copy()
-    if isinstance(value, dict):
-        return {key: unpack(item, arrays) for key, item in value.items()}
-    return [unpack(item, arrays) for item in value] if isinstance(value, list) else value

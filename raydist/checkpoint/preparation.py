@@ -1,4 +1,4 @@
-"""What an `Input` does to its rows before the model gets them, in a form that a checkpoint holds."""
+"""Describes what an `Input` does to its rows, in a form that a checkpoint can hold."""
 
 from collections.abc import Sequence
 from typing import Any, TypedDict
@@ -11,13 +11,13 @@ from raydist.data.schema import Column
 
 
 class Preparation(TypedDict, total=False):
-    """What an export needs to know to take rows as training did. It is empty if nothing is known.
+    """Tells an export how to prepare rows as training did. It is empty if nothing is known.
 
     Attributes:
-        defaults: By feature, the value that stands in for a missing one.
-        missing: The words that a `Csv` was told to take for a missing value.
-        has_transform: Whether the features came out of a transform. The defaults went into that,
-            so they are not listed.
+        defaults: By feature, the value that replaces a missing one.
+        missing: The words that a `Csv` was told to read as a missing value.
+        has_transform: Whether the features came out of a transform. The defaults then apply to
+            the transform's input, so they are not listed.
     """
 
     defaults: dict[str, Any]
@@ -39,7 +39,7 @@ def preparation_of(input: InputOptions, features: Sequence[Column]) -> Preparati
 
 
 def _as_json(value: Any) -> Any:
-    """Bytes become text that `encode(errors="surrogateescape")` turns back."""
+    """Converts a default for JSON. Bytes become text that `surrogateescape` can encode back."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Where a job stands, apart from its variables."""
+"""Defines what a checkpoint holds besides the variables: progress, and how rows are prepared."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,37 +10,38 @@ from raydist.messages import Metrics
 from raydist.recipe.phases import Phase
 
 EPOCH_START = "epoch start"
-"""The pin of the step that a job goes back to if its input can't go on in the middle of an epoch."""
+"""Names the pin of the step that a job goes back to if its input can't resume in mid-epoch."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """A job's progress, as a checkpoint stores it. Before the first step it has no cursor.
+    """A record is a job's progress, as a checkpoint stores it. Before step 1 it has no cursor.
 
     Attributes:
-        step: The global batches done.
+        step: The number of global batches done.
         sums: For the loss and each other result of a step, the sum of its value times the step's
             rows, over the epoch of the last step.
-        rows: The rows in those sums.
+        rows: The number of rows in those sums.
         metrics: The model's metrics over that epoch.
         scores: The last evaluation of `train_and_evaluate`, as `val_loss` and so on.
         scored_at: The step of that evaluation.
         inputs: What the model was built on, so that it can be built again without data.
         features: The columns that the model uses, in their order.
         preparation: What the input did to those columns, which an export must do too.
-        columns: The columns that were read, with their types before any transform. A label has none.
+        columns: The columns that were read, with their types before any transform, or for a
+            label `None`.
         classes: By output, the labels in the order of their indices.
         hooks: Each hook's state.
-        pins: Steps whose checkpoints must stay, by who needs them.
-        new_pins: The names that were pinned to this very save. A step may be saved again.
+        pins: The steps whose checkpoints must be kept, by a name that says who needs each.
+        new_pins: The pins that refer to this very save, since a step may be saved more than once.
         best: The metric, mode and value of the step that is pinned as "best".
         finished: Whether `train` ended here, by itself.
-        global_seed: TensorFlow's in the process that began the job. With it, an `input_fn`'s
-            `seed=` picks the rows that it picks there. If `None`, the job's seed stands in.
-        reseeded_epoch: An epoch that an earlier release began, with new seeds for every draw of
-            the `input_fn`. It ends with them too.
+        global_seed: TensorFlow's global seed in the process that began the job. With it, an
+            `input_fn`'s `seed=` picks the same rows as there. If `None`, the job's seed is used.
+        reseeded_epoch: An epoch that an earlier release began, which gave every random op of the
+            `input_fn` a new seed. The rest of that epoch uses those seeds too.
         batch_norm: "global" or "local", once the job has trained a model that has batch norm.
-        phases: What it was trained from. Steps that an earlier release took have none.
+        phases: The settings and data of each stretch of steps. Earlier releases recorded none.
         reads_verbatim: Whether an earlier release began the job, as in `KnownSchema`.
     """
 
@@ -69,24 +70,26 @@ class Record:
 
     @property
     def epoch(self) -> int:
-        """The epochs done."""
+        """Returns the number of epochs done."""
         return self.cursor.epoch if self.cursor else 0
 
     @property
     def ends_epoch(self) -> bool:
+        """Returns whether the last step was the last of its epoch."""
         return bool(self.step and self.cursor and not self.cursor.position)
 
     @property
     def is_only_epoch_start(self) -> bool:
-        """Whether it was saved for no other reason than that the job may go back to it."""
+        """Returns whether this was saved only so that the job can go back to its epoch's start."""
         return self.new_pins == [EPOCH_START]
 
     @property
     def is_scored(self) -> bool:
+        """Returns whether `scores` come from this step."""
         return self.scored_at == self.step
 
     @property
     def logs(self) -> Metrics:
-        """What Keras's `fit` would report at this point."""
+        """Returns the logs that Keras's `fit` would report at this point."""
         means = {name: each / self.rows for name, each in self.sums.items() if self.rows}
         return {**means, **self.metrics, **self.scores}

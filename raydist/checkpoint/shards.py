@@ -1,8 +1,11 @@
-"""The files that hold a checkpoint's arrays. Each worker's node writes the pieces that it has."""
+"""Writes and reads the files that hold a checkpoint's arrays.
+
+Each worker's node writes the pieces that it has. Arrays that don't change from save to save go to
+shared files, which several checkpoints refer to.
+"""
 
 import contextlib
 import hashlib
-import itertools
 import os
 import re
 import secrets
@@ -17,26 +20,30 @@ from pyarrow.fs import FileSystem
 
 from raydist.checkpoint import arrays, params
 from raydist.checkpoint.arrays import Location, Piece, Unreadable, WorkerNode
+from raydist.checkpoint.state import State
 from raydist.errors import CheckpointError
 from raydist.messages import Array
 from raydist.util import outputs, paths
 from raydist.util.log import logger
 
-DRIVERS, SHARED = "arrays.bin", "shared"
-# After the kind come a worker's rank, or the step that first had the file.
+DRIVERS = "arrays.bin"
+SHARED = "shared"
+# The number is a worker's rank in a shard's name, and the step that wrote it in a shared file's.
 NAME = re.compile(r"arrays\.bin|(shard|shared)-(\d+)-[0-9a-f]{8}\.bin")
 _ALIGN = 64
 # An object store copies a file of up to 5 GB in one request.
 _SHARED_FILE_BYTES = 1 << 30
 _MOST_AT_ONCE = 64
+# Sharing less than this saves too little to give up a checkpoint's folder being self-contained.
+_LEAST_SHARED_BYTES = 16 << 10
 
 
 class Damaged(Unreadable):
-    """A checkpoint whose files are not as they were written."""
+    """Means that a checkpoint's files are not as they were written."""
 
 
 class FileEntry(TypedDict):
-    """Where a piece is stored, as the manifest has it."""
+    """Says in the manifest where a piece is stored."""
 
     file: str
     offset: int
@@ -49,7 +56,7 @@ def is_shared(file: str) -> bool:
 
 
 def shared_folder(folder: str) -> str:
-    """For the files that the checkpoint in `folder` has in common with others."""
+    """Returns the folder of the files that the checkpoint in `folder` shares with others."""
     return f"{os.path.dirname(folder)}/{SHARED}"
 
 
@@ -89,6 +96,7 @@ class InFile(Location):
             raise self._damaged("is cut short")
 
     def is_in_reach(self) -> bool:
+        """Returns whether this process can see the file."""
         with contextlib.suppress(OSError):
             return bool(self.filesystem.get_file_info(self.path).is_file)
         return False
@@ -100,10 +108,10 @@ class InFile(Location):
 
 @dataclass(frozen=True)
 class Destination:
-    """A checkpoint that is being written. Its folder has the params already.
+    """Describes a checkpoint that is being written. Its folder has the params already.
 
     Attributes:
-        stored: By checksum, the pieces that shared files have.
+        stored: The pieces that are in shared files already, by their SHA-256.
     """
 
     filesystem: FileSystem
@@ -113,46 +121,51 @@ class Destination:
 
 
 ToWrite = tuple[Piece, bool]
-"""A piece, and whether later checkpoints are likely to have it too."""
+"""Pairs a piece with whether it goes to a shared file, as later checkpoints may have it too."""
 
 
-def write(to: Destination, pieces: Sequence[ToWrite], cut_off: set[str]) -> list[FileEntry]:
-    """Side by side on their holders' nodes, or else from here, one piece at a time.
+def write(to: Destination, pieces: Sequence[ToWrite], cut_off_nodes: set[str]) -> list[FileEntry]:
+    """Writes pieces to files, and returns their entries in the same order.
 
-    `cut_off` has the nodes that don't reach the folder, and gets those that turn out not to.
+    The workers' nodes write their own pieces in parallel, and the driver writes the rest.
+    `cut_off_nodes` has the nodes that can't reach the folder, and any that turn out not to are
+    added.
     """
-    by_holder: dict[WorkerNode | None, list[int]] = {}
-    for at, (piece, _) in enumerate(pieces):
-        by_holder.setdefault(piece.location.worker_node, []).append(at)
+    indices: dict[WorkerNode | None, list[int]] = {}
+    for index, (piece, _) in enumerate(pieces):
+        indices.setdefault(piece.location.worker_node, []).append(index)
 
-    def on_node(holder: WorkerNode) -> list[FileEntry] | None:
-        own = [pieces[at] for at in by_holder[holder]]
+    def write_on_node(worker: WorkerNode) -> list[FileEntry] | None:
+        own = [pieces[index] for index in indices[worker]]
         try:
-            entries = holder.call(_write_if_in_reach, to, _new_name("shard", holder.rank), own)
+            entries = worker.call(_write_if_in_reach, to, _new_name("shard", worker.rank), own)
         except OSError as error:
-            logger.warning("the driver saves the shard of worker %d: %s", holder.rank, error)
+            logger.warning("the driver saves the shard of worker %d: %s", worker.rank, error)
             return None
         if entries is None:
-            logger.info("worker %d can't reach the model_dir, so the driver relays", holder.rank)
-            cut_off.add(holder.node)
+            logger.info("worker %d can't reach the model_dir, so the driver relays", worker.rank)
+            cut_off_nodes.add(worker.node)
         return entries
 
-    holders = [holder for holder in by_holder if holder and holder.node not in cut_off]
+    workers = [worker for worker in indices if worker and worker.node not in cut_off_nodes]
     with ThreadPoolExecutor(_MOST_AT_ONCE) as pool:
         written: dict[WorkerNode | None, list[FileEntry] | None]
-        written = dict(zip(holders, pool.map(on_node, holders), strict=True))
+        written = dict(zip(workers, pool.map(write_on_node, workers), strict=True))
     found: dict[int, FileEntry] = {}
-    for holder, places in by_holder.items():
-        name = _new_name("shard", holder.rank) if holder else DRIVERS
-        entries = written.get(holder) or _write(to, name, [pieces[at] for at in places])
-        found.update(zip(places, entries, strict=True))
-    return [found[at] for at in range(len(pieces))]
+    for worker, own in indices.items():
+        name = _new_name("shard", worker.rank) if worker else DRIVERS
+        entries = written.get(worker) or _write(to, name, [pieces[index] for index in own])
+        found.update(zip(own, entries, strict=True))
+    return [found[index] for index in range(len(pieces))]
 
 
 def _write_if_in_reach(
     to: Destination, name: str, pieces: Sequence[ToWrite]
 ) -> list[FileEntry] | None:
-    """A node may have a folder of the same path on another disk, but not this checkpoint's in it."""
+    """Writes pieces on a node, or returns `None` if the node can't see the checkpoint's folder.
+
+    The test is the params file, since the node may have a folder of that path on another disk.
+    """
     try:
         is_there = to.filesystem.get_file_info(f"{to.folder}/{params.FILE}").is_file
     except OSError:
@@ -161,35 +174,39 @@ def _write_if_in_reach(
 
 
 def _write(to: Destination, own: str, pieces: Sequence[ToWrite]) -> list[FileEntry]:
+    """Writes pieces to the file `own`, and unchanged ones to shared files unless one has them."""
     entries = []
     shared = _new_name("shared", to.step)
     streams: dict[str, pa.NativeFile] = {}
     with contextlib.ExitStack() as stack:
-        for piece, is_lasting in pieces:
+        for piece, is_unchanged in pieces:
             blocks = list(piece.blocks())
             data = blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
             digest = hashlib.sha256(data.data).hexdigest()
-            if is_lasting and digest in to.stored and _is_intact(to, to.stored[digest]):
+            if is_unchanged and digest in to.stored and _is_intact(to, to.stored[digest]):
                 entries.append(to.stored[digest])
                 continue
             if shared in streams and streams[shared].tell() > _SHARED_FILE_BYTES:
                 shared = _new_name("shared", to.step)
-            if (name := shared if is_lasting else own) not in streams:
-                paths.make_folder(to.filesystem, os.path.dirname(path := _path(to, name)))
+            name = shared if is_unchanged else own
+            if name not in streams:
+                path = _path(to, name)
+                paths.make_folder(to.filesystem, os.path.dirname(path))
                 opened = to.filesystem.open_output_stream(path, compression=None)
                 streams[name] = stack.enter_context(opened)
-            streams[name].write(bytes(-streams[name].tell() % _ALIGN))
-            entries.append(
-                FileEntry(file=name, offset=streams[name].tell(), bytes=len(data), sha256=digest)
-            )
-            streams[name].write(data.data)
+            stream = streams[name]
+            stream.write(bytes(-stream.tell() % _ALIGN))
+            entry = FileEntry(file=name, offset=stream.tell(), bytes=len(data), sha256=digest)
+            entries.append(entry)
+            stream.write(data.data)
     written = [_path(to, name) for name in streams]
-    outputs.sync(to.filesystem, *itertools.chain(written, set(map(os.path.dirname, written))))
+    folders = set(map(os.path.dirname, written))
+    outputs.sync(to.filesystem, *written, *folders)
     return entries
 
 
 def _is_intact(to: Destination, entry: FileEntry) -> bool:
-    """Else one damaged file would spoil every checkpoint to come."""
+    """Verifies a shared piece before reuse, or one damaged file would spoil all later saves."""
     location = InFile(to.filesystem, to.folder, _path(to, entry["file"]), entry)
     try:
         Piece("", 0, entry["bytes"], location).check()
@@ -203,5 +220,39 @@ def _path(to: Destination, name: str) -> str:
 
 
 def _new_name(kind: str, number: int) -> str:
-    """No two tries write to one file, since a node that was given up on may still be at work."""
+    """Returns a fresh file name, since a node that was given up on may still be writing."""
     return f"{kind}-{number}-{secrets.token_hex(4)}.bin"
+
+
+class ChangeTracker:
+    """Finds the arrays that don't change from save to save, so that checkpoints can share them.
+
+    It compares each save with the one before, and the first with the state that training began on.
+    A wrong guess costs only space, since a stored piece is reused only if its SHA-256 matches.
+    """
+
+    def __init__(self, step: int, first: State) -> None:
+        self._step = step
+        self._checksums = _checksums(first)
+
+    def unchanged_keys(self, step: int, state: State) -> set[str]:
+        """Returns the keys of the arrays to share, and remembers `state` for the next call."""
+        now = _checksums(state)
+        values = state.by_key()
+        found = {key for key in now if now[key] == self._checksums.get(key)}
+        if step == self._step:
+            # With no step between them all arrays are equal, so trust only frozen weights.
+            weights = (key for key in values if key.startswith(("model:", "state:")))
+            trainable = zip(weights, state.about.get("trainable", ()), strict=False)
+            found &= {key for key, is_trainable in trainable if not is_trainable}
+        self._step = step
+        self._checksums = now
+        return found if sum(values[key].nbytes for key in found) >= _LEAST_SHARED_BYTES else set()
+
+
+def _checksums(state: State) -> dict[str, int | None]:
+    return {
+        key: value.checksum if isinstance(value, arrays.LazyArray) else arrays.checksum(value)
+        for key, value in state.by_key().items()
+        if value.shape and not key.startswith(("metrics:", "replicas:"))
+    }

@@ -1,4 +1,4 @@
-"""A job's state as plain data, free of TensorFlow."""
+"""Defines a job's state as plain data, free of TensorFlow."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,15 +13,15 @@ from raydist.messages import Array as Array
 Arrays = dict[str, Array]
 StateValues = dict[str, StateValue]
 Checksums = dict[str, tuple[int, ...]]
-"""By variable, one for each of a worker's replicas."""
+"""Maps a variable's key to a checksum of its copy on each of a worker's replicas."""
 
-# How the keys begin of the arrays that the driver holds, however large the state is.
+# Arrays whose keys have these prefixes are kept in the driver, however large the state is.
 ON_DRIVER = ("metrics:", "replicas:", "hooks:")
 
 
 @dataclass(frozen=True)
 class State:
-    """The values of all variables. Those of a large state are read when they are needed.
+    """Holds the values of all variables. A large state's arrays are read when they are needed.
 
     Attributes:
         groups: The arrays of "model", "state", "optimizer" and "metrics", by Keras's paths and in
@@ -48,14 +48,19 @@ class State:
 
     @property
     def hooks(self) -> Arrays:
+        """Returns the arrays of the hooks' states."""
         return {name: np.asarray(value) for name, value in self.groups["hooks"].items()}
 
     def by_key(self) -> StateValues:
-        """As "group:path"."""
-        groups = self.groups.items()
-        return {f"{group}:{path}": value for group, each in groups for path, value in each.items()}
+        """Returns all arrays by their keys, which read "group:path"."""
+        return {
+            f"{group}:{path}": value
+            for group, values in self.groups.items()
+            for path, value in values.items()
+        }
 
     def with_values(self, by_key: Mapping[str, StateValue]) -> "State":
+        """Returns a copy in which the arrays with these keys are replaced."""
         groups = {
             group: {path: by_key.get(f"{group}:{path}", value) for path, value in values.items()}
             for group, values in self.groups.items()
@@ -63,13 +68,18 @@ class State:
         return replace(self, groups=groups)
 
     def loaded(self) -> "State":
+        """Returns a copy with every array read into memory."""
         return self.with_values({key: np.asarray(value) for key, value in self.by_key().items()})
 
     def weights(self) -> StateValues:
+        """Returns the arrays of the groups "model" and "state", by path."""
         return {**self.groups["model"], **self.groups["state"]}
 
     def for_use(self) -> "State":
-        """Only what it takes to evaluate or predict: weights are averaged, as after Keras's `fit`."""
+        """Returns only what it takes to evaluate or predict.
+
+        As after Keras's `fit`, a weight that has a moving average is replaced by it.
+        """
         averaged = {name: self.groups["optimizer"][slot] for name, slot in self.averages.items()}
         groups = {
             group: {name: averaged.get(name, raw) for name, raw in self.groups[group].items()}
@@ -78,10 +88,12 @@ class State:
         return State({**groups, "extra": self.groups.get("extra", {})}, {}, self.about, self.names)
 
     def final_weights(self) -> Arrays:
+        """Returns the weights of `for_use`, read into memory."""
         return loaded(self.for_use().weights())
 
 
 def loaded(values: StateValues) -> Arrays:
+    """Reads arrays into memory."""
     return {name: np.asarray(value) for name, value in values.items()}
 
 

@@ -1,4 +1,4 @@
-"""The checkpoints of one `model_dir`."""
+"""Saves, finds and prunes the checkpoints of one `model_dir`."""
 
 import contextlib
 import os
@@ -26,16 +26,19 @@ from raydist.util.log import logger
 
 T = TypeVar("T")
 
-# The step, how many saves of it came before, and a random part so that no two writers mix files.
+# A folder's name has the step, the number of earlier saves of that step, and a random part so that
+# no two writers mix their files.
 _NAME = re.compile(r"step-(\d{9,})-(\d+)-[0-9a-f]{8}")
-_DAMAGED, _UNDONE = "damaged", "undone"
+# Empty files of these names mark a checkpoint that can't be read, or that its job has given up.
+_DAMAGED = "damaged"
+_UNDONE = "undone"
 _OTHER_REGION = " The bucket is in another region. Leave region= out of the URI, and it is found."
 RETRY_SECS = (1.0, 4.0, 15.0)
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint that was read, and its folder."""
+    """Holds a checkpoint that was read, and says where it is."""
 
     filesystem: pyarrow.fs.FileSystem
     folder: str
@@ -44,12 +47,13 @@ class Saved:
 
 
 class Store:
-    """A `model_dir`'s checkpoints. Saves run one at a time in the background.
+    """Manages a `model_dir`'s checkpoints. Saves run one at a time in the background.
 
-    A failed save is raised by the next call.
+    A save's error is raised by the next call that waits for it.
 
     Attributes:
         tail: The newest part of the history, as the last save or `begin` found it.
+        last_written: The folder of this job's newest save that is known to have finished.
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class Store:
         self._damaged: set[str] = set()
         self._reported: set[str] = set()
         self._suspected: set[str] = set()
-        self._cut_off: set[str] = set()
+        self._cut_off_nodes: set[str] = set()
         self._shared: list[shards.FileEntry] = []
         self._epoch_start: int | None = None
         self.last_written: str | None = None
@@ -78,7 +82,10 @@ class Store:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """For the one job that may write here. It shows before any training whether that works."""
+        """Makes this the one job that writes here, and clears away unfinished saves.
+
+        It raises before any training if the `model_dir` is in use or can't be written.
+        """
         with contextlib.ExitStack() as stack:
             try:
                 if not self._folders():
@@ -96,14 +103,16 @@ class Store:
             yield
 
     def is_claimed(self) -> bool:
+        """Returns whether a living job has claimed the `model_dir`."""
         return lease.is_held(self.filesystem, self._root)
 
     def begin(self, saved: Saved | None, job_params: object) -> None:
-        """For the job that has claimed it: saves go on from `saved`, and hold these params."""
+        """Prepares the claiming job's saves, which follow on from `saved` and hold these params."""
         self._params = params.encode(job_params)
         self.go_on_from(saved)
 
     def go_on_from(self, saved: Saved | None) -> None:
+        """Makes the next save build on the history and the shared files of `saved`, if any."""
         self.last_written = None
         self._epoch_start = saved.record.pins.get(EPOCH_START) if saved else None
         try:
@@ -118,7 +127,7 @@ class Store:
             raise CheckpointError(f"Can't use the model_dir {self.model_dir}: {error}") from None
 
     def go_back_to(self, saved: Saved, pinned: Collection[int]) -> None:
-        """Gives up the checkpoints after `saved`. Those of `pinned` steps are marked, and left in place."""
+        """Deletes the checkpoints after `saved`. Those of `pinned` steps are only marked undone."""
         folders = list(self._folders().items())
         later = folders[folders.index((saved.folder, saved.record.step)) + 1 :]
         try:
@@ -139,9 +148,10 @@ class Store:
         rows: pa.Table | None = None,
         unchanged: Collection[str] = (),
     ) -> None:
-        """`rows` are the history up to the record's step, at least from `tail.after` on.
+        """Waits for the previous save, and starts this one in the background.
 
-        The arrays whose keys are `unchanged` are stored once, for all checkpoints that have them.
+        `rows` are the history up to the record's step, at least from `tail.after` on. The arrays
+        whose keys are `unchanged` are stored once, for all checkpoints that have them.
         """
         with self._lock:
             self.flush()
@@ -149,30 +159,35 @@ class Store:
             self._writing = self._writer.submit(self._write, record, state, rows, unchanged)
 
     def flush(self, *, wait: bool = True) -> None:
+        """Waits for the last save and raises its error. Without `wait`, it skips a running one."""
         with self._lock:
             if self._writing and (wait or self._writing.done()):
                 try:
                     self.last_written = self._writing.result()
                 finally:
-                    self._writing = None if self._writing.done() else self._writing
+                    # An interrupt leaves the save running, to be waited for again.
+                    if self._writing.done():
+                        self._writing = None
 
     def steps(self, *, undamaged: bool = False) -> list[int]:
+        """Returns the saved steps in order. `undamaged` leaves out saves known to be damaged."""
         found = self._folders().items()
         return sorted({step for path, step in found if not (undamaged and path in self._damaged)})
 
     def history(self) -> pa.Table:
+        """Returns the whole history, up to the newest checkpoint."""
         tail = self._beside_newest(history.read_tail) or [history.Tail()]
         return history.read(self.filesystem, self.model_dir, tail[0])
 
     def params(self) -> Any:
-        """Before the first checkpoint, those that the job was started with."""
+        """Returns the newest checkpoint's params, or else those that the job was started with."""
         found = self._beside_newest(params.read)
         return found[0] if found else params.read(self.filesystem, self.model_dir)
 
     def newest(self, step: int | None = None, *, checked: bool = True) -> Saved | None:
-        """The newest whole checkpoint, of all or of one step. Damaged ones are passed over.
+        """Returns the newest whole checkpoint, of all or of one step. It skips damaged ones.
 
-        Unless it is `checked`, a large one may turn out damaged as it is read. Then `suspect` it.
+        Unless it is `checked`, a large one may turn out damaged as it is read. Then call `suspect`.
         """
 
         def read(folder: str) -> Saved:
@@ -183,13 +198,13 @@ class Store:
         return self._newest(read, step)
 
     def suspect(self, folder: str) -> bool:
-        """From now on it is always checked. Returns whether that is new."""
+        """Has `newest` always verify this checkpoint. Returns whether that is a change."""
         is_new = folder not in self._suspected
         self._suspected.add(folder)
         return is_new
 
     def using(self, checkpoint: Any, work: Callable[[Saved], T], *, checked: bool = True) -> T:
-        """`work(find(checkpoint))`, and again if that is damaged or deleted while it is read."""
+        """Returns `work(find(checkpoint))`, and retries if it turns out damaged or deleted."""
         while True:
             saved = self.find(checkpoint, checked=checked)
             try:
@@ -199,18 +214,22 @@ class Store:
                     raise
 
     def newest_record(self) -> Record | None:
-        """Without reading any array."""
+        """Returns the newest checkpoint's record, without reading any array."""
         return self._newest(lambda folder: format.read_record(self.filesystem, folder), None)
 
     def find(self, checkpoint: Any, *, checked: bool = True) -> Saved:
-        """The checkpoint that a user named by step, path, `Checkpoint` or pin, or the newest."""
+        """Returns the checkpoint that a user named by step, path, `Checkpoint` or pin.
+
+        `None` means the newest. It raises if there is no such checkpoint.
+        """
         self.flush()
         if hasattr(checkpoint, "filesystem"):
             return load(checkpoint.filesystem, folder_of(checkpoint))
         if isinstance(checkpoint, str) and "/" not in checkpoint:
             is_path = checkpoint != "best" and os.path.exists(checkpoint)
-            if not is_path and checkpoint in (pins := (self.newest_record() or Record()).pins):
-                return self.pinned(checkpoint, pins[checkpoint])
+            record = None if is_path else self.newest_record()
+            if record and checkpoint in record.pins:
+                return self.pinned(checkpoint, record.pins[checkpoint])
         if checkpoint == "best":
             raise CheckpointError(
                 f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
@@ -234,20 +253,22 @@ class Store:
         )
 
     def pinned(self, name: str, step: int) -> Saved:
-        """The save that took this name. A later one of the same step may have other weights."""
+        """Returns the save that took the pin `name`. A later save of its step may differ."""
         self.flush()
         for folder, its_step in reversed(self._folders().items()):
-            # What is wrong with one that can't be read is for `find` to report.
+            if its_step != step:
+                continue
+            # `find` reports what is wrong with a checkpoint that can't be read.
             with contextlib.suppress(OSError, Damaged):
-                if (
-                    its_step == step
-                    and name in format.read_record(self.filesystem, folder).new_pins
-                ):
+                if name in format.read_record(self.filesystem, folder).new_pins:
                     return load(self.filesystem, folder)
         return self.find(step)
 
     def _beside_newest(self, read: Callable[[pyarrow.fs.FileSystem, str], T]) -> list[T] | None:
-        """Reads a file of the newest checkpoint that is not known to be damaged."""
+        """Reads a file of the newest checkpoint that is not known to be damaged.
+
+        The result is in a list, to tell a value of `None` from there being no checkpoint.
+        """
 
         def checked(folder: str) -> list[T]:
             if folder in self._damaged:
@@ -260,6 +281,10 @@ class Store:
         return self._newest(checked, None)
 
     def _newest(self, read: Callable[[str], T], step: int | None) -> T | None:
+        """Returns `read(folder)` for the newest checkpoint that isn't damaged.
+
+        It returns `None` if there is no checkpoint, and raises if all are damaged.
+        """
         self.flush()
         errors = []
         for folder, its_step in reversed(self._folders().items()):
@@ -275,7 +300,7 @@ class Store:
                     logger.warning("%s It is passed over, and left in place.", error)
                 self._reported.add(folder)
                 self._damaged.add(folder)
-                # So that a later job, which doesn't read it, doesn't delete it either.
+                # The mark keeps a later job, which may never read the folder, from deleting it.
                 with contextlib.suppress(OSError):
                     self.filesystem.open_output_stream(f"{folder}/{_DAMAGED}").close()
                 errors.append(str(error))
@@ -296,7 +321,11 @@ class Store:
             )
 
     def _folders(self, *, whole: bool = True, undone: bool = False) -> dict[str, int]:
-        """The step of each folder that has a manifest, or of each that has none; oldest first."""
+        """Returns the step of each checkpoint's folder, oldest first.
+
+        With `whole` those are the folders that have a manifest, and otherwise those that have none.
+        Folders that are marked undone are listed only with `undone`.
+        """
         selector = pyarrow.fs.FileSelector(self._root, allow_not_found=True, recursive=True)
         try:
             entries = self.filesystem.get_file_info(selector)
@@ -323,6 +352,7 @@ class Store:
     def _write(
         self, record: Record, state: State, rows: pa.Table, unchanged: Collection[str]
     ) -> str:
+        """Writes a checkpoint with retries, prunes the old ones, and returns the new folder."""
         stored = {entry["sha256"]: entry for entry in self._shared}
         for pause in (*RETRY_SECS, None):
             folder = None
@@ -335,7 +365,7 @@ class Store:
                 tail = history.Tail(rows, self.tail.earlier)
                 self.tail = history.write(self.filesystem, self.model_dir, folder, tail)
                 to = shards.Destination(self.filesystem, folder, record.step, stored)
-                entries = format.write(to, record, state, unchanged, self._cut_off)
+                entries = format.write(to, record, state, unchanged, self._cut_off_nodes)
                 break
             except (OSError, CheckpointError) as error:
                 with contextlib.suppress(OSError):
@@ -360,15 +390,19 @@ class Store:
         return folder
 
     def _prune(self, written: str, record: Record) -> None:
+        """Deletes the checkpoints that neither the policy nor a pin keeps."""
         whole = {path: step for path, step in self._folders().items() if path not in self._damaged}
-        starts = self._epoch_start, record.pins.get(EPOCH_START)
-        self._epoch_start = starts[1]
-        # One that was saved only as its epoch's start is not among those to keep.
+        start = record.pins.get(EPOCH_START)
+        starts = (self._epoch_start, start)
+        self._epoch_start = start
+        # A checkpoint that was saved only as an epoch's start doesn't count towards `keep`. It goes
+        # once another epoch has started, or its step has been saved again.
         newest = {step: folder for folder, step in whole.items()}
-        for folder in [folder for folder, step in whole.items() if step in starts]:
-            is_extra = format.read_record(self.filesystem, folder).is_only_epoch_start
-            if is_extra and (whole.pop(folder) != starts[1] or folder not in newest.values()):
-                cleanup.delete(self.filesystem, folder)
+        for folder, step in list(whole.items()):
+            if step in starts and format.read_record(self.filesystem, folder).is_only_epoch_start:
+                del whole[folder]
+                if step != start or folder != newest[step]:
+                    cleanup.delete(self.filesystem, folder)
         expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:
@@ -382,12 +416,16 @@ class Store:
 
 
 def folder_of(checkpoint: Any) -> str:
-    """Of a `ray.train.Checkpoint`. Asking one of raydist's for its path would copy its shared files."""
+    """Returns the folder of a `ray.train.Checkpoint`.
+
+    It avoids the `path` of a `SharingCheckpoint`, which would copy the shared files in.
+    """
     return str(getattr(checkpoint, "folder", None) or checkpoint.path)
 
 
 def load(filesystem: pyarrow.fs.FileSystem, folder: str) -> Saved:
-    # Its shared files are beside the real folder.
+    """Reads and verifies the checkpoint in a folder that a user has named."""
+    # Links are resolved, because the shared files are beside the real folder.
     is_local = isinstance(filesystem, pyarrow.fs.LocalFileSystem)
     folder = os.path.realpath(folder) if is_local else folder.rstrip("/")
     try:

@@ -1,4 +1,4 @@
-"""The Ray actor around a `Worker`."""
+"""Wraps a `Worker` in a Ray actor."""
 
 import gc
 import os
@@ -22,6 +22,8 @@ from raydist.worker.worker import Worker, load_engine
 
 @dataclass(frozen=True)
 class Host:
+    """Describes an actor's process and node, and the ports that it has reserved."""
+
     node_id: str
     ip: str
     port: int
@@ -32,7 +34,7 @@ class Host:
 
 
 class WorkerActor:
-    """It is a spare until it joins a group."""
+    """Passes the driver's calls on to a `Worker`. The actor is a spare until it joins a group."""
 
     def __init__(self, environment: dict[str, str], accelerator: str) -> None:
         settings.apply(environment, accelerator)
@@ -41,11 +43,11 @@ class WorkerActor:
         self._worker = Worker()
 
     def __repr__(self) -> str:
-        """Ray puts this before each line that the worker prints."""
+        """Returns the prefix that Ray puts before each line that the worker prints."""
         return "worker"
 
     def describe(self, one_machine: bool) -> Host:
-        """Takes the ports for a group, which may be all on this machine. A spare has none."""
+        """Reserves ports for a group, which may be all on one machine, and describes this actor."""
         self._ports = Ports(one_machine)
         return Host(
             ray.get_runtime_context().get_node_id(),
@@ -58,7 +60,7 @@ class WorkerActor:
         )
 
     def load(self) -> None:
-        """What the import makes stays for good, so the collector never has to look at it."""
+        """Imports the engine. Its objects stay for good, so the garbage collector skips them."""
         gc.disable()
         try:
             load_engine()
@@ -67,14 +69,17 @@ class WorkerActor:
             gc.enable()
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """Returns a `Failure` in place of raising, so that Ray neither wraps nor logs it."""
+        """Calls a method of `Worker` by name.
+
+        It returns a `Failure` in place of raising, so that Ray neither wraps nor logs the error.
+        """
         try:
             if method == "join":
                 return self._join(*args)
             if method == Worker.build.__name__:
                 serialization.forget()
-            named = {name: _opened(value) for name, value in kwargs.items()}
-            return getattr(self._worker, method)(*map(_opened, args), **named)
+            named = {name: _deserialized(value) for name, value in kwargs.items()}
+            return getattr(self._worker, method)(*map(_deserialized, args), **named)
         except (TraceWanted, NotTracedError) as error:
             return failure.ForCaller(error)
         except Exception as error:
@@ -98,7 +103,7 @@ class WorkerActor:
         return list(map(arrays.checksum, found)), found
 
     def probe(self) -> ProbeReply:
-        """Ray calls this in a thread of its own."""
+        """Answers the watchdog. Ray gives this its own thread, so it works during a call."""
         config = self._config if self._has_joined else None
         return probe.look(
             self._worker.phase,
@@ -107,5 +112,5 @@ class WorkerActor:
         )
 
 
-def _opened(argument: object) -> object:
+def _deserialized(argument: object) -> object:
     return argument.open() if isinstance(argument, Serialized) else argument

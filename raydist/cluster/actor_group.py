@@ -1,4 +1,4 @@
-"""A group of workers that are Ray actors."""
+"""Runs a group of workers as Ray actors."""
 
 import collections
 import dataclasses
@@ -34,14 +34,16 @@ from raydist.runtime import connection
 from raydist.util.log import Waiting, logger
 from raydist.worker.worker import Worker
 
-# A worker's failure makes its peers fail too. The cause gets this long to be heard after an echo.
+# A worker's failure makes its peers fail too. After such a secondary failure, the driver waits this
+# long for the first cause.
 ECHO_SECS = 5.0
 
 
 class ActorGroup(WorkerGroup):
-    """A `WorkerGroup` of Ray actors.
+    """Implements `WorkerGroup` with Ray actors.
 
-    Making one returns while the workers still import TensorFlow. The first call waits for that.
+    The constructor returns while the workers still import TensorFlow. The first call waits for
+    that.
 
     Args:
         hosts: For each actor, the future of its `describe`.
@@ -63,14 +65,15 @@ class ActorGroup(WorkerGroup):
         self._timeouts = stalls.Timeouts(stall_secs)
         self._joining: dict[int, Any] = {}
         try:
-            self._join(
-                request, *(self._gather("start", dict(enumerate(each))) for each in (hosts, gpus))
-            )
+            described = self._gather("start", dict(enumerate(hosts)))
+            gpu_ids = self._gather("start", dict(enumerate(gpus)))
+            self._join(request, described, gpu_ids)
         except BaseException:
             self.close()
             raise
 
     def _join(self, request: ResourceRequest, hosts: Sequence[Host], gpus: Sequence[Any]) -> None:
+        """Sends each worker its `WorkerConfig`, without waiting for it to join."""
         for note in versions.compare(versions.installed(), [(h.ip, h.versions) for h in hosts]):
             logger.warning("%s", note)
         self.workers = tuple(WorkerInfo(rank, host.pid, host.ip) for rank, host in enumerate(hosts))
@@ -105,8 +108,8 @@ class ActorGroup(WorkerGroup):
     def call_on(
         self, ranks: Sequence[int], method: Method[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[T]:
-        shared = [_shared(each) for each in args]
-        named = {name: _shared(each) for name, each in kwargs.items()}
+        shared = [_put_once(each) for each in args]
+        named = {name: _put_once(each) for name, each in kwargs.items()}
         self._await_join()
         name = method.__name__
         return self._gather(
@@ -118,9 +121,8 @@ class ActorGroup(WorkerGroup):
         self.has_run = True
         self._timeouts.expect(request.steps, training=request.training)
         calls = zip(self._actors, rows, strict=True)
-        return self._gather(
-            "run", dict(enumerate(actor.call.remote("run", request, own) for actor, own in calls))
-        )
+        refs = [actor.call.remote("run", request, own) for actor, own in calls]
+        return self._gather("run", dict(enumerate(refs)))
 
     def connect_peers(self) -> None:
         self.call(Worker.connect_to_peers, object_store.ShardFetcher(self._actors))
@@ -143,11 +145,10 @@ class ActorGroup(WorkerGroup):
             source = object_store.NodeTasks(rank, self._nodes[rank])
             for at, batch in enumerate(own):
                 locations: list[Location]
+                sums = self._value(rank, checksums[rank][at])
                 if destination == "driver's memory":
-                    sums, data = (self._value(rank, x[rank][at]) for x in (checksums, objects))
-                    locations = list(map(InMemory, data))
+                    locations = list(map(InMemory, self._value(rank, objects[rank][at])))
                 else:
-                    sums = self._value(rank, checksums[rank][at])
                     where = tuple(copies[rank][at])
                     locations = [
                         object_store.InObjectStore(where, index, source)
@@ -162,7 +163,7 @@ class ActorGroup(WorkerGroup):
     def _copy_to_second_nodes(
         self, objects: Mapping[int, list[Any]], destination: SnapshotPlace
     ) -> dict[int, list[list[tuple[str, Any]]]]:
-        """Returns, by rank and object, the node and the reference of each copy that there is then."""
+        """Makes second copies, and returns each copy's node and reference, by rank and object."""
         copies = {
             rank: [[(self._nodes[rank], ref)] for ref in refs] for rank, refs in objects.items()
         }
@@ -216,66 +217,69 @@ class ActorGroup(WorkerGroup):
             raise
 
     def _await_results(self, method: str, refs: Mapping[int, Any]) -> list[Any]:
-        """The results by rank. The first real failure is raised, since its peers may wait forever."""
+        """Returns the results by rank, and raises as soon as a worker fails or stalls.
+
+        It doesn't wait for the others then, since they may be stuck in a collective.
+        """
         pending = {ref: rank for rank, ref in refs.items()}
         results: dict[int, Any] = {}
         waiting = Waiting()
         watch = Watchdog(self._actors, self._timeouts, method)
-        echo = None
+        secondary = None
         deadline = float("inf")
         while pending and time.monotonic() < deadline:
-            # Each wait costs as much as there are workers, so a large group is waited for as a whole.
+            # A wait's cost grows with the workers, so a large group is waited for as a whole.
             wanted = len(pending) if len(pending) > 4 else 1
             ready, _ = ray.wait(list(pending), num_returns=wanted, timeout=POLL_SECS)
             if not ready:
                 waiting.tick(lambda: f"workers {sorted(pending.values())} to finish {method!r}")
                 self._check()
                 if stall := watch.stall(list(pending.values())):
-                    raise WorkerLostError(
-                        f"{self._named(stall[0])} {stall[1]}",
-                        stall[0],
-                        of_input="starved" in stall[1],
-                    )
+                    rank, why = stall
+                    text = f"{self._label(rank)} {why}"
+                    raise WorkerLostError(text, rank, of_input="starved" in why)
             for ref in ready:
                 rank = pending.pop(ref)
-                results[rank] = result = self._result(rank, ref)
+                result = self._result(rank, ref)
+                results[rank] = result
                 if isinstance(result, ForCaller):
                     raise result.error
                 if isinstance(result, Failure) and not result.is_echo:
                     raise result.to_error()
-                if isinstance(result, Failure) and echo is None:
-                    echo = result
+                if isinstance(result, Failure) and secondary is None:
+                    secondary = result
                     deadline = time.monotonic() + ECHO_SECS
-        if echo:
-            raise echo.to_error()
+        if secondary:
+            raise secondary.to_error()
         watch.done()
         return [results[rank] for rank in refs]
 
     def _result(self, rank: int, ref: Any) -> Any:
+        """Returns a call's result, or a `Failure` if Ray has lost the worker or the result."""
         try:
             return ray.get(ref)
         except ray.exceptions.RayError as error:
             if isinstance(error, ray.exceptions.RayTaskError):
                 raise
-            is_memory = isinstance(
-                error, ray.exceptions.OutOfMemoryError
-            ) or "running low on memory" in str(error)
+            is_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+            is_memory |= "running low on memory" in str(error)
             cause = "ran out of memory." if is_memory else f"died: {_cause(error)}"
-            text = f"{self._named(rank)} {cause}"
+            text = f"{self._label(rank)} {cause}"
             return Failure(rank, text, is_lost=True, is_out_of_memory=is_memory)
 
     def _value(self, rank: int, ref: Any) -> Any:
+        """Returns a call's result, and raises if it is a `Failure`."""
         result = self._result(rank, ref)
         if isinstance(result, Failure):
             raise result.to_error()
         return result
 
-    def _named(self, rank: int) -> str:
+    def _label(self, rank: int) -> str:
         return self.workers[rank].label if self.workers else f"worker {rank}"
 
 
 def _cause(error: Exception) -> str:
-    """Ray's message without the actor's ids, and without its list of guesses."""
+    """Returns Ray's message without the actor's ids, and without its list of guesses."""
     lines = [each for each in str(error).splitlines() if not each.startswith("\t")]
     return (
         (lines[-1] if lines else type(error).__name__)
@@ -284,12 +288,13 @@ def _cause(error: Exception) -> str:
     )
 
 
-def _shared(value: object) -> object:
-    """Put once, a large argument such as a checkpoint reaches each node once."""
+def _put_once(value: object) -> object:
+    """Puts an argument in the object store, so that a large one reaches each node only once."""
     return value if isinstance(value, str | int | None) else ray.put(serialized(value))
 
 
 def serialized(value: Any) -> Any:
+    """Serializes a message that holds users' code, and returns any other value as it is."""
     if not isinstance(value, ModelFactory | InputFn | UserCode):
         return value
     names = {ModelFactory: "model_fn or params", InputFn: "The input_fn or params"}

@@ -1,4 +1,4 @@
-"""What the driver sees of its workers, and the group that needs no Ray."""
+"""Defines the driver's interface to its workers, and the group that needs no Ray."""
 
 import abc
 import os
@@ -20,9 +20,10 @@ SnapshotPlace = Literal["driver's memory", "own node", "second node", "driver's 
 
 
 class WorkerGroup(abc.ABC):
-    """Workers that take steps together. After any error from a call, close the group.
+    """A worker group is the workers that take steps together. Close it after any failed call.
 
-    One in the driver's process has no shards and keeps no pieces, so it needs no methods for those.
+    A group in the driver's process has no shards and no large snapshots, so it needs no
+    `connect_peers`, `copy_out` or `relay`.
     """
 
     workers: Sequence[WorkerInfo] = ()
@@ -57,14 +58,14 @@ class WorkerGroup(abc.ABC):
 
     @abc.abstractmethod
     def end_hooks(self, call: HookCall) -> None:
-        """After an error: reaches those workers that still answer, and doesn't wait long."""
+        """Ends the hooks after an error, on the workers that still answer. It doesn't wait long."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
 
 class LocalGroup(WorkerGroup):
-    """One worker in this process. Exceptions and breakpoints work as in any other code."""
+    """Runs one worker in this process, where exceptions and breakpoints work as in any code."""
 
     def __init__(self) -> None:
         from raydist.engine.compat import tf_compat

@@ -1,4 +1,4 @@
-"""Pieces of a state in Ray's object store. The driver owns them, so they outlive the workers."""
+"""Keeps pieces of a state in Ray's object store. The driver owns them, so they outlive workers."""
 
 import contextlib
 import time
@@ -15,24 +15,25 @@ from raydist.messages import COLD_SECS, Array
 from raydist.runtime import ray_compat
 from raydist.util.log import Waiting
 
-# For one piece. Ray takes about half of that to give up on a node.
+# The timeout for fetching one piece. Ray takes about half of that to give up on a node.
 FETCH_SECS = 90.0
 _FIRST_CHOICE_SECS = 5.0
 
 
 def here() -> str:
+    """Returns the id of this process's node."""
     return str(ray.get_runtime_context().get_node_id())
 
 
 @dataclass(frozen=True)
 class NodeTasks(WorkerNode):
-    """Work is done there by a task, which goes on while its worker trains or is replaced."""
+    """Runs functions on a worker's node as tasks, which go on while it trains or is replaced."""
 
     rank: int
     node: str
 
     def call(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        ref = _call.options(**_on(self.node)).remote(fn, args, kwargs)
+        ref = _call.options(**_options_for(self.node)).remote(fn, args, kwargs)
         waiting = Waiting()
         deadline = time.monotonic() + COLD_SECS
         while not ray.wait([ref], timeout=1)[0]:
@@ -84,11 +85,12 @@ def batches(pieces: Sequence[Piece]) -> list[list[Piece]]:
 
 
 def _fetch(copies: Sequence[tuple[str, Any]]) -> Any:
-    """From this node if it is here, and else from any that answers."""
+    """Returns an object from this node if it has a copy, and else from any node that answers."""
     refs = [ref for _, ref in sorted(copies, key=lambda copy: copy[0] != here())]
     while refs:
         ready = ray.wait(refs[:1], timeout=_FIRST_CHOICE_SECS)[0]
-        if not (ready := ready or ray.wait(refs, timeout=FETCH_SECS)[0]):
+        ready = ready or ray.wait(refs, timeout=FETCH_SECS)[0]
+        if not ready:
             break
         with contextlib.suppress(ray.exceptions.RayError):
             return ray.get(ready[0], timeout=FETCH_SECS)
@@ -98,15 +100,15 @@ def _fetch(copies: Sequence[tuple[str, Any]]) -> Any:
 
 def copy(node: str, refs: Sequence[Any]) -> tuple[Any, list[Any]]:
     """Starts to copy objects to a node. Returns a future for when that is done, and the copies."""
-    options = _on(node) | {"num_returns": len(refs) + 1}
+    options = _options_for(node) | {"num_returns": len(refs) + 1}
     made: Any = _copy.options(**options).remote(list(refs))
     return made[-1], made[:-1]
 
 
 def second_nodes(nodes: Sequence[str]) -> list[str | None]:
-    """By rank, where a worker's pieces get their second copy.
+    """Returns, by rank, the node that gets the second copy of a worker's pieces.
 
-    Those on the driver's node need none, since the job ends with that.
+    Pieces on the driver's node need none, since losing that node ends the job.
     """
     distinct = list(dict.fromkeys(nodes))
     leaving = ray_compat.draining_nodes()
@@ -136,7 +138,7 @@ class ShardFetcher:
     actors: Sequence[Any]
 
     def __call__(self, rank: int, piece: Piece) -> Array:
-        # That thread is free even while the others are asking for this worker's shards.
+        # The peer answers in a thread of its own, since its main thread may be fetching shards too.
         call = self.actors[rank].call.options(concurrency_group="shards")
         try:
             found = ray.get(call.remote("read_pieces", [piece]), timeout=FETCH_SECS)
@@ -147,8 +149,8 @@ class ShardFetcher:
         return cast(Array, found[0])
 
 
-def _on(node: str) -> dict[str, Any]:
-    """Anywhere else, if the node is gone or being drained."""
+def _options_for(node: str) -> dict[str, Any]:
+    """Returns the options of a task that runs on `node`, or elsewhere if it is gone or draining."""
     strategy = NodeAffinitySchedulingStrategy(node, soft=True)
     return {"scheduling_strategy": strategy, "num_cpus": 0, "max_retries": 0}
 
@@ -164,6 +166,7 @@ def _call(fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -
 
 @ray.remote
 def _copy(refs: Sequence[Any]) -> Iterator[Any]:
+    """Yields a copy of each object, and then `None` to signal that all are made."""
     for ref in refs:
         yield ray.get(ref, timeout=FETCH_SECS)
     yield None

@@ -1,4 +1,4 @@
-"""`Engine`: one worker's model, and the runs that it takes."""
+"""Builds one worker's model, and takes runs of steps on it."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -38,13 +38,13 @@ from raydist.messages import (
 
 
 class Engine:
-    """A built model with its state and its compiled loops.
+    """Holds a built model with its state and its compiled loops.
 
     All workers get the same calls in the same order, so they agree on every collective.
 
     Attributes:
-        delivered: The steps of the model of `fit`, which its caller traces.
-        activations: If it isn't `None`, it is filled in with what the layers give in each run.
+        delivered: Receives the steps that the caller of `fit` traces. Only `fit` has it.
+        activations: Unless it is `None`, each run records the layers' outputs in it.
     """
 
     def __init__(
@@ -61,7 +61,8 @@ class Engine:
         replicas.comm.forget()
         self._example = example
         with tf_compat.ordered_sums(), _hinting_at_batches(example):
-            self.built = built = BuiltModel(factory, replicas, example, training, reader)
+            built = BuiltModel(factory, replicas, example, training, reader)
+        self.built = built
         self._training = training
         self._updater = Updater(built)
         if factory.is_live:
@@ -75,19 +76,21 @@ class Engine:
 
     @property
     def is_compiling(self) -> bool:
-        """Whether a loop is being traced or first run, which may take long."""
+        """Returns whether a loop is being traced or run for the first time, which may take long."""
         return self._loops.is_compiling or self._loops.count > self._loops_run
 
     def _trace(self, form: BatchForm, training: bool) -> Program:
-        built, replicas = self.built, self.built.replicas
+        built = self.built
+        replicas = built.replicas
         on_tpu = replicas.comm.fixed_shapes
         options = TraceOptions.of(built.resolved, built.factory, replicas.count, on_tpu=on_tpu)
         with built.seeds.in_use():
             return Tracer(built.resolved, options)(form, training)
 
     def fingerprint(self) -> dict[str, str]:
-        """What must be the same on all workers before any of them takes a step."""
-        about, found = self.state.about, {}
+        """Describes what must be the same on all workers before any of them takes a step."""
+        about = self.state.about
+        found = {}
         for name, weight in self.built.variables.weights.items():
             frozen = "" if weight.trainable else ", frozen"
             found[f"variable {name!r}"] = variables.described(weight) + frozen
@@ -100,7 +103,9 @@ class Engine:
         }
 
     def dry_run(self) -> ModelInfo:
-        built, example = self.built, self.built.example
+        """Tries a custom step, so that it makes its variables, and describes the model."""
+        built = self.built
+        example = built.example
         if built.resolved.is_custom:
             staged = example.stage()
             with _hinting_at_batches(self._example):
@@ -109,6 +114,33 @@ class Engine:
                 dry_run(built, self._trace, self._loops, staged, training=False)
             self.state = ModelState(built)
         has_own_step = built.resolved.has_own_step(training=True)
+        inputs = build.describe_inputs(example.batch[0])
+        if nesting := self._example.schema.nesting:
+            inputs = build.note_open_axes(inputs, unpacked(nesting.spec)[0])
+        steps = getattr(built.model, "steps_per_execution", None) or 1
+        return ModelInfo(
+            steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
+            notes=tuple(self._warnings()),
+            settings=built.settings,
+            keys=tuple(built.variables.by_key),
+            local_keys=frozenset(built.variables.local),
+            named=self.state.named,
+            setting_keys=self.state.setting_keys(),
+            inputs=inputs,
+            batch=build.describe_inputs(example.sized, with_rows=True),
+            features=example.reader.columns,
+            sparse_keys=self._sparse_keys(),
+            batch_norm=built.batch_norm,
+            needs_xla=built.uses_xla or built.replicas.comm.fixed_shapes,
+            can_accumulate=not (
+                has_own_step or built.resolved.spec.train_step or built.replicas.comm.fixed_shapes
+            ),
+            is_narrow=built.resolved.is_narrow,
+        )
+
+    def _warnings(self) -> list[str]:
+        """Returns what the user should be warned of, about this model with these options."""
+        built = self.built
         notes = []
         if built.batch_norm == "global" and built.num_microbatches > 1:
             notes.append(
@@ -127,31 +159,10 @@ class Engine:
             for table in built.tables
             if table.is_made_whole
         ]
-        inputs = build.describe_inputs(example.batch[0])
-        if nesting := self._example.schema.nesting:
-            inputs = build.note_open_axes(inputs, unpacked(nesting.spec)[0])
-        steps = getattr(built.model, "steps_per_execution", None) or 1
-        return ModelInfo(
-            steps_per_run=built.config.steps_per_run or (steps if steps > 1 else None),
-            notes=tuple(notes),
-            settings=built.settings,
-            keys=tuple(built.variables.by_key),
-            local_keys=frozenset(built.variables.local),
-            named=self.state.named,
-            setting_keys=self.state.setting_keys(),
-            inputs=inputs,
-            batch=build.describe_inputs(example.sized, with_rows=True),
-            features=example.reader.columns,
-            sparse_keys=self._sparse_keys(),
-            batch_norm=built.batch_norm,
-            needs_xla=built.uses_xla or built.replicas.comm.fixed_shapes,
-            can_accumulate=not (
-                has_own_step or built.resolved.spec.train_step or built.replicas.comm.fixed_shapes
-            ),
-            is_narrow=built.resolved.is_narrow,
-        )
+        return notes
 
     def _sparse_keys(self) -> frozenset[str]:
+        """Returns the keys of weights with sparse gradients, if sharding is yet to be decided."""
         built = self.built
         if not self._training or built.shards_optimizers is not None or built.eager:
             return frozenset()
@@ -159,7 +170,7 @@ class Engine:
         return frozenset(key for key, each in built.variables.by_key.items() if id(each) in sparse)
 
     def adopt(self, sparse_keys: frozenset[str]) -> bool:
-        """The last of building. Returns whether any variable is sharded."""
+        """Shards the optimizers, the last part of building. Returns whether anything is sharded."""
         if self._training:
             self.built.shard_optimizers(sparse_keys)
             self.state.pieces = PieceReader(self.built.variables, self.built.replicas)
@@ -168,6 +179,7 @@ class Engine:
         return bool(self.state.pieces.sharded)
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
+        """Takes the requested steps on the staged rows."""
         if self.built.factory.is_live:
             with self.delivered.tables_in_use():
                 return self._run(request, staged)
@@ -178,11 +190,12 @@ class Engine:
             return self._run(request, staged)
 
     def _run(self, request: RunRequest, staged: Staged) -> RunResult:
-        # A call that ends for want of a trace comes again, so nothing may have changed by then.
+        # Planning may raise `TraceWanted`. The call is then repeated, so nothing may change before.
         planned = self._planned(request, staged)
         if request.reset_metrics:
             self.built.metrics.reset()
-        waited, known = self._updater.waited, self._loops_run
+        waited = self._updater.waited
+        loops_before = self._loops_run
         tables = []
         notes = set(staged.notes)
         for loop, done, steps in planned:
@@ -192,24 +205,25 @@ class Engine:
             tables.append(table.numpy())
             notes |= loop.body.step.notes
         self._loops_run = self._loops.count
-        *values, bad = np.concatenate(tables).T
+        *values, nonfinite = np.concatenate(tables).T
         by_name = dict(zip(loop.body.names or (), values, strict=True))
         lasts = {name: float(by_name[name][-1]) for name in by_name if name in loop.body.step.lasts}
         is_chief = not self.built.replicas.rank
         rates = self.state.learning_rates() if request.training and is_chief else {}
         return RunResult(
             by_name,
-            bad > 0,
+            nonfinite > 0,
             lasts | {name: value.numpy().tolist() for name, value in metrics.items()},
             frozenset(notes),
             self._loops.programs.remark,
-            compiled=self._loops.count > known,
+            compiled=self._loops.count > loops_before,
             reducing=self._updater.waited - waited,
             rates={name: float(rate) for name, rate in rates.items()},
             summaries=summaries.take(),
         )
 
     def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Loop, int, int]]:
+        """Returns the loops of a run, each with the steps that come before it and its own steps."""
         attributes = self.state.attributes
         planning = self._loops.for_run(request, staged)
         if self.built.eager:
@@ -223,12 +237,14 @@ class Engine:
             return list(planning)
 
     def forget_step(self, training: bool) -> None:
+        """Drops a step that the caller of `fit` has traced, so that it is asked for again."""
         self.delivered.forget(training)
         self._loops.forget()
 
     def refresh(self) -> None:
-        """Call it after weights were assigned from outside."""
-        if self.built.factory.is_live:  # As in Keras, its step is traced anew only when it says so.
+        """Drops the compiled loops if weights that were assigned have changed their constants."""
+        # As in Keras, the step of `fit` is traced anew only when the model asks for that.
+        if self.built.factory.is_live:
             return
         with copies.alone(self.built.all_variables, 0):
             if build.refresh_constants(self.built.resolved):
@@ -255,7 +271,10 @@ class Engine:
 
 @contextlib.contextmanager
 def _hinting_at_batches(example: Shard) -> Iterator[None]:
-    """Parts of unequal length may be a batch, such as a graph, or one row. Only the model can tell."""
+    """Adds a hint about `.batch` to any error, if the input's parts share no batch axis.
+
+    Parts of unequal length may be a batch, such as a graph, or one row. Only the model can tell.
+    """
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The hooks and the scaffold of a `ModelSpec`, on one worker."""
+"""Calls the hooks and the scaffold of a `ModelSpec` on one worker."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -18,7 +18,10 @@ _EVENTS = ("begin", "before_run", "after_run", "end")
 
 
 class WorkerContext:
-    """The `hooks.Context` of a hook on a worker, with `rank` added. Requests go back to the driver."""
+    """Serves as the `hooks.Context` of a hook on a worker, with `rank` added.
+
+    Requests to stop or save go back to the driver in the reply.
+    """
 
     def __init__(self, engine: "Engine", rank: int, call: HookCall, reply: HookReply) -> None:
         self._engine = engine
@@ -55,28 +58,28 @@ class WorkerContext:
 
 
 class WorkerHooks:
-    """One worker's hooks and scaffold, which the driver calls between runs."""
+    """Holds one worker's hooks and scaffold, which the driver calls between runs."""
 
     def __init__(self, engine: "Engine", rank: int) -> None:
         self._engine = engine
         self._rank = rank
-        self._spec = spec = engine.built.resolved.spec
-        self._hooks = [*spec.hooks, *spec.chief_hooks]
+        self._spec = engine.built.resolved.spec
+        self._hooks = [*self._spec.hooks, *self._spec.chief_hooks]
         self._begun: set[int] = set()
 
     def describe(self) -> tuple[tuple[HookInfo, ...], tuple[str, ...]]:
-        """The hooks, and the names of the scaffold's functions."""
+        """Returns a description of each hook, and the names of the scaffold's functions."""
         hooks = []
         for index, hook in enumerate(self._hooks):
-            kind = type(hook)
+            name = type(hook).__name__
             chief_only = index >= len(self._spec.hooks)
             events = tuple(e for e in _EVENTS if overrides(hook, e))
-            every = hook.every_steps, hook.every_secs
-            hooks.append(HookInfo(kind.__name__, chief_only, *every, events))
+            hooks.append(HookInfo(name, chief_only, hook.every_steps, hook.every_secs, events))
         names = "init_fn", "local_init_fn"
         return tuple(hooks), tuple(n for n in names if getattr(self._spec.scaffold, n, None))
 
     def call(self, call: HookCall) -> HookReply:
+        """Calls a hook's method or a scaffold's function, and returns its requests and writes."""
         reply = HookReply()
         with self._engine.between_runs(call.local, reply):
             if call.hook is None:
@@ -91,7 +94,11 @@ class WorkerHooks:
         return reply
 
     def end_after_error(self, call: HookCall) -> None:
-        """No aggregate can be had now, so a replica-local variable reads as this worker's copy."""
+        """Calls `end` on each hook that has begun, the last one first.
+
+        The other workers can't be asked now, so a replica-local variable reads as this worker's
+        copy.
+        """
         own = self._engine.state.state_dict()
         local = {key: dataclasses.replace(each, aggregation="none") for key, each in own.items()}
         for hook in sorted(self._begun, reverse=True):
@@ -101,8 +108,9 @@ class WorkerHooks:
         return [hook.get_state() for hook in self._hooks]
 
     def set_states(self, by_hook: Sequence[Sequence[object]]) -> None:
-        """A worker that the saved job didn't have takes the chief's state."""
+        """Restores each hook's state by rank. A rank that wasn't saved takes the chief's."""
         for hook, by_rank in zip(self._hooks, by_hook, strict=True):
-            state = by_rank[self._rank if self._rank < len(by_rank) else 0] if by_rank else None
+            rank = self._rank if self._rank < len(by_rank) else 0
+            state = by_rank[rank] if by_rank else None
             if state is not None:
                 hook.set_state(state)

@@ -1,4 +1,4 @@
-"""`Worker`: an engine, its input and its hooks, behind the calls that the driver makes."""
+"""Defines `Worker`, whose methods are all that the driver can ask of a worker."""
 
 import dataclasses
 import math
@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from raydist.checkpoint import warm
 from raydist.checkpoint.arrays import Piece, StateValue
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import InFile
@@ -30,6 +29,7 @@ from raydist.messages import (
     RunRequest,
     RunResult,
     UserCode,
+    WarmStartTarget,
     WorkerConfig,
 )
 from raydist.recipe.phases import Fingerprint, Settings
@@ -44,7 +44,7 @@ if TYPE_CHECKING:
 
 
 def load_engine() -> None:
-    """Imports the engine into a process of raydist's own, without what Keras needs only for plots."""
+    """Imports the engine into one of raydist's own processes, without Keras's imports for plots."""
     os.environ["RAYDIST_LAZY_IMPORTS"] = "1"
     import raydist.engine.engine  # noqa: F401
 
@@ -53,10 +53,10 @@ def load_engine() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerSnapshot:
-    """One worker's part of a snapshot.
+    """Holds one worker's part of a snapshot.
 
     Attributes:
-        state: The variables, from the chief only. Large and sharded arrays are still on the workers.
+        state: The variables, from the chief only. Large and sharded arrays stay on the workers.
         copies: This worker's copies of the replica-local variables.
         hooks: The state of each of its hooks.
         checksums: The result of `Worker.checksums`, if it was asked for.
@@ -69,7 +69,10 @@ class WorkerSnapshot:
 
 
 class Worker:
-    """What the driver calls, in a Ray actor or in its own process. TensorFlow loads on `join`."""
+    """Serves the driver's calls with an engine, its input and its hooks.
+
+    It lives in a Ray actor or in the driver's process. TensorFlow is not needed until `join`.
+    """
 
     _replicas: "Replicas"
     _engine: "Engine"
@@ -78,7 +81,7 @@ class Worker:
         self._inputs = Prefetcher()
 
     def join(self, config: WorkerConfig | None, listener: socket.socket | None = None) -> None:
-        """With no `config` there is no strategy."""
+        """Joins the group that `config` describes. With none, it works alone, with no strategy."""
         from raydist.engine.comm import group_setup, replicas
 
         self._rank = config.rank if config else 0
@@ -86,15 +89,17 @@ class Worker:
         self._replicas = group_setup.join(config, listener) if config else replicas.Replicas()
 
     def devices(self) -> int:
+        """Returns the number of this worker's replicas."""
         return self._replicas.local
 
     def try_all_reduce(self, dtype: str, size: int) -> tuple[float, bool]:
-        """The seconds that an all-reduce of so many bytes takes, and whether its sum is right."""
+        """Returns the seconds that an all-reduce of `size` bytes takes, and whether it is right."""
         from raydist.engine.comm import trial
 
         return trial.all_reduce(self._replicas, dtype, size)
 
     def tpu_refusal(self) -> Exception | None:
+        """Returns the error that this model would get on a TPU, if any."""
         from raydist.engine.step import tpu
 
         return tpu.refusal(self._engine.built)
@@ -106,7 +111,7 @@ class Worker:
         training: bool,
         reader: "ShardReader | None" = None,
     ) -> dict[str, str]:
-        """Returns what must match the others'."""
+        """Builds the model, and returns a description that must be the same on all workers."""
         from raydist.engine.engine import Engine
 
         self._inputs.staged.clear()
@@ -115,6 +120,7 @@ class Worker:
         return self._engine.fingerprint()
 
     def dry_run(self) -> ModelInfo:
+        """Tries the model's step if it is custom, and describes the model and its hooks."""
         hooks, scaffold = self._hooks.describe()
         return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
 
@@ -139,40 +145,47 @@ class Worker:
         return fingerprints.of_input_fn(source, lambda: epochs.first_epoch(source))
 
     def describe_pipeline(self, name: str) -> Fingerprint:
+        """Returns the fingerprint of a pipeline that is open."""
         return self._inputs.pipelines[name].fingerprint()
 
     def record_activations(self) -> None:
-        """In the run that follows, whose step is traced anew."""
+        """Has the following runs trace their step anew, and record the layers' outputs."""
         self._engine.activations = {}
 
     def activations(self) -> Activations:
         return self._engine.activations or {}
 
     def check_example(self, example: Handle, reader: "ShardReader | None" = None) -> None:
+        """Raises if the model can't take the rows of `example`."""
         shard = example.get()
         self._engine.built.stager.reader(shard.schema, reader).check(shard)
 
     def deliver(self, delivery: "Delivery") -> None:
+        """Takes a step that the caller of `fit` has traced."""
         self._engine.delivered.add(delivery)
 
     def set_for_python(self, changes: "PythonChanges") -> None:
+        """Passes the caller's changes on to the Python functions that the steps of `fit` call."""
         self._engine.delivered.set_for_python(changes)
 
     def forget_step(self, training: bool) -> None:
         self._engine.forget_step(training)
 
     def reset_metrics(self, values: Mapping[str, StateValue]) -> None:
-        """Takes what the `reset_metrics` of the caller's model has left."""
+        """Resets the metrics of `fit`, given the values that the caller's own reset has left."""
         self._engine.delivered.reset_held_metrics()
         self._engine.state.load_state_dict(values)
 
     @property
     def phase(self) -> str:
-        """What a long call is busy with. Another thread may ask."""
+        """Returns what a long call is busy with. Another thread may ask."""
         is_compiling = hasattr(self, "_engine") and self._engine.is_compiling
-        return "compiling" if is_compiling else "input" if self._inputs.is_waiting else "working"
+        if is_compiling:
+            return "compiling"
+        return "input" if self._inputs.is_waiting else "working"
 
     def open_pipeline(self, name: str, source: InputFn, topology: Topology) -> PipelineInfo:
+        """Calls an `input_fn`, keeps its pipeline under `name`, and describes it."""
         return self._inputs.open_pipeline(
             name, source, topology, self._rank, uses_ray=self._uses_ray
         )
@@ -182,13 +195,15 @@ class Worker:
         return self._inputs.pull(name, pull)
 
     def first_pull(self, name: str, pull: Pull) -> Pulled | None:
-        """Is `pull` under a name that the watchdog gives more time, since it may begin a pass."""
+        """Calls `pull` under a name that the watchdog gives more time, as it may begin a pass."""
         return self.pull(name, pull)
 
     def pipeline_ends(self, name: str, seconds: float) -> bool:
+        """Returns whether a pipeline is seen to end within so many seconds."""
         return self._inputs.pipelines[name].ends_within(seconds)
 
     def run(self, request: RunRequest, rows: RunShards) -> RunResult:
+        """Takes a run of steps on its `rows`. Only the chief returns values and metrics."""
         started = time.monotonic()
         staged = self._inputs.stage(rows, self._engine.built.stager, request.training)
         waited = time.monotonic() - started
@@ -198,6 +213,10 @@ class Worker:
         return dataclasses.replace(result, waited=waited, seconds=time.monotonic() - started)
 
     def snapshot(self, check: bool, most_bytes: float = math.inf) -> WorkerSnapshot:
+        """Returns this worker's part of a snapshot, with checksums if it is to `check`.
+
+        The arrays of a state that is larger than `most_bytes` stay on the workers.
+        """
         state = self._engine.state
         checksums = state.checksums() if check and self._replicas.count > 1 else ({}, {})
         copies = state.state_dict()
@@ -214,14 +233,14 @@ class Worker:
         return file.is_in_reach()
 
     def restore(self, state: State, hook_states: Sequence[Sequence[object]]) -> list[str]:
-        """Returns what the user should know about changes to `model_fn`."""
+        """Loads a state and the hooks' states, and returns notes on changes to `model_fn`."""
         notes = self._engine.state.restore(state)
         self._engine.refresh()
         self._hooks.set_states(hook_states)
         return notes
 
     def state_dict(self, keys: Sequence[str] | None = None) -> dict[str, ReplicaValues]:
-        """Returns each local replica's copy of these variables, by default of the replica-local ones."""
+        """Returns each local replica's copy of these variables, or of the replica-local ones."""
         return self._engine.state.state_dict(keys)
 
     def load_state_dict(self, values: Mapping[str, StateValue | ReplicaValues]) -> None:
@@ -230,15 +249,15 @@ class Worker:
         self._engine.refresh()
 
     def set_attributes(self, attributes: dict[str, Any], remade: Sequence[str]) -> None:
-        """Takes the plain attributes that a callback has set, and the steps that it had traced anew."""
+        """Sets the plain attributes that a callback has set, and has `remade` steps traced anew."""
         self._engine.state.attributes.apply(attributes, remade)
 
     def attributes(self) -> dict[str, Any]:
-        """The model's plain attributes that have changed."""
+        """Returns the model's plain attributes that have changed."""
         return self._engine.state.attributes.changes()
 
     def load_weights(self, state: State, slots: Literal["none", "averages", "all"]) -> None:
-        """The weights of `state`, and some of its optimizers' `slots`."""
+        """Loads the weights of `state`, and none, the moving averages or all of its slots."""
         self._engine.state.load_weights(state, slots)
         self._engine.refresh()
 
@@ -246,13 +265,15 @@ class Worker:
         return self._engine.state.learning_rates()
 
     def checksums(self) -> tuple[Checksums, Checksums]:
+        """Returns checksums of the variables that training keeps in sync, and of the rest."""
         return self._engine.state.checksums()
 
     def restart_optimizers(self, before: Checksums) -> None:
+        """Initializes the slots again, if the weights differ from the checksums `before`."""
         self._engine.state.restart_optimizers(before)
         self._engine.refresh()
 
-    def warm_start_targets(self) -> dict[str, warm.Wanted]:
+    def warm_start_targets(self) -> dict[str, WarmStartTarget]:
         return self._engine.state.warm_start_targets()
 
     def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
@@ -268,6 +289,7 @@ class Worker:
         return self._hooks.call(call)
 
     def end_hooks(self, call: HookCall) -> None:
+        """Calls `end` on the hooks that have begun, after an error."""
         self._hooks.end_after_error(call)
 
     def start_profile(self) -> None:
@@ -281,7 +303,7 @@ class Worker:
     def export(
         self, factory: ModelFactory, record: Record, state: State, signatures: UserCode
     ) -> dict[str, bytes]:
-        """The files of a SavedModel that has each of the chief's replicas' variables."""
+        """Returns the files of a SavedModel that has variables for each of the chief's replicas."""
         from raydist.engine import export
 
         return export.per_replica(factory, record, state, signatures.value, self._replicas)

@@ -1,4 +1,4 @@
-"""The `ray.train.Checkpoint` of a folder that shares files with others."""
+"""Gives users a `ray.train.Checkpoint` for a folder that may share files with others."""
 
 import contextlib
 import os
@@ -11,9 +11,10 @@ from raydist.checkpoint import format, shards
 
 
 class SharingCheckpoint(Checkpoint):
-    """Whoever takes its `path` may copy that folder, as Ray does. So that brings the shared files in.
+    """Brings a checkpoint's shared files into its folder when someone asks for its `path`.
 
-    On a disk they are hard links, which take no room.
+    Whoever has the path may copy that folder alone, as Ray does. On a disk the files are hard
+    links, which take no space.
     """
 
     filesystem: FileSystem
@@ -24,7 +25,7 @@ class SharingCheckpoint(Checkpoint):
         with contextlib.suppress(FileNotFoundError):
             for name in shared_files(self.filesystem, self.folder):
                 if not self.filesystem.get_file_info(f"{self.folder}/{name}").is_file:
-                    self._bring_in(name)
+                    self._link_or_copy(name)
         return self.folder
 
     @path.setter
@@ -37,7 +38,7 @@ class SharingCheckpoint(Checkpoint):
     def __reduce__(self) -> tuple[Any, ...]:
         return Checkpoint, (self.path, self.filesystem)
 
-    def _bring_in(self, name: str) -> None:
+    def _link_or_copy(self, name: str) -> None:
         source = f"{shards.shared_folder(self.folder)}/{name}"
         target = f"{self.folder}/{name}"
         if not isinstance(self.filesystem, LocalFileSystem):
@@ -51,9 +52,11 @@ class SharingCheckpoint(Checkpoint):
 
 
 def shared_files(filesystem: FileSystem, folder: str) -> set[str]:
+    """Returns the names of the shared files that a checkpoint refers to."""
     return {entry["file"] for entry in format.shared_entries(filesystem, folder)}
 
 
-def of(filesystem: FileSystem, folder: str) -> Checkpoint:
+def for_folder(filesystem: FileSystem, folder: str) -> Checkpoint:
+    """Returns a `Checkpoint` for a folder, which is Ray's own class if no file is shared."""
     kind = SharingCheckpoint if shared_files(filesystem, folder) else Checkpoint
     return kind(folder, filesystem)

@@ -10,10 +10,9 @@ import pyarrow as pa
 
 from raydist.checkpoint.arrays import Lost, Unreadable
 from raydist.checkpoint.record import EPOCH_START, Record
-from raydist.checkpoint.shards import Damaged
+from raydist.checkpoint.shards import ChangeTracker, Damaged
 from raydist.checkpoint.state import Arrays, State
 from raydist.checkpoint.store import Saved, Store
-from raydist.checkpoint.unchanged import Unchanged
 from raydist.config import Checkpoints
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
@@ -31,7 +30,7 @@ DEFAULT_SAVE_SECS = 600
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A checkpoint in memory: the driver's, or for a large state that of the workers' nodes."""
+    """A snapshot is a checkpoint in memory: the driver's, or if large the workers' nodes'."""
 
     record: Record
     state: State
@@ -42,8 +41,10 @@ class Checkpointer:
     """Decides when a snapshot or a checkpoint is due, and takes it.
 
     Attributes:
-        latest: What the job would go on from after a failure.
-        pins: As in `Record`, and so are `new_pins`, which wait for the next save.
+        latest: The newest snapshot, which the job would resume from after a failure.
+        pins: The steps whose checkpoints must be kept, by name, without those for an epoch's start.
+        new_pins: The names that are pinned to the next save.
+        trigger: Fires when the policy asks for a save.
         is_changed: Whether a hook has changed the state since it was last saved.
         saves_unasked: Whether it also saves by the clock, at the end and after an error.
         keeps_epoch_start: Whether the job may have to `go_back`. The snapshot of an epoch's start
@@ -80,10 +81,15 @@ class Checkpointer:
         )
 
     def _go_on_from(self, saved: Saved | None) -> None:
-        self._saved = self._stored = saved.record if saved else Record()
+        """Resets all bookkeeping to that of a job that starts from `saved`, or afresh."""
+        # The record of the last save that was started, and of the one before in case that fails.
+        self._saved = saved.record if saved else Record()
+        self._saved_before = self._saved
         self._first_folder = saved.folder if saved else None
-        self._save_wanted = self._snapshot_wanted = self.is_changed = False
-        self._unchanged: Unchanged | None = None
+        self._save_wanted = False
+        self._snapshot_wanted = False
+        self.is_changed = False
+        self._changes: ChangeTracker | None = None
         self.pins, self._start_pins = _split_pins(self._saved.pins)
         self._unsaved_start: Snapshot | None = None
         self.new_pins: list[str] = []
@@ -91,13 +97,18 @@ class Checkpointer:
 
     @property
     def folder(self) -> str | None:
-        """The newest checkpoint that is whole."""
+        """Returns the folder of the newest checkpoint that is completely written."""
         return self.store.last_written or self._first_folder
 
     def checkpoint(self) -> "Checkpoint | None":
+        """Returns that newest checkpoint as a `ray.train.Checkpoint`."""
         from raydist.driver.state import checkpoint_handle
 
-        return checkpoint_handle.of(self.store.filesystem, self.folder) if self.folder else None
+        return (
+            checkpoint_handle.for_folder(self.store.filesystem, self.folder)
+            if self.folder
+            else None
+        )
 
     def request_save(self) -> None:
         self._save_wanted = True
@@ -109,23 +120,26 @@ class Checkpointer:
         self.is_changed = True
 
     def pin(self, name: str, step: int) -> None:
+        """Asks for a save, and keeps the checkpoint of `step` until `name` is pinned again."""
         self.pins[name] = step
         self.new_pins.append(name)
-        self._save_wanted = self.is_changed = True
+        self._save_wanted = True
+        self.is_changed = True
 
     def after_run(self, step: int) -> None:
-        """Raises if a save has failed in the background."""
+        """Asks for a save if one is due. Raises if a save has failed in the background."""
         self._flush(wait=False)
         self._save_wanted |= self.saves_unasked and self.trigger.fires(step, time.monotonic())
 
     def take_request(self, record: Record) -> bool:
-        """Whether a save was asked for, and would store anything new."""
+        """Clears any request for a save. Returns whether there was one, with new state to store."""
         is_wanted = self._save_wanted
         self._save_wanted = False
         is_saved = (record.step, record.scores) == (self._saved.step, self._saved.scores)
         return is_wanted and (self.is_changed or not is_saved or self._saved.is_only_epoch_start)
 
     def maybe_snapshot(self, record: Record) -> None:
+        """Takes a snapshot if one was asked for, is due by the clock, or is to start an epoch."""
         now = time.monotonic()
         is_start = self.keeps_epoch_start and record.ends_epoch and self._epoch_pacer.is_due(now)
         is_start &= not (self.latest and self.latest.record.step == record.step)
@@ -137,6 +151,7 @@ class Checkpointer:
                 self._save_epoch_start()
 
     def snapshot(self, record: Record) -> Snapshot:
+        """Takes a snapshot, and times it to pace the later ones."""
         started = time.monotonic()
         taken = self._take(record)
         self._pacer.observe(started, time.monotonic())
@@ -147,9 +162,10 @@ class Checkpointer:
 
     def save(self, record: Record) -> None:
         """Takes a snapshot, and starts to write it."""
-        step, every = record.step, self._policy.keep_every_steps
+        step = record.step
+        every = self._policy.keep_every_steps
         if every and step % every == 0:
-            # Pinned, it stays even if the job goes on with another policy.
+            # The pin keeps it even if the job is resumed with another policy.
             self.pins[f"step {step}"] = step
         snapshot = self.snapshot(record)
         with self._lock, self._times.spending("checkpoints"):
@@ -159,12 +175,12 @@ class Checkpointer:
             self.new_pins = []
 
     def wait(self) -> None:
-        """Until the last save is whole."""
+        """Waits until the last save is completely written."""
         with self._times.spending("checkpoints"):
             self._flush()
 
     def mark_finished(self, record: Record) -> None:
-        """The last step may have been saved before it was known to be the last."""
+        """Saves the last step again as finished, if it was saved before that was known."""
         is_due = self.saves_unasked and record.finished and not self._saved.finished
         if is_due and record.step and self.latest:
             self._flush()
@@ -172,21 +188,21 @@ class Checkpointer:
             self._write(Snapshot(finished, self.latest.state, self._rows()))
 
     def save_latest(self) -> None:
-        """For when the workers can't be asked. Another thread may call it."""
+        """Saves the newest snapshot if it isn't stored yet, and waits for that.
+
+        It needs no worker, and another thread may call it.
+        """
         with self._lock:
             with contextlib.suppress(WorkerLostError):
                 self._flush()
-            if (
-                self.saves_unasked
-                and (latest := self.latest)
-                and latest.record.step > self._saved.step
-            ):
+            latest = self.latest
+            if self.saves_unasked and latest and latest.record.step > self._saved.step:
                 self._write(latest)
                 logger.info("saving step %d, the newest snapshot", latest.record.step)
             self.store.flush()
 
     def try_to_save_latest(self) -> None:
-        """While another error is on its way to the user."""
+        """Calls `save_latest` but only logs its error, since another is on its way to the user."""
         try:
             self.save_latest()
         except CheckpointError as error:
@@ -200,24 +216,25 @@ class Checkpointer:
         self.pins = _split_pins(record.pins)[0]
         self.new_pins = [] if record is self._saved else list(record.new_pins)
         self._save_wanted = bool(self.new_pins)
-        # It may have lost one of its two copies.
+        # A large snapshot may have lost one of its two copies with the failed node.
         self._snapshot_wanted |= bool(self.latest and self.latest.state.is_large)
         self.restore_hooks()
         return self.latest.record if self.latest else None
 
     def fall_back(self, error: Unreadable) -> Record | None:
-        """The newest snapshot can't be read. Returns the record of the newest whole checkpoint."""
+        """Gives up a snapshot that can't be read, and returns the newest checkpoint's record."""
         with contextlib.suppress(WorkerLostError):
             self._flush()
         if isinstance(error, Damaged) and not (self.folder and self.store.suspect(self.folder)):
             raise error
-        self.store.go_on_from(saved := self.store.newest(checked=False))
+        saved = self.store.newest(checked=False)
+        self.store.go_on_from(saved)
         self._go_on_from(saved)
         self.restore_hooks()
         return saved.record if saved else None
 
     def go_back(self) -> Record | None:
-        """Forgets all since the epoch's start, and returns its record if its state was kept."""
+        """Goes back to the epoch's start and returns its record, or `None` if it wasn't kept."""
         with self._lock, contextlib.suppress(WorkerLostError):
             self._save_epoch_start()
             self._flush()
@@ -232,7 +249,7 @@ class Checkpointer:
         return saved.record
 
     def find_damage(self) -> Damaged | None:
-        """Reads the checkpoint that the job begins from, if that was left to workers."""
+        """Verifies the checkpoint that the job begins from, if it was too large to be read yet."""
         if not (self.latest and self.latest.state.is_large):
             return None
         whole = self.store.newest()
@@ -240,35 +257,38 @@ class Checkpointer:
 
     def close(self) -> None:
         """Frees the nodes' memory, which the garbage collector might do much later."""
-        self.latest = self._unsaved_start = None
+        self.latest = None
+        self._unsaved_start = None
 
     def restore_hooks(self) -> None:
+        """Sets the driver's hooks to their states in the newest snapshot."""
         if self.latest:
             self._hooks.set_states(*self.hook_states())
 
     def hook_states(self) -> tuple[dict[str, object], Arrays]:
-        """Those of the newest snapshot."""
+        """Returns the hooks' states in the newest snapshot, and the arrays that they refer to."""
         assert self.latest
         return self.latest.record.hooks, self.latest.state.hooks
 
     def _take(self, record: Record) -> Snapshot:
         with self._times.spending("checkpoints"):
             state, on_workers = self._executor.snapshot(lasting=True)
-            self._unchanged = self._unchanged or Unchanged(record.step, state)
-        hooks, of_hooks = self._hooks.get_states(on_workers)
+            self._changes = self._changes or ChangeTracker(record.step, state)
+        hooks, hook_arrays = self._hooks.get_states(on_workers)
         self._snapshot_wanted = False
-        is_within = self.keeps_epoch_start and not _starts_epoch(record)
-        pins = self.pins | (self._start_pins if is_within else {})
+        is_mid_epoch = self.keeps_epoch_start and not _starts_epoch(record)
+        pins = self.pins | (self._start_pins if is_mid_epoch else {})
         self.latest = Snapshot(
             replace(record, hooks=hooks, pins=pins, new_pins=list(self.new_pins)),
-            replace(state, groups={**state.groups, "hooks": dict(of_hooks)}),
+            replace(state, groups={**state.groups, "hooks": dict(hook_arrays)}),
             self._rows(),
         )
         return self.latest
 
     def _note_epoch_start(self, snapshot: Snapshot) -> None:
-        record, saved = snapshot.record, self._saved
-        is_saved = (record.step, record.cursor) == (saved.step, saved.cursor)
+        """Remembers the snapshot of an epoch's start, to store it if a mid-epoch save follows."""
+        record = snapshot.record
+        is_saved = (record.step, record.cursor) == (self._saved.step, self._saved.cursor)
         self._unsaved_start = None if is_saved and not self.is_changed else snapshot
         self._start_pins = _pins_of_start(record)
 
@@ -281,22 +301,23 @@ class Checkpointer:
             )
 
     def _write(self, snapshot: Snapshot) -> None:
-        record, state = snapshot.record, snapshot.state
+        record = snapshot.record
+        state = snapshot.state
         if not _starts_epoch(record):
             self._save_epoch_start()
             self._flush()
         self._unsaved_start = None
-        unchanged = self._unchanged.of(record.step, state) if self._unchanged else ()
+        unchanged = self._changes.unchanged_keys(record.step, state) if self._changes else ()
         self.store.save(record, state, snapshot.history, unchanged)
-        self._stored = self._saved
+        self._saved_before = self._saved
         self._saved = record
 
     def _flush(self, *, wait: bool = True) -> None:
-        """A save whose snapshot was lost is a failure like that of the workers, whose nodes had it."""
+        """Flushes the store. A lost snapshot counts as lost workers, whose nodes had it."""
         try:
             self.store.flush(wait=wait)
         except Lost as error:
-            self._saved = self._stored
+            self._saved = self._saved_before
             raise WorkerLostError(str(error)) from None
 
     def _rows(self) -> pa.Table:

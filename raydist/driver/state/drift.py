@@ -11,11 +11,12 @@ from raydist.errors import WorkerLostError
 from raydist.util import checks
 from raydist.worker.worker import Worker
 
-# Unlike processors round differently, and a GPU adds up sparse updates in no fixed order.
+# Different processors round differently, and a GPU adds up sparse updates in no fixed order.
 _ROUNDING = 1e-5
 
 
 def _differing(by_worker: Sequence[Checksums]) -> list[str]:
+    """Returns the keys of the variables whose checksums aren't the same on all replicas."""
     return [key for key in by_worker[0] if len({c for each in by_worker for c in each[key]}) > 1]
 
 
@@ -24,24 +25,26 @@ def check(
     checksums: Sequence[tuple[Checksums, Checksums]],
     warn: Callable[[str], None],
 ) -> None:
-    """Evens out differences of rounding, to the chief's value. Any other is a lost worker.
+    """Raises `WorkerLostError` if replicas have drifted apart by more than rounding.
 
-    Each worker gives `checksums` of the variables that training keeps alike, and of the rest.
+    After a smaller difference, all take the chief's value. Each worker gives two sets of
+    `checksums`: for the variables that training keeps in sync, and for the rest, which only get a
+    warning.
     """
-    by_worker, loose = zip(*checksums, strict=True)
+    by_worker, unsynced = zip(*checksums, strict=True)
     for key in _differing(by_worker):
         copies = [(rank, each) for rank, own in enumerate(by_worker) for each in own[key]]
-        usual = collections.Counter(each for _, each in copies).most_common(1)[0][0]
-        odd = sorted({rank for rank, each in copies if each != usual})
-        ranks = sorted({0, next(rank for rank, each in copies if each == usual), *odd})
+        majority = collections.Counter(each for _, each in copies).most_common(1)[0][0]
+        outliers = sorted({rank for rank, each in copies if each != majority})
+        ranks = sorted({0, next(rank for rank, each in copies if each == majority), *outliers})
         values = [each[key].values for each in group.call_on(ranks, Worker.state_dict, [key])]
         chiefs = values[0][0]
-        gap = max(_gap(chiefs, copy) for own in values for copy in own)
-        worker = group.workers[odd[0]]
+        gap = max(_relative_gap(chiefs, copy) for own in values for copy in own)
+        worker = group.workers[outliers[0]]
         name = key.partition(":")[2]
         # Of two, nothing tells which is right.
         rest = "worker 0" if len(group.workers) == 2 and worker.rank else "the other replicas"
-        more = f", as do workers {checks.listed(odd[1:])}" if odd[1:] else ""
+        more = f", as do workers {checks.listed(outliers[1:])}" if outliers[1:] else ""
         text = f"{worker.label} holds another value of {name!r} than {rest}{more}"
         if gap > max(_ROUNDING, 2**-7 if chiefs.dtype.itemsize == 2 else 0):
             raise WorkerLostError(
@@ -51,7 +54,7 @@ def check(
             )
         warn(f"{text}, by no more than rounding. All replicas go on with the chief's")
         group.call(Worker.load_state_dict, {key: chiefs})
-    for key in _differing(loose):
+    for key in _differing(unsynced):
         warn(
             f"replicas hold different values of {key.partition(':')[2]!r}, and the first one's "
             "is saved. Each writes to it from its own rows: give it an aggregation, "
@@ -59,8 +62,8 @@ def check(
         )
 
 
-def _gap(one: Array, other: Array) -> float:
-    """The largest difference, as a share of the largest value."""
+def _relative_gap(one: Array, other: Array) -> float:
+    """Returns the largest difference, as a share of the largest value."""
     one = one.astype(np.float64)
     other = other.astype(np.float64)
     is_same = (one == other) | (np.isnan(one) & np.isnan(other))

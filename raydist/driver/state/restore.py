@@ -13,11 +13,12 @@ from raydist.driver.state.checkpointer import Snapshot
 from raydist.messages import HookCall
 from raydist.worker.worker import Worker
 
-# What TensorFlow takes for the global seed if none is set.
+# TensorFlow uses this as the global seed if none is set.
 DEFAULT_GLOBAL_SEED = 87654321
 
 
 def first_record() -> Record:
+    """Returns a fresh job's record, with this process's global seed. It loads no TensorFlow."""
     if "tensorflow" not in sys.modules:
         return Record(global_seed=DEFAULT_GLOBAL_SEED)
     from raydist.engine.compat import tf_compat
@@ -26,6 +27,7 @@ def first_record() -> Record:
 
 
 def restore(executor: Executor, snapshot: Snapshot) -> None:
+    """Loads a snapshot into the workers: their variables, and their hooks' states."""
     names = hookset.worker_hook_names(executor.model.hooks)
     stored = [snapshot.record.hooks.get(name, []) for name in names]
     hooks = plain.unpack(stored, snapshot.state.hooks) if stored else []
@@ -37,7 +39,10 @@ def restore(executor: Executor, snapshot: Snapshot) -> None:
 def begin(
     executor: Executor, start: WarmStart | None, weights: StateValues, call: HookCall
 ) -> Checksums:
-    """For a fresh job. Returns the chief's checksums as `model_fn` left them."""
+    """Gives a fresh job's workers the same first state, then applies the warm start and `init_fn`.
+
+    Returns the chief's checksums from before those two.
+    """
     if executor.sender and (values := executor.sender.first_values):
         executor.load_state_dict(transfer.relayed(executor.group, values))
     as_built = _agree_on_first_state(executor)
@@ -49,6 +54,7 @@ def begin(
 
 
 def _agree_on_first_state(executor: Executor) -> Checksums:
+    """Copies the chief's state to any workers that may differ, and returns its checksums."""
     group = executor.group
     chiefs, *others = group.call(Worker.checksums)
     # The seed doesn't reach every source of randomness, such as NumPy's `default_rng()`.

@@ -81,7 +81,7 @@ def within_reach(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[s
 
 
 def relayed(group: WorkerGroup, values: Mapping[str, StateValue]) -> dict[str, StateValue]:
-    """Spreads arrays over the workers' nodes, so that each worker reads only the pieces it needs."""
+    """Spreads arrays over the workers' nodes, where each worker can read the pieces it needs."""
     ranks = itertools.cycle(range(len(group.workers)))
     found: dict[str, StateValue] = {}
     for key, value in values.items():

@@ -1,23 +1,27 @@
 """Gives a fresh job's model the weights of another."""
 
 import os
+import re
 import tempfile
+from collections.abc import Mapping
 
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist.checkpoint import format, store, warm
+from raydist.checkpoint import format, store
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import StateValues
 from raydist.config import WarmStart
 from raydist.driver.executor import Executor
 from raydist.errors import CheckpointError
+from raydist.messages import WarmStartTarget
 from raydist.util import checks, paths
 from raydist.util.log import logger
 from raydist.worker.worker import Worker
 
 
 def apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
+    """Loads the matching arrays of `source`, which `read` returned, into all workers."""
     try:
         _apply(start, source, executor)
     except Damaged:  # Its job has deleted it while the workers started.
@@ -25,36 +29,91 @@ def apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
 
 
 def _apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
-    wanted = executor.group.call_on([0], Worker.warm_start_targets)[0]
-    found = warm.match(start, wanted, source)
-    loaded = {wanted[name].key: array for name, array in found.values.items()}
-    executor.load_state_dict(loaded)
+    targets = executor.group.call_on([0], Worker.warm_start_targets)[0]
+    values, skipped = _match(start, targets, source)
+    executor.load_state_dict({targets[name].key: array for name, array in values.items()})
     logger.info(
-        "warm start loaded %d of %d variables: %s",
-        len(loaded),
-        len(wanted),
-        checks.listed(found.values),
+        "warm start loaded %d of %d variables: %s", len(values), len(targets), checks.listed(values)
     )
-    if found.passed_over:
-        reasons = [f"{name} ({why})" for name, why in found.passed_over.items()]
-        is_meant = set(found.passed_over.values()) == {"not included"}
-        say = logger.info if is_meant else logger.warning
-        say("warm start did not load: %s", checks.listed(reasons, 30))
+    if skipped:
+        reasons = [f"{name} ({why})" for name, why in skipped.items()]
+        is_intended = set(skipped.values()) == {"not included"}
+        log = logger.info if is_intended else logger.warning
+        log("warm start did not load: %s", checks.listed(reasons, 30))
+
+
+def _match(
+    start: WarmStart, targets: Mapping[str, WarmStartTarget], source: StateValues
+) -> tuple[StateValues, dict[str, str]]:
+    """Returns the source's values by the model's names, and why each other variable gets none."""
+    rename = start.rename or {}
+    mapped = rename if isinstance(rename, Mapping) else {}
+    if unknown := sorted(set(mapped) - set(targets)):
+        raise CheckpointError(
+            f"rename has {checks.listed(unknown)}, but the model's variables are "
+            f"{checks.listed(targets)}."
+        )
+    by_suffix: dict[str, list[str]] = {}
+    for name in source:
+        by_suffix.setdefault(_suffix(name), []).append(name)
+    model_suffixes = [_suffix(name) for name in targets]
+    values: StateValues = {}
+    skipped = {}
+    for name, target in targets.items():
+        renamed = rename(name) if callable(rename) else rename.get(name, name)
+        candidates = [renamed]
+        if renamed == name:
+            candidates += target.aliases
+        # A model's own name is a prefix in some paths and not in others.
+        suffix = _suffix(renamed)
+        if len(by_suffix.get(suffix, ())) == 1 and model_suffixes.count(suffix) <= 1:
+            candidates += by_suffix[suffix]
+        found = next((candidate for candidate in candidates if candidate in source), None)
+        if not re.search(start.include, name):
+            skipped[name] = "not included"
+        elif found is not None and source[found].shape == target.shape:
+            values[name] = source[found]
+        else:
+            why = "not in the source"
+            if found is not None:
+                why = f"{source[found].shape} there, {target.shape} here"
+            if name in mapped:
+                raise CheckpointError(
+                    f"rename maps {name!r} to {renamed!r}, which is {why}."
+                    f"{checks.suggest(renamed, source)}"
+                )
+            skipped[name] = why
+    if not values:
+        raise CheckpointError(
+            f"warm_start matches nothing. The model has {checks.listed(targets)}, and the source "
+            f"has {checks.listed(source)}. Check include={start.include!r}, or map the names with "
+            "rename."
+        )
+    return values, skipped
+
+
+def _suffix(name: str) -> str:
+    """Returns the last two parts of a path, which name the layer and its variable."""
+    return "/".join(name.split("/")[-2:])
 
 
 def read(start: WarmStart) -> StateValues:
-    """On the driver, so that no worker needs to reach the source. A large checkpoint is only checked."""
+    """Returns the weights of a warm start's source, by name.
+
+    It runs on the driver, so that no worker needs to reach the source. A large checkpoint is only
+    verified, and its arrays stay in their files.
+    """
     source = start.source
     if hasattr(source, "filesystem"):
         return store.load(source.filesystem, store.folder_of(source)).state.for_use().weights()
     source = paths.lasting(source, may_come_along=True)
     try:
         filesystem, path = paths.resolve(source)
-        info, manifest, folder = filesystem.get_file_info(
-            [path, f"{path}/{format.MANIFEST}", f"{path}/checkpoints"]
-            if not path.endswith((".keras", ".h5"))
-            else [path] * 3
-        )
+        if path.endswith((".keras", ".h5")):
+            candidates = [path] * 3  # A file has nothing below it to ask for.
+        else:
+            candidates = [path, f"{path}/{format.MANIFEST}", f"{path}/checkpoints"]
+        info, manifest, folder = filesystem.get_file_info(candidates)
     except (OSError, pa.ArrowException) as error:
         raise CheckpointError(f"Can't open the warm start: {error}") from None
     if not info.is_file and manifest.is_file:
@@ -78,7 +137,10 @@ def read(start: WarmStart) -> StateValues:
 
 
 def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> StateValues:
-    """A folder's own note of its newest checkpoint may hold a path from where it once was."""
+    """Reads a TensorFlow checkpoint by its prefix, or the newest one in a folder.
+
+    Only the name is taken from the folder's `checkpoint` file, since the folder may have moved.
+    """
     from raydist.engine.state import import_weights
 
     if is_folder:

@@ -1,4 +1,4 @@
-"""Every private name and patch of TensorFlow, but for those of `tf.data`."""
+"""Wraps TensorFlow's private names for variables, strategies and seeds, and patches a few."""
 
 import contextlib
 import functools
@@ -46,17 +46,15 @@ from raydist.engine.types import (
 NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Trackable = tf.__internal__.tracking.Trackable
 TfFunctionType = polymorphic_function.Function
-is_deterministic = config.is_op_determinism_enabled
 static_shape_from = tensor_util.constant_value_as_shape
 
-_DRAWS = ("uniform", "normal", "uniform_int")
 _ASSIGNS = ("assign", "assign_add", "assign_sub")
 _SCATTERS = tuple(f"scatter_{op}" for op in ("add", "sub", "mul", "div", "min", "max", "update"))
 
 
 @contextlib.contextmanager
 def no_strategy() -> Iterator[None]:
-    """Code in here sees the default strategy, even inside a replica."""
+    """Shows the code in the block the default strategy, even inside a replica."""
     distribute_lib._push_per_thread_mode(distribute_lib._get_default_replica_mode())
     try:
         yield
@@ -66,9 +64,9 @@ def no_strategy() -> Iterator[None]:
 
 @contextlib.contextmanager
 def tuned_strategy(devices: Sequence[str]) -> Iterator[None]:
-    """A MultiWorkerMirroredStrategy made in here has these devices of this worker as replicas.
+    """Makes a new MultiWorkerMirroredStrategy use this worker's `devices` as its replicas.
 
-    It also sends a buffer whole, and not in pieces of 4 KB.
+    That strategy also sends a buffer whole, and not in pieces of 4 KB.
     """
     extended = collective_all_reduce_strategy.CollectiveAllReduceExtended
 
@@ -91,7 +89,7 @@ def tuned_strategy(devices: Sequence[str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """`tf.random.set_seed` for a while. That one would also throw away all compiled functions."""
+    """Sets the global seed within the block. `tf.random.set_seed` would drop compiled functions."""
     before = _get_seed()
     _set_seed(seed, random.Random(seed))
     try:
@@ -101,19 +99,27 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class IsolatedSettings:
-    """TensorFlow's global settings. They hold only in `with` blocks, and last from one to the next."""
+    """Keeps a separate global seed, determinism and TensorFloat-32 setting for `with` blocks.
+
+    Changes made in one block last to the next, and the code outside never sees them.
+    """
 
     def __init__(self) -> None:
         self._other = self._current()
 
     def _current(self) -> tuple[Any, bool, bool]:
-        return _get_seed(), is_deterministic(), config.tensor_float_32_execution_enabled()
+        tensor_float = tf.config.experimental.tensor_float_32_execution_enabled()
+        return _get_seed(), config.is_op_determinism_enabled(), tensor_float
 
     def _swap(self, *_: object) -> None:
-        (seed, deterministic, tensor_float), self._other = self._other, self._current()
+        seed, deterministic, tensor_float = self._other
+        self._other = self._current()
         _set_seed(*seed)
-        (config.enable_op_determinism if deterministic else config.disable_op_determinism)()
-        config.enable_tensor_float_32_execution(tensor_float)
+        if deterministic:
+            tf.config.experimental.enable_op_determinism()
+        else:
+            config.disable_op_determinism()
+        tf.config.experimental.enable_tensor_float_32_execution(tensor_float)
 
     __enter__ = __exit__ = _swap
 
@@ -128,36 +134,36 @@ def _set_seed(seed: int | None, generator: random.Random | None) -> None:
 
 
 def global_seed() -> int:
-    """What TensorFlow pairs an op's own seed with, in this process."""
+    """Returns the seed that TensorFlow pairs an op's own seed with, in this process."""
     seed = context.global_seed()
     return int(NO_GLOBAL_SEED if seed is None else seed % (2**31 - 1))
 
 
 def stop_broadcasting(strategy: Strategy) -> None:
-    """New variables take each worker's own value, so that workers whose models differ can't hang."""
+    """Starts new variables from each worker's own value, so that differing models can't hang."""
     extended = strategy.extended
     local: Any = super(collective_all_reduce_strategy.CollectiveAllReduceExtended, extended)
     extended._get_variable_creator_initial_value = local._get_variable_creator_initial_value
 
 
 def all_reduce(strategy: Strategy, value: Tensor) -> Tensor:
-    """Unlike the public one it needs no `merge_call` in a graph, so it works inside an `if`."""
+    """Sums over all replicas. Unlike the public call it needs no `merge_call`, so an `if` works."""
     return strategy.extended._replica_ctx_all_reduce(tf.distribute.ReduceOp.SUM, value)
 
 
 def ordering_tokens(strategy: Strategy) -> list[Variable]:
-    """For each local replica, the variable that the strategy's collectives write to, to take turns."""
+    """Returns the variable that orders the strategy's collectives, for each local replica."""
     return [each._ordering_token for each in strategy.extended._cross_device_ops._launchers]
 
 
 def scratch_variable(dtype: tf.DType) -> tf.Variable:
-    """One for any vector on the host, which no strategy mirrors."""
+    """Returns a variable on the host for a vector of any length, which no strategy mirrors."""
     with tf.init_scope(), tf.device("CPU:0"):
         return resource_variable_ops.ResourceVariable(tf.zeros(0, dtype), False, shape=[None])
 
 
 def ordered_sums() -> AbstractContextManager[None]:
-    """In functions that are traced or loaded in here, a sum adds its terms in one order.
+    """Makes sums add their terms in a fixed order, in functions traced or loaded in the block.
 
     `AddN` starts with whichever input's memory it can reuse, and that depends on the timing of
     threads. So it may reuse none, and Grappler may not turn chains of additions into new ones.
@@ -177,24 +183,31 @@ def ordered_sums() -> AbstractContextManager[None]:
 
 
 def is_in_xla() -> bool:
+    """Returns whether the graph that is being traced is to be compiled by XLA."""
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
 def to_host(variable: tf.Variable) -> Array:
-    """Once a variable has had a sparse update, a plain read would first copy it on its device."""
+    """Copies a variable to NumPy. After a sparse update, a plain read copies it twice."""
     with tf.device(variable.device):
         return np.asarray(variable.read_value_no_copy().numpy())
 
 
 def peek(variable: tf.Variable, start: int = 0, stop: int | None = None) -> Array:
-    """Some of its values in C order, with no copy on a CPU. Let go of them before the next step."""
+    """Returns a range of a variable's values in C order.
+
+    On a CPU this is the variable's own memory, so release it before the next step.
+    """
     with tf.device(variable.device):
         return view(tf.reshape(variable.read_value_no_copy(), [-1])[start:stop])
 
 
 @functools.cache
 def patch_mirrored_writes(write: Function) -> None:
-    """TensorFlow aggregates a write in a replica over one worker's replicas, rows or no rows."""
+    """Routes each write to a mirrored variable inside a replica through `write`, for good.
+
+    TensorFlow would aggregate over one worker's replicas only, and count those with no rows.
+    """
     patch(values, "_on_write_update_replica", write)
 
 
@@ -202,7 +215,10 @@ def patch_mirrored_writes(write: Function) -> None:
 def patched_variable_access(
     read_local: Function, write_local: Function, write_mirrored: Function
 ) -> Iterator[None]:
-    """Outside a replica, a read may be a collective, and a write reaches only this worker."""
+    """Intercepts reads of replica-local variables, and writes to them and to mirrored ones.
+
+    Outside a replica, such a read may be a collective, and a write reaches only this worker.
+    """
     with contextlib.ExitStack() as stack:
         for kind, names, wrapper in (
             (values.SyncOnReadVariable, ("_get_cross_replica", "value"), read_local),
@@ -216,7 +232,7 @@ def patched_variable_access(
 
 @contextlib.contextmanager
 def patched_counted_draws(draw: Function) -> Iterator[None]:
-    """The random ops behind Keras's initializers, in this thread."""
+    """Routes the random ops behind Keras's initializers through `draw`, in this thread."""
     with contextlib.ExitStack() as stack:
         for kind in ("random_uniform", "random_normal", "truncated_normal"):
             name = f"stateless_{kind}_v2"
@@ -226,9 +242,10 @@ def patched_counted_draws(draw: Function) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) -> Iterator[None]:
-    """`on_use(its index)` comes before any read or write of a variable.
+    """Calls `on_use` with a variable's index before each read or write of that variable.
 
-    Each takes the variable's handle, but for a compiled function, which has captured it.
+    Every use takes the variable's handle, except that of a compiled function, which has captured
+    it. So both the handle and the calls of functions are watched.
     """
     places = {id(vars(variable)["_handle"]): index for index, variable in enumerate(variables)}
 
@@ -265,25 +282,25 @@ def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) ->
 
 
 def touch(variables: Sequence[tf.Variable]) -> None:
-    """Counts as a use of each, for `watching`."""
+    """Counts as a use of each variable, for `watching`."""
     for variable in variables:
         variable.handle  # noqa: B018
 
 
 def view(tensor: Tensor) -> Array:
-    """`numpy()` would copy it."""
+    """Returns a tensor's own memory as an array, where `numpy()` would copy it."""
     return np.asarray(tensor._numpy())
 
 
 def op_nodes(graph: Graph) -> list[tf.compat.v1.NodeDef]:
-    """Those of a graph, and of all the functions that it calls."""
+    """Returns the nodes of a graph, and of all the functions that it calls."""
     definition = graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
     return [node for body in bodies for node in body]
 
 
 def with_autograph(fn: Function) -> Function:
-    """An exception keeps its class, where AutoGraph would swap it for one of its own."""
+    """Converts `fn` with AutoGraph, but keeps the class of an exception that it raises."""
     converted = autograph.tf_convert(fn, ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED))
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -308,6 +325,6 @@ def written_variables(function: ConcreteFunction) -> list[Variable]:
 
 
 def variable_names(object_graph: bytes) -> list[tuple[str, str]]:
-    """The name that each variable of a checkpoint had, and its key."""
+    """Returns the name and the key of each variable in a checkpoint's object graph."""
     nodes = trackable_object_graph_pb2.TrackableObjectGraph.FromString(object_graph).nodes
     return [(attr.full_name, attr.checkpoint_key) for node in nodes for attr in node.attributes]

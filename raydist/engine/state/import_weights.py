@@ -1,4 +1,4 @@
-"""Weights that raydist didn't write: Keras's files and TensorFlow's checkpoints."""
+"""Reads weights that raydist didn't write: Keras's files and TensorFlow's checkpoints."""
 
 import io
 import re
@@ -19,7 +19,10 @@ READ_ERRORS = (OSError, KeyError, ValueError, zipfile.BadZipFile, tf.errors.OpEr
 
 
 def read_keras(data: bytes) -> Arrays:
-    """By each array's place in the file, and as `layer#index`. The model's code is not loaded."""
+    """Returns the weights in a `.keras` or `.h5` file, without loading the model's code.
+
+    Each is listed under its path in the file, and also as `layer#index`.
+    """
     if zipfile.is_zipfile(io.BytesIO(data)):
         data = zipfile.ZipFile(io.BytesIO(data)).read("model.weights.h5")
     arrays: Arrays = {}
@@ -39,7 +42,7 @@ def read_keras(data: bytes) -> Arrays:
 
 
 def keras_names(resolved: ResolvedSpec, variables: Variables) -> dict[str, list[str]]:
-    """What each weight would be called in `read_keras`'s result, the surest first."""
+    """Returns the names that each weight would have in `read_keras`'s result, the surest first."""
     places = {}
     for root in reversed(resolved.roots):
         places.update(keras_compat.h5_places(root))
@@ -54,7 +57,7 @@ def keras_names(resolved: ResolvedSpec, variables: Variables) -> dict[str, list[
 
 
 def read_tensorflow(prefix: str) -> Arrays:
-    """By key. Those of `tf.train.Checkpoint` are also given by the names that their variables had."""
+    """Returns a checkpoint's arrays by key, and those of a `tf.train.Checkpoint` also by name."""
     reader = tf.train.load_checkpoint(prefix)
     numeric = [key for key, kind in reader.get_variable_to_dtype_map().items() if kind != tf.string]
     arrays = {key.removesuffix(_VALUE): np.asarray(reader.get_tensor(key)) for key in numeric}
@@ -66,7 +69,7 @@ def read_tensorflow(prefix: str) -> Arrays:
 
 
 def newest_prefix(note: bytes) -> str:
-    """From the file named `checkpoint`."""
+    """Returns the name of the newest checkpoint, given the bytes of the file `checkpoint`."""
     found = re.search(r'^model_checkpoint_path: "(.*)"', note.decode(), re.M)
     if not found:
         raise ValueError("its file named checkpoint names none")

@@ -1,4 +1,4 @@
-"""The values that one worker's variables hold: taking them out, and putting them back."""
+"""Takes the values out of one worker's variables, and puts values back."""
 
 import contextlib
 import functools
@@ -7,28 +7,36 @@ from typing import Literal
 
 import keras
 import numpy as np
+import tensorflow as tf
 
-from raydist.checkpoint import arrays, warm
+from raydist.checkpoint import arrays
 from raydist.checkpoint.arrays import StateValue
 from raydist.checkpoint.state import Checksums, ReplicaValues, State, StateUpdate, StateValues
 from raydist.engine.comm import copies
-from raydist.engine.compat import tf_compat
+from raydist.engine.compat import optimizer_compat, tf_compat
 from raydist.engine.model import build, settings, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
+from raydist.engine.sharding import slots
 from raydist.engine.sharding import variable as sharding
-from raydist.engine.state import optimizers
 from raydist.engine.state.attribute_state import AttributeState
 from raydist.engine.state.pieces import PieceReader
-from raydist.engine.types import Array, Variable
-from raydist.messages import NamedVariable
+from raydist.engine.types import Array, Optimizer, Variable
+from raydist.errors import ModelError
+from raydist.messages import NamedVariable, WarmStartTarget
 
 
 class ModelState:
-    """The state of one worker's model, by way of `Variables.state_dict` and `load_state_dict`.
+    """Reads and writes one worker's variables, for snapshots, restores, evaluation and hooks.
 
-    Nothing here is a collective, so any worker may be asked alone. It asks the others for what it
-    lacks of a sharded variable.
+    Nothing here is a collective, so any worker may be asked alone. It fetches from the others what
+    it lacks of a sharded variable.
+
+    Attributes:
+        pieces: Reads the variables a piece at a time.
+        about: The choices of `model_fn` that the variables' shapes don't show, as JSON.
+        attributes: The model's plain attributes that callbacks have set.
+        named: The variables that hooks can get and set, by name.
     """
 
     def __init__(self, built: BuiltModel) -> None:
@@ -50,9 +58,9 @@ class ModelState:
         self.named = self._named_variables()
 
     def state_dict(self, keys: Sequence[str] | None = None) -> dict[str, ReplicaValues]:
-        """Returns each local replica's copy of these variables, by default of the replica-local ones.
+        """Returns each local replica's copy of these variables, by default the replica-local ones.
 
-        Of a sharded variable, the chief returns the whole, and the other workers no copy.
+        For a sharded variable, the chief returns the whole, and the other workers no copy.
         """
         wanted = self._variables.local if keys is None else keys
         return {key: self._copies(key) for key in wanted}
@@ -66,30 +74,34 @@ class ModelState:
                 self._variables.load_state_dict({key: value})
 
     def snapshot(self, most_bytes: float) -> State:
-        """With the first local replica's copy of every variable.
+        """Returns the state, with the first local replica's copy of every variable.
 
-        A sharded one is only described, and so are most others if the state has more bytes than this.
+        Sharded variables are `LazyArray`s that are still on the workers. So are most others, if the
+        state is larger than `most_bytes`.
         """
         found = self._variables
         extras = found.state_dict(self._first_extras)
         same = {key for key in extras if np.array_equal(self._first_extras[key], extras[key])}
         keys = [key for key in found.by_key if key not in same]
-        # Of a variable whose shape is open, only reading tells the size.
+        # If a variable's shape is open, only reading it tells its size.
         sized = [key for key in keys if found.by_key[key].shape.is_fully_defined()]
         lazy = {key: self.pieces.lazy(key) for key in sized}
         is_large = sum(each.nbytes for each in lazy.values()) > most_bytes
-        left = {key for key in sized if is_large and lazy[key].shape and key not in found.local}
-        left |= self.pieces.sharded.keys()
+        on_workers = {
+            key for key in sized if is_large and lazy[key].shape and key not in found.local
+        }
+        on_workers |= self.pieces.sharded.keys()
         groups: dict[str, StateValues] = {group: {} for group in found.groups}
         for key in keys:
-            value = lazy[key] if key in left else found.state_dict([key])[key]
+            value = lazy[key] if key in on_workers else found.state_dict([key])[key]
             groups[key.partition(":")[0]][_name(key)] = value
         averages = {_name(key): _name(average) for key, average in found.averages().items()}
         return State(groups, averages, self.about | self.attributes.about(), found.names)
 
     def restore(self, state: State) -> list[str]:
-        """Returns what the user should know about changes to `model_fn` that are honoured."""
-        found, notes = self._variables, []
+        """Loads a whole state, and returns notes on the changes to `model_fn` that are honoured."""
+        found = self._variables
+        notes = []
         self.load_weights(state)
         variables.check_same_trainable(found, state.about["trainable"], self.about["trainable"])
         variables.check_same_optimizers(self.about, state.about)
@@ -119,20 +131,22 @@ class ModelState:
         return {name: keys[id(variable)] for name, variable in behind.items()}
 
     def load_weights(
-        self, state: State, slots: Literal["none", "averages", "all"] = "none"
+        self, state: State, which_slots: Literal["none", "averages", "all"] = "none"
     ) -> None:
+        """Loads the weights of `state`, and none, the moving averages or all of its slots."""
         found = self._variables
-        before = self.checksums()[0] if slots == "all" else {}
+        before = self.checksums()[0] if which_slots == "all" else {}
         self.load_state_dict(self._weights_of(state))
-        if slots == "all":
+        if which_slots == "all":
+            sharded = self.pieces.sharded
             stored = found.matched(state, "optimizer").items()
-            self.load_state_dict({k: x for k, x in stored if k not in self.pieces.sharded})
-            # A shard is this worker's own, and may have begun as a copy of its former weights.
-            if self.pieces.sharded and self.checksums()[0] != before:
-                self._start_slots(lambda slot: bool(sharding.of(slot)))
-            for sharded in self.pieces.sharded.values():
-                sharded.was_set = False
-        elif slots == "averages":
+            self.load_state_dict({key: slot for key, slot in stored if key not in sharded})
+            # Sharded slots aren't loaded, and may have started from the weights just replaced.
+            if sharded and self.checksums()[0] != before:
+                self._reinitialize_slots(lambda slot: bool(sharding.of(slot)))
+            for storage in sharded.values():
+                storage.was_set = False
+        elif which_slots == "averages":
             slots_stored = zip(
                 found.keys("optimizer"), state.groups["optimizer"].values(), strict=True
             )
@@ -140,7 +154,11 @@ class ModelState:
             self.load_state_dict({key: array for key, array in slots_stored if key in averages})
 
     def begin_evaluation(self, state: State | None, uses_averages: bool) -> None:
-        """Swaps in the weights of `state`, or else maybe the moving averages of the live ones."""
+        """Sets training's values aside, and loads the weights to evaluate.
+
+        Those are the weights of `state`, or else with `uses_averages` the live ones' moving
+        averages.
+        """
         found = self._variables
         if state:
             weights = self._weights_of(state)
@@ -148,50 +166,53 @@ class ModelState:
             averages = found.averages() if uses_averages else {}
             weights = {key: self._value(average) for key, average in averages.items()}
         # A step may write to a variable even when it isn't training.
-        loose = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
-        loose += found.keys("extra")
-        loose = [key for key in loose if key not in self.pieces.sharded]
-        keys = dict.fromkeys([*weights, *loose, *found.local])
+        writable = [key for key in found.keys(*WEIGHTS) if not _is_trained(found.by_key[key])]
+        writable += found.keys("extra")
+        writable = [key for key in writable if key not in self.pieces.sharded]
+        keys = dict.fromkeys([*weights, *writable, *found.local])
         self._set_aside = [found.state_dict(keys, index) for index in range(self._replicas.local)]
         self.load_state_dict(weights)
 
     def end_evaluation(self) -> None:
-        """Puts back all that training had."""
+        """Puts back the values that `begin_evaluation` set aside."""
         for index, values in enumerate(self._set_aside):
             self._variables.load_state_dict(values, index)
         self._set_aside = []
 
     def checksums(self) -> tuple[Checksums, Checksums]:
-        """Of each copy of each mirrored variable: of those that training keeps alike, and the rest."""
+        """Returns the checksums of each local copy of each mirrored variable, in two dicts.
+
+        The first has the variables that training keeps in sync, and the second has the rest.
+        """
         found = self._variables
-        kept = set(map(id, [*self._built.trained, *found.groups["optimizer"].values()]))
-        kept.update(map(id, self._built.resolved.learned()))
-        alike: Checksums = {}
-        loose: Checksums = {}
+        trained = set(map(id, [*self._built.trained, *found.groups["optimizer"].values()]))
+        trained.update(map(id, self._built.resolved.learned()))
+        synced: Checksums = {}
+        unsynced: Checksums = {}
         for key, variable in found.by_key.items():
             if key not in found.local and key not in self.pieces.sharded:
                 sums = tuple(map(arrays.checksum, map(tf_compat.peek, copies.all_of(variable))))
-                (alike if id(variable) in kept else loose)[key] = sums
-        return alike, loose
+                into = synced if id(variable) in trained else unsynced
+                into[key] = sums
+        return synced, unsynced
 
     def restart_optimizers(self, before: Checksums) -> None:
-        """If a fresh job's weights have changed since the checksums `before`, as by a warm start.
+        """Initializes the slots again, if a fresh job's weights differ from the checksums `before`.
 
-        A slot that has changed too was set by the user, and stays.
+        A warm start is one cause. A slot that has changed too was set by the user, and stays.
         """
         now = self.checksums()[0]
         by_key = self._variables.by_key
         changed = {id(by_key[key]) for key in now if now[key] != before[key]}
-        kept = changed | {
-            id(each.variable) for each in self.pieces.sharded.values() if each.was_set
-        }
+        assigned = {id(each.variable) for each in self.pieces.sharded.values() if each.was_set}
+        kept = changed | assigned
         if changed:
-            self._start_slots(lambda slot: id(slot) not in kept)
+            self._reinitialize_slots(lambda slot: id(slot) not in kept)
 
-    def _start_slots(self, is_wanted: Callable[[Variable], bool]) -> None:
+    def _reinitialize_slots(self, is_wanted: Callable[[Variable], bool]) -> None:
         for optimizer in self._variables.rates.values():
             if any(map(is_wanted, optimizer.variables)):
-                for slot, value in optimizers.initial_slots(self._built, optimizer):
+                for slot, value in _initial_slots(self._built, optimizer):
                     if is_wanted(slot):
                         copies.set_total(slot, value, self._replicas.rank)
 
@@ -202,19 +223,19 @@ class ModelState:
         The shards stay as they are, since other workers' code may be reading them meanwhile.
         """
         with contextlib.ExitStack() as stack:
-            for key, storage in self.pieces.sharded.items():
+            for key, sharded in self.pieces.sharded.items():
                 fetch = functools.partial(np.asarray, self.pieces.lazy(key, readable=True))
                 on_change = functools.partial(deferred.__setitem__, key)
-                stack.enter_context(storage.lent(fetch, on_change))
+                stack.enter_context(sharded.lent(fetch, on_change))
             yield
 
-    def warm_start_targets(self) -> dict[str, warm.Wanted]:
-        """What a warm start has to know of the weights."""
+    def warm_start_targets(self) -> dict[str, WarmStartTarget]:
+        """Returns the key, the shape and the aliases of each weight, by its name."""
         from raydist.engine.state import import_weights
 
         aliases = import_weights.keras_names(self._built.resolved, self._variables)
         return {
-            name: warm.Wanted(f"{group}:{name}", tuple(weight.shape), aliases.get(name, ()))
+            name: WarmStartTarget(f"{group}:{name}", tuple(weight.shape), aliases.get(name, ()))
             for group in WEIGHTS
             for name, weight in self._variables.groups[group].items()
         }
@@ -238,6 +259,7 @@ class ModelState:
         return {name: None if each is None else described(each) for name, each in named.items()}
 
     def _weights_of(self, state: State) -> StateValues:
+        """Returns a state's weights and extra variables by this model's keys, or raises."""
         variables.check_same_vocabularies(self.about["vocabularies"], state.about)
         extras = {**self._first_extras, **self._variables.matched_extras(state)}
         return self._variables.matched(state, *WEIGHTS) | extras
@@ -257,6 +279,36 @@ class ModelState:
         else:
             values = np.asarray(self._value(key))[None]
         return ReplicaValues(aggregation, values)
+
+
+def _initial_slots(built: BuiltModel, optimizer: Optimizer) -> list[tuple[Variable, Array]]:
+    """Returns each slot of a built optimizer, with the value that building it now would give.
+
+    The list is empty for an optimizer whose slots don't start from the weights.
+    """
+    kind = type(optimizer_compat.inner_optimizer(optimizer))
+    # Keras's other optimizers start from constants, and a second one would double the memory.
+    is_constant = kind.__module__.startswith("keras.") and "ScheduleFree" not in kind.__name__
+    if is_constant or not optimizer.built:
+        return []
+    values = map(np.asarray, copies.read(optimizer.variables))
+    with copies.alone(built.all_variables, 0), tf.device("CPU:0"), slots.deferring(built.replicas):
+        try:
+            rebuilt = type(optimizer).from_config(optimizer.get_config())
+            rebuilt.build(optimizer_compat.optimized(optimizer))
+            return [
+                (ours, theirs.numpy())
+                for ours, theirs in zip(optimizer.variables, rebuilt.variables, strict=True)
+                if len(ours.shape) and not slots.is_untouched(theirs)
+            ]
+        except (TypeError, ValueError, NotImplementedError) as error:
+            if any(slot.size and (slot != slot.flat[0]).any() for slot in values):
+                raise ModelError(
+                    f"The optimizer {optimizer.name!r} seems to start from the weights, which have "
+                    "changed since it was built. Give it a get_config that has all its arguments, "
+                    f"so that it can be built again: {error}"
+                ) from None
+    return []
 
 
 def _name(key: str) -> str:

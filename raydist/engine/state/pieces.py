@@ -54,7 +54,7 @@ class PieceReader:
         return LazyArray(dtype, shape, tuple(pieces))
 
     def read(self, piece: Piece) -> Array:
-        """Returns the bytes of a piece that this worker has. They may be the variable's own memory."""
+        """Returns the bytes of one of this worker's pieces, maybe as the variable's own memory."""
         itemsize = self._dtype(piece.key).itemsize
         start = piece.start // itemsize
         stop = piece.stop // itemsize
