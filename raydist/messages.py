@@ -200,20 +200,6 @@ def is_loss(name: str) -> bool:
     return "loss" in name.lower()
 
 
-@dataclass(frozen=True)
-class Write:
-    """Describes an assignment that one worker made between runs, for the others to repeat.
-
-    Attributes:
-        is_pending: Whether that worker has yet to make it too, as for a sharded variable.
-    """
-
-    key: str
-    method: str
-    value: Any
-    is_pending: bool = False
-
-
 CONTEXT = "context"
 """Names the sharding mode of an `input_fn` that takes a `context` and shards itself."""
 

@@ -19,6 +19,7 @@ Signatures = str | Mapping[str, SignatureFn | None] | None
 _DRIVER_ONLY = (
     "before_job",
     "has_stopped_job",
+    "has_last_work",
     "next_due_step",
     "before_evaluation",
     "after_evaluation",

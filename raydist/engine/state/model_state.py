@@ -69,7 +69,9 @@ class ModelState:
         """Sets variables by key, each to the job's value or to each replica's own copy."""
         for key, value in values.items():
             if isinstance(value, ReplicaValues):
-                self._variables.load_copies([(key, value.values)], self._replicas)
+                for index in range(self._replicas.local):
+                    own = value.values[self._replicas.first + index]
+                    self._variables.load_state_dict({key: own}, index)
             else:
                 self._variables.load_state_dict({key: value})
 
