@@ -53,7 +53,7 @@ def take_turns(actor, turns):
     replicas, loops, secs = engine.built.replicas, engine._loops, []
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), [cores[replicas.rank % len(cores)]])
-    replicas.comm.trips = lambda items: [items] if items else []
+    replicas.comm.rounds = lambda items: [items] if items else []
     for own_loops, own_hop in ((loops, hop), ({}, hop), (loops, unsent)) * (turns + 1):
         replicas.comm.ring.sum(np.zeros(1))
         engine._loops, Link.hop, began = own_loops, own_hop, time.perf_counter()

@@ -31,7 +31,7 @@ def start(data, job, name):
 
 def resume(data, job):
     """The share of rows that is decoded to finish the last tenth of an epoch."""
-    from raydist.data.blocks import BlockCache
+    from raydist.data.block_cache import BlockCache
 
     figures = {}
     for shuffle in (False, True):

@@ -6,7 +6,7 @@ The names in `__all__` here, in `hooks` and in `layers` are the public API. The 
 from raydist import hooks, layers
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.data.csv import Csv
-from raydist.driver.result import Result
+from raydist.driver.progress import Result
 from raydist.errors import (
     CheckpointError,
     ClusterError,

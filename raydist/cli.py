@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from raydist.checkpoint.store import Store
-from raydist.driver import times
+from raydist.driver import health
 from raydist.errors import RaydistError
 from raydist.hooks import status
 from raydist.util import checks
@@ -113,7 +113,7 @@ def _status_lines(found: dict[str, Any]) -> list[str]:
         ),
         "time": spent
         and ", ".join(f"{kind} {each / sum(spent.values()):.0%}" for kind, each in spent.items()),
-        "advice": spent and times.advice(spent),
+        "advice": spent and health.speed_advice(spent),
         "checkpoints": ", ".join(map(str, found["checkpoints"])) or "none",
         "failures": str(len(failures)),
     }

@@ -231,7 +231,7 @@ class InputFn:
 
 
 @dataclass(frozen=True)
-class Sources:
+class PipelineSources:
     """Describes the data that a `tf.data` pipeline starts from.
 
     Attributes:
@@ -262,7 +262,7 @@ class PipelineInfo:
     spec: str
     is_endless: bool
     example: Any = field(compare=False)
-    sources: Sources | None = field(compare=False)
+    sources: PipelineSources | None = field(compare=False)
 
 
 @dataclass(frozen=True)

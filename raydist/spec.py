@@ -65,7 +65,7 @@ class ModelSpec:
             raise ConfigError(
                 "With a train_step and an eval_step, loss_fn would never be called. Leave it out."
             )
-        metrics = checks.each_a("metrics", self.metrics, object, "metric")
+        metrics = checks.list_of_instances("metrics", self.metrics, object, "metric")
         object.__setattr__(self, "metrics", metrics)
         if self.metrics and not (self.loss_fn or self.train_step or self.eval_step):
             raise ConfigError(
@@ -73,7 +73,7 @@ class ModelSpec:
             )
         if self.state is not None:
             checks.instance("state", self.state, Mapping, "dict of variables by name")
-            checks.each_a("the names in state", self.state, str, "string")
+            checks.list_of_instances("the names in state", self.state, str, "string")
         for name in ("hooks", "chief_hooks"):
             hooks = checked_hooks(name, getattr(self, name), on_workers=True)
             object.__setattr__(self, name, hooks)

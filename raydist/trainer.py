@@ -13,19 +13,19 @@ from numpy.typing import NDArray
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, Config, Recovery, WarmStart
 from raydist.driver import evaluation, exports, launch
-from raydist.driver.inputs import loaders, rehearsal
+from raydist.driver.evaluation import Validation
+from raydist.driver.inputs import loaders, tpu_checks
 from raydist.driver.loop import TrainingPlan
+from raydist.driver.progress import Result
 from raydist.driver.recovery import with_recovery
-from raydist.driver.result import Result
 from raydist.driver.schedule import Goal, Trigger
-from raydist.driver.validation import Validation
 from raydist.driver.verification import Verification, Verifier
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
 from raydist.hooks.background import BackgroundWriter
 from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import Exporter
-from raydist.hooks.tensorboard import Events
+from raydist.hooks.reporters import EventWriter
 from raydist.input import Input
 from raydist.util import checks, paths
 
@@ -135,7 +135,7 @@ class Trainer:
         if every_steps or every_secs:
             trigger = Trigger([every_steps], every_secs, time.monotonic())
         validation = Validation(inputs, trigger, checks.optional_whole("eval_steps", eval_steps))
-        checked = checks.each_a(
+        checked = checks.list_of_instances(
             "exporters",
             exporters,
             Exporter,
@@ -205,7 +205,7 @@ class Trainer:
         """
         from raydist.driver import prediction
 
-        names = checks.each_a(
+        names = checks.list_of_instances(
             "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"
         )
         with self._executor.in_use():
@@ -232,7 +232,7 @@ class Trainer:
             checkpoint: The checkpoint whose weights are exported.
             per_replica: Keep a variable for each of one worker's replicas.
         """
-        place = paths.lasting(checks.path("path", path))
+        place = paths.persistent_location(checks.path("path", path))
         checks.flag("per_replica", per_replica)
 
         def export(saved: Saved) -> None:
@@ -294,7 +294,7 @@ class Trainer:
         max_steps = checks.optional_whole("max_steps", max_steps, least=0)
         steps = checks.optional_whole("steps", steps, least=0)
         all_hooks = launch.with_default_hooks(self._executor, hooks, exporters)
-        listeners = checks.each_a(
+        listeners = checks.list_of_instances(
             "listeners", listeners, SaveListener, "raydist.hooks.SaveListener"
         )
         if delay_secs is not None:
@@ -330,13 +330,13 @@ class Trainer:
         options = evaluation.EvaluationOptions(steps)
 
         def work() -> dict[str, Any]:
-            rehearsal.check_evaluation(executor, input, saved)
+            tpu_checks.check_evaluation(executor, input, saved)
             return evaluation.evaluate(executor, input, saved.record, saved.state, options)
 
         scores = self._retrying(saved, work)
         if name:
             writer = BackgroundWriter("TensorBoard")
-            events = Events(paths.join(self._store.location, f"tensorboard/{name}"), writer)
+            events = EventWriter(paths.join(self._store.location, f"tensorboard/{name}"), writer)
             events.add(saved.record.step, scores)
             events.close()
             writer.close()

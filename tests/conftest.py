@@ -149,7 +149,7 @@ def make_trainer(pool, tmp_path, monkeypatch):
     from shared_workers import scaling_of
 
     import raydist
-    from raydist.driver import idle
+    from raydist.driver import idle_workers
 
     pool.lend(monkeypatch)
 
@@ -158,7 +158,7 @@ def make_trainer(pool, tmp_path, monkeypatch):
         return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling_of(workers), **options)
 
     yield make
-    idle.close()
+    idle_workers.close()
 
 
 @pytest.fixture

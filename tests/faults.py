@@ -10,7 +10,7 @@ import tensorflow as tf
 import raydist
 from raydist import hooks
 from raydist.engine.compat.patching import patch
-from raydist.engine.step.step import CheckedStep
+from raydist.engine.step.loop import CheckedStep
 
 
 class Trap(keras.layers.Identity):

@@ -291,7 +291,9 @@ def bytes_held(trainer):
 
         return {
             group: sum(
-                np.asarray(copy).nbytes for each in named.values() for copy in copies.all_of(each)
+                np.asarray(copy).nbytes
+                for each in named.values()
+                for copy in copies.local_copies(each)
             )
             for group, named in built.variables.groups.items()
         }

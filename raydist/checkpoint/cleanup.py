@@ -1,11 +1,20 @@
 """Decides which checkpoints to delete, and deletes them and the shared files that none needs."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from pyarrow.fs import FileSelector, FileSystem, FileType
 
 from raydist.checkpoint import format, history, params, shards
+from raydist.config import Checkpoints
 from raydist.errors import CheckpointError
+
+
+def expendable(steps: Sequence[int], policy: Checkpoints, pinned: Iterable[int] = ()) -> set[int]:
+    """Returns those of the saved `steps` whose checkpoints may be deleted."""
+    every = policy.keep_every_steps
+    old = {step for step in sorted(set(steps))[: -policy.keep] if not every or step % every}
+    return old - set(pinned)
+
 
 _OWN_FILES = (format.MANIFEST, history.FILE, params.FILE)
 

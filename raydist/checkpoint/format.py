@@ -121,7 +121,7 @@ def _entries(body: dict[str, Any], folder: str) -> Iterator[FileEntry]:
 
 def _entries_of(array: dict[str, Any]) -> list[FileEntry]:
     """Returns the entries of an array's pieces. In format 1 each array is one piece of one file."""
-    return list(array.get("pieces", [{"file": shards.DRIVERS, **array}]))
+    return list(array.get("pieces", [{"file": shards.DRIVER_FILE, **array}]))
 
 
 def _lazy_state(filesystem: pyarrow.fs.FileSystem, folder: str, body: dict[str, Any]) -> State:

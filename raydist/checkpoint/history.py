@@ -71,7 +71,7 @@ def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
 def read(filesystem: pyarrow.fs.FileSystem, model_dir: str, tail: Tail) -> pa.Table:
     """Returns the whole history: the rows of the earlier files, and then those of `tail`."""
     earlier = (_read(filesystem, f"{model_dir}/{FOLDER}/{name}") for name in tail.earlier)
-    return joined([*(table for table in earlier if table is not None), tail.rows])
+    return concatenated([*(table for table in earlier if table is not None), tail.rows])
 
 
 def since(rows: pa.Table, step: int) -> pa.Table:
@@ -79,7 +79,7 @@ def since(rows: pa.Table, step: int) -> pa.Table:
     return rows[int(rows["step"].to_numpy().searchsorted(step, "right")) :]
 
 
-def joined(tables: Sequence[pa.Table]) -> pa.Table:
+def concatenated(tables: Sequence[pa.Table]) -> pa.Table:
     """Concatenates tables. A metric whose type has changed keeps only its newer values."""
     tables = [table for table in tables if len(table)] or [empty()]
     newest = {f.name: f.type for table in tables for f in table.schema if f.type != pa.null()}

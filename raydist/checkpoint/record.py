@@ -1,13 +1,57 @@
 """Defines what a checkpoint holds besides the variables: progress, and how rows are prepared."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
-from raydist.checkpoint.preparation import Preparation
+import numpy as np
+
+from raydist.data.csv import Csv
+from raydist.data.options import InputOptions
 from raydist.data.order import Cursor
 from raydist.data.schema import Column
 from raydist.messages import Metrics
 from raydist.recipe.phases import Phase
+
+
+class Preparation(TypedDict, total=False):
+    """Tells an export how to prepare rows as training did. It is empty if nothing is known.
+
+    Attributes:
+        defaults: By feature, the value that replaces a missing one.
+        missing: The words that a `Csv` was told to read as a missing value.
+        has_transform: Whether the features came out of a transform. The defaults then apply to
+            the transform's input, so they are not listed.
+    """
+
+    defaults: dict[str, Any]
+    missing: list[str]
+    has_transform: bool
+
+
+def preparation_of(input: InputOptions, features: Sequence[Column]) -> Preparation:
+    """Describes how `input` prepares the `features` that the model uses."""
+    if input.transform:
+        return {"has_transform": True}
+    given = input.defaults or {}
+    names = [column.name for column in features if given.get(column.name) is not None]
+    missing = input.source.missing if isinstance(input.source, Csv) else None
+    return {
+        "defaults": {name: _as_json(given[name]) for name in names},
+        "missing": list(missing or ()),
+    }
+
+
+def _as_json(value: Any) -> Any:
+    """Converts a default for JSON. Bytes become text that `surrogateescape` can encode back."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if isinstance(value, str | int | None) else float(value)
+
 
 EPOCH_START = "epoch start"
 """Names the pin of the step that a job goes back to if its input can't resume in mid-epoch."""

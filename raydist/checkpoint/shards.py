@@ -26,7 +26,7 @@ from raydist.messages import Array
 from raydist.util import outputs, paths
 from raydist.util.log import logger
 
-DRIVERS = "arrays.bin"
+DRIVER_FILE = "arrays.bin"
 SHARED = "shared"
 # The number is a worker's rank in a shard's name, and the step that wrote it in a shared file's.
 NAME = re.compile(r"arrays\.bin|(shard|shared)-(\d+)-[0-9a-f]{8}\.bin")
@@ -153,7 +153,7 @@ def write(to: Destination, pieces: Sequence[ToWrite], cut_off_nodes: set[str]) -
         written = dict(zip(workers, pool.map(write_on_node, workers), strict=True))
     found: dict[int, FileEntry] = {}
     for worker, own in indices.items():
-        name = _new_name("shard", worker.rank) if worker else DRIVERS
+        name = _new_name("shard", worker.rank) if worker else DRIVER_FILE
         entries = written.get(worker) or _write(to, name, [pieces[index] for index in own])
         found.update(zip(own, entries, strict=True))
     return [found[index] for index in range(len(pieces))]

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import pyarrow.fs
 
-from raydist.checkpoint import cleanup, format, history, keep, lease, params, shards
+from raydist.checkpoint import cleanup, format, history, lease, params, shards
 from raydist.checkpoint.arrays import Lost
 from raydist.checkpoint.record import EPOCH_START, Record
 from raydist.checkpoint.shards import Damaged
@@ -59,7 +59,7 @@ class Store:
     def __init__(
         self, model_dir: str | os.PathLike[str], policy: Checkpoints = Checkpoints()
     ) -> None:
-        model_dir = paths.lasting(model_dir)
+        model_dir = paths.persistent_location(model_dir)
         try:
             self.filesystem, self.model_dir = paths.resolve(model_dir)
         except (OSError, pa.ArrowException) as error:
@@ -235,7 +235,7 @@ class Store:
                 f"{self.model_dir} has no best checkpoint. Train with Checkpoints(best=...)."
             )
         if isinstance(checkpoint, str | os.PathLike):
-            return load(*paths.resolve(paths.lasting(checkpoint, may_come_along=True)))
+            return load(*paths.resolve(paths.persistent_location(checkpoint, may_be_uploaded=True)))
         try:
             step = checks.optional_whole("checkpoint", checkpoint, least=0)
         except ConfigError:
@@ -403,7 +403,7 @@ class Store:
                 del whole[folder]
                 if step != start or folder != newest[step]:
                     cleanup.delete(self.filesystem, folder)
-        expendable = keep.expendable(list(whole.values()), self._policy, record.pins.values())
+        expendable = cleanup.expendable(list(whole.values()), self._policy, record.pins.values())
         for folder, step in whole.items():
             if step in expendable and folder != written:
                 cleanup.delete(self.filesystem, folder)

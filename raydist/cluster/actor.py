@@ -11,7 +11,7 @@ import ray
 from raydist import serialization
 from raydist.checkpoint import arrays
 from raydist.checkpoint.arrays import Piece
-from raydist.cluster import failure, probe, settings, versions
+from raydist.cluster import failure, versions, watchdog, worker_env
 from raydist.cluster.ports import Ports
 from raydist.cluster.stalls import ProbeReply
 from raydist.messages import NotTracedError, TraceWanted, WorkerConfig
@@ -37,7 +37,7 @@ class WorkerActor:
     """Passes the driver's calls on to a `Worker`. The actor is a spare until it joins a group."""
 
     def __init__(self, environment: dict[str, str], accelerator: str) -> None:
-        settings.apply(environment, accelerator)
+        worker_env.apply(environment, accelerator)
         self._config: WorkerConfig | None = None
         self._has_joined = False
         self._worker = Worker()
@@ -77,11 +77,11 @@ class WorkerActor:
             if method == "join":
                 return self._join(*args)
             if method == Worker.build.__name__:
-                serialization.forget()
+                serialization.forget_applied_settings()
             named = {name: _deserialized(value) for name, value in kwargs.items()}
             return getattr(self._worker, method)(*map(_deserialized, args), **named)
         except (TraceWanted, NotTracedError) as error:
-            return failure.ForCaller(error)
+            return failure.CallerError(error)
         except Exception as error:
             return failure.capture(self._config.rank if self._config else 0, error)
 
@@ -105,7 +105,7 @@ class WorkerActor:
     def probe(self) -> ProbeReply:
         """Answers the watchdog. Ray gives this its own thread, so it works during a call."""
         config = self._config if self._has_joined else None
-        return probe.look(
+        return watchdog.answer_probe(
             self._worker.phase,
             config.rank if config else 0,
             config.addresses if config else (),

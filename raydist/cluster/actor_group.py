@@ -14,7 +14,7 @@ from raydist.checkpoint.arrays import InMemory, Location, Piece
 from raydist.cluster import object_store, stalls, versions
 from raydist.cluster import request as requests
 from raydist.cluster.actor import Host
-from raydist.cluster.failure import Failure, ForCaller
+from raydist.cluster.failure import CallerError, Failure
 from raydist.cluster.group import Method, P, SnapshotPlace, T, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.cluster.watchdog import POLL_SECS, Watchdog
@@ -242,9 +242,9 @@ class ActorGroup(WorkerGroup):
                 rank = pending.pop(ref)
                 result = self._result(rank, ref)
                 results[rank] = result
-                if isinstance(result, ForCaller):
+                if isinstance(result, CallerError):
                     raise result.error
-                if isinstance(result, Failure) and not result.is_echo:
+                if isinstance(result, Failure) and not result.is_secondary:
                     raise result.to_error()
                 if isinstance(result, Failure) and secondary is None:
                     secondary = result

@@ -22,7 +22,7 @@ class Failure:
     """Holds a worker's exception as plain data, since the real one may not survive pickling.
 
     Attributes:
-        is_echo: Whether it only follows from a peer's failure, as an aborted collective does.
+        is_secondary: Whether it only follows from a peer's failure, as an aborted collective does.
         is_lost: Whether the original was a `WorkerLostError`, from which the job can recover.
         of_input: Whether that loss was in reading the input.
     """
@@ -30,7 +30,7 @@ class Failure:
     rank: int
     text: str
     pickled: bytes | None = None
-    is_echo: bool = False
+    is_secondary: bool = False
     is_lost: bool = False
     of_input: bool = False
     is_out_of_memory: bool = False
@@ -41,7 +41,7 @@ class Failure:
         If the original can be unpickled, the error is also an instance of its class.
         """
         # A secondary failure is raised only if no worker reports a cause: the network is at fault.
-        if self.is_lost or self.is_echo:
+        if self.is_lost or self.is_secondary:
             lost = WorkerLostError(self.text, self.rank, of_input=self.of_input)
             lost.is_out_of_memory = self.is_out_of_memory
             return lost
@@ -56,7 +56,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class ForCaller:
+class CallerError:
     """Carries an exception that is no failure of the worker, for the driver to raise as it is."""
 
     error: BaseException
@@ -73,7 +73,7 @@ def capture(rank: int, error: Exception) -> Failure:
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error)
     if RING_BROKEN in str(error):
-        return Failure(rank, f"worker {rank} lost its connection to a neighbour", is_echo=True)
+        return Failure(rank, f"worker {rank} lost its connection to a neighbour", is_secondary=True)
     if isinstance(error, RaydistError):
         return Failure(rank, f"{error} (on worker {rank})", pickled)
     trace = "".join(traceback.format_exception(error)).rstrip()
@@ -81,11 +81,11 @@ def capture(rank: int, error: Exception) -> Failure:
     if is_out_of_memory(error):
         text = f"{trace}\n\nworker {rank} ran out of memory."
         return Failure(rank, text, pickled, is_out_of_memory=True)
-    is_echo = from_tensorflow and (
+    is_secondary = from_tensorflow and (
         type(error).__name__ in _SECONDARY_CLASSES
         or any(text in message for text in _SECONDARY_TEXTS)
     )
-    is_echo &= not any(text in message for text in _LASTING_TEXTS)
+    is_secondary &= not any(text in message for text in _LASTING_TEXTS)
     advice = f"\n\n{NCCL_HELP}" if from_tensorflow and "nccl" in message else ""
     text = f"worker {rank} raised {type(error).__name__}.\n\n{trace}{advice}"
-    return Failure(rank, text, pickled, is_echo)
+    return Failure(rank, text, pickled, is_secondary)

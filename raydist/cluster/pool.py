@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from raydist.cluster import placement, settings
+from raydist.cluster import placement, worker_env
 from raydist.cluster.actor import WorkerActor
 from raydist.cluster.actor_group import ActorGroup
 from raydist.cluster.group import WorkerGroup
@@ -153,7 +153,7 @@ class ActorPool:
             "concurrency_groups": {"probe": 1, "shards": 1},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(bundle.group, bundle.index),
         }
-        arguments = settings.chosen(), self._request.accelerator
+        arguments = worker_env.chosen(), self._request.accelerator
         actor = ray.remote(**options)(WorkerActor).remote(*arguments)
         return _Process(actor, bundle)
 

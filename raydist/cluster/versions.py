@@ -46,7 +46,7 @@ def builds() -> Builds:
     return Builds(found, next(iter(owners), None))
 
 
-def mix_up(found: Builds, *, has_tpu: bool) -> str | None:
+def build_conflict(found: Builds, *, has_tpu: bool) -> str | None:
     """Returns what is wrong with a node's builds of TensorFlow, with the fix, or `None`."""
     version = found.versions.get(_TPU_BUILD)
     if version and found.imported != _TPU_BUILD:

@@ -11,7 +11,7 @@ import numpy as np
 
 from raydist.data import classes, decode, names, options, report, roles, transform
 from raydist.data import columns as cols
-from raydist.data.blocks import BlockCache
+from raydist.data.block_cache import BlockCache
 from raydist.data.columns import Columns
 from raydist.data.csv import Csv
 from raydist.data.decode import Decoder

@@ -96,7 +96,7 @@ def in_object_store(value: object) -> Handle:
 
 def ray_data_tasks() -> Tasks:
     """Returns `Tasks` that run on Ray Data, which is imported only now."""
-    from raydist.data.executor.jobs import RayDataTasks
+    from raydist.data.executor.scheduler import RayDataTasks
 
     return RayDataTasks()
 

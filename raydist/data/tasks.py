@@ -18,7 +18,7 @@ Compute = Callable[..., Sequence[Any]]
 Produce = Callable[[], Iterable[tuple[Any, Any]]]
 
 
-class Note:
+class SmallResult:
     """Marks a task's result as small. It is sent to the driver, and so outlasts any node."""
 
 
@@ -73,7 +73,7 @@ class Tasks(Protocol):
         """Cancels all tasks that have not ended."""
 
 
-class Patience:
+class InputWait:
     """Logs a long wait for the input, and raises after `most_secs` of no progress."""
 
     def __init__(self, what: str, most_secs: float = math.inf) -> None:
@@ -96,7 +96,7 @@ class Patience:
 
 def wait_for(handle: Handle, what: str, most_secs: float = math.inf) -> None:
     """Waits until the handle's value is ready. `what` names it in the log of a long wait."""
-    input_wait = Patience(what, most_secs)
+    input_wait = InputWait(what, most_secs)
     while not handle.wait(0.25):
         input_wait.tick()
 

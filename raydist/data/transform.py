@@ -18,7 +18,7 @@ from raydist.data.columns import Array, Columns, Values
 from raydist.data.order import Cursor
 from raydist.data.schema import STRING, Column, SchemaError
 from raydist.errors import InputError
-from raydist.serialization import Pinned, Serialized
+from raydist.serialization import PinnedFunction, Serialized
 
 WHERE = "what transform returns"
 
@@ -54,7 +54,7 @@ class UserFunction:
         self._given = given
         self._key = uuid.uuid4().hex
         self.is_class = is_class(given)
-        self.pinned = Pinned(given, "transform")
+        self.pinned = PinnedFunction(given, "transform")
 
     @functools.cached_property
     def fn(self) -> Callable[..., Any]:

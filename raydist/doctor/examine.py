@@ -8,7 +8,7 @@ import ray
 from raydist.cluster import placement
 from raydist.cluster.request import ResourceRequest
 from raydist.doctor import nodes, training
-from raydist.doctor.report import Findings
+from raydist.doctor.nodes import Findings
 from raydist.runtime import accelerators, connection
 
 
@@ -27,7 +27,7 @@ def examine(
     connection.connect()
     # The workers are compared with this process on a CPU. Accelerators are hidden only now, since
     # an embedded Ray would inherit the setting.
-    accelerators.leave_all()
+    accelerators.hide_all()
     report = Findings(say)
     request = _request(gpus, tpu, say)
     with contextlib.closing(placement.reserve(request)) as reservation:

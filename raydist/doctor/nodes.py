@@ -12,13 +12,26 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raydist.cluster import versions
 from raydist.data.sources.files import find_files
-from raydist.doctor.report import Findings
 from raydist.errors import RaydistError
 from raydist.messages import NO_GPU
 from raydist.runtime import accelerators, connection
 from raydist.util import outputs, paths
 from raydist.util.redact import redacted
 from raydist.worker.worker import load_engine
+
+
+@dataclasses.dataclass
+class Findings:
+    """Collects the problems that the doctor finds. `say` prints a line of the report."""
+
+    say: Callable[[str], None]
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+    def problem(self, text: str) -> None:
+        """Records and prints a problem, whose text should include the fix."""
+        self.problems.append(text)
+        self.say(f"problem: {text}")
+
 
 T = TypeVar("T")
 
@@ -123,8 +136,8 @@ def _check_devices(
         report.problem(
             f"Ray has {declared['GPU']:g} GPU on {ip}, but TensorFlow sees {described.gpus}. {NO_GPU}"
         )
-    if mix_up := versions.mix_up(described.builds, has_tpu=bool(tpus)):
-        report.problem(f"{ip} {mix_up}")
+    if build_conflict := versions.build_conflict(described.builds, has_tpu=bool(tpus)):
+        report.problem(f"{ip} {build_conflict}")
 
 
 def _check_versions(report: Findings, by_node: Sequence[tuple[str, versions.Versions]]) -> None:
@@ -148,7 +161,7 @@ def check_storage(
     if not (model_dir or inputs):
         report.say("storage is not checked: give --model-dir or --input")
     if model_dir:
-        _check_model_dir(report, nodes, paths.lasting(model_dir))
+        _check_model_dir(report, nodes, paths.persistent_location(model_dir))
     for location in inputs:
         # A job's driver makes paths absolute too, since other nodes have another working directory.
         location = location if "://" in location else paths.resolve(location)[1]

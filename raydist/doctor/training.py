@@ -8,7 +8,7 @@ import numpy as np
 from raydist.cluster.group import WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Config, Recovery
-from raydist.doctor.report import Findings
+from raydist.doctor.nodes import Findings
 from raydist.driver.executor import Executor
 from raydist.driver.verification import Verifier
 from raydist.errors import RaydistError
@@ -63,9 +63,9 @@ def _check_sum(report: Findings, group: WorkerGroup, dtype: str, fix: str) -> No
 
 
 def _model(has_noise: bool) -> object:
-    from raydist.engine import sample
+    from raydist.engine import doctor_model
 
-    return sample.model(has_noise=has_noise)
+    return doctor_model.model(has_noise=has_noise)
 
 
 def _rows(batch_size: int) -> Input:

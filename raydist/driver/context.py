@@ -13,9 +13,9 @@ from raydist.data.options import InputOptions
 from raydist.driver import evaluation, exports, schedule
 from raydist.driver.executor import Executor
 from raydist.driver.model_access import ModelAccess
+from raydist.driver.progress import TrainState
 from raydist.driver.state import transfer
 from raydist.driver.state.checkpointer import Checkpointer
-from raydist.driver.train_state import TrainState
 from raydist.errors import ConfigError
 from raydist.hooks import variables
 from raydist.hooks.base import Context, Signatures, T
@@ -164,7 +164,7 @@ class DriverContext(Context):
         return states.loaded(self._live_state("read the weights").weights())
 
     def export(self, path: str | os.PathLike[str], signatures: Signatures = None) -> None:
-        path = paths.lasting(checks.path("path", path))
+        path = paths.persistent_location(checks.path("path", path))
         state = self._live_state("export")
         arguments = self._executor.factory, self._state.record, state, path, signatures
         if not self._executor.factory.is_live:

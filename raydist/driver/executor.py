@@ -13,15 +13,15 @@ from raydist.checkpoint import state as states
 from raydist.checkpoint.arrays import StateValue
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, State
-from raydist.cluster import memory
+from raydist.cluster import out_of_memory
 from raydist.cluster.group import LocalGroup, SnapshotPlace, WorkerGroup
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.replay import RunShards
 from raydist.data.sharding import Topology
 from raydist.data.tasks import Handle
-from raydist.driver import idle
-from raydist.driver.health import Stragglers
+from raydist.driver import idle_workers
+from raydist.driver.health import StragglerDetector
 from raydist.driver.inputs.dataset_cache import DatasetCache
 from raydist.driver.state import drift, transfer
 from raydist.errors import ConfigError, ModelError, WorkerLostError
@@ -42,7 +42,7 @@ from raydist.worker.worker import Worker
 
 if TYPE_CHECKING:
     from raydist.cluster.pool import ActorPool
-    from raydist.engine.shipping.source import GraphSender
+    from raydist.engine.shipping.sender import GraphSender
 
 T = TypeVar("T")
 
@@ -71,13 +71,13 @@ class Executor:
         self.params = params
         self.recovery = recovery
         self.datasets = datasets or DatasetCache()
-        self._model_fn = serialization.Pinned(factory.model_fn, "model_fn or params")
+        self._model_fn = serialization.PinnedFunction(factory.model_fn, "model_fn or params")
         self._sender: GraphSender | None = None
         self._max_workers: int | None = None
         self._pool: ActorPool | None = None
         self._group: WorkerGroup | None = None
         self._model: ModelInfo | None = None
-        self._stragglers = Stragglers()
+        self._stragglers = StragglerDetector()
         self._logged: set[str] = set()
         self._version = 0
         self._loaded_checkpoint: str | None = None
@@ -166,22 +166,22 @@ class Executor:
     def start(self) -> WorkerGroup:
         """Returns the group of workers, and starts it first if there is none."""
         if self._group is None:
-            idle.close()
+            idle_workers.close()
             self._pool = self._pool or start_pool(self.request, self.recovery)
             self._group = self._pool.start(self._max_workers) if self._pool else LocalGroup()
-            self._stragglers = Stragglers()
+            self._stragglers = StragglerDetector()
         return self._group
 
     def adopt_idle(self) -> None:
         """Takes over the workers that `leave_idle` has left, if they fit this executor."""
-        if self.request and (found := idle.take(self._idle_key())):
+        if self.request and (found := idle_workers.take(self._idle_key())):
             self._pool, self._group = found
-            self._stragglers = Stragglers()
+            self._stragglers = StragglerDetector()
 
     def leave_idle(self) -> None:
         """Closes the executor, but leaves its workers running for a while, for the next `fit`."""
         if self._pool and self._group:
-            idle.keep(self._idle_key(), self._pool, self._group)
+            idle_workers.keep(self._idle_key(), self._pool, self._group)
             self._pool = self._group = None
         self.close()
 
@@ -263,7 +263,7 @@ class Executor:
         from raydist.runtime import connection
 
         connection.connect()
-        idle.close()
+        idle_workers.close()
         yet_to_place = self.request if then_start and not self._pool else None
         if placement.leaves_room_for_data(yet_to_place):
             if then_start:
@@ -294,13 +294,13 @@ class Executor:
         if sender and reader and not factory.config.eager:
             topology = self.topology()
             first_trace = sender.begin(factory, topology.workers * topology.devices, reader)
-        with memory.advising(lambda: memory.OF_MODEL):
+        with out_of_memory.advising(lambda: out_of_memory.MODEL_ADVICE):
             _check_alike(group.call(Worker.build, factory, example, training, reader))
             if first_trace:
                 group.call(Worker.deliver, first_trace)
             model = self._with_traces(lambda: group.call(Worker.dry_run))[0]
             # Workers may have traced other rows, but must take the same collectives.
-            if group.call(Worker.adopt, model.sparse_keys)[0]:
+            if group.call(Worker.finish_building, model.sparse_keys)[0]:
                 group.connect_peers()
         for note in model.notes:
             self.warn_once(note)

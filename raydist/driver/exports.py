@@ -16,7 +16,7 @@ from raydist.hooks.base import Signatures
 from raydist.hooks.exporters import SAVED_MODEL, checked_signatures, is_keras_file
 from raydist.messages import ModelFactory, UserCode
 from raydist.util import checks, outputs, paths
-from raydist.util.log import logger, root_logger_kept
+from raydist.util.log import logger, preserve_root_logger
 from raydist.worker.worker import Worker
 
 
@@ -29,7 +29,7 @@ def export(
     from raydist.engine.model.build import building, rebuild
 
     program = rebuild(factory, record.inputs, state.for_use())
-    with _staging(path) as folder, root_logger_kept(), building(factory):
+    with _staging(path) as folder, preserve_root_logger(), building(factory):
         if is_keras_file(path):
             local = os.path.join(folder, "model.keras")
             writing.write_keras(program, state, local)

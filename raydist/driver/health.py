@@ -1,7 +1,9 @@
 """Judges how a job is doing: where its time goes, which worker is slow, and when to give up."""
 
+import contextlib
 import statistics
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from raydist.errors import WorkerError, WorkerLostError
 
@@ -10,7 +12,7 @@ SLOW_RATIO = 1.5
 SLOW_SECS = 10.0
 
 
-class Failures:
+class FailureCounter:
     """Counts failures, and gives up after more than `most` with no progress in between.
 
     Progress doesn't reset the count of out-of-memory failures, since the same job would meet them
@@ -49,7 +51,7 @@ class Failures:
         raise fatal from None
 
 
-class Stragglers:
+class StragglerDetector:
     """Finds a steadily slow worker. All end a run together, so it is the one that waits least."""
 
     def __init__(self) -> None:
@@ -80,3 +82,76 @@ class Stragglers:
             return None
         self._reported.add(rank)
         return rank, own[rank] / usual
+
+
+KINDS = ("input", "compute", "communication", "hooks", "checkpoints", "evaluation", "start")
+
+_ADVICE = {
+    "input": "waiting for input: add CPUs to the cluster, make the transform cheaper, or use Parquet",
+    "communication": (
+        "summing gradients: use a larger batch_size or fewer workers, or across hosts "
+        'Config(gradient_dtype="bfloat16"), or "float16" on GPUs'
+    ),
+    "hooks": "hooks: call them less often, with every_steps or every_secs",
+    "checkpoints": "saving: save less often, or to a faster store",
+    "evaluation": "evaluating: do it less often, or on fewer batches with eval_steps",
+}
+# A shorter job says little about a long one.
+_ADVICE_SECS = 30.0
+
+
+class Times:
+    """Counts a job's seconds by kind. A second counts once, for the innermost `spending` block."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._seconds = dict.fromkeys(KINDS, 0.0)
+        self._kind = "start"
+        self._since = clock()
+        self._has_advised = False
+
+    @contextlib.contextmanager
+    def spending(self, kind: str) -> Iterator[None]:
+        """Counts the block's time as `kind`."""
+        outer = self._switch(kind)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def move(self, kind: str, seconds: float) -> None:
+        """Moves seconds from the current kind to `kind`, as when workers report a wait."""
+        self._switch(self._kind)
+        seconds = min(seconds, self._seconds[self._kind])
+        self._seconds[self._kind] -= seconds
+        self._seconds[kind] += seconds
+
+    def seconds(self) -> dict[str, float]:
+        """Returns the seconds so far, by kind."""
+        self._switch(self._kind)
+        return dict(self._seconds)
+
+    def new_advice(self) -> str | None:
+        """Returns the advice on speed the first time that there is any, and otherwise `None`."""
+        line = None if self._has_advised else speed_advice(self.seconds())
+        self._has_advised |= bool(line)
+        return line
+
+    def _switch(self, kind: str) -> str:
+        """Starts counting for `kind`, and returns the kind that was counted until now."""
+        now = self._clock()
+        before = self._kind
+        self._seconds[before] += now - self._since
+        self._kind = kind
+        self._since = now
+        return before
+
+
+def speed_advice(seconds: Mapping[str, float]) -> str | None:
+    """Returns a line of advice if something takes longer than computing does, or else `None`."""
+    steady = {kind: each for kind, each in seconds.items() if kind != "start"}
+    kind = max(steady, key=steady.__getitem__)
+    total = sum(steady.values())
+    if kind == "compute" or total < _ADVICE_SECS:
+        return None
+    return f"{steady[kind] / total:.0%} of the time goes into {_ADVICE[kind]}"

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from raydist.checkpoint import plain
+from raydist.checkpoint import hook_state
 from raydist.checkpoint.state import Arrays
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
@@ -166,13 +166,13 @@ class HookSet:
                 states[name] = by_rank
         arrays: Arrays = {}
         kept = [name for name in states if states[name] is not None]
-        return {name: plain.pack(states[name], name, arrays) for name in kept}, arrays
+        return {name: hook_state.pack(states[name], name, arrays) for name in kept}, arrays
 
     def set_states(self, stored: dict[str, object], arrays: Arrays) -> None:
         """Gives each hook on the driver its state from `get_states`, if it has one."""
         for name, hook in self._by_state_name().items():
             if name in stored:
-                hook.set_state(plain.unpack(stored[name], arrays))
+                hook.set_state(hook_state.unpack(stored[name], arrays))
 
     def rewind(self, stored: dict[str, object], arrays: Arrays) -> None:
         """Sets the states, and also rewinds Keras's callbacks so that their events come again.
@@ -183,7 +183,7 @@ class HookSet:
         self.set_states(stored, arrays)
         for name, hook in self._by_state_name().items():
             if isinstance(hook, KerasCallbacks) and name in stored:
-                hook.rewind(plain.unpack(stored[name], arrays))
+                hook.rewind(hook_state.unpack(stored[name], arrays))
 
     def _by_state_name(self) -> dict[str, Hook]:
         """Returns the driver's hooks by the names under which their states are stored."""

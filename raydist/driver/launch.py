@@ -11,7 +11,7 @@ from raydist.checkpoint.store import Store
 from raydist.cluster.request import from_scaling
 from raydist.config import Config, Recovery
 from raydist.driver.executor import Executor
-from raydist.driver.inputs import rehearsal
+from raydist.driver.inputs import tpu_checks
 from raydist.driver.loop import TrainingLoop, TrainingPlan
 from raydist.errors import ConfigError
 from raydist.hooks.base import Hook, checked_hooks
@@ -47,7 +47,7 @@ def build_executor(
     if scaling is None and (recovery.spares or recovery.stall_secs):
         raise ConfigError("spares and stall_secs need workers. Give scaling=ScalingConfig(...).")
     if getattr(scaling, "use_tpu", False):
-        rehearsal.check_options(config, recovery)
+        tpu_checks.check_options(config, recovery)
         accelerators.leave_tpu()
     if os.environ.get("TF_CONFIG"):
         logger.warning("TF_CONFIG is set, and is ignored: `scaling` decides what workers there are")
@@ -84,7 +84,7 @@ def training_loop(
         if more_steps is not None:
             end_step = more_steps + (saved.record.step if saved else 0)
             plan = dataclasses.replace(plan, goal=dataclasses.replace(plan.goal, end_step=end_step))
-        rehearsal.check_training(executor, plan.input, plan.validation, saved)
+        tpu_checks.check_training(executor, plan.input, plan.validation, saved)
         store.begin(saved, executor.params)
         loop = TrainingLoop(executor, store, saved, plan)
         del saved  # Its arrays may be large, and the first snapshot takes their place.

@@ -14,8 +14,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from raydist.checkpoint.arrays import Unreadable
-from raydist.checkpoint.preparation import preparation_of
-from raydist.checkpoint.record import Record
+from raydist.checkpoint.record import Record, preparation_of
 from raydist.checkpoint.state import Arrays, Checksums, StateValues
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, WarmStart
@@ -25,21 +24,19 @@ from raydist.data.order import Cursor
 from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
 from raydist.driver.context import DriverContext
-from raydist.driver.edits import Edits
+from raydist.driver.evaluation import Validation, new_best
 from raydist.driver.executor import Executor
 from raydist.driver.hookset import HookSet, hook_call
 from raydist.driver.inputs import loaders, resuming
+from raydist.driver.progress import History, Result, TrainState
 from raydist.driver.recovery import with_recovery
-from raydist.driver.rerun import Rerun
-from raydist.driver.result import History, Result
 from raydist.driver.runner import Runner
+from raydist.driver.script_changes import EditTracker, RerunCheck
 from raydist.driver.signals import Signals
 from raydist.driver.state import restore, warm_start
 from raydist.driver.state.checkpointer import Checkpointer
-from raydist.driver.train_state import TrainState
-from raydist.driver.validation import Validation, new_best
 from raydist.errors import CheckpointError, ConfigError, WorkerLostError
-from raydist.hooks import best
+from raydist.hooks import monitoring
 from raydist.hooks.base import Hook, SaveListener
 from raydist.hooks.callbacks import EpochCutShort
 from raydist.hooks.status import Status
@@ -100,9 +97,9 @@ class TrainingLoop:
             self._hooks,
             history,
             self._state.times,
-            saves_unasked=plan.is_stored,
+            saves_automatically=plan.is_stored,
         )
-        self._edits = Edits(executor, self._first_record, is_stored=plan.is_stored)
+        self._edits = EditTracker(executor, self._first_record, is_stored=plan.is_stored)
         self._signals = Signals(self._checkpointer.save_latest)
         self._context = DriverContext(
             self._state, executor, self._checkpointer, self._signals.check
@@ -216,7 +213,7 @@ class TrainingLoop:
         if self._hooks.have_stopped_job():
             self._context.stop()
         if self._stop_reason() and checkpointer.latest:
-            rerun = Rerun(
+            rerun = RerunCheck(
                 self._executor,
                 self._first_record,
                 is_large=checkpointer.latest.state.is_large,
@@ -260,7 +257,7 @@ class TrainingLoop:
         """Resets the progress and the history to the checkpoint that the checkpointer is now at."""
         if not self._has_begun:
             self._first_record = record
-            self._edits = Edits(self._executor, record, is_stored=self._plan.is_stored)
+            self._edits = EditTracker(self._executor, record, is_stored=self._plan.is_stored)
         logger.warning("the job goes back to step %d: %s", record.step, cause)
         self._state.record = record
         self._executor.mark_saved_as(None)
@@ -326,7 +323,7 @@ class TrainingLoop:
         if not record:
             return False
         self._context.model_access.clear_journal()
-        self._go_back_to(record, resuming.going_back(saved))
+        self._go_back_to(record, resuming.going_back_warning(saved))
         self._has_redone_epoch = True
         return True
 
@@ -418,7 +415,7 @@ class TrainingLoop:
         """
         plan = self._plan
         if plan.policy.best:
-            best.require_validation(self._context, plan.policy.best)
+            monitoring.require_validation(self._context, plan.policy.best)
         left = (plan.delay_secs or 0) - (time.monotonic() - self._call_time)
         if left > 0:
             logger.info(

@@ -17,7 +17,7 @@ from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved
 from raydist.cluster.actor_group import serialized
 from raydist.data import local, names, report, sources, transform
-from raydist.data.executor.blocks import with_settings
+from raydist.data.executor.dataset_run import with_settings
 from raydist.data.options import InputOptions, is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.data.source import Source, bundled, pick
@@ -71,7 +71,7 @@ def predict(executor: Executor, saved: Saved, input: InputOptions, keep: Sequenc
         num_gpus=gpus,
         runtime_env={
             "env_vars": {
-                **accelerators.hidden(gpus=not gpus),
+                **accelerators.hiding_environment(gpus=not gpus),
                 "KERAS_BACKEND": "tensorflow",
                 "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
             }

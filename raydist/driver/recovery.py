@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from raydist.driver.executor import Executor
-from raydist.driver.health import Failures
+from raydist.driver.health import FailureCounter
 from raydist.errors import WorkerLostError
 from raydist.util.log import logger
 
@@ -18,7 +18,7 @@ def with_recovery(
 
     In between, it ends the group and calls `roll_back`, which returns the step to go on from.
     """
-    failures = Failures(executor.recovery.max_failures)
+    failures = FailureCounter(executor.recovery.max_failures)
     while True:
         try:
             return attempt()

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from raydist.checkpoint.state import Array, Arrays
-from raydist.cluster import memory
+from raydist.cluster import out_of_memory
 from raydist.data.order import Cursor
 from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
-from raydist.driver.times import Times
+from raydist.driver.health import Times
 from raydist.errors import NonFiniteError
 from raydist.messages import Metrics, RunRequest, RunResult, is_loss
 from raydist.util.log import logger
@@ -62,7 +62,7 @@ class Runner:
         self._training = training
         self._skips_in_a_row = 0
         self._topology = executor.topology()
-        self._pacer = schedule.Pacer(
+        self._pacer = schedule.RunPacer(
             executor.model.steps_per_run, len(executor.group.workers), executor.recovery.stall_secs
         )
 
@@ -83,7 +83,10 @@ class Runner:
             reset_metrics=start.position == 0,
             batch_size=rows.batch_size,
         )
-        with times.spending("compute"), memory.advising(lambda: self._memory_advice(rows.sizes)):
+        with (
+            times.spending("compute"),
+            out_of_memory.advising(lambda: self._memory_advice(rows.sizes)),
+        ):
             result = self._executor.run(request, rows.to_send)
             seconds = time.monotonic() - started
             if result.compiled:
@@ -102,7 +105,7 @@ class Runner:
         return CompletedRun(start, batches.cursor, rows.sizes, result)
 
     def _memory_advice(self, sizes: Array) -> str:
-        return memory.advice(int(sizes.max()), self._topology, self._executor.model)
+        return out_of_memory.step_advice(int(sizes.max()), self._topology, self._executor.model)
 
     def _check_finite(self, result: RunResult, first_step: int) -> None:
         """Raises or warns, as `Config.nonfinite` says, if a loss or a gradient was not finite."""

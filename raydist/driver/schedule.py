@@ -74,7 +74,7 @@ def run_secs(workers: int) -> float:
     return min(RUN_SECS * max(workers / 2, 1), 5.0)
 
 
-class Pacer:
+class RunPacer:
     """Picks `steps`, the length of the next run, from the last run's time, unless it is `fixed`."""
 
     def __init__(
@@ -193,7 +193,7 @@ def _how_sharded(cursor: Cursor) -> str:
     return f"sharded by {cursor.shard!r}{workers}{devices}"
 
 
-def add_up(sums: Mapping[str, float], values: Arrays, sizes: Array) -> dict[str, float]:
+def add_weighted(sums: Mapping[str, float], values: Arrays, sizes: Array) -> dict[str, float]:
     """Returns `sums` plus each step's value times its rows, by name.
 
     Steps are added one by one, so that rounding doesn't depend on the length of runs.

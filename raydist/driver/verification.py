@@ -12,11 +12,11 @@ from raydist.checkpoint.store import Saved
 from raydist.config import Recovery, WarmStart
 from raydist.data.options import InputOptions
 from raydist.driver.executor import Executor
+from raydist.driver.health import Times
 from raydist.driver.inputs import loaders
 from raydist.driver.recovery import with_recovery
 from raydist.driver.runner import Runner
 from raydist.driver.state import restore, warm_start
-from raydist.driver.times import Times
 from raydist.errors import ConfigError
 from raydist.messages import Activations, HookCall, Metrics, ModelFactory, is_loss
 from raydist.worker.worker import Worker
@@ -156,7 +156,9 @@ class Verifier:
         reference = self._take_steps(alone, start, step, records_activations=True)
         whole = reference.activations[0]
         tolerance = max(tolerance, 1e-4)
-        found = activations.first_gap(whole, distributed.activations, reference.rows, tolerance)
+        found = activations.first_difference(
+            whole, distributed.activations, reference.rows, tolerance
+        )
         return found and f"the layer {found[0]}, by {found[1]:.2g} at step {step}"
 
     def _take_steps(

@@ -43,7 +43,7 @@ class KerasDescriber(code.Describer):
             rate = optimizer_compat.learning_rate_source(value)
             if callable(rate):
                 self.add(f"{path}.learning_rate", rate, is_argument=True)
-            if spared := optimizer_compat.spared_from_decay(value):
+            if spared := optimizer_compat.decay_exclusions(value):
                 self.add(f"{path}.exclude_from_weight_decay", spared, is_argument=True)
         elif isinstance(value, tf.lookup.StaticHashTable):
             self.add_digest(path, value, lambda: _table_checksum(value))

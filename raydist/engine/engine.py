@@ -17,13 +17,13 @@ from raydist.engine.inputs.staging import Staged
 from raydist.engine.model import activations, build, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.shipping import summaries
-from raydist.engine.shipping.delivered import Delivered
+from raydist.engine.shipping.receiver import GraphReceiver
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.pieces import PieceReader
 from raydist.engine.state.recording import recording_writes
 from raydist.engine.step.dry_run import dry_run
 from raydist.engine.step.loop import Loop
-from raydist.engine.step.loops import Loops
+from raydist.engine.step.loop_cache import LoopCache
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.step.update import Updater
@@ -66,8 +66,8 @@ class Engine:
         self._training = training
         self._updater = Updater(built)
         if factory.is_live:
-            self.delivered = Delivered(built)
-        self._loops = Loops(self._updater, self.delivered if factory.is_live else self._trace)
+            self.delivered = GraphReceiver(built)
+        self._loops = LoopCache(self._updater, self.delivered if factory.is_live else self._trace)
         self._loops_run = 0
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
@@ -169,13 +169,13 @@ class Engine:
         sparse = self._loops.sparse_weights(built.example.reader)
         return frozenset(key for key, each in built.variables.by_key.items() if id(each) in sparse)
 
-    def adopt(self, sparse_keys: frozenset[str]) -> bool:
+    def finish_building(self, sparse_keys: frozenset[str]) -> bool:
         """Shards the optimizers, the last part of building. Returns whether anything is sharded."""
         if self._training:
             self.built.shard_optimizers(sparse_keys)
             self.state.pieces = PieceReader(self.built.variables, self.built.replicas)
         if self.built.factory.is_live:
-            self.delivered.follow_sharding()
+            self.delivered.use_sharded_variables()
         return bool(self.state.pieces.sharded)
 
     def run(self, request: RunRequest, staged: Staged) -> RunResult:
@@ -246,7 +246,7 @@ class Engine:
         # As in Keras, the step of `fit` is traced anew only when the model asks for that.
         if self.built.factory.is_live:
             return
-        with copies.alone(self.built.all_variables, 0):
+        with copies.as_plain_variables(self.built.all_variables, 0):
             if build.refresh_constants(self.built.resolved):
                 self._loops.forget()
 

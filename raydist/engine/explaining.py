@@ -10,16 +10,16 @@ from raydist.config import Config
 from raydist.data.schema import Shard
 from raydist.engine import live
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import device_compat, keras_compat
+from raydist.engine.compat import keras_compat, trace_compat
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.blocks import Block, BlockReader
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition import report
-from raydist.engine.partition.division import Layout
+from raydist.engine.partition.layout import Layout
 from raydist.engine.step import forms
 from raydist.engine.step.program import ROWS
-from raydist.engine.step.programs import Programs
+from raydist.engine.step.program_cache import ProgramCache
 from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.types import KerasModel
 from raydist.errors import ConfigError, InputError, ModelError
@@ -78,9 +78,9 @@ def explain(
         options = TraceOptions.of(resolved, factory, replicas, on_tpu=accelerator == "TPU")
         with (
             keras_compat.using_global_seed_generator(generator),
-            device_compat.tracing_for(accelerator, uses_xla=options.uses_xla),
+            trace_compat.tracing_for(accelerator, uses_xla=options.uses_xla),
         ):
-            programs = Programs(Tracer(resolved, options), layout)
+            programs = ProgramCache(Tracer(resolved, options), layout)
             measured = np.array([list(itertools.chain(*shapes))])
             found, (at,) = programs.choose(
                 form, True, np.array([first.rows]), first.rows, lambda: measured

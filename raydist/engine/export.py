@@ -181,7 +181,7 @@ def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> 
         path
         for path, weight in variables.weights.items()
         if (copies.is_local(weight) or copies.aggregation(weight) != "none")
-        and written & set(map(id, copies.all_of(weight)))
+        and written & set(map(id, copies.local_copies(weight)))
     ]
     if shared:
         raise ModelError(

@@ -18,12 +18,12 @@ from raydist.engine.compat import keras_compat
 from raydist.engine.describer import KerasDescriber
 from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
-from raydist.engine.model import build, first_step, reachable, remaking, settings, variables
+from raydist.engine.model import build, reachable, retracing, settings, variables
 from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.shipping import captured
+from raydist.engine.shipping import resources
 from raydist.engine.shipping.packing import Serialize
-from raydist.engine.shipping.source import GraphSender, Version
+from raydist.engine.shipping.sender import GraphSender, StepVersion
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ModelError
 from raydist.messages import InputFn
@@ -103,18 +103,18 @@ class LiveModel:
     def build(self, element: Nest, *, validates: bool) -> None:
         """Makes the variables that Keras would make in its first step, on the batch `element`."""
         model = self._model
-        draws, handles = first_step.build(model, model.train_step, element)
+        draws, handles = build.build_by_step(model, model.train_step, element)
         if validates and keras_compat.has_unbuilt_scoring(model):
-            first_step.build(model, model.test_step, element)
+            build.build_by_step(model, model.test_step, element)
         # The data may draw from the global generator, so a step that doesn't use it gets a dummy.
         generator = keras_compat.existing_seed_generator()
         self._generator = generator if draws else keras.random.SeedGenerator(0, "unused")
-        captured.attach(model, handles)
+        resources.attach(model, handles)
         self.attributes.mark_built()
         self.restart_draws(self.take_remade_steps())
 
     def close(self) -> None:
-        captured.detach(self._model)
+        resources.detach(self._model)
 
     def __call__(self) -> KerasModel:
         keras_compat.set_seed_generator(self._generator)
@@ -124,7 +124,10 @@ class LiveModel:
         return functools.partial, (self._source.model_fn,)
 
     def source(
-        self, version_of: Callable[[bool], Version], accelerator: str | None, serialize: Serialize
+        self,
+        version_of: Callable[[bool], StepVersion],
+        accelerator: str | None,
+        serialize: Serialize,
     ) -> GraphSender:
         """Returns the sender that traces the model's steps for the workers.
 
@@ -155,13 +158,13 @@ class LiveModel:
 
     def take_remade_steps(self) -> list[str]:
         """Returns the steps ("train", "test") marked for retracing since the last call."""
-        return remaking.take_remade_steps(self._model)
+        return retracing.take_remade_steps(self._model)
 
     def restart_draws(self, steps: Collection[str]) -> None:
         """Resets the counters of `tf.random`'s ops in these steps, as a new trace does in Keras."""
         if steps:
             counters = self._resolved().draws
-            counters.assign(remaking.restarted_draws(counters.numpy(), steps))
+            counters.assign(retracing.restarted_draws(counters.numpy(), steps))
 
     def load(self, state: State) -> None:
         """Loads a checkpoint's variables and plain attributes into the built model."""

@@ -14,7 +14,7 @@ from raydist.checkpoint.state import Arrays
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.batches import unpacked
-from raydist.engine.model import build, remaking, variables
+from raydist.engine.model import build, retracing, variables
 from raydist.engine.model.attributes import Attributes, AttributeValues, with_weights
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
@@ -150,7 +150,7 @@ class Mirror:
 
     def _take_remade_steps(self) -> list[str]:
         is_remakable = isinstance(self.model, keras.Model) and not self.is_eager
-        return remaking.take_remade_steps(self.model) if is_remakable else []
+        return retracing.take_remade_steps(self.model) if is_remakable else []
 
     def _check_trainable(self, before: list[bool], *, is_traced_anew: bool) -> None:
         """Refuses a change of `trainable` that the job can't follow.

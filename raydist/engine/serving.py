@@ -17,7 +17,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.checkpoint.preparation import Preparation
+from raydist.checkpoint.record import Preparation
 from raydist.data.schema import Column, Schema, Shard
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat

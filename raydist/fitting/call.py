@@ -5,18 +5,18 @@ import uuid
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from raydist.checkpoint import plain
-from raydist.checkpoint.plain import stored_as
+from raydist.checkpoint import hook_state
+from raydist.checkpoint.hook_state import stored_as
 from raydist.checkpoint.record import Record
 from raydist.driver.inputs.keras_iterator import KerasIterator
 from raydist.errors import CheckpointError
-from raydist.fitting.folders import Folder
+from raydist.fitting.earlier_calls import Folder
 from raydist.hooks.base import Context
 from raydist.hooks.callbacks import FitEvents
 
 if TYPE_CHECKING:
     from raydist.engine.live import LiveModel
-    from raydist.engine.shipping.source import Version
+    from raydist.engine.shipping.sender import StepVersion
 
 _Changes = dict[str, Any]
 
@@ -92,7 +92,7 @@ class FitCall(FitEvents):
     is_stored: bool
     has_workers: bool = False
 
-    def version_of(self, training: bool) -> "Version":
+    def version_of(self, training: bool) -> "StepVersion":
         """Returns which trace of the training or the evaluation step Keras would have by now."""
         step = _step_name(training)
         traced = self.record.traced_with
@@ -112,11 +112,11 @@ class FitCall(FitEvents):
         """Returns the record as a checkpoint holds it."""
         if self.has_workers and self.is_stored:
             self.record.set_since_build = self.live.attributes.changes()
-        return plain.to_dict(self.record)
+        return hook_state.to_dict(self.record)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Restores the record of the step that the job goes back to."""
-        self.record = plain.from_dict(FitRecord, state)
+        self.record = hook_state.from_dict(FitRecord, state)
 
     def restore_attributes(self) -> None:
         """Restores the model's plain attributes, as the callbacks had left them at this step."""

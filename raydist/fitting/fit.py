@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from raydist.config import Checkpoints, Config, Recovery
-from raydist.driver.validation import Validation
+from raydist.driver.evaluation import Validation
 from raydist.errors import ConfigError
-from raydist.fitting import data, folders, overrides
+from raydist.fitting import data, earlier_calls, overrides
 from raydist.fitting.job import FitArguments, FitJob
 from raydist.fitting.overrides import OwnValidation
 from raydist.hooks.base import Hook, checked_hooks
@@ -88,7 +88,7 @@ def fit(
     config = dataclasses.replace(config, nonfinite=config.nonfinite or "continue")
 
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(folders.next_folder(model_dir))
+        folder = stack.enter_context(earlier_calls.next_folder(model_dir))
         job = FitJob(model, folder, scaling, config, checkpoints, recovery)
         stack.callback(job.close)
         # A Ray Dataset may need the CPUs that workers would take.

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from raydist import serialization
-from raydist.checkpoint import plain
+from raydist.checkpoint import hook_state
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints, Config, Recovery
-from raydist.driver import launch, rerun
+from raydist.driver import launch, script_changes
+from raydist.driver.evaluation import Validation
 from raydist.driver.inputs import loaders
 from raydist.driver.loop import TrainingPlan
 from raydist.driver.schedule import Goal
 from raydist.driver.state import restore
-from raydist.driver.validation import Validation
 from raydist.errors import CheckpointError, WorkerLostError
 from raydist.fitting import data, earlier_calls
 from raydist.fitting.call import FitCall, FitRecord
-from raydist.fitting.folders import Folder
+from raydist.fitting.earlier_calls import Folder
 from raydist.hooks import Hook
 from raydist.hooks.callbacks import FIT_STATE_NAME, KerasCallbacks, Position
 from raydist.input import Input
@@ -215,12 +215,16 @@ class FitJob:
         begun = first + record.epoch + (not record.ends_epoch)
         if begun > epochs.stop and record.step:
             change = f"the call asks for epochs={epochs.stop}, and the job has got to epoch {begun}"
-            raise rerun.refusal(path, record, change, f"For that model, ask for epochs={begun}.")
+            raise script_changes.rerun_error(
+                path, record, change, f"For that model, ask for epochs={begun}."
+            )
         asked = self.call.record.initial_epoch
         if epochs.start < asked:
             change = f"initial_epoch was {asked} and is now {epochs.start}"
-            raise rerun.refusal(path, record, change, "For that model, put it back.")
-        check = rerun.Rerun(self._executor, record, is_large=False, is_stopped=is_stopped)
+            raise script_changes.rerun_error(path, record, change, "For that model, put it back.")
+        check = script_changes.RerunCheck(
+            self._executor, record, is_large=False, is_stopped=is_stopped
+        )
         inputs = {TRAINING: arguments.input, **(validation.inputs if validation else {})}
         check.check(path, Goal(epochs.stop - first), inputs, self._settings)
         if validation and not validation.inputs:
@@ -311,7 +315,7 @@ def _stored_call(saved: Saved, folder: Folder) -> tuple[Position, FitRecord]:
         raise CheckpointError(
             f"{folder.path} holds a job of a Trainer, which fit can't go on with. Use a new model_dir."
         )
-    state = plain.unpack(stored, saved.state.hooks)
-    record = plain.from_dict(FitRecord, state)
+    state = hook_state.unpack(stored, saved.state.hooks)
+    record = hook_state.from_dict(FitRecord, state)
     record.check_earlier_calls(folder)
-    return plain.from_dict(Position, state), record
+    return hook_state.from_dict(Position, state), record

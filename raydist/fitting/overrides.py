@@ -8,9 +8,9 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ParamSpec
 
+from raydist.driver.evaluation import Validation
 from raydist.driver.executor import Executor
-from raydist.driver.train_state import TrainState
-from raydist.driver.validation import Validation
+from raydist.driver.progress import TrainState
 from raydist.errors import ConfigError
 from raydist.input import Input
 from raydist.messages import Metrics

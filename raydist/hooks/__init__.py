@@ -5,9 +5,8 @@ from raydist.hooks.callbacks import KerasCallbacks
 from raydist.hooks.exporters import ExportBest, ExportFinal, ExportLatest
 from raydist.hooks.monitoring import ReduceOnPlateau, StopOnMetric
 from raydist.hooks.progress import Log, Progress
-from raydist.hooks.reporters import MLflow, Tune
+from raydist.hooks.reporters import MLflow, TensorBoard, Tune
 from raydist.hooks.simple import Every, Profile, StopAt, WaitForStep
-from raydist.hooks.tensorboard import TensorBoard
 
 __all__ = [
     "Context",

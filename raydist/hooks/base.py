@@ -312,7 +312,7 @@ def overrides(hook: Hook, method: str) -> bool:
 
 def checked_hooks(name: str, hooks: Iterable[Hook], *, on_workers: bool = False) -> list[Hook]:
     """Checks the hooks that were passed as the argument `name`, and returns them as a list."""
-    checked = checks.each_a(name, hooks, Hook, "raydist.Hook instance")
+    checked = checks.list_of_instances(name, hooks, Hook, "raydist.Hook instance")
     for hook in checked:
         kind = type(hook).__name__
         checks.optional_whole(f"{kind}.every_steps", hook.every_steps)

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar, cast
 
-from raydist.checkpoint import plain
-from raydist.checkpoint.plain import stored_as
+from raydist.checkpoint import hook_state
+from raydist.checkpoint.hook_state import stored_as
 from raydist.errors import WorkerLostError
 from raydist.hooks.background import FAILING
 from raydist.hooks.base import Context, EvaluationHook, Hook
@@ -83,7 +83,7 @@ class KerasCallbacks(Hook):
     def __init__(self, callbacks: Iterable[Any]) -> None:
         keras = sys.modules.get("keras")
         base = keras.callbacks.Callback if keras else type(None)
-        self.callbacks: list[Any] = checks.each_a(
+        self.callbacks: list[Any] = checks.list_of_instances(
             "callbacks", callbacks, base, "keras.callbacks.Callback"
         )
         # These modules import Keras. A program that has callbacks has imported it already.
@@ -275,7 +275,7 @@ class KerasCallbacks(Hook):
         if self._has_started:
             now = self._states.get(has_ended=position.has_ended)
             position = dataclasses.replace(position, stored_callbacks=now)
-        return plain.to_dict(position) | fit_state
+        return hook_state.to_dict(position) | fit_state
 
     def set_state(self, state: Any) -> None:
         """Restores the position. The callbacks keep their attributes: no event is repeated."""
@@ -284,7 +284,7 @@ class KerasCallbacks(Hook):
             if self._fit.has_workers:
                 self._load(state)
             return
-        stored = plain.from_dict(Position, state).stored_callbacks
+        stored = hook_state.from_dict(Position, state).stored_callbacks
         if [name for name, _ in stored] == [type(each).__name__ for each in self.callbacks]:
             self._load(state)
 
@@ -299,7 +299,7 @@ class KerasCallbacks(Hook):
             self._fit.restore_attributes()
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self.go_to(plain.from_dict(Position, state))
+        self.go_to(hook_state.from_dict(Position, state))
         if self._fit:
             self._fit.set_state(state)
 

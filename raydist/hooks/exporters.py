@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from raydist.errors import CheckpointError, ConfigError
 from raydist.hooks.base import Context, Hook, SignatureFn, Signatures
-from raydist.hooks.best import Best, value_of
+from raydist.hooks.monitoring import BestMetric, value_of
 from raydist.util import checks, outputs, paths
 
 SAVED_MODEL = "saved_model.pb"
@@ -38,7 +38,7 @@ class Exporter(Hook):
     def __init__(
         self, path: str | os.PathLike[str], signatures: Signatures, keep: int | None
     ) -> None:
-        self._path = paths.lasting(checks.path("path", path))
+        self._path = paths.persistent_location(checks.path("path", path))
         self._signatures = signatures
         self._keep = checks.optional_whole("keep", keep)
         self._steps: list[int] = []
@@ -100,7 +100,7 @@ class ExportBest(Exporter):
         checks.instance("metric", metric, str, "metric's name")
         checks.one_of("mode", mode, ("min", "max"))
         super().__init__(path, signatures, keep)
-        self._best = Best(metric, mode)
+        self._best = BestMetric(metric, mode)
 
     def before_job(self, context: Context) -> None:
         super().before_job(context)

@@ -1,14 +1,62 @@
 """Monitors a metric: tracks its best value, and stops the job or lowers its rate on a plateau."""
 
+import dataclasses
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from raydist.errors import ConfigError
 from raydist.hooks.base import Context, Hook
-from raydist.hooks.best import Best, require_validation, value_of
 from raydist.util import checks
 from raydist.util.log import logger
+
+
+@dataclasses.dataclass
+class BestMetric:
+    """Tracks the best `value` of a metric. A change of `min_delta` or less is no improvement."""
+
+    metric: str
+    mode: str
+    min_delta: float = 0.0
+    value: float | None = None
+
+    def update(self, value: float) -> bool:
+        """Records `value` if it is the new best, and returns whether it is. NaN never is."""
+        if self.value is None:
+            improves = not math.isnan(value)
+        elif self.mode == "min":
+            improves = value < self.value - self.min_delta
+        else:
+            improves = value > self.value + self.min_delta
+        if improves:
+            self.value = value
+        return improves
+
+    def resume(
+        self, metric: str | None = None, mode: str | None = None, value: float | None = None
+    ) -> None:
+        """Takes a stored best value, unless that was the best by another metric or mode."""
+        self.value = value if (metric, mode) == (self.metric, self.mode) else None
+
+
+def value_of(metrics: Mapping[str, object], name: str) -> float:
+    """Returns a scalar metric, or raises an error that lists the available ones."""
+    found = metrics.get(name)
+    if not isinstance(found, float):
+        known = [key for key, value in metrics.items() if isinstance(value, float)]
+        raise ConfigError(
+            f"There is no metric {name!r}, only {checks.listed(known)}.{checks.suggest(name, known)}"
+        )
+    return float(found)
+
+
+def require_validation(context: Context, metric: str) -> None:
+    """Refuses a `val_` metric in a job that has no validation data."""
+    if metric.startswith("val_") and not context.has_validation:
+        raise ConfigError(f"{metric} comes from an evaluation. Call train_and_evaluate, not train.")
+
 
 _CONDITIONS = ("no_decrease", "no_increase", "below", "above")
 _INITIAL_STATE = {"sum": 0.0, "rows": 0, "best": None, "since": 0, "stopped": False}
@@ -25,7 +73,7 @@ class _MetricMonitor(Hook):
     _sum: float
     _rows: int
 
-    def __init__(self, best: Best, every_steps: int | None, *settings: object) -> None:
+    def __init__(self, best: BestMetric, every_steps: int | None, *settings: object) -> None:
         checks.instance("metric", best.metric, str, "metric's name")
         self._best = best
         self._metric = best.metric
@@ -134,7 +182,7 @@ class StopOnMetric(_MetricMonitor):
         self._patience = checks.whole("patience", 3 if patience is None else patience)
         min_delta = checks.number("min_delta", min_delta, least=0)
         self._checkpoint_name = f"StopOnMetric {metric}" if restore_best else None
-        best = Best(metric, "min" if when in ("no_decrease", "below") else "max", min_delta)
+        best = BestMetric(metric, "min" if when in ("no_decrease", "below") else "max", min_delta)
         super().__init__(best, every_steps, when, self._patience, self._threshold, min_delta)
 
     def has_stopped_job(self) -> bool:
@@ -185,7 +233,7 @@ class ReduceOnPlateau(_MetricMonitor):
         self._patience = checks.whole("patience", patience)
         min_delta = checks.number("min_delta", min_delta, least=0)
         self._min_rate = checks.number("min_rate", min_rate, least=0)
-        super().__init__(Best(metric, mode, min_delta), every_steps, mode)
+        super().__init__(BestMetric(metric, mode, min_delta), every_steps, mode)
 
     def begin(self, context: Context) -> None:
         super().begin(context)

@@ -85,7 +85,9 @@ class Profile(Hook):
     ) -> None:
         self._start = checks.whole("start", start, least=0)
         self._stop = checks.whole("stop", stop, least=self._start + 1)
-        self._log_dir = None if log_dir is None else paths.lasting(checks.path("log_dir", log_dir))
+        self._log_dir = (
+            None if log_dir is None else paths.persistent_location(checks.path("log_dir", log_dir))
+        )
         # The workers that are being profiled, if any.
         self._workers: object = None
 

@@ -31,7 +31,7 @@ def leave_tpu() -> None:
     os.environ.setdefault(_LOADS_TPU, "0")
 
 
-def hidden(*, gpus: bool = True) -> dict[str, str]:
+def hiding_environment(*, gpus: bool = True) -> dict[str, str]:
     """Returns the environment variables that hide the TPU, and with `gpus` the GPUs too.
 
     Ray itself hides none from a task that asks for none.
@@ -39,9 +39,9 @@ def hidden(*, gpus: bool = True) -> dict[str, str]:
     return {_LOADS_TPU: "0"} | ({"CUDA_VISIBLE_DEVICES": ""} if gpus else {})
 
 
-def leave_all() -> None:
+def hide_all() -> None:
     """Hides the TPU and the GPUs from this process."""
-    os.environ |= hidden()
+    os.environ |= hiding_environment()
 
 
 def take_tpu() -> None:

@@ -14,7 +14,7 @@ from raydist.errors import ConfigError
 from raydist.serialization import environment, frameworks, modules, pickling, selection, settings
 from raydist.serialization.dependencies import FLAGS, DependencySearch
 from raydist.serialization.modules import module_times as module_times
-from raydist.serialization.settings import forget as forget
+from raydist.serialization.settings import forget_applied_settings as forget_applied_settings
 from raydist.util import checks
 
 _IMPORT_ID = uuid.uuid4().hex
@@ -147,7 +147,7 @@ def checksum(value: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-class Pinned:
+class PinnedFunction:
     """Wraps a user's function, and serializes it only once in each call of a Trainer.
 
     So every process gets the same settings, and a worker that replaces another computes what that

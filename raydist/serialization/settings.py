@@ -269,6 +269,6 @@ def _apply(settings: Sequence[Setting], context: _ApplyContext) -> dict[Place, s
     return {place: problem for place, problem in problems.items() if problem}
 
 
-def forget() -> None:
+def forget_applied_settings() -> None:
     """Makes the next `apply` set every setting again, which undoes this process's own changes."""
     _applied.clear()

@@ -60,7 +60,7 @@ def path(name: str, value: object) -> str:
     return str(os.fspath(value))
 
 
-def each_a(name: str, values: object, kind: type[T], spelled: str) -> list[T]:
+def list_of_instances(name: str, values: object, kind: type[T], spelled: str) -> list[T]:
     """Returns `values` as a list. Raises unless each is a `kind`, which errors call `spelled`."""
     if not isinstance(values, Iterable):
         raise ConfigError(f"{name} must be a list; got a {type(values).__name__}.")

@@ -96,7 +96,7 @@ def _redirect(targets: dict[int, int]) -> None:
 
 
 @contextlib.contextmanager
-def root_logger_kept() -> Iterator[None]:
+def preserve_root_logger() -> Iterator[None]:
     """Keeps absl, which TensorFlow logs through, from setting up the root logger.
 
     It does so whenever that logger has no handler, so a placeholder is added meanwhile.

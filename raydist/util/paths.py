@@ -68,11 +68,11 @@ def shown(location: str) -> str:
     return redacted(re.sub(r"""[\s'"]""", lambda found: f"%{ord(found[0]):02X}", location))
 
 
-def lasting(location: str | os.PathLike[str], *, may_come_along: bool = False) -> str:
+def persistent_location(location: str | os.PathLike[str], *, may_be_uploaded: bool = False) -> str:
     """Returns a location that outlasts a Ray job's working directory, which Ray deletes.
 
     In such a directory, a relative path is taken under `~/raydist`. Any other location is returned
-    unchanged. With `may_come_along`, a file that was uploaded with the job is used instead, unless
+    unchanged. With `may_be_uploaded`, a file that was uploaded with the job is used instead, unless
     `~/raydist` has one of that name.
     """
     text = os.fspath(location)
@@ -82,7 +82,9 @@ def lasting(location: str | os.PathLike[str], *, may_come_along: bool = False) -
         return text
     is_kept = os.path.exists(os.path.join(os.path.expanduser(_PERSISTENT_ROOT), text))
     was_uploaded = os.path.exists(text) or os.path.exists(f"{text}.index")
-    return text if may_come_along and was_uploaded and not is_kept else _under_persistent_root(text)
+    return (
+        text if may_be_uploaded and was_uploaded and not is_kept else _under_persistent_root(text)
+    )
 
 
 @functools.cache

@@ -77,10 +77,10 @@ class Prefetcher:
         if old and old.has_cached(source):
             return old.info
         for other in self.pipelines.values():
-            if other is old or not other.is_of_call(source):
+            if other is old or not other.is_from_same_call(source):
                 other.close()
         put = in_object_store if uses_ray else Ready
-        new = Pipeline(source, topology, rank, put, sums_up=name == TRAINING)
+        new = Pipeline(source, topology, rank, put, with_checksums=name == TRAINING)
         self.pipelines[name] = new
         if old:
             new.take_over(old)

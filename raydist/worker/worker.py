@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from raydist.engine.comm.replicas import Replicas
     from raydist.engine.engine import Engine
     from raydist.engine.inputs.batches import ShardReader
-    from raydist.engine.shipping.delivered import Delivery, PythonChanges
+    from raydist.engine.shipping.receiver import Delivery, PythonChanges
 
 
 def load_engine() -> None:
@@ -94,9 +94,9 @@ class Worker:
 
     def try_all_reduce(self, dtype: str, size: int) -> tuple[float, bool]:
         """Returns the seconds that an all-reduce of `size` bytes takes, and whether it is right."""
-        from raydist.engine.comm import trial
+        from raydist.engine.comm import group_setup
 
-        return trial.all_reduce(self._replicas, dtype, size)
+        return group_setup.time_all_reduce(self._replicas, dtype, size)
 
     def tpu_refusal(self) -> Exception | None:
         """Returns the error that this model would get on a TPU, if any."""
@@ -124,9 +124,9 @@ class Worker:
         hooks, scaffold = self._hooks.describe()
         return dataclasses.replace(self._engine.dry_run(), hooks=hooks, scaffold=scaffold)
 
-    def adopt(self, sparse_keys: frozenset[str]) -> bool:
+    def finish_building(self, sparse_keys: frozenset[str]) -> bool:
         """Finishes the model. Returns whether it has sharded variables, and so needs its peers."""
-        return self._engine.adopt(sparse_keys)
+        return self._engine.finish_building(sparse_keys)
 
     def connect_to_peers(self, fetch: Callable[[int, Piece], Array]) -> None:
         """Takes the function that reads a piece of a sharded variable from the worker of a rank."""
@@ -173,7 +173,7 @@ class Worker:
 
     def reset_metrics(self, values: Mapping[str, StateValue]) -> None:
         """Resets the metrics of `fit`, given the values that the caller's own reset has left."""
-        self._engine.delivered.reset_held_metrics()
+        self._engine.delivered.reset_python_metrics()
         self._engine.state.load_state_dict(values)
 
     @property

@@ -14,7 +14,7 @@ from fit_parts import Freeze, Tally, X, Y, network, noisy
 from shared_workers import scaling_of
 
 import raydist
-from raydist.driver import idle
+from raydist.driver import idle_workers
 
 
 def kill(context):
@@ -66,7 +66,7 @@ def test_programs_end_as_in_keras_through_a_kill_and_ctrl_c_leaves_the_weights(l
             fit(model, X, Y, 5, shuffle=False, verbose=0, hooks=[interrupt])
     finally:
         signal.signal(signal.SIGINT, before)
-        idle.close()
+        idle_workers.close()
     unchanged.assert_same(model.get_weights(), reference.get_weights())
     assert int(model.optimizer.iterations) == 3
 
@@ -87,7 +87,7 @@ def test_a_kill_sends_a_pipeline_with_an_order_of_its_own_back_to_the_epochs_sta
         data = raydist.Input(input_fn)
         raydist.fit(model, data, epochs=2, callbacks=[tally], scaling=scaling_of(2), **options)
     finally:
-        idle.close()
+        idle_workers.close()
     assert model.get_weights()[0].ravel().round().tolist() == [-2] * 40
     assert (tally.batches, tally.epochs) == (20, [0, 1])
     assert "goes back to step 10" in warnings_logged()[-1]

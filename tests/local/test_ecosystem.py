@@ -12,7 +12,7 @@ import pytest
 import raydist
 from raydist import cli, hooks
 from raydist.checkpoint.store import Store
-from raydist.driver import times
+from raydist.driver import health
 
 CASE = models.Case(models.regressor)
 
@@ -52,7 +52,7 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
 def test_slow_hooks_are_named_once_in_the_log_and_by_status(
     make_trainer, tmp_path, monkeypatch, caplog, capsys
 ):
-    monkeypatch.setattr(times, "_ADVICE_SECS", 3)
+    monkeypatch.setattr(health, "_ADVICE_SECS", 3)
     caplog.set_level("INFO", "raydist")
     wait = hooks.Every(lambda _: time.sleep(1), every_steps=1)
     make_trainer(models.regressor).train(CASE.input(), steps=5, hooks=[wait])

@@ -13,9 +13,9 @@ from fit_parts import Crash, Freeze, Recorder, X, Y, network, noisy
 
 import raydist
 from raydist.data.schema import Nesting
-from raydist.engine.inputs.elements import Elements
+from raydist.engine.inputs.batches import ElementReader
 from raydist.engine.live import LiveModel
-from raydist.fitting import folders, job
+from raydist.fitting import earlier_calls, job
 from raydist.messages import ModelFactory
 
 ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
@@ -102,7 +102,7 @@ class Timed(keras.callbacks.Callback):
 
 def test_a_script_that_goes_on_mid_epoch_has_what_its_callbacks_made(tmp_path, monkeypatch):
     def program(fit, crash_at=None):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(3)
         model, timed = keras.Sequential([Scaled(1)]), Timed()
         model.compile("sgd", "mse")
@@ -175,7 +175,7 @@ def test_an_eager_model_trains_in_this_process_and_the_log_says_so(warnings_logg
 
 def test_a_job_that_goes_on_has_the_step_that_a_callback_had_traced(tmp_path, monkeypatch):
     def program(fit, crash_at=None):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(3)
         model, callbacks = noisy(), [Freeze(), Crash(crash_at)]
         return model, fit(model, X[:16], Y[:16], 8, 3, 0, callbacks, shuffle=False)
@@ -193,7 +193,7 @@ def sent(model, element, accelerator):
     live.build(element, validates=False)
     source = live.source(lambda _: (0, {}), accelerator, job.serialize)
     spec = tf.data.Dataset.from_tensor_slices(element).batch(5).element_spec
-    reader = Elements(Nesting(("rows", "rows"), "", spec))
+    reader = ElementReader(Nesting(("rows", "rows"), "", spec))
     return source.model_fn, source.begin(ModelFactory(live, raydist.Config()), 2, reader)
 
 

@@ -89,7 +89,7 @@ def test_parts_are_summed_and_joined_and_no_result_is_written_over(shared, bound
     vectors = np.random.default_rng(0).integers(0, 99, (5, 3, bounds[-1])).astype("float32")
 
     def work(rank, ring):
-        return [ring.join(ring.reduce_scatter(each[rank], bounds), bounds) for each in vectors]
+        return [ring.concat(ring.reduce_scatter(each[rank], bounds), bounds) for each in vectors]
 
     for results in on_each(3, shared, work):
         np.testing.assert_array_equal(results, vectors.sum(1))
@@ -115,7 +115,7 @@ def test_parts_of_any_size_reach_their_workers_through_several_levels(count, sha
 
     def work(rank, ring):
         own = ring.reduce_scatter(vectors[rank], bounds)
-        return own, ring.join(own, bounds)
+        return own, ring.concat(own, bounds)
 
     parts = np.split(vectors.sum(0), bounds[1:-1])
     for part, (own, whole) in zip(parts, on_each(count, shared, work), strict=True):
@@ -155,7 +155,7 @@ def test_between_nodes_a_join_and_a_sum_pass_each_other():
     def work(rank, ring):
         calls = [
             lambda: ring.sum(np.array(rank + 1)),
-            lambda: ring.join(np.array([rank]), [0, 1, 2]),
+            lambda: ring.concat(np.array([rank]), [0, 1, 2]),
         ]
         with ThreadPoolExecutor() as pool:
             sent, first = ring.sent, pool.submit(calls[rank])

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import raydist
-from raydist.engine.sharding import initial, inspection, layout
+from raydist.engine.sharding import initializers, inspection, layout
 
 SHAPES = st.lists(st.lists(st.integers(1, 90), min_size=1, max_size=3).map(tuple), min_size=1)
 
@@ -23,18 +23,18 @@ def test_layouts_cover_each_value_once_and_evenly(shapes, replicas):
     cuts, wholes = layout.evenly(shapes, replicas), layout.whole(shapes, replicas)
     for each in (*cuts, *wholes):
         assert sum(np.prod(each.shape_of(r)) for r in range(replicas)) == np.prod(each.shape)
-    assert np.ptp(np.diff(layout.joined(cuts))) <= 64
-    assert np.ptp(np.diff(layout.joined(wholes))) <= max(map(np.prod, shapes))
+    assert np.ptp(np.diff(layout.buffer_bounds(cuts))) <= 64
+    assert np.ptp(np.diff(layout.buffer_bounds(wholes))) <= max(map(np.prod, shapes))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
 def test_some_rows_are_drawn_as_in_the_whole_table(dtype):
-    drawn = [getattr(keras.initializers, name)(seed=3) for name in initial._DRAWN]
+    drawn = [getattr(keras.initializers, name)(seed=3) for name in initializers._DRAWN]
     for initializer in (*drawn, keras.initializers.Constant(2.0)):
-        assert initial.can_skip(initializer)
+        assert initializers.can_skip(initializer)
         whole = initializer((50, 3), dtype)
         np.testing.assert_array_equal(
-            initial.rows(initializer, (50, 3), dtype, range(17, 33)), whole[17:33]
+            initializers.rows(initializer, (50, 3), dtype, range(17, 33)), whole[17:33]
         )
 
 

@@ -7,7 +7,7 @@ import pytest
 import released
 from processes import ROOT
 
-from raydist.driver import idle
+from raydist.driver import idle_workers
 
 README = "README.md"
 MANUALS = {
@@ -42,7 +42,7 @@ def after_readme(tmp_path_factory):
     def names(manual):
         if (code := MANUALS[manual][README]) not in done:
             done[code] = run(code, tmp_path_factory.mktemp("readme"), {"__name__": "__main__"})
-            idle.close()
+            idle_workers.close()
         return dict(done[code])
 
     return names

@@ -11,7 +11,7 @@ from pathlib import Path
 import ray
 from ray.cluster_utils import Cluster
 
-from raydist.data.executor.jobs import RayDataTasks
+from raydist.data.executor.scheduler import RayDataTasks
 
 
 def main(mark):

@@ -9,9 +9,9 @@ import pytest
 from processes import run
 
 import raydist
-from raydist.cluster import failure, memory, settings, versions
+from raydist.cluster import failure, out_of_memory, versions, worker_env
 from raydist.data.sharding import Topology
-from raydist.driver.health import Failures
+from raydist.driver.health import FailureCounter
 from raydist.errors import WorkerLostError
 from raydist.messages import ModelInfo
 
@@ -32,18 +32,18 @@ def test_a_model_that_is_made_before_fit_leaves_the_gpus_memory(tmp_path):
 
 def test_the_drivers_settings_of_nccl_reach_the_workers(environment):
     environment["NCCL_SOCKET_IFNAME"] = "ens5"
-    chosen = settings.chosen()
+    chosen = worker_env.chosen()
     environment.clear()
-    settings.apply(chosen, "GPU")
+    worker_env.apply(chosen, "GPU")
     assert (environment["NCCL_SOCKET_IFNAME"], environment["NCCL_DEBUG"]) == ("ens5", "WARN")
 
 
 def test_only_the_tpus_worker_loads_its_library(environment, tmp_path, monkeypatch):
     (tmp_path / "libtpu").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    settings.apply(settings.chosen(), "CPU")
+    worker_env.apply(worker_env.chosen(), "CPU")
     assert environment["TPU_LOAD_LIBRARY"] == "0"
-    settings.apply(settings.chosen(), "TPU")
+    worker_env.apply(worker_env.chosen(), "TPU")
     assert "TPU_LOAD_LIBRARY" not in environment
     assert environment["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] == str(tmp_path / "libtpu/libtpu.so")
 
@@ -81,7 +81,7 @@ def test_a_mix_up_of_builds_is_found(tmp_path, monkeypatch, order, has_tpu, prob
         patch.setattr(sys, "path", [str(tmp_path)])
         found, version = versions.builds(), versions.installed()["tensorflow"]
     assert (found.imported, version) == order[-1]
-    said = versions.mix_up(found, has_tpu=has_tpu)
+    said = versions.build_conflict(found, has_tpu=has_tpu)
     assert (
         said is None
         if problem is None
@@ -133,7 +133,9 @@ def test_the_advice_on_memory_fits_the_job(batch_size, topology, model, advice):
     info = ModelInfo(None, None, (), **model)
     with (
         pytest.raises(WorkerLostError, match=f"^worker 0 ran out of memory. .*{advice}"),
-        memory.advising(lambda: memory.advice(batch_size, Topology(*topology), info)),
+        out_of_memory.advising(
+            lambda: out_of_memory.step_advice(batch_size, Topology(*topology), info)
+        ),
     ):
         raise killed_for_memory()
 
@@ -144,7 +146,7 @@ def killed_for_memory():
 
 
 def test_workers_that_are_killed_for_memory_are_not_replaced_for_ever():
-    failures = Failures(2)
+    failures = FailureCounter(2)
     for step in (10, 20):
         failures.add(killed_for_memory(), step)
     failures.add(WorkerLostError("worker 0 died"), 30)

@@ -5,14 +5,14 @@ import pytest
 import raydist
 from raydist.cluster import stalls, versions
 from raydist.cluster.stalls import ProbeReply
-from raydist.driver import schedule, times
-from raydist.driver.health import Failures, Stragglers
+from raydist.driver import health, schedule
+from raydist.driver.health import FailureCounter, StragglerDetector
 from raydist.errors import WorkerLostError
 from raydist.messages import COLD_SECS
 
 
 def test_only_failures_without_progress_count():
-    failures = Failures(2)
+    failures = FailureCounter(2)
     for step in (0, 0, 5, 5, 9, 9):
         failures.add(WorkerLostError(f"at {step}"), step)
     with pytest.raises(raydist.WorkerError, match=r"3 times.*step 9.*\n1. at 9\n2. at 9\n3. last"):
@@ -61,7 +61,7 @@ def test_the_worker_that_most_cannot_reach_is_blamed():
 
 def test_only_a_steady_straggler_is_named_and_once():
     slow, even = [(1, 0.6), (1, 0.0), (1, 0.6)], [(1, 0.1)] * 3
-    stragglers = Stragglers()
+    stragglers = StragglerDetector()
     assert not any(stragglers.observe(each) for each in [slow, slow, even] * 20)
     assert list(filter(None, map(stragglers.observe, [slow] * 40))) == [(1, pytest.approx(2.5))]
 
@@ -83,7 +83,7 @@ def test_workers_join_by_the_estimators_rules():
 
 def test_each_second_is_counted_once():
     now = [0.0]
-    spent = times.Times(lambda: now[0])
+    spent = health.Times(lambda: now[0])
     now[0] += 100
     with spent.spending("hooks"):
         now[0] += 1
@@ -97,8 +97,8 @@ def test_each_second_is_counted_once():
         "compute": 9,
         "input": 30,
     }
-    assert times.advice(seconds).startswith("75% of the time goes into waiting for input")
-    assert times.advice({**seconds, "compute": 31}) is None
+    assert health.speed_advice(seconds).startswith("75% of the time goes into waiting for input")
+    assert health.speed_advice({**seconds, "compute": 31}) is None
 
 
 def test_versions_are_compared():

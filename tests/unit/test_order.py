@@ -16,9 +16,8 @@ from raydist.data.dataset import ColumnDataset
 from raydist.data.decode import Origin
 from raydist.data.order import Order
 from raydist.data.replay import ReplayBuffer
-from raydist.data.sharding import Topology
+from raydist.data.sharding import Topology, steps_of_pipelines
 from raydist.data.source import FilePart, Source
-from raydist.data.spread import spread
 from raydist.data.table import TableIterator
 from raydist.data.tasks import ThreadTasks
 from raydist.data.types import Kind
@@ -271,7 +270,7 @@ def test_every_pulled_row_is_in_exactly_one_step(shard, topology, batch_size, da
         np.append(data.draw(pulled_rows), 3),
         *(data.draw(pulled_rows) for _ in range(topology.workers - 1)),
     ]
-    _, steps = spread(shard, topology, batch_size, pulled)
+    _, steps = steps_of_pipelines(shard, topology, batch_size, pulled)
     used = []
     for rank, slices in enumerate(steps):
         lengths = [1, *pulled[rank]]

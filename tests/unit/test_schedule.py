@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 
 import raydist
-from raydist.checkpoint.keep import expendable
+from raydist.checkpoint.cleanup import expendable
 from raydist.cluster.request import ResourceRequest, fits, matches, threads
 from raydist.data.order import Cursor, Order
 from raydist.driver import schedule
@@ -29,7 +29,7 @@ def test_runs_land_on_what_is_due():
 
 @pytest.mark.parametrize(("step_secs", "settled"), [(0.001, 500), (0.05, 10), (3, 1)])
 def test_pacer_settles_at_half_a_second(step_secs, settled):
-    pacer = schedule.Pacer(None)
+    pacer = schedule.RunPacer(None)
     pacer.observe(pacer.steps, 5)  # Compilation.
     for _ in range(5):
         pacer.observe(pacer.steps, pacer.steps * step_secs)
@@ -40,7 +40,7 @@ def test_pacer_settles_at_half_a_second(step_secs, settled):
 
 
 def test_a_fixed_pace_stays():
-    pacer = schedule.Pacer(7)
+    pacer = schedule.RunPacer(7)
     pacer.observe(7, 100)
     assert pacer.steps == 7
 
@@ -125,7 +125,7 @@ def test_a_long_wait_says_what_for(caplog):
 
 def test_large_groups_take_longer_runs_up_to_a_point():
     def settled(workers, stall_secs=None):
-        pacer = schedule.Pacer(None, workers, stall_secs)
+        pacer = schedule.RunPacer(None, workers, stall_secs)
         for _ in range(9):
             pacer.observe(pacer.steps, pacer.steps / 128)
         return pacer.steps

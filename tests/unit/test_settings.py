@@ -383,7 +383,7 @@ def test_absls_flags_arrive_wherever_they_were_defined(write, worker):
 
 def test_a_pinned_function_keeps_its_settings_for_a_call_and_then_notices_a_change(write, worker):
     package = write(config=CONFIG, model="from . import config\ndef read(): return config.RATE")
-    pinned = serialization.Pinned(package.model.read, "model_fn")
+    pinned = serialization.PinnedFunction(package.model.read, "model_fn")
     sent(pinned)
     package.config.RATE = 7
     assert worker.call(sent(pinned)) == 0

@@ -143,8 +143,8 @@ def test_arrays_come_back_as_they_were(store):
 
 
 DAMAGE = {
-    "cut arrays": (shards.DRIVERS, lambda data: data[:-1]),
-    "altered arrays": (shards.DRIVERS, lambda data: b"\xff" + data[1:]),
+    "cut arrays": (shards.DRIVER_FILE, lambda data: data[:-1]),
+    "altered arrays": (shards.DRIVER_FILE, lambda data: b"\xff" + data[1:]),
     "cut manifest": (format.MANIFEST, lambda data: data[:50]),
     "altered manifest": (format.MANIFEST, lambda data: data.replace(b'"step": ', b'"step": 1')),
 }
@@ -250,7 +250,7 @@ def test_a_large_state_is_read_when_it_is_needed_and_only_so_far(store, monkeypa
     monkeypatch.setattr(arrays, "PIECE_BYTES", 64)
     store.save(Record(3), State({"model": {"w": np.arange(40.0)}}, {}))
     lazy = store.newest(checked=False).state.groups["model"]["w"]
-    with Path(store.last_written, shards.DRIVERS).open("r+b") as file:
+    with Path(store.last_written, shards.DRIVER_FILE).open("r+b") as file:
         file.write(b"spoilt")
     assert list(arrays.flat(lazy, 9, 27)) == list(range(9, 27))
     steps = []

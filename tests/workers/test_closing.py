@@ -9,7 +9,7 @@ import pytest
 import ray
 from processes import eventually
 
-from raydist.data.executor.jobs import RayDataTasks
+from raydist.data.executor.scheduler import RayDataTasks
 
 pytestmark = pytest.mark.core
 
@@ -34,7 +34,7 @@ def test_a_task_is_cancelled_only_if_it_goes_on(tmp_path, monkeypatch, ends):
     pid = int(next(tmp_path.glob("*.pid")).stem)
     monkeypatch.setattr(ray, "cancel", recorded)
     if ends:
-        monkeypatch.setattr("raydist.data.executor.run._ENDING_SECS", 60)
+        monkeypatch.setattr("raydist.data.executor.consumer._ENDING_SECS", 60)
         (tmp_path / "go").touch()
     tasks.cancel()
     assert len(cancelled) == (0 if ends else 1)

@@ -4,7 +4,7 @@ import pytest
 
 from raydist.cluster.request import ResourceRequest
 from raydist.doctor import training
-from raydist.doctor.report import Findings
+from raydist.doctor.nodes import Findings
 
 
 def findings(workers, devices, accelerator="CPU"):

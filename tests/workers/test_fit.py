@@ -13,7 +13,7 @@ from shared_workers import scaling_of
 
 import raydist
 from raydist.driver import executor
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 
 def unknown_length(rows=slice(None)):
@@ -115,7 +115,7 @@ def test_a_script_with_two_calls_goes_on_where_it_stopped(
     make_trainer, tmp_path, monkeypatch, warnings_logged
 ):
     def script(fit, crash_at=None, log="log.csv"):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(3)
         model, cycle, ends = network(), Cycle(), []

@@ -11,7 +11,7 @@ from processes import contents
 from shared_workers import scaling_of
 
 import raydist
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 RELEASE, LAST_RELEASE = released.FIXTURES / "97eee84", released.FIXTURES / "27ad809"
 
@@ -32,7 +32,7 @@ def test_a_released_job_ends_as_the_release_ended_it(make_trainer, tmp_path, war
 @pytest.fixture
 def run_again(make_trainer, tmp_path, monkeypatch):
     """Runs a script on a copy of its stored job, checks how it ends, and returns its new steps."""
-    monkeypatch.setattr(folders, "_finished", {})
+    monkeypatch.setattr(earlier_calls, "_finished", {})
 
     def run(state, name, workers):
         job = shutil.copytree(LAST_RELEASE / state / name, tmp_path / "job")

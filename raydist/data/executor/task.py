@@ -12,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from raydist.data.executor.objects import checked
-from raydist.data.tasks import Note
+from raydist.data.tasks import SmallResult
 from raydist.errors import InputError, RaydistError
 from raydist.runtime import accelerators
 
@@ -21,7 +21,7 @@ _INLINE_BYTES = 102 << 10
 
 
 @dataclasses.dataclass(frozen=True)
-class CallReport(Note):
+class CallReport(SmallResult):
     """Tells how a call went. It is the call's last output."""
 
     seconds: float
@@ -44,14 +44,14 @@ class _ValueTable(pd.DataFrame):  # type: ignore[misc]
     def __reduce__(self) -> tuple[object, ...]:
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(self.value, 5, buffer_callback=buffers.append)
-        if not isinstance(self.value, Note | RaydistError):
+        if not isinstance(self.value, SmallResult | RaydistError):
             head = head.ljust(_INLINE_BYTES - sum(buffer.raw().nbytes for buffer in buffers))
         return functools.partial(pickle.loads, buffers=buffers), (head,)
 
 
 def prepare(set_up: Callable[[], None] | None = None) -> None:
     """Prepares a process in which TensorFlow may parse records, or be used by a transform."""
-    accelerators.leave_all()
+    accelerators.hide_all()
     # TensorFlow would complain of each GPU that it doesn't find.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Keras is loaded with TensorFlow, and need not import its plotting libraries here.

@@ -11,7 +11,7 @@ from raydist.data.columns import Columns
 from raydist.data.decode import Decoder
 from raydist.data.options import InputOptions
 from raydist.data.source import PieceRead, Source, bundled, read_blocks
-from raydist.data.tasks import Handle, Note, Tasks, result_of
+from raydist.data.tasks import Handle, SmallResult, Tasks, result_of
 from raydist.recipe import rows
 from raydist.recipe.rows import Checksum, Ranges
 
@@ -21,7 +21,7 @@ _WantedRows = tuple[int, Ranges]
 
 
 @dataclasses.dataclass(frozen=True)
-class _TaskResult(Note):
+class _TaskResult(SmallResult):
     """Carries the checksum that a task has computed back to the driver."""
 
     checksum: Checksum

@@ -11,11 +11,11 @@ from ray.data.block import BlockAccessor
 
 from raydist.data import names, roles, types
 from raydist.data.decode import Origin
-from raydist.data.executor.blocks import DatasetBlock, DatasetRun
+from raydist.data.executor.dataset_run import DatasetBlock, DatasetRun
 from raydist.data.executor.nodes import Nodes
 from raydist.data.options import InputOptions
 from raydist.data.source import FilePart, Source, Tables, pick, pick_types
-from raydist.data.tasks import Patience, Tasks, result_of
+from raydist.data.tasks import InputWait, Tasks, result_of
 from raydist.errors import InputError
 from raydist.util.log import logger
 
@@ -27,7 +27,7 @@ _SPILLING_SHARE = 0.8
 
 def prepare(input: InputOptions, tasks: Callable[[], Tasks]) -> Callable[[], Source]:
     """Checks the column names if the schema is known, and returns a function that runs the Dataset."""
-    dataset, unread = narrowed(input, input.source)
+    dataset, unread = select_used_columns(input, input.source)
 
     def read() -> Source:
         run = tasks()
@@ -36,7 +36,7 @@ def prepare(input: InputOptions, tasks: Callable[[], Tasks]) -> Callable[[], Sou
     return read
 
 
-def narrowed(input: InputOptions, dataset: Dataset) -> tuple[Dataset, list[str]]:
+def select_used_columns(input: InputOptions, dataset: Dataset) -> tuple[Dataset, list[str]]:
     """Returns the Dataset with only the columns in use, and the names of the dropped columns.
 
     It drops none if the Dataset is materialized, or must run to show its schema.
@@ -99,7 +99,7 @@ def _schemas(*blocks: Any) -> list[list[pa.Schema]]:
 def _materialize(dataset: Dataset) -> list[DatasetBlock]:
     """Runs the Dataset and returns all its blocks. It warns once if Ray will spill them to disk."""
     nodes = Nodes()
-    patience = Patience("the Dataset to run")
+    patience = InputWait("the Dataset to run")
     run = DatasetRun(dataset, nodes)
     blocks = list[DatasetBlock]()
     room = _SPILLING_SHARE * nodes.store_bytes()

@@ -92,7 +92,7 @@ def find_files(locations: Sequence[str | os.PathLike[str]]) -> list[File]:
     return list(found.values())
 
 
-def log_passed_over(passed: Iterable[str], why: str) -> None:
+def log_skipped(passed: Iterable[str], why: str) -> None:
     """Logs the files that are skipped, and why.
 
     Each call of a Trainer lists its source anew, so a message that was logged before is dropped.
@@ -123,7 +123,7 @@ def _find(location: str) -> list[File]:
             pattern.insert(0, name)
     hidden: list[str] = []
     found = sorted(_walk(filesystem, path, pattern, hidden), key=lambda entry: entry.path)
-    log_passed_over(hidden, "hidden files and markers")
+    log_skipped(hidden, "hidden files and markers")
     if not found and pattern:
         raise InputError(f"No file matches {paths.shown(location)}.")
     if not found:

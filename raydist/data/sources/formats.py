@@ -9,7 +9,7 @@ from typing import Any
 from raydist.data.source import Source
 from raydist.data.sources import arrow, images, text
 from raydist.data.sources.csv.reader import CsvReader
-from raydist.data.sources.files import File, log_passed_over
+from raydist.data.sources.files import File, log_skipped
 from raydist.data.sources.json_lines import JsonLinesReader
 from raydist.data.sources.parquet import open_parquet
 from raydist.data.sources.reader import Reader, ReadRequest
@@ -56,7 +56,7 @@ def classify(files: Sequence[File], stated: Format | None) -> tuple[Format, list
     All files must have one format, unless it is `stated` or most of them are images.
     """
     kept = [file for file in files if not (file.folder and re.fullmatch(_DOCUMENT, _name(file)))]
-    log_passed_over({file.path for file in files} - {file.path for file in kept}, "documents")
+    log_skipped({file.path for file in files} - {file.path for file in kept}, "documents")
     if not kept:
         raise InputError(f"The folder {files[0].folder} holds no data files.")
     if stated:

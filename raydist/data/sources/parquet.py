@@ -30,7 +30,7 @@ from raydist.data.source import (
     pick,
     pick_types,
 )
-from raydist.data.sources.files import File, log_passed_over
+from raydist.data.sources.files import File, log_skipped
 from raydist.data.sources.reader import ReadRequest
 from raydist.errors import InputError
 
@@ -57,7 +57,7 @@ def open_parquet(request: ReadRequest) -> Source:
     if not filled:
         raise request.no_rows()
     empty = (file.path for file, (_, groups) in zip(files, footers, strict=True) if not groups)
-    log_passed_over(empty, "they have no rows")
+    log_skipped(empty, "they have no rows")
     first, schema = filled[0]
     # Folders like `year=2024` are columns too, but only if they are asked for.
     partitions = [name for name in _partitions(first) if name not in schema.names]

@@ -10,7 +10,7 @@ import pyarrow as pa
 from raydist.data import names, options, roles, types
 from raydist.data.decode import Origin
 from raydist.data.source import PIECE_BYTES, TASK_BYTES, FilePart, Source, Tables, bundled
-from raydist.data.sources.files import File, log_passed_over
+from raydist.data.sources.files import File, log_skipped
 from raydist.data.sources.reader import Convert, Details, Header, Reader, ReadRequest, Summary
 from raydist.data.tasks import Handle, Tasks
 
@@ -79,9 +79,7 @@ def _source(
     kinds = types.unify(schemas, request.input)
     ends = {summary.origin.where: summary.origin.first_row + summary.rows for summary in summaries}
     rows = [ends.get(file.path, 0) for file in request.files]
-    log_passed_over(
-        (file.path for file in request.files if file.path not in ends), "they have no rows"
-    )
+    log_skipped((file.path for file in request.files if file.path not in ends), "they have no rows")
     # In reverse, so that the first warning on each topic overwrites the later ones.
     warnings = (pair for summary in summaries[::-1] for pair in summary.warnings.items())
     firsts = list({topic: text for topic, text in warnings if text}.values())

@@ -11,15 +11,15 @@ import ray.data
 from raydist.data import options
 from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
 from raydist.data.decode import Origin
-from raydist.data.executor.blocks import DatasetRun
-from raydist.data.executor.jobs import RayDataTasks
+from raydist.data.executor.dataset_run import DatasetRun
+from raydist.data.executor.scheduler import RayDataTasks
 from raydist.data.options import InputOptions
 from raydist.data.order import Cursor, plan_stream
 from raydist.data.sharding import Sharding, Topology
 from raydist.data.source import FilePart
 from raydist.data.sources import dataset as datasets
 from raydist.data.streams.epoch import Epoch, PendingBlocks
-from raydist.data.tasks import Patience
+from raydist.data.tasks import InputWait
 from raydist.errors import InputError
 from raydist.runtime import ray_compat, ray_data_compat
 from raydist.util.log import logger
@@ -47,7 +47,7 @@ class StreamedDataset(ColumnDataset):
         blocks, unread = self._run(epoch)
         self._opened: PendingBlocks | None = blocks
         try:
-            input_wait = Patience(WAITING_FOR)
+            input_wait = InputWait(WAITING_FOR)
             while not blocks.wait_for_rows(SAMPLE_ROWS, 0.25):
                 input_wait.tick(blocks.rows)
             first = [block for _, block in blocks.queue]
@@ -93,7 +93,7 @@ class StreamedDataset(ColumnDataset):
         what = f"a whole run of the Dataset, for the classes of {name!r}; classes=[...] spares that"
         logger.info("waiting for %s", what)
         blocks = self._run(self._epoch)[0]
-        input_wait = Patience(what)
+        input_wait = InputWait(what)
         while not blocks.run.is_used_up:
             blocks.wait_for_rows(blocks.rows + 1, 0.25)
             input_wait.tick(blocks.rows)
@@ -117,7 +117,7 @@ class StreamedDataset(ColumnDataset):
                     "and use shuffle=True",
                     name,
                 )
-        dataset, unread = datasets.narrowed(self._input, dataset)
+        dataset, unread = datasets.select_used_columns(self._input, dataset)
         return PendingBlocks(DatasetRun(dataset, self._ray_tasks.nodes, epoch)), unread
 
 

@@ -19,17 +19,16 @@ from raydist.data import sharding
 from raydist.data.columns import Array, Columns, Ragged
 from raydist.data.dataset import no_full_batch
 from raydist.data.decode import Decoder
-from raydist.data.executor.attempts import remade
-from raydist.data.executor.blocks import DatasetBlock, DatasetRun
+from raydist.data.executor.dataset_run import DatasetBlock, DatasetRun, nondeterminism_error
 from raydist.data.order import WINDOW_BATCHES, Cursor
 from raydist.data.sources.dataset import read_block
 from raydist.data.split import SEGMENT_BYTES, Batches
-from raydist.data.tasks import Handle, Note, Tasks, result_of
+from raydist.data.tasks import Handle, SmallResult, Tasks, result_of
 from raydist.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
-class _WindowChecksum(Note):
+class _WindowChecksum(SmallResult):
     """Carries the checksum of one window's rows to the driver."""
 
     checksum: int
@@ -62,7 +61,7 @@ def make_window(
     tables = []
     for block, (begin, count) in zip(blocks, places, strict=True):
         if len(block) != count:
-            raise remade()
+            raise nondeterminism_error()
         tables += read_block(block, begin, max(first - begin, 0), first + rows - begin, names)
     columns = decoder(tables)
     check = _WindowChecksum(checksum(columns))

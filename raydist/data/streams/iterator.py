@@ -14,7 +14,7 @@ from raydist.data.split import SEGMENT_BYTES
 from raydist.data.streams.dataset import WAITING_FOR, StreamedDataset
 from raydist.data.streams.epoch import Epoch, Window, batches_of
 from raydist.data.table import ColumnIterator
-from raydist.data.tasks import Handle, Patience
+from raydist.data.tasks import Handle, InputWait
 from raydist.errors import RaydistError
 from raydist.messages import COLD_SECS
 
@@ -58,7 +58,7 @@ class StreamIterator(ColumnIterator):
         at = self._cursor
         epoch = self._epoch
         # A window is many batches, so a limit that suits a run would be too short for one.
-        input_wait = Patience(WAITING_FOR, max(self._stall_secs, COLD_SECS))
+        input_wait = InputWait(WAITING_FOR, max(self._stall_secs, COLD_SECS))
         while self._window is None or self._window.stop <= at.position:
             try:
                 epoch = epoch or self.dataset.epoch(at)

@@ -63,7 +63,7 @@ class KerasIterator(BatchIterator):
         if not self.pass_of:
             # A failure is replayed, so only a stored job that is run again can find other batches.
             self.may_differ = True
-            self._data.sum_up()
+            self._data.enable_checksums()
 
     def describe(self) -> Fingerprint:
         self._summary = self._summary or self._data.fingerprint()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from raydist.cluster.group import WorkerGroup
-from raydist.data import spread
+from raydist.data import sharding
 from raydist.data.iterator import BatchIterator, Segment
 from raydist.data.order import Cursor, Order
 from raydist.data.sharding import Topology
@@ -23,7 +23,7 @@ PULL_BYTES = 32 << 20
 PULL_SECS = 1.0
 PULL_BATCHES = 4096
 # How long a pipeline of unknown length is read, to see whether it ends.
-_TRIAL_SECS = 3.0
+_PROBE_SECS = 3.0
 _SORT = "Sort what it takes from a set or a folder, shuffle with a seed, and keep it deterministic"
 
 
@@ -61,7 +61,7 @@ class PipelineIterator(BatchIterator):
         self.is_endless = info.is_endless
         self._readers = range(1 if info.shard == "data" else topology.workers)
         # A round is so many batches of each pipeline, which make so many whole steps.
-        self._batches, self._steps = spread.pace(info.shard, topology)
+        self._batches, self._steps = sharding.batches_and_steps(info.shard, topology)
         self.start = Cursor(
             Order(0, False, source.seed, 1, 1),
             info.batch_size or 1,  # With no one size, the position counts steps.
@@ -124,7 +124,7 @@ class PipelineIterator(BatchIterator):
         if self.is_endless:
             return False
         return all(
-            self._group.call_on(self._readers, Worker.pipeline_ends, self._name, _TRIAL_SECS)
+            self._group.call_on(self._readers, Worker.pipeline_ends, self._name, _PROBE_SECS)
         )
 
     def _segment(self, pulled: Sequence[Pulled]) -> Segment:
@@ -137,7 +137,9 @@ class PipelineIterator(BatchIterator):
             rows = pulled[0].rows
         else:
             lengths = [each.rows for each in pulled]
-            places, slices = spread.spread(self.start.shard, self._topology, size, lengths)
+            places, slices = sharding.steps_of_pipelines(
+                self.start.shard, self._topology, size, lengths
+            )
             shards = [Ready(OwnBlock(name, first, own)) for own in slices]
             rows = slices[0].totals
         batches = self._batches

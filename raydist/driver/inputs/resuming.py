@@ -16,7 +16,7 @@ _STREAM_FIX = (
 )
 
 
-def going_back(saved: Cursor) -> str:
+def going_back_warning(saved: Cursor) -> str:
     """Returns the warning that says why a job goes back to its epoch's start."""
     is_dataset = saved.order.is_stream or saved.order.rows
     fix = "Give the Dataset's shuffles a seed" if saved.order.rows else _STREAM_FIX

@@ -16,9 +16,9 @@ from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
+from raydist.driver.health import Times
 from raydist.driver.hookset import HookSet
-from raydist.driver.result import History
-from raydist.driver.times import Times
+from raydist.driver.progress import History
 from raydist.errors import CheckpointError, WorkerLostError
 from raydist.util.log import logger
 
@@ -46,7 +46,7 @@ class Checkpointer:
         new_pins: The names that are pinned to the next save.
         trigger: Fires when the policy asks for a save.
         is_changed: Whether a hook has changed the state since it was last saved.
-        saves_unasked: Whether it also saves by the clock, at the end and after an error.
+        saves_automatically: Whether it also saves by the clock, at the end and after an error.
         keeps_epoch_start: Whether the job may have to `go_back`. The snapshot of an epoch's start
             is then stored ahead of the first checkpoint that is in the middle of that epoch.
     """
@@ -61,7 +61,7 @@ class Checkpointer:
         history: History,
         times: Times,
         *,
-        saves_unasked: bool,
+        saves_automatically: bool,
     ) -> None:
         self._executor = executor
         self._hooks = hooks
@@ -71,7 +71,7 @@ class Checkpointer:
         self._pacer = schedule.SnapshotPacer()
         self._lock = threading.Lock()
         self.store = store
-        self.saves_unasked = saves_unasked
+        self.saves_automatically = saves_automatically
         self.keeps_epoch_start = False
         self._epoch_pacer = schedule.EpochPacer()
         self._go_on_from(saved)
@@ -129,7 +129,7 @@ class Checkpointer:
     def after_run(self, step: int) -> None:
         """Asks for a save if one is due. Raises if a save has failed in the background."""
         self._flush(wait=False)
-        self._save_wanted |= self.saves_unasked and self.trigger.fires(step, time.monotonic())
+        self._save_wanted |= self.saves_automatically and self.trigger.fires(step, time.monotonic())
 
     def take_request(self, record: Record) -> bool:
         """Clears any request for a save. Returns whether there was one, with new state to store."""
@@ -146,7 +146,7 @@ class Checkpointer:
         if self._snapshot_wanted or is_start or self._pacer.is_due(now):
             self.snapshot(record)
         # Two large states might not fit in the nodes' memory.
-        if self._unsaved_start and self._unsaved_start.state.is_large and self.saves_unasked:
+        if self._unsaved_start and self._unsaved_start.state.is_large and self.saves_automatically:
             with self._lock, self._times.spending("checkpoints"):
                 self._save_epoch_start()
 
@@ -181,7 +181,7 @@ class Checkpointer:
 
     def mark_finished(self, record: Record) -> None:
         """Saves the last step again as finished, if it was saved before that was known."""
-        is_due = self.saves_unasked and record.finished and not self._saved.finished
+        is_due = self.saves_automatically and record.finished and not self._saved.finished
         if is_due and record.step and self.latest:
             self._flush()
             finished = replace(self.latest.record, finished=True)
@@ -196,7 +196,7 @@ class Checkpointer:
             with contextlib.suppress(WorkerLostError):
                 self._flush()
             latest = self.latest
-            if self.saves_unasked and latest and latest.record.step > self._saved.step:
+            if self.saves_automatically and latest and latest.record.step > self._saved.step:
                 self._write(latest)
                 logger.info("saving step %d, the newest snapshot", latest.record.step)
             self.store.flush()

@@ -2,7 +2,7 @@
 
 import sys
 
-from raydist.checkpoint import plain
+from raydist.checkpoint import hook_state
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Checksums, StateValues
 from raydist.config import WarmStart
@@ -30,7 +30,7 @@ def restore(executor: Executor, snapshot: Snapshot) -> None:
     """Loads a snapshot into the workers: their variables, and their hooks' states."""
     names = hookset.worker_hook_names(executor.model.hooks)
     stored = [snapshot.record.hooks.get(name, []) for name in names]
-    hooks = plain.unpack(stored, snapshot.state.hooks) if stored else []
+    hooks = hook_state.unpack(stored, snapshot.state.hooks) if stored else []
     state = transfer.delivered(executor.group, snapshot.state)
     for note in executor.group.call(Worker.restore, state, hooks)[0]:
         executor.warn_once(note)

@@ -106,7 +106,7 @@ def read(start: WarmStart) -> StateValues:
     source = start.source
     if hasattr(source, "filesystem"):
         return store.load(source.filesystem, store.folder_of(source)).state.for_use().weights()
-    source = paths.lasting(source, may_come_along=True)
+    source = paths.persistent_location(source, may_be_uploaded=True)
     try:
         filesystem, path = paths.resolve(source)
         if path.endswith((".keras", ".h5")):

@@ -71,14 +71,14 @@ class Communicator(Protocol):
         """
         return contextlib.nullcontext()
 
-    def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
+    def rounds(self, items: Sequence[T]) -> list[Sequence[T]]:
         """Groups the items into rounds of communication, each of which is sent at once.
 
         By default each item goes alone, so that it travels while later ones are computed.
         """
         return [[item] for item in items]
 
-    def meeting_in(self, loop: Callable[[], T]) -> T:
+    def loop_with_collectives(self, loop: Callable[[], T]) -> T:
         """Calls `loop`, which builds a loop, so that its collectives match across replicas."""
         return loop()
 
@@ -203,9 +203,9 @@ class RingCommunicator(Communicator):
     def after(self, values: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
         return tf.control_dependencies(list(values)) if self._is_serial else super().after(values)
 
-    def trips(self, items: Sequence[T]) -> list[Sequence[T]]:
+    def rounds(self, items: Sequence[T]) -> list[Sequence[T]]:
         """Puts all items in one round if there is one thread, since nothing can overlap then."""
-        return [items] if self._is_serial and items else super().trips(items)
+        return [items] if self._is_serial and items else super().rounds(items)
 
     def all_reduce(self, value: Tensor) -> Tensor:
         return self._call([self.ring.sum], [value], [value.shape])[0]
@@ -235,7 +235,7 @@ class RingCommunicator(Communicator):
         variables keep each result for two steps.
         """
         pairs = zip(bounds, keys, strict=True)
-        fns = [functools.partial(self.ring.join, bounds=cuts, key=key) for cuts, key in pairs]
+        fns = [functools.partial(self.ring.concat, bounds=cuts, key=key) for cuts, key in pairs]
         shapes = [cuts[-1:] for cuts in bounds]
         if self.ring.spans_nodes and not tf.executing_eagerly():
             return list(map(self._concat_overlapped, fns, parts, shapes))
@@ -288,7 +288,7 @@ class RingCommunicator(Communicator):
             return [tf.constant(fn(np.asarray(x))) for fn, x in zip(fns, values, strict=True)]
         (token,) = self.tokens
         results: list[Tensor] = []
-        for indices in self.trips(range(len(values))):
+        for indices in self.rounds(range(len(values))):
             # Writing to the token before and after keeps the calls in the same order on all workers.
             with tf.control_dependencies([token.assign(0, read_value=False)]):
                 made = _in_python([fns[i] for i in indices], [values[i] for i in indices])
@@ -339,7 +339,7 @@ class TensorFlowCommunicator(Communicator):
         self.tokens = tf_compat.ordering_tokens(strategy)
         self._calls_traced = [0] * len(self.tokens)
 
-    def meeting_in(self, loop: Callable[[], T]) -> T:
+    def loop_with_collectives(self, loop: Callable[[], T]) -> T:
         made: T = not_inlined(loop)()
         return made
 

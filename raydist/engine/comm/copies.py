@@ -38,7 +38,7 @@ def aggregation(variable: Variable) -> str:
     return str(backing(variable).aggregation.name.lower())
 
 
-def all_of(variable: Variable) -> Sequence[tf.Variable]:
+def local_copies(variable: Variable) -> Sequence[tf.Variable]:
     """Returns a variable's plain copy on each local replica, or the one copy that all share."""
     value = backing(variable)
     if not isinstance(value, tf.distribute.DistributedValues):
@@ -51,7 +51,7 @@ def all_of(variable: Variable) -> Sequence[tf.Variable]:
 
 def of(variable: Variable, index: int | None = None) -> tf.Variable:
     """Returns one local replica's copy of a variable, by default the current replica's."""
-    found = all_of(variable)
+    found = local_copies(variable)
     return found[0] if len(found) == 1 else found[current.index if index is None else index]
 
 
@@ -60,7 +60,7 @@ def read(variables: Iterable[Variable], index: int | None = None) -> list[Tensor
     return [of(variable, index).read_value() for variable in variables]
 
 
-def set_total(variable: Variable, value: Tensor | StateValue | float, rank: int) -> None:
+def assign_total(variable: Variable, value: Tensor | StateValue | float, rank: int) -> None:
     """Assigns this worker's copies so that the variable reads as `value`.
 
     For a replica-local sum, the job's first replica gets the whole value, and the others zeros.
@@ -70,14 +70,14 @@ def set_total(variable: Variable, value: Tensor | StateValue | float, rank: int)
         return
     value = np.asarray(value, backing(variable).dtype.as_numpy_dtype)
     is_split = is_local(variable) and aggregation(variable) == "sum"
-    for index, copy in enumerate(all_of(variable)):
+    for index, copy in enumerate(local_copies(variable)):
         copy.assign(tf.zeros_like(copy) if is_split and (rank or index) else value)
 
 
 @contextlib.contextmanager
 def restoring(variables: Sequence[Variable]) -> Iterator[None]:
     """Undoes all writes to the variables when the block ends."""
-    written = [copy for variable in variables for copy in all_of(variable)]
+    written = [copy for variable in variables for copy in local_copies(variable)]
     before = read(written)
     try:
         yield
@@ -98,7 +98,7 @@ def restore_unless(keep: Tensor, variables: Iterable[Variable], before: Iterable
 
 
 @contextlib.contextmanager
-def alone(variables: Sequence[Variable], index: int | None = None) -> Iterator[None]:
+def as_plain_variables(variables: Sequence[Variable], index: int | None = None) -> Iterator[None]:
     """Shows Keras one replica's copies as plain variables, with no strategy in sight.
 
     What Keras does in here is what it does in one process. No collective may run in here.

@@ -71,7 +71,7 @@ def all_reduce(
     # Aligned values come first in a bucket, so that `_split` needn't copy them.
     buckets = [sorted(each, key=lambda i: bool(lengths[i] % ALIGNED_VALUES)) for each in buckets]
     packed = [tf.concat([tf.reshape(values[i], [-1]) for i in each], axis=0) for each in buckets]
-    sent = [narrowed(each, gradient_dtype) for each in packed]
+    sent = [cast_for_sending(each, gradient_dtype) for each in packed]
     for members, total in zip(buckets, comm.all_reduce_each(sent), strict=True):
         summed = tf.cast(total, values[members[0]].dtype)
         pieces = _split(summed, [lengths[i] for i in members])
@@ -97,7 +97,7 @@ def _split(vector: Tensor, lengths: Sequence[int]) -> list[Tensor]:
     return [*tf.split(vector[: ends[0]], lengths[:count]), *others]
 
 
-def narrowed(packed: Tensor, gradient_dtype: str | None) -> Tensor:
+def cast_for_sending(packed: Tensor, gradient_dtype: str | None) -> Tensor:
     """Casts a float32 buffer to `gradient_dtype` for sending, if there is such a type."""
     if gradient_dtype and packed.dtype == tf.float32:
         return tf.cast(packed, gradient_dtype)

@@ -117,7 +117,7 @@ class Ring:
                     link.hop(sent, summed, own, max(map(len, chunks)))
         return summed
 
-    def join(self, own: Array, bounds: Sequence[int], key: Hashable = None) -> Array:
+    def concat(self, own: Array, bounds: Sequence[int], key: Hashable = None) -> Array:
         """Returns all workers' vectors, concatenated.
 
         Workers on one node write a large result into shared memory, and all read it from there.

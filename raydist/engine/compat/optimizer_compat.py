@@ -56,7 +56,7 @@ def set_learning_rate_source(optimizer: Optimizer, source: object) -> None:
     put(inner_optimizer(optimizer), "_learning_rate", source)
 
 
-def is_kerases_own(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
+def uses_only_keras(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
     """Returns whether only Keras's own classes take part in an update of these weights."""
     objects = [
         *parts(optimizer),
@@ -66,7 +66,7 @@ def is_kerases_own(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
     return all(type(each).__module__.startswith(f"{keras.__name__}.") for each in objects)
 
 
-def spared_from_decay(optimizer: Optimizer) -> list[str]:
+def decay_exclusions(optimizer: Optimizer) -> list[str]:
     """Returns what `exclude_from_weight_decay` was given: the names, and the number of variables."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     count = len(getattr(optimizer, "_exclude_from_weight_decay", ()))
@@ -76,7 +76,7 @@ def spared_from_decay(optimizer: Optimizer) -> list[str]:
     return excluded
 
 
-def optimized(optimizer: Optimizer) -> list[Variable]:
+def weights_of(optimizer: Optimizer) -> list[Variable]:
     """Returns the weights that the optimizer was built on."""
     return list(inner_optimizer(optimizer)._trainable_variables)
 

@@ -1,6 +1,7 @@
 """Holds the private names and patches with which a step is traced as one process's."""
 
 import contextlib
+import importlib
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -8,6 +9,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend import tensorflow as backend
 from tensorflow.python.distribute import distribute_utils, values_util
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.ops import script_ops
@@ -109,3 +111,25 @@ def noting_replica_context() -> Iterator[list[str]]:
 
     with patched(tf.distribute, "get_replica_context", ask, this_thread=True):
         yield askers
+
+
+@contextlib.contextmanager
+def tracing_for(accelerator: str | None, *, uses_xla: bool) -> Iterator[None]:
+    """Has Keras trace for the workers' `accelerator`, or with `None` for this process's devices.
+
+    Keras chooses cuDNN's recurrent ops, and a convolution's layout, by the devices that it sees.
+    """
+    if accelerator is None:
+        yield
+        return
+    # XLA has no kernels for cuDNN's ops.
+    is_gpu = accelerator == "GPU" and not uses_xla
+    is_cpu = accelerator not in ("GPU", "TPU")
+    recurrent = importlib.import_module("keras.src.backend.tensorflow.rnn")
+    # Keras 3.16 has moved it.
+    convolutions = getattr(backend, "ops", backend).nn
+    with (
+        patched(recurrent, "_is_gpu_available", lambda _: is_gpu, this_thread=True),
+        patched(convolutions, "_cpu_only", lambda _: is_cpu, this_thread=True),
+    ):
+        yield

@@ -45,7 +45,7 @@ def storage_of(variable: Variable) -> Storage | None:
     return found
 
 
-def hand_over(
+def attach_storage(
     variable: keras.Variable, storage: Storage, shape: Sequence[int], stored: tf.Variable
 ) -> None:
     """Attaches a storage to a variable, which then reports `shape` and holds only `stored`."""
@@ -56,7 +56,7 @@ def hand_over(
     _set_value(variable, shape, stored)
 
 
-def take_back(variable: keras.Variable, stored: tf.Variable) -> None:
+def detach_storage(variable: keras.Variable, stored: tf.Variable) -> None:
     """Detaches a variable's storage, and makes it an ordinary variable that holds `stored`."""
     if vars(variable).pop(_STORAGE, None):
         variable.__class__ = type(variable).__bases__[0]
@@ -74,7 +74,7 @@ def shown_as(variables: Sequence[keras.Variable], stored: Sequence[tf.Variable])
     """Makes the variables ordinary ones that hold `stored`, until the block ends."""
     before = [(type(variable), dict(vars(variable))) for variable in variables]
     for variable, each in zip(variables, stored, strict=True):
-        take_back(variable, each)
+        detach_storage(variable, each)
     try:
         yield
     finally:
@@ -90,7 +90,7 @@ def proxy(weight: Variable, stored: tf.Variable, *, constrained: bool) -> Variab
         stored._constraint = constraint
         return stored
     other = copy.copy(weight)
-    take_back(other, stored)
+    detach_storage(other, stored)
     other.constraint = constraint
     return other
 

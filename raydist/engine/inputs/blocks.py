@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from raydist.data import spread
+from raydist.data import sharding
 from raydist.data.columns import Ragged
 from raydist.data.schema import EXAMPLE_ROWS, Cut, Nesting, Schema, Shard, Slices
 from raydist.data.sharding import Topology
 from raydist.engine.compat import tf_compat
-from raydist.engine.inputs.batches import rows_of
-from raydist.engine.inputs.elements import leaves_of, share_of
+from raydist.engine.inputs.batches import leaves_of, rows_of, share_of
 from raydist.engine.types import Array, Nest
 from raydist.errors import InputError
 
@@ -49,7 +48,7 @@ class Block:
 
     def split(self, topology: Topology) -> list[Shard]:
         """Returns a shard for each worker, with that worker's rows of all batches."""
-        bounds, slices = spread.divide(self.rows, topology)
+        bounds, slices = sharding.split_batches(self.rows, topology)
         shards = []
         for rank, own in enumerate(slices):
             starts, stops = bounds[:, rank : rank + 2].T.tolist()
@@ -63,7 +62,7 @@ class Block:
         A replica with no rows computes on the first row of `dummy`. The caller replaces the shard's
         slices once the driver has planned the steps.
         """
-        (slices,) = spread.divide(self.rows, Topology(1, 1, 1))[1]
+        (slices,) = sharding.split_batches(self.rows, Topology(1, 1, 1))[1]
         pieces = ((batch, 0, rows) for batch, rows in zip(self.batches, self.rows, strict=True))
         return self._shard([(dummy, 0, 1), *pieces], slices)
 
@@ -126,13 +125,13 @@ class BlockReader:
         nesting: The form of all batches. Without it, the form is inferred from the batches so far.
 
     Attributes:
-        sums_up: Whether blocks get checksums.
+        with_checksums: Whether blocks get checksums.
     """
 
-    def __init__(self, nesting: Nesting | None = None, *, sums_up: bool = False) -> None:
+    def __init__(self, nesting: Nesting | None = None, *, with_checksums: bool = False) -> None:
         self.nesting = nesting
         self._is_fixed = nesting is not None
-        self.sums_up = sums_up
+        self.with_checksums = with_checksums
         self._shapes: list[object] = []
 
     def begin(self, elements: Iterable[Nest], order: int | None = None) -> None:
@@ -153,7 +152,7 @@ class BlockReader:
         rows = []
         size = 0
         checksums = [self._checksum]
-        sums_up = self.sums_up and self._order is None
+        with_checksums = self.with_checksums and self._order is None
         with tf.device("CPU:0"):
             self._next = self._next or next(self._elements, None)
             while self._next and len(batches) < count:
@@ -162,7 +161,9 @@ class BlockReader:
                 batches.append(parts)
                 rows.append(length)
                 size += sum(map(_bytes_in, parts))
-                checksums.append(checksum(parts, checksums[-1]) if sums_up else checksums[-1])
+                checksums.append(
+                    checksum(parts, checksums[-1]) if with_checksums else checksums[-1]
+                )
                 self._next = next(self._elements, None)
                 is_full = seconds < math.inf and size > BLOCK_BYTES
                 if is_full or (len(batches) >= least and time.monotonic() > deadline):
@@ -279,7 +280,7 @@ def _dense(part: Any, rows: slice | None = None) -> list[Array]:
 def _share(part: Any, start: int, stop: int, total: int) -> list[Array]:
     """Cuts a component whose length is not the batch's, in the same proportion as the rows.
 
-    The last array that it returns has the numbers that `Elements` needs to cut it further.
+    The last array that it returns has the numbers that `ElementReader` needs to cut it further.
     """
     length = part.shape[0]
     rows = slice(share_of(start, total, length), share_of(stop, total, length))

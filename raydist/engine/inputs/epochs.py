@@ -28,7 +28,7 @@ _KERAS_STATE = "seed_generator_state"
 _TF_STATE = "StateVar"
 
 
-class Epochs:
+class EpochDatasets:
     """Builds the dataset of one `input_fn` for any epoch, in any order.
 
     Attributes:
@@ -160,7 +160,7 @@ class Epochs:
 
 def first_epoch(source: InputFn) -> Dataset:
     """Returns the dataset of epoch 0, as a single process would see it."""
-    return Epochs(source).dataset(0, tf.distribute.InputContext())
+    return EpochDatasets(source).dataset(0, tf.distribute.InputContext())
 
 
 def _unattached(*, in_memory: bool = True) -> contextlib.AbstractContextManager[None]:

@@ -10,9 +10,9 @@ from raydist.engine.compat import tf_data_compat
 from raydist.engine.compat.tf_compat import op_nodes
 from raydist.engine.compat.tf_data_compat import all_stages, stage_kind, stage_ops
 from raydist.engine.inputs import blocks
-from raydist.engine.inputs.elements import leaves_of
+from raydist.engine.inputs.batches import leaves_of
 from raydist.engine.types import Dataset, Tensor
-from raydist.messages import Sources
+from raydist.messages import PipelineSources
 
 # So many of a tensor's rows, and of a generator's values, show whether their order differs.
 _ROWS_COMPARED = 256
@@ -23,7 +23,7 @@ _FOR_SPEED = re.compile("Cache|Snapshot|Prefetch|prefetch|parallel|buffer_output
 _BY_POSITION = ("Take", "Skip", "TakeWhile", "Shard")
 
 
-def sources(dataset: Dataset) -> Sources:
+def sources(dataset: Dataset) -> PipelineSources:
     """Returns the facts that workers must agree on, if each is to take a part of the same rows."""
     stages = all_stages(dataset)
     generated = 0
@@ -33,10 +33,10 @@ def sources(dataset: Dataset) -> Sources:
                 generated = blocks.checksum(leaves_of(element), generated)
     shards = [stage for stage in stages if stage_kind(stage) == "Shard"]
     is_racy = _may_reorder(dataset, _before(shards))
-    return Sources(_tensor_checksum(stages), generated, bool(shards), is_racy)
+    return PipelineSources(_tensor_checksum(stages), generated, bool(shards), is_racy)
 
 
-def has_steady_files(dataset: Dataset) -> bool:
+def has_fixed_file_order(dataset: Dataset) -> bool:
     """Returns whether the pipeline opens its files in an order that no thread race can change."""
     return not _may_reorder(dataset, _before(_readers(dataset)))
 

@@ -87,9 +87,9 @@ class KerasData:
         """Returns whether Keras would have asked for a batch after the last one that was read."""
         return self._reader.overran
 
-    def sum_up(self) -> None:
+    def enable_checksums(self) -> None:
         """Turns on checksums for the blocks that are read from now on."""
-        self._blocks.sums_up = True
+        self._blocks.with_checksums = True
         given = self._arguments["x"]
         if isinstance(given, tf.data.Dataset):
             self._order = inspection.order_checksum(given)

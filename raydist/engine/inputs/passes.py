@@ -27,7 +27,7 @@ class DatasetPass:
     """Reads one pass over a dataset, from batch number `skip` on.
 
     Args:
-        sums_up: Whether blocks get checksums. If so, the skipped batches have to be read too.
+        with_checksums: Whether blocks get checksums. If so, the skipped batches have to be read too.
         order: A checksum that replaces those of the batches, so that skipped ones aren't read.
     """
 
@@ -37,18 +37,18 @@ class DatasetPass:
         nesting: Nesting | None = None,
         *,
         skip: int = 0,
-        sums_up: bool = False,
+        with_checksums: bool = False,
         order: int | None = None,
     ) -> None:
         self._dataset = dataset
         self._done = 0
         self._is_over = False
         with tf.device("CPU:0"):
-            if skip and not (sums_up and order is None):
+            if skip and not (with_checksums and order is None):
                 dataset = dataset.filter(_has_rows).skip(skip)
                 self._done = skip
             self._held = [iter(dataset)]
-        self._reader = BlockReader(nesting, sums_up=sums_up)
+        self._reader = BlockReader(nesting, with_checksums=with_checksums)
         self._reader.begin(_elements(self._held), order)
         self._thread = ThreadPoolExecutor(1, "raydist-pipeline")
         self._blocks: dict[range, Future[tuple[Shard | None, Pulled]]] = {}

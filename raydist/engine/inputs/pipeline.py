@@ -13,10 +13,10 @@ from raydist.data.schema import Nesting, Shard, Slices
 from raydist.data.sharding import Topology
 from raydist.engine.compat import tf_data_compat
 from raydist.engine.inputs import blocks, fingerprints, inspection
+from raydist.engine.inputs.batches import leaves_of
 from raydist.engine.inputs.blocks import Block
 from raydist.engine.inputs.caches import Caches, ProbeCaches
-from raydist.engine.inputs.elements import leaves_of
-from raydist.engine.inputs.epochs import Epochs
+from raydist.engine.inputs.epochs import EpochDatasets
 from raydist.engine.inputs.passes import DatasetPass
 from raydist.engine.types import Dataset, Nest
 from raydist.errors import ConfigError, InputError
@@ -51,7 +51,7 @@ class Pipeline:
 
     Args:
         put: Puts a value where all workers can fetch it, and returns its handle.
-        sums_up: Whether blocks get checksums, by which a resumed job notices that its rows differ.
+        with_checksums: Whether blocks get checksums, by which a resumed job notices that its rows differ.
     """
 
     def __init__(
@@ -61,13 +61,13 @@ class Pipeline:
         rank: int,
         put: Callable[[object], Any],
         *,
-        sums_up: bool,
+        with_checksums: bool,
     ) -> None:
         self._source = source
         self._topology = topology
         self._rank = rank
         self._put = put
-        self._epochs = Epochs(source)
+        self._epochs = EpochDatasets(source)
         workers = topology.workers
         self._pass: DatasetPass | None = None
         self._epoch = -1
@@ -99,7 +99,7 @@ class Pipeline:
                 'own. End the pipeline in .batch(n), or use shard="data" and no context.'
             )
         is_endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
-        self._sums_up = sums_up and not is_endless
+        self._sums_up = with_checksums and not is_endless
         self.info = PipelineInfo(
             shard,
             batch_size,
@@ -115,7 +115,7 @@ class Pipeline:
         is_same = source.key is not None and (source.key, source.shard) == (own.key, own.shard)
         return is_same and self._caches.are_used
 
-    def is_of_call(self, source: InputFn) -> bool:
+    def is_from_same_call(self, source: InputFn) -> bool:
         """Returns whether this pipeline and `source` come from the same call of the Trainer."""
         own = self._source.key
         return own is None or source.key is None or own[0] == source.key[0]
@@ -155,7 +155,7 @@ class Pipeline:
             dataset = self._own_dataset(pull.epoch, self._caches)
             order = inspection.order_checksum(self._latest) if self._sums_up else None
             self._pass = DatasetPass(
-                dataset, self._nesting, skip=pull.first, order=order, sums_up=self._sums_up
+                dataset, self._nesting, skip=pull.first, order=order, with_checksums=self._sums_up
             )
         assert self._pass
         return self._pass.read_ahead(pull.first, pull.count, self._make_shards)
@@ -229,7 +229,7 @@ class Pipeline:
         # By file a step is made of parts of several batches, which is the same only at one size.
         if shard == "auto" and (batch_size is None or self._source.begun_by == "data"):
             return "data", None
-        is_steady = inspection.has_steady_files(dataset)
+        is_steady = inspection.has_fixed_file_order(dataset)
         is_same = is_steady and not inspection.picks_by_position(dataset)
         if shard == "auto" and not (is_same or self._source.begun_by == "file"):
             return "data", None

@@ -11,9 +11,8 @@ from raydist.data.schema import Schema, Shard, Slices
 from raydist.data.sharding import build_slices
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.inputs import batches
-from raydist.engine.inputs.batches import BatchLocation, Rows, ShardReader
+from raydist.engine.inputs.batches import BatchLocation, ElementReader, Rows, ShardReader
 from raydist.engine.inputs.binding import Binding
-from raydist.engine.inputs.elements import Elements
 from raydist.engine.types import KerasBatch, KerasModel, Nest
 
 
@@ -126,7 +125,7 @@ class Stager:
                 self.refuse_unlabelled("Name the column: Input(..., label=...).")
             return Binding(self.model, schema, custom=self.custom)
         spec = schema.nesting.spec
-        reader = Elements(schema.nesting)
+        reader = ElementReader(schema.nesting)
         if not isinstance(spec, tuple) or len(spec) < 2 or spec[1] is None:
             self.refuse_unlabelled("Have the data yield (features, labels).")
         return reader

@@ -55,7 +55,7 @@ def recording(into: Activations) -> Iterator[None]:
         into[name].append(values)
 
 
-def first_gap(
+def first_difference(
     whole: Activations, parts: Sequence[Activations], rows: int, tolerance: float
 ) -> tuple[str, float] | None:
     """Returns the name of the first layer whose outputs differ, and the largest difference.

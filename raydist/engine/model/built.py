@@ -14,11 +14,11 @@ from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.batches import ShardReader, unpacked
 from raydist.engine.inputs.staging import Stager
-from raydist.engine.model import build, lookups, norms, settings
+from raydist.engine.model import build, layer_calls, settings
 from raydist.engine.model.metrics import MetricSet
 from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.model.variables import Variables
-from raydist.engine.sharding import plan, slots, tables
+from raydist.engine.sharding import slots, tables
 from raydist.engine.sharding.optimizer import ShardedOptimizer
 from raydist.engine.types import Variable
 from raydist.errors import ConfigError
@@ -99,7 +99,7 @@ class BuiltModel:
         self.config = config
         self.num_microbatches = config.accumulate
         tf_compat.patch_mirrored_writes(writes.write_in_replica)
-        keras_compat.patch_embedding_call(lookups.look_up_sharded)
+        keras_compat.patch_embedding_call(layer_calls.look_up_sharded)
         with _building(factory, replicas):
             resolved = build.resolve(factory)
             self.resolved = resolved
@@ -114,9 +114,9 @@ class BuiltModel:
                 self._build()
             self.seeds = Seeds(resolved)
         if resolved.is_live and replicas.strategy:
-            slots.fill_in(Variables(resolved).by_key.values(), replicas)
+            slots.defer_missing(Variables(resolved).by_key.values(), replicas)
             for layer in resolved.layers:
-                tables.cut(layer, replicas)
+                tables.shard_built_table(layer, replicas)
         self.tables = list(filter(None, map(tables.of, resolved.layers)))
         self.sharded: dict[int, ShardedOptimizer] = {}
         has_own_step = resolved.has_own_step(training=True)
@@ -132,7 +132,9 @@ class BuiltModel:
         if config.shard_optimizer and replicas.comm.fixed_shapes:
             raise ConfigError("shard_optimizer can't be honoured on a TPU. Leave it out.")
         self.trained = [] if resolved.spec.train_step else self.trainable
-        self.batch_norm = norms.choose(factory) if training and resolved.trains_norms else None
+        self.batch_norm = (
+            layer_calls.choose_batch_norm(factory) if training and resolved.trains_norms else None
+        )
         self.collect_variables()
         # TensorFlow's own stateful ops would otherwise draw alike on all workers.
         if replicas.strategy or not resolved.is_live:
@@ -160,7 +162,7 @@ class BuiltModel:
         is_users = resolved.spec.train_step or resolved.has_own_step(training=True)
         is_users = is_users or resolved.spec.eval_step or resolved.has_own_step(training=False)
         may_pay = self.replicas.comm.ring and not config.gradient_dtype and not is_users
-        return None if may_pay and any(map(plan.is_large, resolved.optimizers.values())) else False
+        return None if may_pay and any(map(slots.is_large, resolved.optimizers.values())) else False
 
     def shard_optimizers(self, sparse_keys: Collection[str]) -> None:
         """Shards the optimizers that should be, and gives every slot its value.
@@ -169,10 +171,10 @@ class BuiltModel:
         """
         sparse = {id(self.variables.by_key[key]) for key in sparse_keys}
         for optimizer in self.resolved.optimizers.values():
-            if found := plan.shard(optimizer, self.replicas, self.shards_optimizers, sparse):
+            if found := slots.shard(optimizer, self.replicas, self.shards_optimizers, sparse):
                 self.sharded[id(optimizer)] = found
         for variable in self.all_variables:
-            slots.settle(variable)
+            slots.materialize(variable)
 
     @property
     def trainable(self) -> list[Variable]:

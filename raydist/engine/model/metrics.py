@@ -33,7 +33,7 @@ class MetricSet:
         # Keras resets only what the model lists, and a step may count on that.
         unlisted = [] if resolved.has_own_step(training=True) else resolved.metrics(compiled=False)
         for index in range(self._replicas.local):
-            with copies.alone(self._variables, index):
+            with copies.as_plain_variables(self._variables, index):
                 if resolved.is_compiled:
                     resolved.model.reset_metrics()
                 for metric in unlisted:

@@ -10,7 +10,7 @@ import keras
 from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
 from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.model import reachable, structure
-from raydist.engine.partition import draws
+from raydist.engine.partition import random_ops
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
 from raydist.spec import ModelSpec, StepFn
@@ -55,8 +55,8 @@ class ResolvedSpec:
         self.follows_keras = is_live or self.has_own_step(training=True)
         self.optimizers: dict[str, Optimizer] = {}
         if is_live and model not in _DRAWS:
-            _DRAWS[model] = draws.new_counters()
-        self.draws = _DRAWS[model] if is_live else draws.new_counters()
+            _DRAWS[model] = random_ops.new_counters()
+        self.draws = _DRAWS[model] if is_live else random_ops.new_counters()
         self.search()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):

@@ -81,7 +81,7 @@ class Variables:
         places = self._resolved.places()
         for leaf in self.rates.values():
             slots = optimizer_compat.inner_optimizer(leaf).variables
-            places |= structure.of_slots(slots, optimizer_compat.optimized(leaf), places)
+            places |= structure.of_slots(slots, optimizer_compat.weights_of(leaf), places)
         return {key: places[id(each)] for key, each in self.by_key.items() if id(each) in places}
 
     @property
@@ -99,7 +99,7 @@ class Variables:
         """Sets the job's value of each variable, or with `index` only that local replica's copy."""
         for key, value in values.items():
             if index is None:
-                copies.set_total(self.by_key[key], value, self._rank)
+                copies.assign_total(self.by_key[key], value, self._rank)
             else:
                 copy = copies.of(self.by_key[key], index)
                 copy.assign(np.asarray(value, copy.dtype.as_numpy_dtype))

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist.engine.partition import shares
+from raydist.engine.partition import resharding
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.shares import Number, Sharded, Share
+from raydist.engine.partition.resharding import Number, Sharded, Share
 from raydist.engine.partition.sizes import Axis, Formula, Size, Symbol
 from raydist.engine.types import Function, Tensor
 
@@ -205,7 +205,7 @@ def _total(*sizes: Number) -> Number:
 def _broadcast(*sizes: Number) -> Number:
     found = sizes[0]
     for size in sizes[1:]:
-        found = tf.where(shares.is_zero(found - 1), size, found)
+        found = tf.where(resharding.is_zero(found - 1), size, found)
     return found
 
 

@@ -30,7 +30,7 @@ class Replica(Protocol):
     def seam(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
         """Computes a node whose op is one of `SEAMS`."""
 
-    def meeting_in(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def loop_with_collectives(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
         """Builds a loop that contains collectives, by calling `loop`."""
         return loop()
 
@@ -110,7 +110,8 @@ class _Emitter:
             kind = self._loop if node.op == "While" else self._each_microbatch
             loop = functools.partial(kind, node, inputs, tensors)
             return _shaped(
-                node.outputs, self._replica.meeting_in(loop) if _has_seam(node) else loop()
+                node.outputs,
+                self._replica.loop_with_collectives(loop) if _has_seam(node) else loop(),
             )
         return _shaped(node.outputs, _create(node, inputs))
 

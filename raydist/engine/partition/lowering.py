@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.partition import containers, glue, nondeterminism, own_rows, shares
+from raydist.engine.partition import containers, nondeterminism, own_rows, resharding
 from raydist.engine.partition.builder import Builder
-from raydist.engine.partition.division import Layout, RowSplitter, ShardedInput
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value, like
-from raydist.engine.partition.labels import Merge, Rule
+from raydist.engine.partition.graph_reader import resource_number
+from raydist.engine.partition.layout import Layout, RowSplitter, ShardedInput
 from raydist.engine.partition.propagation import ASSIGNS, OpSharding, Plan
-from raydist.engine.partition.reading import resource_number
+from raydist.engine.partition.resharding import PARTIAL, REPLICATED, Padding, Placement, Sharded
+from raydist.engine.partition.rules.base import Merge, Rule
 from raydist.engine.partition.shapes import Shapes
-from raydist.engine.partition.shares import PARTIAL, REPLICATED, Padding, Placement, Sharded
 from raydist.engine.partition.sizes import Size
 
 # These ops use a summary writer or an iterator. The job has only one, so they run on one replica.
@@ -94,7 +94,7 @@ class Lowering:
             self._versions[value, own] = given
             return given
         where = self._splitter.block(own.rows), self._builder.sharded(own)
-        term = self._call(shares.place, *where, given, gives=like(value))
+        term = self._call(resharding.place, *where, given, gives=like(value))
         self._versions[value, "term"] = term
         if part := self._splitter.part(given, own.rows, self._new(value, own)):
             self._versions[value, own] = part
@@ -118,12 +118,12 @@ class Lowering:
             gives = self._new(value, wanted)
             if isinstance(wanted, Sharded):
                 whole = self._reshard(value, REPLICATED)
-                made = self._call(shares.take, *self._where(wanted), whole, gives=gives)
+                made = self._call(resharding.take, *self._where(wanted), whole, gives=gives)
             elif wanted is REPLICATED:
                 made = self._all_sum(self._term(value))
             elif isinstance(own, Sharded):
                 made = self._call(
-                    shares.place, *self._where(own), self._reshard(value, own), gives=gives
+                    resharding.place, *self._where(own), self._reshard(value, own), gives=gives
                 )
             else:
                 made = self._first_only(self._splitter.piece, self._reshard(value, REPLICATED))
@@ -150,7 +150,7 @@ class Lowering:
         """Turns a replicated tensor into a term. A constant `index` means there is one term."""
         if isinstance(index, int):
             return tensor
-        return self._call(glue.first_only, index, tensor, gives=like(tensor))  # type: ignore[no-any-return]
+        return self._call(resharding.first_only, index, tensor, gives=like(tensor))  # type: ignore[no-any-return]
 
     def _collect(self, how: str, tensor: Value) -> Value:
         """Combines a tensor over a replica's micro-batches, by "sum" or by "concat"."""
@@ -169,7 +169,7 @@ class Lowering:
         name = self._builder.source.name
         return self._builder.hoist(Node(op, [term], [like(term)], name=name))[0]
 
-    def _where(self, placement: Sharded) -> tuple[shares.Share, Sharded]:
+    def _where(self, placement: Sharded) -> tuple[resharding.Share, Sharded]:
         """Returns the share and the placement that the functions of `resharding` take first."""
         return self._splitter.share(placement.rows), self._builder.sharded(placement)
 
@@ -232,7 +232,7 @@ class Lowering:
         if key not in self._packed:
             entries = [self._builder.size(size, value.dtype) for size in content.flat]
             arguments = entries, content.shape, value.dtype
-            self._packed[key] = self._builder.on_host(glue.pack, *arguments, gives=gives)
+            self._packed[key] = self._builder.on_host(resharding.pack, *arguments, gives=gives)
         return self._packed[key]
 
     def _sharded(
@@ -254,7 +254,7 @@ class Lowering:
             for at, each in enumerate(sharding.inputs):
                 if isinstance(each, Sharded):
                     inputs[at] = self._call(
-                        shares.unpadded, *self._where(each), inputs[at], gives=like(inputs[at])
+                        resharding.unpadded, *self._where(each), inputs[at], gives=like(inputs[at])
                     )
         if rule.local_fn:
             gives = list(map(self._new, node.outputs, sharding.outputs))
@@ -265,7 +265,7 @@ class Lowering:
         if is_plain:
             return made  # type: ignore[no-any-return]
         return [
-            self._call(glue.as_term, share, rule.is_mean, each, gives=like(each))
+            self._call(resharding.as_term, share, rule.is_mean, each, gives=like(each))
             if placement is PARTIAL
             else each
             for each, placement in zip(made, sharding.outputs, strict=True)
@@ -274,9 +274,9 @@ class Lowering:
     def _group_sum(self, node: Node, sharded: Sharded, part: Value) -> Sequence[Value]:
         """Lowers batch norm's sum over the rows that one replica, or all, compute at once."""
         gives = Value(part.dtype, part.shape and (1, *part.shape[1:]))
-        term = self._call(glue.sum_of_rows, *self._where(sharded), part, gives=gives)
+        term = self._call(resharding.sum_of_rows, *self._where(sharded), part, gives=gives)
         total = self._all_sum(term, "sum_now") if node.attrs["spans_replicas"] else term
-        return [self._call(glue.spread, total, part, gives=like(part))]
+        return [self._call(resharding.spread, total, part, gives=like(part))]
 
     def _merged(
         self, node: Node, merge: Merge, sharded: Sharded, inputs: list[Value]
@@ -293,10 +293,12 @@ class Lowering:
         self._call(merge.finish, self._all_sum(term), shape, inputs[0].dtype, gives=results)
         return results
 
-    def _with_local(self, operand: Value, position: int, size: Size, share: shares.Share) -> Value:
+    def _with_local(
+        self, operand: Value, position: int, size: Size, share: resharding.Share
+    ) -> Value:
         """Returns an integer input with the global `size` at `position` made local."""
         arguments = operand, position, self._builder.size(size), share
-        return self._builder.on_host(glue.with_local_length, *arguments, gives=like(operand))  # type: ignore[no-any-return]
+        return self._builder.on_host(resharding.with_local_length, *arguments, gives=like(operand))  # type: ignore[no-any-return]
 
     def _container(
         self, node: Node, sharding: OpSharding, access: containers.Access, inputs: list[Value]
@@ -312,7 +314,9 @@ class Lowering:
             length = self._builder.size(shape[own.axis]) if item else -1
             arguments = operand, own.axis, len(shape), length, share
             gives = Value(operand.dtype)
-            inputs[access.shape] = self._builder.on_host(glue.item_shape, *arguments, gives=gives)
+            inputs[access.shape] = self._builder.on_host(
+                resharding.item_shape, *arguments, gives=gives
+            )
         changes = {}
         if node.op == "OptionalGetValue":
             shapes = [self._new(node.outputs[0], sharding.outputs[0]).shape]
@@ -320,7 +324,9 @@ class Lowering:
         made = self._copy(node, inputs, sharding.outputs, **changes)
         if node.op == "TensorListElementShape":
             return [
-                self._call(glue.item_shape, made[0], own.axis, 0, -1, share, gives=like(made[0]))
+                self._call(
+                    resharding.item_shape, made[0], own.axis, 0, -1, share, gives=like(made[0])
+                )
             ]
         return made
 
@@ -368,11 +374,11 @@ class Lowering:
         part = self._reshard(value, placement)
         gives = Value(value.dtype, part.shape and (None, *part.shape[1:]))
         if isinstance(placement, Sharded):
-            real = self._call(glue.real_rows, *self._where(placement), part, gives=gives)
+            real = self._call(resharding.real_rows, *self._where(placement), part, gives=gives)
             term = self._collect("concat", real)
         else:
             arguments = self._splitter.replica, bool(self._layout.fixed_rows), part
-            term = self._call(glue.first_rows_only, *arguments, gives=gives)
+            term = self._call(resharding.first_rows_only, *arguments, gives=gives)
         self.origins.values[term] = value, placement
         return term
 
@@ -393,10 +399,10 @@ class Lowering:
 
         def rewrite(change: Any) -> None:
             own = like(self._plan.summed[number])
-            read = functools.partial(glue.read, own.dtype)
+            read = functools.partial(resharding.read, own.dtype)
             self._builder.add(Node("read", [handle], [own], fn=read, reads=effects))
             self._builder.add(
-                Node("assign", [handle, change(own)], [], fn=glue.assign, writes=effects)
+                Node("assign", [handle, change(own)], [], fn=resharding.assign, writes=effects)
             )
 
         rewrite(self._all_sum)
@@ -419,7 +425,7 @@ class Lowering:
             return self._copy(node, list(map(self._agreed, node.inputs)), outputs)
         inputs = [self._reshard(value, REPLICATED) for value in node.inputs]
         replica = self._splitter.replica
-        is_first = self._builder.on_host(shares.is_zero, replica, gives=Value(tf.bool, ()))
+        is_first = self._builder.on_host(resharding.is_zero, replica, gives=Value(tf.bool, ()))
         with self._builder.body() as first:
             first.outputs = self._copy(node, inputs, outputs)
         with self._builder.body() as others:
@@ -438,12 +444,18 @@ class Lowering:
     def _broadcast(self, own: Value, value: Value) -> Value:
         """Broadcasts the first replica's tensor to the others: its shape, and then its values."""
         call = functools.partial(self._call, is_compiled=False)
-        header = self._all_sum(call(glue.header, own, gives=Value(tf.int64, (glue.HEADER,))))
+        header = self._all_sum(
+            call(resharding.header, own, gives=Value(tf.int64, (resharding.HEADER,)))
+        )
         flat = call(
-            glue.flat_term, self._splitter.replica, header, own, gives=Value(own.dtype, (None,))
+            resharding.flat_term,
+            self._splitter.replica,
+            header,
+            own,
+            gives=Value(own.dtype, (None,)),
         )
         result = self._new(value, REPLICATED)
-        call(glue.shaped, header, self._all_sum(flat), gives=result)
+        call(resharding.shaped, header, self._all_sum(flat), gives=result)
         return result
 
     def _from_own_rows(self, value: Value, aggregation: str) -> Value:

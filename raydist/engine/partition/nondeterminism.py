@@ -7,7 +7,7 @@ such a value decides a branch or is written to a variable, all replicas take the
 from raydist.engine.partition import costs
 from raydist.engine.partition.graph import Graph, Node, Value
 from raydist.engine.partition.propagation import Plan
-from raydist.engine.partition.shares import REPLICATED
+from raydist.engine.partition.resharding import REPLICATED
 
 _UNORDERED = ("Segment", "Scatter", "Bincount", "Sparse", "CTC", "Resize", "Crop")
 

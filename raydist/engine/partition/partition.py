@@ -6,8 +6,8 @@ from typing import Literal
 
 from raydist.engine.partition import sizes
 from raydist.engine.partition.costs import Costs
-from raydist.engine.partition.division import Layout, ShardedInput
 from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.layout import Layout, ShardedInput
 from raydist.engine.partition.lowering import Lowering, Origins
 from raydist.engine.partition.propagation import Plan
 from raydist.engine.partition.schedule import schedule

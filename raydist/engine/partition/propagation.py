@@ -12,9 +12,9 @@ import tensorflow as tf
 
 from raydist.engine.partition import containers, costs, sizes
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.labels import OPAQUE, Labels, Rule, Scaled
+from raydist.engine.partition.resharding import PARTIAL, REPLICATED, Opaque, Placement, Sharded
+from raydist.engine.partition.rules.base import OPAQUE, Labels, Rule, Scaled
 from raydist.engine.partition.shapes import Shapes
-from raydist.engine.partition.shares import PARTIAL, REPLICATED, Opaque, Placement, Sharded
 from raydist.engine.partition.sizes import Size
 
 # These ops may take partial sums, and give one: in all inputs at once, or in one of those listed.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from raydist.engine.partition.costs import Costs
-from raydist.engine.partition.division import Layout
 from raydist.engine.partition.graph import Graph, Node, Value
+from raydist.engine.partition.layout import Layout
 from raydist.engine.partition.lowering import Origins
 from raydist.engine.partition.partition import Partition
-from raydist.engine.partition.shares import Sharded
+from raydist.engine.partition.resharding import Sharded
 
 NOTABLE = 0.1
 """This fraction of a step's arithmetic must be repeated for the log to mention it."""

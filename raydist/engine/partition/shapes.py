@@ -9,7 +9,7 @@ import numpy as np
 
 from raydist.engine.partition import constant_folding, containers, rules, sizes
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.labels import OPAQUE, Labels, Rule, Scaled
+from raydist.engine.partition.rules.base import OPAQUE, Labels, Rule, Scaled
 from raydist.engine.partition.sizes import Axis, Shape, Size
 from raydist.engine.types import Array
 

@@ -28,12 +28,12 @@ _ELEMENTWISE_OPS = {
 }
 
 
-class Entangled(Exception):
+class NotShardableError(Exception):
     """Signals an optimizer that can't update two variables on two different replicas."""
 
 
 @dataclasses.dataclass
-class Update:
+class WeightUpdate:
     """Describes how an optimizer updates one weight.
 
     Attributes:
@@ -62,7 +62,7 @@ def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
 
     Those must happen as in one process, so such an update is part of the step's own graph.
     """
-    if not optimizer.built or optimizer_compat.is_kerases_own(optimizer, weights):
+    if not optimizer.built or optimizer_compat.uses_only_keras(optimizer, weights):
         return False
     placeholders = _Placeholders([*weights, *optimizer.variables], set(), tf.TensorShape(None))
     proxies = [
@@ -91,13 +91,13 @@ def has_effects(optimizer: Optimizer, weights: Sequence[Variable]) -> bool:
     return any(id(each) not in own for each in tf_compat.written_variables(concrete))
 
 
-def updates(optimizer: Optimizer) -> list[Update]:
+def updates(optimizer: Optimizer) -> list[WeightUpdate]:
     """Returns how the optimizer updates each weight, or raises if it can't be sharded."""
     for part in optimizer_compat.parts(optimizer):
         if names := optimizer_compat.overridden(part):
-            raise Entangled(f"{type(part).__name__} overrides {checks.listed(names)}")
-    if has_effects(optimizer, optimizer_compat.optimized(optimizer)):
-        raise Entangled(
+            raise NotShardableError(f"{type(part).__name__} overrides {checks.listed(names)}")
+    if has_effects(optimizer, optimizer_compat.weights_of(optimizer)):
+        raise NotShardableError(
             "its update draws random numbers, calls Python or writes to other variables"
         )
     found = []
@@ -106,22 +106,24 @@ def updates(optimizer: Optimizer) -> list[Update]:
         is_known = kind in ELEMENTWISE and type(leaf) is getattr(keras.optimizers, kind, None)
         if is_known and "update_step" not in vars(leaf):
             listed = zip(
-                optimizer_compat.optimized(leaf), optimizer_compat.listed_slots(leaf), strict=True
+                optimizer_compat.weights_of(leaf), optimizer_compat.listed_slots(leaf), strict=True
             )
-            found += [Update(weight, slots, True) for weight, slots in listed]
+            found += [WeightUpdate(weight, slots, True) for weight, slots in listed]
         else:
             found += traced(leaf)
     return found
 
 
-def traced(leaf: Optimizer) -> list[Update]:
+def traced(leaf: Optimizer) -> list[WeightUpdate]:
     """Returns how a leaf optimizer updates each weight, as found by tracing its `update_step`."""
-    weights = optimizer_compat.optimized(leaf)
+    weights = optimizer_compat.weights_of(leaf)
     own = set(map(id, leaf.variables))
     try:
         traces = [_trace(leaf, weight, [], weight.shape) for weight in weights]
     except Exception as error:
-        raise Entangled(f"its update_step can't be traced: {str(error).strip()[:120]}") from None
+        raise NotShardableError(
+            f"its update_step can't be traced: {str(error).strip()[:120]}"
+        ) from None
     users = collections.Counter(id(each) for trace in traces for each in trace.used)
     averages = [average for _, average in optimizer_compat.moving_averages(leaf)]
     found = []
@@ -129,11 +131,13 @@ def traced(leaf: Optimizer) -> list[Update]:
         slots = [each for each in trace.written if id(each) in own and users[id(each)] == 1]
         kept = set(map(id, [weight, *slots]))
         if shared := [each for each in trace.written if id(each) not in kept]:
-            raise Entangled(f"its update_step writes to {shared[0].name!r} for any variable")
+            raise NotShardableError(
+                f"its update_step writes to {shared[0].name!r} for any variable"
+            )
         is_elementwise = bool(trace.ops) and all(each.shape == weight.shape for each in slots)
         is_elementwise = is_elementwise and _is_alike_in_parts(leaf, weight, slots, trace)
         slots += averages[at : at + 1] + optimizer_compat.accumulators(leaf)[at : at + 1]
-        found.append(Update(weight, slots, is_elementwise))
+        found.append(WeightUpdate(weight, slots, is_elementwise))
     return found
 
 

@@ -83,7 +83,7 @@ def whole(shapes: Sequence[FixedShape], replicas: int) -> list[ShardLayout]:
     return [found[at] for at in range(len(shapes))]
 
 
-def joined(layouts: Sequence[ShardLayout]) -> list[int]:
+def buffer_bounds(layouts: Sequence[ShardLayout]) -> list[int]:
     """Returns the replicas' bounds in a buffer that has these variables end to end.
 
     In that buffer, the values of one replica must come before those of the next.

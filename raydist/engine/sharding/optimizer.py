@@ -13,7 +13,7 @@ from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import RingCommunicator, current
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import optimizer_compat, variable_compat
-from raydist.engine.sharding import factored, layout, tables, variable
+from raydist.engine.sharding import factored, layout, storage, tables
 from raydist.engine.sharding.layout import ShardLayout
 from raydist.engine.types import Function, Gradient, Optimizer, Tensor, Variable
 
@@ -49,12 +49,12 @@ class ShardedOptimizer:
         self._buckets = buckets
         self._layouts = {id(weight): cut for bucket in buckets for weight, cut in bucket}
         self._leaves = [leaf for leaf in optimizer_compat.leaves(optimizer) if leaf.built]
-        self._slots = [slot for slot in optimizer.variables if variable.of(slot)]
+        self._slots = [slot for slot in optimizer.variables if storage.of(slot)]
         self._proxies: list[dict[int, Variable]] = [{} for _ in replicas.devices]
         self.variables = []
         for index, device in enumerate(replicas.devices):
-            for weight in optimizer_compat.optimized(optimizer):
-                if table := variable.of(weight):
+            for weight in optimizer_compat.weights_of(optimizer):
+                if table := storage.of(weight):
                     stored = table.shards[index]
                 elif cut := self._layouts.get(id(weight)):
                     shape = tf.TensorShape(cut.shape_of(replicas.first + index))
@@ -71,7 +71,7 @@ class ShardedOptimizer:
         """Returns this replica's shard of each dense gradient's sum, by its sharded weight's id."""
         dense = {id(w): g for g, w in zip(grads, weights, strict=True) if isinstance(g, tf.Tensor)}
         found: dict[int, Tensor] = {}
-        for buckets in self._comm.trips(self._only(dense)):
+        for buckets in self._comm.rounds(self._only(dense)):
             found |= self._own_parts(buckets, dense, gradient_dtype)
         return found
 
@@ -102,7 +102,7 @@ class ShardedOptimizer:
         self, buckets: Sequence[Bucket], dense: Mapping[int, Tensor], gradient_dtype: str | None
     ) -> dict[int, Tensor]:
         packed = [_packed([dense[id(weight)] for weight, _ in bucket]) for bucket in buckets]
-        sent = [gradients.narrowed(each, gradient_dtype) for each in packed]
+        sent = [gradients.cast_for_sending(each, gradient_dtype) for each in packed]
         summed = self._comm.reduce_scatter(sent, _bounds(buckets))
         found = {}
         for bucket, own in zip(buckets, summed, strict=True):
@@ -114,12 +114,12 @@ class ShardedOptimizer:
 
     def own_part(self, summed: Gradient, weight: Variable) -> Gradient:
         """Returns this replica's shard of a summed gradient that all replicas have whole."""
-        table = variable.of(weight)
+        table = storage.of(weight)
         cut = table.layout if table else self._layouts.get(id(weight))
         own = summed if summed is None or cut is None else _own_part(summed, cut)
         return tables.with_penalty(own, summed, table) if table and own is not None else own
 
-    def stand_in(self, weight: Variable) -> Variable:
+    def proxy(self, weight: Variable) -> Variable:
         """Returns the current replica's proxy of a sharded weight, or else the weight itself."""
         return self._proxies[current.index].get(id(weight), weight)
 
@@ -149,7 +149,7 @@ class ShardedOptimizer:
 
     def _constrain(self, weight: Variable, is_updated: Tensor | None) -> None:
         copy = copies.of(weight)
-        with copies.alone(optimizer_compat.optimized(self._optimizer)):
+        with copies.as_plain_variables(optimizer_compat.weights_of(self._optimizer)):
             new = weight.constraint(weight if isinstance(weight, keras.Variable) else copy)
         if is_updated is not None:
             new = tf.where(is_updated, new, copy)
@@ -165,11 +165,11 @@ class ShardedOptimizer:
         by_weight = {id(w): g for g, w in zip(grads, weights, strict=True) if g is not None}
         terms = {}
         for leaf in filter(lambda leaf: leaf.clipnorm or leaf.global_clipnorm, self._leaves):
-            for at, weight in enumerate(optimizer_compat.optimized(leaf)):
+            for at, weight in enumerate(optimizer_compat.weights_of(leaf)):
                 if id(weight) in by_weight:
                     square = _square(self._before_clipping(leaf, at, by_weight[id(weight)]))
                     # All replicas have the gradient of a weight that isn't sharded.
-                    counts = self.stand_in(weight) is not weight or current.id == 0
+                    counts = self.proxy(weight) is not weight or current.id == 0
                     terms[id(weight)] = square if counts else tf.zeros_like(square)
         scales_loss = optimizer_compat.scales_loss(self._optimizer)
         if not (terms or scales_loss):
@@ -188,7 +188,7 @@ class ShardedOptimizer:
             if totals.are_finite is not None:
                 enter(optimizer_compat.patched_finite_check(self._optimizer, totals.are_finite))
             for leaf in self._leaves:
-                own = set(map(id, optimizer_compat.optimized(leaf))) & totals.squares.keys()
+                own = set(map(id, optimizer_compat.weights_of(leaf))) & totals.squares.keys()
                 if squares := [totals.squares[id(each)] for each in weights if id(each) in own]:
                     clip = functools.partial(_clip, leaf, squares)
                     enter(optimizer_compat.patched_clipping(leaf, clip))
@@ -210,7 +210,7 @@ class ShardedOptimizer:
         return gradient
 
     def _stored(self, weight: Variable) -> tf.Variable:
-        return copies.backing(self.stand_in(weight))
+        return copies.backing(self.proxy(weight))
 
     def _only(self, ids: Mapping[int, object] | set[int]) -> list[Bucket]:
         """Returns the buckets with only the weights of these ids.
@@ -226,7 +226,7 @@ def _packed(values: Sequence[Tensor]) -> Tensor:
 
 
 def _bounds(buckets: Sequence[Bucket]) -> list[list[int]]:
-    return [layout.joined([cut for _, cut in bucket]) for bucket in buckets]
+    return [layout.buffer_bounds([cut for _, cut in bucket]) for bucket in buckets]
 
 
 def _own_part(whole: Gradient | tf.Variable, cut: ShardLayout) -> Gradient:

@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from raydist.engine.comm import copies
 from raydist.engine.comm.communicator import current
-from raydist.engine.comm.peers import Peers
 from raydist.engine.comm.replicas import Replicas
+from raydist.engine.comm.sums import BatchCollectives
 from raydist.engine.compat import optimizer_compat, variable_compat
 from raydist.engine.layers import ShardedEmbedding
-from raydist.engine.sharding import initial, layout
-from raydist.engine.sharding.variable import ShardedStorage
+from raydist.engine.sharding import initializers, layout
+from raydist.engine.sharding.storage import ShardedStorage
 from raydist.engine.types import Function, Gradient, Layer, Tensor
 from raydist.errors import ModelError
 
@@ -39,13 +39,15 @@ class Table(ShardedStorage):
         _check(layer, table, replicas)
 
         def first_rows(replica: int) -> Tensor:
-            return initial.rows(initializer, shape, table.dtype, rows_of(table_layout, replica))
+            return initializers.rows(
+                initializer, shape, table.dtype, rows_of(table_layout, replica)
+            )
 
         fix = f"Call the layer to get rows. For more, such as tied weights, {_PLAIN}."
         super().__init__(table, table_layout, replicas, fix, first_rows)
         self.name = layer.name
         self.regularizer = table.regularizer
-        self.is_made_whole = not initial.can_skip(initializer)
+        self.is_made_whole = not initializers.can_skip(initializer)
         if self.regularizer:
             table.regularizer = lambda _: with_penalty_gradient(table, penalty(self))
         optimizer_compat.patch_for_sharded_weights()
@@ -61,7 +63,7 @@ class Table(ShardedStorage):
                 f"The layer {self.name!r} is used inside an `if` or a loop on tensors, in a step "
                 f"that asks for the replica context. Call it before that, or {_PLAIN}."
             )
-        return exchange(self, ids)
+        return exchange_rows(self, ids)
 
 
 def rows_of(table_layout: layout.ShardLayout, replica: int) -> range:
@@ -100,7 +102,7 @@ def building(replicas: Replicas) -> Iterator[None]:
         yield
 
 
-def cut(layer: Layer, replicas: Replicas) -> None:
+def shard_built_table(layer: Layer, replicas: Replicas) -> None:
     """Shards the table of a `ShardedEmbedding` that `fit` has sent built and with no rows.
 
     The driver sends the rows later.
@@ -130,12 +132,12 @@ def look_up(layer: Layer, ids: Tensor, fetch: Function) -> Tensor:
     return tf.ensure_shape(found, ids.shape.concatenate(width))
 
 
-def exchange(table: Table, ids: Tensor) -> Tensor:
+def exchange_rows(table: Table, ids: Tensor) -> Tensor:
     """Returns the rows for this replica's ids, from the replicas that store them.
 
     All replicas learn the step's ids, and each fills in the rows that it has, once for each id.
     """
-    peers = Peers(table.replicas.comm, None)
+    peers = BatchCollectives(table.replicas.comm, None)
     own = rows_of(table.layout, current.id)
     if table.replicas.on_host:  # Keras raises only on a CPU too. A GPU gives zeros.
         count = table.layout.shape[0]

@@ -12,7 +12,7 @@ from raydist.engine.model import reachable
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.structure import Places
 from raydist.engine.model.variables import Variables
-from raydist.engine.shipping import captured
+from raydist.engine.shipping import resources
 from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.types import Layer, Metric, Variable
 from raydist.spec import ModelSpec
@@ -66,7 +66,7 @@ class ModelProxy(ResolvedSpec):
         self.optimizers = real.optimizers
         self.draws = real.draws
         self.reached = reachable.Reached(real.reached.variables, real.reached.seeds)
-        self.tables = captured.tables_of(model)
+        self.tables = resources.tables_of(model)
         self._metrics = types.SimpleNamespace(variables=list(found.groups["metrics"].values()))
         self._own_steps = {each: real.has_own_step(training=each) for each in (True, False)}
         self._layers = [x for x in real.layers if isinstance(x, ShardedEmbedding) and x.built]

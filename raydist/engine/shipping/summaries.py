@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from raydist.engine.partition.graph import OUTSIDE, Graph, Value
+from raydist.engine.partition.graph_reader import resource_number
 from raydist.engine.partition.python_calls import PythonCall
-from raydist.engine.partition.reading import resource_number
 from raydist.engine.types import Tensor
 
 SummaryCall = tuple[int, str, Sequence[Any]]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from raydist.engine.comm import copies
-from raydist.engine.model import reachable, remaking
+from raydist.engine.model import reachable, retracing
 from raydist.engine.model.attributes import Attributes, AttributeValues, with_weights
 from raydist.engine.model.built import BuiltModel
 
@@ -24,7 +24,7 @@ class AttributeState:
         self._assigned: AttributeValues = {}
         # By step: the values that it is to be traced with, and those that its loops were.
         self._traced: dict[str, AttributeValues] = {}
-        self._compiled: dict[str, AttributeValues] = {step: {} for step in remaking.STEPS.values()}
+        self._compiled: dict[str, AttributeValues] = {step: {} for step in retracing.STEPS.values()}
 
     def changes(self) -> AttributeValues:
         """Returns the attributes that callbacks have changed, or that an eager step has."""
@@ -54,12 +54,12 @@ class AttributeState:
         if remade:
             self._traced = {step: x for step, x in self._traced.items() if step not in remade}
             draws = self._built.resolved.draws
-            counters = remaking.restarted_draws(copies.of(draws, 0).numpy(), remade)
-            copies.set_total(draws, counters, self._built.replicas.rank)
+            counters = retracing.restarted_draws(copies.of(draws, 0).numpy(), remade)
+            copies.assign_total(draws, counters, self._built.replicas.rank)
 
     def take_if_outdated(self, training: bool) -> bool:
         """Returns whether the step must be traced anew for the next run, and assumes it will be."""
-        step = remaking.STEPS[training]
+        step = retracing.STEPS[training]
         traced = self._traced.setdefault(step, dict(self._assigned))
         compiled = self._compiled[step]
         self._compiled[step] = traced
@@ -67,7 +67,7 @@ class AttributeState:
 
     def as_traced(self, training: bool) -> contextlib.AbstractContextManager[None]:
         """Gives the attributes, within the block, their values at the step's first trace."""
-        traced = self._traced[remaking.STEPS[training]]
+        traced = self._traced[retracing.STEPS[training]]
         older = reachable.changed(
             self._assigned, self._attributes.as_built(self._assigned) | traced
         )

@@ -18,7 +18,7 @@ from raydist.engine.model import build, settings, variables
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.variables import WEIGHTS, StateDict
 from raydist.engine.sharding import slots
-from raydist.engine.sharding import variable as sharding
+from raydist.engine.sharding import storage as sharding
 from raydist.engine.state.attribute_state import AttributeState
 from raydist.engine.state.pieces import PieceReader
 from raydist.engine.types import Array, Optimizer, Variable
@@ -193,7 +193,9 @@ class ModelState:
         unsynced: Checksums = {}
         for key, variable in found.by_key.items():
             if key not in found.local and key not in self.pieces.sharded:
-                sums = tuple(map(arrays.checksum, map(tf_compat.peek, copies.all_of(variable))))
+                sums = tuple(
+                    map(arrays.checksum, map(tf_compat.peek, copies.local_copies(variable)))
+                )
                 into = synced if id(variable) in trained else unsynced
                 into[key] = sums
         return synced, unsynced
@@ -216,7 +218,7 @@ class ModelState:
             if any(map(is_wanted, optimizer.variables)):
                 for slot, value in _initial_slots(self._built, optimizer):
                     if is_wanted(slot):
-                        copies.set_total(slot, value, self._replicas.rank)
+                        copies.assign_total(slot, value, self._replicas.rank)
 
     @contextlib.contextmanager
     def showing_whole(self, deferred: StateUpdate) -> Iterator[None]:
@@ -228,7 +230,7 @@ class ModelState:
             for key, sharded in self.pieces.sharded.items():
                 fetch = functools.partial(np.asarray, self.pieces.lazy(key, readable=True))
                 on_change = functools.partial(deferred.__setitem__, key)
-                stack.enter_context(sharded.lent(fetch, on_change))
+                stack.enter_context(sharded.allowing_whole_copy(fetch, on_change))
             yield
 
     def warm_start_targets(self) -> dict[str, WarmStartTarget]:
@@ -244,7 +246,7 @@ class ModelState:
 
     def learning_rates(self) -> dict[str, Array]:
         """Returns each optimizer's learning rate, which may come from a schedule, by its name."""
-        with copies.alone(self._built.all_variables, 0):
+        with copies.as_plain_variables(self._built.all_variables, 0):
             rates = self._variables.rates.items()
             return {name: np.asarray(optimizer.learning_rate) for name, optimizer in rates}
 
@@ -275,7 +277,7 @@ class ModelState:
         variable = self._variables.by_key[key]
         aggregation = copies.aggregation(variable) if key in self._variables.local else "none"
         if key not in self.pieces.sharded:
-            values = np.stack(list(map(tf_compat.to_host, copies.all_of(variable))))
+            values = np.stack(list(map(tf_compat.to_host, copies.local_copies(variable))))
         elif self._replicas.rank:
             values = np.empty((0, *variable.shape), self._value(key).dtype)
         else:
@@ -294,10 +296,14 @@ def _initial_slots(built: BuiltModel, optimizer: Optimizer) -> list[tuple[Variab
     if is_constant or not optimizer.built:
         return []
     values = map(np.asarray, copies.read(optimizer.variables))
-    with copies.alone(built.all_variables, 0), tf.device("CPU:0"), slots.deferring(built.replicas):
+    with (
+        copies.as_plain_variables(built.all_variables, 0),
+        tf.device("CPU:0"),
+        slots.deferring(built.replicas),
+    ):
         try:
             rebuilt = type(optimizer).from_config(optimizer.get_config())
-            rebuilt.build(optimizer_compat.optimized(optimizer))
+            rebuilt.build(optimizer_compat.weights_of(optimizer))
             return [
                 (ours, theirs.numpy())
                 for ours, theirs in zip(optimizer.variables, rebuilt.variables, strict=True)

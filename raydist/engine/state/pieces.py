@@ -13,7 +13,7 @@ from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import tf_compat
 from raydist.engine.model.variables import Variables
-from raydist.engine.sharding import variable as sharding
+from raydist.engine.sharding import storage as sharding
 from raydist.engine.types import Array
 
 

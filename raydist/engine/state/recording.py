@@ -44,7 +44,7 @@ def recording_writes(
         value = np.asarray(value, variable.dtype.as_numpy_dtype)
         before = local[key]
         if original.__name__ == "assign":
-            copies.set_total(variable, value, rank)
+            copies.assign_total(variable, value, rank)
             local[key] = dataclasses.replace(before, values=np.stack([value] * len(before.values)))
             written[key] = totals[key] = value
         else:

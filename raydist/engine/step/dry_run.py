@@ -7,14 +7,14 @@ from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.resolved import unique
 from raydist.engine.sharding import slots
 from raydist.engine.step import forms
-from raydist.engine.step.loops import Loops
+from raydist.engine.step.loop_cache import LoopCache
 from raydist.engine.step.program import Trace
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.step.unpartitioned.whole_batch import Updates
 
 
 def dry_run(
-    built: BuiltModel, trace: Trace, loops: Loops, staged: Staged, *, training: bool
+    built: BuiltModel, trace: Trace, loops: LoopCache, staged: Staged, *, training: bool
 ) -> None:
     """Builds the metrics and optimizers that a custom step uses, and changes no variable.
 

@@ -14,10 +14,10 @@ from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.metrics import Results, Totals
 from raydist.engine.partition.emit import emit
 from raydist.engine.partition.graph import Graph, Node, Value
-from raydist.engine.partition.reading import resource_number
+from raydist.engine.partition.graph_reader import resource_number
 from raydist.engine.sharding import tables
 from raydist.engine.step.program import WRITES, BatchForm, Program
-from raydist.engine.step.programs import Programs
+from raydist.engine.step.program_cache import ProgramCache
 from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Gradient, Optimizer, Tensor
@@ -36,7 +36,7 @@ class PartitionedStep:
     def __init__(
         self,
         updater: Updater,
-        programs: Programs,
+        programs: ProgramCache,
         step_input: StepInput,
         form: BatchForm,
         training: bool,
@@ -113,10 +113,12 @@ class _CurrentReplicaSeams:
             self._write(variable, WRITES[node.attrs["op"]], *inputs[1:])
             return []
         (table,) = (x for x in self._built.tables if copies.backing(x.variable) is variable)
-        return [tables.exchange(table, inputs[1]) if node.op == "lookup" else tables.penalty(table)]
+        return [
+            tables.exchange_rows(table, inputs[1]) if node.op == "lookup" else tables.penalty(table)
+        ]
 
-    def meeting_in(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
-        return self._built.replicas.comm.meeting_in(loop)
+    def loop_with_collectives(self, loop: Callable[[], list[Tensor]]) -> list[Tensor]:
+        return self._built.replicas.comm.loop_with_collectives(loop)
 
     def _apply(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         """Emits an optimizer's update. Returns the other sums that were sent with it."""

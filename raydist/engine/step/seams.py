@@ -15,12 +15,12 @@ import tensorflow as tf
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras_compat, optimizer_compat, trace_compat
 from raydist.engine.layers import ShardedEmbedding
-from raydist.engine.model import lookups, norms
+from raydist.engine.model import layer_calls
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.partition import glue, reading
+from raydist.engine.partition import graph_reader, resharding
 from raydist.engine.partition.emit import Replica, emit
 from raydist.engine.partition.graph import Graph, Node, Value, static_shape
-from raydist.engine.partition.reading import Seams
+from raydist.engine.partition.graph_reader import Seams
 from raydist.engine.sharding import inspection, tables
 from raydist.engine.step import update
 from raydist.engine.types import Function, Gradient, Layer, Optimizer, Tensor, Variable
@@ -54,7 +54,7 @@ class SeamMarker:
     ) -> None:
         if not len(grads):
             return
-        weights = trainable_variables or optimizer_compat.optimized(optimizer)
+        weights = trainable_variables or optimizer_compat.weights_of(optimizer)
         if len(grads) != len(weights):
             raise ValueError(f"Got {len(grads)} gradients for {len(weights)} variables.")
         is_in_graph = inspection.has_effects(optimizer, weights)
@@ -96,7 +96,7 @@ class SeamMarker:
 
         def call(original: Function, layer: Layer, inputs: Tensor) -> Tensor:
             if not (are_sharded and isinstance(layer, ShardedEmbedding)):
-                return lookups.gather_rows(original, layer, inputs)
+                return layer_calls.gather_rows(original, layer, inputs)
             table = layer.weights[0]
             fetch = functools.partial(self._of_table, "lookup", (None, table.shape[1]), table)
             return tf.cast(tables.look_up(layer, inputs, fetch), layer.compute_dtype)
@@ -152,7 +152,7 @@ class SeamMarker:
             if not (training and norm.trainable) or (spans_replicas and not has_microbatches):
                 return original(norm, inputs, training=training, mask=mask)
             group_sum = functools.partial(self._group_sum, spans_replicas, inputs)
-            return norms.in_groups(norm, inputs, mask, group_sum)
+            return layer_calls.batch_norm_in_groups(norm, inputs, mask, group_sum)
 
         return keras_compat.patched_batch_norm_call(call)
 
@@ -166,7 +166,7 @@ class SeamMarker:
         def summed(values: Tensor) -> tuple[Tensor, Function]:
             output = Value(values.dtype, static_shape(values))
             attrs = {"spans_replicas": spans_replicas}
-            seam = Node("group_sum", [], [output], attrs, fn=glue.whole_group_sum)
+            seam = Node("group_sum", [], [output], attrs, fn=resharding.whole_group_sum)
             backward = functools.partial(self._group_sum, spans_replicas, like)
             return self.seams.mark(seam, [like, values])[0], lambda upstream: backward(upstream)
 
@@ -187,7 +187,7 @@ def _vectorize(seams: Seams, original: Function, layer: Layer, inputs: Tensor) -
         # An open width is that of the batch's longest text.
         if not (isinstance(made, tf.Tensor) and made.shape[1:].is_fully_defined()):
             return original(layer, inputs)
-    graph, handles = reading.read(traced)
+    graph, handles = graph_reader.read(traced)
     output = Value(made.dtype, (inputs.shape[0], *made.shape[1:]))
     seam = Node("by_rows", [], [output], fn=functools.partial(_run_vectorizer, graph))
     return seams.mark(seam, [inputs, *handles])[0]

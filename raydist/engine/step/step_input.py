@@ -10,7 +10,7 @@ from raydist.engine.comm import sums
 from raydist.engine.comm.communicator import current, on_host, pad, sizes_to_host
 from raydist.engine.inputs.batches import BatchLocation, BatchReader, HostReader, Rows, ShardReader
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.partition.shares import shape_of, zero_unless
+from raydist.engine.partition.resharding import shape_of, zero_unless
 from raydist.engine.step import forms
 from raydist.engine.step.program import ROWS, BatchForm
 from raydist.engine.types import Nest, Tensor

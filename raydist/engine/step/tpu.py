@@ -14,9 +14,8 @@ from raydist.engine.inputs.batches import BatchLocation, Rows, ShardReader
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.model.metrics import Results
 from raydist.engine.step import forms
-from raydist.engine.step.loop import repeat
+from raydist.engine.step.loop import CheckedStep, repeat, trace
 from raydist.engine.step.program import BatchForm
-from raydist.engine.step.step import CheckedStep, trace
 from raydist.engine.step.step_input import OwnRows, Sizes, StepInput
 from raydist.engine.types import Nest, Tensor
 from raydist.errors import ConfigError, InputError

@@ -14,7 +14,7 @@ from raydist.engine.layers import ShardedEmbedding
 from raydist.engine.model import build, variables
 from raydist.engine.model.metrics import is_summed
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.partition import draws, own_rows, reading, rewrites
+from raydist.engine.partition import graph_reader, own_rows, random_ops, rewrites
 from raydist.engine.partition.graph import Graph, Node, Value, ancestors
 from raydist.engine.step import calls, deferred_metrics, forms, one_process, python_writes
 from raydist.engine.step.batch import Batch
@@ -117,7 +117,7 @@ class Tracer:
         with self._as_one_process(marker, aggregated), contextlib.ExitStack() as stack:
             function = tf.function(step, autograph=False, jit_compile=options.uses_xla)
             traced = function.get_concrete_function(forms.signature(form), *scalars)
-        graph, handles = reading.read(traced, marker.seams, is_compiled=options.uses_xla)
+        graph, handles = graph_reader.read(traced, marker.seams, is_compiled=options.uses_xla)
         resources = trace_compat.owners_of(traced, handles)
         program = self._program(graph, resources, marker, returned[0], aggregated)
         # With a constant batch size, the graph doesn't show what a replica's own rows would give.
@@ -161,7 +161,7 @@ class Tracer:
         resolved = self._resolved
         found = variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
-        if draws.has_stateful(graph):
+        if random_ops.has_stateful(graph):
             self._count_draws(graph, resources, stream)
         numbers = {id(each): number for number, each in enumerate(resources)}
 
@@ -182,7 +182,7 @@ class Tracer:
         }
         # Updates aren't ordered with metrics or statistics, so their sums can join the gradients.
         _order_updates(graph, sorted(set(range(len(resources))) - metrics - statistics))
-        reading.note_effects(graph, len(resources))
+        graph_reader.note_effects(graph, len(resources))
         rewrites.rewrite(graph)
         # A model's own step may also return plain numbers, which each step's history keeps.
         is_own = not (outputs.means or resolved.is_custom)
@@ -201,7 +201,7 @@ class Tracer:
         # The stream follows from the inputs alone, so it can come before the first draw.
         early = ancestors([stream])
         graph.nodes.sort(key=lambda node: node not in early)
-        draws.make_stateless(graph, _handle(graph, number), stream, self._options.seed)
+        random_ops.make_stateless(graph, _handle(graph, number), stream, self._options.seed)
 
     def _check_writes(
         self, graph: Graph, resources: Sequence[Variable | Tensor], listed: Collection[int]

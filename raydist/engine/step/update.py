@@ -106,7 +106,7 @@ class Updater:
         ]
         totals = sharded.totals(parts, weights, _are_finite)
         with sharded.updating(parts, weights, totals):
-            proxies = list(map(sharded.stand_in, weights))
+            proxies = list(map(sharded.proxy, weights))
             return self._apply(optimizer, parts, proxies, lambda: sharded.shown(totals, weights))
 
     def _apply(
@@ -129,7 +129,7 @@ class Updater:
 
         def apply(summed: Sequence[Gradient]) -> Tensor:
             with (
-                copies.alone(self.built.all_variables),
+                copies.as_plain_variables(self.built.all_variables),
                 _using_kernel(optimizer) if uses_kernel else contextlib.nullcontext(),
                 context(),
             ):
@@ -187,7 +187,7 @@ def _suits_xla(
     XLA can't compile all code. So it gets only Keras's own classes, and no sparse gradient, whose
     size would vary.
     """
-    is_keras = optimizer_compat.is_kerases_own(optimizer, weights)
+    is_keras = optimizer_compat.uses_only_keras(optimizer, weights)
     return is_keras and not any(isinstance(grad, tf.IndexedSlices) for grad in summed)
 
 

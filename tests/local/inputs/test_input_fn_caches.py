@@ -12,7 +12,7 @@ import raydist
 from raydist.data.sharding import Topology
 from raydist.data.tasks import Ready
 from raydist.engine.inputs.caches import Caches
-from raydist.engine.inputs.epochs import Epochs
+from raydist.engine.inputs.epochs import EpochDatasets
 from raydist.engine.inputs.pipeline import Pipeline
 from raydist.messages import InputFn
 from raydist.worker.worker import Worker
@@ -34,7 +34,7 @@ def source(input_fn, key=None):
 
 
 def passes(input_fn, epochs, caches):
-    own, context = Epochs(source(input_fn)), tf.distribute.InputContext()
+    own, context = EpochDatasets(source(input_fn)), tf.distribute.InputContext()
     return [list(own.dataset(epoch, context, caches).as_numpy_iterator()) for epoch in epochs]
 
 
@@ -93,7 +93,7 @@ def test_only_a_dead_writers_lock_on_a_file_cache_is_removed(tmp_path):
     def input_fn():
         return eight().cache(str(tmp_path / "rows")).batch(2)
 
-    with contextlib.closing(Pipeline(source(input_fn), ALONE, 0, Ready, sums_up=False)):
+    with contextlib.closing(Pipeline(source(input_fn), ALONE, 0, Ready, with_checksums=False)):
         (tmp_path / "rows_0.lockfile").write_text("")
         with (
             contextlib.closing(Caches(0, 1)) as other,

@@ -11,9 +11,8 @@ from processes import ROOT
 
 import raydist
 from raydist.data.sharding import Topology
-from raydist.engine.inputs.batches import BatchLocation
+from raydist.engine.inputs.batches import BatchLocation, ElementReader
 from raydist.engine.inputs.blocks import BlockReader
-from raydist.engine.inputs.elements import Elements
 
 
 def batch_of(rows, edges):
@@ -44,7 +43,7 @@ def test_the_replicas_parts_put_together_are_the_batch(sizes, topology):
     for step, batch in enumerate(batches):
         found = {name: [] for name in batch}
         for shard in shards:
-            elements, slices = Elements(shard.schema.nesting), shard.slices
+            elements, slices = ElementReader(shard.schema.nesting), shard.slices
             packed = tf.nest.map_structure(tf.constant, elements.pack(shard, set()))
             for at in zip(*np.nonzero(slices.sizes[step]), strict=True):
                 start = slices.starts[step][at]

@@ -9,7 +9,7 @@ import simulated
 import tensorflow as tf
 from tensorflow import raw_ops as raw
 
-from raydist.engine.partition import glue
+from raydist.engine.partition import resharding
 from raydist.engine.partition.graph import Node, Value
 
 CASES = {}
@@ -481,7 +481,7 @@ def _(d):
     shape = [d.size(), d.small()]
     inputs = d.floats(shape), d.floats(shape)
     node = Node("group_sum", [], [Value(tf.float32, (None, shape[1]))], {"spans_replicas": True})
-    node.fn = glue.whole_group_sum
+    node.fn = resharding.whole_group_sum
     return simulated.seam(node, inputs, node.fn)
 
 
@@ -760,7 +760,7 @@ def recurrent_gradient(node_attrs, x, hidden, cell, weights, lengths, *rest):
     ]
 
 
-simulated.STAND_INS.update(CudnnRNNV3=recurrent, CudnnRNNBackpropV3=recurrent_gradient)
+simulated.REPLACEMENT_OPS.update(CudnnRNNV3=recurrent, CudnnRNNBackpropV3=recurrent_gradient)
 
 
 @case("CudnnRNNV3 CudnnRNNBackpropV3")
@@ -778,7 +778,9 @@ def _(d):
     def run(name, *inputs):
         is_real = simulated.is_partitioned()
         return (
-            call(name, *inputs, **attrs) if is_real else simulated.STAND_INS[name](attrs, *inputs)
+            call(name, *inputs, **attrs)
+            if is_real
+            else simulated.REPLACEMENT_OPS[name](attrs, *inputs)
         )
 
     output, last, last_cell, *scratch = run("CudnnRNNV3", *inputs)

@@ -15,12 +15,12 @@ import tensorflow as tf
 
 from raydist.engine.comm import sums
 from raydist.engine.comm.communicator import Communicator
-from raydist.engine.partition import draws, emit, reading, rewrites
-from raydist.engine.partition.division import Layout
+from raydist.engine.partition import emit, graph_reader, random_ops, rewrites
 from raydist.engine.partition.graph import Node, Value
+from raydist.engine.partition.layout import Layout
 from raydist.engine.partition.partition import Operand, Partition
 
-STAND_INS = {}
+REPLACEMENT_OPS = {}
 """What replicas compute in place of an op that no CPU runs. It takes the attributes and the inputs."""
 _seams = []
 
@@ -186,12 +186,12 @@ class Step:
             )
             return flat.get_concrete_function(*specs)
 
-        _seams.append(seams := reading.Seams())
+        _seams.append(seams := graph_reader.Seams())
         try:
             traced = trace()
         finally:
             _seams.pop()
-        self.graph, self._handles = reading.read(traced, seams, is_compiled=is_compiled)
+        self.graph, self._handles = graph_reader.read(traced, seams, is_compiled=is_compiled)
         rewrites.rewrite(self.graph)
         numbers = {id(handle): at for at, handle in enumerate(self._handles)}
         self._variables = {numbers[id(each.handle)]: each for each in traced.variables}
@@ -201,11 +201,11 @@ class Step:
             if id(x.handle) in numbers
         }
         self._counters = None
-        if draws.has_stateful(self.graph):
+        if random_ops.has_stateful(self.graph):
             self._make_stateless()
-        replaced = [node for node in self.graph.walk() if node.op in STAND_INS]
+        replaced = [node for node in self.graph.walk() if node.op in REPLACEMENT_OPS]
         for node in replaced:
-            node.fn = functools.partial(STAND_INS[node.op], node.attrs)
+            node.fn = functools.partial(REPLACEMENT_OPS[node.op], node.attrs)
         self.expected = self._alone(trace() if seams.nodes or replaced else traced)
 
     def _make_stateless(self):
@@ -219,8 +219,8 @@ class Step:
             Node("resource", [], [handle], {"number": self._counters}),
             Node("constant", [], [stream], {"value": np.int32(0)}),
         ]
-        draws.make_stateless(self.graph, handle, stream, seed=7)
-        reading.note_effects(self.graph, len(self._handles))
+        random_ops.make_stateless(self.graph, handle, stream, seed=7)
+        graph_reader.note_effects(self.graph, len(self._handles))
 
     def _alone(self, function):
         before = [each.numpy() for each in self._variables.values()]
@@ -286,7 +286,9 @@ class Step:
             at: tf.Variable(tf.zeros_like(each) if index and at in self._summed else each)
             for at, each in self._variables.items()
         }
-        return made if self._counters is None else made | {self._counters: draws.new_counters()}
+        return (
+            made if self._counters is None else made | {self._counters: random_ops.new_counters()}
+        )
 
     def _share(self, index, counts, fixed_rows):
         inputs, given = [], {("replica",): index}

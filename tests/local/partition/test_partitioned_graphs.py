@@ -11,7 +11,7 @@ import simulated
 import tensorflow as tf
 
 from raydist.engine.partition import report
-from raydist.engine.partition.division import Layout
+from raydist.engine.partition.layout import Layout
 
 X = np.random.default_rng(0).normal(size=(7, 4, 4, 2)).astype("float32")
 

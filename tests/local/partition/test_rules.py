@@ -10,7 +10,7 @@ import tensorflow as tf
 from rule_cases import CASES, Draw
 
 from raydist.engine.partition import rules
-from raydist.engine.partition.labels import Scaled
+from raydist.engine.partition.rules.base import Scaled
 
 # These rules only tell a shape.
 WHOLE = {

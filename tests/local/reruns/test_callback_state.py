@@ -21,9 +21,9 @@ from fit_parts import Crash, X, Y, network
 from sklearn.preprocessing import StandardScaler
 
 import raydist
-from raydist.checkpoint import plain
+from raydist.checkpoint import hook_state
 from raydist.engine.callbacks import state
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 Point = collections.namedtuple("Point", "epoch loss")
 Stage = enum.Enum("Stage", "WARM COOL")
@@ -79,8 +79,8 @@ def test_a_common_kind_of_value_comes_back_from_json_as_it_was(name):
     kept = state.CallbackState(callback, model)
     kept.begin(callback.on_train_begin, has_first_rate=True)
     callback.value = VALUES[name]()
-    stored = json.loads(json.dumps(plain.pack(kept.get(), "hook", arrays)))
-    assert state.restore(fresh, model, plain.unpack(stored, arrays)) == []
+    stored = json.loads(json.dumps(hook_state.pack(kept.get(), "hook", arrays)))
+    assert state.restore(fresh, model, hook_state.unpack(stored, arrays)) == []
     if hasattr(fresh.value, "random"):
         assert fresh.value.random() == callback.value.random()
     else:
@@ -144,7 +144,7 @@ class Averages(keras.callbacks.Callback):
 @pytest.fixture
 def script(tmp_path, monkeypatch):
     def run(callback, crash_at=None, fit=raydist.fit):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(3)
         stored = {"model_dir": tmp_path / "job", "checkpoints": raydist.Checkpoints(every_steps=1)}
         options = {"shuffle": False, **(stored if fit is raydist.fit else {})}

@@ -14,7 +14,7 @@ import unchanged
 from fit_parts import Crash, Recorder
 
 import raydist
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 # Each case runs a script several times.
 pytestmark = pytest.mark.slow
@@ -31,7 +31,7 @@ def fit(tmp_path, monkeypatch):
 
     def call(model, *data, later=False, **options):
         if not later:
-            monkeypatch.setattr(folders, "_finished", {})
+            monkeypatch.setattr(earlier_calls, "_finished", {})
         return raydist.fit(model, *data, model_dir=tmp_path / "job", **{"verbose": 0, **options})
 
     return call

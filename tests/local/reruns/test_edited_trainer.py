@@ -125,7 +125,7 @@ def test_an_epoch_goes_on_only_if_its_files_hold_the_same_rows(
 def test_files_are_read_again_only_if_they_were_touched(trainer, tmp_path, monkeypatch):
     """They stream through a few windows, and the job stops when it has read only some."""
     monkeypatch.setattr(order, "WINDOW_ROWS", 8)
-    monkeypatch.setattr("raydist.data.blocks.KEEP_SHARE", 0)
+    monkeypatch.setattr("raydist.data.block_cache.KEEP_SHARE", 0)
     read_again, passes = checksums.read_again, []
     monkeypatch.setattr(checksums, "read_again", lambda *x: passes.append(1) or read_again(*x))
 

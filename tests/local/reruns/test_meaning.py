@@ -133,7 +133,7 @@ def test_a_model_keeps_the_classes_and_columns_that_it_was_first_trained_with():
 
 def test_a_call_that_only_loads_gives_the_model_its_classes_too(tmp_path, monkeypatch):
     for _ in range(2):
-        monkeypatch.setattr("raydist.fitting.folders._finished", {})
+        monkeypatch.setattr("raydist.fitting.earlier_calls._finished", {})
         rows = raydist.Input(ANIMALS, label="y", batch_size=10)
         raydist.fit(model := classifier(), rows, verbose=0, model_dir=tmp_path)
     assert fit_on(model, ANIMALS[KINDS > 0]) == [0, 1, 2]

@@ -9,7 +9,7 @@ from shared_workers import scaling_of
 
 import raydist
 from raydist.driver import executor
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 from raydist.runtime import connection
 
 AT = np.arange(200)
@@ -100,7 +100,7 @@ def test_fit_on_workers_takes_an_edited_rate_and_keeps_a_callbacks(
             }
 
     def rates(rate, epochs):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         model, data = Scaled([keras.layers.Dense(1)]), (TABLE[["a"]].to_numpy(), AT % 3)
         model.compile(keras.optimizers.SGD(rate), "mse")
         options = {"model_dir": tmp_path, "scaling": scaling_of(2), "callbacks": [Halving()]}

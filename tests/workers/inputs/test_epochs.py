@@ -13,7 +13,7 @@ import tensorflow as tf
 import raydist
 from raydist.driver.state import restore
 from raydist.engine.compat import tf_compat
-from raydist.engine.inputs.epochs import Epochs
+from raydist.engine.inputs.epochs import EpochDatasets
 from raydist.messages import InputFn
 
 ROWS = 40
@@ -144,7 +144,7 @@ FRESH = {
 
 def passes(input_fn, *epochs, seed=0):
     """Each epoch's values, as a new worker would get them."""
-    own = Epochs(InputFn(input_fn, None, "auto", seed, False, tf_compat.global_seed()))
+    own = EpochDatasets(InputFn(input_fn, None, "auto", seed, False, tf_compat.global_seed()))
     return [
         list(own.dataset(epoch, tf.distribute.InputContext()).as_numpy_iterator())
         for epoch in epochs

@@ -18,7 +18,7 @@ from test_input_fn import lines, numbered
 import raydist
 from raydist.engine.inputs import inspection
 from raydist.errors import WorkerLostError
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 ROWS = 24
 MODEL = functools.partial(probes.counter, ROWS)
@@ -120,7 +120,7 @@ def test_with_no_epochs_asked_for_only_a_pass_that_ends_is_taken_again(
         while is_endless:
             yield 0
 
-    monkeypatch.setattr("raydist.driver.inputs.pipelines._TRIAL_SECS", 0.5)
+    monkeypatch.setattr("raydist.driver.inputs.pipelines._PROBE_SECS", 0.5)
     data = raydist.Input(lambda: generated(rows).batch(4).map(labelled))
     results = [make_trainer(MODEL).train(data, steps=3) for _ in range(2)]
     assert (results[1].step, len(results[1].history)) == (6, 3 if is_endless else 6)
@@ -176,8 +176,8 @@ def test_a_race_ahead_of_a_choice_of_files_or_rows_is_seen():
     def read(files):
         return files.interleave(tf.data.TextLineDataset, num_parallel_calls=2, deterministic=False)
 
-    assert inspection.has_steady_files(read(names()))
-    assert not inspection.has_steady_files(read(names(deterministic=False)))
+    assert inspection.has_fixed_file_order(read(names()))
+    assert not inspection.has_fixed_file_order(read(names(deterministic=False)))
     assert not inspection.sources(read(names().shard(2, 0))).is_racy
     assert inspection.sources(read(names()).shard(2, 0)).is_racy
 
@@ -198,7 +198,7 @@ def test_parallel_noise_in_a_fixed_order_goes_on_where_it_stopped(
     tmp_path, monkeypatch, warnings_logged, seeds
 ):
     for seed, stop in zip(seeds, [9, None], strict=False):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         tf.random.set_seed(None)
         data = raydist.Input(noisy) if seeds == "input_fn" else noisy(seed)
         model, saving = MODEL(), raydist.Checkpoints(every_steps=2)
@@ -213,7 +213,7 @@ def test_parallel_noise_in_a_fixed_order_goes_on_where_it_stopped(
 def test_going_back_leaves_one_start_and_the_checkpoints_that_were_to_stay(tmp_path, monkeypatch):
     saving = raydist.Checkpoints(every_steps=1, keep=1, keep_every_steps=8)
     for _ in range(3):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         with pytest.raises(ZeroDivisionError):
             options = {"verbose": 0, "model_dir": tmp_path, "checkpoints": saving}
             raydist.fit(MODEL(), epochs=2, callbacks=[Crash(11)], **DATA["arrays"](), **options)
@@ -258,7 +258,7 @@ def test_fit_with_no_seed_goes_back_to_the_epochs_start_with_its_callbacks(
     tmp_path, monkeypatch, warnings_logged, name, crashes
 ):
     for seed, stop in enumerate([*crashes, None]):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(seed)
         model, tally, saving = MODEL(), Tally(), raydist.Checkpoints(every_steps=2)
         options = {"epochs": 3, "verbose": 0, "model_dir": tmp_path, "checkpoints": saving}

@@ -55,7 +55,7 @@ def test_each_source_matches_keras(make_trainer, tmp_path, monkeypatch, kind, wo
 
 
 def test_rows_in_memory_reach_workers_without_ray_data(make_trainer, monkeypatch):
-    monkeypatch.delattr("raydist.data.executor.jobs.RayDataTasks")
+    monkeypatch.delattr("raydist.data.executor.scheduler.RayDataTasks")
     trainer = make_trainer(CASE.model_fn, 2)
     trainer.train(raydist.Input(COLUMNS, label="value", batch_size=12), max_steps=models.STEPS)
     oracle.assert_weights(trainer.variables(), oracle.expected("adam").weights)
@@ -155,7 +155,7 @@ def test_the_input_shows_on_the_dashboard_and_asks_for_no_resources():
     from ray.data._internal.cluster_autoscaler import get_or_create_autoscaling_coordinator
     from ray.data._internal.stats import get_or_create_stats_actor
 
-    from raydist.data.executor.jobs import RayDataTasks
+    from raydist.data.executor.scheduler import RayDataTasks
 
     def shown():
         datasets = ray.get(get_or_create_stats_actor().get_datasets.remote())

@@ -20,7 +20,7 @@ from ray.experimental import internal_kv
 
 import raydist
 from raydist.data import order
-from raydist.data.executor.attempts import remade
+from raydist.data.executor.dataset_run import nondeterminism_error
 from raydist.data.replay import ReplayBuffer
 from raydist.data.sharding import Topology
 from raydist.data.streams.dataset import StreamedDataset
@@ -198,7 +198,7 @@ def test_a_random_pipeline_whose_rows_are_lost_goes_back_to_its_epochs_start(
     make_trainer, tmp_path, warnings_logged
 ):
     def lose(context):
-        raise remade()
+        raise nondeterminism_error()
 
     data = raydist.Input(
         pipelines.random_rows(tmp_path / "rows", 360, 9), label="y", batch_size=12, stream=True

@@ -15,7 +15,7 @@ from fit_parts import Crash, Freeze, X, Y, network, noisy
 from shared_workers import scaling_of
 
 import raydist
-from raydist.fitting import folders
+from raydist.fitting import earlier_calls
 
 WORDS = np.array(list("abcde"))[np.arange(len(X)) % 5]
 SCALE = tf.Variable(1.0, trainable=False)
@@ -180,7 +180,7 @@ def test_callbacks_that_freeze_and_reset_across_calls_and_a_crash(
     make_trainer, tmp_path, monkeypatch
 ):
     def program(fit, crash_at=None):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(3)
         model, options = noisy(), {"shuffle": False, "validation_data": (X[:8], Y[:8])}
         first = fit(model, X[:16], Y[:16], 8, verbose=0, **options)
@@ -246,7 +246,7 @@ def test_arrays_and_what_python_functions_read_follow_callbacks(
     make_trainer, tmp_path, monkeypatch
 ):
     def program(fit, crash_at=None):
-        monkeypatch.setattr(folders, "_finished", {})
+        monkeypatch.setattr(earlier_calls, "_finished", {})
         keras.utils.set_random_seed(3)
         model = keras.Sequential([keras.Input((3,)), Weighted(), keras.layers.Dense(1)])
         model.compile("sgd", "mse")

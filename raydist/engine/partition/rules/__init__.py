@@ -3,7 +3,6 @@
 An op that has no rule is computed whole on each replica, which is slow but never wrong.
 """
 
-from raydist.engine.partition.labels import RULES, rule_for
 from raydist.engine.partition.rules import (  # noqa: F401 (importing a module registers its rules)
     elementwise,
     indexing,
@@ -13,5 +12,6 @@ from raydist.engine.partition.rules import (  # noqa: F401 (importing a module r
     slicing,
     sources,
 )
+from raydist.engine.partition.rules.base import RULES, rule_for
 
 __all__ = ["RULES", "rule_for"]

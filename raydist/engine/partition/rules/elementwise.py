@@ -1,6 +1,6 @@
 """Holds the rules of elementwise ops, and of others that leave each value in its place."""
 
-from raydist.engine.partition.labels import Op, Rule, aligned, rule
+from raydist.engine.partition.rules.base import Op, Rule, aligned, rule
 
 
 @rule(

@@ -1,6 +1,6 @@
 """Holds the rules of ops that gather or scatter values by their indices."""
 
-from raydist.engine.partition.labels import Op, Rule, rule
+from raydist.engine.partition.rules.base import Op, Rule, rule
 
 
 @rule("OneHot")

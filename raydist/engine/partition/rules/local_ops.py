@@ -8,10 +8,10 @@ import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.compat import graph_compat, tf_compat
-from raydist.engine.partition import shares
+from raydist.engine.partition import resharding
 from raydist.engine.partition.graph import Node
-from raydist.engine.partition.labels import Merge
-from raydist.engine.partition.shares import Number, Padding, Sharded, Share
+from raydist.engine.partition.resharding import Number, Padding, Sharded, Share
+from raydist.engine.partition.rules.base import Merge
 from raydist.engine.types import Tensor
 
 # A shard may be several contiguous ranges of a random tensor. Beyond this many, all is generated.
@@ -58,11 +58,11 @@ def moments(axes: Sequence[int]) -> Merge:
 
     def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
         if share.padding is Padding.FIXED:
-            part = shares.unpadded(share, sharded, part)
+            part = resharding.unpadded(share, sharded, part)
         sums = tf.stack(raw_moments(part, axes))
         if share.padding is Padding.NONE:
             return sums
-        return shares.zero_unless(shares.has_rows(share), sums)
+        return resharding.zero_unless(resharding.has_rows(share), sums)
 
     def finish(sums: Tensor, shape: Sequence[Number], dtype: tf.DType) -> list[Tensor]:
         with on_host():
@@ -79,7 +79,7 @@ def raw_moments(values: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     A variance from these two cancels badly. So the squares are summed about the local mean, and
     only that small result is widened and shifted.
     """
-    shape = shares.shape_of(values)
+    shape = resharding.shape_of(values)
     with on_host():
         count = tf.cast(math.prod(shape[axis] for axis in axes), tf.float64)
     total = tf.reduce_sum(values, axes, keepdims=True)
@@ -100,9 +100,9 @@ def extreme(op: str, axes: Sequence[int], keeps_axes: bool) -> Merge:
     def terms(share: Share, sharded: Sharded, part: Tensor, _: Tensor) -> Tensor:
         own = reduce(part, axes, keepdims=keeps_axes)
         if share.padding is not Padding.NONE:
-            own = tf.where(shares.has_rows(share), own, _neutral(op, own.dtype))
+            own = tf.where(resharding.has_rows(share), own, _neutral(op, own.dtype))
         is_own = tf.equal(tf.range(share.pieces), share.piece)
-        return shares.zero_unless(tf.reshape(is_own, [-1] + [1] * own.shape.rank), own[None])
+        return resharding.zero_unless(tf.reshape(is_own, [-1] + [1] * own.shape.rank), own[None])
 
     return Merge(terms, lambda table, shape, dtype: [reduce(table, 0)])
 
@@ -138,16 +138,16 @@ def random_shard(
     # XLA pairs normal numbers in another way for each shape, and a TPU's generator is its own.
     cannot_skip = share.padding is Padding.FIXED or (node.is_compiled and "Normal" in node.op)
     if cannot_skip or not 0 < ranges <= _MAX_RANGES:
-        return shares.take(share, sharded, tf.ensure_shape(generate(shape, counter), static))
+        return resharding.take(share, sharded, tf.ensure_shape(generate(shape, counter), static))
     # Each count gives 128 bits, and a value takes 32 of them at least.
     per_count = 16 // max(dtype.size, 4)
     wide = functools.partial(tf.cast, dtype=tf.int64)
     with on_host():
         whole = tf.unstack(tf.cast(shape, tf.int32), rank)
         local = tf.stack(
-            [*whole[:axis], shares.local_length(whole[axis], share), *whole[axis + 1 :]]
+            [*whole[:axis], resharding.local_length(whole[axis], share), *whole[axis + 1 :]]
         )
-        per_row = tf.reduce_prod(wide(shape)) // wide(ranges * shares.maximum(share.total, 1))
+        per_row = tf.reduce_prod(wide(shape)) // wide(ranges * resharding.maximum(share.total, 1))
         length = per_row * wide(share.size)
         rows = [at * share.total + share.first for at in range(int(ranges))]
         starts = [per_row * wide(row) for row in rows]
@@ -159,7 +159,7 @@ def random_shard(
             size = tf.cast(length + (0 if is_aligned else per_count), shape.dtype)[None]
             skipped = (start % per_count)[None]
             wanted = length[None]
-        values = generate(size, advanced(counter, start // per_count))
+        values = generate(size, advance_counter(counter, start // per_count))
         return values if is_aligned else tf.slice(values, skipped, wanted)
 
     return tf.reshape(tf.concat(list(map(generate_range, starts)), 0), local)
@@ -168,15 +168,15 @@ def random_shard(
 def ctc_loss(node: Node, share: Share, sharded: Sharded, *inputs: Tensor) -> list[Tensor]:
     """Computes the CTC loss of the share's rows, whose labels it picks from the whole batch's."""
     logits, indices, values, lengths = inputs
-    total = tf.size(lengths) // shares.maximum(share.size, 1) * share.total
+    total = tf.size(lengths) // resharding.maximum(share.size, 1) * share.total
     labels = tf.RaggedTensor.from_value_rowids(values, indices[:, 0], tf.cast(total, tf.int64))
-    own = tf.gather(labels, shares.take(share, sharded, tf.range(total))).to_sparse()
+    own = tf.gather(labels, resharding.take(share, sharded, tf.range(total))).to_sparse()
     operands = [logits, own.indices, own.values, lengths]
     dtypes = [logits.dtype] * 2
     return graph_compat.create_op(node.op, operands, dtypes, node.definition, node.name)
 
 
-def advanced(counter: Tensor, counts: Tensor) -> Tensor:
+def advance_counter(counter: Tensor, counts: Tensor) -> Tensor:
     """Returns a random generator's counter, advanced by `counts`."""
     words = tf.bitcast(counter, tf.int64)
     return tf.bitcast(words + tf.one_hot(0, tf.size(words), dtype=tf.int64) * counts, tf.uint64)

@@ -4,8 +4,8 @@ import functools
 import string
 from collections.abc import Hashable, Sequence
 
-from raydist.engine.partition.labels import Labels, Op, Rule, aligned, rule, shape_entries
 from raydist.engine.partition.rules import local_ops
+from raydist.engine.partition.rules.base import Labels, Op, Rule, aligned, rule, shape_entries
 from raydist.engine.partition.sizes import Size
 
 

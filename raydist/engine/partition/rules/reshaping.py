@@ -6,8 +6,16 @@ import math
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import sizes
-from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled, rule, shape_entries
 from raydist.engine.partition.rules import local_ops
+from raydist.engine.partition.rules.base import (
+    AxisCount,
+    Labels,
+    Op,
+    Rule,
+    Scaled,
+    rule,
+    shape_entries,
+)
 from raydist.engine.partition.sizes import Size
 
 

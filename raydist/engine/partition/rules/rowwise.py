@@ -2,7 +2,8 @@
 
 import functools
 
-from raydist.engine.partition.labels import (
+from raydist.engine.partition.rules import local_ops
+from raydist.engine.partition.rules.base import (
     OPAQUE,
     Labels,
     MakeRule,
@@ -12,7 +13,6 @@ from raydist.engine.partition.labels import (
     rule,
     shape_entries,
 )
-from raydist.engine.partition.rules import local_ops
 
 
 def _last_axes_locked(count: int) -> MakeRule:

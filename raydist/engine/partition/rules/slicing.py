@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from raydist.engine.partition import constant_folding, sizes
-from raydist.engine.partition.labels import AxisCount, Labels, Op, Rule, Scaled, rule
+from raydist.engine.partition.rules.base import AxisCount, Labels, Op, Rule, Scaled, rule
 from raydist.engine.partition.sizes import Size
 
 

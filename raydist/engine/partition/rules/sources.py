@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from raydist.engine.partition import sizes
-from raydist.engine.partition.labels import Labels, Op, Rule, rule, shape_entries
 from raydist.engine.partition.rules import local_ops
+from raydist.engine.partition.rules.base import Labels, Op, Rule, rule, shape_entries
 
 
 def _known_axes(shape: Sequence[sizes.Size | None]) -> Labels:

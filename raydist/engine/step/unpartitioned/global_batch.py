@@ -14,9 +14,9 @@ import tensorflow as tf
 
 from raydist.engine.comm import copies, gradients
 from raydist.engine.comm.communicator import current, on_host, sizes_to_host
-from raydist.engine.comm.peers import Peers, can_gather
+from raydist.engine.comm.sums import BatchCollectives, can_gather
 from raydist.engine.compat import keras_compat, replica_compat, tf_compat, trace_compat
-from raydist.engine.model import lookups
+from raydist.engine.model import layer_calls
 from raydist.engine.model.built import BuiltModel
 from raydist.engine.sharding import tables
 from raydist.engine.step import calls
@@ -56,7 +56,7 @@ class GlobalBatchOps:
         self.share = share
         self.active = active
         self.real = real
-        self._peers = Peers(built.replicas.comm, active)
+        self._peers = BatchCollectives(built.replicas.comm, active)
         self._graph = tf.compat.v1.get_default_graph()
         self._has_gathered = False
         self._terms: dict[int, Tensor] = {}
@@ -189,7 +189,7 @@ class GlobalBatchOps:
         """Replaces `Embedding.call`, to read only the needed rows of a table that isn't sharded."""
         if tables.of(layer):
             return original(layer, inputs)
-        return lookups.gather_rows(original, layer, inputs)
+        return layer_calls.gather_rows(original, layer, inputs)
 
     def mix(self, call: Function, layer: Layer, data: Nest, training: bool = True) -> Nest:
         """Replaces the `call` of a layer that blends rows, such as `MixUp`, to give it all rows."""

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
 from raydist.engine.compat import tf_compat
-from raydist.engine.partition.rules.local_ops import advanced
+from raydist.engine.partition.rules.local_ops import advance_counter
 from raydist.engine.types import Function, Tensor
 
 _PARAMETERS = ("alpha", "beta", "counts", "probs")
@@ -95,7 +95,7 @@ def _skipping(part: RowRange, original: Function, shape: Tensor, **options: Any)
         first = _along(part, tf.cast(sizes[0], tf.int32))[0]
         offset = tf.cast(first, tf.int64) * tf.reduce_prod(sizes[1:])
         longer, start, length = tf.unstack(tf.stack([size + each, offset % each, size])[:, None])
-    options["counter"] = advanced(options["counter"], offset // each)
+    options["counter"] = advance_counter(options["counter"], offset // each)
     return tf.reshape(tf.slice(original(longer, **options), start, length), shape)
 
 

@@ -13,8 +13,8 @@ from raydist.engine.compat import optimizer_compat, replica_compat, trace_compat
 from raydist.engine.inputs.batches import BatchLocation, Rows
 from raydist.engine.model import metrics
 from raydist.engine.model.metrics import Results, Totals
+from raydist.engine.sharding import storage as sharding
 from raydist.engine.sharding import tables
-from raydist.engine.sharding import variable as sharding
 from raydist.engine.step import one_process
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.seams import SeamMarker
@@ -106,12 +106,12 @@ class WholeBatchStep:
             copies.of(variable, 0).assign(total)
         yield
         for variable in built.all_variables:
-            first, *others = copies.all_of(variable)
+            first, *others = copies.local_copies(variable)
             if not sharding.of(variable):
                 for copy in others:
                     copy.assign(first)
         for variable in summed:
-            copies.set_total(variable, copies.of(variable, 0).numpy(), replicas.rank)
+            copies.assign_total(variable, copies.of(variable, 0).numpy(), replicas.rank)
 
     def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Seeds `tf.random` by the step's number, so all workers and a resumed job draw alike."""
@@ -141,7 +141,7 @@ class _EagerSeams(SeamMarker):
         if self._is_applying or not len(grads):
             original(grads, trainable_variables)
             return
-        given = trainable_variables or optimizer_compat.optimized(optimizer)
+        given = trainable_variables or optimizer_compat.weights_of(optimizer)
         weights = list(map(trace_compat.container_of, given))
         if self._recorded is not None:
             self._recorded.append((optimizer, weights))
@@ -163,5 +163,5 @@ class _EagerSeams(SeamMarker):
         self, op: str, shape: tuple[int | None, ...], table: Variable, *ids: Tensor
     ) -> Tensor:
         (found,) = (each for each in self._updater.built.tables if each.variable is table)
-        compute = tables.exchange if op == "lookup" else tables.penalty
+        compute = tables.exchange_rows if op == "lookup" else tables.penalty
         return self._replicas.run(lambda _: compute(found, *ids))[0]

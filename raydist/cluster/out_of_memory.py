@@ -7,14 +7,14 @@ from raydist.data.sharding import Topology
 from raydist.errors import WorkerError, is_out_of_memory
 from raydist.messages import ModelInfo
 
-OF_MODEL = (
+MODEL_ADVICE = (
     "No step had begun, so a smaller batch won't help: the model must fit on one device. "
     "Config(shard_optimizer=True) and ShardedEmbedding spread parts of it. "
     "On a GPU, see with nvidia-smi whether another process holds its memory."
 )
 
 
-def advice(batch_size: int, topology: Topology, model: ModelInfo) -> str:
+def step_advice(batch_size: int, topology: Topology, model: ModelInfo) -> str:
     """Returns the advice for a step: ways to halve the rows that a replica computes at once."""
     parts = topology.workers * topology.devices * topology.num_microbatches
     rows = -(-batch_size // parts)

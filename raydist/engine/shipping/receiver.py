@@ -9,8 +9,8 @@ import keras
 from raydist.engine.comm import copies
 from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.built import BuiltModel
-from raydist.engine.sharding import variable as sharding
-from raydist.engine.shipping import captured, programs
+from raydist.engine.sharding import storage as sharding
+from raydist.engine.shipping import programs, resources
 from raydist.engine.shipping.model_proxy import ModelProxy
 from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.step.program import BatchForm, Program
@@ -38,7 +38,7 @@ class Delivery:
     settings: AttributeValues
 
 
-class Delivered:
+class GraphReceiver:
     """Implements `Trace` on a worker by looking up the steps that the `GraphSender` has sent.
 
     For a step that it lacks it raises `TraceWanted`, which ends the worker's call so that the
@@ -49,7 +49,7 @@ class Delivered:
         self._built = built
         resolved = built.resolved
         self._shared = Shared()
-        self._tables = captured.tables_of(resolved.model)
+        self._tables = resources.tables_of(resolved.model)
         self._wrappers: dict[int, Variable] = {}
         if isinstance(resolved, ModelProxy):
             self._shared = resolved.shared
@@ -81,14 +81,14 @@ class Delivered:
         if program:
             self._updating = programs.attributes_for_updates(self._built.resolved)
             self._for_python[key] = programs.attributes_for_python(program)
-        self.follow_sharding()
+        self.use_sharded_variables()
 
     def set_for_python(self, changes: PythonChanges) -> None:
         """Applies callbacks' changes to the objects that the steps' Python functions read."""
         for key, values in changes.items():
             self._for_python[key].set(values)
 
-    def follow_sharding(self) -> None:
+    def use_sharded_variables(self) -> None:
         """Points the steps at the sharded variables, so that the whole ones can be freed.
 
         Raises if a step needs the whole value of a sharded variable.
@@ -107,9 +107,9 @@ class Delivered:
         """Drops the training steps, or with `False` the evaluation steps."""
         self._programs = {key: x for key, x in self._programs.items() if key[1] != training}
 
-    def reset_held_metrics(self) -> None:
+    def reset_python_metrics(self) -> None:
         """Resets the metrics that Python functions hold, which may keep state in Python."""
-        with copies.alone(self._built.all_variables, 0):
+        with copies.as_plain_variables(self._built.all_variables, 0):
             for each in self._shared.values():
                 if isinstance(each, keras.Metric):
                     each.reset_state()

@@ -11,13 +11,12 @@ import tensorflow as tf
 
 from raydist.engine.inputs.batches import Rows, ShardReader
 from raydist.engine.inputs.staging import Staged
-from raydist.engine.partition.division import Layout
+from raydist.engine.partition.layout import Layout
 from raydist.engine.step import forms, loop
-from raydist.engine.step.loop import DefaultLoop, Loop
+from raydist.engine.step.loop import CheckedStep, DefaultLoop, Loop, Step, trace
 from raydist.engine.step.partitioned import PartitionedStep
 from raydist.engine.step.program import BatchForm, Trace
-from raydist.engine.step.programs import Programs
-from raydist.engine.step.step import CheckedStep, Step, trace
+from raydist.engine.step.program_cache import ProgramCache
 from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.tpu import PaddedStepInput, TpuLoop
 from raydist.engine.step.tracing import AsksForReplicaError
@@ -43,7 +42,7 @@ class _Choice(NamedTuple):
     fixed_rows: int = 0
 
 
-class Loops:
+class LoopCache:
     """Builds and keeps one model's compiled loops.
 
     All workers must build the same loops in the same order, since that numbers the collectives. So
@@ -58,7 +57,7 @@ class Loops:
         self._updater = updater
         self._built = updater.built
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
-        self.programs = Programs(trace, layout)
+        self.programs = ProgramCache(trace, layout)
         self._input = functools.cache(functools.partial(StepInput, self._built))
         self._loops: dict[Hashable, Loop] = {}
         self._measurers: dict[ShardReader, Function] = {}

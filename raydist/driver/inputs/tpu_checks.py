@@ -9,10 +9,10 @@ from raydist.cluster.group import LocalGroup, WorkerGroup
 from raydist.config import Config, Recovery
 from raydist.data.options import InputOptions
 from raydist.data.tasks import Handle
+from raydist.driver.evaluation import Validation
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.state import restore
-from raydist.driver.validation import Validation
 from raydist.errors import ConfigError
 from raydist.messages import ModelInfo
 from raydist.util.log import logger

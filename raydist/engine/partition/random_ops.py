@@ -66,7 +66,7 @@ def new_counters() -> tf.Variable:
     return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
 
 
-def grown(counters: Tensor, length: Tensor) -> Tensor:
+def grow_counters(counters: Tensor, length: Tensor) -> Tensor:
     """Returns the counters, extended with zeros to `length`. A GPU's `Pad` lacks their dtype."""
     known = tf.size(counters)
     with on_host():
@@ -143,7 +143,7 @@ def _next(
     known = tf.size(counters)
     with on_host():
         length = tf.maximum(known, at + _STREAMS)
-    counters = grown(counters, length)
+    counters = grow_counters(counters, length)
     values = tf.constant(1, tf.int64) if shape is None else tf.reduce_prod(tf.cast(shape, tf.int64))
     drawn = tf.one_hot(at + stream, length, dtype=tf.int64) * values
     tf.raw_ops.AssignVariableOp(resource=handle, value=counters + drawn)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from raydist.engine.partition import report
-from raydist.engine.partition.division import Layout
 from raydist.engine.partition.graph import Graph
+from raydist.engine.partition.layout import Layout
 from raydist.engine.partition.partition import Operand, Partition
 from raydist.engine.step import forms
 from raydist.engine.step.program import ROWS, BatchForm, Program, Trace
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _WELL_DIVIDED = 0.9
 
 
-class Programs:
+class ProgramCache:
     """Traces and partitions one model's steps on first use, and keeps the results.
 
     The choice of a trace depends on the job and on the batch's shapes, never on earlier batches. So

@@ -8,15 +8,15 @@ from raydist.checkpoint.state import Arrays
 from raydist.data.schema import Shard
 from raydist.engine import mirror
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import device_compat, keras_compat
+from raydist.engine.compat import keras_compat, trace_compat
 from raydist.engine.inputs.batches import ShardReader
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import reachable, variables
 from raydist.engine.model.attributes import Attributes, AttributeValues
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.shipping import model_proxy, programs, summaries
-from raydist.engine.shipping.delivered import Delivery, PythonChanges
 from raydist.engine.shipping.packing import Packer, Serialize
+from raydist.engine.shipping.receiver import Delivery, PythonChanges
 from raydist.engine.step import forms
 from raydist.engine.step.program import BatchForm
 from raydist.engine.step.tracing import TraceOptions, Tracer
@@ -24,7 +24,7 @@ from raydist.errors import RaydistError
 from raydist.messages import ModelFactory
 from raydist.serialization.environment import holds_secret
 
-Version = tuple[int, AttributeValues]
+StepVersion = tuple[int, AttributeValues]
 """How often a step has been rebuilt, and the `Attributes.changes` that it is traced with."""
 
 # New workers get the graphs that the last ones had. One that has been dropped is traced again.
@@ -65,7 +65,7 @@ class GraphSender:
         resolved: ResolvedSpec,
         generator: object,
         attributes: Attributes,
-        version_of: Callable[[bool], Version],
+        version_of: Callable[[bool], StepVersion],
         accelerator: str | None,
         serialize: Serialize,
     ) -> None:
@@ -80,7 +80,7 @@ class GraphSender:
         self._kept: dict[Hashable, _Traced] = {}
         self._for_python: dict[tuple[BatchForm, bool], tuple[Attributes, AttributeValues]] = {}
         self._errors: dict[tuple[BatchForm, bool], Exception] = {}
-        self._sent_versions: dict[bool, Version] = {}
+        self._sent_versions: dict[bool, StepVersion] = {}
         self._packer: Packer | None = None
         self.first_values: Arrays = {}
         self.reset_keys = self._reset_keys() if accelerator else []
@@ -109,7 +109,7 @@ class GraphSender:
         version = self._sent_versions.get(training) or self._version_of(training)
         return self._delivery(form, training, version)
 
-    def _delivery(self, form: BatchForm, training: bool, version: Version) -> Delivery:
+    def _delivery(self, form: BatchForm, training: bool, version: StepVersion) -> Delivery:
         """Returns a step from the cache of recent traces, or traces it."""
         self._sent_versions[training] = version
         key = (form, training, self._options, repr(version))
@@ -191,7 +191,7 @@ class GraphSender:
             mirror.unwatched(),
             self._attributes.as_of(changes),
             keras_compat.using_global_seed_generator(self._generator),
-            device_compat.tracing_for(self._accelerator, uses_xla=self._options.uses_xla),
+            trace_compat.tracing_for(self._accelerator, uses_xla=self._options.uses_xla),
         ):
             code = programs.updating_code(self._resolved)
             settings = _without_secrets(programs.attributes_for_updates(self._resolved).get())

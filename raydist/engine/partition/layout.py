@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from raydist.engine.partition import shares
+from raydist.engine.partition import resharding
 from raydist.engine.partition.builder import Builder, Scalar
 from raydist.engine.partition.graph import Value
-from raydist.engine.partition.shares import Number, Padding, Share
+from raydist.engine.partition.resharding import Number, Padding, Share
 from raydist.engine.partition.sizes import Size
 from raydist.engine.types import Tensor
 
@@ -147,7 +147,9 @@ class RowSplitter:
         if ways == 1:
             return 0, total
         gives = [Value(tf.int32, ()), Value(tf.int32, ())]
-        return tuple(self._builder.on_host(shares.split_evenly, total, ways, index, gives=gives))
+        return tuple(
+            self._builder.on_host(resharding.split_evenly, total, ways, index, gives=gives)
+        )
 
     def _share(
         self, first: Any, count: Any, total: Any, *, may_be_empty: bool = False, fixed: int = 0
@@ -166,11 +168,11 @@ def _piece(replica: Number, microbatches: int, microbatch: Number) -> Number:
 
 def _start(first: Number, start: Number, count: Number) -> Number:
     """Returns a share's first row. An empty share takes the row `first` as its dummy row."""
-    return first + start * shares.minimum(count, 1)
+    return first + start * resharding.minimum(count, 1)
 
 
 def _at_least_one(count: Number, total: Number) -> Number:
-    return shares.minimum(shares.maximum(count, 1), total)
+    return resharding.minimum(resharding.maximum(count, 1), total)
 
 
 def _within(block: Share, share: Share, tensor: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ class ShardedStorage:
                 own = initial(replica) if initial else self._shard_of(variable.numpy(), replica)
             self.shards.append(variable_compat.like(variable, own, device))
         stored = variable_compat.mirrored(replicas.strategy, self.shards)
-        variable_compat.hand_over(variable, self, layout.shape, stored)
+        variable_compat.attach_storage(variable, self, layout.shape, stored)
 
     def refusal(self) -> ModelError:
         """Returns the error for code that needs the whole variable and can't have it."""
@@ -92,7 +92,7 @@ class ShardedStorage:
         self.was_set = True
 
     @contextlib.contextmanager
-    def lent(
+    def allowing_whole_copy(
         self, fetch: Callable[[], Array], on_change: Callable[[Array], None]
     ) -> Iterator[None]:
         """Lets users' code read and write a whole copy of the variable, between runs.
@@ -116,7 +116,7 @@ class ShardedStorage:
                 self._whole_copy = None
 
     @property
-    def is_lent(self) -> bool:
+    def allows_whole_copy(self) -> bool:
         """Returns whether users' code may have a whole copy now."""
         return self._fetch is not None
 

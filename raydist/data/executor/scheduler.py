@@ -13,9 +13,9 @@ import ray
 from ray import cloudpickle
 
 from raydist.data.executor import task
+from raydist.data.executor.consumer import ExecutionConsumer
 from raydist.data.executor.nodes import Nodes
 from raydist.data.executor.objects import ObjectHandle
-from raydist.data.executor.run import ExecutionConsumer
 from raydist.data.tasks import Compute, Handle, Pending, Produce, set_outcome
 from raydist.runtime import ray_data_compat
 from raydist.util.log import Waiting
