@@ -24,6 +24,24 @@ def test_the_reference_has_every_public_name_and_argument():
         assert names - {"self", "args", "kwargs"} <= set(re.findall(r"\w+", text))
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "partitioner.md", "contributing.md"])
+def test_the_pages_on_the_code_name_only_what_exists(page):
+    prose = re.sub(r"(?s)```.*?```", "", (ROOT / "docs" / page).read_text())
+    quoted = re.findall(r"`([^`]+)`", prose)
+    paths = [each for each in quoted if re.fullmatch(r"[\w/]+/(\w+\.py)?", each)]
+    tops = ROOT, ROOT / "raydist"
+    missing = {each for each in paths if not any((top / each).exists() for top in tops)}
+    assert paths
+    assert missing <= {"build/tests/"}
+    files = [*(ROOT / "raydist").rglob("*.py"), *(ROOT / "tests").glob("*.py")]
+    files += (ROOT / "tests/local/partition").glob("*.py")
+    source = "".join(path.read_text() for path in files)
+    classes = dict(re.findall(r"(?ms)^class (\w+)(.*?)(?=^\S|\Z)", source))
+    for owner, member in re.findall(r"`([A-Z]\w+)(?:\.(\w+))?[`(]", prose):
+        assert owner in source
+        assert not member or f"def {member}(" in classes[owner], f"{owner}.{member}"
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

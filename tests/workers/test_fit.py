@@ -88,10 +88,9 @@ def test_callbacks_pay_for_what_they_use_and_a_second_call_keeps_the_workers(
     call_on, run, moved, runs = group.call_on, group.run, collections.Counter(), []
 
     def counting(ranks, method, *args):
-        if method.__name__ in ("state_dict", "apply_changes") and args and not ended:
-            keys = args[0] if method.__name__ == "state_dict" else args[0].values
+        if method.__name__ in ("state_dict", "load_state_dict") and args and not ended:
             # Each epoch begins by resetting the metrics, in this process.
-            moved.update(key for key in keys if not key.startswith("metrics:"))
+            moved.update(key for key in args[0] if not key.startswith("metrics:"))
         return call_on(ranks, method, *args)
 
     monkeypatch.setattr(group, "call_on", counting)

@@ -4,7 +4,7 @@ It is a pure pass, and knows no worker. As in GSPMD and DTensor, each tensor get
 replicated, sharded, or a partial sum of which each replica has one *term*. A *piece* is one
 micro-batch of one replica.
 
-`docs/architecture.md` follows one small graph through these modules, in this order:
+`docs/partitioner.md` follows one small graph through these modules, in this order:
 
 | module | job |
 |---|---|

@@ -100,7 +100,7 @@ def test_micro_batches_of_them_end_as_the_whole_batch():
 
 
 def test_the_manuals_kind_of_source_trains_and_resumes(make_trainer):
-    manual = (ROOT / "docs/architecture.md").read_text().partition("### A kind of source")[2]
+    manual = (ROOT / "docs/contributing.md").read_text().partition("### A kind of source")[2]
     exec(manual.split("```")[1].removeprefix("text"), found := {})
 
     def make(epoch):
