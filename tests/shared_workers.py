@@ -13,8 +13,8 @@ from raydist.driver import executor, launch
 from raydist.messages import WorkerConfig
 from raydist.worker.worker import Worker
 
-# Each takes over half a gigabyte. The groups of 1, 2 and 3 workers fit together.
-MOST_WORKERS = 6
+# Each takes over half a gigabyte. The groups of 2 and 3 workers fit beside one with two devices.
+MOST_WORKERS = 7
 # Only these take part in collectives, so workers stay in step if another fails.
 TOGETHER = (Worker.dry_run, Worker.check_example, Worker.call_hook, Worker.first_pull)
 
@@ -82,8 +82,18 @@ class SharedGroup(WorkerGroup):
         self.real.end_hooks(call)
 
     def close(self):
+        self.broken = self.broken and not self._can_sum()
         if self.broken:
             self.actors.close()
+
+    def _can_sum(self):
+        """Workers that have all failed at the same place, as on a refusal, are still in step."""
+        trial = Worker.try_all_reduce.__name__, "float32", 1024
+        try:
+            replies = ray.get([each.call.remote(*trial) for each in self.real._actors], timeout=5)
+        except ray.exceptions.RayError:
+            return False
+        return bool(replies) and all(isinstance(each, tuple) and each[1] for each in replies)
 
 
 class Loan:
