@@ -9,6 +9,7 @@ import models
 import numpy as np
 import oracle
 import pytest
+import sums
 import tensorflow as tf
 from faults import Trap
 from keras import layers
@@ -124,35 +125,10 @@ def test_a_models_own_step_has_one_all_reduce_for_each_gradient_call(make_traine
     assert int((tmp_path / "count").read_text()) // steps == 2
 
 
-def with_skips(_):
-    """Its first layer's gradient and its last layer's input are sums of several terms."""
-    inputs = keras.Input((6,))
-    x = layers.Dense(128, "tanh")(inputs)
-    first = keras.ops.tanh(x + layers.Dense(128)(layers.Dense(128, "tanh")(x)))
-    second = keras.ops.tanh(x + layers.Dense(128)(first))
-    branches = [layers.Dense(128, "tanh")(second) for _ in range(3)]
-    model = keras.Model(inputs, layers.Dense(1)(layers.add([first, second, *branches])))
-    model.compile("adam", "mse")
-    return model
-
-
-def export_base(path):
-    """Each term of its sum has another reader, which may or may not be done with it."""
-    inputs = keras.Input((6,))
-    terms = [layers.Dense(128, "tanh")(inputs) for _ in range(4)]
-    outputs = [layers.add(terms), *(layers.Dense(64)(each) for each in terms)]
-    keras.Model(inputs, layers.concatenate(outputs)).export(path, verbose=False)
-
-
-def on_a_loaded_base(path):
-    return models.regressor(hidden=lambda: [layers.TFSMLayer(path, trainable=False)])
-
-
-@pytest.mark.parametrize("network", [with_skips, on_a_loaded_base])
-def test_the_timing_of_threads_changes_no_bit(make_trainer, tmp_path, network):
-    export_base(base := str(tmp_path / "base"))
+def test_the_timing_of_threads_changes_no_bit(make_trainer, tmp_path):
+    sums.export_base(base := str(tmp_path / "base"))
     rows = raydist.Input(models.table(768 * 25), label="value", features="x", batch_size=768)
-    trainers = [make_trainer(lambda: network(base), 3, name=name) for name in "ab"]
+    trainers = [make_trainer(lambda: sums.with_skips(base), 3, name=name) for name in "ab"]
     for trainer in trainers:
         trainer.train(rows, steps=100)
     oracle.assert_same_bits(*(trainer.variables() for trainer in trainers))
