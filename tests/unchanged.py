@@ -71,6 +71,8 @@ def assert_same(ours, theirs, tolerance=1e-5, path="outcome"):
         for at, pair in enumerate(zip(ours, theirs, strict=True)):
             assert_same(*pair, tolerance, f"{path}[{at}]")
     elif np.asarray(theirs).dtype.kind == "f":
-        np.testing.assert_allclose(ours, theirs, tolerance, tolerance, err_msg=path)
+        np.testing.assert_allclose(
+            ours, theirs, tolerance, tolerance, equal_nan=False, err_msg=path
+        )
     else:
         np.testing.assert_array_equal(ours, theirs, err_msg=path)

@@ -96,16 +96,17 @@ def test_a_request_that_can_never_fit_says_what_there_is(
         own_trainer(models.regressor, tmp_path, **scaling).train(CASE.input(), steps=1)
 
 
-def test_a_worker_gets_a_process_that_has_run_no_task():
-    """One that had started TensorFlow could join no group."""
+def test_a_worker_gets_a_process_that_has_run_no_task(tmp_path, leaves_nothing):
+    """One in which TensorFlow has started could join no group."""
+
+    def start_tensorflow():
+        tf.zeros(1)
+        return os.getpid()
+
     connection.connect()
     used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(8)])
-
-    class Own:
-        def pid(self):
-            return os.getpid()
-
-    others = [ray.remote(num_cpus=0)(Own).remote() for _ in range(2)]
-    assert not set(ray.get([each.pid.remote() for each in others])) & set(used)
-    for each in others:
-        ray.kill(each)
+    used.append(ray.get(ray.remote(num_cpus=0)(start_tensorflow).remote()))
+    workers = Pids()
+    with own_trainer(models.regressor, tmp_path, num_workers=1) as trainer:
+        assert trainer.train(CASE.input(), steps=1, hooks=[workers]).step == 1
+    assert workers.pids[0] not in used
