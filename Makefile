@@ -24,11 +24,17 @@ train: setup
 
 # tests/conftest.py describes the tiers, and which tests each target takes.
 test-unit: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not slow' --hypothesis-profile brief $(ARGS) --tiers unit
+	$(WRAP) $(BIN)/python -m pytest -m 'not slow' --hypothesis-profile brief \
+		--junitxml=build/tests/unit.xml $(ARGS) --tiers unit
 
-# SLOW=1 adds the slow tests that are not `extended`. In one run they share workers and the oracle's results.
+# SLOW=1 adds the slow tests. In one run they share workers and the oracle's results.
 test: setup
-	$(WRAP) $(BIN)/python tests/run.py -m 'not ($(if $(SLOW),extended,slow) or oldest or hardware or hub)' $(ARGS)
+	$(WRAP) $(BIN)/python tests/run.py -m 'not ($(if $(SLOW),,slow or )oldest or hardware or hub)' $(ARGS)
+
+# One tier of `make test SLOW=1`, such as tier-cluster. CI runs two at a time.
+tier-%: setup
+	$(WRAP) $(BIN)/python -m pytest -m 'not (oldest or hardware or hub)' \
+		--junitxml=build/tests/$*.xml $(ARGS) --tiers $*
 
 test-slow: setup
 	$(WRAP) $(BIN)/python tests/run.py -m slow $(ARGS)
@@ -46,7 +52,8 @@ test-hardware: setup
 
 # The core of the tests on the oldest Ray, TensorFlow and Keras, and a job that moves between the two.
 test-oldest: .venv-oldest/.ready
-	NEWEST_PYTHON=$(CURDIR)/$(BIN)/python $(WRAP) .venv-oldest/bin/python tests/run.py -m 'oldest or core' $(ARGS)
+	NEWEST_PYTHON=$(CURDIR)/$(BIN)/python $(WRAP) .venv-oldest/bin/python -m pytest -m 'oldest or core' \
+		--junitxml=build/tests/oldest.xml $(ARGS)
 
 # KerasHub needs an older Keras, so it gets an environment of its own.
 test-hub: setup

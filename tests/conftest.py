@@ -9,7 +9,7 @@ A test's folder says what it needs:
     long      a long time
 
 `make test` runs the first two but for tests marked `slow`, and of the others those marked `core`.
-`make test-slow` runs the rest, and `make test SLOW=1` both but for those marked `extended`.
+`make test-slow` runs the rest, and `make test SLOW=1` both, as CI does.
 
 A case that needs no Ray, among others that do, may be marked `local`. It then runs with that tier,
 on the CPU that the tests with Ray leave idle.
@@ -45,6 +45,8 @@ atexit.register(shutil.rmtree, os.environ["RAY_TMPDIR"], ignore_errors=True)
 os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(1 << 30))
 # Each run of `read_parquet` would start eight.
 os.environ.setdefault("RAY_DATA_PARQUET_FOOTER_NUM_ACTORS", "1")
+# Ray would end a task's process after a second without work, and import everything for the next.
+os.environ.setdefault("RAY_idle_worker_killing_time_threshold_ms", "60000")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -96,7 +98,7 @@ def group_shape(item):
     mark = item.get_closest_marker("group")
     workers, devices = mark.args if mark else (params.get("workers", 0), 1)
     shape = workers, params.get("devices", devices)
-    return shape if shape[0] == 1 or shape[1] > 1 else ()
+    return () if shape in ((0, 1), (2, 1), (3, 1)) else shape
 
 
 @pytest.hookimpl(trylast=True)
@@ -187,11 +189,16 @@ def leaves_nothing():
 
 @pytest.fixture
 def job(make_trainer, monkeypatch, capsys, tmp_path):
-    """Runs an example's `main` here, on the shared workers, and returns what it printed."""
+    """Runs an example's `main` here, on the shared workers, and returns what it printed.
 
-    def call(name, *flags):
+    Keyword arguments take the place of the example's constants.
+    """
+
+    def call(name, *flags, **constants):
         monkeypatch.setattr(sys, "argv", [name, "--model-dir", str(tmp_path), *flags])
-        runpy.run_path(str(TESTS.parent / "jobs" / name))["main"]()
+        main = runpy.run_path(str(TESTS.parent / "jobs" / name))["main"]
+        main.__globals__.update(constants)
+        main()
         return capsys.readouterr().out
 
     return call

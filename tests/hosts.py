@@ -120,6 +120,7 @@ class Network:
             # So that a lost host is given up after some 15 s.
             "RAY_health_check_period_ms": "1000",
             "RAY_health_check_timeout_ms": "2000",
+            "RAY_idle_worker_killing_time_threshold_ms": "60000",
         }
         self.hosts = []
 

@@ -13,7 +13,8 @@ NO_TESTS = 5
 
 
 def pytest(*tiers, quiet):
-    command = [sys.executable, "-m", "pytest", *sys.argv[1:], "--tiers", *tiers]
+    durations = f"--junitxml=build/tests/{'-'.join(tiers)}.xml"
+    command = [sys.executable, "-m", "pytest", durations, *sys.argv[1:], "--tiers", *tiers]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if quiet else {}
     done = subprocess.run(command, text=True, errors="replace", **pipes)
     if quiet and done.returncode != NO_TESTS:

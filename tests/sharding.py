@@ -86,11 +86,6 @@ def _scaled():
     return optimizers.LossScaleOptimizer(inner, 4096.0, dynamic_growth_steps=5)
 
 
-def _several():
-    by_path = {".*kernel": optimizers.Adam(0.01, global_clipnorm=0.3)}
-    return optimizers.MultiOptimizer(optimizers.OptimizerMap(models.sgd(momentum=0.9), by_path))
-
-
 EMA = {"use_ema": True, "ema_momentum": 0.8}
 OPTIMIZERS = {
     "adamw_global_clipnorm_ema": lambda: optimizers.AdamW(
@@ -100,21 +95,34 @@ OPTIMIZERS = {
     "loss_scale_accumulation": _scaled,
     "own_elementwise": lambda: SignMomentum(0.01, clipnorm=0.3, **EMA),
     "own_norm": lambda: Normalized(0.05, gradient_accumulation_steps=2),
-    "own_by_shape": lambda: ByShape(0.05),
-    "adam": lambda: optimizers.Adam(0.01),
-    "amsgrad_clipvalue": lambda: optimizers.Adam(0.01, amsgrad=True, clipvalue=0.1),
     "sgd": lambda: models.sgd(loss_scale_factor=8.0, clipnorm=0.3),
-    "nesterov": lambda: models.sgd(momentum=0.9, nesterov=True),
-    "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True),
-    "adafactor": lambda: optimizers.Adafactor(0.02, global_clipnorm=0.5),
-    "muon": lambda: optimizers.Muon(0.01),
-    "adadelta": lambda: optimizers.Adadelta(1.0),
-    **{
-        name.lower(): functools.partial(getattr(optimizers, name), 0.01)
-        for name in ("Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "ScheduleFreeAdamW")
-    },
-    **({"several": _several} if hasattr(optimizers, "MultiOptimizer") else {}),
 }
+
+
+def with_the_other_optimizers():
+    """Each has a layer of its own. One model takes far less time to trace than one for each."""
+    rules = [
+        ByShape(0.05),
+        optimizers.Adam(0.01, global_clipnorm=0.3),
+        optimizers.Adam(0.01, amsgrad=True, clipvalue=0.1),
+        models.sgd(momentum=0.9, nesterov=True),
+        optimizers.RMSprop(0.01, momentum=0.5, centered=True),
+        optimizers.Adafactor(0.02, global_clipnorm=0.5),
+        optimizers.Muon(0.01),
+        optimizers.Adadelta(1.0),
+        *(
+            getattr(optimizers, name)(0.01)
+            for name in ("Adagrad", "Adamax", "Ftrl", "Lion", "Nadam", "ScheduleFreeAdamW")
+        ),
+    ]
+    x = keras.Input((6,))
+    branches = [layers.Dense(11, "tanh", name=f"branch_{at}")(x) for at in range(len(rules))]
+    model = keras.Model(x, layers.Dense(1)(ops.concatenate(branches, 1)))
+    by_path = {f"branch_{at}/.*": rule for at, rule in enumerate(rules)}
+    by_default = optimizers.SGD(0.005, momentum=0.5)
+    model.compile(optimizers.MultiOptimizer(optimizers.OptimizerMap(by_default, by_path)), "mse")
+    model.optimizer.build(model.trainable_variables)
+    return model
 
 
 def network(optimizer):
@@ -190,6 +198,7 @@ models.CASES.update(
         for name, optimizer in OPTIMIZERS.items()
     }
 )
+models.CASES["sharded_the_others"] = models.Case(with_the_other_optimizers, rows=53, batch_size=11)
 
 
 def recommender(rows=1000, optimizer=lambda: optimizers.Adam(0.01), **options):

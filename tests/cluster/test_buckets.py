@@ -188,7 +188,6 @@ def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_traine
     assert "secret" not in caplog.text
 
 
-@pytest.mark.extended
 def test_workers_write_and_read_a_large_state_in_a_bucket(make_trainer, s3, tmp_path, caplog):
     caplog.set_level("INFO", "raydist")
     for steps, workers in ((3, 2), (6, 3)):

@@ -49,7 +49,6 @@ def test_a_lost_worker_replays_nothing_of_a_random_pipeline(
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.extended
 def test_cpu_nodes_take_the_work_and_their_loss_changes_nothing(tmp_path):
     run([sys.executable, ROOT / "tests/scripts/data_nodes.py", tmp_path], tmp_path)
     seen = json.loads((tmp_path / "seen.json").read_text())
@@ -62,7 +61,6 @@ def test_cpu_nodes_take_the_work_and_their_loss_changes_nothing(tmp_path):
     assert {"third", "fourth"} <= set(broken["nodes"]) <= {"first", "second", "third", "fourth"}
 
 
-@pytest.mark.extended
 def test_a_job_on_a_node_that_stops_answering_is_done_elsewhere(tmp_path):
     done = run([sys.executable, ROOT / "tests/scripts/frozen_node.py", tmp_path], tmp_path)
     assert "head" in done.stdout.splitlines()

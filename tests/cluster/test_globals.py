@@ -3,10 +3,7 @@
 import subprocess
 import sys
 
-import pytest
 
-
-@pytest.mark.extended
 def test_no_call_changes_the_callers_global_state(tmp_path):
     code = """if True:
     import logging, os, random, signal, sys, warnings

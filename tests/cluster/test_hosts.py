@@ -137,7 +137,6 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
     assert_another_keras_is_named_at_start_up(cluster, fourth, tmp_path)
 
 
-@pytest.mark.extended
 def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path):
     one, other = (cluster.add("--num-cpus=2") for _ in range(2))
     doctor = hosts.BIN / "raydist", "doctor"

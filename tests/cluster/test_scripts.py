@@ -131,7 +131,6 @@ def test_rays_logs_are_kept_and_named_after_a_failure(tmp_path, failure):
     assert (logs / "raylet.out").read_text()
 
 
-@pytest.mark.extended
 def test_a_notebook_gets_a_bar_and_its_steps_reach_workers(tmp_path):
     from jupyter_client.manager import run_kernel
 

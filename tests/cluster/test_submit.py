@@ -243,7 +243,6 @@ def test_an_autoscaler_is_asked_before_a_request_is_refused(head):
     )
 
 
-@pytest.mark.extended
 def test_an_elastic_job_gets_a_node_from_the_autoscaler(head):
     body = """
     hook = raydist.hooks.Every(lambda context: len(context.workers) == 3 and context.stop())

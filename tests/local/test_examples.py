@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from examples import JOBS, needs_fashion
+from examples import JOBS, needs_fashion, write_some_fashion
 
 
 @pytest.mark.parametrize("name", sorted(each.name for each in JOBS.glob("*.py")))
@@ -16,9 +16,9 @@ def test_each_has_the_usual_flags(job, capsys, name):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 @needs_fashion
-def test_fashion_mnist_learns_in_one_epoch(job):
-    """docs/performance.md has the accuracy after all of its epochs."""
-    said = job("fashion_mnist.py", "--epochs", "1", "--workers", "0")
+def test_fashion_mnist_learns_in_one_epoch(job, tmp_path):
+    """docs/performance.md has the accuracy after all of its rows and epochs."""
+    data = write_some_fashion(tmp_path / "data", 16_000, 2000)
+    said = job("fashion_mnist.py", "--data", str(data), "--epochs", "1", "--workers", "0")
     assert float(re.search(r"([\d.]+)%", said)[1]) >= 80

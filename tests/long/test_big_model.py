@@ -12,7 +12,6 @@ import raydist
 pytestmark = [pytest.mark.usefixtures("leaves_nothing"), pytest.mark.timeout(300)]
 
 
-@pytest.mark.extended
 def test_a_model_over_2_gb_survives_a_kill_and_a_checkpoint(tmp_path):
     size = 2**29 + 2**20
 

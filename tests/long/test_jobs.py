@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import unchanged
-from examples import JOBS, needs_fashion
+from examples import JOBS, needs_fashion, write_some_fashion
 from processes import run
 
 import raydist
@@ -18,10 +18,9 @@ from raydist.hooks.status import FILE
 from raydist.runtime import connection
 
 
-@pytest.mark.parametrize("eager", [False, True])
 @pytest.mark.parametrize(
-    "workers",
-    [pytest.param(0, marks=pytest.mark.local), pytest.param(3, marks=pytest.mark.extended)],
+    ("workers", "eager"),
+    [*(pytest.param(0, eager, marks=pytest.mark.local) for eager in (False, True)), (2, False)],
 )
 def test_the_threshold_equals_numpys(make_trainer, workers, eager):
     module = runpy.run_path(str(JOBS / "anomaly_threshold.py"))
@@ -43,14 +42,12 @@ def test_the_threshold_equals_numpys(make_trainer, workers, eager):
     )
 
 
-@pytest.mark.extended
 def test_anomalies_are_flagged(job):
     anomalies, normal = map(float, re.findall(r"([\d.]+)%", job("anomaly_threshold.py")))
     assert anomalies > 50
     assert normal < 5
 
 
-@pytest.mark.extended
 def test_the_gan_learns_how_pixels_vary(job):
     mean, spread = map(float, re.findall(r"off by ([\d.]+)", job("gan.py")))
     # Untrained, they are 0.3 and 0.15.
@@ -76,7 +73,6 @@ def test_wide_and_deep_exports_a_model_that_takes_raw_rows(job, tmp_path):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.extended
 def test_tune_stops_a_trial_and_frees_its_workers(tmp_path):
     """The cluster holds one trial at a time, so each starts only if the last one's workers are gone."""
     flags = ["--rates", "0.3", "0.00001", "0.4", "--epochs", "4", "--model-dir", tmp_path]
@@ -133,14 +129,13 @@ def test_a_task_of_kerashub_ends_as_in_keras(make_trainer, make):
 
 
 @needs_fashion
-@pytest.mark.extended
 def test_streamed_images_are_learnt(job, tmp_path, monkeypatch):
     connection.connect()  # So that Ray's tasks run in another folder than the job.
     monkeypatch.chdir(tmp_path)
-    said = job("stream_images.py", "--data", "images", "--epochs", "1")
+    some = write_some_fashion(tmp_path / "fashion", 15_000, 2000)
+    said = job("stream_images.py", "--data", "images", "--epochs", "1", FASHION=some)
     assert float(re.search(r"([\d.]+)%", said)[1]) >= 75
 
 
-@pytest.mark.extended
 def test_the_recommender_learns_tastes(job):
     assert float(re.search(r"AUC: ([\d.]+)", job("recommender.py"))[1]) > 0.9

@@ -43,7 +43,7 @@ def keras_predicts(trainer, count=160):
 
 @pytest.mark.parametrize(
     ("kind", "workers"),
-    [("parquet", 2), ("dataset", 0), pytest.param("csv", 0, marks=pytest.mark.extended)],
+    [("parquet", 2), ("dataset", 0), ("csv", 0)],
 )
 def test_predict_is_lazy_in_order_and_outlives_the_trainer(make_trainer, tmp_path, kind, workers):
     import ray.data

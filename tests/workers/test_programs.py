@@ -11,7 +11,6 @@ import raydist
 CORE = {("gan", 2), ("cached_pipeline", 2)}
 RUNS = [
     *((name, 2) for name in unchanged.NAMES),
-    *((name, 3) for name in ("gan", "imbalanced_classes", "cnn_dropout", "vae")),
     *((name, 0) for name in ("gan", "py_dataset")),
 ]
 
@@ -19,7 +18,7 @@ RUNS = [
 def marks_of(name, workers):
     if (name, workers) in CORE:
         return pytest.mark.core
-    return {0: pytest.mark.local, 3: pytest.mark.extended}.get(workers, ())
+    return () if workers else pytest.mark.local
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,14 @@ import raydist
 
 SMALL = sharding.SMALL
 
-IN_CI = {
-    ("table_adam_global_clipnorm", 1): (),
-    ("table_adam_clipnorm_ema", 2): (),
-}
-
 
 @pytest.mark.parametrize(
     ("name", "workers", "devices"),
     [
-        pytest.param(name, *shape, marks=IN_CI.get((name, shape[1]), pytest.mark.extended))
-        for shape in ((3, 1), (2, 2))
-        for name in sharding.TABLES
+        ("table_adam_global_clipnorm", 3, 1),
+        ("table_adam_clipnorm_ema", 2, 2),
+        ("table_regularizer_constraint_accumulate", 2, 1),
+        ("table_own_optimizer_short", 2, 1),
     ],
 )
 def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
@@ -33,10 +29,10 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize("eager", [pytest.param(False, marks=pytest.mark.extended), True])
-def test_a_models_own_step_gets_the_whole_gradient(make_trainer, eager):
+@pytest.mark.parametrize(("workers", "eager"), [(2, False), (3, True)])
+def test_a_models_own_step_gets_the_whole_gradient(make_trainer, workers, eager):
     case = models.CASES["table_own_step"]
-    trainer = make_trainer(case.model_fn, 3, config=raydist.Config(eager=eager))
+    trainer = make_trainer(case.model_fn, workers, config=raydist.Config(eager=eager))
     trainer.train(case.input(), max_steps=models.STEPS)
     oracle.assert_weights(trainer.variables(), oracle.expected("table_own_step").weights)
 
@@ -73,8 +69,8 @@ class Meddling(raydist.Hook):
         slot.assign(slot.numpy()[::-1])
 
 
-@pytest.mark.parametrize("kind", ["chief_hooks", pytest.param("hooks", marks=pytest.mark.extended)])
-def test_hooks_and_evaluation_see_the_whole_table(make_trainer, kind):
+@pytest.mark.parametrize(("kind", "workers"), [("chief_hooks", 3), ("hooks", 2)])
+def test_hooks_and_evaluation_see_the_whole_table(make_trainer, kind, workers):
     def model_fn():
         model = sharding.recommender(optimizer=lambda: keras.optimizers.Adam(0.01, **sharding.EMA))
         return raydist.ModelSpec(model, **{kind: [Meddling(model)]})
@@ -90,7 +86,7 @@ def test_hooks_and_evaluation_see_the_whole_table(make_trainer, kind):
         result = trainer.train_and_evaluate(SMALL.input(), SMALL.input(), max_steps=6, hooks=[hook])
         return [result.metrics["val_loss"], *seen, *trainer.variables().values()]
 
-    oracle.assert_weights(train(3), train(0))
+    oracle.assert_weights(train(workers), train(0))
 
 
 def tied():
@@ -121,14 +117,12 @@ REFUSED = {
 }
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("cause", REFUSED)
 def test_what_needs_the_whole_table_is_refused(make_trainer, cause):
     with pytest.raises(ValueError, match=cause):
         make_trainer(REFUSED[cause], 2).train(SMALL.input(), steps=1)
 
 
-@pytest.mark.extended
 def test_an_unknown_id_is_an_error(make_trainer):
     rows = raydist.Input({"x": np.full((4, 7), 10), "y": np.ones(4)}, label="y", batch_size=4)
     with pytest.raises(

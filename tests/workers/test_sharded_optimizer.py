@@ -7,27 +7,23 @@ import oracle
 import pytest
 import sharding
 import tensorflow as tf
-from models import GRID
 from shared_workers import scaling_of
 
 import raydist
 
-EXTENDED = pytest.mark.extended
 SHARDED = raydist.Config(shard_optimizer=True)
-IN_CI = {
-    ("adamw_global_clipnorm_ema", 1): pytest.mark.core,
-    ("lamb_clipnorm_ema", 1): (),
-    ("own_elementwise", 1): (),
-    ("loss_scale_accumulation", 2): (),
-}
 
 
 @pytest.mark.parametrize(
     ("name", "workers", "devices"),
     [
-        pytest.param(name, *shape, marks=IN_CI.get((name, shape[1]), EXTENDED))
-        for shape in ((3, 1), (2, 2))
-        for name in sharding.OPTIMIZERS
+        pytest.param("adamw_global_clipnorm_ema", 3, 1, marks=pytest.mark.core),
+        ("lamb_clipnorm_ema", 3, 1),
+        ("own_elementwise", 2, 1),
+        ("own_norm", 2, 1),
+        ("sgd", 2, 1),
+        ("loss_scale_accumulation", 2, 2),
+        ("the_others", 2, 1),
     ],
 )
 def test_each_optimizer_matches_keras(make_trainer, warnings_logged, name, workers, devices):
@@ -38,10 +34,19 @@ def test_each_optimizer_matches_keras(make_trainer, warnings_logged, name, worke
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "sparse_uneven" else EXTENDED) for name in GRID]
+    ("name", "workers"),
+    [
+        ("sparse_uneven", 3),
+        ("worker_without_rows", 3),
+        ("layers_momentum_uneven", 2),
+        ("sparse_momentum_short", 2),
+        ("accumulate_global_clipnorm", 2),
+        ("subclassed_adamw_clipnorm_ema", 2),
+    ],
 )
-def test_each_kind_of_model_matches_keras(make_trainer, name):
-    oracle.assert_matches_keras(make_trainer, name, 3, shard_optimizer=True)
+def test_each_kind_of_gradient_and_weight_matches_keras(make_trainer, name, workers):
+    """The other cases of the grid differ only in what comes before the update."""
+    oracle.assert_matches_keras(make_trainer, name, workers, shard_optimizer=True)
 
 
 def train_counting_bytes(make_trainer, name, workers, steps):
@@ -60,7 +65,7 @@ def train_counting_bytes(make_trainer, name, workers, steps):
     ("kind", "rows"),
     [
         pytest.param("Dense", 53, marks=pytest.mark.core),
-        pytest.param("Paired", 106, marks=EXTENDED),
+        ("Paired", 106),
         ("TwiceOnTheChief", None),
     ],
 )
@@ -72,7 +77,7 @@ def test_a_large_layer_sends_its_rows_if_they_take_fewer_bytes(make_trainer, kin
     assert long_batch - short_batch == pytest.approx(2 * 4 * saved, abs=1000)
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(4, marks=EXTENDED)])
+@pytest.mark.parametrize("workers", [2, 4])
 def test_layers_that_send_rows_on_one_node_match_keras(make_trainer, workers):
     """Four workers take two levels of rings. In the third step all but one have no rows."""
     trainer, sent = train_counting_bytes(make_trainer, "matrices", workers, steps=6)
@@ -81,7 +86,6 @@ def test_layers_that_send_rows_on_one_node_match_keras(make_trainer, workers):
     assert with_rows < 0.6 * with_gradients
 
 
-@EXTENDED
 def test_a_job_whose_layer_sends_rows_resumes_bit_for_bit(make_trainer):
     case = models.CASES["matrix_Dense"]
     for name, steps in (("whole", 4), ("broken", 1), ("broken", 4)):
@@ -117,22 +121,21 @@ def positive_rows():
 @pytest.mark.parametrize(
     ("model_fn", "config", "share"),
     [
-        pytest.param(wide, {}, 1 / 3, id="large"),
+        pytest.param(wide, {}, 1 / 2, id="large"),
         pytest.param(wide, {"shard_optimizer": False}, 1, id="off"),
-        pytest.param(models.CASES["adam"].model_fn, {}, 1, id="small", marks=EXTENDED),
-        pytest.param(wide, {"gradient_dtype": "bfloat16"}, 1, id="more bytes", marks=EXTENDED),
+        pytest.param(models.CASES["adam"].model_fn, {}, 1, id="small"),
+        pytest.param(wide, {"gradient_dtype": "bfloat16"}, 1, id="more bytes"),
         pytest.param(with_a_plain_table, {}, 1, id="sparse"),
         pytest.param(
             lambda: wide(lambda: sharding.Centring(momentum=0.9, use_ema=True)),
             {},
             1,
             id="entangled",
-            marks=EXTENDED,
         ),
     ],
 )
 def test_by_default_it_is_on_where_it_is_exact_and_pays(make_trainer, model_fn, config, share):
-    trainer = make_trainer(model_fn, 3, config=raydist.Config(**config))
+    trainer = make_trainer(model_fn, 2, config=raydist.Config(**config))
     trainer.train(positive_rows(), steps=1)
     for held in sharding.bytes_held(trainer):
         assert held["optimizer"] == pytest.approx(2 * held["model"] * share, rel=0.01, abs=20)
@@ -200,7 +203,7 @@ def test_a_users_step_with_two_optimizers_moves_between_layouts(make_trainer):
     oracle.assert_weights(trainer.variables(), list(alone.variables().values()))
 
 
-@pytest.mark.parametrize("workers", [2, pytest.param(1, marks=EXTENDED)])
+@pytest.mark.parametrize("workers", [2, 1])
 def test_fit_and_its_callbacks_see_whole_slots(make_trainer, workers):
     """The second call starts from the first one's slots."""
 
@@ -222,26 +225,24 @@ def test_fit_and_its_callbacks_see_whole_slots(make_trainer, workers):
     oracle.assert_weights(ours, train(keras.Model.fit))
 
 
-@EXTENDED
 def test_slots_that_copy_the_weights_follow_a_warm_start_and_the_chief(make_trainer, tmp_path):
     def model_fn():
-        model = models.CASES["sharded_schedulefreeadamw"].model_fn()
+        model = sharding.network(lambda: keras.optimizers.ScheduleFreeAdamW(0.01))
         model.weights[0].assign(np.random.default_rng().normal(size=model.weights[0].shape))
         model.compile(keras.optimizers.ScheduleFreeAdamW(0.0), "mse")
         return model
 
     data = models.Case(None).input()
-    trainer = make_trainer(model_fn, 3, config=SHARDED, name="fresh")
+    trainer = make_trainer(model_fn, 2, config=SHARDED, name="fresh")
     trainer.train(data, steps=1)
     first = trainer.variables()
     trainer.train(data, steps=2)
     oracle.assert_weights(trainer.variables(), list(first.values()))
-    warm = make_trainer(model_fn, 3, config=SHARDED, warm_start=tmp_path / "fresh")
+    warm = make_trainer(model_fn, 2, config=SHARDED, warm_start=tmp_path / "fresh")
     warm.train(data, steps=2)
     oracle.assert_weights(warm.variables(), list(first.values()))
 
 
-@EXTENDED
 def test_a_step_that_reads_a_slot_is_told_why_it_cannot(make_trainer):
     def model_fn():
         model = models.CASES["adam"].model_fn()

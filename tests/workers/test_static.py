@@ -13,7 +13,6 @@ import raydist
 pytestmark = pytest.mark.group(1, 1)
 ON_ONE_CORE = ["class_weights_schedule", "reduction_sum", "sorted_labels", "ema"]
 ON_FOUR = ["masked_weighted", "sparse_uneven", "heads_listed_clipvalue"]
-EXTENDED = {"class_weights_schedule", "heads_listed_clipvalue"}
 
 
 @pytest.fixture
@@ -30,11 +29,7 @@ def make_static(make_trainer):
 
 @pytest.mark.parametrize(
     ("name", "devices"),
-    [
-        pytest.param(name, devices, marks=pytest.mark.extended if name in EXTENDED else ())
-        for names, devices in ((ON_ONE_CORE, 1), (ON_FOUR, 4))
-        for name in names
-    ],
+    [*((name, 1) for name in ON_ONE_CORE), *((name, 4) for name in ON_FOUR)],
 )
 def test_padded_batches_match_keras(make_static, monkeypatch, name, devices):
     # The last batch of each epoch has two rows.

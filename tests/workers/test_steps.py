@@ -25,7 +25,6 @@ import raydist
 MODES = [
     pytest.param(0, 1, False, id="local", marks=[pytest.mark.core, pytest.mark.local]),
     pytest.param(0, 1, True, id="local_eager", marks=pytest.mark.local),
-    pytest.param(3, 1, False, id="3_workers", marks=pytest.mark.extended),
     pytest.param(2, 2, False, id="2_by_2"),
     pytest.param(2, 1, True, id="2_workers_eager", marks=pytest.mark.core),
 ]

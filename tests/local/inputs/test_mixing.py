@@ -44,8 +44,7 @@ def shuffled(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("files", [1, 10])
-@pytest.mark.parametrize("windows", [1, 5])
+@pytest.mark.parametrize(("files", "windows"), [(10, 1), (1, 5), (10, 5)])
 def test_sorted_fashion_mnist(tmp_path, monkeypatch, shuffled, files, windows):
     monkeypatch.setattr(order, "WINDOW_ROWS", 60_000 // windows)
     found = accuracy(tmp_path, lambda labels: np.argsort(labels, kind="stable"), files)

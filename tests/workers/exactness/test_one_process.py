@@ -18,15 +18,18 @@ from raydist.engine.step import tracing
 
 CASE = models.Case(None, rows=23, batch_size=11)
 CORE = ("layers_that_mix_rows", "unequal_parts_and_a_scalar")
+# These cut their rows from a whole that all replicas make, so a middle one matters.
+ON_THREE = ("seeded_draws", "a_constant_batch_size_and_a_stateful_layer", "ragged_and_sparse_parts")
 ON_DEVICES = ("conditions_loops_and_python", "graphs_as_batches")
 
 
 @pytest.mark.parametrize(
     ("name", "workers", "devices"),
     [
-        *(pytest.param(x, 3, 1, marks=[pytest.mark.core] * (x in CORE)) for x in PROGRAMS),
-        *(pytest.param(x, 2, 2) for x in ON_DEVICES),
-        *(pytest.param(x, n, 1, marks=pytest.mark.extended) for x in PROGRAMS for n in (1, 2)),
+        *(pytest.param(x, 3, 1, marks=pytest.mark.core) for x in CORE),
+        *((x, 3, 1) for x in ON_THREE),
+        *((x, 2, 2) for x in ON_DEVICES),
+        *((x, 2, 1) for x in PROGRAMS if x not in CORE + ON_THREE + ON_DEVICES),
     ],
 )
 def test_fit_ends_as_in_keras(make_trainer, pool, warnings_logged, name, workers, devices):

@@ -123,7 +123,6 @@ class OwnLoss(Small):
 @pytest.mark.parametrize(
     ("kind", "workers", "devices"),
     [
-        pytest.param(Sums, 3, 1, marks=pytest.mark.extended),
         (SecondOrder, 3, 1),
         (OldHabits, 2, 1),
         (Eager, 2, 1),

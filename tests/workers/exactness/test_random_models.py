@@ -49,14 +49,7 @@ def random_model(seed):
     return model
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(0, marks=pytest.mark.core),
-        *range(1, 4),
-        *(pytest.param(seed, marks=pytest.mark.extended) for seed in range(4, 8)),
-    ],
-)
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.core), 1, 2, 3])
 def test_a_random_model_matches_keras(make_trainer, monkeypatch, warnings_logged, seed):
     rng = random.Random(seed)
     workers, batch_size = rng.choice([2, 3]), rng.randint(7, 13)

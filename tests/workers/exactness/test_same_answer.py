@@ -6,26 +6,20 @@ from models import CASES, GRID, STEPS
 
 import raydist
 
-# (workers, devices on each)
-LAYOUTS = {"1_worker": (1, 1), "2_workers": (2, 1), "3_workers": (3, 1), "2_by_2": (2, 2)}
-CORE = {"layers_momentum_uneven", "sparse_uneven", "noise_batch_norm_short", "worker_without_rows"}
-assert set(GRID) >= CORE
+CORE = ["layers_momentum_uneven", "sparse_uneven", "noise_batch_norm_short", "worker_without_rows"]
+assert set(GRID) >= set(CORE)
 
 
-def marks(layout, name):
-    if layout == "2_workers":
-        return pytest.mark.oldest
-    if name in CORE:
-        return pytest.mark.core if layout == "3_workers" else ()
-    return () if layout == "2_by_2" else pytest.mark.extended
+def runs(layout, workers, devices, names, marks=()):
+    return [pytest.param(x, workers, devices, id=f"{layout}-{x}", marks=marks) for x in names]
 
 
-# The oldest versions run the core on 3 workers, and the other cases on 2 workers.
+# Each case meets TensorFlow's collectives on the newest versions, and the ring on the oldest.
 RUNS = [
-    pytest.param(name, *shape, id=f"{layout}-{name}", marks=marks(layout, name))
-    for layout, shape in LAYOUTS.items()
-    for name in GRID
-    if layout != "2_workers" or name not in CORE
+    *runs("2_by_2", 2, 2, GRID),
+    *runs("3_workers", 3, 1, CORE, pytest.mark.core),
+    *runs("2_workers", 2, 1, [name for name in GRID if name not in CORE], pytest.mark.oldest),
+    *runs("1_worker", 1, 1, CORE),
 ]
 
 
@@ -35,31 +29,14 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize(
-    ("name", "workers"),
-    [
-        pytest.param("augmented", 3, marks=pytest.mark.extended),
-        ("coupled_compute_loss", 3),
-        # test_gpu_step has these too.
-        pytest.param("sequences", 3, marks=pytest.mark.extended),
-        pytest.param("accumulate_draws", 2, marks=pytest.mark.extended),
-        pytest.param("xla_dropout_maximum", 2, marks=pytest.mark.extended),
-    ],
-)
+@pytest.mark.parametrize(("name", "workers"), [("augmented", 2), ("coupled_compute_loss", 3)])
 def test_more_that_depends_on_the_whole_batch(make_trainer, warnings_logged, name, workers):
+    """test_gpu_step has further ones."""
     oracle.assert_matches_keras(make_trainer, name, workers)
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "worker_without_rows",
-        "noise_batch_norm_short",
-        pytest.param("accumulate_masked_short", marks=pytest.mark.extended),
-        pytest.param("coupled_short", marks=pytest.mark.extended),
-    ],
-)
+@pytest.mark.parametrize("name", ["worker_without_rows", "noise_batch_norm_short"])
 @pytest.mark.group(2, 2)
 def test_eager_matches_keras(make_trainer, name):
     """Two epochs have each kind of batch twice, and an eager step takes up to a second."""

@@ -211,7 +211,6 @@ class EachOptimizer(keras.Model):
         return {"loss": loss}
 
 
-@pytest.mark.extended
 def test_each_optimizer_takes_sparse_gradients_as_in_keras(make_trainer, warnings_logged):
     def program(fit):
         model = EachOptimizer()

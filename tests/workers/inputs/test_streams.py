@@ -141,7 +141,7 @@ def keras_on(epochs):
 
 @pytest.mark.parametrize(
     "workers",
-    [pytest.param(0, marks=pytest.mark.extended), pytest.param(2, marks=pytest.mark.core)],
+    [0, pytest.param(2, marks=pytest.mark.core)],
 )
 def test_training_evaluating_and_predicting_match_keras(make_trainer, workers):
     epochs = [examples({"id": np.array(uneven_ids(150 + 9 * at)) + 1000 * at}) for at in range(3)]
