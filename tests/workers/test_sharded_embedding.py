@@ -89,6 +89,17 @@ def test_hooks_and_evaluation_see_the_whole_table(make_trainer, kind, workers):
     oracle.assert_weights(train(workers), train(0))
 
 
+def test_xla_compiles_a_step_with_a_sharded_table(make_trainer):
+    def compiled():
+        model = sharding.recommender()
+        model.jit_compile = True
+        return model
+
+    trainer = make_trainer(compiled, 2)
+    trainer.train(SMALL.input(), max_steps=models.STEPS)
+    oracle.assert_weights(trainer.variables(), oracle.expected("recommender").weights)
+
+
 def tied():
     class Tied(keras.Model):
         def __init__(self):
@@ -101,15 +112,8 @@ def tied():
     return models.subclassed(Tied)
 
 
-def compiled():
-    model = sharding.recommender()
-    model.jit_compile = True
-    return model
-
-
 REFUSED = {
     "can use it whole.*tied weights": tied,
-    "jit_compile=True can't be honoured": compiled,
     "needs all rows": lambda: sharding.recommender(optimizer=keras.optimizers.Lamb),
     "overrides 'apply'": lambda: sharding.recommender(optimizer=sharding.Centring),
     "constraint mixes rows": lambda: sharding.recommender(embeddings_constraint="max_norm"),
