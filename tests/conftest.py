@@ -47,6 +47,8 @@ os.environ.setdefault("RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES", str(1 << 30))
 os.environ.setdefault("RAY_DATA_PARQUET_FOOTER_NUM_ACTORS", "1")
 # Ray would end a task's process after a second without work, and import everything for the next.
 os.environ.setdefault("RAY_idle_worker_killing_time_threshold_ms", "60000")
+# Ray would look for new log files ten times a second, and the tests leave hundreds.
+os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

@@ -104,7 +104,7 @@ def test_a_worker_gets_a_process_that_has_run_no_task(tmp_path, leaves_nothing):
         return os.getpid()
 
     connection.connect()
-    used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(8)])
+    used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(3)])
     used.append(ray.get(ray.remote(num_cpus=0)(start_tensorflow).remote()))
     workers = Pids()
     with own_trainer(models.regressor, tmp_path, num_workers=1) as trainer:

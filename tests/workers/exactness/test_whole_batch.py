@@ -215,9 +215,9 @@ def test_each_optimizer_takes_sparse_gradients_as_in_keras(make_trainer, warning
     def program(fit):
         model = EachOptimizer()
         model.compile()
-        # The last batch has one row, so one worker has none.
-        x = CASE.columns()["tokens"][:45], scipy.sparse.csr_matrix(X * (X > 0))[:45]
-        return model, fit(model, x, Y[:45], batch_size=11, verbose=0)
+        # A short last batch would have this long step traced again. The next test has one.
+        x = CASE.columns()["tokens"][:44], scipy.sparse.csr_matrix(X * (X > 0))[:44]
+        return model, fit(model, x, Y[:44], batch_size=11, verbose=0)
 
     assert len(OPTIMIZERS) > 12
     unchanged.compare(program, 2)
