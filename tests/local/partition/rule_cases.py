@@ -275,6 +275,37 @@ def _(d):
     )
 
 
+@case("MatrixTriangularSolve")
+def _(d):
+    leading, order, columns = [d.size()], d.size(), d.size()
+    matrices = d.floats([*d.stretched(leading), order, order], 0, 0.01) + tf.eye(d.traced(order))
+    solve = functools.partial(tf.linalg.triangular_solve, lower=d.flag(), adjoint=d.flag())
+    # One matrix for all rows, which are the columns, as in a Gaussian's density.
+    shared = solve(d.floats([3, 3], 0, 0.1) + tf.eye(3), d.floats([3, Rows()]))
+    return gradients(solve, matrices, d.floats([*d.stretched(leading), order, columns])), shared
+
+
+@case("MatrixSetDiagV3")
+def _(d):
+    leading, order = [d.size()], d.size(2)
+    x = d.floats([*leading, order, order])
+    made = [
+        gradients(tf.linalg.set_diag, x, d.floats([*leading, order])),
+        tf.linalg.set_diag(x, d.floats([*leading, order])[:, 1:], k=-1),
+    ]
+    if x.shape.is_fully_defined():  # TensorFlow can't trace a band otherwise.
+        made.append(tf.linalg.set_diag(x, d.floats([*leading, 2, order]), k=(0, 1)))
+    return made
+
+
+@case("RFFT2D IRFFT2D")
+def _(d):
+    x = d.floats([d.size(), d.size(2), d.size(2)])
+    lengths = d.pick(None, [4, 6], [3, 2])
+    spectrum = tf.signal.rfft2d(x, lengths)
+    return spectrum, tf.signal.irfft2d(spectrum, lengths)
+
+
 @case("TopKV2 RFFT IRFFT")
 def _(d):
     x = d.floats([*d.shape(1, 2), d.size(4)])

@@ -78,3 +78,11 @@ def _diagonal(op: Op) -> Rule:
 def _from_diagonal(op: Op) -> Rule:
     leading = range(op.output_rank() - 2)
     return Rule([leading], [[*leading, None, None]])
+
+
+@rule("MatrixSetDiagV3")
+def _set_diagonal(op: Op) -> Rule | None:
+    # With a band of several diagonals, TensorFlow's shape inference fails on an open size.
+    is_band = len(set(op.numbers(2))) > 1
+    axes = op.axes(0)
+    return None if is_band else Rule([axes, axes[:-2]], [axes], locked=axes[-2:])

@@ -10,6 +10,7 @@ from raydist.engine.partition.rules.base import (
     Op,
     Rule,
     UnknownError,
+    aligned,
     rule,
     shape_entries,
 )
@@ -34,10 +35,24 @@ def _new_last_axis(op: Op) -> Rule:
     return Rule([labels], [labels] * op.output_count, shapes=shapes)
 
 
+@rule("RFFT2D IRFFT2D")
+def _new_last_two_axes(op: Op) -> Rule:
+    labels = [*op.axes(0)[:-2], None, None]
+    return Rule([labels], [labels])
+
+
 @rule("MatrixSolve")
 def _solve(op: Op) -> Rule:
     leading = op.axes(0)[:-2]
     return Rule([leading, op.axes(1)], [op.axes(1)], locked=op.axes(1)[-2:])
+
+
+@rule("MatrixTriangularSolve")
+def _triangular_solve(op: Op) -> Rule:
+    """Shards the leading axes, which broadcast, or the columns of the right-hand side."""
+    (left, right), leading = aligned(op.shape(0)[:-2], op.shape(1)[:-2])
+    output = [*range(len(leading)), None, "column"]
+    return Rule([left, [*right, None, "column"]], [output], shapes=[[*leading, *op.shape(1)[-2:]]])
 
 
 @rule("DenseBincount")
