@@ -60,7 +60,7 @@ def write(filesystem: pyarrow.fs.FileSystem, model_dir: str, folder: str, tail: 
 
 
 def read_tail(filesystem: pyarrow.fs.FileSystem, folder: str) -> Tail:
-    """Returns a checkpoint's tail, which is empty if it has no history."""
+    """Returns a checkpoint's tail, which is empty if its history is missing or damaged."""
     path = f"{folder}/{FILE}"
     rows = _read(filesystem, path) if filesystem.get_file_info(path).is_file else None
     if rows is None:

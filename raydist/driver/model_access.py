@@ -25,9 +25,9 @@ JOURNAL_BYTES = 256 << 20
 class ModelAccess:
     """Implements `context.model` and `context.once` for one call of `train`.
 
-    A callback can't be wound back, so it is never called twice for one event. Instead a journal
-    keeps what each call returned and wrote since the last snapshot. When a failure has steps taken
-    again, the journal's writes are sent again at the same places.
+    A callback can't be wound back, so a call that has returned is never repeated. Instead a journal
+    keeps what each call returned and wrote since the last snapshot. When the job repeats steps
+    after a failure, the journal's writes are sent again at the same places.
     """
 
     def __init__(self, executor: Executor, checkpointer: Checkpointer) -> None:

@@ -43,8 +43,10 @@ class ModelChanges:
 
     Attributes:
         values: The variables that it changed, by key.
-        attributes: The plain attributes that it changed, by path.
-        remade: The steps, "train" and "test", that it told Keras to trace anew.
+        attributes: The plain attributes that it changed, by path. For `fit` this is empty, since
+            the driver traces the step, and `FitCall` tracks the attributes.
+        remade: The steps, "train" and "test", that it told Keras to trace anew. For `fit` this is
+            empty too.
     """
 
     values: Arrays = dataclasses.field(default_factory=dict)

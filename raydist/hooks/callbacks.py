@@ -75,9 +75,9 @@ class FitEvents(Protocol):
 class KerasCallbacks(Hook):
     """Runs Keras callbacks on the driver, with the calls, order and logs of Keras's `fit`.
 
-    A callback gets each event once, even if a failure makes the job repeat steps. Its changes to
-    the model take effect at the same step as in Keras. Each checkpoint holds the callbacks'
-    attributes that training has changed.
+    A callback gets each event once, even if a failure makes the job repeat steps. Only a call that
+    the failure cuts short is made again. A callback's changes to the model take effect at the same
+    step as in Keras. Each checkpoint holds the callbacks' attributes that training has changed.
     """
 
     def __init__(self, callbacks: Iterable[Any]) -> None:
@@ -278,7 +278,11 @@ class KerasCallbacks(Hook):
         return hook_state.to_dict(position) | fit_state
 
     def set_state(self, state: Any) -> None:
-        """Restores the position. The callbacks keep their attributes: no event is repeated."""
+        """Restores the position, but not the callbacks' attributes.
+
+        After a failure they keep theirs, since no event is repeated. A resumed job's callbacks get
+        theirs from `start`.
+        """
         if self._fit:
             # The call has taken the checkpoint's position itself, and has gone on from there.
             if self._fit.has_workers:

@@ -49,7 +49,7 @@ def private_node() -> Iterator[None]:
 
 
 def temp_folder() -> str:
-    """Returns the folder under which Ray would keep its own: `RAY_TMPDIR`, `TMPDIR` or `/tmp`."""
+    """Returns where Ray would make its temporary folder: `RAY_TMPDIR`, `TMPDIR` or `/tmp`."""
     return str(common_utils.get_default_system_temp_dir())
 
 
@@ -130,7 +130,10 @@ def own_node(address: str) -> str:
 
 
 def drain(address: str, node_id: str, deadline: float) -> bool:
-    """Marks a node as preempted. `deadline` is in seconds since 1970."""
+    """Marks a node as preempted, and returns whether Ray accepted that.
+
+    `deadline` is in seconds since 1970.
+    """
     from ray.core.generated import autoscaler_pb2
 
     number = autoscaler_pb2.DrainNodeReason.Value("DRAIN_NODE_REASON_PREEMPTION")  # type: ignore[attr-defined]

@@ -147,7 +147,9 @@ def is_users_class(kind: type) -> bool:
 def members(value: Any) -> Iterator[tuple[PlaceKind, Any, Any]]:
     """Yields the kind of step, the key and the value of each part of a container or user's object.
 
-    A library's object has none, since it would not survive being changed in part.
+    An object with variables has one part, its weights, and absl's flags have one for each flag. Any
+    other object of a library has none, since it would not survive being changed in part. Nor has a
+    container of more than `MOST_MEMBERS` items.
     """
     kind = type(value)
     if frameworks.has_variables(kind):

@@ -244,7 +244,7 @@ class Worker:
         return self._engine.state.state_dict(keys)
 
     def load_state_dict(self, values: Mapping[str, StateValue | ReplicaValues]) -> None:
-        """Sets variables by key. Whatever a hook or a callback writes reaches a worker this way."""
+        """Sets variables by key, such as those that a hook or a callback has written."""
         self._engine.state.load_state_dict(values)
         self._engine.refresh()
 

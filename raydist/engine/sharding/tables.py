@@ -182,10 +182,11 @@ def penalty(table: Table) -> Tensor:
 
 
 def with_penalty_gradient(table: keras.Variable, total: Tensor) -> Tensor:
-    """Returns the regularizer's `total`, with a marker as its gradient by the table.
+    """Returns the regularizer's `total`, with a marker in place of its gradient by the table.
 
-    The marker is one row past the table's end, and only tells `with_penalty` by how much the total
-    is scaled.
+    The real gradient is dense, and as large as the table. The marker is one sparse row past the
+    table's end, which holds the upstream gradient. `with_penalty` computes the real gradient of a
+    replica's own rows, and scales it by that value.
     """
     count, width = table.shape
     past_end = tf.constant([count], tf.int64)

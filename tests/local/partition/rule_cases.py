@@ -27,8 +27,9 @@ class Rows(NamedTuple):
 class Draw:
     """Makes random sizes and tensors, of which some hold the batch's rows.
 
-    Trials 0 and 1 are plain: ops work along the second axis, and the rows are on the first or the
-    second. So an op is sure to be divided in one, and to be tempted in the other.
+    Trials 0 and 1 are plain: `axis` gives the second axis, and `flag` gives `False`. The rows are
+    the first size that is drawn in trial 0, where the op must be divided. In trial 1 they are the
+    second, which catches a rule that divides the axis that its op works along.
 
     Args:
         ranges: For each kind of `Rows`, an input that counts up to its length in `lengths`.

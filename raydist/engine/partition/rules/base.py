@@ -210,7 +210,8 @@ def rule(names: str) -> Callable[[MakeRule], MakeRule]:
 
     `names` has the types, such as "MatMul", separated by whitespace. The function is called with an
     `Op` for each such node. It returns a `Rule`, or `None` for any use that it can't prove right.
-    With `None` the node is computed whole on each replica, which is slow but never wrong.
+    With `None` the node is computed whole on each replica, which is slow but never wrong. A type in
+    lower case, such as "moments", is not TensorFlow's: raydist puts that node into the graph.
 
     Example:
         @rule("Cumsum Cumprod")
@@ -219,8 +220,8 @@ def rule(names: str) -> Callable[[MakeRule], MakeRule]:
             return Rule([op.axes(0)], [op.axes(0)], locked=op.axes_in(1, len(op.shape(0))))
 
     Put the function in a module that `rules/__init__.py` imports, and add a case for each type to
-    `tests/local/partition/rule_cases.py`. `make test-slow ARGS=tests/local/partition` then compares
-    the sharded op with the whole one.
+    `tests/local/partition/rule_cases.py`. `pytest tests/local/partition/test_rules.py` then
+    compares the sharded op with the whole one.
     """
 
     def enter(make: MakeRule) -> MakeRule:
