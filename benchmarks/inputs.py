@@ -68,7 +68,10 @@ def start_ray():
     """With an object store of a known size."""
     import ray
 
-    from raydist.runtime.ray_compat import private_node
+    try:
+        from raydist.runtime.ray_compat import private_node
+    except ImportError:  # The `release` contender has it elsewhere.
+        from raydist.ray_compat import private_node
 
     with private_node():
         ray.init(
