@@ -77,7 +77,7 @@ class ResolvedSpec:
         self.optimizers = self.optimizers or self._find_optimizers()
 
     @property
-    def untracked(self) -> dict[str, Variable]:
+    def reached_variables(self) -> dict[str, Variable]:
         """Returns all variables and seed states that the search found, the weights included."""
         return self.reached.variables | self.reached.seeds
 

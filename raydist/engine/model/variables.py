@@ -59,7 +59,9 @@ class Variables:
             "metrics": _named(v for metric in metrics for v in metric.variables),
         }
         listed = {id(variable) for named in self.groups.values() for variable in named.values()}
-        self.groups["extra"] = {n: v for n, v in resolved.untracked.items() if id(v) not in listed}
+        self.groups["extra"] = {
+            n: v for n, v in resolved.reached_variables.items() if id(v) not in listed
+        }
         self.weights = {**model, **self.groups["state"]}
         self.aliases = dict(state)
         self.by_key = {

@@ -39,19 +39,23 @@ def _concat(op: Op) -> Rule:
 
 @rule("Split SplitV")
 def _split(op: Op) -> Rule:
-    is_even = op.node.op == "Split"
-    shape = op.shape(1 if is_even else 0)
+    is_equal_split = op.node.op == "Split"
+    shape = op.shape(1 if is_equal_split else 0)
     count = op.output_count
-    (axis,) = op.axes_in(0 if is_even else 2, len(shape))
-    found = [sizes.over(shape[axis], count)] * count if is_even else op.sizes(1)
+    (axis,) = op.axes_in(0 if is_equal_split else 2, len(shape))
+    found = [sizes.over(shape[axis], count)] * count if is_equal_split else op.sizes(1)
     shapes = [_replaced(shape, axis, length) for length in found]
     lengths = [length for length in found if length is not None]
     if len(lengths) < count:
         source: Labels = [None if at == axis else at for at in range(len(shape))]
-        return Rule([[], source] if is_even else [source], [source] * count, shapes=shapes)
+        return Rule([[], source] if is_equal_split else [source], [source] * count, shapes=shapes)
     source, *outputs = _in_blocks(len(shape), axis, [shape[axis], *lengths])
-    entries = {} if is_even else {axis: [AxisCount(1, at, n) for at, n in enumerate(lengths)]}
-    return Rule([[], source] if is_even else [source], outputs, shapes=shapes, entries=entries)
+    entries = (
+        {} if is_equal_split else {axis: [AxisCount(1, at, n) for at, n in enumerate(lengths)]}
+    )
+    return Rule(
+        [[], source] if is_equal_split else [source], outputs, shapes=shapes, entries=entries
+    )
 
 
 @dataclasses.dataclass
