@@ -81,7 +81,7 @@ def lose_snapshot(context):
     values = context._checkpointer.latest.state.by_key().values()
     unreadable = ray.remote(num_cpus=0, max_retries=0)(lambda: os._exit(1)).remote()
     for piece in (piece for each in values for piece in getattr(each, "pieces", ())):
-        vars(piece)["copies"] = (("gone", unreadable),)
+        vars(piece.location)["copies"] = (("gone", unreadable),)
     raise WorkerLostError("the nodes have died")
 
 
