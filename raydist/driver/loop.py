@@ -205,7 +205,6 @@ class TrainingLoop:
         A damaged checkpoint takes the job back to an older one. A changed script raises.
         """
         checkpointer = self._checkpointer
-        plan = self._plan
         # Workers would find the damage as they load the checkpoint, but none may be started.
         is_over = self._stop_reason() or self._hooks.have_stopped_job()
         if is_over and (damage := checkpointer.find_damage()):
@@ -219,6 +218,7 @@ class TrainingLoop:
                 is_large=checkpointer.latest.state.is_large,
                 is_stopped=self._hooks.have_stopped_job(),
             )
+            plan = self._plan  # Falling back may have changed it.
             rerun.check(checkpointer.store.model_dir, plan.goal, plan.inputs, plan.settings)
 
     def _roll_back(self, error: WorkerLostError) -> int:
