@@ -47,7 +47,7 @@ def outcome_of(model, history, observed=()):
 in_keras = functools.cache(outcome)
 
 
-def compare(program, workers, **options):
+def compare(program, workers, *, equal_nan=False, **options):
     """`program(fit)` returns its model, its history and what else it observes. Returns raydist's."""
     ends = []
     for fit in (
@@ -57,22 +57,23 @@ def compare(program, workers, **options):
         keras.backend.clear_session(free_memory=False)
         keras.utils.set_random_seed(3)
         ends.append(outcome_of(*program(fit)))
-    assert_same(ends[1], ends[0])
+    assert_same(ends[1], ends[0], equal_nan=equal_nan)
     return ends[1]
 
 
-def assert_same(ours, theirs, tolerance=1e-5, path="outcome"):
+def assert_same(ours, theirs, tolerance=1e-5, path="outcome", *, equal_nan=False):
+    """NaN equals nothing by default, since `fit` trains on through it."""
     if isinstance(theirs, dict):
         assert set(ours) == set(theirs), path
         for key in theirs:
-            assert_same(ours[key], theirs[key], tolerance, f"{path}[{key!r}]")
+            assert_same(ours[key], theirs[key], tolerance, f"{path}[{key!r}]", equal_nan=equal_nan)
     elif isinstance(theirs, list | tuple):
         assert len(ours) == len(theirs), f"{path}: {ours} != {theirs}"
         for at, pair in enumerate(zip(ours, theirs, strict=True)):
-            assert_same(*pair, tolerance, f"{path}[{at}]")
+            assert_same(*pair, tolerance, f"{path}[{at}]", equal_nan=equal_nan)
     elif np.asarray(theirs).dtype.kind == "f":
         np.testing.assert_allclose(
-            ours, theirs, tolerance, tolerance, equal_nan=False, err_msg=path
+            ours, theirs, tolerance, tolerance, equal_nan=equal_nan, err_msg=path
         )
     else:
         np.testing.assert_array_equal(ours, theirs, err_msg=path)

@@ -21,6 +21,7 @@ from raydist.messages import ModelFactory
 ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
 
 
+@pytest.mark.slow
 def test_backup_and_restore_goes_on_after_a_crash_and_nothing_is_left(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
@@ -51,7 +52,7 @@ def test_terminate_on_nan_ends_the_epoch_as_in_keras(options):
         history = fit(model, X, labels, 5, 3, 0, callbacks, validation_split=0.2, shuffle=False)
         return model, history, [recorder.events, model.stop_training]
 
-    assert unchanged.compare(program, 0, **options)["observed"][1] is True
+    assert unchanged.compare(program, 0, equal_nan=True, **options)["observed"][1] is True
 
 
 def test_no_epochs_are_only_a_beginning_and_an_end():
@@ -173,6 +174,7 @@ def test_an_eager_model_trains_in_this_process_and_the_log_says_so(warnings_logg
     assert ["fit trains it in this process" in each for each in warnings_logged()] == [True]
 
 
+@pytest.mark.slow
 def test_a_job_that_goes_on_has_the_step_that_a_callback_had_traced(tmp_path, monkeypatch):
     def program(fit, crash_at=None):
         monkeypatch.setattr(earlier_calls, "_finished", {})
