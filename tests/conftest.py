@@ -8,7 +8,7 @@ A test's folder says what it needs:
     cluster   workers, processes, hosts or servers of its own
     long      a long time
 
-`make test` runs the first two but for tests marked `slow`, and of the others those marked `core`.
+`make test` runs the first two and of the others those marked `core`, but none marked `slow`.
 `make test-slow` runs the rest, and `make test SLOW=1` both, as CI does.
 
 A case that needs no Ray, among others that do, may be marked `local`. It then runs with that tier,

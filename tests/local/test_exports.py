@@ -352,6 +352,7 @@ def test_columns_whose_names_a_signature_cannot_have(make_trainer, tmp_path, nam
     np.testing.assert_allclose(served, trainer.load_model()(X), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_axis_that_the_pipeline_leaves_open_stays_open(make_trainer, tmp_path):
     def model_fn():
         layers = keras.layers.Embedding(20, 4, mask_zero=True), keras.layers.GRU(1)

@@ -202,6 +202,7 @@ def test_an_error_saves_the_job_and_a_second_try_makes_up_its_last_work(make_tra
 
 
 @pytest.mark.parametrize("step", [10, 15])
+@pytest.mark.slow
 def test_a_signal_costs_no_evaluation(make_trainer, step):
     class Signal(raydist.Hook):
         def before_run(self, context):

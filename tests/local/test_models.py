@@ -84,6 +84,7 @@ def test_global_batch_norm_is_refused_with_accumulate(make_trainer):
         make_trainer(models.noisy, config=config).train(PLAIN.input(), steps=1)
 
 
+@pytest.mark.slow
 def test_accumulate_leaves_a_jobs_choice_of_batch_norm_as_it_was(make_trainer, warnings_logged):
     for config in (raydist.Config(), CUT, raydist.Config(batch_norm="global")):
         with make_trainer(models.noisy, config=config) as trainer:
@@ -156,6 +157,7 @@ def test_python_runs_for_each_step_only_if_eager(make_trainer, eager, least, mos
         pytest.param("reductions_batch_norm_ema_overwrite", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_load_model_gives_a_plain_keras_model(make_trainer, case):
     case, expected = models.CASES[case], oracle.expected(case)
     make_trainer(case.model_fn).train(case.input(), max_steps=models.STEPS)

@@ -88,6 +88,7 @@ class Over(raydist.Hook):
         return self.is_over
 
 
+@pytest.mark.slow
 def test_a_job_that_a_hook_has_ended_makes_a_corrupt_last_checkpoint_again(make_trainer):
     trainer = make_trainer(sharding.LARGE.model_fn, checkpoints=raydist.Checkpoints(every_steps=2))
     first = trainer.train(sharding.LARGE.input(), hooks=[Over()])

@@ -64,7 +64,7 @@ def train_counting_bytes(make_trainer, name, workers, steps):
 @pytest.mark.parametrize(
     ("kind", "rows"),
     [
-        pytest.param("Dense", 53, marks=pytest.mark.core),
+        pytest.param("Dense", 53, marks=[pytest.mark.core, pytest.mark.slow]),
         ("Paired", 106),
         ("TwiceOnTheChief", None),
     ],

@@ -57,6 +57,7 @@ def model_fn():
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_it_trains_resumes_and_evaluates_as_keras_does(make_trainer, name):
     data, reference = raydist.Input(PIPELINES[name]), oracle.build(model_fn)
     batches = [batch for batch in PIPELINES[name]() if len(batch[1])]

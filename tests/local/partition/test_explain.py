@@ -101,7 +101,7 @@ def test_the_step_is_traced_for_the_workers_devices(monkeypatch):
     assert "CudnnRNNV3" in ops
 
 
-QUICK = "gan", "diffusion", "contrastive", "transformer"
+QUICK = "gan", "contrastive"
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,7 @@ def test_a_finished_call_goes_on_without_such_an_attribute(script):
     assert (hasattr(again, "scaler"), hasattr(again, "unused")) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_callback_may_say_what_its_state_is(script):
     class Stated(Scaling):
         def get_state(self):

@@ -52,6 +52,7 @@ def test_a_models_own_fit_and_evaluate_are_called():
     assert steps == 10 and "val_extra" in outcome["history"][2]
 
 
+@pytest.mark.slow
 def test_each_fit_in_a_models_own_is_taken_over_but_not_one_in_a_callback():
     class Twice(keras.Sequential):
         def fit(self, x, y, callbacks, **options):

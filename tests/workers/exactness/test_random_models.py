@@ -49,7 +49,9 @@ def random_model(seed):
     return model
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.core), 1, 2, 3])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(0, marks=[pytest.mark.core, pytest.mark.slow]), 1, 2, 3]
+)
 def test_a_random_model_matches_keras(make_trainer, monkeypatch, warnings_logged, seed):
     rng = random.Random(seed)
     workers, batch_size = rng.choice([2, 3]), rng.randint(7, 13)

@@ -17,7 +17,8 @@ def runs(layout, workers, devices, names, marks=()):
 # Each case meets TensorFlow's collectives on the newest versions, and the ring on the oldest.
 RUNS = [
     *runs("2_by_2", 2, 2, GRID),
-    *runs("3_workers", 3, 1, CORE, pytest.mark.core),
+    *runs("3_workers", 3, 1, CORE[::2], [pytest.mark.core, pytest.mark.slow]),
+    *runs("3_workers", 3, 1, CORE[1::2], pytest.mark.core),
     *runs("2_workers", 2, 1, [name for name in GRID if name not in CORE], pytest.mark.oldest),
     *runs("1_worker", 1, 1, CORE),
 ]

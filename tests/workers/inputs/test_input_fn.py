@@ -169,7 +169,11 @@ def test_uneven_workers_finish_together_and_resume(make_trainer, tmp_path, kind)
 
 @pytest.mark.parametrize(
     ("workers", "devices", "prefetch"),
-    [(0, 1, True), pytest.param(3, 1, True, marks=pytest.mark.core), (2, 2, False)],
+    [
+        (0, 1, True),
+        pytest.param(3, 1, True, marks=[pytest.mark.core, pytest.mark.slow]),
+        (2, 2, False),
+    ],
 )
 def test_an_endless_weighted_pipeline_matches_keras(make_trainer, workers, devices, prefetch):
     case, expected = models.CASES["reduction_mean"], oracle.expected("reduction_mean")

@@ -36,7 +36,7 @@ def dataset():
         ("parquet", 0),
         ("parquet", 2),
         ("list", 2),
-        pytest.param("dataset", 2, marks=pytest.mark.core),
+        pytest.param("dataset", 2, marks=[pytest.mark.core, pytest.mark.slow]),
     ],
 )
 def test_each_source_matches_keras(make_trainer, tmp_path, monkeypatch, kind, workers):
