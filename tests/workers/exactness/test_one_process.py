@@ -258,7 +258,7 @@ def in_float64(fit):
     keras.config.set_dtype_policy("float64")
     try:
         model = models.regressor(
-            functools.partial(keras.optimizers.SGD, 0.05),
+            functools.partial(keras.optimizers.SGD, 0.005),
             lambda: models.parts.spread,
             lambda: [keras.layers.Dense(8, "tanh"), keras.layers.BatchNormalization()],
         )
