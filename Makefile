@@ -31,11 +31,6 @@ test-unit: setup
 test: setup
 	$(WRAP) $(BIN)/python tests/run.py -m 'not ($(if $(SLOW),,slow or )oldest or hardware or hub)' $(ARGS)
 
-# One tier of `make test SLOW=1`, such as tier-cluster. CI runs two at a time.
-tier-%: setup
-	$(WRAP) $(BIN)/python -m pytest -m 'not (oldest or hardware or hub)' \
-		--junitxml=build/tests/$*.xml $(ARGS) --tiers $*
-
 test-slow: setup
 	$(WRAP) $(BIN)/python tests/run.py -m slow $(ARGS)
 
@@ -52,8 +47,7 @@ test-hardware: setup
 
 # The core of the tests on the oldest Ray, TensorFlow and Keras, and a job that moves between the two.
 test-oldest: .venv-oldest/.ready
-	NEWEST_PYTHON=$(CURDIR)/$(BIN)/python $(WRAP) .venv-oldest/bin/python -m pytest -m 'oldest or core' \
-		--junitxml=build/tests/oldest.xml $(ARGS)
+	DURATIONS=build/tests/oldest NEWEST_PYTHON=$(CURDIR)/$(BIN)/python $(WRAP) .venv-oldest/bin/python tests/run.py -m 'oldest or core' $(ARGS)
 
 # KerasHub needs an older Keras, so it gets an environment of its own.
 test-hub: setup

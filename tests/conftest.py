@@ -1,4 +1,4 @@
-"""Sorts the tests into tiers, holds each to its tier, and lends them warm workers.
+"""Sorts the tests into tiers, holds each to its tier, and shares warm workers among them.
 
 A test's folder says what it needs:
 
@@ -155,7 +155,7 @@ def make_trainer(pool, tmp_path, monkeypatch):
     import raydist
     from raydist.driver import idle_workers
 
-    pool.lend(monkeypatch)
+    pool.attach(monkeypatch)
 
     def make(model_fn, workers=0, *, devices=1, name="job", **options):
         pool.devices = devices

@@ -1,19 +1,21 @@
 """Runs the tiers in three pytest processes that all get the arguments given.
 
 Only one of them starts Ray, and it reports as it goes. It often waits, so the other two run beside
-it, and each reports when it ends.
+it, and each reports when it ends. Every test's duration goes to the folder `$DURATIONS`.
 """
 
 import contextlib
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 NO_TESTS = 5
+DURATIONS = os.environ.get("DURATIONS", "build/tests")
 
 
 def pytest(*tiers, quiet):
-    durations = f"--junitxml=build/tests/{'-'.join(tiers)}.xml"
+    durations = f"--junitxml={DURATIONS}/{'-'.join(tiers)}.xml"
     command = [sys.executable, "-m", "pytest", durations, *sys.argv[1:], "--tiers", *tiers]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if quiet else {}
     done = subprocess.run(command, text=True, errors="replace", **pipes)

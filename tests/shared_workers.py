@@ -96,7 +96,7 @@ class SharedGroup(WorkerGroup):
         return bool(replies) and all(isinstance(each, tuple) and each[1] for each in replies)
 
 
-class Loan:
+class SharedPool:
     """The `WorkerPool` that a Trainer gets."""
 
     def __init__(self, pool, request):
@@ -127,7 +127,7 @@ class Pool:
         self.devices = 1
         self._groups = {}
 
-    def lend(self, monkeypatch):
+    def attach(self, monkeypatch):
         """Trainers get shared workers until `monkeypatch` is undone."""
         start_pool, from_scaling = executor.start_pool, launch.from_scaling
         self.devices = 1
@@ -135,7 +135,7 @@ class Pool:
             executor,
             "start_pool",
             lambda request, recovery: (
-                Loan(self, request) if request else start_pool(None, recovery)
+                SharedPool(self, request) if request else start_pool(None, recovery)
             ),
         )
         monkeypatch.setattr(

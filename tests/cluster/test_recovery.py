@@ -63,7 +63,7 @@ def run(trainer, folder, *own, **options):
 def unbroken(pool, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     with pytest.MonkeyPatch.context() as monkeypatch:
-        pool.lend(monkeypatch)
+        pool.attach(monkeypatch)
         return run(trainer_in(folder), folder)
 
 
