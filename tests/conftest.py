@@ -12,7 +12,8 @@ A test's folder says what it needs:
 `make test-slow` runs the rest, and `make test SLOW=1` both, as CI does.
 
 A case that needs no Ray, among others that do, may be marked `local`. It then runs with that tier,
-on the CPU that the tests with Ray leave idle.
+on the CPU that the tests with Ray leave idle. So does a case that is marked `replicas` because it
+checks only a Trainer's arithmetic: in that tier, three logical devices take its workers' place.
 """
 
 import atexit
@@ -29,7 +30,7 @@ import pytest
 from hypothesis import settings
 
 TESTS = Path(__file__).parent
-WITHOUT_RAY = ("unit", "local")
+WITHOUT_RAY = ("unit", "local", "replicas")
 TIERS = (*WITHOUT_RAY, "cluster", "long", "workers")
 
 # Workers import the tests' models, and the tests themselves, by name.
@@ -61,11 +62,20 @@ def folder_of(item):
 
 
 def tier_of(item):
-    return "local" if item.get_closest_marker("local") else folder_of(item)
+    marked = [tier for tier in ("local", "replicas") if item.get_closest_marker(tier)]
+    return marked[0] if marked else folder_of(item)
 
 
 def pytest_addoption(parser):
     parser.addoption("--tiers", nargs="+", choices=TIERS, default=TIERS, help="run only these")
+
+
+def pytest_sessionstart(session):
+    """Logical devices need a process of their own. Beside other tiers, such cases get real workers."""
+    if list(session.config.option.tiers) == ["replicas"]:
+        from shared_workers import LocalReplicas
+
+        LocalReplicas.set_up()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -83,6 +93,7 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.parent == TESTS and collection_path.is_dir():
         tiers = set(config.option.tiers)
         folders = tiers | (set(TIERS) - {"unit"} if "local" in tiers else set())
+        folders |= {"workers"} if "replicas" in tiers else set()
         return collection_path.name not in folders or None
     return None
 
@@ -126,7 +137,13 @@ def pytest_collection_modifyitems(config, items):
 def held_to_its_tier(request):
     tier = tier_of(request.node)
     yield
-    if tier in WITHOUT_RAY and "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    has_workers = tier == "replicas" and list(request.config.option.tiers) != [tier]
+    if (
+        tier in WITHOUT_RAY
+        and not has_workers
+        and "ray" in sys.modules
+        and sys.modules["ray"].is_initialized()
+    ):
         sys.modules["ray"].shutdown()
         pytest.fail(f"A {tier} test has started Ray. It belongs in workers/, with no `local` mark.")
     # Beside other tiers, TensorFlow is loaded anyway. The make targets run this one alone.
@@ -150,7 +167,7 @@ def make_trainer(pool, tmp_path, monkeypatch):
 
     While the test lasts, any other Trainer gets shared workers too.
     """
-    from shared_workers import scaling_of
+    from shared_workers import LocalReplicas, scaling_of
 
     import raydist
     from raydist.driver import idle_workers
@@ -158,6 +175,8 @@ def make_trainer(pool, tmp_path, monkeypatch):
     pool.attach(monkeypatch)
 
     def make(model_fn, workers=0, *, devices=1, name="job", **options):
+        if workers and LocalReplicas.replicas:
+            return LocalReplicas.give_to(raydist.Trainer(model_fn, tmp_path / name, **options))
         pool.devices = devices
         return raydist.Trainer(model_fn, tmp_path / name, scaling=scaling_of(workers), **options)
 

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import pytest
 from models import CASES, STEPS
+from shared_workers import LocalReplicas
 
 import raydist
 from raydist.runtime import connection
@@ -109,7 +110,8 @@ def assert_matches_keras(make_trainer, name, workers, devices=1, steps=STEPS, **
     """Trains and evaluates a case, and compares the weights and every figure."""
     case = CASES[name]
     config = raydist.Config(accumulate=case.accumulate, **config)
-    if workers:  # Ray draws from `random` as it starts, which is where Keras takes its seeds.
+    uses_ray = workers and not LocalReplicas.replicas
+    if uses_ray:  # Ray draws from `random` as it starts, which is where Keras takes its seeds.
         connection.connect()
     with (
         ThreadPoolExecutor() as beside,
@@ -117,7 +119,7 @@ def assert_matches_keras(make_trainer, name, workers, devices=1, steps=STEPS, **
     ):
         # Keras trains while the workers do. Without workers, both would share Keras's seed.
         reference = beside.submit(expected, name, steps)
-        if not workers:
+        if not uses_ray:
             reference.result()
         result = trainer.train(case.input(), max_steps=steps)
         weights, scores = trainer.variables(), trainer.evaluate(case.input())

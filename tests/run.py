@@ -1,7 +1,7 @@
-"""Runs the tiers in three pytest processes that all get the arguments given.
+"""Runs the tiers in four pytest processes that all get the arguments given.
 
-Only one of them starts Ray, and it reports as it goes. It often waits, so the other two run beside
-it, and each reports when it ends. Every test's duration goes to the folder `$DURATIONS`.
+Only one of them starts Ray, and it reports as it goes. It often waits, so the others run beside it,
+and each reports when it ends. Every test's duration goes to the folder `$DURATIONS`.
 """
 
 import contextlib
@@ -24,11 +24,16 @@ def pytest(*tiers, quiet):
     return done.returncode
 
 
+def quietly(*tiers):
+    return {tier: pytest(tier, quiet=True) for tier in tiers}
+
+
 def main():
     with ThreadPoolExecutor(2) as threads:
-        beside = {tier: threads.submit(pytest, tier, quiet=True) for tier in ("unit", "local")}
+        beside = threads.submit(quietly, "unit"), threads.submit(quietly, "local", "replicas")
         codes = {"workers, cluster, long": pytest("workers", "cluster", "long", quiet=False)}
-    codes |= {tier: future.result() for tier, future in beside.items()}
+    for future in beside:
+        codes |= future.result()
     for tiers, code in codes.items():
         print(f"{tiers}: { {0: 'passed', NO_TESTS: 'no tests'}.get(code, 'FAILED') }")
     return set(codes.values()) - {NO_TESTS} != {0}

@@ -8,7 +8,8 @@ import ray
 
 from raydist import Recovery
 from raydist.cluster import actor_group
-from raydist.cluster.group import WorkerGroup
+from raydist.cluster.group import LocalGroup, WorkerGroup
+from raydist.data.sharding import Topology
 from raydist.driver import executor, launch
 from raydist.messages import WorkerConfig
 from raydist.worker.worker import Worker
@@ -31,6 +32,61 @@ def spread_if_three(*args):
     """Three workers act as if on two nodes, so their ring sends while they compute."""
     config = WorkerConfig(*args)
     return dataclasses.replace(config, nodes=(0, 0, 1)) if len(config.ring) == 3 else config
+
+
+def assert_fit_for_gpus(readings_by_worker, replicas):
+    for by_replica in zip(*readings_by_worker, strict=True):
+        faults = {fault for faults, _ in by_replica for fault in faults}
+        assert not faults, "\n".join(["On a GPU:", *sorted(faults)])
+        orders = [order for _, orders in by_replica for order in orders]
+        assert orders[0] and orders == [orders[0]] * replicas
+
+
+class LocalReplicas(LocalGroup):
+    """One worker in this process, with three logical devices that pose as GPUs.
+
+    Attributes:
+        replicas: Those devices. Only the process of the tier `replicas` has them.
+    """
+
+    replicas = None
+
+    @classmethod
+    def set_up(cls):
+        """It must come before any other use of TensorFlow."""
+        import gpu_graph
+
+        from raydist.engine.comm import group_setup
+
+        cls.replicas = group_setup.join(WorkerConfig(0, ("localhost:0",), threads=1, devices=3))
+        gpu_graph.watch()
+
+    @classmethod
+    def give_to(cls, trainer):
+        """Has a Trainer that was made with no `scaling` train on the devices."""
+        own = trainer._executor
+        start = own.start
+
+        def start_on_devices():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(executor, "LocalGroup", cls)
+                return start()
+
+        own.start = start_on_devices
+        own.topology = lambda: Topology(1, cls.replicas.count, own.factory.config.accumulate)
+        return trainer
+
+    def __init__(self):
+        super().__init__()
+        self._worker._replicas = self.replicas
+
+    def run(self, request, rows):
+        import gpu_graph
+
+        gpu_graph.take_readings()  # Those of a Trainer with one replica.
+        result = super().run(request, rows)
+        assert_fit_for_gpus([gpu_graph.take_readings()], self.replicas.count)
+        return result
 
 
 class SharedGroup(WorkerGroup):
@@ -71,11 +127,7 @@ class SharedGroup(WorkerGroup):
         self.broken = False
         if self._on_gpus and result[0].compiled:
             by_worker = self._on_each(lambda gpu_graph: gpu_graph.take_readings())
-            for by_replica in zip(*by_worker, strict=True):
-                faults = {fault for faults, _ in by_replica for fault in faults}
-                assert not faults, "\n".join(["On a GPU:", *sorted(faults)])
-                orders = [order for _, orders in by_replica for order in orders]
-                assert orders[0] and orders == [orders[0]] * self.replicas
+            assert_fit_for_gpus(by_worker, self.replicas)
         return result
 
     def end_hooks(self, call):

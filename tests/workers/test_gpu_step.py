@@ -1,7 +1,7 @@
 """The step as GPUs take it, on logical devices that stand in for them.
 
-`shared_workers` has `gpu_graph` read each loop that two workers with two devices each run, in any
-test. These are the models, inputs and options that no other test gives them.
+`shared_workers` has `gpu_graph` read each loop that runs on several logical devices, in any test.
+These are the models, inputs and options that no other test gives them.
 """
 
 import functools
@@ -23,16 +23,19 @@ import raydist
 pytestmark = pytest.mark.group(2, 2)
 
 
+@pytest.mark.replicas
 @pytest.mark.parametrize("name", ["sequences", "accumulate_draws", "xla_dropout_maximum"])
 def test_more_models(make_trainer, name):
     oracle.assert_matches_keras(make_trainer, name, 2, 2)
 
 
+@pytest.mark.replicas
 def test_options_that_change_the_step(make_trainer):
     options = {"nonfinite": "skip", "prefetch_to_device": False, "batch_norm": "global"}
     oracle.assert_matches_keras(make_trainer, "worker_without_rows", 2, 2, **options)
 
 
+@pytest.mark.replicas
 def test_stateful_draws_and_a_skipped_step(make_trainer):
     def model_fn():
         noise = parts.Drawing(lambda x, _: tf.random.normal(tf.shape(x), seed=3))

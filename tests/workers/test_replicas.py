@@ -93,7 +93,9 @@ def test_seed_and_worker_count_decide_every_bit(make_trainer):
         oracle.assert_same_bits(weights, run("other", seed=6)[0])
 
 
-@pytest.mark.parametrize(("workers", "devices"), [(3, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("workers", "devices"), [(3, 1), pytest.param(2, 2, marks=pytest.mark.replicas)]
+)
 def test_the_length_of_runs_changes_no_bit_of_the_history(make_trainer, workers, devices):
     data = raydist.Input(models.table(1100), features="x", label="value", batch_size=11)
 

@@ -25,7 +25,7 @@ import raydist
 MODES = [
     pytest.param(0, 1, False, id="local", marks=[pytest.mark.core, pytest.mark.local]),
     pytest.param(0, 1, True, id="local_eager", marks=pytest.mark.local),
-    pytest.param(2, 2, False, id="2_by_2"),
+    pytest.param(2, 2, False, id="devices", marks=pytest.mark.replicas),
     pytest.param(2, 1, True, id="2_workers_eager", marks=pytest.mark.core),
 ]
 modes = pytest.mark.parametrize(("workers", "devices", "eager"), MODES)

@@ -18,7 +18,8 @@ import raydist
 CASE = models.Case(None, rows=24, batch_size=11)
 X = CASE.columns()["x"]
 modes = pytest.mark.parametrize(
-    ("workers", "devices", "eager"), [(3, 1, False), (3, 1, True), (2, 2, False)]
+    ("workers", "devices", "eager"),
+    [(3, 1, False), (3, 1, True), pytest.param(2, 2, False, marks=pytest.mark.replicas)],
 )
 
 

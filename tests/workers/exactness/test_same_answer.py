@@ -14,12 +14,14 @@ def runs(layout, workers, devices, names, marks=()):
     return [pytest.param(x, workers, devices, id=f"{layout}-{x}", marks=marks) for x in names]
 
 
+OTHERS = [name for name in GRID if name not in CORE]
 # Each case meets TensorFlow's collectives on the newest versions, and the ring on the oldest.
 RUNS = [
-    *runs("2_by_2", 2, 2, GRID),
+    *runs("2_by_2", 2, 2, CORE),
+    *runs("devices", 2, 2, OTHERS, pytest.mark.replicas),
     *runs("3_workers", 3, 1, CORE[::2], [pytest.mark.core, pytest.mark.slow]),
     *runs("3_workers", 3, 1, CORE[1::2], pytest.mark.core),
-    *runs("2_workers", 2, 1, [name for name in GRID if name not in CORE], pytest.mark.oldest),
+    *runs("2_workers", 2, 1, OTHERS, pytest.mark.oldest),
     *runs("1_worker", 1, 1, CORE),
 ]
 
@@ -37,7 +39,10 @@ def test_more_that_depends_on_the_whole_batch(make_trainer, warnings_logged, nam
     assert warnings_logged() == []
 
 
-@pytest.mark.parametrize("name", ["worker_without_rows", "noise_batch_norm_short"])
+@pytest.mark.parametrize(
+    "name",
+    ["worker_without_rows", pytest.param("noise_batch_norm_short", marks=pytest.mark.replicas)],
+)
 @pytest.mark.group(2, 2)
 def test_eager_matches_keras(make_trainer, name):
     """Two epochs have each kind of batch twice, and an eager step takes up to a second."""
