@@ -9,8 +9,10 @@ from shared_workers import scaling_of
 import raydist
 
 CORE = {("gan", 2), ("cached_pipeline", 2)}
+# test_gpu_step compares the first two with Keras on workers, and test_fit_recovery the others.
+ELSEWHERE = ("bucketed_lstm", "mixed_precision", "imbalanced_classes", "endless_generator")
 RUNS = [
-    *((name, 2) for name in unchanged.NAMES),
+    *((name, 2) for name in unchanged.NAMES if name not in ELSEWHERE),
     *((name, 0) for name in ("gan", "py_dataset")),
 ]
 

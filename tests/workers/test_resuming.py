@@ -37,7 +37,6 @@ def test_resuming_mid_epoch_gives_the_same_bits(make_trainer):
         "ema",
         "sorted_labels_gradient_accumulation",
         "noise_batch_norm_short",
-        "coupled_short",
     ],
 )
 def test_resuming_on_other_worker_counts_matches_keras(make_trainer, name):

@@ -84,7 +84,10 @@ def token_mean():
     return raydist.ModelSpec(model, loss_fn=loss_fn)
 
 
-@pytest.mark.parametrize("workers", [pytest.param(0, marks=pytest.mark.local), 3])
+@pytest.mark.parametrize(
+    "workers",
+    [pytest.param(0, marks=pytest.mark.local), pytest.param(3, marks=pytest.mark.replicas)],
+)
 def test_a_mean_over_tokens_matches_keras_masking(make_trainer, workers):
     case = models.CASES["accumulate_masked_short"]
     trainer = make_trainer(token_mean, workers, config=raydist.Config(accumulate=2))

@@ -151,7 +151,12 @@ class Freeze(keras.callbacks.Callback):
 
 
 @pytest.mark.parametrize(
-    ("workers", "config"), [(3, {}), (3, {"shard_optimizer": True}), (2, {"eager": True})]
+    ("workers", "config"),
+    [
+        pytest.param(3, {}, marks=pytest.mark.replicas),
+        (3, {"shard_optimizer": True}),
+        pytest.param(2, {"eager": True}, marks=pytest.mark.replicas),
+    ],
 )
 def test_a_trainers_callback_freezes_layers_as_in_keras(make_trainer, workers, config):
     case, model = models.Case(None, rows=22, batch_size=11), oracle.build(freezable)

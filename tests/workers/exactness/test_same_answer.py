@@ -32,6 +32,7 @@ def test_matches_keras(make_trainer, warnings_logged, name, workers, devices):
     assert warnings_logged() == []
 
 
+@pytest.mark.replicas
 @pytest.mark.parametrize(("name", "workers"), [("augmented", 2), ("coupled_compute_loss", 3)])
 def test_more_that_depends_on_the_whole_batch(make_trainer, warnings_logged, name, workers):
     """test_gpu_step has further ones."""
