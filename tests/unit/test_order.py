@@ -103,7 +103,7 @@ def by_worker(iterator, workers, end_epoch=2, steps_per_run=3):
             for shard in shards:
                 starts, sizes = shard.slices.starts[step].ravel(), shard.slices.sizes[step].ravel()
                 ids = shard.columns["id"].tolist()
-                assert starts.max() < len(ids), "an empty micro-batch needs a stand-in row"
+                assert starts.max() < len(ids), "an empty micro-batch needs a dummy row"
                 rows.append(
                     [
                         row

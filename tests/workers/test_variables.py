@@ -161,7 +161,7 @@ def test_replica_local_totals_are_exact_on_any_worker_count(make_trainer):
     trainer = make_trainer(counting, 2)
     trainer.train(numbers(7), epochs=1)
     assert trainer.variables() == {"rows": 2**60 + 7, "mean": 1.5, "first": 5, "total": 28}
-    # On 3 workers, the last batch leaves one with only a stand-in row, which must not count.
+    # On 3 workers, the last batch leaves one with only a dummy row, which must not count.
     for epochs, workers in ((2, 3), (3, 0), (4, 2)):
         seen = []
         hook = Every(
