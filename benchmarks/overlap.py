@@ -45,6 +45,7 @@ def model_fn():
 def take_turns(actor, turns):
     """On each worker, with a core of its own. Returns the seconds of each step."""
     from raydist.engine.comm.links import Link
+    from raydist.engine.step.loop_cache import LoopCache
 
     def unsent(_, sent, into, plus, longest):
         into[: len(sent)], into[len(sent) :] = sent[: len(into)], 0
@@ -54,7 +55,8 @@ def take_turns(actor, turns):
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), [cores[replicas.rank % len(cores)]])
     replicas.comm.rounds = lambda items: [items] if items else []
-    for own_loops, own_hop in ((loops, hop), ({}, hop), (loops, unsent)) * (turns + 1):
+    at_the_end = LoopCache(engine._updater, engine._trace)
+    for own_loops, own_hop in ((loops, hop), (at_the_end, hop), (loops, unsent)) * (turns + 1):
         replicas.comm.ring.sum(np.zeros(1))
         engine._loops, Link.hop, began = own_loops, own_hop, time.perf_counter()
         engine.run_again()
