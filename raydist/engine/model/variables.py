@@ -113,8 +113,12 @@ class Variables:
         """
         for key, values in stored:
             if values.shape == (replicas.count, *self.by_key[key].shape):
-                for index in range(replicas.local):
-                    self.load_state_dict({key: np.asarray(values)[replicas.first + index]}, index)
+                self.load_own_copies(key, np.asarray(values), replicas)
+
+    def load_own_copies(self, key: str, by_replica: Array, replicas: Replicas) -> None:
+        """Gives each local replica its own entry of all replicas' values of a variable."""
+        for index in range(replicas.local):
+            self.load_state_dict({key: by_replica[replicas.first + index]}, index)
 
     def averages(self) -> dict[str, str]:
         """Maps the key of each weight that has a moving average to the key of that average."""

@@ -43,6 +43,7 @@ class ModelState:
         self._built = built
         self._replicas = built.replicas
         self._variables = built.variables
+        self._key_by_id = {id(variable): key for key, variable in built.variables.by_key.items()}
         self._set_aside: list[StateDict] = []
         self.pieces = PieceReader(built.variables, built.replicas)
         resolved = built.resolved
@@ -69,9 +70,7 @@ class ModelState:
         """Sets variables by key, each to the job's value or to each replica's own copy."""
         for key, value in values.items():
             if isinstance(value, ReplicaValues):
-                for index in range(self._replicas.local):
-                    own = value.values[self._replicas.first + index]
-                    self._variables.load_state_dict({key: own}, index)
+                self._variables.load_own_copies(key, value.values, self._replicas)
             else:
                 self._variables.load_state_dict({key: value})
 
@@ -128,9 +127,8 @@ class ModelState:
 
     def setting_keys(self) -> dict[str, str]:
         """Returns the key of each variable that holds a setting, by the setting's name."""
-        keys = {id(variable): key for key, variable in self._variables.by_key.items()}
         behind = settings.variables_behind(self._variables)
-        return {name: keys[id(variable)] for name, variable in behind.items()}
+        return {name: self._key_by_id[id(variable)] for name, variable in behind.items()}
 
     def load_weights(
         self, state: State, which_slots: Literal["none", "averages", "all"] = "none"
@@ -252,12 +250,11 @@ class ModelState:
 
     def _named_variables(self) -> dict[str, NamedVariable | None]:
         found = self._variables
-        keys = {id(variable): key for key, variable in found.by_key.items()}
         rates = {name: variables.rate_variable(each) for name, each in found.rates.items()}
 
         def described(variable: Variable) -> NamedVariable:
             dtype = np.dtype(copies.backing(variable).dtype.as_numpy_dtype)
-            return NamedVariable(keys[id(variable)], dtype, tuple(variable.shape))
+            return NamedVariable(self._key_by_id[id(variable)], dtype, tuple(variable.shape))
 
         named = rates | {name: each for name, each in found.aliases.items() if name not in rates}
         return {name: None if each is None else described(each) for name, each in named.items()}
