@@ -16,7 +16,7 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		--constraint constraints.txt --editable '.[examples,mlflow,benchmarks,dev]'
+		--constraint constraints.txt --editable '.[examples,keras2,mlflow,benchmarks,dev]'
 	@touch $@
 
 train: setup
@@ -42,7 +42,7 @@ test-hardware: setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	awk -F== '!seen[$$1]++' constraints-oldest.txt constraints.txt > .venv-oldest/constraints.txt
 	$(BIN)/uv pip install --quiet --python .venv-oldest/bin/python \
-		--constraint .venv-oldest/constraints.txt --editable '.[examples,mlflow,dev]'
+		--constraint .venv-oldest/constraints.txt --editable '.[examples,keras2,mlflow,dev]'
 	@touch $@
 
 # The core of the tests on the oldest Ray, TensorFlow and Keras, and a job that moves between the two.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raydist.config import Checkpoints, Config, Recovery
 from raydist.driver.evaluation import Validation
 from raydist.errors import ConfigError
-from raydist.fitting import data, earlier_calls, overrides
+from raydist.fitting import data, earlier_calls, entry, overrides
 from raydist.fitting.job import FitArguments, FitJob
 from raydist.fitting.overrides import OwnValidation
 from raydist.hooks.base import Hook, checked_hooks
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ray.train import ScalingConfig
 
 
-@overrides.through_own_fit
+@entry.keras_call
 def fit(
     model: Any,
     x: Any = None,

@@ -1,4 +1,4 @@
-"""Supports models that override `fit` or `evaluate`, for example to prepare their data."""
+"""Supports models that override `fit`, `evaluate` or `predict`, as to prepare their data."""
 
 import dataclasses
 import functools
@@ -26,74 +26,77 @@ def passed_to_fit() -> frozenset[str]:
     return frozenset(_calls.passed)
 
 
-def through_own_fit(fit: Callable[P, Any]) -> Callable[P, Any]:
-    """Decorates `fit` so that it calls a model's own `fit`, if the model has one.
+def through_own_method(call: Callable[P, Any]) -> Callable[P, Any]:
+    """Decorates `fit`, `evaluate` or `predict` so that it calls a model's override, if it has one.
 
-    Each call of Keras's `fit` that the model's method makes then comes back to the decorated
-    function.
+    Each call of Keras's method that the override makes then comes back to the decorated function.
     """
-    signature = inspect.signature(fit)
+    name = call.__name__
+    signature = inspect.signature(call)
     raydist_options = [
-        name for name, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY
+        option for option, each in signature.parameters.items() if each.kind is each.KEYWORD_ONLY
     ]
 
     def direct(*args: Any, **kwargs: Any) -> Any:
         _calls.passed = signature.bind(*args, **kwargs).arguments
-        return fit(*args, **kwargs)
+        return call(*args, **kwargs)
 
-    @functools.wraps(fit)
+    @functools.wraps(call)
     def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
         from raydist.engine.compat import keras_compat
 
-        if not keras_compat.has_own_fit(model) or _is_called_by_own_fit(model):
+        if not keras_compat.has_own_method(model, name) or _is_called_by_override(model, name):
             return direct(model, *args, **kwargs)
-        options = {name: kwargs.pop(name) for name in raydist_options if name in kwargs}
-        return _call_own_fit(model, functools.partial(direct, **options), args, kwargs)
+        options = {option: kwargs.pop(option) for option in raydist_options if option in kwargs}
+        return _call_override(model, name, functools.partial(direct, **options), args, kwargs)
 
     return wrapper  # type: ignore[return-value]
 
 
-def _call_own_fit(model: Any, fit: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Calls the model's own `fit`, with `fit` in the place of Keras's."""
+def _call_override(model: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Calls the model's own method of this name, with `call` in the place of Keras's."""
     from raydist.engine.compat import keras_compat
 
-    is_training = False
-    has_trained = False
+    is_running = False
+    has_run = False
 
     def take_over(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        nonlocal is_training, has_trained
-        if is_training:  # A callback trains another model, such as a probe.
+        nonlocal is_running, has_run
+        if is_running:  # A callback uses another model, such as a probe.
             return original(*args, **kwargs)
-        is_training = True
-        has_trained = True
+        is_running = True
+        has_run = True
         try:
-            return fit(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
-            is_training = False
+            is_running = False
 
-    with keras_compat.patched_fit(take_over):
-        result = model.fit(*args, **kwargs)
-    if not has_trained:
+    with keras_compat.patched_model_method(name, take_over):
+        result = getattr(model, name)(*args, **kwargs)
+    if not has_run:
         logger.warning(
-            "%s.fit never calls Keras's fit, so it has run in this process, with no workers and no "
+            "%s.%s never calls Keras's %s, so it has run in this process, with no workers and no "
             "checkpoints",
             type(model).__name__,
+            name,
+            name,
         )
     return result
 
 
-def _is_called_by_own_fit(model: Any) -> bool:
-    """Returns whether the model's own `fit` is on the call stack.
+def _is_called_by_override(model: Any, name: str) -> bool:
+    """Returns whether the model's own method of this name is on the call stack.
 
-    That method may itself call `raydist.fit`, which must then not call it a second time. Only the
-    stack tells such a call from one that comes from outside.
+    That method may itself call raydist's function, which must then not call it a second time. Only
+    the stack tells such a call from one that comes from outside.
     """
-    methods = [vars(each).get("fit") for each in (model, *type(model).__mro__)]
+    methods = [vars(each).get(name) for each in (model, *type(model).__mro__)]
     codes = {getattr(inspect.unwrap(each), "__code__", None) for each in methods if each}
     return any(
-        frame.f_code in (*codes, _call_own_fit.__code__)
-        and any(value is model for value in frame.f_locals.values())
+        frame.f_code in codes or frame.f_locals["name"] == name
         for frame in _callers()
+        if frame.f_code in (*codes, _call_override.__code__)
+        and any(value is model for value in frame.f_locals.values())
     )
 
 

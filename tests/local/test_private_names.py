@@ -81,6 +81,8 @@ PATCHED = [
     ("keras.layers:Embedding", "add_weight", "self"),
     ("keras:Model", "_resolve_auto_jit_compile", "self"),
     ("keras:Model", "fit", "self x y"),
+    ("keras:Model", "evaluate", "self x y"),
+    ("keras:Model", "predict", "self x"),
     ("keras.src.backend.tensorflow.rnn", "_is_gpu_available", ""),
     (
         f"keras.src.backend.tensorflow{'.ops' * (keras_compat._VERSION >= (3, 16))}.nn",
@@ -153,6 +155,7 @@ def arguments_of_patchers():
     return {
         "tracing_for": [("GPU", False)],
         "patched_methods": [(metrics, "update_state", print), ([adam], "apply", print)],
+        "patched_model_method": [(name, print) for name in ("fit", "evaluate", "predict")],
         "preparing_inputs": [(model, print)],
         "patched_update_step": [(adam, print), (keras.optimizers.SGD(), print)],
         "patched_clipping": [(adam, print)],

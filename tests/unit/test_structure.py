@@ -109,7 +109,7 @@ def test_each_imported_package_is_declared(folder):
     """One that comes only with another may go in any release of that."""
     project = tomllib.loads((SOURCE.parent / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    chosen = {"raydist": ["mlflow"], "jobs": ["examples", "hub"], "tests": extras}[folder]
+    chosen = {"raydist": ["keras2", "mlflow"], "jobs": ["examples", "hub"], "tests": extras}[folder]
     wanted = [*project["dependencies"], *(each for extra in chosen for each in extras[extra])]
     declared = {canonicalize_name(Requirement(each).name) for each in wanted}
     paths = list((SOURCE.parent / folder).rglob("*.py"))

@@ -287,13 +287,13 @@ def overrides(model: KerasModel, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def has_own_fit(model: object) -> bool:
-    return isinstance(model, keras.Model) and overrides(model, "fit")
+def has_own_method(model: object, name: str) -> bool:
+    return isinstance(model, keras.Model) and overrides(model, name)
 
 
-def patched_fit(fit: Function) -> AbstractContextManager[None]:
-    """Wraps `Model.fit`. An override calls it by `super()`, which no argument can redirect."""
-    return patched(keras.Model, "fit", fit, this_thread=True)
+def patched_model_method(name: str, call: Function) -> AbstractContextManager[None]:
+    """Wraps `fit`, `evaluate` or `predict`, which an override calls by `super()`."""
+    return patched(keras.Model, name, call, this_thread=True)
 
 
 def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:
