@@ -212,19 +212,27 @@ def refresh_constants(resolved: ResolvedSpec) -> bool:
     return changed
 
 
+def without_data(
+    factory: ModelFactory, inputs: Json, element: Json, replicas: Replicas
+) -> ResolvedSpec:
+    """Builds the model in this process, on descriptions of its `inputs` or of a whole batch."""
+    devices.accelerators()  # The first search for GPUs prints an error, which this one hides.
+    with building(factory), replicas.scope():
+        resolved = resolve(factory)
+        if not resolved.is_live and resolved.has_own_step(training=True) and element:
+            build_own_steps(resolved, zeros(element))
+        elif not (resolved.is_live or is_built(resolved.model)) and inputs:
+            resolved.model(symbolic(inputs))
+            resolved.search()
+    return resolved
+
+
 def rebuild(
     factory: ModelFactory, inputs: Json, state: State, replicas: Replicas | None = None
 ) -> ResolvedSpec:
     """Builds the model in this process with the weights of `state`, by default with no strategy."""
-    devices.accelerators()  # The first search for GPUs prints an error, which this one hides.
     replicas = replicas or Replicas()
-    with building(factory), replicas.scope():
-        resolved = resolve(factory)
-        if not resolved.is_live and resolved.has_own_step(training=True):
-            build_own_steps(resolved, zeros(state.about.get("element")))
-        elif not (resolved.is_live or is_built(resolved.model)) and inputs:
-            resolved.model(symbolic(inputs))
-            resolved.search()
+    resolved = without_data(factory, inputs, state.about.get("element"), replicas)
     found = variables.Variables(resolved, replicas.rank)
     found.load_state_dict(found.matched(state, *variables.WEIGHTS) | found.matched_extras(state))
     variables.check_same_vocabularies(resolved.vocabularies(), state.about)
