@@ -28,15 +28,16 @@ def export(
     from raydist.engine import export as writing
     from raydist.engine.model.build import building, rebuild
 
-    program = rebuild(factory, record.inputs, state.for_use())
-    with _staging(path) as folder, preserve_root_logger(), building(factory):
-        if is_keras_file(path):
-            local = os.path.join(folder, "model.keras")
-            writing.write_keras(program, state, local)
-        else:
-            local = folder
-            writing.write_saved_model(program, record, local, signatures)
-        _upload(local, path)
+    with writing.hinting_at_batch_size():
+        program = rebuild(factory, record.inputs, state.for_use())
+        with _staging(path) as folder, preserve_root_logger(), building(factory):
+            if is_keras_file(path):
+                local = os.path.join(folder, "model.keras")
+                writing.write_keras(program, state, local)
+            else:
+                local = folder
+                writing.write_saved_model(program, record, local, signatures)
+            _upload(local, path)
     _warn_of_preparation(record, path, signatures)
 
 

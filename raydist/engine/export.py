@@ -1,8 +1,9 @@
 """Writes a SavedModel or a `.keras` file that needs neither Ray nor raydist."""
 
 import contextlib
+import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
+from raydist.engine import example_signatures
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
 from raydist.engine.compat import keras_compat, tf_compat
@@ -19,7 +21,7 @@ from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.model.variables import Variables
 from raydist.engine.serving import Predictor, fill_inputs
 from raydist.engine.types import Function, Nest, TfFunction
-from raydist.errors import ConfigError, ModelError
+from raydist.errors import ConfigError, ModelError, RaydistError
 from raydist.messages import ModelFactory
 from raydist.util import checks
 from raydist.util.log import logger
@@ -35,7 +37,9 @@ def write_keras(resolved: ResolvedSpec, state: State, path: str) -> None:
         raise ModelError(
             "A .keras file holds a model, and the ModelSpec has none. Export a SavedModel."
         )
-    if model.compiled and model.optimizer is not None and not _load_optimizer(resolved, state):
+    # A warm start has no optimizer's state.
+    has_optimizer = model.compiled and model.optimizer is not None and state.groups["optimizer"]
+    if has_optimizer and not _load_optimizer(resolved, state):
         logger.warning(
             "the .keras file gets a fresh optimizer: it can hold only the one that the model was "
             "compiled with, for all its trainable weights, and the job has trained otherwise"
@@ -81,6 +85,10 @@ def write_saved_model(
         variables = Variables(resolved)
         for name, function in functions.items():
             _check_reads_only(name, function, variables)
+        if signatures is None or None in signatures.values():
+            # The first one stays first, since Keras makes it the default if none has that name.
+            for name, function in _example_signatures(resolved, record).items():
+                functions.setdefault(name, function)
         archive = keras.export.ExportArchive()
         for root in resolved.roots:
             # A model with its own steps may never be called, and only a call marks it as built.
@@ -92,6 +100,20 @@ def write_saved_model(
             _add_serve(archive, resolved, record, gaps)
         options = tf.saved_model.SaveOptions(experimental_variable_policy=policy)
         archive.write_out(folder, options, verbose=False)
+
+
+@contextlib.contextmanager
+def hinting_at_batch_size() -> Iterator[None]:
+    """Adds the fix to an error that may come from using the unknown batch size as a number."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as error:
+        if re.search(r"\bNone(Type)?\b", str(error)) and not isinstance(error, RaydistError):
+            error.add_note(
+                "An export takes any number of rows, so in it x.shape[0] is None. If the model uses "
+                "that as a number, write keras.ops.shape(x)[0] or tf.shape(x)[0] in its place."
+            )
+        raise
 
 
 class _GapFiller:
@@ -137,6 +159,16 @@ def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
     if record.features:
         return predictor.on_columns(record.features, record.preparation)
     return predictor.on_inputs(build.symbolic(record.inputs, is_open=True))
+
+
+def _example_signatures(resolved: ResolvedSpec, record: Record) -> dict[str, TfFunction]:
+    """Returns the signatures for `tf.Example`s, or none if the model fails on their features."""
+    try:
+        return example_signatures.signatures(resolved, record)
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        logger.warning("the export has no signature for tf.Examples: %s", cause)
+        return {}
 
 
 def _own_signature(
@@ -191,6 +223,7 @@ def _check_reads_only(name: str, function: TfFunction, variables: Variables) -> 
         )
 
 
+@hinting_at_batch_size()
 def per_replica(
     factory: ModelFactory,
     record: Record,

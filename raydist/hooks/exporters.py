@@ -21,8 +21,11 @@ _OTHER_FORMATS = {
     ".keras": "Keras loads such a file only if its name ends in .keras, in lower case.",
     ".weights.h5": "For Keras's weights, call trainer.load_model().save_weights(path).",
     ".h5 .hdf5": "End the name in .keras. For the older format, call trainer.load_model().save(path).",
-    ".tflite .litert": "Export to a folder, and give that to tf.lite.TFLiteConverter.from_saved_model.",
-    ".onnx": "Export to a folder, and convert that with tf2onnx.",
+    ".tflite .litert": (
+        "Export to a folder, and call tf.lite.TFLiteConverter.from_saved_model(folder, "
+        'signature_keys=["serving_default"]).'
+    ),
+    ".onnx": "Export to a folder, and convert that with tf2onnx and --signature_def serving_default.",
     ".pb .pbtxt": "Give a folder's name, with no ending: the export writes saved_model.pb into it.",
     ".zip .tar .gz .tgz .bz2 .xz .zst .7z": "Export to a folder, and pack that with shutil.make_archive.",
     ".npz .npy .safetensors .ckpt .bin": "For the weights as NumPy arrays, call trainer.variables().",
