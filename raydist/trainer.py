@@ -19,6 +19,7 @@ from raydist.driver.loop import TrainingPlan
 from raydist.driver.progress import Result
 from raydist.driver.recovery import with_recovery
 from raydist.driver.schedule import Goal, Trigger
+from raydist.driver.state import untrained
 from raydist.driver.verification import Verification, Verifier
 from raydist.errors import ConfigError
 from raydist.hooks import Hook, SaveListener
@@ -42,6 +43,7 @@ class Trainer:
 
     Workers start with the first call that needs them, and live until `close`. A method's
     `checkpoint` is a step, a path, a `ray.train.Checkpoint` or "best"; by default the newest.
+    Until the job has one, they use the weights of its `warm_start`.
 
     Args:
         model_fn: Returns a compiled Keras model or a `ModelSpec`. It runs on every worker.
@@ -159,6 +161,10 @@ class Trainer:
         With a `name`, they also go to `tensorboard/<name>` in the `model_dir`.
         """
         steps, name = _check_steps_and_name(steps, name)
+        if start := self._start_to_use(checkpoint):
+            loaders.check(self._executor, input)
+            work = functools.partial(untrained.evaluate, self._executor, start, input, steps)
+            return self._reported(self._retrying(0, work), name)
         score = functools.partial(self._score, input, steps, name)
         return self._store.using(checkpoint, score, checked=False)
 
@@ -210,8 +216,10 @@ class Trainer:
         )
         with self._executor.in_use():
             loaders.check(self._executor, input)
-            return self._store.using(
-                checkpoint, lambda saved: prediction.predict(self._executor, saved, input, names)
+            return self._using(
+                checkpoint,
+                lambda saved: prediction.predict(self._executor, saved, input, names),
+                input,
             )
 
     def export(
@@ -239,12 +247,13 @@ class Trainer:
             arguments = saved.record, saved.state, place, signatures
             if per_replica:
                 self._retrying(
-                    saved, lambda: exports.export_per_replica(self._executor, *arguments)
+                    saved.record.step,
+                    lambda: exports.export_per_replica(self._executor, *arguments),
                 )
             else:
                 exports.export(self._executor.factory, *arguments)
 
-        self._store.using(checkpoint, export)
+        self._using(checkpoint, export)
 
     def load_model(self, *, checkpoint: "CheckpointChoice" = None) -> Any:
         """Returns a plain Keras model, built here by `model_fn`, with a checkpoint's weights."""
@@ -254,7 +263,7 @@ class Trainer:
 
             return rebuild(self._executor.factory, saved.record.inputs, saved.state.for_use()).model
 
-        model = self._store.using(checkpoint, load)
+        model = self._using(checkpoint, load)
         if model is None:
             raise ConfigError(
                 "The ModelSpec has no model to load. Read its state with variables()."
@@ -264,9 +273,10 @@ class Trainer:
     def variables(self, *, checkpoint: "CheckpointChoice" = None) -> dict[str, NDArray[Any]]:
         """Returns a checkpoint's weights by Keras path. It needs neither TensorFlow nor workers.
 
-        They come in the order of `model.weights`, and a `ModelSpec`'s `state` follows.
+        They come in the order of `model.weights`, and a `ModelSpec`'s `state` follows. For a warm
+        start's weights, the model is built in this process.
         """
-        return self._store.using(checkpoint, lambda saved: saved.state.final_weights())
+        return self._using(checkpoint, lambda saved: saved.state.final_weights())
 
     def close(self) -> None:
         """Ends the workers and frees their resources. A later call starts new ones."""
@@ -317,15 +327,29 @@ class Trainer:
         with launch.training_loop(self._executor, self._store, plan, steps) as loop:
             return loop.run()
 
-    def _retrying(self, saved: Saved, work: Callable[[], T]) -> T:
-        """Returns the result of work on a checkpoint, which starts over if a worker is lost."""
+    def _start_to_use(self, checkpoint: "CheckpointChoice") -> WarmStart | None:
+        """Returns the warm start, if no checkpoint is named and the job has none."""
+        if checkpoint is None and self._warm_start and self._store.newest_record() is None:
+            return self._warm_start
+        return None
+
+    def _using(
+        self, checkpoint: "CheckpointChoice", work: Callable[[Saved], T], input: Input | None = None
+    ) -> T:
+        """Returns the result of work on a checkpoint, or on the warm start that stands in for one."""
+        if start := self._start_to_use(checkpoint):
+            return work(untrained.saved(self._executor, self._store, start, input))
+        return self._store.using(checkpoint, work)
+
+    def _retrying(self, step: int, work: Callable[[], T]) -> T:
+        """Returns the result of work on a step's weights, which starts over if a worker is lost."""
         with self._executor.in_use():
-            return with_recovery(self._executor, work, lambda _: saved.record.step)
+            return with_recovery(self._executor, work, lambda _: step)
 
     def _score(
         self, input: Input, steps: int | None, name: str | None, saved: Saved
     ) -> dict[str, Any]:
-        """Evaluates a checkpoint, and with a `name` writes the scores for TensorBoard."""
+        """Evaluates a checkpoint, and reports the scores."""
         executor = self._executor
         options = evaluation.EvaluationOptions(steps)
 
@@ -333,11 +357,14 @@ class Trainer:
             tpu_checks.check_evaluation(executor, input, saved)
             return evaluation.evaluate(executor, input, saved.record, saved.state, options)
 
-        scores = self._retrying(saved, work)
+        return self._reported(self._retrying(saved.record.step, work), name)
+
+    def _reported(self, scores: dict[str, Any], name: str | None) -> dict[str, Any]:
+        """Returns the scores, and with a `name` writes them for TensorBoard."""
         if name:
             writer = BackgroundWriter("TensorBoard")
             events = EventWriter(paths.join(self._store.location, f"tensorboard/{name}"), writer)
-            events.add(saved.record.step, scores)
+            events.add(scores["step"], scores)
             events.close()
             writer.close()
         return scores

@@ -1,14 +1,17 @@
 """Gives a fresh job's model the weights of another."""
 
+import dataclasses
 import os
 import re
 import tempfile
 from collections.abc import Mapping
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
 
 from raydist.checkpoint import format, store
+from raydist.checkpoint.record import Record
 from raydist.checkpoint.shards import Damaged
 from raydist.checkpoint.state import StateValues
 from raydist.config import WarmStart
@@ -18,6 +21,19 @@ from raydist.messages import WarmStartTarget
 from raydist.util import checks, paths
 from raydist.util.log import logger
 from raydist.worker.worker import Worker
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSource:
+    """Holds the weights that a warm start names. Only a job of raydist's has the rest.
+
+    Attributes:
+        element: The description of a whole batch, if the job's model had its own `train_step`.
+    """
+
+    weights: StateValues
+    record: Record = dataclasses.field(default_factory=Record)
+    element: Any = None
 
 
 def apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
@@ -30,8 +46,14 @@ def apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
 
 def _apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
     targets = executor.group.call_on([0], Worker.warm_start_targets)[0]
+    executor.load_state_dict(matched(start, targets, source))
+
+
+def matched(
+    start: WarmStart, targets: Mapping[str, WarmStartTarget], source: StateValues
+) -> StateValues:
+    """Returns the source's values by the keys of the model's variables, and logs which those are."""
     values, skipped = _match(start, targets, source)
-    executor.load_state_dict({targets[name].key: array for name, array in values.items()})
     logger.info(
         "warm start loaded %d of %d variables: %s", len(values), len(targets), checks.listed(values)
     )
@@ -40,6 +62,7 @@ def _apply(start: WarmStart, source: StateValues, executor: Executor) -> None:
         is_intended = set(skipped.values()) == {"not included"}
         log = logger.info if is_intended else logger.warning
         log("warm start did not load: %s", checks.listed(reasons, 30))
+    return {targets[name].key: array for name, array in values.items()}
 
 
 def _match(
@@ -98,14 +121,19 @@ def _suffix(name: str) -> str:
 
 
 def read(start: WarmStart) -> StateValues:
-    """Returns the weights of a warm start's source, by name.
+    """Returns the weights of a warm start's source, by name."""
+    return open_source(start).weights
+
+
+def open_source(start: WarmStart) -> WeightSource:
+    """Reads a warm start's source.
 
     It runs on the driver, so that no worker needs to reach the source. A large checkpoint is only
     verified, and its arrays stay in their files.
     """
     source = start.source
     if hasattr(source, "filesystem"):
-        return store.load(source.filesystem, store.folder_of(source)).state.for_use().weights()
+        return _of_job(store.load(source.filesystem, store.folder_of(source)))
     source = paths.persistent_location(source, may_be_uploaded=True)
     try:
         filesystem, path = paths.resolve(source)
@@ -117,23 +145,27 @@ def read(start: WarmStart) -> StateValues:
     except (OSError, pa.ArrowException) as error:
         raise CheckpointError(f"Can't open the warm start: {error}") from None
     if not info.is_file and manifest.is_file:
-        return store.load(filesystem, path).state.for_use().weights()
+        return _of_job(store.load(filesystem, path))
     if folder.type == pyarrow.fs.FileType.Directory:
-        return store.Store(source).find(None).state.for_use().weights()
+        return _of_job(store.Store(source).find(None))
     from raydist.engine.state import import_weights
 
     try:
         if info.is_file and not path.endswith(".index"):
             with filesystem.open_input_stream(path) as stream:
-                return dict(import_weights.read_keras(stream.read()))
-        return _read_tensorflow(
-            filesystem, path.removesuffix(".index"), info.type == pyarrow.fs.FileType.Directory
-        )
+                return WeightSource(dict(import_weights.read_keras(stream.read())))
+        is_folder = info.type == pyarrow.fs.FileType.Directory
+        return WeightSource(_read_tensorflow(filesystem, path.removesuffix(".index"), is_folder))
     except import_weights.READ_ERRORS as error:
         raise CheckpointError(
             f"Can't warm start from {path}: {error}\nGive a raydist model_dir or checkpoint, a .keras "
             "or .weights.h5 file, or a TensorFlow checkpoint."
         ) from None
+
+
+def _of_job(saved: store.Saved) -> WeightSource:
+    state = saved.state.for_use()
+    return WeightSource(state.weights(), saved.record, state.about.get("element"))
 
 
 def _read_tensorflow(filesystem: pyarrow.fs.FileSystem, path: str, is_folder: bool) -> StateValues:

@@ -11,7 +11,8 @@ import tensorflow as tf
 from raydist.checkpoint.state import Arrays
 from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.model.resolved import ResolvedSpec
-from raydist.engine.model.variables import Variables
+from raydist.engine.model.variables import WEIGHTS, Variables
+from raydist.messages import WarmStartTarget
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -41,7 +42,17 @@ def read_keras(data: bytes) -> Arrays:
     return arrays
 
 
-def keras_names(resolved: ResolvedSpec, variables: Variables) -> dict[str, list[str]]:
+def targets(resolved: ResolvedSpec, variables: Variables) -> dict[str, WarmStartTarget]:
+    """Returns the key, the shape and the aliases of each weight, by its name."""
+    aliases = _keras_names(resolved, variables)
+    return {
+        name: WarmStartTarget(f"{group}:{name}", tuple(weight.shape), aliases.get(name, ()))
+        for group in WEIGHTS
+        for name, weight in variables.groups[group].items()
+    }
+
+
+def _keras_names(resolved: ResolvedSpec, variables: Variables) -> dict[str, list[str]]:
     """Returns the names that each weight would have in `read_keras`'s result, the surest first."""
     places = {}
     for root in reversed(resolved.roots):

@@ -235,12 +235,7 @@ class ModelState:
         """Returns the key, the shape and the aliases of each weight, by its name."""
         from raydist.engine.state import import_weights
 
-        aliases = import_weights.keras_names(self._built.resolved, self._variables)
-        return {
-            name: WarmStartTarget(f"{group}:{name}", tuple(weight.shape), aliases.get(name, ()))
-            for group in WEIGHTS
-            for name, weight in self._variables.groups[group].items()
-        }
+        return import_weights.targets(self._built.resolved, self._variables)
 
     def learning_rates(self) -> dict[str, Array]:
         """Returns each optimizer's learning rate, which may come from a schedule, by its name."""
