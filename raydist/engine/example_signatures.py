@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.record import Preparation, Record
-from raydist.data.schema import Column
+from raydist.data.schema import STRING, Column
 from raydist.engine import serving
 from raydist.engine.inputs import example_parsing
 from raydist.engine.inputs.converters import DENSE, PADDED, RAGGED, FeatureConverter
@@ -66,7 +67,7 @@ class _ExamplePredictor(Predictor):
         def serve(serialized: Tensor) -> TensorColumns:
             given = record.preparation.get("defaults", {}) if binding else {}
             defaults = {
-                name: serving._constant(given[name], tf.as_dtype(converter.dtype))
+                name: _as_tensor(given[name], converter.dtype)
                 for name, converter in converters.items()
                 if name in given
             }
@@ -104,6 +105,14 @@ def _of_input_fn(inputs: Json) -> Converters | None:
             (column,), spec.dtype, RAGGED if spec.ragged else form, shape
         )
     return converters
+
+
+def _as_tensor(default: Json, dtype: str) -> Tensor:
+    """Converts a default that a job has stored, where bytes are held as text."""
+    if dtype != STRING:
+        return tf.cast(np.asarray(default), dtype)
+    texts = keras.tree.map_structure(lambda text: text.encode(errors="surrogateescape"), default)
+    return tf.constant(texts, tf.string)
 
 
 def _prepared(converter: FeatureConverter, values: Tensor, preparation: Preparation) -> Tensor:
