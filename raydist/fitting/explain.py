@@ -8,7 +8,7 @@ from raydist.data import local
 from raydist.data.options import is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.driver.state import restore
-from raydist.fitting import data, earlier_calls
+from raydist.fitting import data, earlier_calls, keras2
 from raydist.input import Input
 from raydist.messages import InputFn
 from raydist.util import checks
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raydist.engine.partition.report import Report
 
 
+@keras2.bridged
 def explain(
     model: Any,
     x: Any = None,

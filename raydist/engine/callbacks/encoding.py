@@ -26,7 +26,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from raydist.data.options import is_a
-from raydist.engine.compat import tf_compat
+from raydist.engine.compat import keras2_compat, keras_compat, tf_compat
 from raydist.engine.model import reachable
 from raydist.engine.types import Array, KerasModel, Variable
 from raydist.recipe import rows
@@ -103,6 +103,7 @@ def kind_of(encoded: object) -> str | None:
 
 def attributes_of(owner: object) -> dict[str, Any]:
     """Returns an object's attributes, including the containers that a user's class defines."""
+    owner = keras2_compat.original_of(owner)
     classes = filter(is_users_code, reversed(type(owner).__mro__))
     of_classes = {name: value for kind in classes for name, value in vars(kind).items()}
     containers = {
@@ -111,7 +112,11 @@ def attributes_of(owner: object) -> dict[str, Any]:
         if isinstance(value, list | dict | set | collections.deque) and not name.startswith("__")
     }
     # Keras sets these two on each callback.
-    set_by_keras = ("_model", "params") if isinstance(owner, keras.callbacks.Callback) else ()
+    set_by_keras: tuple[str, ...] = ()
+    if isinstance(owner, keras.callbacks.Callback):
+        set_by_keras = ("_model", "params")
+    if keras2_compat.is_a(owner, "Callback"):
+        set_by_keras = ("model", "params")
     found = containers | vars(owner)
     return {name: value for name, value in found.items() if name not in set_by_keras}
 
@@ -141,7 +146,7 @@ class StateEncoder:
     def encode(self, value: Any) -> Any:
         if type(value) in (int, float, str, bool, types.NoneType):
             return value
-        if id(value) in self._parents or value is self._model:
+        if id(value) in self._parents or value is keras2_compat.original_of(self._model):
             return Unstorable(type(value).__name__)
         self._parents.add(id(value))
         try:
@@ -165,15 +170,17 @@ class StateEncoder:
             found = [value]
         elif isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
             found = [value.state]
+        elif keras2_compat.is_a(value, "Layer", "Optimizer"):
+            found = reachable.find({"value": value}).all_variables()
         elif isinstance(value, keras.Layer | keras.Metric | keras.Optimizer | tf.Module):
             found = value.variables
         else:
             return None
-        return [each for each in found if id(each) not in self._model_variable_ids]
+        return [each for each in found if _storage_id(each) not in self._model_variable_ids]
 
     @functools.cached_property
     def _model_variable_ids(self) -> set[int]:
-        return set(map(id, reachable.find({"model": self._model}).all_variables()))
+        return set(map(_storage_id, reachable.find({"model": self._model}).all_variables()))
 
     def _encode_array(self, value: Any) -> Any:
         """Encodes a tensor or a NumPy value. It returns `None` for any other value."""
@@ -233,6 +240,16 @@ class StateEncoder:
         return items if name == "dict" else tagged(name, items, factory=factory)
 
 
+def _storage_id(variable: Variable) -> int:
+    """Returns an id that a variable shares with all wrappers around it."""
+    stored = keras_compat.stored(variable)
+    return id(variable if stored is None else keras2_compat.first_plain(stored))
+
+
+def _is_dataset(value: object) -> bool:
+    return isinstance(value, keras.utils.PyDataset) or keras2_compat.is_a(value, "Sequence")
+
+
 def _random_state(value: Any) -> object:
     if type(value) is random.Random:
         return value.getstate()
@@ -260,14 +277,17 @@ def _is_plain_object(value: object) -> bool:
 
     A `PyDataset` doesn't count, since a resumed job brings its data up to date separately.
     """
-    if isinstance(value, keras.utils.PyDataset | type) or inspect.isroutine(value):
+    if _is_dataset(value) or isinstance(value, type) or inspect.isroutine(value):
         return False
     bases = type(value).__mro__
     is_users = all(
         is_users_code(base) or base.__module__ in ("abc", "typing") for base in bases[:-1]
     )
     is_namespace = type(value).__name__.endswith("Namespace")
-    is_known = is_namespace or isinstance(value, keras.callbacks.Callback)
+    is_callback = isinstance(value, keras.callbacks.Callback) or keras2_compat.is_a(
+        value, "Callback"
+    )
+    is_known = is_namespace or is_callback
     has_slots = any(vars(base).get("__slots__") for base in bases)
     return hasattr(value, "__dict__") and not has_slots and (is_known or is_users)
 
@@ -282,7 +302,7 @@ def _state_digest(value: Any) -> object:
         return object()  # An iterator's position can't be seen, so it always counts as changed.
     is_code = inspect.isroutine(value) or isinstance(value, type | types.ModuleType)
     is_output = type(value).__module__.partition(".")[0] in _OUTPUT_PACKAGES
-    if is_code or is_output or isinstance(value, keras.utils.PyDataset | functools.partial):
+    if is_code or is_output or _is_dataset(value) or isinstance(value, functools.partial):
         return None
     try:
         return zlib.crc32(pickle.dumps(value))

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import keras2_compat, keras_compat
 from raydist.engine.model import reachable
 from raydist.engine.types import Variable
 from raydist.recipe.code import is_users_code
@@ -166,7 +166,7 @@ def _freezable(reached: reachable.Reached) -> dict[str, Any]:
     return {
         f"{path}/trainable": owner
         for path, owner in reached.paths.values()
-        if isinstance(owner, keras.Layer | keras.Variable)
+        if isinstance(owner, keras.Layer | keras.Variable) or keras2_compat.is_a(owner, "Layer")
     }
 
 

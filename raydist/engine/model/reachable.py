@@ -14,7 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras2_compat, keras_compat, tf_compat
 from raydist.engine.inputs import generators
 from raydist.engine.types import Metric, Optimizer, Variable
 from raydist.recipe.code import is_users, is_users_code
@@ -118,16 +118,23 @@ def find(roots: Mapping[str, object]) -> Reached:
                 kept[path] = value
             owned.update(map(id, [*value.variables, getattr(value, "inner_optimizer", value)]))
         is_private_dict = isinstance(value, dict) and "._" in path[path.rfind(".") :]
-        if isinstance(value, keras_compat.Saveable) or (
-            _has_settings(value) and not is_private_dict
-        ):
+        if _is_of_keras(value) or (_has_settings(value) and not is_private_dict):
             found.owners[path] = value
         queue.extend((f"{path}.{name}", member) for name, member in _members(value, found))
     # A Keras variable may wrap one of TensorFlow's that the model holds too.
     wrappers = [v for v in found.variables.values() if isinstance(v, keras.Variable)]
     owned.update(id(keras_compat.stored(variable)) for variable in wrappers)
-    found.variables = {path: v for path, v in found.variables.items() if id(v) not in owned}
+    found.variables = {
+        path: v
+        for path, v in found.variables.items()
+        if owned.isdisjoint((id(v), id(keras2_compat.first_plain(v))))
+    }
     return found
+
+
+def _is_of_keras(value: object) -> bool:
+    is_keras2 = keras2_compat.is_a(value, "Layer", "Optimizer", "Loss")
+    return is_keras2 or isinstance(value, keras_compat.Saveable)
 
 
 def _has_settings(value: Any) -> bool:
@@ -197,6 +204,9 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
         names = sorted(name for name in vars(value) if not keras_compat.is_transient(value, name))
         # Checkpoints name variables by these paths, and have none through such an attribute.
         names = [name for name in names if not name.startswith("_self_")]
+        names = [name for name in names if not keras2_compat.is_transient(value, name)]
+        if keras2_compat.is_a(value, "Layer"):
+            yield "layers", keras2_compat.child_layers(value)
         # Public names first, so that they are the ones in paths.
         yield from ((name, vars(value)[name]) for name in sorted(names, key=lambda n: n[0] == "_"))
         yield "class", type(value)
@@ -204,8 +214,11 @@ def _members(value: Any, found: Reached) -> Iterator[tuple[object, object]]:
 
 def _is_searched(value: object) -> bool:
     """Returns whether the search looks into this object's attributes."""
-    if not hasattr(value, "__dict__") or isinstance(value, keras.KerasTensor):
+    is_symbolic = isinstance(value, keras.KerasTensor) or keras2_compat.is_a(value, "KerasTensor")
+    if is_symbolic or not hasattr(value, "__dict__"):
         return False
+    if isinstance(value, keras2_compat.StandIn | keras_compat.Saveable):
+        return True
     package = _package(type(value))
     is_skipped = package in _SKIPPED_PACKAGES or package in sys.stdlib_module_names
     return not is_skipped or isinstance(value, tf.Module) or _is_users_object(value)
@@ -213,7 +226,7 @@ def _is_searched(value: object) -> bool:
 
 def _named_by(function: types.FunctionType, found: Reached) -> Iterator[tuple[object, object]]:
     """Yields a function's closure, defaults and globals, and adds the globals to `found`."""
-    if _package(function) in ("keras", *_SKIPPED_PACKAGES):
+    if _package(function) in ("keras", "tf_keras", *_SKIPPED_PACKAGES):
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield from ((name, value) for value in gc.get_referents(cell))

@@ -5,9 +5,10 @@ import tensorflow as tf
 
 from raydist.config import Config
 from raydist.engine.comm import copies
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import keras2_compat, keras_compat
 from raydist.engine.describer import KerasDescriber
 from raydist.engine.model import variables
+from raydist.engine.model.keras2_describer import Keras2Describer
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
 from raydist.recipe import code
@@ -18,16 +19,21 @@ def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
     """Returns a model's settings. Call it before building and callbacks, which both change them."""
     spec = resolved.spec
     found = variables.Variables(resolved)
-    roots: dict[str, object] = {
-        f"optimizer {name}".strip(): each for name, each in resolved.optimizers.items()
-    }
-    compiled = keras_compat.compiled_with(resolved.model) if resolved.is_compiled else {}
+    model = keras2_compat.original_of(resolved.model)
+    is_keras2 = model is not resolved.model
+    optimizers = resolved.optimizers
+    if is_keras2:
+        optimizers = dict(zip(optimizers, resolved.model.original_optimizers(), strict=True))
+    roots: dict[str, object] = {f"optimizer {name}".strip(): x for name, x in optimizers.items()}
+    compiled_with = keras2_compat.compiled_with if is_keras2 else keras_compat.compiled_with
+    compiled = compiled_with(model) if resolved.is_compiled else {}
     metrics = compiled.pop("metrics", None)
-    roots |= {"model": resolved.model, **compiled}
+    roots |= {"model": model, **compiled}
     roots |= {"loss_fn": spec.loss_fn, "train_step": spec.train_step}
     roots |= {f"state[{name}]": member for name, member in resolved.state.items()}
     roots |= {"Config.seed": config.seed}
-    settings = KerasDescriber().describe({k: x for k, x in roots.items() if x is not None})
+    describer = Keras2Describer() if is_keras2 else KerasDescriber()
+    settings = describer.describe({k: x for k, x in roots.items() if x is not None})
     for name, variable in variables_behind(found).items():
         value = copies.of(variable, 0).numpy()
         # A number with many digits was not typed, and may be a random first weight.
@@ -56,6 +62,6 @@ def variables_behind(found: variables.Variables) -> dict[str, Variable]:
 
 def _metric(metric: object) -> Settings:
     describer = KerasDescriber()
-    if isinstance(metric, keras.Metric):
+    if isinstance(metric, keras.Metric) or keras2_compat.is_a(metric, "Metric"):
         return describer.describe({type(metric).__name__: keras_compat.wrapped_function(metric)})
     return describer.describe({"": metric})
