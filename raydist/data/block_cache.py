@@ -59,8 +59,21 @@ class BlockCache:
 
         If the source doesn't fit in the cache, only the blocks that cover `soon` are kept or read.
         """
+        return self._fetch(spans, None if self.keeps else self._covering(soon))
+
+    def take(self, start: int, stop: int) -> list[Handle]:
+        """Returns the handles of the blocks from `start` to `stop`, for a single pass in order.
+
+        It keeps only the rest of the last piece, so that no piece is read twice.
+        """
+        piece_end = self._piece_firsts[bisect.bisect_left(self._piece_firsts, stop)]
+        return self._fetch([(start, stop)], self._covering([(start, piece_end)]))[1]
+
+    def _fetch(
+        self, spans: Sequence[Span], wanted: set[int] | None
+    ) -> tuple[list[int], list[Handle]]:
+        """Implements `fetch`. It keeps and reads only the `wanted` blocks, or all with `None`."""
         needed = sorted(self._covering(spans))
-        wanted = None if self.keeps else self._covering(soon)
         if wanted is not None:
             self._cached = {
                 first: block for first, block in self._cached.items() if first in wanted

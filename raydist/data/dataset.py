@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -30,7 +30,7 @@ from raydist.data.source import (
     read_blocks,
 )
 from raydist.data.split import Batches, split_for_workers
-from raydist.data.tasks import Tasks, result_of
+from raydist.data.tasks import Handle, Tasks, result_of
 from raydist.errors import InputError, also_a
 from raydist.util import checks
 from raydist.util.log import logger
@@ -38,6 +38,15 @@ from raydist.util.log import logger
 # The rows from which shapes and sizes are learnt.
 SAMPLE_ROWS = 64
 T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class ConsecutiveRows:
+    """Stands for consecutive rows from number `first`, which a task gets with `gather(*inputs)`."""
+
+    first: int
+    gather: Callable[..., Columns]
+    inputs: Sequence[Handle]
 
 
 class ColumnDataset:
@@ -235,6 +244,15 @@ class ColumnDataset:
         self._scanned[name] = values
         return values
 
+    def in_order(self, rows: int) -> Iterator[ConsecutiveRows]:
+        """Reads the source once from its start, in ranges of `rows` rows, before any transform."""
+        blocks = BlockCache(
+            self.source, self._decoder, self.tasks, row_bytes=self.row_bytes, block_rows=rows
+        )
+        total = self.source.rows
+        for first in range(0, total, rows):
+            yield ConsecutiveRows(first, _joined, blocks.take(first, min(first + rows, total)))
+
     def explain(self, error: SchemaError) -> InputError:
         """Returns the error for the user, with the file and the row that `error` is about."""
         if isinstance(error, transform.BatchError):
@@ -291,6 +309,10 @@ def no_full_batch(rows: int, batch_size: int) -> InputError:
         f"drop_remainder=True leaves nothing: batch_size is {batch_size}, and there are only "
         f"{rows} rows. Lower batch_size, or set drop_remainder=False."
     )
+
+
+def _joined(*blocks: Columns) -> Columns:
+    return cols.concat(blocks, any_shapes=True)
 
 
 def _read_concatenated(

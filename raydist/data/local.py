@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, cast
@@ -14,34 +15,52 @@ from raydist.data.replay import ReplayBuffer
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.data.sharding import Topology
 from raydist.data.source import KnownSchema, Source
+from raydist.data.sources import memory
 from raydist.data.table import ColumnIterator, TableIterator
 from raydist.data.tasks import Handle, Tasks, ThreadTasks
 from raydist.errors import ConfigError, WorkerLostError
 from raydist.util.log import logger
 
+# This much is read and counted here sooner than tasks on a cluster could start.
+SMALL_BYTES = 4 << 20
 _BATCH_SIZE = 1024
 _ALONE = Topology(1, 1, 1)
 
 
 def open_dataset(
-    input: InputOptions, *, quiet: bool = False, known: KnownSchema | None = None
+    input: InputOptions,
+    *,
+    quiet: bool = False,
+    known: KnownSchema | None = None,
+    cpus: int | None = None,
 ) -> ColumnDataset:
     """Opens an input for one pass over all rows, in the source's order.
 
-    Unless `quiet`, it logs the columns and any warnings about them.
+    Args:
+        quiet: Whether to leave out the log line on the columns, and any warnings about them.
+        cpus: How many tasks on the cluster may run at once. Without it, and for a source that is
+            too small to gain from them, a thread of this process reads all but a Ray Dataset.
     """
     input = dataclasses.replace(input, shuffle=False, shard="auto", drop_remainder=False)
+    size = input.batch_size or _BATCH_SIZE
+    seed = Config().seed
     if input.stream:
         from raydist.data.streams.dataset import StreamedDataset
 
-        size = input.batch_size or _BATCH_SIZE
         dataset: ColumnDataset = StreamedDataset(
-            input, batch_size=size, seed=Config().seed, topology=_ALONE, epoch=0
+            input, batch_size=size, seed=seed, topology=_ALONE, epoch=0, cpus=cpus
         )
     else:
-        tasks = ray_data_tasks() if sources.is_dataset(input) else ThreadTasks()
-        prepared = sources.prepare(input, lambda: tasks, known=known or KnownSchema())
-        dataset = dataset_of(input, prepared.open(), tasks)
+
+        @functools.cache
+        def tasks() -> Tasks:
+            # A transform may take long on few rows.
+            gains = cpus and (input.transform or _stored_bytes(input, prepared) > SMALL_BYTES)
+            return ray_data_tasks(cpus) if gains or sources.is_dataset(input) else ThreadTasks()
+
+        prepared = sources.prepare(input, tasks, known=known or KnownSchema())
+        source = prepared.open()
+        dataset = ColumnDataset(input, source, tasks, batch_size=size, seed=seed, topology=_ALONE)
     if quiet:
         return dataset
     columns, warnings = dataset.report(dataset.schema)
@@ -49,6 +68,13 @@ def open_dataset(
     for warning in warnings:
         logger.warning("%s", warning)
     return dataset
+
+
+def _stored_bytes(input: InputOptions, prepared: sources.PreparedSource) -> int:
+    """Returns the size of the source's files, or an estimate for rows in memory."""
+    if sources.is_in_memory(input):
+        return memory.estimated_bytes(input.source)
+    return sum(size for _, size, _ in prepared.stamp)
 
 
 def dataset_of(input: InputOptions, source: Source, tasks: Tasks, seed: int = 0) -> ColumnDataset:
@@ -94,11 +120,11 @@ def in_object_store(value: object) -> Handle:
     return ObjectHandle(ray.put(value))
 
 
-def ray_data_tasks() -> Tasks:
+def ray_data_tasks(cpus: int | None = None) -> Tasks:
     """Returns `Tasks` that run on Ray Data, which is imported only now."""
     from raydist.data.executor.scheduler import RayDataTasks
 
-    return RayDataTasks()
+    return RayDataTasks(cpus)
 
 
 def class_names(input: InputOptions) -> list[Any] | dict[str, list[Any]]:

@@ -26,10 +26,16 @@ def shares(free: Mapping[str, float], total: Mapping[str, float]) -> dict[str, f
 
 
 class Nodes:
-    """Gives a view of the cluster that is at most a second old, so new nodes get work at once."""
+    """Gives a view of the cluster that is at most a second old, so new nodes get work at once.
 
-    def __init__(self) -> None:
+    Args:
+        cpus: How many CPUs the input may use, if the cluster has as many. By default it takes those
+            that the nodes can spare.
+    """
+
+    def __init__(self, cpus: int | None = None) -> None:
         connection.connect()
+        self._asked = cpus
         self._refreshed_at = -math.inf
         self._credits: dict[str, float] = {}
         self._is_embedded = connection.is_embedded()
@@ -42,6 +48,8 @@ class Nodes:
     def cpus(self) -> int:
         """Returns how many CPUs the input may keep busy just now."""
         self._refresh()
+        if self._asked:
+            return min(self._asked, max(int(self._totals.get("CPU", 0)), 1))
         return min(max(int(sum(self._shares.values())), 1), _MOST_CPUS)
 
     def alive(self) -> frozenset[str]:

@@ -164,11 +164,12 @@ def _has_ended(handle: Any) -> bool:
 class RayDataTasks:
     """Runs `Tasks` on Ray Data.
 
-    They reserve no CPU and are in no placement group, so workers never starve them.
+    They reserve no CPU and are in no placement group, so workers never starve them. `cpus` is as
+    for `Nodes`.
     """
 
-    def __init__(self) -> None:
-        self.nodes = Nodes()
+    def __init__(self, cpus: int | None = None) -> None:
+        self.nodes = Nodes(cpus)
         self.memory = self.nodes.store_bytes()
         self._schedulers: dict[bool, _Scheduler] = {}
         weakref.finalize(self, _close, self._schedulers, wait=False)

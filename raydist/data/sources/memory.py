@@ -1,14 +1,18 @@
 """Opens a dict of arrays, an Arrow table or a DataFrame as a source."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from raydist.data import columns as cols
 from raydist.data import decode, names, roles, types
 from raydist.data.options import InputOptions
 from raydist.data.source import FilePart, Source
 from raydist.errors import InputError
+
+_SAMPLED_ROWS = 16
 
 
 def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
@@ -42,6 +46,17 @@ def open_memory(input: InputOptions, keep: Sequence[str]) -> Source:
         decode.Decoder(kinds, input.defaults or {})([(origin, table)])
     piece = FilePart([(origin, rows)], lambda wanted, limit: [(origin, table)], in_driver=True)
     return Source([piece], kinds, where, left_out=sorted({*available} - {*wanted.values()}))
+
+
+def estimated_bytes(given: Any) -> int:
+    """Estimates the size of a table, a DataFrame or a dict of arrays from its first rows."""
+    if isinstance(given, pa.Table | pa.RecordBatch):
+        return int(given.nbytes)
+    total = 0
+    for _, values in given.items():
+        first = list(itertools.islice(values, _SAMPLED_ROWS))
+        total += cols.row_bytes({"": cols.objects(first)}) * len(values)
+    return total
 
 
 def _to_arrow(values: Any, name: str, origin: decode.Origin) -> pa.Array:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import ray.data
 
 from raydist.data import options
-from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
+from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset, ConsecutiveRows
 from raydist.data.decode import Origin
 from raydist.data.executor.dataset_run import DatasetRun
 from raydist.data.executor.scheduler import RayDataTasks
@@ -31,17 +32,24 @@ _STUCK_SECS = 10.0
 class StreamedDataset(ColumnDataset):
     """Serves as the `ColumnDataset` of a stream, whose Dataset is run anew in each epoch.
 
-    Opening it starts the Dataset's run for `epoch`.
+    Opening it starts the Dataset's run for `epoch`. `cpus` is as for `Nodes`.
     """
 
     def __init__(
-        self, input: InputOptions, *, batch_size: int, seed: int, topology: Topology, epoch: int
+        self,
+        input: InputOptions,
+        *,
+        batch_size: int,
+        seed: int,
+        topology: Topology,
+        epoch: int,
+        cpus: int | None = None,
     ) -> None:
         # A copy, since the Trainer forgets an input once nothing else refers to it.
         self._input = dataclasses.replace(input)
         self._seed = seed
         self._epoch = epoch
-        tasks = RayDataTasks()
+        tasks = RayDataTasks(cpus)
         self._ray_tasks = tasks
         self._has_warned = False
         blocks, unread = self._run(epoch)
@@ -73,6 +81,19 @@ class StreamedDataset(ColumnDataset):
             blocks = self._run(start.epoch)[0]
         decoder = dataclasses.replace(self._decoder, packs_text=True)
         return Epoch(blocks, start, decoder, self.tasks, self.row_bytes, self._input.drop_remainder)
+
+    def in_order(self, rows: int) -> Iterator[ConsecutiveRows]:
+        order = dataclasses.replace(self.start.order, chunk_rows=rows, window_rows=rows)
+        epoch = self.epoch(dataclasses.replace(self.start, order=order))
+        input_wait = InputWait(WAITING_FOR)
+        try:
+            while not epoch.is_over:
+                window = epoch.cut(0.25)
+                input_wait.tick(epoch.blocks.rows)
+                for first, _, chunk in window.chunks if window else ():
+                    yield ConsecutiveRows(first, operator.attrgetter("columns"), [chunk])
+        finally:
+            epoch.blocks.run.close()
 
     def cancel(self) -> None:
         if self._opened:
