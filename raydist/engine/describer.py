@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
+from raydist.engine.compat import keras_compat, optimizer_compat, preprocessing_compat, tf_compat
 from raydist.engine.types import Layer
 from raydist.recipe import code, rows
 
@@ -73,7 +73,7 @@ class KerasDescriber(code.Describer):
         if hasattr(layer, "get_vocabulary"):
             with contextlib.suppress(Exception):  # It may have none yet.
                 name = f"the vocabulary of {path}"
-                self.add_digest(name, layer, lambda: list(map(str, layer.get_vocabulary())))
+                self.add_digest(name, layer, lambda: preprocessing_compat.vocabulary(layer))
         is_model = isinstance(layer, keras.Model)
         for at, child in enumerate(layer.layers if is_model else keras_compat.child_layers(layer)):
             self.add(f"{path}.layers[{at}]", child)

@@ -87,7 +87,7 @@ def serialize(
     search = DependencySearch()
     stream = io.BytesIO()
     try:
-        pickling.dump(value, stream, search.enqueue, reduce)
+        pickling.dump(value, stream, search.enqueue, reduce or frameworks.adapted_layer_reducer())
     except ConfigError:
         raise
     except Exception as error:
@@ -160,8 +160,8 @@ class PinnedFunction:
         self._serialized: Serialized | None = None
         self._checksum: bytes | None = None
 
-    def __call__(self) -> Any:
-        return self.fn()
+    def __call__(self, *args: Any) -> Any:
+        return self.fn(*args)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Serialized.open, (self.serialized(),)

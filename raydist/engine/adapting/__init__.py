@@ -1,0 +1,1 @@
+"""Says what a preprocessing layer must learn from the rows, and gives it the result."""
