@@ -17,6 +17,7 @@ from raydist.errors import (
     RaydistError,
     WorkerError,
 )
+from raydist.fitting.adapt import adapt
 from raydist.fitting.explain import explain
 from raydist.fitting.fit import fit
 from raydist.hooks import Hook
@@ -53,6 +54,7 @@ __all__ = [
     "Trainer",
     "WarmStart",
     "WorkerError",
+    "adapt",
     "apply_gradients",
     "explain",
     "fit",

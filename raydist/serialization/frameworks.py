@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import importlib
 import sys
-from collections.abc import Set
+from collections.abc import Callable, Set
 from typing import Any
 
 # Each has a getter of this name in `keras.config`, and a setter with `set_` before it.
@@ -98,6 +98,24 @@ def has_variables(kind: type) -> bool:
     tf = sys.modules.get("tensorflow")
     kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.Metric) if keras else ()
     return bool(tf and issubclass(kind, (tf.Variable, *kinds)))
+
+
+def adapted_layer_reducer() -> Callable[[object], Any]:
+    """Returns a reducer for one pickle, which sends preprocessing layers with their state.
+
+    For any other object it returns `NotImplemented`. It loads the engine only if it meets a layer.
+    """
+    reduce = None
+
+    def reducer(obj: object) -> Any:
+        nonlocal reduce
+        if reduce is None and has_variables(type(obj)):
+            from raydist.engine.compat.preprocessing_compat import AdaptedLayerReducer
+
+            reduce = AdaptedLayerReducer()
+        return reduce(obj) if reduce else NotImplemented
+
+    return reducer
 
 
 def is_loss(kind: type) -> bool:

@@ -90,10 +90,12 @@ def try_pickle(value: object, on_object: OnObject = lambda *_: None) -> PickledV
     """Pickles as much of a value as can be, and never fails."""
     stream = _ChecksumWriter()
     unpicklable = list[type]()
+    reduce_layer = frameworks.adapted_layer_reducer()
 
     def reduce(obj: object) -> Any:
         try:
-            return _reduced(obj)
+            reduced = reduce_layer(obj)
+            return _reduced(obj) if reduced is NotImplemented else reduced
         except Exception:
             unpicklable.append(type(obj))
             return str, (type(obj).__qualname__,)

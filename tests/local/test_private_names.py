@@ -273,6 +273,10 @@ PRIVATE = {
         "layer": "_inbound_nodes _outbound_nodes",
         "keras variable": "_regularizer",
     },
+    "engine.compat.preprocessing_compat": {
+        "text layer": "_lookup_layer _has_input_vocabulary _split _preprocess _track_trackable",
+        "feature space": "_is_adapted _sublayers_built _feature_to_input",
+    },
     "engine.compat.random_compat": {"random": "_inst", "numpy's random": "_rand"},
     "engine.compat.tf_compat": {
         "eager context": "_seed _rng",
@@ -333,6 +337,7 @@ def keras_samples():
         "functional model": model._functional,
         "layer": model.layers[0],
         "text layer": keras.layers.TextVectorization(),
+        "feature space": keras.utils.FeatureSpace({"x": "float"}),
         "compiled loss": model._compile_loss,
         "compiled metrics": model._compile_metrics,
         "wrapped metric": keras.metrics.MeanAbsoluteError(),

@@ -16,12 +16,27 @@ from raydist.checkpoint.state import State
 from raydist.engine import devices
 from raydist.engine.comm import copies
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat, tf_compat, trace_compat, variable_compat
+from raydist.engine.compat import (
+    keras_compat,
+    preprocessing_compat,
+    tf_compat,
+    trace_compat,
+    variable_compat,
+)
 from raydist.engine.inputs import generators
 from raydist.engine.inputs.batches import map_present
-from raydist.engine.model import reachable, variables
+from raydist.engine.model import adapted, reachable, variables
 from raydist.engine.model.resolved import ResolvedSpec, as_python
-from raydist.engine.types import Function, Json, KerasModel, Nest, Optimizer, Tensor, Variable
+from raydist.engine.types import (
+    Function,
+    Json,
+    KerasModel,
+    Layer,
+    Nest,
+    Optimizer,
+    Tensor,
+    Variable,
+)
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory
 
@@ -137,10 +152,14 @@ def check_backend() -> None:
 
 def resolve(factory: ModelFactory) -> ResolvedSpec:
     """Calls `model_fn` and checks what it returns. Call it within `building`."""
+    given = [] if factory.is_live else adapted.given_to(factory.model_fn)
+    for layer in given:
+        # Names are counted anew in `building`, and a model refuses two layers with one name.
+        preprocessing_compat.reserve_name(layer)
     returned = factory.model_fn()
     if isinstance(returned, ResolvedSpec):
         return returned
-    return ResolvedSpec(returned, is_live=factory.is_live)
+    return ResolvedSpec(returned, is_live=factory.is_live, given_layers=given)
 
 
 def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bool:
@@ -156,8 +175,11 @@ def uses_xla(resolved: ResolvedSpec, factory: ModelFactory, replicas: int) -> bo
     return True
 
 
-def check_variables(found: variables.Variables, *, distributed: bool) -> None:
+def check_variables(
+    found: variables.Variables, layers: Sequence[Layer], *, distributed: bool
+) -> None:
     """Raises if a variable can't be trained on several replicas, or can't be saved."""
+    constants = adapted.constant_weights(layers)
     for key, variable in found.by_key.items():
         name = variables.path(variable)
         backing = copies.backing(variable)
@@ -167,7 +189,8 @@ def check_variables(found: variables.Variables, *, distributed: bool) -> None:
                 "and such gradients can't be summed over replicas. Use mixed_bfloat16 instead."
             )
         # Each worker may have its own copy of a variable that no step writes to.
-        if distributed and not (copies.is_distributed(variable) or key.startswith("extra:")):
+        is_constant = key.startswith("extra:") or id(variable) in constants
+        if distributed and not (copies.is_distributed(variable) or is_constant):
             raise ModelError(
                 f"Variable {name!r} was made outside model_fn, so replicas can't share "
                 "it. Create the model, its layers, its metrics and its optimizer inside model_fn."
@@ -234,8 +257,9 @@ def rebuild(
     replicas = replicas or Replicas()
     resolved = without_data(factory, inputs, state.about.get("element"), replicas)
     found = variables.Variables(resolved, replicas.rank)
-    found.load_state_dict(found.matched(state, *variables.WEIGHTS) | found.matched_extras(state))
+    values = found.matched(state, *variables.WEIGHTS) | found.matched_extras(state)
     variables.check_same_vocabularies(resolved.vocabularies(), state.about)
+    found.load_state_dict(values)
     refresh_constants(resolved)
     return resolved
 

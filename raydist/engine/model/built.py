@@ -143,7 +143,9 @@ class BuiltModel:
     def collect_variables(self) -> None:
         """Collects and checks the variables. Call it again after a dry run, which may make more."""
         self.variables = Variables(self.resolved, self.replicas.rank)
-        build.check_variables(self.variables, distributed=self.replicas.strategy is not None)
+        build.check_variables(
+            self.variables, self.resolved.layers, distributed=self.replicas.strategy is not None
+        )
         self.all_variables = unique([*self.variables.by_key.values(), *self.seeds.states])
         metrics = list(self.variables.groups["metrics"].values())
         self.metrics = MetricSet(self.resolved, metrics, self.replicas)

@@ -2,14 +2,14 @@
 
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 
-from raydist.engine.compat import keras_compat, optimizer_compat, tf_compat
+from raydist.engine.compat import keras_compat, optimizer_compat, preprocessing_compat, tf_compat
 from raydist.engine.compat.keras_compat import overrides
-from raydist.engine.model import reachable, structure
+from raydist.engine.model import adapted, reachable, structure
 from raydist.engine.partition import random_ops
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
@@ -33,8 +33,11 @@ class ResolvedSpec:
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
     """
 
-    def __init__(self, returned: object, *, is_live: bool = False) -> None:
+    def __init__(
+        self, returned: object, *, is_live: bool = False, given_layers: Sequence[Layer] = ()
+    ) -> None:
         self.returned = returned
+        self._given_layers = given_layers
         self.is_live = is_live
         spec = returned if isinstance(returned, ModelSpec) else ModelSpec(returned)
         model = spec.model
@@ -113,12 +116,21 @@ class ResolvedSpec:
         return weights
 
     def vocabularies(self) -> dict[str, int]:
-        """Returns a checksum of each lookup layer's vocabulary, by the layer's name."""
-        return {
-            layer.name: zlib.crc32(repr(list(map(str, layer.get_vocabulary()))).encode())
+        """Returns a checksum of each lookup layer's vocabulary, by the layer's name.
+
+        After those come the bins and tf-idf weights of `adapted_layers`.
+        """
+        found = {
+            layer.name: zlib.crc32(repr(preprocessing_compat.vocabulary(layer)).encode())
             for layer in self.layers
             if hasattr(layer, "get_vocabulary")
         }
+        return found | adapted.checksums(self.adapted_layers)
+
+    @property
+    def adapted_layers(self) -> list[Layer]:
+        """Returns the model's preprocessing layers that were made outside `model_fn`."""
+        return adapted.among(self.layers, self._given_layers)
 
     @property
     def is_narrow(self) -> bool:

@@ -7,7 +7,7 @@ from raydist.config import Config
 from raydist.engine.comm import copies
 from raydist.engine.compat import keras2_compat, keras_compat
 from raydist.engine.describer import KerasDescriber
-from raydist.engine.model import variables
+from raydist.engine.model import adapted, variables
 from raydist.engine.model.keras2_describer import Keras2Describer
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
@@ -34,6 +34,7 @@ def of_model(resolved: ResolvedSpec, config: Config) -> Settings:
     roots |= {"Config.seed": config.seed}
     describer = Keras2Describer() if is_keras2 else KerasDescriber()
     settings = describer.describe({k: x for k, x in roots.items() if x is not None})
+    settings |= adapted.settings(resolved.adapted_layers)
     for name, variable in variables_behind(found).items():
         value = copies.of(variable, 0).numpy()
         # A number with many digits was not typed, and may be a random first weight.
