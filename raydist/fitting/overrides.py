@@ -38,7 +38,7 @@ def through_own_method(call: Callable[P, Any]) -> Callable[P, Any]:
     ]
 
     def direct(*args: Any, **kwargs: Any) -> Any:
-        _calls.passed = signature.bind(*args, **kwargs).arguments
+        _calls.passed = [*list(signature.parameters)[: len(args)], *kwargs]
         return call(*args, **kwargs)
 
     @functools.wraps(call)

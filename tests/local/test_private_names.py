@@ -37,6 +37,13 @@ PATCHED = [
         "self y_true y_pred sample_weight",
     ),
     ("keras.metrics:Mean", "update_state", "self values sample_weight"),
+    *(("tf_keras:Model", name, "self x") for name in ("fit", "evaluate", "predict")),
+    ("tensorflow.python.distribute.distribute_utils", "value_container", "val"),
+    (
+        "tensorflow.python.distribute.mirrored_strategy:MirroredExtended",
+        "_create_variable",
+        "self next_creator",
+    ),
     ("keras.metrics:Sum", "update_state", "self values sample_weight"),
     ("keras.random:SeedGenerator", "next", "self"),
     ("keras.optimizers:Adam", "apply", "self grads trainable_variables"),
@@ -148,12 +155,15 @@ def test_a_patched_function_still_takes_what_its_wrapper_passes(owner, name, arg
 
 def arguments_of_patchers():
     """The calls to make of each function that is told what to patch. Others get `print`s."""
+    importlib.import_module("tf_keras")
     model = models.regressor()
     model.compute_metrics(None, tf.ones((1, 1)), tf.ones((1, 1)))
     adam = keras.optimizers.Adam()
     metrics = [keras.metrics.Mean(), keras.metrics.Sum(), model._compile_metrics._flat_metrics[0]]
     return {
         "tracing_for": [("GPU", False)],
+        "without_strategy": [([],)],
+        "creating_in": [(tf.distribute.MirroredStrategy(["CPU:0"]),)],
         "patched_methods": [(metrics, "update_state", print), ([adam], "apply", print)],
         "patched_model_method": [(name, print) for name in ("fit", "evaluate", "predict")],
         "preparing_inputs": [(model, print)],
@@ -241,6 +251,37 @@ PRIVATE = {
         "eager function": "_func _is_grad_func",
         "script_ops": "_py_funcs",
     },
+    "engine.compat.keras2_compat": {
+        "keras 2 model": "_checkpoint _compiled_trainable_state _created_nodes _flatten_layers "
+        "_distribution_strategy _inbound_nodes_value _outbound_nodes_value _is_compiled "
+        "_is_graph_network _layer_call_argspecs _maybe_load_initial_counters_from_ckpt "
+        "_nested_inputs _nested_outputs _nodes_by_depth _obj_reference_counts_dict _train_counter "
+        "_test_counter _predict_counter _steps_per_execution _steps_per_execution_tuner "
+        "_training_state _trainable_weights _non_trainable_weights",
+        "keras 2 loss": "_user_losses _user_loss_weights",
+        "keras 2 metrics": "_user_metrics _user_weighted_metrics",
+        "keras 2 dropout": "_random_generator",
+        "keras 2 generator": "_rng_type _seed",
+        "keras 2 optimizer": "_learning_rate",
+        "keras 2 legacy optimizer": "_create_hypers _hyper",
+        "keras 2 bar": "_batch_update_progbar",
+        "keras 2 cast variable": "_variable",
+        "keras 2 training": "_get_verbosity",
+        "model": "_compile_loss _compile_metrics _loss_tracker _initial_epoch _jit_compile "
+        "_trainable_variables _non_trainable_variables",
+        "adam": "_variables",
+        "bar": "_update_progbar",
+        "keras variable": "_value _path",
+        "graph": "_variable_creator_stack",
+        "strategy": "_create_variable",
+        "mirrored": "_values",
+    },
+    "engine.compat.keras2_data_compat": {
+        "keras 2 model": "_steps_per_execution",
+        "keras 2 handler": "_adapter _dataset _insufficient_data",
+        "keras 2 adapter": "_shuffle",
+        "keras 2 adapters": "_process_tensorlike",
+    },
     "engine.compat.keras_compat": {
         "model": "_loss_tracker _compile_loss _compile_metrics _symbolic_build _compute_loss "
         "_call_has_training_arg _initial_epoch _should_eval",
@@ -319,6 +360,7 @@ UNCHECKED = {
     *("_raydist_kept", "_raydist_storage"),  # raydist's own.
     # The tests of loops, of a model's own `evaluate` and of the order of sums fail without these.
     *("_body_graph", "_cond_graph", "_true_graph", "_false_graph", "_eval_epoch_iterator"),
+    "_eval_data_handler",
     *("_forward_input", "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"),
 }
 
@@ -397,6 +439,36 @@ def tensorflow_samples():
     }
 
 
+def keras2_samples():
+    import tf_keras
+    from tf_keras.src.engine import data_adapter, training
+    from tf_keras.src.mixed_precision import autocast_variable
+
+    dropout = tf_keras.layers.Dropout(0.5, input_shape=[1])
+    model = tf_keras.Sequential([dropout])
+    model.compile("sgd", "mse")
+    handler = data_adapter.DataHandler(np.ones(1), model=model)
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        mirrored = tf.Variable(0.0)
+    found = {
+        "model": model,
+        "loss": model.compiled_loss,
+        "metrics": model.compiled_metrics,
+        "dropout": dropout,
+        "generator": dropout._random_generator,
+        "optimizer": model.optimizer,
+        "legacy optimizer": tf_keras.optimizers.legacy.SGD(),
+        "bar": tf_keras.callbacks.ProgbarLogger(),
+        "cast variable": autocast_variable.create_autocast_variable(tf.Variable(0.0)),
+        "training": training,
+        "handler": handler,
+        "adapter": handler._adapter,
+        "adapters": data_adapter,
+    }
+    others = {"bar": keras.callbacks.ProgbarLogger(), "mirrored": mirrored}
+    return {f"keras 2 {kind}": each for kind, each in found.items()} | others
+
+
 @functools.cache
 def samples():
     import random
@@ -406,6 +478,7 @@ def samples():
 
     return {
         **keras_samples(),
+        **keras2_samples(),
         **tensorflow_samples(),
         "random": random,
         "numpy's random": np.random.mtrand,

@@ -21,6 +21,7 @@ from keras.src.saving.keras_saveable import KerasSaveable
 from keras.src.trainers import trainer
 from keras.src.utils import naming, python_utils, rng_utils
 
+from raydist.engine.compat import keras2_compat
 from raydist.engine.compat.patching import patch, patched, put
 from raydist.engine.types import (
     Function,
@@ -78,6 +79,8 @@ def weighing_output_losses(
 def is_of_first_trace(model: KerasModel | None, rows: Tensor, first_rows: Tensor) -> Tensor:
     """Returns whether Keras's `fit` would take this batch with a trace that knows its rows."""
     is_static = _VERSION >= (3, 16) and getattr(model, "steps_per_execution", 1) == 1
+    # Keras 2 takes all batches with one trace.
+    is_static = is_static and not isinstance(model, keras2_compat.StandIn)
     return tf.equal(rows, first_rows) if is_static else tf.constant(False)
 
 
@@ -288,12 +291,18 @@ def overrides(model: KerasModel, method: str) -> bool:
 
 
 def has_own_method(model: object, name: str) -> bool:
+    if keras2_compat.is_a(model, "Model"):
+        return keras2_compat.overrides(model, name)
     return isinstance(model, keras.Model) and overrides(model, name)
 
 
-def patched_model_method(name: str, call: Function) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def patched_model_method(name: str, call: Function) -> Iterator[None]:
     """Wraps `fit`, `evaluate` or `predict`, which an override calls by `super()`."""
-    return patched(keras.Model, name, call, this_thread=True)
+    with contextlib.ExitStack() as stack:
+        for library in filter(None, (keras, keras2_compat.library())):
+            stack.enter_context(patched(library.Model, name, call, this_thread=True))
+        yield
 
 
 def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:

@@ -7,6 +7,7 @@ import keras
 
 from raydist.data import names
 from raydist.data.schema import STRING, Column, Schema, SchemaError, Shard
+from raydist.engine.compat.keras2_compat import StandIn
 from raydist.engine.inputs import converters
 from raydist.engine.inputs.batches import BatchLocation, ShardReader
 from raydist.engine.inputs.converters import declared_inputs, name_at
@@ -27,6 +28,8 @@ class Binding(ShardReader):
     def __init__(
         self, model: KerasModel | None, schema: Schema, *, custom: bool, side_by_side: bool = False
     ) -> None:
+        if isinstance(model, StandIn):
+            model = model.outline()
         self._schema = schema
         self._custom = custom
         self._side_by_side = side_by_side

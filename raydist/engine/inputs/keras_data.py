@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from raydist.data.schema import Shard, Slices
 from raydist.engine.compat import keras_data_compat, tf_compat, tf_data_compat
+from raydist.engine.compat.keras2_data_compat import Keras2Reader
 from raydist.engine.describer import KerasDescriber
 from raydist.engine.inputs import blocks, fingerprints, inspection
 from raydist.engine.inputs.batches import map_present
@@ -64,8 +65,12 @@ class KerasData:
     """
 
     def __init__(self, *, training: bool, **arguments: Any) -> None:
-        with tf.device("CPU:0"):
-            reader = keras_data_compat.EpochReader(**arguments)
+        reader: Keras2Reader | keras_data_compat.EpochReader = arguments["x"]
+        if isinstance(reader, Keras2Reader):
+            arguments = reader.arguments
+        else:
+            with tf.device("CPU:0"):
+                reader = keras_data_compat.EpochReader(**arguments)
         self._reader = reader
         self.steps = reader.steps
         self.end = reader.end
