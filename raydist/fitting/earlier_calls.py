@@ -162,9 +162,29 @@ def next_folder(model_dir: str | os.PathLike[str] | None) -> Iterator[Folder]:
         with tempfile.TemporaryDirectory(prefix="raydist-", ignore_cleanup_errors=True) as path:
             yield Folder(path, is_stored=False)
         return
-    root = paths.persistent_location(checks.path("model_dir", model_dir))
-    done = _finished.setdefault(paths.resolve(root)[1].rstrip("/"), [])
-    path = paths.join(root, f"fit-{len(done) + 1}") if done else root
-    folder = Folder(path, earlier=list(done))
+    folder = _following(model_dir)
+    done = finished(model_dir)
     yield folder
     done.append(folder)
+
+
+def skip_folder(model_dir: str | os.PathLike[str]) -> Folder:
+    """Counts a call that has failed for good, so that the next gets a new folder. Returns its own."""
+    folder = _following(model_dir)
+    finished(model_dir).append(folder)
+    return folder
+
+
+def finished(model_dir: str | os.PathLike[str]) -> list[Folder]:
+    """Returns the folders of the calls that have been counted in this `model_dir`."""
+    return _finished.setdefault(paths.resolve(_root(model_dir))[1].rstrip("/"), [])
+
+
+def _following(model_dir: str | os.PathLike[str]) -> Folder:
+    root = _root(model_dir)
+    done = finished(model_dir)
+    return Folder(paths.join(root, f"fit-{len(done) + 1}") if done else root, earlier=list(done))
+
+
+def _root(model_dir: str | os.PathLike[str]) -> str:
+    return paths.persistent_location(checks.path("model_dir", model_dir))

@@ -8,7 +8,7 @@ from raydist.data import local
 from raydist.data.options import is_input_fn
 from raydist.data.schema import SchemaError
 from raydist.driver.state import restore
-from raydist.fitting import data, earlier_calls, keras2
+from raydist.fitting import data, earlier_calls, keras2, strategies
 from raydist.input import Input
 from raydist.messages import InputFn
 from raydist.util import checks
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 @keras2.bridged
+@strategies.as_one_process
 def explain(
     model: Any,
     x: Any = None,

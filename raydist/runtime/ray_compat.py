@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import ray
 from ray._common import utils as common_utils
 from ray._private import node, ray_constants, services, state, utils
+from ray._private import worker as ray_worker
 from ray.experimental import internal_kv
 
 from raydist.util.log import Waiting
@@ -46,6 +48,22 @@ def private_node() -> Iterator[None]:
     finally:
         for owner, name, value in before:
             setattr(owner, name, value)
+
+
+def keep_stdout_for_script() -> None:
+    """Sends Ray's own notices to stderr from now on, and prints workers' stdout with no prefix.
+
+    Ray has a setting only to drop all of them.
+    """
+    original = ray_worker.print_worker_logs
+
+    def print_lines(data: dict[str, str], print_file: Any, ignore_prefix: bool = False) -> None:
+        if data.get("pid") in ("autoscaler", "raylet"):
+            print_file = sys.stderr
+        is_scripts = print_file is sys.stdout and data.get("actor_name") == "worker"
+        original(data, print_file, ignore_prefix or is_scripts)
+
+    ray_worker.print_worker_logs = print_lines
 
 
 def temp_folder() -> str:

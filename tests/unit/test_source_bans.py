@@ -17,11 +17,11 @@ PRIVATE_MODULE = re.compile(
 # What is banned: its pattern, and where it may be all the same.
 BANS = {
     "mocks": (r"\bunittest\b|\bimport mock\b", ()),
-    # Only the stack tells whether it is a model's own `fit` that calls raydist's, and whether
+    # Only the stack tells who calls `fit`, such as a model's own `fit` or a callback, and whether
     # it is Keras or a user's step that asks for the replica context.
     "frame inspection": (
         r"currentframe|_getframe|inspect\.stack|\.f_back|\.f_globals",
-        ("fitting/overrides.py", "engine/compat/trace_compat.py"),
+        ("fitting/callers.py", "fitting/overrides.py", "engine/compat/trace_compat.py"),
     ),
     # Only a worker's process defers imports.
     "edits to sys.modules": (
@@ -35,8 +35,14 @@ BANS = {
     "patches": (
         r"compat(\.| import )patching|(?<![\w.])(set|del)attr\(|vars\(.*\)\[.*\] = |"
         r"^\s*(tf|keras|np|ray|random)\.[\w.]+ = ",
-        # These give a worker's copy of the user's own objects the driver's values.
-        (*COMPAT, "serialization/places.py", "serialization/pickling.py"),
+        # Two give a worker's copy of the user's own objects the driver's values. The last has to
+        # patch Keras without loading it.
+        (
+            *COMPAT,
+            "serialization/places.py",
+            "serialization/pickling.py",
+            "fitting/routing/patches.py",
+        ),
     ),
     "TensorFlow's internals": (r"__internal__", COMPAT),
 }
