@@ -18,8 +18,10 @@ from raydist.errors import (
     WorkerError,
 )
 from raydist.fitting.adapt import adapt
+from raydist.fitting.evaluate import evaluate
 from raydist.fitting.explain import explain
 from raydist.fitting.fit import fit
+from raydist.fitting.predict import predict
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.job import Job
@@ -56,9 +58,11 @@ __all__ = [
     "WorkerError",
     "adapt",
     "apply_gradients",
+    "evaluate",
     "explain",
     "fit",
     "gather",
     "hooks",
     "layers",
+    "predict",
 ]

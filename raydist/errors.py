@@ -69,6 +69,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError"
 
 
+def original_of(error: BaseException) -> BaseException:
+    """Returns the error that `also_a` has made this one from, or else the error itself."""
+    return getattr(error, "_original", error)
+
+
 def also_a(base: type[E], original: BaseException | None) -> E:
     """Returns an error that is an instance of both `base` and the class of `original`.
 
@@ -80,6 +85,7 @@ def also_a(base: type[E], original: BaseException | None) -> E:
     kind = type(original)
     members: dict[str, Any] = {
         "__module__": "raydist",
+        "_original": original,
         "__str__": lambda self: self.args[0],
         # The class can't be found by name, so it is pickled as a plain `base`.
         "__reduce__": lambda self: (base, self.args, {"rank": getattr(self, "rank", -1)}),

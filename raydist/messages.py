@@ -1,7 +1,7 @@
 """Defines the plain records that pass between the driver and the engine on each worker."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +30,15 @@ Array = NDArray[Any]
 Metrics = dict[str, Any]
 """Maps a metric's name to a float, or to a list if it has several values."""
 
+StepKind = str
+"""Names one of a model's steps: one of those below, or one trace of a `raydist.function`.
+
+Training and evaluation report scalars and metrics. Any other step returns tensors.
+"""
+TRAIN = "train"
+TEST = "test"
+PREDICT = "predict"
+
 
 @dataclass(frozen=True)
 class ModelFactory:
@@ -47,6 +56,9 @@ class ModelFactory:
     has_auto_xla: bool = False
     # "global" or "local", if the job's `Record` has settled which batch norm it trains with.
     batch_norm: str | None = None
+    # If the model is only to predict: a job's descriptions of its inputs and of a whole batch. It is
+    # then built on those, since the rows that it is given have no labels.
+    predicts_from: tuple[Any, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -137,18 +149,22 @@ class ModelInfo:
 class RunRequest:
     """Asks a worker to take `steps` steps on a shard, from the shard's step `offset`."""
 
-    training: bool
+    kind: StepKind
     offset: int
     steps: int
     step: int
     reset_metrics: bool
     batch_size: int
 
+    @property
+    def training(self) -> bool:
+        return self.kind == TRAIN
+
 
 class TraceWanted(BaseException):
     """Ends a worker's call, which is repeated once the caller of `fit` has traced a step.
 
-    Its arguments are the batch's form, and whether the step trains. It is no `Exception`, so that
+    Its arguments are the batch's form, and the kind of step. It is no `Exception`, so that
     code that tries other forms after an error lets it pass.
     """
 
@@ -158,6 +174,19 @@ class NotTracedError(Exception):
 
     Its arguments are those of `TraceWanted`.
     """
+
+
+@dataclass(frozen=True)
+class ReturnedRows:
+    """Holds one replica's rows of a tensor that consecutive steps have returned.
+
+    Attributes:
+        values: The rows of all steps, flattened and joined.
+        shapes: The shape of each step's rows.
+    """
+
+    values: Array
+    shapes: Array
 
 
 @dataclass(frozen=True)
@@ -177,6 +206,7 @@ class RunResult:
         seconds: How long the run took.
         rates: From the chief, the learning rates after the run.
         summaries: From the chief of `fit`, what the steps gave to `tf.summary`.
+        returned: By replica, the tensors that the steps returned, by name.
     """
 
     values: dict[str, Array]
@@ -190,6 +220,7 @@ class RunResult:
     seconds: float = 0.0
     rates: dict[str, float] = field(default_factory=dict)
     summaries: list[Any] = field(default_factory=list)
+    returned: list[dict[Hashable, ReturnedRows]] = field(default_factory=list)
 
 
 Activations = dict[str, list[Array]]

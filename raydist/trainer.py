@@ -209,7 +209,7 @@ class Trainer:
         It has a `prediction` column, or one for each named output, and the input's `keep` columns.
         The Dataset holds its own copy of the weights.
         """
-        from raydist.driver import prediction
+        from raydist.driver.prediction import dataset as prediction
 
         names = checks.list_of_instances(
             "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"

@@ -24,8 +24,10 @@ from raydist.messages import (
     HookCall,
     InputFn,
     ModelFactory,
+    NotTracedError,
     RunRequest,
     RunResult,
+    TraceWanted,
     UserCode,
     WorkerConfig,
     WorkerInfo,
@@ -37,6 +39,8 @@ from raydist.worker.worker import Worker
 # A worker's failure makes its peers fail too. After such a secondary failure, the driver waits this
 # long for the first cause.
 ECHO_SECS = 5.0
+# Workers that take longer than this for a tiny all-reduce are stuck in an earlier collective.
+TRIAL_SECS = 3.0
 
 
 class ActorGroup(WorkerGroup):
@@ -64,6 +68,7 @@ class ActorGroup(WorkerGroup):
         self._check = check
         self._timeouts = stalls.Timeouts(stall_secs)
         self._joining: dict[int, Any] = {}
+        self._has_failed_call = False
         try:
             described = self._gather("start", dict(enumerate(hosts)))
             gpu_ids = self._gather("start", dict(enumerate(gpus)))
@@ -204,6 +209,22 @@ class ActorGroup(WorkerGroup):
         self._joining = {}
         self._gather("join", joining)
 
+    def is_sound(self) -> bool:
+        """Returns whether all calls have succeeded, or else the workers can still all-reduce.
+
+        They can if all have failed at the same place, as on a mistake in the model.
+        """
+        if not self._has_failed_call or not self._actors:
+            return bool(self._actors)
+        trial = Worker.try_all_reduce.__name__, "float32", 1024
+        try:
+            refs = [actor.call.remote(*trial) for actor in self._actors]
+            replies = ray.get(refs, timeout=TRIAL_SECS)
+        except ray.exceptions.RayError:
+            return False
+        self._has_failed_call = not all(isinstance(each, tuple) and each[1] for each in replies)
+        return not self._has_failed_call
+
     def close(self) -> None:
         while self._actors and ray.is_initialized():
             ray.kill(self._actors.pop())
@@ -214,6 +235,12 @@ class ActorGroup(WorkerGroup):
         except WorkerLostError:
             # Why a process has died or frozen is often only in its log.
             connection.keep_logs()
+            self._has_failed_call = True
+            raise
+        except (TraceWanted, NotTracedError):
+            raise
+        except BaseException:
+            self._has_failed_call = True
             raise
 
     def _await_results(self, method: str, refs: Mapping[int, Any]) -> list[Any]:

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from ray import cloudpickle
 
-from raydist.errors import RaydistError, WorkerError, WorkerLostError, also_a, is_out_of_memory
+from raydist.errors import (
+    RaydistError,
+    WorkerError,
+    WorkerLostError,
+    also_a,
+    is_out_of_memory,
+    original_of,
+)
 from raydist.messages import NCCL_HELP, RING_BROKEN
 from raydist.util.redact import redacted
 
@@ -60,6 +67,14 @@ class CallerError:
     """Carries an exception that is no failure of the worker, for the driver to raise as it is."""
 
     error: BaseException
+
+
+def for_another_process(error: Exception) -> Failure:
+    """Returns one of the driver's exceptions as a `Failure`, with its message as it is."""
+    pickled = None
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(original_of(error))
+    return Failure(getattr(error, "rank", None) or 0, str(error), pickled)
 
 
 def capture(rank: int, error: Exception) -> Failure:

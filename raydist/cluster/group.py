@@ -20,7 +20,7 @@ SnapshotPlace = Literal["driver's memory", "own node", "second node", "driver's 
 
 
 class WorkerGroup(abc.ABC):
-    """A worker group is the workers that take steps together. Close it after any failed call.
+    """A worker group is the workers that take steps together. After a failed call, see `is_sound`.
 
     A group in the driver's process has no shards and no large snapshots, so it needs no
     `connect_peers`, `copy_out` or `relay`.
@@ -59,6 +59,10 @@ class WorkerGroup(abc.ABC):
     @abc.abstractmethod
     def end_hooks(self, call: HookCall) -> None:
         """Ends the hooks after an error, on the workers that still answer. It doesn't wait long."""
+
+    def is_sound(self) -> bool:
+        """Returns whether the workers can serve further calls, after an exception."""
+        return False
 
     @abc.abstractmethod
     def close(self) -> None: ...

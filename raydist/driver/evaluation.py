@@ -13,6 +13,7 @@ from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Saved, Store
 from raydist.config import Checkpoints
 from raydist.data.options import InputOptions
+from raydist.data.order import Cursor
 from raydist.data.replay import ReplayBuffer
 from raydist.driver import schedule
 from raydist.driver.executor import Executor
@@ -20,16 +21,33 @@ from raydist.driver.health import Times
 from raydist.driver.inputs import loaders
 from raydist.driver.inputs.loaders import Loader
 from raydist.driver.progress import TrainState
-from raydist.driver.runner import Runner
+from raydist.driver.runner import CompletedRun, Runner
 from raydist.driver.state import transfer
-from raydist.errors import CheckpointError, ConfigError
+from raydist.errors import CheckpointError, ConfigError, InputError
 from raydist.hooks.base import EvaluationHook
 from raydist.hooks.monitoring import BestMetric, value_of
-from raydist.messages import HookCall, Metrics
+from raydist.messages import TEST, HookCall, Metrics, StepKind
 from raydist.util.log import Waiting, logger
 from raydist.worker.worker import Worker
 
 _POLL_SECS = 1.0
+
+
+@dataclasses.dataclass
+class PassProgress:
+    """Records how far one pass over an input has come, so that it can go on after a failure.
+
+    Attributes:
+        cursor: The input's position, or `None` at its start.
+        sums: The total of each value that the steps report, weighted by their rows.
+    """
+
+    cursor: Cursor | None = None
+    steps: int = 0
+    rows: int = 0
+    sums: dict[str, float] = dataclasses.field(default_factory=dict)
+    scores: Metrics = dataclasses.field(default_factory=dict)
+    is_over: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +59,10 @@ class EvaluationOptions:
         check: Is called before each run, and raises if a signal has come.
         restores: Whether the workers' state is put back afterwards.
         on_open: Is given the opened input before any row is read.
+        kind: The step to take. With `PREDICT`, the pass is a prediction.
+        on_built: Is called once the workers have the model.
+        on_run: Is given each run, which counts as done only if this returns.
+        progress: Where an earlier attempt has got to. The pass keeps it up to date.
     """
 
     steps: int | None = None
@@ -48,6 +70,10 @@ class EvaluationOptions:
     hooks: Sequence[EvaluationHook] = ()
     restores: bool = True
     on_open: Callable[[loaders.Loader], object] = lambda loader: None
+    kind: StepKind = TEST
+    on_built: Callable[[], object] = lambda: None
+    on_run: Callable[[CompletedRun], object] = lambda run: None
+    progress: PassProgress | None = None
 
 
 def evaluate_live(
@@ -75,6 +101,7 @@ def evaluate(
 
     With `weights=None`, it scores the weights that the workers hold.
     """
+    progress = options.progress or PassProgress()
 
     def seek(loader: loaders.Loader) -> None:
         if loader.iterator.is_endless and options.steps is None:
@@ -83,52 +110,62 @@ def evaluate(
             )
         options.on_open(loader)
         start = loader.iterator.start
-        loader.batches.seek(start, executor.topology(), end_epoch=start.epoch + 1)
+        cursor = progress.cursor or start
+        if not loader.batches.seek(cursor, executor.topology(), end_epoch=start.epoch + 1):
+            raise InputError(
+                "A worker was lost, and the input can't go on from there, since it gives other rows "
+                "each time that it is read. Take any shuffling out of it, or give that a seed."
+            )
 
     is_live = weights is None
     with loaders.opened(
         executor, input, record, seek, training=False, may_release=not is_live
     ) as loader:
         group = executor.group
+        options.on_built()
         if options.restores:
             uses_averages = all(hook.uses_averages for hook in options.hooks)
             used = weights and transfer.delivered(group, weights.for_use())
             group.call(Worker.begin_evaluation, used, uses_averages)
         executor.set_up(HookCall(None, "", record.step, record.epoch, {}, tuple(group.workers)))
         executor.mark_written()
-        scores, rows = _run_batches(executor, loader.batches, options, is_live=is_live)
+        _run_batches(executor, loader.batches, options, progress, is_live=is_live)
         if options.restores:
             group.call(Worker.end_evaluation)
             executor.mark_written()
-        return {**scores, "step": record.step, "rows": rows}
+        return {**progress.scores, "step": record.step, "rows": progress.rows}
 
 
 def _run_batches(
-    executor: Executor, batches: ReplayBuffer, options: EvaluationOptions, *, is_live: bool
-) -> tuple[Metrics, int]:
-    """Runs the evaluation's steps and hooks, and returns the scores and the number of rows."""
-    runner = Runner(executor, batches, Times(), training=False)
+    executor: Executor,
+    batches: ReplayBuffer,
+    options: EvaluationOptions,
+    progress: PassProgress,
+    *,
+    is_live: bool,
+) -> None:
+    """Runs the pass's steps and hooks, from where `progress` stands."""
+    runner = Runner(executor, batches, Times(), options.kind)
     waiting = Waiting()
     trigger = schedule.Trigger([hook.every_steps for hook in options.hooks], None, 0)
-    done = 0
-    rows = 0
     epoch = batches.cursor.epoch
-    is_stopped = False
-    sums: dict[str, float] = {}
-    while batches.cursor.epoch == epoch and done != options.steps and not is_stopped:
+    while not progress.is_over:
         options.check()
         for hook in options.hooks:
-            hook.before_run(done)
+            hook.before_run(progress.steps)
         with executor.stepping("evaluate") if is_live else contextlib.nullcontext():
-            run = runner.run(done, [options.steps, trigger.next_step(done)])
-        done += len(run.sizes)
-        rows += int(run.sizes.sum())
-        sums = schedule.add_weighted(sums, run.result.values, run.sizes)
-        scores = {name: total / rows for name, total in sums.items()} | run.result.metrics
+            run = runner.run(progress.steps, [options.steps, trigger.next_step(progress.steps)])
+        options.on_run(run)
+        progress.cursor = run.end
+        progress.steps += len(run.sizes)
+        progress.rows += int(run.sizes.sum())
+        progress.sums = schedule.add_weighted(progress.sums, run.result.values, run.sizes)
+        means = {name: total / progress.rows for name, total in progress.sums.items()}
+        progress.scores = means | run.result.metrics
+        progress.is_over = run.end.epoch != epoch or progress.steps == options.steps
         for hook in options.hooks:
-            is_stopped |= bool(hook.after_run(done, scores))
-        waiting.tick(lambda: f"the evaluation, at batch {done}")  # noqa: B023
-    return scores, rows
+            progress.is_over |= bool(hook.after_run(progress.steps, progress.scores))
+        waiting.tick(lambda: f"the pass over the input, at batch {progress.steps}")
 
 
 def follow(

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -46,6 +47,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_all = weakref.WeakSet["Executor"]()
+
 
 class Executor:
     """Owns a job's group of workers, the model that they hold and the inputs that are open.
@@ -85,6 +88,10 @@ class Executor:
         self._in_use = False
         self._can_train = False
         self._is_set_up = False
+        self._lacks_values = False
+        self._has_lent = False
+        self._ray_job: object = None
+        _all.add(self)
 
     @property
     def version(self) -> int:
@@ -127,9 +134,26 @@ class Executor:
         """Limits the size of the next groups in this call. With `None`, the request decides it."""
         self._max_workers = most
 
+    def ask_for(self, request: ResourceRequest) -> None:
+        """Changes the resources that it asks for, unless it has some already."""
+        if not self._pool:
+            self.request = request
+
+    def pin_model_fn(self) -> None:
+        """Fixes the settings that `model_fn` reads, as they are now."""
+        self._model_fn.serialized()
+
     def use_sender(self, sender: "GraphSender") -> None:
-        """Has the workers take their steps as graphs from this process, as `fit` does."""
+        """Has the workers take their steps as graphs from this process, as `fit` does.
+
+        If they have this sender's model from an earlier call, they keep it, and get its new values.
+        """
+        if sender is not self._sender:
+            self.forget_model()
         self._sender = sender
+        self._lacks_values = True
+        self._loaded_checkpoint = None
+        self._logged.clear()
 
     @contextlib.contextmanager
     def using_factory(self, factory: ModelFactory) -> Iterator[None]:
@@ -165,25 +189,44 @@ class Executor:
 
     def start(self) -> WorkerGroup:
         """Returns the group of workers, and starts it first if there is none."""
+        if self._has_lent:
+            self.adopt_idle()
         if self._group is None:
-            idle_workers.close()
+            if self.request:
+                idle_workers.close()
             self._pool = self._pool or start_pool(self.request, self.recovery)
             self._group = self._pool.start(self._max_workers) if self._pool else LocalGroup()
+            self._ray_job = idle_workers.ray_job() if self._pool else None
             self._stragglers = StragglerDetector()
         return self._group
 
     def adopt_idle(self) -> None:
         """Takes over the workers that `leave_idle` has left, if they fit this executor."""
-        if self.request and (found := idle_workers.take(self._idle_key())):
+        self._has_lent = False
+        if self.request and not self._pool and (found := idle_workers.take(self._idle_key())):
             self._pool, self._group = found
+            self._ray_job = idle_workers.ray_job()
             self._stragglers = StragglerDetector()
 
+    def lend(self) -> None:
+        """Leaves the workers idle for others to use, and takes them back when it needs them."""
+        if self.has_workers and self.request:
+            self.leave_idle()
+            self._has_lent = True
+
     def leave_idle(self) -> None:
-        """Closes the executor, but leaves its workers running for a while, for the next `fit`."""
+        """Closes the executor, but leaves its workers running for a while, for the next call."""
+        self.drop_if_shut_down()
         if self._pool and self._group:
             idle_workers.keep(self._idle_key(), self._pool, self._group)
             self._pool = self._group = None
         self.close()
+
+    def drop_if_shut_down(self) -> None:
+        """Forgets workers that belong to a Ray job that has since been shut down."""
+        if self._pool and self._ray_job != idle_workers.ray_job():
+            self._group = None
+            self._release()
 
     def _idle_key(self) -> object:
         """Returns the options that two executors must share to use the same workers."""
@@ -194,7 +237,7 @@ class Executor:
     def in_use(self) -> Iterator[None]:
         """Reserves the executor for one call of the user's, such as `train`.
 
-        Any exception ends the workers, since they may then be out of step or stuck.
+        After an exception the workers have no model. They are ended if they may be stuck.
         """
         if self._in_use:
             raise ConfigError(
@@ -207,14 +250,23 @@ class Executor:
                 logger.info("something that model_fn reads has changed, so it is called again")
                 self.forget_model()
             yield
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self.tidy_after(error)
             raise
         finally:
             self._in_use = False
             self._max_workers = None
             self.datasets.end_call()
             self._model_fn.pause(watch=self._model is not None and not self.factory.is_live)
+
+    def tidy_after(self, error: BaseException) -> None:
+        """Drops the model and the inputs, and the workers too unless they are fit for more."""
+        is_users = isinstance(error, Exception) and not getattr(error, "is_out_of_memory", False)
+        if is_users and self._group and self._group.is_sound():
+            self.datasets.clear()
+            self.forget_model()
+        else:
+            self.close()
 
     def require_in_step(self, action: str) -> WorkerGroup:
         """Returns the group, or raises that `action` can't be done if its state is not known."""
@@ -243,13 +295,6 @@ class Executor:
         if self._group and request.accelerator == "TPU":
             devices = self._group.call(Worker.devices)[0]
         return Topology(workers, devices, self.factory.config.accumulate)
-
-    def free_gpus(self) -> int:
-        """Ends workers that hold GPUs, and returns how many GPUs each predictor may take."""
-        if not (self.request and self.request.accelerator == "GPU"):
-            return 0
-        self._release()
-        return 1
 
     def make_room_for_data(self, *, may_release: bool, then_start: bool) -> None:
         """Sees to it that a Ray Dataset finds CPUs to run on, or raises.
@@ -284,6 +329,7 @@ class Executor:
         reader = sender.reader(example.get()) if sender else None
         if self._model is not None and (not training or self._can_continue_training(record)):
             group.call(Worker.check_example, example, reader)
+            self._send_newer_values()
             return self._model
         self.forget_model()
         factory = dataclasses.replace(
@@ -306,7 +352,15 @@ class Executor:
             self.warn_once(note)
         self._model = model
         self._can_train = training
+        self._lacks_values = True
+        self._send_newer_values()
         return model
+
+    def _send_newer_values(self) -> None:
+        """Gives the workers the values that the caller's variables have taken since they were sent."""
+        if self._lacks_values and self._sender and self._sender.newer_values:
+            self.load_state_dict(self._sender.newer_values)
+        self._lacks_values = False
 
     def _can_continue_training(self, record: Record) -> bool:
         """Tells whether the workers' model was built for training, with the job's batch norm."""
@@ -330,12 +384,12 @@ class Executor:
     def run(self, request: RunRequest, rows: Sequence[RunShards]) -> RunResult:
         """Has the workers take a run of steps, and returns the chief's result.
 
-        Its times are those of the whole group. `rows` has each worker's shards, by rank.
+        Its times and `returned` are the whole group's. `rows` has each worker's shards, by rank.
         """
         group = self.group
         sender = self._sender
-        if sender and sender.take_if_outdated(request.training):
-            group.call(Worker.forget_step, request.training)
+        if sender and sender.take_if_outdated(request.kind):
+            group.call(Worker.forget_step, request.kind)
         if sender and sender.reset_keys and request.reset_metrics:
             totals = self.state_dict(sender.reset_keys)
             group.call(Worker.reset_metrics, sender.reset_metrics(totals))
@@ -366,6 +420,7 @@ class Executor:
             seconds=max(result.seconds for result in results),
             # The slowest worker waits for nobody, so its time is what the all-reduce itself takes.
             reducing=min(result.reducing for result in results),
+            returned=[rows for result in results for rows in result.returned],
         )
 
     def _with_traces(self, call: Callable[[], T]) -> T:
@@ -374,10 +429,10 @@ class Executor:
             try:
                 return call()
             except TraceWanted as wanted:
-                form, training = wanted.args
+                form, kind = wanted.args
             except NotTracedError as failed:
                 raise self._sender.error(*failed.args) from None
-            self.group.call(Worker.deliver, self._sender.trace(form, training))
+            self.group.call(Worker.deliver, self._sender.trace(form, kind))
         return call()
 
     def state_dict(self, keys: Sequence[str]) -> Arrays:
@@ -393,6 +448,11 @@ class Executor:
         """Sets variables on all workers, by key."""
         self._version += 1
         self.group.call(Worker.load_state_dict, transfer.within_reach(self.group, values))
+
+    def load_tables(self) -> None:
+        """Sends the sharded tables of the caller's model, which workers don't get with it."""
+        if self._sender and (tables := self._sender.first_values):
+            self.load_state_dict(transfer.relayed(self.group, tables))
 
     def call_hook(self, call: HookCall, *, chief_only: bool) -> list[HookReply]:
         """Calls a hook or a function of the scaffold on workers, and returns their replies.
@@ -462,6 +522,9 @@ class Executor:
 
     def close(self) -> None:
         """Closes the open inputs, ends the workers and frees their resources."""
+        if self._has_lent:
+            self._has_lent = False
+            idle_workers.close()
         self.datasets.clear()
         self._release()
 
@@ -472,6 +535,16 @@ class Executor:
         self._pool = None
         if pool:
             pool.close()
+
+
+def is_any_in_use() -> bool:
+    """Returns whether a call such as `fit` is under way in this process."""
+    return any(each._in_use for each in list(_all))
+
+
+def has_any_workers(but: Executor) -> bool:
+    """Returns whether another executor of this process has workers. Idle ones belong to none."""
+    return any(each._pool for each in list(_all) if each is not but)
 
 
 def start_pool(request: ResourceRequest | None, recovery: Recovery) -> "ActorPool | None":

@@ -40,6 +40,7 @@ from raydist.hooks import monitoring
 from raydist.hooks.base import Hook, SaveListener
 from raydist.hooks.callbacks import EpochCutShort
 from raydist.hooks.status import Status
+from raydist.messages import TRAIN
 from raydist.recipe.phases import TRAINING, Settings
 from raydist.util.log import logger
 from raydist.worker.worker import Worker
@@ -270,7 +271,7 @@ class TrainingLoop:
         state = self._state
         self._signals.is_deferred = False
         executor.limit_workers(self._stagger()[0])
-        if self._checkpointer.latest is None:
+        if self._checkpointer.latest is None and not executor.factory.is_live:
             executor.forget_model()
         opening = loaders.opened(
             executor, self._plan.input, state.record, self._seek, training=True
@@ -373,7 +374,7 @@ class TrainingLoop:
         elif state.record.cursor != saved_cursor:  # The input has had to start its epoch again.
             self._checkpointer.snapshot(state.record)
         self._signals.is_deferred = True
-        return Runner(executor, loader.batches, state.times, training=True)
+        return Runner(executor, loader.batches, state.times, TRAIN)
 
     def _apply_edited_settings(self) -> None:
         """Reports how the script differs from the job, and sets the variables that it has edited.

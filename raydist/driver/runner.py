@@ -1,4 +1,4 @@
-"""Has the workers take one run of steps after another, for training and for evaluation."""
+"""Has the workers take one run of steps after another, to train, evaluate or predict."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from raydist.driver import schedule
 from raydist.driver.executor import Executor
 from raydist.driver.health import Times
 from raydist.errors import NonFiniteError
-from raydist.messages import Metrics, RunRequest, RunResult, is_loss
+from raydist.messages import TEST, TRAIN, Metrics, RunRequest, RunResult, StepKind, is_loss
 from raydist.util.log import logger
 
 # After this many skipped steps in a row, the cause is not a bad batch, so the job stops.
@@ -54,12 +54,12 @@ class Runner:
     """Feeds one group of workers from one iterator, and sizes each run by the time of the last."""
 
     def __init__(
-        self, executor: Executor, batches: ReplayBuffer, times: Times, *, training: bool
+        self, executor: Executor, batches: ReplayBuffer, times: Times, kind: StepKind
     ) -> None:
         self._executor = executor
         self._batches = batches
         self._times = times
-        self._training = training
+        self._kind = kind
         self._skips_in_a_row = 0
         self._topology = executor.topology()
         self._pacer = schedule.RunPacer(
@@ -76,11 +76,11 @@ class Runner:
         steps = len(rows.sizes)
         started = time.monotonic()
         request = RunRequest(
-            training=self._training,
+            kind=self._kind,
             offset=rows.offset,
             steps=steps,
             step=step,
-            reset_metrics=start.position == 0,
+            reset_metrics=start.position == 0 and self._kind in (TRAIN, TEST),
             batch_size=rows.batch_size,
         )
         with (
@@ -96,7 +96,7 @@ class Runner:
                 times.move("communication", result.reducing)
                 times.move("hooks", max(seconds - result.seconds, 0))
         self._pacer.observe(steps, seconds)
-        if self._training:
+        if request.training:
             self._check_finite(result, step)
             if self._executor.factory.config.nonfinite == "continue":
                 result = dataclasses.replace(result, nonfinite=np.zeros(steps, bool))

@@ -18,7 +18,7 @@ from raydist.driver.recovery import with_recovery
 from raydist.driver.runner import Runner
 from raydist.driver.state import restore, warm_start
 from raydist.errors import ConfigError
-from raydist.messages import Activations, HookCall, Metrics, ModelFactory, is_loss
+from raydist.messages import TRAIN, Activations, HookCall, Metrics, ModelFactory, is_loss
 from raydist.worker.worker import Worker
 
 _TOLERANCE = 1e-5
@@ -184,7 +184,7 @@ class Verifier:
         executor.forget_model()
         with loaders.opened(executor, self.input, record, seek, training=True) as loader:
             start = self._load_start(executor, start, record)
-            runner = Runner(executor, loader.batches, Times(), training=True)
+            runner = Runner(executor, loader.batches, Times(), TRAIN)
             runs = []
             for step in range(record.step, record.step + steps):
                 if records_activations and step == record.step + steps - 1:

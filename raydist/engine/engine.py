@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,19 +22,23 @@ from raydist.engine.shipping.receiver import GraphReceiver
 from raydist.engine.state.model_state import ModelState
 from raydist.engine.state.pieces import PieceReader
 from raydist.engine.state.recording import recording_writes
+from raydist.engine.step import returning
 from raydist.engine.step.dry_run import dry_run
-from raydist.engine.step.loop import Loop
 from raydist.engine.step.loop_cache import LoopCache
 from raydist.engine.step.program import BatchForm, Program
+from raydist.engine.step.returning import ReturningLoop
 from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.step.update import Updater
 from raydist.messages import (
+    TEST,
+    TRAIN,
     Activations,
     HookReply,
     ModelFactory,
     ModelInfo,
     RunRequest,
     RunResult,
+    StepKind,
 )
 
 
@@ -79,13 +84,13 @@ class Engine:
         """Returns whether a loop is being traced or run for the first time, which may take long."""
         return self._loops.is_compiling or self._loops.count > self._loops_run
 
-    def _trace(self, form: BatchForm, training: bool) -> Program:
+    def _trace(self, form: BatchForm, kind: StepKind) -> Program:
         built = self.built
         replicas = built.replicas
         on_tpu = replicas.comm.fixed_shapes
         options = TraceOptions.of(built.resolved, built.factory, replicas.count, on_tpu=on_tpu)
         with built.seeds.in_use():
-            return Tracer(built.resolved, options)(form, training)
+            return Tracer(built.resolved, options)(form, kind)
 
     def fingerprint(self) -> dict[str, str]:
         """Describes what must be the same on all workers before any of them takes a step."""
@@ -106,7 +111,7 @@ class Engine:
         """Tries a custom step, so that it makes its variables, and describes the model."""
         built = self.built
         example = built.example
-        if built.resolved.is_custom:
+        if built.resolved.is_custom and not built.factory.predicts_from:
             staged = example.stage()
             with _hinting_at_batches(self._example):
                 dry_run(built, self._trace, self._loops, staged, training=self._training)
@@ -192,6 +197,8 @@ class Engine:
     def _run(self, request: RunRequest, staged: Staged) -> RunResult:
         # Planning may raise `TraceWanted`. The call is then repeated, so nothing may change before.
         planned = self._planned(request, staged)
+        if request.kind not in (TRAIN, TEST):
+            return self._run_returning(request, staged, planned)
         if request.reset_metrics:
             self.built.metrics.reset()
         waited = self._updater.waited
@@ -222,7 +229,28 @@ class Engine:
             summaries=summaries.take(),
         )
 
-    def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Loop, int, int]]:
+    def _run_returning(
+        self, request: RunRequest, staged: Staged, planned: list[tuple[ReturningLoop, int, int]]
+    ) -> RunResult:
+        """Takes steps that return tensors, and returns each local replica's rows of those."""
+        compiled = self._loops.count > self._loops_run
+        by_loop = [
+            loop(staged.rows, request.offset + done, steps, request.step)
+            for loop, done, steps in planned
+        ]
+        self._loops_run = self._loops.count
+        return RunResult(
+            {},
+            np.zeros(request.steps, bool),
+            {},
+            frozenset(staged.notes),
+            self._loops.programs.remark,
+            compiled=compiled,
+            summaries=summaries.take(),
+            returned=list(map(returning.joined, zip(*by_loop, strict=True))),
+        )
+
+    def _planned(self, request: RunRequest, staged: Staged) -> list[tuple[Any, int, int]]:
         """Returns the loops of a run, each with the steps that come before it and its own steps."""
         attributes = self.state.attributes
         planning = self._loops.for_run(request, staged)
@@ -236,9 +264,9 @@ class Engine:
         with attributes.as_traced(request.training):
             return list(planning)
 
-    def forget_step(self, training: bool) -> None:
+    def forget_step(self, kind: StepKind) -> None:
         """Drops a step that the caller of `fit` has traced, so that it is asked for again."""
-        self.delivered.forget(training)
+        self.delivered.forget(kind)
         self._loops.forget()
 
     def refresh(self) -> None:

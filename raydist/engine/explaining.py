@@ -23,7 +23,7 @@ from raydist.engine.step.program_cache import ProgramCache
 from raydist.engine.step.tracing import TraceOptions, Tracer
 from raydist.engine.types import KerasModel
 from raydist.errors import ConfigError, InputError, ModelError
-from raydist.messages import InputFn, ModelFactory
+from raydist.messages import TRAIN, InputFn, ModelFactory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,9 +83,9 @@ def explain(
             programs = ProgramCache(Tracer(resolved, options), layout)
             measured = np.array([list(itertools.chain(*shapes))])
             found, (at,) = programs.choose(
-                form, True, np.array([first.rows]), first.rows, lambda: measured
+                form, TRAIN, np.array([first.rows]), first.rows, lambda: measured
             )
-            partition = programs.partition(found[at], True)
+            partition = programs.partition(found[at], TRAIN)
     finally:
         model_fn.close()
     sizes = {}

@@ -1,40 +1,23 @@
 """Keeps a copy of the job's model in the driver, for callbacks and hooks to read and change."""
 
 import contextlib
-import contextvars
 import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.state import Arrays
-from raydist.engine.comm import copies
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras_compat
 from raydist.engine.inputs.batches import unpacked
 from raydist.engine.model import build, retracing, variables
 from raydist.engine.model.attributes import Attributes, AttributeValues, with_weights
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.types import Variable
+from raydist.engine.watched import WatchedVariables
 from raydist.errors import ModelError
 from raydist.messages import ModelFactory, ModelInfo
-
-_is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
-
-
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """Turns off the fetching of variables for this thread, during the block.
-
-    Tracing a step uses every variable, but needs none of their values.
-    """
-    token = _is_unwatched.set(True)
-    try:
-        yield
-    finally:
-        _is_unwatched.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +40,7 @@ class ModelChanges:
         return bool(self.values or self.attributes or self.remade)
 
 
-class Mirror:
+class Mirror(WatchedVariables):
     """Holds a model in the driver whose variables are fetched from the workers on first use.
 
     Args:
@@ -71,7 +54,6 @@ class Mirror:
         self._resolved = resolved
         self.model = resolved.model
         self._optimizer = resolved.model.optimizer
-        self._fetch = fetch
         self.is_eager = resolved.follows_keras and (factory.config.eager or self.model.run_eagerly)
         self._tracker = self._loss_tracker()
         self._variables = variables.Variables(resolved)
@@ -86,8 +68,8 @@ class Mirror:
             self._attributes.mark_built()
             self.set_attributes({})
         paired = _by_worker_key(self._variables, info)
-        self._by_key = {key: copies.backing(variable) for key, variable in paired.items()}
-        self._keys = list(self._by_key)
+        super().__init__(paired, fetch)
+        self.forget()
         self._seeds = {f"extra:{path}" for path in resolved.reached.seeds}
         # `Normalization` computes from copies of its weights.
         self._constants = [
@@ -97,24 +79,12 @@ class Mirror:
             for key, variable in self._by_key.items()
             if any(variable is weight.value for weight in layer.weights)
         ]
-        # The values that were fetched, and that the workers still have.
-        self._fetched: Arrays = {}
-        # The keys used in the current `recording_changes` block, or `None` outside of one.
-        self._used: set[str] | None = None
+        self._is_recording = False
         self._used_by_data: set[str] = set()
-        self._misses = 0
-        self._is_busy = False
-        self._lock = threading.RLock()
         if self._constants:
-            self._load(self._constants)
+            self.fetch(self._constants)
             build.refresh_constants(resolved)
-        self._watching = contextlib.ExitStack()
-        self._watching.enter_context(tf_compat.watching(list(self._by_key.values()), self._on_use))
-
-    def forget(self) -> None:
-        """Drops the fetched values, since the workers' state has changed."""
-        self._fetched = {}
-        self._misses = 0
+        self.watch()
 
     def set_attributes(self, changes: AttributeValues) -> None:
         """Sets the model's plain attributes from the workers' changes since the build."""
@@ -127,23 +97,18 @@ class Mirror:
         """Lets the caller use the model, and yields a record that is filled in afterwards."""
         changes = ModelChanges()
         trainable = variables.trainable(self._variables)
-        self._load([key for key in self._used_by_data.copy() if key not in self._fetched])
+        self.fetch(self._used_by_data.copy())
         self._thread = threading.get_ident()
-        used = set[str]()
-        self._used = used
+        self._used.clear()
+        self._is_recording = True
         try:
             yield changes
         finally:
             with self._lock:
-                self._used = None
+                self._is_recording = False
         if self.model.optimizer is not self._optimizer or self._loss_tracker() is not self._tracker:
             raise ModelError("A callback has compiled the model anew. Call fit again for that.")
-        with self._busy():
-            for key in sorted(used):
-                value = np.asarray(self._by_key[key].numpy())
-                if value.tobytes() != self._fetched[key].tobytes():
-                    changes.values[key] = value
-                    self._fetched[key] = value
+        changes.values.update(self.take_changes())
         if not self._resolved.is_live:
             changes.remade.extend(self._take_remade_steps())
             changes.attributes.update(self._attributes.changed_since(self._workers_attributes))
@@ -170,67 +135,24 @@ class Mirror:
                 "a new model_dir with warm_start= set to this one."
             )
 
-    def fetch_all(self) -> None:
-        """Fetches every variable that is out of date."""
-        self._load([key for key in self._keys if key not in self._fetched])
-
-    def close(self) -> None:
-        """Stops watching the variables, which leaves an ordinary model."""
-        self._watching.close()
-
     def _loss_tracker(self) -> object:
         """Returns Keras's loss tracker, which reveals a recompile: each makes a new one."""
         return keras_compat.loss_tracker(self.model) if self.model.compiled else None
 
-    def _on_use(self, index: int) -> None:
-        """Fetches the variable at `index` if need be, just before it is read or written.
+    def _on_use(self, key: str) -> None:
+        """Fetches a variable if need be, unless it is the data that uses it.
 
         Outside `recording_changes` only the data uses variables. Those are noted, and are fetched
         whenever a block begins.
         """
-        key = self._keys[index]
-        with self._lock:
-            if self._is_busy or _is_unwatched.get():
-                return
-            # If the data draws from one of the model's seed generators, a fetch would reset it.
-            if key in self._seeds and (self._used is None or threading.get_ident() != self._thread):
-                return
-            if self._used is None:
-                self._used_by_data.add(key)
-                return
-            if key not in self._fetched:
-                self._load([key, *self._keys_to_prefetch(index)])
-            self._used.add(key)
-
-    def _keys_to_prefetch(self, index: int) -> list[str]:
-        """Returns the keys of the next variables in the same group, to prefetch them.
-
-        Code that uses several variables tends to use the rest too, so the number doubles with each
-        miss.
-        """
-        self._misses += 1
-        group = self._keys[index].partition(":")[0]
-        stale = [
-            k for k in self._keys[index + 1 :] if k.startswith(group) and k not in self._fetched
-        ]
-        return stale[: 2**self._misses // 8]
-
-    def _load(self, keys: Sequence[str]) -> None:
-        if keys:
-            with self._busy(), tf.init_scope():
-                for key, value in self._fetch(keys).items():
-                    self._by_key[key].assign(value)
-                    self._fetched[key] = value
-
-    @contextlib.contextmanager
-    def _busy(self) -> Iterator[None]:
-        """Keeps the mirror's own reads and writes from counting as uses."""
-        with self._lock:
-            self._is_busy = True
-            try:
-                yield
-            finally:
-                self._is_busy = False
+        is_callback = self._is_recording and threading.get_ident() == self._thread
+        # If the data draws from one of the model's seed generators, a fetch would reset it.
+        if key in self._seeds and not is_callback:
+            return
+        if self._is_recording:
+            super()._on_use(key)
+        else:
+            self._used_by_data.add(key)
 
 
 def _resolve(factory: ModelFactory, info: ModelInfo) -> ResolvedSpec:

@@ -1,4 +1,4 @@
-"""Makes predictions from a checkpoint, with no strategy: for `predict`, and as a signature.
+"""Makes the default signature of an export.
 
 A signature prepares a request's tensors as training prepared its rows. A tensor can't hold a null,
 so a request marks a missing value (a gap) with NaN, with "", or with one of the words that meant a
@@ -11,79 +11,41 @@ import functools
 import keyword
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from raydist.checkpoint.record import Preparation
-from raydist.data.schema import Column, Schema, Shard
+from raydist.data.schema import Column, Schema
 from raydist.engine.comm.replicas import Replicas
-from raydist.engine.compat import keras_compat
-from raydist.engine.compat.keras_compat import overrides
 from raydist.engine.inputs.batches import (
     BatchLocation,
     BatchReader,
     ReadyBatch,
     rows_in,
-    whole_batches,
 )
 from raydist.engine.inputs.binding import Binding
-from raydist.engine.inputs.converters import DENSE, RAGGED, FeatureConverter, output_names
-from raydist.engine.inputs.epochs import first_epoch
+from raydist.engine.inputs.converters import DENSE, RAGGED, FeatureConverter
 from raydist.engine.inputs.staging import Stager
-from raydist.engine.model.resolved import ResolvedSpec, as_python
+from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.step import predictions
 from raydist.engine.step.batch import Batch
-from raydist.engine.types import Array, Function, Nest, Tensor, TfFunction
-from raydist.errors import ModelError
-from raydist.messages import InputFn
+from raydist.engine.types import Nest, Tensor, TfFunction
 from raydist.util.log import logger
 
-Predictions = dict[str, Array]
 TensorColumns = dict[str, Tensor]
 
 
 class Predictor:
-    """Computes a model's predictions, or those of its `predict_step`, as named columns."""
+    """Computes a model's predictions from a request's tensors, as named columns."""
 
     def __init__(self, resolved: ResolvedSpec, step: int, *, eager: bool) -> None:
-        self._model = resolved.model
-        self._step_fn = resolved.spec.predict_step
-        if self._step_fn is None and self._model is None:
-            raise ModelError(
-                "There is no model. Say what to predict with raydist.ModelSpec(predict_step=...)."
-            )
-        self._stager = Stager(self._model, Replicas(), resolved.is_custom)
+        predictions.check_predicts(resolved)
+        self._resolved = resolved
+        self._stager = Stager(resolved.model, Replicas(), resolved.is_custom)
         self._step = step
-        self._eager = eager
-        self._functions: dict[Schema, Function] = {}
-
-    def predict(self, shard: Shard) -> Iterator[Predictions]:
-        """Yields the predictions for each batch of a shard."""
-        if shard.schema not in self._functions:
-            binding = self._stager.reader(shard.schema)
-            binding.check(shard)
-            self._functions[shard.schema] = self._compiled(
-                lambda packed, *span: self._columns(binding, packed, BatchLocation(*span)),
-                input_signature=[binding.signature, *[tf.TensorSpec((), tf.int32)] * 3],
-            )
-        function = self._functions[shard.schema]
-        (packed,) = self._stager.stage(shard).rows.packed
-        for span in map(BatchLocation, *whole_batches(shard.slices)):
-            yield _as_arrays(function(packed, *map(tf.constant, span)), span.stop - span.start)
-
-    def predict_pipeline(self, source: InputFn, keep: Sequence[str]) -> Iterator[Predictions]:
-        """Yields the predictions for each batch of an `input_fn`, with the features in `keep`."""
-        function = self._compiled(lambda x: self._of_batch(x, x), reduce_retracing=True)
-        for element in first_epoch(source):
-            features = element[0] if isinstance(element, tuple) else element
-            if keep and not (isinstance(features, Mapping) and set(keep) <= set(features)):
-                raise ModelError(
-                    "To keep columns, the input_fn must yield a dict of features that has them."
-                )
-            kept = {name: features[name] for name in keep}
-            yield _as_arrays(function(features) | kept, int(rows_in(features)))
 
     def bind(self, columns: Sequence[Column]) -> Binding:
         """Matches the columns that the job was trained on to the model."""
@@ -124,52 +86,15 @@ class Predictor:
 
         return tf.function(serve, signature, autograph=False)
 
-    def _compiled(self, fn: Function, **options: object) -> Function:
-        return fn if self._eager else tf.function(fn, autograph=False, **options)
-
     def _of_batch(
         self, inputs: Nest, features: Nest, source: BatchReader | None = None
     ) -> TensorColumns:
-        span = BatchLocation(0, 0, tf.cast(rows_in(features), tf.int32))
-        return self._columns(ReadyBatch(source), ((inputs, None, None), features), span)
-
-    def _columns(self, reader: BatchReader, packed: Nest, span: BatchLocation) -> TensorColumns:
-        """Predicts one batch, and names each of the outputs."""
-        size = span.stop - span.start
+        size = tf.cast(rows_in(features), tf.int32)
+        packed = (inputs, None, None), features
+        span = BatchLocation(0, 0, size)
         step = tf.constant(self._step, tf.int64)
-        batch = Batch(reader, packed, span, size, size, tf.constant(0), step, training=False)
-        if self._step_fn:
-            result = as_python(self._step_fn, eager=tf.executing_eagerly())(batch)
-            if not isinstance(result, Mapping):
-                raise ModelError(f"predict_step must return a dict of columns; got {result!r:.80}.")
-            return dict(result)
-        if is_own := overrides(self._model, "predict_step"):
-            predict_step = as_python(self._model.predict_step, eager=tf.executing_eagerly())
-            outputs = predict_step(keras.utils.pack_x_y_sample_weight(batch.inputs))
-        else:
-            outputs = keras_compat.call(self._model, batch.inputs, training=False)
-        if not keras.tree.is_nested(outputs):
-            return {"prediction": outputs}
-        names = None if is_own else output_names(self._model)
-        if not names:
-            names = [
-                "_".join(map(str, path if isinstance(path[0], str) else ("prediction", *path)))
-                for path, _ in keras.tree.flatten_with_path(outputs)
-            ]
-        return dict(zip(keras.tree.flatten(names), keras.tree.flatten(outputs), strict=True))
-
-
-def _as_arrays(columns: TensorColumns, rows: int) -> Predictions:
-    result = {}
-    for name, value in columns.items():
-        value = tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value
-        array = np.asarray(value.numpy())
-        result[name] = array
-        if array.shape[:1] != (rows,):
-            raise ModelError(
-                f"The prediction {name!r} has shape {array.shape}, but its batch has {rows} rows."
-            )
-    return result
+        batch = Batch(ReadyBatch(source), packed, span, size, size, tf.constant(0), step, False)
+        return predictions.columns_of(self._resolved, batch)
 
 
 def input_names(columns: Sequence[str]) -> list[str]:

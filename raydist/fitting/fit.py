@@ -146,7 +146,7 @@ def fit(
                 stack.callback(iterator.close)
         preview = data.preview(input, model, config.seed, job.first_record(input))
         params = {"verbose": verbose, "epochs": epochs, "steps": preview.steps}
-        hook = KerasCallbacks(protocol.callback_list(callbacks, model, **params))
+        hook = KerasCallbacks(protocol.callback_list(callbacks, model, params))
         epoch_range = range(initial_epoch, epochs)
         job.fit(FitArguments(input, preview.first_batch, validation, hook, hooks, epoch_range))
     return model.history

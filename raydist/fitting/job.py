@@ -2,11 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from raydist import serialization
 from raydist.checkpoint import hook_state
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.store import Saved, Store
@@ -21,9 +19,11 @@ from raydist.errors import CheckpointError, WorkerLostError
 from raydist.fitting import data, earlier_calls
 from raydist.fitting.call import FitCall, FitRecord
 from raydist.fitting.earlier_calls import Folder
+from raydist.fitting.resident import Resident
 from raydist.hooks import Hook
 from raydist.hooks.callbacks import FIT_STATE_NAME, KerasCallbacks, Position
 from raydist.input import Input
+from raydist.messages import TRAIN
 from raydist.recipe import code
 from raydist.recipe.phases import TRAINING
 from raydist.util import checks
@@ -66,48 +66,17 @@ class FitJob:
         checkpoints: Checkpoints,
         recovery: Recovery,
     ) -> None:
-        from raydist.engine import live
-
         checks.instance("checkpoints", checkpoints, Checkpoints, "raydist.Checkpoints")
-        if live.is_eager(model, config):
-            if scaling is not None:
-                logger.warning(
-                    "an eager model has no graph to send to workers, so fit trains it in this "
-                    "process. To use them, leave out run_eagerly=True and Config(eager=True)"
-                )
-                scaling = None
-                recovery = Recovery()
-            config = dataclasses.replace(config, eager=True)
         self._model = model
-        self._live = live.LiveModel(model)
         self._folder = folder
         self._policy = checkpoints
         self._arguments: dict[str, str] = {}
-        has_auto_xla = live.may_have_auto_xla(model)
-        self._executor = launch.build_executor(
-            functools.partial(self._live),
-            None,
-            scaling,
-            config,
-            recovery,
-            is_live=True,
-            has_auto_xla=has_auto_xla,
-        )
         self._store = Store(folder.path, checkpoints)
         self._saved = self._store.newest()
         self._stored = _stored_call(self._saved, folder) if self._saved else None
-        self._executor.adopt_idle()
-        request = self._executor.request
-        if has_auto_xla and request and request.workers * request.devices > 1:
-            logger.info(
-                "jit_compile is left out, as Keras leaves out its default on several replicas. To "
-                "ask for it, use a Trainer"
-            )
-        if getattr(scaling, "use_gpu", False) and live.takes_all_gpu_memory():
-            logger.warning(
-                "TensorFlow may have taken all GPU memory in this process, and left none for workers "
-                "on this machine. Import raydist before making the model"
-            )
+        self._resident = Resident.of(model, TRAIN, scaling, config, recovery)
+        self._live = self._resident.live
+        self._executor = self._resident.executor
 
     def start_workers(self) -> None:
         """Starts the workers early, so that they import TensorFlow while the model is traced."""
@@ -161,7 +130,7 @@ class FitJob:
 
     def close(self) -> None:
         """Leaves the workers running for a while, for the next call of `fit`."""
-        self._executor.leave_idle()
+        self._resident.keep()
 
     def _describe(self, arguments: FitArguments) -> earlier_calls.ModelDescription:
         """Describes the call, to compare it with a stored one. With no `model_dir` it is empty."""
@@ -263,9 +232,7 @@ class FitJob:
             self.call.record.set_before_build = live.attributes.changed_since(attributes)
             live.build(arguments.first_batch(), validates=bool(arguments.validation))
         self._saved = None  # Its arrays may be large.
-        request = self._executor.request
-        accelerator = request.accelerator if request else None
-        self._executor.use_sender(live.source(self.call.version_of, accelerator, serialize))
+        self._resident.send(self.call.version_of)
         return True
 
     def _train(self, arguments: FitArguments) -> None:
@@ -301,11 +268,6 @@ class FitJob:
         if validation and validation.pass_of and (passes := validation.pass_of(epochs)):
             validation.begin(passes - 1)
             validation.end(passes - 1)
-
-
-def serialize(value: object, reduce: Callable[[object], Any]) -> Callable[[], Any]:
-    """Pickles a value for the engine, which may not import Ray's pickler."""
-    return serialization.serialize(value, "", reduce).open
 
 
 def _stored_call(saved: Saved, folder: Folder) -> tuple[Position, FitRecord]:

@@ -230,7 +230,7 @@ class KerasCallbacks(Hook):
         step, index = self._evaluated
         index = index + 1 if step == context.step else 0
         self._evaluated = context.step, index
-        return _TestEvents(
+        return BatchEvents(
             send=functools.partial(self._send_test, context, index),
             every_steps=self._stride if self._on_test_batch else None,
             uses_averages=not any(self._keras.is_a(x, "SwapEMAWeights") for x in self.callbacks),
@@ -473,7 +473,7 @@ def _undone_if_lost(callback: Any) -> Iterator[None]:
         raise
 
 
-class _TestEvents(EvaluationHook):
+class BatchEvents(EvaluationHook):
     """Sends the callbacks the events of one evaluation, and with `every_steps` of its batches."""
 
     def __init__(

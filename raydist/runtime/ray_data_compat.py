@@ -39,10 +39,23 @@ _CONSTRAINTS = ("num_gpus", "resources", "memory", "accelerator_type", "label_se
 MapBlocks = Callable[[Iterator[Any], int], Iterator[Any]]
 """Takes the blocks of a task and the task's number, and yields blocks."""
 
-# Errors are raised to the user, so Ray Data's log of them stays in its files.
+_QUIET_NAME = "predictions"
+
+
+def _is_shown(record: logging.LogRecord) -> bool:
+    """Returns whether a line of Ray Data's log goes to the console as well as to its files.
+
+    Errors of raydist's own executions are raised to the user, and predictions have a progress bar.
+    """
+    if record.threadName == THREAD_NAME:
+        return False
+    is_quiet = f"{_QUIET_NAME}_" in f"{record.threadName} {record.getMessage()}"
+    return not is_quiet or record.levelno >= logging.WARNING
+
+
 for _handler in logging.getLogger("ray.data").handlers:
     if _handler.name == "console":
-        _handler.addFilter(lambda record: record.threadName != THREAD_NAME)
+        _handler.addFilter(_is_shown)
 
 
 class Cluster(Protocol):
@@ -295,6 +308,14 @@ def _step(fn: MapBlocks) -> BlockMapTransformFn:
     return BlockMapTransformFn(
         lambda blocks, task: fn(iter(blocks), task.task_idx), disable_block_shaping=True
     )
+
+
+def quieted(dataset: Any, *, has_bar: bool) -> Any:
+    """Has a Dataset and those made from it log only warnings, and show one progress bar or none."""
+    dataset.set_name(_QUIET_NAME)
+    dataset.context.enable_progress_bars &= has_bar
+    dataset.context.enable_operator_progress_bars = False
+    return dataset
 
 
 def with_own_context(dataset: Any) -> Any:

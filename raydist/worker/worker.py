@@ -28,6 +28,7 @@ from raydist.messages import (
     Pulled,
     RunRequest,
     RunResult,
+    StepKind,
     UserCode,
     WarmStartTarget,
     WorkerConfig,
@@ -168,8 +169,8 @@ class Worker:
         """Passes the caller's changes on to the Python functions that the steps of `fit` call."""
         self._engine.delivered.set_for_python(changes)
 
-    def forget_step(self, training: bool) -> None:
-        self._engine.forget_step(training)
+    def forget_step(self, kind: StepKind) -> None:
+        self._engine.forget_step(kind)
 
     def reset_metrics(self, values: Mapping[str, StateValue]) -> None:
         """Resets the metrics of `fit`, given the values that the caller's own reset has left."""

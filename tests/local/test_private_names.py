@@ -284,7 +284,8 @@ PRIVATE = {
     },
     "engine.compat.keras_compat": {
         "model": "_loss_tracker _compile_loss _compile_metrics _symbolic_build _compute_loss "
-        "_call_has_training_arg _initial_epoch _should_eval",
+        "_call_has_training_arg _initial_epoch _should_eval _get_metrics_result_or_logs "
+        "_flatten_metrics_in_order",
         "functional model": "_nodes_by_depth",
         "layer": "_seed_generators _trainable_variables _non_trainable_variables _metrics "
         "_flatten_layers _losses _trainable _outbound_nodes",

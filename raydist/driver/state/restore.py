@@ -43,8 +43,7 @@ def begin(
 
     Returns the chief's checksums from before those two.
     """
-    if executor.sender and (values := executor.sender.first_values):
-        executor.load_state_dict(transfer.relayed(executor.group, values))
+    executor.load_tables()
     as_built = _agree_on_first_state(executor)
     if start:
         warm_start.apply(start, weights, executor)

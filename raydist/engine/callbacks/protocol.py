@@ -14,14 +14,16 @@ backed_up_epochs = keras_compat.backed_up_epochs
 
 _TRAIN = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST = ("on_test_batch_begin", "on_test_batch_end")
+_PREDICT = ("on_predict_batch_begin", "on_predict_batch_end")
 
 
-def callback_list(callbacks: Any, model: KerasModel, **params: Any) -> list[Callback]:
-    """Returns the callbacks of one call of `fit`, with Keras's `History` and progress bar added."""
+def callback_list(
+    callbacks: Any, model: KerasModel, params: Mapping[str, Any], *, add_history: bool = True
+) -> list[Callback]:
+    """Returns the callbacks of one call, with Keras's progress bar and its `History` added."""
     if not isinstance(callbacks, keras.callbacks.CallbackList):
-        callbacks = keras.callbacks.CallbackList(
-            callbacks, add_history=True, add_progbar=params["verbose"] != 0, model=model, **params
-        )
+        has_bar = params["verbose"] != 0
+        callbacks = keras.callbacks.CallbackList(callbacks, add_history, has_bar, model, **params)
     return list(callbacks.callbacks)
 
 
@@ -32,10 +34,15 @@ def is_a(callback: Callback, *names: str) -> bool:
 
 def acting_on_batches(callbacks: Iterable[Callback], *, training: bool) -> list[Callback]:
     """Returns the callbacks that need the events of each training or evaluation batch."""
-    return [each for each in callbacks if _acts_on_batches(each, training=training)]
+    return [each for each in callbacks if _acts_on_batches(each, _TRAIN if training else _TEST)]
 
 
-def _acts_on_batches(callback: Callback, *, training: bool) -> bool:
+def acting_on_predictions(callbacks: Iterable[Callback]) -> list[Callback]:
+    """Returns the callbacks that need the events of each batch of `predict`."""
+    return [each for each in callbacks if _acts_on_batches(each, _PREDICT)]
+
+
+def _acts_on_batches(callback: Callback, methods: Iterable[str]) -> bool:
     """Returns whether the callback has a method for batches that does anything.
 
     Some of Keras's own callbacks have such methods, which do nothing with their settings.
@@ -52,7 +59,7 @@ def _acts_on_batches(callback: Callback, *, training: bool) -> bool:
         idle = kinds.ProgbarLogger
     return any(
         getattr(getattr(callback, name), "__func__", None) is not getattr(idle, name)
-        for name in (_TRAIN if training else _TEST)
+        for name in methods
     )
 
 

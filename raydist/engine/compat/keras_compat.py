@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras.src.backend.common import global_state, masking
+from keras.src.backend.tensorflow import trainer as tf_trainer
 from keras.src.losses import loss as loss_module
 from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
@@ -37,6 +38,7 @@ apply_mask = loss_module.apply_mask
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 global_seed_generator = seed_generator.global_seed_generator
+concat_batches = tf_trainer.potentially_ragged_concat
 Saveable = KerasSaveable
 _VERSION = tuple(map(int, keras.version().split(".")[:2]))
 # The prefixes of TensorFlow's tracking attributes. `_self_` alone would match `_self_attention`.
@@ -303,6 +305,16 @@ def patched_model_method(name: str, call: Function) -> Iterator[None]:
         for library in filter(None, (keras, keras2_compat.library())):
             stack.enter_context(patched(library.Model, name, call, this_thread=True))
         yield
+
+
+def as_evaluate_logs(model: KerasModel, logs: dict[str, Any]) -> dict[str, Any]:
+    """Returns a last step's logs as `evaluate` ends with them: the metrics' results, if they match."""
+    return dict(python_utils.pythonify_logs(model._get_metrics_result_or_logs(logs)))
+
+
+def in_order_of_metrics(model: KerasModel, logs: dict[str, Any]) -> Any:
+    """Returns logs as the list, or the one number, that `evaluate` returns."""
+    return model._flatten_metrics_in_order(logs)
 
 
 def logs_only_epochs(board: keras.callbacks.TensorBoard) -> bool:

@@ -13,11 +13,12 @@ from raydist.engine.model import adapted, reachable, structure
 from raydist.engine.partition import random_ops
 from raydist.engine.types import Layer, Metric, Optimizer, Variable
 from raydist.errors import InputError, ModelError
+from raydist.messages import PREDICT, TEST, TRAIN, StepKind
 from raydist.spec import ModelSpec, StepFn
 
 T = TypeVar("T")
-# As in Keras, a model's draws go on from one call of `fit` to the next.
-_DRAWS = weakref.WeakKeyDictionary[keras.Model, Variable]()
+# As in Keras, a model's draws go on from one call to the next. Its `predict_function` has its own.
+_DRAWS = weakref.WeakKeyDictionary[object, Variable]()
 
 
 class ResolvedSpec:
@@ -31,11 +32,20 @@ class ResolvedSpec:
         is_custom: Whether the spec has a loss or a step function.
         is_live: Whether the model is the caller's own, or a proxy of that, and so built already.
         follows_keras: Whether it was written for Keras's `fit`: it is live, or has its own step.
+        use: The kind of step that a live model is taken for, or `None` if there is no model.
     """
 
+    use: StepKind | None
+
     def __init__(
-        self, returned: object, *, is_live: bool = False, given_layers: Sequence[Layer] = ()
+        self,
+        returned: object,
+        *,
+        is_live: bool = False,
+        use: StepKind = TRAIN,
+        given_layers: Sequence[Layer] = (),
     ) -> None:
+        self.use = use
         self.returned = returned
         self._given_layers = given_layers
         self.is_live = is_live
@@ -57,9 +67,7 @@ class ResolvedSpec:
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.follows_keras = is_live or self.has_own_step(training=True)
         self.optimizers: dict[str, Optimizer] = {}
-        if is_live and model not in _DRAWS:
-            _DRAWS[model] = random_ops.new_counters()
-        self.draws = _DRAWS[model] if is_live else random_ops.new_counters()
+        self.draws = _live_draws(model, use) if is_live else random_ops.new_counters()
         self.search()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):
@@ -204,6 +212,8 @@ class ResolvedSpec:
     def refuse_unlabelled(self, fix: str) -> None:
         """Raises an error that ends in `fix`, if the compiled loss needs labels."""
         model = self.model
+        if self.use not in (TRAIN, TEST):
+            return
         has_loss = self.uses_compiled_loss(training=True) and keras_compat.has_compiled_loss(model)
         if has_loss and not overrides(model, "compute_loss"):
             raise InputError(
@@ -213,6 +223,9 @@ class ResolvedSpec:
     def _find_optimizers(self) -> dict[str, Optimizer]:
         spec = self.spec
         model = self.model
+        # Its state may be twice the weights, and Keras's own evaluation and prediction need none.
+        if self.use != TRAIN and not overrides(model, f"{self.use}_step"):
+            return {}
         given = {} if spec.optimizer is None else dict(_members("", spec.optimizer))
         compiled = getattr(model, "optimizer", None)
         if not given and compiled is not None:
@@ -232,6 +245,16 @@ class ResolvedSpec:
             found = self.reached.optimizers.items()
             given |= {path.removeprefix("model."): each for path, each in found}
         return dict({id(value): (name, value) for name, value in given.items()}.values())
+
+
+def _live_draws(model: keras.Model, use: StepKind) -> Variable:
+    owner = model
+    if use == PREDICT:
+        model.make_predict_function()
+        owner = model.predict_function
+    if owner not in _DRAWS:
+        _DRAWS[owner] = random_ops.new_counters()
+    return _DRAWS[owner]
 
 
 def unique(items: Iterable[T]) -> list[T]:

@@ -39,7 +39,8 @@ class Origins:
 class Lowering:
     """Builds a replica's graph, and reshards each tensor that isn't placed as an op needs it.
 
-    The new graph's outputs are that replica's terms of the original outputs.
+    The new graph's outputs are that replica's terms of the original outputs. With `returns_rows`
+    they are its rows of them, so that the replicas' outputs, joined in order, are the originals.
 
     Args:
         sharded_inputs: The inputs that come sharded, by the global length of their first axis.
@@ -58,6 +59,8 @@ class Lowering:
         layout: Layout,
         sharded_inputs: dict[Size, ShardedInput],
         aggregated: Mapping[int, str],
+        *,
+        returns_rows: bool = False,
     ) -> None:
         self._known = known
         self._plan = plan
@@ -79,11 +82,14 @@ class Lowering:
         is_even = min(layout.replicas, layout.microbatches) > 1 and any(
             node.op == "group_sum" and node.attrs["spans_replicas"] for node in graph.walk()
         )
+        self._is_even = is_even
         self._splitter = RowSplitter(builder, layout, sharded_inputs, is_even=is_even)
         self.graph = builder.top
         self.graph.inputs = list(map(self._input, graph.inputs))
         self._lower(graph)
-        self.graph.outputs = list(map(self._term, graph.outputs))
+        self.graph.outputs = list(
+            map(self._own_rows if returns_rows else self._term, graph.outputs)
+        )
         self.graph.prune()
 
     def _input(self, value: Value) -> Value:
@@ -140,6 +146,13 @@ class Lowering:
             self._versions[value, "term"] = made
         self.origins.values[self._versions[value, "term"]] = value, PARTIAL
         return self._versions[value, "term"]
+
+    def _own_rows(self, value: Value) -> Value:
+        """Returns a replica's rows of an output. If it is not sharded so, the first has them all."""
+        own = self._plan.placement(value)
+        is_by_rows = isinstance(own, Sharded) and (own.axis, own.outer) == (0, 1)
+        is_in_order = not (self._is_even or self._layout.fixed_rows)
+        return self._rows_of(value, own if is_by_rows and is_in_order else REPLICATED)
 
     def _agreed(self, value: Value) -> Value:
         """Returns a replicated value, from the first replica if its last bits may differ."""
@@ -363,14 +376,14 @@ class Lowering:
             if is_summed:
                 inputs.append(self._reshard(value, REPLICATED))
             elif at in sparse:
-                inputs.append(self._sparse_term(value, sharding.inputs[at]))
+                inputs.append(self._rows_of(value, sharding.inputs[at]))
             else:
                 inputs.append(self._term(value))
         attrs = node.attrs | {"is_summed": is_summed}
         return self._copy(node, inputs + handles, [], attrs=attrs, is_compiled=False)
 
-    def _sparse_term(self, value: Value, placement: Placement | None) -> Value:
-        """Returns the rows that a replica contributes to a sparse gradient's values or indices."""
+    def _rows_of(self, value: Value, placement: Placement | None) -> Value:
+        """Returns the rows that a replica contributes to a tensor, such as a sparse gradient."""
         part = self._reshard(value, placement)
         gives = Value(value.dtype, part.shape and (None, *part.shape[1:]))
         if isinstance(placement, Sharded):

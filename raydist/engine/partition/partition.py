@@ -39,6 +39,7 @@ class Partition:
             its resource number.
         aggregated: The aggregation of each variable to which a replica writes a value from its own
             rows alone, by its resource number.
+        returns_rows: Whether a replica gives its rows of each output, and not its term.
 
     Attributes:
         known: The inferred shapes.
@@ -53,8 +54,11 @@ class Partition:
         layout: Layout,
         summed: Mapping[int, Value] | None = None,
         aggregated: Mapping[int, str] | None = None,
+        *,
+        returns_rows: bool = False,
     ) -> None:
         self.graph = graph
+        self._returns_rows = returns_rows
         self._aggregated = aggregated or {}
         self.origins: dict[Graph, Origins] = {}
         self._is_one_piece = layout.pieces == 1
@@ -100,7 +104,13 @@ class Partition:
         The layout may differ from the constructor's only in `has_empty`.
         """
         lowered = Lowering(
-            self.graph, self.known, self.plan, layout, self._sharded_inputs, self._aggregated
+            self.graph,
+            self.known,
+            self.plan,
+            layout,
+            self._sharded_inputs,
+            self._aggregated,
+            returns_rows=self._returns_rows,
         )
         schedule(lowered.graph, has_microbatches=layout.microbatches > 1)
         self.origins[lowered.graph] = lowered.origins

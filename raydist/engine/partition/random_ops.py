@@ -74,22 +74,25 @@ def grow_counters(counters: Tensor, length: Tensor) -> Tensor:
     return tf.concat([tf.reshape(counters, [-1]), tf.zeros(missing, tf.int64)], 0)
 
 
-def has_stateful(graph: Graph) -> bool:
-    """Returns whether the graph has a random op that `make_stateless` would rewrite."""
-    return any(map(_is_stateful_random, graph.walk()))
+def count_stateful(graph: Graph) -> int:
+    """Returns how many random ops `make_stateless` would rewrite."""
+    return sum(map(_is_stateful_random, graph.walk()))
 
 
-def make_stateless(graph: Graph, counters: Value, stream: Value, seed: int) -> None:
+def make_stateless(
+    graph: Graph, counters: Value, stream: Value, seed: int, first_site: int = 0
+) -> None:
     """Replaces the graph's stateful random ops with stateless ones, in place.
 
     Args:
         counters: The handle of the variable from `new_counters`.
         stream: A scalar, from 0 to 3, that says which of each op's counters is used.
         seed: Takes the place of the system's entropy, for ops that have no seed.
+        first_site: How many ops of other graphs have their counters first in that variable.
     """
     assert counters.node
     effects = frozenset([counters.node.attrs["number"]])
-    sites = 0
+    sites = first_site
     for each in list(graph.graphs()):
         nodes = []
         for node in each.nodes:

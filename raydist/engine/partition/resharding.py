@@ -282,7 +282,7 @@ def whole_group_sum(_: Tensor, values: Tensor) -> Tensor:
 
 
 def real_rows(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
-    """Returns a shard of a sparse gradient's values or indices, with padding dropped or zeroed."""
+    """Returns a shard of a tensor whose rows are collected, with padding dropped or zeroed."""
     if share.padding is not Padding.DUMMY_ROW:
         return part if share.padding is Padding.NONE else unpadded(share, sharded, part)
     rows = shape_of(part)[0]
@@ -292,7 +292,7 @@ def real_rows(share: Share, sharded: Sharded, part: Tensor) -> Tensor:
 
 
 def first_rows_only(replica: Number, is_fixed: bool, whole: Tensor) -> Tensor:
-    """Keeps a replicated sparse gradient's values or indices on the first replica only.
+    """Keeps a replicated tensor whose rows are collected on the first replica only.
 
     The other replicas get no rows, or zeros if shapes are fixed.
     """

@@ -19,7 +19,7 @@ from raydist.spec import ModelSpec
 
 
 @dataclasses.dataclass
-class _Model:
+class ModelFacts:
     """Has the few attributes of a Keras model that a worker reads.
 
     It lists no metrics, since the caller resets those.
@@ -54,11 +54,12 @@ class ModelProxy(ResolvedSpec):
     def __init__(self, real: ResolvedSpec) -> None:
         model = real.model
         found = Variables(real)
-        self.model = _Model(list(model.weights), model.jit_compile, model.steps_per_execution)
+        self.model = ModelFacts(list(model.weights), model.jit_compile, model.steps_per_execution)
         self.returned = self.model
         self.spec = ModelSpec(self.model)
         self.state = {}
         self.roots = []
+        self.use = real.use
         self.is_live = True
         self.is_compiled = True
         self.follows_keras = True
@@ -104,12 +105,6 @@ class ModelProxy(ResolvedSpec):
 
     def metrics(self, *, compiled: bool) -> list[Any]:
         return [self._metrics] if compiled else []
-
-    def check_step(self, *, training: bool) -> None:
-        """Does nothing, since the caller checks the step as it traces."""
-
-    def refuse_unlabelled(self, fix: str) -> None:
-        """Does nothing, since the caller checks for labels as it matches an input to the model."""
 
 
 def unpack(payload: Packed) -> ModelProxy:

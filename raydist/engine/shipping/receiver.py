@@ -15,11 +15,11 @@ from raydist.engine.shipping.model_proxy import ModelProxy
 from raydist.engine.shipping.packing import Packed, Shared
 from raydist.engine.step.program import BatchForm, Program
 from raydist.engine.types import Variable
-from raydist.messages import NotTracedError, TraceWanted
+from raydist.messages import TEST, NotTracedError, StepKind, TraceWanted
 
 _ON_TABLES = "LookupTable", "python"
 
-PythonChanges = dict[tuple[BatchForm, bool], AttributeValues]
+PythonChanges = dict[tuple[BatchForm, StepKind], AttributeValues]
 """For each traced step, callbacks' changes to the attributes that its Python functions read."""
 
 
@@ -33,7 +33,7 @@ class Delivery:
     """
 
     form: BatchForm
-    training: bool
+    kind: StepKind
     program: Packed | None
     settings: AttributeValues
 
@@ -58,25 +58,25 @@ class GraphReceiver:
         self._writes_tables = False
         self._updating = programs.attributes_for_updates(resolved)
         self._settings = AttributeValues()
-        self._for_python: dict[tuple[BatchForm, bool], Attributes] = {}
-        self._programs: dict[tuple[BatchForm, bool], Program | None] = {}
+        self._for_python: dict[tuple[BatchForm, StepKind], Attributes] = {}
+        self._programs: dict[tuple[BatchForm, StepKind], Program | None] = {}
 
-    def __call__(self, form: BatchForm, training: bool) -> Program:
-        if (form, training) not in self._programs:
-            raise TraceWanted(form, training)
-        if program := self._programs[form, training]:
+    def __call__(self, form: BatchForm, kind: StepKind) -> Program:
+        if (form, kind) not in self._programs:
+            raise TraceWanted(form, kind)
+        if program := self._programs[form, kind]:
             return program
-        raise NotTracedError(form, training)
+        raise NotTracedError(form, kind)
 
     def add(self, delivery: Delivery) -> None:
         """Unpacks a delivered step, and keeps it."""
         with self._built.replicas.scope():
             program = delivery.program(self._shared) if delivery.program else None
-        key = (delivery.form, delivery.training)
+        key = (delivery.form, delivery.kind)
         self._programs[key] = program
         nodes = program.graph.walk() if program and self._tables else ()
         self._writes_tables |= any(x.writes and x.op.startswith(_ON_TABLES) for x in nodes)
-        if delivery.training:
+        if delivery.kind != TEST:
             self._settings = delivery.settings
         if program:
             self._updating = programs.attributes_for_updates(self._built.resolved)
@@ -103,9 +103,9 @@ class GraphReceiver:
                     raise storage.refusal()
         self._shared.update(now)
 
-    def forget(self, training: bool) -> None:
-        """Drops the training steps, or with `False` the evaluation steps."""
-        self._programs = {key: x for key, x in self._programs.items() if key[1] != training}
+    def forget(self, kind: StepKind) -> None:
+        """Drops the traces of one kind of step."""
+        self._programs = {key: x for key, x in self._programs.items() if key[1] != kind}
 
     def reset_python_metrics(self) -> None:
         """Resets the metrics that Python functions hold, which may keep state in Python."""

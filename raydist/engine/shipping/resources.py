@@ -4,13 +4,14 @@ That is lookup tables and other resources, variables that the model doesn't list
 custom ops.
 """
 
+import contextlib
 import gc
 import os
 import pathlib
 import sys
 import tempfile
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -194,6 +195,16 @@ def attach(model: KerasModel, handles: Sequence[Tensor]) -> None:
 def tables_of(model: KerasModel) -> list[TableVariable]:
     """Returns the mutable tables that `attach` has found."""
     return list(vars(model).get(_TABLES, ()))
+
+
+@contextlib.contextmanager
+def detached(model: KerasModel) -> Iterator[None]:
+    """Hides what `attach` has added to the model, for the block."""
+    added = {name: vars(model).pop(name) for name in (_VARIABLES, _TABLES)}
+    try:
+        yield
+    finally:
+        vars(model).update(added)
 
 
 def detach(model: KerasModel) -> None:

@@ -11,6 +11,7 @@ from raydist.engine.step.loop_cache import LoopCache
 from raydist.engine.step.program import Trace
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.step.unpartitioned.whole_batch import Updates
+from raydist.messages import TEST, TRAIN
 
 
 def dry_run(
@@ -50,9 +51,10 @@ def dry_run(
 def _traced_updates(built: BuiltModel, trace: Trace, staged: Staged, training: bool) -> Updates:
     """Traces the step, and returns the optimizer calls that it makes."""
     form = forms.form_of(staged.reader, with_features=True)
+    kind = TRAIN if training else TEST
     with built.replicas.scope():
         try:
-            return trace(form, training).updates
+            return trace(form, kind).updates
         except (TypeError, ValueError):
             # The step's code may need the number of rows.
-            return trace(forms.with_rows(form, built.example.batch_rows), training).updates
+            return trace(forms.with_rows(form, built.example.batch_rows), kind).updates

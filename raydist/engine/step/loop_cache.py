@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,11 +12,12 @@ import tensorflow as tf
 from raydist.engine.inputs.batches import Rows, ShardReader
 from raydist.engine.inputs.staging import Staged
 from raydist.engine.partition.layout import Layout
-from raydist.engine.step import forms, loop
+from raydist.engine.step import forms, loop, returning
 from raydist.engine.step.loop import CheckedStep, DefaultLoop, Loop, Step, trace
 from raydist.engine.step.partitioned import PartitionedStep
 from raydist.engine.step.program import BatchForm, Trace
 from raydist.engine.step.program_cache import ProgramCache
+from raydist.engine.step.returning import ReturningLoop
 from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.tpu import PaddedStepInput, TpuLoop
 from raydist.engine.step.tracing import AsksForReplicaError
@@ -25,11 +26,11 @@ from raydist.engine.step.unpartitioned.whole_batch import Updates, WholeBatchSte
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Array, Function, Tensor
 from raydist.errors import RaydistError
-from raydist.messages import RunRequest
+from raydist.messages import TEST, TRAIN, RunRequest, StepKind
 
 
 class _Choice(NamedTuple):
-    """Holds what decides a step's loop, beside the input and whether the step trains.
+    """Holds what decides a step's loop, beside the input and the kind of step.
 
     Attributes:
         form: The form that the batch is traced with, or `None` if the step isn't partitioned.
@@ -59,7 +60,7 @@ class LoopCache:
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
         self.programs = ProgramCache(trace, layout)
         self._input = functools.cache(functools.partial(StepInput, self._built))
-        self._loops: dict[Hashable, Loop] = {}
+        self._loops: dict[Hashable, Loop | ReturningLoop] = {}
         self._measurers: dict[ShardReader, Function] = {}
         self.is_compiling = False
         self.count = 0
@@ -74,15 +75,15 @@ class LoopCache:
         found: set[int] = set()
         # If this trace fails, the error is raised when the step is first taken.
         with contextlib.suppress(Exception):
-            found = self.programs.program(self._input(reader, False).form, True).sparse_weights()
+            found = self.programs.program(self._input(reader, False).form, TRAIN).sparse_weights()
         return found
 
-    def for_run(self, request: RunRequest, staged: Staged) -> Iterator[tuple[Loop, int, int]]:
+    def for_run(self, request: RunRequest, staged: Staged) -> Iterator[tuple[Any, int, int]]:
         """Yields each loop that a run takes, the run's steps before it, and its number of steps."""
         self.is_compiling = True
         done = 0
         for choice, steps in itertools.groupby(self._choices(request, staged)):
-            key = (staged.reader, choice, request.training, request.batch_size)
+            key = (staged.reader, choice, request.kind, request.batch_size)
             count = len([*steps])
             self.is_compiling = key not in self._loops
             if self.is_compiling:
@@ -104,13 +105,13 @@ class LoopCache:
     def _choices(self, request: RunRequest, staged: Staged) -> list[_Choice]:
         """Returns the choice of loop for each step of a run."""
         steps = slice(request.offset, request.offset + request.steps)
-        training = request.training
+        kind = request.kind
         totals = staged.slices.totals[steps]
         form = self._input(staged.reader, False).form
-        is_partitioned = not (self._built.eager or self._asks_for_replica(form, training))
+        is_partitioned = not (self._built.eager or self._asks_for_replica(form, kind))
         if self._built.replicas.comm.fixed_shapes:
             usual = forms.with_rows(form, int(totals[0]))
-            is_partitioned = is_partitioned and not self._asks_for_replica(usual, training)
+            is_partitioned = is_partitioned and not self._asks_for_replica(usual, kind)
             # One worker has all the cores, so it knows all their rows.
             sizes = staged.slices.sizes[steps].reshape(request.steps, -1).tolist()
             return [
@@ -127,18 +128,19 @@ class LoopCache:
             # A trace with fixed sizes may still ask for the replica, if the open one failed first.
             with contextlib.suppress(AsksForReplicaError):
                 found, indices = self.programs.choose(
-                    form, training, totals, request.batch_size, measure
+                    form, kind, totals, request.batch_size, measure
                 )
                 pairs = zip(indices, short, strict=True)
                 return [_Choice(found[index], is_short) for index, is_short in pairs]
         return [_Choice(None, each) for each in short]
 
-    def _asks_for_replica(self, form: BatchForm, training: bool) -> bool:
+    def _asks_for_replica(self, form: BatchForm, kind: StepKind) -> bool:
         """Returns whether tracing shows that a `ModelSpec`'s step must run on each replica."""
-        if not self._built.resolved.has_spec_step(training=training):
+        resolved = self._built.resolved
+        if kind not in (TRAIN, TEST) or not resolved.has_spec_step(training=kind == TRAIN):
             return False
         try:
-            self.programs.program(form, training)
+            self.programs.program(form, kind)
         except RaydistError:
             raise
         except Exception as error:
@@ -146,10 +148,16 @@ class LoopCache:
             return isinstance(error, AsksForReplicaError)
         return False
 
-    def _loop(self, reader: ShardReader, choice: _Choice, training: bool, batch_size: int) -> Loop:
+    def _loop(
+        self, reader: ShardReader, choice: _Choice, kind: StepKind, batch_size: int
+    ) -> Loop | ReturningLoop:
         step_input = self._input_for(reader, choice)
         eager = self._built.eager
+        training = kind == TRAIN
+        returns_rows = kind not in (TRAIN, TEST)
         if choice.form is None:
+            if returns_rows:
+                return returning.eager_predictions(self._updater, step_input)
             step = self._unpartitioned(step_input, training, None, eager=eager)
         else:
             step = PartitionedStep(
@@ -157,10 +165,12 @@ class LoopCache:
                 self.programs,
                 step_input,
                 choice.form,
-                training,
+                kind,
                 batch_size,
                 choice.fixed_rows,
             )
+            if returns_rows:
+                return returning.compiled(step, step_input, self._built.replicas)
         return self._around(step, step_input, training, eager=eager)
 
     def _input_for(self, reader: ShardReader, choice: _Choice) -> StepInput:

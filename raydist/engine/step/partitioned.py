@@ -22,6 +22,7 @@ from raydist.engine.step.step_input import StepInput
 from raydist.engine.step.update import Updater
 from raydist.engine.types import Gradient, Optimizer, Tensor
 from raydist.errors import ConfigError, ModelError
+from raydist.messages import StepKind
 
 
 class PartitionedStep:
@@ -31,6 +32,9 @@ class PartitionedStep:
         form: The form that its batches are traced with.
         first_rows: The row count of the input's first batch.
         fixed_rows: The row count that each replica's part is padded to, if shapes must be fixed.
+
+    Attributes:
+        dtypes: The type of each of the step's results, by name.
     """
 
     def __init__(
@@ -39,7 +43,7 @@ class PartitionedStep:
         programs: ProgramCache,
         step_input: StepInput,
         form: BatchForm,
-        training: bool,
+        kind: StepKind,
         first_rows: int,
         fixed_rows: int = 0,
     ) -> None:
@@ -47,17 +51,21 @@ class PartitionedStep:
         self._input = step_input
         self._form = form
         self._first_rows = first_rows
-        program = programs.program(form, training)
+        program = programs.program(form, kind)
         self._program = program
         layout = dataclasses.replace(
             programs.layout, has_empty=step_input.has_padding, fixed_rows=fixed_rows
         )
-        self._graph = programs.for_replicas(form, training, layout, first_rows)
+        self._graph = programs.for_replicas(form, kind, layout, first_rows)
         _check_agreement(updater.built, program, self._graph)
         used = {value for node in program.graph.nodes for value in node.uses}
         self._used = [at for at, x in enumerate(program.graph.inputs[:-2]) if x in used]
         self.lasts = program.lasts
         self.notes = set[str]()
+        self.dtypes = {
+            name: each.dtype
+            for name, each in zip(program.names, program.graph.outputs, strict=True)
+        }
 
     def __call__(self, rows: Rows, step: Tensor) -> list[dict[str, Tensor]]:
         return self._updater.built.replicas.run(lambda _: self._on_replica(rows, step))

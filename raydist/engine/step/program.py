@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from raydist.engine.partition.graph import Graph, Value
 from raydist.engine.partition.partition import Operand
 from raydist.engine.types import Nest, Optimizer, Tensor, Variable
+from raydist.messages import StepKind
 
 ROWS = "rows"
 """The symbol for the global batch's row count, in shapes that leave it open."""
@@ -62,10 +64,12 @@ class Program:
             The node's "counts" say how many tensors each weight's gradient has: none, one, or two
             if sparse. With "is_in_graph", the graph has the update's ops, and the node's only
             gradient is the result of `nonfinite_flag`.
+        returns_rows: Whether the graph gives a tensor with an axis for each of `names`, in place of
+            a scalar. Such a step reports no metrics.
     """
 
     graph: Graph
-    names: list[str]
+    names: list[Any]
     lasts: frozenset[str]
     results: Graph
     result_names: list[str]
@@ -73,6 +77,7 @@ class Program:
     summed: dict[int, Value]
     aggregated: Mapping[int, str]
     updates: list[tuple[Optimizer, list[Variable]]]
+    returns_rows: bool = False
 
     def used_whole(self) -> set[int]:
         """Returns the numbers of the resources that TensorFlow's own ops, not seams, use."""
@@ -91,5 +96,5 @@ class Program:
         }
 
 
-Trace = Callable[[BatchForm, bool], Program]
-"""Traces the training step, or with `False` the evaluation step. It raises what the step raises."""
+Trace = Callable[[BatchForm, StepKind], Program]
+"""Traces one kind of step. It raises what the step raises."""

@@ -15,6 +15,7 @@ from raydist.engine.step.program import ROWS, BatchForm, Program, Trace
 from raydist.engine.step.tracing import AsksForReplicaError
 from raydist.engine.types import Array
 from raydist.errors import RaydistError
+from raydist.messages import StepKind
 
 T = TypeVar("T")
 # With less of a step divided than this, it is worth a second trace that knows the batch's size.
@@ -41,27 +42,34 @@ class ProgramCache:
         """Drops all traces, because the model has changed."""
         self._known.clear()
 
-    def program(self, form: BatchForm, training: bool) -> Program:
+    def program(self, form: BatchForm, kind: StepKind) -> Program:
         """Returns the step's trace for this form. A failed trace raises its error again."""
-        return self._cached(("program", form, training), lambda: self._trace(form, training))
+        return self._cached(("program", form, kind), lambda: self._trace(form, kind))
 
-    def partition(self, form: BatchForm, training: bool, fixed_rows: int = 0) -> Partition:
+    def partition(self, form: BatchForm, kind: StepKind, fixed_rows: int = 0) -> Partition:
         """Returns the partitioner's plan for that trace."""
 
         def make() -> Partition:
-            program = self.program(form, training)
+            program = self.program(form, kind)
             # The last two inputs are scalars: the steps done, and the first batch's row count.
             operands = [*form.operands, Operand(()), Operand(())]
             layout = dataclasses.replace(self.layout, fixed_rows=fixed_rows)
-            return Partition(program.graph, operands, layout, program.summed, program.aggregated)
+            return Partition(
+                program.graph,
+                operands,
+                layout,
+                program.summed,
+                program.aggregated,
+                returns_rows=program.returns_rows,
+            )
 
-        return self._cached(("partition", form, training, fixed_rows), make)
+        return self._cached(("partition", form, kind, fixed_rows), make)
 
-    def for_replicas(self, form: BatchForm, training: bool, layout: Layout, rows: int) -> Graph:
+    def for_replicas(self, form: BatchForm, kind: StepKind, layout: Layout, rows: int) -> Graph:
         """Returns the graph that each replica runs. `rows` is the usual batch size."""
         if layout.pieces == 1 and not layout.fixed_rows:
-            return self.program(form, training).graph
-        partition = self.partition(form, training, layout.fixed_rows)
+            return self.program(form, kind).graph
+        partition = self.partition(form, kind, layout.fixed_rows)
         graph = partition.for_replicas(layout)
         if layout.replicas > 1 and not self.remark:
             self.remark = report.of(partition, graph, {ROWS: rows}, layout).note
@@ -70,7 +78,7 @@ class ProgramCache:
     def choose(
         self,
         form: BatchForm,
-        training: bool,
+        kind: StepKind,
         totals: Array,
         batch_size: int,
         measure: Callable[[], Array],
@@ -84,14 +92,14 @@ class ProgramCache:
             totals: Each step's row count.
             measure: Returns for each step the shapes of its dense tensors, concatenated.
         """
-        if self._can_trace(form, training):
-            usual = self._of_usual_size(form, training, batch_size)
+        if self._can_trace(form, kind):
+            usual = self._of_usual_size(form, kind, batch_size)
             takes_usual = (totals == batch_size) & (usual is not form)
             return [form, usual], takes_usual.astype(int)
         sizes, numbers = np.unique(totals, return_inverse=True)
         found = [forms.with_rows(form, int(size)) for size in sizes]
         is_open = any(not isinstance(n, int) for each in found[0].operands for n in each.shape)
-        if not is_open or all(self._can_trace(each, training) for each in found):
+        if not is_open or all(self._can_trace(each, kind) for each in found):
             return found, numbers
         rows, numbers = np.unique(measure(), axis=0, return_inverse=True)
         ends = np.cumsum([len(operand.shape) for operand in form.operands])
@@ -99,33 +107,37 @@ class ProgramCache:
         for row in rows:
             by_rows = forms.with_rows(form, int(row[0]))
             shapes = [each.tolist() for each in np.split(row, ends[:-1])]
-            is_enough = self._can_trace(by_rows, training)
+            is_enough = self._can_trace(by_rows, kind)
             found.append(by_rows if is_enough else forms.with_shapes(form, shapes))
         return found, numbers.ravel()
 
-    def _of_usual_size(self, form: BatchForm, training: bool, rows: int) -> BatchForm:
+    def _of_usual_size(self, form: BatchForm, kind: StepKind, rows: int) -> BatchForm:
         """Returns the form for full batches: with fixed rows if that partitions better.
 
         Some ops can be divided only once their sizes are numbers.
         """
 
         def divided(form: BatchForm) -> float:
-            return self.partition(form, training).divided({ROWS: rows})
+            return self.partition(form, kind).divided({ROWS: rows})
 
         def best() -> BatchForm:
             if self.layout.pieces == 1 or not rows or divided(form) >= _WELL_DIVIDED:
                 return form
-            if self.program(form, training).aggregated:
+            if self.program(form, kind).aggregated:
                 return form
             static = forms.with_rows(form, rows)
-            is_better = self._can_trace(static, training) and divided(static) > divided(form) + 0.05
+            is_better = self._can_trace(static, kind) and divided(static) > divided(form) + 0.05
             return static if is_better else form
 
-        return self._cached(("usual", form, training, rows), best)
+        return self._cached(("usual", form, kind, rows), best)
 
-    def _can_trace(self, form: BatchForm, training: bool) -> bool:
+    def _can_trace(self, form: BatchForm, kind: StepKind) -> bool:
+        # Raising a kept error in each run would make its traceback ever longer.
+        known = self._known.get(("program", form, kind))
+        if isinstance(known, Exception) and not isinstance(known, AsksForReplicaError):
+            return False
         try:
-            self.program(form, training)
+            self.program(form, kind)
         except (RaydistError, AsksForReplicaError):
             raise
         except Exception:

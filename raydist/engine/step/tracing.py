@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -16,13 +16,21 @@ from raydist.engine.model.metrics import is_summed
 from raydist.engine.model.resolved import ResolvedSpec
 from raydist.engine.partition import graph_reader, own_rows, random_ops, rewrites
 from raydist.engine.partition.graph import Graph, Node, Value, ancestors
-from raydist.engine.step import calls, deferred_metrics, forms, one_process, python_writes
+from raydist.engine.step import (
+    calls,
+    deferred_metrics,
+    forms,
+    one_process,
+    predictions,
+    python_writes,
+)
 from raydist.engine.step.batch import Batch
+from raydist.engine.step.predictions import ReturningStep
 from raydist.engine.step.program import WRITES, BatchForm, Program
 from raydist.engine.step.seams import SeamMarker
-from raydist.engine.types import Tensor, Variable
+from raydist.engine.types import Function, Tensor, Variable
 from raydist.errors import ModelError
-from raydist.messages import ModelFactory
+from raydist.messages import PREDICT, TEST, TRAIN, ModelFactory, StepKind
 from raydist.util import checks
 
 
@@ -63,14 +71,27 @@ class TraceOptions:
 
 
 class Tracer:
-    """Implements `Trace` for one model. Each call traces anew, and so runs the user's Python."""
+    """Implements `Trace` for one model. Each call traces anew, and so runs the user's Python.
 
-    def __init__(self, resolved: ResolvedSpec, options: TraceOptions) -> None:
+    Args:
+        steps: The steps that return tensors, by kind. By default a prediction returns columns.
+    """
+
+    def __init__(
+        self,
+        resolved: ResolvedSpec,
+        options: TraceOptions,
+        steps: Mapping[StepKind, ReturningStep] | None = None,
+    ) -> None:
         self._resolved = resolved
         self._options = options
+        self._steps = steps or {PREDICT: predictions.ColumnsStep(resolved)}
 
-    def __call__(self, form: BatchForm, training: bool) -> Program:
+    def __call__(self, form: BatchForm, kind: StepKind) -> Program:
+        if kind not in (TRAIN, TEST):
+            return self._trace_returning(form, self._steps[kind])
         resolved = self._resolved
+        training = kind == TRAIN
         is_spec_step = resolved.has_spec_step(training=training)
         may_ask = is_spec_step and copies.is_distributed(resolved.draws)
         with trace_compat.noting_replica_context() as asked:
@@ -94,11 +115,7 @@ class Tracer:
         aggregated = self._aggregated(training)
 
         def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
-            reader = forms.DenseBatchReader(form, tensors)
-            zero = tf.constant(0)
-            rows = tf.convert_to_tensor(reader.rows)
-            span = BatchLocation(zero, 0, rows)
-            batch = Batch(reader, None, span, None, rows, zero, number, training)
+            batch, rows = _batch_of(form, tensors, number, training=training)
             if any(not each.trainable for each in aggregated):
                 stack.enter_context(_own_rows_marked(batch))
             # Keras traces its step for the first batch's size, and again for any other.
@@ -113,18 +130,45 @@ class Tracer:
             means = [tf.reduce_mean(tf.cast(each, tf.float64)) for each in lasts]
             return [stream, *returned[0].means.values(), *means, *lasts]
 
-        scalars = tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.int32)
         with self._as_one_process(marker, aggregated), contextlib.ExitStack() as stack:
-            function = tf.function(step, autograph=False, jit_compile=options.uses_xla)
-            traced = function.get_concrete_function(forms.signature(form), *scalars)
-        graph, handles = graph_reader.read(traced, marker.seams, is_compiled=options.uses_xla)
-        resources = trace_compat.owners_of(traced, handles)
-        program = self._program(graph, resources, marker, returned[0], aggregated)
+            graph, resources = _graph_of(step, form, marker, uses_xla=options.uses_xla)
+        summed, written = self._finish(graph, resources, marker, aggregated)
+        outputs = returned[0]
+        # A model's own step may also return plain numbers, which each step's history keeps.
+        is_own = not (outputs.means or resolved.is_custom)
+        metrics = _numbers_of(variables.Variables(resolved).groups["metrics"].values(), resources)
+        sources = metrics if is_own else range(len(resources))
+        split = deferred_metrics.split(
+            graph, list(outputs.means), list(outputs.lasts), sources, summed
+        )
+        program = Program(graph, *split, resources, summed, written, marker.updates)
         # With a constant batch size, the graph doesn't show what a replica's own rows would give.
         rows = [each.shape[0] for each in form.operands if each.cut == "rows"]
         if program.aggregated and any(isinstance(each, int) for each in rows):
             raise AsksForReplicaError
         return program
+
+    def _trace_returning(self, form: BatchForm, returning: ReturningStep) -> Program:
+        """Traces a step that returns tensors."""
+        marker = SeamMarker(self._resolved)
+        returning.check(form)
+        names: list[Hashable] = []
+
+        def step(tensors: list[Tensor], number: Tensor, first_rows: Tensor) -> list[Tensor]:
+            batch, rows = _batch_of(form, tensors, number, training=False)
+            named = returning(batch)
+            names[:] = named
+            return [returning.stream(rows, first_rows), *named.values()]
+
+        uses_xla = returning.uses_xla(self._options.uses_xla)
+        with self._as_one_process(marker, []):
+            graph, resources = _graph_of(step, form, marker, uses_xla=uses_xla)
+        first_site = returning.first_site(random_ops.count_stateful(graph))
+        summed, _ = self._finish(graph, resources, marker, [], first_site)
+        graph.prune()
+        return Program(
+            graph, names, frozenset(), Graph(), [], resources, summed, {}, marker.updates, True
+        )
 
     @contextlib.contextmanager
     def _as_one_process(self, marker: SeamMarker, aggregated: Sequence[Variable]) -> Iterator[None]:
@@ -145,30 +189,25 @@ class Tracer:
         ):
             yield
 
-    def _program(
+    def _finish(
         self,
         graph: Graph,
         resources: list[Variable | Tensor],
         marker: SeamMarker,
-        outputs: one_process.StepOutputs,
         may_aggregate: Sequence[Variable],
-    ) -> Program:
-        """Finishes a traced graph as a `Program`.
+        first_site: int = 0,
+    ) -> tuple[dict[int, Value], dict[int, str]]:
+        """Makes a traced graph's random ops stateless, and checks and orders its writes.
 
-        It makes random ops stateless, checks the writes to variables, and splits off the metrics'
-        results.
+        Returns a `Program`'s `summed` and `aggregated`. The graph loses its first output, which is
+        the stream of its random draws.
         """
         resolved = self._resolved
         found = variables.Variables(self._resolved)
         stream, *graph.outputs = graph.outputs
-        if random_ops.has_stateful(graph):
-            self._count_draws(graph, resources, stream)
-        numbers = {id(each): number for number, each in enumerate(resources)}
-
-        def numbered(some: Collection[Variable]) -> set[int]:
-            ids = [id(copies.backing(variable)) for variable in some]
-            return {numbers[each] for each in ids if each in numbers}
-
+        if random_ops.count_stateful(graph):
+            self._count_draws(graph, resources, stream, first_site)
+        numbered = functools.partial(_numbers_of, resources=resources)
         metrics = numbered(found.groups["metrics"].values())
         statistics = numbered([v for x in resolved.batch_norms for v in x.non_trainable_weights])
         self._check_writes(graph, resources, numbered(found.by_key.values()))
@@ -184,15 +223,11 @@ class Tracer:
         _order_updates(graph, sorted(set(range(len(resources))) - metrics - statistics))
         graph_reader.note_effects(graph, len(resources))
         rewrites.rewrite(graph)
-        # A model's own step may also return plain numbers, which each step's history keeps.
-        is_own = not (outputs.means or resolved.is_custom)
-        sources = metrics if is_own else range(len(resources))
-        split = deferred_metrics.split(
-            graph, list(outputs.means), list(outputs.lasts), sources, summed
-        )
-        return Program(graph, *split, resources, summed, aggregated, marker.updates)
+        return summed, aggregated
 
-    def _count_draws(self, graph: Graph, resources: list[Variable | Tensor], stream: Value) -> None:
+    def _count_draws(
+        self, graph: Graph, resources: list[Variable | Tensor], stream: Value, first_site: int
+    ) -> None:
         """Replaces stateful random ops with stateless ones, whose counters are in a variable."""
         counters = self._resolved.draws
         if not any(each is counters for each in resources):
@@ -201,7 +236,8 @@ class Tracer:
         # The stream follows from the inputs alone, so it can come before the first draw.
         early = ancestors([stream])
         graph.nodes.sort(key=lambda node: node not in early)
-        random_ops.make_stateless(graph, _handle(graph, number), stream, self._options.seed)
+        handle = _handle(graph, number)
+        random_ops.make_stateless(graph, handle, stream, self._options.seed, first_site)
 
     def _check_writes(
         self, graph: Graph, resources: Sequence[Variable | Tensor], listed: Collection[int]
@@ -261,6 +297,33 @@ class Tracer:
             for each in found.by_key.values()
             if id(each) not in left_out and (copies.is_distributed(each) or not needs_copies)
         ]
+
+
+def _batch_of(
+    form: BatchForm, tensors: Sequence[Tensor], step: Tensor, *, training: bool
+) -> tuple[Batch, Tensor]:
+    """Returns the global batch that a trace's inputs make up, and its number of rows."""
+    reader = forms.DenseBatchReader(form, tensors)
+    zero = tf.constant(0)
+    rows = tf.convert_to_tensor(reader.rows)
+    return Batch(reader, None, BatchLocation(zero, 0, rows), None, rows, zero, step, training), rows
+
+
+def _graph_of(
+    step: Function, form: BatchForm, marker: SeamMarker, *, uses_xla: bool
+) -> tuple[Graph, list[Variable | Tensor]]:
+    """Traces a function that takes a `Program`'s inputs. Returns its graph and its resources."""
+    scalars = tf.TensorSpec((), tf.int64), tf.TensorSpec((), tf.int32)
+    function = tf.function(step, autograph=False, jit_compile=uses_xla)
+    traced = function.get_concrete_function(forms.signature(form), *scalars)
+    graph, handles = graph_reader.read(traced, marker.seams, is_compiled=uses_xla)
+    return graph, trace_compat.owners_of(traced, handles)
+
+
+def _numbers_of(some: Iterable[Variable], resources: Sequence[Variable | Tensor]) -> set[int]:
+    """Returns the numbers of those of the variables that are among a graph's resources."""
+    ids = {id(copies.backing(variable)) for variable in some}
+    return {number for number, each in enumerate(resources) if id(each) in ids}
 
 
 @contextlib.contextmanager

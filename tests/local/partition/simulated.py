@@ -201,7 +201,7 @@ class Step:
             if id(x.handle) in numbers
         }
         self._counters = None
-        if random_ops.has_stateful(self.graph):
+        if random_ops.count_stateful(self.graph):
             self._make_stateless()
         replaced = [node for node in self.graph.walk() if node.op in REPLACEMENT_OPS]
         for node in replaced:

@@ -5,7 +5,6 @@ import os
 import numpy as np
 import pyarrow as pa
 import pytest
-import ray.data
 from reading import csv_of, saved
 from test_job_schema import CODES, assert_codes_reach_a_string_input, by_code, linear, rows_of
 
@@ -19,16 +18,8 @@ def test_codes_reach_workers_and_predictions_as_typed(make_trainer, tmp_path, wa
     assert [row["zip"] for row in found] == CODES
 
 
-def map_batches_here(dataset, predictor, *, fn_constructor_args, batch_size, batch_format, **_):
-    """Spares each `predict` an actor, which takes seconds to load TensorFlow."""
-    predict = predictor(*fn_constructor_args)
-    batches = dataset.iter_batches(batch_size=batch_size, batch_format=batch_format)
-    return ray.data.from_arrow([table for batch in batches for table in predict(batch)])
-
-
 @pytest.mark.parametrize("kind", ["csv", "parquet", "arrays"])
-def test_rows_that_were_replaced_are_read_anew(make_trainer, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(ray.data.Dataset, "map_batches", map_batches_here)
+def test_rows_that_were_replaced_are_read_anew(make_trainer, tmp_path, kind):
     x, y = np.arange(6.0), np.ones(6)
 
     def write():
@@ -47,5 +38,7 @@ def test_rows_that_were_replaced_are_read_anew(make_trainer, tmp_path, monkeypat
         os.utime(write(), (then + 1, then + 1))
         loss = model.evaluate(x, y, verbose=0)
         assert trainer.evaluate(rows)["loss"] == pytest.approx(loss, rel=1e-5)
+    if kind != "csv":  # Each prediction starts an actor, and reads its input anew in any case.
+        return
     predicted = [row["prediction"] for row in trainer.predict(rows).take_all()]
     np.testing.assert_allclose(np.ravel(predicted), model.predict(x, verbose=0)[:, 0], atol=1e-5)

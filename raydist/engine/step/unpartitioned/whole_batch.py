@@ -54,7 +54,7 @@ class WholeBatchStep:
         self._built = built
         self._input = step_input
         self._training = training
-        self._seams = _EagerSeams(updater, recorded)
+        self._seams = EagerSeams(updater, recorded)
         self._results: Results = {}
         self.notes = {_NOTE} if built.replicas.count * built.num_microbatches > 1 else set()
 
@@ -121,7 +121,7 @@ class WholeBatchStep:
         return replica_compat.seeded_on_first_draw(int(entropy.generate_state(1)[0] >> 1))
 
 
-class _EagerSeams(SeamMarker):
+class EagerSeams(SeamMarker):
     """Does the work of each seam at once on all local replicas, instead of marking it."""
 
     def __init__(self, updater: Updater, recorded: Updates | None) -> None:
