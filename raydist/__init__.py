@@ -21,6 +21,7 @@ from raydist.fitting.adapt import adapt
 from raydist.fitting.evaluate import evaluate
 from raydist.fitting.explain import explain
 from raydist.fitting.fit import fit
+from raydist.fitting.function import function
 from raydist.fitting.predict import predict
 from raydist.hooks import Hook
 from raydist.input import Input
@@ -61,6 +62,7 @@ __all__ = [
     "evaluate",
     "explain",
     "fit",
+    "function",
     "gather",
     "hooks",
     "layers",

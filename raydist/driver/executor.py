@@ -143,13 +143,14 @@ class Executor:
         """Fixes the settings that `model_fn` reads, as they are now."""
         self._model_fn.serialized()
 
-    def use_sender(self, sender: "GraphSender") -> None:
+    def use_sender(self, sender: "GraphSender | None") -> None:
         """Has the workers take their steps as graphs from this process, as `fit` does.
 
         If they have this sender's model from an earlier call, they keep it, and get its new values.
         """
         if sender is not self._sender:
             self.forget_model()
+            self._model_fn.pause(watch=False)
         self._sender = sender
         self._lacks_values = True
         self._loaded_checkpoint = None

@@ -4,10 +4,11 @@ Between its calls, a `Holder` keeps the workers with its model still on them. It
 back as soon as anything else in this process wants workers.
 """
 
+import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 from raydist import serialization
@@ -73,6 +74,18 @@ def forget_holder() -> None:
     with lock:
         if _held:
             _held.pop().timer.cancel()
+
+
+@contextlib.contextmanager
+def not_reclaiming() -> Iterator[None]:
+    """Lets the holder itself take or start workers in the block."""
+    with lock:
+        held = list(_held)
+        _held.clear()
+        try:
+            yield
+        finally:
+            _held.extend(held)
 
 
 def reclaim() -> None:

@@ -14,6 +14,8 @@ from raydist.engine.compat import tf_compat
 from raydist.engine.types import Array, Variable
 
 _is_unwatched = contextvars.ContextVar("is_unwatched", default=False)
+# More variables than this are a checkpoint or the like, which a loop takes only now and then.
+_MOST_HABITUAL = 32
 
 
 @contextlib.contextmanager
@@ -53,6 +55,9 @@ class WatchedVariables:
         self._known: Arrays = {}
         self._used: set[str] = set()
         self._misses = 0
+        # The variables that were used since `forget`, and the last time that any were.
+        self._lately: list[str] = []
+        self._habit: list[str] = []
         self._watching = contextlib.ExitStack()
 
     def watch(self) -> None:
@@ -68,6 +73,8 @@ class WatchedVariables:
         """Notes that the workers have changed these variables, or by default any."""
         self._outdated.update(self._keys if keys is None else keys)
         self._known = {key: x for key, x in self._known.items() if key not in self._outdated}
+        self._habit = self._lately or self._habit
+        self._lately = []
         self._misses = 0
 
     def fetch(self, keys: Iterable[str]) -> None:
@@ -109,17 +116,21 @@ class WatchedVariables:
     def _on_use(self, key: str) -> None:
         """Fetches a variable if need be, just before it is read or written."""
         if key in self._outdated:
-            self.fetch([key, *self._keys_to_prefetch(key)])
+            self.fetch(dict.fromkeys([key, *self._keys_to_prefetch(key)]))
         elif key not in self._known:
             self._known[key] = self._value(key)
+        if key not in self._used:
+            self._lately.append(key)
         self._used.add(key)
 
     def _keys_to_prefetch(self, key: str) -> list[str]:
-        """Returns the keys of the next variables in the same group, to prefetch them.
+        """Returns the keys of the variables that are likely to be used after this one.
 
-        Code that uses several variables tends to use the rest too, so the number doubles with each
-        miss.
+        A loop that begins as it did last time tends to go on so. And code that uses several
+        variables of a group tends to use the next ones too, so their number doubles with each miss.
         """
+        if self._habit[:1] == [key] and len(self._habit) <= _MOST_HABITUAL:
+            return self._habit
         self._misses += 1
         group = key.partition(":")[0]
         later = self._keys[self._keys.index(key) + 1 :]

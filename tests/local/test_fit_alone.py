@@ -15,7 +15,7 @@ import raydist
 from raydist.data.schema import Nesting
 from raydist.engine.inputs.batches import ElementReader
 from raydist.engine.live import LiveModel
-from raydist.fitting import earlier_calls, job
+from raydist.fitting import earlier_calls, resident
 from raydist.messages import ModelFactory
 
 ROWS = raydist.Input({"x": X, "y": Y}, label="y", batch_size=5)
@@ -144,7 +144,7 @@ def mirrored():
 @pytest.mark.parametrize(
     ("model_fn", "arguments", "message"),
     [
-        (lambda: network, {}, "compiled Keras 3 model; got a builtins.function"),
+        (lambda: network, {}, "a Keras model; got a builtins.function"),
         (keras.Sequential, {}, "is not compiled"),
         (mirrored, {}, "Leave out the strategy's scope"),
         (network, {"checkpoints": raydist.Checkpoints(keep=1)}, "Give model_dir"),
@@ -171,7 +171,7 @@ def test_an_eager_model_trains_in_this_process_and_the_log_says_so(warnings_logg
         return model, fit(model, X, Y, 12, verbose=0, shuffle=False)
 
     unchanged.compare(program, 2)
-    assert ["fit trains it in this process" in each for each in warnings_logged()] == [True]
+    assert ["it runs in this process" in each for each in warnings_logged()] == [True]
 
 
 @pytest.mark.slow
@@ -193,7 +193,7 @@ def sent(model, element, accelerator):
     """Returns what workers would get: their `model_fn`, and the first step."""
     live = LiveModel(model)
     live.build(element, validates=False)
-    source = live.source(lambda _: (0, {}), accelerator, job.serialize)
+    source = live.source(lambda _: (0, {}), accelerator, resident.serialize)
     spec = tf.data.Dataset.from_tensor_slices(element).batch(5).element_spec
     reader = ElementReader(Nesting(("rows", "rows"), "", spec))
     return source.model_fn, source.begin(ModelFactory(live, raydist.Config()), 2, reader)

@@ -135,6 +135,11 @@ def overridden(optimizer: Optimizer) -> list[str]:
     )
 
 
+def patched_apply(apply: Function) -> AbstractContextManager[None]:
+    """Wraps every optimizer's `apply`, in any thread, since a strategy calls it in its own."""
+    return patched(keras.Optimizer, "apply", apply)
+
+
 def patched_update_step(optimizer: Optimizer, update: Function) -> AbstractContextManager[None]:
     """Wraps one optimizer's `update_step`, which otherwise only a subclass could change."""
     return patched(optimizer, "update_step", update)

@@ -11,6 +11,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend import tensorflow as backend
 from tensorflow.python.distribute import distribute_utils, values_util
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.ops import script_ops
 
@@ -52,6 +53,16 @@ def patched_user_functions(call: Function, *, this_thread: bool) -> AbstractCont
     return patched(polymorphic_function.Function, "__call__", if_users, this_thread=this_thread)
 
 
+def untraced_copy(function: Any) -> Any:
+    """Returns a `tf.function` with the same code and options, and no traces."""
+    return function._clone(function.python_function)
+
+
+def is_taping() -> bool:
+    """Returns whether a `GradientTape` is recording in this thread."""
+    return bool(record.could_possibly_record())
+
+
 def tracing_anew() -> AbstractContextManager[None]:
     """Calls a fresh copy of each user's `tf.function`, so no trace with seams is kept or reused."""
     # Each original stays alive beside its copy, so that its id is not reused.
@@ -61,7 +72,7 @@ def tracing_anew() -> AbstractContextManager[None]:
         if any(function is copy for _, copy in fresh.values()):
             return original(function, *args, **kwargs)
         if id(function) not in fresh:
-            fresh[id(function)] = (function, function._clone(function.python_function))
+            fresh[id(function)] = (function, untraced_copy(function))
         return original(fresh[id(function)][1], *args, **kwargs)
 
     return patched_user_functions(call, this_thread=True)

@@ -160,7 +160,7 @@ class BlockReader:
                 self._widen_nesting(element, parts, length)
                 batches.append(parts)
                 rows.append(length)
-                size += sum(map(_bytes_in, parts))
+                size += sum(map(bytes_in, parts))
                 checksums.append(
                     checksum(parts, checksums[-1]) if with_checksums else checksums[-1]
                 )
@@ -264,7 +264,7 @@ def with_open_rows(spec: tf.TypeSpec | None) -> tf.TypeSpec | None:
     return kind(shape, spec.dtype)
 
 
-def _bytes_in(part: Any) -> int:
+def bytes_in(part: Any) -> int:
     return sum(sum(map(len, x.ravel())) if x.dtype == object else x.nbytes for x in _dense(part))
 
 

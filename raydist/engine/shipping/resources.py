@@ -192,6 +192,10 @@ def attach(model: KerasModel, handles: Sequence[Tensor]) -> None:
     keras_compat.set_untracked(model, _TABLES, tables)
 
 
+def attached_variables(model: KerasModel) -> list[tf.Variable]:
+    return list(vars(model)[_VARIABLES])
+
+
 def tables_of(model: KerasModel) -> list[TableVariable]:
     """Returns the mutable tables that `attach` has found."""
     return list(vars(model).get(_TABLES, ()))

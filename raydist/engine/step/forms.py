@@ -114,7 +114,7 @@ def _dense_specs(leaf: tf.TypeSpec, cut: Cut) -> list[tuple[Cut, list[int | None
     if isinstance(leaf, tf.SparseTensorSpec):
         shaped = cut, [0, *(size for size in inner if size is None)], tf.bool
         return [shaped, ("share", [len(inner) + 1], tf.int64), ("share", [], leaf.dtype)]
-    return [(cut, inner, leaf.dtype)]
+    return [(cut, leaf.shape.as_list() if cut == "whole" else inner, leaf.dtype)]
 
 
 def flatten(batch: Nest, rows: Tensor) -> list[Tensor]:

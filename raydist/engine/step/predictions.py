@@ -14,6 +14,7 @@ from raydist.engine.inputs.features import flat_columns
 from raydist.engine.model.resolved import ResolvedSpec, as_python
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.program import BatchForm
+from raydist.engine.step.seams import SeamMarker
 from raydist.engine.types import Array, Nest, Tensor
 from raydist.errors import ModelError
 
@@ -33,8 +34,9 @@ class ReturningStep(abc.ABC):
     def check(self, form: BatchForm) -> None:  # noqa: B027
         """Raises if the step needs sizes that the form leaves open."""
 
-    def uses_xla(self, is_models_choice: bool) -> bool:
-        return is_models_choice
+    def marker(self, resolved: ResolvedSpec) -> SeamMarker:
+        """Returns what records the seams of a trace."""
+        return SeamMarker(resolved)
 
     def stream(self, rows: Tensor, first_rows: Tensor) -> Tensor:
         """Returns which of its counters a random op uses. Keras traces again for a second size."""
@@ -61,17 +63,19 @@ class NestedResult:
         earlier = specs if self.structure is None else self.structure
         self.structure = tf.nest.map_structure(_fitting_both, specs, earlier)
         leaves = tf.nest.flatten(tensors, expand_composites=True)
+        self._dtypes = [leaf.dtype if leaf is not None else None for leaf in leaves]
         return {
             (at, bool(leaf.shape.rank)): leaf if leaf.shape.rank else tf.expand_dims(leaf, 0)
             for at, leaf in enumerate(leaves)
             if leaf is not None
         }
 
-    def rebuild(self, values: Mapping[Hashable, Nest]) -> Nest:
-        """Returns the step's result, given an array or a tensor for each name from `flatten`."""
-        leaves = [None] * len(tf.nest.flatten(self.structure, expand_composites=True))
-        for (at, has_axis), value in values.items():  # type: ignore[misc]
-            leaves[at] = value if has_axis else value[0]  # type: ignore[has-type]
+    def rebuild(self, values: Mapping[Any, Array], *, as_tensors: bool = False) -> Nest:
+        """Returns the step's result, given an array for each name from `flatten`."""
+        leaves: list[Any] = [None] * len(self._dtypes)
+        for (at, has_axis), value in values.items():
+            array = value if has_axis else value[0]
+            leaves[at] = tf.constant(array, self._dtypes[at]) if as_tensors else array
         return tf.nest.pack_sequence_as(self.structure, leaves, expand_composites=True)
 
     @property

@@ -15,17 +15,17 @@ from raydist.engine.model.metrics import is_summed
 from raydist.engine.types import Array, Function, Nest, Tensor, Variable
 
 
-def shared(variables: Collection[Variable]) -> AbstractContextManager[None]:
+def shared(variables: Collection[Variable] | None) -> AbstractContextManager[None]:
     """Wraps each `tf.py_function` or `tf.numpy_function` that is traced in the block.
 
     The function then reads the whole value of any of these variables, and its writes to them are
-    broadcast to all replicas.
+    broadcast to all replicas. With `None`, that goes for any variable.
     """
-    wanted = {id(copies.backing(each)) for each in variables}
+    wanted = {id(copies.backing(each)) for each in variables or ()}
 
     def make_op(make: Function, function: Function) -> Nest:
         reached = reachable.find({"function": function}).all_variables()
-        used = [each for each in reached if id(copies.backing(each)) in wanted]
+        used = [each for each in reached if variables is None or id(copies.backing(each)) in wanted]
         if not used:
             return make(function)
         sums = [each for each in used if copies.is_local(each) and is_summed(each)]

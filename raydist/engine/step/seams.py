@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -43,6 +44,30 @@ class SeamMarker:
         """Turns each call of an optimizer's `apply` in the block into an "apply" seam."""
         optimizers = list(self._resolved.optimizers.values())
         return keras_compat.patched_methods(optimizers, "apply", self._apply)
+
+    def all_updates_marked(self) -> contextlib.AbstractContextManager[None]:
+        """Does the same for optimizers that are not known yet, and builds them on their first use.
+
+        One that overrides `apply` stays in the graph, op by op.
+        """
+
+        @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+        def apply(
+            original: Function,
+            optimizer: Optimizer,
+            grads: Sequence[Gradient],
+            trainable_variables: Sequence[Variable] | None = None,
+        ) -> Any:
+            is_overridden = type(optimizer).apply is not keras.Optimizer.apply
+            if is_overridden or tf.executing_eagerly():
+                return original(optimizer, grads, trainable_variables)
+            if trainable_variables and not optimizer.built:
+                with keras.name_scope(optimizer.name, caller=optimizer):
+                    optimizer.build(list(trainable_variables))
+            own = functools.partial(original, optimizer)
+            return self._apply(optimizer, own, grads, trainable_variables)
+
+        return optimizer_compat.patched_apply(apply)
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _apply(

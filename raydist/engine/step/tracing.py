@@ -150,7 +150,7 @@ class Tracer:
 
     def _trace_returning(self, form: BatchForm, returning: ReturningStep) -> Program:
         """Traces a step that returns tensors."""
-        marker = SeamMarker(self._resolved)
+        marker = returning.marker(self._resolved)
         returning.check(form)
         names: list[Hashable] = []
 
@@ -160,9 +160,8 @@ class Tracer:
             names[:] = named
             return [returning.stream(rows, first_rows), *named.values()]
 
-        uses_xla = returning.uses_xla(self._options.uses_xla)
         with self._as_one_process(marker, []):
-            graph, resources = _graph_of(step, form, marker, uses_xla=uses_xla)
+            graph, resources = _graph_of(step, form, marker, uses_xla=self._options.uses_xla)
         first_site = returning.first_site(random_ops.count_stateful(graph))
         summed, _ = self._finish(graph, resources, marker, [], first_site)
         graph.prune()

@@ -73,7 +73,7 @@ class Everything(keras.Model):
         self.seen = self.add_weight(shape=(), initializer="zeros", trainable=False)
 
     def call(self, x):
-        self.seen.assign_add(x.shape[0])
+        self.seen.assign_add(tf.cast(tf.shape(x)[0], "float32"))
         hidden = self.drop(self.dense(x), training=True)
         return {
             "centred": hidden - tf.reduce_mean(hidden, 0),
