@@ -54,7 +54,9 @@ test-hub: setup
 	$(PYTHON) -m venv .venv-hub
 	$(BIN)/uv pip install --quiet --python .venv-hub/bin/python --compile-bytecode \
 		--editable '.[examples,hub,dev]'
-	.venv-hub/bin/python -c 'import huggingface_hub as hub; hub.snapshot_download("timm/resnet18.a1_in1k", allow_patterns=["*.json", "*.safetensors"])'
+	for name in timm/resnet18.a1_in1k sentence-transformers/all-MiniLM-L6-v2; do \
+		.venv-hub/bin/python -c 'import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors", "vocab.txt"])' $$name || exit; \
+	done
 	$(WRAP) .venv-hub/bin/python -m pytest -m hub tests/long/test_jobs.py $(ARGS)
 
 # The README's example, installed from a wheel and from git, away from this checkout.

@@ -1,21 +1,25 @@
-"""Implements the `raydist` command: `status`, `doctor` and `watch-spot`."""
+"""Implements the `raydist` command: `run`, `status`, `doctor` and `watch-spot`."""
 
 import argparse
+import contextlib
 import functools
 import json
 import math
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from raydist.checkpoint.store import Store
 from raydist.driver import health
-from raydist.errors import RaydistError
+from raydist.errors import ConfigError, RaydistError
+from raydist.fitting.routing import script
+from raydist.fitting.routing.distribute import distribute
 from raydist.hooks import status
 from raydist.util import checks
 from raydist.util.redact import redacted
 
+_DEFAULT_WORKERS = 2
 _PLOT_WIDTH = 60
 _PLOT_HEIGHT = 8
 _STATUS_DEFAULTS: dict[str, Any] = {
@@ -27,6 +31,9 @@ _STATUS_DEFAULTS: dict[str, Any] = {
     "failures": [],
     "curve": [],
 }
+
+# The block of `run` lasts as long as the process, since a script's threads may outlast its last line.
+_until_exit = contextlib.ExitStack()
 
 
 class _RedactingParser(argparse.ArgumentParser):
@@ -40,6 +47,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
     parser = _RedactingParser(prog="raydist")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    command = commands.add_parser(
+        "run",
+        help="run a Keras script, with its fit, evaluate and predict on workers",
+        usage="raydist run [options] SCRIPT [its arguments]",
+    )
+    command.add_argument(
+        "--workers",
+        type=int,
+        metavar="N",
+        help=f"how many workers; by default {_DEFAULT_WORKERS}, or one for each GPU",
+    )
+    command.add_argument("--model-dir", help="keep checkpoints there, and resume from them")
+    wanted = command.add_mutually_exclusive_group()
+    wanted.add_argument("--gpus", type=int, metavar="N", help="use so many GPUs in all")
+    wanted.add_argument("--tpu", action="store_true", help="use one TPU host")
+    command.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    command.set_defaults(run=_prepare_script)
     command = commands.add_parser("status", help="show where a job stands")
     command.add_argument("model_dir", metavar="MODEL_DIR", help="the job's folder or URI")
     command.add_argument("--json", action="store_true")
@@ -64,13 +88,70 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command.set_defaults(run=_watch_spot)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
+        result = options.run(options)
     except BrokenPipeError:
         sys.stdout = sys.stderr  # The reader has gone, so nothing is left to flush at exit.
         return 1
     except RaydistError as error:
         print(f"raydist: {error}", file=sys.stderr)
         return 1
+    # What a script raises is its own, so it runs outside those handlers.
+    if callable(result):
+        result()
+        return 0
+    return int(result)
+
+
+def _prepare_script(options: argparse.Namespace) -> Callable[[], None]:
+    """Sets this process up for the script, and returns the function that runs it."""
+    line = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not line:
+        raise ConfigError("run needs a script, as in: raydist run --workers 4 train.py")
+    path, *arguments = line
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        raise ConfigError(
+            f"can't read the script {path!r}: {error.strerror}. Give the path of a Python file, as "
+            "in: raydist run train.py"
+        ) from None
+    wanted = _scaling_fields(options)
+    # Importing Ray puts a folder of its own first.
+    paths = list(sys.path)
+    from ray.train import ScalingConfig
+
+    from raydist.runtime import ray_compat
+
+    _until_exit.enter_context(distribute(ScalingConfig(**wanted), model_dir=options.model_dir))
+    ray_compat.keep_stdout_for_script()
+    script.search_beside(path, paths)
+    return functools.partial(script.run, path, source, arguments)
+
+
+def _scaling_fields(options: argparse.Namespace) -> dict[str, Any]:
+    """Returns the fields of the `ScalingConfig` that the options of `run` ask for."""
+    workers = checks.optional_whole("--workers", options.workers)
+    gpus = checks.optional_whole("--gpus", options.gpus)
+    if options.tpu:
+        if workers not in (None, 1):
+            raise ConfigError(
+                "--tpu uses one host, whose cores are the replicas. Leave out --workers."
+            )
+        return {"use_tpu": True}
+    if gpus is None:
+        return {"num_workers": workers or _DEFAULT_WORKERS}
+    workers = workers or gpus
+    if gpus % workers:
+        raise ConfigError(
+            f"--gpus {gpus} can't be divided evenly among --workers {workers}. It counts the GPUs "
+            "of all workers together."
+        )
+    return {
+        "num_workers": workers,
+        "use_gpu": True,
+        "resources_per_worker": {"GPU": gpus // workers},
+    }
 
 
 def _status(options: argparse.Namespace) -> int:

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import inspect
 import threading
-import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 from raydist.driver.evaluation import Validation
 from raydist.driver.executor import Executor
 from raydist.driver.progress import TrainState
 from raydist.errors import ConfigError
+from raydist.fitting import callers
 from raydist.input import Input
 from raydist.messages import Metrics
 from raydist.util.log import logger
@@ -19,6 +19,8 @@ from raydist.util.log import logger
 P = ParamSpec("P")
 
 _calls = threading.local()
+# For each decorated function, the form of it that calls no override.
+_direct_forms: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def passed_to_fit() -> frozenset[str]:
@@ -50,7 +52,13 @@ def through_own_method(call: Callable[P, Any]) -> Callable[P, Any]:
         options = {option: kwargs.pop(option) for option in raydist_options if option in kwargs}
         return _call_override(model, name, functools.partial(direct, **options), args, kwargs)
 
+    _direct_forms[wrapper] = direct
     return wrapper  # type: ignore[return-value]
+
+
+def directly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fit`, `evaluate` or `predict` in the place of Keras's method, beneath any override."""
+    return _direct_forms[function](*args, **kwargs)
 
 
 def _call_override(model: Any, name: str, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -94,16 +102,10 @@ def _is_called_by_override(model: Any, name: str) -> bool:
     codes = {getattr(inspect.unwrap(each), "__code__", None) for each in methods if each}
     return any(
         frame.f_code in codes or frame.f_locals["name"] == name
-        for frame in _callers()
+        for frame in callers.frames()
         if frame.f_code in (*codes, _call_override.__code__)
         and any(value is model for value in frame.f_locals.values())
     )
-
-
-def _callers() -> Iterator[types.FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame
 
 
 @dataclasses.dataclass(frozen=True)

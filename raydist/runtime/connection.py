@@ -6,9 +6,11 @@ import logging
 import os
 import random
 import shutil
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 
 import ray
@@ -93,9 +95,23 @@ def connect() -> None:
         # Ray draws from Python's generator as it starts.
         state = random.getstate()
         try:
-            _start()
+            with _keeping_scripts_handler():
+                _start()
         finally:
             random.setstate(state)
+
+
+@contextlib.contextmanager
+def _keeping_scripts_handler() -> Iterator[None]:
+    """Puts back the script's own handler of SIGTERM, which Ray replaces as it starts."""
+    handler = signal.getsignal(signal.SIGTERM)
+    module = str(getattr(handler, "__module__", ""))
+    is_scripts = callable(handler) and not module.startswith(("ray.", "raydist."))
+    try:
+        yield
+    finally:
+        if is_scripts and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def current_job() -> tuple[str, str] | None:

@@ -145,7 +145,7 @@ def read_until(process, pattern):
 
 
 def test_the_readmes_job_is_stopped_and_resumes(head, tmp_path):
-    (line,) = re.findall(r"^ray job submit .*", (ROOT / "README.md").read_text(), re.M)
+    (line,) = re.findall(r"^ray job submit .* python .*", (ROOT / "README.md").read_text(), re.M)
     shutil.copytree(ROOT / "jobs", tmp_path / "jobs")
 
     def status():
@@ -200,6 +200,32 @@ def test_fit_runs_and_a_failed_job_ends_with_its_cause(head, tmp_path):
     # Ray holds back lines that workers repeat until the job exits, so they would bury the cause.
     assert "(worker pid=" not in logs
     assert own_lines(logs)[-1] == "KeyError: 'no such layer'", logs
+
+
+def test_the_readmes_script_runs_unchanged_and_resumes(head, tmp_path):
+    readme = (ROOT / "README.md").read_text()
+    (submit,) = re.findall(r"^ray job submit .* raydist run .*", readme, re.M)
+    (line,) = re.findall(r"^raydist run .*", readme, re.M)
+    source = re.search(r"^```python\n(.*?)^```$", readme, re.M | re.S)[1]
+    assert "raydist" not in source
+    (tmp_path / "train.py").write_text(source)
+    job = head.shell(submit, tmp_path)
+    logs = job.communicate()[0]
+    assert job.returncode == 0, logs
+    assert "raydist: fit runs on workers\n" in logs
+    assert "raydist: starting 2 workers\n" in logs
+
+    # The job has left its checkpoints in this folder.
+    kept = head.home / "raydist"
+    shutil.copy(tmp_path / "train.py", kept)
+    again = head.shell(f"{line} 2>stderr", kept)
+    output = again.communicate()[0]
+    assert again.returncode == 0
+    assert "fit was finished at step 225" in (kept / "stderr").read_text()
+    assert "raydist" not in output
+    scores = output.splitlines()[-1]
+    assert scores in logs.splitlines()
+    assert json.loads(scores)[1] > 0.8
 
 
 def script(head, body):

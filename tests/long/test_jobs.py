@@ -11,11 +11,15 @@ import tensorflow as tf
 import unchanged
 from examples import JOBS, needs_fashion, write_some_fashion
 from processes import run
+from shared_workers import scaling_of
 
 import raydist
 from raydist.checkpoint.store import Store
+from raydist.fitting.routing import sizes
 from raydist.hooks.status import FILE
 from raydist.runtime import connection
+
+TEXT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.mark.parametrize(
@@ -126,6 +130,40 @@ def test_a_task_of_kerashub_ends_as_in_keras(make_trainer, make):
         return model, own(model, x, np.arange(8) % 2, batch_size=5, epochs=2, verbose=0)
 
     unchanged.compare(program, 2)
+
+
+def pretrained_text_classifier_with_lora(hub, rng):
+    model = hub.models.TextClassifier.from_preset(f"hf://{TEXT_MODEL}", num_classes=2)
+    model.preprocessor.sequence_length = 16
+    model.backbone.enable_lora(2)
+    words = ["a", "good", "bad", "film", "plot", "unbelievably"]
+    return model, [" ".join(rng.choice(words, 2 + n % 3)) for n in range(8)]
+
+
+@pytest.mark.hub
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("make", [pretrained_classifier, pretrained_text_classifier_with_lora])
+def test_a_script_of_kerashub_needs_no_change(make_trainer, make, monkeypatch, caplog):
+    import keras_hub
+
+    def program():
+        keras.backend.clear_session(free_memory=False)
+        keras.utils.set_random_seed(3)
+        model, x = make(keras_hub, np.random.default_rng(0))
+        model.compile(keras.optimizers.SGD(0.01), model.loss, metrics=["accuracy"])
+        y = np.arange(8) % 2
+        options = {"batch_size": 5, "verbose": 0}
+        history = model.fit(x, y, epochs=2, validation_data=(x, y), **options)
+        results = model.evaluate(x, y, **options), model.predict(x, **options)
+        return unchanged.outcome_of(model, history, results)
+
+    expected = program()
+    monkeypatch.setattr(sizes, "SMALL_WORK", 0)
+    with raydist.distribute(scaling_of(2)):
+        unchanged.assert_same(program(), expected)
+    assert {f"{name} runs on workers" for name in ("fit", "evaluate", "predict")} <= set(
+        caplog.messages
+    )
 
 
 @needs_fashion

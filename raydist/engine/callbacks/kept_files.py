@@ -1,0 +1,40 @@
+"""Keeps in a job's checkpoints the files that one of its callbacks writes."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from raydist.engine.types import Array
+
+
+class _KeptFiles:
+    """Has as its state the files whose paths begin with `prefix`."""
+
+    prefix: str
+
+    def get_state(self) -> dict[str, Array]:
+        folder, start = os.path.split(self.prefix)
+        names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+        ends = [name.removeprefix(start) for name in sorted(names) if name.startswith(start)]
+        return {end: _read(self.prefix + end) for end in ends}
+
+    def set_state(self, state: Mapping[str, Array]) -> None:
+        tf.io.gfile.makedirs(os.path.dirname(self.prefix))
+        for end, content in state.items():
+            with tf.io.gfile.GFile(self.prefix + os.path.basename(end), "wb") as file:
+                file.write(content.tobytes())
+
+
+def _read(path: str) -> Array:
+    with tf.io.gfile.GFile(path, "rb") as file:
+        return np.frombuffer(file.read(), np.uint8)
+
+
+def keeping_files_of(writer: Any) -> Any:
+    """Returns a callback that restores the files at `writer.filepath` when a job is run again."""
+    # It derives from the same class as `writer`, which may be that of Keras 2 or of Keras 3.
+    base = next(each for each in type(writer).__mro__ if each.__name__ == "Callback")
+    return type("KeptFiles", (_KeptFiles, base), {"prefix": os.fspath(writer.filepath)})()
