@@ -14,6 +14,7 @@ A test's folder says what it needs:
 A case that needs no Ray, among others that do, may be marked `local`. It then runs with that tier,
 on the CPU that the tests with Ray leave idle. So does a case that is marked `replicas` because it
 checks only a Trainer's arithmetic: in that tier, three logical devices take its workers' place.
+A case that needs no Ray but depends on the clock is marked `timed`, and doesn't wait for idle CPU.
 """
 
 import atexit
@@ -30,7 +31,7 @@ import pytest
 from hypothesis import settings
 
 TESTS = Path(__file__).parent
-WITHOUT_RAY = ("unit", "local", "replicas")
+WITHOUT_RAY = ("unit", "local", "timed", "replicas")
 TIERS = (*WITHOUT_RAY, "cluster", "long", "workers")
 
 # Workers import the tests' models, and the tests themselves, by name.
@@ -50,6 +51,10 @@ os.environ.setdefault("RAY_DATA_PARQUET_FOOTER_NUM_ACTORS", "1")
 os.environ.setdefault("RAY_idle_worker_killing_time_threshold_ms", "60000")
 # Ray would look for new log files ten times a second, and the tests leave hundreds.
 os.environ.setdefault("RAY_LOG_MONITOR_MANY_FILES_THRESHOLD", "1")
+# If run.py has given this process jemalloc, its workers get that too, but not the programs it starts.
+if os.environ.get("LD_PRELOAD", "").endswith("ray/core/libjemalloc.so"):
+    del os.environ["LD_PRELOAD"]
+    os.environ["RAY_LD_PRELOAD_ON_WORKERS"] = "1"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -62,12 +67,13 @@ def folder_of(item):
 
 
 def tier_of(item):
-    marked = [tier for tier in ("local", "replicas") if item.get_closest_marker(tier)]
+    marked = [tier for tier in ("timed", "local", "replicas") if item.get_closest_marker(tier)]
     return marked[0] if marked else folder_of(item)
 
 
 def pytest_addoption(parser):
     parser.addoption("--tiers", nargs="+", choices=TIERS, default=TIERS, help="run only these")
+    parser.addoption("--share", nargs=2, type=int, default=(1, 1), help="run one of so many parts")
 
 
 def pytest_sessionstart(session):
@@ -92,7 +98,7 @@ def pytest_collection():
 def pytest_ignore_collect(collection_path, config):
     if collection_path.parent == TESTS and collection_path.is_dir():
         tiers = set(config.option.tiers)
-        folders = tiers | (set(TIERS) - {"unit"} if "local" in tiers else set())
+        folders = tiers | (set(TIERS) - {"unit"} if tiers & {"local", "timed"} else set())
         folders |= {"workers"} if "replicas" in tiers else set()
         return collection_path.name not in folders or None
     return None
@@ -121,6 +127,9 @@ def pytest_collection_modifyitems(config, items):
     Groups of one worker come first. They leave a core free for the oracle, whose results are kept.
     """
     chosen = [item for item in items if tier_of(item) in config.option.tiers]
+    share, shares = config.option.share
+    files = sorted({item.path for item in chosen})[share - 1 :: shares]
+    chosen = [item for item in chosen if item.path in files]
     config.hook.pytest_deselected(items=list(set(items) - set(chosen)))
     sharing = {item.path for item in chosen if "pool" in item.fixturenames}
 

@@ -63,7 +63,7 @@ def run(arguments, tmp_path, **environment):
     clean = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("TF_", "RAY_ENABLE"))
+        if not name.startswith(("TF_", "RAY_ENABLE", "RAY_LD_PRELOAD"))
     }
     out, err = tmp_path / "stdout.log", tmp_path / "stderr.log"
     try:

@@ -1,42 +1,65 @@
-"""Runs the tiers in four pytest processes that all get the arguments given.
+"""Runs the tiers in several pytest processes that all get the arguments given.
 
-Only one of them starts Ray, and it reports as it goes. It often waits, so the others run beside it,
-and each reports when it ends. Every test's duration goes to the folder `$DURATIONS`.
+Only one of them starts Ray, and it reports as it goes. It takes longest, so the others get only the
+CPU time that it leaves idle, and each reports when it ends. `$ONLY` may be "with-ray" or
+"without-ray". Every test's duration goes to the folder `$DURATIONS`.
 """
 
 import contextlib
+import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 NO_TESTS = 5
 DURATIONS = os.environ.get("DURATIONS", "build/tests")
+ONLY = os.environ.pop("ONLY", None)
+# `nice` would not do, since Ray's workers are nearly as nice as a process can be.
+WHEN_IDLE = ["chrt", "--idle", "0"] if shutil.which("chrt") else ["nice", "-n", "19"]
+# The longest come first, so that the last two end at about the same time.
+IDLE_RUNS = [
+    *(["local", "--share", str(share), "3"] for share in (1, 2, 3)),
+    ["replicas"],
+    ["unit"],
+]
 
 
-def pytest(*tiers, quiet):
-    durations = f"--junitxml={DURATIONS}/{'-'.join(tiers)}.xml"
-    command = [sys.executable, "-m", "pytest", durations, *sys.argv[1:], "--tiers", *tiers]
+def with_jemalloc():
+    """Tests spend most of their time on graphs, and a tenth less with the allocator that Ray has."""
+    library = Path(importlib.util.find_spec("ray").origin).with_name("core") / "libjemalloc.so"
+    return {"LD_PRELOAD": str(library), **os.environ} if library.exists() else None
+
+
+def pytest(tiers, *, quiet=True, when_idle=False):
+    """Returns the run's name and its exit code. Further options may follow the tiers."""
+    name = "-".join(each for each in tiers if not each.startswith("--"))
+    options = [f"--junitxml={DURATIONS}/{name}.xml", *["--timeout=900"] * when_idle]
+    command = [sys.executable, "-m", "pytest", *options, *sys.argv[1:], "--tiers", *tiers]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if quiet else {}
-    done = subprocess.run(command, text=True, errors="replace", **pipes)
+    command = [*WHEN_IDLE * when_idle, *command]
+    done = subprocess.run(command, env=with_jemalloc(), text=True, errors="replace", **pipes)
     if quiet and done.returncode != NO_TESTS:
-        print(f"\n\n{' and '.join(tiers)}:\n{done.stdout}", flush=True)
-    return done.returncode
-
-
-def quietly(*tiers):
-    return {tier: pytest(tier, quiet=True) for tier in tiers}
+        print(f"\n\n{name}:\n{done.stdout}", flush=True)
+    return name, done.returncode
 
 
 def main():
-    with ThreadPoolExecutor(2) as threads:
-        beside = threads.submit(quietly, "unit"), threads.submit(quietly, "local", "replicas")
-        codes = {"workers, cluster, long": pytest("workers", "cluster", "long", quiet=False)}
-    for future in beside:
-        codes |= future.result()
-    for tiers, code in codes.items():
-        print(f"{tiers}: { {0: 'passed', NO_TESTS: 'no tests'}.get(code, 'FAILED') }")
-    return set(codes.values()) - {NO_TESTS} != {0}
+    threads, beside, codes = ThreadPoolExecutor(2), [], []
+    try:
+        if ONLY != "with-ray":
+            beside.append(threads.submit(pytest, ["timed"]))
+            beside += [threads.submit(pytest, each, when_idle=True) for each in IDLE_RUNS]
+        if ONLY != "without-ray":
+            codes.append(pytest(["workers", "cluster", "long"], quiet=False))
+        codes += [future.result() for future in beside]
+    finally:
+        threads.shutdown(cancel_futures=True)
+    for name, code in codes:
+        print(f"{name}: { {0: 'passed', NO_TESTS: 'no tests'}.get(code, 'FAILED') }")
+    return {code for _, code in codes} - {NO_TESTS} != {0}
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ with Store(sys.argv[1]).claimed():
 """
 
 
-@pytest.mark.local
+@pytest.mark.timed
 def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", OWNER, model_dir], **pipes) as owner:
@@ -134,7 +134,7 @@ def test_a_second_job_is_refused_until_the_owner_dies(model_dir):
     )
 
 
-@pytest.mark.local
+@pytest.mark.timed
 def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECS", 0.5)
     monkeypatch.setattr(lease, "_process_space", lambda: "")
@@ -146,7 +146,7 @@ def test_the_lease_of_another_host_holds_while_it_is_renewed(s3, monkeypatch):
     assert store.steps() == [1]
 
 
-@pytest.mark.local
+@pytest.mark.timed
 def test_two_writers_never_mix_their_files(model_dir):
     writers = [Store(model_dir) for _ in range(2)]
     for value, store in enumerate(writers):

@@ -8,7 +8,7 @@ import pytest
 from processes import ROOT, eventually
 
 pytestmark = [
-    pytest.mark.local,
+    pytest.mark.timed,
     pytest.mark.skipif(not hosts.are_possible(), reason="can't make network namespaces"),
 ]
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}

@@ -49,6 +49,7 @@ def test_status_needs_neither_ray_nor_tensorflow(make_trainer, tmp_path, capsys)
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 def test_slow_hooks_are_named_once_in_the_log_and_by_status(
     make_trainer, tmp_path, monkeypatch, caplog, capsys
 ):

@@ -78,6 +78,7 @@ def test_tensorboard_on_a_full_disk_costs_one_warning(
 
 
 @pytest.mark.slow
+@pytest.mark.timed
 @pytest.mark.parametrize("fault", ["down", "silent"])
 def test_a_failing_mlflow_server_costs_one_warning(
     make_trainer, monkeypatch, warnings_logged, fault
