@@ -53,13 +53,27 @@ def _attributes(op):
 
 def kernel_for(op, *devices):
     attributes = _attributes(op)
+    values = {name: attributes[name] for name in _constrained(op.type, devices)}
+    types = tuple(
+        (name, frozenset(value.list.type if value.HasField("list") else [value.type]))
+        for name, value in values.items()
+    )
+    return _kernel_with(op.type, devices, types)
 
+
+@functools.cache
+def _constrained(op_type, devices):
+    """The attributes by which the op's kernels differ."""
+    found = (each for device in devices for each in _kernels(op_type, device))
+    return sorted({constraint.name for each in found for constraint in each.constraint})
+
+
+@functools.cache
+def _kernel_with(op_type, devices, types):
     def allows(constraint):
-        value = attributes[constraint.name]
-        types = value.list.type if value.HasField("list") else [value.type]
-        return set(types) <= set(constraint.allowed_values.list.type)
+        return dict(types)[constraint.name] <= set(constraint.allowed_values.list.type)
 
-    candidates = (each for device in devices for each in _kernels(op.type, device))
+    candidates = (each for device in devices for each in _kernels(op_type, device))
     return next((each for each in candidates if all(map(allows, each.constraint))), None)
 
 
