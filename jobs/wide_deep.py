@@ -6,7 +6,6 @@ It tells the species of Palmer Station's penguins (Gorman, Williams and Fraser, 
 import argparse
 import importlib.metadata
 
-import numpy as np
 from ray.train import ScalingConfig
 
 import raydist
@@ -21,42 +20,34 @@ NUMBERS = {
 }
 
 
+def feature_space():
+    """Says how each column is encoded. The vocabularies, means and variances come from `adapt`."""
+    from keras.utils import FeatureSpace
+
+    features = {name: FeatureSpace.string_categorical(output_mode="int") for name in WORDS}
+    features |= {name: FeatureSpace.float_normalized() for name in NUMBERS}
+    return FeatureSpace(features, crosses=[WORDS], crossing_dim=32, output_mode="dict")
+
+
 def model_fn(params):
     import keras
     from keras import layers
 
-    inputs = {name: keras.Input((1,), dtype="string", name=name) for name in WORDS}
-    inputs |= {name: keras.Input((1,), name=name) for name in NUMBERS}
-    ids = [layers.StringLookup(vocabulary=params[name])(inputs[name]) for name in WORDS]
-    wide = layers.HashedCrossing(32, output_mode="one_hot")(tuple(ids))
+    space = params["space"]
+    encoded = space.get_encoded_features()
     embedded = [
-        layers.Flatten()(layers.Embedding(len(params[name]) + 1, 4)(each))
-        for name, each in zip(WORDS, ids, strict=True)
+        layers.Embedding(space.preprocessors[name].vocabulary_size(), 4)(encoded[name])[:, 0]
+        for name in WORDS
     ]
-    numbers = layers.Concatenate()([inputs[name] for name in NUMBERS])
-    scaled = layers.Normalization(mean=params["mean"], variance=params["variance"])(numbers)
-    deep = layers.Dense(16, "relu")(layers.Concatenate()([scaled, *embedded]))
-    model = keras.Model(
-        inputs, layers.Dense(params["classes"], "softmax")(layers.Concatenate()([wide, deep]))
-    )
+    numbers = [encoded[name] for name in NUMBERS]
+    deep = layers.Dense(16, "relu")(layers.Concatenate()([*numbers, *embedded]))
+    wide = encoded["island_X_sex"]
+    scores = layers.Dense(params["classes"], "softmax")(layers.Concatenate()([wide, deep]))
+    model = keras.Model(space.get_inputs(), scores)
     model.compile(
         keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=["accuracy"]
     )
     return model
-
-
-def survey(data):
-    """What every worker's model must agree on, from one pass in this process."""
-    import keras
-
-    params = {"classes": len(data.class_names())}
-    for name in WORDS:
-        lookup = keras.layers.StringLookup()
-        lookup.adapt(raydist.Input(data.source, features=name, defaults={name: "unknown"}).to_tf())
-        params[name] = lookup.get_vocabulary(include_special_tokens=False)
-    scale = keras.layers.Normalization()
-    scale.adapt(raydist.Input(data.source, features=list(NUMBERS), defaults=NUMBERS).to_tf())
-    return params | {"mean": np.ravel(scale.mean), "variance": np.ravel(scale.variance)}
 
 
 def main():
@@ -81,7 +72,10 @@ def main():
         batch_size=32,
         shuffle=True,
     )
-    with raydist.Trainer(model_fn, args.model_dir, params=survey(data), scaling=scaling) as trainer:
+    space = feature_space()
+    raydist.adapt(space, data, scaling=ScalingConfig(num_workers=args.workers) if scaling else None)
+    params = {"space": space, "classes": len(data.class_names())}
+    with raydist.Trainer(model_fn, args.model_dir, params=params, scaling=scaling) as trainer:
         result = trainer.train(data, epochs=args.epochs)
         trainer.export(f"{args.model_dir}/export")
     print(
