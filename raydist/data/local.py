@@ -22,7 +22,7 @@ from raydist.errors import ConfigError, WorkerLostError
 from raydist.util.log import logger
 
 # This much is read and counted here sooner than tasks on a cluster could start.
-SMALL_BYTES = 4 << 20
+SMALL_BYTES = 16 << 20
 _BATCH_SIZE = 1024
 _ALONE = Topology(1, 1, 1)
 

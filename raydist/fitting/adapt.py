@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 # How long Ray may take to report the CPUs of workers that have ended.
 _RELEASE_SECS = 10.0
+# An `input_fn` is counted in blocks, of which this many make a small input.
+_SMALL_BLOCKS = 4
 
 
 def adapt(layer: Any, input: Input, *, scaling: "ScalingConfig | None" = None) -> None:
@@ -95,8 +97,8 @@ def _adapt_on_columns(
     try:
         schema = dataset.schema
         planned = _plan(layer, features, {name: schema.column(name) for name in schema.features})
-        is_costly = any(lesson.runs_layer for lesson in planned)
-        summaries = survey.of_dataset(dataset, _counters(planned), is_costly=is_costly)
+        tokenizes = any(lesson.runs_layer for lesson in planned)
+        summaries = survey.of_dataset(dataset, _counters(planned), tokenizes=tokenizes)
     except SchemaError as error:
         raise dataset.explain(error) from None
     finally:
@@ -115,9 +117,10 @@ def _adapt_on_pipeline(
     with contextlib.ExitStack() as stack:
         try:
             planned = _plan(layer, features, pipeline.columns)
-            blocks = pipeline.blocks(local.SMALL_BYTES)
-            first = list(itertools.islice(blocks, 2))
-            tasks = local.ray_data_tasks(cpus) if cpus and len(first) > 1 else ThreadTasks()
+            blocks = pipeline.blocks(local.SMALL_BYTES // _SMALL_BLOCKS)
+            first = list(itertools.islice(blocks, _SMALL_BLOCKS + 1))
+            is_large = len(first) > _SMALL_BLOCKS
+            tasks = local.ray_data_tasks(cpus) if cpus and is_large else ThreadTasks()
             stack.callback(tasks.cancel)
             summaries = survey.of_blocks(tasks, itertools.chain(first, blocks), _counters(planned))
         except SchemaError as error:

@@ -64,7 +64,7 @@ class TokenCounter:
     by_row: bool
 
     def __call__(self, columns: Columns, first: int) -> TokenCounts:
-        values = side_by_side(columns, self.names, first)
+        values = side_by_side(columns, self.names, first, None if self.is_text else np.int64)
         encoded = self._as_arrow(cols.flat(values)).dictionary_encode()
         rows = row_ids(values) if self.by_row else None
         return TokenCounts.of(encoded.dictionary, encoded.indices.to_numpy(), rows, len(values))
@@ -77,15 +77,18 @@ class TokenCounter:
         return pa.array(values.astype(np.int64, copy=False).ravel())
 
 
-def side_by_side(columns: Columns, names: Sequence[str], first: int) -> Values:
-    """Returns one column as it is, or a matrix of several that each have one value in a row."""
+def side_by_side(
+    columns: Columns, names: Sequence[str], first: int, dtype: type | None = None
+) -> Values:
+    """Returns one column as it is, or a `dtype` matrix of several that have one value in a row."""
     if len(names) == 1:
         return columns[names[0]]
     chosen = cols.unpacked({name: columns[name] for name in names})
     for name, values in chosen.items():
         if isinstance(values, Ragged) or values.ndim > 1:
             _check_lengths(values, 1, name, first)
-    return np.stack([cols.flat(values).ravel() for values in chosen.values()], axis=1)
+    arrays = [cols.flat(values).ravel() for values in chosen.values()]
+    return np.stack(arrays, axis=1, dtype=dtype, casting="unsafe")
 
 
 def row_ids(values: Values) -> Array:

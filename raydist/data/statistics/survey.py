@@ -26,6 +26,8 @@ from raydist.data.transform import Transform
 TASK_ROWS = 1 << 18
 # A transform or a tokenizer takes far longer for each row.
 COSTLY_TASK_ROWS = 1 << 14
+# Tokens take many times the memory of their text.
+_TEXT_BYTES = 2 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +43,16 @@ class _Tally(SmallResult):
 
 
 def of_dataset(
-    dataset: ColumnDataset, counters: Sequence[RowCounter], *, is_costly: bool
+    dataset: ColumnDataset, counters: Sequence[RowCounter], *, tokenizes: bool
 ) -> list[Mergeable]:
-    """Returns each counter's summary of all the dataset's rows, after any transform."""
+    """Returns each counter's summary of all the dataset's rows, after any transform.
+
+    `tokenizes` says that a counter splits texts, so that each task should get fewer rows.
+    """
     transform = dataset.transform
-    most = COSTLY_TASK_ROWS if is_costly or transform else TASK_ROWS
-    most = min(most, SEGMENT_BYTES // max(dataset.row_bytes, dataset.output_row_bytes))
+    most = COSTLY_TASK_ROWS if tokenizes or transform else TASK_ROWS
+    most_bytes = _TEXT_BYTES if tokenizes else SEGMENT_BYTES
+    most = min(most, most_bytes // max(dataset.row_bytes, dataset.output_row_bytes))
     # A transform gets the batches that it would get in training without a shuffle.
     unit = dataset.start.batch_size if transform else 1
     set_up = transform.set_up if transform else None

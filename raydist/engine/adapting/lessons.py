@@ -70,10 +70,7 @@ def finish(layer: Layer, lessons: Sequence[Lesson], summaries: Sequence[Mergeabl
     """Gives each lesson's layer its state, and then builds `layer` if it is a `FeatureSpace`."""
     learnt: dict[int, tuple[Lesson, Mergeable]] = {}
     for lesson, summary in zip(lessons, summaries, strict=True):
-        if isinstance(summary, MeanAndVariance | Quantiles) and not summary.count:
-            raise InputError(
-                f"{lesson.layer.name!r} has nothing to learn from: all lists are empty."
-            )
+        _check_not_empty(lesson.layer, summary)
         # As in Keras, a preprocessor of several features counts them all, unless it normalizes.
         is_shared = id(lesson.layer) in learnt and not isinstance(summary, MeanAndVariance)
         total = learnt[id(lesson.layer)][1].merged(summary) if is_shared else summary
@@ -82,6 +79,17 @@ def finish(layer: Layer, lessons: Sequence[Lesson], summaries: Sequence[Mergeabl
         lesson.apply(total)
     if isinstance(layer, keras.utils.FeatureSpace):
         preprocessing_compat.finish_adapting(layer)
+
+
+def _check_not_empty(layer: Layer, summary: Any) -> None:
+    """Raises if the rows had no value. As in Keras, a plain vocabulary may be empty."""
+    if isinstance(summary, TokenCounts):
+        has_weights = preprocessing_compat.lookup_of(layer).output_mode == "tf_idf"
+        is_empty = has_weights and not len(summary.tokens)
+    else:
+        is_empty = not summary.count
+    if is_empty:
+        raise InputError(f"{layer.name!r} has nothing to learn from, since every row is empty.")
 
 
 def _check_types(layer: Layer, columns: Sequence[Column]) -> None:

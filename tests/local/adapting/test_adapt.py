@@ -77,6 +77,8 @@ def test_columns_go_side_by_side_without_the_label():
     theirs.adapt(np.stack([DATA["town"], DATA["text"]], 1))
     ours = adapted(layers.StringLookup(output_mode="tf_idf"), DATA, features=["town", "text"])
     assert_as_keras(ours, theirs)
+    ids = {"a": np.array([2**60 + 1], "uint64"), "b": [2**60 + 3]}
+    assert adapted(layers.IntegerLookup(), ids).get_vocabulary() == [-1, 2**60 + 3, 2**60 + 1]
 
 
 def test_a_normalization_takes_rows_as_a_model_would():
@@ -197,6 +199,7 @@ class OwnLookup(layers.StringLookup):
         (layers.Normalization, {"x": LISTS}, "Give it axis=None"),
         (layers.Normalization, {"x": [[1, 2]] * 99 + [[3]]}, "row 99: the list has 1 values"),
         (lambda: layers.Normalization(axis=0), {"x": IMAGES}, "Choose axes after the first"),
+        (lambda: layers.TextVectorization(output_mode="tf_idf"), {"x": [""]}, "every row is empty"),
         (layers.TextVectorization, {"x": WORDS}, "split=None"),
         (lambda: Space({"twon": "string_categorical"}), DATA, "Did you mean 'town'"),
         (layers.IntegerLookup, lambda: tf.data.Dataset.range(3), "End the pipeline with batch"),
