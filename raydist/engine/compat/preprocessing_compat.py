@@ -88,6 +88,10 @@ class AdaptedLayerReducer:
         if isinstance(obj, keras.utils.FeatureSpace):
             # Symbolic tensors lead to the graph of every model that has used them.
             state[0].update(inputs=None, encoded_features=None)
+        if isinstance(obj, keras.Layer):
+            # An export sets these, which must not look like a change of the layer.
+            for name in ("train_function", "test_function", "predict_function"):
+                state[0].pop(name, None)
         self._note(state)
         return make, arguments, (fill, state), None, None, _fill
 

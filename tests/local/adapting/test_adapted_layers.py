@@ -38,7 +38,9 @@ def test_a_feature_space_in_params_trains_resumes_and_exports(tmp_path, is_sent)
     theirs = cases.trained_by_keras(cases.on_space(space), DATA, 2)
     some = {name: tf.constant(DATA[name][:9]) for name in space.features}
     expected = theirs({name: each[:, None] for name, each in some.items()})
+    before = serialization.checksum(params)
     trainer.export(tmp_path / "export")
+    assert serialization.checksum(params) == before
     serve = tf.saved_model.load(tmp_path / "export").signatures["serving_default"]
     np.testing.assert_allclose(*serve(**some).values(), expected, atol=1e-5)
     trainer.export(tmp_path / "model.keras")
@@ -80,7 +82,10 @@ def test_another_state_is_noticed_on_a_rerun(tmp_path, change):
     changed = trainer_with(adapted(make(), {"x": other}), tmp_path)
     with pytest.raises(raydist.CheckpointError, match=r"adapted .* has changed|vocabulary of"):
         changed.train(train, epochs=1)
-    if change != "mean":
+    if change == "mean":
+        changed.train(train, epochs=2)
+        np.testing.assert_allclose(changed.load_model().get_weights()[0], np.mean(first))
+    else:
         with pytest.raises(raydist.CheckpointError, match="vocabulary of"):
             changed.evaluate(train)
 
