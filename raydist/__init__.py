@@ -23,6 +23,7 @@ from raydist.fitting.explain import explain
 from raydist.fitting.fit import fit
 from raydist.fitting.function import function
 from raydist.fitting.predict import predict
+from raydist.fitting.routing.distribute import distribute
 from raydist.hooks import Hook
 from raydist.input import Input
 from raydist.job import Job
@@ -59,6 +60,7 @@ __all__ = [
     "WorkerError",
     "adapt",
     "apply_gradients",
+    "distribute",
     "evaluate",
     "explain",
     "fit",

@@ -136,8 +136,8 @@ def test_a_trainer_scores_each_of_several_inputs(tmp_path):
         raydist.fit(network(), X, Y, model_dir=tmp_path)
 
 
-def mirrored():
-    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+def of_another_strategy():
+    with tf.distribute.experimental.CentralStorageStrategy(["CPU:0", "CPU:1"], "CPU:0").scope():
         return network()
 
 
@@ -146,7 +146,7 @@ def mirrored():
     [
         (lambda: network, {}, "a Keras model; got a builtins.function"),
         (keras.Sequential, {}, "is not compiled"),
-        (mirrored, {}, "Leave out the strategy's scope"),
+        (of_another_strategy, {}, "Leave out the strategy's scope"),
         (network, {"checkpoints": raydist.Checkpoints(keep=1)}, "Give model_dir"),
         (network, {"x": ROWS}, "y can't be used with an Input"),
         (network, {"x": ROWS, "y": None, "validation_split": 0.1}, "validation_data=Input"),

@@ -320,6 +320,15 @@ PRIVATE = {
         "feature space": "_is_adapted _sublayers_built _feature_to_input",
     },
     "engine.compat.random_compat": {"random": "_inst", "numpy's random": "_rand"},
+    "engine.compat.strategy_compat": {
+        "model": "_distribute_strategy",
+        "adam": "_distribution_strategy",
+        "keras variable": "_value _initialize",
+        "tf variable": "_unique_id",
+        "graph": "_distribution_strategy_stack _variable_creator_stack",
+        "distribute_lib": "_get_default_strategy",
+        "distributed dataset": "_original_dataset",
+    },
     "engine.compat.tf_compat": {
         "eager context": "_seed _rng",
         "strategy": "_get_variable_creator_initial_value _replica_ctx_all_reduce _cross_device_ops",
@@ -402,7 +411,8 @@ def tensorflow_samples():
     from tensorflow.python.ops import script_ops
 
     tf.random.set_seed(0)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0"]).extended
+    mirrored = tf.distribute.MirroredStrategy(["CPU:0"])
+    strategy = mirrored.extended
     options = tf.distribute.experimental.CommunicationOptions()
     collectives = cross_device_ops.CollectiveAllReduce(strategy.worker_devices, 1, options)
     function = tf.function(lambda: tf.constant(0)).get_concrete_function()
@@ -430,6 +440,7 @@ def tensorflow_samples():
         "launcher": collectives._launchers[0],
         "snapshot_op": snapshot_op,
         "slices": rows,
+        "distributed dataset": mirrored.experimental_distribute_dataset(rows.batch(1)),
         "cache": rows.cache(),
         "parallel map": mapped,
         "map's function": mapped._functions()[0],

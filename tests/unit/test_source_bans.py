@@ -21,7 +21,7 @@ BANS = {
     # it is Keras or a user's step that asks for the replica context.
     "frame inspection": (
         r"currentframe|_getframe|inspect\.stack|\.f_back|\.f_globals",
-        ("fitting/callers.py", "fitting/overrides.py", "engine/compat/trace_compat.py"),
+        ("fitting/callers.py", "engine/compat/trace_compat.py"),
     ),
     # Only a worker's process defers imports.
     "edits to sys.modules": (
