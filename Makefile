@@ -6,7 +6,7 @@ WRAP ?=
 # Tests start many processes, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build wheel lint peers horovod benchmark benchmark-turns
+.PHONY: setup train test-unit test test-slow test-hardware test-oldest test-hub test-install test-tpu-build ci-with-ray ci-without-ray wheel lint peers horovod benchmark benchmark-turns
 
 setup: $(VENV)/.ready
 
@@ -66,6 +66,17 @@ test-install: wheel
 # The commands that install TensorFlow's build for TPUs.
 test-tpu-build: setup
 	WRAP='$(WRAP)' .ci/tpu-build
+
+# CI runs these two side by side. The second takes only the CPU time that the first leaves idle.
+ci-with-ray: setup
+	ONLY=with-ray $(MAKE) test SLOW=1
+	ONLY=with-ray $(MAKE) test-oldest
+	$(MAKE) test-install
+
+ci-without-ray: setup
+	chrt --idle 0 $(MAKE) .venv-oldest/.ready lint test-tpu-build
+	ONLY=without-ray $(MAKE) test SLOW=1
+	ONLY=without-ray $(MAKE) test-oldest
 
 wheel: setup
 	$(BIN)/uv build --quiet --wheel --python $(BIN)/python
