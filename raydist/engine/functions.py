@@ -160,6 +160,7 @@ class FunctionSet(ResolvedSpec):
         self.spec = ModelSpec(self.model)
         self.state = {}
         self.roots = []
+        self._given_layers = ()
         self.is_live = True
         self.is_compiled = False
         self.is_custom = False
