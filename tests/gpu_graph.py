@@ -14,7 +14,7 @@ from tensorflow.python.framework import kernels, op_def_registry, tensor_util
 import raydist
 from raydist.engine.compat.patching import patch
 from raydist.engine.engine import Engine
-from raydist.engine.step import loop
+from raydist.engine.step import loop, returning
 
 # Where a tensor lies. `ROWS` is the host too, for the rows of many steps.
 HOST, ROWS, DEVICE, CONSTANT = "host", "rows", "device", "constant"
@@ -268,12 +268,11 @@ def watch():
     atomic_function.from_func_graph = keeping
     # Each model's graphs take some 40 MB.
     patch(Engine, "__init__", lambda init, *args: _graphs.clear() or init(*args))
-    run = loop.DefaultLoop.run
 
-    def watched(self, rows, *bounds):
+    def watched(run, self, rows, *bounds):
         result = run(self, rows, *bounds)
         if hasattr(self._run, "graph") and not hasattr(self, "is_read"):
-            self.is_read, built = True, self.body.built
+            self.is_read, built = True, getattr(self, "body", self).built
             arguments = tf.nest.flatten([rows, loop.arguments(*bounds)])
             packed = len(tf.nest.flatten(rows.packed))
             faults, orders = read(self._run, arguments, packed, built.replicas.devices)
@@ -281,7 +280,8 @@ def watch():
             _live.cache_clear()
         return result
 
-    loop.DefaultLoop.run = watched
+    patch(loop.DefaultLoop, "run", watched)
+    patch(returning.CollectingLoop, "run", watched)
 
 
 def _misplaced(rows, built):

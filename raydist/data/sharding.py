@@ -5,6 +5,7 @@ batches already: `fit`'s, and an `input_fn`'s.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -204,6 +205,18 @@ def split_batches(rows: Array, topology: Topology) -> tuple[Array, list[Slices]]
     Returns the boundaries between workers in each batch, and each worker's slices of its own rows.
     Stored batch 0 is the dummy row for a replica with no rows, so the others count from 1.
     """
+    if len(rows) == 1:
+        return _split_one_batch(int(rows[0]), topology)
+    return _split_batches(rows, topology)
+
+
+@functools.lru_cache(16)
+def _split_one_batch(rows: int, topology: Topology) -> tuple[Array, list[Slices]]:
+    """Remembers the result, which a `raydist.function` needs for each of its calls."""
+    return _split_batches(np.array([rows]), topology)
+
+
+def _split_batches(rows: Array, topology: Topology) -> tuple[Array, list[Slices]]:
     owned = split(rows, topology.workers)
     replica_rows = split(owned, topology.devices)
     numbers = np.arange(1, len(rows) + 1)[:, None, None]

@@ -5,6 +5,7 @@
 
 import math
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -120,6 +121,30 @@ class Ready:
         return True
 
     def if_ready(self) -> "Ready":
+        return self
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """Holds a value as the standard pickler's bytes, as a `Handle`.
+
+    For plain data of many small parts, that pickler is several times as fast as Ray's.
+    """
+
+    data: bytes
+    seconds = 0.0
+
+    @classmethod
+    def of(cls, value: object) -> "Pickled":
+        return cls(pickle.dumps(value, 5))
+
+    def get(self) -> Any:
+        return pickle.loads(self.data)
+
+    def wait(self, seconds: float) -> bool:
+        return True
+
+    def if_ready(self) -> "Pickled":
         return self
 
 

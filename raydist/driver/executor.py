@@ -104,6 +104,10 @@ class Executor:
         return self._is_in_step
 
     @property
+    def is_in_use(self) -> bool:
+        return self._in_use
+
+    @property
     def loaded_checkpoint(self) -> str | None:
         """Returns the folder of the checkpoint whose exact state the workers hold, if any."""
         return self._loaded_checkpoint
@@ -540,12 +544,12 @@ class Executor:
 
 def is_any_in_use() -> bool:
     """Returns whether a call such as `fit` is under way in this process."""
-    return any(each._in_use for each in list(_all))
+    return any(each.is_in_use for each in list(_all))
 
 
 def has_any_workers(but: Executor) -> bool:
     """Returns whether another executor of this process has workers. Idle ones belong to none."""
-    return any(each._pool for each in list(_all) if each is not but)
+    return any(each.request and each.has_workers for each in list(_all) if each is not but)
 
 
 def start_pool(request: ResourceRequest | None, recovery: Recovery) -> "ActorPool | None":

@@ -72,7 +72,9 @@ class Engine:
         self._updater = Updater(built)
         if factory.is_live:
             self.delivered = GraphReceiver(built)
-        self._loops = LoopCache(self._updater, self.delivered if factory.is_live else self._trace)
+            self._loops = LoopCache(self._updater, self.delivered, self.delivered.updates_as_traced)
+        else:
+            self._loops = LoopCache(self._updater, self._trace)
         self._loops_run = 0
         # Each replica starts with the initial value, which a sum would count several times.
         built.variables.load_state_dict(built.variables.state_dict(built.variables.local))
@@ -254,11 +256,8 @@ class Engine:
         """Returns the loops of a run, each with the steps that come before it and its own steps."""
         attributes = self.state.attributes
         planning = self._loops.for_run(request, staged)
-        if self.built.eager:
+        if self.built.eager or self.built.factory.is_live:
             return list(planning)
-        if self.built.factory.is_live:
-            with self.delivered.updates_as_traced():
-                return list(planning)
         if attributes.take_if_outdated(request.training):
             self._loops.forget()
         with attributes.as_traced(request.training):

@@ -143,6 +143,8 @@ def _with_rank(spec: tf.TypeSpec, value: Any) -> tf.TypeSpec:
 
 
 def _on_host(value: Any, spec: tf.TypeSpec) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return value.astype(spec.dtype.as_numpy_dtype)
     if isinstance(spec, tf.TensorSpec):
         return tf_compat.view(tf.convert_to_tensor(value, spec.dtype))
     return value
@@ -251,12 +253,13 @@ class FunctionTracer:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = bound.args, bound.kwargs
-        key = _call_key(arguments)
+        plain: list[Any] = []
+        key = _call_key(arguments, plain)
         if step := self._by_call.get(key):
-            return step, step.block_of(tf.nest.flatten(arguments))
+            return step, step.block_of(plain)
         concrete = self._trace(args, kwargs)
         signature = concrete.structured_input_signature
-        leaves = tf.__internal__.nest.flatten_up_to(signature, arguments, check_types=False)
+        leaves = tf_compat.flatten_up_to(signature, arguments, check_types=False)
         cuts = _cuts(tf.nest.flatten(signature), leaves)
         variables = [x for x in leaves if isinstance(x, tf.Variable | keras.Variable)]
         ranks = [np.ndim(leaves[at]) for at in cuts if not _is_composite(leaves[at])]
@@ -270,7 +273,7 @@ class FunctionTracer:
         if len(self._by_call) > _MOST_REMEMBERED:
             self._by_call.clear()
         # An `input_signature` makes one tensor of a list.
-        if key and len(leaves) == len(tf.nest.flatten(arguments)):
+        if key and len(leaves) == len(plain):
             self._by_call[key] = step
         return step, step.block_of(leaves)
 
@@ -287,22 +290,22 @@ class FunctionTracer:
             return self._function.get_concrete_function(*args, **kwargs)
 
 
-def _call_key(arguments: Nest) -> Hashable:
-    """Returns a key that is equal only for calls that take the same trace, or else `None`.
+def _call_key(value: Nest, leaves: list[Any]) -> Hashable:
+    """Returns a key that is equal only for arguments that take the same trace, or else `None`.
 
-    It is far quicker than asking TensorFlow.
+    It is far quicker than asking TensorFlow. It also adds to `leaves` what `tf.nest` would.
     """
-    key: list[Hashable] = [repr(tf.nest.map_structure(lambda _: None, arguments))]
-    for leaf in tf.nest.flatten(arguments):
-        if isinstance(leaf, tf.Tensor | np.ndarray):
-            key.append((leaf.dtype.name, *leaf.shape))
-        elif isinstance(leaf, bool | int | float | str | None):
-            key.append(repr(leaf))
-        elif isinstance(leaf, keras_compat.Saveable | tf.Module | tf.Variable):
-            key.append(id(leaf))  # Its step keeps it alive.
-        else:
-            return None
-    return tuple(key)
+    if isinstance(value, tuple | list) or type(value) is dict:
+        names = sorted(value) if isinstance(value, dict) else range(len(value))
+        keys = [_call_key(value[name], leaves) for name in names]
+        return None if None in keys else (type(value), *names, *keys)
+    leaves.append(value)
+    if isinstance(value, tf.Tensor | np.ndarray):
+        return str(type(value)), value.dtype, *value.shape
+    if isinstance(value, bool | int | float | str | None):
+        return repr(value)
+    # Its step keeps such an object alive.
+    return id(value) if isinstance(value, keras_compat.Saveable | tf.Module | tf.Variable) else None
 
 
 def _is_composite(value: object) -> bool:

@@ -163,7 +163,8 @@ class LiveModel:
         generator = keras_compat.existing_seed_generator()
         reached = reachable.find({"model": model}).paths.values()
         parts = [each for _, each in reached if _is_part(each)]
-        return _Makeup([generator, *functions, *parts], self.attributes.get())
+        stored = [keras_compat.stored(each) for each in parts if isinstance(each, keras.Variable)]
+        return _Makeup([generator, *functions, *parts, *stored], self.attributes.get())
 
     def close(self) -> None:
         resources.detach(self.model)
@@ -242,6 +243,7 @@ class LiveModel:
 
     def load(self, state: State) -> None:
         """Loads a checkpoint's variables and plain attributes into the built model."""
+        self._source = None
         with keras_compat.fresh_globals():
             resolved = ResolvedSpec(self(), is_live=True)
         found = variables.Variables(resolved)

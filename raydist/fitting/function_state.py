@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from raydist.checkpoint.state import Arrays
 from raydist.config import Config, Recovery
 from raydist.data.replay import RunShards
-from raydist.data.tasks import Ready
+from raydist.data.tasks import Pickled, Ready
 from raydist.driver import idle_workers, launch, returned
 from raydist.driver.recovery import with_recovery
 from raydist.driver.schedule import SnapshotPacer
@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 # A snapshot is taken when the arguments that a failure would need again are this large.
 JOURNAL_BYTES = 256 << 20
+# Ray sends larger arrays with fewer copies than the standard pickler would make.
+_SMALL_BYTES = 1 << 20
 
 
 class FunctionState:
@@ -128,7 +130,8 @@ class FunctionState:
     def _run(self, step: "FunctionStep", block: "Block") -> dict[Hashable, Array]:
         executor = self.executor
         key = uuid.uuid4().hex
-        rows: list[RunShards] = [{key: Ready(shard)} for shard in block.split(executor.topology())]
+        handle_of = Pickled.of if block.size < _SMALL_BYTES else Ready
+        rows: list[RunShards] = [{key: handle_of(x)} for x in block.split(executor.topology())]
         request = RunRequest(step.kind, 0, 1, 0, False, 0)
         return returned.by_step(executor.run(request, rows).returned, 1)[0]
 

@@ -102,7 +102,7 @@ class OnePass(EvaluationHook):
             self._on_batch = protocol.acting_on_batches(self._callbacks, training=False)
         self.every_steps = model.steps_per_execution if self._on_batch else None
         self._stop_flag = "stop_evaluating" if self._kind == TEST else "stop_predicting"
-        setattr(model, self._stop_flag, False)
+        vars(model).update({self._stop_flag: False})
         # As in Keras, the step is traced after the first event, and sees what that has set.
         self._events = BatchEvents(self._send, self.every_steps, False, self._has_overrun)
         self._resident.live.build(element)

@@ -44,7 +44,7 @@ class Resident:
         made = cls.new(model, use, scaling, config, recovery)
         with idle_workers.lock:
             held = idle_workers.holder()
-            if isinstance(held, Resident) and held._is_like(made):
+            if isinstance(held, Resident) and held.is_like(made):
                 idle_workers.forget_holder()
                 held.executor.drop_if_shut_down()
                 return held
@@ -129,7 +129,8 @@ class Resident:
     def give_back(self) -> None:
         self.executor.leave_idle()
 
-    def _is_like(self, other: "Resident") -> bool:
+    def is_like(self, other: "Resident") -> bool:
+        """Returns whether both are for the same kind of call on one model, with equal options."""
         is_same_model = self.live.model is other.live.model and self.live.use == other.live.use
         return is_same_model and _options(self.executor) == _options(other.executor)
 

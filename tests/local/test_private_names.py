@@ -336,6 +336,7 @@ PRIVATE = {
         "collectives": "_launchers",
         "launcher": "_ordering_token",
         "tensor": "_numpy",
+        "concrete function": "_call_flat",
         "op": "_set_attr",
         "tf variable": "_handle",
     },
@@ -420,6 +421,7 @@ def tensorflow_samples():
     rows = tf.data.Dataset.from_tensor_slices([1])
     mapped = rows.map(tf.abs, num_parallel_calls=2)
     return {
+        "concrete function": function,
         "graph": function.graph,
         "op": function.graph.get_operations()[0],
         "atomic function": function._inference_function,

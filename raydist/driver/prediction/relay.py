@@ -41,7 +41,7 @@ def _call(relay: Any, name: str, request: object) -> Any:
     return reply
 
 
-class _Relay:
+class _RelayActor:
     """Holds the actors' requests until the driver has answered them. It is a Ray actor."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class _Relay:
 def _relay_of(ray_job: object) -> Any:
     """Starts a Ray job's relay. It is on the driver's node, so that it lasts as long as the driver."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay: Any = ray.remote(_Relay).options(num_cpus=0, scheduling_strategy=here).remote()
+    relay: Any = ray.remote(_RelayActor).options(num_cpus=0, scheduling_strategy=here).remote()
     _listen(relay, relay.next_request.remote())
     return relay
 

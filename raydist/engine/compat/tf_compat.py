@@ -45,6 +45,8 @@ from raydist.engine.types import (
 
 NO_GLOBAL_SEED = random_seed.DEFAULT_GRAPH_SEED
 Trackable = tf.__internal__.tracking.Trackable
+CompositeTensor = tf.__internal__.CompositeTensor
+flatten_up_to = tf.__internal__.nest.flatten_up_to
 TfFunctionType = polymorphic_function.Function
 static_shape_from = tensor_util.constant_value_as_shape
 
@@ -279,6 +281,11 @@ def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) ->
     finally:
         for variable, kind in zip(variables, kinds, strict=True):
             variable.__class__ = kind
+
+
+def call_unchecked(function: ConcreteFunction, *arguments: Any) -> Any:
+    """Calls a function on nested tensors that are known to fit. Checking them takes a millisecond."""
+    return function._call_flat(tf.nest.flatten(arguments), function.captured_inputs)
 
 
 def touch(variables: Sequence[tf.Variable]) -> None:

@@ -138,7 +138,10 @@ class DefaultLoop:
         self._run = trace(self._loop, signature) if signature else self._loop
 
     def run(self, rows: Rows, offset: int, steps: int, step: int) -> Nest:
-        return self._run(rows, *arguments(offset, steps, step))
+        scalars = arguments(offset, steps, step)
+        if self._run == self._loop:
+            return self._loop(rows, *scalars)
+        return tf_compat.call_unchecked(self._run, rows, scalars)
 
     def _loop(self, shard: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Nest:
         def take_step(done: Tensor, table: tf.TensorArray) -> tf.TensorArray:

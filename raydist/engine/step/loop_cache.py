@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,12 +50,21 @@ class LoopCache:
     All workers must build the same loops in the same order, since that numbers the collectives. So
     a step's loop is chosen only from facts that all workers know.
 
+    Args:
+        building: Returns the context in which a loop is built.
+
     Attributes:
         is_compiling: Whether a loop is being traced, or run for the first time.
         count: How many loops have been built.
     """
 
-    def __init__(self, updater: Updater, trace: Trace) -> None:
+    def __init__(
+        self,
+        updater: Updater,
+        trace: Trace,
+        building: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._building = building
         self._updater = updater
         self._built = updater.built
         layout = Layout(self._built.replicas.count, self._built.num_microbatches)
@@ -87,7 +97,8 @@ class LoopCache:
             count = len([*steps])
             self.is_compiling = key not in self._loops
             if self.is_compiling:
-                self._loops[key] = self._loop(*key)
+                with self._building():
+                    self._loops[key] = self._loop(*key)
                 self.count += 1
             yield self._loops[key], done, count
             self.is_compiling = False
@@ -170,7 +181,7 @@ class LoopCache:
                 choice.fixed_rows,
             )
             if returns_rows:
-                return returning.compiled(step, step_input, self._built.replicas)
+                return returning.compiled(step, step_input, self._built)
         return self._around(step, step_input, training, eager=eager)
 
     def _input_for(self, reader: ShardReader, choice: _Choice) -> StepInput:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat
+from raydist.engine.compat import keras_compat, tf_compat
 from raydist.engine.inputs.converters import output_names
 from raydist.engine.inputs.features import flat_columns
 from raydist.engine.model.resolved import ResolvedSpec, as_python
@@ -88,7 +88,7 @@ def _as_tensor(leaf: object) -> Tensor:
     if leaf is None or isinstance(leaf, tf.Operation):
         return None
     is_variable = isinstance(leaf, tf.Variable | keras.Variable)
-    is_composite = isinstance(leaf, tf.__internal__.CompositeTensor) and not is_variable
+    is_composite = isinstance(leaf, tf_compat.CompositeTensor) and not is_variable
     return leaf if is_composite else tf.convert_to_tensor(leaf)
 
 

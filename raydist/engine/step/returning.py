@@ -7,9 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
-from raydist.engine.comm.replicas import Replicas, TpuReplicas
+from raydist.engine.comm.replicas import TpuReplicas
 from raydist.engine.compat import tf_compat, trace_compat
 from raydist.engine.inputs.batches import BatchLocation, Rows
+from raydist.engine.model.built import BuiltModel
 from raydist.engine.step import loop
 from raydist.engine.step.batch import Batch
 from raydist.engine.step.partitioned import PartitionedStep
@@ -30,39 +31,44 @@ All its steps get the same step number, which for a prediction is that of the we
 _OneStep = Callable[[Rows, int, int], Mapping[Hashable, Tensor]]
 
 
-def compiled(step: PartitionedStep, step_input: StepInput, replicas: Replicas) -> ReturningLoop:
-    """Returns the loop of a partitioned step, which is one graph for all local replicas."""
-    if isinstance(replicas, TpuReplicas) and isinstance(step_input, PaddedStepInput):
-        return functools.partial(_one_by_one, _on_cores(step, step_input, replicas))
-    names = list(step.dtypes)
-    dtypes = list(step.dtypes.values()) * replicas.local
+def compiled(step: PartitionedStep, step_input: StepInput, built: BuiltModel) -> ReturningLoop:
+    """Returns the loop of a partitioned step, for this worker's kind of device."""
+    if isinstance(built.replicas, TpuReplicas) and isinstance(step_input, PaddedStepInput):
+        return functools.partial(_one_by_one, _on_cores(step, step_input, built.replicas))
+    return CollectingLoop(step, step_input, built).run
 
-    def take_steps(shard: Rows, offset: Tensor, steps: Tensor, now: Tensor) -> Nest:
+
+class CollectingLoop:
+    """Takes steps in one graph for all local replicas, and collects what each returns."""
+
+    def __init__(self, step: PartitionedStep, step_input: StepInput, built: BuiltModel) -> None:
+        self.built = built
+        self._step = step
+        self._run = loop.trace(self._loop, step_input.signature)
+
+    def run(self, rows: Rows, offset: int, steps: int, step: int) -> list[Returned]:
+        pairs = iter(tf_compat.call_unchecked(self._run, rows, loop.arguments(offset, steps, step)))
+        return [
+            {name: ReturnedRows(*map(tf_compat.view, next(pairs))) for name in self._step.dtypes}
+            for _ in range(self.built.replicas.local)
+        ]
+
+    def _loop(self, shard: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Nest:
         def take_step(done: Tensor, collected: Nest) -> Nest:
-            by_replica = step(loop.of_step(shard, offset + done), now)
-            tensors = [each[name] for each in by_replica for name in names]
+            by_replica = self._step(loop.of_step(shard, offset + done), step)
+            tensors = [tensor for each in by_replica for tensor in each.values()]
             with on_host():
                 return [
                     (values.write(done, tf.reshape(x, [-1])), shapes.write(done, tf.shape(x)))
                     for (values, shapes), x in zip(collected, tensors, strict=True)
                 ]
 
+        dtypes = list(self._step.dtypes.values()) * self.built.replicas.local
         with on_host():
             empty = [(_vectors(dtype, steps), _vectors(tf.int32, steps)) for dtype in dtypes]
         collected = loop.repeat(0, steps, take_step, empty)
         with on_host():
             return [(values.concat(), shapes.stack()) for values, shapes in collected]
-
-    traced = loop.trace(take_steps, step_input.signature)
-
-    def run(rows: Rows, offset: int, steps: int, first: int) -> list[Returned]:
-        pairs = iter(traced(rows, *loop.arguments(offset, steps, first)))
-        return [
-            {name: ReturnedRows(*map(tf_compat.view, next(pairs))) for name in names}
-            for _ in range(replicas.local)
-        ]
-
-    return run
 
 
 def _vectors(dtype: tf.DType, size: Tensor) -> tf.TensorArray:

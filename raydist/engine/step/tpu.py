@@ -46,7 +46,8 @@ class PaddedStepInput(StepInput):
         is_custom = self._built.resolved.is_custom
         batch = forms.read(self.reader, rows.packed[core], span, with_features=is_custom)
         picks = tf.minimum(tf.range(self.fixed_rows), size - 1)
-        return [tf.gather(each, picks) for each in forms.flatten(batch, size)]
+        pairs = zip(forms.flatten(batch, size), self.form.operands, strict=True)
+        return [x if operand.cut == "whole" else tf.gather(x, picks) for x, operand in pairs]
 
     def inputs(
         self, rows: Rows, form: BatchForm, used: Collection[int]
@@ -131,7 +132,9 @@ def _refusal(built: BuiltModel, form: BatchForm) -> Exception | None:
                 f"{spec.shape}. Give the model's input a fixed length and the Input pad=..., and "
                 "turn text into ids in a transform."
             )
-        if form.operands[at].cut != "rows":
+        # A `raydist.function` is always partitioned, and so can take an argument that has no rows.
+        is_argument = form.operands[at].cut == "whole" and built.resolved.use is None
+        if form.operands[at].cut != "rows" and not is_argument:
             return InputError(
                 f"On a TPU each part of a batch must have the batch's rows as its first axis, but "
                 f"one has the shape {spec.shape}. Batch the data, and repeat for each row a value "

@@ -10,6 +10,8 @@ from shared_workers import scaling_of
 from test_evaluate_and_predict import X, Y, assert_same, classifier
 
 import raydist
+from raydist.cluster.request import ResourceRequest
+from raydist.driver import launch
 
 layers = keras.layers
 # The last batch has one row, so some workers have none.
@@ -141,16 +143,47 @@ def sequences(function, folder):
 
 
 @pytest.mark.parametrize(
-    ("loop", "workers"),
-    [pytest.param(guide, 2, marks=pytest.mark.core), (gan, 3), (strategy, 2), (sequences, 3)],
+    ("loop", "workers", "devices"),
+    [
+        pytest.param(guide, 2, 1, marks=pytest.mark.core),
+        (gan, 2, 2),
+        (strategy, 2, 1),
+        (sequences, 3, 1),
+    ],
 )
-def test_a_loop_gets_the_answer_of_one_process(make_trainer, tmp_path, loop, workers):
+def test_a_loop_gets_the_answer_of_one_process(
+    make_trainer, pool, tmp_path, loop, workers, devices
+):
+    pool.devices = devices
+
     def run(function):
         keras.utils.set_random_seed(0)
         return loop(function, tmp_path)
 
     found = run(functools.partial(raydist.function, scaling=scaling_of(workers)))
     assert_same(found, run(raydist.function))
+
+
+@pytest.mark.group(1, 4)
+def test_a_tpus_step_returns_tensors_too(make_trainer, monkeypatch, tmp_path):
+    """It has fixed shapes, and pads each core's rows."""
+    request = ResourceRequest(1, {"CPU": 1}, devices=4, accelerator="STATIC")
+    monkeypatch.setattr(launch, "from_scaling", lambda _: request)
+    model = classifier()
+    found = raydist.predict(model, X[:14], 8, verbose=0, scaling=scaling_of(1))
+    assert_same(found, model.predict(X[:14], 8, verbose=0))
+
+    def run(scaling):
+        module = Linear(5, 2)
+
+        @raydist.function(scaling=scaling)
+        def step(x, rate):
+            module.w.assign_add(rate * tf.reduce_mean(module(x), 0, keepdims=True) * module.w)
+            return module(x)
+
+        return [step(X[:7], tf.constant(0.5)) for _ in range(2)], module.w.numpy()
+
+    assert_same(run(scaling_of(1)), run(None))
 
 
 def test_the_state_outlasts_an_error_and_other_uses_of_the_workers(make_trainer):
