@@ -131,6 +131,14 @@ def test_a_new_model_starts_as_its_training_would_and_takes_its_own_inputs(make_
     assert scores == trainer.evaluate(data("c", "d")) | {"step": 0}
     wanted = trainer.load_model()([X[:, :1], X[:, 1:2]])
     np.testing.assert_allclose(served(tmp_path / "saved", c=X[:, 0], d=X[:, 1]), wanted, atol=1e-6)
+
+    def stacked():
+        return keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, name="hidden")])
+
+    other = make_trainer(stacked, name="stacked", warm_start=tmp_path / "first")
+    other.export(tmp_path / "stacked_export")
+    found = served(tmp_path / "stacked_export", a=X[:, 0], b=X[:, 1])
+    np.testing.assert_allclose(found, other.load_model()(X[:, :2]), atol=1e-6)
     with pytest.raises(raydist.CheckpointError, match="has no checkpoint"):
         make_trainer(still, name="new", warm_start=tmp_path / "first").evaluate(
             rows(), checkpoint=1

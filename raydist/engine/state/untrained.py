@@ -39,7 +39,9 @@ class UntrainedModel:
         self.inputs = _described(self._declared)
         self.takes_source = self._takes(source)
         if self.takes_source:
-            self._build_on(source.inputs, element)
+            # Two models may take the same columns in different structures.
+            own = self.inputs if source.features else None
+            self._build_on(own or source.inputs, element)
 
     @property
     def is_built(self) -> bool:
