@@ -57,9 +57,21 @@ class Picky(keras.layers.Layer):
         return x + tf.gather([0.0], tf.cast(x > 50, tf.int32))
 
 
+def processes_that_have_run_tasks():
+    def start_tensorflow():
+        tf.zeros(1)
+        return os.getpid()
+
+    connection.connect()
+    used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(3)])
+    return {*used, ray.get(ray.remote(num_cpus=0)(start_tensorflow).remote())}
+
+
 def test_workers_live_until_one_is_killed_or_raises_an_error(tmp_path, leaves_nothing):
     """Killed ones are replaced. An error names the worker that raised it, not the one that waits."""
     first, second, third = Pids(), Pids(), Pids()
+    # A process in which TensorFlow has started could join no group.
+    used = processes_that_have_run_tasks()
     with own_trainer(lambda: models.regressor(hidden=lambda: [Picky()]), tmp_path) as trainer:
         trainer.train(CASE.input(), steps=2, hooks=[first])
         trainer.evaluate(CASE.input())
@@ -67,6 +79,7 @@ def test_workers_live_until_one_is_killed_or_raises_an_error(tmp_path, leaves_no
         psutil.Process(second.pids[1]).kill()
         assert trainer.train(CASE.input(), steps=1, hooks=[third]).step == 4
         assert first.pids == second.pids != third.pids
+        assert used.isdisjoint(first.pids + third.pids)
 
         columns = models.table(60)
         columns["x"][35] = 99
@@ -94,19 +107,3 @@ def test_a_request_that_can_never_fit_says_what_there_is(
 ):
     with pytest.raises(raydist.ClusterError, match=message):
         own_trainer(models.regressor, tmp_path, **scaling).train(CASE.input(), steps=1)
-
-
-def test_a_worker_gets_a_process_that_has_run_no_task(tmp_path, leaves_nothing):
-    """One in which TensorFlow has started could join no group."""
-
-    def start_tensorflow():
-        tf.zeros(1)
-        return os.getpid()
-
-    connection.connect()
-    used = ray.get([ray.remote(num_cpus=0)(lambda: os.getpid()).remote() for _ in range(3)])
-    used.append(ray.get(ray.remote(num_cpus=0)(start_tensorflow).remote()))
-    workers = Pids()
-    with own_trainer(models.regressor, tmp_path, num_workers=1) as trainer:
-        assert trainer.train(CASE.input(), steps=1, hooks=[workers]).step == 1
-    assert workers.pids[0] not in used
