@@ -16,7 +16,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_utils
 
-from raydist.engine.compat import tf_compat, trace_compat
+from raydist.engine.compat import trace_compat
 from raydist.engine.compat.patching import patched, put
 from raydist.engine.types import Function, Variable
 
@@ -50,6 +50,7 @@ _TRANSIENT = frozenset(
         *("_steps_per_execution_tuner", "_train_counter", "_test_counter", "_predict_counter"),
     }
 )
+_UNBUILT = types.SimpleNamespace(built=False)
 
 
 class StandIn:
@@ -150,11 +151,13 @@ def compiled_with(model: Keras2Object) -> dict[str, Any]:
 
 def note_scoring(bridge: keras.Model, model: Keras2Object) -> None:
     """Tells Keras 3's model whether the Keras 2 model's loss and metrics have their variables."""
-    is_built = not is_compiled(model) or (
-        model.compiled_loss.built and model.compiled_metrics.built
-    )
+    is_built = True
+    if is_compiled(model):
+        given = compiled_with(model)
+        parts = {"loss": model.compiled_loss, "metrics": model.compiled_metrics}
+        is_built = all(parts[name].built for name in parts if any(tf.nest.flatten(given[name])))
     put(bridge, "_compile_loss", None)
-    put(bridge, "_compile_metrics", types.SimpleNamespace(built=is_built))
+    put(bridge, "_compile_metrics", None if is_built else _UNBUILT)
     put(bridge, "_loss_tracker", None)
 
 
@@ -232,6 +235,11 @@ def acts_on_batches(callback: Keras2Object, kind: str) -> bool:
     return bool(getattr(callback, f"_implements_{kind}_batch_hooks")())
 
 
+def leave_out_op_graph(board: Keras2Object) -> None:
+    """Keeps `TensorBoard` from writing the graph of Keras 2's training function, which has none."""
+    board._should_write_train_graph = False
+
+
 def update_bar(bar: Keras2Object, batch: int, logs: Any) -> None:
     bar._batch_update_progbar(batch, logs)
 
@@ -290,7 +298,7 @@ def strategy_of(model: Keras2Object) -> tf.distribute.Strategy | None:
 
 @contextlib.contextmanager
 def without_strategy(owners: Sequence[Keras2Object]) -> Iterator[None]:
-    """Has these models and optimizers, and this thread, know of no strategy in the block.
+    """Has these models and optimizers know of no strategy in the block.
 
     A distributed variable then acts as its first copy. A legacy optimizer keeps its strategy, which
     it uses only to make its variables.
@@ -298,8 +306,6 @@ def without_strategy(owners: Sequence[Keras2Object]) -> Iterator[None]:
     kept = [x for x in owners if not isinstance(x, library().optimizers.legacy.Optimizer)]
     before = [(each, vars(each).get("_distribution_strategy")) for each in kept]
     with (
-        tf_compat.no_strategy(),
-        plain_new_variables(),
         trace_compat.as_plain_variables(),
         patched(distribute_utils, "value_container", lambda _, value: value, this_thread=True),
     ):
@@ -326,8 +332,11 @@ def plain_new_variables() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def creating_in(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """Has the strategy make each new variable of the block, which is not in its scope."""
+def creating_in(strategy: tf.distribute.Strategy, on_made: Function) -> Iterator[None]:
+    """Has the strategy make each new variable of the block, which is not in its scope.
+
+    `on_made` is given each of them.
+    """
 
     def create(create_next: Function, **options: Any) -> tf.Variable:
         if options.get("distribute_strategy"):
@@ -338,7 +347,9 @@ def creating_in(strategy: tf.distribute.Strategy) -> Iterator[None]:
 
     def on_all_devices(original: Function, create_next: Function, **options: Any) -> tf.Variable:
         # A slot would go to the devices of its weight, whose other copies are hidden.
-        return original(create_next, **options | {"colocate_with": None})
+        made = original(create_next, **options | {"colocate_with": None})
+        on_made(made)
+        return made
 
     with (
         tf.variable_creator_scope(create),

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from raydist.engine.compat import keras2_compat, keras_compat
+from raydist.engine.compat import keras2_compat, keras_compat, strategy_compat
 from raydist.engine.compat.keras2_compat import Keras2Object, StandIn
 from raydist.engine.keras2 import outlines
 from raydist.engine.keras2.traces import Keras2Traces, keeping_seeds
@@ -16,7 +16,9 @@ from raydist.engine.keras2.variables import MetricVariables, OptimizerVariables,
 from raydist.engine.model import reachable
 from raydist.engine.model.resolved import as_python, unique
 from raydist.engine.types import KerasModel, Nest
+from raydist.errors import ModelError
 
+_OF_ONE_PROCESS = tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy
 # The engine asks whether a model overrides these, so a bridge does if its model does.
 _OVERRIDES = ("reset_metrics", "make_train_function", "make_test_function", "make_predict_function")
 # What is remembered of a model from call to call, such as its random draws, goes with its bridge.
@@ -26,13 +28,21 @@ _BRIDGES = weakref.WeakKeyDictionary[Keras2Object, "Bridge"]()
 @contextlib.contextmanager
 def bridge_to(model: Keras2Object) -> Iterator["Bridge"]:
     """Yields the model's bridge, which is the same object in each call."""
-    if model not in _BRIDGES:
-        # Messages name the class of a model.
-        named = type(type(model).__name__, (Bridge,), {"__module__": __name__})
-        with keras_compat.fresh_globals():
-            _BRIDGES[model] = named(model.name)
-    with _BRIDGES[model].opened(model) as bridge:
-        yield bridge
+    current = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+    for strategy in keras2_compat.strategy_of(model), current:
+        if strategy and not isinstance(strategy, _OF_ONE_PROCESS):
+            raise ModelError(
+                f"The model {model.name!r} belongs to a {type(strategy).__name__}. Leave out the "
+                "strategy's scope: `scaling` says which devices compute it."
+            )
+    with strategy_compat.outside_scopes():
+        if model not in _BRIDGES:
+            # Messages name the class of a model.
+            named = type(type(model).__name__, (Bridge,), {"__module__": __name__})
+            with keras_compat.fresh_globals():
+                _BRIDGES[model] = named(model)
+        with _BRIDGES[model].opened() as bridge:
+            yield bridge
 
 
 def _function_of(step: str) -> property:
@@ -58,11 +68,12 @@ class Bridge(StandIn, keras.Model):  # type: ignore[misc]
     test_function = _function_of("test")
     predict_function = _function_of("predict")
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name=name.replace("/", "_"), dtype="float32", autocast=False)
+    def __init__(self, model: Keras2Object) -> None:
+        super().__init__(name=model.name.replace("/", "_"), dtype="float32", autocast=False)
         self.built = True
         self._set(
             original=None,
+            _model=weakref.ref(model),
             result_names={},
             wrappers=Wrappers(),
             traces=Keras2Traces(),
@@ -71,11 +82,12 @@ class Bridge(StandIn, keras.Model):  # type: ignore[misc]
         )
 
     @contextlib.contextmanager
-    def opened(self, model: Keras2Object) -> Iterator["Bridge"]:
+    def opened(self) -> Iterator["Bridge"]:
         """Stands in for the model, as it is now, during the block."""
         if self.original is not None:  # A callback uses the model of the running call.
             yield self
             return
+        model = self._model()
         self._set(original=model, stop_training=bool(model.stop_training), _has_tried=False)
         try:
             with self.wrappers.as_one_process(model, self._find(model)[1]):
@@ -105,7 +117,7 @@ class Bridge(StandIn, keras.Model):  # type: ignore[misc]
 
     def outline(self) -> KerasModel:
         """Returns a Keras 3 model that declares the same inputs, outputs and losses."""
-        return outlines.of(self.original)
+        return outlines.of(self._model())
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def train_step(self, data: Nest) -> Nest:
@@ -122,7 +134,11 @@ class Bridge(StandIn, keras.Model):  # type: ignore[misc]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def predict_step(self, data: Nest) -> Nest:
-        return self._step("predict", data)
+        # The `Dataset` of an `Input`'s predictions may need another trace after the call has ended.
+        with contextlib.ExitStack() as stack:
+            with tf.init_scope():
+                stack.enter_context(self.opened())
+            return self._step("predict", data)
 
     def _step(self, step: str, data: Nest) -> Nest:
         model = self.original

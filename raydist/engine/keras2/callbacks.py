@@ -71,6 +71,8 @@ class Relay:
         So checkpoints hold those attributes, and a call that is cut short is undone, as in Keras 3.
         """
         kinds = keras2_compat.library().callbacks
+        if isinstance(callback, kinds.TensorBoard):
+            keras2_compat.leave_out_op_graph(callback)
         known = [name for name in _KNOWN if isinstance(callback, getattr(kinds, name))]
         base = getattr(keras.callbacks, known[0] if known else "Callback")
         events = [f"on_{part}_{edge}" for part in (*_STEPS, "epoch") for edge in _EDGES]

@@ -6,12 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from raydist.config import Config
+from raydist.engine import live
 from raydist.engine.compat import keras2_compat, keras2_data_compat, keras_compat
 from raydist.engine.compat.keras2_data_compat import Keras2Reader
 from raydist.engine.keras2.bridge import Bridge
 from raydist.engine.keras2.callbacks import Relay
+from raydist.engine.model import unmirrored
 from raydist.errors import ConfigError
+from raydist.util.log import logger
 
 Arguments = dict[str, Any]
 _OF_READING = ("max_queue_size", "workers", "use_multiprocessing")
@@ -71,6 +76,10 @@ class Keras2Call:
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         given = self._bound("predict", args, kwargs)
+        if self._is_input(given["x"]):
+            return self._call(**given)
+        if live.is_eager(self._bridge, given.get("config", Config())):
+            return self._predict_eagerly(given)
         names = {"x": "x", "batch_size": "batch_size", "steps_per_epoch": "steps"}
         self._read("predict", given, names)
         self._relay(given)
@@ -81,6 +90,23 @@ class Keras2Call:
         with keras2_compat.trainable_as_compiled(self._model):
             self._read("train", given, {name: name for name in ("x", "y", "batch_size")}, 1)
             return self._call(**given)
+
+    def _predict_eagerly(self, given: Arguments) -> Any:
+        """Calls Keras 2's own `predict`, op by op, and neither an override nor a patch of it."""
+        if given.get("keep"):
+            raise ConfigError(
+                "keep names columns, so it needs an Input: predict(model, Input(...))."
+            )
+        if given.get("scaling") is not None:
+            logger.warning("an eager model has no graph to send to workers, so it predicts here")
+        predict = inspect.unwrap(keras2_compat.library().Model.predict)
+        arguments = {x: given[x] for x in ("x", "batch_size", "verbose", "steps", "callbacks")}
+        before = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        try:
+            return predict(self._model, **arguments, **self._reading)
+        finally:
+            tf.config.run_functions_eagerly(before)
 
     def _bound(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Returns all arguments by name: Keras 2's with their defaults, and the others as given."""
@@ -109,6 +135,7 @@ class Keras2Call:
             given["x"] = self._reader(step, arguments, epochs)
 
     def _reader(self, step: str, arguments: Arguments, epochs: int | None = None) -> Keras2Reader:
+        arguments = arguments | {"x": unmirrored.plain_data(arguments["x"])}
         # Keras 2 builds a model on a generator's first batch.
         with self._bridge.wrappers.creating():
             reader = Keras2Reader(self._model, arguments | self._reading, epochs)

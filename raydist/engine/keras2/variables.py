@@ -10,9 +10,6 @@ import tensorflow as tf
 from raydist.engine.compat import keras2_compat, optimizer_compat
 from raydist.engine.compat.keras2_compat import Keras2Object
 from raydist.engine.types import Variable
-from raydist.errors import ModelError
-
-_OF_ONE_PROCESS = tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy
 
 
 class Wrappers:
@@ -43,11 +40,6 @@ class Wrappers:
         if strategy is None:
             yield
             return
-        if not isinstance(strategy, _OF_ONE_PROCESS):
-            raise ModelError(
-                f"The model {model.name!r} belongs to a {type(strategy).__name__}. Leave out the "
-                "strategy's scope: `scaling` says which devices compute it."
-            )
         models = [x for x in keras2_compat.all_layers(model) if keras2_compat.is_a(x, "Model")]
         owners = [*models, *map(keras2_compat.inner_optimizer, optimizers)]
         with keras2_compat.without_strategy(owners):
@@ -58,28 +50,23 @@ class Wrappers:
 
     def creating(self) -> contextlib.AbstractContextManager[None]:
         """Returns a context in which the model's strategy, if any, makes the new variables."""
-        strategy = self._strategy
-        return keras2_compat.creating_in(strategy) if strategy else contextlib.nullcontext()
+        if self._strategy is None:
+            return contextlib.nullcontext()
+        return keras2_compat.creating_in(self._strategy, self._hide_copies)
 
     def _wrapper(self, variable: tf.Variable) -> Variable:
-        plain = keras2_compat.uncast(variable)
-        if isinstance(plain, tf.distribute.DistributedValues):
-            plain = self._hide_copies(plain)
+        _gather_in_first_copy(keras2_compat.uncast(variable))
+        self._hide_copies(keras2_compat.uncast(variable))
+        plain = keras2_compat.first_plain(variable)
         if id(plain) not in self._wrappers:
             self._wrappers[id(plain)] = keras2_compat.wrap(plain, plain.name.removesuffix(":0"))
         return self._wrappers[id(plain)]
 
-    def _hide_copies(self, variable: tf.Variable) -> tf.Variable:
-        """Leaves a distributed variable only its first copy, with the value of all, and returns it."""
-        first, *others = variable.values
-        if others:
+    def _hide_copies(self, variable: tf.Variable) -> None:
+        """Leaves a variable that has several copies only its first."""
+        if _has_several_copies(variable):
             self._hidden.append((variable, variable.values))
-            keras2_compat.set_copies(variable, [first])
-            if _is_aggregated(variable, "SUM") or _is_aggregated(variable, "MEAN"):
-                with tf.init_scope():
-                    combine = tf.reduce_sum if _is_aggregated(variable, "SUM") else tf.reduce_mean
-                    first.assign(combine([each.numpy() for each in (first, *others)], axis=0))
-        return first
+            keras2_compat.set_copies(variable, variable.values[:1])
 
     def _show_copies(self) -> None:
         while self._hidden:
@@ -87,6 +74,18 @@ class Wrappers:
             keras2_compat.set_copies(variable, [first, *others])
             for copy in others:
                 copy.assign(tf.zeros_like(first) if _is_aggregated(variable, "SUM") else first)
+
+
+def _has_several_copies(variable: tf.Variable) -> bool:
+    return isinstance(variable, tf.distribute.DistributedValues) and len(variable.values) > 1
+
+
+def _gather_in_first_copy(variable: tf.Variable) -> None:
+    """Gives the first copy the value that a variable reads as, if each copy has one of its own."""
+    for how, combine in ("SUM", tf.reduce_sum), ("MEAN", tf.reduce_mean):
+        if _has_several_copies(variable) and _is_aggregated(variable, how):
+            with tf.init_scope():
+                variable.values[0].assign(combine([x.numpy() for x in variable.values], axis=0))
 
 
 def _is_aggregated(variable: tf.Variable, how: str) -> bool:
