@@ -163,7 +163,7 @@ def arguments_of_patchers():
     return {
         "tracing_for": [("GPU", False)],
         "without_strategy": [([],)],
-        "creating_in": [(tf.distribute.MirroredStrategy(["CPU:0"]),)],
+        "creating_in": [(tf.distribute.MirroredStrategy(["CPU:0"]), print)],
         "patched_methods": [(metrics, "update_state", print), ([adam], "apply", print)],
         "patched_model_method": [(name, print) for name in ("fit", "evaluate", "predict")],
         "preparing_inputs": [(model, print)],
@@ -264,6 +264,7 @@ PRIVATE = {
         "keras 2 generator": "_rng_type _seed",
         "keras 2 optimizer": "_learning_rate",
         "keras 2 legacy optimizer": "_create_hypers _hyper",
+        "keras 2 tensorboard": "_should_write_train_graph",
         "keras 2 bar": "_batch_update_progbar",
         "keras 2 cast variable": "_variable",
         "keras 2 training": "_get_verbosity",
@@ -464,7 +465,10 @@ def keras2_samples():
     handler = data_adapter.DataHandler(np.ones(1), model=model)
     with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
         mirrored = tf.Variable(0.0)
+    board = tf_keras.callbacks.TensorBoard("never written", write_graph=False)
+    board.set_model(model)
     found = {
+        "tensorboard": board,
         "model": model,
         "loss": model.compiled_loss,
         "metrics": model.compiled_metrics,

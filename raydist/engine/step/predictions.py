@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from raydist.engine.compat import keras_compat, tf_compat
+from raydist.engine.compat import keras2_compat, keras_compat, tf_compat
 from raydist.engine.inputs.converters import output_names
 from raydist.engine.inputs.features import flat_columns
 from raydist.engine.model.resolved import ResolvedSpec, as_python
@@ -110,6 +110,11 @@ class KerasPredictStep(ReturningStep):
     def __call__(self, batch: Batch) -> NamedTensors:
         return self.result.flatten(as_python(self._model.predict_step, eager=False)(batch.element))
 
+    def stream(self, rows: Tensor, first_rows: Tensor) -> Tensor:
+        is_keras2 = isinstance(self._model, keras2_compat.StandIn)
+        # Keras 2 takes all batches with one trace.
+        return tf.constant(0) if is_keras2 else super().stream(rows, first_rows)
+
     def joined(
         self, stretches: Sequence[Mapping[Hashable, Array]], *, as_tensors: bool = False
     ) -> Nest:
@@ -155,14 +160,16 @@ def columns_of(resolved: ResolvedSpec, batch: Batch) -> dict[str, Tensor]:
         if not isinstance(result, Mapping):
             raise ModelError(f"predict_step must return a dict of columns; got {result!r:.80}.")
         return dict(result)
-    if is_own := keras_compat.overrides(model, "predict_step"):
+    if keras_compat.overrides(model, "predict_step"):
         predict_step = as_python(model.predict_step, eager=tf.executing_eagerly())
         outputs = predict_step(keras.utils.pack_x_y_sample_weight(batch.inputs))
     else:
         outputs = keras_compat.call(model, batch.inputs, training=False)
     if not keras.tree.is_nested(outputs):
         return {"prediction": outputs}
-    names = None if is_own else output_names(model)
+    is_own = keras_compat.has_own_method(keras2_compat.original_of(model), "predict_step")
+    declaring = model.outline() if isinstance(model, keras2_compat.StandIn) else model
+    names = None if is_own else output_names(declaring)
     if not names:
         names = [
             "_".join(map(str, path if isinstance(path[0], str) else ("prediction", *path)))
