@@ -30,12 +30,6 @@ def strategies_of(model: object) -> list[Strategy]:
     return [each for each in dict.fromkeys(found) if each]
 
 
-def has_several_replicas(model: object) -> bool:
-    """Returns whether Keras would spread the model's steps over several devices of this process."""
-    found = strategies_of(model)
-    return any(isinstance(x, _OF_ONE_PROCESS) and x.num_replicas_in_sync > 1 for x in found)
-
-
 def plain_data(value: Any) -> Any:
     """Returns the dataset behind a distributed one, and any other value as it is."""
     if not isinstance(value, tf.distribute.DistributedDataset):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from raydist.cluster.request import from_scaling
 from raydist.config import Checkpoints, Config, Recovery
 from raydist.errors import ConfigError
-from raydist.fitting import callers, entry, overrides, strategies
+from raydist.fitting import callers, entry, overrides
 from raydist.fitting.evaluate import evaluate
 from raydist.fitting.fit import fit
 from raydist.fitting.predict import predict
@@ -58,6 +58,15 @@ class _OpenBlock:
         if line not in self.said:
             self.said.add(line)
             logger.info("%s", line)
+
+    def can_leave_to_keras(self, name: str, model: Any) -> bool:
+        """Returns whether Keras's own method does all that raydist's would in this process."""
+        if name == "predict":
+            return True
+        # Keras would give each replica of a mirrored model its own batch norm and its own noise.
+        if model.distribute_strategy.num_replicas_in_sync > 1:
+            return False
+        return name == "evaluate" or (self.folders is None and self.config == Config())
 
     def call(self, name: str, model: Any, arguments: dict[str, Any], *, on_workers: bool) -> Any:
         """Calls raydist's function of this name. Any override of the model's is already running."""
@@ -129,11 +138,10 @@ def _route(name: str, original: Callable[..., Any], model: Any, args: Any, kwarg
         is_small = not has_input and sizes.is_small(model, name, arguments)
         on_workers = block.scaling is not None and not is_small
         block.say(_place(name, block.scaling, is_small=is_small))
-        has_options = block.folders or block.config != Config()
-        if on_workers or has_input or (name == "fit" and has_options):
+        if on_workers or has_input or not block.can_leave_to_keras(name, model):
             with _taking_turn():
                 return block.call(name, model, arguments, on_workers=on_workers)
-        return _in_one_process(name, original, model)(model, *args, **kwargs)
+        return original(model, *args, **kwargs)
 
 
 _patches = patches.ModelPatches(_route)
@@ -189,15 +197,3 @@ def _taking_turn() -> Iterator[None]:
         yield
     finally:
         _turn.release()
-
-
-def _in_one_process(name: str, original: Callable[..., Any], model: Any) -> Callable[..., Any]:
-    """Returns Keras's method, made to compute as workers would if the model has several replicas.
-
-    Predictions are the same without that, and a loop of them would be traced anew in each call.
-    """
-    from raydist.engine.model import unmirrored
-
-    if name != "predict" and unmirrored.has_several_replicas(model):
-        return strategies.as_one_process(original)
-    return original
