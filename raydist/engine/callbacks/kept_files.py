@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from raydist.engine.types import Array
 
 
-class _KeptFiles:
-    """Has as its state the files whose paths begin with `prefix`."""
+class KeptFiles(keras.callbacks.Callback):  # type: ignore[misc]
+    """Has as its state the files whose paths begin with `prefix`, so a job restores them."""
 
-    prefix: str
+    def __init__(self, prefix: str | os.PathLike[str]) -> None:
+        super().__init__()
+        self.prefix = os.fspath(prefix)
 
     def get_state(self) -> dict[str, Array]:
         folder, start = os.path.split(self.prefix)
@@ -31,10 +33,3 @@ class _KeptFiles:
 def _read(path: str) -> Array:
     with tf.io.gfile.GFile(path, "rb") as file:
         return np.frombuffer(file.read(), np.uint8)
-
-
-def keeping_files_of(writer: Any) -> Any:
-    """Returns a callback that restores the files at `writer.filepath` when a job is run again."""
-    # It derives from the same class as `writer`, which may be that of Keras 2 or of Keras 3.
-    base = next(each for each in type(writer).__mro__ if each.__name__ == "Callback")
-    return type("KeptFiles", (_KeptFiles, base), {"prefix": os.fspath(writer.filepath)})()

@@ -82,12 +82,12 @@ def _keeping_best_weights(callbacks: Any) -> Any:
 
     With `overwrite=True` the tuner deletes that file, and a finished call would not write it again.
     """
-    from raydist.engine.callbacks import kept_files
+    from raydist.engine.callbacks.kept_files import KeptFiles
 
     if not isinstance(callbacks, list | tuple):
         return callbacks
     savers = [each for each in callbacks if type(each).__name__ == "SaveBestEpoch"]
-    return [*callbacks, *map(kept_files.keeping_files_of, savers)]
+    return [*callbacks, *(KeptFiles(each.filepath) for each in savers)]
 
 
 def _mark(folder: str) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import textwrap
 import pytest
 
 from raydist import cli
+from raydist.runtime import connection, ray_compat
 
 SHOWS_ITSELF = """
     '''Its docstring.'''
@@ -106,3 +108,23 @@ def test_the_options_choose_the_workers(options, fields):
 def test_a_bad_command_is_refused(line, message, capsys):
     assert cli.main(["run", *line]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_only_the_scripts_own_lines_go_to_stdout(monkeypatch, capsys):
+    worker = ray_compat.ray_worker
+    monkeypatch.setattr(worker, "print_worker_logs", worker.print_worker_logs)
+    ray_compat.keep_stdout_for_script()
+    for source in {"pid": "raylet"}, {"pid": 1, "actor_name": "worker"}:
+        line = {"lines": [f"from {source['pid']}"], "is_err": False, **source}
+        worker.print_to_stdstream(line, ignore_prefix=False)
+    out, err = capsys.readouterr()
+    assert out == "from 1\n"
+    assert "from raylet" in err
+
+
+def test_the_scripts_handler_of_sigterm_outlasts_rays_start(monkeypatch):
+    monkeypatch.setattr(connection.ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(connection, "_start", lambda: signal.signal(signal.SIGTERM, sys.exit))
+    before = signal.signal(signal.SIGTERM, print)
+    connection.connect()
+    assert signal.signal(signal.SIGTERM, before) is print
