@@ -113,6 +113,7 @@ def test_a_bad_command_is_refused(line, message, capsys):
 def test_only_the_scripts_own_lines_go_to_stdout(monkeypatch, capsys):
     worker = ray_compat.ray_worker
     monkeypatch.setattr(worker, "print_worker_logs", worker.print_worker_logs)
+    monkeypatch.setattr("builtins.print", print)  # Ray wraps it when it first prints.
     ray_compat.keep_stdout_for_script()
     for source in {"pid": "raylet"}, {"pid": 1, "actor_name": "worker"}:
         line = {"lines": [f"from {source['pid']}"], "is_err": False, **source}
@@ -125,6 +126,6 @@ def test_only_the_scripts_own_lines_go_to_stdout(monkeypatch, capsys):
 def test_the_scripts_handler_of_sigterm_outlasts_rays_start(monkeypatch):
     monkeypatch.setattr(connection.ray, "is_initialized", lambda: False)
     monkeypatch.setattr(connection, "_start", lambda: signal.signal(signal.SIGTERM, sys.exit))
-    before = signal.signal(signal.SIGTERM, print)
+    before = signal.signal(signal.SIGTERM, max)
     connection.connect()
-    assert signal.signal(signal.SIGTERM, before) is print
+    assert signal.signal(signal.SIGTERM, before) is max
