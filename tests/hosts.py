@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -117,8 +118,9 @@ class Network:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(16),
             "RAY_USAGE_STATS_ENABLED": "0",
-            # So that a lost host is given up after some 15 s.
-            "RAY_health_check_period_ms": "1000",
+            # So that a lost host is given up after some 10 s.
+            "RAY_health_check_period_ms": "500",
+            "RAY_health_check_failure_threshold": "4",
             "RAY_health_check_timeout_ms": "2000",
             "RAY_idle_worker_killing_time_threshold_ms": "60000",
         }
@@ -172,6 +174,13 @@ class Cluster(Network):
         host = self.plug(connect)
         host.start_ray(f"--address={HEAD}", "--num-cpus=1", *flags, path=path)
         return host
+
+    def add_several(self, count, *flags):
+        """Most of a start is spent waiting, so they start together."""
+        added = [self.plug() for _ in range(count)]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(lambda host: host.start_ray(f"--address={HEAD}", *flags), added))
+        return added
 
     def _start_head(self):
         self.head.start_ray("--head", "--num-cpus=0", "--include-dashboard=false")

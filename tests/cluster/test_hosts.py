@@ -76,6 +76,7 @@ class Mock(http.server.BaseHTTPRequestHandler):
     def do_PUT(self):
         self.answer(200, "token")
     def do_GET(self):
+        open("asked", "w").close()
         when = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=2)
         notice = json.dumps({"action": "terminate", "time": when.isoformat()})
         self.answer(200 if os.path.exists("notice") else 404, notice)
@@ -114,7 +115,7 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
     second.popen([sys.executable, "-c", NOTICE], stderr=subprocess.DEVNULL)
     flags = ["--address", hosts.HEAD, "--metadata-url", "http://127.0.0.1:8000"]
     watcher = second.popen([hosts.BIN / "raydist", "watch-spot", "aws", *flags])
-    time.sleep(4)
+    second.run("timeout", "30", "sh", "-c", "until [ -e asked ]; do sleep 0.1; done")
     job.advance(2)
     assert (watcher.poll(), len(job.workers)) == (None, 2)
     second.run("touch", "notice")
@@ -138,7 +139,7 @@ def test_joins_a_loss_a_partition_a_drain_and_a_host_with_another_keras(cluster,
 
 
 def test_two_jobs_at_once_a_cut_between_workers_and_the_doctor(cluster, tmp_path):
-    one, other = (cluster.add("--num-cpus=2") for _ in range(2))
+    one, other = cluster.add_several(2, "--num-cpus=2")
     doctor = hosts.BIN / "raydist", "doctor"
     report = cluster.head.run(*doctor, "--model-dir", "checked", "--input", raydist.__file__)
     assert re.search(rf"{one.ip}: raydist \S+, tensorflow \S+, keras \S+; 2 CPU, 0 GPU", report)

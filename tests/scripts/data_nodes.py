@@ -42,6 +42,8 @@ class Jobs:
             "health_check_period_ms": 500,
             "health_check_initial_delay_ms": 0,
             "object_manager_pull_timeout_ms": 1000,
+            # Each node would start four processes to spill rows, and four to restore them.
+            "max_io_workers": 1,
         }
         self.names = {}
         self.add("head", num_cpus=0, include_dashboard=False, _system_config=quick)
