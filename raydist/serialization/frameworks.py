@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Set
@@ -83,11 +84,14 @@ def custom_objects(words: Set[str], pickled: bytes) -> dict[str, object]:
     """Returns the objects that are registered with Keras, and that code or its arguments may name."""
     if not (keras := sys.modules.get("keras")):
         return {}
-    names = {
-        name
-        for name in keras.saving.get_custom_objects()
-        if _LOADERS & words or name.encode() in pickled
-    }
+    names = set(keras.saving.get_custom_objects())
+    if not _LOADERS & words:
+        # A pickle may hold a model's weights, and KerasHub registers hundreds of names. So their
+        # package is searched for first.
+        is_pickled = functools.cache(lambda text: text.encode() in pickled)
+        names = {
+            name for name in names if is_pickled(name[: name.find(">") + 1]) and is_pickled(name)
+        }
     found = {name: keras.saving.get_registered_object(name) for name in sorted(names | words)}
     return {name: value for name, value in found.items() if value is not None}
 
