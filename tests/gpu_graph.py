@@ -205,7 +205,7 @@ class Reading:
 
         for (tensor, place), name in zip(pairs, _names(op, op.op_def.input_arg), strict=True):
             is_copied = place == DEVICE and lies_on_host(name) and tensor.dtype != tf.resource
-            is_meant = "sizes_to_host" in op.name or name == "seed" or _is_draw(tensor.op)
+            is_meant = "_to_host" in op.name or name == "seed" or _is_draw(tensor.op)
             # TensorFlow's gradient of a loop keeps shapes in lists, and copies them back itself.
             is_meant |= tensor.op.type == "TensorListPopBack" and tensor.dtype == tf.int32
             if is_copied and in_step and not is_meant:

@@ -60,9 +60,10 @@ def predictions(
     """Returns the Dataset. The arguments before `has_bar` are a `PredictionService`'s."""
     assert executor.request
     served = Served(service.PredictionService(executor, record, weights))
+    listed = Served(opened.listed.__getitem__) if opened.listed else None
     dataset = opened.dataset.map_batches(
         PartPredictor,
-        fn_constructor_args=(serialized(UserCode(opened.reading)), served),
+        fn_constructor_args=(serialized(UserCode(opened.reading)), served, listed),
         batch_size=opened.rows_in_part,
         batch_format="pyarrow",
         compute=ray.data.ActorPoolStrategy(min_size=1, max_size=executor.request.workers),

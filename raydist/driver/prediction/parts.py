@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 import ray.data
 from ray.data.extensions import ArrowTensorArray
 
@@ -43,24 +42,28 @@ class Reading:
 
     Attributes:
         input: The input's options, or its `input_fn`, whose pipeline is the only part.
-        sources: A reference to the list of parts, if a row of the Dataset is an index into that.
-            With `None`, the Dataset has the input's own rows.
     """
 
     input: InputOptions | InputFn
     keep: Sequence[str]
     seed: int
-    sources: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """Holds a Dataset of which each `rows_in_part` rows are one part of an input."""
+    """Holds a Dataset of which each `rows_in_part` rows are one part of an input.
+
+    Attributes:
+        first: The source of the first rows, unless those come from a Dataset.
+        listed: The source of each part, if a row of the Dataset is an index into those. Otherwise
+            the Dataset has the input's own rows.
+    """
 
     dataset: Any
     rows_in_part: int
     reading: Reading
     first: Source | None = None
+    listed: Sequence[Source] = ()
 
     @contextlib.contextmanager
     def example(self) -> Iterator[Shard]:
@@ -104,7 +107,7 @@ def parts_of(executor: Executor, input: InputOptions, record: Record, keep: Sequ
         for each in bundled(opened.pieces, lambda piece: piece.rows, rows)
     ]
     indices = ray.data.range(len(parts), override_num_blocks=len(parts))
-    return Parts(indices, 1, dataclasses.replace(reading, sources=ray.put(parts)), parts[0])
+    return Parts(indices, 1, reading, parts[0], parts)
 
 
 def _without_labels(input: InputOptions, record: Record) -> InputOptions:
@@ -142,12 +145,18 @@ class PartPredictor:
 
     Args:
         service: Calls the driver's `PredictionService`.
+        listed: Returns one of `Parts.listed` by its index, if there are any.
     """
 
-    def __init__(self, reading: Serialized, service: Callable[[PartRequest], Any]) -> None:
+    def __init__(
+        self,
+        reading: Serialized,
+        service: Callable[[PartRequest], Any],
+        listed: Callable[[int], Source] | None,
+    ) -> None:
         self._reading: Reading = reading.open().value
         self._service = service
-        self._sources = self._reading.sources and ray.get(self._reading.sources)
+        self._listed = listed
         self._topology: Topology | None = None
 
     @functools.cached_property
@@ -164,8 +173,8 @@ class PartPredictor:
         if isinstance(reading.input, InputFn):
             yield from self._of_pipeline(reading.input)
             return
-        listed = self._sources
-        source = listed[table["id"][0].as_py()] if listed else _source_of(reading, table)
+        listed = self._listed
+        source = listed(table["id"][0].as_py()) if listed else _source_of(reading, table)
         dataset = local.dataset_of(self._input, source, ThreadTasks(), reading.seed)
         example = dataset.example(_features_of(dataset))
         with _explaining(dataset):

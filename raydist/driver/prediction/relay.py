@@ -34,8 +34,8 @@ class Served:
         return self
 
 
-def _call(relay: Any, name: str, request: object) -> Any:
-    reply = ray.get(relay.ask.remote(name, request))
+def _call(relay: str, name: str, request: object) -> Any:
+    reply = ray.get(ray.get_actor(relay, "raydist").ask.remote(name, request))
     if isinstance(reply, failure.Failure):
         raise reply.to_error()
     return reply
@@ -63,12 +63,17 @@ class _RelayActor:
 
 
 @functools.lru_cache(1)
-def _relay_of(ray_job: object) -> Any:
-    """Starts a Ray job's relay. It is on the driver's node, so that it lasts as long as the driver."""
+def _relay_of(ray_job: object) -> str:
+    """Starts a Ray job's relay on the driver's node, so that it lasts as long, and returns its name.
+
+    Ray warns of an actor that is given a handle or a reference as it is made.
+    """
+    name = uuid.uuid4().hex
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    relay: Any = ray.remote(_RelayActor).options(num_cpus=0, scheduling_strategy=here).remote()
+    options = {"name": name, "namespace": "raydist", "num_cpus": 0, "scheduling_strategy": here}
+    relay: Any = ray.remote(_RelayActor).options(**options).remote()
     _listen(relay, relay.next_request.remote())
-    return relay
+    return name
 
 
 def _listen(relay: Any, request: Any) -> None:

@@ -56,8 +56,9 @@ class CollectingLoop:
     def _loop(self, shard: Rows, offset: Tensor, steps: Tensor, step: Tensor) -> Nest:
         def take_step(done: Tensor, collected: Nest) -> Nest:
             by_replica = self._step(loop.of_step(shard, offset + done), step)
-            tensors = [tensor for each in by_replica for tensor in each.values()]
             with on_host():
+                results = [result for each in by_replica for result in each.values()]
+                tensors = [tf.identity(result, "result_to_host") for result in results]
                 return [
                     (values.write(done, tf.reshape(x, [-1])), shapes.write(done, tf.shape(x)))
                     for (values, shapes), x in zip(collected, tensors, strict=True)

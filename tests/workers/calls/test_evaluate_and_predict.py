@@ -179,7 +179,8 @@ def test_an_input_is_predicted_lazily_into_parquet(make_trainer, tmp_path, capfd
     found = pq.read_table(tmp_path / "out")
     assert found["id"].to_pylist() == list(range(300))
     np.testing.assert_allclose(np.stack(found["prediction"].to_pylist()), expected, atol=1e-6)
-    assert " INFO " not in capfd.readouterr().err
+    said = capfd.readouterr()
+    assert [line for line in (said.out + said.err).splitlines() if "raydist:" not in line] == []
 
 
 @pytest.mark.parametrize("workers", [2])
