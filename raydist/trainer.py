@@ -211,14 +211,11 @@ class Trainer:
         """
         from raydist.driver.prediction import dataset as prediction
 
-        names = checks.list_of_instances(
-            "keep", [keep] if isinstance(keep, str) else keep, str, "column's name"
-        )
         with self._executor.in_use():
             loaders.check(self._executor, input)
             return self._using(
                 checkpoint,
-                lambda saved: prediction.predict(self._executor, saved, input, names),
+                lambda saved: prediction.predict(self._executor, saved, input, keep),
                 input,
             )
 
