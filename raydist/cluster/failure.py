@@ -1,6 +1,7 @@
 """Carries an exception from a worker to the caller."""
 
 import contextlib
+import sys
 import traceback
 from dataclasses import dataclass
 
@@ -53,8 +54,12 @@ class Failure:
             lost.is_out_of_memory = self.is_out_of_memory
             return lost
         original = None
-        with contextlib.suppress(Exception):
-            original = cloudpickle.loads(self.pickled) if self.pickled else None
+        # Unpickling one of TensorFlow's errors would make the driver import it.
+        if self.pickled and (
+            b"tensorflow.python" not in self.pickled or "tensorflow" in sys.modules
+        ):
+            with contextlib.suppress(Exception):
+                original = cloudpickle.loads(self.pickled)
         error = also_a(WorkerError, original)
         error.args = (redacted(self.text),)
         error.rank = self.rank
@@ -83,10 +88,8 @@ def capture(rank: int, error: Exception) -> Failure:
         return Failure(rank, f"worker {rank}: {error}", is_lost=True, of_input=error.of_input)
     from_tensorflow = type(error).__module__.startswith("tensorflow")
     pickled = None
-    # Unpickling one of TensorFlow's errors would make the driver import it.
-    if not from_tensorflow:
-        with contextlib.suppress(Exception):
-            pickled = cloudpickle.dumps(error)
+    with contextlib.suppress(Exception):
+        pickled = cloudpickle.dumps(error)
     if RING_BROKEN in str(error):
         return Failure(rank, f"worker {rank} lost its connection to a neighbour", is_secondary=True)
     if isinstance(error, RaydistError):

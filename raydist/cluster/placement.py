@@ -171,6 +171,29 @@ def leaves_room_for_data(
     return bool(ray.available_resources().get("CPU", 0) - needed >= cpus)
 
 
+def fills_cluster(request: ResourceRequest) -> bool:
+    """Returns whether the workers fit into the cluster, but leave no CPU for Ray Data's tasks."""
+    needed = request.workers * _adapted(request).resources.get("CPU", 0)
+    return bool(needed and 0 <= ray.cluster_resources().get("CPU", 0) - needed < 1)
+
+
+def without_cpus(request: ResourceRequest) -> ResourceRequest:
+    """Returns a request for the same workers that takes no CPU from others, and waits for none."""
+    if "CPU" not in request.resources:
+        return request
+    if ray.util.get_current_placement_group():  # Only what that group has can be asked for.
+        return dataclasses.replace(request, resources={**request.resources, "CPU": 0.001})
+    # Ray refuses an empty bundle, and would pack all tiny ones on one node.
+    resources = {name: amount for name, amount in request.resources.items() if name != "CPU"}
+    is_packed = request.strategy == "PACK"
+    return dataclasses.replace(
+        request,
+        resources=resources or {"memory": 1},
+        strategy="SPREAD" if is_packed else request.strategy,
+        fewest=request.fewest if resources else None,
+    )
+
+
 def _adapted(request: ResourceRequest) -> ResourceRequest:
     """Returns the request as it is made on this cluster.
 

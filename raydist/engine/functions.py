@@ -250,6 +250,7 @@ class FunctionTracer:
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[FunctionStep, Block]:
         """Returns the step that a call takes, and its tensors."""
+        random_ops.restart_if_seeded(self._functions.draws)
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
         arguments = bound.args, bound.kwargs

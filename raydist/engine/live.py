@@ -21,7 +21,8 @@ from raydist.engine.inputs import epochs
 from raydist.engine.inputs.staging import Stager
 from raydist.engine.model import build, reachable, retracing, settings, variables
 from raydist.engine.model.attributes import Attributes, AttributeValues
-from raydist.engine.model.resolved import ResolvedSpec
+from raydist.engine.model.resolved import ResolvedSpec, live_draws
+from raydist.engine.partition import random_ops
 from raydist.engine.shipping import resources
 from raydist.engine.shipping.packing import Serialize
 from raydist.engine.shipping.sender import GraphSender, StepVersion
@@ -130,6 +131,7 @@ class LiveModel:
     def build(self, element: Nest, *, validates: bool = False) -> None:
         """Makes the variables that Keras would make in its first step, on the batch `element`."""
         model = self.model
+        random_ops.restart_if_seeded(live_draws(model, self.use))
         is_unbuilt = validates and keras_compat.has_unbuilt_scoring(model)
         if not is_unbuilt and self._is_unchanged():
             resources.attach(model, self._handles)

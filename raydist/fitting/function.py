@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import wrapt
+
 from raydist.config import Recovery
 from raydist.driver import executor
 from raydist.errors import ConfigError
@@ -49,38 +51,35 @@ def function(
     return DistributedFunction(functions.as_tf_function(fn), state)
 
 
-class DistributedFunction:
-    """Runs a `tf.function` on workers. Its other attributes are those of that function."""
+class DistributedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]
+    """Runs a `tf.function` on workers. In all else it is that function, as to a SavedModel.
+
+    The proxy keeps only those attributes for itself whose names begin with `_self_`.
+    """
 
     def __init__(self, plain: Any, state: FunctionState) -> None:
         from raydist.engine.functions import FunctionTracer
 
-        functools.update_wrapper(self, plain.python_function, updated=())
-        self._plain = plain
-        self._state = state
-        self._tracer = FunctionTracer(plain, state.functions, state.accelerator)
-        self._methods = weakref.WeakKeyDictionary[object, DistributedFunction]()
+        super().__init__(plain)
+        self._self_state = state
+        self._self_tracer = FunctionTracer(plain, state.functions, state.accelerator)
+        self._self_methods = weakref.WeakKeyDictionary[object, DistributedFunction]()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         from raydist.engine import functions
 
         # During a call such as `fit`, that call has the workers and the variables.
         if functions.must_run_here() or executor.is_any_in_use():
-            return self._plain(*args, **kwargs)
-        self._state.start_workers()
-        step, block = self._tracer.step_for(args, kwargs)
-        return step.result_of(self._state.call(step, block))
+            return self.__wrapped__(*args, **kwargs)
+        self._self_state.start_workers()
+        step, block = self._self_tracer.step_for(args, kwargs)
+        return step.result_of(self._self_state.call(step, block))
 
     def __get__(self, instance: object, owner: type | None = None) -> "DistributedFunction":
         """Binds a method. As with `tf.function`, each instance has traces of its own."""
         if instance is None:
             return self
-        if instance not in self._methods:
-            bound = self._plain.__get__(instance, owner)
-            self._methods[instance] = DistributedFunction(bound, self._state)
-        return self._methods[instance]
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._plain, name)
+        if instance not in self._self_methods:
+            bound = self.__wrapped__.__get__(instance, owner)
+            self._self_methods[instance] = DistributedFunction(bound, self._self_state)
+        return self._self_methods[instance]

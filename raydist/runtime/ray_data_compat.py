@@ -47,7 +47,7 @@ def _is_shown(record: logging.LogRecord) -> bool:
 
     Errors of raydist's own executions are raised to the user, and predictions have a progress bar.
     """
-    if record.threadName == THREAD_NAME:
+    if record.threadName == THREAD_NAME or record.getMessage().startswith("Progress bars disabled"):
         return False
     is_quiet = f"{_QUIET_NAME}_" in f"{record.threadName} {record.getMessage()}"
     return not is_quiet or record.levelno >= logging.WARNING
@@ -310,11 +310,10 @@ def _step(fn: MapBlocks) -> BlockMapTransformFn:
     )
 
 
-def quieted(dataset: Any, *, has_bar: bool) -> Any:
-    """Has a Dataset and those made from it log only warnings, and show one progress bar or none."""
+def quieted(dataset: Any) -> Any:
+    """Has a Dataset and those made from it log only warnings, and show no progress bar."""
     dataset.set_name(_QUIET_NAME)
-    dataset.context.enable_progress_bars &= has_bar
-    dataset.context.enable_operator_progress_bars = False
+    dataset.context.enable_progress_bars = False
     return dataset
 
 

@@ -10,16 +10,19 @@ import ray.data
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import State
 from raydist.checkpoint.store import Saved
+from raydist.cluster import placement
 from raydist.cluster.actor_group import serialized
 from raydist.data.options import InputOptions
+from raydist.driver import idle_workers
 from raydist.driver.executor import Executor
 from raydist.driver.inputs import loaders
 from raydist.driver.prediction import parts, service
 from raydist.driver.prediction.parts import PartPredictor, Parts
+from raydist.driver.prediction.progress import RowsBar
 from raydist.driver.prediction.relay import Served
 from raydist.errors import ConfigError
 from raydist.messages import UserCode
-from raydist.runtime import accelerators, connection, ray_data_compat
+from raydist.runtime import accelerators, ray_data_compat
 from raydist.util import checks
 
 
@@ -31,8 +34,8 @@ def predict(
     factory = dataclasses.replace(executor.factory, predicts_from=predicts_from)
     own = service.executor_like(executor, factory)
     own.pin_model_fn()
-    opened = open_parts(own, input, saved.record, keep)
     executor.lend()
+    opened = open_parts(own, input, saved.record, keep)
     return predictions(own, opened, saved.record, saved.state.for_use().loaded(), has_bar=True)
 
 
@@ -50,7 +53,8 @@ def open_parts(
         raise ConfigError(
             f"predict gives every row once, so it can't honour shard={input.shard!r}."
         )
-    connection.connect()
+    if not placement.leaves_room_for_data(None, cpus=1):
+        idle_workers.close()
     return parts.parts_of(executor, input, record, kept)
 
 
@@ -59,23 +63,38 @@ def predictions(
 ) -> Any:
     """Returns the Dataset. The arguments before `has_bar` are a `PredictionService`'s."""
     assert executor.request
-    served = Served(service.PredictionService(executor, record, weights))
+    bar = RowsBar(opened.rows, is_shown=has_bar)
+    served = Served(service.PredictionService(executor, record, weights, bar))
     listed = Served(opened.listed.__getitem__) if opened.listed else None
+    arguments = serialized(UserCode(opened.reading)), served, listed
+    # One more part is read while the workers predict.
+    readers = executor.request.workers + 1
+    how: dict[str, Any] = {
+        "fn": parts.predict_part,
+        "fn_args": arguments,
+        "compute": ray.data.TaskPoolStrategy(size=readers),
+    }
+    if opened.needs_actors:
+        how = {
+            "fn": PartPredictor,
+            "fn_constructor_args": arguments,
+            "compute": ray.data.ActorPoolStrategy(min_size=1, max_size=readers),
+            "runtime_env": {"env_vars": _environment()},
+        }
     dataset = opened.dataset.map_batches(
-        PartPredictor,
-        fn_constructor_args=(serialized(UserCode(opened.reading)), served, listed),
+        **how,
         batch_size=opened.rows_in_part,
         batch_format="pyarrow",
-        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=executor.request.workers),
         # They reserve no CPU, so that the workers can't starve them.
         num_cpus=0,
-        runtime_env={
-            "env_vars": {
-                **accelerators.hiding_environment(gpus=True),
-                "KERAS_BACKEND": "tensorflow",
-                "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
-            }
-        },
     )
     dataset.context.execution_options.preserve_order = True
-    return ray_data_compat.quieted(dataset, has_bar=has_bar)
+    return ray_data_compat.quieted(dataset)
+
+
+def _environment() -> dict[str, str]:
+    return {
+        **accelerators.hiding_environment(gpus=True),
+        "KERAS_BACKEND": "tensorflow",
+        "TF_CPP_MIN_LOG_LEVEL": os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3"),
+    }

@@ -1,4 +1,4 @@
-"""Divides an input into parts, and defines the Ray Data actor that turns each into predictions."""
+"""Divides an input into parts, and defines the step of Ray Data that turns each into predictions."""
 
 import contextlib
 import dataclasses
@@ -32,13 +32,13 @@ from raydist.runtime import ray_data_compat
 from raydist.serialization import Serialized
 from raydist.worker.worker import load_engine
 
-# A part is what one call of an actor takes. It is small, so that the actors share any input.
+# A part is what one task takes. It is small, so that the tasks share any input.
 _BATCHES_IN_PART = 64
 
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """Tells an actor how to read a part.
+    """Says how to read a part.
 
     Attributes:
         input: The input's options, or its `input_fn`, whose pipeline is the only part.
@@ -65,6 +65,17 @@ class Parts:
     first: Source | None = None
     listed: Sequence[Source] = ()
 
+    @property
+    def rows(self) -> int | None:
+        """Returns the input's number of rows, if it is known."""
+        return sum(each.rows for each in self.listed) or (self.first and self.first.rows) or None
+
+    @property
+    def needs_actors(self) -> bool:
+        """Returns whether a reader sets something up that should last: TensorFlow, or a class."""
+        input = self.reading.input
+        return isinstance(input, InputFn) or transform.is_class(input.transform)
+
     @contextlib.contextmanager
     def example(self) -> Iterator[Shard]:
         """Yields the input's first rows, and adds their place to an error about them."""
@@ -76,7 +87,7 @@ class Parts:
             return
         source = self.first
         if source is None:
-            rows = ray_data_compat.quieted(self.dataset.limit(SAMPLE_ROWS), has_bar=False)
+            rows = ray_data_compat.quieted(self.dataset.limit(SAMPLE_ROWS))
             source = _source_of(reading, rows.take_batch(SAMPLE_ROWS, batch_format="pyarrow"))
         dataset = local.dataset_of(reading.input, source, ThreadTasks(), reading.seed)
         with _explaining(dataset):
@@ -88,7 +99,7 @@ def parts_of(executor: Executor, input: InputOptions, record: Record, keep: Sequ
     seed = executor.factory.config.seed
     if is_input_fn(input):
         source = input_fn(executor, input, record, training=False)
-        return Parts(ray.data.range(1), 1, Reading(source, keep, seed))
+        return Parts(_indices(1), 1, Reading(source, keep, seed))
     input = _without_labels(input, record)
     reading = Reading(dataclasses.replace(input, source=None, stream=False), keep, seed)
     rows = _BATCHES_IN_PART * (input.batch_size or 1)
@@ -106,8 +117,12 @@ def parts_of(executor: Executor, input: InputOptions, record: Record, keep: Sequ
         dataclasses.replace(opened, pieces=each, files=None)
         for each in bundled(opened.pieces, lambda piece: piece.rows, rows)
     ]
-    indices = ray.data.range(len(parts), override_num_blocks=len(parts))
-    return Parts(indices, 1, reading, parts[0], parts)
+    return Parts(_indices(len(parts)), 1, reading, parts[0], parts)
+
+
+def _indices(count: int) -> Any:
+    """Returns a Dataset with a block for each index. `ray.data.range` would need free CPUs."""
+    return ray.data.from_blocks([pa.table({"id": [at]}) for at in range(count)])
 
 
 def _without_labels(input: InputOptions, record: Record) -> InputOptions:
@@ -187,13 +202,14 @@ class PartPredictor:
         from raydist.engine.inputs import features
 
         for block, kept in features.blocks_of(source, self._reading.keep):
+            rows = int(block.rows.sum())
 
             def split(topology: Topology) -> list[SplitBatches]:
                 shards = list(map(local.in_object_store, block.split(topology)))  # noqa: B023
-                return [SplitBatches(len(block.rows), shards)]  # noqa: B023
+                return [SplitBatches(len(block.rows), rows, shards)]  # noqa: B023
 
             predictions = self._predict(block.example(), int(block.rows[0]), split)
-            yield from _with_kept(predictions, int(block.rows.sum()), _as_table(kept))
+            yield from _with_kept(predictions, rows, _as_table(kept))
 
     def _predict(
         self, example: Shard, batch_size: int, split: Callable[[Topology], list[SplitBatches]]
@@ -207,6 +223,11 @@ class PartPredictor:
             self._topology = reply
 
 
+def predict_part(table: pa.Table, *arguments: Any) -> Iterator[pa.Table]:
+    """Does a `PartPredictor`'s work in a task, which starts sooner than an actor."""
+    yield from PartPredictor(*arguments)(table)
+
+
 def _split(dataset: ColumnDataset, topology: Topology) -> list[SplitBatches]:
     """Returns all of a dataset's batches, with their shards in the object store."""
     dataset.set_topology(topology)
@@ -217,7 +238,7 @@ def _split(dataset: ColumnDataset, topology: Topology) -> list[SplitBatches]:
         while batches.cursor.epoch == 0:
             taken = batches.take(2**31)
             shards = [local.in_object_store(each.get()) for each in taken.shards]
-            found.append(SplitBatches(len(taken.sizes), shards))
+            found.append(SplitBatches(len(taken.sizes), int(taken.sizes.sum()), shards))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Lets a Dataset's actors call objects in the driver, which Ray itself has no way to reach."""
+"""Lets a Dataset's tasks call objects in the driver, which Ray itself has no way to reach."""
 
 import asyncio
 import functools
@@ -35,14 +35,14 @@ class Served:
 
 
 def _call(relay: str, name: str, request: object) -> Any:
-    reply = ray.get(ray.get_actor(relay, "raydist").ask.remote(name, request))
+    reply: Any = ray.get(ray.get_actor(relay, "raydist").ask.remote(name, request))
     if isinstance(reply, failure.Failure):
         raise reply.to_error()
     return reply
 
 
 class _RelayActor:
-    """Holds the actors' requests until the driver has answered them. It is a Ray actor."""
+    """Holds the tasks' requests until the driver has answered them. It is a Ray actor."""
 
     def __init__(self) -> None:
         self._requests = asyncio.Queue[tuple[str, object, asyncio.Future[object]]]()

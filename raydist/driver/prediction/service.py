@@ -1,12 +1,12 @@
 """Has workers predict the parts of a lazy Dataset, whenever that is read."""
 
-import dataclasses
 import uuid
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from raydist.checkpoint.record import Record
 from raydist.checkpoint.state import Arrays, State
+from raydist.cluster import placement
 from raydist.cluster.request import ResourceRequest
 from raydist.config import Recovery
 from raydist.data.sharding import Topology
@@ -14,21 +14,22 @@ from raydist.data.tasks import Handle
 from raydist.driver import executor as executors
 from raydist.driver import idle_workers, returned
 from raydist.driver.executor import Executor
+from raydist.driver.prediction.progress import RowsBar
 from raydist.driver.recovery import with_recovery
 from raydist.driver.state import transfer
 from raydist.errors import WorkerLostError
 from raydist.messages import PREDICT, Array, ModelFactory, RunRequest
+from raydist.runtime import connection
 from raydist.worker.worker import Worker
 
 Columns = dict[Hashable, Array]
-# What a worker reserves so that it need not wait for other workers. Ray refuses nothing at all.
-_HARDLY_A_CPU = {"CPU": 0.001}
 
 
 class SplitBatches(NamedTuple):
-    """Holds some consecutive batches: how many, and each worker's shard of them."""
+    """Holds some consecutive batches: how many, their rows, and each worker's shard of them."""
 
     steps: int
+    rows: int
     shards: Sequence[Handle]
 
 
@@ -51,11 +52,14 @@ def executor_like(other: Executor, factory: ModelFactory) -> Executor:
     The rows are predicted while the caller's own code goes on, so never in its process. A TPU takes
     only some columns, and is left to training.
     """
+    connection.connect()
     request = other.request
     recovery = other.recovery
     if request is None or request.accelerator == "TPU":
-        request = ResourceRequest(1, _HARDLY_A_CPU)
+        request = placement.without_cpus(ResourceRequest(1, {"CPU": 1}))
         recovery = Recovery(max_failures=recovery.max_failures)
+    elif placement.fills_cluster(request):  # The Dataset's other steps would wait for ever.
+        request = placement.without_cpus(request)
     return Executor(factory, request, other.params, recovery)
 
 
@@ -66,7 +70,10 @@ class PredictionService:
         weights: The state of a `Trainer`'s model. The caller's own model has its weights with it.
     """
 
-    def __init__(self, executor: Executor, record: Record, weights: State | None) -> None:
+    def __init__(
+        self, executor: Executor, record: Record, weights: State | None, bar: RowsBar
+    ) -> None:
+        self._bar = bar
         self._executor = executor
         self._record = record
         self._weights = weights
@@ -81,12 +88,18 @@ class PredictionService:
         with idle_workers.lock:
             if idle_workers.holder() is self:
                 idle_workers.forget_holder()
+            rows = 0
+            self._bar.begin_part()
             try:
-                return with_recovery(executor, lambda: self._predict(request), self._roll_back)
+                reply = with_recovery(executor, lambda: self._predict(request), self._roll_back)
+                if not isinstance(reply, Topology):
+                    rows = sum(each.rows for each in request.batches)
+                return reply
             except Exception as error:
                 executor.tidy_after(error)
                 raise
             finally:
+                self._bar.end_part(rows)
                 idle_workers.hold(self)
 
     def give_back(self) -> None:
@@ -107,7 +120,7 @@ class PredictionService:
         if not executor.is_in_step:
             self._load()
         found = []
-        for steps, shards in request.batches:
+        for steps, _, shards in request.batches:
             key = uuid.uuid4().hex
             run = RunRequest(PREDICT, 0, steps, self._record.step, False, request.batch_size)
             result = executor.run(run, [{key: shard} for shard in shards])
@@ -127,9 +140,8 @@ class PredictionService:
         executor.ask_for(request)
         executor.adopt_idle()
         # The job that holds the CPUs may be waiting for these very predictions.
-        if executors.has_any_workers(but=executor) and "CPU" in request.resources:
-            resources = {**request.resources, **_HARDLY_A_CPU}
-            executor.ask_for(dataclasses.replace(request, resources=resources, cpus=None))
+        if executors.has_any_workers(but=executor):
+            executor.ask_for(placement.without_cpus(request))
         executor.start()
 
     def _load(self) -> None:

@@ -135,6 +135,11 @@ def _set_seed(seed: int | None, generator: random.Random | None) -> None:
     context.context()._rng = generator
 
 
+def last_seeding() -> object:
+    """Returns an object that each `tf.random.set_seed` replaces, as it restarts all random ops."""
+    return _get_seed()[1]
+
+
 def global_seed() -> int:
     """Returns the seed that TensorFlow pairs an op's own seed with, in this process."""
     seed = context.global_seed()

@@ -67,7 +67,7 @@ class ResolvedSpec:
         self.roots = [member for member in members if isinstance(member, keras.Layer)]
         self.follows_keras = is_live or self.has_own_step(training=True)
         self.optimizers: dict[str, Optimizer] = {}
-        self.draws = _live_draws(model, use) if is_live else random_ops.new_counters()
+        self.draws = live_draws(model, use) if is_live else random_ops.new_counters()
         self.search()
         for metric in spec.metrics:
             if not isinstance(metric, keras.Metric):
@@ -247,7 +247,8 @@ class ResolvedSpec:
         return dict({id(value): (name, value) for name, value in given.items()}.values())
 
 
-def _live_draws(model: keras.Model, use: StepKind) -> Variable:
+def live_draws(model: keras.Model, use: StepKind) -> Variable:
+    """Returns the counters of `tf.random`'s ops for a kind of step of the caller's model."""
     owner = model
     if use == PREDICT:
         model.make_predict_function()

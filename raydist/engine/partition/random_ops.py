@@ -6,12 +6,13 @@ its key, and `[k * 256 * n, second seed]` as its counter.
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from raydist.engine.comm.communicator import on_host
-from raydist.engine.compat import graph_compat
+from raydist.engine.compat import graph_compat, tf_compat
 from raydist.engine.partition.graph import OUTSIDE, Graph, Node, Value
 from raydist.engine.types import Array, Tensor
 
@@ -25,6 +26,8 @@ _COUNTED = {
 }
 # Each op of training and of evaluation has two counters, since Keras traces its step twice.
 _STREAMS = 4
+# By the id of a variable of counters, the `last_seeding` from which they count.
+_seedings: dict[int, object] = {}
 
 
 def _shuffle(seed: Tensor, dtype: tf.DType, values: Tensor) -> Tensor:
@@ -63,7 +66,18 @@ def _is_stateful_random(node: Node) -> bool:
 
 def new_counters() -> tf.Variable:
     """Returns the variable for a job's random counters. It grows when an op first runs."""
-    return tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
+    counters = tf.Variable(tf.zeros(0, tf.int64), trainable=False, shape=[None], name="draws")
+    _seedings[id(counters)] = tf_compat.last_seeding()
+    weakref.finalize(counters, _seedings.pop, id(counters))
+    return counters
+
+
+def restart_if_seeded(counters: tf.Variable) -> None:
+    """Sets the counters to 0 if `tf.random.set_seed` was called since this last saw them."""
+    now = tf_compat.last_seeding()
+    if _seedings[id(counters)] is not now:
+        _seedings[id(counters)] = now
+        counters.assign(tf.zeros_like(counters))
 
 
 def grow_counters(counters: Tensor, length: Tensor) -> Tensor:

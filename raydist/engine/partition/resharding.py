@@ -298,7 +298,7 @@ def first_rows_only(replica: Number, is_fixed: bool, whole: Tensor) -> Tensor:
     """
     if is_fixed:
         return first_only(replica, whole)
-    rows = shape_of(whole)[0]
+    rows = tf.shape(whole)[0] if whole.shape.rank is None else shape_of(whole)[0]
     with on_host():
         length = rows * (1 - minimum(replica, 1))
     return whole[:length]

@@ -92,7 +92,9 @@ def test_predictions_may_be_anything_that_keras_returns(make_trainer, workers):
         keras.utils.set_random_seed(0)
         model = Everything()
         model(X[:1])
-        return [predict(model, X[:18], 8, 0) for _ in range(2)], model.get_weights()
+        found = [predict(model, X[:18], 8, 0) for _ in range(2)]
+        tf.random.set_seed(0)
+        return found, predict(model, X[:18], 8, 0), model.get_weights()
 
     on_workers = predictions(lambda *args: raydist.predict(*args, scaling=scaling_of(workers)))
     assert_same(on_workers, predictions(keras.Model.predict))
@@ -179,8 +181,9 @@ def test_an_input_is_predicted_lazily_into_parquet(make_trainer, tmp_path, capfd
     found = pq.read_table(tmp_path / "out")
     assert found["id"].to_pylist() == list(range(300))
     np.testing.assert_allclose(np.stack(found["prediction"].to_pylist()), expected, atol=1e-6)
-    said = capfd.readouterr()
-    assert [line for line in (said.out + said.err).splitlines() if "raydist:" not in line] == []
+    said = capfd.readouterr().err
+    assert said.count("300/300") == 1
+    assert "Execution plan" not in said
 
 
 @pytest.mark.parametrize("workers", [2])

@@ -83,6 +83,8 @@ def gan(function, folder):
     own, seen = Steps(), []
     for _ in range(3):
         seen += [own.of_judge(X[:7], scale=tf.range(5.0)), of_maker(maker)]
+    tf.random.set_seed(1)
+    seen.append(of_maker(maker))
     own.of_judge(X[:7], scale=tf.ones(5), log=False)
     return seen, maker.w.numpy(), judge.w.numpy(), steps.numpy()
 
@@ -133,7 +135,8 @@ def sequences(function, folder):
         with tf.GradientTape() as tape:
             loss = rate * tf.reduce_sum(embedding(ids) ** 2)
         optimizer.apply(tape.gradient(loss, embedding.weights), embedding.weights)
-        return loss, words.with_flat_values(table(words.flat_values))
+        of_any_rank = tf.py_function(tf.negative, [loss], tf.float32)
+        return of_any_rank, words.with_flat_values(table(words.flat_values))
 
     seen = []
     for rows in (4, 1, 5):
@@ -186,6 +189,22 @@ def test_a_tpus_step_returns_tensors_too(make_trainer, monkeypatch, tmp_path):
     assert_same(run(scaling_of(1)), run(None))
 
 
+def test_a_saved_model_has_the_function_and_the_newest_values(make_trainer, tmp_path):
+    class Counter(tf.Module):
+        def __init__(self):
+            self.total = tf.Variable(0.0)
+
+        @raydist.function(scaling=scaling_of(2))
+        @tf.function(input_signature=[tf.TensorSpec([None])])
+        def add(self, x):
+            return self.total.assign_add(tf.reduce_sum(x))
+
+    counter = Counter()
+    counter.add([1.0, 2.0])
+    tf.saved_model.save(counter, tmp_path)
+    assert float(tf.saved_model.load(tmp_path).add([4.0])) == 7
+
+
 def test_the_state_outlasts_an_error_and_other_uses_of_the_workers(make_trainer):
     total, scaling = tf.Variable(0.0), scaling_of(2)
 
@@ -195,7 +214,7 @@ def test_the_state_outlasts_an_error_and_other_uses_of_the_workers(make_trainer)
         return total * 2
 
     add(tf.constant([0, 1]))
-    with pytest.raises(raydist.WorkerError, match="is not in"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
         add(tf.constant([7, 7]))
     add(tf.constant([1, 1]))
     raydist.predict(classifier(), X, verbose=0, scaling=scaling)
