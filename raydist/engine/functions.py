@@ -24,7 +24,7 @@ from raydist.engine.inputs.blocks import Block
 from raydist.engine.model import reachable
 from raydist.engine.model.attributes import Attributes
 from raydist.engine.model.resolved import ResolvedSpec, unique
-from raydist.engine.partition import random_ops
+from raydist.engine.partition import graph_reader, random_ops
 from raydist.engine.shipping import resources
 from raydist.engine.shipping.model_proxy import ModelFacts
 from raydist.engine.shipping.packing import Serialize
@@ -38,6 +38,7 @@ from raydist.engine.types import Array, ConcreteFunction, Function, Nest, Tensor
 from raydist.errors import ModelError
 from raydist.messages import StepKind
 from raydist.spec import ModelSpec
+from raydist.util.log import logger
 
 _DATA = tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec
 # A function with an `input_signature` may see any number of shapes.
@@ -245,11 +246,14 @@ class FunctionTracer:
         self._marker = SeamMarker(functions)
         self._steps: dict[Hashable, FunctionStep] = {}
         self._by_call: dict[Hashable, FunctionStep] = {}
+        self._needs_callers_objects = False
 
     def step_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[FunctionStep, Block]:
-        """Returns the step that a call takes, and its tensors."""
+    ) -> tuple[FunctionStep, Block] | None:
+        """Returns the step that a call takes and its tensors, or `None` if workers can't take it."""
+        if self._needs_callers_objects:
+            return None
         random_ops.restart_if_seeded(self._functions.draws)
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
@@ -266,6 +270,9 @@ class FunctionTracer:
         ranks = [np.ndim(leaves[at]) for at in cuts if not _is_composite(leaves[at])]
         identity = (concrete, *cuts.items(), *ranks, *map(id, variables))
         if identity not in self._steps:
+            if graph_reader.calls_stateful_python(concrete.graph):
+                self._stay_with_caller()
+                return None
             step = FunctionStep(concrete, self._marker, leaves, cuts, self._functions.take_sites)
             _check_one_replica(step)
             self._steps[identity] = step
@@ -277,6 +284,15 @@ class FunctionTracer:
         if key and len(leaves) == len(plain):
             self._by_call[key] = step
         return step, step.block_of(leaves)
+
+    def _stay_with_caller(self) -> None:
+        """Keeps all later calls off the workers, which would have only copies of Python's objects."""
+        self._needs_callers_objects = True
+        logger.info(
+            "%s runs in this process, since the Python that it calls may use your loop's objects. "
+            "If that depends on its arguments alone, use tf.numpy_function(..., stateful=False).",
+            self._function.name,
+        )
 
     def _trace(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ConcreteFunction:
         marker = self._marker

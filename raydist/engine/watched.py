@@ -31,6 +31,13 @@ def unwatched() -> Iterator[None]:
         _is_unwatched.reset(token)
 
 
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """Leaves any graph that is being built. `init_scope` alone stays in that of a SavedModel."""
+    with unwatched(), tf.init_scope(), tf_compat.eager_mode():
+        yield
+
+
 class WatchedVariables:
     """Fetches an outdated variable just before it is used, and finds those that were then changed.
 
@@ -79,10 +86,10 @@ class WatchedVariables:
 
     def fetch(self, keys: Iterable[str]) -> None:
         """Fetches those of the variables that are out of date."""
-        with self._lock, unwatched():
+        with self._lock:
             if not (outdated := [key for key in keys if key in self._outdated]):
                 return
-            with tf.init_scope():
+            with _eagerly():
                 for key, value in self._fetch(outdated).items():
                     self._by_key[key].assign(value)
                     self._known[key] = value
@@ -105,7 +112,7 @@ class WatchedVariables:
         return changes
 
     def _value(self, key: str) -> Array:
-        with unwatched(), tf.init_scope():
+        with _eagerly():
             return np.asarray(self._by_key[key].numpy())
 
     def _notice(self, index: int) -> None:

@@ -72,7 +72,9 @@ class DistributedFunction(wrapt.ObjectProxy):  # type: ignore[type-arg]
         if functions.must_run_here() or executor.is_any_in_use():
             return self.__wrapped__(*args, **kwargs)
         self._self_state.start_workers()
-        step, block = self._self_tracer.step_for(args, kwargs)
+        if not (found := self._self_tracer.step_for(args, kwargs)):
+            return self.__wrapped__(*args, **kwargs)
+        step, block = found
         return step.result_of(self._self_state.call(step, block))
 
     def __get__(self, instance: object, owner: type | None = None) -> "DistributedFunction":

@@ -1,6 +1,7 @@
 """Implements `raydist.predict`, which is Keras's `predict` on any number of workers."""
 
 import contextlib
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +97,7 @@ def _as_dataset(
     """Packs the model and traces its step now, for workers to run when the Dataset is read."""
     from raydist.driver.prediction import dataset, service
     from raydist.engine import live
+    from raydist.engine.inputs import binding
 
     if live.is_eager(model, config):
         raise ConfigError(
@@ -107,6 +109,9 @@ def _as_dataset(
     resident = Resident(made.live, service.executor_like(made.executor, made.executor.factory))
     executor = resident.executor
     record = earlier_calls.with_columns(restore.first_record(), model, input)
+    if keep and not (record.features or input.features or input.columns or input.transform):
+        # Otherwise each kept column would count as a feature, which a date can't be.
+        input = dataclasses.replace(input, features=binding.input_columns(model) or None)
     parts = dataset.open_parts(executor, input, record, keep)
     with parts.example() as example, contextlib.closing(resident.live):
         resident.live.build(live.first_batch(model, example))

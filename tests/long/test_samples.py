@@ -14,6 +14,8 @@ MANUALS = {
     "today": released.samples(ROOT),
     "27ad809": json.loads((released.FIXTURES / "27ad809/samples.json").read_text()),
 }
+# What a page's code leaves behind, if that is not a checkpoint.
+RESULTS = {"predict.md": "runs/predictions/*.parquet", "function.md": "runs/loop/state-2.index"}
 
 
 def distinct_pages():
@@ -25,12 +27,12 @@ def distinct_pages():
     return found.values()
 
 
-def run(code, folder, names):
+def run(code, folder, names, page=README):
     # AutoGraph reads a step's source from its file.
     (script := folder / "samples.py").write_text(code)
     with contextlib.chdir(folder):
         exec(compile(code, script, "exec"), names)
-    assert list(folder.glob("runs/*/checkpoints/step-*"))
+    assert list(folder.glob(RESULTS.get(page, "runs/*/checkpoints/step-*")))
     return names
 
 
@@ -53,4 +55,4 @@ def test_samples_run(make_trainer, after_readme, tmp_path, manual, page):
     """Each page goes on from the README's example. The workers are the tests' shared ones."""
     names = after_readme(manual)
     if page != README:
-        run(MANUALS[manual][page], tmp_path, names)
+        run(MANUALS[manual][page], tmp_path, names, page)

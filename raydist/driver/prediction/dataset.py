@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,6 +70,8 @@ def predictions(
     arguments = serialized(UserCode(opened.reading)), served, listed
     # One more part is read while the workers predict.
     readers = executor.request.workers + 1
+    # Ray would tell the user to tune that number whenever an input has fewer parts.
+    warnings.filterwarnings("ignore", "The maximum number of concurrent tasks for .*predict_part")
     how: dict[str, Any] = {
         "fn": parts.predict_part,
         "fn_args": arguments,

@@ -288,6 +288,11 @@ def watching(variables: Sequence[tf.Variable], on_use: Callable[[int], None]) ->
             variable.__class__ = kind
 
 
+def eager_mode() -> contextlib.AbstractContextManager[None]:
+    """Runs the block's ops at once, even while a graph of TensorFlow 1's kind is the default."""
+    return context.eager_mode()  # type: ignore[no-any-return]
+
+
 def call_unchecked(function: ConcreteFunction, *arguments: Any) -> Any:
     """Calls a function on nested tensors that are known to fit. Checking them takes a millisecond."""
     return function._call_flat(tf.nest.flatten(arguments), function.captured_inputs)

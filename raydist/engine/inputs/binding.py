@@ -17,6 +17,13 @@ from raydist.errors import InputError
 from raydist.util import checks
 
 
+def input_columns(model: KerasModel) -> list[str]:
+    """Returns the columns that a model with several inputs takes, and none for any other model."""
+    declared = declared_inputs(model.outline() if isinstance(model, StandIn) else model)
+    specs = [] if declared is None else keras.tree.flatten_with_path(declared)
+    return [name_at(path, spec.name) for path, spec in specs] if len(specs) > 1 else []
+
+
 class Binding(ShardReader):
     """Reads one schema's columns as one model's batches. A mismatch is an `InputError`.
 

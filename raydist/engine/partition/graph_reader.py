@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import keras
 import tensorflow as tf
 
-from raydist.engine.compat import graph_compat
+from raydist.engine.compat import graph_compat, tf_compat
 from raydist.engine.partition.graph import (
     OUTSIDE,
     Graph,
@@ -41,6 +41,14 @@ _PURE = (
     *("CudnnRNN", "CudnnRNNV3", "CudnnRNNBackprop", "CudnnRNNBackpropV3"),
 )
 _SEAM = "raydist seam "
+
+
+def calls_stateful_python(graph: tf.Graph) -> bool:
+    """Returns whether a graph calls a user's Python function that is not marked as stateless."""
+    return any(
+        node.op in ("PyFunc", "EagerPyFunc") and not node.attr["token"].s.startswith(_SEAM.encode())
+        for node in tf_compat.op_nodes(graph)
+    )
 
 
 class Seams:

@@ -186,6 +186,15 @@ def test_an_input_is_predicted_lazily_into_parquet(make_trainer, tmp_path, capfd
     assert "Execution plan" not in said
 
 
+def test_a_kept_column_need_not_be_one_that_a_model_could_take(make_trainer):
+    inputs = {name: keras.Input((1,)) for name in "ab"}
+    model = keras.Model(inputs, inputs["a"] - inputs["b"])
+    days = np.arange(2).astype("datetime64[D]")
+    rows = raydist.Input(pa.table({"day": days, "b": [1.0, 2.0], "a": [5.0, 9.0]}), batch_size=2)
+    found = raydist.predict(model, rows, keep="day", scaling=scaling_of(2)).take_all()
+    assert [(row["day"].day, *row["prediction"]) for row in found] == [(1, 4), (2, 7)]
+
+
 @pytest.mark.parametrize("workers", [2])
 def test_a_later_fit_of_the_same_model_sees_what_has_changed(make_trainer, monkeypatch, workers):
     """It needs no new trace for other values, but does for another `compile`."""

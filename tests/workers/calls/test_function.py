@@ -135,7 +135,7 @@ def sequences(function, folder):
         with tf.GradientTape() as tape:
             loss = rate * tf.reduce_sum(embedding(ids) ** 2)
         optimizer.apply(tape.gradient(loss, embedding.weights), embedding.weights)
-        of_any_rank = tf.py_function(tf.negative, [loss], tf.float32)
+        of_any_rank = tf.numpy_function(abs, [loss], tf.float32, stateful=False)
         return of_any_rank, words.with_flat_values(table(words.flat_values))
 
     seen = []
@@ -145,12 +145,30 @@ def sequences(function, folder):
     return seen, embedding.get_weights(), len(traces)
 
 
+def environment(function, folder):
+    """One step plays in a Python object that the loop resets, and another learns from that."""
+    moves, gain = [], tf.Variable(1.0)
+
+    def move(amount):
+        moves.append(amount)
+        return sum(moves)
+
+    play = function(lambda: tf.numpy_function(move, [gain], tf.float32))
+    learn = function(lambda reward: gain.assign_add(reward))
+    seen = []
+    for _ in range(2):
+        moves.clear()
+        seen += [learn(play()) + 0 for _ in range(2)]
+    return seen, moves
+
+
 @pytest.mark.parametrize(
     ("loop", "workers", "devices"),
     [
         pytest.param(guide, 2, 1, marks=pytest.mark.core),
         (gan, 2, 2),
         (strategy, 2, 1),
+        (environment, 2, 1),
         (sequences, 3, 1),
     ],
 )
@@ -203,6 +221,10 @@ def test_a_saved_model_has_the_function_and_the_newest_values(make_trainer, tmp_
     counter.add([1.0, 2.0])
     tf.saved_model.save(counter, tmp_path)
     assert float(tf.saved_model.load(tmp_path).add([4.0])) == 7
+    # With no function to trace, the variable is first used inside the export's own graph.
+    counter.add([5.0])
+    tf.saved_model.save(tf.train.Checkpoint(total=counter.total), tmp_path)
+    assert float(tf.saved_model.load(tmp_path).total.numpy()) == 8
 
 
 def test_the_state_outlasts_an_error_and_other_uses_of_the_workers(make_trainer):
