@@ -42,7 +42,7 @@ def test_an_error_in_model_fn_reaches_the_caller_and_is_not_retried(tmp_path, le
         return models.regressor()  # The chief now waits for its peer.
 
     trainer = own_trainer(failing_model_fn, tmp_path / "job")
-    with pytest.raises(TooShallow) as caught:
+    with trainer, pytest.raises(TooShallow) as caught:
         trainer.train(CASE.input(), steps=1)
     assert isinstance(caught.value, raydist.WorkerError)
     assert (caught.value.rank, caught.value.depth) == (1, 3)
