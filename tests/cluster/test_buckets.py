@@ -183,6 +183,7 @@ def test_a_job_reads_from_a_bucket_and_lives_there(service, request, make_traine
     ]
     assert "saved_model.pb" in names
     assert sum(name.startswith("events.out") for name in names) == 2
+    capsys.readouterr()  # Ray may have printed a warning during the job.
     assert cli.main(["status", uri("job"), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["checkpoints"] == [18, 20]
     assert "secret" not in caplog.text
