@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, cast
 
 from raydist.config import Config
 from raydist.data import classes, options, sources
 from raydist.data.dataset import ColumnDataset
 from raydist.data.options import InputOptions
-from raydist.data.replay import ReplayBuffer
+from raydist.data.replay import ReplayBuffer, RunInput
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.data.sharding import Topology
 from raydist.data.source import KnownSchema, Source
@@ -102,11 +102,20 @@ def iterator_of(
 
 def shards(dataset: ColumnDataset, schema: Schema) -> Iterator[Shard]:
     """Yields the shards of one epoch, for a single worker."""
+    with contextlib.closing(runs_of_epoch(dataset, schema, _ALONE)) as runs:
+        for run in runs:
+            yield run.shards[0].get()
+
+
+def runs_of_epoch(
+    dataset: ColumnDataset, schema: Schema, topology: Topology
+) -> Generator[RunInput, None, None]:
+    """Yields all batches of one epoch, in runs that are split for the workers of `topology`."""
     with contextlib.closing(iterator_of(dataset, schema)) as iterator:
         batches = ReplayBuffer(iterator)
-        batches.seek(iterator.start, _ALONE, end_epoch=1)
+        batches.seek(iterator.start, topology, end_epoch=1)
         while batches.cursor.epoch == 0:
-            yield batches.take(2**31).shards[0].get()
+            yield batches.take(2**31)
 
 
 def in_object_store(value: object) -> Handle:

@@ -28,7 +28,7 @@ Converters = Mapping[str, FeatureConverter]
 
 def signatures(resolved: ResolvedSpec, record: Record) -> dict[str, TfFunction]:
     """Returns the signatures by name. There are none if an `Example` can't hold the model's rows."""
-    predict = _ExamplePredictor(resolved, record.step, eager=False).on_examples(record)
+    predict = _ExamplePredictor(resolved, record.step).on_examples(record)
     if predict is None:
         return {}
     found = {"predict": predict}

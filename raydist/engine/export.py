@@ -131,7 +131,7 @@ class _GapFiller:
         self.defaults = record.preparation.get("defaults", {})
         self.fills = 0
         if self.defaults and resolved.model is not None:
-            binding = Predictor(resolved, record.step, eager=False).bind(record.features)
+            binding = Predictor(resolved, record.step).bind(record.features)
             self._converters = binding.input_converters
 
     def fill(self, inputs: Nest) -> Nest:
@@ -155,7 +155,7 @@ class _GapFiller:
 
 
 def _default_signature(resolved: ResolvedSpec, record: Record) -> TfFunction:
-    predictor = Predictor(resolved, record.step, eager=False)
+    predictor = Predictor(resolved, record.step)
     if record.features:
         return predictor.on_columns(record.features, record.preparation)
     return predictor.on_inputs(build.symbolic(record.inputs, is_open=True))

@@ -1,8 +1,9 @@
 """Lets workers run the caller's own model, the live model, where a `Trainer` has a `model_fn`."""
 
+import contextlib
 import functools
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -87,10 +88,17 @@ def is_eager(model: KerasModel, config: Config) -> bool:
 
 def predict_eagerly(model: KerasModel, *arguments: Any) -> Nest:
     """Calls Keras's own `predict`, op by op, and neither an override nor a patch of it."""
+    with running_eagerly():
+        return super(keras.Model, model).predict(*arguments)
+
+
+@contextlib.contextmanager
+def running_eagerly() -> Iterator[None]:
+    """Has every `tf.function` run op by op during the block."""
     before = tf.config.functions_run_eagerly()
     tf.config.run_functions_eagerly(True)
     try:
-        return super(keras.Model, model).predict(*arguments)
+        yield
     finally:
         tf.config.run_functions_eagerly(before)
 

@@ -41,7 +41,7 @@ TensorColumns = dict[str, Tensor]
 class Predictor:
     """Computes a model's predictions from a request's tensors, as named columns."""
 
-    def __init__(self, resolved: ResolvedSpec, step: int, *, eager: bool) -> None:
+    def __init__(self, resolved: ResolvedSpec, step: int) -> None:
         predictions.check_predicts(resolved)
         self._resolved = resolved
         self._stager = Stager(resolved.model, Replicas(), resolved.is_custom)

@@ -97,9 +97,10 @@ class OnePass(EvaluationHook):
         params = {"verbose": verbose, "epochs": 1, "steps": min(counts, default=None)}
         self._callbacks = protocol.callback_list(callbacks, model, params, add_history=False)
         self._bars = [each for each in self._callbacks if protocol.is_a(each, "ProgbarLogger")]
-        self._on_batch = protocol.acting_on_predictions(self._callbacks)
         if self._kind == TEST:
             self._on_batch = protocol.acting_on_batches(self._callbacks, training=False)
+        else:
+            self._on_batch = protocol.acting_on_predictions(self._callbacks)
         self.every_steps = model.steps_per_execution if self._on_batch else None
         self._stop_flag = "stop_evaluating" if self._kind == TEST else "stop_predicting"
         vars(model).update({self._stop_flag: False})

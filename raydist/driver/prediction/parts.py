@@ -16,7 +16,6 @@ from raydist.data import local, names, report, sources, transform
 from raydist.data.dataset import SAMPLE_ROWS, ColumnDataset
 from raydist.data.executor.dataset_run import with_settings
 from raydist.data.options import InputOptions, is_input_fn
-from raydist.data.replay import ReplayBuffer
 from raydist.data.schema import Schema, SchemaError, Shard
 from raydist.data.sharding import Topology
 from raydist.data.source import Source, bundled, pick
@@ -232,11 +231,8 @@ def _split(dataset: ColumnDataset, topology: Topology) -> list[SplitBatches]:
     """Returns all of a dataset's batches, with their shards in the object store."""
     dataset.set_topology(topology)
     found = []
-    with contextlib.closing(local.iterator_of(dataset, _features_of(dataset))) as iterator:
-        batches = ReplayBuffer(iterator)
-        batches.seek(iterator.start, topology, end_epoch=1)
-        while batches.cursor.epoch == 0:
-            taken = batches.take(2**31)
+    with contextlib.closing(local.runs_of_epoch(dataset, _features_of(dataset), topology)) as runs:
+        for taken in runs:
             shards = [local.in_object_store(each.get()) for each in taken.shards]
             found.append(SplitBatches(len(taken.sizes), int(taken.sizes.sum()), shards))
     return found

@@ -13,12 +13,11 @@ from raydist.engine.compat.keras2_compat import Keras2Object, StandIn
 from raydist.engine.keras2 import outlines
 from raydist.engine.keras2.traces import Keras2Traces, keeping_seeds
 from raydist.engine.keras2.variables import MetricVariables, OptimizerVariables, Wrappers
-from raydist.engine.model import reachable
+from raydist.engine.model import reachable, unmirrored
 from raydist.engine.model.resolved import as_python, unique
 from raydist.engine.types import KerasModel, Nest
 from raydist.errors import ModelError
 
-_OF_ONE_PROCESS = tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy
 # The engine asks whether a model overrides these, so a bridge does if its model does.
 _OVERRIDES = ("reset_metrics", "make_train_function", "make_test_function", "make_predict_function")
 # What is remembered of a model from call to call, such as its random draws, goes with its bridge.
@@ -30,7 +29,7 @@ def bridge_to(model: Keras2Object) -> Iterator["Bridge"]:
     """Yields the model's bridge, which is the same object in each call."""
     current = tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
     for strategy in keras2_compat.strategy_of(model), current:
-        if strategy and not isinstance(strategy, _OF_ONE_PROCESS):
+        if strategy and not isinstance(strategy, unmirrored.OF_ONE_PROCESS):
             raise ModelError(
                 f"The model {model.name!r} belongs to a {type(strategy).__name__}. Leave out the "
                 "strategy's scope: `scaling` says which devices compute it."

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from raydist.config import Config
 from raydist.engine import live
@@ -101,12 +100,8 @@ class Keras2Call:
             logger.warning("an eager model has no graph to send to workers, so it predicts here")
         predict = inspect.unwrap(keras2_compat.library().Model.predict)
         arguments = {x: given[x] for x in ("x", "batch_size", "verbose", "steps", "callbacks")}
-        before = tf.config.functions_run_eagerly()
-        tf.config.run_functions_eagerly(True)
-        try:
+        with live.running_eagerly():
             return predict(self._model, **arguments, **self._reading)
-        finally:
-            tf.config.run_functions_eagerly(before)
 
     def _bound(self, method: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """Returns all arguments by name: Keras 2's with their defaults, and the others as given."""

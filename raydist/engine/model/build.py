@@ -242,12 +242,18 @@ def without_data(
     devices.accelerators()  # The first search for GPUs prints an error, which this one hides.
     with building(factory), replicas.scope():
         resolved = resolve(factory)
-        if not resolved.is_live and resolved.has_own_step(training=True) and element:
-            build_own_steps(resolved, zeros(element))
-        elif not (resolved.is_live or is_built(resolved.model)) and inputs:
-            resolved.model(symbolic(inputs))
-            resolved.search()
+        if not resolved.is_live:
+            build_from_descriptions(resolved, inputs, element)
     return resolved
+
+
+def build_from_descriptions(resolved: ResolvedSpec, inputs: Json, element: Json) -> None:
+    """Makes the model's variables as a stored job did, whose inputs and batches are described so."""
+    if resolved.has_own_step(training=True) and element:
+        build_own_steps(resolved, zeros(element))
+    elif inputs and not is_built(resolved.model):
+        resolved.model(symbolic(inputs))
+        resolved.search()
 
 
 def rebuild(

@@ -20,7 +20,7 @@ from raydist.engine.model.resolved import ResolvedSpec, unique
 from raydist.engine.model.variables import Variables
 from raydist.engine.sharding import slots, tables
 from raydist.engine.sharding.optimizer import ShardedOptimizer
-from raydist.engine.types import Json, Variable
+from raydist.engine.types import Variable
 from raydist.errors import ConfigError
 from raydist.messages import ModelFactory
 from raydist.recipe.phases import Settings
@@ -113,7 +113,7 @@ class BuiltModel:
                 self.stager.refuse_unlabelled = resolved.refuse_unlabelled
             self.example = self.stager.example(example, reader)
             if factory.predicts_from:
-                self._build_from(*factory.predicts_from)
+                build.build_from_descriptions(resolved, *factory.predicts_from)
             elif not resolved.is_live:
                 self._build()
             self.seeds = Seeds(resolved)
@@ -185,15 +185,6 @@ class BuiltModel:
     @property
     def trainable(self) -> list[Variable]:
         return Variables(self.resolved).trainable
-
-    def _build_from(self, inputs: Json, element: Json) -> None:
-        """Makes the model's variables as a stored job did, whose batches are described so."""
-        resolved = self.resolved
-        if resolved.has_own_step(training=True) and element:
-            build.build_own_steps(resolved, build.zeros(element))
-        elif inputs and not build.is_built(self.model):
-            self.model(build.symbolic(inputs))
-            resolved.search()
 
     def _build(self) -> None:
         """Makes the variables of the model, its metrics and its optimizer."""

@@ -14,7 +14,7 @@ from raydist.engine.types import KerasModel, Strategy
 from raydist.errors import InputError, ModelError
 
 # These have all their replicas in this process.
-_OF_ONE_PROCESS = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
+OF_ONE_PROCESS = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
 
 
 def strategies_of(model: object) -> list[Strategy]:
@@ -51,7 +51,7 @@ def hiding_strategy(model: KerasModel, callbacks: object) -> Iterator[None]:
     mirrored, so that Keras can go on with the model.
     """
     for each in strategies_of(model):
-        if not isinstance(each, _OF_ONE_PROCESS):
+        if not isinstance(each, OF_ONE_PROCESS):
             raise ModelError(
                 f"The model {model.name!r} belongs to a {type(each).__name__}. Leave out the "
                 "strategy's scope: raydist's workers take its place."
